@@ -1,0 +1,40 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+BIN := .venv/bin
+PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
+PROTOC = $(BIN)/python -m grpc_tools.protoc -Ioctavo_proto=proto --python_out=$(1) --pyi_out=$(1) \
+	--grpc_python_out=$(1) octavo_proto/engine.proto
+
+.PHONY: install run test lint generate
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP_INSTALL) -e '.[test]'
+	touch $@
+
+.venv/.lint-installed: .venv/.installed
+	$(PIP_INSTALL) -e '.[lint]'
+	touch $@
+
+run: install
+	exec $(BIN)/octavo serve '$(MODEL)' $(ARGS)
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.lint-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	fresh=$$(mktemp -d) && trap 'rm -r $$fresh' EXIT && $(call PROTOC,$$fresh) && \
+	for stub in $$fresh/octavo_proto/*; do \
+		cmp $$stub proto/octavo_proto/$$(basename $$stub) || { echo 'stale gRPC stubs: run make generate'; exit 1; }; \
+	done
+
+# Rewrites what derives from the source: the gRPC stubs and the flag tables.
+generate: .venv/.lint-installed
+	$(call PROTOC,proto)
+	$(BIN)/python -m octavo._flag_docs docs/configuration.md

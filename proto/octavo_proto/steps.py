@@ -1,0 +1,87 @@
+"""The link between an engine and its worker: MessagePack over ZeroMQ.
+
+Adjacent releases must interoperate. Unknown fields are skipped, so add fields with defaults.
+"""
+
+from msgspec import Struct
+
+
+class Sampling(Struct, omit_defaults=True):
+    """Field for field, `Sampling` in engine.proto."""
+
+    seed: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    min_tokens: int = 0
+    stop_tokens: list[int] = []
+    logprobs: int | None = None
+    vocab_limit: int = 0
+
+
+class NewRequest(Struct):
+    """A request that starts, or resumes with the output that it already has."""
+
+    id: int
+    tokens: list[int]  # the prompt, then any output
+    prompt_length: int
+    computed: int  # how many of `tokens` are already in `blocks`
+    blocks: list[int]
+    sampling: Sampling
+
+
+class Step(Struct, tag=True, omit_defaults=True):
+    """What changed since the last step, in the order to apply it."""
+
+    released: list[int] = []  # finished, aborted or preempted
+    new: list[NewRequest] = []
+    new_blocks: dict[int, list[int]] = {}
+    counts: dict[int, int] = {}  # tokens to compute for each request
+
+
+class Logprobs(Struct):
+    logprob: float
+    rank: int
+    top_tokens: list[int]
+    top_logprobs: list[float]
+
+
+class StepResult(Struct, tag=True, omit_defaults=True):
+    """tokens[i] continues request ids[i]; a request still inside its prompt has none."""
+
+    ids: list[int] = []
+    tokens: list[int] = []
+    logprobs: dict[int, Logprobs] = {}  # by index into `tokens`
+
+
+class Attach(Struct, tag=True):
+    """An engine's first message. The worker forgets all requests and answers with WorkerInfo."""
+
+    protocol: int
+
+
+class Capacity(Struct, frozen=True):
+    num_blocks: int
+    block_size: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+
+
+class WorkerInfo(Struct, tag=True):
+    protocol: int
+    model: str
+    revision: str
+    tokenizer_hash: str
+    dtype: str
+    vocab_size: int
+    capacity: Capacity
+
+
+ToWorker = Attach | Step
+ToEngine = WorkerInfo | StepResult

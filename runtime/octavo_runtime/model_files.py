@@ -1,0 +1,84 @@
+"""A model's files, from a folder or the Hugging Face Hub."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from octavo_runtime.errors import StartupError, first_line
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
+_SMALL_FILES = (
+    *_VOCABULARY_FILES,
+    "added_tokens.json",
+    "chat_template.jinja",
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+)
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    name: str
+    folder: Path
+    commit: str = ""  # empty for a local folder
+    download_dir: str | None = None
+
+    @classmethod
+    def open(cls, name: str, revision: str | None = None, download_dir: str | None = None) -> Self:
+        """Find the model and fetch everything but its weights."""
+        if (folder := Path(name).expanduser()).is_dir():
+            return cls(name, folder)
+        if folder.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+            raise StartupError(f"model {name!r} is not a folder")
+        folder = _download(name, revision, download_dir, _SMALL_FILES, progress=False)
+        return cls(name, folder, folder.name, download_dir)
+
+    def with_weights(self, names: Sequence[str]) -> Self:
+        if not self.commit or all((self.folder / name).exists() for name in names):
+            return self
+        return replace(self, folder=_download(self.name, self.commit, self.download_dir, names, progress=True))
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        try:
+            content = json.loads((self.folder / name).read_bytes())
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError) as error:
+            raise StartupError(f"cannot read {name} of model {self.name!r}: {first_line(error)}") from None
+        if not isinstance(content, dict):
+            raise StartupError(f"{name} of model {self.name!r} does not hold a JSON object")
+        return content
+
+    def tokenizer_hash(self) -> str:
+        path = next((self.folder / name for name in _VOCABULARY_FILES if (self.folder / name).exists()), None)
+        return hashlib.sha256(path.read_bytes()).hexdigest() if path else ""
+
+
+def _download(name: str, revision: str | None, cache: str | None, files: Sequence[str], progress: bool) -> Path:
+    from huggingface_hub import errors, snapshot_download
+    from tqdm import tqdm
+
+    class Silent(tqdm):  # type: ignore[type-arg]
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"disable": True})
+
+    bar: Any = None if progress else Silent
+    try:
+        return Path(
+            snapshot_download(name, revision=revision, cache_dir=cache, allow_patterns=list(files), tqdm_class=bar)
+        )
+    except errors.GatedRepoError:
+        reason = "it is gated; accept its terms on the Hub and set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        reason = f"it has no revision {revision!r}"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        reason = "it is neither a folder nor a model on the Hub (a private one needs HF_TOKEN)"
+    except Exception as error:  # the HTTP client's own errors come through, and its class differs between releases
+        reason = f"it is not a folder, and fetching it from the Hub failed: {first_line(error)}"
+    raise StartupError(f"cannot load model {name!r}: {reason}")

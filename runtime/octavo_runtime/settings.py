@@ -1,0 +1,66 @@
+"""The base of every service's settings, and the settings that several services share.
+
+A field is the only declaration of a setting: its flag, its variable and its row in the docs derive from it.
+"""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from octavo_runtime.addresses import Address, default_address
+
+
+def _expand_suffix(value: object) -> object:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmMgG])(i?)", value) if isinstance(value, str) else None
+    if match is None:
+        return value
+    number, suffix, binary = match.groups()
+    base = 1024 if binary or suffix.isupper() else 1000
+    return int(float(number) * base ** ("kmg".index(suffix.lower()) + 1))
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+# As in vLLM, 32k is 32,000 and 32K is 32,768.
+Count = Annotated[int, Field(gt=0), BeforeValidator(_expand_suffix)]
+Words = Annotated[list[str], BeforeValidator(_as_list)]
+LowerCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+class Settings(BaseModel):
+    """A field with `repr=False` is a secret: it never appears on a child's command line."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], LowerCase] = Field(
+        "info", description="The least severe messages to log."
+    )
+
+
+class ModelSource(Settings):
+    model: str = Field(min_length=1, description="A Hugging Face Hub id or a folder.")
+    revision: str | None = Field(None, description="The Hub branch, tag or commit.")
+    download_dir: str | None = Field(None, description="Where Hub files are kept. Default: the Hugging Face cache.")
+
+
+class Link(Settings):
+    link_secret: str | None = Field(
+        None, repr=False, description="Shared by the gateway, engine and worker. Required for a TCP address."
+    )
+
+
+class EngineLink(Link):
+    engine_address: Address = Field(
+        default_factory=lambda: default_address("engine"),
+        description="Where the engine listens: `HOST:PORT` or `unix:PATH`. Default: a socket private to this user.",
+    )
+
+
+class WorkerLink(Link):
+    worker_address: Address = Field(
+        default_factory=lambda: default_address("worker"),
+        description="Where the worker listens: `HOST:PORT` or `unix:PATH`. Default: a socket private to this user.",
+    )

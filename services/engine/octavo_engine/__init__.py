@@ -1,0 +1,1 @@
+"""The engine core: it schedules requests over a paged KV cache, and handles integers only. Internal."""

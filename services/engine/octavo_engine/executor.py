@@ -1,0 +1,83 @@
+import asyncio
+import logging
+from collections.abc import Callable
+
+import msgspec
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from octavo_proto import PROTOCOL_VERSION
+from octavo_proto.steps import Attach, StepResult, ToEngine, ToWorker, WorkerInfo
+from octavo_runtime import zmq_link
+
+log = logging.getLogger(__name__)
+
+_REFUSALS = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+
+
+class ModelExecutor:
+    """One connection to a worker, from the handshake until it is lost. The callbacks run on the event loop.
+
+    A socket is never reused after a loss, so a step meant for one worker cannot reach its successor.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        secret: str | None,
+        on_attached: Callable[[WorkerInfo], None],
+        on_result: Callable[[StepResult], None],
+    ) -> None:
+        self._on_attached, self._on_result = on_attached, on_result
+        self._loop = asyncio.get_running_loop()
+        self.lost: asyncio.Future[str] = self._loop.create_future()  # its result says why
+        self._encoder, self._decoder = msgspec.msgpack.Encoder(), msgspec.msgpack.Decoder(ToEngine)
+        self._socket = zmq.Context.instance().socket(zmq.DEALER)
+        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | _REFUSALS)
+        zmq_link.connect(self._socket, address, secret)
+        self._loop.add_reader(self._socket.fileno(), self._receive)
+        self._loop.add_reader(self._monitor.fileno(), self._watch)
+        self._watch()
+        self.send(Attach(PROTOCOL_VERSION))
+
+    def send(self, message: ToWorker) -> None:
+        self._socket.send(self._encoder.encode(message), zmq.NOBLOCK)
+        # The descriptor is edge-triggered, and sending can swallow the edge of a message that has just arrived.
+        if _readable(self._socket):
+            self._loop.call_soon(self._receive)
+
+    def close(self) -> None:
+        self._socket.disable_monitor()
+        for socket in (self._socket, self._monitor):
+            self._loop.remove_reader(socket.fileno())
+            socket.close(linger=0)
+
+    def _receive(self) -> None:
+        try:
+            while not self.lost.done() and _readable(self._socket):
+                self._handle(self._socket.recv())
+        except Exception as error:  # the loop would only log it, and every request would hang
+            log.exception("could not handle the worker's message")
+            self._lose(f"its message could not be handled ({error})")
+
+    def _handle(self, frame: bytes) -> None:
+        message = self._decoder.decode(frame)
+        if isinstance(message, StepResult):
+            self._on_result(message)
+        elif message.protocol == PROTOCOL_VERSION:
+            self._on_attached(message)
+        else:
+            self._lose(f"it speaks protocol {message.protocol}, and this engine {PROTOCOL_VERSION}")
+
+    def _watch(self) -> None:
+        if _readable(self._monitor):
+            refused = recv_monitor_message(self._monitor)["event"] & _REFUSALS
+            self._lose("the handshake failed; is its link secret the same?" if refused else "the connection closed")
+
+    def _lose(self, reason: str) -> None:
+        if not self.lost.done():
+            self.lost.set_result(reason)
+
+
+def _readable(socket: "zmq.Socket[bytes]") -> bool:
+    return bool(socket.getsockopt(zmq.EVENTS) & zmq.POLLIN)  # type: ignore[operator]

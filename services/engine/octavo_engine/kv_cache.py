@@ -1,0 +1,76 @@
+from array import array
+from hashlib import sha256
+
+from octavo_engine.block_pool import BlockPool
+from octavo_engine.request import Request
+
+
+class KVCacheManager:
+    """Gives each request an append-only table of blocks, sharing the full ones that hold a common prefix."""
+
+    def __init__(self, num_blocks: int, block_size: int, prefix_caching: bool) -> None:
+        self.pool = BlockPool(num_blocks)
+        self.block_size = block_size
+        self._prefix_caching = prefix_caching
+
+    def admit(self, request: Request) -> int | None:
+        """Allocate for all of a request's tokens, and return how many are cached; None if they do not fit."""
+        hits = self._cached_prefix(request)
+        missing = self._blocks_for(len(request.tokens)) - len(hits)
+        if missing + sum(not self.pool.references(block) for block in hits) > self.pool.num_free:
+            return None
+        for block in hits:
+            self.pool.share(block)
+        request.blocks = hits + [self.pool.allocate() for _ in range(missing)]
+        request.published_blocks = len(hits)
+        return len(hits) * self.block_size
+
+    def grow(self, request: Request, length: int) -> list[int] | None:
+        """Make room for `length` tokens, and return the blocks added; None if too few are free."""
+        missing = self._blocks_for(length) - len(request.blocks)
+        if missing > self.pool.num_free:
+            return None
+        added = [self.pool.allocate() for _ in range(missing)]
+        request.blocks += added
+        return added
+
+    def publish(self, request: Request) -> None:
+        """Offer the request's newly filled blocks to others.
+
+        A block is offered as soon as it is scheduled: steps run in order, and a step writes all its keys before it
+        reads any. A block that waits for a token still being sampled has no hash yet.
+        """
+        full = min(request.computed, len(request.tokens)) // self.block_size
+        while self._prefix_caching and request.published_blocks < full:
+            index = request.published_blocks
+            self.pool.publish(request.blocks[index], self._hash(request, index))
+            request.published_blocks += 1
+
+    def free(self, request: Request) -> None:
+        # Tail first, so that a prefix outlives what follows it.
+        for block in reversed(request.blocks):
+            self.pool.release(block)
+        request.blocks = []
+
+    def _blocks_for(self, length: int) -> int:
+        return -(-length // self.block_size)
+
+    def _cached_prefix(self, request: Request) -> list[int]:
+        hits: list[int] = []
+        # The last token is always computed, for its logits.
+        for index in range((len(request.tokens) - 1) // self.block_size if self._prefix_caching else 0):
+            block = self.pool.find(self._hash(request, index))
+            if block is None:
+                break
+            hits.append(block)
+        return hits
+
+    def _hash(self, request: Request, index: int) -> bytes:
+        """Covers the block and all before it. Cryptographic, because a collision would leak another user's text."""
+        hashes = request.block_hashes
+        while len(hashes) <= index:
+            parent = hashes[-1] if hashes else sha256(sha256(request.cache_salt).digest()).digest()
+            start = len(hashes) * self.block_size
+            tokens = array("I", request.tokens[start : start + self.block_size])
+            hashes.append(sha256(parent + tokens.tobytes()).digest())
+        return hashes[index]

@@ -1,0 +1,38 @@
+from dataclasses import dataclass, field
+from typing import Literal
+
+from msgspec import Struct
+
+from octavo_proto.steps import Logprobs, Sampling
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    id: int
+    tokens: list[int]  # the prompt, then the output so far
+    prompt_length: int
+    max_length: int  # of `tokens`
+    sampling: Sampling
+    cache_salt: bytes = b""
+
+    computed: int = 0  # tokens whose KV is in the cache, or will be once the steps in flight have run
+    awaited: int = 0  # tokens that the steps in flight will sample
+    cached_tokens: int | None = None  # the prefix cache's hit at first admission
+    answered: bool = False  # whether any token has been reported
+
+    # KVCacheManager's
+    blocks: list[int] = field(default_factory=list)
+    block_hashes: list[bytes] = field(default_factory=list)
+    published_blocks: int = 0  # the leading blocks that have been offered to the prefix cache
+
+
+class Output(Struct, gc=False):
+    """One new token of one request."""
+
+    request_id: int
+    token: int
+    logprobs: Logprobs | None = None
+    cached_tokens: int = 0  # beside the first token only
+    finish_reason: FinishReason | None = None

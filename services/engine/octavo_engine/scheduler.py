@@ -1,0 +1,119 @@
+from collections import deque
+
+from octavo_engine.kv_cache import KVCacheManager
+from octavo_engine.request import Output, Request
+from octavo_proto.steps import Capacity, NewRequest, Step, StepResult
+
+
+class Scheduler:
+    """Continuous batching under one token budget. There are no phases, only tokens not yet computed.
+
+    `schedule` may be called again before `update` has the last step's result: a token still being sampled is
+    scheduled by count, and the worker fills it in. Results must come back in order.
+    """
+
+    def __init__(self, capacity: Capacity, prefix_caching: bool) -> None:
+        self.capacity = capacity
+        self.cache = KVCacheManager(capacity.num_blocks, capacity.block_size, prefix_caching)
+        self.requests: dict[int, Request] = {}
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []
+        self._released: list[int] = []  # not yet told to the worker
+
+    def add(self, request: Request) -> None:
+        self.requests[request.id] = request
+        self.waiting.append(request)
+
+    def abort(self, request_id: int) -> None:
+        if request := self.requests.get(request_id):
+            self._remove(request)
+
+    def schedule(self) -> Step | None:
+        """The next step, or None if there is nothing to compute until a result or a request arrives."""
+        step = Step()
+        budget = self._continue_running(step, self.capacity.max_num_batched_tokens)
+        self._admit_waiting(step, budget)
+        if not step.counts:
+            return None
+        step.released, self._released = self._released, []
+        return step
+
+    def update(self, result: StepResult) -> list[Output]:
+        outputs = []
+        for index, (request_id, token) in enumerate(zip(result.ids, result.tokens, strict=True)):
+            request = self.requests.get(request_id)
+            if request is None:  # it ended while this step was in flight
+                continue
+            request.awaited -= 1
+            request.tokens.append(token)
+            self.cache.publish(request)
+            output = Output(request_id, token, result.logprobs.get(index))
+            if not request.answered:
+                request.answered, output.cached_tokens = True, request.cached_tokens or 0
+            if token in request.sampling.stop_tokens:
+                output.finish_reason = "stop"
+            elif len(request.tokens) >= request.max_length:
+                output.finish_reason = "length"
+            if output.finish_reason:
+                self._remove(request)
+            outputs.append(output)
+        return outputs
+
+    def _continue_running(self, step: Step, budget: int) -> int:
+        for request in self.running:  # preemption shortens the list from its end as we go
+            length = len(request.tokens) + request.awaited
+            count = min(length - request.computed, budget)
+            if count and length < request.max_length and self._make_room(step, request, request.computed + count):
+                self._compute(step, request, count)
+                budget -= count
+        return budget
+
+    def _make_room(self, step: Step, request: Request, length: int) -> bool:
+        """Preempt the youngest requests until `length` tokens fit. False if that took the request itself."""
+        if length <= len(request.blocks) * self.capacity.block_size:
+            return True
+        while (added := self.cache.grow(request, length)) is None:
+            youngest = self.running.pop()
+            self._release(youngest)
+            self.waiting.appendleft(youngest)
+            if youngest is request:
+                return False
+        step.new_blocks[request.id] = added
+        return True
+
+    def _admit_waiting(self, step: Step, budget: int) -> None:
+        while self.waiting and budget and len(self.running) < self.capacity.max_num_seqs:
+            request = self.waiting[0]
+            # A preempted request resumes only once we know all its tokens.
+            if request.awaited or (cached := self.cache.admit(request)) is None:
+                return
+            self.running.append(self.waiting.popleft())
+            request.computed = cached
+            if request.cached_tokens is None:
+                request.cached_tokens = min(cached, request.prompt_length)
+            tokens, blocks = request.tokens.copy(), request.blocks.copy()
+            step.new.append(NewRequest(request.id, tokens, request.prompt_length, cached, blocks, request.sampling))
+            count = min(len(tokens) - cached, budget)
+            self._compute(step, request, count)
+            budget -= count
+
+    def _compute(self, step: Step, request: Request, count: int) -> None:
+        step.counts[request.id] = count
+        request.computed += count
+        self.cache.publish(request)
+        if request.computed == len(request.tokens) + request.awaited:
+            request.awaited += 1
+
+    def _release(self, request: Request) -> None:
+        # A step in flight may still write these blocks, but it runs before any step that reuses them.
+        self.cache.free(request)
+        request.computed = 0
+        self._released.append(request.id)
+
+    def _remove(self, request: Request) -> None:
+        del self.requests[request.id]
+        if request.blocks:
+            self.running.remove(request)
+            self._release(request)
+        else:
+            self.waiting.remove(request)

@@ -1,0 +1,171 @@
+"""Paged attention, reading the cache in place.
+
+Keys are [page, head, dimension, token], so that a page's 16 scores are one vector. Values are [page, head, token,
+dimension], with the dimension padded to whole vectors. Keys are walked in spans fixed by absolute position, and a
+masked key adds an exact zero, so a token's result is the same alone and among others.
+"""
+
+import numpy as np
+
+from octavo_worker.kernels.cpu.jit import Pointer, native
+from octavo_worker.kernels.cpu.simd import (
+    LANES,
+    at,
+    exp,
+    first_lanes,
+    lane,
+    largest,
+    load,
+    load_within,
+    maximum,
+    splat,
+    store,
+    store_column,
+    store_within,
+    total,
+    vectors_for,
+)
+from octavo_worker.kernels.cpu.tiles import multiply
+from octavo_worker.kernels.interface import PAGE, Heads
+
+_SPAN = 8 * PAGE  # keys between two rescalings of the online softmax
+_QUERIES = 48  # query vectors that share one pass over the keys
+
+
+def tokens_per_pass(heads: Heads) -> int:
+    return max(1, _QUERIES // (heads.query // heads.key_value))
+
+
+def scratch_floats(heads: Heads) -> int:
+    queries = tokens_per_pass(heads) * (heads.query // heads.key_value)
+    return queries * (2 * vectors_for(heads.size) * LANES + _SPAN + 2)
+
+
+def rotate_and_cache(
+    first: int,
+    last: int,
+    part: int,
+    scratch: Pointer,
+    qkv: Pointer,
+    qkv_stride: int,
+    rows: Pointer,
+    positions: Pointer,
+    pages: Pointer,
+    pages_stride: int,
+    keys: Pointer,
+    values: Pointer,
+    query_heads: int,
+    kv_heads: int,
+    size: int,
+    rotary: Pointer,
+    has_rotary: int,
+) -> None:
+    half, padded = size // 2, vectors_for(size) * LANES
+    for index in range(first, last):
+        position, token = positions[index], at(qkv, index * qkv_stride)
+        for head in range(query_heads + kv_heads if has_rotary else 0):
+            low, high = at(token, head * size), at(token, head * size + half)
+            for column in range(0, half, LANES):
+                cosine = load_within(at(rotary, position * size), column, half)
+                sine = load_within(at(rotary, position * size + half), column, half)
+                x, y = load_within(low, column, half), load_within(high, column, half)
+                store_within(low, column, half, x * cosine - y * sine)
+                store_within(high, column, half, y * cosine + x * sine)
+        page, slot = pages[rows[index] * pages_stride + position // PAGE], position % PAGE
+        for head in range(kv_heads):
+            key, value = at(token, (query_heads + head) * size), at(token, (query_heads + kv_heads + head) * size)
+            sheet = page * kv_heads + head
+            for column in range(0, size, LANES):
+                target = at(keys, (sheet * size + column) * PAGE)
+                store_column(target, slot, load_within(key, column, size), size - column)
+                store(values, (sheet * PAGE + slot) * padded + column, load_within(value, column, size))
+
+
+@native
+def _soften(scores: Pointer, width: int, start: int, end: int, state: Pointer, sums: Pointer, padded: int) -> None:
+    """Turn one query's scores into weights, zero outside start to end, and rescale what it has summed so far."""
+    hidden, peaks = splat(-np.inf), splat(state[0])
+    for column in range(0, width, LANES):
+        value = load(scores, column)
+        if column < start or column + LANES > end:
+            value = first_lanes(start - column, hidden, first_lanes(end - column, value, hidden))
+            store(scores, column, value)
+        peaks = maximum(peaks, value)
+    peak, mass = largest(peaks), splat(0)
+    for column in range(0, width, LANES):
+        weights = exp(load(scores, column) - splat(peak))
+        store(scores, column, weights)
+        mass = mass + weights
+    if peak > state[0]:
+        shrink = exp(splat(state[0] - peak))
+        for column in range(0, padded, LANES):
+            store(sums, column, load(sums, column) * shrink)
+        state[0] = peak
+        state[1] *= lane(shrink, 0)
+    state[1] += total(mass)
+
+
+def attend(
+    first: int,
+    last: int,
+    kv_head: int,
+    scratch: Pointer,
+    out: Pointer,
+    out_stride: int,
+    qkv: Pointer,
+    qkv_stride: int,
+    rows: Pointer,
+    positions: Pointer,
+    pages: Pointer,
+    pages_stride: int,
+    keys: Pointer,
+    values: Pointer,
+    query_heads: int,
+    kv_heads: int,
+    size: int,
+    window: int,
+    pass_tokens: int,
+    num_tokens: Pointer,
+) -> None:
+    """There is a task for each token. The one for a pass's first token does the whole pass, and the rest nothing."""
+    row, position = rows[first], positions[first]
+    if position % pass_tokens and first > 0 and rows[first - 1] == row:
+        return
+    tokens = 1
+    while (position + tokens) % pass_tokens and first + tokens < num_tokens[0] and rows[first + tokens] == row:
+        tokens += 1
+
+    group, vectors = query_heads // kv_heads, vectors_for(size)
+    count, padded = tokens * group, vectors * LANES
+    queries, sums, scores = scratch, at(scratch, count * padded), at(scratch, 2 * count * padded)
+    states = at(scores, count * _SPAN)  # each query's highest score and total weight
+    for query in range(count):
+        source = at(qkv, (first + query // group) * qkv_stride + (kv_head * group + query % group) * size)
+        for column in range(0, padded, LANES):
+            store(queries, query * padded + column, load_within(source, column, size) * splat(1 / np.sqrt(size)))
+            store(sums, query * padded + column, splat(0))
+        states[2 * query], states[2 * query + 1] = -1e38, 0
+
+    table, end = at(pages, row * pages_stride), position + tokens
+    reach, last_page = window if window else end, (end - 1) // PAGE
+    for start in range(max(position + 1 - reach, 0) // _SPAN * _SPAN, end, _SPAN):
+        width = min(_SPAN, end - start)
+        for offset in range(0, width, PAGE):
+            sheet = table[(start + offset) // PAGE] * kv_heads + kv_head
+            page, later = at(keys, sheet * size * PAGE), at(values, sheet * PAGE * padded)
+            multiply(at(scores, offset), _SPAN, queries, padded, count, page, PAGE, 0, 1, size, False, later)
+        for query in range(count):
+            visible = position + query // group + 1 - start
+            own_scores, own_sums = at(scores, query * _SPAN), at(sums, query * padded)
+            _soften(own_scores, width, visible - reach, visible, at(states, 2 * query), own_sums, padded)
+        for offset in range(0, width, PAGE):
+            sheet = table[(start + offset) // PAGE] * kv_heads + kv_head
+            next_sheet = table[min((start + _SPAN + offset) // PAGE, last_page)] * kv_heads + kv_head
+            page, later = at(values, sheet * PAGE * padded), at(keys, next_sheet * size * PAGE)
+            depth = min(PAGE, width - offset)
+            multiply(sums, padded, at(scores, offset), _SPAN, count, page, padded, LANES, vectors, depth, True, later)
+
+    for query in range(count):
+        target = at(out, (first + query // group) * out_stride + (kv_head * group + query % group) * size)
+        for column in range(0, size, LANES):
+            store_within(target, column, size, load(sums, query * padded + column) / splat(states[2 * query + 1]))

@@ -1,0 +1,146 @@
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from octavo_worker.kernels.cpu import attention, matmul, rowwise, sampling
+from octavo_worker.kernels.cpu.memory import ActivationPool, WeightArena, untouched
+from octavo_worker.kernels.cpu.program import ROW_COUNT, Argument, Program
+from octavo_worker.kernels.cpu.simd import LANES, vectors_for
+from octavo_worker.kernels.cpu.tiles import TILE_VECTORS
+from octavo_worker.kernels.interface import (
+    PAGE,
+    Activation,
+    Batch,
+    Heads,
+    KVCache,
+    Matrix,
+    NormWeights,
+    SamplingTables,
+    TokenLogprobs,
+)
+
+_ROWWISE_TASK = 8
+
+
+def _strided(x: Tensor) -> tuple[Tensor, int]:
+    return x, x.stride(0)
+
+
+def _optional(x: Tensor | None) -> tuple[Tensor, bool]:
+    return (torch.empty(1), False) if x is None else (x, True)
+
+
+def _paged(batch: Batch, heads: Heads, cache: KVCache) -> tuple[Argument, ...]:
+    return batch.rows, batch.positions, *_strided(batch.pages), *cache, heads.query, heads.key_value, heads.size
+
+
+class CpuKernels:
+    """`Kernels` in float32 arithmetic. A call runs at once, unless it is being recorded."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._weights = WeightArena()
+        self._recording: tuple[Program, ActivationPool] | None = None
+
+    def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
+        outputs, inputs = weight.shape
+        panels = self._weights.take((vectors_for(outputs), inputs, LANES), weight.dtype)
+        matmul.pack_into(panels, weight)
+        if bias is not None:
+            bias = torch.nn.functional.pad(bias.float(), (0, -outputs % LANES))
+        return Matrix(panels, outputs, inputs, bias)
+
+    def place(self, values: Tensor) -> Tensor:
+        return values.to(torch.float32, copy=True)
+
+    def page_bytes(self, heads: Heads, dtype: torch.dtype) -> int:
+        return heads.key_value * PAGE * (heads.size + vectors_for(heads.size) * LANES) * dtype.itemsize
+
+    def new_cache(self, num_pages: int, heads: Heads, dtype: torch.dtype) -> KVCache:
+        keys = untouched((num_pages, heads.key_value, heads.size, PAGE), dtype)
+        return KVCache(keys, untouched((num_pages, heads.key_value, PAGE, vectors_for(heads.size) * LANES), dtype))
+
+    def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None) -> Tensor:
+        out = self._new(len(batch.rows), tokens.inputs)
+        ids = batch.rows, batch.positions, *_strided(batch.history)
+        tables = tokens.data, (positions or tokens).data, positions is not None
+        self._call(matmul.embed, len(out), *_strided(out), tokens.inputs, *ids, *tables)
+        return out
+
+    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        out = self._new(len(x), weight.outputs)
+        operands = *_strided(x), weight.data, weight.outputs, weight.inputs, *_optional(weight.bias)
+        rows_per_task, parts = matmul.rows_per_task(weight.inputs), -(-len(weight.data) // TILE_VECTORS)
+        self._call(matmul.linear, len(x), *_strided(out), *operands, rows_per_task=rows_per_task, parts=parts)
+        return out
+
+    def norm(self, residual: Tensor, update: Tensor | None, weights: NormWeights) -> Tensor:
+        out = self._new(*residual.shape)
+        inputs = *_strided(residual), *_strided(residual if update is None else update), update is not None
+        parameters = weights.scale, *_optional(weights.shift), float(weights.epsilon)
+        self._call(rowwise.norm, len(out), *_strided(out), *inputs, out.shape[1], *parameters)
+        return out
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        width = x.shape[1] // 2 if gated else x.shape[1]
+        out = self._new(len(x), width)
+        terms = rowwise.SIGMOID_TERMS[activation]
+        self._call(rowwise.activate, len(x), *_strided(out), *_strided(x), width, gated, *terms)
+        return out
+
+    def rotate_and_cache(self, qkv: Tensor, batch: Batch, heads: Heads, rotary: Tensor | None, cache: KVCache) -> None:
+        operands = *_strided(qkv), *_paged(batch, heads, cache), *_optional(rotary)
+        self._call(attention.rotate_and_cache, len(qkv), *operands, rows_per_task=PAGE)
+
+    def attend(self, qkv: Tensor, batch: Batch, heads: Heads, cache: KVCache) -> Tensor:
+        out = self._new(len(qkv), heads.query * heads.size)
+        operands = *_strided(qkv), *_paged(batch, heads, cache), heads.window, attention.tokens_per_pass(heads)
+        split = {"rows_per_task": 1, "parts": heads.key_value, "scratch_floats": attention.scratch_floats(heads)}
+        self._call(attention.attend, len(qkv), *_strided(out), *operands, ROW_COUNT, **split)
+        return out
+
+    def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
+        self._call(rowwise.gather, len(indices), *_strided(out), *_strided(x), x.shape[1], indices)
+
+    def sample(self, logits: Tensor, batch: Batch, tables: SamplingTables) -> Tensor:
+        rows, vocab = logits.shape
+        out = torch.empty(rows, dtype=torch.int32)
+        inputs = *_strided(logits), vocab, batch.rows, batch.positions, *_strided(batch.history)
+        edits = tables.bias_tokens, *_strided(tables.bias_values), *_strided(tables.stop_tokens)
+        split = {"rows_per_task": 1, "scratch_floats": sampling.scratch_floats(vocab)}
+        self._call(sampling.sample, rows, out, *inputs, tables.floats, tables.integers, *edits, **split)
+        return out
+
+    def logprobs(self, logits: Tensor, tokens: Tensor, count: int) -> TokenLogprobs:
+        rows, vocab = logits.shape
+        ranks, top_tokens = torch.empty(rows, dtype=torch.int32), torch.empty(rows, count, dtype=torch.int32)
+        out = TokenLogprobs(torch.empty(rows), ranks, top_tokens, torch.empty(rows, count))
+        split = {"rows_per_task": 1, "scratch_floats": sampling.scratch_floats(vocab)}
+        self._call(sampling.logprobs, rows, *out, count, *_strided(logits), vocab, tokens, **split)
+        return out
+
+    def record(self, function: Callable[[int], Tensor], max_rows: int) -> Callable[[int], Tensor]:
+        program = Program(self._threads)
+        self._recording = program, ActivationPool()
+        try:
+            result = function(max_rows)
+        finally:
+            self._recording = None
+
+        def replay(rows: int) -> Tensor:
+            program.run(rows)
+            return result
+
+        return replay
+
+    def _new(self, rows: int, width: int) -> Tensor:
+        return (self._recording[1] if self._recording else ActivationPool()).take(rows, width)
+
+    def _call(
+        self, kernel: Callable[..., None], rows: int, *arguments: Argument, rows_per_task: int = _ROWWISE_TASK, **split: int
+    ) -> None:
+        program = self._recording[0] if self._recording else Program(self._threads)
+        program.add(kernel, *arguments, rows_per_task=rows_per_task, **split)
+        if not self._recording:
+            program.run(rows)

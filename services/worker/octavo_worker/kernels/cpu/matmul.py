@@ -1,0 +1,86 @@
+"""Linear layers and embeddings, on weights in their stored type, packed into panels of 16 outputs."""
+
+import torch
+from torch import Tensor
+
+from octavo_worker.kernels.cpu.jit import Pointer, native
+from octavo_worker.kernels.cpu.simd import LANES, at, lane, load, store, vectors_for
+from octavo_worker.kernels.cpu.tiles import TILE_ROWS, TILE_VECTORS, multiply
+
+_INPUT_BYTES_PER_TASK = 256 * 1024  # a task's rows stay in the second-level cache while panels stream past
+
+
+def pack_into(panels: Tensor, weight: Tensor) -> None:
+    """From [outputs, inputs] to [panel, input, lane]. `panels` starts as zeros."""
+    whole, ragged = divmod(len(weight), LANES)
+    if ragged:
+        pack_into(panels[whole:], torch.nn.functional.pad(weight[whole * LANES :], (0, 0, 0, LANES - ragged)))
+    source = weight[: whole * LANES]
+    if panels.dtype == torch.bfloat16:
+        panels[:whole].unflatten(2, (-1, 2)).copy_(source.unflatten(0, (whole, 2, LANES // 2)).permute(0, 3, 2, 1))
+    else:
+        panels[:whole].copy_(source.unflatten(0, (whole, LANES)).transpose(1, 2))
+
+
+def rows_per_task(inputs: int) -> int:
+    return min(max(_INPUT_BYTES_PER_TASK // (4 * inputs * TILE_ROWS), 8), 32) * TILE_ROWS
+
+
+def linear(
+    first: int,
+    last: int,
+    part: int,
+    scratch: Pointer,
+    out: Pointer,
+    out_stride: int,
+    x: Pointer,
+    x_stride: int,
+    panels: Pointer,
+    outputs: int,
+    inputs: int,
+    bias: Pointer,
+    has_bias: int,
+) -> None:
+    panel, panel_size = part * TILE_VECTORS, inputs * LANES
+    count = min(TILE_VECTORS, vectors_for(outputs) - panel)
+    target, source = at(out, first * out_stride + panel * LANES), at(x, first * x_stride)
+    if has_bias:
+        for row in range(last - first):
+            for column in range(0, count * LANES, LANES):
+                store(target, row * out_stride + column, load(bias, panel * LANES + column))
+    weights, following = at(panels, panel * panel_size), at(panels, (panel + count) * panel_size)
+    rows = last - first
+    multiply(target, out_stride, source, x_stride, rows, weights, LANES, panel_size, count, inputs, has_bias != 0, following)
+
+
+@native
+def _element(panels: Pointer, width: int, row: int, column: int) -> float:
+    value: float = lane(load(panels, (row // LANES * width + column) * LANES), row % LANES)
+    return value
+
+
+def embed(
+    first: int,
+    last: int,
+    part: int,
+    scratch: Pointer,
+    out: Pointer,
+    out_stride: int,
+    width: int,
+    rows: Pointer,
+    positions: Pointer,
+    history: Pointer,
+    history_stride: int,
+    token_panels: Pointer,
+    position_panels: Pointer,
+    has_positions: int,
+) -> None:
+    """Reads the packed layout, so that a tied embedding and head are one copy."""
+    for index in range(first, last):
+        position = positions[index]
+        token = history[rows[index] * history_stride + position]
+        for column in range(width):
+            value = _element(token_panels, width, token, column)
+            if has_positions:
+                value += _element(position_panels, width, position, column)
+            out[index * out_stride + column] = value

@@ -1,0 +1,54 @@
+"""Memory straight from the system: zeroed, and not resident until it is written."""
+
+import contextlib
+import math
+import mmap
+import weakref
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from octavo_worker.kernels.cpu.simd import LANES, vectors_for
+
+_ARENA_BYTES = 256 << 20
+
+
+def untouched(shape: tuple[int, ...], dtype: torch.dtype, huge_pages: bool = False) -> Tensor:
+    region = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    if huge_pages:
+        with contextlib.suppress(AttributeError, OSError):  # not on every system
+            region.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(region, dtype=dtype).view(shape)
+
+
+class WeightArena:
+    """Lays weights end to end on huge pages, since every step streams through all of them."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        aligned = -(-size // 64) * 64
+        if aligned > len(self._free):
+            self._free = untouched((max(aligned, _ARENA_BYTES),), torch.uint8, huge_pages=True)
+        taken, self._free = self._free[:size], self._free[aligned:]
+        return taken.view(dtype).view(shape)
+
+
+class ActivationPool:
+    """Reuses a buffer once the model lets go of it, so that all layers of a recording share a few warm ones."""
+
+    def __init__(self) -> None:
+        self._spare: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
+
+    def take(self, rows: int, width: int) -> Tensor:
+        stride = vectors_for(width) * LANES
+        if stride % 512 == 0:  # such rows would compete for the same few cache sets
+            stride += LANES
+        spare = self._spare[rows, stride]
+        buffer = spare.pop() if spare else untouched((rows, stride), torch.float32)
+        view = buffer[:, :width]
+        weakref.finalize(view, spare.append, buffer).atexit = False
+        return view

@@ -1,0 +1,91 @@
+"""Kernels that treat each token on its own: norms, activations and the gather before the head."""
+
+import math
+
+import numpy as np
+
+from octavo_worker.kernels.cpu.jit import Pointer
+from octavo_worker.kernels.cpu.simd import LANES, at, exp, first_lanes, fma, load_within, splat, store_within, total
+
+# Both are x * sigmoid(a * x + b * x**3), since (1 + tanh(y)) / 2 is sigmoid(2 * y).
+SIGMOID_TERMS = {"silu": (1.0, 0.0), "gelu_tanh": (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))}
+
+
+def norm(
+    first: int,
+    last: int,
+    part: int,
+    scratch: Pointer,
+    out: Pointer,
+    out_stride: int,
+    residual: Pointer,
+    residual_stride: int,
+    update: Pointer,
+    update_stride: int,
+    has_update: int,
+    width: int,
+    scale: Pointer,
+    shift: Pointer,
+    centred: int,
+    epsilon: Pointer,
+) -> None:
+    for row in range(first, last):
+        x, sums, squares = at(residual, row * residual_stride), splat(0), splat(0)
+        for column in range(0, width, LANES):
+            value = load_within(x, column, width)
+            if has_update:
+                value = value + load_within(at(update, row * update_stride), column, width)
+                store_within(x, column, width, value)
+            sums = sums + value
+        mean = splat(total(sums) / width if centred else 0.0)
+        for column in range(0, width, LANES):
+            value = first_lanes(width - column, load_within(x, column, width) - mean, splat(0))
+            squares = fma(value, value, squares)
+        factor = splat(1 / np.sqrt(total(squares) / width + epsilon[0]))
+        for column in range(0, width, LANES):
+            value = (load_within(x, column, width) - mean) * factor * load_within(scale, column, width)
+            if centred:
+                value = value + load_within(shift, column, width)
+            store_within(at(out, row * out_stride), column, width, value)
+
+
+def activate(
+    first: int,
+    last: int,
+    part: int,
+    scratch: Pointer,
+    out: Pointer,
+    out_stride: int,
+    x: Pointer,
+    x_stride: int,
+    width: int,
+    gated: int,
+    linear_term: Pointer,
+    cubic_term: Pointer,
+) -> None:
+    a, b = splat(-linear_term[0]), splat(-cubic_term[0])
+    for row in range(first, last):
+        source = at(x, row * x_stride)
+        for column in range(0, width, LANES):
+            value = load_within(source, column, width)
+            value = value / (splat(1) + exp(value * fma(value * b, value, a)))
+            if gated:
+                value = value * load_within(at(source, width), column, width)
+            store_within(at(out, row * out_stride), column, width, value)
+
+
+def gather(
+    first: int,
+    last: int,
+    part: int,
+    scratch: Pointer,
+    out: Pointer,
+    out_stride: int,
+    x: Pointer,
+    x_stride: int,
+    width: int,
+    indices: Pointer,
+) -> None:
+    for row in range(first, last):
+        for column in range(width):
+            out[row * out_stride + column] = x[indices[row] * x_stride + column]

@@ -1,0 +1,270 @@
+"""Sampling and logprobs, a row to a task, with no sort of the vocabulary."""
+
+import numpy as np
+
+from octavo_worker.kernels import interface as columns
+from octavo_worker.kernels.cpu.jit import Pointer, native
+from octavo_worker.kernels.cpu.simd import (
+    LANES,
+    as_integers,
+    at,
+    exp,
+    first_lanes,
+    float_from_bits,
+    largest,
+    load,
+    load_within,
+    maximum,
+    splat,
+    store,
+    total,
+    vectors_for,
+    where_at_least,
+)
+
+_LARGEST_LOGIT = 1e37  # so that no penalty overflows, and differences stay finite
+_BITS_OF_ONE = 0x3F800000
+_GROUP = 16 * LANES  # values summed in float32 before the sum moves to float64
+
+
+def scratch_floats(vocab: int) -> int:
+    return 2 * vectors_for(vocab) * LANES
+
+
+@native
+def _mixed(state: np.uint64) -> np.uint64:
+    """SplitMix64's finalizer."""
+    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return state ^ (state >> np.uint64(31))
+
+
+@native
+def _uniform(seed: int, position: int) -> float:
+    bits = _mixed(_mixed(np.uint64(seed)) + np.uint64(position) * np.uint64(0x9E3779B97F4A7C15))
+    return float(bits >> np.uint64(11)) * 2.0**-53
+
+
+@native
+def _copy_padded(target: Pointer, source: Pointer, count: int) -> None:
+    for column in range(0, count, LANES):
+        store(target, column, first_lanes(count - column, load_within(source, column, count), splat(-np.inf)))
+
+
+@native
+def _peak(values: Pointer, count: int) -> float:
+    peaks = splat(-np.inf)
+    for column in range(0, count, LANES):
+        peaks = maximum(load(values, column), peaks)
+    peak: float = largest(peaks)
+    return peak
+
+
+@native
+def _first_equal(values: Pointer, count: int, peak: float) -> int:
+    for column in range(0, count, LANES):
+        if largest(load(values, column)) == peak:
+            for index in range(column, min(column + LANES, count)):
+                if values[index] == peak:
+                    return index
+    return 0
+
+
+@native
+def _mass(weights: Pointer, start: int, end: int, floor: float) -> float:
+    """The sum of the weights that reach `floor`."""
+    mass = 0.0
+    for group in range(start, end, _GROUP):
+        sums = splat(0)
+        for column in range(group, min(group + _GROUP, end), LANES):
+            value = load(weights, column)
+            sums = sums + where_at_least(value, splat(floor), value)
+        mass += total(sums)
+    return mass
+
+
+@native
+def _is_worse(values: Pointer, a: int, b: int) -> bool:
+    worse: bool = values[a] < values[b] or (values[a] == values[b] and a > b)
+    return worse
+
+
+@native
+def _sink(values: Pointer, heap: Pointer, size: int, node: int) -> None:
+    while (child := 2 * node + 1) < size:
+        if child + 1 < size and _is_worse(values, heap[child + 1], heap[child]):
+            child += 1
+        if not _is_worse(values, heap[child], heap[node]):
+            return
+        heap[node], heap[child] = heap[child], heap[node]
+        node = child
+
+
+@native
+def _best(values: Pointer, count: int, heap: Pointer, size: int) -> None:
+    """Fill `heap` with the indices of the `size` largest values, the worst of them first."""
+    for index in range(size):
+        heap[index] = index
+    for node in range(size // 2 - 1, -1, -1):
+        _sink(values, heap, size, node)
+    for column in range(size // LANES * LANES, count, LANES):
+        if largest(load(values, column)) > values[heap[0]]:
+            for index in range(max(column, size), min(column + LANES, count)):
+                if values[index] > values[heap[0]]:
+                    heap[0] = index
+                    _sink(values, heap, size, 0)
+
+
+@native
+def _keep_top_k(values: Pointer, count: int, tokens: Pointer, top_k: int) -> int:
+    """Move the values that reach the k-th largest to the front, in order, with their ids in `tokens`."""
+    _best(values, count, tokens, top_k)
+    floor, kept = values[tokens[0]], 0
+    for column in range(0, count, LANES):
+        if largest(load(values, column)) >= floor:
+            for index in range(column, min(column + LANES, count)):
+                if values[index] >= floor:
+                    values[kept], tokens[kept] = values[index], index
+                    kept += 1
+    for index in range(kept, vectors_for(kept) * LANES):
+        values[index] = -np.inf
+    return kept
+
+
+@native
+def _nucleus_floor(weights: Pointer, count: int, top_p: float) -> float:
+    """The highest floor that keeps `top_p` of the mass. Positive floats order as their bits do, so bisect those."""
+    wanted, low, high = top_p * _mass(weights, 0, count, 0.0), 0, _BITS_OF_ONE
+    while low < high:
+        middle = (low + high + 1) // 2
+        if _mass(weights, 0, count, float_from_bits(middle)) >= wanted:
+            low = middle
+        else:
+            high = middle - 1
+    return float(float_from_bits(low))
+
+
+@native
+def _draw(weights: Pointer, count: int, floor: float, uniform: float) -> int:
+    """Invert the cumulative distribution of the weights that reach `floor`."""
+    remaining, chosen = uniform * _mass(weights, 0, count, floor), 0
+    for group in range(0, count, _GROUP):
+        mass = _mass(weights, group, min(group + _GROUP, count), floor)
+        if mass > 0:
+            chosen = group
+            if remaining < mass:
+                break
+            remaining -= mass
+    start = chosen
+    for index in range(start, min(start + _GROUP, count)):
+        if weights[index] >= floor and weights[index] > 0:
+            chosen = index
+            remaining -= weights[index]
+            if remaining < 0:
+                break
+    return chosen
+
+
+@native
+def _penalize(values: Pointer, vocab: int, counts: Pointer, tokens: Pointer, length: int, prompt: int, floats: Pointer) -> None:
+    repetition = floats[columns.REPETITION_PENALTY]
+    frequency, presence = floats[columns.FREQUENCY_PENALTY], floats[columns.PRESENCE_PENALTY]
+    if repetition == 1 and frequency == 0 and presence == 0:
+        return
+    for index in range(length):
+        counts[tokens[index]] = 0
+    for index in range(prompt, length):
+        counts[tokens[index]] += 1
+    for index in range(length):
+        token = tokens[index]
+        if token < vocab and counts[token] >= 0 and values[token] > -np.inf:
+            value = values[token] / repetition if values[token] > 0 else values[token] * repetition
+            value = min(max(value, -_LARGEST_LOGIT), _LARGEST_LOGIT)
+            values[token] = value - frequency * counts[token] - (presence if counts[token] else 0)
+            counts[token] = -1
+
+
+@native
+def _choose(values: Pointer, vocab: int, tokens: Pointer, floats: Pointer, top_k: int, uniform: float) -> int:
+    peak = _peak(values, vocab)
+    if floats[columns.TEMPERATURE] == 0:
+        return _first_equal(values, vocab, peak)
+    trimmed = 0 < top_k < vocab
+    count = _keep_top_k(values, vocab, tokens, top_k) if trimmed else vocab
+    coolness, min_p = splat(1 / floats[columns.TEMPERATURE]), splat(floats[columns.MIN_P])
+    for column in range(0, count, LANES):
+        weights = exp((load(values, column) - splat(peak)) * coolness)
+        store(values, column, where_at_least(weights, min_p, weights))
+    floor = _nucleus_floor(values, count, floats[columns.TOP_P]) if floats[columns.TOP_P] < 1 else 0.0
+    index = _draw(values, count, floor, uniform)
+    return int(tokens[index]) if trimmed and count else index
+
+
+def sample(
+    first: int,
+    last: int,
+    part: int,
+    scratch: Pointer,
+    out: Pointer,
+    logits: Pointer,
+    logits_stride: int,
+    model_vocab: int,
+    rows: Pointer,
+    positions: Pointer,
+    history: Pointer,
+    history_stride: int,
+    all_floats: Pointer,
+    all_integers: Pointer,
+    bias_tokens: Pointer,
+    bias_values: Pointer,
+    bias_stride: int,
+    stop_tokens: Pointer,
+    stop_stride: int,
+) -> None:
+    row, length = rows[first], positions[first] + 1
+    floats, integers = at(all_floats, row * columns.NUM_FLOATS), at(all_integers, row * columns.NUM_INTEGERS)
+    tokens, vocab = at(history, row * history_stride), integers[columns.VOCAB_LIMIT] or model_vocab
+    values, spare = scratch, as_integers(at(scratch, vectors_for(model_vocab) * LANES))
+
+    _copy_padded(values, at(logits, first * logits_stride), vocab)
+    for index in range(row * bias_stride, row * bias_stride + integers[columns.NUM_BIASES]):
+        values[bias_tokens[index]] += bias_values[index]
+    if length < integers[columns.MIN_LENGTH]:
+        for index in range(row * stop_stride, row * stop_stride + integers[columns.NUM_STOPS]):
+            values[stop_tokens[index]] = -np.inf
+    _penalize(values, vocab, spare, tokens, length, integers[columns.PROMPT_LENGTH], floats)
+    token = _choose(values, vocab, spare, floats, integers[columns.TOP_K], _uniform(integers[columns.SEED], length))
+    out[first] = token
+    tokens[length] = token
+
+
+def logprobs(
+    first: int,
+    last: int,
+    part: int,
+    scratch: Pointer,
+    out: Pointer,
+    ranks: Pointer,
+    top_tokens: Pointer,
+    top_logprobs: Pointer,
+    count: int,
+    logits: Pointer,
+    logits_stride: int,
+    vocab: int,
+    tokens: Pointer,
+) -> None:
+    values, weights = scratch, at(scratch, vectors_for(vocab) * LANES)
+    _copy_padded(values, at(logits, first * logits_stride), vocab)
+    peak, chosen, at_least_chosen = _peak(values, vocab), values[tokens[first]], splat(0)
+    for column in range(0, vocab, LANES):
+        store(weights, column, exp(load(values, column) - splat(peak)))
+        at_least_chosen = at_least_chosen + where_at_least(load(values, column), splat(chosen), splat(1))
+    normalizer = peak + np.log(_mass(weights, 0, vocab, 0.0))
+    out[first], ranks[first] = chosen - normalizer, total(at_least_chosen)
+    if count:
+        heap = at(top_tokens, first * count)
+        _best(values, vocab, heap, count)
+        for size in range(count - 1, -1, -1):
+            heap[0], heap[size] = heap[size], heap[0]
+            _sink(values, heap, size, 0)
+            top_logprobs[first * count + size] = values[heap[size]] - normalizer

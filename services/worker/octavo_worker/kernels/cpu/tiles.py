@@ -1,0 +1,136 @@
+"""The one inner loop under every matrix product: the linear layers' and both of attention's.
+
+Each output is a single chain of fused multiply-adds over k, in order. The shape of the tile that computes it
+changes only the speed, never the bits.
+"""
+
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import config, types
+from numba.core import cgutils
+
+from octavo_worker.kernels.cpu.jit import Pointer, intrinsic, native
+from octavo_worker.kernels.cpu.simd import (
+    FLOATS,
+    I32,
+    I64,
+    LANES,
+    at,
+    emit_call,
+    emit_fma,
+    emit_load,
+    emit_splat,
+    emit_store,
+)
+
+TILE_ROWS, TILE_VECTORS = 6, 4
+_UNROLL = 2
+
+_FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+# The vectors of sums that leave a few registers over: 24 of AVX-512's 32, 12 of AVX2's 16, 24 of NEON's 32.
+_SUMS = 24 if "+avx512f" in _FEATURES else 6
+
+
+@native
+def _widest(height: int) -> int:
+    return 4 if height * 4 <= _SUMS else 2 if height * 2 <= _SUMS else 1
+
+
+def _emit_tile(builder: Any, height: int, width: int, element: Any, args: Any) -> None:
+    out, out_stride, x, x_stride, w, w_step, w_stride, depth, accumulate, ahead, ahead_step = args
+
+    def offset(pointer: Any, *products: tuple[Any, Any]) -> Any:
+        for index, stride in products:
+            pointer = builder.gep(pointer, [builder.mul(I64(index) if isinstance(index, int) else index, stride)])
+        return pointer
+
+    cells = [(row, column) for row in range(height) for column in range(width)]
+    targets = {(row, column): offset(out, (row, out_stride), (column, I64(LANES))) for row, column in cells}
+    sums = {cell: cgutils.alloca_once(builder, FLOATS) for cell in cells}
+    for cell in cells:
+        builder.store(FLOATS(0.0), sums[cell])
+    with builder.if_then(accumulate):
+        for cell in cells:
+            builder.store(emit_load(builder, targets[cell]), sums[cell])
+
+    def add_products(k: Any) -> None:
+        weights = [emit_load(builder, offset(w, (k, w_step), (column, w_stride)), element) for column in range(width)]
+        for row in range(height):
+            value = emit_splat(builder, builder.load(offset(x, (row, x_stride), (k, I64(1)))))
+            for column, weight in enumerate(weights):
+                cell_sum = sums[row, column]
+                builder.store(emit_fma(builder, value, weight, builder.load(cell_sum)), cell_sum)
+
+    unrolled = builder.and_(depth, I64(-_UNROLL))
+    with cgutils.for_range_slice(builder, I64(0), unrolled, I64(_UNROLL)) as (k, _):
+        for column in range(width):
+            upcoming = offset(ahead, (k, ahead_step), (column, w_stride))
+            emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), upcoming, I32(0), I32(2), I32(1))
+        for extra in range(_UNROLL):
+            add_products(builder.add(k, I64(extra)))
+    with builder.if_then(builder.icmp_signed("<", unrolled, depth)):
+        add_products(unrolled)
+    for cell in cells:
+        emit_store(builder, targets[cell], builder.load(sums[cell]))
+
+
+@intrinsic
+def _tile(_: Any, height: Any, width: Any, operands: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        values, end = cgutils.unpack_tuple(builder, args[2]), builder.append_basic_block()
+        switch = builder.switch(builder.add(builder.mul(args[0], I64(8)), args[1]), end)
+        for rows in range(1, TILE_ROWS + 1):
+            for vectors in (vectors for vectors in (1, 2, 4) if vectors <= _widest(rows)):
+                block = builder.append_basic_block()
+                switch.add_case(rows * 8 + vectors, block)
+                builder.position_at_end(block)
+                _emit_tile(builder, rows, vectors, operands[4].dtype, values)
+                builder.branch(end)
+        builder.position_at_end(end)
+
+    return types.void(types.int64, types.int64, operands), emit
+
+
+@native
+def multiply(
+    out: Pointer,
+    out_stride: int,
+    x: Pointer,
+    x_stride: int,
+    rows: int,
+    w: Pointer,
+    w_step: int,
+    w_stride: int,
+    vectors: int,
+    depth: int,
+    accumulate: bool,
+    upcoming: Pointer,
+) -> None:
+    """out[row, vector] (+)= the sum over k of x[row, k] * w[k * w_step + vector * w_stride].
+
+    `upcoming` is the `w` of the next call. It is fetched from memory while this call computes.
+    """
+    passes = (rows + TILE_ROWS - 1) // TILE_ROWS
+    tallest = (rows + passes - 1) // passes
+    # Each pass over some columns fetches its share of the next columns.
+    ahead_step = (w_step + passes - 1) // passes
+    column = 0
+    while column < vectors:
+        width = _widest(tallest)
+        while column + width > vectors:
+            width //= 2
+        weights = at(w, column * w_stride)
+        ahead = at(weights, width * w_stride) if column + width < vectors else upcoming
+        row = 0
+        for index in range(passes):
+            height = tallest if rows - row > (tallest - 1) * (passes - index) else tallest - 1
+            target, source = at(out, row * out_stride + column * LANES), at(x, row * x_stride)
+            share = at(ahead, index * ahead_step * depth)
+            _tile(
+                height,
+                width,
+                (target, out_stride, source, x_stride, weights, w_step, w_stride, depth, accumulate, share, ahead_step),
+            )
+            row += height
+        column += width

@@ -1,0 +1,118 @@
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+from torch import Tensor, dtype
+
+# Kernels see the KV cache in pages of this many tokens. The engine's block is a whole number of pages.
+PAGE = 16
+
+Activation = Literal["silu", "gelu_tanh"]
+
+# The columns of SamplingTables.floats and .integers.
+TEMPERATURE, TOP_P, MIN_P, REPETITION_PENALTY, FREQUENCY_PENALTY, PRESENCE_PENALTY = range(NUM_FLOATS := 6)
+SEED, TOP_K, PROMPT_LENGTH, MIN_LENGTH, NUM_BIASES, NUM_STOPS, VOCAB_LIMIT = range(NUM_INTEGERS := 7)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A weight of [outputs, inputs], in whatever layout the kernels that packed it like."""
+
+    data: Tensor
+    outputs: int
+    inputs: int
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class NormWeights:
+    scale: Tensor
+    shift: Tensor | None  # with one it is LayerNorm, and without, RMSNorm
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Heads:
+    query: int
+    key_value: int
+    size: int
+    window: int = 0  # a token sees this many keys, its own included; 0 is all
+
+
+class KVCache(NamedTuple):
+    """One layer's, indexed by page first. The layout within a page is the kernels' own."""
+
+    keys: Tensor
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some tokens of some requests, flat. One request's tokens are adjacent and at consecutive positions."""
+
+    rows: Tensor  # [tokens] int32: the request's row in the tables
+    positions: Tensor  # [tokens] int32
+    history: Tensor  # [rows, max_model_len] int32: every request's token ids
+    pages: Tensor  # [rows, max pages] int32
+
+
+@dataclass(frozen=True)
+class SamplingTables:
+    """A row for each request, written once when it arrives."""
+
+    floats: Tensor  # float32
+    integers: Tensor  # int64
+    bias_tokens: Tensor  # int32
+    bias_values: Tensor  # float32
+    stop_tokens: Tensor  # int32
+
+
+class TokenLogprobs(NamedTuple):
+    logprobs: Tensor  # [rows]
+    ranks: Tensor  # [rows]
+    top_tokens: Tensor  # [rows, count], likeliest first
+    top_logprobs: Tensor  # [rows, count]
+
+
+class Kernels(Protocol):
+    """Activations are [tokens, width]. No row of any result may depend on which other rows are present."""
+
+    def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
+        """Take a weight of [outputs, inputs] from the host."""
+
+    def place(self, values: Tensor) -> Tensor:
+        """Take a small table, such as a norm's scale, from the host."""
+
+    def page_bytes(self, heads: Heads, dtype: dtype) -> int: ...
+
+    def new_cache(self, num_pages: int, heads: Heads, dtype: dtype) -> KVCache: ...
+
+    def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None) -> Tensor: ...
+
+    def linear(self, x: Tensor, weight: Matrix) -> Tensor: ...
+
+    def norm(self, residual: Tensor, update: Tensor | None, weights: NormWeights) -> Tensor:
+        """Add `update` to `residual` in place, and return the sum normalized."""
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        """If gated, the activation of the first half of each row times the second half."""
+
+    def rotate_and_cache(self, qkv: Tensor, batch: Batch, heads: Heads, rotary: Tensor | None, cache: KVCache) -> None:
+        """Rotate the queries in place and cache the keys and values. `rotary` is [position, cosines then sines]."""
+
+    def attend(self, qkv: Tensor, batch: Batch, heads: Heads, cache: KVCache) -> Tensor:
+        """Causal attention of the queries at the front of `qkv` over the cache."""
+
+    def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
+        """out[i] = x[indices[i]]"""
+
+    def sample(self, logits: Tensor, batch: Batch, tables: SamplingTables) -> Tensor:
+        """Choose the token after each of `batch`'s, write it to the history and return it. `logits` is unchanged."""
+
+    def logprobs(self, logits: Tensor, tokens: Tensor, count: int) -> TokenLogprobs: ...
+
+    def record(self, function: Callable[[int], Tensor], max_rows: int) -> Callable[[int], Tensor]:
+        """Make a faster `function`, which must call only kernels, on the first n rows of buffers that never move.
+
+        The first n rows of a call's result are valid until the next call.
+        """
