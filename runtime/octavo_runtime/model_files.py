@@ -66,7 +66,8 @@ def _download(name: str, revision: str | None, cache: str | None, files: Sequenc
 
     class Silent(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs | {"disable": True})
+            kwargs["disable"] = True
+            super().__init__(*args, **kwargs)
 
     bar: Any = None if progress else Silent
     try:

@@ -1,6 +1,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from typing import cast
 
 import msgspec
 import zmq
@@ -12,6 +13,7 @@ from octavo_runtime import zmq_link
 
 log = logging.getLogger(__name__)
 
+_POLLIN = int(zmq.POLLIN)  # arithmetic on the enum is slow
 _REFUSALS = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 
 
@@ -32,8 +34,8 @@ class ModelExecutor:
         self._loop = asyncio.get_running_loop()
         self.lost: asyncio.Future[str] = self._loop.create_future()  # its result says why
         self._encoder, self._decoder = msgspec.msgpack.Encoder(), msgspec.msgpack.Decoder(ToEngine)
-        self._socket = zmq.Context.instance().socket(zmq.DEALER)
-        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | _REFUSALS)
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+        self._monitor: zmq.Socket[bytes] = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | _REFUSALS)
         zmq_link.connect(self._socket, address, secret)
         self._loop.add_reader(self._socket.fileno(), self._receive)
         self._loop.add_reader(self._monitor.fileno(), self._watch)
@@ -80,4 +82,4 @@ class ModelExecutor:
 
 
 def _readable(socket: "zmq.Socket[bytes]") -> bool:
-    return bool(socket.getsockopt(zmq.EVENTS) & zmq.POLLIN)  # type: ignore[operator]
+    return bool(cast(int, socket.getsockopt(zmq.EVENTS)) & _POLLIN)

@@ -31,12 +31,13 @@ def greeting(worker: WorkerInfo) -> pb.EngineMessage:
 
 def read_request(message: pb.Request, request_id: int, worker: WorkerInfo) -> Request:
     given = {field.name: value for field, value in message.sampling.ListFields()}
-    sampling = Sampling(
-        **given | {"logit_bias": dict(message.sampling.logit_bias), "stop_tokens": list(message.sampling.stop_tokens)}
-    )
+    given |= {"logit_bias": dict(message.sampling.logit_bias), "stop_tokens": list(message.sampling.stop_tokens)}
+    sampling = Sampling(**given)
     tokens = [*message.prompt_tokens, *message.output_tokens]
     prompt_length = len(message.prompt_tokens)
-    request = Request(request_id, tokens, prompt_length, prompt_length + message.max_tokens, sampling, message.cache_salt)
+    request = Request(
+        request_id, tokens, prompt_length, prompt_length + message.max_tokens, sampling, message.cache_salt
+    )
     for name, valid in _checks(request, worker).items():
         if not valid:
             raise MalformedError(f"request {message.id} has invalid {name}")

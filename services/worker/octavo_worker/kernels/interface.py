@@ -1,6 +1,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor, dtype
 
@@ -8,6 +8,7 @@ from torch import Tensor, dtype
 PAGE = 16
 
 Activation = Literal["silu", "gelu_tanh"]
+Result = TypeVar("Result")
 
 # The columns of SamplingTables.floats and .integers.
 TEMPERATURE, TOP_P, MIN_P, REPETITION_PENALTY, FREQUENCY_PENALTY, PRESENCE_PENALTY = range(NUM_FLOATS := 6)
@@ -103,15 +104,15 @@ class Kernels(Protocol):
     def attend(self, qkv: Tensor, batch: Batch, heads: Heads, cache: KVCache) -> Tensor:
         """Causal attention of the queries at the front of `qkv` over the cache."""
 
-    def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
-        """out[i] = x[indices[i]]"""
+    def scatter(self, x: Tensor, slots: Tensor, out: Tensor) -> None:
+        """out[slots[i]] = x[i], where the slot is not negative."""
 
     def sample(self, logits: Tensor, batch: Batch, tables: SamplingTables) -> Tensor:
         """Choose the token after each of `batch`'s, write it to the history and return it. `logits` is unchanged."""
 
     def logprobs(self, logits: Tensor, tokens: Tensor, count: int) -> TokenLogprobs: ...
 
-    def record(self, function: Callable[[int], Tensor], max_rows: int) -> Callable[[int], Tensor]:
+    def record(self, function: Callable[[int], Result], max_rows: int) -> Callable[[int], Result]:
         """Make a faster `function`, which must call only kernels, on the first n rows of buffers that never move.
 
         The first n rows of a call's result are valid until the next call.

@@ -16,6 +16,7 @@ from octavo_worker.kernels.interface import (
     KVCache,
     Matrix,
     NormWeights,
+    Result,
     SamplingTables,
     TokenLogprobs,
 )
@@ -100,8 +101,8 @@ class CpuKernels:
         self._call(attention.attend, len(qkv), *_strided(out), *operands, ROW_COUNT, **split)
         return out
 
-    def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
-        self._call(rowwise.gather, len(indices), *_strided(out), *_strided(x), x.shape[1], indices)
+    def scatter(self, x: Tensor, slots: Tensor, out: Tensor) -> None:
+        self._call(rowwise.scatter, len(x), *_strided(out), *_strided(x), x.shape[1], slots)
 
     def sample(self, logits: Tensor, batch: Batch, tables: SamplingTables) -> Tensor:
         rows, vocab = logits.shape
@@ -120,7 +121,7 @@ class CpuKernels:
         self._call(sampling.logprobs, rows, *out, count, *_strided(logits), vocab, tokens, **split)
         return out
 
-    def record(self, function: Callable[[int], Tensor], max_rows: int) -> Callable[[int], Tensor]:
+    def record(self, function: Callable[[int], Result], max_rows: int) -> Callable[[int], Result]:
         program = Program(self._threads)
         self._recording = program, ActivationPool()
         try:
@@ -128,7 +129,7 @@ class CpuKernels:
         finally:
             self._recording = None
 
-        def replay(rows: int) -> Tensor:
+        def replay(rows: int) -> Result:
             program.run(rows)
             return result
 
@@ -138,7 +139,12 @@ class CpuKernels:
         return (self._recording[1] if self._recording else ActivationPool()).take(rows, width)
 
     def _call(
-        self, kernel: Callable[..., None], rows: int, *arguments: Argument, rows_per_task: int = _ROWWISE_TASK, **split: int
+        self,
+        kernel: Callable[..., None],
+        rows: int,
+        *arguments: Argument,
+        rows_per_task: int = _ROWWISE_TASK,
+        **split: int,
     ) -> None:
         program = self._recording[0] if self._recording else Program(self._threads)
         program.add(kernel, *arguments, rows_per_task=rows_per_task, **split)

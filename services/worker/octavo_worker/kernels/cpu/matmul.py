@@ -50,7 +50,9 @@ def linear(
                 store(target, row * out_stride + column, load(bias, panel * LANES + column))
     weights, following = at(panels, panel * panel_size), at(panels, (panel + count) * panel_size)
     rows = last - first
-    multiply(target, out_stride, source, x_stride, rows, weights, LANES, panel_size, count, inputs, has_bias != 0, following)
+    multiply(
+        target, out_stride, source, x_stride, rows, weights, LANES, panel_size, count, inputs, has_bias != 0, following
+    )
 
 
 @native

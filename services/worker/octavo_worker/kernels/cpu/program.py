@@ -47,7 +47,7 @@ class Program:
         self._calls: list[list[int]] = []
         self._alive: list[Tensor] = []  # the calls hold bare addresses
         self._scratch_floats = 0
-        self._buffers: tuple[np.ndarray, ...] = ()
+        self._buffers: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
 
     def add(
         self,
@@ -77,7 +77,8 @@ class Program:
             scratch = torch.empty(self._threads, (simd.vectors_for(self._scratch_floats) + 2) * simd.LANES).numpy()
             self._buffers = np.array(self._calls, np.int64), counters, scratch
         _row_count[0] = rows
-        _run_on_all_threads(*self._buffers, rows)
+        calls, counters, scratch = self._buffers
+        _run_on_all_threads(calls, counters, scratch, rows)
 
 
 @intrinsic

@@ -1,4 +1,4 @@
-"""Kernels that treat each token on its own: norms, activations and the gather before the head."""
+"""Kernels that treat each token on its own: norms, activations and the scatter before the head."""
 
 import math
 
@@ -74,7 +74,7 @@ def activate(
             store_within(at(out, row * out_stride), column, width, value)
 
 
-def gather(
+def scatter(
     first: int,
     last: int,
     part: int,
@@ -84,8 +84,8 @@ def gather(
     x: Pointer,
     x_stride: int,
     width: int,
-    indices: Pointer,
+    slots: Pointer,
 ) -> None:
     for row in range(first, last):
-        for column in range(width):
-            out[row * out_stride + column] = x[indices[row] * x_stride + column]
+        for column in range(width if slots[row] >= 0 else 0):
+            out[slots[row] * out_stride + column] = x[row * x_stride + column]

@@ -91,7 +91,8 @@ def _is_worse(values: Pointer, a: int, b: int) -> bool:
 
 @native
 def _sink(values: Pointer, heap: Pointer, size: int, node: int) -> None:
-    while (child := 2 * node + 1) < size:
+    while 2 * node + 1 < size:
+        child = 2 * node + 1
         if child + 1 < size and _is_worse(values, heap[child + 1], heap[child]):
             child += 1
         if not _is_worse(values, heap[child], heap[node]):
@@ -166,7 +167,9 @@ def _draw(weights: Pointer, count: int, floor: float, uniform: float) -> int:
 
 
 @native
-def _penalize(values: Pointer, vocab: int, counts: Pointer, tokens: Pointer, length: int, prompt: int, floats: Pointer) -> None:
+def _penalize(
+    values: Pointer, vocab: int, counts: Pointer, tokens: Pointer, length: int, prompt: int, floats: Pointer
+) -> None:
     repetition = floats[columns.REPETITION_PENALTY]
     frequency, presence = floats[columns.FREQUENCY_PENALTY], floats[columns.PRESENCE_PENALTY]
     if repetition == 1 and frequency == 0 and presence == 0:

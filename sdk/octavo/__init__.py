@@ -1,0 +1,49 @@
+"""Octavo's Python API. The names here are public; every submodule and every `octavo_*` package is internal."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from octavo_runtime import __version__
+
+if TYPE_CHECKING:
+    from octavo._llm import LLM, AsyncLLM
+    from octavo_api.errors import EngineUnavailableError
+    from octavo_api.outputs import CompletionOutput, Logprob, RequestOutput
+    from octavo_api.sampling_params import RequestOutputKind, SamplingParams
+    from octavo_runtime.errors import StartupError
+
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "CompletionOutput",
+    "EngineUnavailableError",
+    "Logprob",
+    "RequestOutput",
+    "RequestOutputKind",
+    "SamplingParams",
+    "StartupError",
+    "__version__",
+]
+
+# Imported on first use, since each service starts through this package with only its own requirements installed.
+_HOMES = {
+    "LLM": "octavo._llm",
+    "AsyncLLM": "octavo._llm",
+    "CompletionOutput": "octavo_api.outputs",
+    "EngineUnavailableError": "octavo_api.errors",
+    "Logprob": "octavo_api.outputs",
+    "RequestOutput": "octavo_api.outputs",
+    "RequestOutputKind": "octavo_api.sampling_params",
+    "SamplingParams": "octavo_api.sampling_params",
+    "StartupError": "octavo_runtime.errors",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'octavo' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

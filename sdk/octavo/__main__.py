@@ -1,0 +1,3 @@
+from octavo._cli import main
+
+main()

@@ -1,0 +1,57 @@
+"""The `octavo` command."""
+
+import importlib
+import os
+import sys
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from octavo import _flags
+from octavo._launcher import ROLES
+from octavo._settings import LINK_FIELDS, ServeSettings
+from octavo_runtime import __version__, process
+from octavo_runtime.errors import StartupError
+from octavo_runtime.settings import Settings
+
+
+class Command(NamedTuple):
+    summary: str
+    settings: type[Settings]
+    module: str  # has run(settings); imported late, since an image holds only one service's requirements
+    hidden: Collection[str] = ()
+
+
+COMMANDS = {
+    "serve": Command("Serve a model on this machine.", ServeSettings, "octavo._serve", LINK_FIELDS),
+    "api": Command("Run the HTTP gateway alone.", ROLES["api"], "octavo_api.service"),
+    "engine": Command("Run the engine core alone.", ROLES["engine"], "octavo_engine.service"),
+    "worker": Command("Run the worker alone.", ROLES["worker"], "octavo_worker.service"),
+}
+
+
+def _run(arguments: Sequence[str]) -> None:
+    name = arguments[0] if arguments else "--help"
+    if name in ("-h", "--help"):
+        print("usage: octavo COMMAND [flags]\n")
+        print(*(f"  {name:8}{command.summary}" for name, command in COMMANDS.items()), sep="\n")
+        print("\n`octavo COMMAND --help` lists a command's flags.")
+    elif name in ("-v", "--version"):
+        print(__version__)
+    elif command := COMMANDS.get(name):
+        settings = _flags.from_arguments(command.settings, name, command.summary, arguments[1:], command.hidden)
+        process.configure_logging(name, settings.log_level)
+        importlib.import_module(command.module).run(settings)
+    else:
+        raise StartupError(f"unknown command {name}{_flags.suggestion(name, COMMANDS) or '; see octavo --help'}")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    process.end_with_supervisor()
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    try:
+        _run(sys.argv[1:] if arguments is None else arguments)
+    except StartupError as error:
+        process.report_failure(str(error))
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(130)

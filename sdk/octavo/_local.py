@@ -1,0 +1,76 @@
+"""A gateway inside the user's process, in front of an engine and a worker that it starts."""
+
+import asyncio
+import os
+import threading
+import time
+import weakref
+from collections.abc import Coroutine, Mapping
+from concurrent.futures import Future
+from functools import cache
+from typing import Any, TypeVar
+
+from octavo import _flags
+from octavo._launcher import Launcher
+from octavo._settings import LINK_FIELDS, LocalSettings
+from octavo_api.async_llm import AsyncLLM
+from octavo_api.engine_client import EngineClient
+from octavo_api.processor import Processor
+from octavo_runtime.errors import StartupError
+
+T = TypeVar("T")
+
+
+@cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """Our own, because the caller may have none, one that is busy (a notebook), or a new one for each call."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="octavo", daemon=True).start()
+    return loop
+
+
+def submit(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+    return asyncio.run_coroutine_threadsafe(coroutine, _loop())
+
+
+def _settings(model: str | os.PathLike[str] | None, flags: Mapping[str, Any]) -> LocalSettings:
+    values = {name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in flags.items() if v is not None}
+    models = [os.fspath(name) for name in (model, values.pop("model_path", None)) if name is not None]
+    if len(models) != 1:
+        raise TypeError("give the model once: as the first argument, as model= or as model_path=")
+    known = LocalSettings.model_fields.keys() - LINK_FIELDS
+    if unknown := sorted(values.keys() - known):
+        raise TypeError(f"unknown argument {unknown[0]}{_flags.suggestion(unknown[0], known)}")
+    if "dtype" in values:
+        values["dtype"] = str(values["dtype"]).removeprefix("torch.")
+    return _flags.from_values(LocalSettings, values | {"model": models[0]}, LINK_FIELDS)
+
+
+def _close(launcher: Launcher, links: list[Future[None]]) -> None:
+    for link in links:
+        link.cancel()
+    launcher.stop()
+
+
+class LocalServer:
+    """Its processes end with `close`, with this object, or with this process, however that ends."""
+
+    def __init__(self, model: str | os.PathLike[str] | None, flags: Mapping[str, Any]) -> None:
+        settings = _settings(model, flags)
+        launcher = Launcher(settings, ["engine", "worker"])
+        links: list[Future[None]] = []
+        self.close = weakref.finalize(self, _close, launcher, links)
+        try:
+            engine = EngineClient(launcher.engine_address, None)
+            self.llm = AsyncLLM(Processor(settings), engine)
+            links.append(submit(engine.run()))
+            while not self.llm.is_ready:
+                if failure := launcher.failure():
+                    raise StartupError(failure)
+                time.sleep(0.02)
+        except BaseException as error:
+            failure = launcher.failure()
+            self.close()
+            if failure and isinstance(error, StartupError):
+                raise StartupError(failure) from None
+            raise

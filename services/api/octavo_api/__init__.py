@@ -1,0 +1,1 @@
+"""The gateway: all text lives here. Internal, apart from what `octavo` exports."""

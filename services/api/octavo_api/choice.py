@@ -1,0 +1,79 @@
+from collections.abc import Callable
+
+from octavo_api.detokenizer import Detokenizer
+from octavo_api.outputs import CompletionOutput, Logprob
+from octavo_api.sampling_params import SamplingParams
+from octavo_api.stop_strings import StopStrings
+from octavo_api.tokenizer import Tokenizer
+from octavo_proto import engine_pb2 as pb
+
+
+class Choice:
+    """One of a request's `n` outputs: tokens from an engine go in, and text comes out when the reader asks."""
+
+    def __init__(
+        self, index: int, request: pb.Request, params: SamplingParams, tokenizer: Tokenizer, wake: Callable[[], None]
+    ) -> None:
+        self.index, self.request = index, request
+        self.tokens: list[int] = []
+        self.cached_tokens = 0
+        self.finish_reason: str | None = None
+        self.error: Exception | None = None
+        self.has_news = False
+        self._params, self._tokenizer, self._wake = params, tokenizer, wake
+        self._detokenizer = Detokenizer(tokenizer, request.prompt_tokens, params.skip_special_tokens)
+        self._stops = StopStrings(params.stop, params.include_stop_str_in_output)
+        self._stop_reason: int | str | None = None
+        self._text = ""
+        self._logprobs: list[dict[int, Logprob]] = []
+        self._cumulative_logprob = 0.0
+        self._tokens_read = self._characters_read = 0
+
+    def add(self, token: int, logprobs: pb.Logprobs | None, engine_finish: str | None) -> None:
+        """Take the next token, and the engine's reason if it is the last."""
+        self.tokens.append(token)
+        if logprobs is not None:
+            self._add_logprobs(token, logprobs)
+        is_stop_token = engine_finish == "stop"
+        text = "" if is_stop_token and not self._params.include_stop_str_in_output else self._detokenizer.add(token)
+        if engine_finish:
+            text += self._detokenizer.flush()
+        self._text += self._stops.add(text, may_stop=len(self.tokens) > self._params.min_tokens)
+        if self._stops.matched is not None:
+            self.finish_reason, self._stop_reason = "stop", self._stops.matched
+        elif engine_finish:
+            self._stop_reason = token if is_stop_token and token in self._params.stop_token_ids else None
+            self.finish(engine_finish)
+        self.has_news = True
+        self._wake()
+
+    def finish(self, reason: str) -> None:
+        self._text += self._stops.flush()
+        self.finish_reason, self.has_news = reason, True
+        self._wake()
+
+    def fail(self, error: Exception) -> None:
+        self.error = error
+        self._wake()
+
+    def read(self, only_new: bool) -> CompletionOutput:
+        tokens, characters = (self._tokens_read, self._characters_read) if only_new else (0, 0)
+        self._tokens_read, self._characters_read, self.has_news = len(self.tokens), len(self._text), False
+        with_logprobs = self._params.logprobs is not None
+        return CompletionOutput(
+            self.index,
+            self._text[characters:],
+            self.tokens[tokens:],
+            self._cumulative_logprob if with_logprobs else None,
+            self._logprobs[tokens:] if with_logprobs else None,
+            self.finish_reason,
+            self._stop_reason,
+        )
+
+    def _add_logprobs(self, token: int, logprobs: pb.Logprobs) -> None:
+        text_of = self._tokenizer.token_text
+        entry = {token: Logprob(logprobs.logprob, logprobs.rank, text_of(token))}
+        for rank, (other, logprob) in enumerate(zip(logprobs.top_tokens, logprobs.top_logprobs, strict=True), 1):
+            entry[other] = Logprob(logprob, rank, text_of(other))
+        self._logprobs.append(entry)
+        self._cumulative_logprob += logprobs.logprob

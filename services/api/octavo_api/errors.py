@@ -1,0 +1,10 @@
+class InvalidRequestError(ValueError):
+    """The request is wrong, in the field `param`."""
+
+    def __init__(self, param: str | None, problem: str, status: int = 400) -> None:
+        super().__init__(f"{param}: {problem}" if param else problem)
+        self.param, self.status = param, status
+
+
+class EngineUnavailableError(RuntimeError):
+    """No engine can run the request, or the one that ran it was lost."""

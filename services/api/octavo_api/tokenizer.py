@@ -1,0 +1,70 @@
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from octavo_api.errors import InvalidRequestError
+from octavo_runtime.errors import StartupError, first_line
+from octavo_runtime.model_files import ModelFiles
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells a printable byte as itself, and the others as the code points from 256 up."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)) - set(printable))
+    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
+
+
+_BYTE_LEVEL = _byte_level_alphabet()
+
+
+class Tokenizer:
+    """transformers' tokenizer, with the hot paths going straight to its Rust core."""
+
+    def __init__(self, files: ModelFiles) -> None:
+        from transformers import AutoTokenizer
+
+        if not files.tokenizer_hash():
+            raise StartupError(f"model {files.name!r} has no tokenizer files: name some with --tokenizer")
+        try:
+            self.transformers: Any = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
+            # Our own copy, since transformers reconfigures its core for each call that a user makes.
+            backend = self.transformers.backend_tokenizer
+            self._core = type(backend).from_str(backend.to_str())
+        except Exception as error:  # the Rust core raises plain Exception
+            raise StartupError(f"cannot load the tokenizer of {files.name!r}: {first_line(error)}") from None
+        self._core.no_truncation()
+        self._core.no_padding()
+        vocabulary = self._core.get_vocab()
+        self.vocab_size: int = max(vocabulary.values()) + 1
+        self.longest_token = max(map(len, vocabulary))
+        self._added = self._core.get_added_tokens_decoder()
+        self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
+        decoder = self._core.decoder
+        self._byte_level = decoder is not None and b"ByteLevel" in decoder.__getstate__()
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise InvalidRequestError("prompt", "it is not valid Unicode") from None
+        # Only the batch call releases the GIL.
+        ids: list[int] = self._core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        text: str = self._core.decode(tokens, skip_special_tokens=False)
+        return text
+
+    def token_bytes(self, token: int) -> bytes:
+        """What one token adds in the middle of a text, which need not be whole characters."""
+        piece: str = self._core.id_to_token(token) or ""
+        if token in self._added:
+            return piece.encode()
+        if self._byte_level and all(character in _BYTE_LEVEL for character in piece):
+            return bytes(_BYTE_LEVEL[character] for character in piece)
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return piece.replace("\u2581", " ").encode()
+
+    def token_text(self, token: int) -> str:
+        return self.token_bytes(token).decode(errors="replace")
