@@ -1,0 +1,25 @@
+import hypothesis
+import pytest
+
+from tests.support.servers import SMOL, Server
+from tests.support.tiny_models import save_model
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("tiny llama"))
+
+
+@pytest.fixture(scope="session")
+def smol():
+    with Server("serve", SMOL, "--dtype", "float32", "--max-model-len", "2k") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_llama):
+    with Server("serve", tiny_llama, "--max_model_len", 128, "--served-model-name", "tiny", "alias") as server:
+        yield server

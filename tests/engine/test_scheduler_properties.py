@@ -1,0 +1,148 @@
+"""The scheduler and the cache manager under random arrivals, aborts and small pools, with steps in flight."""
+
+from collections import Counter, deque
+from types import SimpleNamespace
+
+from hypothesis import event, given, settings
+from hypothesis import strategies as st
+
+from octavo_engine.request import Request
+from octavo_engine.scheduler import Scheduler
+from octavo_proto.steps import Capacity, Sampling, StepResult
+
+MAX_LENGTH, STOP = 24, 6
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 7
+
+
+class StandInWorker:
+    """Each cache slot holds the whole prefix that it was computed from, so a wrong block cannot go unnoticed."""
+
+    def __init__(self, capacity):
+        self.capacity, self.rows, self.slots = capacity, {}, {}
+
+    def slot(self, row, position):
+        return row.blocks[position // self.capacity.block_size], position % self.capacity.block_size
+
+    def execute(self, step):
+        for request_id in step.released:
+            del self.rows[request_id]
+        earlier = set(self.rows)
+        for new in step.new:
+            assert new.id not in self.rows
+            self.rows[new.id] = SimpleNamespace(tokens=list(new.tokens), computed=new.computed, blocks=list(new.blocks))
+        for request_id, blocks in step.new_blocks.items():
+            self.rows[request_id].blocks += blocks
+        assert len(self.rows) <= self.capacity.max_num_seqs
+        assert 0 < min(step.counts.values()) <= sum(step.counts.values()) <= self.capacity.max_num_batched_tokens
+        self.write(step, earlier)
+        return self.read(step)
+
+    def write(self, step, earlier):
+        written = set()
+        for request_id, count in step.counts.items():
+            row = self.rows[request_id]
+            assert row.computed + count <= len(row.tokens)
+            for position in range(row.computed, row.computed + count):
+                block, _ = slot = self.slot(row, position)
+                assert 0 <= block < self.capacity.num_blocks
+                # Only a request that arrives in this very step may share a block that is still being filled.
+                assert not any(block in self.rows[other].blocks for other in earlier - {request_id})
+                assert slot not in written
+                written.add(slot)
+                self.slots[slot] = row.tokens[: position + 1]
+            row.computed += count
+
+    def read(self, step):
+        result = StepResult()
+        for request_id in step.counts:
+            row = self.rows[request_id]
+            for position in range(row.computed):
+                assert self.slots[self.slot(row, position)] == row.tokens[: position + 1]
+            if row.computed == len(row.tokens):
+                row.tokens.append(next_token(row.tokens))
+                result.ids.append(request_id)
+                result.tokens.append(row.tokens[-1])
+        return result
+
+
+def expected_output(prompt, max_tokens, stops):
+    output = []
+    while len(output) < max_tokens and not set(output) & set(stops):
+        output.append(next_token(prompt + output))
+    return output
+
+
+def check_references(scheduler):
+    held = Counter(block for request in scheduler.requests.values() for block in request.blocks)
+    pool = scheduler.cache.pool
+    assert [pool.references(block) for block in range(pool.size)] == [held[block] for block in range(pool.size)]
+    assert pool.num_free == pool.size - len(held)
+
+
+@st.composite
+def capacities(draw):
+    block_size = draw(st.sampled_from([1, 2, 4]))
+    blocks = MAX_LENGTH // block_size + draw(st.sampled_from([0, 1, 3, 20]))
+    return Capacity(blocks, block_size, MAX_LENGTH, draw(st.integers(1, 6)), draw(st.sampled_from([1, 3, 8, 64])))
+
+
+# A run of zeros and then a short tail: prompts often share a prefix.
+prompts = st.builds(
+    lambda n, tail: [0] * n + tail, st.integers(0, 9), st.lists(st.integers(0, 2), min_size=1, max_size=4)
+)
+arrivals = st.tuples(st.just("add"), prompts, st.sampled_from([1, 2, 7, 11]), st.sampled_from([[], [], [STOP]]))
+actions = st.one_of(
+    arrivals, arrivals, st.tuples(st.just("abort"), st.integers(0, 9)), st.tuples(st.just("run"), st.integers(1, 6))
+)
+
+
+@settings(max_examples=600)
+@given(capacities(), st.booleans(), st.integers(1, 3), st.lists(actions, min_size=8, max_size=30))
+def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(capacity, prefix_caching, depth, script):
+    scheduler, worker, in_flight = Scheduler(capacity, prefix_caching), StandInWorker(capacity), deque()
+    expected, received, finished, aborted = [], [], set(), set()
+
+    def dispatch():
+        while len(in_flight) < depth and (step := scheduler.schedule()):
+            in_flight.append(step)
+            if any(request.cached_tokens is not None for request in scheduler.waiting):
+                event("preempted")
+            if any(new.computed for new in step.new):
+                event("cache hit")
+        check_references(scheduler)
+
+    def run(steps):
+        for _ in range(steps):
+            for output in scheduler.update(worker.execute(in_flight.popleft())) if in_flight else ():
+                assert output.request_id not in finished | aborted
+                received[output.request_id].append(output.token)
+                finished.update([output.request_id] if output.finish_reason else [])
+            dispatch()
+            if not in_flight:
+                return
+
+    for action, *arguments in script:
+        if action == "add":
+            prompt, max_tokens, stops = arguments
+            length = len(prompt)
+            scheduler.add(
+                Request(len(expected), list(prompt), length, length + max_tokens, Sampling(stop_tokens=stops))
+            )
+            expected.append(expected_output(*arguments))
+            received.append([])
+        elif action == "abort" and arguments[0] < len(expected):
+            scheduler.abort(arguments[0])
+            aborted.add(arguments[0])
+        elif action == "run":
+            run(*arguments)
+        dispatch()
+    run(5000)
+
+    assert finished | aborted == set(range(len(expected)))
+    for request_id, (wanted, got) in enumerate(zip(expected, received, strict=True)):
+        assert got == (wanted if request_id in finished else wanted[: len(got)])
+    assert not (scheduler.requests or scheduler.running or scheduler.waiting or in_flight)
+    assert scheduler.cache.pool.num_free == capacity.num_blocks

@@ -1,0 +1,53 @@
+"""The kernels in plain PyTorch, in float64."""
+
+import torch
+import torch.nn.functional as F
+
+
+def norm(x, scale, shift, epsilon):
+    if shift is None:
+        return F.rms_norm(x.double(), x.shape[1:], scale.double(), epsilon)
+    return F.layer_norm(x.double(), x.shape[1:], scale.double(), shift.double(), epsilon)
+
+
+def activate(x, activation, gated):
+    x, factor = x.double().chunk(2, dim=1) if gated else (x.double(), 1)
+    return (F.silu(x) if activation == "silu" else F.gelu(x, approximate="tanh")) * factor
+
+
+def attention(qkv, heads, rotary, cache_dtype):
+    """Causal attention over one whole sequence."""
+    length = len(qkv)
+    parts = qkv.double().view(length, -1, heads.size).split([heads.query, heads.key_value, heads.key_value], dim=1)
+    queries, keys, values = (part.transpose(0, 1) for part in parts)
+    if rotary is not None:
+        cos, sin = rotary[:length].double().chunk(2, dim=1)
+        halves = (x.chunk(2, dim=2) for x in (queries, keys))
+        queries, keys = (torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2) for a, b in halves)
+    keys, values = keys.to(cache_dtype).double(), values.to(cache_dtype).double()
+    distance = torch.arange(length)[:, None] - torch.arange(length)
+    visible = (distance >= 0) & (distance < (heads.window or length))
+    return F.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True).transpose(0, 1).flatten(1)
+
+
+def next_token_distribution(logits, sampling, prompt, output):
+    """vLLM's order: bias, min_tokens, penalties, temperature, min_p, top_k, top_p."""
+    logits = logits.double().clone()
+    for token, bias in sampling.logit_bias.items():
+        logits[token] += bias
+    if len(output) < sampling.min_tokens:
+        logits[sampling.stop_tokens] = -torch.inf
+    logits[sampling.vocab_limit or len(logits) :] = -torch.inf
+    for token in {*prompt, *output}:
+        logits[token] *= 1 / sampling.repetition_penalty if logits[token] > 0 else sampling.repetition_penalty
+    for token in set(output):
+        logits[token] -= sampling.frequency_penalty * output.count(token) + sampling.presence_penalty
+    if sampling.temperature < 1e-5:
+        return F.one_hot(logits.argmax(), len(logits)).double()
+    probabilities = (logits / sampling.temperature).softmax(0)
+    probabilities[probabilities < sampling.min_p * probabilities.max()] = 0
+    if sampling.top_k:
+        probabilities[logits < logits.topk(sampling.top_k).values[-1]] = 0
+    ordered, order = (probabilities / probabilities.sum()).sort(descending=True)
+    probabilities[order[ordered.cumsum(0) - ordered >= sampling.top_p]] = 0
+    return probabilities / probabilities.sum()

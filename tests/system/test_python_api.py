@@ -1,0 +1,114 @@
+import asyncio
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from octavo import LLM, AsyncLLM, EngineUnavailableError, RequestOutputKind, SamplingParams, StartupError
+from tests.support.servers import is_gone, wait_until
+
+SEEDED = SamplingParams(seed=1, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_llama):
+    with LLM(model_path=tiny_llama, max_model_len=64) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def streamer(tiny_llama):
+    with AsyncLLM(tiny_llama) as llm:
+        yield llm
+
+
+def test_results_have_vllms_shape(llm, capsys):
+    tokens = llm.get_tokenizer().encode("hello")
+    params = SamplingParams(n=2, seed=1, logprobs=2, ignore_eos=True)
+    text, ids = llm.generate(["hello", {"prompt_token_ids": tokens}], params)
+    assert "2/2" in capsys.readouterr().err
+    assert (text.prompt, ids.prompt, text.prompt_token_ids, text.finished) == ("hello", None, tokens, True)
+    assert text.outputs == ids.outputs
+    for index, output in enumerate(text.outputs):
+        assert (output.index, len(output.token_ids), output.finish_reason) == (index, 16, "length")
+        own = [entry[token].logprob for token, entry in zip(output.token_ids, output.logprobs, strict=True)]
+        assert output.cumulative_logprob == pytest.approx(sum(own))
+        assert {1, 2} <= {logprob.rank for logprob in output.logprobs[0].values()}
+
+
+def test_chat_takes_one_conversation_or_many(llm):
+    conversation = [{"role": "user", "content": "hello"}]
+    (one,) = llm.chat(conversation, SEEDED)
+    assert (one.prompt, one.prompt_token_ids.count(1)) == ("<s>user: hello\nassistant:", 1)
+    assert [result.outputs for result in llm.chat([conversation] * 2, [SEEDED] * 2)] == [one.outputs] * 2
+
+
+def test_output_is_cut_to_the_context(llm):
+    (result,) = llm.generate({"prompt_token_ids": [5] * 60}, SEEDED)
+    assert (len(result.outputs[0].token_ids), result.outputs[0].finish_reason) == (4, "length")
+
+
+def test_generate_works_inside_a_running_loop_as_in_a_notebook(llm):
+    async def cell():
+        return llm.generate("a", SEEDED)
+
+    assert asyncio.run(cell())[0].outputs == llm.generate("a", SEEDED)[0].outputs
+
+
+def test_bad_input_is_a_clear_error_and_the_model_lives_on(llm, tmp_path):
+    for prompts, params in ((["a", {"prompt_token_ids": [-1]}], None), ([7], None), (["a"], [SEEDED] * 2)):
+        with pytest.raises(ValueError, match=r"^(prompt|sampling_params):"):
+            llm.generate(prompts, params)
+    with pytest.raises(ValueError, match="top_p"):
+        SamplingParams(top_p=2)
+    with pytest.raises(TypeError, match="did you mean max_model_len"):
+        LLM("model", max_model_length=5)
+    with pytest.raises(StartupError, match="not a folder"):
+        LLM(tmp_path / "none")
+    assert llm.generate([]) == []
+    assert llm.generate("a")[0].finished
+
+
+def test_streaming(llm, streamer):
+    async def read(kind):
+        params = SamplingParams(seed=1, ignore_eos=True, output_kind=kind)
+        return [result.outputs[0] async for result in streamer.generate("a", params, "id")]
+
+    (expected,) = llm.generate("a", SEEDED)[0].outputs
+    assert "".join(output.text for output in asyncio.run(read(RequestOutputKind.DELTA))) == expected.text
+    assert asyncio.run(read(RequestOutputKind.CUMULATIVE))[-1] == expected
+    assert asyncio.run(read(RequestOutputKind.FINAL_ONLY)) == [expected]
+
+
+def test_abort(streamer):
+    async def read_and_abort():
+        async for result in streamer.generate("a", SamplingParams(max_tokens=4000, ignore_eos=True), "mine"):
+            await streamer.abort("mine")
+            last = result
+        return last
+
+    last = asyncio.run(read_and_abort())
+    assert (last.finished, last.outputs[0].finish_reason) == (True, "abort")
+
+
+def test_shutdown_ends_the_processes(tiny_llama):
+    before = set(psutil.Process().children())
+    llm = LLM(tiny_llama)
+    children, generate = set(psutil.Process().children()) - before, llm.generate
+    assert len(children) == 2
+    llm.shutdown()
+    with pytest.raises(EngineUnavailableError):
+        generate("a")
+    assert all(map(is_gone, children))
+
+
+def test_a_script_needs_no_main_guard_and_leaves_nothing(tiny_llama, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import sys, psutil\nfrom octavo import LLM\nllm = LLM(sys.argv[1])\nassert llm.generate('a')[0].finished\n"
+        "print(*(child.pid for child in psutil.Process().children()))\n"
+    )
+    result = subprocess.run([sys.executable, script, tiny_llama], capture_output=True, text=True, timeout=120)
+    assert (result.returncode, len(result.stdout.split()), "Traceback" in result.stderr) == (0, 2, False), result.stderr
+    wait_until(lambda: not any(psutil.pid_exists(int(pid)) for pid in result.stdout.split()))

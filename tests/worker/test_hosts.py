@@ -1,0 +1,75 @@
+"""The kernels as other hosts get them."""
+
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+
+from octavo_runtime.resources import available_memory, usable_cores
+
+PRODUCTS = """
+import hashlib, sys, numba, torch
+from octavo_worker.kernels.cpu import backend, tiles
+tiles._SUMS = int(sys.argv[1])
+torch.manual_seed(0)
+kernels, x = backend.CpuKernels(threads=3), torch.randn(20, 77)
+weight = kernels.pack(torch.randn(250, 77).bfloat16(), None)
+products = torch.cat([kernels.linear(x[:rows], weight) for rows in range(1, 20)])
+print(numba.threading_layer(), hashlib.sha256(products.numpy().tobytes()).hexdigest())
+"""
+
+AVX512_ASSEMBLY = """
+from numba import cfunc, types
+from octavo_worker.kernels.cpu import matmul
+floats, integer = types.CPointer(types.float32), types.int64
+arguments = [integer] * 3 + [floats, floats, integer, floats, integer, types.CPointer(types.uint16)]
+kernel = cfunc(types.void(*arguments, integer, integer, floats, integer))(matmul.linear)
+print(kernel._library.get_asm_str())
+"""
+
+
+def run(script, *arguments, **environment):
+    command = [sys.executable, "-c", script, *arguments]
+    return subprocess.run(command, env=os.environ | environment, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def test_avx512_tiles_on_numbas_own_pool_give_the_same_bits(tmp_path):
+    ours = run(PRODUCTS, "6", NUMBA_CACHE_DIR=str(tmp_path / "narrow")).split()
+    other = run(PRODUCTS, "24", NUMBA_CACHE_DIR=str(tmp_path / "wide"), NUMBA_THREADING_LAYER="workqueue").split()
+    assert other == ["workqueue", ours[1]]
+    assert list(tmp_path.glob("wide/**/matmul.linear*.nbc")), "compiled kernels are kept on disk"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs LLVM's x86 back end")
+def test_an_avx512_host_gets_512_bit_instructions():
+    assembly = run(AVX512_ASSEMBLY, NUMBA_CPU_NAME="skylake-avx512", NUMBA_CPU_FEATURES="+avx512f,+avx512bw,+fma")
+    products = [line for line in assembly.splitlines() if "vfmadd" in line]
+    assert products
+    assert all("zmm" in line for line in products)
+
+
+CGROUP_V2 = {
+    "proc/self/cgroup": "0::/pod/container",
+    "sys/fs/cgroup/pod/container/memory.max": "max",
+    "sys/fs/cgroup/pod/container/cpu.max": "max 100000",
+    "sys/fs/cgroup/pod/memory.max": "5000",
+    "sys/fs/cgroup/pod/memory.stat": "anon 1000\nfile 3000",
+    "sys/fs/cgroup/pod/cpu.max": "150000 100000",
+}
+CGROUP_V1 = {
+    "proc/self/cgroup": "4:memory:/not/visible\n2:cpu,cpuacct:/",
+    "sys/fs/cgroup/memory/memory.limit_in_bytes": "5000",
+    "sys/fs/cgroup/memory/memory.stat": "total_cache 3000\ntotal_rss 1000",
+    "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "50000",
+    "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
+}
+
+
+@pytest.mark.parametrize("stand_in_files", [CGROUP_V1, CGROUP_V2], ids=["v1", "v2"])
+def test_cores_and_memory_follow_the_cgroup(tmp_path, stand_in_files):
+    for name, content in stand_in_files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content + "\n")
+    assert (usable_cores(tmp_path), available_memory(tmp_path)) == (1, 4000)
