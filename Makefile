@@ -1,11 +1,12 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+DEVICE ?= cuda
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Ioctavo_proto=proto --python_out=$(1) --pyi_out=$(1) \
 	--grpc_python_out=$(1) octavo_proto/engine.proto
 
-.PHONY: install run test lint generate
+.PHONY: install run test lint generate gpu-check
 
 install: .venv/.installed
 
@@ -23,6 +24,12 @@ run: install
 
 test: install
 	$(BIN)/pytest $(ARGS)
+
+# Installs nothing unless it must, since a GPU machine may have its own torch and no network.
+gpu-check:
+	@if test -x $(BIN)/python; then python=$(BIN)/python; \
+	elif $(PYTHON) -c 'import torch, triton' 2>/dev/null; then python=$(PYTHON); \
+	else $(MAKE) install && python=$(BIN)/python; fi && $$python -m benchmarks.gpu_check $(DEVICE)
 
 lint: .venv/.lint-installed
 	$(BIN)/ruff check .

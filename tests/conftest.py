@@ -1,7 +1,7 @@
 import hypothesis
 import pytest
 
-from tests.support.servers import SMOL, Server
+from tests.support.servers import GPT2, SMOL, Server
 from tests.support.tiny_models import save_model
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -16,6 +16,12 @@ def tiny_llama(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smol():
     with Server("serve", SMOL, "--dtype", "float32", "--max-model-len", "2k") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    with Server("serve", GPT2, "--dtype", "float32") as server:
         yield server
 
 

@@ -54,11 +54,17 @@ def check_link(address: str, secret: str | None) -> None:
     if path is None:
         if not secret:
             raise StartupError(f"{address} is a TCP address: give every service the same OCTAVO_LINK_SECRET")
-    elif (folder := Path(path).parent) == _default_folder():
-        folder.mkdir(mode=0o700, exist_ok=True)
-        status = folder.lstat()
-        if status.st_uid != os.getuid() or stat.S_IMODE(status.st_mode) & 0o077:
-            raise StartupError(f"{folder} is not private to this user: remove it, or choose another address")
+    elif Path(path).parent == _default_folder():
+        private_folder()
+
+
+def private_folder() -> Path:
+    folder = _default_folder()
+    folder.mkdir(mode=0o700, exist_ok=True)
+    status = folder.lstat()
+    if status.st_uid != os.getuid() or stat.S_IMODE(status.st_mode) & 0o077:
+        raise StartupError(f"{folder} is not private to this user: remove it, or set TMPDIR")
+    return folder
 
 
 def bind(host: str, port: int) -> socket.socket:

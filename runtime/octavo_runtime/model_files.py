@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+from octavo_runtime import shapes
 from octavo_runtime.errors import StartupError, first_line
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
@@ -32,12 +33,18 @@ class ModelFiles:
     @classmethod
     def open(cls, name: str, revision: str | None = None, download_dir: str | None = None) -> Self:
         """Find the model and fetch everything but its weights."""
+        if name.startswith(shapes.PREFIX):
+            return cls(name, shapes.shape_folder(name))
         if (folder := Path(name).expanduser()).is_dir():
             return cls(name, folder)
         if folder.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
             raise StartupError(f"model {name!r} is not a folder")
         folder = _download(name, revision, download_dir, _SMALL_FILES, progress=False)
         return cls(name, folder, folder.name, download_dir)
+
+    @property
+    def is_shape(self) -> bool:
+        return self.name.startswith(shapes.PREFIX)
 
     def with_weights(self, names: Sequence[str]) -> Self:
         if not self.commit or all((self.folder / name).exists() for name in names):

@@ -41,7 +41,7 @@ class Settings(BaseModel):
 
 
 class ModelSource(Settings):
-    model: str = Field(min_length=1, description="A Hugging Face Hub id or a folder.")
+    model: str = Field(min_length=1, description="A Hugging Face Hub id, a folder, or a built-in `shape:NAME`.")
     revision: str | None = Field(None, description="The Hub branch, tag or commit.")
     download_dir: str | None = Field(None, description="Where Hub files are kept. Default: the Hugging Face cache.")
 

@@ -16,6 +16,8 @@ from octavo_runtime.settings import Settings
 
 S = TypeVar("S", bound=Settings)
 
+_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"]}
+
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
@@ -64,7 +66,7 @@ def _parser(command: str, description: str, fields: Mapping[str, FieldInfo]) -> 
         else:
             options["metavar"] = "|".join(choices(field)) or "VALUE"
             options |= {"nargs": "+", "action": "extend"} if _is_list(field) else {}
-        parser.add_argument(flag(name), **options)
+        parser.add_argument(flag(name), *_SHORT_FLAGS.get(name, ()), **options)
     return parser
 
 

@@ -61,7 +61,7 @@ class LocalServer:
         links: list[Future[None]] = []
         self.close = weakref.finalize(self, _close, launcher, links)
         try:
-            engine = EngineClient(launcher.engine_address, None)
+            engine = EngineClient(launcher.engine_address, settings.link_secret)
             self.llm = AsyncLLM(Processor(settings), engine)
             links.append(submit(engine.run()))
             while not self.llm.is_ready:

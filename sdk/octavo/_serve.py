@@ -13,7 +13,7 @@ def run(settings: ServeSettings) -> None:
     for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signum != signal.SIGHUP or signal.getsignal(signum) != signal.SIG_IGN:  # nohup still works
             signal.signal(signum, lambda *_: stopping.set())
-    launcher = Launcher(settings, list(ROLES))
+    launcher = Launcher(settings, ["worker"] if settings.node_rank else list(ROLES))
     try:
         while not stopping.wait(0.1):
             if failure := launcher.failure():

@@ -7,7 +7,7 @@ from octavo_engine.settings import EngineSettings
 from octavo_worker.settings import WorkerSettings
 
 # The launcher links its own children.
-LINK_FIELDS = frozenset({"engine_address", "worker_address", "link_secret"})
+LINK_FIELDS = frozenset({"engine_address", "worker_address"})
 
 
 class LocalSettings(EngineSettings, WorkerSettings, TextSettings):

@@ -1,69 +1,12 @@
-"""Real Octavo processes for tests."""
-
-import socket
-import subprocess
-import sys
-import tempfile
-import time
+"""Octavo processes that speak HTTP."""
 
 import openai
-import psutil
 import requests
+
+from tests.support.services import Service, free_port, wait_until
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
-OCTAVO = [sys.executable, "-m", "octavo"]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.02)
-    return result
-
-
-def is_gone(process):
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-def run_octavo(*arguments, **options):
-    return subprocess.run([*OCTAVO, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options)
-
-
-class Service:
-    def __init__(self, *arguments, command=OCTAVO, **options):
-        self._log = tempfile.NamedTemporaryFile("a+")  # noqa: SIM115
-        self.process = subprocess.Popen([*command, *map(str, arguments)], stdout=self._log, stderr=self._log, **options)
-
-    def log(self):
-        with open(self._log.name) as log:
-            return log.read()
-
-    def children(self, role=None):
-        family = psutil.Process(self.process.pid).children(recursive=True)
-        return [child for child in family if role is None or (not is_gone(child) and role in child.cmdline())]
-
-    def stop(self):
-        self.process.terminate()
-        try:
-            self.process.wait(20)
-        finally:
-            self.process.kill()
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exception):
-        self.stop()
 
 
 class Server(Service):

@@ -2,9 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
-from tests.support.servers import GPT2, SMOL, Server
+from tests.support.servers import GPT2, SMOL
 from tests.support.tiny_models import reference_logprobs
 
 STORY = "The ferry left at dawn, and by noon the islands were a grey line behind it. "
@@ -31,12 +29,6 @@ def assert_matches_transformers(server, model):
 
 def test_smollm2(smol):
     assert_matches_transformers(smol, SMOL)
-
-
-@pytest.fixture(scope="module")
-def gpt2():
-    with Server("serve", GPT2, "--dtype", "float32") as server:
-        yield server
 
 
 def test_gpt2(gpt2):

@@ -16,15 +16,10 @@ import requests
 from octavo_proto import SECRET_METADATA_KEY
 from octavo_proto import engine_pb2 as pb
 from octavo_proto.engine_pb2_grpc import EngineStub
-from tests.support.servers import SMOL, Server, Service, free_port, is_gone, run_octavo, wait_until
+from tests.support.servers import SMOL, Server
+from tests.support.services import Service, assert_one_line_error, free_port, is_gone, run_octavo, wait_until
 
 ENDLESS = {"model": "", "prompt": "a", "max_tokens": 4000, "n": 64, "extra_body": {"ignore_eos": True}}
-
-
-def assert_one_line_error(result, *words):
-    lines = [line for line in result.stderr.splitlines() if " INFO [" not in line]
-    assert (result.returncode, len(lines)) == (1, 1), result.stderr
-    assert all(word in lines[0] for word in words), lines
 
 
 def test_a_missing_model(tmp_path):

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from octavo import LLM, AsyncLLM, EngineUnavailableError, RequestOutputKind, SamplingParams, StartupError
-from tests.support.servers import is_gone, wait_until
+from tests.support.services import is_gone, wait_until
 
 SEEDED = SamplingParams(seed=1, ignore_eos=True)
 

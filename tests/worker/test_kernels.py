@@ -4,122 +4,152 @@ import pytest
 import torch
 
 from octavo_worker.config import Rope
-from octavo_worker.kernels.interface import PAGE, Batch, Heads, NormWeights
+from octavo_worker.kernels.interface import PAGE, Heads, NormWeights
 from octavo_worker.layers.attention import rotary_table
 from tests.support import reference
-
-DTYPES = [torch.bfloat16, torch.float16, torch.float32]
-
-
-def assert_close(actual, expected, tolerance=2e-5):
-    torch.testing.assert_close(actual.double(), expected.double(), atol=tolerance, rtol=tolerance)
+from tests.support.kernels import activations, assert_close, integers, is_interpreted, is_triton, make_batch
 
 
-def integers(values):
-    return torch.tensor(values, dtype=torch.int32)
+def stored_types(kernels):
+    """A GPU converts weights and cache to the activations' type. A CPU keeps any."""
+    return [kernels.dtype] if is_triton(kernels) else [torch.bfloat16, torch.float16, torch.float32]
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (50, 33), (112, 64), (257, 512)])
-def test_linear(kernels, dtype, outputs, inputs):
-    weight, bias, x = (
-        (torch.randn(outputs, inputs) / inputs**0.5).to(dtype),
-        torch.randn(outputs),
-        torch.randn(211, inputs),
-    )
-    packed = kernels.pack(weight, bias)
-    assert packed.data.dtype == dtype
-    together = kernels.linear(x, packed)
-    assert_close(together, x.double() @ weight.double().T + bias)
-    assert_close(kernels.linear(x, kernels.pack(weight, None)), x.double() @ weight.double().T)
-    for rows in range(1, 15):
-        assert torch.equal(kernels.linear(x[rows : 2 * rows], packed), together[rows : 2 * rows])
+def test_linear(kernels, outputs, inputs):
+    for dtype in stored_types(kernels):
+        weight, bias = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype), torch.randn(outputs).to(dtype)
+        x, packed = activations(kernels, 211, inputs), kernels.pack(weight, bias)
+        assert packed.data.dtype == dtype
+        together, expected = kernels.linear(x, packed), x.cpu().double() @ weight.double().T
+        assert_close(kernels, together, expected + bias)
+        assert_close(kernels, kernels.linear(x[:99], kernels.pack(weight, None)), expected[:99])
+        for rows in (1, 3, 14) if is_triton(kernels) else range(1, 15):
+            assert torch.equal(kernels.linear(x[rows : 2 * rows].clone(), packed), together[rows : 2 * rows])
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_embed(kernels, dtype):
-    tokens, places = torch.randn(37, 21).to(dtype), torch.randn(5, 21).to(dtype)
-    batch = Batch(integers([1, 1, 0]), integers([1, 2, 0]), integers([[36, 0, 0], [0, 9, 16]]), integers([[0]]))
-    table = kernels.pack(tokens, None)
-    assert torch.equal(kernels.embed(batch, table, None), tokens[[9, 16, 36]].float())
-    summed = kernels.embed(batch, table, kernels.pack(places, None))
-    assert_close(summed, tokens[[9, 16, 36]].float() + places[[1, 2, 0]].float())
+def test_embed(kernels):
+    batch = make_batch(kernels, [1, 1, 0], [1, 2, 0], history=[[36, 0, 0], [0, 9, 16]])
+    for dtype in stored_types(kernels):
+        tokens, places = torch.randn(37, 21).to(dtype), torch.randn(5, 21).to(dtype)
+        table, expected = kernels.pack(tokens, None), tokens[[9, 16, 36]].float()
+        assert torch.equal(kernels.embed(batch, table, None).cpu().float(), expected)
+        assert_close(kernels, kernels.embed(batch, table, kernels.pack(places, None)), expected + places[[1, 2, 0]])
+        shard = kernels.embed(batch, kernels.pack(tokens[10:36], None), None, first_token=10)
+        assert torch.equal(shard.cpu().float(), expected * torch.tensor([[0], [1], [0]]))
 
 
-@pytest.mark.parametrize("width", [7, 64, 100])
+@pytest.mark.parametrize("width", [7, 100, 4096])
 @pytest.mark.parametrize("centred", [False, True])
 def test_norm(kernels, width, centred):
-    residual, update = torch.randn(19, width) + 3, torch.randn(19, width)
+    residual, update = activations(kernels, 19, width) + 3, activations(kernels, 19, width)
     scale, shift, summed = torch.randn(width), torch.randn(width) if centred else None, residual + update
     weights = NormWeights(kernels.place(scale), kernels.place(shift) if centred else None, 1e-2)
     normed = kernels.norm(residual, update, weights)
     assert torch.equal(residual, summed)
-    assert_close(normed, reference.norm(summed, scale, shift, 1e-2))
-    assert torch.equal(kernels.norm(summed[4:5], None, weights), normed[4:5])
+    assert_close(kernels, normed, reference.norm(summed.cpu(), scale, shift, 1e-2))
+    assert torch.equal(kernels.norm(summed[4:5].clone(), torch.zeros_like(update[:1]), weights), normed[4:5])
+    assert_close(kernels, kernels.norm(summed, None, weights), normed)
 
 
 @pytest.mark.parametrize(("activation", "gated"), [("silu", True), ("gelu_tanh", False)])
 def test_activation(kernels, activation, gated):
-    x = torch.randn(9, 42) * torch.logspace(-3, 4, 9)[:, None]
-    assert_close(kernels.activate(x, activation, gated), reference.activate(x, activation, gated))
-    same_everywhere = kernels.activate(torch.full((1, 42), 0.7), activation, gated)
-    assert len(same_everywhere.unique()) == 1
+    x = activations(kernels, 9, 2090) * torch.logspace(-3, 1.6, 9)[:, None].to(kernels.device, kernels.dtype)
+    assert_close(kernels, kernels.activate(x, activation, gated), reference.activate(x, activation, gated))
+    assert len(kernels.activate(torch.full_like(x, 0.7), activation, gated).float().unique()) == 1
 
 
-def paged_attention(kernels, sequences, heads, rotary, dtype, chunks):
-    """Feed all sequences together, `chunks[i]` tokens of each at a time, through scattered pages of stale keys."""
-    per_row = -(-max(map(len, sequences)) // PAGE)
-    pages = torch.randperm(len(sequences) * per_row, dtype=torch.int32).view(-1, per_row)
-    cache = kernels.new_cache(pages.numel(), heads, dtype)
-    for tensor in cache:
-        tensor.fill_(torch.nan)
-    results, done = [[] for _ in sequences], [0] * len(sequences)
-    while spans := [
-        (row, range(done[row], min(done[row] + chunks[row], len(sequence))))
-        for row, sequence in enumerate(sequences)
-        if done[row] < len(sequence)
-    ]:
-        rows, positions = zip(*((row, position) for row, span in spans for position in span), strict=True)
-        batch = Batch(integers(rows), integers(positions), integers([[0]]), pages)
-        qkv = torch.cat([sequences[row][span.start : span.stop] for row, span in spans])
-        kernels.rotate_and_cache(qkv, batch, heads, rotary, cache)
-        outputs = kernels.attend(qkv, batch, heads, cache).split([len(span) for _, span in spans])
-        for (row, span), output in zip(spans, outputs, strict=True):
-            results[row].append(output)
-            done[row] = span.stop
-    return [torch.cat(result) for result in results]
+def test_scatter(kernels):
+    x, out = activations(kernels, 4, 1030), activations(kernels, 3, 1030)
+    expected = torch.stack([x[3], out[1], x[1]])
+    kernels.scatter(x, integers(kernels, [-1, 2, -1, 0]), out)
+    assert torch.equal(out, expected)
+
+
+class PagedAttention:
+    """Sequences in scattered pages of a cache that is NaN wherever they have not written."""
+
+    def __init__(self, kernels, heads, dtype, lengths, rotated=True):
+        self.kernels, self.heads, self.dtype = kernels, heads, dtype
+        self.rotary = rotary_table(Rope(), heads.size, max(lengths)) if rotated else None
+        self.sequences = [activations(kernels, n, (heads.query + 2 * heads.key_value) * heads.size) for n in lengths]
+        self.pages = torch.randperm(len(lengths) * -(-max(lengths) // PAGE)).view(len(lengths), -1)
+        self.cache = kernels.new_cache(self.pages.numel(), heads, dtype)
+        for tensor in self.cache:
+            tensor.fill_(torch.nan)
+
+    def step(self, spans, attend=True):
+        """Run the tokens of each (row, start, end) in one batch, and return each span's result."""
+        rows, positions, tiles, size = [], [], [], self.kernels.tile_tokens(self.heads)
+        for row, start, end in spans:
+            tiles += [(len(rows) + first - start, min(size, end - first)) for first in range(start, end, size)]
+            rows += [row] * (end - start)
+            positions += range(start, end)
+        batch = make_batch(self.kernels, rows, positions, pages=self.pages, tiles=tiles)
+        qkv = torch.cat([self.sequences[row][start:end] for row, start, end in spans])
+        rotary = None if self.rotary is None else self.kernels.place(self.rotary)
+        self.kernels.rotate_and_cache(qkv, batch, self.heads, rotary, self.cache)
+        if attend:
+            return self.kernels.attend(qkv, batch, self.heads, self.cache).split([e - s for _, s, e in spans])
+
+    def check(self, result, row, start, end):
+        expected = reference.attention(self.sequences[row][:end].cpu(), self.heads, self.rotary, self.dtype, start)
+        # A rotated key that falls between two 16-bit values may round the other way.
+        assert_close(self.kernels, result, expected, at_least=2e-3 if self.dtype.itemsize == 2 else 0)
 
 
 @pytest.mark.parametrize(
-    ("heads", "rotated", "dtype"),
-    [
-        (Heads(9, 3, 64), True, torch.bfloat16),
-        (Heads(2, 2, 80), False, torch.float16),
-        (Heads(7, 1, 24), True, torch.float32),
-        (Heads(4, 2, 128, window=70), True, torch.float32),
-    ],
+    "heads",
+    [Heads(9, 3, 64), Heads(2, 2, 80), Heads(7, 1, 96), Heads(4, 2, 128, window=70), Heads(2, 1, 256), Heads(2, 1, 24)],
+    ids=str,
 )
-def test_attention(kernels, heads, rotated, dtype):
-    rotary = kernels.place(rotary_table(Rope(), heads.size, 300)) if rotated else None
-    sequences = [torch.randn(length, (heads.query + 2 * heads.key_value) * heads.size) for length in (1, 17, 128, 290)]
-    whole = paged_attention(kernels, sequences, heads, rotary, dtype, chunks=[300] * 4)
-    for sequence, result in zip(sequences, whole, strict=True):
-        # A rotated key that falls between two 16-bit values may round the other way.
-        assert_close(result, reference.attention(sequence, heads, rotary, dtype), 2e-3 if dtype.itemsize == 2 else 2e-5)
-    for chunks in ([1, 1, 1, 1], [1, 5, 127, 37]):
-        assert all(map(torch.equal, paged_attention(kernels, sequences, heads, rotary, dtype, chunks), whole))
+def test_attention_on_a_ragged_batch_and_again_in_other_chunks(kernels, heads):
+    for dtype in stored_types(kernels):
+        paged = PagedAttention(kernels, heads, dtype, [1, 17, 270], rotated=heads.size != 80)
+        spans = [(0, 0, 1), (1, 0, 17), (2, 0, 270)]
+        whole = paged.step(spans)
+        for result, span in zip(whole, spans, strict=True):
+            paged.check(result, *span)
+        for spans in ([(2, 269, 270)], [(1, 16, 17), (2, 251, 262), (0, 0, 1)], [(2, 127, 129)]):
+            for result, (row, start, end) in zip(paged.step(spans), spans, strict=True):
+                assert torch.equal(result, whole[row][start:end])
+
+
+@pytest.mark.parametrize("window", [0, 4000])
+def test_a_long_context_gives_the_same_bits_split_over_programs_or_not(kernels, window, monkeypatch):
+    if is_interpreted(kernels):  # writing 4,500 tokens to the cache one by one would take it minutes
+        paged = PagedAttention(kernels, Heads(2, 1, 16, window), kernels.dtype, [4512], rotated=False)
+        for tensor, part in zip(paged.cache, paged.sequences[0].split(16, dim=1)[2:], strict=True):
+            tensor[paged.pages[0]] = part.reshape(-1, 1, PAGE, 16)
+    else:
+        paged = PagedAttention(kernels, Heads(8, 2, 128, window), kernels.dtype, [4512])
+        paged.step([(0, 0, 4500)], attend=False)
+    (chunk,) = paged.step([(0, 4500, 4503)])
+    paged.check(chunk, 0, 4500, 4503)
+    if is_triton(kernels):
+        monkeypatch.setattr("octavo_worker.kernels.triton.attention.programs_per_tile", lambda *_: 1)
+    assert torch.equal(paged.step([(0, 4501, 4502)])[0], chunk[1:2])
+
+
+def test_cache_offsets_past_32_bits(kernels):
+    heads = Heads(2, 1, 128)
+    paged = PagedAttention(kernels, heads, kernels.dtype, [20])
+    paged.pages += 2**31 // (PAGE * heads.size)
+    paged.cache = kernels.new_cache(int(paged.pages.max()) + 1, heads, kernels.dtype)  # on a CPU, never touched
+    paged.check(paged.step([(0, 0, 20)])[0], 0, 0, 20)
 
 
 def test_a_recording_gives_the_same_bits_for_any_number_of_rows(kernels):
-    x, weights = torch.randn(40, 48), [kernels.pack(torch.randn(48, 48) / 5, None) for _ in range(4)]
+    x, weights = activations(kernels, 20, 48), [kernels.pack(torch.randn(48, 48) / 5, None) for _ in range(3)]
 
     def layers(rows):
         hidden = x[:rows]
         for weight in weights:
             hidden = kernels.activate(kernels.linear(hidden, weight), "gelu_tanh", gated=False)
-        return hidden
+            hidden = kernels.exchange(hidden, 48, lambda source, out: out.copy_(source.flip(1)))
+        return (hidden,)
 
-    replay = kernels.record(layers, 40)
-    for rows in (40, 1, 13):
+    replay = kernels.record(layers, 20)
+    for rows in (20, 1, 13):
         x.normal_()
-        assert torch.equal(replay(rows)[:rows], layers(rows))
+        assert torch.equal(replay(rows)[0][:rows], layers(rows)[0])

@@ -8,28 +8,20 @@ import psutil
 import pytest
 import torch
 
-from octavo_proto.steps import NewRequest, Sampling, Step
+from octavo_proto.steps import Sampling
 from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
-from octavo_worker import startup
 from octavo_worker.config import read_config
-from octavo_worker.settings import WorkerSettings
+from tests.support.in_process import generate, load
 from tests.support.tiny_models import VOCAB_SIZE, reference_logprobs, save_model
 
 TOKENS = list(range(3, 203))
 
 
-def load(folder, **settings):
-    files = ModelFiles.open(str(folder))
-    return startup.load(WorkerSettings(model=str(folder), **settings), files, read_config(files), threads=2)
-
-
 def assert_matches_transformers(folder, reference=None, tolerance=1e-3, **settings):
-    runner, _ = load(folder, **settings)
-    request = NewRequest(1, TOKENS, len(TOKENS), 0, list(range(13, 0, -1)), Sampling(logprobs=VOCAB_SIZE))
-    found = runner.execute(Step(new=[request], counts={1: len(TOKENS)})).logprobs[0]
+    ((output,),) = generate(load(folder, device="cpu", **settings), [(TOKENS, 1, Sampling(logprobs=VOCAB_SIZE))])
     expected = reference_logprobs(str(reference or folder), [TOKENS])[0][-1]
-    assert found.top_logprobs == pytest.approx(expected[found.top_tokens].tolist(), abs=tolerance)
+    assert output.logprobs.top_logprobs == pytest.approx(expected[output.logprobs.top_tokens].tolist(), abs=tolerance)
 
 
 def edit_config(folder, **changes):
@@ -111,3 +103,21 @@ def test_the_pool_is_not_touched_until_used(tiny_llama):
     before = psutil.Process().memory_info().rss
     loaded = load(tiny_llama, kv_cache_memory_bytes="1G")
     assert psutil.Process().memory_info().rss - before < loaded[1].capacity.num_blocks * 16 * 100
+
+
+def test_dummy_weights_need_no_file_and_are_the_same_each_time(folder):
+    (folder / "model.safetensors").unlink()
+    first, second = (generate(load(folder, load_format="dummy"), [(TOKENS, 3, Sampling(logprobs=1))]) for _ in range(2))
+    assert first == second
+    assert all(-20 < output.logprobs.logprob < 0 for output in first[0])
+
+
+def test_the_built_in_shapes_have_the_named_sizes():
+    counts = [read_config(ModelFiles.open(f"shape:{name}")).parameter_count for name in ("llama-3.1-8b", "qwen3-0.6b")]
+    assert counts == pytest.approx([8.03e9, 0.596e9], rel=1e-3)
+
+
+def test_weights_that_do_not_fit_are_refused_before_they_are_read(folder):
+    edit_config(folder, num_hidden_layers=10**8)
+    with pytest.raises(StartupError, match=r"the weights take 1\d{4}.\d GiB on each rank, and .* GiB are usable"):
+        load(folder)

@@ -2,7 +2,6 @@
 
 import logging
 
-from octavo_proto.steps import Capacity
 from octavo_runtime.errors import StartupError
 from octavo_worker.settings import WorkerSettings
 
@@ -16,9 +15,12 @@ def wanted_length(settings: WorkerSettings, model_context: int) -> int:
     return length
 
 
-def plan_capacity(settings: WorkerSettings, length: int, block_bytes: int, default_pool_bytes: int) -> Capacity:
-    """Any one request must fit the pool alone: that is what lets preemption always make progress."""
-    blocks = settings.num_gpu_blocks_override or (settings.kv_cache_memory_bytes or default_pool_bytes) // block_bytes
+def plan_pool(settings: WorkerSettings, length: int, block_bytes: int, default: int, limit: int) -> tuple[int, int]:
+    """The pool's blocks and the context's length. A request must fit alone, or preemption could not help it."""
+    blocks = settings.num_gpu_blocks_override or (settings.kv_cache_memory_bytes or default) // block_bytes
+    if blocks * block_bytes > limit:
+        sizes = f"the KV pool would take {blocks * block_bytes >> 20} MiB, and {limit >> 20} MiB are free"
+        raise StartupError(f"{sizes}: lower --kv-cache-memory-bytes or --num-gpu-blocks-override")
     pool_tokens = blocks * settings.block_size
     if pool_tokens < length:
         if settings.max_model_len or not blocks:
@@ -30,4 +32,4 @@ def plan_capacity(settings: WorkerSettings, length: int, block_bytes: int, defau
             )
         log.warning("shortening the context from %d tokens to the %d that the KV pool holds", length, pool_tokens)
         length = pool_tokens
-    return Capacity(blocks, settings.block_size, length, settings.max_num_seqs, settings.max_num_batched_tokens)
+    return blocks, length

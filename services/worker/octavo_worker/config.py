@@ -3,6 +3,7 @@
 A field that would change the arithmetic is declared with the values that we support. Defaults are transformers'.
 """
 
+from abc import abstractmethod
 from typing import Any, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
@@ -36,6 +37,18 @@ class ModelConfig(BaseModel):
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
+    @property
+    @abstractmethod
+    def mlp_width(self) -> int:
+        """The widths of a layer's MLP matrices, added up."""
+
+    @property
+    def parameter_count(self) -> int:
+        """Of the matrices, which is nearly all."""
+        layer = 2 * (self.num_attention_heads + self.kv_heads) * self.head_size + self.mlp_width
+        tables = self.vocab_size * (1 if self.tie_word_embeddings else 2)
+        return self.hidden_size * (self.num_hidden_layers * layer + tables)
+
     @model_validator(mode="after")
     def _whole_groups(self) -> Self:
         if self.num_attention_heads % self.kv_heads:
@@ -52,6 +65,10 @@ class LlamaConfig(ModelConfig):
     attention_bias: bool = False
     mlp_bias: bool = False
     rope_parameters: Rope
+
+    @property
+    def mlp_width(self) -> int:
+        return 3 * self.intermediate_size
 
     @model_validator(mode="before")
     @classmethod
@@ -75,6 +92,14 @@ class GPT2Config(ModelConfig):
     scale_attn_weights: Literal[True] = True
     scale_attn_by_inverse_layer_idx: Literal[False] = False
     add_cross_attention: Literal[False] = False
+
+    @property
+    def intermediate_size(self) -> int:
+        return self.n_inner or 4 * self.hidden_size
+
+    @property
+    def mlp_width(self) -> int:
+        return 2 * self.intermediate_size
 
 
 _ARCHITECTURES: dict[str, type[ModelConfig]] = {"LlamaForCausalLM": LlamaConfig, "GPT2LMHeadModel": GPT2Config}

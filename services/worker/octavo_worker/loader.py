@@ -1,6 +1,8 @@
-"""Tensors by name from a model's safetensors files."""
+"""Tensors by name: from a model's safetensors files, or random."""
 
+import zlib
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -8,6 +10,7 @@ from torch import Tensor
 
 from octavo_runtime.errors import StartupError, first_line
 from octavo_runtime.model_files import ModelFiles
+from octavo_worker.config import ModelConfig
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
@@ -17,6 +20,28 @@ _PREFIXES = ("model.", "transformer.")
 
 def _bare(name: str) -> str:
     return next((name.removeprefix(prefix) for prefix in _PREFIXES if name.startswith(prefix)), name)
+
+
+class Weights(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, *shape: int) -> Tensor: ...
+
+
+class RandomWeights:
+    """Made on the device and seeded by name, so that all ranks and replicas agree."""
+
+    def __init__(self, config: ModelConfig, dtype: torch.dtype, device: torch.device) -> None:
+        self._tied, self._dtype, self._device = config.tie_word_embeddings, dtype, device
+
+    def __contains__(self, name: str) -> bool:
+        return not (self._tied and name == "lm_head.weight")
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        centre = float(len(shape) == 1 and name.endswith(".weight"))  # a norm's scale
+        values = torch.empty(shape, dtype=self._dtype, device=self._device)
+        return values.uniform_(centre - 0.03, centre + 0.03, generator=generator)
 
 
 class Checkpoint:

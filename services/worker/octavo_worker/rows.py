@@ -5,10 +5,12 @@ import torch
 
 from octavo_proto.steps import Capacity, NewRequest
 from octavo_worker.kernels.interface import PAGE
+from octavo_worker.transfers import upload
 
 
 @dataclass(slots=True)
 class Row:
+    request_id: int
     index: int
     computed: int  # tokens whose KV is cached
     length: int  # tokens in the history, counting any that the device is still sampling
@@ -19,25 +21,25 @@ class Row:
 class RequestRows:
     """Every running request keeps one row of the tables from arrival to release, so a step sends only changes."""
 
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(self, capacity: Capacity, device: torch.device) -> None:
         self._pages_per_block = capacity.block_size // PAGE
         max_pages = -(-capacity.max_model_len // capacity.block_size) * self._pages_per_block
-        self.history = torch.empty(capacity.max_num_seqs, capacity.max_model_len, dtype=torch.int32)
-        self.pages = torch.empty(capacity.max_num_seqs, max_pages, dtype=torch.int32)
+        self.history = torch.empty(capacity.max_num_seqs, capacity.max_model_len, dtype=torch.int32, device=device)
+        self.pages = torch.empty(capacity.max_num_seqs, max_pages, dtype=torch.int32, device=device)
         self.by_id: dict[int, Row] = {}
         self._free = list(reversed(range(capacity.max_num_seqs)))
 
     def add(self, request: NewRequest) -> Row:
-        row = Row(self._free.pop(), request.computed, len(request.tokens), request.sampling.logprobs)
+        row = Row(request.id, self._free.pop(), request.computed, len(request.tokens), request.sampling.logprobs)
         self.by_id[request.id] = row
-        self.history.numpy()[row.index, : row.length] = request.tokens
+        upload(self.history[row.index, : row.length], request.tokens)
         self.extend(request.id, request.blocks)
         return row
 
     def extend(self, request_id: int, blocks: list[int]) -> None:
         row = self.by_id[request_id]
         pages = np.add.outer(np.multiply(blocks, self._pages_per_block), np.arange(self._pages_per_block)).ravel()
-        self.pages.numpy()[row.index, row.num_pages : row.num_pages + len(pages)] = pages
+        upload(self.pages[row.index, row.num_pages : row.num_pages + len(pages)], pages)
         row.num_pages += len(pages)
 
     def release(self, request_id: int) -> None:

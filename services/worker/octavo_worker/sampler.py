@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -7,7 +7,8 @@ from torch import Tensor
 from octavo_proto import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
 from octavo_proto.steps import Logprobs, NewRequest
 from octavo_worker.kernels import interface as columns
-from octavo_worker.kernels.interface import Batch, Kernels, SamplingTables
+from octavo_worker.kernels.interface import Batch, Kernels, SamplingTables, TokenLogprobs
+from octavo_worker.transfers import upload
 
 _GREEDY_BELOW = 1e-5
 _SMALLEST, _LARGEST = 1e-30, 1e30  # well inside float32, in which the kernels divide by these
@@ -22,13 +23,14 @@ class Sampler:
 
     def __init__(self, kernels: Kernels, num_rows: int) -> None:
         self._kernels = kernels
-        self.tables = SamplingTables(
-            floats=torch.zeros(num_rows, columns.NUM_FLOATS),
-            integers=torch.zeros(num_rows, columns.NUM_INTEGERS, dtype=torch.int64),
-            bias_tokens=torch.zeros(num_rows, MAX_LOGIT_BIASES, dtype=torch.int32),
-            bias_values=torch.zeros(num_rows, MAX_LOGIT_BIASES),
-            stop_tokens=torch.zeros(num_rows, MAX_STOP_TOKENS, dtype=torch.int32),
-        )
+        with kernels.device:
+            self.tables = SamplingTables(
+                floats=torch.zeros(num_rows, columns.NUM_FLOATS),
+                integers=torch.zeros(num_rows, columns.NUM_INTEGERS, dtype=torch.int64),
+                bias_tokens=torch.zeros(num_rows, MAX_LOGIT_BIASES, dtype=torch.int32),
+                bias_values=torch.zeros(num_rows, MAX_LOGIT_BIASES),
+                stop_tokens=torch.zeros(num_rows, MAX_STOP_TOKENS, dtype=torch.int32),
+            )
 
     def add(self, row: int, request: NewRequest) -> None:
         sampling, tables = request.sampling, self.tables
@@ -54,20 +56,22 @@ class Sampler:
             (tables.bias_values, list(sampling.logit_bias.values())),
             (tables.stop_tokens, sampling.stop_tokens),
         ):
-            table.numpy()[row, : len(values)] = values
+            if len(values):
+                upload(table[row, : len(values)], values)
 
     def sample(self, logits: Tensor, batch: Batch) -> Tensor:
         return self._kernels.sample(logits, batch, self.tables)
 
-    def logprobs(self, logits: Tensor, tokens: Tensor, counts: Sequence[int | None]) -> dict[int, Logprobs]:
-        """The model's own, before any edit, for each row whose count is not None."""
-        wanted = {index: count for index, count in enumerate(counts) if count is not None}
-        if not wanted:
-            return {}
-        indices = list(wanted)
-        found = self._kernels.logprobs(logits[indices], tokens[indices], max(wanted.values()))
-        rows = zip(wanted.items(), *(column.tolist() for column in found), strict=True)
-        return {
-            index: Logprobs(logprob, rank, top_tokens[:count], top_logprobs[:count])
-            for (index, count), logprob, rank, top_tokens, top_logprobs in rows
-        }
+    def logprobs(self, logits: Tensor, tokens: Tensor, counts: Mapping[int, int]) -> TokenLogprobs:
+        """The model's own, before any edit, for the rows in `counts`."""
+        rows = upload(torch.empty(len(counts), dtype=torch.int64, device=logits.device), list(counts))
+        return self._kernels.logprobs(logits.index_select(0, rows), tokens.index_select(0, rows), max(counts.values()))
+
+
+def read_logprobs(found: Sequence[Tensor], counts: Mapping[int, int]) -> dict[int, Logprobs]:
+    """From what `Sampler.logprobs` gave, once it is on the host."""
+    rows = zip(counts.items(), *(column.tolist() for column in found), strict=True)
+    return {
+        index: Logprobs(logprob, rank, top_tokens[:count], top_logprobs[:count])
+        for (index, count), logprob, rank, top_tokens, top_logprobs in rows
+    }

@@ -1,32 +1,72 @@
-"""`octavo worker`."""
+"""`octavo worker`: one rank, which starts the others of its node."""
 
 import gc
+import hashlib
+import logging
 import os
 import signal
+import time
 
+from octavo_runtime import __version__
 from octavo_runtime.addresses import check_free, check_link
+from octavo_runtime.errors import StartupError, first_line
 from octavo_runtime.model_files import ModelFiles
 from octavo_runtime.resources import usable_cores
-from octavo_worker.config import read_config
+from octavo_worker.config import ModelConfig, read_config
+from octavo_worker.parallel.group import Group
+from octavo_worker.parallel.shard import check_divisible
 from octavo_worker.settings import WorkerSettings
+
+log = logging.getLogger(__name__)
+
+# What every rank must have been told alike.
+_SHARED_SETTINGS = {
+    *("tensor_parallel_size", "nnodes", "dtype", "load_format", "device", "batch_invariant", "enforce_eager"),
+    *("max_model_len", "block_size", "max_num_seqs", "max_num_batched_tokens"),
+    *("kv_cache_memory_bytes", "num_gpu_blocks_override"),
+}
+
+
+def _terms(settings: WorkerSettings, files: ModelFiles, config: ModelConfig) -> dict[str, str]:
+    flags = settings.model_dump(include=_SHARED_SETTINGS)
+    shape = hashlib.sha256(config.model_dump_json().encode()).hexdigest()[:12]
+    terms = {"Octavo": __version__, "model config": shape, "model revision": files.commit or "(a folder)"}
+    return terms | {f"--{name.replace('_', '-')}": str(value) for name, value in flags.items()}
+
+
+def _work(settings: WorkerSettings, group: Group) -> None:
+    if group.shard.rank == 0:
+        check_link(settings.worker_address, settings.link_secret)
+        check_free(settings.worker_address)
+    files = ModelFiles.open(settings.model, settings.revision, settings.download_dir)
+    config = read_config(files)
+    check_divisible(config, settings.tensor_parallel_size)
+    group.meet(_terms(settings, files, config))
+
+    # The thread pools read these as they load, hence the late imports.
+    threads = settings.cpu_threads or max(usable_cores() // group.local_size, 1)
+    os.environ["NUMBA_NUM_THREADS"] = str(threads)
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # between steps, the gateway and the engine need the cores
+    from octavo_worker.link import follow, serve_engines
+    from octavo_worker.startup import load
+
+    runner, info = load(settings, files, config, group, threads)
+    gc.freeze()
+    if group.shard.rank == 0:
+        serve_engines(settings.worker_address, settings.link_secret, runner, info, group.relay)
+    follow(group.relayed(), runner)
 
 
 def run(settings: WorkerSettings) -> None:
-    # A worker holds nothing that needs saving, and a download's threads would hold up an orderly exit.
+    group = Group(settings)
     for signum in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(signum, lambda *_: os._exit(0))
-    check_link(settings.worker_address, settings.link_secret)
-    check_free(settings.worker_address)
-    files = ModelFiles.open(settings.model, settings.revision, settings.download_dir)
-    config = read_config(files)
-
-    # The thread pools read these as they load, hence the late imports.
-    threads = settings.cpu_threads or usable_cores()
-    os.environ["NUMBA_NUM_THREADS"] = str(threads)
-    os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # between steps, the gateway and the engine need the cores
-    from octavo_worker.link import serve_engines
-    from octavo_worker.startup import load
-
-    runner, info = load(settings, files, config, threads)
-    gc.freeze()
-    serve_engines(settings.worker_address, settings.link_secret, runner, info)
+        signal.signal(signum, lambda *_: group.end(f"rank {group.shard.rank} was told to stop", status=0))
+    try:
+        _work(settings, group)
+    except StartupError as error:
+        group.end(str(error))
+    except Exception as error:
+        if group.shard.size > 1:
+            time.sleep(0.5)  # a failed collective is seldom the cause: let the group name the rank that died
+        log.exception("rank %d failed", group.shard.rank)
+        group.end(f"rank {group.shard.rank} failed: {first_line(error)}")

@@ -1,6 +1,6 @@
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from octavo_runtime.settings import Count, ModelSource, WorkerLink
 
@@ -17,7 +17,9 @@ class WorkerSettings(WorkerLink, ModelSource):
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],
         BeforeValidator(lambda name: _DTYPE_ALIASES.get(str(name), name)),
-    ] = Field("auto", description="The type of the KV cache, and the widest that weights keep. `auto`: the model's.")
+    ] = Field(
+        "auto", description="The type of the KV cache and, on a GPU, of weights and activations. `auto`: the model's."
+    )
     max_model_len: Annotated[
         Count | None, BeforeValidator(lambda length: None if length in ("auto", "-1", -1) else length)
     ] = Field(
@@ -29,9 +31,45 @@ class WorkerSettings(WorkerLink, ModelSource):
         16, description="Tokens in a KV block: a multiple of 16."
     )
     kv_cache_memory_bytes: Count | None = Field(
-        None, description="The size of the KV pool, such as `4G`. Default: half of the memory that the weights leave."
+        None,
+        description="The size of each rank's KV pool, such as `4G`. Default: on a GPU, what `--gpu-memory-utilization` "
+        "leaves; on a CPU, half of the memory that the weights leave.",
     )
     num_gpu_blocks_override: Count | None = Field(None, description="The size of the KV pool, in blocks.")
     max_num_seqs: Count = Field(256, description="The most requests that run at once. Others wait.")
-    max_num_batched_tokens: Count = Field(512, description="The most tokens in one step. Longer prompts are chunked.")
-    cpu_threads: Count | None = Field(None, description="Threads for the CPU kernels. Default: the usable cores.")
+    max_num_batched_tokens: Count | None = Field(
+        None, description="The most tokens in one step; longer prompts are chunked. Default: 8192, or 512 on a CPU."
+    )
+    load_format: Literal["auto", "safetensors", "dummy"] = Field(
+        "auto", description="`dummy` makes random weights instead of reading any."
+    )
+
+    device: Literal["auto", "cpu", "cuda", "interpreter"] = Field(
+        "auto", description="`auto` takes GPUs if there are any. `interpreter` runs the GPU's kernels slowly on a CPU."
+    )
+    cpu_threads: Count | None = Field(
+        None, description="Threads for each rank's CPU kernels. Default: its share of the usable cores."
+    )
+    gpu_memory_utilization: float = Field(0.9, gt=0, le=1, description="The share of each GPU's memory to use.")
+    enforce_eager: bool = Field(False, description="Do not use CUDA graphs.")
+    batch_invariant: bool = Field(
+        False, description="On a GPU, make a request's tokens independent of the batch. On a CPU they always are."
+    )
+
+    tensor_parallel_size: Count = Field(1, description="Ranks to split the model over, one for each GPU. Also `-tp`.")
+    nnodes: Count = Field(1, description="Machines that the ranks are spread over.")
+    node_rank: int = Field(0, ge=0, description="This machine's number, from 0. The engine talks to node 0.")
+    master_addr: str = Field("127.0.0.1", description="Node 0's address, as all nodes reach it.")
+    master_port: int = Field(29501, gt=0, le=65535, description="The port on node 0 where nodes meet.")
+    join_timeout: Count = Field(600, description="Seconds to wait for the other nodes.")
+
+    @model_validator(mode="after")
+    def _whole_nodes(self) -> Self:
+        if self.tensor_parallel_size % self.nnodes:
+            raise ValueError(
+                f"--tensor-parallel-size {self.tensor_parallel_size} does not divide over --nnodes {self.nnodes}: "
+                "it counts the ranks of all nodes together"
+            )
+        if self.node_rank >= self.nnodes:
+            raise ValueError(f"--node-rank is {self.node_rank}, but must be below --nnodes, which is {self.nnodes}")
+        return self

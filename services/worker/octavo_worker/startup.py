@@ -5,17 +5,19 @@ import logging
 import torch
 
 from octavo_proto import PROTOCOL_VERSION
-from octavo_proto.steps import WorkerInfo
-from octavo_runtime.errors import StartupError
+from octavo_proto.steps import Capacity, WorkerInfo
+from octavo_runtime.errors import StartupError, first_line
 from octavo_runtime.model_files import ModelFiles
-from octavo_runtime.resources import available_memory
-from octavo_worker.capacity import plan_capacity, wanted_length
+from octavo_worker.capacity import plan_pool, wanted_length
 from octavo_worker.config import ModelConfig
-from octavo_worker.kernels.cpu.backend import CpuKernels
-from octavo_worker.kernels.interface import PAGE
+from octavo_worker.devices import Device, choose_device
+from octavo_worker.kernels.interface import PAGE, Kernels
 from octavo_worker.layers.builder import LayerBuilder
-from octavo_worker.loader import DTYPES, Checkpoint
+from octavo_worker.loader import DTYPES, Checkpoint, RandomWeights, Weights
 from octavo_worker.models import FAMILIES
+from octavo_worker.models.decoder import Decoder
+from octavo_worker.parallel import collectives
+from octavo_worker.parallel.group import Group
 from octavo_worker.runner import ModelRunner
 from octavo_worker.settings import WorkerSettings
 
@@ -23,31 +25,73 @@ log = logging.getLogger(__name__)
 
 
 def load(
-    settings: WorkerSettings, files: ModelFiles, config: ModelConfig, threads: int
+    settings: WorkerSettings, files: ModelFiles, config: ModelConfig, group: Group, threads: int
 ) -> tuple[ModelRunner, WorkerInfo]:
     length = wanted_length(settings, config.max_position_embeddings)
-    checkpoint = Checkpoint(files)
-    dtype = DTYPES.get(settings.dtype) or DTYPES.get(config.dtype or "") or checkpoint.stored_dtype()
-    dtype_name = str(dtype).removeprefix("torch.")
-    kernels = CpuKernels(threads)
-    log.info("loading %s (the first start also compiles kernels)", files.name)
+    device = choose_device(settings, group.local_rank, group.local_size, threads)
+    if group.shard.size > 1:
+        collectives.connect(group, device.where)
     torch.set_num_threads(1)  # its pool would compete with the kernels'
-    model = FAMILIES[type(config)](config, LayerBuilder(config, checkpoint, kernels, dtype))
-
-    layers, pages_per_block = [block.attention for block in model.blocks], settings.block_size // PAGE
-    block_bytes = pages_per_block * sum(kernels.page_bytes(layer.heads, dtype) for layer in layers)
-    available = available_memory()
-    capacity = plan_capacity(settings, length, block_bytes, available // 2)
-    if (pool_bytes := capacity.num_blocks * block_bytes) > available:
-        raise StartupError(f"the KV pool would take {pool_bytes >> 20} MiB, but {available >> 20} MiB are available")
-    for layer in layers:
-        layer.cache = kernels.new_cache(capacity.num_blocks * pages_per_block, layer.heads, dtype)
-
-    runner = ModelRunner(model, kernels, capacity, config.hidden_size)
-    runner.warm_up()
-    tokens = capacity.num_blocks * capacity.block_size
-    log.info(
-        "ready on %d threads; the KV pool holds %d tokens in %s (%d MiB)", threads, tokens, dtype_name, pool_bytes >> 20
-    )
+    try:
+        model, kernels, dtype = _load_model(settings, files, config, group, device)
+        runner, capacity = _start_runner(settings, config, model, kernels, dtype, device, length)
+    except torch.OutOfMemoryError as error:
+        cause = ". ".join(first_line(error).split(". ")[:3])
+        raise StartupError(f"{cause}: lower --max-num-batched-tokens, or {device.more_memory}") from None
+    dtype_name = str(dtype).removeprefix("torch.")
+    if group.shard.rank == 0:
+        tokens = capacity.num_blocks * capacity.block_size
+        log.info(
+            "ready on %d x %s; the KV pool holds %d tokens in %s",
+            group.shard.size,
+            device.where.type,
+            tokens,
+            dtype_name,
+        )
     identity = files.name, files.commit, files.tokenizer_hash(), dtype_name
     return runner, WorkerInfo(PROTOCOL_VERSION, *identity, config.vocab_size, capacity)
+
+
+def _load_model(
+    settings: WorkerSettings, files: ModelFiles, config: ModelConfig, group: Group, device: Device
+) -> tuple[Decoder, Kernels, torch.dtype]:
+    dummy = settings.load_format == "dummy" or files.is_shape
+    stored = DTYPES.get(config.dtype or "") or (torch.float32 if dummy else Checkpoint(files).stored_dtype())
+    dtype = DTYPES.get(settings.dtype) or device.default_dtype(stored)
+    needed = config.parameter_count * device.weight_itemsize(stored, dtype) // group.shard.size
+    if needed > (usable := device.usable_bytes()):
+        sizes = f"the weights take {needed / 2**30:.1f} GiB on each rank, and {usable / 2**30:.1f} GiB are usable"
+        raise StartupError(f"{sizes}: {device.more_memory}")
+    if group.shard.rank == 0:
+        log.info("loading %s (the first start also compiles kernels)", files.name)
+    weights: Weights = RandomWeights(config, stored, device.where) if dummy else Checkpoint(files)
+    kernels, in_order = device.kernels(dtype), device.always_invariant or settings.batch_invariant
+    builder = LayerBuilder(config, weights, kernels, dtype, group.shard, in_order)
+    return FAMILIES[type(config)](config, builder), kernels, dtype
+
+
+def _start_runner(
+    settings: WorkerSettings,
+    config: ModelConfig,
+    model: Decoder,
+    kernels: Kernels,
+    dtype: torch.dtype,
+    device: Device,
+    length: int,
+) -> tuple[ModelRunner, Capacity]:
+    layers, pages_per_block = [block.attention for block in model.blocks], settings.block_size // PAGE
+    step_tokens = settings.max_num_batched_tokens or device.step_tokens
+
+    def start(blocks: int, length: int, largest_step: bool) -> tuple[ModelRunner, Capacity]:
+        for layer in layers:
+            layer.cache = kernels.new_cache(blocks * pages_per_block, layer.heads, dtype)
+        capacity = Capacity(blocks, settings.block_size, length, settings.max_num_seqs, step_tokens)
+        runner = ModelRunner(model, kernels, capacity, config.hidden_size)
+        runner.warm_up(largest_step)
+        return runner, capacity
+
+    collectives.smallest(0, device.where)  # measure only when every rank has its weights
+    measured = device.pool_bytes(rehearse=lambda: start(1, length, largest_step=True))
+    default, limit = (collectives.smallest(size, device.where) for size in measured)
+    block_bytes = pages_per_block * sum(kernels.page_bytes(layer.heads, dtype) for layer in layers)
+    return start(*plan_pool(settings, length, block_bytes, default, limit), largest_step=False)

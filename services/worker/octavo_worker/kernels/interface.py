@@ -1,14 +1,20 @@
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, TypeVar
+from typing import Literal, NamedTuple, Protocol
 
-from torch import Tensor, dtype
+import torch
+from torch import Tensor
 
 # Kernels see the KV cache in pages of this many tokens. The engine's block is a whole number of pages.
 PAGE = 16
 
 Activation = Literal["silu", "gelu_tanh"]
-Result = TypeVar("Result")
+# Both are x * sigmoid(a * x + b * x**3), since (1 + tanh(y)) / 2 is sigmoid(2 * y).
+SIGMOID_TERMS = {"silu": (1.0, 0.0), "gelu_tanh": (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))}
+
+Results = tuple[Tensor, ...]
+Recordable = Callable[[int], Results]
 
 # The columns of SamplingTables.floats and .integers.
 TEMPERATURE, TOP_P, MIN_P, REPETITION_PENALTY, FREQUENCY_PENALTY, PRESENCE_PENALTY = range(NUM_FLOATS := 6)
@@ -52,9 +58,12 @@ class Batch:
     """Some tokens of some requests, flat. One request's tokens are adjacent and at consecutive positions."""
 
     rows: Tensor  # [tokens] int32: the request's row in the tables
-    positions: Tensor  # [tokens] int32
+    positions: Tensor  # [tokens] int32; -1 for padding
     history: Tensor  # [rows, max_model_len] int32: every request's token ids
     pages: Tensor  # [rows, max pages] int32
+    # Attention's units of work: runs of up to `tile_tokens` tokens of one request. Sizes are 0 after the last.
+    tile_starts: Tensor  # [tokens] int32
+    tile_sizes: Tensor  # [tokens] int32
 
 
 @dataclass(frozen=True)
@@ -78,17 +87,23 @@ class TokenLogprobs(NamedTuple):
 class Kernels(Protocol):
     """Activations are [tokens, width]. No row of any result may depend on which other rows are present."""
 
+    device: torch.device
+    dtype: torch.dtype  # of the activations
+
     def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
         """Take a weight of [outputs, inputs] from the host."""
 
     def place(self, values: Tensor) -> Tensor:
         """Take a small table, such as a norm's scale, from the host."""
 
-    def page_bytes(self, heads: Heads, dtype: dtype) -> int: ...
+    def page_bytes(self, heads: Heads, dtype: torch.dtype) -> int: ...
 
-    def new_cache(self, num_pages: int, heads: Heads, dtype: dtype) -> KVCache: ...
+    def new_cache(self, num_pages: int, heads: Heads, dtype: torch.dtype) -> KVCache: ...
 
-    def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None) -> Tensor: ...
+    def tile_tokens(self, heads: Heads) -> int: ...
+
+    def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None, first_token: int = 0) -> Tensor:
+        """`tokens` holds the ids from `first_token` on. Any other id embeds as zeros."""
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor: ...
 
@@ -112,8 +127,12 @@ class Kernels(Protocol):
 
     def logprobs(self, logits: Tensor, tokens: Tensor, count: int) -> TokenLogprobs: ...
 
-    def record(self, function: Callable[[int], Result], max_rows: int) -> Callable[[int], Result]:
+    def exchange(self, x: Tensor, width: int, communicate: Callable[[Tensor, Tensor], None]) -> Tensor:
+        """Have `communicate(x, out)` fill an `out` of `width` from other ranks. It may overwrite `x`."""
+
+    def record(self, function: Recordable, max_rows: int) -> Recordable:
         """Make a faster `function`, which must call only kernels, on the first n rows of buffers that never move.
 
-        The first n rows of a call's result are valid until the next call.
+        It may run on more than n rows, so those after them must be padding. The first n rows of its results are valid
+        until the next call.
         """

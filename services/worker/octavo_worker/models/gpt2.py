@@ -1,27 +1,24 @@
 from octavo_worker.config import GPT2Config
-from octavo_worker.layers.builder import Layer, LayerBuilder, Norm
+from octavo_worker.layers.builder import LayerBuilder, Norm, Stored
 from octavo_worker.models.decoder import Block, Decoder
 
 
 def gpt2(config: GPT2Config, build: LayerBuilder) -> Decoder:
-    hidden, inner = config.hidden_size, config.n_inner or 4 * config.hidden_size
-
     def norm(name: str) -> Norm:
         return build.norm(name, config.layer_norm_epsilon, centred=True)
 
-    def linear(name: str, inputs: int, outputs: int) -> Layer:
-        return build.linear({name: outputs}, inputs, bias=True, transposed=True)
-
     def block(name: str) -> Block:
+        parts = ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
+        qkv, out, up, down = (Stored(f"{name}.{part}", bias=True, transposed=True) for part in parts)
         return Block(
             attention_norm=norm(f"{name}.ln_1"),
-            qkv=linear(f"{name}.attn.c_attn", hidden, 3 * hidden),
+            qkv=build.qkv(qkv),
             attention=build.attention(),
-            out=linear(f"{name}.attn.c_proj", hidden, hidden),
+            out=build.attention_out(out),
             mlp_norm=norm(f"{name}.ln_2"),
-            up=linear(f"{name}.mlp.c_fc", hidden, inner),
+            up=build.mlp_in(config.intermediate_size, up),
             activation=build.activation("gelu_tanh", gated=False),
-            down=linear(f"{name}.mlp.c_proj", inner, hidden),
+            down=build.mlp_out(config.intermediate_size, down),
         )
 
     blocks = [block(f"h.{index}") for index in range(config.num_hidden_layers)]

@@ -32,12 +32,12 @@ _SPAN = 8 * PAGE  # keys between two rescalings of the online softmax
 _QUERIES = 48  # query vectors that share one pass over the keys
 
 
-def tokens_per_pass(heads: Heads) -> int:
+def tile_tokens(heads: Heads) -> int:
     return max(1, _QUERIES // (heads.query // heads.key_value))
 
 
 def scratch_floats(heads: Heads) -> int:
-    queries = tokens_per_pass(heads) * (heads.query // heads.key_value)
+    queries = tile_tokens(heads) * (heads.query // heads.key_value)
     return queries * (2 * vectors_for(heads.size) * LANES + _SPAN + 2)
 
 
@@ -106,8 +106,8 @@ def _soften(scores: Pointer, width: int, start: int, end: int, state: Pointer, s
 
 
 def attend(
-    first: int,
-    last: int,
+    tile: int,
+    next_tile: int,
     kv_head: int,
     scratch: Pointer,
     out: Pointer,
@@ -124,17 +124,13 @@ def attend(
     kv_heads: int,
     size: int,
     window: int,
-    pass_tokens: int,
-    num_tokens: Pointer,
+    tile_starts: Pointer,
+    tile_sizes: Pointer,
 ) -> None:
-    """There is a task for each token. The one for a pass's first token does the whole pass, and the rest nothing."""
-    row, position = rows[first], positions[first]
-    if position % pass_tokens and first > 0 and rows[first - 1] == row:
+    first, tokens = tile_starts[tile], tile_sizes[tile]
+    if not tokens:
         return
-    tokens = 1
-    while (position + tokens) % pass_tokens and first + tokens < num_tokens[0] and rows[first + tokens] == row:
-        tokens += 1
-
+    row, position = rows[first], positions[first]
     group, vectors = query_heads // kv_heads, vectors_for(size)
     count, padded = tokens * group, vectors * LANES
     queries, sums, scores = scratch, at(scratch, count * padded), at(scratch, 2 * count * padded)

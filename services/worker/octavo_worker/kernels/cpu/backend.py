@@ -1,22 +1,25 @@
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from octavo_worker.kernels.cpu import attention, matmul, rowwise, sampling
 from octavo_worker.kernels.cpu.memory import ActivationPool, WeightArena, untouched
-from octavo_worker.kernels.cpu.program import ROW_COUNT, Argument, Program
+from octavo_worker.kernels.cpu.program import Argument, Program
 from octavo_worker.kernels.cpu.simd import LANES, vectors_for
 from octavo_worker.kernels.cpu.tiles import TILE_VECTORS
 from octavo_worker.kernels.interface import (
     PAGE,
+    SIGMOID_TERMS,
     Activation,
     Batch,
     Heads,
     KVCache,
     Matrix,
     NormWeights,
-    Result,
+    Recordable,
+    Results,
     SamplingTables,
     TokenLogprobs,
 )
@@ -36,13 +39,24 @@ def _paged(batch: Batch, heads: Heads, cache: KVCache) -> tuple[Argument, ...]:
     return batch.rows, batch.positions, *_strided(batch.pages), *cache, heads.query, heads.key_value, heads.size
 
 
+@dataclass
+class _Recording:
+    """Programs, with an exchange between each and the next. Every stage is called with the number of rows."""
+
+    stages: list[Callable[[int], None]] = field(default_factory=list)
+    open_program: Program | None = None
+    activations: ActivationPool = field(default_factory=ActivationPool)
+
+
 class CpuKernels:
     """`Kernels` in float32 arithmetic. A call runs at once, unless it is being recorded."""
+
+    device, dtype = torch.device("cpu"), torch.float32
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
         self._weights = WeightArena()
-        self._recording: tuple[Program, ActivationPool] | None = None
+        self._recording: _Recording | None = None
 
     def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
         outputs, inputs = weight.shape
@@ -62,10 +76,13 @@ class CpuKernels:
         keys = untouched((num_pages, heads.key_value, heads.size, PAGE), dtype)
         return KVCache(keys, untouched((num_pages, heads.key_value, PAGE, vectors_for(heads.size) * LANES), dtype))
 
-    def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None) -> Tensor:
+    def tile_tokens(self, heads: Heads) -> int:
+        return attention.tile_tokens(heads)
+
+    def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None, first_token: int = 0) -> Tensor:
         out = self._new(len(batch.rows), tokens.inputs)
         ids = batch.rows, batch.positions, *_strided(batch.history)
-        tables = tokens.data, (positions or tokens).data, positions is not None
+        tables = tokens.data, first_token, tokens.outputs, (positions or tokens).data, positions is not None
         self._call(matmul.embed, len(out), *_strided(out), tokens.inputs, *ids, *tables)
         return out
 
@@ -86,7 +103,7 @@ class CpuKernels:
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         width = x.shape[1] // 2 if gated else x.shape[1]
         out = self._new(len(x), width)
-        terms = rowwise.SIGMOID_TERMS[activation]
+        terms = SIGMOID_TERMS[activation]
         self._call(rowwise.activate, len(x), *_strided(out), *_strided(x), width, gated, *terms)
         return out
 
@@ -96,9 +113,9 @@ class CpuKernels:
 
     def attend(self, qkv: Tensor, batch: Batch, heads: Heads, cache: KVCache) -> Tensor:
         out = self._new(len(qkv), heads.query * heads.size)
-        operands = *_strided(qkv), *_paged(batch, heads, cache), heads.window, attention.tokens_per_pass(heads)
+        operands = *_strided(qkv), *_paged(batch, heads, cache), heads.window, batch.tile_starts, batch.tile_sizes
         split = {"rows_per_task": 1, "parts": heads.key_value, "scratch_floats": attention.scratch_floats(heads)}
-        self._call(attention.attend, len(qkv), *_strided(out), *operands, ROW_COUNT, **split)
+        self._call(attention.attend, len(qkv), *_strided(out), *operands, **split)
         return out
 
     def scatter(self, x: Tensor, slots: Tensor, out: Tensor) -> None:
@@ -121,22 +138,32 @@ class CpuKernels:
         self._call(sampling.logprobs, rows, *out, count, *_strided(logits), vocab, tokens, **split)
         return out
 
-    def record(self, function: Callable[[int], Result], max_rows: int) -> Callable[[int], Result]:
-        program = Program(self._threads)
-        self._recording = program, ActivationPool()
+    def exchange(self, x: Tensor, width: int, communicate: Callable[[Tensor, Tensor], None]) -> Tensor:
+        out = self._new(len(x), width)
+        if self._recording:
+            source, target = x.detach(), out.detach()  # the originals return to the pool when the model drops them
+            self._recording.stages.append(lambda rows: communicate(source[:rows], target[:rows]))
+            self._recording.open_program = None
+        else:
+            communicate(x, out)
+        return out
+
+    def record(self, function: Recordable, max_rows: int) -> Recordable:
+        self._recording = recording = _Recording()
         try:
-            result = function(max_rows)
+            results = function(max_rows)
         finally:
             self._recording = None
 
-        def replay(rows: int) -> Result:
-            program.run(rows)
-            return result
+        def replay(rows: int) -> Results:
+            for stage in recording.stages:
+                stage(rows)
+            return results
 
         return replay
 
     def _new(self, rows: int, width: int) -> Tensor:
-        return (self._recording[1] if self._recording else ActivationPool()).take(rows, width)
+        return (self._recording.activations if self._recording else ActivationPool()).take(rows, width)
 
     def _call(
         self,
@@ -146,7 +173,10 @@ class CpuKernels:
         rows_per_task: int = _ROWWISE_TASK,
         **split: int,
     ) -> None:
-        program = self._recording[0] if self._recording else Program(self._threads)
-        program.add(kernel, *arguments, rows_per_task=rows_per_task, **split)
+        recording = self._recording or _Recording()
+        if recording.open_program is None:
+            recording.open_program = Program(self._threads)
+            recording.stages.append(recording.open_program.run)
+        recording.open_program.add(kernel, *arguments, rows_per_task=rows_per_task, **split)
         if not self._recording:
-            program.run(rows)
+            recording.open_program.run(rows)

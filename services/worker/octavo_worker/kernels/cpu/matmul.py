@@ -74,15 +74,17 @@ def embed(
     history: Pointer,
     history_stride: int,
     token_panels: Pointer,
+    first_token: int,
+    num_tokens: int,
     position_panels: Pointer,
     has_positions: int,
 ) -> None:
     """Reads the packed layout, so that a tied embedding and head are one copy."""
     for index in range(first, last):
         position = positions[index]
-        token = history[rows[index] * history_stride + position]
+        token = history[rows[index] * history_stride + position] - first_token
         for column in range(width):
-            value = _element(token_panels, width, token, column)
+            value = _element(token_panels, width, token, column) if 0 <= token < num_tokens else 0.0
             if has_positions:
                 value += _element(position_panels, width, position, column)
             out[index * out_stride + column] = value

@@ -23,10 +23,6 @@ from octavo_worker.kernels.cpu.simd import I32, I64
 # A tensor is passed as a pointer to its first element, and a float as a pointer to a float32.
 Argument = Tensor | int | float
 
-# An argument through which a kernel sees how many rows the running program has.
-ROW_COUNT = torch.zeros(1, dtype=torch.int64)
-_row_count = ROW_COUNT.numpy()
-
 _ELEMENTS = {
     torch.float32: types.float32,
     torch.bfloat16: simd.BFLOAT16,
@@ -76,7 +72,6 @@ class Program:
             counters = np.empty((len(self._calls), self._threads + 1, _COUNTER_STRIDE), np.int64)
             scratch = torch.empty(self._threads, (simd.vectors_for(self._scratch_floats) + 2) * simd.LANES).numpy()
             self._buffers = np.array(self._calls, np.int64), counters, scratch
-        _row_count[0] = rows
         calls, counters, scratch = self._buffers
         _run_on_all_threads(calls, counters, scratch, rows)
 

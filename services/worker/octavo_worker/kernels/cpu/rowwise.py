@@ -1,14 +1,9 @@
 """Kernels that treat each token on its own: norms, activations and the scatter before the head."""
 
-import math
-
 import numpy as np
 
 from octavo_worker.kernels.cpu.jit import Pointer
 from octavo_worker.kernels.cpu.simd import LANES, at, exp, first_lanes, fma, load_within, splat, store_within, total
-
-# Both are x * sigmoid(a * x + b * x**3), since (1 + tanh(y)) / 2 is sigmoid(2 * y).
-SIGMOID_TERMS = {"silu": (1.0, 0.0), "gelu_tanh": (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))}
 
 
 def norm(

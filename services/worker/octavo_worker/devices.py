@@ -1,0 +1,142 @@
+"""What differs between kinds of device, apart from their kernels: types, defaults and measuring memory."""
+
+import gc
+import os
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+
+from octavo_runtime.errors import StartupError
+from octavo_runtime.resources import available_memory
+from octavo_worker.kernels.interface import Kernels
+from octavo_worker.settings import WorkerSettings
+
+_CUDA_RESERVE = 256 << 20  # for the driver's own allocations, even at a utilization of 1
+
+
+class PoolBytes(NamedTuple):
+    default: int
+    limit: int
+
+
+class Device(Protocol):
+    where: torch.device
+    step_tokens: int  # the default token budget
+    always_invariant: bool
+    more_memory: str  # advice for when the weights do not fit
+
+    def default_dtype(self, stored: torch.dtype) -> torch.dtype: ...
+
+    def weight_itemsize(self, stored: torch.dtype, dtype: torch.dtype) -> int: ...
+
+    def kernels(self, dtype: torch.dtype) -> Kernels: ...
+
+    def usable_bytes(self) -> int:
+        """What this rank may use, before it loads anything."""
+
+    def pool_bytes(self, rehearse: Callable[[], object]) -> PoolBytes:
+        """What is left for the KV pool. `rehearse` runs the largest step, and returns what a runner keeps."""
+
+
+class Cpu:
+    where, step_tokens, always_invariant = torch.device("cpu"), 512, True
+    more_memory = "use a smaller model or more memory"
+
+    def __init__(self, local_size: int, threads: int) -> None:
+        self._local_size, self._threads = local_size, threads
+
+    def default_dtype(self, stored: torch.dtype) -> torch.dtype:
+        return stored
+
+    def weight_itemsize(self, stored: torch.dtype, dtype: torch.dtype) -> int:
+        return min(stored.itemsize, dtype.itemsize)
+
+    def kernels(self, dtype: torch.dtype) -> Kernels:
+        from octavo_worker.kernels.cpu.backend import CpuKernels
+
+        return CpuKernels(self._threads)
+
+    def usable_bytes(self) -> int:
+        return available_memory() // self._local_size
+
+    def pool_bytes(self, rehearse: Callable[[], object]) -> PoolBytes:
+        available = self.usable_bytes()
+        return PoolBytes(available // 2, available)
+
+
+class Interpreter(Cpu):
+    """The GPU path on a CPU, as far as Triton's interpreter takes it."""
+
+    def __init__(self, settings: WorkerSettings, local_size: int) -> None:
+        super().__init__(local_size, threads=1)
+        if settings.dtype == "bfloat16":
+            raise StartupError("Triton's interpreter cannot multiply in bfloat16: use --dtype float16 or float32")
+        self._settings, self.always_invariant = settings, False
+
+    def default_dtype(self, stored: torch.dtype) -> torch.dtype:
+        return torch.float32
+
+    def kernels(self, dtype: torch.dtype) -> Kernels:
+        os.environ["TRITON_INTERPRET"] = "1"
+        from octavo_worker.kernels.triton import backend, graphs
+
+        make_graphs = None if self._settings.enforce_eager else graphs.stand_in_graphs
+        return backend.TritonKernels(self.where, dtype, self._settings.batch_invariant, make_graphs)
+
+    def pool_bytes(self, rehearse: Callable[[], object]) -> PoolBytes:
+        rehearse()
+        return super().pool_bytes(rehearse)
+
+
+class Cuda:
+    step_tokens, always_invariant = 8192, False
+    more_memory = "raise --tensor-parallel-size or --gpu-memory-utilization, or free the GPU"
+
+    def __init__(self, settings: WorkerSettings, local_rank: int, local_size: int) -> None:
+        if (found := torch.cuda.device_count()) < local_size:
+            remedy = "lower --tensor-parallel-size, add nodes with --nnodes" if found else "use --device cpu"
+            raise StartupError(
+                f"this node needs {local_size} GPU(s), one for each rank, and torch {torch.__version__} sees {found}: "
+                f"{remedy}, or check the driver and CUDA_VISIBLE_DEVICES"
+            )
+        self.where, self._settings = torch.device("cuda", local_rank), settings
+        torch.cuda.set_device(self.where)
+        if (capability := torch.cuda.get_device_capability()) < (8, 0):
+            raise StartupError(
+                "Octavo needs compute capability 8.0 or later, and this GPU has {}.{}".format(*capability)
+            )
+        self._free_at_start, total = torch.cuda.mem_get_info()
+        self._budget: int = min(int(total * settings.gpu_memory_utilization), self._free_at_start - _CUDA_RESERVE)
+
+    def default_dtype(self, stored: torch.dtype) -> torch.dtype:
+        return stored if stored.itemsize == 2 else torch.bfloat16
+
+    def weight_itemsize(self, stored: torch.dtype, dtype: torch.dtype) -> int:
+        return dtype.itemsize
+
+    def kernels(self, dtype: torch.dtype) -> Kernels:
+        from octavo_worker.kernels.triton import backend, graphs
+
+        make_graphs = None if self._settings.enforce_eager else graphs.cuda_graphs
+        return backend.TritonKernels(self.where, dtype, self._settings.batch_invariant, make_graphs)
+
+    def usable_bytes(self) -> int:
+        return self._budget
+
+    def pool_bytes(self, rehearse: Callable[[], object]) -> PoolBytes:
+        """Asks the driver, not torch, so that graphs, NCCL's buffers and loaded code all count."""
+        torch.cuda.empty_cache()
+        kept = rehearse()
+        torch.cuda.synchronize()
+        free = torch.cuda.mem_get_info()[0]
+        del kept
+        gc.collect()
+        torch.cuda.empty_cache()
+        return PoolBytes(max(self._budget - (self._free_at_start - free), 0), max(free - _CUDA_RESERVE, 0))
+
+
+def choose_device(settings: WorkerSettings, local_rank: int, local_size: int, threads: int) -> Device:
+    if settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available()):
+        return Cuda(settings, local_rank, local_size)
+    return Interpreter(settings, local_size) if settings.device == "interpreter" else Cpu(local_size, threads)

@@ -1,0 +1,74 @@
+"""What ranks compute together, over torch.distributed. Only tensors cross it, never pickles."""
+
+import datetime
+import os
+import socket
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+from octavo_worker.parallel.group import Group
+
+# A rank may wait here while another downloads the weights. A rank that dies is noticed by the group, and at once.
+_TIMEOUT = datetime.timedelta(hours=6)
+
+
+def _interface_of(address: str) -> str | None:
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, entries in interfaces if any(entry.address == address for entry in entries)), None)
+
+
+def connect(group: Group, device: torch.device) -> None:
+    """torch.distributed has no authentication, so keep it to the interface over which the ranks met."""
+    if interface := _interface_of(group.own_host):
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(variable, interface)
+    rank, size = group.shard.rank, group.shard.size
+    if rank == 0:
+        family = socket.AF_INET6 if ":" in group.own_host else socket.AF_INET
+        listener = socket.create_server((group.own_host, 0), family=family)
+        port = listener.getsockname()[1]
+        store = TCPStore(
+            group.own_host, port, size, True, _TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        group.relay(str(port).encode())
+    else:
+        store = TCPStore(group.leader_host, int(next(group.relayed())), size, False, _TIMEOUT)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
+
+
+def _gathered(x: Tensor) -> list[Tensor]:
+    parts = list(x.new_empty(dist.get_world_size(), *x.shape))
+    dist.all_gather(parts, x.contiguous())
+    return parts
+
+
+def sum_in_rank_order(x: Tensor, out: Tensor) -> None:
+    """An all-reduce adds in an order that depends on where in the batch a row is. This does not."""
+    first, *others = _gathered(x)
+    total = first.float()
+    for part in others:
+        total += part
+    out.copy_(total)
+
+
+def sum_in_any_order(x: Tensor, out: Tensor) -> None:
+    dist.all_reduce(x)
+    out.copy_(x)
+
+
+def side_by_side(x: Tensor, out: Tensor) -> None:
+    """Whatever does not fit `out` is padding."""
+    for part, target in zip(_gathered(x), out.split(x.shape[1], dim=1), strict=False):
+        target.copy_(part[:, : target.shape[1]])
+
+
+def smallest(value: int, device: torch.device) -> int:
+    tensor = torch.tensor([value], device=device)
+    if dist.is_initialized():
+        dist.all_reduce(tensor, dist.ReduceOp.MIN)
+    return int(tensor)

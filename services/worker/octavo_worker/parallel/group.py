@@ -1,0 +1,210 @@
+"""A worker's ranks as processes: they meet, rank 0 relays steps to the others, and if one goes they all do.
+
+Each rank keeps one authenticated connection to rank 0. A thread waits on it, so its closing is noticed even while the
+main thread is stuck in a collective.
+"""
+
+import contextlib
+import logging
+import os
+import queue
+import secrets
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from typing import NoReturn
+
+import msgspec
+
+from octavo_runtime.addresses import bind
+from octavo_runtime.errors import StartupError
+from octavo_runtime.process import Children, report_failure
+from octavo_worker.parallel.shard import Shard
+from octavo_worker.settings import WorkerSettings
+
+log = logging.getLogger(__name__)
+
+_INVITATION_VARIABLE = "_OCTAVO_RANK"
+_FAREWELL = b"!"  # starts a rank's last frame, which says why. No step starts with it.
+_KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 15_000}
+
+
+class _Invitation(msgspec.Struct):
+    """From a node's first rank to the others that it starts."""
+
+    local_rank: int
+    host: str
+    port: int
+    secret: str
+
+
+class _Hello(msgspec.Struct):
+    rank: int
+    terms: dict[str, str]  # what all ranks must agree on
+
+
+def _start_thread(target: Callable[..., object], *args: object) -> None:
+    threading.Thread(target=target, args=args, daemon=True).start()
+
+
+def _connection(link: socket.socket) -> Connection:
+    link.settimeout(None)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # for a node that vanishes without closing anything
+    for name, value in _KEEPALIVE.items():
+        if hasattr(socket, name):
+            link.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return Connection(link.detach())
+
+
+class Group:
+    def __init__(self, settings: WorkerSettings) -> None:
+        self._settings = settings
+        invited = os.environ.get(_INVITATION_VARIABLE)
+        self._invitation = msgspec.json.decode(invited, type=_Invitation) if invited else None
+        self.local_rank = self._invitation.local_rank if self._invitation else 0
+        self.local_size = settings.tensor_parallel_size // settings.nnodes
+        self.shard = Shard(settings.node_rank * self.local_size + self.local_rank, settings.tensor_parallel_size)
+        self.own_host = self.leader_host = "127.0.0.1"
+        self._peers: dict[int, Connection] = {}
+        self._frames: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._children: Children | None = None
+        self._ending = threading.RLock()
+
+    def meet(self, terms: dict[str, str]) -> None:
+        """Start this node's other ranks. On rank 0, return once all ranks have joined on the same terms."""
+        settings = self._settings
+        if self.shard.size == 1:
+            return
+        if settings.nnodes > 1 and not settings.link_secret:
+            raise StartupError("nodes meet over TCP: give each the same OCTAVO_LINK_SECRET")
+        place = (settings.master_addr, settings.master_port) if settings.nnodes > 1 else ("127.0.0.1", 0)
+        invitation = self._invitation or _Invitation(0, *place, settings.link_secret or secrets.token_hex())
+        deadline = time.monotonic() + settings.join_timeout
+        if self.shard.rank == 0:
+            listener = bind(*place)
+            invitation.port = listener.getsockname()[1]
+            self._start_local_ranks(invitation)
+            _start_thread(self._accept, listener, invitation.secret.encode(), terms)
+            self._await_followers(deadline)
+        else:
+            self._join(invitation, terms, deadline)
+            self._start_local_ranks(invitation)
+
+    def relay(self, frame: bytes) -> None:
+        for peer in self._peers.values():
+            peer.send_bytes(frame)
+
+    def relayed(self) -> Iterator[bytes]:
+        while True:
+            yield self._frames.get()
+
+    def end(self, reason: str, status: int = 1) -> NoReturn:
+        """Tell the other ranks why, and exit. Of several reasons, the first is the cause."""
+        self._ending.acquire()
+        if status:
+            report_failure(reason)
+        # A send can block on a peer that has stopped reading.
+        farewell = threading.Thread(target=self._say_farewell, args=[reason], daemon=True)
+        farewell.start()
+        farewell.join(0.5)
+        if self._children:
+            self._children.kill()
+        os._exit(status)
+
+    def _say_farewell(self, reason: str) -> None:
+        for peer in list(self._peers.values()):
+            with contextlib.suppress(OSError):
+                peer.send_bytes(_FAREWELL + reason.encode())
+
+    def _start_local_ranks(self, invitation: _Invitation) -> None:
+        if self.local_rank or self.local_size == 1:
+            return
+        self._children = children = Children()
+        for local_rank in range(1, self.local_size):
+            invited = msgspec.json.encode(msgspec.structs.replace(invitation, local_rank=local_rank)).decode()
+            command = [sys.executable, *sys.orig_argv[1:]]
+            children.start(
+                f"rank {self.shard.rank + local_rank}", command, os.environ | {_INVITATION_VARIABLE: invited}
+            )
+
+    def _await_followers(self, deadline: float) -> None:
+        if self._settings.nnodes > 1:
+            log.info("waiting for %d more nodes", self._settings.nnodes - 1)
+        while missing := set(range(1, self.shard.size)) - set(self._peers):
+            if self._children and (failure := self._children.failure()):
+                raise StartupError(failure)
+            if time.monotonic() > deadline:
+                nodes, settings = ", ".join(map(str, sorted({r // self.local_size for r in missing}))), self._settings
+                raise StartupError(
+                    f"node {nodes} of {settings.nnodes} did not join at {settings.master_addr}:{settings.master_port} "
+                    f"within {settings.join_timeout} s: start it with that --node-rank and the same --master-addr "
+                    "and secret, or raise --join-timeout"
+                )
+            time.sleep(0.02)
+
+    def _accept(self, listener: socket.socket, secret: bytes, terms: dict[str, str]) -> None:
+        while True:
+            _start_thread(self._admit, listener.accept()[0], secret, terms)
+
+    def _admit(self, link: socket.socket, secret: bytes, terms: dict[str, str]) -> None:
+        own_host, peer = link.getsockname()[0], _connection(link)
+        try:
+            deliver_challenge(peer, secret)
+            answer_challenge(peer, secret)
+            hello = msgspec.json.decode(peer.recv_bytes(), type=_Hello)
+        except (AssertionError, AuthenticationError, EOFError, OSError, msgspec.DecodeError):
+            peer.close()  # a stranger or a port probe
+            return
+        self.own_host = own_host
+        refusal = next(
+            (
+                f"rank {hello.rank} has {k} {hello.terms.get(k)}, and rank 0 has {v}"
+                for k, v in terms.items()
+                if hello.terms.get(k) != v
+            ),
+            None,
+        )
+        if self._peers.setdefault(hello.rank, peer) is not peer:
+            peer.send_bytes(_FAREWELL + f"rank {hello.rank} has already joined: check --node-rank".encode())
+        elif refusal:
+            self.end(refusal)
+        else:
+            self._listen(hello.rank, peer)
+
+    def _join(self, invitation: _Invitation, terms: dict[str, str], deadline: float) -> None:
+        place = f"{invitation.host}:{invitation.port}"
+        while True:
+            try:
+                link = socket.create_connection((invitation.host, invitation.port), timeout=5)
+                self.own_host, self.leader_host = link.getsockname()[0], link.getpeername()[0]
+                leader = _connection(link)
+                if not leader.poll(5):
+                    raise TimeoutError("it accepts connections but is not an Octavo worker")
+                answer_challenge(leader, invitation.secret.encode())
+                deliver_challenge(leader, invitation.secret.encode())
+                break
+            except (AssertionError, AuthenticationError):
+                raise StartupError(f"node 0 at {place} refused this node: is OCTAVO_LINK_SECRET the same?") from None
+            except (EOFError, OSError) as error:
+                if time.monotonic() > deadline:
+                    raise StartupError(
+                        f"node 0 did not answer at {place} within {self._settings.join_timeout} s ({error}): "
+                        "check --master-addr and --master-port, or raise --join-timeout"
+                    ) from None
+                time.sleep(0.2)
+        leader.send_bytes(msgspec.json.encode(_Hello(self.shard.rank, terms)))
+        self._peers[0] = leader
+        _start_thread(self._listen, 0, leader)
+
+    def _listen(self, rank: int, peer: Connection) -> NoReturn:
+        try:
+            while not (frame := peer.recv_bytes()).startswith(_FAREWELL):
+                self._frames.put(frame)
+        except (EOFError, OSError):
+            self.end(f"rank {rank} of {self.shard.size} has died or been cut off, so its group ends")
+        self.end(frame.removeprefix(_FAREWELL).decode())

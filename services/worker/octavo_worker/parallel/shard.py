@@ -1,0 +1,34 @@
+from dataclasses import dataclass
+
+from octavo_runtime.errors import StartupError
+from octavo_worker.config import ModelConfig
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One rank's share of each dimension."""
+
+    rank: int = 0
+    size: int = 1
+
+    def of(self, count: int, unit: int = 1) -> slice:
+        """Its part of `count` things, each `unit` wide. With fewer things than ranks, neighbours share one."""
+        first = count * self.rank // self.size
+        return slice(first * unit, max(count * (self.rank + 1) // self.size, first + 1) * unit)
+
+    def of_vocabulary(self, vocab_size: int) -> slice:
+        """Equal parts, since ranks exchange logits. The last ones may run past the end."""
+        width = -(-vocab_size // self.size)
+        if self.size > 1:
+            width += -width % 16  # tensor cores want aligned rows
+        return slice(self.rank * width, (self.rank + 1) * width)
+
+
+def check_divisible(config: ModelConfig, size: int) -> None:
+    heads, kv_heads = config.num_attention_heads, config.kv_heads
+    sizes = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
+    if size not in sizes:
+        raise StartupError(
+            f"the model's {heads} attention heads and {kv_heads} KV heads do not divide among {size} ranks: "
+            f"set --tensor-parallel-size to one of {', '.join(map(str, sizes))}"
+        )

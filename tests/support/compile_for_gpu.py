@@ -1,0 +1,89 @@
+"""Compiles what a worker would launch, for a chip that is not here: `python -m tests.support.compile_for_gpu 90`.
+
+The real runner and backend make the launches, on host tensors. A stand-in driver names the target, and each launch
+stops after compiling. Prints a JSON line for each compilation.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from octavo_proto.steps import NewRequest, Sampling, Step
+from octavo_worker import devices, startup
+from octavo_worker.kernels.interface import Heads, NormWeights
+from octavo_worker.kernels.triton import backend, graphs
+from tests.support.in_process import load
+from tests.support.kernels import activations, make_batch
+
+KERNELS = backend.TritonKernels(torch.device("cpu"), torch.bfloat16, True, graphs.stand_in_graphs)
+phase, seen = "start-up", set()
+
+
+class StandInDriver:
+    def get_current_target(self):
+        return GPUTarget("cuda", int(sys.argv[1]), 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+class StandInDevice(devices.Cpu):
+    step_tokens = devices.Cuda.step_tokens
+
+    def kernels(self, dtype):
+        return KERNELS
+
+
+def compile_only(kernel, *arguments, grid, warmup, launch=triton.JITFunction.run, **options):
+    compiled = launch(kernel, *arguments, grid=grid, warmup=True, **options)
+    if compiled.hash not in seen:
+        seen.add(compiled.hash)
+        facts = {"kernel": compiled.name, "phase": phase, "shared": compiled.metadata.shared}
+        print(json.dumps(facts | {"cubin": len(compiled.asm["cubin"]), "tensor_cores": "mma" in compiled.asm["ptx"]}))
+
+
+def serve_the_8b_shape():
+    """With two layers, and with weights that are never written."""
+    global phase
+    read_config = sys.modules[load.__module__].read_config
+    sys.modules[load.__module__].read_config = lambda f: read_config(f).model_copy(update={"num_hidden_layers": 2})
+    startup.choose_device = lambda *_: StandInDevice(1, 1)
+    startup.RandomWeights.read = lambda self, name, *shape: torch.empty(shape, dtype=torch.bfloat16)
+    KERNELS.pack = lambda weight, bias: backend.Matrix(weight, *weight.shape)
+    new = KERNELS._new
+    KERNELS._new = lambda *shape, dtype=None: (
+        new(*shape, dtype=dtype).zero_() if len(shape) == 1 else new(*shape, dtype=dtype)
+    )
+    runner, _ = load("shape:llama-3.1-8b", max_model_len=9000, kv_cache_memory_bytes="1G")
+    phase = "serving"
+    for requests, length in [(1, 1), (1, 16), (3, 1), (17, 1), (33, 3), (129, 1), (256, 2), (5, 333), (1, 8191)]:
+        sampling = Sampling(temperature=1.0, top_p=0.5, logprobs=requests % 20 if requests < 99 else None)
+        arrivals = [NewRequest(i, [1] * length, length, 0, [0] * (length // 16 + 1), sampling) for i in range(requests)]
+        runner.launch(Step(new=arrivals, counts=dict.fromkeys(range(requests), length)))
+        runner.reset()
+
+
+def launch_other_shapes():
+    global phase
+    phase = "other models"
+    batch, x = make_batch(KERNELS, [0], [0]), activations(KERNELS, 1, 768)
+    for heads in (Heads(12, 12, 64), Heads(32, 8, 80, window=4096), Heads(28, 4, 96), Heads(8, 1, 256)):
+        qkv, cache = activations(KERNELS, 1, 8192), KERNELS.new_cache(1, heads, torch.bfloat16)
+        KERNELS.rotate_and_cache(qkv, batch, heads, None, cache)
+        KERNELS.attend(qkv, batch, heads, cache)
+    KERNELS.embed(batch, backend.Matrix(x, 1, 768), backend.Matrix(x, 1, 768))
+    KERNELS.norm(x, x, NormWeights(x.float(), x.float(), 1e-5))
+    KERNELS.activate(KERNELS.linear(x, backend.Matrix(x, 50257, 768, x)), "gelu_tanh", gated=False)
+
+
+if __name__ == "__main__":
+    triton.runtime.driver.set_active(StandInDriver())
+    triton.JITFunction.run = compile_only
+    serve_the_8b_shape()
+    launch_other_shapes()
