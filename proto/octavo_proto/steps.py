@@ -81,6 +81,9 @@ class WorkerInfo(Struct, tag=True):
     dtype: str
     vocab_size: int
     capacity: Capacity
+    config_hash: str = ""
+    weights_hash: str = ""
+    quantization: str = ""
 
 
 ToWorker = Attach | Step

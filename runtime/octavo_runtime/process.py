@@ -17,6 +17,8 @@ from octavo_runtime.addresses import socket_root
 
 # Set by a supervisor for its children, to its private folder. It also holds their standard input open.
 SUPERVISOR_VARIABLE = "_OCTAVO_SUPERVISOR"
+# "1/4" tells a worker that it is the second of four on this machine.
+REPLICA_VARIABLE = "_OCTAVO_REPLICA"
 
 
 def configure_logging(role: str, level: str) -> None:

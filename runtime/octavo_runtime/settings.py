@@ -38,6 +38,7 @@ class Settings(BaseModel):
     log_level: Annotated[Literal["debug", "info", "warning", "error"], LowerCase] = Field(
         "info", description="The least severe messages to log."
     )
+    log_format: Literal["text", "json"] = Field("text", description="Either way, one line for each event.")
 
 
 class ModelSource(Settings):
@@ -63,4 +64,21 @@ class WorkerLink(Link):
     worker_address: Address = Field(
         default_factory=lambda: default_address("worker"),
         description="Where the worker listens: `HOST:PORT` or `unix:PATH`. Default: a socket private to this user.",
+    )
+
+
+class Service(Settings):
+    shutdown_timeout: float = Field(30, ge=0, description="The most seconds to spend draining after SIGTERM.")
+    stall_timeout: float = Field(10, ge=1, description="Seconds without progress after which a process counts as hung.")
+
+
+class StatusPort(Settings):
+    status_address: Address | None = Field(
+        None, description="Where to answer `/livez`, `/readyz` and `/metrics` over HTTP, such as `0.0.0.0:9090`."
+    )
+
+
+class ServedName(Settings):
+    served_model_name: Words = Field(
+        [], description="The model's names in the API; the first labels its metrics. Default: as given to `--model`."
     )

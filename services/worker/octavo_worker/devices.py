@@ -95,7 +95,11 @@ class Cuda:
 
     def __init__(self, settings: WorkerSettings, local_rank: int, local_size: int) -> None:
         if (found := torch.cuda.device_count()) < local_size:
-            remedy = "lower --tensor-parallel-size, add nodes with --nnodes" if found else "use --device cpu"
+            remedy = (
+                "lower --tensor-parallel-size or --data-parallel-size, add nodes with --nnodes"
+                if found
+                else "use --device cpu"
+            )
             raise StartupError(
                 f"this node needs {local_size} GPU(s), one for each rank, and torch {torch.__version__} sees {found}: "
                 f"{remedy}, or check the driver and CUDA_VISIBLE_DEVICES"

@@ -56,6 +56,9 @@ class ModelRunner:
         self.launch(Step(new=new, counts=dict.fromkeys(range(requests), 1))).wait()
         self.reset()
 
+    def progress(self) -> int | None:
+        return self._kernels.progress()
+
     def reset(self) -> None:
         for request_id in list(self._rows.by_id):
             self._rows.release(request_id)

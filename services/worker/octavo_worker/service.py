@@ -44,7 +44,7 @@ def _work(settings: WorkerSettings, group: Group) -> None:
     group.meet(_terms(settings, files, config))
 
     # The thread pools read these as they load, hence the late imports.
-    threads = settings.cpu_threads or max(usable_cores() // group.local_size, 1)
+    threads = settings.cpu_threads or max(usable_cores() // group.machine.size, 1)
     os.environ["NUMBA_NUM_THREADS"] = str(threads)
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # between steps, the gateway and the engine need the cores
     from octavo_worker.link import follow, serve_engines

@@ -2,7 +2,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from octavo_runtime.settings import Count, ModelSource, WorkerLink
+from octavo_runtime.settings import Count, ModelSource, Service, StatusPort, WorkerLink
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
@@ -13,7 +13,7 @@ def _whole_pages(block_size: int) -> int:
     return block_size
 
 
-class WorkerSettings(WorkerLink, ModelSource):
+class WorkerSettings(WorkerLink, ModelSource, Service, StatusPort):
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],
         BeforeValidator(lambda name: _DTYPE_ALIASES.get(str(name), name)),

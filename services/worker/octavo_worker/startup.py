@@ -4,13 +4,13 @@ import logging
 
 import torch
 
-from octavo_proto import PROTOCOL_VERSION
 from octavo_proto.steps import Capacity, WorkerInfo
 from octavo_runtime.errors import StartupError, first_line
 from octavo_runtime.model_files import ModelFiles
 from octavo_worker.capacity import plan_pool, wanted_length
 from octavo_worker.config import ModelConfig
 from octavo_worker.devices import Device, choose_device
+from octavo_worker.identity import describe
 from octavo_worker.kernels.interface import PAGE, Kernels
 from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.loader import DTYPES, Checkpoint, RandomWeights, Weights
@@ -28,7 +28,7 @@ def load(
     settings: WorkerSettings, files: ModelFiles, config: ModelConfig, group: Group, threads: int
 ) -> tuple[ModelRunner, WorkerInfo]:
     length = wanted_length(settings, config.max_position_embeddings)
-    device = choose_device(settings, group.local_rank, group.local_size, threads)
+    device = choose_device(settings, group.machine.rank, group.machine.size, threads)
     if group.shard.size > 1:
         collectives.connect(group, device.where)
     torch.set_num_threads(1)  # its pool would compete with the kernels'
@@ -48,8 +48,7 @@ def load(
             tokens,
             dtype_name,
         )
-    identity = files.name, files.commit, files.tokenizer_hash(), dtype_name
-    return runner, WorkerInfo(PROTOCOL_VERSION, *identity, config.vocab_size, capacity)
+    return runner, describe(settings, files, dtype_name, config.vocab_size, capacity)
 
 
 def _load_model(

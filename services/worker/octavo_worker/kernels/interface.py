@@ -130,6 +130,9 @@ class Kernels(Protocol):
     def exchange(self, x: Tensor, width: int, communicate: Callable[[Tensor, Tensor], None]) -> Tensor:
         """Have `communicate(x, out)` fill an `out` of `width` from other ranks. It may overwrite `x`."""
 
+    def progress(self) -> int | None:
+        """A number that changes as a step advances, for another thread to watch. None if only its end shows."""
+
     def record(self, function: Recordable, max_rows: int) -> Recordable:
         """Make a faster `function`, which must call only kernels, on the first n rows of buffers that never move.
 

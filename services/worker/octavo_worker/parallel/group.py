@@ -22,7 +22,7 @@ import msgspec
 
 from octavo_runtime.addresses import bind
 from octavo_runtime.errors import StartupError
-from octavo_runtime.process import Children, report_failure
+from octavo_runtime.process import REPLICA_VARIABLE, Children, report_failure
 from octavo_worker.parallel.shard import Shard
 from octavo_worker.settings import WorkerSettings
 
@@ -69,6 +69,9 @@ class Group:
         self.local_rank = self._invitation.local_rank if self._invitation else 0
         self.local_size = settings.tensor_parallel_size // settings.nnodes
         self.shard = Shard(settings.node_rank * self.local_size + self.local_rank, settings.tensor_parallel_size)
+        replica, replicas = map(int, os.environ.get(REPLICA_VARIABLE, "0/1").split("/"))
+        # Among the ranks of all replicas on this machine, which divide its devices.
+        self.machine = Shard(replica * self.local_size + self.local_rank, replicas * self.local_size)
         self.own_host = self.leader_host = "127.0.0.1"
         self._peers: dict[int, Connection] = {}
         self._frames: queue.SimpleQueue[bytes] = queue.SimpleQueue()

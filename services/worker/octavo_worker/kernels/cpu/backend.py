@@ -162,6 +162,9 @@ class CpuKernels:
 
         return replay
 
+    def progress(self) -> int:
+        return Program.progress()
+
     def _new(self, rows: int, width: int) -> Tensor:
         return (self._recording.activations if self._recording else ActivationPool()).take(rows, width)
 

@@ -38,6 +38,13 @@ _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 
 class Program:
+    _latest_counters = np.zeros(1, np.int64)
+
+    @classmethod
+    def progress(cls) -> int:
+        """The tasks taken in the latest run. Another thread may ask while it goes on."""
+        return int(cls._latest_counters[..., 0].sum())
+
     def __init__(self, threads: int) -> None:
         self._threads = threads
         self._calls: list[list[int]] = []
@@ -73,6 +80,7 @@ class Program:
             scratch = torch.empty(self._threads, (simd.vectors_for(self._scratch_floats) + 2) * simd.LANES).numpy()
             self._buffers = np.array(self._calls, np.int64), counters, scratch
         calls, counters, scratch = self._buffers
+        Program._latest_counters = counters
         _run_on_all_threads(calls, counters, scratch, rows)
 
 
