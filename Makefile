@@ -6,7 +6,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c const
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Ioctavo_proto=proto --python_out=$(1) --pyi_out=$(1) \
 	--grpc_python_out=$(1) octavo_proto/engine.proto
 
-.PHONY: install run test lint generate gpu-check
+.PHONY: install run test lint generate gpu-check chaos
 
 install: .venv/.installed
 
@@ -24,6 +24,9 @@ run: install
 
 test: install
 	$(BIN)/pytest $(ARGS)
+
+chaos: install
+	$(BIN)/python -m benchmarks.chaos $(ARGS)
 
 # Installs nothing unless it must, since a GPU machine may have its own torch and no network.
 gpu-check:

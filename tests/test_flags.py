@@ -54,7 +54,7 @@ def test_mistakes_are_named(arguments, message):
 
 def test_a_child_gets_its_settings_and_no_secret_on_its_command_line():
     settings = parse("m", "--served-model-name", "a", "b", "--api-key", "hush", "--block-size", 32)
-    arguments, environment = _flags.to_arguments(settings, ApiSettings)
+    arguments, environment = _flags.to_arguments(dict(settings), ApiSettings)
     assert _flags.from_arguments(ApiSettings, "api", "", arguments).served_model_name == ["a", "b"]
     assert "hush" not in " ".join(arguments)
     assert environment == {"OCTAVO_API_KEY": "hush"}

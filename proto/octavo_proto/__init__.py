@@ -8,3 +8,8 @@ SECRET_METADATA_KEY = "octavo-secret-bin"
 # A worker keeps a fixed-size table of each for every running request.
 MAX_LOGIT_BIASES = 1024
 MAX_STOP_TOKENS = 1024
+
+HEARTBEAT_SECONDS = 0.5
+
+# After this many crashes with no progress a request is on trial: it runs apart from every request that has any.
+TRIAL_CRASHES = 2

@@ -16,29 +16,47 @@ FINISH_REASON_UNSPECIFIED: FinishReason
 FINISH_REASON_STOP: FinishReason
 FINISH_REASON_LENGTH: FinishReason
 
+class MetricsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class MetricsReply(_message.Message):
+    __slots__ = ("text",)
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    def __init__(self, text: _Optional[str] = ...) -> None: ...
+
 class GatewayMessage(_message.Message):
-    __slots__ = ("requests", "aborted_ids")
+    __slots__ = ("requests", "aborted_ids", "watch_cache")
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     ABORTED_IDS_FIELD_NUMBER: _ClassVar[int]
+    WATCH_CACHE_FIELD_NUMBER: _ClassVar[int]
     requests: _containers.RepeatedCompositeFieldContainer[Request]
     aborted_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., aborted_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    watch_cache: bool
+    def __init__(self, requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., aborted_ids: _Optional[_Iterable[int]] = ..., watch_cache: _Optional[bool] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("id", "prompt_tokens", "output_tokens", "max_tokens", "sampling", "cache_salt")
+    __slots__ = ("id", "prompt_tokens", "output_tokens", "max_tokens", "sampling", "cache_salt", "priority", "crashes", "uncached_tokens")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    CRASHES_FIELD_NUMBER: _ClassVar[int]
+    UNCACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     id: int
     prompt_tokens: _containers.RepeatedScalarFieldContainer[int]
     output_tokens: _containers.RepeatedScalarFieldContainer[int]
     max_tokens: int
     sampling: Sampling
     cache_salt: bytes
-    def __init__(self, id: _Optional[int] = ..., prompt_tokens: _Optional[_Iterable[int]] = ..., output_tokens: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_salt: _Optional[bytes] = ...) -> None: ...
+    priority: int
+    crashes: int
+    uncached_tokens: int
+    def __init__(self, id: _Optional[int] = ..., prompt_tokens: _Optional[_Iterable[int]] = ..., output_tokens: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_salt: _Optional[bytes] = ..., priority: _Optional[int] = ..., crashes: _Optional[int] = ..., uncached_tokens: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("seed", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "min_tokens", "stop_tokens", "logprobs", "vocab_limit")
@@ -78,7 +96,7 @@ class Sampling(_message.Message):
     def __init__(self, seed: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., min_tokens: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., vocab_limit: _Optional[int] = ...) -> None: ...
 
 class EngineMessage(_message.Message):
-    __slots__ = ("replica", "ids", "tokens", "logprobs", "cached_tokens", "finished")
+    __slots__ = ("replica", "ids", "tokens", "logprobs", "cached_tokens", "finished", "status", "deferred_ids")
     class LogprobsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -106,13 +124,31 @@ class EngineMessage(_message.Message):
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    DEFERRED_IDS_FIELD_NUMBER: _ClassVar[int]
     replica: Replica
     ids: _containers.RepeatedScalarFieldContainer[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.MessageMap[int, Logprobs]
     cached_tokens: _containers.ScalarMap[int, int]
     finished: _containers.ScalarMap[int, FinishReason]
-    def __init__(self, replica: _Optional[_Union[Replica, _Mapping]] = ..., ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ..., cached_tokens: _Optional[_Mapping[int, int]] = ..., finished: _Optional[_Mapping[int, FinishReason]] = ...) -> None: ...
+    status: Status
+    deferred_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, replica: _Optional[_Union[Replica, _Mapping]] = ..., ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ..., cached_tokens: _Optional[_Mapping[int, int]] = ..., finished: _Optional[_Mapping[int, FinishReason]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., deferred_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Status(_message.Message):
+    __slots__ = ("draining", "other_requests", "other_backlog", "cached_blocks", "evicted_blocks")
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
+    OTHER_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    OTHER_BACKLOG_FIELD_NUMBER: _ClassVar[int]
+    CACHED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    draining: bool
+    other_requests: int
+    other_backlog: int
+    cached_blocks: _containers.RepeatedScalarFieldContainer[int]
+    evicted_blocks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, draining: _Optional[bool] = ..., other_requests: _Optional[int] = ..., other_backlog: _Optional[int] = ..., cached_blocks: _Optional[_Iterable[int]] = ..., evicted_blocks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("logprob", "rank", "top_tokens", "top_logprobs")
@@ -127,7 +163,7 @@ class Logprobs(_message.Message):
     def __init__(self, logprob: _Optional[float] = ..., rank: _Optional[int] = ..., top_tokens: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Replica(_message.Message):
-    __slots__ = ("protocol", "model", "revision", "tokenizer_hash", "dtype", "vocab_size", "max_model_len")
+    __slots__ = ("protocol", "model", "revision", "tokenizer_hash", "dtype", "vocab_size", "max_model_len", "config_hash", "weights_hash", "quantization", "block_size", "max_requests", "schedules_by_priority")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
@@ -135,6 +171,12 @@ class Replica(_message.Message):
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_HASH_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_HASH_FIELD_NUMBER: _ClassVar[int]
+    QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    MAX_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    SCHEDULES_BY_PRIORITY_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     model: str
     revision: str
@@ -142,4 +184,10 @@ class Replica(_message.Message):
     dtype: str
     vocab_size: int
     max_model_len: int
-    def __init__(self, protocol: _Optional[int] = ..., model: _Optional[str] = ..., revision: _Optional[str] = ..., tokenizer_hash: _Optional[str] = ..., dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ...) -> None: ...
+    config_hash: str
+    weights_hash: str
+    quantization: str
+    block_size: int
+    max_requests: int
+    schedules_by_priority: bool
+    def __init__(self, protocol: _Optional[int] = ..., model: _Optional[str] = ..., revision: _Optional[str] = ..., tokenizer_hash: _Optional[str] = ..., dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., config_hash: _Optional[str] = ..., weights_hash: _Optional[str] = ..., quantization: _Optional[str] = ..., block_size: _Optional[int] = ..., max_requests: _Optional[int] = ..., schedules_by_priority: _Optional[bool] = ...) -> None: ...

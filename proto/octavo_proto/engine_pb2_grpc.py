@@ -39,6 +39,11 @@ class EngineStub:
                 request_serializer=octavo__proto_dot_engine__pb2.GatewayMessage.SerializeToString,
                 response_deserializer=octavo__proto_dot_engine__pb2.EngineMessage.FromString,
                 _registered_method=True)
+        self.Metrics = channel.unary_unary(
+                '/octavo.v1.Engine/Metrics',
+                request_serializer=octavo__proto_dot_engine__pb2.MetricsRequest.SerializeToString,
+                response_deserializer=octavo__proto_dot_engine__pb2.MetricsReply.FromString,
+                _registered_method=True)
 
 
 class EngineServicer:
@@ -53,6 +58,13 @@ class EngineServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Metrics(self, request, context):
+        """What the engine's own /metrics shows. It needs the secret too.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_EngineServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -60,6 +72,11 @@ def add_EngineServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=octavo__proto_dot_engine__pb2.GatewayMessage.FromString,
                     response_serializer=octavo__proto_dot_engine__pb2.EngineMessage.SerializeToString,
+            ),
+            'Metrics': grpc.unary_unary_rpc_method_handler(
+                    servicer.Metrics,
+                    request_deserializer=octavo__proto_dot_engine__pb2.MetricsRequest.FromString,
+                    response_serializer=octavo__proto_dot_engine__pb2.MetricsReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -89,6 +106,33 @@ class Engine:
             '/octavo.v1.Engine/Generate',
             octavo__proto_dot_engine__pb2.GatewayMessage.SerializeToString,
             octavo__proto_dot_engine__pb2.EngineMessage.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Metrics(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo.v1.Engine/Metrics',
+            octavo__proto_dot_engine__pb2.MetricsRequest.SerializeToString,
+            octavo__proto_dot_engine__pb2.MetricsReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -86,5 +86,17 @@ class WorkerInfo(Struct, tag=True):
     quantization: str = ""
 
 
+class Busy(Struct, tag=True):
+    """The other answer to Attach."""
+
+    reason: str
+
+
+class Presence(Struct, tag=True):
+    """Sent to learn whether the engine is still connected. A worker that is draining exits once it is not."""
+
+    draining: bool = False
+
+
 ToWorker = Attach | Step
-ToEngine = WorkerInfo | StepResult
+ToEngine = WorkerInfo | StepResult | Busy | Presence

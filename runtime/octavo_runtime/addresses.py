@@ -19,6 +19,11 @@ def socket_path(address: str) -> str | None:
     return address.removeprefix("unix:") if address.startswith("unix:") else None
 
 
+def host_and_port(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
 def _checked(address: str) -> str:
     if path := socket_path(address):
         path = os.path.abspath(path.removeprefix("//"))
@@ -71,6 +76,8 @@ def bind(host: str, port: int) -> socket.socket:
     try:
         family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
         return socket.create_server((host, port), family=family, backlog=4096)
+    except UnicodeError:
+        raise StartupError(f"cannot listen on {host}:{port}: that is not a host name") from None
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise StartupError(f"cannot listen on {host}:{port}: {reason}") from None
@@ -80,8 +87,7 @@ def check_free(address: str) -> None:
     """Fail early and clearly. gRPC and ZeroMQ would silently take a Unix socket from its live owner."""
     path = socket_path(address)
     if path is None:
-        host, _, port = address.rpartition(":")
-        bind(host.strip("[]"), int(port)).close()
+        bind(*host_and_port(address)).close()
         return
     if not os.access(os.path.dirname(path), os.W_OK):
         raise StartupError(f"cannot listen on {address}: its folder is missing or read-only")

@@ -1,7 +1,6 @@
-"""A service's life as a process: its log, how it reports a failed start, and how it ends with its supervisor."""
+"""A service's life as a process: how it reports a failure, and how it ends with its supervisor."""
 
 import contextlib
-import logging
 import os
 import shutil
 import signal
@@ -9,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
+import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -19,12 +18,8 @@ from octavo_runtime.addresses import socket_root
 SUPERVISOR_VARIABLE = "_OCTAVO_SUPERVISOR"
 # "1/4" tells a worker that it is the second of four on this machine.
 REPLICA_VARIABLE = "_OCTAVO_REPLICA"
-
-
-def configure_logging(role: str, level: str) -> None:
-    logging.basicConfig(format=f"%(asctime)s %(levelname)s [{role}] %(message)s", level=logging.WARNING)
-    for package in ("octavo", "octavo_api", "octavo_engine", "octavo_runtime", "octavo_worker"):
-        logging.getLogger(package).setLevel(level.upper())
+# A file that also gets a failure's one line, such as a pod's /dev/termination-log.
+_TERMINATION_LOG_VARIABLE = "OCTAVO_TERMINATION_LOG"
 
 
 def _error_file(folder: Path, pid: int) -> Path:
@@ -38,6 +33,9 @@ def report_failure(message: str) -> None:
             _error_file(Path(folder), os.getpid()).write_text(message)
     else:
         print(f"octavo: error: {message}", file=sys.stderr)
+        if path := os.environ.get(_TERMINATION_LOG_VARIABLE):
+            with contextlib.suppress(OSError):
+                Path(path).write_text(message)
 
 
 def end_with_supervisor() -> None:
@@ -60,44 +58,56 @@ class Children:
 
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="octavo-", dir=socket_root()))
-        self._owner = os.getpid()
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        _FAMILIES.add(self)
 
-    def start(self, name: str, command: Sequence[str], environment: Mapping[str, str]) -> None:
-        self._processes[name] = subprocess.Popen(
+    def start(self, name: str, command: Sequence[str], environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
+        """Takes the place of an earlier child of that name, which must have ended."""
+        if (earlier := self._processes.get(name)) and earlier.stdin:
+            earlier.stdin.close()
+        self._processes[name] = child = subprocess.Popen(
             command,
             env={**environment, SUPERVISOR_VARIABLE: str(self.folder)},
             stdin=subprocess.PIPE,  # its closing tells the child that we have gone
+            bufsize=0,
             process_group=0,  # Ctrl-C is ours to handle, and in a notebook must not end the model
         )
+        return child
+
+    def ending(self, name: str) -> str | None:
+        """Why a child has ended, if it has."""
+        child = self._processes[name]
+        if (status := child.poll()) is None:
+            return None
+        if (last_words := _error_file(self.folder, child.pid)).exists():
+            return last_words.read_text()
+        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        return f"the {name} process {how}"
 
     def failure(self) -> str | None:
-        """Why a child has ended, if one has. Those started last speak first."""
-        for name, child in reversed(self._processes.items()):
-            if (status := child.poll()) is not None:
-                reason = _error_file(self.folder, child.pid)
-                ending = (
-                    f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-                )
-                return reason.read_text() if reason.exists() else f"the {name} process {ending}"
-        return None
-
-    def stop(self, seconds: float) -> None:
-        """Stop the children one by one, in the order in which they started."""
-        if os.getpid() != self._owner:  # a fork of the user's program is exiting
-            return
-        deadline = time.monotonic() + seconds
-        for child in self._processes.values():
-            child.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(max(deadline - time.monotonic(), 0.1))
-        self.kill()
+        return next(filter(None, map(self.ending, list(self._processes))), None)
 
     def kill(self) -> None:
         for child in self._processes.values():
             child.kill()
         for child in self._processes.values():
             child.wait()
+        self.let_go()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def let_go(self) -> None:
+        for child in self._processes.values():
             if child.stdin:
                 child.stdin.close()
-        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+_FAMILIES: weakref.WeakSet[Children] = weakref.WeakSet()
+
+
+def _let_go_after_fork() -> None:
+    """A fork of the user's program must not keep the children alive."""
+    for children in _FAMILIES:
+        children.let_go()
+
+
+os.register_at_fork(after_in_child=_let_go_after_fork)

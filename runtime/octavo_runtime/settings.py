@@ -26,7 +26,8 @@ def _as_list(value: object) -> object:
 
 # As in vLLM, 32k is 32,000 and 32K is 32,768.
 Count = Annotated[int, Field(gt=0), BeforeValidator(_expand_suffix)]
-Words = Annotated[list[str], BeforeValidator(_as_list)]
+OneOrMore = BeforeValidator(_as_list)
+Words = Annotated[list[str], OneOrMore]
 LowerCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
@@ -53,13 +54,6 @@ class Link(Settings):
     )
 
 
-class EngineLink(Link):
-    engine_address: Address = Field(
-        default_factory=lambda: default_address("engine"),
-        description="Where the engine listens: `HOST:PORT` or `unix:PATH`. Default: a socket private to this user.",
-    )
-
-
 class WorkerLink(Link):
     worker_address: Address = Field(
         default_factory=lambda: default_address("worker"),
@@ -69,7 +63,14 @@ class WorkerLink(Link):
 
 class Service(Settings):
     shutdown_timeout: float = Field(30, ge=0, description="The most seconds to spend draining after SIGTERM.")
-    stall_timeout: float = Field(10, ge=1, description="Seconds without progress after which a process counts as hung.")
+    stall_timeout: float = Field(
+        10, ge=1, le=86400, description="Seconds without progress after which a process counts as hung."
+    )
+
+    @property
+    def drain_seconds(self) -> float:
+        """What is left after allowing for the exit itself."""
+        return max(self.shutdown_timeout - 1, self.shutdown_timeout / 2)
 
 
 class StatusPort(Settings):

@@ -11,6 +11,7 @@ from octavo._launcher import ROLES
 from octavo._settings import LINK_FIELDS, ServeSettings
 from octavo_runtime import __version__, process
 from octavo_runtime.errors import StartupError
+from octavo_runtime.logs import configure_logging
 from octavo_runtime.settings import Settings
 
 
@@ -39,7 +40,7 @@ def _run(arguments: Sequence[str]) -> None:
         print(__version__)
     elif command := COMMANDS.get(name):
         settings = _flags.from_arguments(command.settings, name, command.summary, arguments[1:], command.hidden)
-        process.configure_logging(name, settings.log_level)
+        configure_logging(name, settings.log_level, settings.log_format)
         importlib.import_module(command.module).run(settings)
     else:
         raise StartupError(f"unknown command {name}{_flags.suggestion(name, COMMANDS) or '; see octavo --help'}")

@@ -9,16 +9,17 @@ from octavo._cli import COMMANDS
 
 
 def _table() -> str:
-    rows: dict[str, str] = {}
-    for command in COMMANDS.values():
+    takers: dict[tuple[str, str, str], list[str]] = {}
+    for command_name, command in COMMANDS.items():
         for name, field in command.settings.model_fields.items():
-            takers = [n for n, c in COMMANDS.items() if name in c.settings.model_fields and name not in c.hidden]
             options = ", ".join(f"`{choice}`" for choice in _flags.choices(field))
-            meaning = f"{field.description} One of {options}." if options else field.description
-            rows[name] = f"| `{_flags.flag(name)}` | {', '.join(takers)} | {_flags.shown_default(field)} | {meaning} |"
-    return "\n".join(
-        ["| Flag | Commands | Default | Meaning |", "|---|---|---|---|", *map(rows.__getitem__, sorted(rows))]
-    )
+            meaning = f"{field.description} One of {options}." if options else str(field.description)
+            if name not in command.hidden:
+                takers.setdefault((_flags.flag(name), _flags.shown_default(field), meaning), []).append(command_name)
+    rows = [
+        f"| `{flag}` | {', '.join(by)} | {default} | {meaning} |" for (flag, default, meaning), by in takers.items()
+    ]
+    return "\n".join(["| Flag | Commands | Default | Meaning |", "|---|---|---|---|", *sorted(rows)])
 
 
 def refreshed(page: str) -> str:

@@ -16,7 +16,7 @@ from octavo_runtime.settings import Settings
 
 S = TypeVar("S", bound=Settings)
 
-_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"]}
+_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "data_parallel_size": ["-dp"]}
 
 
 def flag(name: str) -> str:
@@ -116,7 +116,8 @@ def from_values(kind: type[S], values: Mapping[str, Any], hidden: Collection[str
     except ValidationError as error:
         name, problem = first_problem(error)
         if name not in values and name not in inherited:
-            raise StartupError(f"{flag(name)} is required" if name else problem) from None
+            hint = ": name it before any flag that takes several values" if name == "model" and values else ""
+            raise StartupError(f"{flag(name)} is required{hint}" if name else problem) from None
         source, value = (flag(name), values[name]) if name in values else (variable(name), inherited[name])
         raise StartupError(f"{source}{f' {value}' if kind.model_fields[name].repr else ''}: {problem}") from None
 
@@ -137,12 +138,11 @@ def from_arguments(
     return from_values(kind, from_file | values, hidden)
 
 
-def to_arguments(settings: Settings, kind: type[Settings]) -> tuple[list[str], dict[str, str]]:
-    """The flags, and for secrets the variables, that give a service of `kind` its part of `settings`."""
+def to_arguments(values: Mapping[str, Any], kind: type[Settings]) -> tuple[list[str], dict[str, str]]:
+    """The flags, and for secrets the variables, that give a service of `kind` its part of `values`."""
     arguments, environment = [], {}
     for name, field in kind.model_fields.items():
-        value = getattr(settings, name, None)
-        if name not in settings.model_fields_set or value in (None, []):
+        if (value := values.get(name)) in (None, []):
             continue
         words = [str(word) for word in value] if _is_list(field) else [str(value)]
         if not field.repr:

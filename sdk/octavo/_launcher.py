@@ -2,40 +2,71 @@
 
 import os
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Callable
+from typing import Any
 
 from octavo import _flags
+from octavo._keeper import Keeper
 from octavo._settings import LocalSettings
 from octavo_api.settings import ApiSettings
 from octavo_engine.settings import EngineSettings
-from octavo_runtime.process import Children
+from octavo_runtime.process import REPLICA_VARIABLE, Children
 from octavo_runtime.settings import Settings
 from octavo_worker.settings import WorkerSettings
 
 ROLES: dict[str, type[Settings]] = {"api": ApiSettings, "engine": EngineSettings, "worker": WorkerSettings}
 
-_STOP_SECONDS = 5
+_EXIT_SECONDS = 0.5
 
 
 class Launcher:
-    def __init__(self, settings: LocalSettings, roles: Sequence[str]) -> None:
-        self._children = Children()
-        self.engine_address = f"unix:{self._children.folder}/engine"
-        links = {"engine_address": self.engine_address, "worker_address": f"unix:{self._children.folder}/worker"}
-        self._settings = settings.model_copy(update=links)
-        for role in roles:
-            self._spawn(role)
+    def __init__(self, settings: LocalSettings, with_api: bool) -> None:
+        self._settings, self._children, self._owner = settings, Children(), os.getpid()
+        replicas, leads = range(settings.data_parallel_size), settings.node_rank == 0
+        self.engine_addresses = [self._address("engine", index) for index in replicas]
+        self._workers = [
+            self._keep("worker", index, worker_address=self._address("worker", index)) for index in replicas
+        ]
+        self._engines = [
+            self._keep("engine", index, engine_address=address, worker_address=self._address("worker", index))
+            for index, address in enumerate(self.engine_addresses if leads else ())
+        ]
+        links = {"engine_address": self.engine_addresses, "engine_metrics": True}
+        self._apis = [self._keep("api", 0, **links)] if with_api and leads else []
 
     def failure(self) -> str | None:
-        return self._children.failure()
+        """Why there is no going on: a child never started, or the gateway or every replica was given up."""
+        for keeper in (*self._workers, *self._engines, *self._apis):
+            if keeper.gave_up_because and (not keeper.was_ready or keeper in self._apis):
+                return keeper.gave_up_because
+        replicas = zip(self._workers, self._engines or self._workers, strict=True)
+        reasons = [worker.gave_up_because or engine.gave_up_because for worker, engine in replicas]
+        return reasons[0] if all(reasons) else None
 
-    def stop(self) -> None:
-        self._children.stop(_STOP_SECONDS)
+    def stop(self, hurry: Callable[[], bool] = bool) -> None:
+        """The gateway goes first, since it needs the others to finish its streams."""
+        if os.getpid() != self._owner:  # a fork of the user's program is exiting
+            return
+        deadline = time.monotonic() + self._settings.shutdown_timeout - _EXIT_SECONDS
+        for keepers in (self._apis, self._engines, self._workers):
+            for keeper in keepers:
+                keeper.terminate()
+            while not all(keeper.wait(0.05) for keeper in keepers) and time.monotonic() < deadline and not hurry():
+                pass
+        self._children.kill()
 
-    def _spawn(self, role: str) -> None:
-        arguments, secrets = _flags.to_arguments(self._settings, ROLES[role])
+    def _address(self, name: str, index: int) -> str:
+        return f"unix:{self._children.folder}/{name}{index}"
+
+    def _keep(self, role: str, index: int, **links: Any) -> Keeper:
+        settings, status = self._settings, self._address(f"{role[0]}s", index)
+        values = {name: getattr(settings, name) for name in settings.model_fields_set} | links
+        arguments, secrets = _flags.to_arguments(values | {"status_address": status}, ROLES[role])
         # Whatever the variables had to say is in the arguments by now.
         known = {_flags.variable(name) for name in ROLES[role].model_fields}
-        environment = {name: value for name, value in os.environ.items() if name not in known}
-        # -P: a file in the working folder must not shadow a module.
-        self._children.start(role, [sys.executable, "-P", "-m", "octavo", role, *arguments], environment | secrets)
+        environment = {name: value for name, value in os.environ.items() if name not in known} | secrets
+        environment[REPLICA_VARIABLE] = f"{index}/{settings.data_parallel_size}"
+        name = role if role == "api" or settings.data_parallel_size == 1 else f"{role} {index}"
+        command = [sys.executable, "-P", "-m", "octavo", role, *arguments]  # -P: the working folder shadows no module
+        return Keeper(self._children, name, command, environment, status.removeprefix("unix:"), settings.stall_timeout)

@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import os
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from contextlib import aclosing
 from typing import Any, Self
 
 from tqdm.auto import tqdm
@@ -16,6 +15,13 @@ from octavo_api.processor import Prompt
 from octavo_api.sampling_params import RequestOutputKind, SamplingParams
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+def _checked(params: object, **changes: Any) -> SamplingParams:
+    """A copy, validated again since a list in it may have been changed in place."""
+    if not isinstance(params, SamplingParams):
+        raise ValueError(f"sampling_params: expected SamplingParams, not {type(params).__name__}")
+    return SamplingParams(**dict(params) | {name: value for name, value in changes.items() if value is not None})
 
 
 class _Model:
@@ -55,16 +61,22 @@ class LLM(_Model):
         prompts: Prompt | Sequence[Prompt],
         sampling_params: Params = None,
         use_tqdm: bool | Callable[..., Any] = True,
+        *,
+        priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Complete each prompt: a string or `{"prompt_token_ids": [...]}`. Results are in the prompts' order."""
         listed = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
         given = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        params = [given] * len(listed) if isinstance(given, SamplingParams) else list(given)
-        if len(params) != len(listed):
-            raise ValueError(f"sampling_params: there are {len(params)} for {len(listed)} prompts")
+        params = list(given) if isinstance(given, list | tuple) else [given] * len(listed)
+        for name, values in (("sampling_params", params), ("priority", listed if priority is None else priority)):
+            if len(values) != len(listed):
+                raise ValueError(f"{name}: there are {len(values)} for {len(listed)} prompts")
+        ranks = [None] * len(listed) if priority is None else priority
+        final = RequestOutputKind.FINAL_ONLY
+        checked = [_checked(each, priority=rank, output_kind=final) for each, rank in zip(params, ranks, strict=True)]
         make_bar = use_tqdm if callable(use_tqdm) else tqdm
         with make_bar(total=len(listed), desc="Generating", unit="prompt", disable=not use_tqdm) as bar:
-            future = submit(self._run(listed, params, bar))
+            future = submit(self._run(listed, checked, bar))
             try:
                 return future.result()
             finally:
@@ -81,6 +93,8 @@ class LLM(_Model):
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them."""
+        if not isinstance(messages, list | tuple):
+            raise ValueError(f"messages: expected a list of messages, not {type(messages).__name__}")
         conversations: Sequence[Any] = messages if messages and isinstance(messages[0], list | tuple) else [messages]
         render = self._llm.processor.chat_template.render
         texts = [render(c, add_generation_prompt, continue_final_message, chat_template_kwargs) for c in conversations]
@@ -89,15 +103,16 @@ class LLM(_Model):
         )
 
     async def _run(self, prompts: list[Prompt], params: list[SamplingParams], bar: Any) -> list[RequestOutput]:
-        final = {"output_kind": RequestOutputKind.FINAL_ONLY}
-        requests = [
-            (next(self._ids), await self._llm.prepare(prompt, each.model_copy(update=final)))
-            for prompt, each in zip(prompts, params, strict=True)
-        ]
+        requests = []
+        for place, (prompt, each) in enumerate(zip(prompts, params, strict=True)):
+            try:
+                requests.append((next(self._ids), await self._llm.prepare(prompt, each)))
+            except ValueError as error:
+                raise ValueError(f"{error} (prompt {place})" if len(prompts) > 1 else str(error)) from None
         results: dict[int, RequestOutput] = {}
         tokens = 0
-        async with aclosing(self._llm.stream(requests)) as outputs:
-            async for place, output in outputs:
+        with self._llm.stream(requests) as outputs:
+            async for place, output in (item async for item in outputs if item):
                 results[place] = output
                 tokens += sum(len(choice.token_ids) for choice in output.outputs)
                 if elapsed := bar.format_dict["elapsed"]:
@@ -109,16 +124,24 @@ class LLM(_Model):
 class AsyncLLM(_Model):
     """A model for streaming, from any event loop. Making one blocks until the model is ready."""
 
+    def __init__(self, model: str | os.PathLike[str] | None = None, **flags: Any) -> None:
+        super().__init__(model, **flags)
+        self._preparing: dict[object, str] = {}  # an abort removes its request from here
+
     async def generate(
-        self, prompt: Prompt, sampling_params: SamplingParams | None = None, request_id: str | None = None
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        priority: int | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield results as `sampling_params.output_kind` says. Closing or cancelling this aborts the request."""
-        params = sampling_params.clone() if sampling_params else self.get_default_sampling_params()
-        request = await asyncio.wrap_future(submit(self._llm.prepare(prompt, params)))
-        outputs = self._llm.stream([(request_id or next(self._ids), request)])
+        params = _checked(sampling_params or self.get_default_sampling_params(), priority=priority)
+        outputs = self._run(prompt, params, request_id or next(self._ids))
         turn = asyncio.Lock()  # a cancelled read must unwind before the generator can be closed
 
-        async def read() -> tuple[int, RequestOutput] | None:
+        async def read() -> RequestOutput | None:
             async with turn:
                 return await anext(outputs, None)
 
@@ -127,8 +150,8 @@ class AsyncLLM(_Model):
                 await outputs.aclose()
 
         try:
-            while item := await asyncio.wrap_future(submit(read())):
-                yield item[1]
+            while output := await asyncio.wrap_future(submit(read())):
+                yield output
         finally:
             submit(close())
 
@@ -136,6 +159,22 @@ class AsyncLLM(_Model):
         """End a request. Its stream yields a last result, with the finish reason "abort"."""
 
         async def abort() -> None:
+            self._preparing = {key: other for key, other in self._preparing.items() if other != request_id}
             self._llm.abort(request_id)
 
         await asyncio.wrap_future(submit(abort()))
+
+    async def _run(
+        self, prompt: Prompt, params: SamplingParams, request_id: str
+    ) -> AsyncGenerator[RequestOutput, None]:
+        self._preparing[key := object()] = request_id
+        try:
+            request = await self._llm.prepare(prompt, params)
+        finally:
+            aborted = self._preparing.pop(key, None) is None
+        with self._llm.stream([(request_id, request)]) as outputs:
+            if aborted:
+                outputs.abort(request_id)
+            async for item in outputs:
+                if item:
+                    yield item[1]

@@ -14,7 +14,8 @@ from octavo import _flags
 from octavo._launcher import Launcher
 from octavo._settings import LINK_FIELDS, LocalSettings
 from octavo_api.async_llm import AsyncLLM
-from octavo_api.engine_client import EngineClient
+from octavo_api.errors import EngineUnavailableError
+from octavo_api.fleet.fleet import Fleet, fixed
 from octavo_api.processor import Processor
 from octavo_runtime.errors import StartupError
 
@@ -22,15 +23,19 @@ T = TypeVar("T")
 
 
 @cache
-def _loop() -> asyncio.AbstractEventLoop:
+def _loop() -> tuple[asyncio.AbstractEventLoop, int]:
     """Our own, because the caller may have none, one that is busy (a notebook), or a new one for each call."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="octavo", daemon=True).start()
-    return loop
+    return loop, os.getpid()
 
 
 def submit(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-    return asyncio.run_coroutine_threadsafe(coroutine, _loop())
+    loop, owner = _loop()
+    if owner != os.getpid():  # neither the loop's thread nor gRPC survives a fork
+        coroutine.close()
+        raise EngineUnavailableError("Octavo cannot be used after a fork: start processes with 'spawn'")
+    return asyncio.run_coroutine_threadsafe(coroutine, loop)
 
 
 def _settings(model: str | os.PathLike[str] | None, flags: Mapping[str, Any]) -> LocalSettings:
@@ -46,10 +51,23 @@ def _settings(model: str | os.PathLike[str] | None, flags: Mapping[str, Any]) ->
     return _flags.from_values(LocalSettings, values | {"model": models[0]}, LINK_FIELDS)
 
 
-def _close(launcher: Launcher, links: list[Future[None]]) -> None:
-    for link in links:
-        link.cancel()
-    launcher.stop()
+async def _serve(fleet: Fleet, launcher: Launcher) -> None:
+    running = asyncio.create_task(fleet.run(fixed(launcher.engine_addresses)))
+    reason = "the model has been shut down"
+    try:
+        while not (failure := launcher.failure()):
+            await asyncio.sleep(0.5)
+        reason = failure
+    finally:
+        fleet.close(reason)
+        running.cancel()
+
+
+def _close(launcher: Launcher, links: list[Future[None]], owner: int) -> None:
+    if os.getpid() == owner:
+        for link in links:
+            link.cancel()
+        launcher.stop()
 
 
 class LocalServer:
@@ -57,14 +75,14 @@ class LocalServer:
 
     def __init__(self, model: str | os.PathLike[str] | None, flags: Mapping[str, Any]) -> None:
         settings = _settings(model, flags)
-        launcher = Launcher(settings, ["engine", "worker"])
+        launcher = Launcher(settings, with_api=False)
         links: list[Future[None]] = []
-        self.close = weakref.finalize(self, _close, launcher, links)
+        self.close = weakref.finalize(self, _close, launcher, links, os.getpid())
         try:
-            engine = EngineClient(launcher.engine_address, settings.link_secret)
-            self.llm = AsyncLLM(Processor(settings), engine)
-            links.append(submit(engine.run()))
-            while not self.llm.is_ready:
+            processor = Processor(settings)
+            self.llm = AsyncLLM(processor, Fleet(settings, processor.identity))
+            links.append(submit(_serve(self.llm.fleet, launcher)))
+            while self.llm.fleet.num_ready < settings.data_parallel_size:
                 if failure := launcher.failure():
                     raise StartupError(failure)
                 time.sleep(0.02)

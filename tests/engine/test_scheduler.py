@@ -71,3 +71,11 @@ def test_a_block_is_shared_only_after_the_same_prefix_and_salt():
     assert run_alone(scheduler, [2] * 9).computed == 0
     assert run_alone(scheduler, [1] * 4 + [2] * 5, salt=b"other").computed == 0
     assert run_alone(scheduler, [1] * 4 + [2] * 4).computed == 4
+
+
+def test_priority_then_moved_requests_go_first_and_are_preempted_last():
+    scheduler = make_scheduler(blocks=3)
+    for request_id, fields in enumerate([{}, {"moved": True}, {"priority": -1}, {"priority": 1}]):
+        scheduler.add(Request(request_id, [request_id] * 4, 4, 9, Sampling(), **fields))
+    assert list(scheduler.schedule().counts) == [2, 1, 0]
+    assert scheduler.schedule().released == [0, 1]

@@ -1,12 +1,37 @@
 """Octavo processes that speak HTTP."""
 
+import json
+
 import openai
 import requests
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.services import Service, free_port, wait_until
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+
+
+def samples(url):
+    page = requests.get(f"{url}/metrics", timeout=30).text
+    return [sample for family in text_string_to_metric_families(page) for sample in family.samples]
+
+
+def metric(url, name, **labels):
+    """The sum of the series that have these labels."""
+    found = [s.value for s in samples(url) if s.name == name and labels.items() <= s.labels.items()]
+    return sum(found) if found else None
+
+
+def events(reply):
+    """The JSON of a streamed reply, with None for each comment."""
+    assert reply.status_code == 200, reply.text
+    for line in reply.iter_lines(chunk_size=None):
+        if line == b"data: [DONE]":
+            return
+        if line:
+            yield None if line.startswith(b":") else json.loads(line.removeprefix(b"data: "))
+    raise AssertionError("the stream ended without [DONE]")
 
 
 class Server(Service):
@@ -33,6 +58,27 @@ class Server(Service):
 
     def wait_until_healthy(self):
         wait_until(lambda: self.status() == 200, 240)
+
+    def metric(self, name, **labels):
+        return metric(self.url, name, **labels)
+
+    def wait_for_replicas(self, count):
+        wait_until(lambda: self.metric("octavo_replicas_ready") == count, 240)
+
+    def wait_until_idle(self):
+        """No request is left, and no block is held."""
+        wait_until(lambda: self.metric("octavo_requests_in_flight") == self.metric("vllm:kv_cache_usage_perc") == 0)
+
+    def child(self, role, replica):
+        (found,) = [
+            child for child in self.children(role) if any(w.endswith(f"/worker{replica}") for w in child.cmdline())
+        ]
+        return found
+
+    def stream(self, prompt, headers=None, **fields):
+        return events(
+            self.post("/v1/completions", {"prompt": prompt, "stream": True, **fields}, stream=True, headers=headers)
+        )
 
     def post(self, path, body, **options):
         return requests.post(self.url + path, json=body, timeout=120, **options)

@@ -31,6 +31,13 @@ def is_gone(process):
         return True
 
 
+def _command(process):
+    try:
+        return process.cmdline()
+    except psutil.NoSuchProcess:
+        return []
+
+
 def run_octavo(*arguments, **options):
     return subprocess.run([*OCTAVO, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options)
 
@@ -46,12 +53,12 @@ class Service:
 
     def children(self, role=None):
         family = psutil.Process(self.process.pid).children(recursive=True)
-        return [child for child in family if role is None or (not is_gone(child) and role in child.cmdline())]
+        return [child for child in family if role is None or role in _command(child)]
 
     def stop(self):
         self.process.terminate()
         try:
-            self.process.wait(20)
+            self.process.wait(40)
         finally:
             self.process.kill()
 

@@ -92,6 +92,15 @@ def test_abort(streamer):
     assert (last.finished, last.outputs[0].finish_reason) == (True, "abort")
 
 
+def test_a_dead_engine_is_restarted_under_a_call(llm):
+    params = SamplingParams(seed=1, max_tokens=50, ignore_eos=True)
+    expected = llm.generate("a", params)[0].outputs
+    (address,) = llm._llm.fleet.replicas
+    (engine,) = [child for child in psutil.Process().children() if f"--engine-address={address}" in child.cmdline()]
+    engine.kill()
+    assert llm.generate("a", params)[0].outputs == expected
+
+
 def test_shutdown_ends_the_processes(tiny_llama):
     before = set(psutil.Process().children())
     llm = LLM(tiny_llama)

@@ -1,108 +1,120 @@
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+import math
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain
+from typing import Self
 
 from octavo_api.choice import Choice
-from octavo_api.engine_client import EngineClient
-from octavo_api.errors import EngineUnavailableError
+from octavo_api.fleet.fleet import Fleet
+from octavo_api.fleet.job import Job
 from octavo_api.outputs import RequestOutput
 from octavo_api.processor import PreparedRequest, Processor, Prompt
 from octavo_api.sampling_params import RequestOutputKind, SamplingParams
-from octavo_proto import engine_pb2 as pb
+
+# A reader may fall this far behind, over all its choices, before they give up their place in the batch.
+_MAX_UNREAD_TOKENS, _MIN_UNREAD_TOKENS = 2048, 16
 
 
 class AsyncLLM:
-    """Tokenizes requests, submits them to the engine and streams their results. It lives on one event loop."""
+    """Tokenizes requests, submits them to the fleet and streams their results. It lives on one event loop."""
 
-    def __init__(self, processor: Processor, engine: EngineClient) -> None:
-        self.processor = processor
-        self._engine = engine
-        self._active: dict[Choice, str] = {}  # with its request's id, which callers may reuse
-
-    @property
-    def is_ready(self) -> bool:
-        return self._engine.replica is not None
-
-    def replica(self) -> pb.Replica:
-        if self._engine.replica is None:
-            raise EngineUnavailableError("no engine is ready: the model is still loading, or a process has died")
-        return self._engine.replica
+    def __init__(self, processor: Processor, fleet: Fleet) -> None:
+        self.processor, self.fleet = processor, fleet
+        self.open_streams: set[Outputs] = set()
 
     async def prepare(self, prompt: Prompt, params: SamplingParams, field: str = "prompt") -> PreparedRequest:
         """Tokenize and check a request, so that its errors come before any output."""
-        return await self.processor.prepare(prompt, params, self.replica(), field)
+        return await self.processor.prepare(prompt, params, await self.fleet.limits(), field)
+
+    def stream(self, requests: Sequence[tuple[str, PreparedRequest]]) -> "Outputs":
+        """For requests given with their ids, which callers may reuse."""
+        return Outputs(self, requests)
 
     def abort(self, request_id: str) -> None:
-        for choice in [choice for choice, owner in self._active.items() if owner == request_id]:
-            if not choice.finish_reason:
-                self._engine.abort(choice)
-                choice.finish("abort")
+        for outputs in self.open_streams:
+            outputs.abort(request_id)
 
-    async def stream(
-        self, requests: Sequence[tuple[str, PreparedRequest]]
-    ) -> AsyncGenerator[tuple[int, RequestOutput], None]:
-        """Run requests, given with their ids, and yield their outputs with their places in `requests`.
 
-        Tokens that arrive while the reader is busy join the next output. Closing the generator aborts what is left.
-        """
-        self.replica()
-        queue = _NewsQueue()
-        groups = [
-            self._start(place, request_id, request, queue) for place, (request_id, request) in enumerate(requests)
-        ]
-        unfinished = len(groups)
-        try:
-            while unfinished:
-                place = await queue.get()
-                if output := _read(*requests[place], groups[place]):
-                    unfinished -= output.finished
-                    yield place, output
-        finally:
-            for choices in groups:
-                for choice in choices:
-                    self._engine.abort(choice)
-                    del self._active[choice]
+class Outputs:
+    """Entering this submits the requests, and leaving it aborts what is left.
 
-    def _start(self, place: int, request_id: str, request: PreparedRequest, queue: "_NewsQueue") -> list[Choice]:
-        choices = [
-            Choice(index, message, request.params, self.processor.tokenizer, lambda: queue.put(place))
+    It yields results with their places among the requests, and now and then None while one waits for a replica.
+    Tokens that arrive while the reader is busy join the next result.
+    """
+
+    def __init__(self, llm: AsyncLLM, requests: Sequence[tuple[str, PreparedRequest]]) -> None:
+        self._llm, self._requests = llm, requests
+        self._unfinished = set(range(len(requests)))
+        self._news: dict[int, None] = {}  # the places with something to read, oldest first
+        self._reader: asyncio.Future[None] | None = None
+        share = _MAX_UNREAD_TOKENS / max(sum(len(request.choices) for _, request in requests), 1)
+        self._groups = [self._make_jobs(place, max(share, _MIN_UNREAD_TOKENS)) for place in range(len(requests))]
+
+    def abort(self, request_id: str) -> None:
+        for job in chain.from_iterable(self._groups):
+            if job.request_id == request_id and not job.choice.finish_reason:
+                self._llm.fleet.withdraw(job)
+                job.choice.finish("abort")
+
+    def __enter__(self) -> Self:
+        self._llm.open_streams.add(self)
+        for group in self._groups:
+            self._llm.fleet.submit(group)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._llm.open_streams.discard(self)
+        for job in chain.from_iterable(self._groups):
+            self._llm.fleet.withdraw(job)
+            self._llm.fleet.metrics.note_end(job)
+        self._groups = []  # they refer back to this, and would wait for the garbage collector
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> tuple[int, RequestOutput] | None:
+        if not self._unfinished:
+            raise StopAsyncIteration
+        if not self._news:
+            self._reader = asyncio.get_running_loop().create_future()
+            await self._reader
+        place = next(iter(self._news))
+        del self._news[place]
+        output = self._read(place)
+        return (place, output) if output else None
+
+    def _make_jobs(self, place: int, max_unread: float) -> list[Job]:
+        request_id, request = self._requests[place]
+        tokenizer, wake = self._llm.processor.tokenizer, partial(self._wake, place)
+        if request.params.output_kind is RequestOutputKind.FINAL_ONLY:
+            max_unread = math.inf
+        return [
+            Job(request_id, Choice(index, message, request.params, tokenizer, wake), max_unread)
             for index, message in enumerate(request.choices)
         ]
-        self._active |= dict.fromkeys(choices, request_id)
-        self._engine.submit(choices)
-        return choices
 
+    def _wake(self, place: int) -> None:
+        self._news[place] = None
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)
 
-class _NewsQueue:
-    """The requests that have something to read, each at most once."""
-
-    def __init__(self) -> None:
-        self._places: dict[int, None] = {}
-        self._not_empty = asyncio.Event()
-
-    def put(self, place: int) -> None:
-        self._places[place] = None
-        self._not_empty.set()
-
-    async def get(self) -> int:
-        while not self._places:
-            self._not_empty.clear()
-            await self._not_empty.wait()
-        place = next(iter(self._places))
-        del self._places[place]
-        return place
-
-
-def _read(request_id: str, request: PreparedRequest, choices: list[Choice]) -> RequestOutput | None:
-    finished = True
-    for choice in choices:
-        if choice.error:
-            raise choice.error
-        finished = finished and choice.finish_reason is not None
-    kind = request.params.output_kind
-    if kind is RequestOutputKind.FINAL_ONLY and not finished:
-        return None
-    only_new = kind is RequestOutputKind.DELTA
-    outputs = [choice.read(only_new) for choice in choices if choice.has_news or not only_new]
-    return RequestOutput(
-        request_id, request.prompt, request.prompt_tokens, None, outputs, finished, choices[0].cached_tokens
-    )
+    def _read(self, place: int) -> RequestOutput | None:
+        (request_id, request), jobs = self._requests[place], self._groups[place]
+        finished, has_news = True, False
+        for job in jobs:
+            choice = job.choice
+            if choice.error:
+                raise choice.error
+            finished, has_news = finished and choice.finish_reason is not None, has_news or choice.has_news
+            if job.paused:
+                job.paused = False
+                self._llm.fleet.submit([job])
+        kind = request.params.output_kind
+        if not has_news or (kind is RequestOutputKind.FINAL_ONLY and not finished):
+            return None
+        if finished:
+            self._unfinished.discard(place)
+        outputs = [job.choice.read() for job in jobs if job.choice.has_news or kind is not RequestOutputKind.DELTA]
+        cached = jobs[0].choice.cached_tokens
+        return RequestOutput(request_id, request.prompt, request.prompt_tokens, None, outputs, finished, cached)

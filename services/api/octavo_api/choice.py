@@ -2,7 +2,7 @@ from collections.abc import Callable
 
 from octavo_api.detokenizer import Detokenizer
 from octavo_api.outputs import CompletionOutput, Logprob
-from octavo_api.sampling_params import SamplingParams
+from octavo_api.sampling_params import RequestOutputKind, SamplingParams
 from octavo_api.stop_strings import StopStrings
 from octavo_api.tokenizer import Tokenizer
 from octavo_proto import engine_pb2 as pb
@@ -20,55 +20,56 @@ class Choice:
         self.finish_reason: str | None = None
         self.error: Exception | None = None
         self.has_news = False
-        self._params, self._tokenizer, self._wake = params, tokenizer, wake
+        self.unread = 0  # tokens
+        self._params, self._tokenizer, self.wake = params, tokenizer, wake
+        self._streamed = params.output_kind is not RequestOutputKind.FINAL_ONLY
         self._detokenizer = Detokenizer(tokenizer, request.prompt_tokens, params.skip_special_tokens)
         self._stops = StopStrings(params.stop, params.include_stop_str_in_output)
         self._stop_reason: int | str | None = None
-        self._text = ""
+        self._pieces: list[str] = []
         self._logprobs: list[dict[int, Logprob]] = []
         self._cumulative_logprob = 0.0
-        self._tokens_read = self._characters_read = 0
 
     def add(self, token: int, logprobs: pb.Logprobs | None, engine_finish: str | None) -> None:
         """Take the next token, and the engine's reason if it is the last."""
         self.tokens.append(token)
+        self.unread += 1
         if logprobs is not None:
             self._add_logprobs(token, logprobs)
         is_stop_token = engine_finish == "stop"
         text = "" if is_stop_token and not self._params.include_stop_str_in_output else self._detokenizer.add(token)
         if engine_finish:
             text += self._detokenizer.flush()
-        self._text += self._stops.add(text, may_stop=len(self.tokens) > self._params.min_tokens)
+        self._pieces.append(self._stops.add(text, may_stop=len(self.tokens) > self._params.min_tokens))
         if self._stops.matched is not None:
             self.finish_reason, self._stop_reason = "stop", self._stops.matched
         elif engine_finish:
             self._stop_reason = token if is_stop_token and token in self._params.stop_token_ids else None
             self.finish(engine_finish)
         self.has_news = True
-        self._wake()
+        if self._streamed or self.finish_reason:
+            self.wake()
 
     def finish(self, reason: str) -> None:
-        self._text += self._stops.flush()
+        self._pieces.append(self._stops.flush())
         self.finish_reason, self.has_news = reason, True
-        self._wake()
+        self.wake()
 
     def fail(self, error: Exception) -> None:
         self.error = error
-        self._wake()
+        self.wake()
 
-    def read(self, only_new: bool) -> CompletionOutput:
-        tokens, characters = (self._tokens_read, self._characters_read) if only_new else (0, 0)
-        self._tokens_read, self._characters_read, self.has_news = len(self.tokens), len(self._text), False
-        with_logprobs = self._params.logprobs is not None
-        return CompletionOutput(
-            self.index,
-            self._text[characters:],
-            self.tokens[tokens:],
-            self._cumulative_logprob if with_logprobs else None,
-            self._logprobs[tokens:] if with_logprobs else None,
-            self.finish_reason,
-            self._stop_reason,
-        )
+    def read(self) -> CompletionOutput:
+        text, logprobs = "".join(self._pieces), self._logprobs
+        if self._params.output_kind is RequestOutputKind.DELTA:
+            tokens, self._pieces, self._logprobs = self.tokens[len(self.tokens) - self.unread :], [], []
+        else:
+            tokens, self._pieces, self._logprobs = self.tokens.copy(), [text], logprobs.copy()
+        self.unread, self.has_news = 0, False
+        output = CompletionOutput(self.index, text, tokens, None, None, self.finish_reason, self._stop_reason)
+        if self._params.logprobs is not None:
+            output.cumulative_logprob, output.logprobs = self._cumulative_logprob, logprobs
+        return output
 
     def _add_logprobs(self, token: int, logprobs: pb.Logprobs) -> None:
         text_of = self._tokenizer.token_text

@@ -8,3 +8,11 @@ class InvalidRequestError(ValueError):
 
 class EngineUnavailableError(RuntimeError):
     """No engine can run the request, or the one that ran it was lost."""
+
+
+class PoisonedRequestError(EngineUnavailableError):
+    """The request crashes whichever replica runs it, so trying again would only do harm."""
+
+
+class OverloadedError(RuntimeError):
+    """Every replica's queue is full."""

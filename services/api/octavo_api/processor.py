@@ -10,6 +10,8 @@ from typing import Any
 
 from octavo_api.chat import ChatTemplate
 from octavo_api.errors import InvalidRequestError
+from octavo_api.fleet.fleet import Limits
+from octavo_api.fleet.identity import ModelIdentity
 from octavo_api.generation_config import end_tokens, sampling_defaults
 from octavo_api.sampling_params import SamplingParams
 from octavo_api.settings import TextSettings
@@ -35,6 +37,7 @@ class PreparedRequest:
 class Processor:
     def __init__(self, settings: TextSettings) -> None:
         files = ModelFiles.open(settings.model, settings.revision, settings.download_dir)
+        self.identity = ModelIdentity.of(files)
         own_tokenizer = settings.tokenizer in (None, settings.model)
         self.tokenizer = Tokenizer(
             files if own_tokenizer else ModelFiles.open(str(settings.tokenizer), None, settings.download_dir)
@@ -50,25 +53,28 @@ class Processor:
         return await asyncio.to_thread(self.tokenizer.encode, text, add_special_tokens)
 
     async def prepare(
-        self, prompt: Prompt, params: SamplingParams, replica: pb.Replica, field: str = "prompt"
+        self, prompt: Prompt, params: SamplingParams, limits: Limits, field: str = "prompt"
     ) -> PreparedRequest:
         """`field` is what the caller calls the prompt, for error messages."""
         given = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(given, Mapping) or not given.keys() <= _PROMPT_KEYS:
             raise InvalidRequestError(field, 'expected a string or {"prompt_token_ids": [...]}')
-        tokens = await self._prompt_tokens(given, replica, field)
+        if params.priority and not limits.schedules_by_priority:
+            raise InvalidRequestError("priority", "it needs a server with --scheduling-policy priority")
+        tokens = await self._prompt_tokens(given, limits, field)
         request = pb.Request(
             prompt_tokens=tokens,
-            max_tokens=_max_tokens(params, len(tokens), replica.max_model_len),
-            sampling=self._sampling(params, replica.vocab_size),
+            max_tokens=_max_tokens(params, len(tokens), limits.max_model_len),
+            sampling=self._sampling(params, limits.vocab_size),
             cache_salt=str(given.get("cache_salt") or "").encode(),
+            priority=params.priority,
         )
         seed = secrets.randbits(64) if params.seed in (None, -1) else (params.seed or 0) % 2**64
         choices = [_with_seed(request, seed, index) for index in range(params.n)]
         return PreparedRequest(given.get("prompt"), tokens, params, choices)
 
-    async def _prompt_tokens(self, prompt: Mapping[str, Any], replica: pb.Replica, field: str) -> list[int]:
-        text, context = prompt.get("prompt"), replica.max_model_len
+    async def _prompt_tokens(self, prompt: Mapping[str, Any], limits: Limits, field: str) -> list[int]:
+        text, context = prompt.get("prompt"), limits.max_model_len
         if (ids := prompt.get("prompt_token_ids")) is not None:
             try:
                 tokens = [operator.index(token) for token in ids]
@@ -84,7 +90,7 @@ class Processor:
             raise InvalidRequestError(field, "it is empty")
         if len(tokens) >= context:
             raise InvalidRequestError(field, _too_long(context, f"{len(tokens)} tokens"))
-        check_token_ids(field, tokens, replica.vocab_size)
+        check_token_ids(field, tokens, limits.vocab_size)
         return tokens
 
     def _sampling(self, params: SamplingParams, vocab_size: int) -> pb.Sampling:

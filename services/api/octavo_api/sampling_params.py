@@ -47,6 +47,7 @@ class SamplingFields(BaseModel):
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    priority: int = Field(0, ge=-(2**63), lt=2**63)
 
     @model_validator(mode="before")
     @classmethod

@@ -1,6 +1,15 @@
-from pydantic import Field
+from typing import Annotated, Literal
 
-from octavo_runtime.settings import EngineLink, ModelSource, Words
+from pydantic import AfterValidator, Field
+
+from octavo_runtime.addresses import Address, default_address
+from octavo_runtime.settings import Link, ModelSource, OneOrMore, ServedName, Service, Settings, StatusPort
+
+
+def _one_word(key: str) -> str:
+    if key.split() != [key]:
+        raise ValueError("a key cannot be empty or hold white space")
+    return key
 
 
 class TextSettings(ModelSource):
@@ -16,8 +25,30 @@ class TextSettings(ModelSource):
     max_logprobs: int = Field(20, ge=-1, description="The most top logprobs that a request may ask for; -1 is any.")
 
 
-class ApiSettings(EngineLink, TextSettings):
+class FleetSettings(Link, Service, ServedName):
+    failover: bool = Field(True, description="Resume the requests of a lost replica on another. Off: they fail.")
+    hold_timeout: float = Field(120, ge=0, description="The most seconds that a request waits for a ready replica.")
+    routing: Literal["cache", "round-robin"] = Field(
+        "cache", description="`cache` weighs a replica's cached prefix against its load."
+    )
+
+
+class HttpSettings(Settings):
     host: str = Field("127.0.0.1", description="The address to listen on; `0.0.0.0` for all.")
     port: int = Field(8000, ge=0, le=65535, description="The HTTP port.")
-    served_model_name: Words = Field([], description="The model's names in the API. Default: as given to `--model`.")
-    api_key: Words = Field([], repr=False, description="Require one of these bearer tokens on all routes but probes.")
+    api_key: Annotated[list[Annotated[str, AfterValidator(_one_word)]], OneOrMore] = Field(
+        [], repr=False, description="Require one of these bearer tokens on all routes but probes and metrics."
+    )
+
+
+class ApiSettings(HttpSettings, FleetSettings, TextSettings, StatusPort):
+    engine_address: Annotated[list[Address], OneOrMore] = Field(
+        default_factory=lambda: [default_address("engine")],
+        description="The engines to use, one or more. Default: a socket private to this user.",
+    )
+    engine_service: str | None = Field(
+        None, description="In Kubernetes, find the engines behind this Service instead: `NAME` or `NAMESPACE/NAME`."
+    )
+    engine_metrics: bool = Field(
+        False, description="Show the engines' metrics at `/metrics` too. For when nothing scrapes the engines."
+    )

@@ -12,6 +12,7 @@ class BlockPool:
         self._touched = 0  # blocks from here up have never been used, so the worker has no memory behind them
         self._block_by_hash: dict[bytes, int] = {}
         self._hash_by_block: dict[int, bytes] = {}
+        self._changes: dict[bytes, bool] | None = None  # kept only once someone watches
 
     @property
     def num_free(self) -> int:
@@ -23,6 +24,18 @@ class BlockPool:
     def find(self, content_hash: bytes) -> int | None:
         return self._block_by_hash.get(content_hash)
 
+    def watch(self) -> dict[bytes, bool]:
+        """Every hash that can be found now. `take_changes` goes on from here."""
+        self._changes = self._changes or {}
+        return dict.fromkeys(self._block_by_hash, True)
+
+    def take_changes(self) -> dict[bytes, bool]:
+        """For each hash that came or went, whether it can be found."""
+        if not self._changes:
+            return {}
+        changes, self._changes = self._changes, {}
+        return changes
+
     def allocate(self) -> int:
         if self._blank:
             block = self._blank.pop()
@@ -31,7 +44,9 @@ class BlockPool:
             self._touched += 1
         else:
             block, _ = self._evictable.popitem(last=False)
-            del self._block_by_hash[self._hash_by_block.pop(block)]
+            del self._block_by_hash[evicted := self._hash_by_block.pop(block)]
+            if self._changes is not None:
+                self._changes[evicted] = False
         self._references[block] = 1
         return block
 
@@ -43,6 +58,8 @@ class BlockPool:
         """Make a full block findable. If a twin already is, this one stays private."""
         if self._block_by_hash.setdefault(content_hash, block) == block:
             self._hash_by_block[block] = content_hash
+            if self._changes is not None:
+                self._changes[content_hash] = True
 
     def release(self, block: int) -> None:
         self._references[block] -= 1

@@ -1,14 +1,17 @@
 import asyncio
 import itertools
 import logging
-from collections import defaultdict
-from dataclasses import dataclass, field
+import time
+from collections.abc import Awaitable, Callable
+from typing import NoReturn
 
 from octavo_engine import wire
 from octavo_engine.executor import ModelExecutor
-from octavo_engine.request import Output
+from octavo_engine.gateways import Gateway, Gateways
+from octavo_engine.metrics import EngineMetrics
 from octavo_engine.scheduler import Scheduler
 from octavo_engine.settings import EngineSettings
+from octavo_proto import HEARTBEAT_SECONDS
 from octavo_proto import engine_pb2 as pb
 from octavo_proto.steps import StepResult, WorkerInfo
 
@@ -17,106 +20,165 @@ log = logging.getLogger(__name__)
 # The worker finds the next step waiting whenever it finishes one.
 STEPS_IN_FLIGHT = 2
 _RETRY_SECONDS = 0.25
+_REPORT_SECONDS = 0.05  # how stale a gateway's view of the load and the cache may be
 
 
-@dataclass(eq=False)
-class Gateway:
-    """One gateway's stream. An exception in its outbox ends it."""
-
-    outbox: asyncio.Queue[pb.EngineMessage | Exception] = field(default_factory=asyncio.Queue)
-    engine_ids: dict[int, int] = field(default_factory=dict)  # by the gateway's own id for the request
-
-
-class WorkerLostError(Exception):
+class ReplicaGoneError(Exception):
     pass
 
 
 class EngineCore:
-    """Joins gateways, the scheduler and the worker. It runs on one event loop and wakes only for a message."""
+    """Joins gateways, the scheduler and the worker. It runs on one event loop."""
 
-    def __init__(self, settings: EngineSettings) -> None:
-        self._settings = settings
-        self._ready = asyncio.Event()
+    def __init__(self, settings: EngineSettings, metrics: EngineMetrics) -> None:
+        self._settings, self._metrics = settings, metrics
+        self._changed = asyncio.Event()
+        self._attached = self._leaving = self._worker_leaving = False
         self._ids = itertools.count()
-        self._gateways: set[Gateway] = set()
-        self._owners: dict[int, tuple[Gateway, int]] = {}
+        self._gateways = Gateways()
+        self._arrivals: dict[int, float] = {}  # of requests not yet scheduled
         self._in_flight = 0
+        self._next_report: asyncio.TimerHandle | None = None
         self._executor: ModelExecutor
         self._scheduler: Scheduler
         self._worker: WorkerInfo
 
-    async def run(self) -> None:
-        """Serve with whichever worker answers at the address, for ever."""
-        address, last_reason = self._settings.worker_address, None
+    def is_ready(self) -> bool:
+        return self._attached and not (self._leaving or self._worker_leaving)
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        """For conditions on readiness and, while draining, on the requests that are left."""
+        while not condition():
+            await self._changed.wait()
+
+    async def keep_worker(self) -> NoReturn:
+        """Serve with whichever worker answers at the address."""
+        last_reason = None
         while True:
-            self._executor = ModelExecutor(address, self._settings.link_secret, self._attach, self._advance)
+            self._executor = ModelExecutor(self._settings, self._attach, self._advance, self._drain_worker)
             try:
                 reason = await self._executor.lost
             finally:
                 self._executor.close()
-            if self._ready.is_set() or reason != last_reason:
-                log.warning("no worker at %s: %s", address, reason)
+            if self._attached or reason != last_reason:
+                log.warning("no worker at %s: %s", self._settings.worker_address, reason)
             last_reason = reason
-            self._ready.clear()
-            for gateway in list(self._gateways):
-                self.disconnect(gateway)
-                gateway.outbox.put_nowait(WorkerLostError(f"the engine lost its worker: {reason}"))
+            self.dismiss_gateways(f"the engine lost its worker: {reason}")
             await asyncio.sleep(_RETRY_SECONDS)
 
+    async def send_heartbeats(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            self._report()
+
+    def drain(self) -> Awaitable[None]:
+        """Ask the gateways to take their requests elsewhere, and finish those that they leave."""
+        self._leaving = True
+        self._announce()
+        return self.until(lambda: not self._gateways.num_requests)
+
+    def dismiss_gateways(self, reason: str) -> None:
+        self._attached = self._worker_leaving = False
+        self._metrics.scheduler = None
+        for gateway in self._gateways:
+            self.disconnect(gateway)
+            gateway.outbox.put_nowait(ReplicaGoneError(reason))
+        self._announce()
+
     async def connect(self) -> Gateway:
-        while not self._ready.is_set():
-            await self._ready.wait()
+        await self.until(self.is_ready)
         gateway = Gateway()
-        gateway.outbox.put_nowait(wire.greeting(self._worker))
-        self._gateways.add(gateway)
+        gateway.outbox.put_nowait(wire.greeting(self._worker, self._settings))
+        self._gateways.connected.add(gateway)
+        self._gateways.report(gateway, False, {})
         return gateway
 
     def disconnect(self, gateway: Gateway) -> None:
-        self._gateways.discard(gateway)
-        for gateway_id in list(gateway.engine_ids):
-            self._abort(gateway, gateway_id)
+        self._gateways.connected.discard(gateway)
+        for request_id in list(gateway.engine_ids.values()):
+            self._abort(request_id)
         self._dispatch()
+        self._note_progress()
 
     def receive(self, gateway: Gateway, message: pb.GatewayMessage) -> None:
-        if gateway not in self._gateways:
+        if gateway not in self._gateways.connected:
             return
+        if message.watch_cache and not gateway.watches_cache:
+            gateway.watches_cache = True
+            self._gateways.report(gateway, not self.is_ready(), self._scheduler.cache.pool.watch())
         for submitted in message.requests:
-            if submitted.id in gateway.engine_ids:
-                raise wire.MalformedError(f"request id {submitted.id} is in use")
-            request = wire.read_request(submitted, next(self._ids), self._worker)
-            gateway.engine_ids[submitted.id] = request.id
-            self._owners[request.id] = gateway, submitted.id
-            self._scheduler.add(request)
+            self._add(gateway, submitted)
         for gateway_id in message.aborted_ids:
-            self._abort(gateway, gateway_id)
+            if gateway_id in gateway.engine_ids:
+                self._abort(gateway.engine_ids[gateway_id])
         self._dispatch()
+        self._note_progress()
+
+    def _add(self, gateway: Gateway, submitted: pb.Request) -> None:
+        if submitted.id in gateway.engine_ids:
+            raise wire.MalformedError(f"request id {submitted.id} is in use")
+        if not self._gateways.suspects.allow(submitted.crashes):
+            gateway.outbox.put_nowait(pb.EngineMessage(deferred_ids=[submitted.id]))
+            return
+        request = wire.read_request(submitted, next(self._ids), self._worker)
+        if self._settings.scheduling_policy != "priority":
+            request.priority = 0
+        self._gateways.adopt(gateway, submitted, request.id)
+        self._arrivals[request.id] = time.monotonic()
+        self._scheduler.add(request)
+
+    def _abort(self, request_id: int) -> None:
+        self._gateways.forget(request_id)
+        self._arrivals.pop(request_id, None)
+        self._scheduler.abort(request_id)
 
     def _attach(self, worker: WorkerInfo) -> None:
-        self._worker, self._in_flight = worker, 0
-        self._scheduler = Scheduler(worker.capacity, self._settings.enable_prefix_caching)
-        self._ready.set()
+        self._worker, self._in_flight, self._attached = worker, 0, True
+        self._scheduler = Scheduler(worker.capacity, self._settings.enable_prefix_caching, self._metrics.totals)
+        self._metrics.scheduler = self._scheduler
+        self._metrics.model_name = next(iter(self._settings.served_model_name), worker.model)
+        self._announce()
         log.info("attached to the worker of %s", worker.model)
 
-    def _abort(self, gateway: Gateway, gateway_id: int) -> None:
-        if (request_id := gateway.engine_ids.pop(gateway_id, None)) is not None:
-            del self._owners[request_id]
-            self._scheduler.abort(request_id)
+    def _drain_worker(self) -> None:
+        if not self._worker_leaving:
+            self._worker_leaving = True
+            self._announce()
+        self._note_progress()
 
     def _dispatch(self) -> None:
-        while self._ready.is_set() and self._in_flight < STEPS_IN_FLIGHT and (step := self._scheduler.schedule()):
+        while self._attached and self._in_flight < STEPS_IN_FLIGHT and (step := self._scheduler.schedule()):
             self._executor.send(step)
             self._in_flight += 1
+            for request in step.new:
+                if arrival := self._arrivals.pop(request.id, None):
+                    self._metrics.observe_queue_time(time.monotonic() - arrival)
 
     def _advance(self, result: StepResult) -> None:
         self._in_flight -= 1
         outputs = self._scheduler.update(result)
         self._dispatch()
-        batches: defaultdict[Gateway, list[Output]] = defaultdict(list)
-        for output in outputs:
-            gateway, gateway_id = self._owners[output.request_id]
-            if output.finish_reason:
-                del self._owners[output.request_id], gateway.engine_ids[gateway_id]
-            output.request_id = gateway_id
-            batches[gateway].append(output)
-        for gateway, batch in batches.items():
-            gateway.outbox.put_nowait(wire.write_outputs(batch))
+        self._gateways.deliver(outputs)
+        self._note_progress()
+
+    def _note_progress(self) -> None:
+        if not self._next_report and self._gateways.route_by_status:
+            self._next_report = asyncio.get_running_loop().call_later(_REPORT_SECONDS, self._report)
+        if not self._gateways.num_requests:
+            if self._worker_leaving:
+                self._executor.give_up("it has drained")
+            if self._leaving:
+                self._announce()
+
+    def _announce(self) -> None:
+        self._report()
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def _report(self) -> None:
+        if self._next_report:
+            self._next_report.cancel()
+            self._next_report = None
+        changes = self._scheduler.cache.pool.take_changes() if self._attached else {}
+        for gateway in self._gateways:
+            self._gateways.report(gateway, self._leaving or self._worker_leaving, changes)

@@ -7,8 +7,9 @@ import msgspec
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from octavo_engine.settings import EngineSettings
 from octavo_proto import PROTOCOL_VERSION
-from octavo_proto.steps import Attach, StepResult, ToEngine, ToWorker, WorkerInfo
+from octavo_proto.steps import Attach, Busy, Presence, StepResult, ToEngine, ToWorker, WorkerInfo
 from octavo_runtime import zmq_link
 
 log = logging.getLogger(__name__)
@@ -25,18 +26,18 @@ class ModelExecutor:
 
     def __init__(
         self,
-        address: str,
-        secret: str | None,
+        settings: EngineSettings,
         on_attached: Callable[[WorkerInfo], None],
         on_result: Callable[[StepResult], None],
+        on_draining: Callable[[], None],
     ) -> None:
-        self._on_attached, self._on_result = on_attached, on_result
+        self._on_attached, self._on_result, self._on_draining = on_attached, on_result, on_draining
         self._loop = asyncio.get_running_loop()
         self.lost: asyncio.Future[str] = self._loop.create_future()  # its result says why
         self._encoder, self._decoder = msgspec.msgpack.Encoder(), msgspec.msgpack.Decoder(ToEngine)
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         self._monitor: zmq.Socket[bytes] = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | _REFUSALS)
-        zmq_link.connect(self._socket, address, secret)
+        zmq_link.connect(self._socket, settings.worker_address, settings.link_secret, settings.stall_timeout)
         self._loop.add_reader(self._socket.fileno(), self._receive)
         self._loop.add_reader(self._monitor.fileno(), self._watch)
         self._watch()
@@ -60,23 +61,30 @@ class ModelExecutor:
                 self._handle(self._socket.recv())
         except Exception as error:  # the loop would only log it, and every request would hang
             log.exception("could not handle the worker's message")
-            self._lose(f"its message could not be handled ({error})")
+            self.give_up(f"its message could not be handled ({error})")
 
     def _handle(self, frame: bytes) -> None:
         message = self._decoder.decode(frame)
         if isinstance(message, StepResult):
             self._on_result(message)
+        elif isinstance(message, Presence):
+            if message.draining:
+                self._on_draining()
+        elif isinstance(message, Busy):
+            self.give_up(message.reason)
         elif message.protocol == PROTOCOL_VERSION:
             self._on_attached(message)
         else:
-            self._lose(f"it speaks protocol {message.protocol}, and this engine {PROTOCOL_VERSION}")
+            self.give_up(f"it speaks protocol {message.protocol}, and this engine {PROTOCOL_VERSION}")
 
     def _watch(self) -> None:
         if _readable(self._monitor):
             refused = recv_monitor_message(self._monitor)["event"] & _REFUSALS
-            self._lose("the handshake failed; is its link secret the same?" if refused else "the connection closed")
+            self.give_up(
+                "the handshake failed; is its link secret the same?" if refused else "it closed or went silent"
+            )
 
-    def _lose(self, reason: str) -> None:
+    def give_up(self, reason: str) -> None:
         if not self.lost.done():
             self.lost.set_result(reason)
 

@@ -1,8 +1,6 @@
-from array import array
-from hashlib import sha256
-
 from octavo_engine.block_pool import BlockPool
 from octavo_engine.request import Request
+from octavo_proto.block_hashes import extend_hashes
 
 
 class KVCacheManager:
@@ -66,11 +64,7 @@ class KVCacheManager:
         return hits
 
     def _hash(self, request: Request, index: int) -> bytes:
-        """Covers the block and all before it. Cryptographic, because a collision would leak another user's text."""
-        hashes = request.block_hashes
-        while len(hashes) <= index:
-            parent = hashes[-1] if hashes else sha256(sha256(request.cache_salt).digest()).digest()
-            start = len(hashes) * self.block_size
-            tokens = array("I", request.tokens[start : start + self.block_size])
-            hashes.append(sha256(parent + tokens.tobytes()).digest())
-        return hashes[index]
+        if index >= len(request.block_hashes):
+            known = len(request.tokens) // self.block_size
+            extend_hashes(request.block_hashes, known, request.tokens, self.block_size, request.cache_salt)
+        return request.block_hashes[index]

@@ -16,6 +16,8 @@ class Request:
     max_length: int  # of `tokens`
     sampling: Sampling
     cache_salt: bytes = b""
+    priority: int = 0
+    moved: bool = False  # it has had its wait on another replica
 
     computed: int = 0  # tokens whose KV is in the cache, or will be once the steps in flight have run
     awaited: int = 0  # tokens that the steps in flight will sample
@@ -26,6 +28,10 @@ class Request:
     blocks: list[int] = field(default_factory=list)
     block_hashes: list[bytes] = field(default_factory=list)
     published_blocks: int = 0  # the leading blocks that have been offered to the prefix cache
+
+    def precedence(self) -> tuple[int, bool, int]:
+        """The lowest is served first and preempted last."""
+        return self.priority, not self.moved, self.id
 
 
 class Output(Struct, gc=False):

@@ -1,8 +1,17 @@
-from collections import deque
+import bisect
+from dataclasses import dataclass
 
 from octavo_engine.kv_cache import KVCacheManager
 from octavo_engine.request import Output, Request
+from octavo_engine.waiting import WaitingQueue
 from octavo_proto.steps import Capacity, NewRequest, Step, StepResult
+
+
+@dataclass(slots=True)
+class Totals:
+    preemptions: int = 0
+    prefix_cache_queries: int = 0
+    prefix_cache_hits: int = 0
 
 
 class Scheduler:
@@ -12,17 +21,18 @@ class Scheduler:
     scheduled by count, and the worker fills it in. Results must come back in order.
     """
 
-    def __init__(self, capacity: Capacity, prefix_caching: bool) -> None:
+    def __init__(self, capacity: Capacity, prefix_caching: bool, totals: Totals | None = None) -> None:
+        self._totals = totals or Totals()
         self.capacity = capacity
         self.cache = KVCacheManager(capacity.num_blocks, capacity.block_size, prefix_caching)
         self.requests: dict[int, Request] = {}
-        self.waiting: deque[Request] = deque()
-        self.running: list[Request] = []
+        self.waiting = WaitingQueue()
+        self.running: list[Request] = []  # by precedence
         self._released: list[int] = []  # not yet told to the worker
 
     def add(self, request: Request) -> None:
         self.requests[request.id] = request
-        self.waiting.append(request)
+        self.waiting.add(request)
 
     def abort(self, request_id: int) -> None:
         if request := self.requests.get(request_id):
@@ -69,28 +79,32 @@ class Scheduler:
         return budget
 
     def _make_room(self, step: Step, request: Request, length: int) -> bool:
-        """Preempt the youngest requests until `length` tokens fit. False if that took the request itself."""
+        """Preempt the last requests until `length` tokens fit. False if that took the request itself."""
         if length <= len(request.blocks) * self.capacity.block_size:
             return True
         while (added := self.cache.grow(request, length)) is None:
-            youngest = self.running.pop()
-            self._release(youngest)
-            self.waiting.appendleft(youngest)
-            if youngest is request:
+            last = self.running.pop()
+            self._release(last)
+            self.waiting.add(last)
+            self._totals.preemptions += 1
+            if last is request:
                 return False
         step.new_blocks[request.id] = added
         return True
 
     def _admit_waiting(self, step: Step, budget: int) -> None:
         while self.waiting and budget and len(self.running) < self.capacity.max_num_seqs:
-            request = self.waiting[0]
+            request = self.waiting.first()
             # A preempted request resumes only once we know all its tokens.
             if request.awaited or (cached := self.cache.admit(request)) is None:
                 return
-            self.running.append(self.waiting.popleft())
+            self.waiting.remove(request)
+            bisect.insort(self.running, request, key=Request.precedence)
             request.computed = cached
             if request.cached_tokens is None:
                 request.cached_tokens = min(cached, request.prompt_length)
+                self._totals.prefix_cache_queries += len(request.tokens)
+                self._totals.prefix_cache_hits += cached
             tokens, blocks = request.tokens.copy(), request.blocks.copy()
             step.new.append(NewRequest(request.id, tokens, request.prompt_length, cached, blocks, request.sampling))
             count = min(len(tokens) - cached, budget)

@@ -1,51 +1,76 @@
 """`octavo engine`: the gRPC server in front of EngineCore."""
 
 import asyncio
+import contextlib
+import gc
 import hmac
 import logging
 import signal
 from collections.abc import AsyncIterator
+from typing import Any, NoReturn
 
 import grpc
 import uvloop
+from grpc_health.v1 import health, health_pb2_grpc
+from grpc_health.v1.health_pb2 import HealthCheckResponse
 
-from octavo_engine.core import EngineCore, Gateway, WorkerLostError
+from octavo_engine.core import EngineCore, ReplicaGoneError
+from octavo_engine.gateways import Gateway
+from octavo_engine.metrics import EngineMetrics
 from octavo_engine.settings import EngineSettings
 from octavo_proto import SECRET_METADATA_KEY, engine_pb2_grpc
 from octavo_proto import engine_pb2 as pb
 from octavo_runtime.addresses import check_free, check_link
+from octavo_runtime.status import Pulse, serve_status
 
 log = logging.getLogger(__name__)
 
-_SERVER_OPTIONS = [
-    ("grpc.so_reuseport", 0),
-    ("grpc.max_receive_message_length", -1),
-    ("grpc.http2.bdp_probe", 0),  # its pings would wake both processes a second time for each step
-]
+_FLUSH_SECONDS = 0.3  # for the last tokens to leave
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+def _server_options(stall_timeout: float) -> list[tuple[str, int]]:
+    return [
+        ("grpc.so_reuseport", 0),
+        ("grpc.max_receive_message_length", -1),
+        ("grpc.http2.bdp_probe", 0),  # its pings would wake both processes a second time for each step
+        # A gateway that is stopped or cut off closes nothing, and only a ping reveals it.
+        ("grpc.keepalive_time_ms", int(stall_timeout * 500)),
+        ("grpc.keepalive_timeout_ms", int(stall_timeout * 1000)),
+        ("grpc.http2.ping_timeout_ms", int(stall_timeout * 1000)),
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.http2.max_ping_strikes", 0),
+    ]
 
 
 class EngineServicer:
-    def __init__(self, core: EngineCore, secret: str | None) -> None:
-        self._core, self._secret = core, secret
+    def __init__(self, core: EngineCore, metrics: EngineMetrics, secret: str | None) -> None:
+        self._core, self._metrics, self._secret = core, metrics, secret
 
-    async def Generate(
-        self,
-        messages: AsyncIterator[pb.GatewayMessage],
-        context: "grpc.aio.ServicerContext[pb.GatewayMessage, pb.EngineMessage]",
-    ) -> None:
-        offered = next((value for key, value in context.invocation_metadata() or () if key == SECRET_METADATA_KEY), b"")
-        if self._secret and not (isinstance(offered, bytes) and hmac.compare_digest(offered, self._secret.encode())):
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the link secret is missing or wrong")
+    async def Generate(self, messages: AsyncIterator[pb.GatewayMessage], context: Context) -> None:
+        await self._authenticate(context)
         gateway = await self._core.connect()
         reader = asyncio.create_task(self._read(gateway, messages))
         try:
             while not isinstance(item := await gateway.outbox.get(), Exception):
                 await context.write(item)
+        except grpc.aio.BaseError:  # the gateway went in mid-write
+            return
         finally:
             reader.cancel()
             self._core.disconnect(gateway)
-        lost = isinstance(item, WorkerLostError)
-        await context.abort(grpc.StatusCode.UNAVAILABLE if lost else grpc.StatusCode.INVALID_ARGUMENT, str(item))
+        gone = isinstance(item, ReplicaGoneError)
+        await context.abort(grpc.StatusCode.UNAVAILABLE if gone else grpc.StatusCode.INVALID_ARGUMENT, str(item))
+
+    async def Metrics(self, _: pb.MetricsRequest, context: Context) -> pb.MetricsReply:
+        await self._authenticate(context)
+        return pb.MetricsReply(text=self._metrics.text().decode())
+
+    async def _authenticate(self, context: Context) -> None:
+        offered = next((value for key, value in context.invocation_metadata() or () if key == SECRET_METADATA_KEY), b"")
+        if self._secret and not (isinstance(offered, bytes) and hmac.compare_digest(offered, self._secret.encode())):
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the link secret is missing or wrong")
 
     async def _read(self, gateway: Gateway, messages: AsyncIterator[pb.GatewayMessage]) -> None:
         try:
@@ -56,19 +81,40 @@ class EngineServicer:
             gateway.outbox.put_nowait(error)
 
 
+async def _publish_health(core: EngineCore, checks: Any) -> NoReturn:
+    """The event loop answers these, so a stuck one fails both."""
+    await checks.set("liveness", HealthCheckResponse.SERVING)
+    while True:
+        ready = core.is_ready()
+        for name in ("", "readiness"):
+            await checks.set(name, HealthCheckResponse.SERVING if ready else HealthCheckResponse.NOT_SERVING)
+        await core.until((lambda: not core.is_ready()) if ready else core.is_ready)
+
+
 async def _serve(settings: EngineSettings) -> None:
-    core = EngineCore(settings)
-    server = grpc.aio.server(options=_SERVER_OPTIONS)
-    engine_pb2_grpc.add_EngineServicer_to_server(EngineServicer(core, settings.link_secret), server)
+    stopping, pulse = asyncio.Event(), Pulse(settings.stall_timeout)
+    for signum in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(signum, stopping.set)
+    metrics = EngineMetrics(next(iter(settings.served_model_name), ""))
+    core, checks = EngineCore(settings, metrics), health.aio.HealthServicer()
+    serve_status(settings.status_address, pulse.is_live, core.is_ready, metrics.text)
+    server = grpc.aio.server(options=_server_options(settings.stall_timeout))
+    engine_pb2_grpc.add_EngineServicer_to_server(EngineServicer(core, metrics, settings.link_secret), server)
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     server.add_insecure_port(settings.engine_address)
     await server.start()
-    running = asyncio.create_task(core.run())
-    for signum in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(signum, running.cancel)
-    await asyncio.wait([running])
-    await server.stop(grace=None)
-    if not running.cancelled():
-        running.result()
+    gc.freeze()
+    async with asyncio.TaskGroup() as group:
+        duties = core.keep_worker(), core.send_heartbeats(), pulse.run(), _publish_health(core, checks)
+        tasks = [group.create_task(duty) for duty in duties]
+        await stopping.wait()
+        log.info("draining")
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(core.drain(), settings.drain_seconds)
+        for task in tasks:
+            task.cancel()
+        core.dismiss_gateways("the engine has shut down")
+    await server.stop(_FLUSH_SECONDS)
 
 
 def run(settings: EngineSettings) -> None:

@@ -5,6 +5,7 @@ import math
 from msgspec.structs import asdict
 
 from octavo_engine.request import Output, Request
+from octavo_engine.settings import SchedulingSettings
 from octavo_proto import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, PROTOCOL_VERSION
 from octavo_proto import engine_pb2 as pb
 from octavo_proto.steps import Sampling, WorkerInfo
@@ -16,7 +17,7 @@ class MalformedError(Exception):
     pass
 
 
-def greeting(worker: WorkerInfo) -> pb.EngineMessage:
+def greeting(worker: WorkerInfo, settings: SchedulingSettings) -> pb.EngineMessage:
     replica = pb.Replica(
         protocol=PROTOCOL_VERSION,
         model=worker.model,
@@ -25,6 +26,12 @@ def greeting(worker: WorkerInfo) -> pb.EngineMessage:
         dtype=worker.dtype,
         vocab_size=worker.vocab_size,
         max_model_len=worker.capacity.max_model_len,
+        config_hash=worker.config_hash,
+        weights_hash=worker.weights_hash,
+        quantization=worker.quantization,
+        block_size=worker.capacity.block_size,
+        max_requests=settings.max_num_queued_reqs,
+        schedules_by_priority=settings.scheduling_policy == "priority",
     )
     return pb.EngineMessage(replica=replica)
 
@@ -38,6 +45,7 @@ def read_request(message: pb.Request, request_id: int, worker: WorkerInfo) -> Re
     request = Request(
         request_id, tokens, prompt_length, prompt_length + message.max_tokens, sampling, message.cache_salt
     )
+    request.priority, request.moved = message.priority, bool(message.output_tokens or message.crashes)
     for name, valid in _checks(request, worker).items():
         if not valid:
             raise MalformedError(f"request {message.id} has invalid {name}")

@@ -4,52 +4,96 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import NoReturn
 
 import msgspec
 import zmq
 
-from octavo_proto.steps import Attach, ToWorker, WorkerInfo
+from octavo_proto.steps import Attach, Busy, Presence, ToEngine, ToWorker, WorkerInfo
 from octavo_runtime import zmq_link
+from octavo_runtime.settings import Service
 from octavo_worker.runner import ModelRunner, PendingResult
+from octavo_worker.vitals import Vitals
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 5e-5
+_IDLE_MILLISECONDS = 200
+_MORE_AT_ONCE = int(zmq.SNDMORE | zmq.NOBLOCK)
 
 _decode = msgspec.msgpack.Decoder(ToWorker).decode
 _encode = msgspec.msgpack.Encoder().encode
 
 
+class _EngineSocket:
+    """Talks to one engine at a time."""
+
+    def __init__(self, address: str, secret: str | None, stall_timeout: float) -> None:
+        self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
+        self.socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
+        zmq_link.listen(self.socket, address, secret, stall_timeout)
+        self.engine = b""
+
+    def send(self, message: ToEngine, peer: bytes | None = None) -> bool:
+        """False if the peer has gone."""
+        try:
+            self.socket.send(peer or self.engine, _MORE_AT_ONCE)
+        except zmq.ZMQError:
+            return False
+        self.socket.send(_encode(message))
+        return True
+
+    def receive(self, milliseconds: int) -> tuple[bytes, bytes] | None:
+        self.socket.rcvtimeo = milliseconds
+        try:
+            sender, *_, frame = self.socket.recv_multipart()
+        except zmq.Again:
+            return None
+        return sender, frame
+
+
 def serve_engines(
-    address: str, secret: str | None, runner: ModelRunner, info: WorkerInfo, relay: Callable[[bytes], None]
-) -> NoReturn:
-    """Run steps for whichever engine attached last. A step is launched while the one before it is still running."""
-    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
-    zmq_link.listen(socket, address, secret)
-    engine, pending = b"", deque[PendingResult]()
+    address: str,
+    secret: str | None,
+    runner: ModelRunner,
+    info: WorkerInfo,
+    relay: Callable[[bytes], None],
+    vitals: Vitals | None = None,
+) -> None:
+    """Run an engine's steps until drained. A step is launched while the one before it is still running."""
+    vitals = vitals or Vitals(Service.model_construct())
+    link, pending = _EngineSocket(address, secret, vitals.settings.stall_timeout), deque[PendingResult]()
+    received = None
     while True:
         while pending and pending[0].is_ready():
-            socket.send(engine, zmq.SNDMORE)
-            socket.send(_encode(pending.popleft().wait()))
-        if pending and not socket.poll(0):  # no one call can wait for both the device and the socket
-            time.sleep(_POLL_SECONDS)
+            link.send(pending.popleft().wait())
+            vitals.turns += 1
+        if not pending:
+            vitals.turns += 1
+        # A busy device may always have a step pending, so this goes out with every step.
+        if vitals.draining and (not pending or received) and not link.send(Presence(draining=True)):
+            return
+        if (received := link.receive(0 if pending else _IDLE_MILLISECONDS)) is None:
+            if pending:  # no one call can wait for both the device and the socket
+                time.sleep(_POLL_SECONDS)
             continue
-        sender, *_, frame = socket.recv_multipart()
+        sender, frame = received
         try:
             message = _decode(frame)
         except msgspec.DecodeError as error:
             log.warning("ignoring a malformed message: %s", error)
             continue
-        if isinstance(message, Attach):
-            engine = sender
+        if not isinstance(message, Attach):
+            if sender == link.engine:
+                relay(frame)
+                pending.append(runner.launch(message))
+        elif vitals.draining or (sender != link.engine and link.send(Presence())):
+            link.send(Busy("it is draining" if vitals.draining else "another engine is attached to it"), sender)
+        else:
+            link.engine = sender
             relay(frame)
             pending.clear()
             runner.reset()
-            socket.send_multipart([engine, _encode(info)])
-        elif sender == engine:
-            relay(frame)
-            pending.append(runner.launch(message))
+            link.send(info)
 
 
 def follow(frames: Iterable[bytes], runner: ModelRunner) -> None:

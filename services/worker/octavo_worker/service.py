@@ -2,9 +2,11 @@
 
 import gc
 import hashlib
+import importlib.metadata
 import logging
 import os
 import signal
+import threading
 import time
 
 from octavo_runtime import __version__
@@ -12,10 +14,12 @@ from octavo_runtime.addresses import check_free, check_link
 from octavo_runtime.errors import StartupError, first_line
 from octavo_runtime.model_files import ModelFiles
 from octavo_runtime.resources import usable_cores
+from octavo_runtime.status import serve_status
 from octavo_worker.config import ModelConfig, read_config
 from octavo_worker.parallel.group import Group
 from octavo_worker.parallel.shard import check_divisible
 from octavo_worker.settings import WorkerSettings
+from octavo_worker.vitals import Vitals
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +35,11 @@ def _terms(settings: WorkerSettings, files: ModelFiles, config: ModelConfig) -> 
     flags = settings.model_dump(include=_SHARED_SETTINGS)
     shape = hashlib.sha256(config.model_dump_json().encode()).hexdigest()[:12]
     terms = {"Octavo": __version__, "model config": shape, "model revision": files.commit or "(a folder)"}
+    terms["torch"] = importlib.metadata.version("torch")
     return terms | {f"--{name.replace('_', '-')}": str(value) for name, value in flags.items()}
 
 
-def _work(settings: WorkerSettings, group: Group) -> None:
+def _work(settings: WorkerSettings, group: Group, vitals: Vitals) -> None:
     if group.shard.rank == 0:
         check_link(settings.worker_address, settings.link_secret)
         check_free(settings.worker_address)
@@ -52,17 +57,34 @@ def _work(settings: WorkerSettings, group: Group) -> None:
 
     runner, info = load(settings, files, config, group, threads)
     gc.freeze()
-    if group.shard.rank == 0:
-        serve_engines(settings.worker_address, settings.link_secret, runner, info, group.relay)
-    follow(group.relayed(), runner)
+    vitals.loaded, leads = True, group.shard.rank == 0
+    # Every rank takes part in every step, so rank 0's progress speaks for all.
+    threading.Thread(target=vitals.watch, args=[runner.progress if leads else None, group.end], daemon=True).start()
+    if leads:
+        serve_engines(settings.worker_address, settings.link_secret, runner, info, group.relay, vitals)
+    else:
+        follow(group.relayed(), runner)
+    group.end("the worker has drained", status=0)
 
 
 def run(settings: WorkerSettings) -> None:
-    group = Group(settings)
+    group, vitals = Group(settings), Vitals(settings)
+
+    def drain(*_: object) -> None:
+        if not vitals.loaded:
+            group.end(f"rank {group.shard.rank} was told to stop", status=0)
+        if not vitals.draining:
+            log.info("draining")
+            vitals.drain()
+            group.ask_leader_to_drain()
+
+    group.on_drain = drain
     for signum in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(signum, lambda *_: group.end(f"rank {group.shard.rank} was told to stop", status=0))
+        signal.signal(signum, drain)
     try:
-        _work(settings, group)
+        if group.local_rank == 0:
+            serve_status(settings.status_address, vitals.is_live, vitals.is_ready)
+        _work(settings, group, vitals)
     except StartupError as error:
         group.end(str(error))
     except Exception as error:

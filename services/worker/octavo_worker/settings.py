@@ -36,9 +36,11 @@ class WorkerSettings(WorkerLink, ModelSource, Service, StatusPort):
         "leaves; on a CPU, half of the memory that the weights leave.",
     )
     num_gpu_blocks_override: Count | None = Field(None, description="The size of the KV pool, in blocks.")
-    max_num_seqs: Count = Field(256, description="The most requests that run at once. Others wait.")
+    max_num_seqs: Count = Field(256, le=65536, description="The most requests that run at once. Others wait.")
     max_num_batched_tokens: Count | None = Field(
-        None, description="The most tokens in one step; longer prompts are chunked. Default: 8192, or 512 on a CPU."
+        None,
+        le=2**20,
+        description="The most tokens in one step; longer prompts are chunked. Default: 8192, or 512 on a CPU.",
     )
     load_format: Literal["auto", "safetensors", "dummy"] = Field(
         "auto", description="`dummy` makes random weights instead of reading any."

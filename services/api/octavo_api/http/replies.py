@@ -1,16 +1,19 @@
+import logging
 import time
-import uuid
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager
+from urllib.parse import quote
 
 from fastapi import Response
 
-from octavo_api.async_llm import AsyncLLM
+from octavo_api.async_llm import AsyncLLM, Outputs
 from octavo_api.http.formats import Format, Json
+from octavo_api.http.responses import KEEP_ALIVE, EventStream, LateResponse, event
 from octavo_api.http.schemas import GenerationBody
-from octavo_api.http.transport import EventStream, LateResponse
 from octavo_api.outputs import CompletionOutput, RequestOutput
 from octavo_api.processor import PreparedRequest
+
+log = logging.getLogger(__name__)
 
 
 class Reply:
@@ -18,48 +21,64 @@ class Reply:
 
     def __init__(self, llm: AsyncLLM, model: str, body: GenerationBody, requests: list[PreparedRequest], form: Format):
         self._llm, self._body, self._requests, self._format = llm, body, requests, form
-        self._id = f"{form.id_prefix}-{body.request_id or uuid.uuid4().hex}"
+        self._id = f"{form.id_prefix}-{body.request_id}"
         kind = form.chunk_object if body.stream else form.whole_object
         self._envelope = {"id": self._id, "object": kind, "created": int(time.time()), "model": model}
+        self._prompt_tokens = sum(len(request.prompt_tokens) for request in requests)
         self._cached_tokens = [0] * len(requests)
         self._completion_tokens = 0
+        self._begun: set[int] = set()
 
     def response(self) -> Response:
-        return EventStream(self._events()) if self._body.stream else LateResponse(self._whole)
+        headers = {"x-request-id": quote(self._body.request_id or "", safe="/:=;,+@")}
+        return EventStream(self._chunks(), headers) if self._body.stream else LateResponse(self.whole, headers)
 
-    async def _whole(self) -> Json:
+    async def whole(self) -> Json:
         reply = self._envelope.copy()
         choices: dict[int, Json] = {}
-        async with self._outputs() as outputs:
-            async for place, result in outputs:
+        with self._outputs() as outputs:
+            async for place, result in (item async for item in outputs if item):
                 for output in result.outputs:
                     index = self._count(place, result, output)
                     choices[index] = self._choice(index, output, self._format.whole(index, output))
                     self._add_prompt_ids(reply, choices[index], result)
         return reply | {"choices": [choices[index] for index in sorted(choices)], "usage": self._usage()}
 
-    async def _events(self) -> AsyncGenerator[Json, None]:
-        options, begun = self._body.stream_options, set()
-        async with self._outputs() as outputs:
-            async for place, result in outputs:
-                for output in result.outputs:
-                    index = self._count(place, result, output)
-                    choices = [self._choice(index, output, self._format.chunk(index, output))]
-                    if (is_first := index not in begun) and (opening := self._format.opening(index)):
-                        choices.insert(0, opening)
-                    for choice in choices:
-                        event = self._envelope | {"choices": [choice]}
-                        if is_first and choice is choices[0]:
-                            begun.add(index)
-                            self._add_prompt_ids(event, choice, result)
-                        if options.include_usage and options.continuous_usage_stats:
-                            event["usage"] = self._usage()
-                        yield event
-        if options.include_usage:
-            yield self._envelope | {"choices": [], "usage": self._usage()}
+    async def _chunks(self) -> AsyncGenerator[bytes, None]:
+        with self._outputs() as outputs:
+            yield b""
+            async for item in outputs:
+                yield b"".join(self._events(*item)) if item else KEEP_ALIVE
+        if self._body.stream_options.include_usage:
+            yield event(self._envelope | {"choices": [], "usage": self._usage()})
 
-    def _outputs(self) -> aclosing[AsyncGenerator[tuple[int, RequestOutput], None]]:
-        return aclosing(self._llm.stream([(self._id, request) for request in self._requests]))
+    def _events(self, place: int, result: RequestOutput) -> Iterator[bytes]:
+        options = self._body.stream_options
+        for output in result.outputs:
+            index = self._count(place, result, output)
+            choices = [self._choice(index, output, self._format.chunk(index, output))]
+            if index not in self._begun and (opening := self._format.opening(index)):
+                choices.insert(0, opening)
+            for choice in choices:
+                content = self._envelope | {"choices": [choice]}
+                if index not in self._begun:
+                    self._begun.add(index)
+                    self._add_prompt_ids(content, choice, result)
+                if options.include_usage and options.continuous_usage_stats:
+                    content["usage"] = self._usage()
+                yield event(content)
+
+    @contextmanager
+    def _outputs(self) -> Iterator[Outputs]:
+        self._llm.fleet.admit()
+        start, outcome = time.monotonic(), "cut short"
+        try:
+            with self._llm.stream([(self._id, request) for request in self._requests]) as outputs:
+                yield outputs
+            outcome = "finished"
+        finally:
+            figures = self._prompt_tokens, self._completion_tokens, time.monotonic() - start
+            log.info("%s: %d tokens in, %d out, %.2f s", outcome, *figures, extra={"request_id": self._id})
 
     def _count(self, place: int, result: RequestOutput, output: CompletionOutput) -> int:
         """Add to the usage, and return the choice's index among those of all prompts."""
@@ -78,10 +97,9 @@ class Reply:
             (choice if self._format.prompt_ids_in_choice else envelope)["prompt_token_ids"] = result.prompt_token_ids
 
     def _usage(self) -> Json:
-        prompt_tokens = sum(len(request.prompt_tokens) for request in self._requests)
         return {
-            "prompt_tokens": prompt_tokens,
+            "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._completion_tokens,
-            "total_tokens": prompt_tokens + self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens)},
         }

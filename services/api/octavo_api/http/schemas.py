@@ -24,7 +24,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "guided_regex": (),
     "logits_processors": ([],),
     "modalities": (["text"],),
-    "priority": (0,),
     "prompt_embeds": (),
     "prompt_logprobs": (),
     "response_format": ({"type": "text"},),

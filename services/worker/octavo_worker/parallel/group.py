@@ -5,6 +5,7 @@ main thread is stuck in a collective.
 """
 
 import contextlib
+import ipaddress
 import logging
 import os
 import queue
@@ -29,7 +30,8 @@ from octavo_worker.settings import WorkerSettings
 log = logging.getLogger(__name__)
 
 _INVITATION_VARIABLE = "_OCTAVO_RANK"
-_FAREWELL = b"!"  # starts a rank's last frame, which says why. No step starts with it.
+# No step starts with these. A rank's last frame gives its exit status and says why.
+_FAILED, _STOPPED, _PLEASE_DRAIN = b"!", b"#", b"?"
 _KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 15_000}
 
 
@@ -61,6 +63,13 @@ def _connection(link: socket.socket) -> Connection:
     return Connection(link.detach())
 
 
+def _announce(listener: socket.socket, settings: WorkerSettings) -> None:
+    host, port = listener.getsockname()[:2]
+    log.info("waiting at %s:%d for %d more nodes", host, port, settings.nnodes - 1)
+    if ipaddress.ip_address(host).is_loopback and settings.master_addr not in (host, "localhost"):
+        log.warning("%s is %s here, which other machines cannot reach: give an IP address", settings.master_addr, host)
+
+
 class Group:
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
@@ -73,6 +82,7 @@ class Group:
         # Among the ranks of all replicas on this machine, which divide its devices.
         self.machine = Shard(replica * self.local_size + self.local_rank, replicas * self.local_size)
         self.own_host = self.leader_host = "127.0.0.1"
+        self.on_drain: Callable[[], None] = lambda: None  # another rank was told to stop
         self._peers: dict[int, Connection] = {}
         self._frames: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._children: Children | None = None
@@ -90,6 +100,8 @@ class Group:
         deadline = time.monotonic() + settings.join_timeout
         if self.shard.rank == 0:
             listener = bind(*place)
+            if settings.nnodes > 1:
+                _announce(listener, settings)
             invitation.port = listener.getsockname()[1]
             self._start_local_ranks(invitation)
             _start_thread(self._accept, listener, invitation.secret.encode(), terms)
@@ -106,23 +118,30 @@ class Group:
         while True:
             yield self._frames.get()
 
+    def ask_leader_to_drain(self) -> None:
+        if self.shard.rank:
+            with contextlib.suppress(OSError):
+                self._peers[0].send_bytes(_PLEASE_DRAIN)
+
     def end(self, reason: str, status: int = 1) -> NoReturn:
         """Tell the other ranks why, and exit. Of several reasons, the first is the cause."""
         self._ending.acquire()
         if status:
             report_failure(reason)
         # A send can block on a peer that has stopped reading.
-        farewell = threading.Thread(target=self._say_farewell, args=[reason], daemon=True)
+        farewell = threading.Thread(
+            target=self._say_farewell, args=[(_FAILED if status else _STOPPED) + reason.encode()], daemon=True
+        )
         farewell.start()
         farewell.join(0.5)
         if self._children:
             self._children.kill()
         os._exit(status)
 
-    def _say_farewell(self, reason: str) -> None:
+    def _say_farewell(self, frame: bytes) -> None:
         for peer in list(self._peers.values()):
             with contextlib.suppress(OSError):
-                peer.send_bytes(_FAREWELL + reason.encode())
+                peer.send_bytes(frame)
 
     def _start_local_ranks(self, invitation: _Invitation) -> None:
         if self.local_rank or self.local_size == 1:
@@ -136,8 +155,6 @@ class Group:
             )
 
     def _await_followers(self, deadline: float) -> None:
-        if self._settings.nnodes > 1:
-            log.info("waiting for %d more nodes", self._settings.nnodes - 1)
         while missing := set(range(1, self.shard.size)) - set(self._peers):
             if self._children and (failure := self._children.failure()):
                 raise StartupError(failure)
@@ -173,7 +190,7 @@ class Group:
             None,
         )
         if self._peers.setdefault(hello.rank, peer) is not peer:
-            peer.send_bytes(_FAREWELL + f"rank {hello.rank} has already joined: check --node-rank".encode())
+            peer.send_bytes(_FAILED + f"rank {hello.rank} has already joined: check --node-rank".encode())
         elif refusal:
             self.end(refusal)
         else:
@@ -181,6 +198,8 @@ class Group:
 
     def _join(self, invitation: _Invitation, terms: dict[str, str], deadline: float) -> None:
         place = f"{invitation.host}:{invitation.port}"
+        if not self.local_rank:
+            log.info("waiting for node 0 at %s", place)
         while True:
             try:
                 link = socket.create_connection((invitation.host, invitation.port), timeout=5)
@@ -202,12 +221,17 @@ class Group:
                 time.sleep(0.2)
         leader.send_bytes(msgspec.json.encode(_Hello(self.shard.rank, terms)))
         self._peers[0] = leader
+        if not self.local_rank:
+            log.info("joined node 0")
         _start_thread(self._listen, 0, leader)
 
     def _listen(self, rank: int, peer: Connection) -> NoReturn:
         try:
-            while not (frame := peer.recv_bytes()).startswith(_FAREWELL):
-                self._frames.put(frame)
+            while not (frame := peer.recv_bytes()).startswith((_FAILED, _STOPPED)):
+                if frame == _PLEASE_DRAIN:
+                    self.on_drain()
+                else:
+                    self._frames.put(frame)
         except (EOFError, OSError):
             self.end(f"rank {rank} of {self.shard.size} has died or been cut off, so its group ends")
-        self.end(frame.removeprefix(_FAREWELL).decode())
+        self.end(frame[1:].decode(), status=int(frame.startswith(_FAILED)))

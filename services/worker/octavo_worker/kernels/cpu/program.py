@@ -38,7 +38,7 @@ _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 
 class Program:
-    _latest_counters = np.zeros(1, np.int64)
+    _latest_counters: np.ndarray = np.zeros(1, np.int64)
 
     @classmethod
     def progress(cls) -> int:

@@ -1,0 +1,19 @@
+"""How a block of tokens is named, by the engine to find it and by a gateway to route to it."""
+
+from array import array
+from collections.abc import Sequence
+from hashlib import sha256
+
+
+def extend_hashes(hashes: list[bytes], count: int, tokens: Sequence[int], block_size: int, salt: bytes) -> None:
+    """Each covers its block and all before it. Cryptographic, because a collision would leak another user's text."""
+    parent = hashes[-1] if hashes else sha256(sha256(salt).digest()).digest()
+    data, width = array("I", tokens[len(hashes) * block_size : count * block_size]).tobytes(), 4 * block_size
+    for start in range(0, len(data), width):
+        parent = sha256(parent + data[start : start + width]).digest()
+        hashes.append(parent)
+
+
+def short_hash(block_hash: bytes) -> int:
+    """Enough for routing, where a collision costs only time."""
+    return int.from_bytes(block_hash[:8], "little")

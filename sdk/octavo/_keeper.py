@@ -1,0 +1,84 @@
+"""Keeps one child process running: it is restarted when it ends, and killed when it hangs."""
+
+import contextlib
+import logging
+import subprocess
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from octavo_runtime.process import Children
+from octavo_runtime.status import probe
+
+log = logging.getLogger(__name__)
+
+MAX_RESTARTS = 10
+_HEALTHY_SECONDS = 10  # of being ready, after which earlier failures are forgotten
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.1, 10.0
+_POLL_SECONDS = 0.1
+_LOADING_PATIENCE = 120  # seconds; loading libraries can keep a process from answering
+
+
+class Keeper:
+    def __init__(
+        self,
+        children: Children,
+        name: str,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        status_path: str,
+        stall_timeout: float,
+    ) -> None:
+        self._children, self._name, self._status_path, self._stall_timeout = children, name, status_path, stall_timeout
+        self._start = partial(children.start, name, command, environment)
+        self.was_ready = False
+        self.gave_up_because: str | None = None
+        self._stopping, self._starting = threading.Event(), threading.Lock()
+        self._process = self._start()
+        threading.Thread(target=self._keep, name=f"keep {name}", daemon=True).start()
+
+    def terminate(self) -> None:
+        with self._starting:
+            self._stopping.set()
+            self._process.terminate()
+
+    def wait(self, seconds: float) -> bool:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+        return self._process.returncode is not None
+
+    def _keep(self) -> None:
+        failures = 0
+        while (ready_seconds := self._watch()) is not None:
+            reason, status = self._children.ending(self._name), self._process.returncode
+            failures = (0 if ready_seconds >= _HEALTHY_SECONDS else failures) + bool(status)
+            if not self.was_ready and status > 0:  # it refused to start, and would again
+                self.gave_up_because = reason
+                return
+            if failures > MAX_RESTARTS:
+                self.gave_up_because = f"{reason}; giving up after {MAX_RESTARTS} restarts"
+                log.error("%s", self.gave_up_because)
+                return
+            log.warning("%s; restarting it", reason)
+            self._stopping.wait(min(_FIRST_BACKOFF * 2 ** (failures - 1), _LONGEST_BACKOFF))
+            with self._starting:
+                if not self._stopping.is_set():
+                    self._process = self._start()
+
+    def _watch(self) -> float | None:
+        """Wait for the process to end, and return how long it had been ready. None if we ended it."""
+        ready_since, next_probe, silence, interval = None, 0.0, 0.0, self._stall_timeout / 4
+        while not self._stopping.wait(_POLL_SECONDS):
+            now = time.monotonic()
+            if self._process.poll() is not None:
+                return now - (ready_since or now)
+            if ready_since is None and probe(self._status_path, "/readyz", interval):
+                ready_since, self.was_ready, silence = now, True, 0
+            if now >= next_probe:
+                next_probe = now + interval
+                silence = 0 if probe(self._status_path, "/livez", interval) else silence + interval
+                if silence > max(self._stall_timeout, 0 if ready_since else _LOADING_PATIENCE):
+                    log.warning("the %s process has hung; killing it", self._name)
+                    self._process.kill()
+        return None

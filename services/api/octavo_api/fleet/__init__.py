@@ -1,0 +1,1 @@
+"""The engines behind a gateway: finding them, choosing among them, and moving requests between them."""

@@ -1,0 +1,129 @@
+"""The gRPC stream to one engine. It knows when the engine is gone, and nothing of requests."""
+
+import asyncio
+import logging
+from typing import NoReturn, Protocol
+
+import grpc
+
+from octavo_api.settings import FleetSettings
+from octavo_proto import HEARTBEAT_SECONDS, SECRET_METADATA_KEY, engine_pb2_grpc
+from octavo_proto import engine_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 0.1
+_METRICS_SECONDS = 2
+
+_Stream = grpc.aio.StreamStreamCall[pb.GatewayMessage, pb.EngineMessage]
+
+
+def _channel_options(stall_timeout: float) -> list[tuple[str, int]]:
+    return [
+        ("grpc.max_receive_message_length", -1),
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 250),
+        ("grpc.http2.bdp_probe", 0),
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.enable_retries", 0),
+        ("grpc.use_local_subchannel_pool", 1),  # so that a new channel is a new connection
+        # For the wait before the greeting, when there are no heartbeats.
+        ("grpc.keepalive_time_ms", int(stall_timeout * 1000)),
+        ("grpc.keepalive_timeout_ms", int(stall_timeout * 1000)),
+        ("grpc.http2.ping_timeout_ms", int(stall_timeout * 1000)),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
+
+
+class Listener(Protocol):
+    def greeted(self, replica: pb.Replica) -> str | None:
+        """Why this replica will not do, if it will not."""
+
+    def received(self, message: pb.EngineMessage) -> None: ...
+
+    def disconnected(self, reason: str) -> None: ...
+
+
+class Connection:
+    def __init__(self, address: str, settings: FleetSettings, listener: Listener) -> None:
+        self._address, self._listener, self._stall_timeout = address, listener, settings.stall_timeout
+        self._metadata = [(SECRET_METADATA_KEY, settings.link_secret.encode())] if settings.link_secret else []
+        self._unsent, self._has_unsent = pb.GatewayMessage(), asyncio.Event()
+        self._stub: engine_pb2_grpc.EngineStub | None = None  # set once greeted
+        self._silence = 0.0
+
+    def next_message(self) -> pb.GatewayMessage:
+        """What is added to it goes out when the event loop next turns."""
+        self._has_unsent.set()
+        return self._unsent
+
+    async def metrics(self) -> str:
+        if self._stub is None:
+            return ""
+        try:
+            reply = await self._stub.Metrics(pb.MetricsRequest(), metadata=self._metadata, timeout=_METRICS_SECONDS)
+        except grpc.aio.AioRpcError:
+            return ""
+        return str(reply.text)
+
+    async def run(self) -> NoReturn:
+        last_reason = None
+        while True:
+            async with grpc.aio.insecure_channel(self._address, _channel_options(self._stall_timeout)) as channel:
+                try:
+                    reason = await self._converse(engine_pb2_grpc.EngineStub(channel))
+                finally:
+                    was_greeted, self._stub, self._unsent = self._stub is not None, None, pb.GatewayMessage()
+                if was_greeted or reason != last_reason:
+                    log.warning("no engine at %s: %s", self._address, reason)
+                if was_greeted:
+                    self._listener.disconnected(reason)
+            await asyncio.sleep(_RETRY_SECONDS * (10 if reason == last_reason and not was_greeted else 1))
+            last_reason = reason
+
+    async def _converse(self, stub: engine_pb2_grpc.EngineStub) -> str:
+        """Returns why the stream ended."""
+        stream = stub.Generate(metadata=self._metadata, wait_for_ready=True)
+        duties = [asyncio.create_task(duty) for duty in (self._read(stub, stream), self._await_silence())]
+        writer = asyncio.create_task(self._write(stream))
+        try:
+            return await next(iter(asyncio.as_completed(duties)))
+        finally:
+            for task in (*duties, writer):
+                task.cancel()
+            stream.cancel()
+
+    async def _read(self, stub: engine_pb2_grpc.EngineStub, stream: _Stream) -> str:
+        try:
+            async for message in stream:
+                self._silence = 0
+                if self._stub is not None:
+                    self._listener.received(message)
+                elif objection := self._listener.greeted(message.replica):
+                    return f"refusing it, since {objection}"
+                else:
+                    self._stub = stub
+        except grpc.aio.AioRpcError as error:
+            return error.details() or error.code().name
+        except Exception as error:  # it must cost this connection and no more
+            log.exception("could not handle a message from %s", self._address)
+            return f"its message could not be handled ({error})"
+        return "it closed the stream"
+
+    async def _await_silence(self) -> str:
+        """Counted in ticks, so that a pause of our own is not blamed on the engine."""
+        self._silence = 0
+        while self._silence <= self._stall_timeout:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            self._silence += HEARTBEAT_SECONDS if self._stub else 0
+        return f"it was silent for {self._stall_timeout:g} s"
+
+    async def _write(self, stream: _Stream) -> None:
+        self._has_unsent.clear()
+        try:
+            while await self._has_unsent.wait():
+                self._has_unsent.clear()
+                message, self._unsent = self._unsent, pb.GatewayMessage()
+                await stream.write(message)
+        except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            return  # the reader reports why

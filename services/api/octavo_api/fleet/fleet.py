@@ -1,0 +1,208 @@
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Collection, Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+from octavo_api.errors import EngineUnavailableError, OverloadedError, PoisonedRequestError
+from octavo_api.fleet import routing
+from octavo_api.fleet.identity import ModelIdentity
+from octavo_api.fleet.job import Job
+from octavo_api.fleet.replica import Replica
+from octavo_api.metrics import GatewayMetrics
+from octavo_api.settings import FleetSettings
+from octavo_proto import TRIAL_CRASHES
+from octavo_proto import engine_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.5
+_MAX_EARLY_REQUESTS = 1024  # before any engine has said how many it takes
+_NONE_READY = "no engine is ready: the model is still loading, or a process has died"
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What all the ready replicas allow, or else the last that were ready."""
+
+    max_model_len: int
+    vocab_size: int
+    max_requests: int
+    schedules_by_priority: bool
+
+
+async def fixed(addresses: Collection[str]) -> AsyncIterator[Collection[str]]:
+    yield addresses
+
+
+class Fleet:
+    """Keeps every job on some replica until it ends: a job whose replica goes is moved, or held until one is ready."""
+
+    def __init__(self, settings: FleetSettings, identity: ModelIdentity) -> None:
+        self._settings, self._identity = settings, identity
+        self.metrics = GatewayMetrics(next(iter(settings.served_model_name), identity.name))
+        self.replicas: dict[str, Replica] = {}
+        self._ready: list[Replica] = []
+        self._route = routing.by_cache if settings.routing == "cache" else routing.round_robin()
+        self._held: dict[Job, float] = {}  # with its deadline
+        self._limits: Limits | None = None
+        self._settled = asyncio.Event()  # the limits are known, or never will be
+        self._early_requests = 0
+        self._closed_because: str | None = None
+        self.metrics.held.set_function(lambda: len(self._held) + self._early_requests)
+        self.metrics.replicas_ready.set_function(lambda: len(self._ready))
+
+    @property
+    def num_ready(self) -> int:
+        return len(self._ready)
+
+    async def run(self, addresses: AsyncIterator[Collection[str]]) -> None:
+        """Stay connected to the engines at whichever addresses were given last."""
+        connections: dict[str, asyncio.Task[NoReturn]] = {}
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._tick())
+            async for wanted in addresses:
+                for address in (new for new in wanted if new not in connections):
+                    self.replicas[address] = replica = Replica(address, self._settings, self, self.metrics)
+                    connections[address] = tasks.create_task(replica.connection.run())
+                for address in connections.keys() - set(wanted):
+                    connections.pop(address).cancel()
+                    self.replicas.pop(address).disconnected("it is no longer listed")
+                self.replicas_changed()
+
+    def close(self, reason: str) -> None:
+        """Fail every job, and all that come later."""
+        self._closed_because = self._closed_because or reason
+        self._settled.set()
+        for job in [*self._held, *(job for replica in self.replicas.values() for job in replica.jobs.values())]:
+            self._fail(job, EngineUnavailableError(reason))
+        self.replicas_changed()
+
+    def check_health(self) -> None:
+        if not self._ready:
+            raise EngineUnavailableError(self._closed_because or _NONE_READY)
+
+    async def limits(self) -> Limits:
+        """Waits for the first engine, since a new gateway may well start while the workers load."""
+        if not self._settled.is_set() and self._settings.failover:
+            self.admit()
+            self._early_requests += 1
+            try:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._settled.wait(), self._settings.hold_timeout)
+            finally:
+                self._early_requests -= 1
+        if self._limits is None or self._closed_because:
+            self.metrics.refused["unavailable"].inc()
+            raise EngineUnavailableError(self._closed_because or _NONE_READY)
+        return self._limits
+
+    def admit(self) -> None:
+        """Refuse new work if there is no room for it. Work that is already here is never refused."""
+        if self._ready:
+            full = all(replica.is_full for replica in self._ready)
+        else:
+            limit = self._limits.max_requests if self._limits else _MAX_EARLY_REQUESTS
+            full = len(self._held) + self._early_requests >= limit
+        if full:
+            self.metrics.refused["overloaded"].inc()
+            raise OverloadedError("the server's queue is full: try again shortly")
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        """Jobs with one prompt. They go to one replica, which then computes it once."""
+        if not self._place(jobs):
+            for job in jobs:
+                self.hold(job)
+
+    def withdraw(self, job: Job) -> None:
+        job.paused = False
+        self._held.pop(job, None)
+        if job.address:
+            self.replicas[job.address].withdraw(job)
+
+    # What replicas call
+
+    def objection(self, info: pb.Replica) -> str | None:
+        return self._identity.objection(info)
+
+    def replicas_changed(self) -> None:
+        self._ready = [] if self._closed_because else [r for r in self.replicas.values() if r.is_ready]
+        if not self._ready:
+            return
+        infos = [replica.info for replica in self._ready]
+        self._limits = Limits(
+            min(info.max_model_len for info in infos),
+            min(info.vocab_size for info in infos),
+            sum(info.max_requests for info in infos),
+            all(info.schedules_by_priority for info in infos),
+        )
+        self._settled.set()
+        if len(self.replicas) > 1 and self._settings.routing == "cache":
+            for replica in self._ready:
+                replica.watch_cache()
+        self.retry_held()
+
+    def retry_held(self) -> None:
+        if not self._ready or not self._settings.failover:
+            return
+        for job in list(self._held):
+            if self._place([job]):
+                del self._held[job]
+        for leaving in (replica for replica in self.replicas.values() if replica.draining):
+            for job in [job for job in leaving.jobs.values() if any(r.can_take(job) for r in self._ready)]:
+                leaving.withdraw(job)
+                self._move(job, "drain", f"{leaving.address} is draining")
+
+    def hold(self, job: Job) -> None:
+        if self._closed_because or not self._settings.failover:
+            self._fail(job, EngineUnavailableError(self._closed_because or _NONE_READY))
+        else:
+            self._held[job] = time.monotonic() + self._settings.hold_timeout
+            log.info("holding a request until a replica can take it", extra={"request_id": job.request_id})
+
+    def rescue(self, jobs: list[Job], crashed: bool, reason: str) -> None:
+        self.replicas_changed()
+        for job in jobs:
+            job.crashes += crashed
+            if not self._settings.failover:
+                self._fail(job, EngineUnavailableError(f"the request was lost: {reason}"))
+            elif job.crashes > TRIAL_CRASHES:
+                self._fail(job, PoisonedRequestError(f"{job.crashes} replicas crashed on this request"), "poisoned")
+            else:
+                self._move(job, "crash" if crashed else "drain", reason)
+
+    def _move(self, job: Job, kind: str, reason: str) -> None:
+        self.metrics.moved[kind].inc()
+        self.submit([job])
+        if job.address:
+            tokens, extra = len(job.choice.tokens), {"request_id": job.request_id}
+            log.info("moved a request to %s after %d tokens: %s", job.address, tokens, reason, extra=extra)
+
+    def _place(self, jobs: Sequence[Job]) -> bool:
+        able = [replica for replica in self._ready if replica.can_take(jobs[0])]
+        if not able:
+            return False
+        replica, uncached = self._route([r for r in able if not r.is_full] or able, jobs[0].choice.request)
+        for job in jobs:
+            replica.submit(job, uncached + len(job.choice.tokens) if job is jobs[0] else 0)
+        return True
+
+    def _fail(self, job: Job, error: Exception, kind: str = "unavailable") -> None:
+        self.withdraw(job)
+        self.metrics.refused[kind].inc()
+        log.warning("failing a request: %s", error, extra={"request_id": job.request_id})
+        job.choice.fail(error)
+
+    async def _tick(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            self.retry_held()
+            now = time.monotonic()
+            for job, deadline in list(self._held.items()):
+                if now < deadline:
+                    job.choice.wake()  # its reader keeps the connection alive
+                else:
+                    waited = f"{self._settings.hold_timeout:g} s (--hold-timeout)"
+                    self._fail(job, EngineUnavailableError(f"no replica could take the request within {waited}"))

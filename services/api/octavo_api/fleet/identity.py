@@ -1,0 +1,31 @@
+from dataclasses import dataclass
+from typing import Self
+
+from octavo_proto import PROTOCOL_VERSION
+from octavo_proto import engine_pb2 as pb
+from octavo_runtime.fingerprint import config_hash
+from octavo_runtime.model_files import ModelFiles
+
+
+@dataclass(frozen=True)
+class ModelIdentity:
+    """The model that a gateway serves. Folders are compared by content, since each pod may mount one elsewhere."""
+
+    name: str
+    from_hub: bool
+    config_hash: str
+    tokenizer_hash: str
+
+    @classmethod
+    def of(cls, files: ModelFiles) -> Self:
+        return cls(files.name, bool(files.commit), config_hash(files), files.tokenizer_hash())
+
+    def objection(self, replica: pb.Replica) -> str | None:
+        if replica.protocol != PROTOCOL_VERSION:
+            return f"it speaks protocol {replica.protocol}, and this gateway {PROTOCOL_VERSION}"
+        other_name = self.from_hub and replica.revision and replica.model.lower() != self.name.lower()
+        if other_name or replica.config_hash != self.config_hash:
+            return f"its model, {replica.model}, is not this gateway's {self.name} or has another config.json"
+        if replica.tokenizer_hash != self.tokenizer_hash:
+            return f"its model, {replica.model}, has another tokenizer than this gateway's {self.name}"
+        return None

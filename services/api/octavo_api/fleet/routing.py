@@ -1,0 +1,47 @@
+"""Which replica gets a request. Engines tell every gateway the same things, so gateways agree without talking."""
+
+import itertools
+from array import array
+from collections.abc import Callable, Sequence
+from hashlib import blake2b
+
+from octavo_api.fleet.replica import Replica
+from octavo_proto import engine_pb2 as pb
+from octavo_proto.block_hashes import extend_hashes, short_hash
+
+# Gives the replica, and how many prompt tokens it will have to compute.
+Router = Callable[[Sequence[Replica], pb.Request], tuple[Replica, int]]
+
+_TOKENS_PER_REQUEST = 128  # what sharing a replica with one more request is taken to cost
+_OPENING_TOKENS = 64
+
+
+def _uncached_tokens(replica: Replica, request: pb.Request, known_hashes: dict[int, list[bytes]]) -> int:
+    tokens, size = request.prompt_tokens, replica.info.block_size
+    hashes, blocks, hits = known_hashes.setdefault(size, []), (len(tokens) - 1) // size, 0
+    while replica.cached_blocks and hits < blocks:
+        if hits == len(hashes):  # hash no further than needed: most of a new prompt is on no replica
+            extend_hashes(hashes, min(2 * hits + 4, blocks), tokens, size, request.cache_salt)
+        if short_hash(hashes[hits]) not in replica.cached_blocks:
+            break
+        hits += 1
+    return len(tokens) - hits * size
+
+
+def by_cache(replicas: Sequence[Replica], request: pb.Request) -> tuple[Replica, int]:
+    """The least work before the first token. A tie goes by the prompt's opening, alike on every gateway."""
+    hashes: dict[int, list[bytes]] = {}
+    uncached = {replica: _uncached_tokens(replica, request, hashes) for replica in replicas}
+    opening = array("I", request.prompt_tokens[:_OPENING_TOKENS]).tobytes()
+
+    def cost(replica: Replica) -> tuple[int, bytes]:
+        load = replica.backlog + _TOKENS_PER_REQUEST * replica.num_requests
+        return uncached[replica] + load, blake2b(opening + replica.address.encode()).digest()
+
+    best = min(replicas, key=cost)
+    return best, uncached[best]
+
+
+def round_robin() -> Router:
+    turns = itertools.count()
+    return lambda replicas, request: (replicas[next(turns) % len(replicas)], len(request.prompt_tokens))

@@ -1,0 +1,56 @@
+"""The routes for kubelets, load balancers and Prometheus. They need no key."""
+
+import asyncio
+from collections.abc import Iterator
+
+from fastapi import APIRouter, Response
+from prometheus_client import generate_latest
+from prometheus_client.metrics_core import Metric
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
+
+from octavo_api.fleet.fleet import Fleet
+from octavo_runtime.status import METRICS_TYPE
+
+PATHS = ("/health", "/ping", "/livez", "/readyz", "/metrics")
+
+
+class _Merged(Collector):
+    """Several engines' metrics as one page, told apart by vLLM's label `engine`."""
+
+    def __init__(self, pages: list[str]) -> None:
+        self._pages = pages
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, Metric] = {}
+        for index, page in enumerate(self._pages):
+            for family in text_string_to_metric_families(page):
+                merged = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+                merged.samples += [s._replace(labels=s.labels | {"engine": str(index)}) for s in family.samples]
+        yield from families.values()
+
+
+def probe_routes(fleet: Fleet, with_engines: bool) -> APIRouter:
+    router = APIRouter(tags=["probes"], default_response_class=Response)
+
+    async def health() -> Response:
+        """200 while a request could be generated."""
+        fleet.check_health()
+        return Response()
+
+    async def alive() -> Response:
+        """200 whatever the engines do. A draining gateway has stopped listening."""
+        return Response()
+
+    async def metrics() -> Response:
+        page = generate_latest(fleet.metrics.registry)
+        if with_engines:
+            pages = await asyncio.gather(*(replica.connection.metrics() for replica in fleet.replicas.values()))
+            page += generate_latest(_Merged(pages))
+        return Response(page, media_type=METRICS_TYPE)
+
+    for path, answer in zip(PATHS, (health, health, alive, alive, metrics), strict=True):
+        router.get(path)(answer)
+        router.head(path, include_in_schema=False)(answer)
+    router.post("/ping", include_in_schema=False)(health)
+    return router

@@ -1,0 +1,82 @@
+"""Responses that take a while, and stop their work when the client hangs up."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import aclosing
+
+import msgspec
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from octavo_api.http.errors import EXPECTED, describe
+
+_encode = msgspec.json.Encoder().encode
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
+KEEP_ALIVE = b": keep-alive\n\n"
+
+
+def json_response(content: object, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(_encode(content), headers=headers, media_type="application/json")
+
+
+def event(content: object) -> bytes:
+    return b"data: %b\n\n" % _encode(content)
+
+
+async def _unless_client_leaves(work: Awaitable[None], receive: Receive) -> None:
+    """Cancel `work` on a hang-up, which a failed write would reveal too late or never."""
+
+    async def hang_up() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, watching = asyncio.ensure_future(work), asyncio.create_task(hang_up())
+    watching.add_done_callback(lambda _: working.cancel())
+    try:
+        await asyncio.wait([working])
+    finally:
+        watching.cancel()
+    if not working.cancelled():
+        working.result()
+
+
+class LateResponse(Response):
+    def __init__(self, make: Callable[[], Awaitable[object]], headers: Mapping[str, str]) -> None:
+        super().__init__()
+        self._make, self._extra_headers = make, headers
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def respond() -> None:
+            await json_response(await self._make(), self._extra_headers)(scope, receive, send)
+
+        await _unless_client_leaves(respond(), receive)
+
+
+class EventStream(Response):
+    """`chunks` first yields nothing but word that the request was accepted. Until then an error gets its status."""
+
+    def __init__(self, chunks: AsyncGenerator[bytes, None], headers: Mapping[str, str]) -> None:
+        super().__init__()
+        self.raw_headers = [
+            (name.encode(), value.encode()) for name, value in (_STREAM_HEADERS | dict(headers)).items()
+        ]
+        self._chunks = chunks
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await _unless_client_leaves(self._respond(send), receive)
+
+    async def _respond(self, send: Send) -> None:
+        ending = b"data: [DONE]\n\n"
+        async with aclosing(self._chunks) as chunks:
+            await anext(chunks)
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            try:
+                async for chunk in chunks:
+                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            except EXPECTED as error:
+                ending = event(describe(error)) + ending
+        await send({"type": "http.response.body", "body": ending})

@@ -1,0 +1,83 @@
+"""The gateways that are connected: which requests are whose, and what each is told about the rest."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from octavo_engine import wire
+from octavo_engine.request import Output
+from octavo_proto import engine_pb2 as pb
+from octavo_proto.block_hashes import short_hash
+from octavo_proto.suspects import Suspects
+
+
+@dataclass(eq=False)
+class Gateway:
+    """One gateway's stream. An exception in its outbox ends it."""
+
+    outbox: asyncio.Queue[pb.EngineMessage | Exception] = field(default_factory=asyncio.Queue)
+    engine_ids: dict[int, int] = field(default_factory=dict)  # by the gateway's own id for the request
+    backlog: int = 0
+    watches_cache: bool = False
+
+
+class Gateways:
+    def __init__(self) -> None:
+        self.connected: set[Gateway] = set()
+        self.suspects = Suspects()
+        self._owners: dict[int, tuple[Gateway, int]] = {}
+        self._unanswered: dict[int, tuple[int, int]] = {}  # uncached tokens and crashes
+
+    def __iter__(self) -> Iterator[Gateway]:
+        return iter(list(self.connected))
+
+    @property
+    def num_requests(self) -> int:
+        return len(self._owners)
+
+    @property
+    def route_by_status(self) -> bool:
+        return len(self.connected) > 1 or any(gateway.watches_cache for gateway in self.connected)
+
+    def adopt(self, gateway: Gateway, submitted: pb.Request, request_id: int) -> None:
+        gateway.engine_ids[submitted.id] = request_id
+        self._owners[request_id] = gateway, submitted.id
+        self._unanswered[request_id] = submitted.uncached_tokens, submitted.crashes
+        gateway.backlog += submitted.uncached_tokens
+        self.suspects.add(submitted.crashes)
+
+    def forget(self, request_id: int) -> None:
+        if request_id in self._unanswered:
+            self._answered(request_id)
+        gateway, gateway_id = self._owners.pop(request_id)
+        del gateway.engine_ids[gateway_id]
+
+    def deliver(self, outputs: list[Output]) -> None:
+        batches: defaultdict[Gateway, list[Output]] = defaultdict(list)
+        for output in outputs:
+            gateway, gateway_id = self._owners[output.request_id]
+            if output.finish_reason:
+                self.forget(output.request_id)
+            elif output.request_id in self._unanswered:
+                self._answered(output.request_id)
+            output.request_id = gateway_id
+            batches[gateway].append(output)
+        for gateway, batch in batches.items():
+            gateway.outbox.put_nowait(wire.write_outputs(batch))
+
+    def report(self, gateway: Gateway, draining: bool, cache_changes: Mapping[bytes, bool]) -> None:
+        status = pb.Status(
+            draining=draining,
+            other_requests=self.num_requests - len(gateway.engine_ids),
+            other_backlog=sum(other.backlog for other in self.connected) - gateway.backlog,
+        )
+        if gateway.watches_cache:
+            status.cached_blocks.extend(short_hash(block) for block, held in cache_changes.items() if held)
+            status.evicted_blocks.extend(short_hash(block) for block, held in cache_changes.items() if not held)
+        gateway.outbox.put_nowait(pb.EngineMessage(status=status))
+
+    def _answered(self, request_id: int) -> None:
+        uncached_tokens, crashes = self._unanswered.pop(request_id)
+        self._owners[request_id][0].backlog -= uncached_tokens
+        self.suspects.remove(crashes)

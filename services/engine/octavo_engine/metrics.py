@@ -1,0 +1,59 @@
+"""What only an engine knows. Gateways count tokens and latencies, so that no series is on both."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Histogram, generate_latest
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from octavo_engine.scheduler import Scheduler, Totals
+from octavo_runtime.metrics import REQUEST_SECONDS
+
+
+class EngineMetrics(Collector):
+    """Read from the scheduler when scraped, so a step pays nothing."""
+
+    def __init__(self, model_name: str) -> None:
+        self.model_name = model_name
+        self.totals = Totals()
+        self.scheduler: Scheduler | None = None
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        self._queue_time = Histogram(
+            "vllm:request_queue_time_seconds",
+            "Time from arriving to being scheduled.",
+            ["model_name"],
+            buckets=REQUEST_SECONDS,
+            registry=self._registry,
+        )
+
+    def observe_queue_time(self, seconds: float) -> None:
+        self._queue_time.labels(self.model_name).observe(seconds)
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        scheduler, totals = self.scheduler, self.totals
+        running, waiting = (len(scheduler.running), len(scheduler.waiting)) if scheduler else (0, 0)
+        usage = 1 - scheduler.cache.pool.num_free / scheduler.cache.pool.size if scheduler else 0
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        for kind, name, meaning, value in (
+            (gauge, "vllm:num_requests_running", "Requests in the running batch.", running),
+            (gauge, "vllm:num_requests_waiting", "Requests waiting to run.", waiting),
+            (gauge, "octavo_requests_in_flight", "Requests running or waiting.", running + waiting),
+            (gauge, "vllm:kv_cache_usage_perc", "The share of KV blocks that requests hold, 0 to 1.", usage),
+            (counter, "vllm:num_preemptions", "Requests that lost their blocks to others.", totals.preemptions),
+            (counter, "vllm:prefix_cache_queries", "Tokens looked up.", totals.prefix_cache_queries),
+            (counter, "vllm:prefix_cache_hits", "Tokens found in the prefix cache.", totals.prefix_cache_hits),
+        ):
+            family = kind(name, meaning, labels=["model_name"])
+            family.add_metric([self.model_name], value)
+            yield family
+        if scheduler:
+            capacity = scheduler.capacity
+            info = gauge(
+                "vllm:cache_config_info", "The KV pool.", labels=["model_name", "block_size", "num_gpu_blocks"]
+            )
+            info.add_metric([self.model_name, str(capacity.block_size), str(capacity.num_blocks)], 1)
+            yield info

@@ -1,0 +1,53 @@
+"""A worker's health, which follows its progress, and the watchdog that acts on it."""
+
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+from octavo_runtime.settings import Service
+
+_TICK_SECONDS = 0.25
+_OPAQUE_STEP_SECONDS = 120  # a GPU shows nothing until a step ends, and a long prompt's step can take many seconds
+
+
+class Vitals:
+    """The serving loop counts its `turns`; other threads read."""
+
+    def __init__(self, settings: Service) -> None:
+        self.settings = settings
+        self.loaded = self.hung = False
+        self.turns = 0
+        self._drain_deadline: float | None = None
+
+    @property
+    def draining(self) -> bool:
+        return self._drain_deadline is not None
+
+    def is_live(self) -> bool:
+        return not self.hung
+
+    def is_ready(self) -> bool:
+        return self.loaded and not (self.draining or self.hung)
+
+    def drain(self) -> None:
+        self._drain_deadline = self._drain_deadline or time.monotonic() + self.settings.drain_seconds
+
+    def watch(self, progress: Callable[[], int | None] | None, end: Callable[[str, int], NoReturn]) -> NoReturn:
+        """End the worker when its drain runs out of time or, given `progress`, when neither it nor the loop moves.
+
+        Time is counted in ticks, so that a pause of the whole machine is not taken for a hang.
+        """
+        limit = self.settings.stall_timeout
+        if progress and progress() is None:
+            limit = max(limit, _OPAQUE_STEP_SECONDS)
+        last, still = None, 0.0
+        while True:
+            time.sleep(_TICK_SECONDS)
+            if self._drain_deadline and time.monotonic() > self._drain_deadline:
+                end("the worker was told to stop", 0)
+            if progress:
+                now = self.turns, progress()
+                last, still = now, still + _TICK_SECONDS if now == last else 0
+                if still >= limit:
+                    self.hung = True
+                    end(f"a step made no progress for {limit:g} s", 1)

@@ -1,0 +1,92 @@
+"""Two replicas under `octavo serve`, and what goes wrong with them."""
+
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.support import chaos
+from tests.support.servers import Server, samples
+from tests.support.services import wait_until
+
+LONG = {"max_tokens": 1500, "seed": 1, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def running_pair(tiny_llama, tmp_path_factory):
+    bugs = os.pathsep.join(filter(None, [str(Path(chaos.__file__).parent / "faulty"), os.environ.get("PYTHONPATH")]))
+    env = os.environ | {"PYTHONPATH": bugs, "HUNG_MARK": str(tmp_path_factory.mktemp("marks") / "hung")}
+    with Server("serve", tiny_llama, *chaos.FLAGS, "--served-model-name", "tiny", "--log-format", "json", env=env) as s:
+        yield s
+
+
+@pytest.fixture
+def pair(running_pair):
+    running_pair.wait_for_replicas(2)
+    return running_pair
+
+
+def test_a_conversation_stays_where_it_is_cached_and_a_burst_spreads(pair):
+    for first in range(5, 13):
+        prompt = [first] * 200
+        pair.complete(prompt, max_tokens=300, ignore_eos=True)
+        assert pair.complete([*prompt, 9])["usage"]["prompt_tokens_details"]["cached_tokens"] == 192
+
+    def queries():
+        return [pair.metric("vllm:prefix_cache_queries_total", engine=engine) for engine in "01"]
+
+    before = queries()
+    pair.complete([[5] * 200 + [last] for last in range(10, 30)])
+    assert all(now > then for now, then in zip(queries(), before, strict=True))
+
+
+def test_metrics_count_everything_once(pair):
+    names = "vllm:prompt_tokens_total", "vllm:generation_tokens_total", "vllm:request_success_total"
+    names += "vllm:time_to_first_token_seconds_count", "vllm:inter_token_latency_seconds_count"
+    names += "vllm:e2e_request_latency_seconds_count", "vllm:request_queue_time_seconds_count"
+    names += "vllm:request_prompt_tokens_sum", "vllm:request_generation_tokens_sum", "vllm:prefix_cache_queries_total"
+    before = [pair.metric(name) or 0 for name in names]
+    pair.complete([5] * 7, max_tokens=4, ignore_eos=True)
+    assert [pair.metric(name) - then for name, then in zip(names, before, strict=True)] == [
+        7,
+        4,
+        1,
+        1,
+        3,
+        1,
+        1,
+        7,
+        4,
+        7,
+    ]
+    series = samples(pair.url)
+    assert {sample.labels["model_name"] for sample in series} == {"tiny"}
+    assert not {s.name for s in series if "engine" in s.labels} & {s.name for s in series if "engine" not in s.labels}
+    assert pair.metric("vllm:cache_config_info", block_size="16") == 2
+
+
+def test_streams_survive_every_kind_of_fault_unchanged(pair):
+    chaos.run_chaos(pair, chaos.make_requests(0, 16, 200), len(chaos.FAULTS), seed=0, clients=6)
+    assert pair.metric("octavo_requests_moved_total", reason="crash") > 0
+    assert pair.metric("octavo_requests_moved_total", reason="drain") > 0
+    moves = [event for event in map(json.loads, pair.log().splitlines()) if event["message"].startswith("moved")]
+    assert all("cmpl-" in event["request_id"] for event in moves)
+    assert moves
+
+
+def test_a_poisoned_request_fails_alone(pair):
+    expected = pair.complete("a", n=4, **LONG)["choices"]
+    with ThreadPoolExecutor() as pool:
+        neighbours = [pool.submit(pair.complete, "a", n=4, **LONG) for _ in range(2)]
+        reply = pair.post("/v1/completions", {"prompt": [66] * 5})
+    assert (reply.status_code, reply.headers["x-should-retry"]) == (500, "false")
+    assert "3 replicas crashed" in reply.json()["error"]["message"]
+    assert [neighbour.result()["choices"] for neighbour in neighbours] == [expected] * 2
+    assert pair.log().count("exited with status 70") <= 3
+
+
+def test_a_hung_step_is_noticed_and_its_request_moved(pair):
+    assert pair.complete([77] * 5, seed=1)["choices"] == pair.complete([77] * 5, seed=1)["choices"]
+    wait_until(lambda: "a step made no progress for 3 s" in pair.log())

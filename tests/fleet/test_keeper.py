@@ -1,0 +1,35 @@
+"""Restarts, with a few lines of Python as a stand-in for a service."""
+
+import os
+import sys
+
+import pytest
+
+from octavo import _keeper
+from octavo_runtime.process import Children
+from tests.support.services import wait_until
+
+SERVICE = """
+import sys, time
+from octavo_runtime.status import serve_status
+serve_status("unix:" + sys.argv[1], lambda: True, lambda: True)
+print(file=open(sys.argv[1] + ".starts", "a"), flush=True)
+time.sleep(0.35)
+sys.exit(3)
+"""
+
+
+@pytest.mark.parametrize("healthy_seconds", [60, 0.05])
+def test_the_restart_limit_resets_after_healthy_running(monkeypatch, healthy_seconds):
+    monkeypatch.setattr(_keeper, "MAX_RESTARTS", 1)
+    monkeypatch.setattr(_keeper, "_HEALTHY_SECONDS", healthy_seconds)
+    children = Children()
+    path, starts = str(children.folder / "s"), children.folder / "s.starts"
+    keeper = _keeper.Keeper(children, "test", [sys.executable, "-c", SERVICE, path], os.environ, path, 10)
+    try:
+        wait_until(lambda: keeper.gave_up_because or (starts.exists() and len(starts.read_text()) > 2))
+        given_up = "the test process exited with status 3; giving up after 1 restarts"
+        assert keeper.gave_up_because == (given_up if healthy_seconds == 60 else None)
+    finally:
+        keeper.terminate()
+        children.kill()

@@ -1,0 +1,218 @@
+"""The three commands over TCP, configured by variables, stopped and started one at a time."""
+
+import itertools
+import os
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import pytest
+import requests
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
+
+from octavo_proto import SECRET_METADATA_KEY
+from octavo_proto import engine_pb2 as pb
+from octavo_proto.engine_pb2_grpc import EngineStub
+from tests.support.servers import Server, metric
+from tests.support.services import Service, free_port, wait_until
+
+SECRET = "open sesame"
+LONG = {"max_tokens": 2000, "seed": 1, "ignore_eos": True}
+
+
+class Replica:
+    def __init__(self, model):
+        self.address, self.status = f"127.0.0.1:{free_port()}", {"engine": free_port(), "worker": free_port()}
+        self.env = os.environ | {
+            "OCTAVO_MODEL": model,
+            "OCTAVO_ENGINE_ADDRESS": self.address,
+            "OCTAVO_WORKER_ADDRESS": f"localhost:{free_port()}",
+            "OCTAVO_LINK_SECRET": SECRET,
+            "OCTAVO_STALL_TIMEOUT": "3",
+            "OCTAVO_CPU_THREADS": "1",
+            "OCTAVO_PORT": "tcp://127.0.0.1:9",
+        }
+        self.services = {}
+
+    def start(self):
+        for role, port in self.status.items():
+            if role not in self.services or self.services[role].process.poll() is not None:
+                self.services[role] = Service(role, "--status-address", f"127.0.0.1:{port}", env=self.env)
+        return self
+
+    def kill(self, role):
+        self.services[role].process.kill()
+        self.services[role].process.wait()
+
+    def probes(self, role):
+        url = f"http://127.0.0.1:{self.status[role]}"
+        return [requests.get(url + path, timeout=10).status_code for path in ("/livez", "/readyz")]
+
+    def grpc_health(self):
+        with grpc.insecure_channel(self.address) as channel:
+            asked = [HealthCheckRequest(service=name) for name in ("liveness", "readiness")]
+            return [HealthStub(channel).Check(each).status == HealthCheckResponse.SERVING for each in asked]
+
+    def in_flight(self):
+        return metric(f"http://127.0.0.1:{self.status['engine']}", "octavo_requests_in_flight")
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *exception):
+        for role in self.services:
+            self.kill(role)
+
+
+@pytest.fixture(scope="module")
+def running(tiny_llama):
+    replica = Replica(tiny_llama)
+    with Server("api", "--api-key", "unused", env=replica.env, wait=False) as api:
+        assert [wait_until(api.status), api.status("/livez"), api.status("/readyz")] == [503, 200, 200]
+        with ThreadPoolExecutor() as pool:
+            early = pool.submit(api.client.completions.create, model="", prompt="a")
+            with replica:
+                assert early.result().choices
+                yield api, replica
+
+
+@pytest.fixture
+def apart(running):
+    running[1].start()
+    running[0].wait_until_healthy()
+    return running
+
+
+def stream(api, **fields):
+    return api.stream("a", headers={"authorization": "Bearer unused"}, **LONG | fields)
+
+
+def text_of(events):
+    return "".join(event["choices"][0]["text"] for event in events if event)
+
+
+@pytest.fixture(scope="module")
+def expected(running):
+    return text_of(stream(running[0]))
+
+
+def test_services_run_apart(apart, tiny):
+    request = {"model": "", "prompt": "a", "seed": 4}
+    assert apart[0].client.completions.create(**request).choices == tiny.client.completions.create(**request).choices
+
+
+def test_the_api_key_guards_all_but_probes_and_metrics(apart):
+    api, _ = apart
+    assert [api.status(path) for path in ("/ping", "/metrics", "/v1/models", "/openapi.json")] == [200, 200, 401, 401]
+    assert requests.get(f"{api.url}/v1/models", headers={"authorization": "Bearer wrong"}).status_code == 401
+
+
+def test_a_stream_is_held_until_a_new_engine_attaches_to_the_same_worker(apart, expected):
+    api, replica = apart
+    events = stream(api)
+    before = [next(events)]
+    replica.kill("engine")
+    before += itertools.takewhile(bool, events)  # up to the first keep-alive
+    assert (api.status(), api.status("/readyz"), api.metric("octavo_requests_held")) == (503, 200, 1)
+    assert replica.probes("worker") == [200, 200]
+    replica.start()
+    assert text_of([*before, *events]) == expected
+    assert replica.services["worker"].log().count("loading") == 1
+
+
+@pytest.mark.parametrize("role", ["engine", "worker"])
+def test_with_no_other_replica_a_drain_finishes_its_requests(apart, expected, role):
+    api, replica = apart
+    moved, events = api.metric("octavo_requests_moved_total"), stream(api)
+    first = next(events)
+    replica.services[role].process.terminate()
+    assert text_of([first, *events]) == expected
+    assert replica.services[role].process.wait(20) == 0
+    assert api.metric("octavo_requests_moved_total") == moved
+    if role == "worker":
+        assert (replica.probes("engine"), replica.grpc_health(), replica.in_flight()) == ([200, 503], [True, False], 0)
+    else:
+        assert replica.probes("worker") == [200, 200]
+
+
+def test_gateways_that_go(apart, expected):
+    _, replica = apart
+    with Server("api", env=replica.env) as other:
+        events = stream(other)
+        first, busy = next(events), other.stream("b", n=64, **LONG)
+        next(busy)
+        other.process.send_signal(signal.SIGSTOP)
+        wait_until(lambda: replica.in_flight() == 0)
+        other.process.send_signal(signal.SIGCONT)
+        busy.close()
+        other.wait_until_healthy()
+        last = stream(other)
+        opening = next(last)
+        other.process.terminate()
+        assert [text_of([first, *events]), text_of([opening, *last])] == [expected] * 2
+        assert other.process.wait(20) == 0
+
+
+def test_a_stream_moves_only_to_the_same_weights_and_waits_a_bounded_time(apart, tiny_llama, tmp_path):
+    _, replica = apart
+    weights = Path(shutil.copytree(tiny_llama, tmp_path / "tuned")) / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1024] + bytes(1024))
+    tuned = Replica(str(weights.parent))
+    flags = "--hold-timeout", 1, "--engine-address", replica.address, tuned.address
+    with tuned, Server("api", *flags, env=replica.env) as api:
+        api.wait_for_replicas(2)
+        events = stream(api, n=8)
+        next(events)
+        (replica if replica.in_flight() else tuned).kill("engine")
+        assert "--hold-timeout" in list(events)[-1]["error"]["message"]
+        assert api.complete("a")["choices"]
+
+
+def test_a_gateway_refuses_an_engine_of_another_model(apart):
+    with Server("api", "shape:toy", env=apart[1].env, wait=False) as api:
+        wait_until(lambda: "refusing it, since its model" in api.log())
+        assert api.status() == 503
+
+
+@pytest.mark.parametrize(("secret", "words"), [("wrong", "link secret"), (SECRET, "another engine is attached")])
+def test_a_second_engine_does_not_get_the_worker(apart, secret, words):
+    api, replica = apart
+    other = {"OCTAVO_LINK_SECRET": secret, "OCTAVO_ENGINE_ADDRESS": f"127.0.0.1:{free_port()}"}
+    with Service("engine", env=replica.env | other) as engine:
+        wait_until(lambda: words in engine.log())
+    assert api.client.completions.create(model="", prompt="a").choices
+    assert replica.grpc_health() == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("secret", "fields", "code"),
+    [
+        ("wrong", {}, grpc.StatusCode.UNAUTHENTICATED),
+        (SECRET, {"prompt_tokens": [10**6]}, grpc.StatusCode.INVALID_ARGUMENT),
+        (SECRET, {"max_tokens": 10**6}, grpc.StatusCode.INVALID_ARGUMENT),
+        (SECRET, {"sampling": {"logit_bias": {10**6: 1}}}, grpc.StatusCode.INVALID_ARGUMENT),
+    ],
+)
+def test_a_bad_grpc_message_ends_only_its_own_stream(apart, secret, fields, code):
+    api, replica = apart
+    message = pb.GatewayMessage(requests=[{"prompt_tokens": [1], "max_tokens": 1} | fields])
+    metadata = [(SECRET_METADATA_KEY, secret.encode())]
+    with grpc.insecure_channel(replica.address) as channel, pytest.raises(grpc.RpcError) as error:
+        list(EngineStub(channel).Generate(iter([message]), metadata=metadata, timeout=20))
+    assert error.value.code() == code
+    assert api.client.completions.create(model="", prompt="a").choices
+
+
+def test_an_engine_keeps_a_request_on_trial_apart_from_other_suspects(apart):
+    suspects = [{"id": crashes, "crashes": crashes, "prompt_tokens": [1], "max_tokens": 1} for crashes in (2, 1, 0)]
+    metadata, answered, deferred = [(SECRET_METADATA_KEY, SECRET.encode())], [], []
+    with grpc.insecure_channel(apart[1].address) as channel:
+        for message in EngineStub(channel).Generate(iter([pb.GatewayMessage(requests=suspects)]), 20, metadata):
+            answered += message.ids
+            deferred += message.deferred_ids
+            if len(answered + deferred) == 3:
+                break
+    assert (sorted(answered), deferred) == ([0, 2], [1])

@@ -1,0 +1,28 @@
+"""Stand-ins for bugs, in whatever service starts with this folder on its PYTHONPATH. A prompt sets each one off."""
+
+import os
+import sys
+import time
+
+CRASHES_AN_ENGINE, HANGS_A_STEP_ONCE = [66] * 5, [77] * 5
+
+if "engine" in sys.orig_argv:
+    from octavo_engine.scheduler import Scheduler
+
+    def add(self, request, add=Scheduler.add):
+        if request.tokens == CRASHES_AN_ENGINE:
+            os._exit(70)
+        add(self, request)
+
+    Scheduler.add = add
+
+if "worker" in sys.orig_argv:
+    from octavo_worker.rows import RequestRows
+
+    def add(self, request, add=RequestRows.add):
+        if request.tokens == HANGS_A_STEP_ONCE and not os.path.exists(mark := os.environ["HUNG_MARK"]):
+            os.mkdir(mark)
+            time.sleep(3600)
+        return add(self, request)
+
+    RequestRows.add = add
