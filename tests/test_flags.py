@@ -21,6 +21,10 @@ def test_vllms_spellings():
     assert (settings.model, settings.enable_prefix_caching, settings.max_model_len) == ("a_b", False, None)
 
 
+def test_vllms_flags_that_change_nothing_are_accepted():
+    assert parse("--trust-remote-code", "m", "--swap-space", 4, "--kv-cache-dtype", "auto") == parse("m")
+
+
 def test_flags_beat_the_file_which_beats_variables(tmp_path, monkeypatch):
     config = tmp_path / "config.yaml"
     config.write_bytes(b"\xef\xbb\xbfmodel: m\r\n\r\nport: 1\r\nmax_num_seqs: 2\r\nserved-model-name: x\r\n")
@@ -42,6 +46,14 @@ def test_a_kubernetes_service_named_octavo_does_not_set_the_port(monkeypatch):
         ("m --block-size 24", "--block-size 24: .*multiple of 16"),
         ("m --dtype int3", "--dtype int3"),
         ("m --port", "--port"),
+        ("m --enable-lora", "does not support vLLM's --enable-lora"),
+        ("m --pipeline-parallel-size 2", "does not support vLLM's --pipeline-parallel-size 2"),
+        ("m --no-enable-chunked-prefill", "always does this"),
+        ("m --api-key=", "cannot be empty"),
+        ("m --max-num-seqs 1G", "--max-num-seqs 1G"),
+        ("m --tool-call-parser pythonic", "one of mistral, hermes, llama3_json"),
+        ('m --speculative-config {"method":"eagle"}', "only method is ngram"),
+        ("--served-model-name a m", "before any flag"),
         ("m --model n", "two models"),
         ("", "--model is required"),
         ("m --config /nowhere.yaml", "nowhere.yaml"),

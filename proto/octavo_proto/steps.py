@@ -22,9 +22,11 @@ class Sampling(Struct, omit_defaults=True):
     stop_tokens: list[int] = []
     logprobs: int | None = None
     vocab_limit: int = 0
+    allowed_tokens: list[int] = []
+    prompt_logprobs: int | None = None
 
 
-class NewRequest(Struct):
+class NewRequest(Struct, omit_defaults=True):
     """A request that starts, or resumes with the output that it already has."""
 
     id: int
@@ -33,6 +35,9 @@ class NewRequest(Struct):
     computed: int  # how many of `tokens` are already in `blocks`
     blocks: list[int]
     sampling: Sampling
+    max_length: int = 0  # of `tokens`; speculation must not pass it
+    grammar: int = 0  # the id of one that has been compiled
+    scored: int = 0  # prompt tokens that need no logprobs
 
 
 class Step(Struct, tag=True, omit_defaults=True):
@@ -51,12 +56,38 @@ class Logprobs(Struct):
     top_logprobs: list[float]
 
 
+class PromptLogprobs(Struct):
+    request_id: int
+    start: int  # the position of the first
+    tokens: list[Logprobs]
+
+
 class StepResult(Struct, tag=True, omit_defaults=True):
-    """tokens[i] continues request ids[i]; a request still inside its prompt has none."""
+    """tokens[i] continues request ids[i]. A request inside its prompt has none, and one that guessed right several."""
 
     ids: list[int] = []
     tokens: list[int] = []
     logprobs: dict[int, Logprobs] = {}  # by index into `tokens`
+    prompt_logprobs: list[PromptLogprobs] = []
+    failed: dict[int, str] = {}  # requests whose grammar could not go on; their tokens mean nothing
+    drafted: int = 0
+    accepted: int = 0
+
+
+class Compile(Struct, tag=True, omit_defaults=True):
+    """Answered with Compiled, whenever that is done."""
+
+    id: int
+    grammar: str
+    vocabulary_key: bytes
+    tokenizer: bytes = b""  # with `end_tokens`, as in engine.proto; sent only with a key's first use
+    end_tokens: list[int] = []
+    forget: list[int] = []  # earlier grammars
+
+
+class Compiled(Struct, tag=True):
+    id: int
+    error: str = ""
 
 
 class Attach(Struct, tag=True):
@@ -71,6 +102,7 @@ class Capacity(Struct, frozen=True):
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
+    max_draft_tokens: int = 0
 
 
 class WorkerInfo(Struct, tag=True):
@@ -98,5 +130,5 @@ class Presence(Struct, tag=True):
     draining: bool = False
 
 
-ToWorker = Attach | Step
-ToEngine = WorkerInfo | StepResult | Busy | Presence
+ToWorker = Attach | Step | Compile
+ToEngine = WorkerInfo | StepResult | Busy | Presence | Compiled

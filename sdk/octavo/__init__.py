@@ -1,4 +1,4 @@
-"""Octavo's Python API. The names here are public; every submodule and every `octavo_*` package is internal."""
+"""Octavo's Python API. The names here are public; the `_` submodules and every `octavo_*` package are internal."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from octavo._llm import LLM, AsyncLLM
     from octavo_api.errors import EngineUnavailableError
     from octavo_api.outputs import CompletionOutput, Logprob, RequestOutput
-    from octavo_api.sampling_params import RequestOutputKind, SamplingParams
+    from octavo_api.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
     from octavo_runtime.errors import StartupError
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "RequestOutputKind",
     "SamplingParams",
     "StartupError",
+    "StructuredOutputsParams",
     "__version__",
 ]
 
@@ -36,6 +37,7 @@ _HOMES = {
     "RequestOutputKind": "octavo_api.sampling_params",
     "SamplingParams": "octavo_api.sampling_params",
     "StartupError": "octavo_runtime.errors",
+    "StructuredOutputsParams": "octavo_api.sampling_params",
 }
 
 

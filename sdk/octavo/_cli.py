@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from octavo import _flags
 from octavo._launcher import ROLES
-from octavo._settings import LINK_FIELDS, ServeSettings
+from octavo._settings import LINK_FIELDS, BatchSettings, ChatSettings, ServeSettings
 from octavo_runtime import __version__, process
 from octavo_runtime.errors import StartupError
 from octavo_runtime.logs import configure_logging
@@ -27,6 +27,8 @@ COMMANDS = {
     "api": Command("Run the HTTP gateway alone.", ROLES["api"], "octavo_api.service"),
     "engine": Command("Run the engine core alone.", ROLES["engine"], "octavo_engine.service"),
     "worker": Command("Run the worker alone.", ROLES["worker"], "octavo_worker.service"),
+    "chat": Command("Chat with a running server.", ChatSettings, "octavo._chat"),
+    "run-batch": Command("Answer a file of requests.", BatchSettings, "octavo._batch", LINK_FIELDS),
 }
 
 
@@ -34,7 +36,7 @@ def _run(arguments: Sequence[str]) -> None:
     name = arguments[0] if arguments else "--help"
     if name in ("-h", "--help"):
         print("usage: octavo COMMAND [flags]\n")
-        print(*(f"  {name:8}{command.summary}" for name, command in COMMANDS.items()), sep="\n")
+        print(*(f"  {name:11}{command.summary}" for name, command in COMMANDS.items()), sep="\n")
         print("\n`octavo COMMAND --help` lists a command's flags.")
     elif name in ("-v", "--version"):
         print(__version__)

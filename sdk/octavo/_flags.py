@@ -11,12 +11,20 @@ from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
+from octavo import _vllm_flags
 from octavo_runtime.errors import StartupError, first_line, first_problem
 from octavo_runtime.settings import Settings
 
 S = TypeVar("S", bound=Settings)
 
-_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "data_parallel_size": ["-dp"]}
+_SHORT_FLAGS = {
+    "tensor_parallel_size": ["-tp"],
+    "data_parallel_size": ["-dp"],
+    "quantization": ["-q"],
+    "input_file": ["-i"],
+    "output_file": ["-o"],
+    "quick": ["-q"],
+}
 
 
 def flag(name: str) -> str:
@@ -34,6 +42,8 @@ def choices(field: FieldInfo) -> tuple[str, ...]:
 def shown_default(field: FieldInfo) -> str:
     if field.is_required() or field.default_factory or field.default in (None, []):
         return ""
+    if _is_list(field):
+        return " ".join(field.default)
     return ("on" if field.default else "off") if field.annotation is bool else str(field.default)
 
 
@@ -67,6 +77,10 @@ def _parser(command: str, description: str, fields: Mapping[str, FieldInfo]) -> 
             options["metavar"] = "|".join(choices(field)) or "VALUE"
             options |= {"nargs": "+", "action": "extend"} if _is_list(field) else {}
         parser.add_argument(flag(name), *_SHORT_FLAGS.get(name, ()), **options)
+    for name in _vllm_flags.SWITCHES:
+        parser.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
+    for name in _vllm_flags.OPTIONS:
+        parser.add_argument(flag(name), help=argparse.SUPPRESS)
     return parser
 
 
@@ -86,7 +100,7 @@ def _from_file(path: str, fields: Collection[str]) -> dict[str, Any]:
         name = str(key).lstrip("-").replace("-", "_")
         if name.startswith("no_") and name[3:] in fields and isinstance(value, bool):
             name, value = name[3:], not value
-        if name not in fields:
+        if name not in fields and name not in _vllm_flags.SWITCHES | _vllm_flags.OPTIONS:
             hint = suggestion(flag(name)[2:], [flag(known)[2:] for known in fields])
             raise StartupError(f"--config {path} has the unknown key {key}{hint}")
         if value is not None:
@@ -135,7 +149,7 @@ def from_arguments(
     if (model := values.pop("MODEL", None)) and values.setdefault("model", model) != model:
         raise StartupError(f"two models were given: {model} and {values['model']}")
     from_file = _from_file(values.pop("config"), fields) if "config" in values else {}
-    return from_values(kind, from_file | values, hidden)
+    return from_values(kind, _vllm_flags.without_vllm_flags(from_file | values), hidden)
 
 
 def to_arguments(values: Mapping[str, Any], kind: type[Settings]) -> tuple[list[str], dict[str, str]]:

@@ -6,13 +6,16 @@ import os
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any, Self
 
+from pydantic import TypeAdapter
 from tqdm.auto import tqdm
 
-from octavo._local import LocalServer, submit
+from octavo._local import LocalServer, settings_from, submit
 from octavo_api.chat import Message
 from octavo_api.outputs import RequestOutput
-from octavo_api.processor import Prompt
+from octavo_api.parsers.reasoning import Reasoning
+from octavo_api.processor import Prompt, Shape
 from octavo_api.sampling_params import RequestOutputKind, SamplingParams
+from octavo_api.tools import Tools
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -30,7 +33,7 @@ class _Model:
 
         `model`, or `model_path=`, is a Hub id or a folder. `flags` are those of `octavo serve`, with underscores.
         """
-        self._server = LocalServer(model, flags)
+        self._server = LocalServer(settings_from(model, flags))
         self._llm = self._server.llm
         self._ids = map(str, itertools.count())
 
@@ -66,6 +69,15 @@ class LLM(_Model):
     ) -> list[RequestOutput]:
         """Complete each prompt: a string or `{"prompt_token_ids": [...]}`. Results are in the prompts' order."""
         listed = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        return self._generate([(prompt, Shape()) for prompt in listed], sampling_params, use_tqdm, priority)
+
+    def _generate(
+        self,
+        listed: list[tuple[Prompt, Shape]],
+        sampling_params: Params,
+        use_tqdm: bool | Callable[..., Any],
+        priority: Sequence[int] | None = None,
+    ) -> list[RequestOutput]:
         given = self.get_default_sampling_params() if sampling_params is None else sampling_params
         params = list(given) if isinstance(given, list | tuple) else [given] * len(listed)
         for name, values in (("sampling_params", params), ("priority", listed if priority is None else priority)):
@@ -91,22 +103,29 @@ class LLM(_Model):
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[dict[str, Any]] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them."""
         if not isinstance(messages, list | tuple):
             raise ValueError(f"messages: expected a list of messages, not {type(messages).__name__}")
         conversations: Sequence[Any] = messages if messages and isinstance(messages[0], list | tuple) else [messages]
-        render = self._llm.processor.chat_template.render
-        texts = [render(c, add_generation_prompt, continue_final_message, chat_template_kwargs) for c in conversations]
-        return self.generate(
-            [{"prompt": text, "add_special_tokens": False} for text in texts], sampling_params, use_tqdm
-        )
+        template, prompts = self._llm.processor.chat_template, list[tuple[Prompt, Shape]]()
+        offered = [tool.model_dump(exclude_none=True) for tool in TypeAdapter(Tools).validate_python(tools or [])]
+        for conversation in conversations:
+            chat = template.render(
+                conversation, add_generation_prompt, continue_final_message, chat_template_kwargs, offered
+            )
+            shape = Shape("messages", reasoning=Reasoning.after(chat.text) if template.reasons else None)
+            prompts.append(({"prompt": chat, "add_special_tokens": False}, shape))
+        return self._generate(prompts, sampling_params, use_tqdm)
 
-    async def _run(self, prompts: list[Prompt], params: list[SamplingParams], bar: Any) -> list[RequestOutput]:
+    async def _run(
+        self, prompts: list[tuple[Prompt, Shape]], params: list[SamplingParams], bar: Any
+    ) -> list[RequestOutput]:
         requests = []
-        for place, (prompt, each) in enumerate(zip(prompts, params, strict=True)):
+        for place, ((prompt, shape), each) in enumerate(zip(prompts, params, strict=True)):
             try:
-                requests.append((next(self._ids), await self._llm.prepare(prompt, each)))
+                requests.append((next(self._ids), await self._llm.prepare(prompt, each, shape)))
             except ValueError as error:
                 raise ValueError(f"{error} (prompt {place})" if len(prompts) > 1 else str(error)) from None
         results: dict[int, RequestOutput] = {}

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from octavo import _flags
 from octavo._launcher import Launcher
 from octavo._settings import LINK_FIELDS, LocalSettings
+from octavo._vllm_flags import without_vllm_flags
 from octavo_api.async_llm import AsyncLLM
 from octavo_api.errors import EngineUnavailableError
 from octavo_api.fleet.fleet import Fleet, fixed
@@ -38,11 +39,12 @@ def submit(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
     return asyncio.run_coroutine_threadsafe(coroutine, loop)
 
 
-def _settings(model: str | os.PathLike[str] | None, flags: Mapping[str, Any]) -> LocalSettings:
+def settings_from(model: str | os.PathLike[str] | None, flags: Mapping[str, Any]) -> LocalSettings:
     values = {name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in flags.items() if v is not None}
     models = [os.fspath(name) for name in (model, values.pop("model_path", None)) if name is not None]
     if len(models) != 1:
         raise TypeError("give the model once: as the first argument, as model= or as model_path=")
+    values = without_vllm_flags(values)
     known = LocalSettings.model_fields.keys() - LINK_FIELDS
     if unknown := sorted(values.keys() - known):
         raise TypeError(f"unknown argument {unknown[0]}{_flags.suggestion(unknown[0], known)}")
@@ -73,8 +75,7 @@ def _close(launcher: Launcher, links: list[Future[None]], owner: int) -> None:
 class LocalServer:
     """Its processes end with `close`, with this object, or with this process, however that ends."""
 
-    def __init__(self, model: str | os.PathLike[str] | None, flags: Mapping[str, Any]) -> None:
-        settings = _settings(model, flags)
+    def __init__(self, settings: LocalSettings) -> None:
         launcher = Launcher(settings, with_api=False)
         links: list[Future[None]] = []
         self.close = weakref.finalize(self, _close, launcher, links, os.getpid())

@@ -6,7 +6,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from octavo_api.settings import FleetSettings, HttpSettings, TextSettings
 from octavo_engine.settings import SchedulingSettings
-from octavo_runtime.settings import Count
+from octavo_runtime.settings import Count, Settings
 from octavo_worker.settings import WorkerSettings
 
 # The launcher links its own children.
@@ -40,3 +40,19 @@ class LocalSettings(SchedulingSettings, WorkerSettings, FleetSettings, TextSetti
 
 class ServeSettings(LocalSettings, HttpSettings):
     enable_prompt_tokens_details: AlwaysOn = True
+    enable_auto_tool_choice: AlwaysOn = True
+
+
+class BatchSettings(LocalSettings):
+    input_file: str = Field(description="The requests, in OpenAI's batch JSONL. Also `-i`.")
+    output_file: str = Field(
+        description="The results. If it exists, the requests that it answers are skipped. Also `-o`."
+    )
+
+
+class ChatSettings(Settings):
+    url: str = Field("http://127.0.0.1:8000/v1", pattern="^https?://", description="The server's base URL.")
+    model_name: str | None = Field(None, description="The model to ask for. Default: the server's first.")
+    api_key: str | None = Field(None, repr=False, description="The server's key. Default: `OPENAI_API_KEY`.")
+    system_prompt: str | None = Field(None, description="A system message to begin with.")
+    quick: str | None = Field(None, description="Send this one message, print the answer and exit. Also `-q`.")

@@ -9,7 +9,7 @@ HELLO = [{"role": "user", "content": "hello"}]
 
 COMPLETIONS = [
     *(("prompt", value) for value in ([], [[]], None, 7, [1.5], [True], ["a", 1], [-1], [VOCAB_SIZE], [[2**70]])),
-    *(("max_tokens", value) for value in (0, -1, "many", 1.5, 127, 2**40)),
+    *(("max_tokens", value) for value in (-1, "many", 1.5, 127, 2**40)),
     *(("temperature", value) for value in (-1, "hot", 1e300, 10**400)),
     *(("logit_bias", value) for value in ({"x": 1}, {"-1": 1}, {str(VOCAB_SIZE): 1}, {"1": "a"}, [1])),
     *(("stop_token_ids", value) for value in ([-1], [VOCAB_SIZE], [1] * 2000)),
@@ -27,6 +27,21 @@ COMPLETIONS = [
     ("frequency_penalty", 3),
     ("presence_penalty", -3),
     ("stream_options", {"include_usage": "maybe"}),
+    *(("allowed_token_ids", value) for value in ([], [-1], [VOCAB_SIZE])),
+    *(
+        ("guided_json", value)
+        for value in ({"properties": {"a": 7}}, "{", "[]", {"$ref": "#/no"}, {"enum": ["a" * 2**20]})
+    ),
+    *(("structured_outputs", value) for value in ({}, {"regex": "a", "choice": ["a"]}, {"regex": "("}, {"x": 1})),
+    *(("guided_grammar", value) for value in ("start: missing", "root ::= (", "start: <|no_such_token|>", "{}")),
+    *(("response_format", value) for value in ({"type": "xml"}, {"type": "json_schema"})),
+    ("response_format", {"type": "json_schema", "json_schema": {"schema": {"properties": {"a": 7}}}}),
+    ("guided_choice", []),
+    ("prompt_logprobs", 21),
+    ("truncate_prompt_tokens", 0),
+    ("best_of", 2),
+    ("stop", ["a"] * 257),
+    ("prompt", ["a"] * 16385),
     ("suffix", "x"),
     ("use_beam_search", True),
 ]
@@ -37,7 +52,10 @@ CHATS = [
     ("max_completion_tokens", 500),
     ("continue_final_message", True),
     ("chat_template_kwargs", {"tokenize": True}),
-    ("response_format", {"type": "json_object"}),
+    ("echo", True),
+    *(("tool_choice", value) for value in ("required", "any", {"function": {"name": "missing"}})),
+    *(("tools", value) for value in ([{}], [{"type": "retrieval"}], [{"function": {"name": "f"}}] * 2049)),
+    *(("messages", [{"role": "assistant", "tool_calls": value}]) for value in ("x", [{}], [{"function": 7}])),
 ]
 
 

@@ -21,7 +21,7 @@ def tokenizer(request, tiny_llama):
 @given(prompt=texts, continuation=texts)
 def test_prompt_and_pieces_join_to_the_whole_decode(tokenizer, prompt, continuation):
     before, after = tokenizer.encode(prompt, True), tokenizer.encode(continuation, False)
-    detokenizer = Detokenizer(tokenizer, before, skip_special_tokens=True)
+    detokenizer = Detokenizer(tokenizer, before, tokenizer.special_ids)
     pieces = "".join(map(detokenizer.add, after))
     assert "\ufffd" not in pieces
     assert detokenizer.flush() == ""
@@ -30,15 +30,20 @@ def test_prompt_and_pieces_join_to_the_whole_decode(tokenizer, prompt, continuat
 
 
 def test_bytes_that_are_never_completed_come_out_at_the_end(tokenizer):
-    detokenizer = Detokenizer(tokenizer, tokenizer.encode("a", False), skip_special_tokens=True)
+    detokenizer = Detokenizer(tokenizer, tokenizer.encode("a", False), ())
     assert "".join(map(detokenizer.add, tokenizer.encode("🦜", False)[:-1])).strip() == ""
     assert set(detokenizer.flush()) == {"\ufffd"}
 
 
 def test_a_skipped_special_token_does_not_swallow_the_next_space(tokenizer):
     tokens = [*tokenizer.encode("a", False), 2, *tokenizer.encode("a b", False)[1:]]
-    for skip, expected in ((True, " b"), (False, tokenizer.token_text(2) + " b")):
+    for skip, expected in ((tokenizer.special_ids, " b"), ((), tokenizer.token_text(2) + " b")):
         assert "".join(map(Detokenizer(tokenizer, tokens[:1], skip).add, tokens[1:])) == expected
+
+
+def test_the_output_finishes_a_character_that_the_prompt_began(tokenizer):
+    tokens = tokenizer.encode("a🦜", False)
+    assert Detokenizer(tokenizer, tokens[:-1], ()).add(tokens[-1]) == "🦜"
 
 
 words = st.text("ab", min_size=1, max_size=4)

@@ -30,6 +30,8 @@ _WORDS = (
     "at",
     "dawn",
 )
+_LIST = {"type": "array", "items": {"type": "string", "maxLength": 12}, "minItems": 9, "maxItems": 30}
+_TOOLS = [{"function": {"name": "note", "parameters": {"properties": {"lines": _LIST}, "required": ["lines"]}}}]
 _VARIATIONS = [
     {"temperature": 0},
     {"top_k": 20, "top_p": 0.9},
@@ -37,6 +39,7 @@ _VARIATIONS = [
     {"stop": ["e t", ". "], "min_tokens": 12},
     {"n": 3},
     {"logprobs": 2},
+    {"structured_outputs": {"json": _LIST}},
 ]
 
 
@@ -49,9 +52,10 @@ def make_requests(seed, count, max_tokens):
         for variation in chance.sample(_VARIATIONS, 2):
             body |= variation
         if index % 2:
-            made.append(("/v1/completions", body | {"prompt": text}))
+            made.append(("/v1/completions", body | {"prompt": text, "echo": index % 4 == 1}))
         else:
             scores = {"logprobs": True, "top_logprobs": 2} if "logprobs" in body else {}
+            body |= {"tools": _TOOLS, "tool_choice": "required"} if index % 6 == 0 else {}
             made.append(("/v1/chat/completions", body | scores | {"messages": [{"role": "user", "content": text}]}))
     return made
 
@@ -59,7 +63,12 @@ def make_requests(seed, count, max_tokens):
 def _join(total, part):
     """Merge a chunk as a client does: text and lists grow, and other values are replaced."""
     for name, value in part.items():
-        if isinstance(value, dict):
+        if name == "tool_calls":
+            for call in value:
+                _join(total.setdefault(f"call {call['index']}", {}), call["function"])
+        elif name == "content" and not value:
+            continue
+        elif isinstance(value, dict):
             _join(total.setdefault(name, {}), value)
         elif isinstance(value, str | list) and name in total:
             total[name] += value

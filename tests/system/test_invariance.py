@@ -21,6 +21,8 @@ STYLES = [
     {"temperature": 1.2, "seed": 3, "repetition_penalty": 1.3, "frequency_penalty": 0.5, "presence_penalty": 0.5},
 ]
 PARAMS = [SamplingParams(max_tokens=36, min_tokens=36, logprobs=3, **style) for style in STYLES * 2]
+PARAMS[1].structured_outputs = {"json": {"type": "array", "items": {"type": "string", "maxLength": 9}, "minItems": 20}}
+PARAMS[3].prompt_logprobs = PARAMS[6].prompt_logprobs = 2
 
 
 def generate(llm):
@@ -28,7 +30,7 @@ def generate(llm):
 
 
 def choices(results):
-    return [result.outputs for result in results]
+    return [(result.prompt_logprobs, result.outputs) for result in results]
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +41,7 @@ def uncached():
 
 @pytest.fixture(scope="module")
 def alone(uncached):
-    return [uncached.generate(*request, use_tqdm=False)[0].outputs for request in zip(PROMPTS, PARAMS, strict=True)]
+    return choices(uncached.generate(*request, use_tqdm=False)[0] for request in zip(PROMPTS, PARAMS, strict=True))
 
 
 def test_batched(uncached, alone):
@@ -52,7 +54,7 @@ def test_chunked_and_cached(alone):
     with LLM(SMOL, max_num_batched_tokens=13, cpu_threads=1) as llm:
         cold, warm = generate(llm), generate(llm)
     assert choices(cold) == choices(warm) == alone
-    assert [result.num_cached_tokens for result in warm] == [0, 16, 0, 16, 16, 32, 48, 128]
+    assert [result.num_cached_tokens for result in warm] == [0, 16, 0, 0, 16, 32, 0, 128]
 
 
 @pytest.mark.parametrize("caching", [False, True])

@@ -5,7 +5,15 @@ import sys
 import psutil
 import pytest
 
-from octavo import LLM, AsyncLLM, EngineUnavailableError, RequestOutputKind, SamplingParams, StartupError
+from octavo import (
+    LLM,
+    AsyncLLM,
+    EngineUnavailableError,
+    RequestOutputKind,
+    SamplingParams,
+    StartupError,
+    StructuredOutputsParams,
+)
 from tests.support.services import is_gone, wait_until
 
 SEEDED = SamplingParams(seed=1, ignore_eos=True)
@@ -44,6 +52,13 @@ def test_chat_takes_one_conversation_or_many(llm):
     assert [result.outputs for result in llm.chat([conversation] * 2, [SEEDED] * 2)] == [one.outputs] * 2
 
 
+def test_structured_output_and_tools(llm):
+    params = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["yes", "no"]))
+    assert llm.generate("a", params)[0].outputs[0].text in ("yes", "no")
+    with pytest.raises(ValueError, match="maximum context length"):  # this template is told of tools in many words
+        llm.chat([{"role": "user", "content": "a"}], tools=[{"type": "function", "function": {"name": "f"}}])
+
+
 def test_output_is_cut_to_the_context(llm):
     (result,) = llm.generate({"prompt_token_ids": [5] * 60}, SEEDED)
     assert (len(result.outputs[0].token_ids), result.outputs[0].finish_reason) == (4, "length")
@@ -66,6 +81,12 @@ def test_bad_input_is_a_clear_error_and_the_model_lives_on(llm, tmp_path):
         LLM("model", max_model_length=5)
     with pytest.raises(StartupError, match="not a folder"):
         LLM(tmp_path / "none")
+    changed = SamplingParams()
+    changed.stop = None
+    assert (changed.stop, changed.seed) == ([], None)
+    changed.stop.append("")
+    with pytest.raises(ValueError, match="stop"):
+        llm.generate("a", changed)
     assert llm.generate([]) == []
     assert llm.generate("a")[0].finished
 

@@ -16,7 +16,7 @@ def draw(kernels, settings, seeds, logits=LOGITS, lengths=None):
     """One token for each seed, after PROMPT and OUTPUT (padded with zeros to `lengths`)."""
     count, tokens = len(seeds), PROMPT + OUTPUT
     lengths = torch.tensor(lengths or [len(tokens)] * count, dtype=torch.int32)
-    sampler, history = Sampler(kernels, count), torch.zeros(count, lengths.max() + 1, dtype=torch.int32)
+    sampler, history = Sampler(kernels, count, len(logits)), torch.zeros(count, lengths.max() + 1, dtype=torch.int32)
     history[:, : len(tokens)] = torch.tensor(tokens)
     for row, seed in enumerate(seeds):
         sampler.add(row, NewRequest(row, tokens, len(PROMPT), 0, [], Sampling(seed=seed, **settings)))
@@ -111,7 +111,7 @@ def test_broken_logits_still_give_a_token_of_the_vocabulary(kernels, value, sett
 def test_logprobs(kernels):
     logits, tokens, counts = 3 * activations(kernels, 3, 9003), [9002, 0, 17], {0: 20, 2: 0}
     logits[0, [7, 8500]] = 15
-    found = read_logprobs(Sampler(kernels, 1).logprobs(logits, integers(kernels, tokens), counts), counts)
+    found = read_logprobs(Sampler(kernels, 1, VOCAB).logprobs(logits, integers(kernels, tokens), counts), counts)
     assert list(found) == [0, 2]
     for row, count in counts.items():
         expected = logits[row].cpu().double().log_softmax(0)

@@ -9,7 +9,8 @@ from octavo_api.choice import Choice
 from octavo_api.fleet.fleet import Fleet
 from octavo_api.fleet.job import Job
 from octavo_api.outputs import RequestOutput
-from octavo_api.processor import PreparedRequest, Processor, Prompt
+from octavo_api.prepared import PreparedRequest
+from octavo_api.processor import Processor, Prompt, Shape
 from octavo_api.sampling_params import RequestOutputKind, SamplingParams
 
 # A reader may fall this far behind, over all its choices, before they give up their place in the batch.
@@ -23,9 +24,9 @@ class AsyncLLM:
         self.processor, self.fleet = processor, fleet
         self.open_streams: set[Outputs] = set()
 
-    async def prepare(self, prompt: Prompt, params: SamplingParams, field: str = "prompt") -> PreparedRequest:
+    async def prepare(self, prompt: Prompt, params: SamplingParams, shape: Shape | None = None) -> PreparedRequest:
         """Tokenize and check a request, so that its errors come before any output."""
-        return await self.processor.prepare(prompt, params, await self.fleet.limits(), field)
+        return await self.processor.prepare(prompt, params, await self.fleet.limits(), shape or Shape())
 
     def stream(self, requests: Sequence[tuple[str, PreparedRequest]]) -> "Outputs":
         """For requests given with their ids, which callers may reuse."""
@@ -48,7 +49,7 @@ class Outputs:
         self._unfinished = set(range(len(requests)))
         self._news: dict[int, None] = {}  # the places with something to read, oldest first
         self._reader: asyncio.Future[None] | None = None
-        share = _MAX_UNREAD_TOKENS / max(sum(len(request.choices) for _, request in requests), 1)
+        share = _MAX_UNREAD_TOKENS / max(sum(request.params.n for _, request in requests), 1)
         self._groups = [self._make_jobs(place, max(share, _MIN_UNREAD_TOKENS)) for place in range(len(requests))]
 
     def abort(self, request_id: str) -> None:
@@ -90,8 +91,7 @@ class Outputs:
         if request.params.output_kind is RequestOutputKind.FINAL_ONLY:
             max_unread = math.inf
         return [
-            Job(request_id, Choice(index, message, request.params, tokenizer, wake), max_unread)
-            for index, message in enumerate(request.choices)
+            Job(request_id, Choice(index, request, tokenizer, wake), max_unread) for index in range(request.params.n)
         ]
 
     def _wake(self, place: int) -> None:
@@ -113,8 +113,11 @@ class Outputs:
         kind = request.params.output_kind
         if not has_news or (kind is RequestOutputKind.FINAL_ONLY and not finished):
             return None
+        first, scored = jobs[0].choice, request.params.prompt_logprobs is not None
+        if scored and not (first.tokens or first.finish_reason):
+            return None
         if finished:
             self._unfinished.discard(place)
         outputs = [job.choice.read() for job in jobs if job.choice.has_news or kind is not RequestOutputKind.DELTA]
-        cached = jobs[0].choice.cached_tokens
-        return RequestOutput(request_id, request.prompt, request.prompt_tokens, None, outputs, finished, cached)
+        prompt = request.prompt, request.prompt_tokens, first.prompt_logprobs if scored else None
+        return RequestOutput(request_id, *prompt, outputs, finished, first.cached_tokens)

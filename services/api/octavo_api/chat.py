@@ -1,5 +1,6 @@
 """From messages to a prompt, through the model's template. transformers renders it in Jinja's sandbox."""
 
+import contextlib
 import inspect
 import os
 import re
@@ -8,12 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import pydantic_core
 
+from octavo_api.control_tokens import ControlTokens, RenderedChat
 from octavo_api.errors import InvalidRequestError
+from octavo_api.parsers import TOOL_FORMATS, reasoning
+from octavo_api.settings import TextSettings
 from octavo_api.tokenizer import Tokenizer
+from octavo_api.tools import spell_out_tools
 from octavo_runtime.errors import StartupError, first_line
 
 Message = Mapping[str, Any]
+
+_TRUSTED_ROLES = ("system", "developer", "assistant")
 
 
 def _given_template(source: str) -> str:
@@ -43,14 +51,36 @@ def _text_of(content: object) -> str:
     return "\n".join(texts)
 
 
+def _with_parsed_arguments(call: object) -> dict[str, Any]:
+    """OpenAI has the arguments as a string, and templates expect the object."""
+    if not isinstance(call, dict) or not isinstance(function := call.get("function"), dict) or "name" not in function:
+        raise InvalidRequestError("messages", "each of tool_calls must have a function with a name")
+    arguments: Any = function.get("arguments") or {}
+    with contextlib.suppress(RecursionError, TypeError, ValueError):  # a model's own broken JSON comes back to it
+        arguments = pydantic_core.from_json(arguments)
+    return call | {"function": function | {"arguments": arguments}}
+
+
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, override: str | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, settings: TextSettings) -> None:
         self._apply = tokenizer.transformers.apply_chat_template
         self._reserved = set(inspect.signature(self._apply).parameters) | {"messages", "conversations"}
-        own = tokenizer.transformers.chat_template
-        self._template = _given_template(override) if override else own.get("default") if isinstance(own, dict) else own
-        self._knows_developer = bool(re.search("""["']developer["']""", self._template or ""))
-        if override:
+        given = _given_template(settings.chat_template) if settings.chat_template else None
+        own: Any = given or tokenizer.transformers.chat_template or ""
+        self._template: str = own.get("default", "") if isinstance(own, dict) else own
+        self._tool_template: str = own.get("tool_use") or self._template if isinstance(own, dict) else own
+        source = self._template + self._tool_template
+        self._knows_developer = bool(re.search("""["']developer["']""", source))
+        self._knows_tools = bool(re.search(r"{[{%][^}]*\btools\b", source))
+        signed = (name for name, form in TOOL_FORMATS.items() if any(sign in source for sign in form.template_signs))
+        self.tool_format = TOOL_FORMATS[
+            settings.tool_call_parser or (self._knows_tools and next(signed, "")) or "hermes"
+        ]
+        self.reasons = settings.reasoning_parser != "none" and bool(
+            settings.reasoning_parser or reasoning.CLOSE in source or reasoning.OPEN in source
+        )
+        self.control_tokens, self._guards = ControlTokens(tokenizer, source), not settings.parse_control_tokens
+        if given:
             self._check_syntax()
 
     def render(
@@ -59,7 +89,8 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
-    ) -> str:
+        tools: Sequence[dict[str, Any]] = (),
+    ) -> RenderedChat:
         if not self._template:
             raise InvalidRequestError("messages", "this model has no chat template; give one with --chat-template")
         if not messages:
@@ -69,10 +100,13 @@ class ChatTemplate:
         if clash := self._reserved & set(variables or ()):
             raise InvalidRequestError("chat_template_kwargs", f"{min(clash)!r} is not a template variable")
         conversation = [self._normalized(message) for message in messages]
+        if not self._knows_tools and (tools or any("tool_calls" in message for message in conversation)):
+            conversation, tools = spell_out_tools(conversation, tools), ()
         try:
             prompt: str = self._apply(
                 conversation,
-                chat_template=self._template,
+                tools=list(tools) or None,
+                chat_template=self._tool_template if tools else self._template,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
@@ -80,17 +114,21 @@ class ChatTemplate:
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise InvalidRequestError("messages", f"the chat template refused them: {first_line(error)}") from None
-        return prompt
+        return self.control_tokens.reveal(prompt)
 
     def _normalized(self, message: Message) -> dict[str, Any]:
         if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str):
             raise InvalidRequestError("messages", "each must be an object with a role")
         if message.get("content") is None and role != "assistant":
             raise InvalidRequestError("messages", f"a {role} message has no content")
-        if role == "developer" and not self._knows_developer:
-            role = "system"
-        present = {name: value for name, value in message.items() if value is not None}
-        return present | {"role": role, "content": _text_of(message.get("content"))}
+        fields = {name: value for name, value in message.items() if value is not None}
+        fields["role"] = "system" if role == "developer" and not self._knows_developer else role
+        fields["content"] = _text_of(message.get("content"))
+        if calls := fields.pop("tool_calls", None):
+            fields["tool_calls"] = list(map(_with_parsed_arguments, calls if isinstance(calls, list) else [None]))
+        if "reasoning" in fields:
+            fields.setdefault("reasoning_content", fields["reasoning"])  # the templates' name for it
+        return self.control_tokens.hide(fields) if self._guards and role not in _TRUSTED_ROLES else fields
 
     def _check_syntax(self) -> None:
         try:

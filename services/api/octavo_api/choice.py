@@ -1,8 +1,9 @@
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from octavo_api.detokenizer import Detokenizer
 from octavo_api.outputs import CompletionOutput, Logprob
-from octavo_api.sampling_params import RequestOutputKind, SamplingParams
+from octavo_api.prepared import PreparedRequest
+from octavo_api.sampling_params import RequestOutputKind
 from octavo_api.stop_strings import StopStrings
 from octavo_api.tokenizer import Tokenizer
 from octavo_proto import engine_pb2 as pb
@@ -11,31 +12,53 @@ from octavo_proto import engine_pb2 as pb
 class Choice:
     """One of a request's `n` outputs: tokens from an engine go in, and text comes out when the reader asks."""
 
-    def __init__(
-        self, index: int, request: pb.Request, params: SamplingParams, tokenizer: Tokenizer, wake: Callable[[], None]
-    ) -> None:
-        self.index, self.request = index, request
+    def __init__(self, index: int, prepared: PreparedRequest, tokenizer: Tokenizer, wake: Callable[[], None]) -> None:
+        self.index, self.prepared, self.request, self.wake = index, prepared, prepared.message, wake
         self.tokens: list[int] = []
+        self.prompt_logprobs: list[dict[int, Logprob] | None] = [None]  # only the first choice asks for them
         self.cached_tokens = 0
         self.finish_reason: str | None = None
         self.error: Exception | None = None
         self.has_news = False
         self.unread = 0  # tokens
-        self._params, self._tokenizer, self.wake = params, tokenizer, wake
+        self._tokenizer = tokenizer
+        self._params = params = prepared.params
         self._streamed = params.output_kind is not RequestOutputKind.FINAL_ONLY
-        self._detokenizer = Detokenizer(tokenizer, request.prompt_tokens, params.skip_special_tokens)
+        self._detokenizer = Detokenizer(tokenizer, prepared.prompt_tokens, prepared.hidden_tokens)
         self._stops = StopStrings(params.stop, params.include_stop_str_in_output)
         self._stop_reason: int | str | None = None
         self._pieces: list[str] = []
         self._logprobs: list[dict[int, Logprob]] = []
         self._cumulative_logprob = 0.0
 
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.tokens) or len(self.prompt_logprobs) > 1
+
+    def write_request(self, request: pb.Request) -> pb.Request:
+        """For an engine to start this choice, or to go on from where it is."""
+        request.CopyFrom(self.request)
+        request.sampling.seed = self.prepared.seeds[self.index]
+        request.output_tokens.extend(self.tokens)
+        request.scored_tokens = len(self.prompt_logprobs)
+        if self.index:
+            request.sampling.ClearField("prompt_logprobs")
+        return request
+
+    def add_prompt_logprobs(self, scores: Iterable[pb.Logprobs]) -> None:
+        for logprobs in scores:
+            self.prompt_logprobs.append(self._entry(self.prepared.prompt_tokens[len(self.prompt_logprobs)], logprobs))
+
     def add(self, token: int, logprobs: pb.Logprobs | None, engine_finish: str | None) -> None:
         """Take the next token, and the engine's reason if it is the last."""
+        if self._params.max_tokens == 0:
+            self.finish("length")
+            return
         self.tokens.append(token)
         self.unread += 1
         if logprobs is not None:
-            self._add_logprobs(token, logprobs)
+            self._logprobs.append(self._entry(token, logprobs))
+            self._cumulative_logprob += logprobs.logprob
         is_stop_token = engine_finish == "stop"
         text = "" if is_stop_token and not self._params.include_stop_str_in_output else self._detokenizer.add(token)
         if engine_finish:
@@ -60,7 +83,7 @@ class Choice:
         self.wake()
 
     def read(self) -> CompletionOutput:
-        text, logprobs = "".join(self._pieces), self._logprobs
+        text, logprobs = "".join(self._pieces) if self._params.detokenize else "", self._logprobs
         if self._params.output_kind is RequestOutputKind.DELTA:
             tokens, self._pieces, self._logprobs = self.tokens[len(self.tokens) - self.unread :], [], []
         else:
@@ -71,10 +94,9 @@ class Choice:
             output.cumulative_logprob, output.logprobs = self._cumulative_logprob, logprobs
         return output
 
-    def _add_logprobs(self, token: int, logprobs: pb.Logprobs) -> None:
+    def _entry(self, token: int, logprobs: pb.Logprobs) -> dict[int, Logprob]:
         text_of = self._tokenizer.token_text
         entry = {token: Logprob(logprobs.logprob, logprobs.rank, text_of(token))}
         for rank, (other, logprob) in enumerate(zip(logprobs.top_tokens, logprobs.top_logprobs, strict=True), 1):
             entry[other] = Logprob(logprob, rank, text_of(other))
-        self._logprobs.append(entry)
-        self._cumulative_logprob += logprobs.logprob
+        return entry

@@ -1,20 +1,25 @@
 """From what a caller asks to what an engine can run. Every check that needs the model's limits is here."""
 
-import asyncio
 import hashlib
 import operator
-import secrets
+import random
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from octavo_api import grammars
 from octavo_api.chat import ChatTemplate
+from octavo_api.control_tokens import RenderedChat
 from octavo_api.errors import InvalidRequestError
-from octavo_api.fleet.fleet import Limits
 from octavo_api.fleet.identity import ModelIdentity
 from octavo_api.generation_config import end_tokens, sampling_defaults
+from octavo_api.grammars import Grammar
+from octavo_api.parsers.reasoning import Reasoning
+from octavo_api.prepared import Limits, PreparedRequest
 from octavo_api.sampling_params import SamplingParams
 from octavo_api.settings import TextSettings
+from octavo_api.threads import off_loop
 from octavo_api.tokenizer import Tokenizer
 from octavo_proto import engine_pb2 as pb
 from octavo_runtime.model_files import ModelFiles
@@ -22,16 +27,20 @@ from octavo_runtime.model_files import ModelFiles
 # A string, {"prompt": text} or {"prompt_token_ids": ids}. A mapping may add "cache_salt" and "add_special_tokens".
 Prompt = str | Mapping[str, Any]
 
+MAX_CHARACTERS = 1 << 23
 _PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt", "add_special_tokens"}
 _INLINE_CHARACTERS = 2000  # longer texts are tokenized off the event loop
+_QUICK_CHARACTERS = 100_000
 
 
 @dataclass(frozen=True)
-class PreparedRequest:
-    prompt: str | None
-    prompt_tokens: list[int]
-    params: SamplingParams
-    choices: list[pb.Request]
+class Shape:
+    """What a route knows of a request beyond its prompt and parameters."""
+
+    field: str = "prompt"  # its name for the prompt, for error messages
+    grammar: Grammar | None = None  # in place of the parameters' own
+    reasoning: Reasoning | None = None
+    markers: Sequence[str] = ()  # special tokens that its parsers must see
 
 
 class Processor:
@@ -42,64 +51,101 @@ class Processor:
         self.tokenizer = Tokenizer(
             files if own_tokenizer else ModelFiles.open(str(settings.tokenizer), None, settings.download_dir)
         )
-        self.chat_template = ChatTemplate(self.tokenizer, settings.chat_template)
+        self.chat_template = ChatTemplate(self.tokenizer, settings)
         self.sampling_defaults = sampling_defaults(files, settings.generation_config)
         self._end_tokens = end_tokens(files, self.tokenizer.transformers.eos_token_id)
-        self._max_logprobs = settings.max_logprobs
+        self._added_tokens = self.tokenizer.added_tokens()
+        self._max_logprobs, self._seeds = settings.max_logprobs, random.Random(settings.seed)
+        self._vocabulary: pb.Vocabulary | None = None
 
-    async def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        if len(text) <= _INLINE_CHARACTERS:
-            return self.tokenizer.encode(text, add_special_tokens)
-        return await asyncio.to_thread(self.tokenizer.encode, text, add_special_tokens)
+    async def encode(self, prompt: str | RenderedChat, add_special_tokens: bool, field: str) -> list[int]:
+        text, encode = _text_of(prompt), self.tokenizer.encode
+        if len(text) > MAX_CHARACTERS:
+            raise InvalidRequestError(field, f"it has {len(text)} characters, and the most is {MAX_CHARACTERS}")
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise InvalidRequestError(field, "it is not valid Unicode") from None
+        if isinstance(prompt, RenderedChat) and prompt.aliased:
+            text, encode = prompt.aliased, self.chat_template.control_tokens.encode
+        elif len(text) <= _INLINE_CHARACTERS:
+            return encode(text, add_special_tokens)
+        return await off_loop(
+            "long texts" if len(text) > _QUICK_CHARACTERS else "texts", encode, text, add_special_tokens
+        )
 
-    async def prepare(
-        self, prompt: Prompt, params: SamplingParams, limits: Limits, field: str = "prompt"
-    ) -> PreparedRequest:
-        """`field` is what the caller calls the prompt, for error messages."""
+    async def prepare(self, prompt: Prompt, params: SamplingParams, limits: Limits, shape: Shape) -> PreparedRequest:
         given = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(given, Mapping) or not given.keys() <= _PROMPT_KEYS:
-            raise InvalidRequestError(field, 'expected a string or {"prompt_token_ids": [...]}')
+            raise InvalidRequestError(shape.field, 'expected a string or {"prompt_token_ids": [...]}')
         if params.priority and not limits.schedules_by_priority:
             raise InvalidRequestError("priority", "it needs a server with --scheduling-policy priority")
-        tokens = await self._prompt_tokens(given, limits, field)
+        grammar = shape.grammar
+        if params.structured_outputs and not grammar:
+            grammar = await off_loop("grammars", grammars.for_output, params.structured_outputs, "structured_outputs")
+        if grammar:  # any other end would leave output that does not parse
+            params = params.model_copy(update={"stop": [], "stop_token_ids": [], "ignore_eos": False})
+        sampling = self._sampling(params, limits.vocab_size)
+        tokens, is_whole = await self._prompt_tokens(given, params, limits, shape.field)
         request = pb.Request(
             prompt_tokens=tokens,
             max_tokens=_max_tokens(params, len(tokens), limits.max_model_len),
-            sampling=self._sampling(params, limits.vocab_size),
-            cache_salt=str(given.get("cache_salt") or "").encode(),
+            sampling=sampling,
+            cache_salt=str(given.get("cache_salt") or "").encode(errors="replace"),
             priority=params.priority,
         )
-        seed = secrets.randbits(64) if params.seed in (None, -1) else (params.seed or 0) % 2**64
-        choices = [_with_seed(request, seed, index) for index in range(params.n)]
-        return PreparedRequest(given.get("prompt"), tokens, params, choices)
+        hidden = self.tokenizer.special_ids if params.skip_special_tokens else frozenset()
+        hidden -= {self._added_tokens.get(marker) for marker in shape.markers}
+        text = _text_of(given["prompt"]) if given.get("prompt") is not None and is_whole else None
+        prepared = PreparedRequest(text, tokens, params, request, self._seeds_for(params), hidden)
+        if grammar:
+            await off_loop("grammars", grammar.check)
+            request.grammar = grammars.for_worker(grammar, shape.reasoning, self._added_tokens)
+            prepared.grammar_field, prepared.vocabulary = grammar.field, await self._grammar_vocabulary(limits)
+        return prepared
 
-    async def _prompt_tokens(self, prompt: Mapping[str, Any], limits: Limits, field: str) -> list[int]:
-        text, context = prompt.get("prompt"), limits.max_model_len
+    def logprobs_count(self, field: str, wanted: int | None, vocab_size: int) -> int | None:
+        count = vocab_size if wanted == -1 else wanted
+        limit = vocab_size if self._max_logprobs == -1 else min(self._max_logprobs, vocab_size)
+        if count is not None and count > limit:
+            raise InvalidRequestError(field, f"it is {count}, and the most is {limit} (--max-logprobs)")
+        return count
+
+    async def _prompt_tokens(
+        self, prompt: Mapping[str, Any], params: SamplingParams, limits: Limits, field: str
+    ) -> tuple[list[int], bool]:
+        """The tokens, and whether they are all of them."""
+        text, context, keep = prompt.get("prompt"), limits.max_model_len, params.truncate_prompt_tokens
+        if keep == 0:
+            raise InvalidRequestError("truncate_prompt_tokens", "it must be positive, or -1 for all that fit")
         if (ids := prompt.get("prompt_token_ids")) is not None:
             try:
-                tokens = [operator.index(token) for token in ids]
+                tokens = list(map(operator.index, ids))
             except TypeError:
                 raise InvalidRequestError(field, "token ids must be a list of integers") from None
-        elif not isinstance(text, str):
+        elif not isinstance(text, str | RenderedChat):
             raise InvalidRequestError(field, 'expected a string or {"prompt_token_ids": [...]}')
-        elif len(text) > max(context * self.tokenizer.longest_token, _INLINE_CHARACTERS * 50):
-            raise InvalidRequestError(field, _too_long(context, f"{len(text)} characters"))
+        elif not keep and len(_text_of(text)) > max(context * self.tokenizer.longest_token, _QUICK_CHARACTERS):
+            raise InvalidRequestError(field, _too_long(context, f"{len(_text_of(text))} characters"))
         else:
-            tokens = await self.encode(text, prompt.get("add_special_tokens", True))
-        if not tokens:
+            tokens = await self.encode(text, prompt.get("add_special_tokens", True), field)
+        kept = tokens[-(max(context - (params.max_tokens or 1), 1) if keep == -1 else keep) :] if keep else tokens
+        if not kept:
             raise InvalidRequestError(field, "it is empty")
-        if len(tokens) >= context:
-            raise InvalidRequestError(field, _too_long(context, f"{len(tokens)} tokens"))
-        check_token_ids(field, tokens, limits.vocab_size)
-        return tokens
+        if len(kept) >= context:
+            raise InvalidRequestError(field, _too_long(context, f"{len(kept)} tokens"))
+        check_token_ids(field, kept, limits.vocab_size)
+        return kept, len(kept) == len(tokens)
 
     def _sampling(self, params: SamplingParams, vocab_size: int) -> pb.Sampling:
+        limit, allowed = min(self.tokenizer.vocab_size, vocab_size), set(params.allowed_token_ids or ())
         check_token_ids("logit_bias", list(params.logit_bias), vocab_size)
         check_token_ids("stop_token_ids", params.stop_token_ids, vocab_size)
-        logprobs = vocab_size if params.logprobs == -1 else params.logprobs
-        if logprobs is not None and logprobs > (limit := self.logprobs_limit(vocab_size)):
-            raise InvalidRequestError("logprobs", f"it is {logprobs}, and the most is {limit} (--max-logprobs)")
+        check_token_ids("allowed_token_ids", list(allowed), limit)
         ends = () if params.ignore_eos else (token for token in self._end_tokens if token < vocab_size)
+        stops = {*params.stop_token_ids, *ends}
+        if params.min_tokens and allowed and allowed <= stops:
+            raise InvalidRequestError("allowed_token_ids", "they all end the output, which min_tokens forbids")
         return pb.Sampling(
             temperature=params.temperature,
             top_k=min(max(params.top_k, 0), vocab_size),
@@ -110,19 +156,35 @@ class Processor:
             presence_penalty=params.presence_penalty,
             logit_bias={token: min(max(bias, -100), 100) for token, bias in params.logit_bias.items()},
             min_tokens=params.min_tokens,
-            stop_tokens=sorted({*params.stop_token_ids, *ends}),
-            logprobs=logprobs,
-            vocab_limit=min(self.tokenizer.vocab_size, vocab_size),
+            stop_tokens=sorted(stops),
+            logprobs=self.logprobs_count("logprobs", params.logprobs, vocab_size),
+            vocab_limit=limit,
+            allowed_tokens=allowed,
+            prompt_logprobs=self.logprobs_count("prompt_logprobs", params.prompt_logprobs, vocab_size),
         )
 
-    def logprobs_limit(self, vocab_size: int) -> int:
-        return vocab_size if self._max_logprobs == -1 else min(self._max_logprobs, vocab_size)
+    def _seeds_for(self, params: SamplingParams) -> list[int]:
+        """The first choice uses the seed itself, so it does not depend on `n`."""
+        seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else (params.seed or 0) % 2**64
+        digests = (hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8) for index in range(1, params.n))
+        return [seed, *(int.from_bytes(digest.digest()) for digest in digests)]
+
+    async def _grammar_vocabulary(self, limits: Limits) -> pb.Vocabulary:
+        if self._vocabulary is None:
+            packed = await off_loop("grammars", zlib.compress, self.tokenizer.to_json().encode(), 1)
+            ends = sorted(token for token in self._end_tokens if token < limits.vocab_size)
+            self._vocabulary = pb.Vocabulary(tokenizer=packed, end_tokens=ends)
+        return self._vocabulary
 
 
 def check_token_ids(field: str, tokens: Sequence[int], vocab_size: int) -> None:
     if tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size:
         wrong = next(token for token in tokens if not 0 <= token < vocab_size)
         raise InvalidRequestError(field, f"token id {wrong} is outside the vocabulary (0 to {vocab_size - 1})")
+
+
+def _text_of(prompt: str | RenderedChat) -> str:
+    return prompt.text if isinstance(prompt, RenderedChat) else prompt
 
 
 def _too_long(context: int, size: str) -> str:
@@ -132,16 +194,7 @@ def _too_long(context: int, size: str) -> str:
 
 def _max_tokens(params: SamplingParams, prompt_length: int, context: int) -> int:
     room = context - prompt_length
-    max_tokens = min(params.max_tokens or room, room)
+    max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
     if params.min_tokens > max_tokens:
         raise InvalidRequestError("min_tokens", f"it is {params.min_tokens}, but the output can have {max_tokens}")
-    return max_tokens
-
-
-def _with_seed(request: pb.Request, seed: int, index: int) -> pb.Request:
-    """The first choice uses the seed itself, so it does not depend on `n`."""
-    choice = pb.Request()
-    choice.CopyFrom(request)
-    digest = hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest()
-    choice.sampling.seed = int.from_bytes(digest) if index else seed
-    return choice
+    return max(max_tokens, 1)  # an engine always samples one, which a choice that wants none drops

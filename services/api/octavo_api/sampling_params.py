@@ -1,7 +1,8 @@
 from enum import Enum
+from functools import cache
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from octavo_proto import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
 
@@ -15,12 +16,48 @@ TokenCount = Annotated[int, Field(ge=0, lt=2**32)]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 
 
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else [] if value is None else value
+
+
+@cache
+def _nullable(kind: type[BaseModel]) -> set[str]:
+    return {"max_tokens", *(name for name, field in kind.model_fields.items() if field.default is None)}
+
+
 class RequestOutputKind(Enum):
     """What each item of `AsyncLLM.generate` holds."""
 
     CUMULATIVE = 0  # everything so far
     DELTA = 1  # only what is new
     FINAL_ONLY = 2  # everything, once, at the end
+
+
+class StructuredOutputsParams(BaseModel):
+    """What the output must match. Give exactly one of `json`, `regex`, `choice`, `grammar` and `json_object`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, serialize_by_alias=True)
+
+    json_schema: dict[str, Any] | str | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: list[str] | None = Field(None, min_length=1, fail_fast=True)
+    grammar: str | None = None
+    json_object: bool | None = None
+    whitespace_pattern: str | None = None
+    disable_any_whitespace: bool | None = None  # as by default
+    disable_fallback: bool | None = None  # there is only one back end
+
+    @field_validator("json_schema", mode="before")
+    @classmethod
+    def _from_model_class(cls, schema: object) -> object:
+        return schema.model_json_schema() if isinstance(schema, type) and issubclass(schema, BaseModel) else schema
+
+    @model_validator(mode="after")
+    def _exactly_one(self) -> Self:
+        kinds = self.json_schema, self.regex, self.choice, self.grammar, self.json_object or None
+        if sum(kind is not None for kind in kinds) != 1:
+            raise ValueError("give exactly one of json, regex, choice, grammar and json_object")
+        return self
 
 
 class SamplingFields(BaseModel):
@@ -38,12 +75,15 @@ class SamplingFields(BaseModel):
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     logit_bias: dict[TokenId, float] = Field({}, max_length=MAX_LOGIT_BIASES)
-    max_tokens: int | None = Field(16, ge=1, lt=2**32)
+    max_tokens: int | None = Field(16, ge=0, lt=2**32)
     min_tokens: TokenCount = 0
-    stop: Annotated[list[StopString], BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)] = Field(
-        [], max_length=MAX_STOP_STRINGS
-    )
-    stop_token_ids: list[TokenId] = Field([], max_length=MAX_STOP_TOKENS // 2)  # the rest is for the model's own
+    stop: Annotated[list[StopString], BeforeValidator(_as_list)] = Field([], max_length=MAX_STOP_STRINGS)
+    # The other half is for the model's own.
+    stop_token_ids: Annotated[list[TokenId], BeforeValidator(_as_list)] = Field([], max_length=MAX_STOP_TOKENS // 2)
+    allowed_token_ids: list[TokenId] | None = Field(None, min_length=1, max_length=2**20, fail_fast=True)
+    structured_outputs: StructuredOutputsParams | None = None
+    prompt_logprobs: int | None = Field(None, ge=-1, lt=2**32)
+    truncate_prompt_tokens: int | None = Field(None, ge=-1, lt=2**32)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -54,7 +94,8 @@ class SamplingFields(BaseModel):
     def _none_is_absent(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        return {name: value for name, value in fields.items() if value is not None or name == "max_tokens"}
+        # An assignment comes through here too, with every field, and those that hold None must stay.
+        return {name: value for name, value in fields.items() if value is not None or name in _nullable(cls)}
 
 
 class SamplingParams(SamplingFields):
@@ -64,6 +105,15 @@ class SamplingParams(SamplingFields):
 
     logprobs: int | None = Field(None, ge=-1, lt=2**32)
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    detokenize: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _older_name(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and "guided_decoding" in fields:
+            fields = fields.copy()
+            fields["structured_outputs"] = fields.pop("guided_decoding") or fields.get("structured_outputs")
+        return fields
 
     def clone(self) -> Self:
         return self.model_copy(deep=True)

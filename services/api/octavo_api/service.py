@@ -9,6 +9,13 @@ from octavo_runtime.addresses import bind, check_link
 from octavo_runtime.errors import StartupError
 
 
+def keep_transformers_light() -> None:
+    """It imports torch whenever it can, which would cost this process seconds and 200 MB for nothing."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+
 def run(settings: ApiSettings) -> None:
     for signum in (signal.SIGINT, signal.SIGTERM):  # until it serves, there is nothing to wind down
         signal.signal(signum, lambda *_: os._exit(0))
@@ -18,10 +25,7 @@ def run(settings: ApiSettings) -> None:
         check_link(address, settings.link_secret)
     listener = bind(settings.host, settings.port)
 
-    # transformers imports torch whenever it can, which would cost this process seconds and 200 MB for nothing.
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    keep_transformers_light()
     import uvloop
 
     from octavo_api.server import serve

@@ -1,7 +1,9 @@
+import json
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
+from octavo_api.parsers import TOOL_FORMATS
 from octavo_runtime.addresses import Address, default_address
 from octavo_runtime.settings import Link, ModelSource, OneOrMore, ServedName, Service, Settings, StatusPort
 
@@ -10,6 +12,15 @@ def _one_word(key: str) -> str:
     if key.split() != [key]:
         raise ValueError("a key cannot be empty or hold white space")
     return key
+
+
+def _json_or_words(value: object) -> object:
+    """vLLM takes these lists as JSON."""
+    text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
+    return json.loads(text) if text.startswith("[") else text.split()
+
+
+JsonOrWords = Annotated[list[str], BeforeValidator(_json_or_words)]
 
 
 class TextSettings(ModelSource):
@@ -23,6 +34,23 @@ class TextSettings(ModelSource):
         "`vllm` (neutral values) or a folder.",
     )
     max_logprobs: int = Field(20, ge=-1, description="The most top logprobs that a request may ask for; -1 is any.")
+    seed: int | None = Field(None, description="Makes the seeds of requests that give none repeat from run to run.")
+    tool_call_parser: str | None = Field(
+        None, description=f"The format of tool calls: {', '.join(TOOL_FORMATS)}. Default: the chat template's."
+    )
+    reasoning_parser: Literal["deepseek_r1", "qwen3", "none"] | None = Field(
+        None, description="Either name returns text in think tags as `reasoning`. Default: on if the template has them."
+    )
+    parse_control_tokens: bool = Field(
+        False, description="As in vLLM, let user and tool messages spell control tokens, and so forge turns."
+    )
+
+    @field_validator("tool_call_parser")
+    @classmethod
+    def _known_format(cls, name: str | None) -> str | None:
+        if name and name not in TOOL_FORMATS:
+            raise ValueError(f"it must be one of {', '.join(TOOL_FORMATS)}")
+        return name
 
 
 class FleetSettings(Link, Service, ServedName):
@@ -39,6 +67,10 @@ class HttpSettings(Settings):
     api_key: Annotated[list[Annotated[str, AfterValidator(_one_word)]], OneOrMore] = Field(
         [], repr=False, description="Require one of these bearer tokens on all routes but probes and metrics."
     )
+    allowed_origins: JsonOrWords = Field([], description="The origins whose pages may call the API (CORS); `*` is all.")
+    allowed_methods: JsonOrWords = Field(["*"], description="The methods that they may use.")
+    allowed_headers: JsonOrWords = Field(["*"], description="The headers that they may send.")
+    allow_credentials: bool = Field(False, description="Let them send cookies.")
 
 
 class ApiSettings(HttpSettings, FleetSettings, TextSettings, StatusPort):

@@ -2,7 +2,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from octavo_api.errors import InvalidRequestError
 from octavo_runtime.errors import StartupError, first_line
 from octavo_runtime.model_files import ModelFiles
 
@@ -40,23 +39,35 @@ class Tokenizer:
         self._added = self._core.get_added_tokens_decoder()
         self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
         decoder = self._core.decoder
+        self._bytes: dict[int, bytes] = {}
         self._byte_level = decoder is not None and b"ByteLevel" in decoder.__getstate__()
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise InvalidRequestError("prompt", "it is not valid Unicode") from None
         # Only the batch call releases the GIL.
         ids: list[int] = self._core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
 
     def decode(self, tokens: Sequence[int]) -> str:
-        text: str = self._core.decode(tokens, skip_special_tokens=False)
+        text: str = self._core.decode_batch([tokens], skip_special_tokens=False)[0]
         return text
 
     def token_bytes(self, token: int) -> bytes:
         """What one token adds in the middle of a text, which need not be whole characters."""
+        if (known := self._bytes.get(token)) is None:
+            known = self._bytes[token] = self._spell(token)
+        return known
+
+    def token_text(self, token: int) -> str:
+        return self.token_bytes(token).decode(errors="replace")
+
+    def added_tokens(self) -> dict[str, int]:
+        return {added.content: token for token, added in self._added.items()}
+
+    def to_json(self) -> str:
+        text: str = self._core.to_str()
+        return text
+
+    def _spell(self, token: int) -> bytes:
         piece: str = self._core.id_to_token(token) or ""
         if token in self._added:
             return piece.encode()
@@ -65,6 +76,3 @@ class Tokenizer:
         if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
             return bytes.fromhex(piece[3:5])
         return piece.replace("\u2581", " ").encode()
-
-    def token_text(self, token: int) -> str:
-        return self.token_bytes(token).decode(errors="replace")

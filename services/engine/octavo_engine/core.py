@@ -8,17 +8,16 @@ from typing import NoReturn
 from octavo_engine import wire
 from octavo_engine.executor import ModelExecutor
 from octavo_engine.gateways import Gateway, Gateways
+from octavo_engine.grammars import Grammars
 from octavo_engine.metrics import EngineMetrics
-from octavo_engine.scheduler import Scheduler
+from octavo_engine.scheduler import STEPS_IN_FLIGHT, Scheduler
 from octavo_engine.settings import EngineSettings
 from octavo_proto import HEARTBEAT_SECONDS
 from octavo_proto import engine_pb2 as pb
-from octavo_proto.steps import StepResult, WorkerInfo
+from octavo_proto.steps import Compiled, PromptLogprobs, StepResult, WorkerInfo
 
 log = logging.getLogger(__name__)
 
-# The worker finds the next step waiting whenever it finishes one.
-STEPS_IN_FLIGHT = 2
 _RETRY_SECONDS = 0.25
 _REPORT_SECONDS = 0.05  # how stale a gateway's view of the load and the cache may be
 
@@ -41,6 +40,7 @@ class EngineCore:
         self._next_report: asyncio.TimerHandle | None = None
         self._executor: ModelExecutor
         self._scheduler: Scheduler
+        self._grammars: Grammars
         self._worker: WorkerInfo
 
     def is_ready(self) -> bool:
@@ -55,7 +55,7 @@ class EngineCore:
         """Serve with whichever worker answers at the address."""
         last_reason = None
         while True:
-            self._executor = ModelExecutor(self._settings, self._attach, self._advance, self._drain_worker)
+            self._executor = ModelExecutor(self._settings, self)
             try:
                 reason = await self._executor.lost
             finally:
@@ -106,6 +106,8 @@ class EngineCore:
         if message.watch_cache and not gateway.watches_cache:
             gateway.watches_cache = True
             self._gateways.report(gateway, not self.is_ready(), self._scheduler.cache.pool.watch())
+        if message.HasField("vocabulary"):
+            gateway.vocabulary, gateway.vocabulary_key = message.vocabulary, wire.vocabulary_key(message.vocabulary)
         for submitted in message.requests:
             self._add(gateway, submitted)
         for gateway_id in message.aborted_ids:
@@ -117,6 +119,8 @@ class EngineCore:
     def _add(self, gateway: Gateway, submitted: pb.Request) -> None:
         if submitted.id in gateway.engine_ids:
             raise wire.MalformedError(f"request id {submitted.id} is in use")
+        if submitted.grammar and not gateway.vocabulary_key:
+            raise wire.MalformedError(f"request {submitted.id} has a grammar, and no vocabulary came before it")
         if not self._gateways.suspects.allow(submitted.crashes):
             gateway.outbox.put_nowait(pb.EngineMessage(deferred_ids=[submitted.id]))
             return
@@ -125,22 +129,30 @@ class EngineCore:
             request.priority = 0
         self._gateways.adopt(gateway, submitted, request.id)
         self._arrivals[request.id] = time.monotonic()
-        self._scheduler.add(request)
+        grammar = submitted.grammar
+        if not grammar or self._grammars.add(request, grammar, gateway.vocabulary, gateway.vocabulary_key):
+            self._scheduler.add(request)
+
+    def _fail(self, request_id: int, reason: str) -> None:
+        self._gateways.send_failure(request_id, reason)
+        self._abort(request_id)
 
     def _abort(self, request_id: int) -> None:
         self._gateways.forget(request_id)
         self._arrivals.pop(request_id, None)
+        self._grammars.release(request_id)
         self._scheduler.abort(request_id)
 
-    def _attach(self, worker: WorkerInfo) -> None:
+    def worker_attached(self, worker: WorkerInfo) -> None:
         self._worker, self._in_flight, self._attached = worker, 0, True
         self._scheduler = Scheduler(worker.capacity, self._settings.enable_prefix_caching, self._metrics.totals)
+        self._grammars = Grammars(self._executor.send)
         self._metrics.scheduler = self._scheduler
         self._metrics.model_name = next(iter(self._settings.served_model_name), worker.model)
         self._announce()
         log.info("attached to the worker of %s", worker.model)
 
-    def _drain_worker(self) -> None:
+    def worker_draining(self) -> None:
         if not self._worker_leaving:
             self._worker_leaving = True
             self._announce()
@@ -154,12 +166,34 @@ class EngineCore:
                 if arrival := self._arrivals.pop(request.id, None):
                     self._metrics.observe_queue_time(time.monotonic() - arrival)
 
-    def _advance(self, result: StepResult) -> None:
+    def step_done(self, result: StepResult) -> None:
         self._in_flight -= 1
+        for scores in result.prompt_logprobs:
+            self._pass_on(scores)
+        for request_id, reason in result.failed.items():
+            if request_id in self._scheduler.requests:
+                self._fail(request_id, reason)
         outputs = self._scheduler.update(result)
         self._dispatch()
-        self._gateways.deliver(outputs)
+        for request_id in self._gateways.deliver(outputs):
+            self._grammars.release(request_id)
         self._note_progress()
+
+    def grammar_compiled(self, answer: Compiled) -> None:
+        for request in self._grammars.compiled(answer):
+            if answer.error:
+                self._fail(request.id, answer.error)
+            else:
+                self._scheduler.add(request)
+        self._dispatch()
+        self._note_progress()
+
+    def _pass_on(self, scores: PromptLogprobs) -> None:
+        """A preempted request may score some tokens twice."""
+        if (request := self._scheduler.requests.get(scores.request_id)) and request.scored:
+            new = scores.tokens[request.scored - scores.start :]
+            request.scored += len(new)
+            self._gateways.send_prompt_logprobs(request.id, new)
 
     def _note_progress(self) -> None:
         if not self._next_report and self._gateways.route_by_status:

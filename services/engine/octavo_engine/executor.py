@@ -1,7 +1,6 @@
 import asyncio
 import logging
-from collections.abc import Callable
-from typing import cast
+from typing import Protocol, cast
 
 import msgspec
 import zmq
@@ -9,7 +8,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from octavo_engine.settings import EngineSettings
 from octavo_proto import PROTOCOL_VERSION
-from octavo_proto.steps import Attach, Busy, Presence, StepResult, ToEngine, ToWorker, WorkerInfo
+from octavo_proto.steps import Attach, Busy, Compiled, Presence, StepResult, ToEngine, ToWorker, WorkerInfo
 from octavo_runtime import zmq_link
 
 log = logging.getLogger(__name__)
@@ -18,24 +17,29 @@ _POLLIN = int(zmq.POLLIN)  # arithmetic on the enum is slow
 _REFUSALS = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 
 
+class Listener(Protocol):
+    def worker_attached(self, worker: WorkerInfo) -> None: ...
+
+    def step_done(self, result: StepResult) -> None: ...
+
+    def grammar_compiled(self, answer: Compiled) -> None: ...
+
+    def worker_draining(self) -> None: ...
+
+
 class ModelExecutor:
-    """One connection to a worker, from the handshake until it is lost. The callbacks run on the event loop.
+    """One connection to a worker, from the handshake until it is lost. The listener runs on the event loop.
 
     A socket is never reused after a loss, so a step meant for one worker cannot reach its successor.
     """
 
-    def __init__(
-        self,
-        settings: EngineSettings,
-        on_attached: Callable[[WorkerInfo], None],
-        on_result: Callable[[StepResult], None],
-        on_draining: Callable[[], None],
-    ) -> None:
-        self._on_attached, self._on_result, self._on_draining = on_attached, on_result, on_draining
+    def __init__(self, settings: EngineSettings, listener: Listener) -> None:
+        self._listener = listener
         self._loop = asyncio.get_running_loop()
         self.lost: asyncio.Future[str] = self._loop.create_future()  # its result says why
         self._encoder, self._decoder = msgspec.msgpack.Encoder(), msgspec.msgpack.Decoder(ToEngine)
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+        self._socket.setsockopt(zmq.SNDHWM, 0)  # a burst of grammars must not cost the link
         self._monitor: zmq.Socket[bytes] = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | _REFUSALS)
         zmq_link.connect(self._socket, settings.worker_address, settings.link_secret, settings.stall_timeout)
         self._loop.add_reader(self._socket.fileno(), self._receive)
@@ -66,14 +70,16 @@ class ModelExecutor:
     def _handle(self, frame: bytes) -> None:
         message = self._decoder.decode(frame)
         if isinstance(message, StepResult):
-            self._on_result(message)
+            self._listener.step_done(message)
+        elif isinstance(message, Compiled):
+            self._listener.grammar_compiled(message)
         elif isinstance(message, Presence):
             if message.draining:
-                self._on_draining()
+                self._listener.worker_draining()
         elif isinstance(message, Busy):
             self.give_up(message.reason)
         elif message.protocol == PROTOCOL_VERSION:
-            self._on_attached(message)
+            self._listener.worker_attached(message)
         else:
             self.give_up(f"it speaks protocol {message.protocol}, and this engine {PROTOCOL_VERSION}")
 

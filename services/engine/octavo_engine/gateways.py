@@ -9,6 +9,7 @@ from octavo_engine import wire
 from octavo_engine.request import Output
 from octavo_proto import engine_pb2 as pb
 from octavo_proto.block_hashes import short_hash
+from octavo_proto.steps import Logprobs
 from octavo_proto.suspects import Suspects
 
 
@@ -20,6 +21,8 @@ class Gateway:
     engine_ids: dict[int, int] = field(default_factory=dict)  # by the gateway's own id for the request
     backlog: int = 0
     watches_cache: bool = False
+    vocabulary: pb.Vocabulary = field(default_factory=pb.Vocabulary)
+    vocabulary_key: bytes = b""
 
 
 class Gateways:
@@ -53,18 +56,31 @@ class Gateways:
         gateway, gateway_id = self._owners.pop(request_id)
         del gateway.engine_ids[gateway_id]
 
-    def deliver(self, outputs: list[Output]) -> None:
+    def deliver(self, outputs: list[Output]) -> list[int]:
+        """Returns the requests that have finished."""
+        finished = []
         batches: defaultdict[Gateway, list[Output]] = defaultdict(list)
         for output in outputs:
             gateway, gateway_id = self._owners[output.request_id]
             if output.finish_reason:
                 self.forget(output.request_id)
+                finished.append(output.request_id)
             elif output.request_id in self._unanswered:
                 self._answered(output.request_id)
             output.request_id = gateway_id
             batches[gateway].append(output)
         for gateway, batch in batches.items():
             gateway.outbox.put_nowait(wire.write_outputs(batch))
+        return finished
+
+    def send_failure(self, request_id: int, reason: str) -> None:
+        gateway, gateway_id = self._owners[request_id]
+        gateway.outbox.put_nowait(pb.EngineMessage(failed={gateway_id: reason}))
+
+    def send_prompt_logprobs(self, request_id: int, tokens: list[Logprobs]) -> None:
+        gateway, gateway_id = self._owners[request_id]
+        scores = pb.PromptLogprobs(tokens=map(wire.write_logprobs, tokens))
+        gateway.outbox.put_nowait(pb.EngineMessage(prompt_logprobs={gateway_id: scores}))
 
     def report(self, gateway: Gateway, draining: bool, cache_changes: Mapping[bytes, bool]) -> None:
         status = pb.Status(

@@ -38,7 +38,7 @@ class KVCacheManager:
         A block is offered as soon as it is scheduled: steps run in order, and a step writes all its keys before it
         reads any. A block that waits for a token still being sampled has no hash yet.
         """
-        full = min(request.computed, len(request.tokens)) // self.block_size
+        full = min(request.computed, len(request.tokens), request.max_length - 1) // self.block_size
         while self._prefix_caching and request.published_blocks < full:
             index = request.published_blocks
             self.pool.publish(request.blocks[index], self._hash(request, index))
@@ -55,8 +55,10 @@ class KVCacheManager:
 
     def _cached_prefix(self, request: Request) -> list[int]:
         hits: list[int] = []
-        # The last token is always computed, for its logits.
-        for index in range((len(request.tokens) - 1) // self.block_size if self._prefix_caching else 0):
+        # The cache holds no logits, so the token before the first that needs some is always computed.
+        scoring = request.scored is not None and request.scored < request.prompt_length
+        reusable = (request.scored or 1 if scoring else len(request.tokens)) - 1
+        for index in range(reusable // self.block_size if self._prefix_caching else 0):
             block = self.pool.find(self._hash(request, index))
             if block is None:
                 break

@@ -46,6 +46,8 @@ class EngineMetrics(Collector):
             (counter, "vllm:num_preemptions", "Requests that lost their blocks to others.", totals.preemptions),
             (counter, "vllm:prefix_cache_queries", "Tokens looked up.", totals.prefix_cache_queries),
             (counter, "vllm:prefix_cache_hits", "Tokens found in the prefix cache.", totals.prefix_cache_hits),
+            (counter, "vllm:spec_decode_num_draft_tokens", "Tokens guessed.", totals.draft_tokens),
+            (counter, "vllm:spec_decode_num_accepted_tokens", "Guesses that were right.", totals.accepted_tokens),
         ):
             family = kind(name, meaning, labels=["model_name"])
             family.add_metric([self.model_name], value)

@@ -3,7 +3,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from octavo_proto.steps import Logprobs, Sampling
+from octavo_proto.steps import Logprobs, NewRequest, Sampling
 
 FinishReason = Literal["stop", "length"]
 
@@ -18,6 +18,8 @@ class Request:
     cache_salt: bytes = b""
     priority: int = 0
     moved: bool = False  # it has had its wait on another replica
+    grammar: int = 0
+    scored: int | None = None  # if it wants prompt logprobs, the tokens that have theirs
 
     computed: int = 0  # tokens whose KV is in the cache, or will be once the steps in flight have run
     awaited: int = 0  # tokens that the steps in flight will sample
@@ -32,6 +34,10 @@ class Request:
     def precedence(self) -> tuple[int, bool, int]:
         """The lowest is served first and preempted last."""
         return self.priority, not self.moved, self.id
+
+    def for_worker(self) -> NewRequest:
+        state = self.tokens.copy(), self.prompt_length, self.computed, self.blocks.copy()
+        return NewRequest(self.id, *state, self.sampling, self.max_length, self.grammar, self.scored or 0)
 
 
 class Output(Struct, gc=False):

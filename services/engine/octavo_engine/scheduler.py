@@ -4,7 +4,10 @@ from dataclasses import dataclass
 from octavo_engine.kv_cache import KVCacheManager
 from octavo_engine.request import Output, Request
 from octavo_engine.waiting import WaitingQueue
-from octavo_proto.steps import Capacity, NewRequest, Step, StepResult
+from octavo_proto.steps import Capacity, Step, StepResult
+
+# The worker finds the next step waiting whenever it finishes one.
+STEPS_IN_FLIGHT = 2
 
 
 @dataclass(slots=True)
@@ -12,6 +15,8 @@ class Totals:
     preemptions: int = 0
     prefix_cache_queries: int = 0
     prefix_cache_hits: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Scheduler:
@@ -24,6 +29,7 @@ class Scheduler:
     def __init__(self, capacity: Capacity, prefix_caching: bool, totals: Totals | None = None) -> None:
         self._totals = totals or Totals()
         self.capacity = capacity
+        self._lookahead = STEPS_IN_FLIGHT * capacity.max_draft_tokens
         self.cache = KVCacheManager(capacity.num_blocks, capacity.block_size, prefix_caching)
         self.requests: dict[int, Request] = {}
         self.waiting = WaitingQueue()
@@ -49,12 +55,18 @@ class Scheduler:
         return step
 
     def update(self, result: StepResult) -> list[Output]:
-        outputs = []
+        self._totals.draft_tokens += result.drafted
+        self._totals.accepted_tokens += result.accepted
+        outputs, previous = [], None
         for index, (request_id, token) in enumerate(zip(result.ids, result.tokens, strict=True)):
             request = self.requests.get(request_id)
             if request is None:  # it ended while this step was in flight
                 continue
-            request.awaited -= 1
+            if request is not previous:
+                request.awaited -= 1
+            elif request.blocks:  # the worker went further than it was asked to, in the room that it is given
+                request.computed += 1
+            previous = request
             request.tokens.append(token)
             self.cache.publish(request)
             output = Output(request_id, token, result.logprobs.get(index))
@@ -73,7 +85,8 @@ class Scheduler:
         for request in self.running:  # preemption shortens the list from its end as we go
             length = len(request.tokens) + request.awaited
             count = min(length - request.computed, budget)
-            if count and length < request.max_length and self._make_room(step, request, request.computed + count):
+            room = min(request.computed + count + self._lookahead, request.max_length)
+            if count and length < request.max_length and self._make_room(step, request, room):
                 self._compute(step, request, count)
                 budget -= count
         return budget
@@ -105,9 +118,8 @@ class Scheduler:
                 request.cached_tokens = min(cached, request.prompt_length)
                 self._totals.prefix_cache_queries += len(request.tokens)
                 self._totals.prefix_cache_hits += cached
-            tokens, blocks = request.tokens.copy(), request.blocks.copy()
-            step.new.append(NewRequest(request.id, tokens, request.prompt_length, cached, blocks, request.sampling))
-            count = min(len(tokens) - cached, budget)
+            step.new.append(request.for_worker())
+            count = min(len(request.tokens) - cached, budget)
             self._compute(step, request, count)
             budget -= count
 

@@ -1,6 +1,7 @@
 """Between engine.proto and the scheduler's records. Nothing unchecked gets past here to the worker."""
 
 import math
+from hashlib import sha256
 
 from msgspec.structs import asdict
 
@@ -8,7 +9,7 @@ from octavo_engine.request import Output, Request
 from octavo_engine.settings import SchedulingSettings
 from octavo_proto import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, PROTOCOL_VERSION
 from octavo_proto import engine_pb2 as pb
-from octavo_proto.steps import Sampling, WorkerInfo
+from octavo_proto.steps import Logprobs, Sampling, WorkerInfo
 
 _FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 
@@ -39,6 +40,7 @@ def greeting(worker: WorkerInfo, settings: SchedulingSettings) -> pb.EngineMessa
 def read_request(message: pb.Request, request_id: int, worker: WorkerInfo) -> Request:
     given = {field.name: value for field, value in message.sampling.ListFields()}
     given |= {"logit_bias": dict(message.sampling.logit_bias), "stop_tokens": list(message.sampling.stop_tokens)}
+    given["allowed_tokens"] = list(message.sampling.allowed_tokens)
     sampling = Sampling(**given)
     tokens = [*message.prompt_tokens, *message.output_tokens]
     prompt_length = len(message.prompt_tokens)
@@ -46,6 +48,8 @@ def read_request(message: pb.Request, request_id: int, worker: WorkerInfo) -> Re
         request_id, tokens, prompt_length, prompt_length + message.max_tokens, sampling, message.cache_salt
     )
     request.priority, request.moved = message.priority, bool(message.output_tokens or message.crashes)
+    if sampling.prompt_logprobs is not None:
+        request.scored = max(message.scored_tokens, 1)
     for name, valid in _checks(request, worker).items():
         if not valid:
             raise MalformedError(f"request {message.id} has invalid {name}")
@@ -69,15 +73,25 @@ def _checks(request: Request, worker: WorkerInfo) -> dict[str, bool]:
         "logit_bias": len(biases) <= MAX_LOGIT_BIASES and all(t < vocab and abs(b) <= 100 for t, b in biases.items()),
         "stop_tokens": len(stops) <= MAX_STOP_TOKENS and max(stops, default=0) < vocab,
         "logprobs": (sampling.logprobs or 0) <= vocab,
+        "prompt_logprobs": (sampling.prompt_logprobs or 0) <= vocab,
+        "allowed_tokens": max(sampling.allowed_tokens, default=0) < vocab,
         "vocab_limit": sampling.vocab_limit <= vocab,
     }
+
+
+def vocabulary_key(vocabulary: pb.Vocabulary) -> bytes:
+    return sha256(vocabulary.SerializeToString()).digest()
+
+
+def write_logprobs(logprobs: Logprobs) -> pb.Logprobs:
+    return pb.Logprobs(**asdict(logprobs))
 
 
 def write_outputs(outputs: list[Output]) -> pb.EngineMessage:
     message = pb.EngineMessage(ids=[o.request_id for o in outputs], tokens=[o.token for o in outputs])
     for index, output in enumerate(outputs):
         if output.logprobs:
-            message.logprobs[index].MergeFrom(pb.Logprobs(**asdict(output.logprobs)))
+            message.logprobs[index].MergeFrom(write_logprobs(output.logprobs))
         if output.cached_tokens:
             message.cached_tokens[output.request_id] = output.cached_tokens
         if output.finish_reason:

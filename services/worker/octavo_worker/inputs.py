@@ -34,10 +34,11 @@ class StepInputs:
             lines[_SLOTS] += [-1] * count
             row.computed += count
             if row.computed == row.length:
-                lines[_SLOTS][-1] = len(sampled)
-                lines[_SAMPLED_ROWS].append(row.index)
-                lines[_SAMPLED_POSITIONS].append(row.length - 1)
-                sampled.append(row)
+                for back in range(-1 - len(row.draft), 0):  # after its last sure token, and after each guess
+                    lines[_SLOTS][back] = len(sampled)
+                    lines[_SAMPLED_ROWS].append(row.index)
+                    lines[_SAMPLED_POSITIONS].append(row.length + back)
+                    sampled.append(row)
                 row.length += 1
         self._staged[:] = _PADDING
         for target, line in zip(self._staged, lines, strict=True):

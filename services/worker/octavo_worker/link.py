@@ -8,16 +8,17 @@ from collections.abc import Callable, Iterable
 import msgspec
 import zmq
 
-from octavo_proto.steps import Attach, Busy, Presence, ToEngine, ToWorker, WorkerInfo
+from octavo_proto.steps import Attach, Busy, Compile, Presence, ToEngine, ToWorker, WorkerInfo
 from octavo_runtime import zmq_link
 from octavo_runtime.settings import Service
-from octavo_worker.runner import ModelRunner, PendingResult
+from octavo_worker.results import PendingResult
+from octavo_worker.runner import ModelRunner
 from octavo_worker.vitals import Vitals
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 5e-5
-_IDLE_MILLISECONDS = 200
+_IDLE_MILLISECONDS, _COMPILING_MILLISECONDS = 200, 2
 _MORE_AT_ONCE = int(zmq.SNDMORE | zmq.NOBLOCK)
 
 _decode = msgspec.msgpack.Decoder(ToWorker).decode
@@ -30,6 +31,7 @@ class _EngineSocket:
     def __init__(self, address: str, secret: str | None, stall_timeout: float) -> None:
         self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
         self.socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
+        self.socket.setsockopt(zmq.SNDHWM, 0)  # nothing may be dropped, and an engine asks for all that it gets
         zmq_link.listen(self.socket, address, secret, stall_timeout)
         self.engine = b""
 
@@ -72,7 +74,10 @@ def serve_engines(
         # A busy device may always have a step pending, so this goes out with every step.
         if vitals.draining and (not pending or received) and not link.send(Presence(draining=True)):
             return
-        if (received := link.receive(0 if pending else _IDLE_MILLISECONDS)) is None:
+        for answer in runner.grammars.take_compiled():
+            link.send(answer)
+        patience = _COMPILING_MILLISECONDS if runner.grammars.unreported else _IDLE_MILLISECONDS
+        if (received := link.receive(0 if pending else patience)) is None:
             if pending:  # no one call can wait for both the device and the socket
                 time.sleep(_POLL_SECONDS)
             continue
@@ -85,7 +90,10 @@ def serve_engines(
         if not isinstance(message, Attach):
             if sender == link.engine:
                 relay(frame)
-                pending.append(runner.launch(message))
+                if isinstance(message, Compile):
+                    runner.grammars.compile(message)
+                else:
+                    pending.append(runner.launch(message))
         elif vitals.draining or (sender != link.engine and link.send(Presence())):
             link.send(Busy("it is draining" if vitals.draining else "another engine is attached to it"), sender)
         else:
@@ -101,5 +109,8 @@ def follow(frames: Iterable[bytes], runner: ModelRunner) -> None:
     for message in map(_decode, frames):
         if isinstance(message, Attach):
             runner.reset()
+        elif isinstance(message, Compile):
+            runner.grammars.take_compiled()  # which drops those that failed
+            runner.grammars.compile(message)
         else:
             runner.launch(message)

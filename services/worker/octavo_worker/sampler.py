@@ -8,6 +8,7 @@ from octavo_proto import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
 from octavo_proto.steps import Logprobs, NewRequest
 from octavo_worker.kernels import interface as columns
 from octavo_worker.kernels.interface import Batch, Kernels, SamplingTables, TokenLogprobs
+from octavo_worker.masks import mask_of, mask_words
 from octavo_worker.transfers import upload
 
 _GREEDY_BELOW = 1e-5
@@ -21,8 +22,8 @@ class Sampler:
     continues the same wherever it is resumed.
     """
 
-    def __init__(self, kernels: Kernels, num_rows: int) -> None:
-        self._kernels = kernels
+    def __init__(self, kernels: Kernels, num_rows: int, vocab_size: int) -> None:
+        self._kernels, self._vocab_size = kernels, vocab_size
         with kernels.device:
             self.tables = SamplingTables(
                 floats=torch.zeros(num_rows, columns.NUM_FLOATS),
@@ -30,6 +31,7 @@ class Sampler:
                 bias_tokens=torch.zeros(num_rows, MAX_LOGIT_BIASES, dtype=torch.int32),
                 bias_values=torch.zeros(num_rows, MAX_LOGIT_BIASES),
                 stop_tokens=torch.zeros(num_rows, MAX_STOP_TOKENS, dtype=torch.int32),
+                masks=torch.empty(num_rows, mask_words(vocab_size), dtype=torch.int32),
             )
 
     def add(self, row: int, request: NewRequest) -> None:
@@ -45,10 +47,13 @@ class Sampler:
         integers[columns.SEED] = np.uint64(sampling.seed).view(np.int64)
         integers[columns.TOP_K] = sampling.top_k
         integers[columns.PROMPT_LENGTH] = request.prompt_length
-        integers[columns.MIN_LENGTH] = request.prompt_length + sampling.min_tokens
+        integers[columns.MIN_LENGTH] = request.prompt_length + (0 if request.grammar else sampling.min_tokens)
         integers[columns.NUM_BIASES] = len(sampling.logit_bias)
         integers[columns.NUM_STOPS] = len(sampling.stop_tokens)
         integers[columns.VOCAB_LIMIT] = sampling.vocab_limit
+        integers[columns.IS_MASKED] = bool(request.grammar or sampling.allowed_tokens)
+        if sampling.allowed_tokens:
+            self.set_mask(row, mask_of(sampling.allowed_tokens, self._vocab_size))
         for table, values in (
             (tables.floats, floats),
             (tables.integers, integers),
@@ -58,6 +63,9 @@ class Sampler:
         ):
             if len(values):
                 upload(table[row, : len(values)], values)
+
+    def set_mask(self, row: int, mask: np.ndarray) -> None:
+        upload(self.tables.masks[row], mask)
 
     def sample(self, logits: Tensor, batch: Batch) -> Tensor:
         return self._kernels.sample(logits, batch, self.tables)

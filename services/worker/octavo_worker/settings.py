@@ -1,6 +1,7 @@
+import json
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from octavo_runtime.settings import Count, ModelSource, Service, StatusPort, WorkerLink
 
@@ -11,6 +12,36 @@ def _whole_pages(block_size: int) -> int:
     if block_size % 16:
         raise ValueError("it must be a multiple of 16")
     return block_size
+
+
+class SpeculativeConfig(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    method: Literal["ngram"]
+    num_speculative_tokens: int = Field(5, ge=1, le=32)
+    prompt_lookup_max: int = Field(4, ge=1, le=64)
+    prompt_lookup_min: int = Field(2, ge=1)
+    disable_by_batch_size: int | None = Field(None, ge=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_vllm_takes_it(cls, given: object) -> object:
+        fields = json.loads(given) if isinstance(given, str) else given
+        if not isinstance(fields, dict):
+            return fields
+        fields = {name: value for name, value in fields.items() if value is not None}
+        if fields.get("model") in ("ngram", "[ngram]"):
+            fields["method"] = fields.pop("model").strip("[]")
+        if fields.get("method") != "ngram":
+            raise ValueError("the only method is ngram")
+        longest, shortest = fields.get("prompt_lookup_max"), fields.get("prompt_lookup_min")
+        if isinstance(longest, int) and isinstance(shortest, int) and shortest > longest:
+            raise ValueError("prompt_lookup_min is above prompt_lookup_max")
+        defaults = {"prompt_lookup_min": min(2, longest)} if isinstance(longest, int) else {}
+        return defaults | ({"prompt_lookup_max": max(4, shortest)} if isinstance(shortest, int) else {}) | fields
+
+    def __str__(self) -> str:
+        return self.model_dump_json()
 
 
 class WorkerSettings(WorkerLink, ModelSource, Service, StatusPort):
@@ -41,6 +72,9 @@ class WorkerSettings(WorkerLink, ModelSource, Service, StatusPort):
         None,
         le=2**20,
         description="The most tokens in one step; longer prompts are chunked. Default: 8192, or 512 on a CPU.",
+    )
+    speculative_config: SpeculativeConfig | None = Field(
+        None, description='Speculative decoding, as JSON: `{"method": "ngram", "num_speculative_tokens": 5}`.'
     )
     load_format: Literal["auto", "safetensors", "dummy"] = Field(
         "auto", description="`dummy` makes random weights instead of reading any."

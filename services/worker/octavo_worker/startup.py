@@ -81,11 +81,14 @@ def _start_runner(
     layers, pages_per_block = [block.attention for block in model.blocks], settings.block_size // PAGE
     step_tokens = settings.max_num_batched_tokens or device.step_tokens
 
+    speculation = settings.speculative_config
+    max_draft_tokens = speculation.num_speculative_tokens if speculation else 0
+
     def start(blocks: int, length: int, largest_step: bool) -> tuple[ModelRunner, Capacity]:
         for layer in layers:
             layer.cache = kernels.new_cache(blocks * pages_per_block, layer.heads, dtype)
-        capacity = Capacity(blocks, settings.block_size, length, settings.max_num_seqs, step_tokens)
-        runner = ModelRunner(model, kernels, capacity, config.hidden_size)
+        capacity = Capacity(blocks, settings.block_size, length, settings.max_num_seqs, step_tokens, max_draft_tokens)
+        runner = ModelRunner(model, kernels, capacity, config.hidden_size, config.vocab_size, speculation)
         runner.warm_up(largest_step)
         return runner, capacity
 

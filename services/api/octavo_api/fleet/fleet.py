@@ -3,7 +3,6 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Collection, Sequence
-from dataclasses import dataclass
 from typing import NoReturn
 
 from octavo_api.errors import EngineUnavailableError, OverloadedError, PoisonedRequestError
@@ -12,6 +11,7 @@ from octavo_api.fleet.identity import ModelIdentity
 from octavo_api.fleet.job import Job
 from octavo_api.fleet.replica import Replica
 from octavo_api.metrics import GatewayMetrics
+from octavo_api.prepared import Limits
 from octavo_api.settings import FleetSettings
 from octavo_proto import TRIAL_CRASHES
 from octavo_proto import engine_pb2 as pb
@@ -21,16 +21,6 @@ log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.5
 _MAX_EARLY_REQUESTS = 1024  # before any engine has said how many it takes
 _NONE_READY = "no engine is ready: the model is still loading, or a process has died"
-
-
-@dataclass(frozen=True)
-class Limits:
-    """What all the ready replicas allow, or else the last that were ready."""
-
-    max_model_len: int
-    vocab_size: int
-    max_requests: int
-    schedules_by_priority: bool
 
 
 async def fixed(addresses: Collection[str]) -> AsyncIterator[Collection[str]]:

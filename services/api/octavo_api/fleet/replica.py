@@ -2,6 +2,7 @@ import itertools
 import time
 from typing import Protocol
 
+from octavo_api.errors import InvalidRequestError
 from octavo_api.fleet.connection import Connection
 from octavo_api.fleet.job import Job
 from octavo_api.metrics import GatewayMetrics
@@ -36,7 +37,7 @@ class Replica:
     def _reset(self) -> None:
         self.info = pb.Replica()
         self.weights = ""
-        self.is_ready = self.draining = self._watching = False
+        self.is_ready = self.draining = self._watching = self._has_vocabulary = False
         self.jobs: dict[int, Job] = {}
         self.suspects = Suspects()
         self.cached_blocks: set[int] = set()  # a mirror of the engine's, so no larger than its pool
@@ -59,7 +60,7 @@ class Replica:
         request = job.choice.request
         return (
             self.is_ready
-            and (not job.choice.tokens or job.weights == self.weights)
+            and (not job.choice.has_begun or job.weights == self.weights)
             and len(request.prompt_tokens) + request.max_tokens <= self.info.max_model_len
             and self.suspects.allow(job.crashes)
         )
@@ -74,10 +75,12 @@ class Replica:
         self.jobs[job.wire_id] = job
         self._own_backlog += uncached_tokens
         self.suspects.add(job.crashes)
-        request = self.connection.next_message().requests.add()
-        request.CopyFrom(job.choice.request)
+        message = self.connection.next_message()
+        if (vocabulary := job.choice.prepared.vocabulary) and not self._has_vocabulary:
+            self._has_vocabulary = True
+            message.vocabulary.CopyFrom(vocabulary)
+        request = job.choice.write_request(message.requests.add())
         request.id, request.crashes, request.uncached_tokens = job.wire_id, job.crashes, uncached_tokens
-        request.output_tokens.extend(job.choice.tokens)
 
     def withdraw(self, job: Job) -> None:
         """Tokens that are still on their way are dropped, so the job can go on elsewhere at once."""
@@ -101,6 +104,13 @@ class Replica:
 
     def received(self, message: pb.EngineMessage) -> None:
         suspects = self.suspects.count
+        for wire_id, scores in message.prompt_logprobs.items():
+            if job := self.jobs.get(wire_id):
+                job.choice.add_prompt_logprobs(scores.tokens)
+        for wire_id, reason in message.failed.items():
+            if job := self.jobs.get(wire_id):
+                self._forget(job)
+                job.choice.fail(InvalidRequestError(job.choice.prepared.grammar_field, reason))
         if message.ids:
             self._deliver(message)
         if self.suspects.count < suspects:

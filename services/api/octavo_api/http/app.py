@@ -1,10 +1,12 @@
 from fastapi import FastAPI, Request, Response
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from octavo_api.async_llm import AsyncLLM
 from octavo_api.http import probes
 from octavo_api.http.errors import EXPECTED, error_response
 from octavo_api.http.guards import RequireKey
+from octavo_api.http.openapi import describe_truly
 from octavo_api.http.routes import Routes
 from octavo_api.settings import ApiSettings
 from octavo_runtime import __version__
@@ -16,11 +18,21 @@ async def _answer_error(request: Request, error: Exception) -> Response:
 
 def create_app(llm: AsyncLLM, settings: ApiSettings) -> FastAPI:
     app = FastAPI(title="Octavo", version=__version__)
-    app.include_router(Routes(llm, settings.model, settings.served_model_name or [settings.model]).router())
+    app.include_router(Routes(llm, settings.model, settings.served_model_name).router())
     app.include_router(probes.probe_routes(llm.fleet, settings.engine_metrics))
     # A handler for Exception alone would answer the others too, but then log each as a crash.
     for kind in (*EXPECTED, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _answer_error)
     if settings.api_key:
         app.add_middleware(RequireKey, keys=settings.api_key, open_paths=probes.PATHS)
+    if settings.allowed_origins:  # outermost, since a browser's preflight carries no key
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=settings.allowed_methods,
+            allow_headers=settings.allowed_headers,
+            allow_credentials=settings.allow_credentials,
+            expose_headers=["retry-after", "x-request-id"],
+        )
+    describe_truly(app, probes.PATHS if settings.api_key else None)
     return app

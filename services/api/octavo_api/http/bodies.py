@@ -1,5 +1,6 @@
 """Reading bodies as clients really send them."""
 
+import codecs
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -9,24 +10,33 @@ from fastapi.routing import APIRoute
 
 from octavo_api.errors import InvalidRequestError
 
-MAX_BODY_BYTES = 64 << 20
+MAX_BODY_BYTES = 32 << 20
+
+
+def parse_json(data: bytes, name: str) -> Any:
+    """NaN and Infinity get through, so that validation can name their field. Nesting past 200 levels does not."""
+    try:
+        return pydantic_core.from_json(data.removeprefix(codecs.BOM_UTF8))
+    except ValueError as error:
+        raise InvalidRequestError(None, f"{name} is not valid JSON in UTF-8: {error}") from None
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise InvalidRequestError(None, f"the body is larger than {MAX_BODY_BYTES} bytes", 413)
 
 
 class _ParsedRequest(Request):
     """Parsed as JSON whatever its content type, since `curl -d` calls it a form."""
 
     async def parse(self) -> None:
-        body = bytearray()
+        body, declared = bytearray(), self.headers.get("content-length", "")
+        _check_size(int(declared) if declared.isdecimal() else 0)
         async for chunk in self.stream():
             body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise InvalidRequestError(None, f"the body is larger than {MAX_BODY_BYTES} bytes", 413)
+            _check_size(len(body))
         self._body = bytes(body)
-        try:
-            # NaN and Infinity get through, so that validation can name their field.
-            self._json = pydantic_core.from_json(self._body.removeprefix(b"\xef\xbb\xbf"))
-        except ValueError as error:
-            raise InvalidRequestError(None, f"the body is not valid JSON in UTF-8: {error}") from None
+        self._json = parse_json(self._body, "the body")
 
 
 class LenientRoute(APIRoute):

@@ -44,7 +44,11 @@ def _from_validation(error: RequestValidationError) -> InvalidRequestError:
     field, *inner = problem["loc"][1:]
     if field == "prompt" and inner:  # one complaint for each form that it could have had
         return InvalidRequestError(field, "expected a string, a list of token ids, or a list of either")
-    return InvalidRequestError(field, problem["msg"] + (f" (at {'.'.join(map(str, inner))})" if inner else ""))
+    if field == "tool_choice":
+        return InvalidRequestError(field, 'expected "none", "auto", "required" or {"function": {"name": ...}}')
+    return InvalidRequestError(
+        field, problem["msg"].removeprefix("Value error, ") + (f" (at {'.'.join(map(str, inner))})" if inner else "")
+    )
 
 
 def error_response(error: Exception) -> Response:

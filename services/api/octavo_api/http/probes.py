@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
+from typing import Any
 
 from fastapi import APIRouter, Response
 from prometheus_client import generate_latest
@@ -50,7 +51,8 @@ def probe_routes(fleet: Fleet, with_engines: bool) -> APIRouter:
         return Response(page, media_type=METRICS_TYPE)
 
     for path, answer in zip(PATHS, (health, health, alive, alive, metrics), strict=True):
-        router.get(path)(answer)
+        unready: Any = {503: {"content": {"application/json": {}}}} if answer is health else None
+        router.get(path, responses=unready)(answer)
         router.head(path, include_in_schema=False)(answer)
     router.post("/ping", include_in_schema=False)(health)
     return router

@@ -11,7 +11,7 @@ from octavo_api.http.formats import Format, Json
 from octavo_api.http.responses import KEEP_ALIVE, EventStream, LateResponse, event
 from octavo_api.http.schemas import GenerationBody
 from octavo_api.outputs import CompletionOutput, RequestOutput
-from octavo_api.processor import PreparedRequest
+from octavo_api.prepared import PreparedRequest
 
 log = logging.getLogger(__name__)
 
@@ -40,13 +40,15 @@ class Reply:
             async for place, result in (item async for item in outputs if item):
                 for output in result.outputs:
                     index = self._count(place, result, output)
-                    choices[index] = self._choice(index, output, self._format.whole(index, output))
-                    self._add_prompt_ids(reply, choices[index], result)
+                    choices[index] = self._choice(index, output, self._format.whole(index, result, output))
+                    self._add_prompt(reply, choices[index], result)
         return reply | {"choices": [choices[index] for index in sorted(choices)], "usage": self._usage()}
 
     async def _chunks(self) -> AsyncGenerator[bytes, None]:
         with self._outputs() as outputs:
-            yield b""
+            # Only a worker can find some faults in a grammar, and those too deserve their status.
+            first = await anext(outputs) if self._requests[0].grammar_field else None
+            yield b"".join(self._events(*first)) if first else b""
             async for item in outputs:
                 yield b"".join(self._events(*item)) if item else KEEP_ALIVE
         if self._body.stream_options.include_usage:
@@ -56,14 +58,14 @@ class Reply:
         options = self._body.stream_options
         for output in result.outputs:
             index = self._count(place, result, output)
-            choices = [self._choice(index, output, self._format.chunk(index, output))]
+            choices = [self._choice(index, output, self._format.chunk(index, result, output))]
             if index not in self._begun and (opening := self._format.opening(index)):
                 choices.insert(0, opening)
             for choice in choices:
                 content = self._envelope | {"choices": [choice]}
                 if index not in self._begun:
                     self._begun.add(index)
-                    self._add_prompt_ids(content, choice, result)
+                    self._add_prompt(content, choice, result)
                 if options.include_usage and options.continuous_usage_stats:
                     content["usage"] = self._usage()
                 yield event(content)
@@ -87,14 +89,17 @@ class Reply:
         return place * self._body.n + output.index
 
     def _choice(self, index: int, output: CompletionOutput, content: Json) -> Json:
-        choice = {"index": index, **content, "finish_reason": output.finish_reason, "stop_reason": output.stop_reason}
+        choice = {"index": index, "finish_reason": output.finish_reason, "stop_reason": output.stop_reason, **content}
         if self._body.return_token_ids:
             choice["token_ids"] = output.token_ids
         return choice
 
-    def _add_prompt_ids(self, envelope: Json, choice: Json, result: RequestOutput) -> None:
+    def _add_prompt(self, envelope: Json, choice: Json, result: RequestOutput) -> None:
+        target = choice if self._format.prompt_in_choice else envelope
         if self._body.return_token_ids:
-            (choice if self._format.prompt_ids_in_choice else envelope)["prompt_token_ids"] = result.prompt_token_ids
+            target["prompt_token_ids"] = result.prompt_token_ids
+        if self._body.prompt_logprobs is not None:
+            target["prompt_logprobs"] = result.prompt_logprobs
 
     def _usage(self) -> Json:
         return {

@@ -57,7 +57,7 @@ class LateResponse(Response):
 
 
 class EventStream(Response):
-    """`chunks` first yields nothing but word that the request was accepted. Until then an error gets its status."""
+    """Until the first of `chunks`, which may be empty, an error gets its own status."""
 
     def __init__(self, chunks: AsyncGenerator[bytes, None], headers: Mapping[str, str]) -> None:
         super().__init__()
@@ -72,8 +72,10 @@ class EventStream(Response):
     async def _respond(self, send: Send) -> None:
         ending = b"data: [DONE]\n\n"
         async with aclosing(self._chunks) as chunks:
-            await anext(chunks)
+            first = await anext(chunks)
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            if first:
+                await send({"type": "http.response.body", "body": first, "more_body": True})
             try:
                 async for chunk in chunks:
                     await send({"type": "http.response.body", "body": chunk, "more_body": True})

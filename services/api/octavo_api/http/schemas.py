@@ -1,40 +1,34 @@
 """Request bodies. A null is an absent field, and a field that we have never heard of is ignored."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
 from octavo_api.errors import InvalidRequestError
 from octavo_api.sampling_params import SamplingFields
+from octavo_api.tools import ToolChoice, Tools
+
+MAX_MESSAGES = 16384
 
 # Fields of OpenAI or vLLM that would change the output and that we lack, with the values that change nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "allowed_token_ids": (),
     "audio": (),
     "bad_words": ([],),
-    "best_of": (1,),
     "chat_template": (),
     "documents": ([],),
-    "echo": (False,),
     "function_call": ("none",),
     "functions": ([],),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
     "logits_processors": ([],),
     "modalities": (["text"],),
     "prompt_embeds": (),
-    "prompt_logprobs": (),
-    "response_format": ({"type": "text"},),
     "spaces_between_special_tokens": (True,),
-    "structured_outputs": (),
+    "structural_tag": (),
     "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-    "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
 }
+
+TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
+Messages = Annotated[list[dict[str, Any]], Field(max_length=MAX_MESSAGES, fail_fast=True)]
 
 
 class Body(BaseModel):
@@ -51,12 +45,25 @@ class Body(BaseModel):
         for name in sorted(present.keys() & _UNSUPPORTED.keys()):
             if present[name] not in _UNSUPPORTED[name]:
                 raise InvalidRequestError(name, "Octavo does not support this")
+        if present.get("best_of") not in (None, present.get("n", 1)):
+            raise InvalidRequestError("best_of", "Octavo supports it only when it equals n")
         return present
 
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
+
+
+class JsonSchema(BaseModel):
+    name: str | None = None
+    definition: dict[str, Any] | None = Field(None, alias="schema")
+    strict: bool | None = None
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
 
 
 class GenerationBody(Body, SamplingFields):
@@ -66,23 +73,35 @@ class GenerationBody(Body, SamplingFields):
     cache_salt: str | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    echo: bool = False
+    response_format: ResponseFormat | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = Field(None, min_length=1, fail_fast=True)
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
 
 
 class ChatFields(BaseModel):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    tools: Tools = []
 
 
 class CompletionBody(GenerationBody):
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: (
+        str | TokenIds | Annotated[list[str], Field(fail_fast=True)] | Annotated[list[TokenIds], Field(fail_fast=True)]
+    )
     logprobs: int | None = Field(None, ge=0, lt=2**32)
     add_special_tokens: bool = True
 
 
 class ChatBody(GenerationBody, ChatFields):
-    messages: list[dict[str, Any]]
-    max_tokens: int | None = Field(None, ge=1, lt=2**32)
+    messages: Messages
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    max_tokens: int | None = Field(None, ge=0, lt=2**32)
     max_completion_tokens: int | None = Field(None, ge=1, lt=2**32)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, lt=2**32)
@@ -91,10 +110,10 @@ class ChatBody(GenerationBody, ChatFields):
 
 class TokenizeBody(Body, ChatFields):
     prompt: str | None = None
-    messages: list[dict[str, Any]] | None = None
+    messages: Messages | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
 
 
 class DetokenizeBody(Body):
-    tokens: list[Annotated[int, Field(strict=True)]]
+    tokens: TokenIds

@@ -125,7 +125,8 @@ class CpuKernels:
         rows, vocab = logits.shape
         out = torch.empty(rows, dtype=torch.int32)
         inputs = *_strided(logits), vocab, batch.rows, batch.positions, *_strided(batch.history)
-        edits = tables.bias_tokens, *_strided(tables.bias_values), *_strided(tables.stop_tokens)
+        edits: tuple[Argument, ...] = tables.bias_tokens, *_strided(tables.bias_values), *_strided(tables.stop_tokens)
+        edits += _strided(tables.masks)
         split = {"rows_per_task": 1, "scratch_floats": sampling.scratch_floats(vocab)}
         self._call(sampling.sample, rows, out, *inputs, tables.floats, tables.integers, *edits, **split)
         return out

@@ -188,6 +188,19 @@ def _penalize(
 
 
 @native
+def _apply_mask(values: Pointer, vocab: int, words: Pointer) -> None:
+    for start in range(0, vocab, 32):
+        word = words[start // 32]
+        if word == 0 and start + 32 <= vocab:
+            for column in range(start, start + 32, LANES):
+                store(values, column, splat(-np.inf))
+        elif word != -1:
+            for bit in range(min(32, vocab - start)):
+                if not (word >> bit) & 1:
+                    values[start + bit] = -np.inf
+
+
+@native
 def _choose(values: Pointer, vocab: int, tokens: Pointer, floats: Pointer, top_k: int, uniform: float) -> int:
     peak = _peak(values, vocab)
     if floats[columns.TEMPERATURE] == 0:
@@ -223,6 +236,8 @@ def sample(
     bias_stride: int,
     stop_tokens: Pointer,
     stop_stride: int,
+    masks: Pointer,
+    mask_stride: int,
 ) -> None:
     row, length = rows[first], positions[first] + 1
     floats, integers = at(all_floats, row * columns.NUM_FLOATS), at(all_integers, row * columns.NUM_INTEGERS)
@@ -230,6 +245,8 @@ def sample(
     values, spare = scratch, as_integers(at(scratch, vectors_for(model_vocab) * LANES))
 
     _copy_padded(values, at(logits, first * logits_stride), vocab)
+    if integers[columns.IS_MASKED]:
+        _apply_mask(values, vocab, at(masks, row * mask_stride))
     for index in range(row * bias_stride, row * bias_stride + integers[columns.NUM_BIASES]):
         values[bias_tokens[index]] += bias_values[index]
     if length < integers[columns.MIN_LENGTH]:

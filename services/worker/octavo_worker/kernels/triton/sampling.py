@@ -12,7 +12,7 @@ _FREQUENCY, _PRESENCE = tl.constexpr(interface.FREQUENCY_PENALTY), tl.constexpr(
 _SEED, _TOP_K = tl.constexpr(interface.SEED), tl.constexpr(interface.TOP_K)
 _PROMPT_LENGTH, _MIN_LENGTH = tl.constexpr(interface.PROMPT_LENGTH), tl.constexpr(interface.MIN_LENGTH)
 _NUM_BIASES, _NUM_STOPS = tl.constexpr(interface.NUM_BIASES), tl.constexpr(interface.NUM_STOPS)
-_VOCAB_LIMIT = tl.constexpr(interface.VOCAB_LIMIT)
+_VOCAB_LIMIT, _IS_MASKED = tl.constexpr(interface.VOCAB_LIMIT), tl.constexpr(interface.IS_MASKED)
 
 _BANNED, _LARGEST = tl.constexpr(float("-inf")), tl.constexpr(1e37)
 _LIST_BLOCK = tl.constexpr(1024)
@@ -158,6 +158,7 @@ def sample(
     bias_tokens: tl.tensor,
     bias_values: tl.tensor,
     stop_tokens: tl.tensor,
+    masks: tl.tensor,
     MAX_BIASES: tl.constexpr,
     MAX_STOPS: tl.constexpr,
     VOCAB: tl.constexpr,
@@ -170,11 +171,13 @@ def sample(
         return
     floats, integers = all_floats + row * _NUM_FLOATS, all_integers + row * _NUM_INTEGERS
     values, tokens = all_values + index * PADDED, history + row * history_stride
-    limit = tl.load(integers + _VOCAB_LIMIT)
+    limit, is_masked = tl.load(integers + _VOCAB_LIMIT), tl.load(integers + _IS_MASKED) != 0
     for start in range(0, PADDED, BLOCK):
         token = start + tl.arange(0, BLOCK)
         value = tl.load(logits + index * logits_stride + token, token < VOCAB, _BANNED).to(tl.float32)
-        tl.store(values + token, tl.where((limit == 0) | (token < limit), _bounded(value), _BANNED))
+        word = tl.load(masks + row * ((VOCAB + 31) // 32) + token // 32, (token < VOCAB) & is_masked, -1)
+        allowed = ((limit == 0) | (token < limit)) & (((word >> (token % 32)) & 1) != 0)
+        tl.store(values + token, tl.where(allowed, _bounded(value), _BANNED))
     tl.debug_barrier()
 
     entries = row * MAX_BIASES + tl.arange(0, MAX_BIASES)

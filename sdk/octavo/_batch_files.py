@@ -1,0 +1,106 @@
+"""OpenAI's batch files. A record's id is a hash of its request, which is how a rerun knows what is done."""
+
+import hashlib
+import json
+import os
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from octavo._text_files import read_lines
+from octavo_api.errors import InvalidRequestError
+from octavo_api.http.bodies import parse_json
+from octavo_runtime.errors import StartupError
+
+URLS = ("/v1/chat/completions", "/v1/completions")
+_RECORD_START = b'{"id":"batch_req_'
+
+
+@dataclass
+class Line:
+    id: str
+    number: int
+    request: dict[str, Any]
+    problem: str | None
+
+
+def _problem(request: object, earlier: dict[str, int]) -> str | None:
+    if not isinstance(request, dict):
+        return "the line must be a JSON object"
+    if not isinstance(custom_id := request.get("custom_id"), str | int):
+        return "custom_id must be a string"
+    if str(custom_id) in earlier:
+        return f"custom_id {custom_id!r} was used on line {earlier[str(custom_id)]}"
+    if request.get("url") not in URLS or str(request.get("method") or "POST").upper() != "POST":
+        return f"only POST to {' or '.join(URLS)} is supported"
+    return None
+
+
+def read_requests(path: str) -> list[Line]:
+    lines, custom_ids, seen = [], dict[str, int](), Counter[str]()
+    for number, text in read_lines(path):
+        try:
+            request = parse_json(text, "the line")
+            problem, content = _problem(request, custom_ids), json.dumps(request, sort_keys=True)
+        except InvalidRequestError as error:
+            request, problem, content = {}, str(error), text.hex()
+        seen[content] += 1
+        digest = hashlib.sha256(f"{seen[content]} {problem} {content}".encode()).hexdigest()
+        lines.append(Line(f"batch_req_{digest[:32]}", number, request if isinstance(request, dict) else {}, problem))
+        if not problem:
+            custom_ids[str(request["custom_id"])] = number
+    return lines
+
+
+class Results:
+    """Each record is appended as it comes, so that an interrupted run loses none."""
+
+    def __init__(self, path: str) -> None:
+        self._path = Path(path).expanduser().resolve()
+        self.records: dict[str, dict[str, Any]] = {}
+        if self._path.exists() and not self._path.is_file():
+            raise StartupError(f"{path} is not an ordinary file")
+        earlier = read_lines(path) if self._path.exists() else []
+        for number, text in earlier:
+            if not _RECORD_START.startswith(text.replace(b" ", b"")[: len(_RECORD_START)]):
+                raise StartupError(f"line {number} of {path} is not a result of run-batch: choose another output file")
+            try:
+                record = json.loads(text)
+                self.records[record["id"]] = record
+            except ValueError:
+                continue  # cut off in mid-write, so its request runs again
+        try:
+            self._rewrite(list(self.records.values()))
+        except OSError as error:
+            raise StartupError(f"cannot write {path}: {error.strerror}") from None
+
+    def add(self, line: Line, status: int, body: dict[str, Any]) -> None:
+        error = (
+            {"code": body["error"]["type"], "message": body["error"]["message"], "line": line.number}
+            if status != 200
+            else None
+        )
+        response = None if line.problem else {"status_code": status, "request_id": line.id, "body": body}
+        record = {"id": line.id, "custom_id": line.request.get("custom_id"), "response": response, "error": error}
+        self.records[line.id] = record
+        with self._path.open("ab") as file:
+            file.write(msgspec.json.encode(record) + b"\n")
+
+    def put_in_order(self, lines: list[Line]) -> None:
+        """An answer to a request that has since left the input is kept, at the end, unless its custom_id is reused."""
+        current = [self.records.pop(line.id) for line in lines]
+        custom_ids = {str(record["custom_id"]) for record in current if not record["error"]}
+        older = [r for r in self.records.values() if not r.get("error") and str(r.get("custom_id")) not in custom_ids]
+        self.records = {record["id"]: record for record in current + older}
+        self._rewrite(current + older)
+
+    def _rewrite(self, records: list[dict[str, Any]]) -> None:
+        draft = self._path.with_name(f".{self._path.name}.new")
+        with draft.open("wb") as file:
+            file.writelines(msgspec.json.encode(record) + b"\n" for record in records)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self._path)

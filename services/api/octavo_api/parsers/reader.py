@@ -1,0 +1,94 @@
+"""Parsers are generators that yield when they need more text, so how the text is split cannot change their result."""
+
+import re
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+T = TypeVar("T")
+Parse = Generator[None, None, T]
+Sink = Callable[[str], None]
+
+_STRUCTURE, _STRING_END, _SCALAR_END = re.compile(r'["{}\[\]]'), re.compile(r'["\\]'), re.compile(r"[,}\]\s]")
+
+
+class Reader:
+    def __init__(self) -> None:
+        self.text, self.position, self.ended = "", 0, False
+
+    def peek(self) -> Parse[str]:
+        """The next character, or nothing at the end."""
+        while self.position == len(self.text) and not self.ended:
+            yield
+        return self.text[self.position : self.position + 1]
+
+    def skip_space(self) -> Parse[None]:
+        while (yield from self.peek()).isspace():
+            self.position += 1
+
+    def accept(self, literal: str) -> Parse[bool]:
+        while not self.text.startswith(literal, self.position):
+            if self.ended or not literal.startswith(self.text[self.position : self.position + len(literal)]):
+                return False
+            yield
+        self.position += len(literal)
+        return True
+
+    def token(self, literal: str) -> Parse[bool]:
+        """`literal` after any white space. If it is not there, nothing is consumed."""
+        start = self.position
+        yield from self.skip_space()
+        if not (found := (yield from self.accept(literal))):
+            self.position = start
+        return found
+
+    def until(self, marker: str, sink: Sink) -> Parse[bool]:
+        """Pass text on up to `marker`, which is consumed. False if the end came first."""
+        while (found := self.text.find(marker, self.position)) < 0:
+            if self.ended:
+                self._pass(len(self.text), sink)
+                return False
+            ends = range(max(self.position, len(self.text) - len(marker) + 1), len(self.text) + 1)
+            self._pass(next(end for end in ends if marker.startswith(self.text[end:])), sink)
+            yield
+        self._pass(found, sink)
+        self.position += len(marker)
+        return True
+
+    def rest(self, sink: Sink) -> Parse[None]:
+        while (yield from self.peek()):
+            self._pass(len(self.text), sink)
+
+    def json_value(self, sink: Sink) -> Parse[None]:
+        """Pass on one value as it is written. Only its nesting is followed; it is not checked."""
+        yield from self.skip_space()
+        if (yield from self.peek()) not in ("{", "[", '"'):
+            yield from self._before(_SCALAR_END, sink)
+            return
+        depth = 0
+        while mark := (yield from self._before(_STRUCTURE, sink)):
+            self._pass(self.position + 1, sink)
+            if mark == '"':
+                yield from self._rest_of_string(sink)
+            depth += (mark in "{[") - (mark in "}]")
+            if not depth:
+                return
+
+    def _rest_of_string(self, sink: Sink) -> Parse[None]:
+        while mark := (yield from self._before(_STRING_END, sink)):
+            self._pass(self.position + 1, sink)
+            if mark == '"' or not (yield from self.peek()):
+                return
+            self._pass(self.position + 1, sink)
+
+    def _before(self, pattern: re.Pattern[str], sink: Sink) -> Parse[str]:
+        while (yield from self.peek()):
+            match = pattern.search(self.text, self.position)
+            self._pass(match.start() if match else len(self.text), sink)
+            if match:
+                return match[0]
+        return ""
+
+    def _pass(self, end: int, sink: Sink) -> None:
+        if end > self.position:
+            sink(self.text[self.position : end])
+            self.position = end

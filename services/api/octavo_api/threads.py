@@ -1,0 +1,20 @@
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Literal, TypeVar
+
+T = TypeVar("T")
+Lane = Literal["texts", "long texts", "grammars"]
+
+_THREADS = {"texts": 4, "long texts": 1, "grammars": 8}
+
+
+@cache
+def _pool(lane: Lane) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_THREADS[lane], lane)
+
+
+async def off_loop(lane: Lane, function: Callable[..., T], *arguments: object) -> T:
+    """Each kind of slow work has its own threads, so that a flood of one kind delays no other."""
+    return await asyncio.get_running_loop().run_in_executor(_pool(lane), function, *arguments)

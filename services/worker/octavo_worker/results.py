@@ -1,0 +1,63 @@
+from dataclasses import dataclass, field
+
+from octavo_proto.steps import StepResult
+from octavo_worker.rows import Row
+from octavo_worker.sampler import read_logprobs
+from octavo_worker.scoring import PendingScores
+from octavo_worker.transfers import Download
+
+
+@dataclass
+class PendingResult:
+    """A step that the device may still be running. Steps must be waited for in order."""
+
+    sampled: list[Row] = field(default_factory=list)  # a row with a draft is here once more for each guess
+    logprob_counts: dict[int, int] = field(default_factory=dict)  # by index into `sampled`
+    download: Download | None = None
+    scores: list[PendingScores] = field(default_factory=list)
+    failed: dict[int, str] = field(default_factory=dict)
+    drafted: int = 0
+    _result: StepResult | None = None
+
+    def is_ready(self) -> bool:
+        last = self.scores[-1].download if self.scores else self.download
+        return last is None or last.is_ready()
+
+    def wait(self) -> StepResult:
+        """Also tells each row's guide and drafter what was sampled."""
+        if self._result is None:
+            scores = [each.wait() for each in self.scores]
+            self._result = StepResult(prompt_logprobs=scores, failed=self.failed, drafted=self.drafted)
+            if self.download:
+                self._read(self.download, self._result)
+        return self._result
+
+    def _read(self, download: Download, result: StepResult) -> None:
+        sampled, *scores = download.wait()
+        tokens, logprobs, index = sampled.tolist(), read_logprobs(scores, self.logprob_counts), 0
+        while index < len(tokens):
+            row = self.sampled[index]
+            drafted = len(row.draft) if self.drafted else 0
+            kept = tokens[index : index + 1 + (_check_draft(row, tokens, index) if drafted else 0)]
+            if index in logprobs:
+                result.logprobs |= {len(result.ids) + n: logprobs[index + n] for n in range(len(kept))}
+            result.ids += [row.request_id] * len(kept)
+            result.tokens += kept
+            result.accepted += len(kept) - 1
+            if row.guide:
+                row.guide.add(kept[0])
+            if row.drafter:
+                row.drafter.add(kept, drafted)
+            index += 1 + drafted
+
+
+def _check_draft(row: Row, tokens: list[int], index: int) -> int:
+    """Take back the guesses from the first wrong one on, and count the right ones.
+
+    The sampler has already written the true token over that one.
+    """
+    right = next((n for n, guess in enumerate(row.draft) if guess != tokens[index + n]), len(row.draft))
+    row.length -= len(row.draft) - right
+    row.computed -= len(row.draft) - right
+    row.draft = []
+    return right

@@ -1,0 +1,66 @@
+"""Speculative decoding. A guess is kept only if it is the very token that is sampled at its position, and noise
+depends on the position alone, so guessing changes the speed and nothing else.
+"""
+
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from octavo_worker.settings import SpeculativeConfig
+
+_LONGEST_REST = 32  # steps
+
+
+class Proposer(Protocol):
+    """Guesses how one request goes on."""
+
+    def extend(self, tokens: Sequence[int]) -> None: ...
+
+    def propose(self, count: int) -> list[int]: ...
+
+
+class PromptLookup:
+    """Finds the last few tokens earlier in the request, and guesses that what followed them follows again."""
+
+    def __init__(self, config: SpeculativeConfig) -> None:
+        self._lengths = range(config.prompt_lookup_max, config.prompt_lookup_min - 1, -1)
+        self._text = ""  # a character for each token, so that the search is str.rfind
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        self._text += array("I", tokens).tobytes().decode("utf-32-le", "surrogatepass")
+
+    def propose(self, count: int) -> list[int]:
+        text = self._text
+        for length in self._lengths:
+            if (start := text.rfind(text[-length:], 0, len(text) - 1)) >= 0:
+                return [ord(token) for token in (text[start + length : start + length + count] * count)[:count]]
+        return []
+
+
+PROPOSERS: dict[str, Callable[[SpeculativeConfig], Proposer]] = {"ngram": PromptLookup}
+
+
+class Drafter:
+    """Paces one request's proposer: longer drafts while they are right, and longer rests while they are wrong."""
+
+    def __init__(self, config: SpeculativeConfig, tokens: Sequence[int]) -> None:
+        self._proposer = PROPOSERS[config.method](config)
+        self._proposer.extend(tokens)
+        self._longest = config.num_speculative_tokens
+        self._length = min(2, self._longest)
+        self._rest = self._next_rest = 0
+
+    def draft(self, room: int) -> list[int]:
+        self._rest -= 1
+        return self._proposer.propose(min(self._length, room)) if self._rest < 0 and room > 0 else []
+
+    def add(self, tokens: Sequence[int], drafted: int) -> None:
+        """Take a step's tokens: the right guesses, and one more."""
+        self._proposer.extend(tokens)
+        if not drafted:
+            return
+        if right := len(tokens) - 1:
+            self._length, self._next_rest = min(2 * self._length if right == drafted else right + 1, self._longest), 0
+        else:
+            self._length = max(self._length // 2, 1)
+            self._rest, self._next_rest = self._next_rest, min(2 * self._next_rest + 1, _LONGEST_REST)

@@ -1,0 +1,89 @@
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+import jsonschema
+import pytest
+from pydantic import BaseModel, Field
+
+from tests.support.servers import SMOL
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "a": {"type": "string", "maxLength": 5},
+        "b": {"type": "array", "items": {"type": "boolean"}, "maxItems": 3},
+    },
+    "required": ["a", "b"],
+    "additionalProperties": False,
+}
+
+
+def texts(server, **fields):
+    choices = server.complete("a", **{"n": 8, "seed": 1, "max_tokens": 120} | fields)["choices"]
+    assert {choice["finish_reason"] for choice in choices} == {"stop"}
+    return [choice["text"] for choice in choices]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": SCHEMA}}},
+        {"structured_outputs": {"json": SCHEMA}, "stop": [","], "min_tokens": 100, "ignore_eos": True},
+        {"guided_json": json.dumps(SCHEMA), "logit_bias": {3 + ord(" "): 100, 259: 100, 3 + ord("\n"): 100, 2: 100}},
+    ],
+    ids=["response_format", "other ways to stop", "a model that favours white space and ending"],
+)
+def test_random_weights_still_write_valid_json(tiny, fields):
+    for text in texts(tiny, **fields):
+        jsonschema.validate(json.loads(text), SCHEMA)
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "pattern"),
+    [
+        ("regex", r"[0-9]{2}/🦜+ř", "[0-9]{2}/🦜+ř"),
+        ("choice", ["yes", 'no "way"', "龘"], 'yes|no "way"|龘'),
+        ("grammar", 'root ::= "x=" digit digit?\ndigit ::= [0-9]', r"x=\d\d?"),
+        ("grammar", 'start: "(" WORD ")"\nWORD: /[a-c]{1,3}/', r"\([a-c]{1,3}\)"),
+    ],
+)
+def test_regexes_choices_and_grammars_under_both_names(tiny, kind, value, pattern):
+    found = texts(tiny, structured_outputs={kind: value})
+    assert all(re.fullmatch(pattern, text) for text in found)
+    assert texts(tiny, **{f"guided_{kind}": value}) == found
+
+
+class Capital(BaseModel):
+    city: str = Field(max_length=20)
+    continent: Literal["Asia", "Europe"]
+
+
+def test_parse_with_a_pydantic_model_and_json_object(smol):
+    ask = {
+        "model": SMOL,
+        "messages": [{"role": "user", "content": "The capital of France, as JSON."}],
+        "temperature": 0,
+    }
+    assert smol.client.chat.completions.parse(**ask, response_format=Capital).choices[0].message.parsed.city == "Paris"
+    reply = smol.client.chat.completions.create(**ask, response_format={"type": "json_object"}, logit_bias={109: 9})
+    assert isinstance(json.loads(reply.choices[0].message.content), dict)
+
+
+def test_allowed_token_ids_alone_and_with_a_grammar(tiny):
+    choices = tiny.complete("a", allowed_token_ids=[31, 32, 300], n=4, return_token_ids=True, seed=1)["choices"]
+    assert {token for choice in choices for token in choice["token_ids"]} == {31, 32, 300}
+    error = tiny.post("/v1/completions", {"prompt": "a", "guided_regex": "[0-9]", "allowed_token_ids": [300]}).json()
+    assert (error["error"]["code"], error["error"]["param"]) == (400, "guided_regex")
+
+
+def test_a_slow_grammar_holds_up_nobody(tiny):
+    texts(tiny, guided_choice=["warm"])
+    slow = {"properties": {f"k{n}": {"type": "string", "pattern": f"^a{n}[a-z]+$"} for n in range(2000)}}
+    with ThreadPoolExecutor() as pool:
+        waiting, served = pool.submit(tiny.complete, "a", guided_json=slow, max_tokens=1), 0
+        while not waiting.done():
+            served += len(texts(tiny, guided_choice=[f"quick {served}"], n=1))
+    assert waiting.result()["choices"]
+    assert served > 10

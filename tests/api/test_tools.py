@@ -1,0 +1,125 @@
+"""Tools and reasoning, through the official client."""
+
+import json
+
+import jsonschema
+import openai
+import pytest
+import requests
+from pydantic import BaseModel
+
+from tests.support.reciter import CITY, QUESTION, TOOLS, save_reciter
+from tests.support.servers import Server
+
+ASK = {"model": "", "messages": QUESTION, "tools": TOOLS, "temperature": 0, "max_tokens": 200}
+
+
+@pytest.fixture(scope="module")
+def reciter(tmp_path_factory):
+    flags = "--allowed-origins", '["https://app.test"]', "--api-key", "unused", "--cpu-threads", 1
+    with Server("serve", save_reciter(tmp_path_factory.mktemp("reciter")), *flags, "--enable-auto-tool-choice") as s:
+        yield s
+
+
+def calls_of(message):
+    return [(call.function.name, call.function.arguments) for call in message.tool_calls or ()]
+
+
+def test_a_whole_round_trip(reciter):
+    (choice,) = reciter.client.chat.completions.create(**ASK).choices
+    message = choice.message
+    assert (message.reasoning, message.content, choice.finish_reason) == ("look", None, "tool_calls")
+    assert calls_of(message) == [("sky", '{"city": "oslo"}'), ("now", "{}")]
+    results = [
+        {"role": "tool", "tool_call_id": call.id, "content": text}
+        for call, text in zip(message.tool_calls, ("wet", "nine"), strict=True)
+    ]
+    (answer,) = reciter.client.chat.completions.create(**ASK | {"messages": [*QUESTION, message, *results]}).choices
+    assert (answer.message.content, answer.message.tool_calls, answer.finish_reason) == ("it rains", None, "stop")
+
+
+def test_streamed_calls_join_to_the_same(reciter):
+    chunks = list(reciter.client.chat.completions.create(**ASK, stream=True))
+    calls = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
+    assert [call.function.name for call in calls if call.id] == ["sky", "now"]
+    arguments = ["".join(call.function.arguments for call in calls if call.index == index) for index in (0, 1)]
+    assert (arguments, chunks[-1].choices[0].finish_reason) == (['{"city": "oslo"}', "{}"], "tool_calls")
+
+
+def test_tool_choice_none_and_no_parallel_calls(reciter):
+    create = reciter.client.chat.completions.create
+    assert create(**ASK, tool_choice="none").choices[0].message.tool_calls is None
+    assert len(create(**ASK, parallel_tool_calls=False).choices[0].message.tool_calls) == 1
+
+
+@pytest.mark.parametrize("thinking", [True, False])
+def test_a_grammar_applies_after_the_reasoning(reciter, thinking):
+    extra = {"structured_outputs": {"json": CITY}, "chat_template_kwargs": {"enable_thinking": thinking}}
+    (choice,) = reciter.client.chat.completions.create(**ASK, extra_body=extra).choices
+    assert (getattr(choice.message, "reasoning", None), choice.finish_reason) == ("look" if thinking else None, "stop")
+    jsonschema.validate(json.loads(choice.message.content), CITY)
+
+
+class Place(BaseModel):
+    coastal: bool
+
+
+class Weather(BaseModel):
+    """Look up the weather."""
+
+    place: Place
+    metric: bool
+
+
+def test_required_and_named_calls_work_on_a_model_that_knows_no_tools(smol):
+    ask = ASK | {"tools": [*TOOLS, openai.pydantic_function_tool(Weather)], "temperature": 1, "seed": 1}
+    schemas = {tool["function"]["name"]: tool["function"].get("parameters", {"const": {}}) for tool in ask["tools"]}
+    for choice in smol.client.chat.completions.create(**ask, tool_choice="required", n=3).choices:
+        assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+        for name, arguments in calls_of(choice.message):
+            jsonschema.validate(json.loads(arguments), schemas[name])
+    named = {"tools": ask["tools"][2:], "tool_choice": {"type": "function", "function": {"name": "Weather"}}}
+    with smol.client.chat.completions.stream(**ask | named) as stream:
+        deltas = [event for event in stream if event.type == "tool_calls.function.arguments.delta"]
+        (call,) = stream.get_final_completion().choices[0].message.tool_calls
+    assert isinstance(call.function.parsed_arguments, Weather)
+    assert len(deltas) > 2
+
+
+def test_a_template_without_tools_is_told_of_them_in_words(smol):
+    call = {"id": "1", "type": "function", "function": {"name": "sky", "arguments": '{"city": "oslo"}'}}
+    messages = [*QUESTION, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "wet"}]
+    tokens = smol.post("/tokenize", {"messages": messages, "tools": TOOLS}).json()["tokens"]
+    prompt = smol.post("/detokenize", {"tokens": tokens}).json()["prompt"]
+    assert all(part in prompt for part in ('{"name": "now"}', '"arguments": {"city": "oslo"}}</tool_call>', "wet"))
+
+
+def test_cors_is_by_flag_and_needs_no_key(reciter, tiny):
+    def allowed(server, origin):
+        headers = {"origin": origin, "access-control-request-method": "POST"}
+        return requests.options(f"{server.url}/v1/completions", headers=headers).headers.get(
+            "access-control-allow-origin"
+        )
+
+    assert allowed(reciter, "https://app.test") == "https://app.test"
+    assert allowed(reciter, "https://other.test") is allowed(tiny, "https://app.test") is None
+
+
+def test_the_openapi_page_tells_the_truth(reciter):
+    key = {"authorization": "Bearer unused"}
+    spec = requests.get(f"{reciter.url}/openapi.json", headers=key).json()
+    everything = {"return_token_ids": True, "prompt_logprobs": 1, "stop": None}
+    for path, body in [
+        ("/v1/chat/completions", ASK | everything | {"logprobs": True, "top_logprobs": 2}),
+        ("/v1/completions", everything | {"prompt": "a", "echo": True, "logprobs": 1}),
+        ("/v1/completions", {"prompt": []}),
+        ("/tokenize", {"prompt": "a"}),
+        ("/detokenize", {"tokens": [5]}),
+    ]:
+        operation, reply = spec["paths"][path]["post"], reciter.post(path, body, headers=key)
+        described = operation["responses"]["200" if reply.ok else "4XX"], operation["requestBody"]
+        for value, part in zip((reply.json(), body), described, strict=True):
+            jsonschema.validate(
+                value, part["content"]["application/json"]["schema"] | {"components": spec["components"]}
+            )
+        assert operation["security"]

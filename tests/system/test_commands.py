@@ -1,0 +1,63 @@
+"""`octavo chat` and `octavo run-batch`."""
+
+import json
+
+import pytest
+
+from octavo._batch_files import read_requests
+from tests.support.services import assert_one_line_error, free_port, run_octavo
+
+CHAT = {"messages": [{"role": "user", "content": "h\u00e9\u2028"}], "seed": 1, "max_tokens": 5}
+
+
+def line(custom_id, body=CHAT, url="/v1/chat/completions"):
+    return json.dumps({"custom_id": custom_id, "method": "POST", "url": url, "body": body}, ensure_ascii=False)
+
+
+def test_chat_remembers_the_conversation_and_outlives_a_refusal(smol):
+    said = f"My name is Ada. Say only hello.\n{'word ' * 3000}\nSay only bye.\n"
+    before = smol.metric("vllm:prefix_cache_hits_total")
+    result = run_octavo("chat", "--url", smol.url, input=said)
+    assert (result.returncode, result.stderr.count("maximum context length")) == (0, 1)
+    assert len(result.stdout.splitlines()) >= 2
+    assert smol.metric("vllm:prefix_cache_hits_total") - before >= 32
+    assert_one_line_error(run_octavo("chat", "--url", f"http://127.0.0.1:{free_port()}", "-q", "a"), "no usable answer")
+
+
+def test_a_batch_reports_each_bad_line_and_a_rerun_goes_on(tiny, tiny_llama, tmp_path):
+    given, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    good = [line("a"), line("b", {"prompt": "a", "stream": True}, "/v1/completions")]
+    bad = ["{oops", "[]", line("a"), line("c", url="/v1/embeddings"), line("d", CHAT | {"top_p": 7}), line("e", None)]
+    given.write_text("\n".join(good + bad))
+
+    def run():
+        result = run_octavo("run-batch", "--model", tiny_llama, "-i", given, "-o", output)
+        assert result.returncode == 0, result.stderr
+        assert "2 answered and 6 failed" in result.stderr
+        return [json.loads(text) for text in output.read_bytes().splitlines()]
+
+    records = run()
+    assert [record["custom_id"] for record in records] == ["a", "b", None, None, "a", "c", "d", "e"]
+    assert [record["error"] and record["error"]["line"] for record in records] == [None, None, 3, 4, 5, 6, 7, 8]
+    assert records[0]["response"]["body"]["choices"] == tiny.post("/v1/chat/completions", CHAT).json()["choices"]
+    assert records[6]["response"]["body"]["error"]["param"] == "top_p"
+    output.write_bytes(output.read_bytes()[: output.read_bytes().index(b"\n") + 30])  # as a kill would leave it
+    again = run()
+    assert again[0] == records[0]
+    assert [record["id"] for record in again] == [record["id"] for record in records]
+
+
+def test_a_file_that_is_not_our_output_is_left_alone(tmp_path):
+    (given := tmp_path / "in.jsonl").write_text(line("a"))
+    assert_one_line_error(run_octavo("run-batch", "m", "-i", given, "-o", given), "another output file")
+    assert given.read_text() == line("a")
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n\r\n"), ("utf-8", " \r\t\r")])
+def test_files_as_people_save_them(tmp_path, encoding, newline):
+    def read(name, data):
+        (tmp_path / name).write_bytes(data)
+        return [(each.id, each.request, each.problem) for each in read_requests(str(tmp_path / name))]
+
+    lines = [line("a"), line("b")]
+    assert read("saved", newline.join(["", *lines, ""]).encode(encoding)) == read("clean", "\n".join(lines).encode())

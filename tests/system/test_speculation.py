@@ -1,0 +1,49 @@
+"""Guessing must change nothing but the speed."""
+
+import random
+
+import pytest
+
+from octavo_worker.settings import SpeculativeConfig
+from octavo_worker.speculation import Drafter
+from tests.support.servers import Server
+
+CONFIG = '{"method": "ngram", "num_speculative_tokens": 7, "prompt_lookup_min": 1, "disable_by_batch_size": 12}'
+STYLES = [
+    {"temperature": 0},
+    {"temperature": 0, "logprobs": 2, "frequency_penalty": 0.02, "repetition_penalty": 1.01},
+    {"temperature": 0.3, "top_k": 3, "stop_token_ids": [21, 40], "min_tokens": 30},
+    {"temperature": 1, "allowed_token_ids": [7, 8], "n": 3},
+    {"temperature": 1, "guided_regex": "(ab|c){20}", "echo": True, "logprobs": 1},
+]
+
+
+def test_the_same_tokens_at_any_temperature_also_preempted_and_at_the_edge_of_the_context(tiny, tiny_llama):
+    flags = "--max-model-len", 128, "--num-gpu-blocks-override", 12, "--max-num-batched-tokens", 24, "--cpu-threads", 1
+    chance = random.Random(0)
+    with Server("serve", tiny_llama, "--speculative-config", CONFIG, *flags) as guessing:
+        for seed, style in enumerate(STYLES * 3):
+            prompts = [chance.choices(range(5, 12), k=48) for _ in range(1 + seed % 4)]
+            for _ in range(2):  # and then from the cache, with what was just generated
+                ask = style | {"seed": seed, "max_tokens": 128 - len(prompts[0]), "return_token_ids": True}
+                expected = tiny.complete(prompts, **ask)["choices"]
+                assert guessing.complete(prompts, **ask)["choices"] == expected
+                prompts = [
+                    (choice["prompt_token_ids"] + choice["token_ids"] + [5] * 99)[:113] for choice in expected[:2]
+                ]
+                style = {name: value for name, value in style.items() if name != "min_tokens"}
+        drafted, accepted = (
+            guessing.metric(f"vllm:spec_decode_num_{kind}_tokens_total") for kind in ("draft", "accepted")
+        )
+        assert drafted > accepted > 100
+        assert guessing.metric("vllm:num_preemptions_total") > 0
+        guessing.wait_until_idle()
+
+
+@pytest.mark.parametrize(("right", "expected"), [(True, [2, 4, 5, 5, 5, 5, 5]), (False, [2, 1, 0, 1, 0, 0, 0])])
+def test_drafts_grow_while_right_and_rest_while_wrong(right, expected):
+    drafter, lengths = Drafter(SpeculativeConfig(method="ngram"), [70000] * 9), []
+    for _ in expected:
+        lengths.append(len(draft := drafter.draft(room=8)))
+        drafter.add([*(draft if right else []), 70000], len(draft))
+    assert lengths == expected
