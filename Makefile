@@ -1,12 +1,13 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 DEVICE ?= cuda
+BENCHMARKS ?= claims control_plane features fleet
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Ioctavo_proto=proto --python_out=$(1) --pyi_out=$(1) \
 	--grpc_python_out=$(1) octavo_proto/engine.proto
 
-.PHONY: install run test lint generate gpu-check chaos
+.PHONY: install run test lint generate gpu-check chaos bench
 
 install: .venv/.installed
 
@@ -27,6 +28,9 @@ test: install
 
 chaos: install
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
+
+bench: install
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done
 
 # Installs nothing unless it must, since a GPU machine may have its own torch and no network.
 gpu-check:

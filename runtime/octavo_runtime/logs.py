@@ -14,6 +14,10 @@ class _TextFormatter(logging.Formatter):
         return (super().format(record) + (f" request_id={request_id}" if request_id else "")).translate(_ESCAPES)
 
 
+def logs_json() -> bool:
+    return any(isinstance(handler.formatter, JsonFormatter) for handler in logging.getLogger().handlers)
+
+
 def configure_logging(role: str, level: str, form: str) -> None:
     handler = logging.StreamHandler()
     if form == "json":

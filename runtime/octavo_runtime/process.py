@@ -1,6 +1,8 @@
 """A service's life as a process: how it reports a failure, and how it ends with its supervisor."""
 
 import contextlib
+import gc
+import logging
 import os
 import shutil
 import signal
@@ -13,6 +15,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from octavo_runtime.addresses import socket_root
+from octavo_runtime.logs import logs_json
 
 # Set by a supervisor for its children, to its private folder. It also holds their standard input open.
 SUPERVISOR_VARIABLE = "_OCTAVO_SUPERVISOR"
@@ -32,10 +35,19 @@ def report_failure(message: str) -> None:
         with contextlib.suppress(OSError):  # the supervisor has gone, and its folder with it
             _error_file(Path(folder), os.getpid()).write_text(message)
     else:
-        print(f"octavo: error: {message}", file=sys.stderr)
+        if logs_json():
+            logging.getLogger(__name__).error("%s", message)
+        else:
+            print(f"octavo: error: {message}", file=sys.stderr)
         if path := os.environ.get(_TERMINATION_LOG_VARIABLE):
             with contextlib.suppress(OSError):
                 Path(path).write_text(message)
+
+
+def settle_memory() -> None:
+    """For a service that has loaded: by default the collector would walk every open request every few steps."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
 
 
 def end_with_supervisor() -> None:

@@ -1,7 +1,9 @@
 """The cores and memory that this process may use: the host's, or less under a cgroup (v1 or v2)."""
 
+import contextlib
 import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -46,3 +48,10 @@ def available_memory(root: Path = Path("/")) -> int:
             counters = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
             available = min(available, int(limit) - int(counters.get("anon") or counters.get("total_rss") or 0))
     return max(available, 0)
+
+
+def allow_many_connections() -> None:
+    """The usual soft limit of 1,024 descriptors is less than one full queue."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16) if hard > 0 else 1 << 16), hard))

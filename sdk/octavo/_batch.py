@@ -32,8 +32,7 @@ async def _generate(generation: Generation, line: Line) -> dict[str, Any]:
         raise RequestValidationError([each | {"loc": ("body", *each["loc"])} for each in error.errors()]) from None
     while True:
         try:
-            reply = await (generation.chat(parsed) if isinstance(parsed, ChatBody) else generation.completion(parsed))
-            return await reply.whole()
+            return await (await generation.reply(parsed)).whole()
         except OverloadedError:
             await asyncio.sleep(0.1)
 

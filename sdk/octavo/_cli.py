@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from octavo import _flags
 from octavo._launcher import ROLES
-from octavo._settings import LINK_FIELDS, BatchSettings, ChatSettings, ServeSettings
+from octavo._settings import LINK_FIELDS, BatchSettings, BenchSettings, ChatSettings, ServeSettings
 from octavo_runtime import __version__, process
 from octavo_runtime.errors import StartupError
 from octavo_runtime.logs import configure_logging
@@ -29,6 +29,7 @@ COMMANDS = {
     "worker": Command("Run the worker alone.", ROLES["worker"], "octavo_worker.service"),
     "chat": Command("Chat with a running server.", ChatSettings, "octavo._chat"),
     "run-batch": Command("Answer a file of requests.", BatchSettings, "octavo._batch", LINK_FIELDS),
+    "bench": Command("Measure any OpenAI-compatible server.", BenchSettings, "octavo._bench.command"),
 }
 
 

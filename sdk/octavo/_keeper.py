@@ -63,8 +63,11 @@ class Keeper:
             log.warning("%s; restarting it", reason)
             self._stopping.wait(min(_FIRST_BACKOFF * 2 ** (failures - 1), _LONGEST_BACKOFF))
             with self._starting:
-                if not self._stopping.is_set():
-                    self._process = self._start()
+                try:
+                    self._process = self._process if self._stopping.is_set() else self._start()
+                except OSError as error:
+                    self.gave_up_because = f"cannot restart the {self._name} process: {error}"
+                    return
 
     def _watch(self) -> float | None:
         """Wait for the process to end, and return how long it had been ready. None if we ended it."""

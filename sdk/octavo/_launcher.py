@@ -54,6 +54,10 @@ class Launcher:
                 keeper.terminate()
             while not all(keeper.wait(0.05) for keeper in keepers) and time.monotonic() < deadline and not hurry():
                 pass
+            if keepers is self._apis:
+                for keeper in keepers:  # a second signal has it tell its clients at once
+                    keeper.terminate()
+                    keeper.wait(_EXIT_SECONDS if hurry() else 0)
         self._children.kill()
 
     def _address(self, name: str, index: int) -> str:

@@ -2,11 +2,11 @@
 
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, PositiveFloat, model_validator
 
 from octavo_api.settings import FleetSettings, HttpSettings, TextSettings
 from octavo_engine.settings import SchedulingSettings
-from octavo_runtime.settings import Count, Settings
+from octavo_runtime.settings import Count, OneOrMore, Settings
 from octavo_worker.settings import WorkerSettings
 
 # The launcher links its own children.
@@ -50,9 +50,31 @@ class BatchSettings(LocalSettings):
     )
 
 
-class ChatSettings(Settings):
+class ClientSettings(Settings):
     url: str = Field("http://127.0.0.1:8000/v1", pattern="^https?://", description="The server's base URL.")
     model_name: str | None = Field(None, description="The model to ask for. Default: the server's first.")
     api_key: str | None = Field(None, repr=False, description="The server's key. Default: `OPENAI_API_KEY`.")
+
+
+class BenchSettings(ClientSettings):
+    max_concurrency: Annotated[list[Count], OneOrMore] = Field(
+        [], description="Requests in flight at once; several values make a sweep. Default: no limit, or 1 4 16."
+    )
+    request_rate: Annotated[list[PositiveFloat], OneOrMore] = Field(
+        [], description="Requests a second, arriving at random; several values make a sweep."
+    )
+    num_prompts: Count = Field(32, description="Requests at each load.")
+    input_len: Count = Field(128, description="Words in a synthetic prompt, which are about a token each.")
+    output_len: Count = Field(64, description="`max_tokens`, unless a line of the dataset gives its own.")
+    dataset: str | None = Field(None, description="A JSONL file of `prompt`s, `messages` or batch requests to send.")
+    chat: bool = Field(False, description="Send prompts as chat messages.")
+    ignore_eos: bool = Field(True, description="Ask for all of `max_tokens`. Turn it off for servers that lack it.")
+    output_json: str | None = Field(None, description="A file for the results.")
+    plot: str | None = Field(
+        None, pattern=r"\.(png|svg|pdf)$", description="A .png, .svg or .pdf file for latency against throughput."
+    )
+
+
+class ChatSettings(ClientSettings):
     system_prompt: str | None = Field(None, description="A system message to begin with.")
     quick: str | None = Field(None, description="Send this one message, print the answer and exit. Also `-q`.")

@@ -71,7 +71,7 @@ def test_streams_survive_every_kind_of_fault_unchanged(pair):
     chaos.run_chaos(pair, chaos.make_requests(0, 16, 200), len(chaos.FAULTS), seed=0, clients=6)
     assert pair.metric("octavo_requests_moved_total", reason="crash") > 0
     assert pair.metric("octavo_requests_moved_total", reason="drain") > 0
-    moves = [event for event in map(json.loads, pair.log().splitlines()) if event["message"].startswith("moved")]
+    moves = [event for event in map(json.loads, pair.log().splitlines()) if event["message"].startswith("moving")]
     assert all("cmpl-" in event["request_id"] for event in moves)
     assert moves
 
@@ -80,7 +80,7 @@ def test_a_poisoned_request_fails_alone(pair):
     expected = pair.complete("a", n=4, **LONG)["choices"]
     with ThreadPoolExecutor() as pool:
         neighbours = [pool.submit(pair.complete, "a", n=4, **LONG) for _ in range(2)]
-        reply = pair.post("/v1/completions", {"prompt": [66] * 5})
+        reply = pair.post("/v1/completions", {"prompt": [66] * 5, "n": 8})
     assert (reply.status_code, reply.headers["x-should-retry"]) == (500, "false")
     assert "3 replicas crashed" in reply.json()["error"]["message"]
     assert [neighbour.result()["choices"] for neighbour in neighbours] == [expected] * 2

@@ -152,6 +152,8 @@ def test_gateways_that_go(apart, expected):
         last = stream(other)
         opening = next(last)
         other.process.terminate()
+        wait_until(lambda: other.status("/readyz") == 503)
+        assert (other.status("/livez"), other.post("/v1/completions", {"prompt": "a"}).status_code) == (200, 503)
         assert [text_of([first, *events]), text_of([opening, *last])] == [expected] * 2
         assert other.process.wait(20) == 0
 

@@ -61,3 +61,22 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
 
     lines = [line("a"), line("b")]
     assert read("saved", newline.join(["", *lines, ""]).encode(encoding)) == read("clean", "\n".join(lines).encode())
+
+
+def test_bench_sweeps_and_writes_json_and_a_plot(tiny, tmp_path):
+    files = "--output-json", tmp_path / "r.json", "--plot", tmp_path / "r.svg"
+    sizes = "--num-prompts", 4, "--input-len", 5, "--output-len", 6
+    result = run_octavo("bench", "--url", tiny.url, "--max-concurrency", 1, 3, *sizes, *files)
+    assert (result.returncode, result.stdout.count("at once")) == (0, 2), result.stderr
+    for load in json.loads((tmp_path / "r.json").read_text())["results"]:
+        assert (load["completed"], load["output_tokens"]) == (4, 24)
+        assert 0 < load["time_to_first_token_ms"]["p50"] <= load["latency_ms"]["p99"]
+    assert "<svg" in (tmp_path / "r.svg").read_text()
+
+
+def test_bench_sends_a_dataset_at_a_rate_and_counts_failures(tiny, tmp_path):
+    (dataset := tmp_path / "d.jsonl").write_text("\n".join([line("a"), '"b"', '{"prompt": "c", "top_p": 9}']))
+    flags = "bench", "--url", tiny.url, "--dataset", dataset, "--num-prompts", 6, "--request-rate", 50
+    assert "2 failed: 400" in run_octavo(*flags).stdout
+    dataset.write_text('{"text": "a"}')
+    assert_one_line_error(run_octavo(*flags), "line 1", "neither a prompt")

@@ -7,7 +7,7 @@ from typing import Self
 
 from octavo_api.choice import Choice
 from octavo_api.fleet.fleet import Fleet
-from octavo_api.fleet.job import Job
+from octavo_api.fleet.job import Family, Job
 from octavo_api.outputs import RequestOutput
 from octavo_api.prepared import PreparedRequest
 from octavo_api.processor import Processor, Prompt, Shape
@@ -49,6 +49,7 @@ class Outputs:
         self._unfinished = set(range(len(requests)))
         self._news: dict[int, None] = {}  # the places with something to read, oldest first
         self._reader: asyncio.Future[None] | None = None
+        self._family = Family()
         share = _MAX_UNREAD_TOKENS / max(sum(request.params.n for _, request in requests), 1)
         self._groups = [self._make_jobs(place, max(share, _MIN_UNREAD_TOKENS)) for place in range(len(requests))]
 
@@ -91,7 +92,8 @@ class Outputs:
         if request.params.output_kind is RequestOutputKind.FINAL_ONLY:
             max_unread = math.inf
         return [
-            Job(request_id, Choice(index, request, tokenizer, wake), max_unread) for index in range(request.params.n)
+            Job(request_id, Choice(index, request, tokenizer, wake), self._family, max_unread)
+            for index in range(request.params.n)
         ]
 
     def _wake(self, place: int) -> None:

@@ -44,7 +44,7 @@ class GatewayMetrics:
         if job.last_token:
             self._between_tokens.observe(now - job.last_token)
         else:
-            self._first_token.observe(now - job.arrived)
+            self._first_token.observe(now - job.choice.prepared.arrived)
             self._prompt_tokens.inc(len(job.choice.request.prompt_tokens))
         job.last_token = now
 
@@ -53,6 +53,6 @@ class GatewayMetrics:
         if choice.error:
             return
         self._ended[choice.finish_reason or "abort"].inc()
-        self._latency.observe(time.monotonic() - job.arrived)
+        self._latency.observe(time.monotonic() - job.choice.prepared.arrived)
         self._prompt_lengths.observe(len(choice.request.prompt_tokens))
         self._output_lengths.observe(len(choice.tokens))

@@ -24,5 +24,6 @@ class PreparedRequest:
     message: pb.Request  # what its choices have in common
     seeds: list[int]  # one for each choice
     hidden_tokens: frozenset[int]  # which add no text
+    arrived: float
     grammar_field: str = ""
     vocabulary: pb.Vocabulary | None = None

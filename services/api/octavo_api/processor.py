@@ -3,6 +3,7 @@
 import hashlib
 import operator
 import random
+import time
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -75,6 +76,7 @@ class Processor:
         )
 
     async def prepare(self, prompt: Prompt, params: SamplingParams, limits: Limits, shape: Shape) -> PreparedRequest:
+        arrived = time.monotonic()
         given = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(given, Mapping) or not given.keys() <= _PROMPT_KEYS:
             raise InvalidRequestError(shape.field, 'expected a string or {"prompt_token_ids": [...]}')
@@ -97,7 +99,7 @@ class Processor:
         hidden = self.tokenizer.special_ids if params.skip_special_tokens else frozenset()
         hidden -= {self._added_tokens.get(marker) for marker in shape.markers}
         text = _text_of(given["prompt"]) if given.get("prompt") is not None and is_whole else None
-        prepared = PreparedRequest(text, tokens, params, request, self._seeds_for(params), hidden)
+        prepared = PreparedRequest(text, tokens, params, request, self._seeds_for(params), hidden, arrived)
         if grammar:
             await off_loop("grammars", grammar.check)
             request.grammar = grammars.for_worker(grammar, shape.reasoning, self._added_tokens)

@@ -7,6 +7,7 @@ import sys
 from octavo_api.settings import ApiSettings
 from octavo_runtime.addresses import bind, check_link
 from octavo_runtime.errors import StartupError
+from octavo_runtime.resources import allow_many_connections
 
 
 def keep_transformers_light() -> None:
@@ -25,6 +26,7 @@ def run(settings: ApiSettings) -> None:
         check_link(address, settings.link_secret)
     listener = bind(settings.host, settings.port)
 
+    allow_many_connections()
     keep_transformers_light()
     import uvloop
 

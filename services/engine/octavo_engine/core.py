@@ -82,13 +82,13 @@ class EngineCore:
         self._metrics.scheduler = None
         for gateway in self._gateways:
             self.disconnect(gateway)
-            gateway.outbox.put_nowait(ReplicaGoneError(reason))
+            gateway.outbox.put(ReplicaGoneError(reason))
         self._announce()
 
     async def connect(self) -> Gateway:
         await self.until(self.is_ready)
         gateway = Gateway()
-        gateway.outbox.put_nowait(wire.greeting(self._worker, self._settings))
+        gateway.outbox.put(wire.greeting(self._worker, self._settings))
         self._gateways.connected.add(gateway)
         self._gateways.report(gateway, False, {})
         return gateway
@@ -122,7 +122,7 @@ class EngineCore:
         if submitted.grammar and not gateway.vocabulary_key:
             raise wire.MalformedError(f"request {submitted.id} has a grammar, and no vocabulary came before it")
         if not self._gateways.suspects.allow(submitted.crashes):
-            gateway.outbox.put_nowait(pb.EngineMessage(deferred_ids=[submitted.id]))
+            gateway.outbox.put(pb.EngineMessage(deferred_ids=[submitted.id]))
             return
         request = wire.read_request(submitted, next(self._ids), self._worker)
         if self._settings.scheduling_policy != "priority":

@@ -1,7 +1,7 @@
 """The gateways that are connected: which requests are whose, and what each is told about the rest."""
 
 import asyncio
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -12,12 +12,41 @@ from octavo_proto.block_hashes import short_hash
 from octavo_proto.steps import Logprobs
 from octavo_proto.suspects import Suspects
 
+_MAX_MERGED = 8192
+
+
+class Outbox:
+    """What is to be sent to a gateway. If it falls behind, the tokens of several steps go in one message."""
+
+    def __init__(self) -> None:
+        self._items: deque[pb.EngineMessage | list[Output] | Exception] = deque()
+        self._has_items = asyncio.Event()
+
+    def put(self, item: pb.EngineMessage | list[Output] | Exception) -> None:
+        if (
+            isinstance(item, list)
+            and self._items
+            and isinstance(last := self._items[-1], list)
+            and len(last) < _MAX_MERGED
+        ):
+            last += item
+        else:
+            self._items.append(item)
+            self._has_items.set()
+
+    async def get(self) -> pb.EngineMessage | Exception:
+        while not self._items:
+            self._has_items.clear()
+            await self._has_items.wait()
+        item = self._items.popleft()
+        return wire.write_outputs(item) if isinstance(item, list) else item
+
 
 @dataclass(eq=False)
 class Gateway:
     """One gateway's stream. An exception in its outbox ends it."""
 
-    outbox: asyncio.Queue[pb.EngineMessage | Exception] = field(default_factory=asyncio.Queue)
+    outbox: Outbox = field(default_factory=Outbox)
     engine_ids: dict[int, int] = field(default_factory=dict)  # by the gateway's own id for the request
     backlog: int = 0
     watches_cache: bool = False
@@ -70,17 +99,17 @@ class Gateways:
             output.request_id = gateway_id
             batches[gateway].append(output)
         for gateway, batch in batches.items():
-            gateway.outbox.put_nowait(wire.write_outputs(batch))
+            gateway.outbox.put(batch)
         return finished
 
     def send_failure(self, request_id: int, reason: str) -> None:
         gateway, gateway_id = self._owners[request_id]
-        gateway.outbox.put_nowait(pb.EngineMessage(failed={gateway_id: reason}))
+        gateway.outbox.put(pb.EngineMessage(failed={gateway_id: reason}))
 
     def send_prompt_logprobs(self, request_id: int, tokens: list[Logprobs]) -> None:
         gateway, gateway_id = self._owners[request_id]
         scores = pb.PromptLogprobs(tokens=map(wire.write_logprobs, tokens))
-        gateway.outbox.put_nowait(pb.EngineMessage(prompt_logprobs={gateway_id: scores}))
+        gateway.outbox.put(pb.EngineMessage(prompt_logprobs={gateway_id: scores}))
 
     def report(self, gateway: Gateway, draining: bool, cache_changes: Mapping[bytes, bool]) -> None:
         status = pb.Status(
@@ -91,7 +120,7 @@ class Gateways:
         if gateway.watches_cache:
             status.cached_blocks.extend(short_hash(block) for block, held in cache_changes.items() if held)
             status.evicted_blocks.extend(short_hash(block) for block, held in cache_changes.items() if not held)
-        gateway.outbox.put_nowait(pb.EngineMessage(status=status))
+        gateway.outbox.put(pb.EngineMessage(status=status))
 
     def _answered(self, request_id: int) -> None:
         uncached_tokens, crashes = self._unanswered.pop(request_id)

@@ -39,10 +39,12 @@ class KVCacheManager:
         reads any. A block that waits for a token still being sampled has no hash yet.
         """
         full = min(request.computed, len(request.tokens), request.max_length - 1) // self.block_size
-        while self._prefix_caching and request.published_blocks < full:
-            index = request.published_blocks
-            self.pool.publish(request.blocks[index], self._hash(request, index))
-            request.published_blocks += 1
+        if self._prefix_caching and request.published_blocks < full:
+            hashes = self._hashes(request)
+            for index in range(request.published_blocks, full):
+                self.pool.publish(request.blocks[index], hashes[index])
+            request.published_blocks = full
+        request.publish_at = (full + 1) * self.block_size if self._prefix_caching else request.max_length + 1
 
     def free(self, request: Request) -> None:
         # Tail first, so that a prefix outlives what follows it.
@@ -58,15 +60,13 @@ class KVCacheManager:
         # The cache holds no logits, so the token before the first that needs some is always computed.
         scoring = request.scored is not None and request.scored < request.prompt_length
         reusable = (request.scored or 1 if scoring else len(request.tokens)) - 1
-        for index in range(reusable // self.block_size if self._prefix_caching else 0):
-            block = self.pool.find(self._hash(request, index))
-            if block is None:
+        for block_hash in self._hashes(request) if self._prefix_caching else ():
+            if len(hits) == reusable // self.block_size or (block := self.pool.find(block_hash)) is None:
                 break
             hits.append(block)
         return hits
 
-    def _hash(self, request: Request, index: int) -> bytes:
-        if index >= len(request.block_hashes):
-            known = len(request.tokens) // self.block_size
+    def _hashes(self, request: Request) -> list[bytes]:
+        if (known := len(request.tokens) // self.block_size) > len(request.block_hashes):
             extend_hashes(request.block_hashes, known, request.tokens, self.block_size, request.cache_salt)
-        return request.block_hashes[index]
+        return request.block_hashes

@@ -30,6 +30,7 @@ class Request:
     blocks: list[int] = field(default_factory=list)
     block_hashes: list[bytes] = field(default_factory=list)
     published_blocks: int = 0  # the leading blocks that have been offered to the prefix cache
+    publish_at: int = 0  # how many tokens it takes to fill the next; until then there is no need to ask
 
     def precedence(self) -> tuple[int, bool, int]:
         """The lowest is served first and preempted last."""

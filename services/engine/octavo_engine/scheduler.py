@@ -57,8 +57,8 @@ class Scheduler:
     def update(self, result: StepResult) -> list[Output]:
         self._totals.draft_tokens += result.drafted
         self._totals.accepted_tokens += result.accepted
-        outputs, previous = [], None
-        for index, (request_id, token) in enumerate(zip(result.ids, result.tokens, strict=True)):
+        outputs, previous, logprobs = [], None, result.logprobs
+        for index, request_id in enumerate(result.ids):
             request = self.requests.get(request_id)
             if request is None:  # it ended while this step was in flight
                 continue
@@ -66,43 +66,48 @@ class Scheduler:
                 request.awaited -= 1
             elif request.blocks:  # the worker went further than it was asked to, in the room that it is given
                 request.computed += 1
-            previous = request
+            previous, token = request, result.tokens[index]
             request.tokens.append(token)
-            self.cache.publish(request)
-            output = Output(request_id, token, result.logprobs.get(index))
+            if (length := len(request.tokens)) >= request.publish_at:
+                self.cache.publish(request)
+            outputs.append(output := Output(request_id, token, logprobs.get(index) if logprobs else None))
             if not request.answered:
                 request.answered, output.cached_tokens = True, request.cached_tokens or 0
-            if token in request.sampling.stop_tokens:
-                output.finish_reason = "stop"
-            elif len(request.tokens) >= request.max_length:
-                output.finish_reason = "length"
-            if output.finish_reason:
+            if (stopped := token in request.sampling.stop_tokens) or length >= request.max_length:
+                output.finish_reason = "stop" if stopped else "length"
                 self._remove(request)
-            outputs.append(output)
         return outputs
 
     def _continue_running(self, step: Step, budget: int) -> int:
+        """This runs for every request in every step, so the usual case calls nothing."""
+        block_size, lookahead = self.capacity.block_size, self._lookahead
         for request in self.running:  # preemption shortens the list from its end as we go
             length = len(request.tokens) + request.awaited
-            count = min(length - request.computed, budget)
-            room = min(request.computed + count + self._lookahead, request.max_length)
-            if count and length < request.max_length and self._make_room(step, request, room):
+            if not budget or length == request.computed or length >= request.max_length:
+                continue
+            count = length - request.computed if length - request.computed < budget else budget
+            room = request.computed + count + lookahead
+            if room > len(request.blocks) * block_size and not self._make_room(step, request, room):
+                continue
+            if request.awaited:  # the one token to compute is still being sampled
+                step.counts[request.id], request.computed = count, length
+                request.awaited += 1
+            else:
                 self._compute(step, request, count)
-                budget -= count
+            budget -= count
         return budget
 
     def _make_room(self, step: Step, request: Request, length: int) -> bool:
         """Preempt the last requests until `length` tokens fit. False if that took the request itself."""
-        if length <= len(request.blocks) * self.capacity.block_size:
-            return True
-        while (added := self.cache.grow(request, length)) is None:
+        while (added := self.cache.grow(request, min(length, request.max_length))) is None:
             last = self.running.pop()
             self._release(last)
             self.waiting.add(last)
             self._totals.preemptions += 1
             if last is request:
                 return False
-        step.new_blocks[request.id] = added
+        if added:
+            step.new_blocks[request.id] = added
         return True
 
     def _admit_waiting(self, step: Step, budget: int) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import hmac
 import logging
 import signal
@@ -21,6 +20,7 @@ from octavo_engine.settings import EngineSettings
 from octavo_proto import SECRET_METADATA_KEY, engine_pb2_grpc
 from octavo_proto import engine_pb2 as pb
 from octavo_runtime.addresses import check_free, check_link
+from octavo_runtime.process import settle_memory
 from octavo_runtime.status import Pulse, serve_status
 
 log = logging.getLogger(__name__)
@@ -78,7 +78,7 @@ class EngineServicer:
                 self._core.receive(gateway, message)
         except Exception as error:
             log.warning("closing a gateway's stream: %s", error)
-            gateway.outbox.put_nowait(error)
+            gateway.outbox.put(error)
 
 
 async def _publish_health(core: EngineCore, checks: Any) -> NoReturn:
@@ -103,7 +103,7 @@ async def _serve(settings: EngineSettings) -> None:
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     server.add_insecure_port(settings.engine_address)
     await server.start()
-    gc.freeze()
+    settle_memory()
     async with asyncio.TaskGroup() as group:
         duties = core.keep_worker(), core.send_heartbeats(), pulse.run(), _publish_health(core, checks)
         tasks = [group.create_task(duty) for duty in duties]

@@ -85,7 +85,9 @@ def serve_engines(
         try:
             message = _decode(frame)
         except msgspec.DecodeError as error:
-            log.warning("ignoring a malformed message: %s", error)
+            log.warning("detaching the sender of a malformed message: %s", error)
+            link.send(Busy(f"it could not read a message ({error})"), sender)
+            link.engine = b"" if sender == link.engine else link.engine
             continue
         if not isinstance(message, Attach):
             if sender == link.engine:

@@ -1,12 +1,14 @@
 """A worker's health, which follows its progress, and the watchdog that acts on it."""
 
+import faulthandler
+import itertools
 import time
 from collections.abc import Callable
 from typing import NoReturn
 
 from octavo_runtime.settings import Service
 
-_TICK_SECONDS = 0.25
+_TICK_SECONDS, _TICKS_BETWEEN_SIGNS = 0.25, 40
 _OPAQUE_STEP_SECONDS = 120  # a GPU shows nothing until a step ends, and a long prompt's step can take many seconds
 
 
@@ -32,7 +34,7 @@ class Vitals:
     def drain(self) -> None:
         self._drain_deadline = self._drain_deadline or time.monotonic() + self.settings.drain_seconds
 
-    def watch(self, progress: Callable[[], int | None] | None, end: Callable[[str, int], NoReturn]) -> NoReturn:
+    def watch(self, progress: Callable[[], int | None] | None, end: Callable[[str, int], NoReturn]) -> None:
         """End the worker when its drain runs out of time or, given `progress`, when neither it nor the loop moves.
 
         Time is counted in ticks, so that a pause of the whole machine is not taken for a hang.
@@ -41,7 +43,9 @@ class Vitals:
         if progress and progress() is None:
             limit = max(limit, _OPAQUE_STEP_SECONDS)
         last, still = None, 0.0
-        while True:
+        for tick in itertools.count():
+            if tick % _TICKS_BETWEEN_SIGNS == 0:  # native code that hangs with the GIL would stop this thread too
+                faulthandler.dump_traceback_later(max(limit, _OPAQUE_STEP_SECONDS), exit=True)
             time.sleep(_TICK_SECONDS)
             if self._drain_deadline and time.monotonic() > self._drain_deadline:
                 end("the worker was told to stop", 0)

@@ -67,6 +67,7 @@ class Connection:
         return str(reply.text)
 
     async def run(self) -> NoReturn:
+        log.info("waiting for an engine at %s", self._address)
         last_reason = None
         while True:
             async with grpc.aio.insecure_channel(self._address, _channel_options(self._stall_timeout)) as channel:
@@ -103,6 +104,7 @@ class Connection:
                     return f"refusing it, since {objection}"
                 else:
                     self._stub = stub
+                    log.info("using the engine at %s", self._address)
         except grpc.aio.AioRpcError as error:
             return error.details() or error.code().name
         except Exception as error:  # it must cost this connection and no more

@@ -2,7 +2,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from typing import NoReturn
 
 from octavo_api.errors import EngineUnavailableError, OverloadedError, PoisonedRequestError
@@ -36,12 +36,13 @@ class Fleet:
         self.replicas: dict[str, Replica] = {}
         self._ready: list[Replica] = []
         self._route = routing.by_cache if settings.routing == "cache" else routing.round_robin()
-        self._held: dict[Job, float] = {}  # with its deadline
+        self._held: dict[Job, None] = {}  # in order
         self._limits: Limits | None = None
         self._settled = asyncio.Event()  # the limits are known, or never will be
-        self._early_requests = 0
+        self.preparing = 0  # requests that were admitted and are not yet jobs
+        self.draining = False
         self._closed_because: str | None = None
-        self.metrics.held.set_function(lambda: len(self._held) + self._early_requests)
+        self.metrics.held.set_function(lambda: len(self._held) + (0 if self._limits else self.preparing))
         self.metrics.replicas_ready.set_function(lambda: len(self._ready))
 
     @property
@@ -71,34 +72,40 @@ class Fleet:
         self.replicas_changed()
 
     def check_health(self) -> None:
+        self.check_accepting()
         if not self._ready:
             raise EngineUnavailableError(self._closed_because or _NONE_READY)
+
+    def check_accepting(self) -> None:
+        if self.draining:
+            raise EngineUnavailableError("the gateway is shutting down")
 
     async def limits(self) -> Limits:
         """Waits for the first engine, since a new gateway may well start while the workers load."""
         if not self._settled.is_set() and self._settings.failover:
-            self.admit()
-            self._early_requests += 1
-            try:
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._settled.wait(), self._settings.hold_timeout)
-            finally:
-                self._early_requests -= 1
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._settled.wait(), self._settings.hold_timeout)
         if self._limits is None or self._closed_because:
             self.metrics.refused["unavailable"].inc()
             raise EngineUnavailableError(self._closed_because or _NONE_READY)
         return self._limits
 
-    def admit(self) -> None:
-        """Refuse new work if there is no room for it. Work that is already here is never refused."""
+    @contextlib.contextmanager
+    def admission(self) -> Iterator[None]:
+        """A place in the queue for a new request while it is prepared. Work that is already here is never refused."""
+        self.check_accepting()
         if self._ready:
-            full = all(replica.is_full for replica in self._ready)
+            room = sum(max(replica.info.max_requests - replica.num_requests, 0) for replica in self._ready)
         else:
-            limit = self._limits.max_requests if self._limits else _MAX_EARLY_REQUESTS
-            full = len(self._held) + self._early_requests >= limit
-        if full:
+            room = (self._limits.max_requests if self._limits else _MAX_EARLY_REQUESTS) - len(self._held)
+        if self.preparing >= room:
             self.metrics.refused["overloaded"].inc()
             raise OverloadedError("the server's queue is full: try again shortly")
+        self.preparing += 1
+        try:
+            yield
+        finally:
+            self.preparing -= 1
 
     def submit(self, jobs: Sequence[Job]) -> None:
         """Jobs with one prompt. They go to one replica, which then computes it once."""
@@ -140,6 +147,7 @@ class Fleet:
         for job in list(self._held):
             if self._place([job]):
                 del self._held[job]
+                log.debug("offering a held request to %s", job.address, extra={"request_id": job.request_id})
         for leaving in (replica for replica in self.replicas.values() if replica.draining):
             for job in [job for job in leaving.jobs.values() if any(r.can_take(job) for r in self._ready)]:
                 leaving.withdraw(job)
@@ -148,51 +156,66 @@ class Fleet:
     def hold(self, job: Job) -> None:
         if self._closed_because or not self._settings.failover:
             self._fail(job, EngineUnavailableError(self._closed_because or _NONE_READY))
-        else:
-            self._held[job] = time.monotonic() + self._settings.hold_timeout
-            log.info("holding a request until a replica can take it", extra={"request_id": job.request_id})
+            return
+        self._held[job] = None
+        if not job.held_since:
+            job.held_since = time.monotonic()
+            log.info("holding a request, since %s", self._obstacle(job), extra={"request_id": job.request_id})
 
     def rescue(self, jobs: list[Job], crashed: bool, reason: str) -> None:
-        self.replicas_changed()
         for job in jobs:
             job.crashes += crashed
             if not self._settings.failover:
                 self._fail(job, EngineUnavailableError(f"the request was lost: {reason}"))
             elif job.crashes > TRIAL_CRASHES:
                 self._fail(job, PoisonedRequestError(f"{job.crashes} replicas crashed on this request"), "poisoned")
-            else:
+        self.replicas_changed()
+        for job in jobs:
+            if not job.family.failed:
                 self._move(job, "crash" if crashed else "drain", reason)
 
     def _move(self, job: Job, kind: str, reason: str) -> None:
         self.metrics.moved[kind].inc()
         self.submit([job])
-        if job.address:
-            tokens, extra = len(job.choice.tokens), {"request_id": job.request_id}
-            log.info("moved a request to %s after %d tokens: %s", job.address, tokens, reason, extra=extra)
+        place, tokens, extra = job.address or "the next replica", len(job.choice.tokens), {"request_id": job.request_id}
+        log.info("moving a request to %s after %d tokens: %s", place, tokens, reason, extra=extra)
 
     def _place(self, jobs: Sequence[Job]) -> bool:
-        able = [replica for replica in self._ready if replica.can_take(jobs[0])]
-        if not able:
+        able = {replica: replica.drawbacks(jobs[0]) for replica in self._ready if replica.can_take(jobs[0])}
+        if not able or jobs[0].family.failed:
             return False
-        replica, uncached = self._route([r for r in able if not r.is_full] or able, jobs[0].choice.request)
+        fewest = min(able.values())
+        replica, uncached = self._route([r for r in able if able[r] == fewest], jobs[0].choice.request)
         for job in jobs:
             replica.submit(job, uncached + len(job.choice.tokens) if job is jobs[0] else 0)
         return True
 
+    def _awaits_its_trial(self, job: Job) -> bool:
+        return any(replica.suits(job) for replica in self._ready)
+
+    def _obstacle(self, job: Job) -> str:
+        if self._awaits_its_trial(job):
+            return "it must run apart from other suspects"
+        return "no ready replica has its weights and context length" if self._ready else "no replica is ready"
+
     def _fail(self, job: Job, error: Exception, kind: str = "unavailable") -> None:
         self.withdraw(job)
-        self.metrics.refused[kind].inc()
-        log.warning("failing a request: %s", error, extra={"request_id": job.request_id})
+        if not job.family.failed:
+            job.family.failed = True
+            self.metrics.refused[kind].inc()
+            log.warning("failing a request: %s", error, extra={"request_id": job.request_id})
         job.choice.fail(error)
 
     async def _tick(self) -> NoReturn:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
+            now, timeout = time.monotonic(), self._settings.hold_timeout
+            for job in list(self._held):
+                if self._awaits_its_trial(job):  # that is a queue, which moves
+                    job.held_since = now
+                elif now - job.held_since > timeout:
+                    self._fail(
+                        job, EngineUnavailableError(f"{self._obstacle(job)} after {timeout:g} s (--hold-timeout)")
+                    )
+                job.choice.wake()  # its reader keeps the connection alive
             self.retry_held()
-            now = time.monotonic()
-            for job, deadline in list(self._held.items()):
-                if now < deadline:
-                    job.choice.wake()  # its reader keeps the connection alive
-                else:
-                    waited = f"{self._settings.hold_timeout:g} s (--hold-timeout)"
-                    self._fail(job, EngineUnavailableError(f"no replica could take the request within {waited}"))

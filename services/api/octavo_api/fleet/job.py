@@ -1,8 +1,16 @@
 import math
-import time
+from collections import Counter
 from dataclasses import dataclass, field
 
 from octavo_api.choice import Choice
+
+
+@dataclass(eq=False, slots=True)
+class Family:
+    """What the jobs of one call share. If one is poisoned they probably all are, so its suspects keep together."""
+
+    suspects_at: Counter[str] = field(default_factory=Counter)  # by address
+    failed: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -11,12 +19,13 @@ class Job:
 
     request_id: str
     choice: Choice
+    family: Family
     max_unread: float = math.inf  # tokens; past this it leaves its replica until the reader catches up
-    arrived: float = field(default_factory=time.monotonic)
     last_token: float = 0.0
     crashes: int = 0  # since its last token
     weights: str = ""  # of the replica that made its tokens
     paused: bool = False
+    held_since: float = 0.0  # 0 unless it has been waiting for a replica since its last token
 
     # While it is on a replica
     address: str = ""

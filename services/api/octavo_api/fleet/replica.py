@@ -56,14 +56,23 @@ class Replica:
         """Prompt tokens still to be computed."""
         return self._own_backlog + self._other_backlog
 
-    def can_take(self, job: Job) -> bool:
-        request = job.choice.request
+    def suits(self, job: Job) -> bool:
+        choice = job.choice
         return (
             self.is_ready
-            and (not job.choice.has_begun or job.weights == self.weights)
-            and len(request.prompt_tokens) + request.max_tokens <= self.info.max_model_len
-            and self.suspects.allow(job.crashes)
+            and (not choice.has_begun or job.weights == self.weights)
+            and len(choice.request.prompt_tokens) + len(choice.tokens) < self.info.max_model_len
         )
+
+    def can_take(self, job: Job) -> bool:
+        kin = +job.family.suspects_at if job.crashes else None
+        return self.suits(job) and self.suspects.allow(job.crashes) and (not kin or self.address in kin)
+
+    def drawbacks(self, job: Job) -> tuple[bool, ...]:
+        """Reasons to prefer another replica, the gravest first."""
+        request = job.choice.request
+        cuts_it_short = len(request.prompt_tokens) + request.max_tokens > self.info.max_model_len
+        return cuts_it_short, self.suspects.on_trial, self.is_full
 
     def watch_cache(self) -> None:
         if self.is_ready and not self._watching:
@@ -75,12 +84,17 @@ class Replica:
         self.jobs[job.wire_id] = job
         self._own_backlog += uncached_tokens
         self.suspects.add(job.crashes)
+        if job.crashes:
+            job.family.suspects_at[self.address] += 1
         message = self.connection.next_message()
         if (vocabulary := job.choice.prepared.vocabulary) and not self._has_vocabulary:
             self._has_vocabulary = True
             message.vocabulary.CopyFrom(vocabulary)
         request = job.choice.write_request(message.requests.add())
         request.id, request.crashes, request.uncached_tokens = job.wire_id, job.crashes, uncached_tokens
+        # A context that follows the free memory can come back from a restart a little shorter.
+        request.max_tokens = min(request.max_tokens, self.info.max_model_len - len(request.prompt_tokens))
+        request.sampling.min_tokens = min(request.sampling.min_tokens, request.max_tokens)
 
     def withdraw(self, job: Job) -> None:
         """Tokens that are still on their way are dropped, so the job can go on elsewhere at once."""
@@ -97,9 +111,9 @@ class Replica:
 
     def disconnected(self, reason: str) -> None:
         jobs, crashed = list(self.jobs.values()), not self.draining
-        self._reset()
         for job in jobs:
-            job.address = ""
+            self._forget(job)
+        self._reset()
         self._owner.rescue(jobs, crashed, reason)
 
     def received(self, message: pb.EngineMessage) -> None:
@@ -141,7 +155,7 @@ class Replica:
                 continue
             if job.uncached_tokens is not None:
                 self._settle(job)
-                job.crashes = 0
+                job.crashes = job.held_since = 0
             choice, is_last = job.choice, wire_id in finished and last_index[wire_id] == index
             choice.add(token, logprobs.get(index), _FINISH_REASONS[finished[wire_id]] if is_last else None)
             self._metrics.note_token(job, now)
@@ -159,6 +173,8 @@ class Replica:
         if job.uncached_tokens is not None:
             self._own_backlog -= job.uncached_tokens
             self.suspects.remove(job.crashes)
+            if job.crashes:
+                job.family.suspects_at[self.address] -= 1
             job.uncached_tokens = None
 
     def _forget(self, job: Job) -> None:

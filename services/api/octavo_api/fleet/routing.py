@@ -14,6 +14,8 @@ Router = Callable[[Sequence[Replica], pb.Request], tuple[Replica, int]]
 
 _TOKENS_PER_REQUEST = 128  # what sharing a replica with one more request is taken to cost
 _OPENING_TOKENS = 64
+# A prefix that many requests share is computed once for all of them, so it must not keep them off an idle replica.
+_SPARE_REQUESTS = 4
 
 
 def _uncached_tokens(replica: Replica, request: pb.Request, known_hashes: dict[int, list[bytes]]) -> int:
@@ -30,6 +32,8 @@ def _uncached_tokens(replica: Replica, request: pb.Request, known_hashes: dict[i
 
 def by_cache(replicas: Sequence[Replica], request: pb.Request) -> tuple[Replica, int]:
     """The least work before the first token. A tie goes by the prompt's opening, alike on every gateway."""
+    most = 2 * min(replica.num_requests for replica in replicas) + _SPARE_REQUESTS
+    replicas = [replica for replica in replicas if replica.num_requests <= most]
     hashes: dict[int, list[bytes]] = {}
     uncached = {replica: _uncached_tokens(replica, request, hashes) for replica in replicas}
     opening = array("I", request.prompt_tokens[:_OPENING_TOKENS]).tobytes()

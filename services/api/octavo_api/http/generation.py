@@ -1,6 +1,7 @@
 """From the body of a completion or a chat to a reply that is ready to run. Every error in a body is found here."""
 
 import asyncio
+import logging
 import uuid
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import msgspec
 
 from octavo_api.async_llm import AsyncLLM
 from octavo_api.control_tokens import RenderedChat
-from octavo_api.errors import InvalidRequestError
+from octavo_api.errors import InvalidRequestError, OverloadedError
 from octavo_api.http.constraints import call_grammar, output_grammar
 from octavo_api.http.formats import ChatFormat, CompletionFormat
 from octavo_api.http.replies import Reply
@@ -21,6 +22,8 @@ from octavo_api.processor import Shape
 from octavo_api.sampling_params import RequestOutputKind, SamplingFields, SamplingParams
 from octavo_api.threads import off_loop
 from octavo_api.tools import NamedTool
+
+log = logging.getLogger(__name__)
 
 MAX_SEQUENCES = 16384  # prompts times n
 MAX_ENGINE_BYTES = 1 << 27  # each choice takes its own copy of its prompt and grammar to an engine
@@ -35,8 +38,21 @@ class Generation:
         if body.model and body.model not in self._names:
             raise InvalidRequestError("model", f"{body.model!r} does not exist; this is {self._names[0]!r}", 404)
 
-    async def completion(self, body: CompletionBody) -> Reply:
-        limits = await self._accept(body)
+    async def reply(self, body: CompletionBody | ChatBody) -> Reply:
+        self.check_model(body)
+        body.request_id = body.request_id or uuid.uuid4().hex
+        try:
+            with self._llm.fleet.admission():
+                limits = await self._llm.fleet.limits()
+                return await (
+                    self._chat(body, limits) if isinstance(body, ChatBody) else self._completion(body, limits)
+                )
+        except (InvalidRequestError, OverloadedError) as error:
+            fault = "the queue is full" if isinstance(error, OverloadedError) else f"its {error.param} is wrong"
+            log.info("refused: %s", fault, extra={"request_id": body.request_id})
+            raise
+
+    async def _completion(self, body: CompletionBody, limits: Limits) -> Reply:
         given: Any = body.prompt
         prompts = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
         if len(prompts) * body.n > MAX_SEQUENCES:
@@ -58,8 +74,8 @@ class Generation:
         form = CompletionFormat(tokenizer, body.return_tokens_as_token_ids, body.echo, hidden, body.logprobs)
         return Reply(self._llm, self._names[0], body, requests, form)
 
-    async def chat(self, body: ChatBody) -> Reply:
-        limits, template = await self._accept(body), self._processor.chat_template
+    async def _chat(self, body: ChatBody, limits: Limits) -> Reply:
+        template = self._processor.chat_template
         if body.echo:
             raise InvalidRequestError("echo", "Octavo supports it only for /v1/completions")
         if body.top_logprobs and not body.logprobs:
@@ -104,13 +120,6 @@ class Generation:
         if thinking:
             markers += reasoning.OPEN, reasoning.CLOSE
         return Shape("messages", grammar, thinking, markers), [thinking.parse, stage] if thinking else [stage]
-
-    async def _accept(self, body: GenerationBody) -> Limits:
-        """Turn a request away before any work is spent on it."""
-        self.check_model(body)
-        self._llm.fleet.admit()
-        body.request_id = body.request_id or uuid.uuid4().hex
-        return await self._llm.fleet.limits()
 
     def _params(self, body: GenerationBody, max_tokens: int | None, logprobs: int | None) -> SamplingParams:
         given = {name: getattr(body, name) for name in body.model_fields_set & SamplingFields.model_fields.keys()}

@@ -40,7 +40,11 @@ def probe_routes(fleet: Fleet, with_engines: bool) -> APIRouter:
         return Response()
 
     async def alive() -> Response:
-        """200 whatever the engines do. A draining gateway has stopped listening."""
+        return Response()
+
+    async def ready() -> Response:
+        """200 whatever the engines do, until the gateway drains."""
+        fleet.check_accepting()
         return Response()
 
     async def metrics() -> Response:
@@ -50,8 +54,8 @@ def probe_routes(fleet: Fleet, with_engines: bool) -> APIRouter:
             page += generate_latest(_Merged(pages))
         return Response(page, media_type=METRICS_TYPE)
 
-    for path, answer in zip(PATHS, (health, health, alive, alive, metrics), strict=True):
-        unready: Any = {503: {"content": {"application/json": {}}}} if answer is health else None
+    for path, answer in zip(PATHS, (health, health, alive, ready, metrics), strict=True):
+        unready: Any = {503: {"content": {"application/json": {}}}} if answer in (health, ready) else None
         router.get(path, responses=unready)(answer)
         router.head(path, include_in_schema=False)(answer)
     router.post("/ping", include_in_schema=False)(health)

@@ -8,7 +8,7 @@ from fastapi import Response
 
 from octavo_api.async_llm import AsyncLLM, Outputs
 from octavo_api.http.formats import Format, Json
-from octavo_api.http.responses import KEEP_ALIVE, EventStream, LateResponse, event
+from octavo_api.http.responses import KEEP_ALIVE, EventStream, event, json_response
 from octavo_api.http.schemas import GenerationBody
 from octavo_api.outputs import CompletionOutput, RequestOutput
 from octavo_api.prepared import PreparedRequest
@@ -29,9 +29,9 @@ class Reply:
         self._completion_tokens = 0
         self._begun: set[int] = set()
 
-    def response(self) -> Response:
+    async def response(self) -> Response:
         headers = {"x-request-id": quote(self._body.request_id or "", safe="/:=;,+@")}
-        return EventStream(self._chunks(), headers) if self._body.stream else LateResponse(self.whole, headers)
+        return EventStream(self._chunks(), headers) if self._body.stream else json_response(await self.whole(), headers)
 
     async def whole(self) -> Json:
         reply = self._envelope.copy()
@@ -72,7 +72,6 @@ class Reply:
 
     @contextmanager
     def _outputs(self) -> Iterator[Outputs]:
-        self._llm.fleet.admit()
         start, outcome = time.monotonic(), "cut short"
         try:
             with self._llm.stream([(self._id, request) for request in self._requests]) as outputs:

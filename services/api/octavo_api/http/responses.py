@@ -27,33 +27,29 @@ def event(content: object) -> bytes:
     return b"data: %b\n\n" % _encode(content)
 
 
-async def _unless_client_leaves(work: Awaitable[None], receive: Receive) -> None:
-    """Cancel `work` on a hang-up, which a failed write would reveal too late or never."""
+class Abandonable(Response):
+    """Makes and sends another response, unless the client hangs up: a failed write would show that late or never."""
 
-    async def hang_up() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-
-    working, watching = asyncio.ensure_future(work), asyncio.create_task(hang_up())
-    watching.add_done_callback(lambda _: working.cancel())
-    try:
-        await asyncio.wait([working])
-    finally:
-        watching.cancel()
-    if not working.cancelled():
-        working.result()
-
-
-class LateResponse(Response):
-    def __init__(self, make: Callable[[], Awaitable[object]], headers: Mapping[str, str]) -> None:
+    def __init__(self, make: Callable[[], Awaitable[Response]]) -> None:
         super().__init__()
-        self._make, self._extra_headers = make, headers
+        self._make = make
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def respond() -> None:
-            await json_response(await self._make(), self._extra_headers)(scope, receive, send)
+            await (await self._make())(scope, receive, send)
 
-        await _unless_client_leaves(respond(), receive)
+        async def hang_up() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        working, watching = asyncio.create_task(respond()), asyncio.create_task(hang_up())
+        watching.add_done_callback(lambda _: working.cancel())
+        try:
+            await asyncio.wait([working])
+        finally:
+            watching.cancel()
+        if not working.cancelled():
+            working.result()
 
 
 class EventStream(Response):
@@ -67,9 +63,6 @@ class EventStream(Response):
         self._chunks = chunks
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await _unless_client_leaves(self._respond(send), receive)
-
-    async def _respond(self, send: Send) -> None:
         ending = b"data: [DONE]\n\n"
         async with aclosing(self._chunks) as chunks:
             first = await anext(chunks)

@@ -9,15 +9,11 @@ from octavo_api.errors import InvalidRequestError
 from octavo_api.http import openapi
 from octavo_api.http.bodies import LenientRoute
 from octavo_api.http.generation import Generation
-from octavo_api.http.responses import json_response
-from octavo_api.http.schemas import Body, ChatBody, CompletionBody, DetokenizeBody, GenerationBody, TokenizeBody
+from octavo_api.http.responses import Abandonable, json_response
+from octavo_api.http.schemas import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from octavo_api.processor import check_token_ids
 from octavo_api.threads import off_loop
 from octavo_runtime import __version__
-
-
-def _take_request_id(body: GenerationBody, http: Request) -> None:
-    body.request_id = body.request_id or http.headers.get("x-request-id", "")[:256]
 
 
 class Routes:
@@ -40,12 +36,10 @@ class Routes:
         return router
 
     async def completions(self, body: CompletionBody, http: Request) -> Response:
-        _take_request_id(body, http)
-        return (await self._generation.completion(body)).response()
+        return self._answer(body, http)
 
     async def chat(self, body: ChatBody, http: Request) -> Response:
-        _take_request_id(body, http)
-        return (await self._generation.chat(body)).response()
+        return self._answer(body, http)
 
     async def tokenize(self, body: TokenizeBody) -> Response:
         self._generation.check_model(body)
@@ -54,7 +48,8 @@ class Routes:
         is_chat = body.prompt is None
         text = await self._generation.render(body.messages or [], body) if body.prompt is None else body.prompt
         special = not is_chat if body.add_special_tokens is None else body.add_special_tokens
-        tokens = await self._llm.processor.encode(text, special, "messages" if is_chat else "prompt")
+        with self._llm.fleet.admission():
+            tokens = await self._llm.processor.encode(text, special, "messages" if is_chat else "prompt")
         spell = self._tokenizer.transformers.convert_ids_to_tokens
         pieces = await off_loop("long texts", spell, tokens) if body.return_token_strs else None
         context = (await self._llm.fleet.limits()).max_model_len
@@ -74,6 +69,13 @@ class Routes:
 
     async def version(self) -> Response:
         return json_response({"version": __version__})
+
+    def _answer(self, body: CompletionBody | ChatBody, http: Request) -> Response:
+        async def make() -> Response:
+            return await (await self._generation.reply(body)).response()
+
+        body.request_id = body.request_id or http.headers.get("x-request-id", "")[:256]
+        return Abandonable(make)
 
     async def _card(self, name: str) -> dict[str, Any]:
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "octavo", "root": self._model}

@@ -1,0 +1,165 @@
+"""What the gateway and the engine cost, with a stand-in for the worker."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import random
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from dataclasses import dataclass
+
+import grpc
+import psutil
+import uvloop
+
+from benchmarks.common import cpu_seconds, run_named, token_ids
+from octavo_proto import engine_pb2 as pb
+from octavo_proto.engine_pb2_grpc import EngineStub
+from octavo_runtime.resources import allow_many_connections
+from tests.support.servers import SMOL, Server
+from tests.support.services import Service
+
+SECONDS = 5
+
+
+@contextlib.contextmanager
+def engine(*flags, running=256, blocks=1 << 26, step_seconds=0):
+    stand_in = [sys.executable, "-m", "benchmarks.stand_in_worker"]
+    with tempfile.TemporaryDirectory() as folder:
+        address, worker = f"unix:{folder}/e", f"unix:{folder}/w"
+        links = "--engine-address", address, "--worker-address", worker, "--max-num-queued-reqs", "100k"
+        with (
+            Service(worker, SMOL, running, blocks, step_seconds, command=stand_in),
+            Service("engine", *links, *flags) as core,
+        ):
+            yield address, psutil.Process(core.process.pid)
+
+
+def engine_step_seconds(*flags):
+    """256 requests of 256 tokens in and out, straight over gRPC. Each that ends is replaced, in a pool that is full."""
+    chance, ids, room = random.Random(0), itertools.count(), threading.Semaphore(256)
+
+    def requests():
+        while room.acquire(timeout=SECONDS):
+            number = next(ids)
+            request = pb.Request(id=number, prompt_tokens=token_ids(chance, 256), max_tokens=min(number + 1, 256))
+            yield pb.GatewayMessage(requests=[request])
+
+    with engine(*flags, blocks=16384) as (address, process), grpc.insecure_channel(address) as channel:
+        tokens, start = 0, None
+        for message in EngineStub(channel).Generate(requests(), wait_for_ready=True):
+            tokens += len(message.ids)
+            for _ in message.finished:
+                room.release()
+            if start is None and tokens > 256 * 600:
+                tokens, start = 0, cpu_seconds(process)
+            elif tokens > 256 * 4000:
+                return (cpu_seconds(process) - start) / (tokens / 256)
+
+
+def step():
+    rounds = [
+        [engine_step_seconds(flag) for flag in ("--enable-prefix-caching", "--no-enable-prefix-caching")]
+        for _ in range(3)
+    ]
+    with_cache, without = map(statistics.median, zip(*rounds, strict=True))
+    print(f"engine CPU for each 256 tokens: {with_cache * 1e3:.2f} ms; {without * 1e3:.2f} ms without prefix caching")
+    print(f"so caching that never hits costs {(with_cache - without) / 0.005:.1%} of a 5 ms step")
+
+
+@dataclass
+class Cost:
+    tokens_per_second: float
+    tokens_per_event: float
+    gateway: float  # CPU seconds for each token
+    engine: float
+
+
+class Reader(asyncio.Protocol):
+    events = 0
+
+    def data_received(self, data):
+        Reader.events += data.count(b"data: ")
+
+
+async def _stream(api, core, streams, context, running):
+    chance, loop, gateway, transports = (
+        random.Random(0),
+        asyncio.get_running_loop(),
+        psutil.Process(api.process.pid),
+        [],
+    )
+    for _ in range(streams):
+        fields = {"prompt": token_ids(chance, context), "max_tokens": 900_000, "stream": True, "ignore_eos": True}
+        body = json.dumps(fields)
+        transports.append((await loop.create_connection(Reader, "127.0.0.1", api.port))[0])
+        transports[-1].write(
+            f"POST /v1/completions HTTP/1.1\r\nhost: a\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
+        )
+
+    async def metric(name):
+        return await asyncio.to_thread(api.metric, name)
+
+    while (
+        await metric("octavo_requests_in_flight") < streams
+        or await metric("vllm:prompt_tokens_total") < running * context
+    ):
+        await asyncio.sleep(0.2)
+    marks = []
+    for _ in range(2):
+        await asyncio.sleep(SECONDS if marks else 1)
+        tokens = await metric("vllm:generation_tokens_total")
+        marks.append((tokens, time.monotonic(), Reader.events, cpu_seconds(gateway), cpu_seconds(core)))
+    for transport in transports:
+        transport.abort()
+    tokens, seconds, events, *cpu = (after - before for before, after in zip(*marks, strict=True))
+    return Cost(tokens / seconds, tokens / events, *(each / tokens for each in cpu))
+
+
+def stream(running, waiting=0, context=100, step_seconds=0):
+    with (
+        engine(running=running, step_seconds=step_seconds) as (address, core),
+        Server("api", SMOL, "--engine-address", address, "--engine-metrics") as api,
+    ):
+        cost = uvloop.run(_stream(api, core, running + waiting, context, running))
+    print(
+        f"  {running} running, {waiting} waiting, {context} of context: {cost.tokens_per_second:,.0f} tokens/s, "
+        f"{cost.tokens_per_event:.1f} an event; "
+        f"CPU a token: gateway {cost.gateway * 1e6:.1f} us, engine {cost.engine * 1e6:.1f} us"
+    )
+    return cost.gateway + cost.engine
+
+
+def gateway():
+    print("a worker that answers at once, and one that takes 12 ms:")
+    stream(256)
+    stream(256, step_seconds=0.012)
+
+
+def growth():
+    for name, small, large in (
+        ("100 to 1,000 streams", {"running": 100}, {"running": 1000}),
+        ("1,000 to 10,000 waiting", {"running": 256, "waiting": 1000}, {"running": 256, "waiting": 10000}),
+        ("3,000 to 30,000 of context", {"running": 256, "context": 3000}, {"running": 256, "context": 30000}),
+    ):
+        before, after = stream(**small), stream(**large)
+        print(f"{name}: {after / before:.2f} times the CPU for each token")
+
+
+def idle():
+    with Server("serve", SMOL) as server:
+        server.complete("a")
+        time.sleep(2)
+        family = [psutil.Process(server.process.pid), *server.children()]
+        before = sum(map(cpu_seconds, family))
+        time.sleep(20)
+        print(f"serve and its three children: {(sum(map(cpu_seconds, family)) - before) / 20:.1%} of a core")
+
+
+if __name__ == "__main__":
+    allow_many_connections()
+    run_named(step, gateway, growth, idle)

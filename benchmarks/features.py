@@ -1,0 +1,110 @@
+"""What start-up, grammars and speculation cost or save, on a real model."""
+
+import os
+import random
+import statistics
+from concurrent.futures import ThreadPoolExecutor
+
+from benchmarks.common import run_named, timed, token_ids
+from tests.support.servers import SMOL, Server
+
+EDITOR = os.environ.get("EDITOR_MODEL", "HuggingFaceTB/SmolLM2-360M-Instruct")
+NGRAM = "--speculative-config", '{"method": "ngram"}'
+PERSON = {"name": {"type": "string", "maxLength": 30}, "age": {"type": "integer"}, "about": {"type": "string"}}
+PEOPLE = {
+    "type": "array",
+    "minItems": 50,
+    "items": {"type": "object", "properties": PERSON, "required": [*PERSON], "additionalProperties": False},
+}
+EDITS = [
+    """Fix the spelling in this text and return the whole text:
+
+The harbour was quiet when the ferry arrived. A few gulls circled above the empty stalls, and the smell of rope and \
+diesel hung over the quay. By the time the last pasenger had walked up the hill, the shops had opened their shutters \
+and the first vans were unloading bread, milk and newspapers outside the old customs house.""",
+    """Rename the variable `t` to `total` in this code and return the whole function:
+
+def order_price(items, discount):
+    t = 0
+    for item in items:
+        if item["quantity"] <= 0:
+            raise ValueError("the quantity must be positive")
+        t += item["price"] * item["quantity"]
+    if discount > 0:
+        t -= t * discount
+    return round(t, 2)""",
+    """Replace Tuesday with Thursday in this notice and return the whole notice:
+
+The library will be closed on Tuesday while the heating is repaired. Books that are due on Tuesday may be returned \
+the next day without a fine. The reading group will meet in the town hall instead, at the usual time, and the \
+children's story hour is cancelled. We are sorry for the trouble and thank you for your patience.""",
+]
+
+
+def start_up():
+    seconds = []
+    for _ in range(3):
+        server, took = timed(lambda: Server("serve", SMOL))
+        server.stop()
+        seconds.append(took)
+    print(f"ready after {statistics.median(seconds):.1f} s")
+
+
+def _speed(server, requests, clients):
+    with ThreadPoolExecutor(clients) as pool:
+        replies, seconds = timed(lambda: list(pool.map(lambda request: server.complete(**request), requests)))
+    return sum(reply["usage"]["completion_tokens"] for reply in replies) / seconds
+
+
+def _median_ratio(rounds, work):
+    """Of the second's speed to the first's. They take turns at going first."""
+    ratios = []
+    for number in range(rounds):
+        speeds = {side: work(side, number) for side in ((0, 1), (1, 0))[number % 2]}
+        ratios.append(speeds[1] / speeds[0])
+    return f"{statistics.median(ratios):.3f} (rounds: {', '.join(f'{ratio:.3f}' for ratio in ratios)})"
+
+
+def grammar():
+    sides = {"ignore_eos": True}, {"structured_outputs": {"json": PEOPLE}}
+    with Server("serve", SMOL) as server:
+        server.complete("a", **sides[1])
+
+        def work(side, number):
+            requests = [
+                {"prompt": "People, as JSON:", "max_tokens": 64, "seed": 32 * number + n, **sides[side]}
+                for n in range(32)
+            ]
+            return _speed(server, requests, 32)
+
+        print(f"32 clients, with a JSON schema over without: {_median_ratio(5, work)}")
+
+
+def speculation_on_edits():
+    with Server("serve", EDITOR) as plain, Server("serve", EDITOR, *NGRAM) as guessing:
+        for text in EDITS:
+            body = {"messages": [{"role": "user", "content": text}], "temperature": 0.2, "seed": 0, "max_tokens": 200}
+            (first, before), (second, after) = (
+                timed(lambda server=server, body=body: server.post("/v1/chat/completions", body).json())
+                for server in (plain, guessing)
+            )
+            assert first["choices"] == second["choices"]
+            print(f"{text[:32]}...: the same {first['usage']['completion_tokens']} tokens, {before / after:.2f} times")
+
+
+def speculation_on_a_batch():
+    with Server("serve", SMOL) as plain, Server("serve", SMOL, *NGRAM) as guessing:
+
+        def work(side, number):
+            chance, fields = random.Random(number), {"temperature": 0.7, "top_p": 0.95, "top_k": 40, "ignore_eos": True}
+            sizes = [(chance.randint(16, 128), chance.randint(32, 128)) for _ in range(64)]
+            requests = [
+                {"prompt": token_ids(chance, n), "max_tokens": count, "seed": n, **fields} for n, count in sizes
+            ]
+            return _speed((plain, guessing)[side], requests, 32)
+
+        print(f"32 clients, with speculation over without: {_median_ratio(3, work)}")
+
+
+if __name__ == "__main__":
+    run_named(start_up, grammar, speculation_on_edits, speculation_on_a_batch)

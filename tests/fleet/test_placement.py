@@ -1,0 +1,84 @@
+"""The fleet's choices among many replicas. No engine runs: the test plays their part."""
+
+import pytest
+
+from octavo_api.choice import Choice
+from octavo_api.errors import OverloadedError, PoisonedRequestError
+from octavo_api.fleet.fleet import Fleet
+from octavo_api.fleet.identity import ModelIdentity
+from octavo_api.fleet.job import Family, Job
+from octavo_api.fleet.replica import Replica
+from octavo_api.prepared import PreparedRequest
+from octavo_api.sampling_params import SamplingParams
+from octavo_api.settings import FleetSettings
+from octavo_api.tokenizer import Tokenizer
+from octavo_proto import PROTOCOL_VERSION
+from octavo_proto import engine_pb2 as pb
+from octavo_proto.block_hashes import extend_hashes, short_hash
+from octavo_runtime.model_files import ModelFiles
+
+INFO = {"protocol": PROTOCOL_VERSION, "block_size": 16, "max_model_len": 9000, "max_requests": 64}
+
+
+def make_fleet(size, **info):
+    fleet = Fleet(FleetSettings(), ModelIdentity("m", False, "", ""))
+    for address in map(str, range(size)):
+        fleet.replicas[address] = Replica(address, FleetSettings(), fleet, fleet.metrics)
+        fleet.replicas[address].greeted(pb.Replica(**INFO | info))
+    return fleet
+
+
+@pytest.fixture(scope="module")
+def submit(tiny_llama):
+    tokenizer = Tokenizer(ModelFiles.open(tiny_llama))
+
+    def submit(fleet, prompt, n=1, max_tokens=9):
+        message, family = pb.Request(prompt_tokens=prompt, max_tokens=max_tokens), Family()
+        request = PreparedRequest(None, prompt, SamplingParams(n=n), message, [0] * n, frozenset(), 0)
+        jobs = [Job("id", Choice(index, request, tokenizer, lambda: None), family) for index in range(n)]
+        fleet.submit(jobs)
+        return jobs
+
+    return submit
+
+
+def test_a_poisoned_request_with_many_choices_costs_three_replicas(submit):
+    fleet = make_fleet(8)
+    jobs = submit(fleet, [5], n=8)
+    while struck := {job.address for job in jobs} - {""}:
+        for address in struck:
+            fleet.replicas[address].disconnected("it crashed")
+    assert fleet.num_ready == 5
+    assert any(isinstance(job.choice.error, PoisonedRequestError) for job in jobs)
+
+
+def test_a_long_shared_prefix_does_not_keep_a_replica_idle(submit):
+    fleet, prompt, hashes = make_fleet(2), [5] * 4000, []
+    extend_hashes(hashes, 250, prompt, 16, b"")
+    fleet.replicas["1"].received(pb.EngineMessage(status={"cached_blocks": map(short_hash, hashes)}))
+    places = [submit(fleet, [*prompt, 6])[0].address for _ in range(24)]
+    assert places[:4] == ["1"] * 4
+    assert places.count("0") >= 6
+
+
+def test_gateways_agree_on_a_new_prompt_and_see_each_others_load(submit):
+    places = [[submit(make_fleet(4), [token] * 9)[0].address for token in range(20)] for _ in range(2)]
+    assert places[0] == places[1]
+    assert len(set(places[0])) > 1
+    fleet = make_fleet(4)
+    fleet.replicas[places[0][0]].received(pb.EngineMessage(status={"other_requests": 1}))
+    assert submit(fleet, [0] * 9)[0].address != places[0][0]
+
+
+def test_a_replica_that_comes_back_with_a_shorter_context_still_takes_its_requests(submit):
+    fleet = make_fleet(1)
+    (job,), replica = submit(fleet, [5], max_tokens=8999), fleet.replicas["0"]
+    replica.disconnected("it crashed")
+    replica.greeted(pb.Replica(**INFO | {"max_model_len": 8984}))
+    assert (job.address, replica.connection.next_message().requests[-1].max_tokens) == ("0", 8983)
+
+
+def test_requests_that_are_being_tokenized_count_against_the_queue():
+    fleet = make_fleet(1, max_requests=1)
+    with fleet.admission(), pytest.raises(OverloadedError), fleet.admission():
+        pass
