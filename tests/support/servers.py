@@ -1,5 +1,6 @@
 """Octavo processes that speak HTTP."""
 
+import contextlib
 import json
 
 import openai
@@ -57,7 +58,11 @@ class Server(Service):
             return None
 
     def wait_until_healthy(self):
-        wait_until(lambda: self.status() == 200, 240)
+        def is_healthy():
+            with contextlib.suppress(requests.Timeout):  # the port is bound before the gateway has loaded
+                return self.status() == 200
+
+        wait_until(is_healthy, 240)
 
     def metric(self, name, **labels):
         return metric(self.url, name, **labels)
