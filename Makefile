@@ -3,11 +3,13 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 DEVICE ?= cuda
 BENCHMARKS ?= claims control_plane features fleet
 BIN := .venv/bin
+CLIENTS := .venv-clients
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
+SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Ioctavo_proto=proto --python_out=$(1) --pyi_out=$(1) \
 	--grpc_python_out=$(1) octavo_proto/engine.proto
 
-.PHONY: install run test lint generate gpu-check chaos bench
+.PHONY: install run test lint generate gpu-check chaos bench clients
 
 install: .venv/.installed
 
@@ -18,6 +20,15 @@ install: .venv/.installed
 
 .venv/.lint-installed: .venv/.installed
 	$(PIP_INSTALL) -e '.[lint]'
+	touch $@
+
+# A second environment, which sees the packages of the first, so that torch is not installed twice.
+# It takes no constraints.txt, since the harness needs an older python-dateutil.
+$(CLIENTS)/.installed: .venv/.installed checks/clients/requirements.txt
+	$(BIN)/python -m venv $(CLIENTS)
+	echo "import site; site.addsitedir('$$($(BIN)/python -c '$(SITE_PACKAGES)')')" \
+		> "$$($(CLIENTS)/bin/python -c '$(SITE_PACKAGES)')/default_install.pth"
+	$(CLIENTS)/bin/python -m pip install --disable-pip-version-check -r checks/clients/requirements.txt
 	touch $@
 
 run: install
@@ -31,6 +42,9 @@ chaos: install
 
 bench: install
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done
+
+clients: $(CLIENTS)/.installed
+	$(CLIENTS)/bin/python -m pytest checks/clients -rP --timeout 900 $(ARGS)
 
 # Installs nothing unless it must, since a GPU machine may have its own torch and no network.
 gpu-check:
