@@ -54,7 +54,7 @@ async def _run_all(lines: list[Line], at_once: int, generation: Generation, resu
 
 def run(settings: BatchSettings) -> None:
     lines, results = read_requests(settings.input_file), Results(settings.output_file)
-    left = [line for line in lines if line.id not in results.records]
+    left = [line for line in lines if not results.is_settled(line)]
     logging.getLogger("octavo_api.http").setLevel(logging.WARNING)  # a line for each request would bury the bar
     if left:
         keep_transformers_light()

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,6 +78,10 @@ class Results:
         except OSError as error:
             raise StartupError(f"cannot write {path}: {error.strerror}") from None
 
+    def is_settled(self, line: Line) -> bool:
+        """A request that was refused is tried again, since the flags may have changed."""
+        return line.id in self.records and bool(line.problem or not self.records[line.id].get("error"))
+
     def add(self, line: Line, status: int, body: dict[str, Any]) -> None:
         error = (
             {"code": body["error"]["type"], "message": body["error"]["message"], "line": line.number}
@@ -103,4 +108,6 @@ class Results:
             file.writelines(msgspec.json.encode(record) + b"\n" for record in records)
             file.flush()
             os.fsync(file.fileno())
+        if self._path.exists():
+            shutil.copymode(self._path, draft)
         draft.replace(self._path)

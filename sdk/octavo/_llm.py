@@ -115,7 +115,7 @@ class LLM(_Model):
             chat = template.render(
                 conversation, add_generation_prompt, continue_final_message, chat_template_kwargs, offered
             )
-            shape = Shape("messages", reasoning=Reasoning.after(chat.text) if template.reasons else None)
+            shape = Shape("messages", reasoning=Reasoning.after(chat.text, chat.prefill) if template.reasons else None)
             prompts.append(({"prompt": chat, "add_special_tokens": False}, shape))
         return self._generate(prompts, sampling_params, use_tqdm)
 

@@ -46,6 +46,12 @@ def parse(stage, pieces, thinking="possible"):
         ("mistral", f'[TOOL_CALLS] [{CALL}, {{"name": "g", "arguments": {{}}}}]', ("", "", BOTH)),
         ("mistral", f"Hm.[TOOL_CALLS]f[ARGS]{ARGUMENTS}[TOOL_CALLS]g{{}}", ("", "Hm.", BOTH)),
         ("enforced", f"<think></think>[{CALL[:32]}", ("", "", [["f", '{"a":']])),
+        ("enforced", '[{"name": "f", "argu', ("", "", [["f", ""]])),
+        (
+            "hermes",
+            f'<tool_call>{{"name": "g", "arguments": {{</tool_call><tool_call>{CALL}',
+            ("", "", [["g", "{"], BOTH[0]]),
+        ),
         ("plain", " a <think>b</think>\n", ("", " a <think>b</think>\n", [])),
         ("plain", "<think>cut off </thi", ("cut off </thi", "", [])),
     ],
@@ -57,6 +63,7 @@ def test_what_models_write(stage, text, expected):
 def test_the_template_may_have_begun_or_ended_the_reasoning():
     states = [Reasoning.after(f"assistant{ending}") for ending in ("\n", "<think>\n", "<think>\n\n</think>\n\n")]
     assert states == [Reasoning("possible"), Reasoning("begun"), None]
+    assert [Reasoning.after(text, text) for text in ("<think>Let me", "It is")] == [Reasoning("begun"), None]
     assert parse("plain", ["a</think>b"], "begun") == ("a", "b", [])
 
 

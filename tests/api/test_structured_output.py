@@ -46,7 +46,7 @@ def test_random_weights_still_write_valid_json(tiny, fields):
         ("regex", r"[0-9]{2}/🦜+ř", "[0-9]{2}/🦜+ř"),
         ("choice", ["yes", 'no "way"', "龘"], 'yes|no "way"|龘'),
         ("grammar", 'root ::= "x=" digit digit?\ndigit ::= [0-9]', r"x=\d\d?"),
-        ("grammar", 'start: "(" WORD ")"\nWORD: /[a-c]{1,3}/', r"\([a-c]{1,3}\)"),
+        ("grammar", '?start: "(" WORD ")"\nWORD: /[a-c]{1,3}/', r"\([a-c]{1,3}\)"),
     ],
 )
 def test_regexes_choices_and_grammars_under_both_names(tiny, kind, value, pattern):

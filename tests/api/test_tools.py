@@ -8,6 +8,10 @@ import pytest
 import requests
 from pydantic import BaseModel
 
+from octavo_api.chat import ChatTemplate
+from octavo_api.settings import TextSettings
+from octavo_api.tokenizer import Tokenizer
+from octavo_runtime.model_files import ModelFiles
 from tests.support.reciter import CITY, QUESTION, TOOLS, save_reciter
 from tests.support.servers import Server
 
@@ -50,6 +54,38 @@ def test_tool_choice_none_and_no_parallel_calls(reciter):
     create = reciter.client.chat.completions.create
     assert create(**ASK, tool_choice="none").choices[0].message.tool_calls is None
     assert len(create(**ASK, parallel_tool_calls=False).choices[0].message.tool_calls) == 1
+
+
+@pytest.mark.parametrize("stop", ['"arguments"', "oslo"])
+def test_a_call_that_is_cut_off_does_not_pass_for_whole(reciter, stop):
+    (choice,) = reciter.client.chat.completions.create(**ASK, stop=stop).choices
+    assert choice.finish_reason == "stop"
+    assert calls_of(choice.message) != [("sky", "{}")]
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [
+        ("tools and m.tool_calls|length > 1", "user assistant tool assistant tool "),
+        ("(m.role == 'user') != (loop.index0 is even)", "user assistant user "),
+        ("tools and m.role == 'tool' and m.tool_call_id|length != 9 and '[TOOL_CALLS]'", "user assistant tool tool "),
+    ],
+    ids=["one call a message", "alternating roles", "ids of nine characters"],
+)
+def test_strict_templates_take_a_round_trip(tiny_llama, rule, expected):
+    source = "{% for m in messages %}{{ raise_exception('no') if " + rule + " }}{{ m.role }} {% endfor %}"
+    template = ChatTemplate(Tokenizer(ModelFiles.open(tiny_llama)), TextSettings(model="m", chat_template=source))
+    calls = [{"id": f"call_{n}", "function": {"name": "now"}} for n in range(2)]
+    results = [{"role": "tool", "tool_call_id": call["id"], "content": "a"} for call in calls]
+    assert (
+        template.render([*QUESTION, {"role": "assistant", "tool_calls": calls}, *results], tools=TOOLS).text == expected
+    )
+
+
+def test_a_schema_that_cannot_be_enforced_names_its_strict_tool(tiny):
+    function = {"name": "odd", "parameters": {"propertyNames": {"pattern": "a"}}, "strict": True}
+    body = {"messages": QUESTION, "tools": [TOOLS[1], {"function": function}], "tool_choice": "required"}
+    assert "in odd, " in tiny.post("/v1/chat/completions", body).json()["error"]["message"]
 
 
 @pytest.mark.parametrize("thinking", [True, False])

@@ -1,10 +1,14 @@
 """From messages to a prompt, through the model's template. transformers renders it in Jinja's sandbox."""
 
 import contextlib
+import hashlib
 import inspect
+import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +20,12 @@ from octavo_api.errors import InvalidRequestError
 from octavo_api.parsers import TOOL_FORMATS, reasoning
 from octavo_api.settings import TextSettings
 from octavo_api.tokenizer import Tokenizer
-from octavo_api.tools import spell_out_tools
+from octavo_api.tools import one_call_a_message, spell_out_tools
 from octavo_runtime.errors import StartupError, first_line
 
 Message = Mapping[str, Any]
+
+log = logging.getLogger(__name__)
 
 _TRUSTED_ROLES = ("system", "developer", "assistant")
 
@@ -73,13 +79,14 @@ class ChatTemplate:
         self._knows_developer = bool(re.search("""["']developer["']""", source))
         self._knows_tools = bool(re.search(r"{[{%][^}]*\btools\b", source))
         signed = (name for name, form in TOOL_FORMATS.items() if any(sign in source for sign in form.template_signs))
-        self.tool_format = TOOL_FORMATS[
-            settings.tool_call_parser or (self._knows_tools and next(signed, "")) or "hermes"
-        ]
+        recognized = next(signed, None) if self._knows_tools else None
+        self.tool_format = TOOL_FORMATS[settings.tool_call_parser or recognized or "hermes"]
         self.reasons = settings.reasoning_parser != "none" and bool(
             settings.reasoning_parser or reasoning.CLOSE in source or reasoning.OPEN in source
         )
         self.control_tokens, self._guards = ControlTokens(tokenizer, source), not settings.parse_control_tokens
+        if self._knows_tools and not (settings.tool_call_parser or recognized):
+            log.warning("the chat template's tool format is not known; assuming hermes (see --tool-call-parser)")
         if given:
             self._check_syntax()
 
@@ -102,19 +109,24 @@ class ChatTemplate:
         conversation = [self._normalized(message) for message in messages]
         if not self._knows_tools and (tools or any("tool_calls" in message for message in conversation)):
             conversation, tools = spell_out_tools(conversation, tools), ()
+        apply = partial(
+            self._apply,
+            tools=list(tools) or None,
+            chat_template=self._tool_template if tools else self._template,
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            **variables or {},
+        )
         try:
-            prompt: str = self._apply(
-                conversation,
-                tools=list(tools) or None,
-                chat_template=self._tool_template if tools else self._template,
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                **variables or {},
-            )
+            try:
+                prompt: str = apply(conversation)
+            except jinja2.TemplateError:
+                prompt = apply(one_call_a_message(conversation))
         except Exception as error:  # a template is a program, and can raise anything
             raise InvalidRequestError("messages", f"the chat template refused them: {first_line(error)}") from None
-        return self.control_tokens.reveal(prompt)
+        prefill = conversation[-1]["content"] if continue_final_message else ""
+        return replace(self.control_tokens.reveal(prompt), prefill=prefill)
 
     def _normalized(self, message: Message) -> dict[str, Any]:
         if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str):
@@ -126,6 +138,10 @@ class ChatTemplate:
         fields["content"] = _text_of(message.get("content"))
         if calls := fields.pop("tool_calls", None):
             fields["tool_calls"] = list(map(_with_parsed_arguments, calls if isinstance(calls, list) else [None]))
+        if not self.tool_format.id_prefix:
+            for holder, key in ((fields, "tool_call_id"), *((call, "id") for call in fields.get("tool_calls", ()))):
+                if key in holder and not re.fullmatch(r"[A-Za-z0-9]{9}", str(holder[key])):
+                    holder[key] = hashlib.sha256(ascii(holder[key]).encode()).hexdigest()[:9]
         if "reasoning" in fields:
             fields.setdefault("reasoning_content", fields["reasoning"])  # the templates' name for it
         return self.control_tokens.hide(fields) if self._guards and role not in _TRUSTED_ROLES else fields

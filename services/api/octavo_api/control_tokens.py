@@ -19,6 +19,7 @@ from octavo_api.tokenizer import Tokenizer
 class RenderedChat:
     text: str
     aliased: str | None = None  # only if a user spelt a control token
+    prefill: str = ""  # the message that the model is to continue
 
 
 class ControlTokens:

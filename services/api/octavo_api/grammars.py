@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -12,6 +13,7 @@ import llguidance
 from octavo_api.errors import InvalidRequestError
 from octavo_api.parsers import reasoning
 from octavo_api.sampling_params import StructuredOutputsParams
+from octavo_api.threads import pool, shared
 from octavo_api.tools import Function
 
 MAX_GRAMMAR_BYTES = 1 << 20
@@ -24,11 +26,11 @@ class Grammar:
 
     lark: str
     field: str  # the caller's name for it, for error messages
+    subject: str = ""
 
-    def check(self) -> None:
-        """This can take seconds, during which it does not hold the GIL."""
-        if problem := _problem(self.lark):
-            raise InvalidRequestError(self.field, problem)
+    async def check(self) -> None:
+        if problem := await shared(_checking(self.lark)):
+            raise InvalidRequestError(self.field, self.subject + problem)
 
 
 def _grammar(lark: str, field: str) -> Grammar:
@@ -38,20 +40,26 @@ def _grammar(lark: str, field: str) -> Grammar:
 
 
 @lru_cache(maxsize=64)
+def _checking(lark: str) -> Future[str]:
+    return pool("grammars").submit(_problem, lark)
+
+
 def _problem(lark: str) -> str:
+    """This can take seconds, during which it does not hold the GIL."""
     try:
         report = llguidance.LLMatcher.validate_grammar(llguidance.LLMatcher.grammar_from_lark(lark))
     except ValueError as error:
         report = str(error)
-    return re.sub(r"^at \d+\(\d+\): ", "", report.strip().partition("\n")[0])[:500]
+    # Drop the quotation of a grammar that the caller may never have seen, and advice that it cannot follow.
+    report = re.sub(r"(?m)^at \d+\(\d+\): |^\s*\d+ \| .*|Enable 'coerce_one_of'.*", "", report)
+    return " ".join(report.split())[:500]
 
 
-def _json_rule(schema: Mapping[str, Any], whitespace: str | None = None) -> str:
+def _json_rule(schema: Mapping[str, Any], whitespace: str | None = None, lenient: bool = False) -> str:
     """By default the only white space is one optional blank after a comma or colon, so a model cannot dawdle."""
     compact = {"whitespace_flexible": False, "item_separator": ",[ ]?", "key_separator": ":[ ]?"}
-    return "%json " + json.dumps(
-        {**schema, "x-guidance": {"whitespace_pattern": whitespace} if whitespace else compact}
-    )
+    spacing: dict[str, Any] = {"whitespace_pattern": whitespace} if whitespace else compact
+    return "%json " + json.dumps({**schema, "x-guidance": spacing | {"lenient": lenient, "coerce_one_of": lenient}})
 
 
 def _source(params: StructuredOutputsParams) -> str:
@@ -62,6 +70,8 @@ def _source(params: StructuredOutputsParams) -> str:
     if params.grammar is not None:
         if len(params.grammar) > MAX_GRAMMAR_BYTES or params.grammar.lstrip().startswith("{"):
             raise ValueError(f"expected up to {MAX_GRAMMAR_BYTES} bytes of Lark or GBNF")
+        if re.search(r"(?m)^\s*[?!]?start\s*:(?!:=)", params.grammar):
+            return params.grammar
         return str(llguidance.grammar_from("grammar", params.grammar))
     schema = {"type": "object"} if params.json_object else params.json_schema
     if not isinstance(schema := json.loads(schema) if isinstance(schema, str) else schema, dict):
@@ -89,7 +99,8 @@ def for_calls(functions: Sequence[Function], parallel: bool) -> Grammar:
                 not isinstance(schema["properties"], dict) or str(name) not in schema["properties"] for name in required
             )
             schema.setdefault("additionalProperties", undeclared)  # a model would make some up
-        rules += [f'call_{n}: {json.dumps(opening)} arguments_{n} "}}"', f"arguments_{n}: {_json_rule(schema)}"]
+        arguments = _json_rule(schema, lenient=not function.strict)
+        rules += [f'call_{n}: {json.dumps(opening)} arguments_{n} "}}"', f"arguments_{n}: {arguments}"]
     return _grammar("\n".join(rules), "tools")
 
 

@@ -6,6 +6,7 @@ import random
 import time
 import zlib
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,7 @@ from octavo_api.parsers.reasoning import Reasoning
 from octavo_api.prepared import Limits, PreparedRequest
 from octavo_api.sampling_params import SamplingParams
 from octavo_api.settings import TextSettings
-from octavo_api.threads import off_loop
+from octavo_api.threads import off_loop, pool, shared
 from octavo_api.tokenizer import Tokenizer
 from octavo_proto import engine_pb2 as pb
 from octavo_runtime.model_files import ModelFiles
@@ -57,7 +58,7 @@ class Processor:
         self._end_tokens = end_tokens(files, self.tokenizer.transformers.eos_token_id)
         self._added_tokens = self.tokenizer.added_tokens()
         self._max_logprobs, self._seeds = settings.max_logprobs, random.Random(settings.seed)
-        self._vocabulary: pb.Vocabulary | None = None
+        self._vocabulary: Future[pb.Vocabulary] | None = None
 
     async def encode(self, prompt: str | RenderedChat, add_special_tokens: bool, field: str) -> list[int]:
         text, encode = _text_of(prompt), self.tokenizer.encode
@@ -86,7 +87,8 @@ class Processor:
         if params.structured_outputs and not grammar:
             grammar = await off_loop("grammars", grammars.for_output, params.structured_outputs, "structured_outputs")
         if grammar:  # any other end would leave output that does not parse
-            params = params.model_copy(update={"stop": [], "stop_token_ids": [], "ignore_eos": False})
+            plain = {"stop": [], "stop_token_ids": [], "ignore_eos": False, "include_stop_str_in_output": False}
+            params = params.model_copy(update=plain)
         sampling = self._sampling(params, limits.vocab_size)
         tokens, is_whole = await self._prompt_tokens(given, params, limits, shape.field)
         request = pb.Request(
@@ -101,7 +103,7 @@ class Processor:
         text = _text_of(given["prompt"]) if given.get("prompt") is not None and is_whole else None
         prepared = PreparedRequest(text, tokens, params, request, self._seeds_for(params), hidden, arrived)
         if grammar:
-            await off_loop("grammars", grammar.check)
+            await grammar.check()
             request.grammar = grammars.for_worker(grammar, shape.reasoning, self._added_tokens)
             prepared.grammar_field, prepared.vocabulary = grammar.field, await self._grammar_vocabulary(limits)
         return prepared
@@ -172,11 +174,12 @@ class Processor:
         return [seed, *(int.from_bytes(digest.digest()) for digest in digests)]
 
     async def _grammar_vocabulary(self, limits: Limits) -> pb.Vocabulary:
-        if self._vocabulary is None:
-            packed = await off_loop("grammars", zlib.compress, self.tokenizer.to_json().encode(), 1)
+        def pack() -> pb.Vocabulary:
             ends = sorted(token for token in self._end_tokens if token < limits.vocab_size)
-            self._vocabulary = pb.Vocabulary(tokenizer=packed, end_tokens=ends)
-        return self._vocabulary
+            return pb.Vocabulary(tokenizer=zlib.compress(self.tokenizer.to_json().encode(), 1), end_tokens=ends)
+
+        self._vocabulary = self._vocabulary or pool("grammars").submit(pack)
+        return await shared(self._vocabulary)
 
 
 def check_token_ids(field: str, tokens: Sequence[int], vocab_size: int) -> None:

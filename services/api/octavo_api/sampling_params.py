@@ -47,6 +47,15 @@ class StructuredOutputsParams(BaseModel):
     disable_any_whitespace: bool | None = None  # as by default
     disable_fallback: bool | None = None  # there is only one back end
 
+    @model_validator(mode="before")
+    @classmethod
+    def _unset_is_absent(cls, fields: Any) -> Any:
+        return (
+            {k: v for k, v in fields.items() if v is not None and v is not False}
+            if isinstance(fields, dict)
+            else fields
+        )
+
     @field_validator("json_schema", mode="before")
     @classmethod
     def _from_model_class(cls, schema: object) -> object:
@@ -77,7 +86,9 @@ class SamplingFields(BaseModel):
     logit_bias: dict[TokenId, float] = Field({}, max_length=MAX_LOGIT_BIASES)
     max_tokens: int | None = Field(16, ge=0, lt=2**32)
     min_tokens: TokenCount = 0
-    stop: Annotated[list[StopString], BeforeValidator(_as_list)] = Field([], max_length=MAX_STOP_STRINGS)
+    stop: Annotated[
+        list[StopString], BeforeValidator(_as_list, json_schema_input_type=StopString | list[StopString])
+    ] = Field([], max_length=MAX_STOP_STRINGS)
     # The other half is for the model's own.
     stop_token_ids: Annotated[list[TokenId], BeforeValidator(_as_list)] = Field([], max_length=MAX_STOP_TOKENS // 2)
     allowed_token_ids: list[TokenId] | None = Field(None, min_length=1, max_length=2**20, fail_fast=True)

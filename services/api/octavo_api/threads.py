@@ -1,6 +1,6 @@
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Literal, TypeVar
 
@@ -11,10 +11,15 @@ _THREADS = {"texts": 4, "long texts": 1, "grammars": 8}
 
 
 @cache
-def _pool(lane: Lane) -> ThreadPoolExecutor:
+def pool(lane: Lane) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_THREADS[lane], lane)
 
 
 async def off_loop(lane: Lane, function: Callable[..., T], *arguments: object) -> T:
     """Each kind of slow work has its own threads, so that a flood of one kind delays no other."""
-    return await asyncio.get_running_loop().run_in_executor(_pool(lane), function, *arguments)
+    return await asyncio.get_running_loop().run_in_executor(pool(lane), function, *arguments)
+
+
+async def shared(work: Future[T]) -> T:
+    """Wait for work that other requests may be waiting for too, and so must not be cancelled."""
+    return work.result() if work.done() else await asyncio.shield(asyncio.wrap_future(work))

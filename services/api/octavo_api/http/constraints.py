@@ -1,5 +1,6 @@
 """Which grammar, if any, a request's fields ask for."""
 
+from dataclasses import replace
 from typing import Any
 
 from octavo_api import grammars
@@ -45,4 +46,17 @@ async def call_grammar(body: ChatBody) -> Grammar | None:
         return None
     elif not functions:
         raise InvalidRequestError("tool_choice", "it is required, and there are no tools")
-    return await off_loop("grammars", grammars.for_calls, functions, body.parallel_tool_calls and choice == "required")
+    if asked := _asked_for(body).keys() - {
+        "response_format"
+    }:  # which, as with OpenAI, is for answers and not for calls
+        raise InvalidRequestError(min(asked), "it cannot be given with a tool_choice that forces a call")
+    grammar = await off_loop(
+        "grammars", grammars.for_calls, functions, body.parallel_tool_calls and choice == "required"
+    )
+    try:
+        await grammar.check()
+    except InvalidRequestError:
+        for function in functions:  # to name the one at fault
+            await replace(grammars.for_calls([function], False), subject=f"in {function.name}, ").check()
+        raise
+    return grammar

@@ -135,7 +135,7 @@ class ChatFormat(_TokenNames):
         if found.content or not delta:
             delta["content"] = found.content
         choice = {"delta": delta, "logprobs": None if output.logprobs is None else self._logprobs(output)}
-        if output.finish_reason == "stop" and parser.message.num_calls:
+        if output.finish_reason == "stop" and parser.message.has_whole_calls:
             return choice | {"finish_reason": self._reason_after_calls}
         return choice
 

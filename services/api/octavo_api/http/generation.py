@@ -103,7 +103,10 @@ class Generation:
 
     async def render(self, messages: list[dict[str, Any]], body: ChatFields) -> RenderedChat:
         tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
-        arguments = messages, body.add_generation_prompt, body.continue_final_message, body.chat_template_kwargs, tools
+        effort, variables = body.reasoning_effort, body.chat_template_kwargs
+        if effort:
+            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
+        arguments = messages, body.add_generation_prompt, body.continue_final_message, variables, tools
         if len(msgspec.json.encode(arguments)) <= _INLINE_BYTES:
             return self._processor.chat_template.render(*arguments)
         return await off_loop("texts", self._processor.chat_template.render, *arguments)
@@ -115,8 +118,10 @@ class Generation:
         if not (grammar := await call_grammar(body)):
             stage = plain
             if not (grammar := await output_grammar(body)) and body.tools and body.tool_choice == "auto":
-                stage, markers = template.tool_format.parse, [*template.tool_format.markers]
-        thinking = reasoning.Reasoning.after(prompt.text) if template.reasons else None
+                stage = template.tool_format.parse
+        if body.tools:
+            markers += template.tool_format.markers
+        thinking = reasoning.Reasoning.after(prompt.text, prompt.prefill) if template.reasons else None
         if thinking:
             markers += reasoning.OPEN, reasoning.CLOSE
         return Shape("messages", grammar, thinking, markers), [thinking.parse, stage] if thinking else [stage]

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, WithJsonSchema, model_validator
 
 from octavo_api.errors import InvalidRequestError
 from octavo_api.sampling_params import SamplingFields
@@ -18,6 +18,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "documents": ([],),
     "function_call": ("none",),
     "functions": ([],),
+    "include_reasoning": (True,),
     "logits_processors": ([],),
     "modalities": (["text"],),
     "prompt_embeds": (),
@@ -27,8 +28,32 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "use_beam_search": (False,),
 }
 
+# For the OpenAPI page. chat.py does the checking, since Python callers need it too.
+_TEXT_PART = {
+    "type": "object",
+    "properties": {"type": {"const": "text"}, "text": {"type": "string"}},
+    "required": ["text"],
+}
+_CALL = {
+    "type": "object",
+    "properties": {"function": {"type": "object", "required": ["name"]}},
+    "required": ["function"],
+}
+_MESSAGE = {
+    "type": "object",
+    "properties": {
+        "role": {"type": "string", "examples": ["system", "developer", "user", "assistant", "tool"]},
+        "content": {"type": ["string", "array", "null"], "items": _TEXT_PART},
+        "tool_calls": {"type": ["array", "null"], "items": _CALL},
+        "tool_call_id": {"type": ["string", "null"]},
+    },
+    "required": ["role"],
+}
+
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
-Messages = Annotated[list[dict[str, Any]], Field(max_length=MAX_MESSAGES, fail_fast=True)]
+Messages = Annotated[
+    list[Annotated[dict[str, Any], WithJsonSchema(_MESSAGE)]], Field(max_length=MAX_MESSAGES, fail_fast=True)
+]
 
 
 class Body(BaseModel):
@@ -87,6 +112,7 @@ class ChatFields(BaseModel):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     tools: Tools = []
+    reasoning_effort: str | None = None
 
 
 class CompletionBody(GenerationBody):

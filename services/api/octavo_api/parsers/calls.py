@@ -27,21 +27,20 @@ def _string(reader: Reader) -> Parse[str | None]:
     return str(value)
 
 
-def read_arguments(reader: Reader, sink: Callable[[str], None]) -> Parse[bool]:
-    """False if there are none."""
+def read_arguments(reader: Reader, sink: Callable[[str], None]) -> Parse[bool | None]:
+    """Whether they are whole; None if there are none."""
     yield from reader.skip_space()
     if (first := (yield from reader.peek())) == "{":
-        yield from reader.json_value(sink)
-        return True
+        return (yield from reader.json_value(sink))
     if first and (text := (yield from _string(reader))):  # some models write the JSON as a string
         sink(text)
         return True
-    return False
+    return None
 
 
 def read_call(reader: Reader, message: Message, only_known: bool = False) -> Parse[bool]:
     """If what comes is no call, consume nothing and return False. Arguments stream once the name is known."""
-    start, name, has_arguments = reader.position, None, False
+    start, name, whole = reader.position, None, None
     early: list[str] = []
     more = yield from reader.token("{")
     while more and (key := (yield from _string(reader))) and (yield from reader.token(":")):
@@ -52,17 +51,19 @@ def read_call(reader: Reader, message: Message, only_known: bool = False) -> Par
                 break
             message.begin_call(name)
             message.arguments("".join(early))
-        elif key in ("arguments", "parameters") and not has_arguments:
-            has_arguments = yield from read_arguments(reader, message.arguments if name else early.append)
+        elif key in ("arguments", "parameters") and whole is None:
+            whole = yield from read_arguments(reader, message.arguments if name else early.append)
         else:
             yield from reader.json_value(lambda _: None)
         more = yield from reader.token(",")
     if name is None:
         reader.position = start
         return False
-    if not has_arguments:
+    if (yield from reader.token("}")) and whole is None:  # a call that is cut off must not pass for one with none
         message.arguments("{}")
-    yield from reader.token("}")
+        whole = True
+    if whole:
+        message.end_call()
     return True
 
 

@@ -26,6 +26,11 @@ class Message:
         self.delta, self.num_calls = Delta(), 0
         self._space = ""
         self._skipping = False
+        self._whole_calls = 0
+
+    @property
+    def has_whole_calls(self) -> bool:
+        return 0 < self._whole_calls == self.num_calls
 
     def reasoning(self, text: str) -> None:
         self.delta.reasoning += text
@@ -45,6 +50,9 @@ class Message:
         if not self._skipping:
             self.delta.calls = self.delta.calls or [CallDelta(self.num_calls - 1, None)]
             self.delta.calls[-1].arguments += text
+
+    def end_call(self) -> None:
+        self._whole_calls += not self._skipping
 
     def end(self) -> None:
         self.delta.content += "" if self.num_calls else self._space

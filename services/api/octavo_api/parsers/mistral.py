@@ -16,8 +16,8 @@ def _read_bare_call(reader: Reader, message: Message) -> Parse[bool]:
         reader.position = start
         return False
     message.begin_call(name)
-    if not (yield from read_arguments(reader, message.arguments)):
-        message.arguments("{}")
+    if (yield from read_arguments(reader, message.arguments)):
+        message.end_call()
     return True
 
 

@@ -8,7 +8,7 @@ T = TypeVar("T")
 Parse = Generator[None, None, T]
 Sink = Callable[[str], None]
 
-_STRUCTURE, _STRING_END, _SCALAR_END = re.compile(r'["{}\[\]]'), re.compile(r'["\\]'), re.compile(r"[,}\]\s]")
+_STRUCTURE, _STRING_END, _SCALAR_END = re.compile(r'["{}\[\]<]'), re.compile(r'["\\]'), re.compile(r"[,}\]\s]")
 
 
 class Reader:
@@ -58,20 +58,20 @@ class Reader:
         while (yield from self.peek()):
             self._pass(len(self.text), sink)
 
-    def json_value(self, sink: Sink) -> Parse[None]:
-        """Pass on one value as it is written. Only its nesting is followed; it is not checked."""
+    def json_value(self, sink: Sink) -> Parse[bool]:
+        """Pass on one value as it is written, following only its nesting. False if the end or a tag cuts it off."""
         yield from self.skip_space()
         if (yield from self.peek()) not in ("{", "[", '"'):
-            yield from self._before(_SCALAR_END, sink)
-            return
+            return bool((yield from self._before(_SCALAR_END, sink)))
         depth = 0
-        while mark := (yield from self._before(_STRUCTURE, sink)):
+        while (mark := (yield from self._before(_STRUCTURE, sink))) not in ("", "<"):
             self._pass(self.position + 1, sink)
             if mark == '"':
                 yield from self._rest_of_string(sink)
             depth += (mark in "{[") - (mark in "}]")
             if not depth:
-                return
+                return True
+        return False
 
     def _rest_of_string(self, sink: Sink) -> Parse[None]:
         while mark := (yield from self._before(_STRING_END, sink)):

@@ -15,7 +15,10 @@ class Reasoning:
     state: Literal["possible", "begun"]
 
     @classmethod
-    def after(cls, prompt: str) -> "Reasoning | None":
+    def after(cls, prompt: str, prefill: str = "") -> "Reasoning | None":
+        """`prefill` is the start of the answer, if the prompt ends with one."""
+        if prefill.strip() and not prefill.rstrip().endswith(CLOSE):
+            return cls("begun") if prefill.rfind(OPEN) > prefill.rfind(CLOSE) else None
         ending = prompt[-200:].rstrip()
         return None if ending.endswith(CLOSE) else cls("begun" if ending.endswith(OPEN) else "possible")
 
