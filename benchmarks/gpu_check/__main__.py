@@ -67,11 +67,17 @@ def summarize(ours: dict[str, float], invariant: dict[str, float], baseline: dic
     def cost(figure: str) -> str:
         return f"{1 - invariant[figure] / ours[figure]:.1%} less"
 
+    def after(context: str) -> str:
+        return f"{ours[f'{context}_decode_rate']:.1f} tokens/s after {ours[f'{context}_context']} tokens"
+
     rows: dict[str, Callable[[], str]] = {
         "memory bandwidth": lambda: f"{ours['bandwidth'] / 1e9:.0f} GB/s",
         "matmul rate": lambda: f"{ours['matmul_rate'] / 1e12:.3g} TFLOP/s",
         "decode at batch 1": lambda: f"{ours['decode_rate']:.1f} tokens/s",
         "  of the bandwidth": lambda: f"{share('decode_bandwidth', 'bandwidth')} (target 75%)",
+        "  with top-p": lambda: f"{ours['top_p_decode_rate']:.1f} tokens/s",
+        "  at a medium context": lambda: after("medium"),
+        "  at a long context": lambda: after("long"),
         "prefill": lambda: f"{ours['prefill_rate']:.0f} tokens/s",
         "  of the matmul rate": lambda: f"{share('prefill_matmul_rate', 'matmul_rate')} (target 55%)",
         "throughput": lambda: f"{ours['throughput']:.1f} output tokens/s",

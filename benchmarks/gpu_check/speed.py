@@ -9,6 +9,7 @@ import time
 import urllib.request
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -54,15 +55,24 @@ def measure_steps(workload: Workload, worker: Any) -> None:
     table = config.vocab_size * config.hidden_size
     layers = config.parameter_count - table * (1 if config.tie_word_embeddings else 2)
 
-    def run(requests: int, length: int, new_tokens: int) -> float:
-        batch = [(prompt(rng, length), new_tokens, Sampling()) for _ in range(requests)]
-        return seconds(lambda: generate(worker, batch), workload.device)
+    def decode_step(context: int, sampling: Sampling) -> float:
+        """Seconds for each token after the first."""
+        count, request = workload.decode_tokens, prompt(rng, context)
+        first, whole = (
+            seconds(partial(generate, worker, [(request, tokens, sampling)]), workload.device)
+            for tokens in (1, 1 + count)
+        )
+        return (whole - first) / count
 
-    step = run(1, 1, workload.decode_tokens) / workload.decode_tokens
+    step = decode_step(1, Sampling())
     report(decode_rate=1 / step, decode_bandwidth=2 * (layers + table) / step)
+    report(top_p_decode_rate=1 / decode_step(1, Sampling(temperature=1.0, top_p=0.95)))
+    for name, context in zip(("medium", "long"), workload.contexts, strict=True):
+        report(**{f"{name}_context": context, f"{name}_decode_rate": 1 / decode_step(context, Sampling())})
     length, tokens = workload.prefill_length, workload.prefill_requests * workload.prefill_length
     attention = config.num_hidden_layers * config.num_attention_heads * config.head_size * length  # causal: half
-    rate = tokens / run(workload.prefill_requests, length, 1)
+    batch = [(prompt(rng, length), 1, Sampling()) for _ in range(workload.prefill_requests)]
+    rate = tokens / seconds(lambda: generate(worker, batch), workload.device)
     report(prefill_rate=rate, prefill_matmul_rate=2 * (layers + attention) * rate)
 
 
@@ -78,17 +88,21 @@ class HostClock:
 
 def time_each_step(runner: Any, device: str) -> list[tuple[Any, Any]]:
     """Has the device note when it starts and ends each step, in the list that this returns."""
-    spans, launch = [], runner.launch
+    spans, launch, forward = [], runner.launch, runner._forward
+
+    def timed_forward(tokens: int) -> Any:
+        """The step starts here: while the host prepares its inputs, the device may well be idle."""
+        spans.append(tuple(torch.cuda.Event(enable_timing=True) if device == "cuda" else HostClock() for _ in range(2)))
+        spans[-1][0].record()
+        return forward(tokens)
 
     def timed_launch(step: Step) -> Any:
-        start, end = (torch.cuda.Event(enable_timing=True) if device == "cuda" else HostClock() for _ in range(2))
-        start.record()
         pending = launch(step)
-        end.record()
-        spans.append((start, end))
+        if spans:
+            spans[-1][1].record()
         return pending
 
-    runner.launch = timed_launch
+    runner.launch, runner._forward = timed_launch, timed_forward
     return spans
 
 

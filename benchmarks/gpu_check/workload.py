@@ -13,6 +13,7 @@ class Workload:
     probe_bytes: int
     probe_matrix: int
     decode_tokens: int
+    contexts: tuple[int, int]  # a medium and a long one, to decode after
     prefill_requests: int
     prefill_length: int
     requests: int
@@ -38,11 +39,12 @@ WORKLOADS = {
         4 << 30,
         8192,
         256,
+        (1024, 16384),
         32,
         1024,
         256,
         (100, 1024),
-        {"device": "cuda", "max_model_len": 4096},
+        {"device": "cuda", "max_model_len": 17408},
     ),
-    "cpu": Workload("cpu", "float16", "shape:toy", 16 << 20, 128, 4, 2, 8, 4, (2, 4), _TOY_FLAGS),
+    "cpu": Workload("cpu", "float16", "shape:toy", 16 << 20, 128, 4, (4, 12), 2, 8, 4, (2, 4), _TOY_FLAGS),
 }

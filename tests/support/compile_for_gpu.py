@@ -5,6 +5,7 @@ stops after compiling. Prints a JSON line for each compilation.
 """
 
 import json
+import re
 import sys
 
 import torch
@@ -45,6 +46,9 @@ def compile_only(kernel, *arguments, grid, warmup, launch=triton.JITFunction.run
     if compiled.hash not in seen:
         seen.add(compiled.hash)
         facts = {"kernel": compiled.name, "phase": phase, "shared": compiled.metadata.shared}
+        # Buffers for the loads that a loop fetches ahead, leaving out those for page numbers.
+        buffers = re.findall(r"local_alloc +: \(\) -> !ttg.memdesc<(\d+)x\d+x\d+xbf16", compiled.asm["ttgir"])
+        facts["buffers"] = min(map(int, buffers), default=0)
         print(json.dumps(facts | {"cubin": len(compiled.asm["cubin"]), "tensor_cores": "mma" in compiled.asm["ptx"]}))
 
 
@@ -78,6 +82,7 @@ def launch_other_shapes():
         KERNELS.rotate_and_cache(qkv, batch, heads, None, cache)
         KERNELS.attend(qkv, batch, heads, cache)
     KERNELS.embed(batch, backend.Matrix(x, 1, 768), backend.Matrix(x, 1, 768))
+    KERNELS.add_in_order(torch.stack([x, x]), x)
     KERNELS.norm(x, x, NormWeights(x.float(), x.float(), 1e-5))
     KERNELS.activate(KERNELS.linear(x, backend.Matrix(x, 50257, 768, x)), "gelu_tanh", gated=False)
 

@@ -8,7 +8,8 @@ import pytest
 
 # The most shared memory that one program may have, in KB: A100, L4 and L40S, H100.
 SHARED_MEMORY = {80: 163, 89: 99, 90: 227}
-KERNELS = {*"embed norm activate scatter linear rotate_and_cache attend merge_splits sample logprobs".split()}  # noqa: SIM905
+KERNELS = {"embed", "norm", "activate", "scatter", "add_in_order", "linear", "sample", "logprobs"}
+KERNELS |= {"rotate_and_cache", "attend", "merge_splits"}
 
 
 def compile_for(chip):
@@ -36,3 +37,8 @@ def test_every_kernel_compiles_within_shared_memory(compilations, chip):
 @pytest.mark.parametrize("chip", SHARED_MEMORY)
 def test_no_batch_size_or_length_compiles_anything_while_serving(compilations, chip):
     assert {compiled["phase"] for compiled in compilations[chip]} == {"start-up", "other models"}
+
+
+@pytest.mark.parametrize("chip", SHARED_MEMORY)
+def test_attention_fetches_keys_ahead(compilations, chip):
+    assert min(compiled["buffers"] for compiled in compilations[chip] if compiled["kernel"] == "attend") >= 2

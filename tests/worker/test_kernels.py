@@ -66,6 +66,12 @@ def test_scatter(kernels):
     assert torch.equal(out, expected)
 
 
+def test_parts_are_added_from_the_left(kernels):
+    parts, out = activations(kernels, 5, 3, 1030), activations(kernels, 3, 1030)
+    kernels.add_in_order(parts, out)
+    assert torch.equal(out, sum(parts.float()).to(kernels.dtype))
+
+
 class PagedAttention:
     """Sequences in scattered pages of a cache that is NaN wherever they have not written."""
 

@@ -15,8 +15,13 @@ def wanted_length(settings: WorkerSettings, model_context: int) -> int:
     return length
 
 
-def plan_pool(settings: WorkerSettings, length: int, block_bytes: int, default: int, limit: int) -> tuple[int, int]:
-    """The pool's blocks and the context's length. A request must fit alone, or preemption could not help it."""
+def plan_pool(
+    settings: WorkerSettings, length: int, block_bytes: int, default: int, limit: int, pool_flags: str
+) -> tuple[int, int]:
+    """The pool's blocks and the context's length. A request must fit alone, or preemption could not help it.
+
+    `pool_flags` names what enlarges a pool of the default size on this device.
+    """
     blocks = settings.num_gpu_blocks_override or (settings.kv_cache_memory_bytes or default) // block_bytes
     if blocks * block_bytes > limit:
         sizes = f"the KV pool would take {blocks * block_bytes >> 20} MiB, and {limit >> 20} MiB are free"
@@ -24,7 +29,9 @@ def plan_pool(settings: WorkerSettings, length: int, block_bytes: int, default: 
     pool_tokens = blocks * settings.block_size
     if pool_tokens < length:
         if settings.max_model_len or not blocks:
-            flag = "--num-gpu-blocks-override" if settings.num_gpu_blocks_override else "--kv-cache-memory-bytes"
+            flag = "--kv-cache-memory-bytes" if settings.kv_cache_memory_bytes else pool_flags
+            if settings.num_gpu_blocks_override:
+                flag = "--num-gpu-blocks-override"
             needed = -(-length // settings.block_size)
             raise StartupError(
                 f"the KV pool holds {pool_tokens} tokens, too few for a context of {length}, which needs {needed} "

@@ -25,6 +25,7 @@ class Device(Protocol):
     step_tokens: int  # the default token budget
     always_invariant: bool
     more_memory: str  # advice for when the weights do not fit
+    pool_flags: str  # what to raise for a larger KV pool
 
     def default_dtype(self, stored: torch.dtype) -> torch.dtype: ...
 
@@ -42,6 +43,7 @@ class Device(Protocol):
 class Cpu:
     where, step_tokens, always_invariant = torch.device("cpu"), 512, True
     more_memory = "use a smaller model or more memory"
+    pool_flags = "--kv-cache-memory-bytes"
 
     def __init__(self, local_size: int, threads: int) -> None:
         self._local_size, self._threads = local_size, threads
@@ -92,6 +94,7 @@ class Interpreter(Cpu):
 class Cuda:
     step_tokens, always_invariant = 8192, False
     more_memory = "raise --tensor-parallel-size or --gpu-memory-utilization, or free the GPU"
+    pool_flags = "--gpu-memory-utilization or --tensor-parallel-size"
 
     def __init__(self, settings: WorkerSettings, local_rank: int, local_size: int) -> None:
         if (found := torch.cuda.device_count()) < local_size:

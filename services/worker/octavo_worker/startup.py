@@ -96,4 +96,4 @@ def _start_runner(
     measured = device.pool_bytes(rehearse=lambda: start(1, length, largest_step=True))
     default, limit = (collectives.smallest(size, device.where) for size in measured)
     block_bytes = pages_per_block * sum(kernels.page_bytes(layer.heads, dtype) for layer in layers)
-    return start(*plan_pool(settings, length, block_bytes, default, limit), largest_step=False)
+    return start(*plan_pool(settings, length, block_bytes, default, limit, device.pool_flags), largest_step=False)

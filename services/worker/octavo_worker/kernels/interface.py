@@ -129,7 +129,10 @@ class Kernels(Protocol):
     def logprobs(self, logits: Tensor, tokens: Tensor, count: int) -> TokenLogprobs: ...
 
     def exchange(self, x: Tensor, width: int, communicate: Callable[[Tensor, Tensor], None]) -> Tensor:
-        """Have `communicate(x, out)` fill an `out` of `width` from other ranks. It may overwrite `x`."""
+        """Have `communicate(x, out)` fill an `out` of `width` from other ranks. `out` may be `x` itself."""
+
+    def add_in_order(self, parts: Tensor, out: Tensor) -> None:
+        """out = parts[0] + parts[1] + ..., from the left and in float32. For `communicate` to call."""
 
     def progress(self) -> int | None:
         """A number that changes as a step advances, for another thread to watch. None if only its end shows."""

@@ -40,7 +40,7 @@ class LayerBuilder:
         self, config: ModelConfig, weights: Weights, kernels: Kernels, dtype: torch.dtype, shard: Shard, in_order: bool
     ) -> None:
         self._config, self._weights, self._kernels, self._dtype, self._shard = config, weights, kernels, dtype, shard
-        self._sum = collectives.sum_in_rank_order if in_order else collectives.sum_in_any_order
+        self._sum = partial(collectives.sum_in_rank_order, kernels) if in_order else collectives.sum_in_any_order
 
     def vocabulary(self, tokens: str, head: str, positions: str | None = None) -> tuple[Embedding, Layer]:
         """The embedding and the head, which are one matrix if they are tied."""

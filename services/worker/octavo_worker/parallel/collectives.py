@@ -10,10 +10,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
+from octavo_worker.kernels.interface import Kernels
 from octavo_worker.parallel.group import Group
 
 # A rank may wait here while another downloads the weights. A rank that dies is noticed by the group, and at once.
 _TIMEOUT = datetime.timedelta(hours=6)
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # torch 2.13 renamed it
 
 
 def _interface_of(address: str) -> str | None:
@@ -41,24 +43,22 @@ def connect(group: Group, device: torch.device) -> None:
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
 
 
-def _gathered(x: Tensor) -> list[Tensor]:
-    parts = list(x.new_empty(dist.get_world_size(), *x.shape))
-    dist.all_gather(parts, x.contiguous())
+def _gathered(x: Tensor) -> Tensor:
+    """[rank, row, column]"""
+    parts = x.new_empty(dist.get_world_size(), *x.shape)
+    _all_gather(parts.flatten(0, 1), x.contiguous())
     return parts
 
 
-def sum_in_rank_order(x: Tensor, out: Tensor) -> None:
+def sum_in_rank_order(kernels: Kernels, x: Tensor, out: Tensor) -> None:
     """An all-reduce adds in an order that depends on where in the batch a row is. This does not."""
-    first, *others = _gathered(x)
-    total = first.float()
-    for part in others:
-        total += part
-    out.copy_(total)
+    kernels.add_in_order(_gathered(x), out)
 
 
 def sum_in_any_order(x: Tensor, out: Tensor) -> None:
     dist.all_reduce(x)
-    out.copy_(x)
+    if out is not x:
+        out.copy_(x)
 
 
 def side_by_side(x: Tensor, out: Tensor) -> None:

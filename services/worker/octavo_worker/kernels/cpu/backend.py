@@ -149,6 +149,11 @@ class CpuKernels:
             communicate(x, out)
         return out
 
+    def add_in_order(self, parts: Tensor, out: Tensor) -> None:
+        torch.add(parts[0], parts[1], out=out)
+        for part in parts[2:]:
+            out += part
+
     def record(self, function: Recordable, max_rows: int) -> Recordable:
         self._recording = recording = _Recording()
         try:

@@ -1,7 +1,9 @@
 """Replaying a step from a CUDA graph of the next size up. Only `cuda_graphs` needs a GPU."""
 
 import bisect
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -11,11 +13,11 @@ from octavo_worker.kernels.interface import Recordable, Results
 # Turns work into a quicker way to do the same work again.
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
 
-_MAX_GRAPH_ROWS = 512  # a larger step keeps the device busy for longer than Python takes to launch it
+MAX_GRAPH_ROWS = 512  # a larger step keeps the device busy for longer than Python takes to launch it
 
 
 def padded_sizes(max_rows: int) -> list[int]:
-    largest = min(max_rows, _MAX_GRAPH_ROWS)
+    largest = min(max_rows, MAX_GRAPH_ROWS)
     return [*(size for size in (1, 2, 4, *range(8, 128, 8), *range(128, largest, 16)) if size < largest), largest]
 
 
@@ -38,6 +40,19 @@ def stand_in_graphs() -> Capture:
     return lambda work: work
 
 
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing an old graph or pinned buffer in the middle of a capture would spoil the capture."""
+    gc.collect()
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def with_graphs(function: Recordable, max_rows: int, capture: Capture) -> Recordable:
     sizes = padded_sizes(max_rows)
     shared = function(sizes[-1])  # one set of results for all sizes: logits for each would take a gigabyte
@@ -46,8 +61,8 @@ def with_graphs(function: Recordable, max_rows: int, capture: Capture) -> Record
         for target, result in zip(shared, function(size), strict=True):
             target[:size].copy_(result)
 
-    # Largest first, so that the others fit in its memory.
-    graphs = {size: capture(partial(run, size)) for size in reversed(sizes)}
+    with _no_collection():  # largest first, so that the others fit in its memory
+        graphs = {size: capture(partial(run, size)) for size in reversed(sizes)}
 
     def replay(rows: int) -> Results:
         if rows > sizes[-1]:
