@@ -3,9 +3,9 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from octavo_runtime import shapes
 from octavo_runtime.errors import StartupError, first_line
@@ -18,9 +18,21 @@ _SMALL_FILES = (
     "config.json",
     "generation_config.json",
     "model.safetensors.index.json",
+    "pytorch_model.bin.index.json",
+    "quant_config.json",
+    "quantize_config.json",
     "special_tokens_map.json",
     "tokenizer_config.json",
 )
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # the better first; each may be shards with an index
+
+
+class WeightFiles(NamedTuple):
+    paths: list[Path]
+    shard_of: dict[str, Path]  # each tensor's shard; empty for a single file
+
+    def are_here(self) -> bool:
+        return all(path.exists() for path in self.paths)
 
 
 @dataclass(frozen=True)
@@ -46,10 +58,35 @@ class ModelFiles:
     def is_shape(self) -> bool:
         return self.name.startswith(shapes.PREFIX)
 
-    def with_weights(self, names: Sequence[str]) -> Self:
-        if not self.commit or all((self.folder / name).exists() for name in names):
-            return self
-        return replace(self, folder=_download(self.name, self.commit, self.download_dir, names, progress=True))
+    @property
+    def has_only_sentencepiece(self) -> bool:
+        return (self.folder / "tokenizer.model").exists() and not (self.folder / "tokenizer.json").exists()
+
+    def fetch_weights(self) -> WeightFiles:
+        """The files of the best format that the model has, downloading no other, and none if some are cached."""
+        formats = [self._weight_files(name) for name in _WEIGHT_FILES]
+        if self.commit:
+            formats.sort(key=lambda files: not files.are_here())
+        for files in formats:
+            if self.commit and not files.are_here():
+                # With a small file that is here already, since the client warns if none of the names exists.
+                names = [*(str(path.relative_to(self.folder)) for path in files.paths), "config.json"]
+                _download(self.name, self.commit, self.download_dir, names, progress=True)
+            if files.shard_of or files.are_here():
+                return files
+        if len(others := list(self.folder.glob("*.safetensors"))) == 1:  # older quantizers chose their own names
+            return WeightFiles(others, {})
+        raise StartupError(f"model {self.name!r} has no {' or '.join(_WEIGHT_FILES)}, nor an index of their shards")
+
+    def _weight_files(self, name: str) -> WeightFiles:
+        index = self.read_json(f"{name}.index.json")
+        shards = {} if index is None else index.get("weight_map")
+        if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
+            raise StartupError(f"{name}.index.json of model {self.name!r} has no weight_map from tensors to files")
+        if outside := [shard for shard in shards.values() if Path(shard).is_absolute() or ".." in Path(shard).parts]:
+            raise StartupError(f"{name}.index.json of model {self.name!r} names {outside[0]}, outside its folder")
+        shard_of = {tensor: self.folder / shard for tensor, shard in shards.items()}
+        return WeightFiles(sorted(set(shard_of.values())) or [self.folder / name], shard_of)
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         try:
@@ -88,5 +125,7 @@ def _download(name: str, revision: str | None, cache: str | None, files: Sequenc
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         reason = "it is neither a folder nor a model on the Hub (a private one needs HF_TOKEN)"
     except Exception as error:  # the HTTP client's own errors come through, and its class differs between releases
+        if files is _SMALL_FILES and (snapshot := getattr(error, "snapshot_path", None)):
+            return Path(snapshot)  # offline: another tool may have cached only those of them that matter
         reason = f"it is not a folder, and fetching it from the Hub failed: {first_line(error)}"
     raise StartupError(f"cannot load model {name!r}: {reason}")

@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from octavo_proto.steps import NewRequest, Sampling, Step
 from octavo_worker import devices, startup
-from octavo_worker.kernels.interface import Heads, NormWeights
+from octavo_worker.kernels.interface import Code, Coding, HeadNorms, Heads, NormWeights
 from octavo_worker.kernels.triton import backend, graphs
 from tests.support.in_process import load
 from tests.support.kernels import activations, make_batch
@@ -59,7 +59,7 @@ def serve_the_8b_shape():
     sys.modules[load.__module__].read_config = lambda f: read_config(f).model_copy(update={"num_hidden_layers": 2})
     startup.choose_device = lambda *_: StandInDevice(1, 1)
     startup.RandomWeights.read = lambda self, name, *shape: torch.empty(shape, dtype=torch.bfloat16)
-    KERNELS.pack = lambda weight, bias: backend.Matrix(weight, *weight.shape)
+    KERNELS.pack = lambda chunks, outputs, inputs, bias: backend.Matrix(KERNELS._new(outputs, inputs), outputs, inputs)
     new = KERNELS._new
     KERNELS._new = lambda *shape, dtype=None: (
         new(*shape, dtype=dtype).zero_() if len(shape) == 1 else new(*shape, dtype=dtype)
@@ -79,7 +79,9 @@ def launch_other_shapes():
     batch, x = make_batch(KERNELS, [0], [0]), activations(KERNELS, 1, 768)
     for heads in (Heads(12, 12, 64), Heads(32, 8, 80, window=4096), Heads(28, 4, 96), Heads(8, 1, 256)):
         qkv, cache = activations(KERNELS, 1, 8192), KERNELS.new_cache(1, heads, torch.bfloat16)
-        KERNELS.rotate_and_cache(qkv, batch, heads, None, cache)
+        KERNELS.rotate_and_cache(
+            qkv, batch, heads, None, cache, HeadNorms(x.float(), 1e-6) if heads.size == 96 else None
+        )
         KERNELS.attend(qkv, batch, heads, cache)
     KERNELS.embed(batch, backend.Matrix(x, 1, 768), backend.Matrix(x, 1, 768))
     KERNELS.add_in_order(torch.stack([x, x]), x)
@@ -87,8 +89,21 @@ def launch_other_shapes():
     KERNELS.activate(KERNELS.linear(x, backend.Matrix(x, 50257, 768, x)), "gelu_tanh", gated=False)
 
 
+def launch_quantized():
+    global phase
+    phase = "other models"
+    batch, order = make_batch(KERNELS, [0], [0]), torch.zeros(4096, dtype=torch.int32)
+    for coding in (Coding(Code.UINT4, 32), Coding(Code.UINT8, 64), Coding(Code.FLOAT8, 4096, order)):
+        weight = backend.Matrix(order, 6144, 4096, None, order.half(), coding)
+        for rows in (1, 200) if coding.code is Code.UINT4 else (1,):
+            KERNELS.linear(activations(KERNELS, rows, 4096), weight)
+        if coding.code is Code.UINT8:
+            KERNELS.embed(batch, weight, None)
+
+
 if __name__ == "__main__":
     triton.runtime.driver.set_active(StandInDriver())
     triton.JITFunction.run = compile_only
     serve_the_8b_shape()
     launch_other_shapes()
+    launch_quantized()

@@ -13,7 +13,7 @@ from octavo_worker.settings import WorkerSettings
 
 def load(model, **flags):
     settings, files = WorkerSettings(model=str(model), **flags), ModelFiles.open(str(model))
-    return startup.load(settings, files, read_config(files), Group(settings), threads=2)
+    return startup.load(settings, files, read_config(files), Group(settings), threads=settings.cpu_threads or 2)
 
 
 def generate(worker, requests):

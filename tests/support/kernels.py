@@ -31,3 +31,8 @@ def is_triton(kernels):
 
 def is_interpreted(kernels):
     return is_triton(kernels) and kernels.device.type == "cpu"
+
+
+def pack(kernels, weight, bias=None):
+    """In chunks that straddle the CPU's panels."""
+    return kernels.pack(weight.split(41), *weight.shape, bias)

@@ -3,6 +3,14 @@
 import torch
 import torch.nn.functional as F
 
+from octavo_worker.quantization.rounding import GROUP_SIZES
+
+
+def expanded(rounded, code):
+    codes, scales, zeros = rounded
+    groups = torch.arange(codes.shape[1]) // GROUP_SIZES[code]
+    return (codes - zeros.float()[:, groups]) * scales.float()[:, groups]
+
 
 def norm(x, scale, shift, epsilon):
     if shift is None:

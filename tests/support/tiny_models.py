@@ -1,7 +1,12 @@
 """Small random-weight models, saved by transformers."""
 
+import io
+import json
+from pathlib import Path
+
 import torch
 import transformers
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
@@ -34,14 +39,22 @@ LLAMA = {
     "num_key_value_heads": 2,
     "head_dim": 24,
     "max_position_embeddings": 4096,
-    "attention_bias": True,
-    "mlp_bias": True,
 }
-GPT2 = {"n_embd": 72, "n_layer": 2, "n_head": 6, "n_positions": 512}
+_WINDOWED = {"sliding_window": 5, "use_sliding_window": True, "max_window_layers": 1}
+SHAPES = {
+    "llama": LLAMA | {"attention_bias": True, "mlp_bias": True},
+    "gpt2": {"n_embd": 72, "n_layer": 2, "n_head": 6, "n_positions": 512},
+    "mistral": LLAMA | {"sliding_window": 5},
+    "qwen2": LLAMA | _WINDOWED,
+    "qwen3": LLAMA | _WINDOWED | {"attention_bias": True, "tie_word_embeddings": True},
+}
+
+# Checkpoints that the quantization libraries wrote, and the tokens after which they hold the expected logprobs.
+SAMPLES, SAMPLE_TOKENS = Path(__file__).parents[1] / "worker" / "quantized", [3, 14, 15, 9, 26, 5]
 
 
-def save_model(folder, family="llama", dtype=torch.float32, max_shard_size="1GB", **overrides):
-    shape = {"llama": LLAMA, "gpt2": GPT2}[family] | {"vocab_size": VOCAB_SIZE, "bos_token_id": 1, "eos_token_id": 2}
+def random_model(family, **overrides):
+    shape = SHAPES[family] | {"vocab_size": VOCAB_SIZE, "bos_token_id": 1, "eos_token_id": 2}
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(family, **shape | overrides)
@@ -49,8 +62,61 @@ def save_model(folder, family="llama", dtype=torch.float32, max_shard_size="1GB"
     with torch.no_grad():
         for name, parameter in model.named_parameters():  # biases start as 0 and norms as 1, which would hide a slip
             parameter.normal_(float(parameter.dim() == 1 and name.endswith("weight")), 0.15)
-    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    return model.eval()
+
+
+def save_model(folder, family="llama", dtype=torch.float32, max_shard_size="1GB", **overrides):
+    random_model(family, **overrides).to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     sentencepiece_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def edit_config(folder, **changes):
+    """A field that is set to None is removed."""
+    path = Path(folder) / "config.json"
+    fields = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({name: value for name, value in fields.items() if value is not None}))
+
+
+def convert_to_bin(folder, **options):
+    """Replaces each safetensors file, and their index, with what transformers 4 wrote."""
+    for path in Path(folder).glob("model*.safetensors"):
+        torch.save(load_file(path), path.with_name(f"pytorch_{path.stem}.bin"), **options)
+        path.unlink()
+    if (index := Path(folder) / "model.safetensors.index.json").exists():
+        text = index.read_text().replace('"model-', '"pytorch_model-').replace(".safetensors", ".bin")
+        index.with_name("pytorch_model.bin.index.json").write_text(text)
+        index.unlink()
+
+
+def save_like_vicuna(folder):
+    """float16 .bin shards, a config from transformers 4, only a SentencePiece model, and no chat template."""
+    import sentencepiece  # here, so that gpu-check runs without it
+
+    model = random_model("llama", attention_bias=False, mlp_bias=False, head_dim=12, num_key_value_heads=6).half()
+    model.save_pretrained(folder, max_shard_size="100KB")
+    convert_to_bin(folder)
+    old = {"torch_dtype": "float16", "pretraining_tp": 1, "transformers_version": "4.31.0", "pad_token_id": 0}
+    edit_config(folder, **old, **dict.fromkeys(["dtype", "rope_parameters", "head_dim", "attention_bias", "mlp_bias"]))
+    trained = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["Monday, Tuesday, Wednesday and the other days of the week, in their order."] * 9),
+        model_writer=trained,
+        model_type="bpe",
+        vocab_size=TOKENIZER_SIZE,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    (Path(folder) / "tokenizer.model").write_bytes(trained.getvalue())
+    flags = {"__type": "AddedToken", "lstrip": False, "normalized": False, "rstrip": False, "single_word": False}
+    specials = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "add_eos_token": False, "legacy": False}
+    settings |= {name: flags | {"content": content} for name, content in specials.items()}
+    (Path(folder) / "tokenizer_config.json").write_text(
+        json.dumps(settings | {"pad_token": None, "sp_model_kwargs": {}})
+    )
     return str(folder)
 
 

@@ -15,7 +15,7 @@ from octavo_worker.kernels.cpu import backend, tiles
 tiles._SUMS = int(sys.argv[1])
 torch.manual_seed(0)
 kernels, x = backend.CpuKernels(threads=3), torch.randn(20, 77)
-weight = kernels.pack(torch.randn(250, 77).bfloat16(), None)
+weight = kernels.pack([torch.randn(250, 77).bfloat16()], 250, 77, None)
 products = torch.cat([kernels.linear(x[:rows], weight) for rows in range(1, 20)])
 print(numba.threading_layer(), hashlib.sha256(products.numpy().tobytes()).hexdigest())
 """

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from octavo_worker.config import Rope
-from octavo_worker.kernels.interface import PAGE, Heads, NormWeights
-from octavo_worker.layers.attention import rotary_table
+from octavo_worker.kernels.interface import PAGE, HeadNorms, Heads, NormWeights
+from octavo_worker.layers.rotary import rotary_table
+from octavo_worker.rope import PlainRope
 from tests.support import reference
-from tests.support.kernels import activations, assert_close, integers, is_interpreted, is_triton, make_batch
+from tests.support.kernels import activations, assert_close, integers, is_interpreted, is_triton, make_batch, pack
 
 
 def stored_types(kernels):
@@ -19,11 +19,11 @@ def stored_types(kernels):
 def test_linear(kernels, outputs, inputs):
     for dtype in stored_types(kernels):
         weight, bias = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype), torch.randn(outputs).to(dtype)
-        x, packed = activations(kernels, 211, inputs), kernels.pack(weight, bias)
+        x, packed = activations(kernels, 211, inputs), pack(kernels, weight, bias)
         assert packed.data.dtype == dtype
         together, expected = kernels.linear(x, packed), x.cpu().double() @ weight.double().T
         assert_close(kernels, together, expected + bias)
-        assert_close(kernels, kernels.linear(x[:99], kernels.pack(weight, None)), expected[:99])
+        assert_close(kernels, kernels.linear(x[:99], pack(kernels, weight)), expected[:99])
         for rows in (1, 3, 14) if is_triton(kernels) else range(1, 15):
             assert torch.equal(kernels.linear(x[rows : 2 * rows].clone(), packed), together[rows : 2 * rows])
 
@@ -32,10 +32,10 @@ def test_embed(kernels):
     batch = make_batch(kernels, [1, 1, 0], [1, 2, 0], history=[[36, 0, 0], [0, 9, 16]])
     for dtype in stored_types(kernels):
         tokens, places = torch.randn(37, 21).to(dtype), torch.randn(5, 21).to(dtype)
-        table, expected = kernels.pack(tokens, None), tokens[[9, 16, 36]].float()
+        table, expected = pack(kernels, tokens), tokens[[9, 16, 36]].float()
         assert torch.equal(kernels.embed(batch, table, None).cpu().float(), expected)
-        assert_close(kernels, kernels.embed(batch, table, kernels.pack(places, None)), expected + places[[1, 2, 0]])
-        shard = kernels.embed(batch, kernels.pack(tokens[10:36], None), None, first_token=10)
+        assert_close(kernels, kernels.embed(batch, table, pack(kernels, places)), expected + places[[1, 2, 0]])
+        shard = kernels.embed(batch, pack(kernels, tokens[10:36]), None, first_token=10)
         assert torch.equal(shard.cpu().float(), expected * torch.tensor([[0], [1], [0]]))
 
 
@@ -76,8 +76,8 @@ class PagedAttention:
     """Sequences in scattered pages of a cache that is NaN wherever they have not written."""
 
     def __init__(self, kernels, heads, dtype, lengths, rotated=True):
-        self.kernels, self.heads, self.dtype = kernels, heads, dtype
-        self.rotary = rotary_table(Rope(), heads.size, max(lengths)) if rotated else None
+        self.kernels, self.heads, self.dtype, self.norms = kernels, heads, dtype, None
+        self.rotary = rotary_table(PlainRope(), heads.size, max(lengths)) if rotated else None
         self.sequences = [activations(kernels, n, (heads.query + 2 * heads.key_value) * heads.size) for n in lengths]
         self.pages = torch.randperm(len(lengths) * -(-max(lengths) // PAGE)).view(len(lengths), -1)
         self.cache = kernels.new_cache(self.pages.numel(), heads, dtype)
@@ -94,7 +94,7 @@ class PagedAttention:
         batch = make_batch(self.kernels, rows, positions, pages=self.pages, tiles=tiles)
         qkv = torch.cat([self.sequences[row][start:end] for row, start, end in spans])
         rotary = None if self.rotary is None else self.kernels.place(self.rotary)
-        self.kernels.rotate_and_cache(qkv, batch, self.heads, rotary, self.cache)
+        self.kernels.rotate_and_cache(qkv, batch, self.heads, rotary, self.cache, self.norms)
         if attend:
             return self.kernels.attend(qkv, batch, self.heads, self.cache).split([e - s for _, s, e in spans])
 
@@ -119,6 +119,18 @@ def test_attention_on_a_ragged_batch_and_again_in_other_chunks(kernels, heads):
         for spans in ([(2, 269, 270)], [(1, 16, 17), (2, 251, 262), (0, 0, 1)], [(2, 127, 129)]):
             for result, (row, start, end) in zip(paged.step(spans), spans, strict=True):
                 assert torch.equal(result, whole[row][start:end])
+
+
+def test_attention_with_a_norm_on_each_head(kernels):
+    heads, scales = Heads(6, 2, 24), torch.randn(2, 24)
+    paged = PagedAttention(kernels, heads, kernels.dtype, [9])
+    paged.norms = HeadNorms(kernels.place(scales), 1e-2)
+    (result,) = paged.step([(0, 0, 9)])
+    assert torch.equal(paged.step([(0, 8, 9)])[0], result[8:])
+    *normed, values = paged.sequences[0].cpu().view(9, 10, 24).split([6, 2, 2], dim=1)
+    normed = [reference.norm(x.flatten(0, 1), s, None, 1e-2).view_as(x) for x, s in zip(normed, scales, strict=True)]
+    paged.sequences[0] = torch.cat([*normed, values], dim=1).flatten(1)
+    paged.check(result, 0, 0, 9)
 
 
 @pytest.mark.parametrize("window", [0, 4000])
@@ -146,7 +158,7 @@ def test_cache_offsets_past_32_bits(kernels):
 
 
 def test_a_recording_gives_the_same_bits_for_any_number_of_rows(kernels):
-    x, weights = activations(kernels, 20, 48), [kernels.pack(torch.randn(48, 48) / 5, None) for _ in range(3)]
+    x, weights = activations(kernels, 20, 48), [pack(kernels, torch.randn(48, 48) / 5) for _ in range(3)]
 
     def layers(rows):
         hidden = x[:rows]

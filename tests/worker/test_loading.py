@@ -1,19 +1,21 @@
 """Model folders, through the worker's own loading path."""
 
 import json
+import os
 import shutil
-from pathlib import Path
 
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from octavo_proto.steps import Sampling
 from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
 from octavo_worker.config import read_config
 from tests.support.in_process import generate, load
-from tests.support.tiny_models import VOCAB_SIZE, reference_logprobs, save_model
+from tests.support.ranks import next_logprobs
+from tests.support.tiny_models import SAMPLES, VOCAB_SIZE, convert_to_bin, edit_config, reference_logprobs, save_model
 
 TOKENS = list(range(3, 203))
 
@@ -22,12 +24,6 @@ def assert_matches_transformers(folder, reference=None, tolerance=1e-3, **settin
     ((output,),) = generate(load(folder, device="cpu", **settings), [(TOKENS, 1, Sampling(logprobs=VOCAB_SIZE))])
     expected = reference_logprobs(str(reference or folder), [TOKENS])[0][-1]
     assert output.logprobs.top_logprobs == pytest.approx(expected[output.logprobs.top_tokens].tolist(), abs=tolerance)
-
-
-def edit_config(folder, **changes):
-    path = Path(folder) / "config.json"
-    fields = json.loads(path.read_text()) | changes
-    path.write_text(json.dumps({name: value for name, value in fields.items() if value is not None}))
 
 
 @pytest.fixture
@@ -45,12 +41,100 @@ def test_a_16_bit_cache_stays_close(tmp_path):
     assert_matches_transformers(save_model(tmp_path, dtype=torch.float16), tolerance=2e-2)
 
 
-def test_both_spellings_of_rope(tmp_path):
-    new = save_model(tmp_path / "new", rope_parameters={"rope_type": "default", "rope_theta": 500.0})
+@pytest.mark.parametrize(
+    "scaling", [{}, {"type": "linear", "factor": 2.0}, {"rope_type": "yarn", "factor": 4.0}], ids=str
+)
+def test_both_spellings_of_rope_give_identical_logprobs(tmp_path, scaling):
+    kind = scaling.get("type", scaling.get("rope_type", "default"))
+    parameters = {"rope_type": kind, "rope_theta": 500.0} | ({"factor": scaling["factor"]} if scaling else {})
+    new = save_model(tmp_path / "new", rope_parameters=parameters)
     old = shutil.copytree(new, tmp_path / "old")
-    edit_config(old, rope_parameters=None, rope_theta=500)
+    edit_config(old, rope_parameters=None, rope_theta=500, rope_scaling=scaling or None)
     assert_matches_transformers(new)
-    assert_matches_transformers(old, reference=new)
+    assert next_logprobs(old, TOKENS) == next_logprobs(new, TOKENS)
+    assert load(old)[1].capacity.max_model_len == 4096 * scaling.get("factor", 1)
+
+
+def test_qwens_window_as_transformers_4_writes_it(tmp_path):
+    expected = next_logprobs(save_model(tmp_path, "qwen2"), TOKENS)
+    edit_config(tmp_path, layer_types=None)
+    assert next_logprobs(tmp_path, TOKENS) == expected
+    edit_config(tmp_path, use_sliding_window=False)
+    assert_matches_transformers(tmp_path)
+    assert next_logprobs(tmp_path, TOKENS) != expected
+
+
+@pytest.mark.parametrize(("shard_size", "zipped"), [("1GB", True), ("200KB", True), ("1GB", False)])
+def test_bin_files(tmp_path, tiny_llama, shard_size, zipped):
+    convert_to_bin(save_model(tmp_path, max_shard_size=shard_size), _use_new_zipfile_serialization=zipped)
+    assert next_logprobs(tmp_path, TOKENS) == next_logprobs(tiny_llama, TOKENS)
+
+
+def test_a_bin_file_whose_tensors_are_views_of_one_another(folder, tiny_llama):
+    tensors = {name: tensor.t().contiguous().t() for name, tensor in load_file(folder / "model.safetensors").items()}
+    pair = [f"model.layers.0.mlp.{part}_proj.weight" for part in ("gate", "up")]
+    tensors |= zip(pair, torch.stack([tensors[name] for name in pair]), strict=True)
+    torch.save(tensors, folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    assert next_logprobs(folder, TOKENS) == next_logprobs(tiny_llama, TOKENS)
+
+
+def test_no_code_in_a_bin_file_runs(folder):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(folder / "made"),)
+
+    (folder / "model.safetensors").unlink()
+    torch.save({"weight": MakesAFolder()}, folder / "pytorch_model.bin")
+    with pytest.raises(StartupError, match=r"pytorch_model\.bin.*runs no code"):
+        load(folder)
+    assert not (folder / "made").exists()
+
+
+def test_names_without_the_prefix_in_a_read_only_folder(folder, tiny_llama, caplog):
+    tensors = {name.removeprefix("model."): tensor for name, tensor in load_file(folder / "model.safetensors").items()}
+    (folder / "model.safetensors").unlink()
+    save_file(tensors | {"layers.0.extra": torch.ones(1)}, folder / "model.safetensors")
+    for path in (*folder.iterdir(), folder):
+        path.chmod(0o555)
+    before = sorted(folder.iterdir())
+    assert next_logprobs(folder, TOKENS) == next_logprobs(tiny_llama, TOKENS)
+    assert sorted(folder.iterdir()) == before
+    assert "layers.0.extra" in caplog.text
+
+
+@pytest.mark.parametrize("dropped", ["lm_head.weight", "model.embed_tokens.weight"])
+def test_one_stored_table_serves_as_both(folder, dropped, caplog):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    save_file(tensors, folder / "model.safetensors")
+    expected = next_logprobs(folder, TOKENS)
+    del tensors[dropped]
+    save_file(tensors, folder / "model.safetensors")
+    edit_config(folder, tie_word_embeddings=dropped != "lm_head.weight")
+    assert next_logprobs(folder, TOKENS) == expected
+    assert ("tie_word_embeddings" in caplog.text) == (dropped == "lm_head.weight")
+
+
+def test_a_missing_shard_is_named(tmp_path):
+    save_model(tmp_path, max_shard_size="200KB")
+    (shard := next(tmp_path.glob("model-00002*"))).unlink()
+    with pytest.raises(StartupError, match=f"has no {shard.name}"):
+        load(tmp_path)
+
+
+def test_a_worker_names_its_weights_and_their_quantization(folder, tmp_path):
+    def identity(model, **flags):
+        info = load(model, **flags)[1]
+        return info.weights_hash, info.quantization
+
+    (plain, none), int4 = identity(folder), identity(folder, quantization="int4")
+    assert (none, int4) == ("", (plain, "int4"))
+    (folder / "stray.safetensors").write_bytes(b"stray")
+    assert identity(folder) == (plain, "")
+    assert identity(save_model(tmp_path / "other", dtype=torch.float16))[0] != plain
+    assert identity(SAMPLES / "awq")[1] == identity(SAMPLES / "awq", quantization="awq_marlin")[1] == "awq"
+    assert identity(SAMPLES / "awq", load_format="dummy") == ("dummy", "int4")
 
 
 def test_the_index_decides_among_shards(tmp_path, tiny_llama):
@@ -70,8 +154,16 @@ def test_stored_tensors_decide_about_tied_embeddings(folder, tiny_llama, caplog)
     [
         ({"architectures": ["BertModel"]}, "BertModel.*LlamaForCausalLM, GPT2LMHeadModel"),
         ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
-        ({"rope_scaling": {"type": "longrope"}}, "'longrope'"),
-        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantized"),
+        ({"rope_scaling": {"type": "longrope"}}, "'longrope'.*'linear', 'llama3', 'yarn'"),
+        ({"rope_scaling": {"type": "linear"}}, "factor"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2, "llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta is 0.1"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+        ({"is_causal": False}, "is_causal is False"),
+        ({"architectures": ["MistralForCausalLM"]}, "attention_bias is True"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes'.*'gptq', 'awq', 'compressed-t"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "bits is 3.*4 or 8"),
+        ({"quantization_config": {"quant_method": "awq", "version": "GEMV"}}, "version is 'gemv'.*'gemm'"),
+        ({"quantization": {"bits": 4}}, "quant_method is '\\(none"),
         ({"hidden_size": None}, "hidden_size"),
         ({"num_hidden_layers": 3}, "lacks the tensor layers.2"),
         ({"intermediate_size": 99}, r"gate_proj.weight is \[100, 72\].*\[99, 72\]"),
@@ -83,10 +175,51 @@ def test_a_config_that_we_cannot_honour_is_refused_by_name(folder, changes, mess
         load(folder)
 
 
-def test_a_cut_off_file_is_named(folder):
-    weights = folder / "model.safetensors"
-    weights.write_bytes(weights.read_bytes()[:-100])
-    with pytest.raises(StartupError, match=r"cannot read model\.safetensors"):
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"format": "nvfp4-pack-quantized"}, "'nvfp4-pack-quantized'.*'pack-quantized'"),
+        ({"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
+        ({"transform_config": {"config_groups": {"R1": {}}}}, "transform_config"),
+        ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
+        ({"config_groups": {"a": {"weights": {"num_bits": 4, "type": "float"}}}}, "only symmetric FP8"),
+        ({"config_groups": {"a": {"weights": {"num_bits": 4, "group_size": 16}}}}, "q_proj.*fit no config group"),
+    ],
+)
+def test_compressed_tensors_that_we_cannot_honour_are_refused_by_name(tmp_path, changes, message):
+    folder = shutil.copytree(SAMPLES / "compressed-w4a16", tmp_path / "model")
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    edit_config(folder, quantization_config=settings | changes)
+    with pytest.raises(StartupError, match=message):
+        load(folder)
+
+
+def test_a_quantization_flag_that_contradicts_the_checkpoint(tiny_llama):
+    with pytest.raises(StartupError, match="is int8, but the model is gptq already"):
+        load(SAMPLES / "gptq-4", quantization="int8")
+    with pytest.raises(StartupError, match="is awq, but the model is not quantized"):
+        load(tiny_llama, quantization="awq")
+
+
+def test_gptq_as_its_first_tools_wrote_it(tmp_path):
+    folder = shutil.copytree(SAMPLES / "gptq-4", tmp_path / "model")
+    edit_config(folder, quantization_config=None)
+    (folder / "quantize_config.json").write_text('{"bits": 4, "group_size": 32}')
+    tensors = {name: t for name, t in load_file(folder / "model.safetensors").items() if "g_idx" not in name}
+    save_file(tensors, folder / "gptq_model-4bit-32g.safetensors")
+    (folder / "model.safetensors").unlink()
+    assert next_logprobs(folder, [1, 2, 3]) == next_logprobs(SAMPLES / "gptq-4", [1, 2, 3])
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+def test_a_cut_off_file_is_named(folder, name):
+    if name.endswith(".bin"):
+        convert_to_bin(folder)
+    (folder / name).write_bytes((folder / name).read_bytes()[:-100])
+    with pytest.raises(StartupError, match=f"cannot read {name}.*cut off"):
+        load(folder)
+    (folder / name).write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(StartupError, match=f"cannot read {name}.*git lfs pull"):
         load(folder)
 
 

@@ -26,6 +26,10 @@ class Tokenizer:
             raise StartupError(f"model {files.name!r} has no tokenizer files: name some with --tokenizer")
         try:
             self.transformers: Any = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
+            # A bare SentencePiece model does not say so, but the families that have one were trained with BOS.
+            stated = files.read_json("tokenizer_config.json") or {}
+            if files.has_only_sentencepiece and "add_bos_token" not in stated:
+                self.transformers.add_bos_token = True  # type: ignore[misc]
             # Our own copy, since transformers reconfigures its core for each call that a user makes.
             backend = self.transformers.backend_tokenizer
             self._core = type(backend).from_str(backend.to_str())

@@ -1,23 +1,21 @@
 """What a worker tells its engine about the model that it loaded."""
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 
 from octavo_proto import PROTOCOL_VERSION
 from octavo_proto.steps import Capacity, WorkerInfo
 from octavo_runtime.fingerprint import config_hash
 from octavo_runtime.model_files import ModelFiles
-from octavo_worker.settings import WorkerSettings
 
 _SAMPLES, _SAMPLE_BYTES = 1024, 256
 
 
-def _weights_hash(folder: Path) -> str:
+def _weights_hash(paths: Sequence[Path]) -> str:
     """Of evenly spaced samples, since reading a large model a second time would take minutes."""
     digest = hashlib.sha256()
-    for path in sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin")):
-        if not path.is_file():
-            continue
+    for path in paths:
         size = path.stat().st_size
         with path.open("rb", buffering=0) as file:
             for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
@@ -27,8 +25,9 @@ def _weights_hash(folder: Path) -> str:
 
 
 def describe(
-    settings: WorkerSettings, files: ModelFiles, dtype: str, vocab_size: int, capacity: Capacity
+    files: ModelFiles, weight_files: Sequence[Path], dtype: str, quantization: str, vocab_size: int, capacity: Capacity
 ) -> WorkerInfo:
+    """`weight_files` are those that were read: none, for random weights."""
     return WorkerInfo(
         protocol=PROTOCOL_VERSION,
         model=files.name,
@@ -38,5 +37,6 @@ def describe(
         vocab_size=vocab_size,
         capacity=capacity,
         config_hash=config_hash(files),
-        weights_hash="dummy" if settings.load_format == "dummy" else _weights_hash(files.folder),
+        weights_hash=_weights_hash(weight_files) if weight_files else "dummy",
+        quantization=quantization,
     )

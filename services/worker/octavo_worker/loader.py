@@ -1,21 +1,26 @@
-"""Tensors by name: from a model's safetensors files, or random."""
+"""Tensors by name: from a model's files, or random."""
 
+import pickle
+import re
 import zlib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from octavo_runtime.errors import StartupError, first_line
 from octavo_runtime.model_files import ModelFiles
 from octavo_worker.config import ModelConfig
+from octavo_worker.weight_files import Mappers, open_weights
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 # A checkpoint names its tensors with the base model's prefix or without it.
 _PREFIXES = ("model.", "transformer.")
+# Tables that we compute ourselves, and what only quantized activations need.
+_NOT_NEEDED = re.compile(r"\.(inv_freq|attn\.(masked_)?bias|weight_shape|(input|output)_(scale|zero_point))$")
 
 
 def _bare(name: str) -> str:
@@ -33,11 +38,20 @@ class RandomWeights:
 
     def __init__(self, config: ModelConfig, dtype: torch.dtype, device: torch.device) -> None:
         self._tied, self._dtype, self._device = config.tie_word_embeddings, dtype, device
+        self._latest: tuple[str, Tensor] | None = None  # a matrix is asked for again for each chunk of it
 
     def __contains__(self, name: str) -> bool:
         return not (self._tied and name == "lm_head.weight")
 
     def read(self, name: str, *shape: int) -> Tensor:
+        if self._latest is None or self._latest[0] != name:
+            self._latest = name, self._make(name, shape)
+        return self._latest[1]
+
+    def close(self) -> None:
+        self._latest = None
+
+    def _make(self, name: str, shape: tuple[int, ...]) -> Tensor:
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         centre = float(len(shape) == 1 and name.endswith(".weight"))  # a norm's scale
         values = torch.empty(shape, dtype=self._dtype, device=self._device)
@@ -46,43 +60,54 @@ class RandomWeights:
 
 class Checkpoint:
     def __init__(self, files: ModelFiles) -> None:
-        self._model = files.name
-        index = files.read_json("model.safetensors.index.json") or {}
-        shards = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
-        folder = files.with_weights(shards).folder
-        self._locations = {
-            _bare(name): (folder / shard, name) for shard in shards for name in self._names(folder / shard)
-        }
+        self._model, (self.paths, shard_of) = files.name, files.fetch_weights()
+        self._mappers: Mappers = {}
+        for path in self.paths:
+            found = self._open(path).items()
+            self._mappers |= {_bare(name): mapper for name, mapper in found if shard_of.get(name, path) == path}
+        self._unread = set(self._mappers)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._locations
+        return name in self._mappers
 
     def stored_dtype(self) -> torch.dtype:
-        return next(tensor.dtype for tensor in map(self._map, self._locations) if tensor.dim() == 2)
+        tensors = (mapper() for name, mapper in self._mappers.items() if name.endswith(".weight"))
+        return next((t.dtype for t in tensors if t.dim() == 2 and t.dtype in DTYPES.values()), torch.float32)
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._map(name).shape)
+
+    def read(self, name: str, *shape: int, dtypes: Collection[torch.dtype] = DTYPES.values()) -> Tensor:
         """The tensor, mapped from its file: only the parts that are used get read."""
-        if name not in self:
-            raise StartupError(f"model {self._model!r} lacks the tensor {name}")
         tensor = self._map(name)
         if tensor.shape != shape:
             raise StartupError(f"tensor {name} is {list(tensor.shape)}, but config.json implies {list(shape)}")
-        if tensor.dtype not in DTYPES.values():
-            raise StartupError(f"tensor {name} is {tensor.dtype}, and Octavo reads {', '.join(DTYPES)}")
+        if tensor.dtype not in dtypes:
+            wanted = " or ".join(map(str, dtypes))
+            raise StartupError(f"tensor {name} is {tensor.dtype}, but config.json implies {wanted}")
+        self._unread.discard(name)
         return tensor
+
+    def unused(self) -> list[str]:
+        return sorted(name for name in self._unread if not _NOT_NEEDED.search(name))
+
+    def close(self) -> None:
+        self._mappers.clear()
 
     def _map(self, name: str) -> Tensor:
-        path, stored_name = self._locations[name]
-        # A mapping for each tensor, so that the file's pages leave this process as we go.
-        with safe_open(path, "pt") as file:
-            tensor: Tensor = file.get_tensor(stored_name)
-        return tensor
+        if name not in self:
+            raise StartupError(f"model {self._model!r} lacks the tensor {name}")
+        return self._mappers[name]()
 
-    def _names(self, path: Path) -> list[str]:
-        if not path.exists():
-            raise StartupError(f"model {self._model!r} has no {path.name}")
+    def _open(self, path: Path) -> Mappers:
         try:
-            with safe_open(path, "pt") as file:
-                return list(file.keys())
-        except (OSError, SafetensorError) as error:
-            raise StartupError(f"cannot read {path.name} of model {self._model!r}: {first_line(error)}") from None
+            return open_weights(path)
+        except FileNotFoundError:
+            raise StartupError(f"model {self._model!r} has no {path.name}") from None
+        except pickle.UnpicklingError:
+            reason = "it is not a file of plain tensors, and Octavo runs no code from a model's files"
+        except Exception as error:  # a damaged file makes torch raise anything
+            reason = f"{first_line(error).split('. ')[0]}; it may be cut off"
+        if path.is_file() and path.stat().st_size < 1024 and b"git-lfs" in path.read_bytes():
+            reason = "it is only a Git LFS pointer; run git lfs pull"
+        raise StartupError(f"cannot read {path.name} of model {self._model!r}: {reason}")

@@ -6,6 +6,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from octavo_runtime.settings import Count, ModelSource, Service, StatusPort, WorkerLink
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_QUANTIZATION_ALIASES = {"gptq_marlin": "gptq", "awq_marlin": "awq"}
 
 
 def _whole_pages(block_size: int) -> int:
@@ -78,6 +79,14 @@ class WorkerSettings(WorkerLink, ModelSource, Service, StatusPort):
     )
     load_format: Literal["auto", "safetensors", "dummy"] = Field(
         "auto", description="`dummy` makes random weights instead of reading any."
+    )
+    quantization: Annotated[
+        Literal["int8", "int4", "gptq", "awq", "compressed-tensors"] | None,
+        BeforeValidator(lambda name: _QUANTIZATION_ALIASES.get(str(name), name)),
+    ] = Field(
+        None,
+        description="`int8` or `int4` quantizes the weights as they load. A quantized checkpoint needs no flag. "
+        "Also `-q`.",
     )
 
     device: Literal["auto", "cpu", "cuda", "interpreter"] = Field(

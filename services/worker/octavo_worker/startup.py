@@ -1,6 +1,8 @@
 """From a model's files to a runner that is ready for steps."""
 
 import logging
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -13,27 +15,38 @@ from octavo_worker.devices import Device, choose_device
 from octavo_worker.identity import describe
 from octavo_worker.kernels.interface import PAGE, Kernels
 from octavo_worker.layers.builder import LayerBuilder
-from octavo_worker.loader import DTYPES, Checkpoint, RandomWeights, Weights
+from octavo_worker.layers.matrices import MatrixLoader
+from octavo_worker.loader import DTYPES, Checkpoint, RandomWeights
 from octavo_worker.models import FAMILIES
 from octavo_worker.models.decoder import Decoder
 from octavo_worker.parallel import collectives
 from octavo_worker.parallel.group import Group
+from octavo_worker.quantization.formats import Quantization, choose_quantization
 from octavo_worker.runner import ModelRunner
 from octavo_worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
 
+class _Loaded(NamedTuple):
+    model: Decoder
+    kernels: Kernels
+    dtype: torch.dtype
+    weight_files: list[Path]
+
+
 def load(
     settings: WorkerSettings, files: ModelFiles, config: ModelConfig, group: Group, threads: int
 ) -> tuple[ModelRunner, WorkerInfo]:
-    length = wanted_length(settings, config.max_position_embeddings)
+    length = wanted_length(settings, config.context_length)
+    dummy = settings.load_format == "dummy" or files.is_shape
+    quantization = choose_quantization(settings.quantization, config.quantization_config, dummy)
     device = choose_device(settings, group.machine.rank, group.machine.size, threads)
     if group.shard.size > 1:
         collectives.connect(group, device.where)
     torch.set_num_threads(1)  # its pool would compete with the kernels'
     try:
-        model, kernels, dtype = _load_model(settings, files, config, group, device)
+        model, kernels, dtype, paths = _load_model(settings, files, config, quantization, dummy, group, device, length)
         runner, capacity = _start_runner(settings, config, model, kernels, dtype, device, length)
     except torch.OutOfMemoryError as error:
         cause = ". ".join(first_line(error).split(". ")[:3])
@@ -48,25 +61,43 @@ def load(
             tokens,
             dtype_name,
         )
-    return runner, describe(settings, files, dtype_name, config.vocab_size, capacity)
+    return runner, describe(files, paths, dtype_name, quantization.name, config.vocab_size, capacity)
 
 
 def _load_model(
-    settings: WorkerSettings, files: ModelFiles, config: ModelConfig, group: Group, device: Device
-) -> tuple[Decoder, Kernels, torch.dtype]:
-    dummy = settings.load_format == "dummy" or files.is_shape
-    stored = DTYPES.get(config.dtype or "") or (torch.float32 if dummy else Checkpoint(files).stored_dtype())
+    settings: WorkerSettings,
+    files: ModelFiles,
+    config: ModelConfig,
+    quantization: Quantization,
+    dummy: bool,
+    group: Group,
+    device: Device,
+    length: int,
+) -> _Loaded:
+    stored = DTYPES.get(config.dtype or "")
+    checkpoint = None if stored or dummy else Checkpoint(files)  # otherwise, download only once the weights will fit
+    stored = stored or (checkpoint.stored_dtype() if checkpoint else torch.float32)
     dtype = DTYPES.get(settings.dtype) or device.default_dtype(stored)
-    needed = config.parameter_count * device.weight_itemsize(stored, dtype) // group.shard.size
+    itemsize = device.weight_itemsize(stored, dtype)
+    needed = quantization.weight_bytes(config.layer_parameters, config.table_parameters, itemsize) // group.shard.size
     if needed > (usable := device.usable_bytes()):
         sizes = f"the weights take {needed / 2**30:.1f} GiB on each rank, and {usable / 2**30:.1f} GiB are usable"
-        raise StartupError(f"{sizes}: {device.more_memory}")
+        raise StartupError(f"{sizes}: {'' if quantization.name else 'set --quantization, or '}{device.more_memory}")
     if group.shard.rank == 0:
         log.info("loading %s (the first start also compiles kernels)", files.name)
-    weights: Weights = RandomWeights(config, stored, device.where) if dummy else Checkpoint(files)
+    checkpoint = None if dummy else checkpoint or Checkpoint(files)
+    weights = checkpoint or RandomWeights(config, stored, device.where)
     kernels, in_order = device.kernels(dtype), device.always_invariant or settings.batch_invariant
-    builder = LayerBuilder(config, weights, kernels, dtype, group.shard, in_order)
-    return FAMILIES[type(config)](config, builder), kernels, dtype
+    matrices = MatrixLoader(weights, kernels, dtype, quantization)
+    model = FAMILIES[type(config)](
+        config, LayerBuilder(config, weights, matrices, kernels, group.shard, in_order, length)
+    )
+    if group.shard.rank == 0:
+        log.info("the weights take %.1f MiB on each rank, as %s", matrices.bytes / 2**20, quantization.name or "stored")
+        if checkpoint and (unused := checkpoint.unused()):
+            log.warning("config.json has no use for %d stored tensors, such as %s", len(unused), unused[0])
+    weights.close()
+    return _Loaded(model, kernels, dtype, checkpoint.paths if checkpoint else [])
 
 
 def _start_runner(

@@ -1,6 +1,7 @@
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Literal, NamedTuple, Protocol
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 # Kernels see the KV cache in pages of this many tokens. The engine's block is a whole number of pages.
 PAGE = 16
+MAX_GROUP_SIZE = 256  # of quantized weights; a format's larger groups are cut up
 
 Activation = Literal["silu", "gelu_tanh"]
 # Both are x * sigmoid(a * x + b * x**3), since (1 + tanh(y)) / 2 is sigmoid(2 * y).
@@ -21,6 +23,33 @@ TEMPERATURE, TOP_P, MIN_P, REPETITION_PENALTY, FREQUENCY_PENALTY, PRESENCE_PENAL
 SEED, TOP_K, PROMPT_LENGTH, MIN_LENGTH, NUM_BIASES, NUM_STOPS, VOCAB_LIMIT, IS_MASKED = range(NUM_INTEGERS := 8)
 
 
+class Code(IntEnum):
+    """How one quantized weight is stored."""
+
+    UINT4, UINT8, FLOAT8 = range(3)  # the float is E4M3
+
+    @property
+    def bits(self) -> int:
+        return 4 if self is Code.UINT4 else 8
+
+
+@dataclass(frozen=True)
+class Coding:
+    """A weight is (its code - zero) * scale. Each output has a scale and a zero for each group of columns."""
+
+    code: Code
+    group_size: int  # a multiple of 8, and the columns are whole groups
+    order: Tensor | None = None  # [columns] int32: the input that each multiplies, or -1. None: the inputs in order
+
+
+class Quantized(NamedTuple):
+    """The one layout that every quantized format is read into."""
+
+    words: Tensor  # [outputs, columns * bits / 32] int32, with the first code in the lowest bits
+    scales: Tensor  # [outputs, 2 * groups]: each group's scale, then its zero
+    coding: Coding
+
+
 @dataclass(frozen=True)
 class Matrix:
     """A weight of [outputs, inputs], in whatever layout the kernels that packed it like."""
@@ -29,6 +58,8 @@ class Matrix:
     outputs: int
     inputs: int
     bias: Tensor | None = None
+    scales: Tensor | None = None  # with these two, `data` holds words of codes
+    coding: Coding | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +75,13 @@ class Heads:
     key_value: int
     size: int
     window: int = 0  # a token sees this many keys, its own included; 0 is all
+
+
+class HeadNorms(NamedTuple):
+    """RMSNorm over each query head and each key head."""
+
+    scales: Tensor  # [2, head size]: the queries', then the keys'
+    epsilon: float
 
 
 class KVCache(NamedTuple):
@@ -91,8 +129,8 @@ class Kernels(Protocol):
     device: torch.device
     dtype: torch.dtype  # of the activations
 
-    def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
-        """Take a weight of [outputs, inputs] from the host."""
+    def pack(self, chunks: Iterable[Tensor | Quantized], outputs: int, inputs: int, bias: Tensor | None) -> Matrix:
+        """Take a weight from the host, some rows at a time and all of one kind. Rows after the last chunk are zeros."""
 
     def place(self, values: Tensor) -> Tensor:
         """Take a small table, such as a norm's scale, from the host."""
@@ -114,8 +152,16 @@ class Kernels(Protocol):
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         """If gated, the activation of the first half of each row times the second half."""
 
-    def rotate_and_cache(self, qkv: Tensor, batch: Batch, heads: Heads, rotary: Tensor | None, cache: KVCache) -> None:
-        """Rotate the queries in place and cache the keys and values. `rotary` is [position, cosines then sines]."""
+    def concatenate(self, parts: list[Tensor]) -> Tensor:
+        """Side by side."""
+
+    def rotate_and_cache(
+        self, qkv: Tensor, batch: Batch, heads: Heads, rotary: Tensor | None, cache: KVCache, norms: HeadNorms | None
+    ) -> None:
+        """Normalize and rotate the queries in place, and the keys on their way to the cache with the values.
+
+        `rotary` is [position, cosines then sines].
+        """
 
     def attend(self, qkv: Tensor, batch: Batch, heads: Heads, cache: KVCache) -> Tensor:
         """Causal attention of the queries at the front of `qkv` over the cache."""

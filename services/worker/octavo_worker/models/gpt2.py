@@ -1,5 +1,6 @@
 from octavo_worker.config import GPT2Config
-from octavo_worker.layers.builder import LayerBuilder, Norm, Stored
+from octavo_worker.layers.builder import LayerBuilder, Norm
+from octavo_worker.layers.matrices import Stored
 from octavo_worker.models.decoder import Block, Decoder
 
 

@@ -13,6 +13,7 @@ from octavo_worker.kernels.cpu.simd import (
     at,
     exp,
     first_lanes,
+    fma,
     lane,
     largest,
     load,
@@ -41,6 +42,17 @@ def scratch_floats(heads: Heads) -> int:
     return queries * (2 * vectors_for(heads.size) * LANES + _SPAN + 2)
 
 
+@native
+def _normalize(head: Pointer, size: int, scale: Pointer, epsilon: float) -> None:
+    squares = splat(0)
+    for column in range(0, size, LANES):
+        value = load_within(head, column, size)
+        squares = fma(value, value, squares)
+    factor = splat(1 / np.sqrt(total(squares) / size + epsilon))
+    for column in range(0, size, LANES):
+        store_within(head, column, size, load_within(head, column, size) * factor * load_within(scale, column, size))
+
+
 def rotate_and_cache(
     first: int,
     last: int,
@@ -59,10 +71,15 @@ def rotate_and_cache(
     size: int,
     rotary: Pointer,
     has_rotary: int,
+    norm_scales: Pointer,
+    has_norms: int,
+    epsilon: Pointer,
 ) -> None:
     half, padded = size // 2, vectors_for(size) * LANES
     for index in range(first, last):
         position, token = positions[index], at(qkv, index * qkv_stride)
+        for head in range(query_heads + kv_heads if has_norms else 0):
+            _normalize(at(token, head * size), size, at(norm_scales, size if head >= query_heads else 0), epsilon[0])
         for head in range(query_heads + kv_heads if has_rotary else 0):
             low, high = at(token, head * size), at(token, head * size + half)
             for column in range(0, half, LANES):

@@ -1,10 +1,10 @@
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from octavo_worker.kernels.cpu import attention, matmul, rowwise, sampling
+from octavo_worker.kernels.cpu import attention, matmul, quantized, rowwise, sampling
 from octavo_worker.kernels.cpu.memory import ActivationPool, WeightArena, untouched
 from octavo_worker.kernels.cpu.program import Argument, Program
 from octavo_worker.kernels.cpu.simd import LANES, vectors_for
@@ -14,10 +14,13 @@ from octavo_worker.kernels.interface import (
     SIGMOID_TERMS,
     Activation,
     Batch,
+    Coding,
+    HeadNorms,
     Heads,
     KVCache,
     Matrix,
     NormWeights,
+    Quantized,
     Recordable,
     Results,
     SamplingTables,
@@ -39,6 +42,11 @@ def _paged(batch: Batch, heads: Heads, cache: KVCache) -> tuple[Argument, ...]:
     return batch.rows, batch.positions, *_strided(batch.pages), *cache, heads.query, heads.key_value, heads.size
 
 
+def _coded(weight: Matrix, coding: Coding) -> tuple[Argument, ...]:
+    assert weight.scales is not None
+    return weight.scales, weight.data.shape[1] * 32 // coding.code.bits, coding.group_size
+
+
 @dataclass
 class _Recording:
     """Programs, with an exchange between each and the next. Every stage is called with the number of rows."""
@@ -58,13 +66,18 @@ class CpuKernels:
         self._weights = WeightArena()
         self._recording: _Recording | None = None
 
-    def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
-        outputs, inputs = weight.shape
-        panels = self._weights.take((vectors_for(outputs), inputs, LANES), weight.dtype)
-        matmul.pack_into(panels, weight)
+    def pack(self, chunks: Iterable[Tensor | Quantized], outputs: int, inputs: int, bias: Tensor | None) -> Matrix:
+        tables: list[Tensor] = []
+        first, coding = 0, None
+        for chunk in chunks:
+            parts, coding = ([chunk], None) if isinstance(chunk, Tensor) else (list(chunk[:2]), chunk.coding)
+            tables = tables or [self._weights.take((vectors_for(outputs), p.shape[1], LANES), p.dtype) for p in parts]
+            for panels, part in zip(tables, parts, strict=True):
+                matmul.pack_into(panels, first, part)
+            first += len(parts[0])
         if bias is not None:
             bias = torch.nn.functional.pad(bias.float(), (0, -outputs % LANES))
-        return Matrix(panels, outputs, inputs, bias)
+        return Matrix(tables[0], outputs, inputs, bias, tables[1] if coding else None, coding)
 
     def place(self, values: Tensor) -> Tensor:
         return values.to(torch.float32, copy=True)
@@ -82,15 +95,51 @@ class CpuKernels:
     def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None, first_token: int = 0) -> Tensor:
         out = self._new(len(batch.rows), tokens.inputs)
         ids = batch.rows, batch.positions, *_strided(batch.history)
-        tables = tokens.data, first_token, tokens.outputs, (positions or tokens).data, positions is not None
-        self._call(matmul.embed, len(out), *_strided(out), tokens.inputs, *ids, *tables)
+        tables = tokens.data, first_token, tokens.outputs, *_optional(positions.data if positions else None)
+        operands = *_strided(out), tokens.inputs, *ids, *tables
+        if coding := tokens.coding:
+            self._call(quantized.embed_for(coding.code), len(out), *operands, *_coded(tokens, coding))
+        else:
+            self._call(matmul.embed, len(out), *operands)
         return out
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        if weight.coding:
+            return self._quantized_linear(x, weight, weight.coding)
         out = self._new(len(x), weight.outputs)
         operands = *_strided(x), weight.data, weight.outputs, weight.inputs, *_optional(weight.bias)
         rows_per_task, parts = matmul.rows_per_task(weight.inputs), -(-len(weight.data) // TILE_VECTORS)
         self._call(matmul.linear, len(x), *_strided(out), *operands, rows_per_task=rows_per_task, parts=parts)
+        return out
+
+    def _quantized_linear(self, x: Tensor, weight: Matrix, coding: Coding) -> Tensor:
+        if coding.order is not None:
+            x = self._gather(self._new(len(x), len(coding.order)), x, coding.order)
+        rows, columns = x.shape
+        prepared, factors = (
+            self._new(rows, columns + columns // coding.group_size),
+            quantized.place_factors(coding.code),
+        )
+        self._call(quantized.prepare, rows, *_strided(prepared), *_strided(x), columns, coding.group_size, factors)
+        out = self._new(rows, weight.outputs)
+        operands = *_strided(prepared), weight.data, weight.outputs, *_coded(weight, coding), *_optional(weight.bias)
+        split = {
+            "rows_per_task": matmul.rows_per_task(columns),
+            "parts": -(-len(weight.data) // quantized.PANELS_PER_TASK),
+            "scratch_floats": quantized.SCRATCH_FLOATS,
+        }
+        self._call(quantized.linear_for(coding.code), rows, *_strided(out), *operands, **split)
+        return out
+
+    def concatenate(self, parts: list[Tensor]) -> Tensor:
+        widths = [part.shape[1] for part in parts]
+        out = self._new(len(parts[0]), sum(widths))
+        for target, part in zip(out.detach().split(widths, dim=1), parts, strict=True):
+            self._gather(target, part, torch.arange(part.shape[1], dtype=torch.int32))
+        return out
+
+    def _gather(self, out: Tensor, x: Tensor, order: Tensor) -> Tensor:
+        self._call(rowwise.gather, len(x), *_strided(out), *_strided(x), len(order), order)
         return out
 
     def norm(self, residual: Tensor, update: Tensor | None, weights: NormWeights) -> Tensor:
@@ -107,8 +156,11 @@ class CpuKernels:
         self._call(rowwise.activate, len(x), *_strided(out), *_strided(x), width, gated, *terms)
         return out
 
-    def rotate_and_cache(self, qkv: Tensor, batch: Batch, heads: Heads, rotary: Tensor | None, cache: KVCache) -> None:
-        operands = *_strided(qkv), *_paged(batch, heads, cache), *_optional(rotary)
+    def rotate_and_cache(
+        self, qkv: Tensor, batch: Batch, heads: Heads, rotary: Tensor | None, cache: KVCache, norms: HeadNorms | None
+    ) -> None:
+        scales, epsilon = norms or (None, 0.0)
+        operands = *_strided(qkv), *_paged(batch, heads, cache), *_optional(rotary), *_optional(scales), float(epsilon)
         self._call(attention.rotate_and_cache, len(qkv), *operands, rows_per_task=PAGE)
 
     def attend(self, qkv: Tensor, batch: Batch, heads: Heads, cache: KVCache) -> Tensor:

@@ -10,16 +10,22 @@ from octavo_worker.kernels.cpu.tiles import TILE_ROWS, TILE_VECTORS, multiply
 _INPUT_BYTES_PER_TASK = 256 * 1024  # a task's rows stay in the second-level cache while panels stream past
 
 
-def pack_into(panels: Tensor, weight: Tensor) -> None:
-    """From [outputs, inputs] to [panel, input, lane]. `panels` starts as zeros."""
-    whole, ragged = divmod(len(weight), LANES)
-    if ragged:
-        pack_into(panels[whole:], torch.nn.functional.pad(weight[whole * LANES :], (0, 0, 0, LANES - ragged)))
-    source = weight[: whole * LANES]
-    if panels.dtype == torch.bfloat16:
-        panels[:whole].unflatten(2, (-1, 2)).copy_(source.unflatten(0, (whole, 2, LANES // 2)).permute(0, 3, 2, 1))
-    else:
-        panels[:whole].copy_(source.unflatten(0, (whole, LANES)).transpose(1, 2))
+def pack_into(panels: Tensor, first: int, rows: Tensor) -> None:
+    """From [outputs, inputs] to [panel, input, lane], starting at output `first`."""
+    paired = panels.dtype == torch.bfloat16
+    while len(rows):
+        panel, start = divmod(first, LANES)
+        whole = 0 if start else len(rows) // LANES
+        count = whole * LANES or min(LANES - start, len(rows))
+        source, target = rows[:count], panels[panel : panel + whole]
+        if not whole:
+            lanes = torch.arange(start, start + count)
+            panels[panel, :, lanes % 8 * 2 + lanes // 8 if paired else lanes] = source.T
+        elif paired:
+            target.unflatten(2, (-1, 2)).copy_(source.unflatten(0, (whole, 2, LANES // 2)).permute(0, 3, 2, 1))
+        else:
+            target.copy_(source.unflatten(0, (whole, LANES)).transpose(1, 2))
+        first, rows = first + count, rows[count:]
 
 
 def rows_per_task(inputs: int) -> int:
@@ -56,7 +62,7 @@ def linear(
 
 
 @native
-def _element(panels: Pointer, width: int, row: int, column: int) -> float:
+def element(panels: Pointer, width: int, row: int, column: int) -> float:
     value: float = lane(load(panels, (row // LANES * width + column) * LANES), row % LANES)
     return value
 
@@ -84,7 +90,7 @@ def embed(
         position = positions[index]
         token = history[rows[index] * history_stride + position] - first_token
         for column in range(width):
-            value = _element(token_panels, width, token, column) if 0 <= token < num_tokens else 0.0
+            value = element(token_panels, width, token, column) if 0 <= token < num_tokens else 0.0
             if has_positions:
-                value += _element(position_panels, width, position, column)
+                value += element(position_panels, width, position, column)
             out[index * out_stride + column] = value

@@ -1,4 +1,4 @@
-"""Kernels that treat each token on its own: norms, activations and the scatter before the head."""
+"""Kernels that treat each token on its own: norms, activations, and moving rows and columns."""
 
 import numpy as np
 
@@ -84,3 +84,20 @@ def scatter(
     for row in range(first, last):
         for column in range(width if slots[row] >= 0 else 0):
             out[slots[row] * out_stride + column] = x[row * x_stride + column]
+
+
+def gather(
+    first: int,
+    last: int,
+    part: int,
+    scratch: Pointer,
+    out: Pointer,
+    out_stride: int,
+    x: Pointer,
+    x_stride: int,
+    width: int,
+    order: Pointer,
+) -> None:
+    for row in range(first, last):
+        for column in range(width):
+            out[row * out_stride + column] = x[row * x_stride + order[column]] if order[column] >= 0 else 0.0

@@ -33,8 +33,8 @@ _SUMS = 24 if "+avx512f" in _FEATURES else 6
 
 
 @native
-def _widest(height: int) -> int:
-    return 4 if height * 4 <= _SUMS else 2 if height * 2 <= _SUMS else 1
+def widest(height: int) -> int:
+    return 4 if height * 4 <= _SUMS else 2 if height * 2 < _SUMS else 1  # AVX2 would spill 3 by 2
 
 
 def _emit_tile(builder: Any, height: int, width: int, element: Any, args: Any) -> None:
@@ -81,7 +81,7 @@ def _tile(_: Any, height: Any, width: Any, operands: Any) -> Any:
         values, end = cgutils.unpack_tuple(builder, args[2]), builder.append_basic_block()
         switch = builder.switch(builder.add(builder.mul(args[0], I64(8)), args[1]), end)
         for rows in range(1, TILE_ROWS + 1):
-            for vectors in (vectors for vectors in (1, 2, 4) if vectors <= _widest(rows)):
+            for vectors in (vectors for vectors in (1, 2, 4) if vectors <= widest(rows)):
                 block = builder.append_basic_block()
                 switch.add_case(rows * 8 + vectors, block)
                 builder.position_at_end(block)
@@ -117,7 +117,7 @@ def multiply(
     ahead_step = (w_step + passes - 1) // passes
     column = 0
     while column < vectors:
-        width = _widest(tallest)
+        width = widest(tallest)
         while column + width > vectors:
             width //= 2
         weights = at(w, column * w_stride)

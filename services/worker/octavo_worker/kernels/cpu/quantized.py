@@ -1,0 +1,312 @@
+"""Linear layers and embeddings on quantized weights. Words and scales lie in panels of 16 outputs, as dense weights do.
+
+A group adds scale * (sum of x * code - zero * sum of x) to an output, so a code needs only a mask and a conversion
+before its multiply-add. It is not even shifted down: `prepare` divides each x by its code's place in the word, which is
+exact. Each sum is one chain in column order, so the shape of a tile changes only the speed, never the bits.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from torch import Tensor
+
+from octavo_worker.kernels.cpu.jit import Pointer, intrinsic
+from octavo_worker.kernels.cpu.matmul import element
+from octavo_worker.kernels.cpu.simd import (
+    FLOATS,
+    I32,
+    I64,
+    LANES,
+    WORDS,
+    at,
+    emit_call,
+    emit_fma,
+    emit_load,
+    emit_splat,
+    emit_store,
+    lane,
+    load,
+    load_within,
+    splat,
+    store,
+    store_within,
+    total,
+    vector,
+    vectors_for,
+)
+from octavo_worker.kernels.cpu.tiles import TILE_ROWS, widest
+from octavo_worker.kernels.interface import MAX_GROUP_SIZE, Code
+
+PANELS_PER_TASK = max(widest(TILE_ROWS), 2)
+SCRATCH_FLOATS = 2 * MAX_GROUP_SIZE * LANES
+_MANY_ROWS = 4 * TILE_ROWS  # from here it pays to convert a block of codes once, into the first-level cache
+
+
+def _place(code: Code, slot: int) -> int:
+    """By how many bits a code is too large as the tile reads it. The last one would set the sign, so it is shifted."""
+    return 0 if code is Code.FLOAT8 or (slot + 1) * code.bits == 32 else slot * code.bits
+
+
+@cache
+def place_factors(code: Code) -> Tensor:
+    return torch.tensor([2.0 ** -_place(code, column % (32 // code.bits)) for column in range(LANES)])
+
+
+def prepare(
+    first: int,
+    last: int,
+    part: int,
+    scratch: Pointer,
+    out: Pointer,
+    out_stride: int,
+    x: Pointer,
+    x_stride: int,
+    columns: int,
+    group_size: int,
+    factors: Pointer,
+) -> None:
+    """A row of `out` is x times the place factors, and then minus the sum of x over each group."""
+    for row in range(first, last):
+        source, target = at(x, row * x_stride), at(out, row * out_stride)
+        for group in range(columns // group_size):
+            sums, end = splat(0), (group + 1) * group_size
+            for column in range(group * group_size, end, LANES):
+                value = load_within(source, column, end)
+                store_within(target, column, end, value * load(factors, 0))
+                sums = sums + value
+            target[columns + group] = -total(sums)
+
+
+def _offset(builder: Any, pointer: Any, *products: tuple[Any, Any]) -> Any:
+    for factors in products:
+        pointer = builder.gep(pointer, [builder.mul(*(I64(n) if isinstance(n, int) else n for n in factors))])
+    return pointer
+
+
+def _emit_words(builder: Any, pointer: Any) -> Any:
+    return builder.load(builder.bitcast(pointer, WORDS.as_pointer()), align=4)
+
+
+def _emit_value(builder: Any, code: Code, words: Any, shift: Any) -> Any:
+    """The code at bit `shift` of each word, as a float."""
+    field = builder.and_(builder.lshr(words, shift), WORDS(2**code.bits - 1))
+    if code is not Code.FLOAT8:
+        return builder.sitofp(field, FLOATS)
+    # Read every code as a normal number, and then correct the subnormal ones: a float32 subnormal would be slow.
+    magnitude = builder.shl(builder.and_(field, WORDS(0x7F)), WORDS(20))
+    normal = builder.bitcast(builder.add(magnitude, WORDS(120 << 23)), FLOATS)
+    subnormal = emit_fma(builder, normal, FLOATS(2.0), FLOATS(-(2.0**-6)))
+    value = builder.select(builder.fcmp_ordered("<", subnormal, normal), subnormal, normal)
+    sign = builder.shl(builder.and_(field, WORDS(0x80)), WORDS(24))
+    return builder.bitcast(builder.or_(builder.bitcast(value, WORDS), sign), FLOATS)
+
+
+def _emit_in_place(builder: Any, code: Code, words: Any, slot: int) -> Any:
+    """The code in `slot` of each word, times its place."""
+    if place := _place(code, slot):
+        return builder.sitofp(builder.and_(words, WORDS(2**code.bits - 1 << place)), FLOATS)
+    return _emit_value(builder, code, words, WORDS(slot * code.bits))
+
+
+def _emit_prefetch(builder: Any, pointer: Any) -> None:
+    emit_call(
+        builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(pointer, I32.as_pointer()), *map(I32, (0, 2, 1))
+    )
+
+
+def _emit_tile(builder: Any, code: Code, height: int, width: int, kinds: Any, args: Any) -> None:
+    out, out_stride, x, x_sums, x_stride, words, word_stride, scales, scale_stride, groups, group_words = args
+    per_word, is_converted, dtype = 32 // code.bits, kinds[5].dtype == types.float32, kinds[7].dtype
+    sums = {(row, panel): cgutils.alloca_once(builder, FLOATS) for row in range(height) for panel in range(width)}
+
+    def read_word(index: Any, panel: int) -> Callable[[int], Any]:
+        source = _offset(builder, words, (panel, word_stride), (index, LANES * (per_word if is_converted else 1)))
+        if is_converted:
+            return lambda slot: emit_load(builder, _offset(builder, source, (slot, LANES)))
+        _emit_prefetch(builder, _offset(builder, source, (width, word_stride)))
+        return partial(_emit_in_place, builder, code, _emit_words(builder, source))
+
+    def add_word(index: Any) -> None:
+        readers = [read_word(index, panel) for panel in range(width)]
+        for slot in range(per_word):
+            values = [read(slot) for read in readers]
+            for row in range(height):
+                source = _offset(builder, x, (row, x_stride), (index, per_word), (slot, 1))
+                factor = emit_splat(builder, builder.load(source))
+                for panel, value in enumerate(values):
+                    builder.store(emit_fma(builder, factor, value, builder.load(sums[row, panel])), sums[row, panel])
+
+    def add_group(index: Any, panel: int) -> None:
+        terms = _offset(builder, scales, (panel, scale_stride), (index, 2 * LANES))
+        _emit_prefetch(builder, _offset(builder, terms, (width, scale_stride)))
+        scale, zero = (emit_load(builder, _offset(builder, terms, (term, LANES)), dtype) for term in range(2))
+        for row in range(height):
+            minus_x = emit_splat(builder, builder.load(_offset(builder, x_sums, (row, x_stride), (index, 1))))
+            centred = emit_fma(builder, zero, minus_x, builder.load(sums[row, panel]))
+            target = _offset(builder, out, (row, out_stride), (panel, LANES))
+            emit_store(builder, target, emit_fma(builder, centred, scale, emit_load(builder, target)))
+
+    with cgutils.for_range(builder, groups) as group:
+        for cell in sums.values():
+            builder.store(FLOATS(0.0), cell)
+        with cgutils.for_range(builder, group_words) as word:
+            add_word(builder.add(builder.mul(group.index, group_words), word.index))
+        for panel in range(width):
+            add_group(group.index, panel)
+
+
+@intrinsic
+def _tile(_: Any, code: Any, height: Any, width: Any, operands: Any) -> Any:
+    """out += x times `width` panels, of words or of what `_convert` made. It fetches the next words meanwhile."""
+    if not isinstance(code, types.IntegerLiteral):
+        return None
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        shortest = TILE_ROWS - 1 if operands[5].dtype == types.float32 else 1  # so many rows divide evenly
+        values, end = cgutils.unpack_tuple(builder, args[3]), builder.append_basic_block()
+        switch = builder.switch(builder.add(builder.mul(args[1], I64(8)), args[2]), end)
+        for rows in range(shortest, TILE_ROWS + 1):
+            for panels in range(1, min(widest(rows), 2) + 1):
+                block = builder.append_basic_block()
+                switch.add_case(rows * 8 + panels, block)
+                builder.position_at_end(block)
+                _emit_tile(builder, Code(code.literal_value), rows, panels, operands, values)
+                builder.branch(end)
+        builder.position_at_end(end)
+
+    return types.void(code, types.int64, types.int64, operands), emit
+
+
+@intrinsic
+def _values(_: Any, code: Any, words: Any, slot: Any) -> Any:
+    """The codes in `slot` of 16 words."""
+    if not isinstance(code, types.IntegerLiteral):
+        return None
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        kind = Code(code.literal_value)
+        shift = emit_splat(builder, builder.trunc(builder.mul(args[2], I64(kind.bits)), I32))
+        return _emit_value(builder, kind, _emit_words(builder, args[1]), shift)
+
+    return vector(code, words, types.int64), emit
+
+
+@intrinsic
+def _convert(_: Any, code: Any, out: Any, words: Any, upcoming: Any) -> Any:
+    """All the codes of 16 words, as a tile reads them, to consecutive vectors of `out`. It fetches `upcoming`."""
+    if not isinstance(code, types.IntegerLiteral):
+        return None
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        kind, loaded = Code(code.literal_value), _emit_words(builder, args[2])
+        _emit_prefetch(builder, args[3])
+        for slot in range(32 // kind.bits):
+            emit_store(builder, _offset(builder, args[1], (slot, LANES)), _emit_in_place(builder, kind, loaded, slot))
+
+    return types.void(code, out, words, upcoming), emit
+
+
+@cache
+def linear_for(kind: Code) -> Callable[..., None]:
+    code, per_word = int(kind), 32 // kind.bits
+
+    def linear(
+        first: int,
+        last: int,
+        part: int,
+        scratch: Pointer,
+        out: Pointer,
+        out_stride: int,
+        x: Pointer,
+        x_stride: int,
+        words: Pointer,
+        outputs: int,
+        scales: Pointer,
+        columns: int,
+        group_size: int,
+        bias: Pointer,
+        has_bias: int,
+    ) -> None:
+        """`x` is what `prepare` made."""
+        panel, rows = part * PANELS_PER_TASK, last - first
+        count, groups = min(PANELS_PER_TASK, vectors_for(outputs) - panel), columns // group_size
+        word_stride, scale_stride, group_words = columns // per_word * LANES, 2 * groups * LANES, group_size // per_word
+        out, x = at(out, first * out_stride + panel * LANES), at(x, first * x_stride)
+        words, scales = at(words, panel * word_stride), at(scales, panel * scale_stride)
+        for index in range(count):
+            start = load(bias, (panel + index) * LANES) if has_bias else splat(0)
+            for row in range(rows):
+                store(out, row * out_stride + index * LANES, start)
+
+        passes = (rows + TILE_ROWS - 1) // TILE_ROWS
+        step = min(widest((rows + passes - 1) // passes), 2)
+        block = MAX_GROUP_SIZE // group_size if rows >= _MANY_ROWS else groups
+        for index in range(0, count, step):
+            width = min(step, count - index)
+            for group in range(0, groups, block):
+                source = at(words, index * word_stride + group * group_words * LANES), word_stride
+                terms = at(scales, index * scale_stride + group * 2 * LANES), scale_stride
+                sizes = min(block, groups - group), group_words
+                for side in range(width if rows >= _MANY_ROWS else 0):
+                    for word in range(sizes[0] * group_words):
+                        packed = at(source[0], side * word_stride + word * LANES)
+                        target = at(scratch, (side * MAX_GROUP_SIZE + word * per_word) * LANES)
+                        _convert(code, target, packed, at(packed, width * word_stride))
+                for turn in range(passes):
+                    row, end = rows * turn // passes, rows * (turn + 1) // passes
+                    inputs = at(x, row * x_stride + group * group_size), at(x, row * x_stride + columns + group)
+                    ends = at(out, row * out_stride + index * LANES), out_stride, *inputs, x_stride
+                    if rows >= _MANY_ROWS:
+                        _tile(code, end - row, width, (*ends, scratch, MAX_GROUP_SIZE * LANES, *terms, *sizes))
+                    else:
+                        _tile(code, end - row, width, (*ends, *source, *terms, *sizes))
+
+    return linear
+
+
+@cache
+def embed_for(kind: Code) -> Callable[..., None]:
+    code, per_word = int(kind), 32 // kind.bits
+
+    def embed(
+        first: int,
+        last: int,
+        part: int,
+        scratch: Pointer,
+        out: Pointer,
+        out_stride: int,
+        width: int,
+        rows: Pointer,
+        positions: Pointer,
+        history: Pointer,
+        history_stride: int,
+        words: Pointer,
+        first_token: int,
+        num_tokens: int,
+        position_panels: Pointer,
+        has_positions: int,
+        scales: Pointer,
+        columns: int,
+        group_size: int,
+    ) -> None:
+        for index in range(first, last):
+            position = positions[index]
+            token = history[rows[index] * history_stride + position] - first_token
+            own_words = at(words, token // LANES * (columns // per_word) * LANES)
+            own_scales = at(scales, token // LANES * (columns // group_size) * 2 * LANES)
+            for column in range(width):
+                value = 0.0
+                if 0 <= token < num_tokens:
+                    values = _values(code, at(own_words, column // per_word * LANES), column % per_word)
+                    terms = at(own_scales, column // group_size * 2 * LANES)
+                    value = lane((values - load(terms, LANES)) * load(terms, 0), token % LANES)
+                if has_positions:
+                    value += element(position_panels, width, position, column)
+                out[index * out_stride + column] = value
+
+    return embed

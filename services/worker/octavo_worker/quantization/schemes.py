@@ -1,0 +1,113 @@
+"""A quantized checkpoint's settings, read without torch so that one we cannot run is refused before any download."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AliasChoices, BaseModel, Field, PositiveInt, field_validator, model_validator
+
+from octavo_runtime.model_files import ModelFiles
+from octavo_runtime.settings import LowerCase
+
+GroupSize = PositiveInt | Literal[-1]  # -1 is all of a layer's inputs
+
+
+class GptqOverride(BaseModel):
+    bits: Literal[4, 8] = 4
+    adapter: None = None
+
+
+class Gptq(BaseModel):
+    """Each layer's own tensors tell its width and groups, which `dynamic` may have changed."""
+
+    quant_method: Literal["gptq"]
+    bits: Literal[4, 8]
+    group_size: GroupSize = -1
+    desc_act: bool = False
+    checkpoint_format: Annotated[Literal["gptq", "gptq_v2"], LowerCase] = Field(
+        "gptq", validation_alias=AliasChoices("checkpoint_format", "format")
+    )
+    dynamic: dict[str, GptqOverride | bool] | None = None
+    pack_dtype: Literal["int32"] = "int32"
+    is_marlin_format: Literal[False] = False
+    rotation: None = None
+    adapter: None = None
+
+
+class Awq(BaseModel):
+    quant_method: Literal["awq"]
+    bits: Literal[4] = Field(4, validation_alias=AliasChoices("bits", "w_bit"))
+    group_size: GroupSize = Field(128, validation_alias=AliasChoices("group_size", "q_group_size"))
+    version: Annotated[Literal["gemm"], LowerCase] = Field("gemm", validation_alias=AliasChoices("version", "format"))
+    backend: Literal["autoawq", "auto"] = "autoawq"
+    zero_point: Literal[True] = True
+
+
+class CompressedWeights(BaseModel):
+    num_bits: Literal[4, 8] = 8
+    type: Literal["int", "float"] = "int"
+    symmetric: bool = True
+    strategy: Literal["tensor", "channel", "group", "block"] | None = None
+    group_size: GroupSize | None = None
+    block_structure: tuple[PositiveInt, PositiveInt] | None = None
+
+    @model_validator(mode="after")
+    def _known(self) -> Self:
+        if self.type == "float" and (self.num_bits != 8 or not self.symmetric):
+            raise ValueError("of float weights, only symmetric FP8 is supported")
+        return self
+
+    def block(self, outputs: int, inputs: int) -> tuple[int, int]:
+        """The rows and columns that share a scale."""
+        if self.block_structure:
+            return self.block_structure
+        if self.group_size and self.group_size > 0:
+            return 1, self.group_size
+        return (1 if self.strategy == "channel" or self.group_size else outputs), inputs
+
+
+_CompressedFormat = Literal["pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision"]
+
+
+class CompressedGroup(BaseModel):
+    format: _CompressedFormat | None = None
+    weights: CompressedWeights
+    input_activations: dict[str, Any] | None = None
+    output_activations: dict[str, Any] | None = None
+
+
+class Sparsity(BaseModel):
+    format: Literal["dense"] = "dense"
+
+
+class CompressedTensors(BaseModel):
+    quant_method: Literal["compressed-tensors"]
+    format: _CompressedFormat
+    config_groups: dict[str, CompressedGroup] = Field(min_length=1)
+    kv_cache_scheme: None = None
+    sparsity_config: Sparsity | None = None
+    transform_config: None = None
+
+    @field_validator("transform_config", mode="before")
+    @classmethod
+    def _empty_is_none(cls, value: object) -> object:
+        return value or None
+
+    @property
+    def bits(self) -> int:
+        return min(group.weights.num_bits for group in self.config_groups.values())
+
+    @property
+    def quantizes_activations(self) -> bool:
+        return any(group.input_activations or group.output_activations for group in self.config_groups.values())
+
+
+Scheme = Gptq | Awq | CompressedTensors
+
+
+def find_scheme(files: ModelFiles, config: dict[str, Any]) -> object:
+    """The settings as written: in config.json, or beside it where older tools put them."""
+    if found := config.get("quantization_config") or config.get("compression_config") or config.get("quantization"):
+        return {"quant_method": "(none)"} | found if isinstance(found, dict) else found
+    for name, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
+        if found := files.read_json(name):
+            return {"quant_method": method} | found
+    return None

@@ -1,0 +1,77 @@
+"""The rope types of config.json. A field that is not declared here is refused, since any could change the angles."""
+
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+
+
+class _Rope(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    rope_theta: float = Field(10000.0, gt=1)
+    partial_rotary_factor: float = Field(1.0, ge=1.0, le=1.0)
+
+    def context_length(self, declared: int) -> int:
+        """From max_position_embeddings, by vLLM's rules."""
+        return declared
+
+
+class PlainRope(_Rope):
+    rope_type: Literal["default"] = "default"
+
+
+class LinearRope(_Rope):
+    rope_type: Literal["linear"]
+    factor: PositiveFloat
+
+    def context_length(self, declared: int) -> int:
+        return int(declared * self.factor)
+
+
+class Llama3Rope(_Rope):
+    rope_type: Literal["llama3"]
+    factor: PositiveFloat
+    low_freq_factor: PositiveFloat
+    high_freq_factor: PositiveFloat
+    original_max_position_embeddings: PositiveInt
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise ValueError("high_freq_factor must be above low_freq_factor")
+        return self
+
+
+class YarnRope(_Rope):
+    rope_type: Literal["yarn"]
+    factor: PositiveFloat
+    original_max_position_embeddings: PositiveInt
+    attention_factor: PositiveFloat | None = None
+    beta_fast: PositiveFloat = 32
+    beta_slow: PositiveFloat = 1
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool = True
+    finetuned: bool = False  # only a note
+
+    def context_length(self, declared: int) -> int:
+        return max(declared, int(self.original_max_position_embeddings * self.factor))
+
+
+Rope = PlainRope | LinearRope | Llama3Rope | YarnRope
+
+
+def gather_rope(config: dict[str, Any], max_positions: object) -> object:
+    """transformers 4 spreads over several fields what transformers 5 keeps in one."""
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(given, dict):
+        return given
+    loose = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+    fields = {name: value for part in (loose, given) for name, value in part.items() if value is not None}
+    kind = fields.setdefault("rope_type", fields.pop("type", "default"))
+    original = "original_max_position_embeddings"
+    if kind in ("llama3", "yarn"):
+        fields[original] = config.get(original) or fields.get(original, max_positions)
+    else:
+        fields.pop(original, None)
+    return fields

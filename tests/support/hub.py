@@ -1,0 +1,65 @@
+"""A stand-in for the Hugging Face Hub on loopback: enough of its API for a download."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import urlsplit
+
+NAME = "someone/model"
+
+
+def commit_of(branch):
+    return hashlib.sha1(branch.encode()).hexdigest()
+
+
+class StandInHub(ThreadingHTTPServer):
+    """Serves a folder for each branch of NAME. With a token it is gated: its files are listed, but not served."""
+
+    def __init__(self, token=None, **branches):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.token, self.branches, self.downloads = token, branches, []
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, urlsplit(self.path).path
+        if NAME not in path:
+            return self._reply(404, headers={"X-Error-Code": "RepoNotFound"})
+        action, revision, *file = path.partition(f"{NAME}/")[2].split("/") if f"{NAME}/" in path else ("", "main")
+        branch = next((branch for branch in hub.branches if revision in (branch, commit_of(branch))), None)
+        if branch is None:
+            return self._reply(404, headers={"X-Error-Code": "RevisionNotFound"})
+        files = {entry.name: entry.read_bytes() for entry in Path(hub.branches[branch]).iterdir()}
+        hashes = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
+        if action == "tree":
+            listing = [{"type": "file", "path": name, "size": len(files[name]), "oid": hashes[name]} for name in files]
+            return self._reply(200, json.dumps(listing).encode())
+        if action != "resolve":
+            info = {"id": NAME, "sha": commit_of(branch), "siblings": [{"rfilename": name} for name in files]}
+            return self._reply(200, json.dumps(info).encode())
+        if hub.token and self.headers.get("Authorization") != f"Bearer {hub.token}":
+            return self._reply(401, headers={"X-Error-Code": "GatedRepo"})
+        if self.command == "GET":
+            hub.downloads.append(file[0])
+        return self._reply(200, files[file[0]], {"X-Repo-Commit": commit_of(branch), "ETag": hashes[file[0]]})
+
+    do_HEAD = do_GET
+
+    def _reply(self, status, body=b"", headers=None):
+        self.send_response(status)
+        for name, value in ((headers or {}) | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass

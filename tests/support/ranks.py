@@ -1,0 +1,54 @@
+"""Many small models on two ranks over gloo, in one pair of processes: the worker's loading and steps, with no links."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch.distributed as dist
+
+from octavo_proto.steps import Sampling
+from octavo_worker.parallel import collectives
+from octavo_worker.parallel.shard import Shard
+from tests.support import in_process
+
+
+def next_logprobs(model, tokens, **flags):
+    """Of every token id, after `tokens`."""
+    flags = {"device": "cpu", "dtype": "float32", "kv_cache_memory_bytes": "4M", "max_num_seqs": 2} | flags
+    worker = in_process.load(model, **flags)
+    ((output,),) = in_process.generate(worker, [(tokens, 1, Sampling(logprobs=worker[1].vocab_size))])
+    return [value for _, value in sorted(zip(output.logprobs.top_tokens, output.logprobs.top_logprobs, strict=True))]
+
+
+def on_two_ranks(jobs, folder):
+    """`next_logprobs` for each name's (model, tokens, flags)."""
+    (folder / "jobs").write_text(json.dumps(jobs, default=str))
+    ranks = [subprocess.Popen([sys.executable, "-m", "tests.support.ranks", str(rank), folder]) for rank in range(2)]
+    try:
+        assert [rank.wait(240) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    first, second = (json.loads((folder / f"results-{rank}").read_text()) for rank in range(2))
+    assert first == second
+    return first
+
+
+def _run_rank(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = collectives._interface_of("127.0.0.1")
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    collectives.connect = lambda *_: None
+    in_process.Group = lambda _: SimpleNamespace(shard=Shard(rank, 2), machine=Shard(rank, 2))  # a stand-in
+    jobs = json.loads((folder / "jobs").read_text())
+    results = {
+        name: next_logprobs(model, tokens, cpu_threads=1, **flags) for name, (model, tokens, flags) in jobs.items()
+    }
+    (folder / f"results-{rank}").write_text(json.dumps(results))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    _run_rank(int(sys.argv[1]), Path(sys.argv[2]))
