@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -50,22 +51,31 @@ def correctness_stages(device: str) -> dict[str, list[str]]:
     types = ["bfloat16", "float16"] if device == "cuda" else ["float16"]
     stages = {
         f"{part} in {dtype}": [*PYTEST, f"tests/worker/test_{part}.py", "-k", f"triton-{dtype}"]
-        for part in ("kernels", "sampler")
+        for part in ("kernels", "quantized_kernels", "sampler")
         for dtype in types
     }
     models = [*PYTEST, "tests/worker/test_gpu_runner.py", "-k"]
     stages |= {
         f"{family} against transformers": [*models, f"transformers and {family}"] for family in ("llama", "gpt2")
     }
+    families = [*PYTEST, "tests/worker/test_models.py", "-k"]
+    quantized = "(int8 or int4 or gptq or awq or compressed)"
+    stages["families and ropes against transformers"] = [*families, f"one_rank and triton and not {quantized}"]
+    stages["quantized models against transformers"] = [*families, f"one_rank and triton and {quantized}"]
     return stages | {"graphs against eager": [*models, "not transformers"]}
 
 
-def summarize(ours: dict[str, float], invariant: dict[str, float], baseline: dict[str, float]) -> None:
+def summarize(
+    ours: dict[str, float], invariant: dict[str, float], quantized: dict[str, float], baseline: dict[str, float]
+) -> None:
     def share(used: str, limit: str) -> str:
         return f"{ours[used] / ours[limit]:.1%}"
 
     def cost(figure: str) -> str:
         return f"{1 - invariant[figure] / ours[figure]:.1%} less"
+
+    def gain(name: str, figure: str) -> str:
+        return f"{quantized[f'{name}_{figure}'] / ours[figure]:.2f} times the 16-bit rate"
 
     def after(context: str) -> str:
         return f"{ours[f'{context}_decode_rate']:.1f} tokens/s after {ours[f'{context}_context']} tokens"
@@ -87,6 +97,11 @@ def summarize(ours: dict[str, float], invariant: dict[str, float], baseline: dic
         "--batch-invariant decode": lambda: cost("decode_rate"),
         "--batch-invariant prefill": lambda: cost("prefill_rate"),
         "--batch-invariant throughput": lambda: cost("throughput"),
+        **{
+            f"{name} {figure}": partial(gain, name, f"{figure}_rate")
+            for name in ("int8", "int4")
+            for figure in ("decode", "prefill")
+        },
     }
     for name, describe in rows.items():
         try:
@@ -109,10 +124,11 @@ def main(device: str) -> int:
         return run_stage(name, module, device, start + share * SECONDS[device])
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:  # mostly compiling
-        checks = list(pool.map(lambda item: stage(*item, 0.35), correctness_stages(device).items()))
+        checks = list(pool.map(lambda item: stage(*item, 0.33), correctness_stages(device).items()))
     timings = [
-        stage("speed", ["benchmarks.gpu_check.speed", device, "default"], 0.6),
-        stage("speed with --batch-invariant", ["benchmarks.gpu_check.speed", device, "invariant"], 0.82),
+        stage("speed", ["benchmarks.gpu_check.speed", device, "default"], 0.56),
+        stage("speed with --batch-invariant", ["benchmarks.gpu_check.speed", device, "invariant"], 0.76),
+        stage("speed with int8 and int4", ["benchmarks.gpu_check.speed", device, "quantized"], 0.9),
         stage("transformers", ["benchmarks.gpu_check.baseline", device], 1.0),
     ]
     print()

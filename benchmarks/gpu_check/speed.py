@@ -1,5 +1,6 @@
 """Octavo's speed beside the device's own limits. Prints each figure as a line of JSON when it has it."""
 
+import gc
 import json
 import random
 import sys
@@ -50,30 +51,41 @@ def measure_limits(workload: Workload) -> None:
     report(bandwidth=workload.probe_bytes / quickest, matmul_rate=2 * size**3 / product)
 
 
-def measure_steps(workload: Workload, worker: Any) -> None:
-    config, rng = read_config(ModelFiles.open(workload.model)), random.Random(0)
-    table = config.vocab_size * config.hidden_size
-    layers = config.parameter_count - table * (1 if config.tie_word_embeddings else 2)
+def decode_rate(workload: Workload, worker: Any, context: int, sampling: Sampling) -> float:
+    """Of one request's tokens after its first."""
+    count, request = workload.decode_tokens, prompt(random.Random(0), context)
+    first, whole = (
+        seconds(partial(generate, worker, [(request, tokens, sampling)]), workload.device) for tokens in (1, 1 + count)
+    )
+    return count / (whole - first)
 
-    def decode_step(context: int, sampling: Sampling) -> float:
-        """Seconds for each token after the first."""
-        count, request = workload.decode_tokens, prompt(rng, context)
-        first, whole = (
-            seconds(partial(generate, worker, [(request, tokens, sampling)]), workload.device)
-            for tokens in (1, 1 + count)
-        )
-        return (whole - first) / count
 
-    step = decode_step(1, Sampling())
-    report(decode_rate=1 / step, decode_bandwidth=2 * (layers + table) / step)
-    report(top_p_decode_rate=1 / decode_step(1, Sampling(temperature=1.0, top_p=0.95)))
-    for name, context in zip(("medium", "long"), workload.contexts, strict=True):
-        report(**{f"{name}_context": context, f"{name}_decode_rate": 1 / decode_step(context, Sampling())})
-    length, tokens = workload.prefill_length, workload.prefill_requests * workload.prefill_length
-    attention = config.num_hidden_layers * config.num_attention_heads * config.head_size * length  # causal: half
+def prefill_rate(workload: Workload, worker: Any) -> float:
+    rng, length = random.Random(0), workload.prefill_length
     batch = [(prompt(rng, length), 1, Sampling()) for _ in range(workload.prefill_requests)]
-    rate = tokens / seconds(lambda: generate(worker, batch), workload.device)
+    return len(batch) * length / seconds(lambda: generate(worker, batch), workload.device)
+
+
+def measure_steps(workload: Workload, worker: Any) -> None:
+    config = read_config(ModelFiles.open(workload.model))
+    layers, head = config.layer_parameters, config.vocab_size * config.hidden_size
+    rate = decode_rate(workload, worker, 1, Sampling())
+    report(decode_rate=rate, decode_bandwidth=2 * (layers + head) * rate)
+    report(top_p_decode_rate=decode_rate(workload, worker, 1, Sampling(temperature=1.0, top_p=0.95)))
+    for name, context in zip(("medium", "long"), workload.contexts, strict=True):
+        rate = decode_rate(workload, worker, context, Sampling())
+        report(**{f"{name}_context": context, f"{name}_decode_rate": rate})
+    width = config.num_attention_heads * config.head_size
+    attention = config.num_hidden_layers * width * workload.prefill_length  # causal: half
+    rate = prefill_rate(workload, worker)
     report(prefill_rate=rate, prefill_matmul_rate=2 * (layers + attention) * rate)
+
+
+def measure_quantized(workload: Workload, name: str) -> None:
+    flags = workload.flags | {"quantization": name}
+    worker = load(workload.model, dtype=workload.dtype, **flags)
+    report(**{f"{name}_decode_rate": decode_rate(workload, worker, 1, Sampling())})
+    report(**{f"{name}_prefill_rate": prefill_rate(workload, worker)})
 
 
 class HostClock:
@@ -133,6 +145,12 @@ def measure_serving(workload: Workload, worker: Any, sockets: str) -> None:
 
 def main(device: str, mode: str) -> None:
     workload = WORKLOADS[device]
+    if mode == "quantized":
+        for name in ("int8", "int4"):
+            measure_quantized(workload, name)
+            gc.collect()
+            torch.cuda.empty_cache()
+        return
     measure_limits(workload)
     torch.cuda.empty_cache()
     worker = load(workload.model, dtype=workload.dtype, batch_invariant=mode == "invariant", **workload.flags)

@@ -1,0 +1,48 @@
+"""Perplexity through the worker's own kernels: `python -m benchmarks.perplexity MODEL TEXT none int8 int4`.
+
+It follows llama-perplexity, so that the two compare: windows of 512 tokens, of which the second half is scored.
+"""
+
+import math
+import sys
+from pathlib import Path
+
+import torch
+from transformers import AutoTokenizer
+
+from octavo_runtime.model_files import ModelFiles
+from octavo_worker.kernels.interface import PAGE
+from tests.support.in_process import load
+from tests.support.kernels import make_batch
+
+WINDOW = 512
+
+
+def perplexity(model: str, quantization: str | None, windows: torch.Tensor) -> float:
+    runner, _ = load(model, quantization=quantization, max_model_len=WINDOW, kv_cache_memory_bytes="1G")
+    decoder, kernels = runner._model, runner._kernels
+    size = kernels.tile_tokens(decoder.blocks[0].attention.heads)
+    tiles = [(first, min(size, WINDOW - first)) for first in range(0, WINDOW, size)]
+    losses = []
+    for tokens in windows:
+        batch = make_batch(kernels, [0] * WINDOW, range(WINDOW), tokens[None], [range(WINDOW // PAGE)], tiles)
+        logits = decoder.head(decoder(batch)[WINDOW // 2 : -1]).float().cpu()
+        losses.append(torch.nn.functional.cross_entropy(logits, tokens[WINDOW // 2 + 1 :]))
+    return math.exp(sum(losses) / len(losses))
+
+
+def main(model: str, text: str, *quantizations: str) -> None:
+    tokens = AutoTokenizer.from_pretrained(ModelFiles.open(model).folder).encode(Path(text).read_text("utf-8-sig"))
+    if len(tokens) < WINDOW:
+        raise SystemExit(f"{text} has {len(tokens)} tokens, and a window takes {WINDOW}")
+    windows = torch.tensor(tokens[: len(tokens) // WINDOW * WINDOW]).view(-1, WINDOW)
+    print(f"{len(windows)} windows, {len(windows) * (WINDOW // 2 - 1)} tokens scored")
+    first = None
+    for name in quantizations:
+        found = perplexity(model, None if name == "none" else name, windows)
+        first = first or found
+        print(f"{name:8}{found:9.4f}{found / first - 1:+9.2%}", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
