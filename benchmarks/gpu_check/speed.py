@@ -10,7 +10,6 @@ import time
 import urllib.request
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -52,12 +51,19 @@ def measure_limits(workload: Workload) -> None:
 
 
 def decode_rate(workload: Workload, worker: Any, context: int, sampling: Sampling) -> float:
-    """Of one request's tokens after its first."""
-    count, request = workload.decode_tokens, prompt(random.Random(0), context)
-    first, whole = (
-        seconds(partial(generate, worker, [(request, tokens, sampling)]), workload.device) for tokens in (1, 1 + count)
-    )
-    return count / (whole - first)
+    """Of one request. With two steps in flight, a launch follows the end of the step before the last."""
+    count, runner, times = workload.decode_tokens, worker[0], []
+    launch = runner.launch
+
+    def timed_launch(step: Step) -> Any:
+        if step.counts:
+            times.append(time.perf_counter())
+        return launch(step)
+
+    runner.launch = timed_launch
+    generate(worker, [(prompt(random.Random(0), context), 1 + count, sampling)])
+    del runner.launch
+    return (count - 2) / (times[-1] - times[1 - count])
 
 
 def prefill_rate(workload: Workload, worker: Any) -> float:

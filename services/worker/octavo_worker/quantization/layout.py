@@ -67,7 +67,7 @@ class Layout:
         column_bits, run_bits = layer.code.bits, 16 * layer.scale_dtype.itemsize
 
         def runs(size: int) -> Tensor:
-            return (counts + size - 1) // size
+            return torch.div(counts + size - 1, size, rounding_mode="floor")
 
         sizes = (min(-(-int(counts.max()) // 8) * 8, MAX_GROUP_SIZE), 128, 64, 32, 16, 8)
         size = min(sizes, key=lambda size: int(runs(size).sum()) * (size * column_bits + run_bits))
