@@ -26,7 +26,10 @@ SHAPE |= {"num_attention_heads": 4, "head_dim": 16}
 
 
 def new_model(dtype=torch.float16):
-    return random_model("qwen2", **SHAPE).to(dtype).float()
+    model = random_model("qwen2", **SHAPE)
+    for parameter in model.parameters():  # and not the buffers, which hold the rotary frequencies
+        parameter.copy_(parameter.to(dtype))
+    return model
 
 
 def linears(model, head=False):
