@@ -13,6 +13,7 @@ from octavo_runtime import __version__, process
 from octavo_runtime.errors import StartupError
 from octavo_runtime.logs import configure_logging
 from octavo_runtime.settings import Settings
+from octavo_scaler.settings import ScalerSettings
 
 
 class Command(NamedTuple):
@@ -30,6 +31,7 @@ COMMANDS = {
     "chat": Command("Chat with a running server.", ChatSettings, "octavo._chat"),
     "run-batch": Command("Answer a file of requests.", BatchSettings, "octavo._batch", LINK_FIELDS),
     "bench": Command("Measure any OpenAI-compatible server.", BenchSettings, "octavo._bench.command"),
+    "scaler": Command("On Kubernetes, keep workers in step with engines.", ScalerSettings, "octavo_scaler.service"),
 }
 
 

@@ -1,0 +1,60 @@
+"""Finding engines from a Kubernetes Service's EndpointSlices."""
+
+import asyncio
+import logging
+import re
+from collections.abc import AsyncIterator, Iterable, Iterator
+
+from kubernetes.aio.client import DiscoveryV1Api
+
+from octavo_runtime import kube
+from octavo_runtime.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+_PORT_NAME = "grpc"
+_SERVICE = re.compile(r"(?:([a-z0-9-]+)/)?([a-z0-9-]+)")
+
+
+def _slice_addresses(item: kube.Json) -> Iterator[str]:
+    for port in item.get("ports") or ():
+        if port.get("name") == _PORT_NAME and port.get("port"):
+            for endpoint in item.get("endpoints") or ():
+                host = endpoint["addresses"][0]  # any others are the same pod
+                yield f"[{host}]:{port['port']}" if ":" in host else f"{host}:{port['port']}"
+
+
+def addresses(slices: Iterable[kube.Json]) -> frozenset[str]:
+    """Unready and terminating engines count too: one may still hold streams, and each reports its own readiness."""
+    found = frozenset(address for item in slices for address in _slice_addresses(item))
+    # A dual-stack Service lists each pod once for each family.
+    return frozenset(address for address in found if not address.startswith("[")) or found
+
+
+async def watch(service: str) -> AsyncIterator[frozenset[str]]:
+    """The addresses behind `NAME` or `NAMESPACE/NAME`, whenever they change. An outage yields nothing."""
+    if not (parts := _SERVICE.fullmatch(service)):
+        raise StartupError(f"--engine-service {service} is neither NAME nor NAMESPACE/NAME")
+    updates: asyncio.Queue[frozenset[str] | None] = asyncio.Queue()
+    async with kube.connect() as (api, own_namespace):
+        namespace, name = parts[1] or own_namespace, parts[2]
+        following = asyncio.create_task(
+            kube.follow(
+                DiscoveryV1Api(api).list_namespaced_endpoint_slice,
+                namespace,
+                f"kubernetes.io/service-name={name}",
+                lambda slices: updates.put_nowait(addresses(slices)),
+            )
+        )
+        following.add_done_callback(lambda _: updates.put_nowait(None))
+        try:
+            last = None
+            while (found := await updates.get()) is not None:
+                if found != last:
+                    if not found:
+                        log.warning("Service %s/%s has no endpoint with a port named %s", namespace, name, _PORT_NAME)
+                    yield (last := found)
+            following.result()
+        finally:
+            following.cancel()
+            await asyncio.wait([following])

@@ -1,0 +1,1 @@
+"""Keeps worker groups in step with engine replicas, on Kubernetes."""

@@ -1,0 +1,80 @@
+"""What to do about a release's workers. No I/O: a snapshot goes in, and a count and pods to delete come out.
+
+Engine i owns group i: the worker pods i*k to i*k+k-1.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Pod:
+    name: str
+    uid: str
+    ready: bool
+    outdated: bool  # made from an earlier template
+    terminating: bool
+
+    @property
+    def serving(self) -> bool:
+        return self.ready and not self.terminating
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A StatefulSet."""
+
+    name: str
+    replicas: int
+    observed: bool  # its controller has seen the latest spec, so `outdated` can be believed
+    pods: Mapping[int, Pod]
+
+    def serving(self, ordinal: int) -> bool:
+        return ordinal in self.pods and self.pods[ordinal].serving
+
+
+@dataclass(frozen=True)
+class Release:
+    engines: Workload
+    workers: Workload
+    group_size: int
+
+
+def worker_count(release: Release) -> int:
+    """A group stays for as long as its engine's pod exists, since until then the engine may be draining."""
+    engines = release.engines
+    return max(engines.replicas, max(engines.pods, default=-1) + 1) * release.group_size
+
+
+def outdated_groups(release: Release) -> dict[int, list[Pod]]:
+    """The pods yet to be replaced, by group. Groups that are about to be removed need no upgrade."""
+    groups = defaultdict(list)
+    for ordinal, pod in sorted(release.workers.pods.items()):
+        group = ordinal // release.group_size
+        if pod.outdated and not pod.terminating and group < release.engines.replicas:
+            groups[group].append(pod)
+    return dict(groups)
+
+
+def pods_to_replace(release: Release) -> list[Pod]:
+    """The outdated pods to delete now. At most one working group is ever down for an upgrade."""
+    engines, workers, size = release.engines, release.workers, release.group_size
+    outdated, replicas = outdated_groups(release), range(engines.replicas)
+    if not (outdated and engines.observed and workers.observed):
+        return []
+
+    down = [group for group in replicas if not all(workers.serving(group * size + node) for node in range(size))]
+    if down:
+        # Replacing these costs nothing, and is how a bad upgrade gets rolled back. The others wait for them.
+        return [pod for group in down for pod in outdated.get(group, ())]
+
+    if any(pod.terminating for pod in engines.pods.values()):
+        return []
+    # A replica whose engine is restarting is out of service anyway, so this is its turn.
+    idle = [group for group in replicas if not engines.serving(group)]
+    if idle:
+        return next((outdated[group] for group in reversed(idle) if group in outdated), [])
+    if any(pod.outdated for pod in engines.pods.values()):
+        return []  # the engines' own rollout is about to take a replica down
+    return outdated[max(outdated)]

@@ -1,0 +1,117 @@
+"""`octavo scaler`: whenever the release changes, read it afresh and carry out the plan."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+from typing import NoReturn
+
+from kubernetes.aio import client
+from prometheus_client import CollectorRegistry, Gauge, generate_latest
+
+from octavo_runtime import kube
+from octavo_runtime.status import Pulse, serve_status
+from octavo_scaler import plan
+from octavo_scaler.settings import ScalerSettings
+from octavo_scaler.snapshot import read_release
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 2
+_GATHER_SECONDS = 0.1  # one pass serves a burst of events
+
+
+class Scaler:
+    def __init__(self, api: client.ApiClient, namespace: str, selector: str) -> None:
+        self._apps, self._core = client.AppsV1Api(api), client.CoreV1Api(api)
+        self._namespace, self._selector = namespace, selector
+        self._changed = asyncio.Event()
+        self.in_step = False
+        self.metrics = CollectorRegistry()
+        self._outdated = Gauge(
+            "octavo_worker_groups_outdated", "Worker groups that await an upgrade.", registry=self.metrics
+        )
+
+    async def follow(self) -> None:
+        listers = self._apps.list_namespaced_stateful_set, self._core.list_namespaced_pod
+        await asyncio.gather(
+            *(kube.follow(lister, self._namespace, self._selector, lambda _: self._changed.set()) for lister in listers)
+        )
+
+    async def steer(self) -> NoReturn:
+        complaint = None
+        while True:
+            self._changed.clear()
+            try:
+                await self._reconcile()
+                self.in_step, complaint = True, None
+            except kube.API_ERRORS as error:
+                self.in_step = False
+                if complaint != (complaint := kube.describe(error)):
+                    log.warning("cannot keep the workers in step, and will go on trying: %s", complaint)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), None if self.in_step else _RETRY_SECONDS)
+            await asyncio.sleep(_GATHER_SECONDS)
+
+    async def _reconcile(self) -> None:
+        # Not the watches' copies, which may predate our own deletions. Pods come first, since one that is newer than
+        # our copy of its StatefulSet would look outdated.
+        pods, _ = await kube.snapshot(self._core.list_namespaced_pod, self._namespace, self._selector)
+        sets, _ = await kube.snapshot(self._apps.list_namespaced_stateful_set, self._namespace, self._selector)
+        release = read_release(sets, pods)
+        if release.workers.observed:
+            self._outdated.set(len(plan.outdated_groups(release)))
+        if (count := plan.worker_count(release)) != release.workers.replicas:
+            await self._scale(release.workers, count)
+        for pod in plan.pods_to_replace(release):
+            await self._replace(pod)
+
+    async def _scale(self, workers: plan.Workload, count: int) -> None:
+        await kube.result(
+            self._apps.patch_namespaced_stateful_set_scale_without_preload_content(
+                workers.name,
+                self._namespace,
+                {"spec": {"replicas": count}},
+                field_manager="octavo-scaler",
+                _content_type="application/merge-patch+json",
+                _request_timeout=kube.CALL_SECONDS,
+            )
+        )
+        log.info("scaled %s from %d to %d pods", workers.name, workers.replicas, count)
+
+    async def _replace(self, pod: plan.Pod) -> None:
+        # Its successor has the same name.
+        this_one = client.V1DeleteOptions(preconditions=client.V1Preconditions(uid=pod.uid))
+        try:
+            await kube.result(
+                self._core.delete_namespaced_pod_without_preload_content(
+                    pod.name, self._namespace, body=this_one, _request_timeout=kube.CALL_SECONDS
+                )
+            )
+        except client.ApiException as error:
+            if error.status not in (404, 409):
+                raise
+        else:
+            log.info("replacing the outdated pod %s", pod.name)
+
+
+async def _serve(settings: ScalerSettings) -> None:
+    stop, pulse = asyncio.Event(), Pulse(settings.stall_timeout)
+    for signum in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(signum, stop.set)
+    async with kube.connect() as (api, namespace):
+        scaler = Scaler(api, namespace, settings.selector)
+        serve_status(
+            settings.status_address, pulse.is_live, lambda: scaler.in_step, lambda: generate_latest(scaler.metrics)
+        )
+        log.info("following %s in namespace %s", settings.selector, namespace)
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(job) for job in (pulse.run(), scaler.follow(), scaler.steer())]
+            await stop.wait()
+            # There is nothing to drain: the next scaler finishes a half-replaced group.
+            for task in tasks:
+                task.cancel()
+
+
+def run(settings: ScalerSettings) -> None:
+    asyncio.run(_serve(settings))

@@ -1,0 +1,52 @@
+"""From Kubernetes' objects to the records that the plan reads."""
+
+from collections.abc import Sequence
+
+from octavo_runtime.kube import Json
+from octavo_scaler.plan import Pod, Release, Workload
+
+_COMPONENT_LABEL = "app.kubernetes.io/component"
+# On the workers' StatefulSet and not a flag, so that it changes together with their template.
+_GROUP_SIZE_ANNOTATION = "octavo/nodes-per-replica"
+
+
+class ReleaseError(ValueError):
+    """The selected objects are not one whole release, as happens for a moment during an install."""
+
+
+def _pod(item: Json, revision: str | None) -> Pod:
+    metadata, conditions = item["metadata"], item.get("status", {}).get("conditions") or ()
+    return Pod(
+        name=metadata["name"],
+        uid=metadata["uid"],
+        ready=any(condition["type"] == "Ready" and condition["status"] == "True" for condition in conditions),
+        outdated=metadata["labels"].get("controller-revision-hash") != revision,
+        terminating="deletionTimestamp" in metadata,
+    )
+
+
+def _workload(item: Json, pods: Sequence[Json]) -> Workload:
+    metadata, status = item["metadata"], item.get("status", {})
+    owned = {
+        int(pod["metadata"]["name"].rpartition("-")[2]): _pod(pod, status.get("updateRevision"))
+        for pod in pods
+        if any(owner["uid"] == metadata["uid"] for owner in pod["metadata"].get("ownerReferences", ()))
+    }
+    observed = status.get("observedGeneration") == metadata["generation"]
+    return Workload(metadata["name"], item["spec"]["replicas"], observed, owned)
+
+
+def _only(stateful_sets: Sequence[Json], component: str) -> Json:
+    found = [item for item in stateful_sets if item["metadata"].get("labels", {}).get(_COMPONENT_LABEL) == component]
+    if len(found) != 1:
+        raise ReleaseError(f"--selector matches {len(found)} StatefulSets with {_COMPONENT_LABEL}={component}, not 1")
+    return found[0]
+
+
+def read_release(stateful_sets: Sequence[Json], pods: Sequence[Json]) -> Release:
+    engines, workers = _only(stateful_sets, "engine"), _only(stateful_sets, "worker")
+    size = workers["metadata"].get("annotations", {}).get(_GROUP_SIZE_ANNOTATION, "")
+    if not size.isdecimal() or int(size) < 1:
+        name = workers["metadata"]["name"]
+        raise ReleaseError(f"the annotation {_GROUP_SIZE_ANNOTATION} of StatefulSet {name} is {size!r}, not a count")
+    return Release(_workload(engines, pods), _workload(workers, pods), int(size))

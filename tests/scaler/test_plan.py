@@ -1,0 +1,95 @@
+import random
+from dataclasses import replace
+
+import pytest
+
+from octavo_scaler.plan import Pod, Release, Workload, pods_to_replace, worker_count
+
+
+def workload(name, pods, replicas, observed=True):
+    """A letter for each pod: Ready, Loading or Terminating, in lower case if outdated. A dot is a missing pod."""
+    made = {
+        i: Pod(f"{name}-{i}", "uid", ready=state in "RrTt", outdated=state.islower(), terminating=state in "Tt")
+        for i, state in enumerate(pods)
+        if state != "."
+    }
+    return Workload(name, replicas, observed, made)
+
+
+def release(engines, workers, size=1, replicas=None):
+    count = len(engines) if replicas is None else replicas
+    return Release(workload("engine", engines, count), workload("worker", workers, len(workers)), size)
+
+
+@pytest.mark.parametrize(
+    ("engines", "replicas", "size", "count"),
+    [
+        ("R", 3, 1, 3),
+        ("RL", 2, 4, 8),
+        ("RT", 1, 2, 4),  # draining
+        ("R.T", 1, 1, 3),
+        ("R", 1, 2, 2),
+        ("R.", 2, 1, 2),  # an engine between two pods keeps its workers
+        ("", 0, 2, 0),
+    ],
+)
+def test_workers_follow_the_engines(engines, replicas, size, count):
+    assert worker_count(release(engines, "R", size, replicas)) == count
+
+
+@pytest.mark.parametrize(
+    ("state", "replaced"),
+    [
+        (release("RR", "RR"), []),
+        (release("RL", "RL"), []),
+        (release("RR", "rrrr", 2), [2, 3]),
+        (release("RL", "rrtt", 2), []),
+        (release("RL", "rr..", 2), []),
+        (release("RL", "rrRL", 2), []),
+        (release("RL", "rrRR", 2), []),  # its engine has yet to attach
+        (release("RR", "rrRR", 2), [0, 1]),
+        (release("RR", "rrrt", 2), [2]),  # the last scaler stopped half way
+        (release("LR", "lLrr", 2), [0]),  # one pod was deleted, and came back updated
+        (release("RLL", "rll"), [1, 2]),  # undoing an upgrade that never became ready
+        (release("rr", "rr"), []),  # the engines' rollout is about to start
+        (release("rt", "rr"), []),
+        (release("rL", "rr"), [1]),
+        (release("LL", "rr"), [1]),  # new engines that cannot use the old workers
+        (release("RT", "Rr", replicas=1), []),
+    ],
+)
+def test_which_pods_are_replaced(state, replaced):
+    assert [pod.name for pod in pods_to_replace(state)] == [f"worker-{i}" for i in replaced]
+
+
+@pytest.mark.parametrize("side", ["engines", "workers"])
+def test_nothing_is_replaced_on_a_stale_status(side):
+    state = release("RR", "rr")
+    assert pods_to_replace(replace(state, **{side: replace(getattr(state, side), observed=False)})) == []
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_an_upgrade_ends_replaces_each_pod_once_and_takes_one_replica_down_at_a_time(seed):
+    """Against a model of the StatefulSet controllers, in which pods advance in a random order."""
+    chance = random.Random(seed)
+    replicas, size = chance.randint(1, 4), chance.randint(1, 3)
+    engines, workers, replaced = [chance.choice("rR")] * replicas, ["r"] * (replicas * size), []
+
+    def has_workers(i):
+        return set(workers[i * size : (i + 1) * size]) <= set("rR")
+
+    for _ in range(3000):
+        shown = [state if has_workers(i) or state in "t." else "lL"[state.isupper()] for i, state in enumerate(engines)]
+        assert sum(state not in "rR" for state in shown) <= 1
+        if set(shown + workers) == {"R"}:
+            break
+        if doomed := [int(pod.name.split("-")[1]) for pod in pods_to_replace(release(shown, workers, size))]:
+            replaced += doomed
+            workers = ["t" if i in doomed else state for i, state in enumerate(workers)]
+            continue
+        pods = chance.choice([engines, workers])
+        i = chance.randrange(len(pods))
+        its_turn = pods is engines and set(shown[i + 1 :]) <= {"R"}
+        pods[i] = {"t": ".", ".": "L", "L": "R", "r": "t" if its_turn else "r"}.get(pods[i], pods[i])
+    assert set(engines + workers) == {"R"}
+    assert sorted(replaced) == list(range(replicas * size))
