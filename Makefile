@@ -66,3 +66,5 @@ lint: .venv/.lint-installed
 generate: .venv/.lint-installed
 	$(call PROTOC,proto)
 	$(BIN)/python -m octavo._flag_docs docs/configuration.md
+
+include kubernetes.mk

@@ -1,0 +1,16 @@
+{{/*
+A workload's count. Takes the context, the workload's kind and service, whether it is autoscaled, and its fixed count.
+
+An autoscaled workload is rendered with no count, so that an upgrade leaves the autoscaler's alone. But Kubernetes resets
+a count that disappears to 1, so a workload that once had a fixed count goes on being rendered with its present one.
+*/}}
+{{- define "octavo.replicas" -}}
+{{- $root := first . -}}
+{{- if index . 3 -}}
+{{- $name := printf "%s-%s" (include "octavo.name" $root) (index . 2) -}}
+{{- $live := lookup "apps/v1" (index . 1) $root.Release.Namespace $name -}}
+{{- if dig "metadata" "annotations" "octavo/has-count" "" $live }}{{ $live.spec.replicas }}{{ end -}}
+{{- else -}}
+{{- last . | int -}}
+{{- end -}}
+{{- end }}

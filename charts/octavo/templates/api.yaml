@@ -1,0 +1,69 @@
+{{- $api := list . "api" }}{{ $name := include "octavo.name" . -}}
+{{- $replicas := include "octavo.replicas" (list . "Deployment" "api" .Values.api.autoscaling.enabled .Values.api.replicas) -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "octavo.metadata" $api | nindent 2 }}
+  {{- if $replicas }}
+  annotations: {octavo/has-count: "true"}
+  {{- end }}
+spec:
+  {{- with $replicas }}
+  replicas: {{ . }}
+  {{- end }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 25%}
+  selector:
+    matchLabels:
+      {{- include "octavo.selector" $api | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "octavo.podLabels" $api | nindent 8 }}
+      annotations:
+        {{- include "octavo.podAnnotations" $api | nindent 8 }}
+    spec:
+      serviceAccountName: {{ $name }}-api
+      terminationGracePeriodSeconds: {{ add .Values.api.preStopSeconds (include "octavo.graceSeconds" $api) }}
+      {{- include "octavo.podBasics" . | nindent 6 }}
+      {{- $spread := dict "maxSkew" 1 "topologyKey" "kubernetes.io/hostname" "whenUnsatisfiable" "ScheduleAnyway"
+        "labelSelector" (dict "matchLabels" (include "octavo.selector" $api | fromYaml)) }}
+      {{- include "octavo.placement" (append $api (dict "topologySpreadConstraints" (list $spread))) | trim | nindent 6 }}
+      containers:
+        - name: api
+          {{- include "octavo.containerBasics" $api | nindent 10 }}
+          {{- $flags := dict "host" "0.0.0.0" "port" 8000 "engine-service" (printf "%s-engine" $name) "served-model-name" .Values.model.name }}
+          args:
+            {{- include "octavo.args" (append $api (merge $flags (include "octavo.modelFlags" . | fromYaml))) | nindent 12 }}
+          env:
+            {{- include "octavo.env" $api | nindent 12 }}
+          ports:
+            - {name: http, containerPort: 8000}
+          {{- $live := "httpGet: {path: /livez, port: http}" }}
+          {{- include "octavo.probes" (list . "api" $live $live "httpGet: {path: /readyz, port: http}") | nindent 10 }}
+          {{- with .Values.api.preStopSeconds }}
+          lifecycle:
+            preStop:
+              sleep: {seconds: {{ int . }}}
+          {{- end }}
+          resources:
+            {{- toYaml (.Values.api.resources | default dict) | nindent 12 }}
+          volumeMounts:
+            {{- include "octavo.volumeMounts" $api | nindent 12 }}
+      volumes:
+        {{- include "octavo.volumes" $api | nindent 8 }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "octavo.metadata" $api | nindent 2 }}
+  {{- with .Values.service.annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  type: {{ .Values.service.type }}
+  selector:
+    {{- include "octavo.selector" $api | nindent 4 }}
+  ports:
+    - {name: http, port: {{ .Values.service.port }}, targetPort: http}

@@ -1,0 +1,58 @@
+{{- /* Mistakes that the schema cannot see. This file renders nothing. */ -}}
+{{- $v := .Values -}}
+{{- if not $v.model.name -}}
+{{- fail "model.name is required: give a Hub id, such as --set model.name=HuggingFaceTB/SmolLM2-360M-Instruct" -}}
+{{- end -}}
+{{- if and $v.model.persistentVolumeClaim $v.model.hostPath -}}
+{{- fail "give model.persistentVolumeClaim or model.hostPath, not both" -}}
+{{- end -}}
+{{- $mounted := or $v.model.persistentVolumeClaim $v.model.hostPath -}}
+{{- if and $v.model.subPath (not $mounted) -}}
+{{- fail "model.subPath needs model.persistentVolumeClaim or model.hostPath" -}}
+{{- end -}}
+{{- if and $v.model.revision $mounted -}}
+{{- fail "model.revision is for a model from the Hub, and this one is on a volume" -}}
+{{- end -}}
+
+{{- if mod $v.tensorParallelSize $v.nodesPerReplica -}}
+{{- fail (printf "tensorParallelSize %v does not divide over nodesPerReplica %v: it counts the GPUs of all nodes together" $v.tensorParallelSize $v.nodesPerReplica) -}}
+{{- end -}}
+{{- range $kind := list "requests" "limits" -}}
+{{- if hasKey (dig "resources" $kind dict $v.worker) $v.worker.gpuResource -}}
+{{- fail (printf "worker.resources.%s must not name %s: the count follows from tensorParallelSize" $kind $v.worker.gpuResource) -}}
+{{- end -}}
+{{- end -}}
+{{- with $v.worker.cache -}}
+{{- if gt (len (compact (list .size .persistentVolumeClaim .hostPath))) 1 -}}
+{{- fail "give at most one of worker.cache.size, worker.cache.persistentVolumeClaim and worker.cache.hostPath" -}}
+{{- end -}}
+{{- end -}}
+
+{{- range $name, $range := dict "autoscaling" $v.autoscaling "api.autoscaling" $v.api.autoscaling -}}
+{{- if gt (int $range.minReplicas) (int $range.maxReplicas) -}}
+{{- fail (printf "%s.minReplicas %v is above %s.maxReplicas %v" $name $range.minReplicas $name $range.maxReplicas) -}}
+{{- end -}}
+{{- end -}}
+{{- if and $v.autoscaling.keda.enabled (not $v.autoscaling.keda.prometheusAddress) -}}
+{{- fail "autoscaling.keda.enabled needs autoscaling.keda.prometheusAddress" -}}
+{{- end -}}
+{{- if and $v.api.autoscaling.enabled (not (dig "resources" "requests" "cpu" "" $v.api)) -}}
+{{- fail "api.autoscaling.enabled needs api.resources.requests.cpu, of which its target is a share" -}}
+{{- end -}}
+{{- if and $v.ingress.tlsSecret (not $v.ingress.host) -}}
+{{- fail "ingress.tlsSecret needs ingress.host" -}}
+{{- end -}}
+
+{{- $values := dict "model" "model.name" "revision" "model.revision" "device" "device" "port" "service.port"
+  "tensor-parallel-size" "tensorParallelSize" "nnodes" "nodesPerReplica" "data-parallel-size" "replicas"
+  "api-key" "secrets.apiKey" "link-secret" "secrets.link" -}}
+{{- $wiring := list "host" "engine-address" "engine-service" "worker-address" "status-address" "node-rank" "master-addr" "selector" -}}
+{{- range $service := list "api" "engine" "worker" "scaler" -}}
+{{- range $flag, $_ := include "octavo.flags" (list $ $service) | fromJson -}}
+{{- if hasKey $values $flag -}}
+{{- fail (printf "%s.flags.%s is the chart's to set: use the value %s" $service $flag (get $values $flag)) -}}
+{{- else if has $flag $wiring -}}
+{{- fail (printf "%s.flags.%s is the chart's to set: it links the services" $service $flag) -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}

@@ -1,0 +1,30 @@
+{{- $name := include "octavo.name" . -}}
+{{- range $service := list "api" "scaler" }}
+{{- $metadata := include "octavo.metadata" (list $ $service) }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- $metadata | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- $metadata | nindent 2 }}
+rules:
+  {{- if eq $service "api" }}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+  {{- else }}
+  - {apiGroups: [apps], resources: [statefulsets], verbs: [list, watch]}
+  - {apiGroups: [apps], resources: [statefulsets/scale], resourceNames: [{{ $name }}-worker], verbs: [patch]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- $metadata | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-{{ $service }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}-{{ $service }}, namespace: {{ quote $.Release.Namespace }}}
+{{- end }}

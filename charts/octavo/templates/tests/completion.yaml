@@ -1,0 +1,39 @@
+apiVersion: v1
+kind: Pod
+metadata:
+  {{- include "octavo.metadata" (list . "test") | nindent 2 }}
+  annotations:
+    helm.sh/hook: test
+    {{- /* helm uninstall does not remove hooks. A pod that failed stays, for its log. */}}
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+spec:
+  restartPolicy: Never
+  automountServiceAccountToken: false
+  {{- include "octavo.podBasics" . | nindent 2 }}
+  {{- with pick .Values.api "nodeSelector" "tolerations" }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+  containers:
+    - name: test
+      {{- include "octavo.containerBasics" (list . "api") | nindent 6 }}
+      command:
+        - python
+        - -c
+        - |
+          import os, sys, requests
+          keys = os.environ.get("KEYS", "").split()
+          reply = requests.post(
+              "http://{{ include "octavo.name" . }}-api:{{ .Values.service.port }}/v1/completions",
+              json={"prompt": "The capital of France is", "max_tokens": 8, "ignore_eos": True},
+              headers={"Authorization": "Bearer " + keys[0]} if keys else {},
+              timeout=240,
+          )
+          print(reply.status_code, reply.text)
+          sys.exit(not reply.ok or reply.json()["usage"]["completion_tokens"] != 8)
+      {{- with .Values.secrets.apiKey }}{{ if .name }}
+      env:
+        {{- include "octavo.secretVariable" (list "KEYS" .name .key) | nindent 8 }}
+      {{- end }}{{ end }}
+      resources:
+        requests: {cpu: 10m, memory: 64Mi}
+        limits: {memory: 128Mi}

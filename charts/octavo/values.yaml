@@ -1,0 +1,153 @@
+model:
+  # A Hub id. With one of the volumes below it is only the model's name in the API.
+  name: ""
+  # The Hub branch, tag or commit. Give a commit, so that pods that start later load the same files.
+  revision: ""
+  # A folder that holds the model: on a claim that gateways and workers can all mount, or on every node.
+  persistentVolumeClaim: ""
+  hostPath: ""
+  subPath: ""
+
+# cuda or cpu.
+device: cuda
+# The GPUs of one replica, on all of its nodes together.
+tensorParallelSize: 1
+# The worker pods of one replica. Each asks for tensorParallelSize / nodesPerReplica GPUs.
+nodesPerReplica: 1
+# A replica is one engine with its workers. Ignored under autoscaling.
+replicas: 1
+
+autoscaling:
+  # An HPA for the replicas. It needs a metrics adapter that serves octavo_requests_in_flight.
+  enabled: false
+  minReplicas: 1
+  maxReplicas: 4
+  # Running and waiting requests for each replica.
+  targetRequestsInFlight: 32
+  behavior:
+    scaleDown:
+      # Keep it longer than a worker's start.
+      stabilizationWindowSeconds: 900
+  keda:
+    # A ScaledObject with the same settings, instead of the HPA.
+    enabled: false
+    prometheusAddress: ""
+    # The name of a TriggerAuthentication.
+    authentication: ""
+    # What it holds, as KEDA names it: bearer, basic or tls.
+    authModes: ""
+
+# Keys of existing Secrets in the release's namespace.
+secrets:
+  # Shared by the services. With no name it is generated once, which needs a Helm that talks to the cluster.
+  link: {name: "", key: link-secret}
+  # The bearer tokens that clients must send, separated by spaces. With no name the API is open.
+  apiKey: {name: "", key: api-key}
+  hubToken: {name: "", key: token}
+
+image:
+  # Images are REGISTRY/octavo-SERVICE:TAG, as `make images` names them.
+  registry: localhost
+  # Default: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+service:
+  type: ClusterIP
+  port: 8000
+  annotations: {}
+
+ingress:
+  enabled: false
+  className: ""
+  # Default: any host.
+  host: ""
+  # A TLS Secret for the host.
+  tlsSecret: ""
+  # Streams must not be buffered, and an unstreamed reply can take minutes. traefik does both by default.
+  annotations:
+    nginx.ingress.kubernetes.io/proxy-buffering: "off"
+    nginx.ingress.kubernetes.io/proxy-body-size: 32m
+    nginx.ingress.kubernetes.io/proxy-read-timeout: "3600"
+    nginx.ingress.kubernetes.io/proxy-send-timeout: "3600"
+
+networkPolicy:
+  enabled: true
+  # The peers that may reach the gateways, and the other pods' metrics. Default: all.
+  apiFrom: []
+  metricsFrom: []
+
+disruptionBudgets:
+  enabled: true
+
+podMonitor:
+  # Needs the Prometheus operator.
+  enabled: false
+  interval: 15s
+  labels: {}
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+
+# api, engine, worker and scaler each take:
+#   flags                    the command's flags, such as {max-model-len: 8k, enforce-eager: true}
+#   image                    a whole image reference, instead of the one that `image` gives
+#   startupTimeoutSeconds    how long a start may take before the container is restarted
+#   securityContext          merged over the restricted one
+#   env, resources, volumes, volumeMounts, nodeSelector, tolerations, affinity, topologySpreadConstraints,
+#   priorityClassName, podAnnotations, podLabels    as in a pod
+api:
+  replicas: 2
+  autoscaling:
+    # An HPA for the gateways. It needs metrics-server.
+    enabled: false
+    minReplicas: 2
+    maxReplicas: 8
+    targetCPUUtilization: 70
+    behavior: {}
+  flags:
+    # A gateway cannot hand its connections over, so this is the longest stream that outlives an upgrade.
+    shutdown-timeout: 300
+  # How long a gateway goes on taking requests once deleted, while the ingress learns of it.
+  preStopSeconds: 5
+  startupTimeoutSeconds: 300
+  resources:
+    requests: {cpu: "1", memory: 1Gi}
+
+engine:
+  flags: {}
+  startupTimeoutSeconds: 120
+  resources:
+    requests: {cpu: "1", memory: 512Mi}
+
+worker:
+  flags: {}
+  # Covers the download, loading the weights and compiling kernels.
+  startupTimeoutSeconds: 3600
+  resources:
+    requests: {cpu: "2", memory: 8Gi}
+  gpuResource: nvidia.com/gpu
+  runtimeClassName: ""
+  # The most that /dev/shm may hold. What it holds counts as the pod's memory.
+  shmSize: 8Gi
+  # Holds Hub downloads and compiled kernels. Give at most one of the first three. Default: gone with the pod.
+  cache:
+    # A claim of this size for each worker pod. It cannot be changed after the install.
+    size: ""
+    # One claim for all worker pods.
+    persistentVolumeClaim: ""
+    # A folder that user 10001 can write.
+    hostPath: ""
+    storageClassName: ""
+
+scaler:
+  flags: {}
+  startupTimeoutSeconds: 120
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}

@@ -1,0 +1,715 @@
+# Rendered from charts/octavo by `make manifests`. Patch it in kustomization.yaml; do not edit it.
+---
+# Source: octavo/templates/network-policies.yaml
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: octavo-api
+  namespace: "octavo"
+  labels:
+    app.kubernetes.io/name: octavo
+    app.kubernetes.io/instance: "octavo"
+    app.kubernetes.io/component: api
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/name: octavo
+      app.kubernetes.io/instance: "octavo"
+      app.kubernetes.io/component: api
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 8000}]
+---
+# Source: octavo/templates/network-policies.yaml
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: octavo-engine
+  namespace: "octavo"
+  labels:
+    app.kubernetes.io/name: octavo
+    app.kubernetes.io/instance: "octavo"
+    app.kubernetes.io/component: engine
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/name: octavo
+      app.kubernetes.io/instance: "octavo"
+      app.kubernetes.io/component: engine
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 9090}]
+    - ports: [{port: 8001}]
+      from:
+        - podSelector:
+            matchLabels:
+              app.kubernetes.io/component: api
+              app.kubernetes.io/instance: octavo
+              app.kubernetes.io/name: octavo
+---
+# Source: octavo/templates/network-policies.yaml
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: octavo-worker
+  namespace: "octavo"
+  labels:
+    app.kubernetes.io/name: octavo
+    app.kubernetes.io/instance: "octavo"
+    app.kubernetes.io/component: worker
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/name: octavo
+      app.kubernetes.io/instance: "octavo"
+      app.kubernetes.io/component: worker
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 9090}]
+    - ports: [{port: 8002}]
+      from:
+        - podSelector:
+            matchLabels:
+              app.kubernetes.io/component: engine
+              app.kubernetes.io/instance: octavo
+              app.kubernetes.io/name: octavo
+    - from:
+        - podSelector:
+            matchLabels:
+              app.kubernetes.io/component: worker
+              app.kubernetes.io/instance: octavo
+              app.kubernetes.io/name: octavo
+---
+# Source: octavo/templates/network-policies.yaml
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: octavo-scaler
+  namespace: "octavo"
+  labels:
+    app.kubernetes.io/name: octavo
+    app.kubernetes.io/instance: "octavo"
+    app.kubernetes.io/component: scaler
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/name: octavo
+      app.kubernetes.io/instance: "octavo"
+      app.kubernetes.io/component: scaler
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 9090}]
+---
+# Source: octavo/templates/budgets.yaml
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: octavo-api
+  namespace: "octavo"
+  labels:
+    app.kubernetes.io/name: octavo
+    app.kubernetes.io/instance: "octavo"
+    app.kubernetes.io/component: api
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: octavo
+      app.kubernetes.io/instance: "octavo"
+    matchExpressions:
+      - {key: app.kubernetes.io/component, operator: In, values: ["api"]}
+---
+# Source: octavo/templates/budgets.yaml
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: octavo-replicas
+  namespace: "octavo"
+  labels:
+    app.kubernetes.io/name: octavo
+    app.kubernetes.io/instance: "octavo"
+    app.kubernetes.io/component: replicas
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: octavo
+      app.kubernetes.io/instance: "octavo"
+    matchExpressions:
+      - {key: app.kubernetes.io/component, operator: In, values: ["engine","worker"]}
+---
+# Source: octavo/templates/rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: octavo-api
+  namespace: "octavo"
+  labels:
+    app.kubernetes.io/name: octavo
+    app.kubernetes.io/instance: "octavo"
+    app.kubernetes.io/component: api
+    app.kubernetes.io/version: "0.1.0"
+---
+# Source: octavo/templates/rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: octavo-scaler
+  namespace: "octavo"
+  labels:
+    app.kubernetes.io/name: octavo
+    app.kubernetes.io/instance: "octavo"
+    app.kubernetes.io/component: scaler
+    app.kubernetes.io/version: "0.1.0"
+---
+# Source: octavo/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: octavo-api
+  namespace: "octavo"
+  labels:
+    app.kubernetes.io/name: octavo
+    app.kubernetes.io/instance: "octavo"
+    app.kubernetes.io/component: api
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+---
+# Source: octavo/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: octavo-scaler
+  namespace: "octavo"
+  labels:
+    app.kubernetes.io/name: octavo
+    app.kubernetes.io/instance: "octavo"
+    app.kubernetes.io/component: scaler
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - {apiGroups: [apps], resources: [statefulsets], verbs: [list, watch]}
+  - {apiGroups: [apps], resources: [statefulsets/scale], resourceNames: [octavo-worker], verbs: [patch]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
+---
+# Source: octavo/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: octavo-api
+  namespace: "octavo"
+  labels:
+    app.kubernetes.io/name: octavo
+    app.kubernetes.io/instance: "octavo"
+    app.kubernetes.io/component: api
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: octavo-api}
+subjects:
+  - {kind: ServiceAccount, name: octavo-api, namespace: "octavo"}
+---
+# Source: octavo/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: octavo-scaler
+  namespace: "octavo"
+  labels:
+    app.kubernetes.io/name: octavo
+    app.kubernetes.io/instance: "octavo"
+    app.kubernetes.io/component: scaler
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: octavo-scaler}
+subjects:
+  - {kind: ServiceAccount, name: octavo-scaler, namespace: "octavo"}
+---
+# Source: octavo/templates/api.yaml
+apiVersion: v1
+kind: Service
+metadata:
+  name: octavo-api
+  namespace: "octavo"
+  labels:
+    app.kubernetes.io/name: octavo
+    app.kubernetes.io/instance: "octavo"
+    app.kubernetes.io/component: api
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  type: ClusterIP
+  selector:
+    app.kubernetes.io/name: octavo
+    app.kubernetes.io/instance: "octavo"
+    app.kubernetes.io/component: api
+  ports:
+    - {name: http, port: 8000, targetPort: http}
+---
+# Source: octavo/templates/engine.yaml
+apiVersion: v1
+kind: Service
+metadata:
+  name: octavo-engine
+  namespace: "octavo"
+  labels:
+    app.kubernetes.io/name: octavo
+    app.kubernetes.io/instance: "octavo"
+    app.kubernetes.io/component: engine
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  clusterIP: None
+  selector:
+    app.kubernetes.io/name: octavo
+    app.kubernetes.io/instance: "octavo"
+    app.kubernetes.io/component: engine
+  ports:
+    - {name: grpc, port: 8001, targetPort: grpc}
+---
+# Source: octavo/templates/worker.yaml
+apiVersion: v1
+kind: Service
+metadata:
+  name: octavo-worker
+  namespace: "octavo"
+  labels:
+    app.kubernetes.io/name: octavo
+    app.kubernetes.io/instance: "octavo"
+    app.kubernetes.io/component: worker
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    app.kubernetes.io/name: octavo
+    app.kubernetes.io/instance: "octavo"
+    app.kubernetes.io/component: worker
+  ports:
+    - {name: steps, port: 8002, targetPort: steps}
+---
+# Source: octavo/templates/api.yaml
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: octavo-api
+  namespace: "octavo"
+  labels:
+    app.kubernetes.io/name: octavo
+    app.kubernetes.io/instance: "octavo"
+    app.kubernetes.io/component: api
+    app.kubernetes.io/version: "0.1.0"
+  annotations: {octavo/has-count: "true"}
+spec:
+  replicas: 1
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 25%}
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: octavo
+      app.kubernetes.io/instance: "octavo"
+      app.kubernetes.io/component: api
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/component: api
+        app.kubernetes.io/instance: octavo
+        app.kubernetes.io/name: octavo
+      annotations:
+        prometheus.io/port: "8000"
+        prometheus.io/scrape: "true"
+    spec:
+      serviceAccountName: octavo-api
+      terminationGracePeriodSeconds: 315
+      enableServiceLinks: false
+      shareProcessNamespace: true
+      securityContext:
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
+        runAsGroup: 10001
+        runAsNonRoot: true
+        runAsUser: 10001
+        seccompProfile:
+          type: RuntimeDefault
+      topologySpreadConstraints:
+      - labelSelector:
+          matchLabels:
+            app.kubernetes.io/component: api
+            app.kubernetes.io/instance: octavo
+            app.kubernetes.io/name: octavo
+        maxSkew: 1
+        topologyKey: kubernetes.io/hostname
+        whenUnsatisfiable: ScheduleAnyway
+      containers:
+        - name: api
+          image: "localhost/octavo-api:0.1.0"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop:
+              - ALL
+            readOnlyRootFilesystem: true
+          args:
+            - --engine-service=octavo-engine
+            - --host=0.0.0.0
+            - --model=HuggingFaceTB/SmolLM2-135M-Instruct
+            - --port=8000
+            - --served-model-name=HuggingFaceTB/SmolLM2-135M-Instruct
+            - --shutdown-timeout=300
+          env:
+            - name: OCTAVO_TERMINATION_LOG
+              value: /dev/termination-log
+            - name: OCTAVO_LINK_SECRET
+              valueFrom:
+                secretKeyRef: {name: "octavo-link", key: "link-secret"}
+          ports:
+            - {name: http, containerPort: 8000}
+          startupProbe:
+            httpGet: {path: /livez, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 150
+          livenessProbe:
+            httpGet: {path: /livez, port: http}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 3
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 2
+          lifecycle:
+            preStop:
+              sleep: {seconds: 5}
+          resources:
+            requests:
+              cpu: 100m
+              memory: 256Mi
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+---
+# Source: octavo/templates/scaler.yaml
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: octavo-scaler
+  namespace: "octavo"
+  labels:
+    app.kubernetes.io/name: octavo
+    app.kubernetes.io/instance: "octavo"
+    app.kubernetes.io/component: scaler
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  replicas: 1
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: octavo
+      app.kubernetes.io/instance: "octavo"
+      app.kubernetes.io/component: scaler
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/component: scaler
+        app.kubernetes.io/instance: octavo
+        app.kubernetes.io/name: octavo
+      annotations:
+        prometheus.io/port: "9090"
+        prometheus.io/scrape: "true"
+    spec:
+      serviceAccountName: octavo-scaler
+      enableServiceLinks: false
+      shareProcessNamespace: true
+      securityContext:
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
+        runAsGroup: 10001
+        runAsNonRoot: true
+        runAsUser: 10001
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+        - name: scaler
+          image: "localhost/octavo-scaler:0.1.0"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop:
+              - ALL
+            readOnlyRootFilesystem: true
+          args:
+            - --selector=app.kubernetes.io/name=octavo,app.kubernetes.io/instance=octavo
+            - --status-address=0.0.0.0:9090
+          env:
+            - name: OCTAVO_TERMINATION_LOG
+              value: /dev/termination-log
+          ports:
+            - {name: metrics, containerPort: 9090}
+          startupProbe:
+            httpGet: {path: /livez, port: metrics}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 60
+          livenessProbe:
+            httpGet: {path: /livez, port: metrics}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 3
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 2
+          resources:
+            requests:
+              cpu: 100m
+              memory: 128Mi
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+---
+# Source: octavo/templates/engine.yaml
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: octavo-engine
+  namespace: "octavo"
+  labels:
+    app.kubernetes.io/name: octavo
+    app.kubernetes.io/instance: "octavo"
+    app.kubernetes.io/component: engine
+    app.kubernetes.io/version: "0.1.0"
+  annotations: {octavo/has-count: "true"}
+spec:
+  replicas: 1
+  serviceName: octavo-engine
+  podManagementPolicy: Parallel
+  # Gateways must have found one restarted engine before the next one goes.
+  minReadySeconds: 5
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: octavo
+      app.kubernetes.io/instance: "octavo"
+      app.kubernetes.io/component: engine
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/component: engine
+        app.kubernetes.io/instance: octavo
+        app.kubernetes.io/name: octavo
+      annotations:
+        prometheus.io/port: "9090"
+        prometheus.io/scrape: "true"
+        octavo/worker-checksum: "3aa22dfcaf516fcf"
+    spec:
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 40
+      enableServiceLinks: false
+      shareProcessNamespace: true
+      securityContext:
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
+        runAsGroup: 10001
+        runAsNonRoot: true
+        runAsUser: 10001
+        seccompProfile:
+          type: RuntimeDefault
+      affinity:
+        podAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+          - podAffinityTerm:
+              labelSelector:
+                matchLabels:
+                  app.kubernetes.io/component: worker
+                  app.kubernetes.io/instance: octavo
+                  app.kubernetes.io/name: octavo
+              matchLabelKeys:
+              - apps.kubernetes.io/pod-index
+              topologyKey: kubernetes.io/hostname
+            weight: 100
+          - podAffinityTerm:
+              labelSelector:
+                matchLabels:
+                  app.kubernetes.io/component: worker
+                  app.kubernetes.io/instance: octavo
+                  app.kubernetes.io/name: octavo
+              matchLabelKeys:
+              - apps.kubernetes.io/pod-index
+              topologyKey: topology.kubernetes.io/zone
+            weight: 100
+      containers:
+        - name: engine
+          image: "localhost/octavo-engine:0.1.0"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop:
+              - ALL
+            readOnlyRootFilesystem: true
+          command:
+            - sh
+            - -c
+            - exec octavo engine --worker-address=octavo-worker-$$((POD_INDEX * 1)).octavo-worker:8002 "$@"
+            - sh
+          args:
+            - --engine-address=0.0.0.0:8001
+            - --served-model-name=HuggingFaceTB/SmolLM2-135M-Instruct
+            - --status-address=0.0.0.0:9090
+          env:
+            - name: OCTAVO_TERMINATION_LOG
+              value: /dev/termination-log
+            - name: OCTAVO_LINK_SECRET
+              valueFrom:
+                secretKeyRef: {name: "octavo-link", key: "link-secret"}
+            - name: POD_INDEX
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}
+          ports:
+            - {name: grpc, containerPort: 8001}
+            - {name: metrics, containerPort: 9090}
+          startupProbe:
+            grpc: {port: 8001, service: liveness}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 60
+          livenessProbe:
+            grpc: {port: 8001, service: liveness}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 3
+          readinessProbe:
+            grpc: {port: 8001, service: readiness}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 2
+          resources:
+            requests:
+              cpu: 100m
+              memory: 128Mi
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+---
+# Source: octavo/templates/worker.yaml
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: octavo-worker
+  namespace: "octavo"
+  labels:
+    app.kubernetes.io/name: octavo
+    app.kubernetes.io/instance: "octavo"
+    app.kubernetes.io/component: worker
+    app.kubernetes.io/version: "0.1.0"
+  annotations:
+    octavo/nodes-per-replica: "1"
+spec:
+  serviceName: octavo-worker
+  podManagementPolicy: Parallel
+  updateStrategy: {type: OnDelete}
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: octavo
+      app.kubernetes.io/instance: "octavo"
+      app.kubernetes.io/component: worker
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/component: worker
+        app.kubernetes.io/instance: octavo
+        app.kubernetes.io/name: octavo
+      annotations:
+        prometheus.io/port: "9090"
+        prometheus.io/scrape: "true"
+    spec:
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 40
+      enableServiceLinks: false
+      shareProcessNamespace: true
+      securityContext:
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
+        runAsGroup: 10001
+        runAsNonRoot: true
+        runAsUser: 10001
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+        - name: worker
+          image: "localhost/octavo-worker-cpu:0.1.0"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop:
+              - ALL
+            readOnlyRootFilesystem: true
+          args:
+            - --device=cpu
+            - --max-model-len=2k
+            - --model=HuggingFaceTB/SmolLM2-135M-Instruct
+            - --nnodes=1
+            - --status-address=0.0.0.0:9090
+            - --tensor-parallel-size=1
+            - --worker-address=0.0.0.0:8002
+          env:
+            - name: POD_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
+            - {name: XDG_CACHE_HOME, value: /cache}
+            - {name: TRITON_CACHE_DIR, value: /cache/triton}
+            - name: OCTAVO_TERMINATION_LOG
+              value: /dev/termination-log
+            - name: OCTAVO_LINK_SECRET
+              valueFrom:
+                secretKeyRef: {name: "octavo-link", key: "link-secret"}
+            - name: POD_INDEX
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}
+          ports:
+            - {name: steps, containerPort: 8002}
+            - {name: metrics, containerPort: 9090}
+          startupProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 1800
+          livenessProbe:
+            httpGet: {path: /livez, port: metrics}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 3
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 2
+          resources:
+            limits:
+              cpu: "2"
+              memory: 3Gi
+            requests:
+              cpu: 250m
+              memory: 1Gi
+          volumeMounts:
+            - {name: cache, mountPath: /cache}
+            - {name: shm, mountPath: /dev/shm}
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - {name: cache, emptyDir: {}}
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: "8Gi"}}
+        - {name: tmp, emptyDir: {}}

@@ -1,0 +1,80 @@
+"""What lies beside the chart and must agree with it or with the source: manifests, images and monitoring."""
+
+import json
+import re
+import subprocess
+import tomllib
+
+import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from octavo_runtime import __version__
+from tests.chart.rendering import CHART, ROOT, render, tool
+
+MONITORING = ROOT / "k8s/monitoring"
+
+
+def promtool(*arguments):
+    done = subprocess.run([tool("promtool"), *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def requirement_names(lines):
+    return {canonicalize_name(Requirement(line).name) for line in lines if not line.startswith("#")}
+
+
+def test_the_plain_manifests_are_current_and_hold_no_secret():
+    tool("helm")
+    fresh = subprocess.run([ROOT / "k8s/render.sh"], capture_output=True, text=True, check=True).stdout
+    committed = (ROOT / "k8s/octavo.yaml").read_text()
+    assert committed == fresh, "run make manifests"
+    assert not {"Secret", "Pod"} & {item["kind"] for item in yaml.load_all(committed, yaml.CSafeLoader)}
+    renamed = yaml.safe_load((ROOT / "k8s/kustomization.yaml").read_text())["images"]
+    assert {image["name"] for image in renamed} == set(re.findall(r'image: "(.*):', committed))
+
+
+def test_the_chart_names_this_versions_images():
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == __version__
+
+
+def test_the_images_between_them_install_every_dependency_at_a_pinned_version():
+    needed = requirement_names(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    pinned = requirement_names((ROOT / "constraints.txt").read_text().splitlines())
+    listed = {
+        path.parent.name: requirement_names(path.read_text().splitlines())
+        for path in ROOT.glob("services/*/requirements.txt")
+    }
+    assert set(listed) == {"api", "engine", "scaler", "worker"}
+    # The worker's Dockerfile chooses torch's build.
+    assert needed - {"torch"} <= set().union(*listed.values()) <= pinned - {"torch"}
+
+
+def queries():
+    panels = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
+    yield from (target["expr"].replace("$__rate_interval", "1m") for panel in panels for target in panel["targets"])
+    yield from (rule["expr"] for rule in yaml.safe_load((MONITORING / "alerts.yaml").read_text())["groups"][0]["rules"])
+    adapter = yaml.safe_load((MONITORING / "prometheus-adapter.yaml").read_text())["rules"]["custom"][0]
+    filling = {"GroupBy": "pod", "Series": adapter["seriesQuery"].partition("{")[0], "LabelMatchers": 'namespace="a"'}
+    yield re.sub(r"<<\.(\w+)>>", lambda slot: filling[slot[1]], adapter["metricsQuery"])
+    scaled = render(autoscaling={"keda": {"enabled": True, "prometheusAddress": "http://p"}})[
+        "ScaledObject/octavo-engine"
+    ]
+    yield scaled["spec"]["triggers"][0]["metadata"]["query"]
+
+
+def test_every_query_parses(tmp_path):
+    rules = [{"record": f"query{number}", "expr": query} for number, query in enumerate(queries())]
+    (tmp_path / "rules.yaml").write_text(yaml.safe_dump({"groups": [{"name": "all", "rules": rules}]}))
+    promtool("check", "rules", tmp_path / "rules.yaml", MONITORING / "alerts.yaml")
+
+
+def test_every_query_reads_metrics_that_a_service_declares():
+    source = "".join(path.read_text() for path in ROOT.glob("services/*/*/**/*.py"))
+    names = set(re.findall(r"(?:vllm:|octavo_)\w+", " ".join(queries())))
+    assert len(names) > 10
+    assert not {name for name in names if f'"{re.sub("_total$|_bucket$", "", name)}"' not in source}
+
+
+def test_alerts_fire_when_they_should():
+    promtool("test", "rules", ROOT / "tests/chart/alerts_test.yaml")
