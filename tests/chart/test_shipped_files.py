@@ -46,8 +46,8 @@ def test_the_images_between_them_install_every_dependency_at_a_pinned_version():
         for path in ROOT.glob("services/*/requirements.txt")
     }
     assert set(listed) == {"api", "engine", "scaler", "worker"}
-    # The worker's Dockerfile chooses torch's build.
-    assert needed - {"torch"} <= set().union(*listed.values()) <= pinned - {"torch"}
+    # The worker's Dockerfile chooses torch's build, and only `octavo bench` draws.
+    assert needed - {"torch", "matplotlib"} <= set().union(*listed.values()) <= pinned - {"torch"}
 
 
 def queries():
