@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing, suppress
 
 import msgspec
 from fastapi import Response
@@ -17,6 +17,9 @@ _STREAM_HEADERS = {
     "x-accel-buffering": "no",
 }
 KEEP_ALIVE = b": keep-alive\n\n"
+# A stream's headers wait this long for its first event. Go's reverse proxy, and so traefik, can drop a reply whose
+# headers come before it has noticed the end of the request's body.
+_HEADER_SECONDS = 0.25
 
 
 def json_response(content: object, headers: Mapping[str, str] | None = None) -> Response:
@@ -63,15 +66,27 @@ class EventStream(Response):
         self._chunks = chunks
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        ending = b"data: [DONE]\n\n"
-        async with aclosing(self._chunks) as chunks:
-            first = await anext(chunks)
+        ending, has_body = b"data: [DONE]\n\n", asyncio.Event()
+
+        async def begin() -> None:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(has_body.wait(), _HEADER_SECONDS)
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+
+        async def write(body: bytes, more: bool = True) -> None:
+            has_body.set()
+            await beginning
+            await send({"type": "http.response.body", "body": body, "more_body": more})
+
+        async with aclosing(self._chunks) as chunks, AsyncExitStack() as cleanup:
+            first = await anext(chunks)
+            beginning = asyncio.create_task(begin())
+            cleanup.callback(beginning.cancel)
             if first:
-                await send({"type": "http.response.body", "body": first, "more_body": True})
+                await write(first)
             try:
                 async for chunk in chunks:
-                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                    await write(chunk)
             except EXPECTED as error:
                 ending = event(describe(error)) + ending
-        await send({"type": "http.response.body", "body": ending})
+            await write(ending, more=False)
