@@ -23,7 +23,7 @@ from octavo_runtime.resources import allow_many_connections
 from tests.support.servers import SMOL, Server
 from tests.support.services import Service
 
-SECONDS = 5
+SECONDS = 3
 
 
 @contextlib.contextmanager
@@ -39,36 +39,37 @@ def engine(*flags, running=256, blocks=1 << 26, step_seconds=0):
             yield address, psutil.Process(core.process.pid)
 
 
-def engine_step_seconds(*flags):
-    """256 requests of 256 tokens in and out, straight over gRPC. Each that ends is replaced, in a pool that is full."""
-    chance, ids, room = random.Random(0), itertools.count(), threading.Semaphore(256)
+def engine_step_seconds(*flags, output):
+    """Prompts of 256 tokens, straight over gRPC. Enough wait that 256 always run."""
+    chance, ids, room = random.Random(0), itertools.count(), threading.Semaphore(512)
+    prompts = [pb.Request(prompt_tokens=token_ids(chance, 256)) for _ in range(3000)]
 
     def requests():
-        while room.acquire(timeout=SECONDS):
-            number = next(ids)
-            request = pb.Request(id=number, prompt_tokens=token_ids(chance, 256), max_tokens=min(number + 1, 256))
+        while room.acquire(timeout=60):
+            request = prompts[number := next(ids)]
+            request.id, request.max_tokens = number, output - (number % output if number < 256 else 0)
             yield pb.GatewayMessage(requests=[request])
 
-    with engine(*flags, blocks=16384) as (address, process), grpc.insecure_channel(address) as channel:
+    blocks = 256 * (256 + min(output, 3000) + 64) // 16  # so that arrivals evict
+    with engine(*flags, blocks=blocks) as (address, process), grpc.insecure_channel(address) as channel:
         tokens, start = 0, None
         for message in EngineStub(channel).Generate(requests(), wait_for_ready=True):
             tokens += len(message.ids)
             for _ in message.finished:
                 room.release()
-            if start is None and tokens > 256 * 600:
+            if start is None and tokens > 256 * 400:
                 tokens, start = 0, cpu_seconds(process)
-            elif tokens > 256 * 4000:
+            elif tokens > 256 * 2000:
                 return (cpu_seconds(process) - start) / (tokens / 256)
 
 
 def step():
-    rounds = [
-        [engine_step_seconds(flag) for flag in ("--enable-prefix-caching", "--no-enable-prefix-caching")]
-        for _ in range(3)
-    ]
-    with_cache, without = map(statistics.median, zip(*rounds, strict=True))
-    print(f"engine CPU for each 256 tokens: {with_cache * 1e3:.2f} ms; {without * 1e3:.2f} ms without prefix caching")
-    print(f"so caching that never hits costs {(with_cache - without) / 0.005:.1%} of a 5 ms step")
+    for name, output in (("256 decoding", 100_000), ("one ending and one arriving in every step", 256)):
+        flags = "--enable-prefix-caching", "--no-enable-prefix-caching"
+        rounds = [[engine_step_seconds(flag, output=output) for flag in flags] for _ in range(3)]
+        cached, plain = (1000 * statistics.median(seconds) for seconds in zip(*rounds, strict=True))
+        print(f"{name}: {cached:.2f} ms of engine CPU a step; {plain:.2f} ms without prefix caching,", end=" ")
+        print(f"which costs {(cached - plain) / 5:.1%} of a 5 ms step")
 
 
 @dataclass
@@ -102,7 +103,7 @@ async def _stream(api, core, streams, context, running):
         )
 
     async def metric(name):
-        return await asyncio.to_thread(api.metric, name)
+        return (await asyncio.to_thread(api.metric, name)) or 0
 
     while (
         await metric("octavo_requests_in_flight") < streams

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from octavo_engine.request import Request
 from octavo_engine.scheduler import Scheduler
 from octavo_proto.steps import Capacity, Sampling, StepResult
+from tests.support.outputs import each_output
 
 MAX_LENGTH, STOP = 24, 6
 
@@ -116,7 +117,7 @@ def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(capacity, pre
 
     def run(steps):
         for _ in range(steps):
-            for output in scheduler.update(worker.execute(in_flight.popleft())) if in_flight else ():
+            for output in each_output(scheduler.update(worker.execute(in_flight.popleft()))) if in_flight else ():
                 assert output.request_id not in finished | aborted
                 received[output.request_id].append(output.token)
                 finished.update([output.request_id] if output.finish_reason else [])

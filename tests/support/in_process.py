@@ -9,6 +9,7 @@ from octavo_worker import startup
 from octavo_worker.config import read_config
 from octavo_worker.parallel.group import Group
 from octavo_worker.settings import WorkerSettings
+from tests.support.outputs import each_output
 
 
 def load(model, **flags):
@@ -26,6 +27,6 @@ def generate(worker, requests):
     while scheduler.requests:
         while len(in_flight) < 2 and (step := scheduler.schedule()):
             in_flight.append(runner.launch(step))
-        for output in scheduler.update(in_flight.popleft().wait()):
+        for output in each_output(scheduler.update(in_flight.popleft().wait())):
             outputs[output.request_id].append(output)
     return outputs

@@ -175,7 +175,8 @@ class EngineCore:
                 self._fail(request_id, reason)
         outputs = self._scheduler.update(result)
         self._dispatch()
-        for request_id in self._gateways.deliver(outputs):
+        self._gateways.deliver(outputs)
+        for request_id in outputs.finished:
             self._grammars.release(request_id)
         self._note_progress()
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from octavo_engine import wire
-from octavo_engine.request import Output
+from octavo_engine.outputs import Outputs
 from octavo_proto import engine_pb2 as pb
 from octavo_proto.block_hashes import short_hash
 from octavo_proto.steps import Logprobs
@@ -19,17 +19,17 @@ class Outbox:
     """What is to be sent to a gateway. If it falls behind, the tokens of several steps go in one message."""
 
     def __init__(self) -> None:
-        self._items: deque[pb.EngineMessage | list[Output] | Exception] = deque()
+        self._items: deque[pb.EngineMessage | Outputs | Exception] = deque()
         self._has_items = asyncio.Event()
 
-    def put(self, item: pb.EngineMessage | list[Output] | Exception) -> None:
+    def put(self, item: pb.EngineMessage | Outputs | Exception) -> None:
         if (
-            isinstance(item, list)
+            isinstance(item, Outputs)
             and self._items
-            and isinstance(last := self._items[-1], list)
-            and len(last) < _MAX_MERGED
+            and isinstance(last := self._items[-1], Outputs)
+            and len(last.ids) < _MAX_MERGED
         ):
-            last += item
+            last.extend(item)
         else:
             self._items.append(item)
             self._has_items.set()
@@ -39,7 +39,7 @@ class Outbox:
             self._has_items.clear()
             await self._has_items.wait()
         item = self._items.popleft()
-        return wire.write_outputs(item) if isinstance(item, list) else item
+        return wire.write_outputs(item) if isinstance(item, Outputs) else item
 
 
 @dataclass(eq=False)
@@ -58,7 +58,8 @@ class Gateways:
     def __init__(self) -> None:
         self.connected: set[Gateway] = set()
         self.suspects = Suspects()
-        self._owners: dict[int, tuple[Gateway, int]] = {}
+        self._owners: dict[int, Gateway] = {}
+        self._gateway_ids: dict[int, int] = {}
         self._unanswered: dict[int, tuple[int, int]] = {}  # uncached tokens and crashes
 
     def __iter__(self) -> Iterator[Gateway]:
@@ -74,7 +75,7 @@ class Gateways:
 
     def adopt(self, gateway: Gateway, submitted: pb.Request, request_id: int) -> None:
         gateway.engine_ids[submitted.id] = request_id
-        self._owners[request_id] = gateway, submitted.id
+        self._owners[request_id], self._gateway_ids[request_id] = gateway, submitted.id
         self._unanswered[request_id] = submitted.uncached_tokens, submitted.crashes
         gateway.backlog += submitted.uncached_tokens
         self.suspects.add(submitted.crashes)
@@ -82,32 +83,30 @@ class Gateways:
     def forget(self, request_id: int) -> None:
         if request_id in self._unanswered:
             self._answered(request_id)
-        gateway, gateway_id = self._owners.pop(request_id)
+        gateway, gateway_id = self._owners.pop(request_id), self._gateway_ids.pop(request_id)
         del gateway.engine_ids[gateway_id]
 
-    def deliver(self, outputs: list[Output]) -> list[int]:
-        """Returns the requests that have finished."""
-        finished = []
-        batches: defaultdict[Gateway, list[Output]] = defaultdict(list)
-        for output in outputs:
-            gateway, gateway_id = self._owners[output.request_id]
-            if output.finish_reason:
-                self.forget(output.request_id)
-                finished.append(output.request_id)
-            elif output.request_id in self._unanswered:
-                self._answered(output.request_id)
-            output.request_id = gateway_id
-            batches[gateway].append(output)
-        for gateway, batch in batches.items():
-            gateway.outbox.put(batch)
-        return finished
+    def deliver(self, outputs: Outputs) -> None:
+        owners = list(map(self._owners.__getitem__, outputs.ids))
+        if len(set(owners)) == 1:
+            owners[0].outbox.put(outputs.renamed(self._gateway_ids))
+        else:
+            shares: defaultdict[Gateway, list[int]] = defaultdict(list)
+            for index, gateway in enumerate(owners):
+                shares[gateway].append(index)
+            for gateway, indices in shares.items():
+                gateway.outbox.put(outputs.select(indices).renamed(self._gateway_ids))
+        for request_id in outputs.begun:
+            self._answered(request_id)
+        for request_id in outputs.finished:
+            self.forget(request_id)
 
     def send_failure(self, request_id: int, reason: str) -> None:
-        gateway, gateway_id = self._owners[request_id]
+        gateway, gateway_id = self._owners[request_id], self._gateway_ids[request_id]
         gateway.outbox.put(pb.EngineMessage(failed={gateway_id: reason}))
 
     def send_prompt_logprobs(self, request_id: int, tokens: list[Logprobs]) -> None:
-        gateway, gateway_id = self._owners[request_id]
+        gateway, gateway_id = self._owners[request_id], self._gateway_ids[request_id]
         scores = pb.PromptLogprobs(tokens=map(wire.write_logprobs, tokens))
         gateway.outbox.put(pb.EngineMessage(prompt_logprobs={gateway_id: scores}))
 
@@ -124,5 +123,5 @@ class Gateways:
 
     def _answered(self, request_id: int) -> None:
         uncached_tokens, crashes = self._unanswered.pop(request_id)
-        self._owners[request_id][0].backlog -= uncached_tokens
+        self._owners[request_id].backlog -= uncached_tokens
         self.suspects.remove(crashes)

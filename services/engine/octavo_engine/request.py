@@ -1,11 +1,6 @@
 from dataclasses import dataclass, field
-from typing import Literal
 
-from msgspec import Struct
-
-from octavo_proto.steps import Logprobs, NewRequest, Sampling
-
-FinishReason = Literal["stop", "length"]
+from octavo_proto.steps import NewRequest, Sampling
 
 
 @dataclass(slots=True, eq=False)
@@ -39,13 +34,3 @@ class Request:
     def for_worker(self) -> NewRequest:
         state = self.tokens.copy(), self.prompt_length, self.computed, self.blocks.copy()
         return NewRequest(self.id, *state, self.sampling, self.max_length, self.grammar, self.scored or 0)
-
-
-class Output(Struct, gc=False):
-    """One new token of one request."""
-
-    request_id: int
-    token: int
-    logprobs: Logprobs | None = None
-    cached_tokens: int = 0  # beside the first token only
-    finish_reason: FinishReason | None = None

@@ -1,8 +1,10 @@
 import bisect
+import itertools
 from dataclasses import dataclass
 
 from octavo_engine.kv_cache import KVCacheManager
-from octavo_engine.request import Output, Request
+from octavo_engine.outputs import Outputs
+from octavo_engine.request import Request
 from octavo_engine.waiting import WaitingQueue
 from octavo_proto.steps import Capacity, Step, StepResult
 
@@ -54,52 +56,50 @@ class Scheduler:
         step.released, self._released = self._released, []
         return step
 
-    def update(self, result: StepResult) -> list[Output]:
+    def update(self, result: StepResult) -> Outputs:
         self._totals.draft_tokens += result.drafted
         self._totals.accepted_tokens += result.accepted
-        outputs, previous, logprobs = [], None, result.logprobs
-        for index, request_id in enumerate(result.ids):
-            request = self.requests.get(request_id)
+        outputs, previous, unwanted = Outputs(result.ids, result.tokens, result.logprobs), None, []
+        for index, request, token in zip(itertools.count(), map(self.requests.get, result.ids), result.tokens):
             if request is None:  # it ended while this step was in flight
+                unwanted.append(index)
                 continue
             if request is not previous:
                 request.awaited -= 1
             elif request.blocks:  # the worker went further than it was asked to, in the room that it is given
                 request.computed += 1
-            previous, token = request, result.tokens[index]
+            previous = request
             request.tokens.append(token)
             if (length := len(request.tokens)) >= request.publish_at:
                 self.cache.publish(request)
-            outputs.append(output := Output(request_id, token, logprobs.get(index) if logprobs else None))
             if not request.answered:
-                request.answered, output.cached_tokens = True, request.cached_tokens or 0
+                request.answered, outputs.begun[request.id] = True, request.cached_tokens or 0
             if (stopped := token in request.sampling.stop_tokens) or length >= request.max_length:
-                output.finish_reason = "stop" if stopped else "length"
+                outputs.finished[request.id] = "stop" if stopped else "length"
                 self._remove(request)
-        return outputs
+        return outputs.drop(unwanted) if unwanted else outputs
 
     def _continue_running(self, step: Step, budget: int) -> int:
         """This runs for every request in every step, so the usual case calls nothing."""
-        block_size, lookahead = self.capacity.block_size, self._lookahead
+        block_size, lookahead, counts = self.capacity.block_size, self._lookahead, step.counts
         for request in self.running:  # preemption shortens the list from its end as we go
-            length = len(request.tokens) + request.awaited
-            if not budget or length == request.computed or length >= request.max_length:
-                continue
-            count = length - request.computed if length - request.computed < budget else budget
-            room = request.computed + count + lookahead
-            if room > len(request.blocks) * block_size and not self._make_room(step, request, room):
-                continue
-            if request.awaited:  # the one token to compute is still being sampled
-                step.counts[request.id], request.computed = count, length
-                request.awaited += 1
-            else:
-                self._compute(step, request, count)
-            budget -= count
+            if request.awaited:  # so the one token to compute is the one that is being sampled
+                length = request.computed + 1
+                fits = length + lookahead <= len(request.blocks) * block_size
+                if budget and length < request.max_length and (fits or self._make_room(step, request, length)):
+                    counts[request.id], request.computed = 1, length
+                    request.awaited += 1
+                    budget -= 1
+            elif budget:
+                count = min(len(request.tokens) - request.computed, budget)
+                if self._make_room(step, request, request.computed + count):
+                    self._compute(step, request, count)
+                    budget -= count
         return budget
 
     def _make_room(self, step: Step, request: Request, length: int) -> bool:
         """Preempt the last requests until `length` tokens fit. False if that took the request itself."""
-        while (added := self.cache.grow(request, min(length, request.max_length))) is None:
+        while (added := self.cache.grow(request, min(length + self._lookahead, request.max_length))) is None:
             last = self.running.pop()
             self._release(last)
             self.waiting.add(last)

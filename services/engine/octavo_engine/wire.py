@@ -5,7 +5,8 @@ from hashlib import sha256
 
 from msgspec.structs import asdict
 
-from octavo_engine.request import Output, Request
+from octavo_engine.outputs import Outputs
+from octavo_engine.request import Request
 from octavo_engine.settings import SchedulingSettings
 from octavo_proto import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, PROTOCOL_VERSION
 from octavo_proto import engine_pb2 as pb
@@ -42,7 +43,7 @@ def read_request(message: pb.Request, request_id: int, worker: WorkerInfo) -> Re
     given |= {"logit_bias": dict(message.sampling.logit_bias), "stop_tokens": list(message.sampling.stop_tokens)}
     given["allowed_tokens"] = list(message.sampling.allowed_tokens)
     sampling = Sampling(**given)
-    tokens = [*message.prompt_tokens, *message.output_tokens]
+    tokens = message.prompt_tokens[:] + message.output_tokens[:]
     prompt_length = len(message.prompt_tokens)
     request = Request(
         request_id, tokens, prompt_length, prompt_length + message.max_tokens, sampling, message.cache_salt
@@ -87,13 +88,13 @@ def write_logprobs(logprobs: Logprobs) -> pb.Logprobs:
     return pb.Logprobs(**asdict(logprobs))
 
 
-def write_outputs(outputs: list[Output]) -> pb.EngineMessage:
-    message = pb.EngineMessage(ids=[o.request_id for o in outputs], tokens=[o.token for o in outputs])
-    for index, output in enumerate(outputs):
-        if output.logprobs:
-            message.logprobs[index].MergeFrom(write_logprobs(output.logprobs))
-        if output.cached_tokens:
-            message.cached_tokens[output.request_id] = output.cached_tokens
-        if output.finish_reason:
-            message.finished[output.request_id] = _FINISH_REASONS[output.finish_reason]
+def write_outputs(outputs: Outputs) -> pb.EngineMessage:
+    message = pb.EngineMessage(ids=outputs.ids, tokens=outputs.tokens)
+    for index, logprobs in outputs.logprobs.items():
+        message.logprobs[index].MergeFrom(write_logprobs(logprobs))
+    for request_id, cached_tokens in outputs.begun.items():
+        if cached_tokens:
+            message.cached_tokens[request_id] = cached_tokens
+    for request_id, reason in outputs.finished.items():
+        message.finished[request_id] = _FINISH_REASONS[reason]
     return message

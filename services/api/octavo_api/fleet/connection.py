@@ -24,6 +24,8 @@ def _channel_options(stall_timeout: float) -> list[tuple[str, int]]:
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 250),
         ("grpc.http2.bdp_probe", 0),
+        # A small window: if we fall behind, the engine soon merges steps, which are cheaper to pass on together.
+        ("grpc.http2.lookahead_bytes", 16384),
         ("grpc.enable_http_proxy", 0),
         ("grpc.enable_retries", 0),
         ("grpc.use_local_subchannel_pool", 1),  # so that a new channel is a new connection
