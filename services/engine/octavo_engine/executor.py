@@ -13,7 +13,7 @@ from octavo_runtime import zmq_link
 
 log = logging.getLogger(__name__)
 
-_POLLIN = int(zmq.POLLIN)  # arithmetic on the enum is slow
+_POLLIN, _NOBLOCK = int(zmq.POLLIN), int(zmq.NOBLOCK)  # arithmetic on the enum is slow
 _REFUSALS = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 
 
@@ -34,7 +34,7 @@ class ModelExecutor:
     """
 
     def __init__(self, settings: EngineSettings, listener: Listener) -> None:
-        self._listener = listener
+        self._listener, self._will_look = listener, False
         self._loop = asyncio.get_running_loop()
         self.lost: asyncio.Future[str] = self._loop.create_future()  # its result says why
         self._encoder, self._decoder = msgspec.msgpack.Encoder(), msgspec.msgpack.Decoder(ToEngine)
@@ -48,21 +48,28 @@ class ModelExecutor:
         self.send(Attach(PROTOCOL_VERSION))
 
     def send(self, message: ToWorker) -> None:
-        self._socket.send(self._encoder.encode(message), zmq.NOBLOCK)
+        self._socket.send(self._encoder.encode(message), _NOBLOCK)
         # The descriptor is edge-triggered, and sending can swallow the edge of a message that has just arrived.
-        if _readable(self._socket):
-            self._loop.call_soon(self._receive)
+        self._look_again()
 
     def close(self) -> None:
+        self.give_up("the engine has closed the link")
         self._socket.disable_monitor()
         for socket in (self._socket, self._monitor):
             self._loop.remove_reader(socket.fileno())
             socket.close(linger=0)
 
+    def _look_again(self) -> None:
+        if not self._will_look:
+            self._will_look = True
+            self._loop.call_soon(self._receive)
+
     def _receive(self) -> None:
+        self._will_look = False
         try:
-            while not self.lost.done() and _readable(self._socket):
+            if not self.lost.done() and _readable(self._socket):
                 self._handle(self._socket.recv())
+                self._look_again()  # not in a loop: a quick worker would keep the gateways waiting for ever
         except Exception as error:  # the loop would only log it, and every request would hang
             log.exception("could not handle the worker's message")
             self.give_up(f"its message could not be handled ({error})")

@@ -10,13 +10,19 @@ class KVCacheManager:
         self.pool = BlockPool(num_blocks)
         self.block_size = block_size
         self._prefix_caching = prefix_caching
+        self._blocked: Request | None = None
+        self._free_then = 0
 
     def admit(self, request: Request) -> int | None:
         """Allocate for all of a request's tokens, and return how many are cached; None if they do not fit."""
+        if request is self._blocked and self.pool.num_free <= self._free_then:
+            return None  # looking its prefix up in every step would cost in proportion to its length
         hits = self._cached_prefix(request)
         missing = self._blocks_for(len(request.tokens)) - len(hits)
         if missing + sum(not self.pool.references(block) for block in hits) > self.pool.num_free:
+            self._blocked, self._free_then = request, self.pool.num_free
             return None
+        self._blocked = None
         for block in hits:
             self.pool.share(block)
         request.blocks = hits + [self.pool.allocate() for _ in range(missing)]
