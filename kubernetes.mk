@@ -22,7 +22,7 @@ push:
 	for image in $(IMAGES); do $(BUILDER) push '$(REGISTRY)'/octavo-$$image:'$(TAG)' || exit; done
 
 manifests:
-	k8s/render.sh > k8s/octavo.yaml.new && mv k8s/octavo.yaml.new k8s/octavo.yaml
+	k8s/render.sh --values k8s/values/cpu.yaml > k8s/octavo.yaml.new && mv k8s/octavo.yaml.new k8s/octavo.yaml
 
 # Installs nothing, since a machine that reaches the cluster may reach nothing else.
 e2e:

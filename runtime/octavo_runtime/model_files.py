@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ _SMALL_FILES = (
     "chat_template.jinja",
     "config.json",
     "generation_config.json",
+    "hf_quant_config.json",
     "model.safetensors.index.json",
     "pytorch_model.bin.index.json",
     "quant_config.json",
@@ -47,9 +49,9 @@ class ModelFiles:
         """Find the model and fetch everything but its weights."""
         if name.startswith(shapes.PREFIX):
             return cls(name, shapes.shape_folder(name))
-        if (folder := Path(name).expanduser()).is_dir():
+        if os.path.isdir(folder := Path(os.path.expanduser(name))):
             return cls(name, folder)
-        if folder.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        if os.path.exists(folder) or name.startswith(("/", ".", "~")) or name.count("/") > 1:
             raise StartupError(f"model {name!r} is not a folder")
         folder = _download(name, revision, download_dir, _SMALL_FILES, progress=False)
         return cls(name, folder, folder.name, download_dir)
@@ -62,9 +64,12 @@ class ModelFiles:
     def has_only_sentencepiece(self) -> bool:
         return (self.folder / "tokenizer.model").exists() and not (self.folder / "tokenizer.json").exists()
 
-    def fetch_weights(self) -> WeightFiles:
+    def fetch_weights(self, safetensors_only: bool = False) -> WeightFiles:
         """The files of the best format that the model has, downloading no other, and none if some are cached."""
-        formats = [self._weight_files(name) for name in _WEIGHT_FILES]
+        wanted = _WEIGHT_FILES[:1] if safetensors_only else _WEIGHT_FILES
+        formats = [self._weight_files(name) for name in wanted]
+        formats.insert(1, WeightFiles([self.folder / _WEIGHT_FILES[0]], {}))  # beside an index that is stale
+        formats = [files for index, files in enumerate(formats) if files not in formats[:index]]
         if self.commit:
             formats.sort(key=lambda files: not files.are_here())
         for files in formats:
@@ -72,11 +77,17 @@ class ModelFiles:
                 # With a small file that is here already, since the client warns if none of the names exists.
                 names = [*(str(path.relative_to(self.folder)) for path in files.paths), "config.json"]
                 _download(self.name, self.commit, self.download_dir, names, progress=True)
-            if files.shard_of or files.are_here():
+            if any(path.exists() for path in files.paths):
                 return files
+        if self.commit:
+            _download(
+                self.name, self.commit, self.download_dir, ["gptq_model*.safetensors", "config.json"], progress=True
+            )
         if len(others := list(self.folder.glob("*.safetensors"))) == 1:  # older quantizers chose their own names
             return WeightFiles(others, {})
-        raise StartupError(f"model {self.name!r} has no {' or '.join(_WEIGHT_FILES)}, nor an index of their shards")
+        if indexed := [files for files in formats if files.shard_of]:
+            return indexed[0]  # whose reader names the shard that is missing
+        raise StartupError(f"model {self.name!r} has no {' or '.join(wanted)}, nor an index of their shards")
 
     def _weight_files(self, name: str) -> WeightFiles:
         index = self.read_json(f"{name}.index.json")

@@ -32,8 +32,8 @@ COPY --from=wheel /wheel /wheel
 RUN pip install --no-cache-dir --no-deps /wheel/*.whl \
     && python -c "import octavo._cli, octavo_worker.service, octavo_worker.startup, octavo_worker.link, \
 numba; from huggingface_hub import snapshot_download"
-# torch looks up the user's name, and this user has no entry in /etc/passwd.
-ENV HOME=/tmp USER=octavo HF_HUB_DISABLE_PROGRESS_BARS=1
+# torch looks up the user's name, and this user has no entry in /etc/passwd. A download's bar goes to the log.
+ENV HOME=/tmp USER=octavo TQDM_MININTERVAL=30
 # Some device plugins mount the driver here, and do not tell the loader.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001:10001

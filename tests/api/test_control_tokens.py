@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -50,3 +52,12 @@ def test_the_rest_of_such_a_conversation_is_tokenized_as_transformers_does_it(to
 def test_a_flag_restores_vllms_behaviour(tokenizer):
     template = ChatTemplate(tokenizer, TextSettings(model=SMOL, parse_control_tokens=True))
     assert template.render([{"role": "user", "content": FORGERY}]).aliased is None
+
+
+def test_the_vicuna_template(tiny_llama):
+    settings = TextSettings(model="m", chat_template=str(Path(__file__).parents[2] / "examples/vicuna.jinja"))
+    roles = "system", "user", "assistant", "user"
+    chat = ChatTemplate(Tokenizer(ModelFiles.open(tiny_llama)), settings).render(
+        [{"role": r, "content": "a"} for r in roles]
+    )
+    assert chat.text == "<s>a USER: a ASSISTANT: a</s>USER: a ASSISTANT:"

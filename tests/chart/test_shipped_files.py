@@ -26,7 +26,9 @@ def requirement_names(lines):
 
 def test_the_plain_manifests_are_current_and_hold_no_secret():
     tool("helm")
-    fresh = subprocess.run([ROOT / "k8s/render.sh"], capture_output=True, text=True, check=True).stdout
+    fresh = subprocess.run(
+        [ROOT / "k8s/render.sh", "--values", ROOT / "k8s/values/cpu.yaml"], capture_output=True, text=True, check=True
+    ).stdout
     committed = (ROOT / "k8s/octavo.yaml").read_text()
     assert committed == fresh, "run make manifests"
     assert not {"Secret", "Pod"} & {item["kind"] for item in yaml.load_all(committed, yaml.CSafeLoader)}

@@ -55,6 +55,20 @@ def test_both_spellings_of_rope_give_identical_logprobs(tmp_path, scaling):
     assert load(old)[1].capacity.max_model_len == 4096 * scaling.get("factor", 1)
 
 
+def test_a_scaling_added_beside_rope_parameters_keeps_their_base(folder):
+    edit_config(folder, rope_parameters={"rope_theta": 1e6}, rope_scaling={"type": "yarn", "factor": 4.0})
+    assert "1000000" in read_config(ModelFiles.open(str(folder))).model_dump_json()
+
+
+def test_a_stale_index_hides_no_weights_and_pickles_can_be_refused(folder):
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "gone.safetensors"}}')
+    assert_matches_transformers(folder)
+    (folder / "model.safetensors.index.json").unlink()
+    convert_to_bin(folder)
+    with pytest.raises(StartupError, match=r"has no model\.safetensors"):
+        load(folder, load_format="safetensors")
+
+
 def test_qwens_window_as_transformers_4_writes_it(tmp_path):
     expected = next_logprobs(save_model(tmp_path, "qwen2"), TOKENS)
     edit_config(tmp_path, layer_types=None)

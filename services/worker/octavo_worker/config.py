@@ -220,6 +220,8 @@ def read_config(files: ModelFiles) -> ModelConfig:
     known = next((name for name in classes if name.lower() == architecture.lower()), None)
     if known is None:
         raise StartupError(f"{refusal}: it is a {architecture}, and Octavo runs {', '.join(classes)}")
+    if model_type in _FAMILIES and _FAMILIES[model_type][0] != known:
+        raise StartupError(f"{refusal}: in config.json, model_type is {model_type!r} but the architecture {known}")
     try:
         return classes[known].model_validate(fields | {"quantization_config": find_scheme(files, fields)})
     except ValidationError as error:

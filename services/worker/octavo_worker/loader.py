@@ -59,8 +59,8 @@ class RandomWeights:
 
 
 class Checkpoint:
-    def __init__(self, files: ModelFiles) -> None:
-        self._model, (self.paths, shard_of) = files.name, files.fetch_weights()
+    def __init__(self, files: ModelFiles, safetensors_only: bool) -> None:
+        self._model, (self.paths, shard_of) = files.name, files.fetch_weights(safetensors_only)
         self._mappers: Mappers = {}
         for path in self.paths:
             found = self._open(path).items()

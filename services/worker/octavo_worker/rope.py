@@ -66,7 +66,9 @@ def gather_rope(config: dict[str, Any], max_positions: object) -> object:
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(given, dict):
         return given
-    loose = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+    # A model card may have had its reader add rope_scaling beside rope_parameters, which still holds the base.
+    newer = parameters if isinstance(parameters := config.get("rope_parameters"), dict) else {}
+    loose = {name: newer.get(name) or config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
     fields = {name: value for part in (loose, given) for name, value in part.items() if value is not None}
     kind = fields.setdefault("rope_type", fields.pop("type", "default"))
     original = "original_max_position_embeddings"

@@ -78,7 +78,7 @@ class WorkerSettings(WorkerLink, ModelSource, Service, StatusPort):
         None, description='Speculative decoding, as JSON: `{"method": "ngram", "num_speculative_tokens": 5}`.'
     )
     load_format: Literal["auto", "safetensors", "dummy"] = Field(
-        "auto", description="`dummy` makes random weights instead of reading any."
+        "auto", description="`dummy` makes random weights instead of reading any; `safetensors` refuses `.bin` files."
     )
     quantization: Annotated[
         Literal["int8", "int4", "gptq", "awq", "compressed-tensors"] | None,

@@ -1,6 +1,7 @@
 """From a model's files to a runner that is ready for steps."""
 
 import logging
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,7 +76,8 @@ def _load_model(
     length: int,
 ) -> _Loaded:
     stored = DTYPES.get(config.dtype or "")
-    checkpoint = None if stored or dummy else Checkpoint(files)  # otherwise, download only once the weights will fit
+    fetch = partial(Checkpoint, files, safetensors_only=settings.load_format == "safetensors")
+    checkpoint = None if stored or dummy else fetch()  # otherwise, download only once the weights will fit
     stored = stored or (checkpoint.stored_dtype() if checkpoint else torch.float32)
     dtype = DTYPES.get(settings.dtype) or device.default_dtype(stored)
     itemsize = device.weight_itemsize(stored, dtype)
@@ -85,7 +87,7 @@ def _load_model(
         raise StartupError(f"{sizes}: {'' if quantization.name else 'set --quantization, or '}{device.more_memory}")
     if group.shard.rank == 0:
         log.info("loading %s (the first start also compiles kernels)", files.name)
-    checkpoint = None if dummy else checkpoint or Checkpoint(files)
+    checkpoint = None if dummy else checkpoint or fetch()
     weights = checkpoint or RandomWeights(config, stored, device.where)
     kernels, in_order = device.kernels(dtype), device.always_invariant or settings.batch_invariant
     matrices = MatrixLoader(weights, kernels, dtype, quantization)

@@ -44,7 +44,9 @@ def _open_archive(file: IO[bytes]) -> Mappers:
 
 def _map_archived(file: IO[bytes], outline: Tensor) -> Tensor:
     storage: Any = outline.untyped_storage()
-    region = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    count, offset = storage.nbytes() // outline.itemsize, storage._checkpoint_offset
+    # Only its own part, since the system refuses a private mapping that is larger than its memory.
+    count, offset = storage.nbytes() // outline.itemsize, storage._checkpoint_offset % mmap.ALLOCATIONGRANULARITY
+    start = storage._checkpoint_offset - offset
+    region = mmap.mmap(file.fileno(), offset + storage.nbytes(), access=mmap.ACCESS_COPY, offset=start)
     flat = torch.frombuffer(region, dtype=outline.dtype, count=count, offset=offset)
     return flat.as_strided(outline.shape, outline.stride(), outline.storage_offset())

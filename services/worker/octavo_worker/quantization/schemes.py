@@ -36,7 +36,9 @@ class Awq(BaseModel):
     quant_method: Literal["awq"]
     bits: Literal[4] = Field(4, validation_alias=AliasChoices("bits", "w_bit"))
     group_size: GroupSize = Field(128, validation_alias=AliasChoices("group_size", "q_group_size"))
-    version: Annotated[Literal["gemm"], LowerCase] = Field("gemm", validation_alias=AliasChoices("version", "format"))
+    version: Annotated[Literal["gemm"], LowerCase] = Field(
+        "gemm", validation_alias=AliasChoices("version", "format", "checkpoint_format")
+    )
     backend: Literal["autoawq", "auto"] = "autoawq"
     zero_point: Literal[True] = True
 
@@ -107,7 +109,11 @@ def find_scheme(files: ModelFiles, config: dict[str, Any]) -> object:
     """The settings as written: in config.json, or beside it where older tools put them."""
     if found := config.get("quantization_config") or config.get("compression_config") or config.get("quantization"):
         return {"quant_method": "(none)"} | found if isinstance(found, dict) else found
-    for name, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
+    for name, method in (
+        ("quantize_config.json", "gptq"),
+        ("quant_config.json", "awq"),
+        ("hf_quant_config.json", "modelopt"),
+    ):
         if found := files.read_json(name):
             return {"quant_method": method} | found
     return None
