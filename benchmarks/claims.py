@@ -34,7 +34,7 @@ def batching():
 
     chance = random.Random(0)
     requests = [(token_ids(chance, chance.randint(16, 128)), chance.randint(32, 128)) for _ in range(64)]
-    with Server("serve", SMOL) as server, ThreadPoolExecutor(32) as pool:
+    with Server("serve", SMOL, "--device", "cpu") as server, ThreadPoolExecutor(32) as pool:
         _, seconds = timed(
             lambda: list(
                 pool.map(lambda r: server.complete(r[0], max_tokens=r[1], ignore_eos=True, **SAMPLING), requests)

@@ -105,10 +105,12 @@ async def _stream(api, core, streams, context, running):
     async def metric(name):
         return (await asyncio.to_thread(api.metric, name)) or 0
 
+    deadline = time.monotonic() + 120
     while (
         await metric("octavo_requests_in_flight") < streams
         or await metric("vllm:prompt_tokens_total") < running * context
     ):
+        assert time.monotonic() < deadline, api.log()[-2000:]
         await asyncio.sleep(0.2)
     marks = []
     for _ in range(2):
@@ -142,12 +144,13 @@ def gateway():
 
 
 def growth():
+    """The worker is paced to 10,000 tokens a second, so that on both sides each token is an event of its own."""
     for name, small, large in (
         ("100 to 1,000 streams", {"running": 100}, {"running": 1000}),
         ("1,000 to 10,000 waiting", {"running": 256, "waiting": 1000}, {"running": 256, "waiting": 10000}),
         ("3,000 to 30,000 of context", {"running": 256, "context": 3000}, {"running": 256, "context": 30000}),
     ):
-        before, after = stream(**small), stream(**large)
+        before, after = (stream(**side, step_seconds=side["running"] / 10_000) for side in (small, large))
         print(f"{name}: {after / before:.2f} times the CPU for each token")
 
 

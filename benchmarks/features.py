@@ -83,13 +83,18 @@ def grammar():
 def speculation_on_edits():
     with Server("serve", EDITOR) as plain, Server("serve", EDITOR, *NGRAM) as guessing:
         for text in EDITS:
-            body = {"messages": [{"role": "user", "content": text}], "temperature": 0.2, "seed": 0, "max_tokens": 200}
-            (first, before), (second, after) = (
-                timed(lambda server=server, body=body: server.post("/v1/chat/completions", body).json())
-                for server in (plain, guessing)
-            )
-            assert first["choices"] == second["choices"]
-            print(f"{text[:32]}...: the same {first['usage']['completion_tokens']} tokens, {before / after:.2f} times")
+            answers = set()
+
+            def work(side, number, text=text, answers=answers):
+                body = {"messages": [{"role": "user", "content": text}], "cache_salt": str(number)}
+                body |= {"temperature": 0.2, "seed": 0, "max_tokens": 200}
+                reply, seconds = timed(lambda: (plain, guessing)[side].post("/v1/chat/completions", body).json())
+                answers.add((reply["choices"][0]["message"]["content"], reply["usage"]["completion_tokens"]))
+                return 1 / seconds
+
+            ratio = _median_ratio(3, work)
+            ((_, tokens),) = answers
+            print(f"{text[:32]}...: the same {tokens} tokens; speed with speculation over without: {ratio}")
 
 
 def speculation_on_a_batch():

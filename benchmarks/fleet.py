@@ -29,7 +29,8 @@ def _kill_under_streams(server, role, seed):
         start = time.perf_counter()
         victim.kill()
         while server.metric("octavo_requests_in_flight", engine="1") < len(streams):
-            pass
+            assert not any(stream.done() for stream in streams)
+            time.sleep(0.005)
         resubmitted = time.perf_counter() - start
         for stream in streams:
             stream.result()

@@ -35,6 +35,8 @@ while True:
             del prompt_left[request_id]
     ids = [request_id for request_id in step.counts if request_id not in prompt_left]
     due = max(due + float(step_seconds), time.monotonic())
-    if float(step_seconds):
+    if prompt_left:  # only decoding is paced
+        due = time.monotonic()
+    elif float(step_seconds):
         time.sleep(max(due - time.monotonic(), 0))
     socket.send_multipart([engine, encode(StepResult(ids, list(itertools.islice(tokens, len(ids)))))])

@@ -5,10 +5,13 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 
 from octavo_runtime.errors import StartupError, first_line
+
+_SILENCE_SECONDS = 600
 
 
 class ServerError(StartupError):
@@ -17,7 +20,7 @@ class ServerError(StartupError):
 
 class Client:
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
-        self._session, self.url = session, url.rstrip("/").removesuffix("/v1") + "/v1"
+        self._session, self.url = session, url.rstrip("/") + ("" if urlsplit(url).path.strip("/") else "/v1")
 
     async def first_model(self) -> str:
         async with self._call("GET", "/models") as reply:
@@ -55,7 +58,7 @@ async def connect(url: str, api_key: str | None) -> AsyncIterator[Client]:
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         headers={"authorization": f"Bearer {key}"} if key else {},
-        timeout=aiohttp.ClientTimeout(sock_connect=30),
+        timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=_SILENCE_SECONDS),
         read_bufsize=1 << 20,
     ) as session:
         yield Client(session, url)

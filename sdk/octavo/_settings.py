@@ -58,12 +58,12 @@ class ClientSettings(Settings):
 
 class BenchSettings(ClientSettings):
     max_concurrency: Annotated[list[Count], OneOrMore] = Field(
-        [], description="Requests in flight at once; several values make a sweep. Default: no limit, or 1 4 16."
+        [], description="Requests in flight at once; several values make a sweep. Default: 1 4 16, or with a rate, any."
     )
     request_rate: Annotated[list[PositiveFloat], OneOrMore] = Field(
         [], description="Requests a second, arriving at random; several values make a sweep."
     )
-    num_prompts: Count = Field(32, description="Requests at each load.")
+    num_prompts: Count | None = Field(None, description="Requests at each load. Default: 32, or 4 for each at once.")
     input_len: Count = Field(128, description="Words in a synthetic prompt, which are about a token each.")
     output_len: Count = Field(64, description="`max_tokens`, unless a line of the dataset gives its own.")
     dataset: str | None = Field(None, description="A JSONL file of `prompt`s, `messages` or batch requests to send.")

@@ -17,20 +17,23 @@ from octavo_runtime.resources import allow_many_connections
 _DEFAULT_SWEEP = (1, 4, 16)
 
 
-async def _sweep(settings: BenchSettings) -> tuple[str, list[Result]]:
-    source, results = prompts.bodies(settings), []
+async def _sweep(settings: BenchSettings, results: list[Result]) -> None:
+    first = next(source := prompts.bodies(settings))
+    source = itertools.chain([first], source)
     rates: Sequence[float | None] = settings.request_rate or (None,)
     limits: Sequence[int | None] = settings.max_concurrency or ((None,) if settings.request_rate else _DEFAULT_SWEEP)
+    if settings.num_prompts and settings.num_prompts < max(settings.max_concurrency, default=0):
+        raise StartupError(f"--num-prompts {settings.num_prompts} is too few to reach --max-concurrency")
     async with connect(settings.url, settings.api_key) as client:
-        model = settings.model_name or await client.first_model()
-        await time_request(client, next(source) | {"model": model})  # to warm up, and to fail early
+        model = {"model": settings.model_name or await client.first_model()}
+        await time_request(client, prompts.warm_up_body(settings, first) | model)
         print(report.HEADER)
         for concurrency, rate in itertools.product(limits, rates):
-            bodies = [body | {"model": model} for body in itertools.islice(source, settings.num_prompts)]
-            with tqdm(total=len(bodies), desc=report.load_name(concurrency, rate), unit="request", leave=False) as bar:
-                results.append(await measure(client, bodies, concurrency, rate, bar.update))
-            print(report.row(results[-1]), *(f"  {n} failed: {why}" for why, n in results[-1].errors.items()), sep="\n")
-    return model, results
+            count = settings.num_prompts or max(32, 4 * (concurrency or 0))
+            bodies = [body | model for body in itertools.islice(source, count)]
+            with tqdm(total=count, desc=report.load_name(concurrency, rate), unit="request", leave=False) as bar:
+                results.append(result := await measure(client, bodies, concurrency, rate, bar.update))
+            print(report.row(result), *(f"  {n} failed: {why}" for why, n in result.errors.items()), sep="\n")
 
 
 def run(settings: BenchSettings) -> None:
@@ -38,9 +41,14 @@ def run(settings: BenchSettings) -> None:
         if os.path.isdir(path) or not os.access(Path(path).parent, os.W_OK):
             raise StartupError(f"cannot write {path}: it is a folder, or its folder is missing or read-only")
     allow_many_connections()
-    model, results = asyncio.run(_sweep(settings))
-    if settings.output_json:
-        content = msgspec.json.encode({"url": settings.url, "model": model, "results": results})
-        Path(settings.output_json).write_bytes(msgspec.json.format(content) + b"\n")
-    if settings.plot:
-        report.plot(results, model, settings.plot)
+    results: list[Result] = []
+    try:
+        asyncio.run(_sweep(settings, results))
+    finally:  # Ctrl-C keeps the loads that are done
+        if results and settings.output_json:
+            content = msgspec.json.encode({"url": settings.url, "results": results})
+            Path(settings.output_json).write_bytes(msgspec.json.format(content) + b"\n")
+        if results and settings.plot:
+            report.plot(results, settings.model_name or settings.url, settings.plot)
+    if not any(result.completed for result in results):
+        raise StartupError("every request failed")

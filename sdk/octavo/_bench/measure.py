@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,7 @@ class Timing:
     first_token: float
     whole: float
     prompt_tokens: int
+    cached_tokens: int
     output_tokens: int
 
 
@@ -29,6 +31,7 @@ class Result:
     errors: dict[str, int]
     seconds: float
     prompt_tokens: int
+    cached_tokens: int
     output_tokens: int
     output_tokens_per_second: float
     requests_per_second: float
@@ -38,16 +41,18 @@ class Result:
 
 
 async def time_request(client: Client, body: Body) -> Timing:
-    start, first, chunks, usage = time.perf_counter(), None, 0, dict[str, int]()
+    start, first, chunks, finished, usage = time.perf_counter(), None, 0, False, dict[str, Any]()
     async for event in client.stream("/chat/completions" if "messages" in body else "/completions", body):
         usage = event.get("usage") or usage
         for choice in event.get("choices") or ():
-            delta = choice.get("delta") or {}
-            if "role" not in delta or delta.get("content") or choice.get("finish_reason"):  # not a bare opening
-                first, chunks = first or time.perf_counter(), chunks + 1
-    if first is None:
-        raise ServerError("the stream had no tokens")
-    tokens = usage.get("prompt_tokens", 0), usage.get("completion_tokens", chunks)
+            said = choice.get("text") or any(v for name, v in (choice.get("delta") or {}).items() if name != "role")
+            chunks, finished = chunks + bool(said), finished or bool(choice.get("finish_reason"))
+            if said or finished:
+                first = first or time.perf_counter()
+    if first is None or not finished:
+        raise ServerError("the stream ended with no finish_reason")
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+    tokens = usage.get("prompt_tokens", 0), cached, usage.get("completion_tokens", chunks)
     return Timing(first - start, time.perf_counter() - start, *tokens)
 
 
@@ -71,6 +76,8 @@ async def measure(
         on_done()
 
     arrivals = np.cumsum([0, *(gaps.expovariate(rate) if rate else 0 for _ in bodies[1:])]).tolist()
+    if rate and arrivals[-1]:  # few draws would miss the rate by a good deal
+        arrivals = [arrival * (len(bodies) - 1) / rate / arrivals[-1] for arrival in arrivals]
     start = time.perf_counter()
     await asyncio.gather(*map(send, bodies, arrivals))
     seconds, output_tokens = time.perf_counter() - start, sum(each.output_tokens for each in timings)
@@ -84,6 +91,7 @@ async def measure(
         errors=dict(errors),
         seconds=seconds,
         prompt_tokens=sum(each.prompt_tokens for each in timings),
+        cached_tokens=sum(each.cached_tokens for each in timings),
         output_tokens=output_tokens,
         output_tokens_per_second=output_tokens / seconds,
         requests_per_second=len(timings) / seconds,

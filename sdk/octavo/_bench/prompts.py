@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 from octavo._settings import BenchSettings
 from octavo._text_files import read_lines
 from octavo_runtime.errors import StartupError
+
+log = logging.getLogger(__name__)
 
 Body = dict[str, Any]
 
@@ -52,7 +55,16 @@ def _complete(body: Body, settings: BenchSettings) -> Body:
     return body
 
 
+def _repeated(path: str) -> Iterator[Body]:
+    yield from (dataset := _read_dataset(path))
+    log.warning("%s has run out and starts again, so the server may answer from its prefix cache", path)
+    yield from itertools.cycle(dataset)
+
+
+def warm_up_body(settings: BenchSettings, like: Body) -> Body:
+    return _complete(next(_synthetic(4)) | {"max_tokens": 4}, settings.model_copy(update={"chat": "messages" in like}))
+
+
 def bodies(settings: BenchSettings) -> Iterator[Body]:
-    """Without end: a dataset starts again when it runs out."""
-    given = itertools.cycle(_read_dataset(settings.dataset)) if settings.dataset else _synthetic(settings.input_len)
+    given = _repeated(settings.dataset) if settings.dataset else _synthetic(settings.input_len)
     return (_complete(body, settings) for body in given)

@@ -24,7 +24,7 @@ class ModelRunner:
     """Runs steps: all scheduled tokens as one flat batch, then logits and sampling for the rows that need them.
 
     A sampled token goes into its request's row on the device, where the next step reads it. So only a step with a
-    grammar or with guesses waits for the one before.
+    grammar, or a small one under speculation, waits for the one before.
     """
 
     def __init__(
@@ -107,6 +107,7 @@ class ModelRunner:
     ) -> list[tuple[Row, int]]:
         tokens = sum(count for _, count in work)
         guessing = tokens < (config.disable_by_batch_size or _FULL_BATCH[self._kernels.device.type])
+        guessing = guessing and any(row.drafter for row, _ in work)
         if guessing or any(earlier.drafted for earlier in self._unread):
             self._catch_up()
         room = min(self._max_tokens - tokens, len(self._last_hidden) - len(work)) if guessing else 0

@@ -45,18 +45,22 @@ class Drafter:
 
     def __init__(self, config: SpeculativeConfig, tokens: Sequence[int]) -> None:
         self._proposer = PROPOSERS[config.method](config)
-        self._proposer.extend(tokens)
+        self._unseen = list(tokens)  # by the proposer, which costs nothing while it is not asked
         self._longest = config.num_speculative_tokens
         self._length = min(2, self._longest)
         self._rest = self._next_rest = 0
 
     def draft(self, room: int) -> list[int]:
         self._rest -= 1
-        return self._proposer.propose(min(self._length, room)) if self._rest < 0 and room > 0 else []
+        if self._rest >= 0 or room <= 0:
+            return []
+        self._proposer.extend(self._unseen)
+        self._unseen.clear()
+        return self._proposer.propose(min(self._length, room))
 
     def add(self, tokens: Sequence[int], drafted: int) -> None:
         """Take a step's tokens: the right guesses, and one more."""
-        self._proposer.extend(tokens)
+        self._unseen += tokens
         if not drafted:
             return
         if right := len(tokens) - 1:
