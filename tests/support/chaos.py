@@ -55,7 +55,7 @@ def make_requests(seed, count, max_tokens):
             made.append(("/v1/completions", body | {"prompt": text, "echo": index % 4 == 1}))
         else:
             scores = {"logprobs": True, "top_logprobs": 2} if "logprobs" in body else {}
-            body |= {"tools": _TOOLS, "tool_choice": "required"} if index % 6 == 0 else {}
+            body |= {"tools": _TOOLS, "tool_choice": "required", "structured_outputs": None} if index % 6 == 0 else {}
             made.append(("/v1/chat/completions", body | scores | {"messages": [{"role": "user", "content": text}]}))
     return made
 
