@@ -35,7 +35,7 @@ run: install
 	exec $(BIN)/octavo serve '$(MODEL)' $(ARGS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(or $(ARGS),--numprocesses 2 --dist loadfile)
 
 chaos: install
 	$(BIN)/python -m benchmarks.chaos $(ARGS)

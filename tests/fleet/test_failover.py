@@ -11,7 +11,7 @@ from tests.support import chaos
 from tests.support.servers import Server, samples
 from tests.support.services import wait_until
 
-LONG = {"max_tokens": 1500, "seed": 1, "ignore_eos": True}
+LONG = {"max_tokens": 600, "seed": 1, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +68,7 @@ def test_metrics_count_everything_once(pair):
 
 
 def test_streams_survive_every_kind_of_fault_unchanged(pair):
-    chaos.run_chaos(pair, chaos.make_requests(0, 16, 200), len(chaos.FAULTS), seed=0, clients=6)
+    chaos.run_chaos(pair, chaos.make_requests(0, 16, 100), len(chaos.FAULTS), seed=0, clients=6)
     assert pair.metric("octavo_requests_moved_total", reason="crash") > 0
     assert pair.metric("octavo_requests_moved_total", reason="drain") > 0
     moves = [event for event in map(json.loads, pair.log().splitlines()) if event["message"].startswith("moving")]

@@ -38,7 +38,7 @@ def test_a_full_queue_answers_429_until_it_has_room(narrow, stream):
 
 
 def test_a_lower_priority_goes_first(narrow, tiny):
-    filler = narrow.stream("a", n=6, **LONG)
+    filler = narrow.stream("a", n=7, max_tokens=400, ignore_eos=True)
     next(filler)
     narrow.complete("b", priority=-1)
     assert narrow.metric("octavo_requests_in_flight") > 0
@@ -46,16 +46,17 @@ def test_a_lower_priority_goes_first(narrow, tiny):
     assert tiny.post("/v1/completions", {"prompt": "a", "priority": 1}).json()["error"]["param"] == "priority"
 
 
-def test_a_client_that_stops_reading_gives_up_its_place_and_loses_nothing(narrow):
-    body = {"prompt": "a", "n": 2, "seed": 1, "logprobs": 20, "request_id": "x" * 256, "return_token_ids": True, **LONG}
-    expected = [choice["token_ids"] for choice in narrow.complete(**body)["choices"]]
-    before = narrow.metric("vllm:generation_tokens_total")
-    reply = narrow.post("/v1/completions", body | {"stream": True, "return_tokens_as_token_ids": True}, stream=True)
-    wait_until(lambda: narrow.metric("vllm:generation_tokens_total") > before)
-    narrow.wait_until_idle()
-    assert narrow.metric("vllm:generation_tokens_total") - before < 8000
-    tokens = [[], []]
-    for event in events(reply):
+def test_a_client_that_stops_reading_gives_up_its_place_and_loses_nothing(tiny):
+    body = {"prompt": "a", "n": 128, "seed": 1, "max_tokens": 120, "ignore_eos": True, "return_token_ids": True}
+    expected = [choice["token_ids"] for choice in tiny.complete(**body)["choices"]]
+    before = tiny.metric("vllm:generation_tokens_total")
+    bulky = {"stream": True, "logprobs": 20, "return_tokens_as_token_ids": True, "request_id": "x" * 256}
+    reply = tiny.post("/v1/completions", body | bulky, stream=True)
+    wait_until(lambda: tiny.metric("vllm:generation_tokens_total") > before)
+    tiny.wait_until_idle()
+    assert tiny.metric("vllm:generation_tokens_total") - before < 128 * 120
+    tokens = [[] for _ in expected]
+    for event in filter(None, events(reply)):
         tokens[event["choices"][0]["index"]] += event["choices"][0]["token_ids"]
     assert tokens == expected
 
