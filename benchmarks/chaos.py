@@ -1,19 +1,24 @@
 """`make chaos`: streams must come through faults unchanged."""
 
 import argparse
+import tempfile
 import time
 
 from tests.support import chaos
-from tests.support.servers import SMOL, Server
+from tests.support.servers import Server
+from tests.support.tiny_models import save_model
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--model", default=SMOL)
+parser.add_argument("--model", help="Default: a small Llama with random weights.")
 for name, default in (("seed", 0), ("streams", 300), ("faults", 30), ("clients", 8)):
     parser.add_argument(f"--{name}", type=int, default=default)
 arguments, start = parser.parse_args(), time.monotonic()
 
-with Server("serve", arguments.model, *chaos.FLAGS, "--max-model-len", "2k") as server:
-    requests = chaos.make_requests(arguments.seed, arguments.streams, max_tokens=40)
+with (
+    tempfile.TemporaryDirectory() as folder,
+    Server("serve", arguments.model or save_model(folder), *chaos.FLAGS, "--max-model-len", "2k") as server,
+):
+    requests = chaos.make_requests(arguments.seed, arguments.streams, max_tokens=80)
     try:
         streams, faults = chaos.run_chaos(server, requests, arguments.faults, arguments.seed, arguments.clients)
     except AssertionError:
