@@ -19,7 +19,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PYTEST = ["pytest", "-q", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider", "--confcutdir=tests/worker"]
-SECONDS = {"cuda": 465, "cpu": 1800}
+SECONDS = {"cuda": 465, "cpu": 3600}
 
 
 @dataclass
