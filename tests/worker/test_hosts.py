@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from octavo_runtime.resources import available_memory, usable_cores
+from octavo_worker.kernels.cpu.simd import HAS_AVX512
 
 PRODUCTS = """
 import hashlib, sys, numba, torch
@@ -43,11 +44,20 @@ def test_avx512_tiles_on_numbas_own_pool_give_the_same_bits(tmp_path):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs LLVM's x86 back end")
-def test_an_avx512_host_gets_512_bit_instructions():
-    assembly = run(AVX512_ASSEMBLY, NUMBA_CPU_NAME="skylake-avx512", NUMBA_CPU_FEATURES="+avx512f,+avx512bw,+fma")
+@pytest.mark.parametrize("cpu", ["skylake-avx512", "znver4"])
+def test_an_avx512_host_keeps_its_sums_in_512_bit_registers(cpu):
+    assembly = run(AVX512_ASSEMBLY, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES="+avx512f,+avx512bw,+fma")
     products = [line for line in assembly.splitlines() if "vfmadd" in line]
     assert products
     assert all("zmm" in line for line in products)
+    largest_loop = max(assembly.split("\n.LBB"), key=lambda block: block.count("vfmadd"))
+    assert not [line for line in largest_loop.splitlines() if "zmm" in line and "(%rsp)" in line]
+
+
+@pytest.mark.skipif(not HAS_AVX512, reason="needs a CPU that runs both")
+def test_avx2_and_avx512_give_the_same_bits(tmp_path):
+    avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c", "NUMBA_CACHE_DIR": str(tmp_path)}
+    assert run(PRODUCTS, "6", **avx2) == run(PRODUCTS, "24", NUMBA_CACHE_DIR=str(tmp_path))
 
 
 CGROUP_V2 = {

@@ -31,6 +31,8 @@ from octavo_worker.kernels.interface import PAGE, Heads
 
 _SPAN = 8 * PAGE  # keys between two rescalings of the online softmax
 _QUERIES = 48  # query vectors that share one pass over the keys
+_MANY_QUERIES = 18  # from here it pays to copy a run of pages side by side, so that tiles are wide and deep
+_RUN = 4 * PAGE  # keys; as floats they fit the first-level cache
 
 
 def tile_tokens(heads: Heads) -> int:
@@ -38,8 +40,8 @@ def tile_tokens(heads: Heads) -> int:
 
 
 def scratch_floats(heads: Heads) -> int:
-    queries = tile_tokens(heads) * (heads.query // heads.key_value)
-    return queries * (2 * vectors_for(heads.size) * LANES + _SPAN + 2)
+    queries, padded = tile_tokens(heads) * (heads.query // heads.key_value), vectors_for(heads.size) * LANES
+    return _RUN * padded + queries * (2 * padded + _SPAN + 2)
 
 
 @native
@@ -122,6 +124,14 @@ def _soften(scores: Pointer, width: int, start: int, end: int, state: Pointer, s
     state[1] += total(mass)
 
 
+@native
+def _copy_run(run: Pointer, cache: Pointer, table: Pointer, keys: int, page_stride: int, sheet_size: int) -> None:
+    for page in range(vectors_for(keys)):
+        sheet = at(cache, table[page] * page_stride)
+        for index in range(0, sheet_size, LANES):
+            store(run, page * sheet_size + index, load(sheet, index))
+
+
 def attend(
     tile: int,
     next_tile: int,
@@ -150,7 +160,8 @@ def attend(
     row, position = rows[first], positions[first]
     group, vectors = query_heads // kv_heads, vectors_for(size)
     count, padded = tokens * group, vectors * LANES
-    queries, sums, scores = scratch, at(scratch, count * padded), at(scratch, 2 * count * padded)
+    run, queries = scratch, at(scratch, _RUN * padded)
+    sums, scores = at(queries, count * padded), at(queries, 2 * count * padded)
     states = at(scores, count * _SPAN)  # each query's highest score and total weight
     for query in range(count):
         source = at(qkv, (first + query // group) * qkv_stride + (kv_head * group + query % group) * size)
@@ -159,24 +170,36 @@ def attend(
             store(sums, query * padded + column, splat(0))
         states[2 * query], states[2 * query + 1] = -1e38, 0
 
+    key_sheet, value_sheet = size * PAGE, padded * PAGE
+    keys, values = at(keys, kv_head * key_sheet), at(values, kv_head * value_sheet)
+    key_page, value_page = kv_heads * key_sheet, kv_heads * value_sheet
     table, end = at(pages, row * pages_stride), position + tokens
     reach, last_page = window if window else end, (end - 1) // PAGE
+    step = _RUN if count >= _MANY_QUERIES else PAGE
     for start in range(max(position + 1 - reach, 0) // _SPAN * _SPAN, end, _SPAN):
         width = min(_SPAN, end - start)
-        for offset in range(0, width, PAGE):
-            sheet = table[(start + offset) // PAGE] * kv_heads + kv_head
-            page, later = at(keys, sheet * size * PAGE), at(values, sheet * PAGE * padded)
-            multiply(at(scores, offset), _SPAN, queries, padded, count, page, PAGE, 0, 1, size, False, later)
+        for offset in range(0, width, step):
+            page, length = (start + offset) // PAGE, min(step, width - offset)
+            product = at(scores, offset), _SPAN, queries, padded, count
+            if step == _RUN:
+                _copy_run(run, keys, at(table, page), length, key_page, key_sheet)
+                multiply(*product, run, PAGE, key_sheet, vectors_for(length), size, False, run)
+            else:
+                later = at(values, table[page] * value_page)
+                multiply(*product, at(keys, table[page] * key_page), PAGE, 0, 1, size, False, later)
         for query in range(count):
             visible = position + query // group + 1 - start
             own_scores, own_sums = at(scores, query * _SPAN), at(sums, query * padded)
             _soften(own_scores, width, visible - reach, visible, at(states, 2 * query), own_sums, padded)
-        for offset in range(0, width, PAGE):
-            sheet = table[(start + offset) // PAGE] * kv_heads + kv_head
-            next_sheet = table[min((start + _SPAN + offset) // PAGE, last_page)] * kv_heads + kv_head
-            page, later = at(values, sheet * PAGE * padded), at(keys, next_sheet * size * PAGE)
-            depth = min(PAGE, width - offset)
-            multiply(sums, padded, at(scores, offset), _SPAN, count, page, padded, LANES, vectors, depth, True, later)
+        for offset in range(0, width, step):
+            page, length = (start + offset) // PAGE, min(step, width - offset)
+            product = sums, padded, at(scores, offset), _SPAN, count
+            if step == _RUN:
+                _copy_run(run, values, at(table, page), length, value_page, value_sheet)
+                multiply(*product, run, padded, LANES, vectors, length, True, run)
+            else:
+                later = at(keys, table[min(page + _SPAN // PAGE, last_page)] * key_page)
+                multiply(*product, at(values, table[page] * value_page), padded, LANES, vectors, length, True, later)
 
     for query in range(count):
         target = at(out, (first + query // group) * out_stride + (kv_head * group + query % group) * size)

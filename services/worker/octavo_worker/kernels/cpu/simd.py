@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types
+from llvmlite import binding, ir
+from numba import config, types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
@@ -19,10 +19,13 @@ from octavo_worker.kernels.cpu.jit import Pointer, Vector, intrinsic, native
 
 LANES = 16
 BFLOAT16, FLOAT16 = types.uint16, types.int16
+_FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+HAS_AVX512 = "+avx512bw" in _FEATURES
 
 I32, I64, F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 _PAIRS, _HALVES = ir.VectorType(I32, LANES // 2), ir.VectorType(ir.HalfType(), LANES)
+_BYTES = ir.VectorType(ir.IntType(8), 4 * LANES)
 _FLOAT16_MAX = 65504.0
 
 
@@ -61,10 +64,23 @@ def emit_fma(builder: Any, x: Any, y: Any, z: Any) -> Any:
     return emit_call(builder, "llvm.fmuladd.v16f32", FLOATS, x, y, z)
 
 
+def emit_add_product(builder: Any, cell: Any, x: Any, y: Any) -> None:
+    """*cell += x * y, here and now. For AVX-512, LLVM would else start all of a loop's loads first, and spill."""
+    value = emit_fma(builder, x, y, builder.load(cell))
+    if HAS_AVX512:
+        value = builder.asm(ir.FunctionType(FLOATS, [FLOATS]), "", "=v,0", [value], side_effect=True)
+    builder.store(value, cell)
+
+
 def emit_load(builder: Any, pointer: Any, element: Any = types.float32) -> Any:
     def read(shape: Any) -> Any:
         return builder.load(builder.bitcast(pointer, shape.as_pointer()), align=2)
 
+    if element == BFLOAT16 and HAS_AVX512:  # the load itself repeats the pairs, and one shuffle of bytes widens them
+        pairs = read(_PAIRS)
+        twice = builder.bitcast(_shuffle(builder, pairs, pairs, [*range(8)] * 2), _BYTES)
+        order = [byte for j in range(LANES) for byte in (-1, -1, j % 4 * 4 + j // 8 * 2, j % 4 * 4 + j // 8 * 2 + 1)]
+        return builder.bitcast(emit_call(builder, "llvm.x86.avx512.pshuf.b.512", _BYTES, twice, _BYTES(order)), FLOATS)
     if element == BFLOAT16:
         pairs = read(_PAIRS)
         low, high = builder.shl(pairs, _PAIRS(16)), builder.and_(pairs, _PAIRS(-65536))

@@ -6,19 +6,20 @@ changes only the speed, never the bits.
 
 from typing import Any
 
-from llvmlite import binding, ir
-from numba import config, types
+from llvmlite import ir
+from numba import types
 from numba.core import cgutils
 
 from octavo_worker.kernels.cpu.jit import Pointer, intrinsic, native
 from octavo_worker.kernels.cpu.simd import (
     FLOATS,
+    HAS_AVX512,
     I32,
     I64,
     LANES,
     at,
+    emit_add_product,
     emit_call,
-    emit_fma,
     emit_load,
     emit_splat,
     emit_store,
@@ -27,9 +28,8 @@ from octavo_worker.kernels.cpu.simd import (
 TILE_ROWS, TILE_VECTORS = 6, 4
 _UNROLL = 2
 
-_FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
 # The vectors of sums that leave a few registers over: 24 of AVX-512's 32, 12 of AVX2's 16, 24 of NEON's 32.
-_SUMS = 24 if "+avx512f" in _FEATURES else 6
+_SUMS = 24 if HAS_AVX512 else 6
 
 
 @native
@@ -59,8 +59,7 @@ def _emit_tile(builder: Any, height: int, width: int, element: Any, args: Any) -
         for row in range(height):
             value = emit_splat(builder, builder.load(offset(x, (row, x_stride), (k, I64(1)))))
             for column, weight in enumerate(weights):
-                cell_sum = sums[row, column]
-                builder.store(emit_fma(builder, value, weight, builder.load(cell_sum)), cell_sum)
+                emit_add_product(builder, sums[row, column], value, weight)
 
     unrolled = builder.and_(depth, I64(-_UNROLL))
     with cgutils.for_range_slice(builder, I64(0), unrolled, I64(_UNROLL)) as (k, _):
