@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -74,6 +75,22 @@ def test_streams_survive_every_kind_of_fault_unchanged(pair):
     moves = [event for event in map(json.loads, pair.log().splitlines()) if event["message"].startswith("moving")]
     assert all("cmpl-" in event["request_id"] for event in moves)
     assert moves
+
+
+def test_metrics_answer_while_an_engine_dies(pair):
+    engine = pair.child("engine", 0)
+
+    def scrape():
+        while engine.is_running():
+            assert pair.status("/metrics") == 200
+
+    with ThreadPoolExecutor() as pool:
+        scrapers = [pool.submit(scrape) for _ in range(4)]
+        engine.suspend()  # so that scrapes are waiting for it when it goes
+        time.sleep(0.3)
+        engine.kill()
+        for scraper in scrapers:
+            scraper.result()
 
 
 def test_a_poisoned_request_fails_alone(pair):
