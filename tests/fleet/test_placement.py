@@ -61,6 +61,14 @@ def test_a_long_shared_prefix_does_not_keep_a_replica_idle(submit):
     assert places.count("0") >= 6
 
 
+@pytest.mark.parametrize(("load", "place"), [({"other_requests": 1}, "1"), ({"other_backlog": 2000}, "0")])
+def test_a_short_conversation_stays_until_the_load_outweighs_the_saving(submit, load, place):
+    fleet, prompt, hashes = make_fleet(2), [5] * 64, []
+    extend_hashes(hashes, 4, prompt, 16, b"")
+    fleet.replicas["1"].received(pb.EngineMessage(status={"cached_blocks": map(short_hash, hashes), **load}))
+    assert submit(fleet, [*prompt, 6])[0].address == place
+
+
 def test_gateways_agree_on_a_new_prompt_and_see_each_others_load(submit):
     places = [[submit(make_fleet(4), [token] * 9)[0].address for token in range(20)] for _ in range(2)]
     assert places[0] == places[1]

@@ -13,6 +13,8 @@ from octavo_proto.block_hashes import extend_hashes, short_hash
 Router = Callable[[Sequence[Replica], pb.Request], tuple[Replica, int]]
 
 _TOKENS_PER_REQUEST = 128  # what sharing a replica with one more request is taken to cost
+# Waiting costs one request. Computing a token again delays all on that replica, and evicts another from its cache.
+_UNCACHED_WEIGHT = 4
 _OPENING_TOKENS = 64
 # A prefix that many requests share is computed once for all of them, so it must not keep them off an idle replica.
 _SPARE_REQUESTS = 4
@@ -31,7 +33,7 @@ def _uncached_tokens(replica: Replica, request: pb.Request, known_hashes: dict[i
 
 
 def by_cache(replicas: Sequence[Replica], request: pb.Request) -> tuple[Replica, int]:
-    """The least work before the first token. A tie goes by the prompt's opening, alike on every gateway."""
+    """Weighs what a cache saves against the load. A tie goes by the prompt's opening, alike on every gateway."""
     most = 2 * min(replica.num_requests for replica in replicas) + _SPARE_REQUESTS
     replicas = [replica for replica in replicas if replica.num_requests <= most]
     hashes: dict[int, list[bytes]] = {}
@@ -40,7 +42,7 @@ def by_cache(replicas: Sequence[Replica], request: pb.Request) -> tuple[Replica,
 
     def cost(replica: Replica) -> tuple[int, bytes]:
         load = replica.backlog + _TOKENS_PER_REQUEST * replica.num_requests
-        return uncached[replica] + load, blake2b(opening + replica.address.encode()).digest()
+        return _UNCACHED_WEIGHT * uncached[replica] + load, blake2b(opening + replica.address.encode()).digest()
 
     best = min(replicas, key=cost)
     return best, uncached[best]
