@@ -32,6 +32,7 @@ def _transformers_speed(model, batches):
 def batching():
     import transformers
 
+    transformers.logging.disable_progress_bar()
     chance = random.Random(0)
     requests = [(token_ids(chance, chance.randint(16, 128)), chance.randint(32, 128)) for _ in range(64)]
     with Server("serve", SMOL, "--device", "cpu") as server, ThreadPoolExecutor(32) as pool:

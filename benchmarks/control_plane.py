@@ -39,8 +39,8 @@ def engine(*flags, running=256, blocks=1 << 26, step_seconds=0):
             yield address, psutil.Process(core.process.pid)
 
 
-def engine_step_seconds(*flags, output):
-    """Prompts of 256 tokens, straight over gRPC. Enough wait that 256 always run."""
+def engine_step_seconds(*flags, output, step_seconds=0):
+    """CPU time, or wall time if the worker is paced. 256 requests always run, sent straight over gRPC."""
     chance, ids, room = random.Random(0), itertools.count(), threading.Semaphore(512)
     prompts = [pb.Request(prompt_tokens=token_ids(chance, 256)) for _ in range(3000)]
 
@@ -51,25 +51,31 @@ def engine_step_seconds(*flags, output):
             yield pb.GatewayMessage(requests=[request])
 
     blocks = 256 * (256 + min(output, 3000) + 64) // 16  # so that arrivals evict
-    with engine(*flags, blocks=blocks) as (address, process), grpc.insecure_channel(address) as channel:
-        tokens, start = 0, None
+    with (
+        engine(*flags, blocks=blocks, step_seconds=step_seconds) as (address, process),
+        grpc.insecure_channel(address) as channel,
+    ):
+        tokens, start, clock = 0, None, time.monotonic if step_seconds else lambda: cpu_seconds(process)
         for message in EngineStub(channel).Generate(requests(), wait_for_ready=True):
             tokens += len(message.ids)
             for _ in message.finished:
                 room.release()
             if start is None and tokens > 256 * 400:
-                tokens, start = 0, cpu_seconds(process)
+                tokens, start = 0, clock()
             elif tokens > 256 * 2000:
-                return (cpu_seconds(process) - start) / (tokens / 256)
+                return (clock() - start) / (tokens / 256)
 
 
 def step():
+    flags = "--enable-prefix-caching", "--no-enable-prefix-caching"
     for name, output in (("256 decoding", 100_000), ("one ending and one arriving in every step", 256)):
-        flags = "--enable-prefix-caching", "--no-enable-prefix-caching"
         rounds = [[engine_step_seconds(flag, output=output) for flag in flags] for _ in range(3)]
         cached, plain = (1000 * statistics.median(seconds) for seconds in zip(*rounds, strict=True))
         print(f"{name}: {cached:.2f} ms of engine CPU a step; {plain:.2f} ms without prefix caching,", end=" ")
         print(f"which costs {(cached - plain) / 5:.1%} of a 5 ms step")
+    rounds = [[engine_step_seconds(flag, output=256, step_seconds=0.005) for flag in flags] for _ in range(3)]
+    cached, plain = (1000 * statistics.median(seconds) for seconds in zip(*rounds, strict=True))
+    print(f"the same with a worker that takes 5 ms: a step every {cached:.3f} ms; {plain:.3f} ms without")
 
 
 @dataclass
