@@ -64,7 +64,7 @@ class Connection:
             return ""
         try:
             reply = await self._stub.Metrics(pb.MetricsRequest(), metadata=self._metadata, timeout=_METRICS_SECONDS)
-        except grpc.aio.BaseError:
+        except (grpc.aio.AioRpcError, grpc.aio.UsageError):
             return ""
         except asyncio.CancelledError:  # also how a call ends when its channel is closed
             if (task := asyncio.current_task()) and task.cancelling():
