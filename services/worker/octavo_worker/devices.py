@@ -45,8 +45,8 @@ class Cpu:
     more_memory = "use a smaller model or more memory"
     pool_flags = "--kv-cache-memory-bytes"
 
-    def __init__(self, local_size: int, threads: int) -> None:
-        self._local_size, self._threads = local_size, threads
+    def __init__(self, local_size: int, threads: int, bfloat16_products: bool = False) -> None:
+        self._local_size, self._threads, self._bfloat16_products = local_size, threads, bfloat16_products
 
     def default_dtype(self, stored: torch.dtype) -> torch.dtype:
         return stored
@@ -56,8 +56,13 @@ class Cpu:
 
     def kernels(self, dtype: torch.dtype) -> Kernels:
         from octavo_worker.kernels.cpu.backend import CpuKernels
+        from octavo_worker.kernels.cpu.simd import HAS_BFLOAT16_PRODUCTS
 
-        return CpuKernels(self._threads)
+        if self._bfloat16_products and dtype != torch.bfloat16:
+            raise StartupError("--cpu-bfloat16 needs a bfloat16 model or --dtype bfloat16")
+        if self._bfloat16_products and not HAS_BFLOAT16_PRODUCTS:
+            raise StartupError("--cpu-bfloat16 needs a CPU with AVX512-BF16, and this one lacks it")
+        return CpuKernels(self._threads, self._bfloat16_products)
 
     def usable_bytes(self) -> int:
         return available_memory() // self._local_size
@@ -146,4 +151,6 @@ class Cuda:
 def choose_device(settings: WorkerSettings, local_rank: int, local_size: int, threads: int) -> Device:
     if settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available()):
         return Cuda(settings, local_rank, local_size)
-    return Interpreter(settings, local_size) if settings.device == "interpreter" else Cpu(local_size, threads)
+    if settings.device == "interpreter":
+        return Interpreter(settings, local_size)
+    return Cpu(local_size, threads, settings.cpu_bfloat16)

@@ -95,6 +95,9 @@ class WorkerSettings(WorkerLink, ModelSource, Service, StatusPort):
     cpu_threads: Count | None = Field(
         None, description="Threads for each rank's CPU kernels. Default: its share of the usable cores."
     )
+    cpu_bfloat16: bool = Field(
+        False, description="On a CPU with AVX512-BF16, multiply in bfloat16 as a GPU does: faster, and less precise."
+    )
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1, description="The share of each GPU's memory to use.")
     enforce_eager: bool = Field(False, description="Do not use CUDA graphs.")
     batch_invariant: bool = Field(

@@ -62,7 +62,8 @@ def load(
             tokens,
             dtype_name,
         )
-    return runner, describe(files, paths, dtype_name, quantization.name, config.vocab_size, capacity)
+    arithmetic = f"{dtype_name} products" if settings.cpu_bfloat16 else dtype_name  # streams move only among equals
+    return runner, describe(files, paths, arithmetic, quantization.name, config.vocab_size, capacity)
 
 
 def _load_model(

@@ -24,6 +24,7 @@ from octavo_worker.kernels.cpu.simd import (
     store_column,
     store_within,
     total,
+    typed_like,
     vectors_for,
 )
 from octavo_worker.kernels.cpu.tiles import multiply
@@ -32,7 +33,7 @@ from octavo_worker.kernels.interface import PAGE, Heads
 _SPAN = 8 * PAGE  # keys between two rescalings of the online softmax
 _QUERIES = 48  # query vectors that share one pass over the keys
 _MANY_QUERIES = 18  # from here it pays to copy a run of pages side by side, so that tiles are wide and deep
-_RUN = 4 * PAGE  # keys; as floats they fit the first-level cache
+_RUN = 4 * PAGE  # keys; they fit the first-level cache
 
 
 def tile_tokens(heads: Heads) -> int:
@@ -41,7 +42,7 @@ def tile_tokens(heads: Heads) -> int:
 
 def scratch_floats(heads: Heads) -> int:
     queries, padded = tile_tokens(heads) * (heads.query // heads.key_value), vectors_for(heads.size) * LANES
-    return _RUN * padded + queries * (2 * padded + _SPAN + 2)
+    return _RUN * padded + queries * (3 * padded + _RUN + _SPAN + 2)
 
 
 @native
@@ -128,8 +129,8 @@ def _soften(scores: Pointer, width: int, start: int, end: int, state: Pointer, s
 def _copy_run(run: Pointer, cache: Pointer, table: Pointer, keys: int, page_stride: int, sheet_size: int) -> None:
     for page in range(vectors_for(keys)):
         sheet = at(cache, table[page] * page_stride)
-        for index in range(0, sheet_size, LANES):
-            store(run, page * sheet_size + index, load(sheet, index))
+        for index in range(sheet_size):
+            run[page * sheet_size + index] = sheet[index]
 
 
 def attend(
@@ -153,6 +154,7 @@ def attend(
     window: int,
     tile_starts: Pointer,
     tile_sizes: Pointer,
+    factor_type: Pointer,
 ) -> None:
     first, tokens = tile_starts[tile], tile_sizes[tile]
     if not tokens:
@@ -160,7 +162,8 @@ def attend(
     row, position = rows[first], positions[first]
     group, vectors = query_heads // kv_heads, vectors_for(size)
     count, padded = tokens * group, vectors * LANES
-    run, queries = scratch, at(scratch, _RUN * padded)
+    run, room = typed_like(scratch, keys), typed_like(at(scratch, _RUN * padded), factor_type)
+    queries = at(scratch, _RUN * padded + count * (padded + _RUN))
     sums, scores = at(queries, count * padded), at(queries, 2 * count * padded)
     states = at(scores, count * _SPAN)  # each query's highest score and total weight
     for query in range(count):
@@ -183,10 +186,10 @@ def attend(
             product = at(scores, offset), _SPAN, queries, padded, count
             if step == _RUN:
                 _copy_run(run, keys, at(table, page), length, key_page, key_sheet)
-                multiply(*product, run, PAGE, key_sheet, vectors_for(length), size, False, run)
+                multiply(*product, run, PAGE, key_sheet, vectors_for(length), size, False, run, room)
             else:
                 later = at(values, table[page] * value_page)
-                multiply(*product, at(keys, table[page] * key_page), PAGE, 0, 1, size, False, later)
+                multiply(*product, at(keys, table[page] * key_page), PAGE, 0, 1, size, False, later, room)
         for query in range(count):
             visible = position + query // group + 1 - start
             own_scores, own_sums = at(scores, query * _SPAN), at(sums, query * padded)
@@ -196,10 +199,11 @@ def attend(
             product = sums, padded, at(scores, offset), _SPAN, count
             if step == _RUN:
                 _copy_run(run, values, at(table, page), length, value_page, value_sheet)
-                multiply(*product, run, padded, LANES, vectors, length, True, run)
+                multiply(*product, run, padded, LANES, vectors, length, True, run, room)
             else:
                 later = at(keys, table[min(page + _SPAN // PAGE, last_page)] * key_page)
-                multiply(*product, at(values, table[page] * value_page), padded, LANES, vectors, length, True, later)
+                sheet = at(values, table[page] * value_page)
+                multiply(*product, sheet, padded, LANES, vectors, length, True, later, room)
 
     for query in range(count):
         target = at(out, (first + query // group) * out_stride + (kv_head * group + query % group) * size)

@@ -57,12 +57,15 @@ class _Recording:
 
 
 class CpuKernels:
-    """`Kernels` in float32 arithmetic. A call runs at once, unless it is being recorded."""
+    """`Kernels` in float32 arithmetic. A call runs at once, unless it is being recorded.
+
+    With `bfloat16_products`, what multiplies a bfloat16 weight, key or value is first rounded to that type.
+    """
 
     device, dtype = torch.device("cpu"), torch.float32
 
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
+    def __init__(self, threads: int, bfloat16_products: bool = False) -> None:
+        self._threads, self._bfloat16_products = threads, bfloat16_products
         self._weights = WeightArena()
         self._recording: _Recording | None = None
 
@@ -109,8 +112,13 @@ class CpuKernels:
         out = self._new(len(x), weight.outputs)
         operands = *_strided(x), weight.data, weight.outputs, weight.inputs, *_optional(weight.bias)
         rows_per_task, parts = matmul.rows_per_task(weight.inputs), -(-len(weight.data) // TILE_VECTORS)
-        self._call(matmul.linear, len(x), *_strided(out), *operands, rows_per_task=rows_per_task, parts=parts)
+        split = {"rows_per_task": rows_per_task, "parts": parts, "scratch_floats": matmul.scratch_floats(weight.inputs)}
+        self._call(matmul.linear, len(x), *_strided(out), *operands, self._factor_type(weight.data), **split)
         return out
+
+    def _factor_type(self, stored: Tensor) -> Tensor:
+        """A kernel learns a type from a pointer to it."""
+        return stored if self._bfloat16_products and stored.dtype == torch.bfloat16 else torch.empty(1)
 
     def _quantized_linear(self, x: Tensor, weight: Matrix, coding: Coding) -> Tensor:
         if coding.order is not None:
@@ -167,7 +175,7 @@ class CpuKernels:
         out = self._new(len(qkv), heads.query * heads.size)
         operands = *_strided(qkv), *_paged(batch, heads, cache), heads.window, batch.tile_starts, batch.tile_sizes
         split = {"rows_per_task": 1, "parts": heads.key_value, "scratch_floats": attention.scratch_floats(heads)}
-        self._call(attention.attend, len(qkv), *_strided(out), *operands, **split)
+        self._call(attention.attend, len(qkv), *_strided(out), *operands, self._factor_type(cache.keys), **split)
         return out
 
     def scatter(self, x: Tensor, slots: Tensor, out: Tensor) -> None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from octavo_worker.kernels.cpu.jit import Pointer, native
-from octavo_worker.kernels.cpu.simd import LANES, at, lane, load, store, vectors_for
+from octavo_worker.kernels.cpu.simd import LANES, at, lane, load, store, typed_like, vectors_for
 from octavo_worker.kernels.cpu.tiles import TILE_ROWS, TILE_VECTORS, multiply
 
 _INPUT_BYTES_PER_TASK = 256 * 1024  # a task's rows stay in the second-level cache while panels stream past
@@ -32,6 +32,11 @@ def rows_per_task(inputs: int) -> int:
     return min(max(_INPUT_BYTES_PER_TASK // (4 * inputs * TILE_ROWS), 8), 32) * TILE_ROWS
 
 
+def scratch_floats(inputs: int) -> int:
+    """For a task's rows in bfloat16."""
+    return rows_per_task(inputs) * vectors_for(inputs) * LANES // 2
+
+
 def linear(
     first: int,
     last: int,
@@ -46,6 +51,7 @@ def linear(
     inputs: int,
     bias: Pointer,
     has_bias: int,
+    factor_type: Pointer,
 ) -> None:
     panel, panel_size = part * TILE_VECTORS, inputs * LANES
     count = min(TILE_VECTORS, vectors_for(outputs) - panel)
@@ -55,10 +61,8 @@ def linear(
             for column in range(0, count * LANES, LANES):
                 store(target, row * out_stride + column, load(bias, panel * LANES + column))
     weights, following = at(panels, panel * panel_size), at(panels, (panel + count) * panel_size)
-    rows = last - first
-    multiply(
-        target, out_stride, source, x_stride, rows, weights, LANES, panel_size, count, inputs, has_bias != 0, following
-    )
+    product, room = (target, out_stride, source, x_stride, last - first), typed_like(scratch, factor_type)
+    multiply(*product, weights, LANES, panel_size, count, inputs, has_bias != 0, following, room)
 
 
 @native

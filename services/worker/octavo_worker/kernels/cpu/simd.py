@@ -20,7 +20,7 @@ from octavo_worker.kernels.cpu.jit import Pointer, Vector, intrinsic, native
 LANES = 16
 BFLOAT16, FLOAT16 = types.uint16, types.int16
 _FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
-HAS_AVX512 = "+avx512bw" in _FEATURES
+HAS_AVX512, HAS_BFLOAT16_PRODUCTS = "+avx512bw" in _FEATURES, "+avx512bf16" in _FEATURES
 
 I32, I64, F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
@@ -64,12 +64,15 @@ def emit_fma(builder: Any, x: Any, y: Any, z: Any) -> Any:
     return emit_call(builder, "llvm.fmuladd.v16f32", FLOATS, x, y, z)
 
 
-def emit_add_product(builder: Any, cell: Any, x: Any, y: Any) -> None:
-    """*cell += x * y, here and now. For AVX-512, LLVM would else start all of a loop's loads first, and spill."""
-    value = emit_fma(builder, x, y, builder.load(cell))
+def emit_keep_sum(builder: Any, cell: Any, value: Any) -> None:
+    """It is computed here and now. For AVX-512, LLVM would else start all of a loop's loads first, and spill."""
     if HAS_AVX512:
         value = builder.asm(ir.FunctionType(FLOATS, [FLOATS]), "", "=v,0", [value], side_effect=True)
     builder.store(value, cell)
+
+
+def emit_add_product(builder: Any, cell: Any, x: Any, y: Any) -> None:
+    emit_keep_sum(builder, cell, emit_fma(builder, x, y, builder.load(cell)))
 
 
 def emit_load(builder: Any, pointer: Any, element: Any = types.float32) -> Any:
@@ -203,6 +206,11 @@ def at(_: Any, pointer: Any, offset: Any) -> Any:
 def as_integers(_: Any, pointer: Any) -> Any:
     signature = types.CPointer(types.int32)(pointer)
     return signature, lambda _context, builder, _signature, args: builder.bitcast(args[0], I32.as_pointer())
+
+
+@intrinsic
+def typed_like(_: Any, pointer: Any, other: Any) -> Any:
+    return other(pointer, other), lambda _context, builder, _signature, args: builder.bitcast(args[0], args[1].type)
 
 
 @intrinsic

@@ -10,8 +10,10 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from octavo_worker.kernels.cpu.bfloat16 import as_factors, emit_add_pairs, emit_factor_pair, emit_weight_pairs
 from octavo_worker.kernels.cpu.jit import Pointer, intrinsic, native
 from octavo_worker.kernels.cpu.simd import (
+    BFLOAT16,
     FLOATS,
     HAS_AVX512,
     I32,
@@ -26,7 +28,6 @@ from octavo_worker.kernels.cpu.simd import (
 )
 
 TILE_ROWS, TILE_VECTORS = 6, 4
-_UNROLL = 2
 
 # The vectors of sums that leave a few registers over: 24 of AVX-512's 32, 12 of AVX2's 16, 24 of NEON's 32.
 _SUMS = 24 if HAS_AVX512 else 6
@@ -37,7 +38,11 @@ def widest(height: int) -> int:
     return 4 if height * 4 <= _SUMS else 2 if height * 2 < _SUMS else 1  # AVX2 would spill 3 by 2
 
 
-def _emit_tile(builder: Any, height: int, width: int, element: Any, args: Any) -> None:
+def _emit_factor(builder: Any, pointer: Any) -> Any:
+    return emit_splat(builder, builder.load(pointer))
+
+
+def _emit_tile(builder: Any, height: int, width: int, kinds: Any, args: Any) -> None:
     out, out_stride, x, x_stride, w, w_step, w_stride, depth, accumulate, ahead, ahead_step = args
 
     def offset(pointer: Any, *products: tuple[Any, Any]) -> Any:
@@ -54,22 +59,32 @@ def _emit_tile(builder: Any, height: int, width: int, element: Any, args: Any) -
         for cell in cells:
             builder.store(emit_load(builder, targets[cell]), sums[cell])
 
-    def add_products(k: Any) -> None:
-        weights = [emit_load(builder, offset(w, (k, w_step), (column, w_stride)), element) for column in range(width)]
-        for row in range(height):
-            value = emit_splat(builder, builder.load(offset(x, (row, x_stride), (k, I64(1)))))
-            for column, weight in enumerate(weights):
-                emit_add_product(builder, sums[row, column], value, weight)
+    def weights_at(k: Any) -> list[Any]:
+        return [offset(w, (k, w_step), (column, w_stride)) for column in range(width)]
 
-    unrolled = builder.and_(depth, I64(-_UNROLL))
-    with cgutils.for_range_slice(builder, I64(0), unrolled, I64(_UNROLL)) as (k, _):
+    def add_products(add: Any, read: Any, k: Any, weights: list[Any]) -> None:
+        for row in range(height):
+            value = read(builder, offset(x, (row, x_stride), (k, I64(1))))
+            for column, weight in enumerate(weights):
+                add(builder, sums[row, column], value, weight)
+
+    def add_one_by_one(*ks: Any) -> None:
+        for k in ks:
+            weights = [emit_load(builder, pointer, kinds[4].dtype) for pointer in weights_at(k)]
+            add_products(emit_add_product, _emit_factor, k, weights)
+
+    def add_as_a_pair(*ks: Any) -> None:
+        weights = [emit_weight_pairs(builder, *pointers) for pointers in zip(*map(weights_at, ks), strict=True)]
+        add_products(emit_add_pairs, emit_factor_pair, ks[0], weights)
+
+    add_steps, even = add_as_a_pair if kinds[2].dtype == BFLOAT16 else add_one_by_one, builder.and_(depth, I64(-2))
+    with cgutils.for_range_slice(builder, I64(0), even, I64(2)) as (k, _):
         for column in range(width):
             upcoming = offset(ahead, (k, ahead_step), (column, w_stride))
             emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), upcoming, I32(0), I32(2), I32(1))
-        for extra in range(_UNROLL):
-            add_products(builder.add(k, I64(extra)))
-    with builder.if_then(builder.icmp_signed("<", unrolled, depth)):
-        add_products(unrolled)
+        add_steps(k, builder.add(k, I64(1)))
+    with builder.if_then(builder.icmp_signed("<", even, depth)):
+        add_steps(even)
     for cell in cells:
         emit_store(builder, targets[cell], builder.load(sums[cell]))
 
@@ -84,7 +99,7 @@ def _tile(_: Any, height: Any, width: Any, operands: Any) -> Any:
                 block = builder.append_basic_block()
                 switch.add_case(rows * 8 + vectors, block)
                 builder.position_at_end(block)
-                _emit_tile(builder, rows, vectors, operands[4].dtype, values)
+                _emit_tile(builder, rows, vectors, operands, values)
                 builder.branch(end)
         builder.position_at_end(end)
 
@@ -105,11 +120,14 @@ def multiply(
     depth: int,
     accumulate: bool,
     upcoming: Pointer,
+    room: Pointer,
 ) -> None:
     """out[row, vector] (+)= the sum over k of x[row, k] * w[k * w_step + vector * w_stride].
 
     `upcoming` is the `w` of the next call. It is fetched from memory while this call computes.
+    `room` has the type in which x is multiplied and, unless that is float32, space for it.
     """
+    factors, stride = as_factors(room, x, x_stride, rows, depth)
     passes = (rows + TILE_ROWS - 1) // TILE_ROWS
     tallest = (rows + passes - 1) // passes
     # Each pass over some columns fetches its share of the next columns.
@@ -124,12 +142,12 @@ def multiply(
         row = 0
         for index in range(passes):
             height = tallest if rows - row > (tallest - 1) * (passes - index) else tallest - 1
-            target, source = at(out, row * out_stride + column * LANES), at(x, row * x_stride)
+            target, source = at(out, row * out_stride + column * LANES), at(factors, row * stride)
             share = at(ahead, index * ahead_step * depth)
             _tile(
                 height,
                 width,
-                (target, out_stride, source, x_stride, weights, w_step, w_stride, depth, accumulate, share, ahead_step),
+                (target, out_stride, source, stride, weights, w_step, w_stride, depth, accumulate, share, ahead_step),
             )
             row += height
         column += width

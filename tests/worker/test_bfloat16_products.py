@@ -1,0 +1,59 @@
+"""`--cpu-bfloat16`."""
+
+import pytest
+import torch
+
+from octavo_proto.steps import Sampling
+from octavo_runtime.errors import StartupError
+from octavo_worker.kernels.cpu.backend import CpuKernels
+from octavo_worker.kernels.cpu.simd import HAS_BFLOAT16_PRODUCTS
+from octavo_worker.kernels.interface import Heads
+from tests.support import reference
+from tests.support.in_process import generate, load
+from tests.support.kernels import assert_close, pack
+from tests.support.paged_attention import PagedAttention
+
+needs_the_instructions = pytest.mark.skipif(not HAS_BFLOAT16_PRODUCTS, reason="needs AVX512-BF16")
+
+
+@pytest.fixture
+def kernels():
+    torch.manual_seed(0)
+    return CpuKernels(threads=2, bfloat16_products=True)
+
+
+@needs_the_instructions
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (50, 33), (257, 512)])
+def test_a_linear_layer_rounds_its_input_and_nothing_else(kernels, outputs, inputs):
+    x, weight = torch.randn(211, inputs), (torch.randn(outputs, inputs) / inputs**0.5).bfloat16()
+    packed = pack(kernels, weight)
+    together = kernels.linear(x, packed)
+    assert_close(kernels, together, x.bfloat16().double() @ weight.double().T)
+    for rows in range(1, 15):
+        assert torch.equal(kernels.linear(x[rows : 2 * rows].clone(), packed), together[rows : 2 * rows])
+
+
+@needs_the_instructions
+@pytest.mark.parametrize("heads", [Heads(9, 3, 64), Heads(4, 2, 128, window=70), Heads(2, 1, 24)], ids=str)
+def test_attention_is_close_and_the_same_in_any_chunks(kernels, heads):
+    paged = PagedAttention(kernels, heads, torch.bfloat16, [271])
+    (whole,) = paged.step([(0, 0, 271)])
+    expected = reference.attention(paged.sequences[0], heads, paged.rotary, torch.bfloat16, 0)
+    assert_close(kernels, whole, expected, at_least=2e-2)
+    for start, end in ((269, 270), (270, 271), (251, 262), (127, 129), (0, 1)):
+        assert torch.equal(paged.step([(0, start, end)])[0], whole[start:end])
+
+
+@needs_the_instructions
+def test_a_worker_computes_otherwise_and_says_so(tiny_llama):
+    workers = [load(tiny_llama, device="cpu", dtype="bfloat16", cpu_bfloat16=flag) for flag in (False, True)]
+    plain, rounded = (generate(worker, [(range(5, 40), 1, Sampling(logprobs=1))]) for worker in workers)
+    assert plain != rounded
+    assert workers[0][1].dtype != workers[1][1].dtype
+
+
+@pytest.mark.parametrize(("dtype", "cause"), [("float32", "--dtype bfloat16"), ("bfloat16", "AVX512-BF16")])
+def test_it_is_refused_where_it_cannot_work(tiny_llama, monkeypatch, dtype, cause):
+    monkeypatch.setattr("octavo_worker.kernels.cpu.simd.HAS_BFLOAT16_PRODUCTS", False)
+    with pytest.raises(StartupError, match=cause):
+        load(tiny_llama, device="cpu", dtype=dtype, cpu_bfloat16=True)
