@@ -108,7 +108,7 @@ def speculation_on_a_batch():
             ]
             return _speed((plain, guessing)[side], requests, 32)
 
-        print(f"32 clients, with speculation over without: {_median_ratio(3, work)}")
+        print(f"32 clients, with speculation over without: {_median_ratio(9, work)}")
 
 
 if __name__ == "__main__":

@@ -52,8 +52,11 @@ def test_a_worker_computes_otherwise_and_says_so(tiny_llama):
     assert workers[0][1].dtype != workers[1][1].dtype
 
 
-@pytest.mark.parametrize(("dtype", "cause"), [("float32", "--dtype bfloat16"), ("bfloat16", "AVX512-BF16")])
-def test_it_is_refused_where_it_cannot_work(tiny_llama, monkeypatch, dtype, cause):
+@pytest.mark.parametrize(
+    ("device", "dtype", "cause"),
+    [("cpu", "float32", "--dtype bfloat16"), ("cpu", "bfloat16", "AVX512-BF16"), ("cuda", "bfloat16", "--device cpu")],
+)
+def test_it_is_refused_where_it_cannot_work(tiny_llama, monkeypatch, device, dtype, cause):
     monkeypatch.setattr("octavo_worker.kernels.cpu.simd.HAS_BFLOAT16_PRODUCTS", False)
     with pytest.raises(StartupError, match=cause):
-        load(tiny_llama, device="cpu", dtype=dtype, cpu_bfloat16=True)
+        load(tiny_llama, device=device, dtype=dtype, cpu_bfloat16=True)

@@ -60,6 +60,10 @@ def test_avx2_and_avx512_give_the_same_bits(tmp_path):
     assert run(PRODUCTS, "6", **avx2) == run(PRODUCTS, "24", NUMBA_CACHE_DIR=str(tmp_path))
 
 
+def test_kernels_compile_where_numba_turns_avx_off(tmp_path):
+    assert len(run(PRODUCTS, "6", NUMBA_ENABLE_AVX="0", NUMBA_CACHE_DIR=str(tmp_path)).split()) == 2
+
+
 CGROUP_V2 = {
     "proc/self/cgroup": "0::/pod/container",
     "sys/fs/cgroup/pod/container/memory.max": "max",

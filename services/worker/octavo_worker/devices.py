@@ -59,7 +59,7 @@ class Cpu:
         from octavo_worker.kernels.cpu.simd import HAS_BFLOAT16_PRODUCTS
 
         if self._bfloat16_products and dtype != torch.bfloat16:
-            raise StartupError("--cpu-bfloat16 needs a bfloat16 model or --dtype bfloat16")
+            raise StartupError("--cpu-bfloat16 is for bfloat16 models, with --dtype auto or --dtype bfloat16")
         if self._bfloat16_products and not HAS_BFLOAT16_PRODUCTS:
             raise StartupError("--cpu-bfloat16 needs a CPU with AVX512-BF16, and this one lacks it")
         return CpuKernels(self._threads, self._bfloat16_products)
@@ -149,7 +149,10 @@ class Cuda:
 
 
 def choose_device(settings: WorkerSettings, local_rank: int, local_size: int, threads: int) -> Device:
-    if settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available()):
+    on_gpu = settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available())
+    if settings.cpu_bfloat16 and (on_gpu or settings.device == "interpreter"):
+        raise StartupError("--cpu-bfloat16 needs --device cpu")
+    if on_gpu:
         return Cuda(settings, local_rank, local_size)
     if settings.device == "interpreter":
         return Interpreter(settings, local_size)

@@ -55,6 +55,8 @@ def load(
     dtype_name = str(dtype).removeprefix("torch.")
     if group.shard.rank == 0:
         tokens = capacity.num_blocks * capacity.block_size
+        if settings.cpu_bfloat16:
+            log.info("multiplying in bfloat16")
         log.info(
             "ready on %d x %s; the KV pool holds %d tokens in %s",
             group.shard.size,

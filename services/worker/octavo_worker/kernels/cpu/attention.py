@@ -1,4 +1,4 @@
-"""Paged attention, reading the cache in place.
+"""Paged attention. A few queries read the cache in place, and many share a copy of four pages at a time.
 
 Keys are [page, head, dimension, token], so that a page's 16 scores are one vector. Values are [page, head, token,
 dimension], with the dimension padded to whole vectors. Keys are walked in spans fixed by absolute position, and a
@@ -126,8 +126,8 @@ def _soften(scores: Pointer, width: int, start: int, end: int, state: Pointer, s
 
 
 @native
-def _copy_run(run: Pointer, cache: Pointer, table: Pointer, keys: int, page_stride: int, sheet_size: int) -> None:
-    for page in range(vectors_for(keys)):
+def _copy_run(run: Pointer, cache: Pointer, table: Pointer, pages: int, page_stride: int, sheet_size: int) -> None:
+    for page in range(pages):
         sheet = at(cache, table[page] * page_stride)
         for index in range(sheet_size):
             run[page * sheet_size + index] = sheet[index]
@@ -185,7 +185,7 @@ def attend(
             page, length = (start + offset) // PAGE, min(step, width - offset)
             product = at(scores, offset), _SPAN, queries, padded, count
             if step == _RUN:
-                _copy_run(run, keys, at(table, page), length, key_page, key_sheet)
+                _copy_run(run, keys, at(table, page), (length + PAGE - 1) // PAGE, key_page, key_sheet)
                 multiply(*product, run, PAGE, key_sheet, vectors_for(length), size, False, run, room)
             else:
                 later = at(values, table[page] * value_page)
@@ -198,7 +198,7 @@ def attend(
             page, length = (start + offset) // PAGE, min(step, width - offset)
             product = sums, padded, at(scores, offset), _SPAN, count
             if step == _RUN:
-                _copy_run(run, values, at(table, page), length, value_page, value_sheet)
+                _copy_run(run, values, at(table, page), (length + PAGE - 1) // PAGE, value_page, value_sheet)
                 multiply(*product, run, padded, LANES, vectors, length, True, run, room)
             else:
                 later = at(keys, table[min(page + _SPAN // PAGE, last_page)] * key_page)

@@ -32,7 +32,7 @@ class _BFloat(ir.Type):  # type: ignore[misc]
 
 
 _BFLOAT = _BFloat()
-_SHORTS, _PAIRS = ir.VectorType(ir.IntType(16), LANES), ir.VectorType(_BFLOAT, 2 * LANES)
+_SHORTS, _BFLOAT_PAIRS = ir.VectorType(ir.IntType(16), LANES), ir.VectorType(_BFLOAT, 2 * LANES)
 
 
 def emit_weight_pairs(builder: Any, first: Any, second: Any = None) -> Any:
@@ -50,7 +50,7 @@ def emit_factor_pair(builder: Any, pointer: Any) -> Any:
 
 
 def emit_add_pairs(builder: Any, cell: Any, x: Any, y: Any) -> None:
-    operands = builder.load(cell), builder.bitcast(x, _PAIRS), builder.bitcast(y, _PAIRS)
+    operands = builder.load(cell), builder.bitcast(x, _BFLOAT_PAIRS), builder.bitcast(y, _BFLOAT_PAIRS)
     emit_keep_sum(builder, cell, emit_call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, *operands))
 
 

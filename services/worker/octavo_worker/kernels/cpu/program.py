@@ -7,6 +7,7 @@ whoever did them, so a thread that the system holds up delays nobody unless it i
 
 import platform
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numba
@@ -35,6 +36,12 @@ _ADDRESS, _ROWS_PER_TASK, _PARTS, _ARGUMENTS = range(4)
 _COUNTER_STRIDE = 16  # a counter to each pair of cache lines, which the hardware fetches together
 _SPINS_BEFORE_YIELD = 2000
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+
+
+@cache
+def _shared_scratch(threads: int, floats: int) -> np.ndarray:
+    """Programs run one at a time, and under tensor parallelism each layer has its own."""
+    return torch.empty(threads, (simd.vectors_for(floats) + 2) * simd.LANES).numpy()
 
 
 class Program:
@@ -77,7 +84,7 @@ class Program:
     def run(self, rows: int) -> None:
         if not self._buffers:
             counters = np.empty((len(self._calls), self._threads + 1, _COUNTER_STRIDE), np.int64)
-            scratch = torch.empty(self._threads, (simd.vectors_for(self._scratch_floats) + 2) * simd.LANES).numpy()
+            scratch = _shared_scratch(self._threads, self._scratch_floats)
             self._buffers = np.array(self._calls, np.int64), counters, scratch
         calls, counters, scratch = self._buffers
         Program._latest_counters = counters

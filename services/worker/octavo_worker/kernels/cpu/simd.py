@@ -2,7 +2,7 @@
 
 LLVM lowers it to one AVX-512 register, two of AVX2 or four of NEON, so every host does the same arithmetic in the same
 order. Loads and stores convert by the pointer's type. Numba has no 16-bit floats, so uint16 stands for bfloat16 and
-int16 for float16. In memory a bfloat16 vector has lanes j and j + 8 in one 32-bit word, which a shift and a mask widen.
+int16 for float16. In memory a bfloat16 vector has lanes j and j + 8 in one 32-bit word, which is cheap to widen.
 """
 
 import operator
@@ -10,16 +10,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import config, types
-from numba.core import cgutils
+from numba.core import cgutils, codegen
 from numba.extending import models, overload, register_model
 
 from octavo_worker.kernels.cpu.jit import Pointer, Vector, intrinsic, native
 
 LANES = 16
 BFLOAT16, FLOAT16 = types.uint16, types.int16
-_FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 HAS_AVX512, HAS_BFLOAT16_PRODUCTS = "+avx512bw" in _FEATURES, "+avx512bf16" in _FEATURES
 
 I32, I64, F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()

@@ -1,7 +1,7 @@
 """The one inner loop under every matrix product: the linear layers' and both of attention's.
 
-Each output is a single chain of fused multiply-adds over k, in order. The shape of the tile that computes it
-changes only the speed, never the bits.
+Each output is a single chain of multiply-adds over k, in order, one or a pair at a time. The shape of the tile that
+computes it changes only the speed, never the bits.
 """
 
 from typing import Any
@@ -42,7 +42,7 @@ def _emit_factor(builder: Any, pointer: Any) -> Any:
     return emit_splat(builder, builder.load(pointer))
 
 
-def _emit_tile(builder: Any, height: int, width: int, kinds: Any, args: Any) -> None:
+def _emit_tile(builder: Any, height: int, width: int, factor_type: Any, weight_type: Any, args: Any) -> None:
     out, out_stride, x, x_stride, w, w_step, w_stride, depth, accumulate, ahead, ahead_step = args
 
     def offset(pointer: Any, *products: tuple[Any, Any]) -> Any:
@@ -70,14 +70,14 @@ def _emit_tile(builder: Any, height: int, width: int, kinds: Any, args: Any) -> 
 
     def add_one_by_one(*ks: Any) -> None:
         for k in ks:
-            weights = [emit_load(builder, pointer, kinds[4].dtype) for pointer in weights_at(k)]
+            weights = [emit_load(builder, pointer, weight_type) for pointer in weights_at(k)]
             add_products(emit_add_product, _emit_factor, k, weights)
 
     def add_as_a_pair(*ks: Any) -> None:
         weights = [emit_weight_pairs(builder, *pointers) for pointers in zip(*map(weights_at, ks), strict=True)]
         add_products(emit_add_pairs, emit_factor_pair, ks[0], weights)
 
-    add_steps, even = add_as_a_pair if kinds[2].dtype == BFLOAT16 else add_one_by_one, builder.and_(depth, I64(-2))
+    add_steps, even = add_as_a_pair if factor_type == BFLOAT16 else add_one_by_one, builder.and_(depth, I64(-2))
     with cgutils.for_range_slice(builder, I64(0), even, I64(2)) as (k, _):
         for column in range(width):
             upcoming = offset(ahead, (k, ahead_step), (column, w_stride))
@@ -99,7 +99,7 @@ def _tile(_: Any, height: Any, width: Any, operands: Any) -> Any:
                 block = builder.append_basic_block()
                 switch.add_case(rows * 8 + vectors, block)
                 builder.position_at_end(block)
-                _emit_tile(builder, rows, vectors, operands, values)
+                _emit_tile(builder, rows, vectors, operands[2].dtype, operands[4].dtype, values)
                 builder.branch(end)
         builder.position_at_end(end)
 
