@@ -74,6 +74,10 @@ def test_bench_sweeps_and_writes_json_and_a_plot(tiny, tmp_path):
     assert "<svg" in (tmp_path / "r.svg").read_text()
 
 
+def test_bench_refuses_too_few_prompts_for_its_default_sweep(tiny):
+    assert_one_line_error(run_octavo("bench", "--url", tiny.url, "--num-prompts", 4), "--max-concurrency of 16")
+
+
 def test_bench_sends_a_dataset_at_a_rate_and_counts_failures(tiny, tmp_path):
     (dataset := tmp_path / "d.jsonl").write_text("\n".join([line("a"), '"b"', '{"prompt": "c", "top_p": 9}']))
     flags = "bench", "--url", tiny.url, "--dataset", dataset, "--num-prompts", 6, "--request-rate", 50

@@ -22,8 +22,8 @@ async def _sweep(settings: BenchSettings, results: list[Result]) -> None:
     source = itertools.chain([first], source)
     rates: Sequence[float | None] = settings.request_rate or (None,)
     limits: Sequence[int | None] = settings.max_concurrency or ((None,) if settings.request_rate else _DEFAULT_SWEEP)
-    if settings.num_prompts and settings.num_prompts < max(settings.max_concurrency, default=0):
-        raise StartupError(f"--num-prompts {settings.num_prompts} is too few to reach --max-concurrency")
+    if settings.num_prompts and settings.num_prompts < (most := max(limit or 0 for limit in limits)):
+        raise StartupError(f"--num-prompts {settings.num_prompts} is too few for a --max-concurrency of {most}")
     async with connect(settings.url, settings.api_key) as client:
         model = {"model": settings.model_name or await client.first_model()}
         await time_request(client, prompts.warm_up_body(settings, first) | model)

@@ -39,6 +39,7 @@ def plot(results: Sequence[Result], title: str, path: str) -> None:
         for speed, (result, spread) in zip(speeds, points, strict=True):
             name = load_name(result.max_concurrency, result.request_rate)
             axes.annotate(name, (speed, spread["p50"]), (4, -12), textcoords="offset points", fontsize=8)
+        axes.margins(0.2)  # room for the labels
         axes.set(xlabel="Output tokens per second", ylabel=label, xlim=(0, None), ylim=(0, None))
         axes.legend()
     figure.savefig(path)
