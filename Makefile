@@ -9,7 +9,7 @@ SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Ioctavo_proto=proto --python_out=$(1) --pyi_out=$(1) \
 	--grpc_python_out=$(1) octavo_proto/engine.proto
 
-.PHONY: install run test lint generate gpu-check chaos bench clients
+.PHONY: install run test lint generate gpu-check chaos bench clients compat
 
 install: .venv/.installed
 
@@ -45,6 +45,10 @@ bench: install
 
 clients: $(CLIENTS)/.installed
 	$(CLIENTS)/bin/python -m pytest checks/clients -rP --timeout 900 $(ARGS)
+
+# It reads engine.proto with protoc, which comes with the lint tools.
+compat: .venv/.lint-installed
+	$(BIN)/python -m pytest checks/compat --timeout 1800 $(ARGS)
 
 # Installs nothing unless it must, since a GPU machine may have its own torch and no network.
 gpu-check:
