@@ -30,7 +30,7 @@ RUN torch=$(grep '^torch==' /requirements/constraints.txt)$(test "$DEVICE" = cud
 COPY --from=wheel /wheel /wheel
 # The imports prove that the requirements suffice, and leave bytecode for just the modules that a start needs.
 RUN pip install --no-cache-dir --no-deps /wheel/*.whl \
-    && python -c "import octavo._cli, octavo_worker.service, octavo_worker.startup, octavo_worker.link, \
+    && python -c "import octavo._cli, octavo_worker.service, octavo_worker.startup.load, octavo_worker.link, \
 numba; from huggingface_hub import snapshot_download"
 # torch looks up the user's name, and this user has no entry in /etc/passwd. A download's bar goes to the log.
 ENV HOME=/tmp USER=octavo TQDM_MININTERVAL=30

@@ -13,9 +13,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from octavo_proto.steps import NewRequest, Sampling, Step
-from octavo_worker import devices, startup
 from octavo_worker.kernels.interface import Code, Coding, HeadNorms, Heads, NormWeights
 from octavo_worker.kernels.triton import backend, graphs
+from octavo_worker.startup import devices
+from octavo_worker.startup import load as startup
 from tests.support.in_process import load
 from tests.support.kernels import activations, make_batch
 

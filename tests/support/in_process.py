@@ -5,10 +5,10 @@ from collections import deque
 from octavo_engine.request import Request
 from octavo_engine.scheduler import Scheduler
 from octavo_runtime.model_files import ModelFiles
-from octavo_worker import startup
-from octavo_worker.config import read_config
+from octavo_worker.models.base import read_config
 from octavo_worker.parallel.group import Group
 from octavo_worker.settings import WorkerSettings
+from octavo_worker.startup import load as startup
 from tests.support.outputs import each_output
 
 

@@ -2,7 +2,7 @@ import torch
 
 from octavo_worker.kernels.interface import PAGE
 from octavo_worker.layers.rotary import rotary_table
-from octavo_worker.rope import PlainRope
+from octavo_worker.models.rope import PlainRope
 from tests.support import reference
 from tests.support.kernels import activations, assert_close, make_batch
 

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from octavo_worker.quantization.rounding import GROUP_SIZES
+from octavo_worker.checkpoint.quantization.rounding import GROUP_SIZES
 
 
 def expanded(rounded, code):

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from octavo_worker.settings import SpeculativeConfig
-from octavo_worker.speculation import Drafter
+from octavo_worker.speculation.ngram import Drafter
 from tests.support.servers import Server
 
 CONFIG = '{"method": "ngram", "num_speculative_tokens": 7, "prompt_lookup_min": 1, "disable_by_batch_size": 12}'

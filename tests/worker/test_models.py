@@ -6,8 +6,8 @@ import os
 import pytest
 import torch
 
+from octavo_worker.checkpoint.quantization.rounding import quantize
 from octavo_worker.kernels.interface import Code
-from octavo_worker.quantization.rounding import quantize
 from tests.support.ranks import next_logprobs, on_two_ranks
 from tests.support.reference import expanded
 from tests.support.tiny_models import SAMPLE_TOKENS, SAMPLES, SHAPES, random_model

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from octavo_worker.checkpoint.quantization.layout import CodedLayer, Codes, Layout
 from octavo_worker.kernels.interface import Code
-from octavo_worker.quantization.layout import CodedLayer, Codes, Layout
 from tests.support.kernels import activations, assert_close, is_interpreted, make_batch, pack
 
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from octavo_proto.steps import Sampling
+from octavo_worker.checkpoint.quantization.rounding import quantize
 from octavo_worker.kernels.interface import Code
-from octavo_worker.quantization.rounding import quantize
 from tests.support import reference
 from tests.support.in_process import generate, load
 

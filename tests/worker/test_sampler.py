@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from octavo_proto.steps import NewRequest, Sampling
-from octavo_worker.sampler import Sampler, read_logprobs
+from octavo_worker.readouts.sampler import Sampler, read_logprobs
 from tests.support.kernels import activations, integers, is_interpreted, make_batch
 from tests.support.reference import next_token_distribution
 

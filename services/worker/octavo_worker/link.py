@@ -11,8 +11,8 @@ import zmq
 from octavo_proto.steps import Attach, Busy, Compile, Presence, ToEngine, ToWorker, WorkerInfo
 from octavo_runtime import zmq_link
 from octavo_runtime.settings import Service
-from octavo_worker.results import PendingResult
-from octavo_worker.runner import ModelRunner
+from octavo_worker.step.results import PendingResult
+from octavo_worker.step.runner import ModelRunner
 from octavo_worker.vitals import Vitals
 
 log = logging.getLogger(__name__)

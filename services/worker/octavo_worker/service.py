@@ -15,7 +15,7 @@ from octavo_runtime.errors import StartupError, first_line
 from octavo_runtime.model_files import ModelFiles
 from octavo_runtime.resources import usable_cores
 from octavo_runtime.status import serve_status
-from octavo_worker.config import ModelConfig, read_config
+from octavo_worker.models.base import ModelConfig, read_config
 from octavo_worker.parallel.group import Group
 from octavo_worker.parallel.shard import check_divisible
 from octavo_worker.settings import WorkerSettings
@@ -53,7 +53,7 @@ def _work(settings: WorkerSettings, group: Group, vitals: Vitals) -> None:
     os.environ["NUMBA_NUM_THREADS"] = str(threads)
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # between steps, the gateway and the engine need the cores
     from octavo_worker.link import follow, serve_engines
-    from octavo_worker.startup import load
+    from octavo_worker.startup.load import load
 
     runner, info = load(settings, files, config, group, threads)
     gc.freeze()

@@ -17,7 +17,7 @@ if "engine" in sys.orig_argv:
     Scheduler.add = add
 
 if "worker" in sys.orig_argv:
-    from octavo_worker.rows import RequestRows
+    from octavo_worker.step.rows import RequestRows
 
     def add(self, request, add=RequestRows.add):
         if request.tokens == HANGS_A_STEP_ONCE and not os.path.exists(mark := os.environ["HUNG_MARK"]):

@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from octavo_worker.kernels.sampling_tables import SamplingTables
+
 # Kernels see the KV cache in pages of this many tokens. The engine's block is a whole number of pages.
 PAGE = 16
 MAX_GROUP_SIZE = 256  # of quantized weights; a format's larger groups are cut up
@@ -17,10 +19,6 @@ SIGMOID_TERMS = {"silu": (1.0, 0.0), "gelu_tanh": (math.sqrt(8 / math.pi), 0.044
 
 Results = tuple[Tensor, ...]
 Recordable = Callable[[int], Results]
-
-# The columns of SamplingTables.floats and .integers.
-TEMPERATURE, TOP_P, MIN_P, REPETITION_PENALTY, FREQUENCY_PENALTY, PRESENCE_PENALTY = range(NUM_FLOATS := 6)
-SEED, TOP_K, PROMPT_LENGTH, MIN_LENGTH, NUM_BIASES, NUM_STOPS, VOCAB_LIMIT, IS_MASKED = range(NUM_INTEGERS := 8)
 
 
 class Code(IntEnum):
@@ -102,18 +100,6 @@ class Batch:
     # Attention's units of work: runs of up to `tile_tokens` tokens of one request. Sizes are 0 after the last.
     tile_starts: Tensor  # [tokens] int32
     tile_sizes: Tensor  # [tokens] int32
-
-
-@dataclass(frozen=True)
-class SamplingTables:
-    """A row for each request, written once when it arrives."""
-
-    floats: Tensor  # float32
-    integers: Tensor  # int64
-    bias_tokens: Tensor  # int32
-    bias_values: Tensor  # float32
-    stop_tokens: Tensor  # int32
-    masks: Tensor  # int32: a bit for each token, set if it is allowed. A grammar rewrites its row for every step.
 
 
 class TokenLogprobs(NamedTuple):

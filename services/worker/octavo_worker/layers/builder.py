@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from octavo_runtime.errors import StartupError
-from octavo_worker.config import ModelConfig
+from octavo_worker.checkpoint.loader import Weights
+from octavo_worker.checkpoint.matrices import MatrixLoader, Part, Stored
 from octavo_worker.kernels.interface import Activation, Batch, HeadNorms, Heads, Kernels, NormWeights
 from octavo_worker.layers.attention import Attention
-from octavo_worker.layers.matrices import MatrixLoader, Part, Stored
 from octavo_worker.layers.rotary import rotary_table
-from octavo_worker.loader import Weights
+from octavo_worker.models.base import ModelConfig
+from octavo_worker.models.rope import Rope
 from octavo_worker.parallel import collectives
 from octavo_worker.parallel.shard import Shard
-from octavo_worker.rope import Rope
 
 log = logging.getLogger(__name__)
 

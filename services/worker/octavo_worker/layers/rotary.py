@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from octavo_worker.rope import LinearRope, Llama3Rope, Rope, YarnRope
+from octavo_worker.models.rope import LinearRope, Llama3Rope, Rope, YarnRope
 
 
 def _llama3_share(rope: Llama3Rope, frequencies: Tensor) -> Tensor:

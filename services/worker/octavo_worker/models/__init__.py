@@ -4,9 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from octavo_worker.config import GPT2Config, LlamaConfig, MistralConfig, ModelConfig, Qwen2Config, Qwen3Config
 from octavo_worker.layers.builder import LayerBuilder
-from octavo_worker.models.decoder import Decoder
+from octavo_worker.layers.decoder import Decoder
+from octavo_worker.models.base import GPT2Config, LlamaConfig, MistralConfig, ModelConfig, Qwen2Config, Qwen3Config
 from octavo_worker.models.gpt2 import gpt2
 from octavo_worker.models.llama import llama
 

@@ -1,7 +1,7 @@
-from octavo_worker.config import GPT2Config
+from octavo_worker.checkpoint.matrices import Stored
 from octavo_worker.layers.builder import LayerBuilder, Norm
-from octavo_worker.layers.matrices import Stored
-from octavo_worker.models.decoder import Block, Decoder
+from octavo_worker.layers.decoder import Block, Decoder
+from octavo_worker.models.base import GPT2Config
 
 
 def gpt2(config: GPT2Config, build: LayerBuilder) -> Decoder:

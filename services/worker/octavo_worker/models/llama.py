@@ -1,9 +1,9 @@
 """Llama, and the families that differ from it only in biases, windows or a norm on each head."""
 
-from octavo_worker.config import LlamaConfig
+from octavo_worker.checkpoint.matrices import Stored
 from octavo_worker.layers.builder import LayerBuilder
-from octavo_worker.layers.matrices import Stored
-from octavo_worker.models.decoder import Block, Decoder
+from octavo_worker.layers.decoder import Block, Decoder
+from octavo_worker.models.base import LlamaConfig
 
 
 def llama(config: LlamaConfig, build: LayerBuilder, head_norms: bool = False) -> Decoder:

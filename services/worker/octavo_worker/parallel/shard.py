@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from octavo_runtime.errors import StartupError
-from octavo_worker.config import ModelConfig
+from octavo_worker.models.base import ModelConfig
 
 
 @dataclass(frozen=True)

@@ -23,9 +23,9 @@ from octavo_worker.kernels.interface import (
     Quantized,
     Recordable,
     Results,
-    SamplingTables,
     TokenLogprobs,
 )
+from octavo_worker.kernels.sampling_tables import SamplingTables
 
 _ROWWISE_TASK = 8
 

@@ -23,7 +23,8 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False}
 def _use_cache_folder() -> None:
     """Numba notices only a change to a function's own file, so each version of this package gets its own folder."""
     digest = hashlib.sha256(numba.__version__.encode())
-    for source in [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parents[1] / "interface.py"]:
+    here = Path(__file__).parent
+    for source in sorted([*here.glob("*.py"), *here.parent.glob("*.py")]):
         digest.update(source.read_bytes())
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     folder = Path(os.environ.get("NUMBA_CACHE_DIR") or home / "octavo") / f"kernels-{digest.hexdigest()[:16]}"

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from octavo_worker.kernels import interface as columns
+from octavo_worker.kernels import sampling_tables as columns
 from octavo_worker.kernels.cpu.jit import Pointer, native
 from octavo_worker.kernels.cpu.simd import (
     LANES,

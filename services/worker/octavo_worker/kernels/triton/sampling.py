@@ -3,16 +3,16 @@
 import triton
 import triton.language as tl
 
-from octavo_worker.kernels import interface
+from octavo_worker.kernels import sampling_tables as columns
 
-_NUM_FLOATS, _NUM_INTEGERS = tl.constexpr(interface.NUM_FLOATS), tl.constexpr(interface.NUM_INTEGERS)
-_TEMPERATURE, _TOP_P = tl.constexpr(interface.TEMPERATURE), tl.constexpr(interface.TOP_P)
-_MIN_P, _REPETITION = tl.constexpr(interface.MIN_P), tl.constexpr(interface.REPETITION_PENALTY)
-_FREQUENCY, _PRESENCE = tl.constexpr(interface.FREQUENCY_PENALTY), tl.constexpr(interface.PRESENCE_PENALTY)
-_SEED, _TOP_K = tl.constexpr(interface.SEED), tl.constexpr(interface.TOP_K)
-_PROMPT_LENGTH, _MIN_LENGTH = tl.constexpr(interface.PROMPT_LENGTH), tl.constexpr(interface.MIN_LENGTH)
-_NUM_BIASES, _NUM_STOPS = tl.constexpr(interface.NUM_BIASES), tl.constexpr(interface.NUM_STOPS)
-_VOCAB_LIMIT, _IS_MASKED = tl.constexpr(interface.VOCAB_LIMIT), tl.constexpr(interface.IS_MASKED)
+_NUM_FLOATS, _NUM_INTEGERS = tl.constexpr(columns.NUM_FLOATS), tl.constexpr(columns.NUM_INTEGERS)
+_TEMPERATURE, _TOP_P = tl.constexpr(columns.TEMPERATURE), tl.constexpr(columns.TOP_P)
+_MIN_P, _REPETITION = tl.constexpr(columns.MIN_P), tl.constexpr(columns.REPETITION_PENALTY)
+_FREQUENCY, _PRESENCE = tl.constexpr(columns.FREQUENCY_PENALTY), tl.constexpr(columns.PRESENCE_PENALTY)
+_SEED, _TOP_K = tl.constexpr(columns.SEED), tl.constexpr(columns.TOP_K)
+_PROMPT_LENGTH, _MIN_LENGTH = tl.constexpr(columns.PROMPT_LENGTH), tl.constexpr(columns.MIN_LENGTH)
+_NUM_BIASES, _NUM_STOPS = tl.constexpr(columns.NUM_BIASES), tl.constexpr(columns.NUM_STOPS)
+_VOCAB_LIMIT, _IS_MASKED = tl.constexpr(columns.VOCAB_LIMIT), tl.constexpr(columns.IS_MASKED)
 
 _BANNED, _LARGEST = tl.constexpr(float("-inf")), tl.constexpr(1e37)
 _LIST_BLOCK = tl.constexpr(1024)

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from octavo_worker.checkpoint.loader import Weights
+from octavo_worker.checkpoint.quantization.formats import Quantization
+from octavo_worker.checkpoint.quantization.layout import CodedLayer, Layout
+from octavo_worker.checkpoint.quantization.rounding import rounded
 from octavo_worker.kernels.interface import Code, Kernels, Matrix, Quantized
-from octavo_worker.loader import Weights
-from octavo_worker.quantization.formats import Quantization
-from octavo_worker.quantization.layout import CodedLayer, Layout
-from octavo_worker.quantization.rounding import rounded
 
 # Weights in a chunk. Rounding one stays in a CPU's cache, and on a GPU is worth its launches.
 _CHUNK = {"cpu": 1 << 18, "cuda": 1 << 24}

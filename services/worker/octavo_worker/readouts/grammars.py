@@ -8,7 +8,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from octavo_proto.steps import Compile, Compiled, NewRequest
 from octavo_runtime.errors import first_line
-from octavo_worker.masks import mask_of, mask_words
+from octavo_worker.readouts.masks import mask_of, mask_words
 
 _COMPILERS = 8  # so that a few slow grammars keep no quick one waiting
 

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from octavo_worker.kernels.interface import Batch
-from octavo_worker.rows import RequestRows, Row
-from octavo_worker.transfers import upload
+from octavo_worker.step.rows import RequestRows, Row
+from octavo_worker.step.transfers import upload
 
 # The buffer's lines, with an entry for each token, for each attention tile, and for each request that samples.
 _ROWS, _POSITIONS, _SLOTS, _TILE_STARTS, _TILE_SIZES, _SAMPLED_ROWS, _SAMPLED_POSITIONS = range(7)

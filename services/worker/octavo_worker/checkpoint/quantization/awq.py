@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from octavo_worker.checkpoint.loader import Checkpoint
+from octavo_worker.checkpoint.quantization.layout import CodedLayer, Codes, unpack
+from octavo_worker.checkpoint.quantization.schemes import Awq
 from octavo_worker.kernels.interface import Code
-from octavo_worker.loader import Checkpoint
-from octavo_worker.quantization.layout import CodedLayer, Codes, unpack
-from octavo_worker.quantization.schemes import Awq
 
 
 def _outputs(words: Tensor, rows: slice) -> Tensor:

@@ -6,10 +6,11 @@ from torch import Tensor
 
 from octavo_proto import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
 from octavo_proto.steps import Logprobs, NewRequest
-from octavo_worker.kernels import interface as columns
-from octavo_worker.kernels.interface import Batch, Kernels, SamplingTables, TokenLogprobs
-from octavo_worker.masks import mask_of, mask_words
-from octavo_worker.transfers import upload
+from octavo_worker.kernels import sampling_tables as columns
+from octavo_worker.kernels.interface import Batch, Kernels, TokenLogprobs
+from octavo_worker.kernels.sampling_tables import SamplingTables
+from octavo_worker.readouts.masks import mask_of, mask_words
+from octavo_worker.step.transfers import upload
 
 _GREEDY_BELOW = 1e-5
 _SMALLEST, _LARGEST = 1e-30, 1e30  # well inside float32, in which the kernels divide by these

@@ -1,10 +1,10 @@
 from dataclasses import dataclass, field
 
 from octavo_proto.steps import StepResult
-from octavo_worker.rows import Row
-from octavo_worker.sampler import read_logprobs
-from octavo_worker.scoring import PendingScores
-from octavo_worker.transfers import Download
+from octavo_worker.readouts.sampler import read_logprobs
+from octavo_worker.readouts.scoring import PendingScores
+from octavo_worker.step.rows import Row
+from octavo_worker.step.transfers import Download
 
 
 @dataclass

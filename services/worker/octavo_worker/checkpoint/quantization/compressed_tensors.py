@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from octavo_runtime.errors import StartupError
+from octavo_worker.checkpoint.loader import Checkpoint
+from octavo_worker.checkpoint.quantization.layout import CodedLayer, Codes, unpack
+from octavo_worker.checkpoint.quantization.schemes import CompressedTensors, CompressedWeights
 from octavo_worker.kernels.interface import Code
-from octavo_worker.loader import Checkpoint
-from octavo_worker.quantization.layout import CodedLayer, Codes, unpack
-from octavo_worker.quantization.schemes import CompressedTensors, CompressedWeights
 
 
 def _scale_grid(weights: CompressedWeights, outputs: int, inputs: int) -> tuple[int, int]:

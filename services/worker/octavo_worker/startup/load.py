@@ -10,21 +10,21 @@ import torch
 from octavo_proto.steps import Capacity, WorkerInfo
 from octavo_runtime.errors import StartupError, first_line
 from octavo_runtime.model_files import ModelFiles
-from octavo_worker.capacity import plan_pool, wanted_length
-from octavo_worker.config import ModelConfig
-from octavo_worker.devices import Device, choose_device
-from octavo_worker.identity import describe
+from octavo_worker.checkpoint.loader import DTYPES, Checkpoint, RandomWeights
+from octavo_worker.checkpoint.matrices import MatrixLoader
+from octavo_worker.checkpoint.quantization.formats import Quantization, choose_quantization
 from octavo_worker.kernels.interface import PAGE, Kernels
 from octavo_worker.layers.builder import LayerBuilder
-from octavo_worker.layers.matrices import MatrixLoader
-from octavo_worker.loader import DTYPES, Checkpoint, RandomWeights
+from octavo_worker.layers.decoder import Decoder
 from octavo_worker.models import FAMILIES
-from octavo_worker.models.decoder import Decoder
+from octavo_worker.models.base import ModelConfig
 from octavo_worker.parallel import collectives
 from octavo_worker.parallel.group import Group
-from octavo_worker.quantization.formats import Quantization, choose_quantization
-from octavo_worker.runner import ModelRunner
 from octavo_worker.settings import WorkerSettings
+from octavo_worker.startup.capacity import plan_pool, wanted_length
+from octavo_worker.startup.devices import Device, choose_device
+from octavo_worker.startup.identity import describe
+from octavo_worker.step.runner import ModelRunner
 
 log = logging.getLogger(__name__)
 

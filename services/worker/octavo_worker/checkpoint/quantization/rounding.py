@@ -8,8 +8,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from octavo_worker.checkpoint.quantization.layout import CodedLayer, Codes
 from octavo_worker.kernels.interface import Code
-from octavo_worker.quantization.layout import CodedLayer, Codes
 
 GROUP_SIZES = {Code.UINT4: 32, Code.UINT8: 64}
 _CLIPPINGS = (1.0, 0.95, 0.9, 0.85)  # shares of a group's range to start the search from

@@ -3,10 +3,10 @@
 import torch
 
 from octavo_runtime.errors import StartupError
+from octavo_worker.checkpoint.loader import Checkpoint
+from octavo_worker.checkpoint.quantization.layout import CodedLayer, Codes, unpack
+from octavo_worker.checkpoint.quantization.schemes import Gptq
 from octavo_worker.kernels.interface import Code
-from octavo_worker.loader import Checkpoint
-from octavo_worker.quantization.layout import CodedLayer, Codes, unpack
-from octavo_worker.quantization.schemes import Gptq
 
 _ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
 

@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any
 
 from octavo_runtime.errors import StartupError
+from octavo_worker.checkpoint.loader import Checkpoint, Weights
+from octavo_worker.checkpoint.quantization import awq, compressed_tensors, gptq
+from octavo_worker.checkpoint.quantization.layout import CodedLayer
+from octavo_worker.checkpoint.quantization.rounding import bits_per_weight
+from octavo_worker.checkpoint.quantization.schemes import CompressedTensors, Scheme
 from octavo_worker.kernels.interface import Code
-from octavo_worker.loader import Checkpoint, Weights
-from octavo_worker.quantization import awq, compressed_tensors, gptq
-from octavo_worker.quantization.layout import CodedLayer
-from octavo_worker.quantization.rounding import bits_per_weight
-from octavo_worker.quantization.schemes import CompressedTensors, Scheme
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveInt
 
 from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
-from octavo_worker.quantization.schemes import Scheme, find_scheme
-from octavo_worker.rope import Rope, gather_rope
+from octavo_worker.checkpoint.quantization.schemes import Scheme, find_scheme
+from octavo_worker.models.rope import Rope, gather_rope
 
 
 class ModelConfig(BaseModel):

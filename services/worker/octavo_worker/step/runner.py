@@ -3,17 +3,17 @@ from collections import deque
 import torch
 
 from octavo_proto.steps import Capacity, NewRequest, Sampling, Step
-from octavo_worker.grammars import GrammarError, Grammars
-from octavo_worker.inputs import StepInputs
 from octavo_worker.kernels.interface import Kernels, Results
-from octavo_worker.models.decoder import Decoder
-from octavo_worker.results import PendingResult
-from octavo_worker.rows import RequestRows, Row
-from octavo_worker.sampler import Sampler
-from octavo_worker.scoring import Scorer
+from octavo_worker.layers.decoder import Decoder
+from octavo_worker.readouts.grammars import GrammarError, Grammars
+from octavo_worker.readouts.sampler import Sampler
+from octavo_worker.readouts.scoring import Scorer
 from octavo_worker.settings import SpeculativeConfig
-from octavo_worker.speculation import Drafter
-from octavo_worker.transfers import Download
+from octavo_worker.speculation.ngram import Drafter
+from octavo_worker.step.inputs import StepInputs
+from octavo_worker.step.results import PendingResult
+from octavo_worker.step.rows import RequestRows, Row
+from octavo_worker.step.transfers import Download
 
 _MAX_SCORED_ROWS = 64
 # From this many tokens in a step, a guess costs about as much as it can save.

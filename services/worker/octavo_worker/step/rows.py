@@ -4,10 +4,10 @@ import numpy as np
 import torch
 
 from octavo_proto.steps import Capacity, NewRequest
-from octavo_worker.grammars import Guide
 from octavo_worker.kernels.interface import PAGE
-from octavo_worker.speculation import Drafter
-from octavo_worker.transfers import upload
+from octavo_worker.readouts.grammars import Guide
+from octavo_worker.speculation.ngram import Drafter
+from octavo_worker.step.transfers import upload
 
 
 @dataclass(slots=True)

@@ -1,0 +1,1 @@
+"""From a model's weight files to the kernels' matrices."""

@@ -1,0 +1,1 @@
+"""Guessing several tokens ahead, which changes the speed and never the tokens."""
