@@ -8,8 +8,8 @@ from octavo_runtime import __version__
 if TYPE_CHECKING:
     from octavo._llm import LLM, AsyncLLM
     from octavo_api.errors import EngineUnavailableError
-    from octavo_api.outputs import CompletionOutput, Logprob, RequestOutput
-    from octavo_api.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+    from octavo_api.generation.outputs import CompletionOutput, Logprob, RequestOutput
+    from octavo_api.generation.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
     from octavo_runtime.errors import StartupError
 
 __all__ = [
@@ -30,14 +30,14 @@ __all__ = [
 _HOMES = {
     "LLM": "octavo._llm",
     "AsyncLLM": "octavo._llm",
-    "CompletionOutput": "octavo_api.outputs",
+    "CompletionOutput": "octavo_api.generation.outputs",
     "EngineUnavailableError": "octavo_api.errors",
-    "Logprob": "octavo_api.outputs",
-    "RequestOutput": "octavo_api.outputs",
-    "RequestOutputKind": "octavo_api.sampling_params",
-    "SamplingParams": "octavo_api.sampling_params",
+    "Logprob": "octavo_api.generation.outputs",
+    "RequestOutput": "octavo_api.generation.outputs",
+    "RequestOutputKind": "octavo_api.generation.sampling_params",
+    "SamplingParams": "octavo_api.generation.sampling_params",
     "StartupError": "octavo_runtime.errors",
-    "StructuredOutputsParams": "octavo_api.sampling_params",
+    "StructuredOutputsParams": "octavo_api.generation.sampling_params",
 }
 
 

@@ -13,10 +13,10 @@ from tqdm import tqdm
 from octavo._batch_files import Line, Results, read_requests
 from octavo._local import LocalServer, submit
 from octavo._settings import BatchSettings
+from octavo_api.dialects.openai.errors import describe
+from octavo_api.dialects.openai.generation import Generation
+from octavo_api.dialects.openai.schemas import ChatBody, CompletionBody
 from octavo_api.errors import EngineUnavailableError, InvalidRequestError, OverloadedError, PoisonedRequestError
-from octavo_api.http.errors import describe
-from octavo_api.http.generation import Generation
-from octavo_api.http.schemas import ChatBody, CompletionBody
 from octavo_api.service import keep_transformers_light
 from octavo_runtime.errors import StartupError
 
@@ -55,7 +55,7 @@ async def _run_all(lines: list[Line], at_once: int, generation: Generation, resu
 def run(settings: BatchSettings) -> None:
     lines, results = read_requests(settings.input_file), Results(settings.output_file)
     left = [line for line in lines if not results.is_settled(line)]
-    logging.getLogger("octavo_api.http").setLevel(logging.WARNING)  # a line for each request would bury the bar
+    logging.getLogger("octavo_api.dialects").setLevel(logging.WARNING)  # a line for each request would bury the bar
     if left:
         keep_transformers_light()
         server = LocalServer(settings)

@@ -10,12 +10,12 @@ from pydantic import TypeAdapter
 from tqdm.auto import tqdm
 
 from octavo._local import LocalServer, settings_from, submit
-from octavo_api.chat import Message
-from octavo_api.outputs import RequestOutput
-from octavo_api.parsers.reasoning import Reasoning
-from octavo_api.processor import Prompt, Shape
-from octavo_api.sampling_params import RequestOutputKind, SamplingParams
-from octavo_api.tools import Tools
+from octavo_api.generation.outputs import RequestOutput
+from octavo_api.generation.processor import Prompt, Shape
+from octavo_api.generation.sampling_params import RequestOutputKind, SamplingParams
+from octavo_api.text.chat import Message
+from octavo_api.text.parsers.reasoning import Reasoning
+from octavo_api.text.tools import Tools
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 

@@ -14,10 +14,10 @@ from octavo import _flags
 from octavo._launcher import Launcher
 from octavo._settings import LINK_FIELDS, LocalSettings
 from octavo._vllm_flags import without_vllm_flags
-from octavo_api.async_llm import AsyncLLM
 from octavo_api.errors import EngineUnavailableError
 from octavo_api.fleet.fleet import Fleet, fixed
-from octavo_api.processor import Processor
+from octavo_api.generation.async_llm import AsyncLLM
+from octavo_api.generation.processor import Processor
 from octavo_runtime.errors import StartupError
 
 T = TypeVar("T")

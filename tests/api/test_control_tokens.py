@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from octavo_api.chat import ChatTemplate
 from octavo_api.settings import TextSettings
-from octavo_api.tokenizer import Tokenizer
+from octavo_api.text.chat import ChatTemplate
+from octavo_api.text.tokenizer import Tokenizer
 from octavo_runtime.model_files import ModelFiles
 from tests.support.servers import SMOL
 

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from octavo_api.http.responses import EventStream
+from octavo_api.http.streaming import EventStream
 
 
 @pytest.mark.parametrize("slow", [False, True])

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from octavo_api.parsers import TOOL_FORMATS, calls
-from octavo_api.parsers.message import Message, MessageParser, plain
-from octavo_api.parsers.reasoning import Reasoning
+from octavo_api.text.parsers import TOOL_FORMATS, calls
+from octavo_api.text.parsers.message import Message, MessageParser, plain
+from octavo_api.text.parsers.reasoning import Reasoning
 
 STAGES = {name: form.parse for name, form in TOOL_FORMATS.items()} | {"enforced": calls.enforced, "plain": plain}
 ARGUMENTS = r'{"a": [1, {"b": "}\"</tool_call>"}]}'

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from octavo_api.detokenizer import Detokenizer
-from octavo_api.stop_strings import StopStrings
-from octavo_api.tokenizer import Tokenizer
+from octavo_api.text.detokenizer import Detokenizer
+from octavo_api.text.stop_strings import StopStrings
+from octavo_api.text.tokenizer import Tokenizer
 from octavo_runtime.model_files import ModelFiles
 from tests.support.servers import SMOL
 

@@ -8,9 +8,9 @@ import pytest
 import requests
 from pydantic import BaseModel
 
-from octavo_api.chat import ChatTemplate
 from octavo_api.settings import TextSettings
-from octavo_api.tokenizer import Tokenizer
+from octavo_api.text.chat import ChatTemplate
+from octavo_api.text.tokenizer import Tokenizer
 from octavo_runtime.model_files import ModelFiles
 from tests.support.reciter import CITY, QUESTION, TOOLS, save_reciter
 from tests.support.servers import Server

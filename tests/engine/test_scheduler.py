@@ -1,5 +1,5 @@
-from octavo_engine.request import Request
-from octavo_engine.scheduler import Scheduler
+from octavo_engine.scheduling.request import Request
+from octavo_engine.scheduling.scheduler import Scheduler
 from octavo_proto.steps import Capacity, Sampling, StepResult
 
 

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
-from octavo_engine.request import Request
-from octavo_engine.scheduler import Scheduler
+from octavo_engine.scheduling.request import Request
+from octavo_engine.scheduling.scheduler import Scheduler
 from octavo_proto.steps import Capacity, Sampling, StepResult
 from tests.support.outputs import each_output
 

@@ -2,16 +2,16 @@
 
 import pytest
 
-from octavo_api.choice import Choice
 from octavo_api.errors import OverloadedError, PoisonedRequestError
 from octavo_api.fleet.fleet import Fleet
 from octavo_api.fleet.identity import ModelIdentity
 from octavo_api.fleet.job import Family, Job
 from octavo_api.fleet.replica import Replica
-from octavo_api.prepared import PreparedRequest
-from octavo_api.sampling_params import SamplingParams
+from octavo_api.generation.choice import Choice
+from octavo_api.generation.prepared import PreparedRequest
+from octavo_api.generation.sampling_params import SamplingParams
 from octavo_api.settings import FleetSettings
-from octavo_api.tokenizer import Tokenizer
+from octavo_api.text.tokenizer import Tokenizer
 from octavo_proto import PROTOCOL_VERSION
 from octavo_proto import engine_pb2 as pb
 from octavo_proto.block_hashes import extend_hashes, short_hash

@@ -2,8 +2,8 @@
 
 from collections import deque
 
-from octavo_engine.request import Request
-from octavo_engine.scheduler import Scheduler
+from octavo_engine.scheduling.request import Request
+from octavo_engine.scheduling.scheduler import Scheduler
 from octavo_runtime.model_files import ModelFiles
 from octavo_worker.models.base import read_config
 from octavo_worker.parallel.group import Group

@@ -11,10 +11,10 @@ from collections.abc import AsyncIterator, Collection, Generator
 import uvicorn
 from prometheus_client import generate_latest
 
-from octavo_api.async_llm import AsyncLLM
 from octavo_api.fleet.fleet import Fleet, fixed
+from octavo_api.generation.async_llm import AsyncLLM
+from octavo_api.generation.processor import Processor
 from octavo_api.http.app import create_app
-from octavo_api.processor import Processor
 from octavo_api.settings import ApiSettings
 from octavo_runtime.errors import StartupError
 from octavo_runtime.process import settle_memory

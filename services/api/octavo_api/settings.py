@@ -3,7 +3,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
-from octavo_api.parsers import TOOL_FORMATS
+from octavo_api.text.parsers import TOOL_FORMATS
 from octavo_runtime.addresses import Address, default_address
 from octavo_runtime.settings import Link, ModelSource, OneOrMore, ServedName, Service, Settings, StatusPort
 

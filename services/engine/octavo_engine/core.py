@@ -5,12 +5,12 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
-from octavo_engine import wire
-from octavo_engine.executor import ModelExecutor
-from octavo_engine.gateways import Gateway, Gateways
-from octavo_engine.grammars import Grammars
+from octavo_engine.links import wire
+from octavo_engine.links.gateways import Gateway, Gateways
+from octavo_engine.links.resources import Grammars
+from octavo_engine.links.worker import ModelExecutor
 from octavo_engine.metrics import EngineMetrics
-from octavo_engine.scheduler import STEPS_IN_FLIGHT, Scheduler
+from octavo_engine.scheduling.scheduler import STEPS_IN_FLIGHT, Scheduler
 from octavo_engine.settings import EngineSettings
 from octavo_proto import HEARTBEAT_SECONDS
 from octavo_proto import engine_pb2 as pb

@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from octavo_engine.scheduler import Scheduler, Totals
+from octavo_engine.scheduling.scheduler import Scheduler, Totals
 from octavo_runtime.metrics import REQUEST_SECONDS
 
 

@@ -14,7 +14,7 @@ from grpc_health.v1 import health, health_pb2_grpc
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 
 from octavo_engine.core import EngineCore, ReplicaGoneError
-from octavo_engine.gateways import Gateway
+from octavo_engine.links.gateways import Gateway
 from octavo_engine.metrics import EngineMetrics
 from octavo_engine.settings import EngineSettings
 from octavo_proto import SECRET_METADATA_KEY, engine_pb2_grpc

@@ -7,7 +7,7 @@ import time
 CRASHES_AN_ENGINE, HANGS_A_STEP_ONCE = [66] * 5, [77] * 5
 
 if "engine" in sys.orig_argv:
-    from octavo_engine.scheduler import Scheduler
+    from octavo_engine.scheduling.scheduler import Scheduler
 
     def add(self, request, add=Scheduler.add):
         if request.tokens == CRASHES_AN_ENGINE:

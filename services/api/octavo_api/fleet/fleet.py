@@ -10,8 +10,8 @@ from octavo_api.fleet import routing
 from octavo_api.fleet.identity import ModelIdentity
 from octavo_api.fleet.job import Job
 from octavo_api.fleet.replica import Replica
+from octavo_api.generation.prepared import Limits
 from octavo_api.metrics import GatewayMetrics
-from octavo_api.prepared import Limits
 from octavo_api.settings import FleetSettings
 from octavo_proto import TRIAL_CRASHES
 from octavo_proto import engine_pb2 as pb

@@ -2,7 +2,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
-from octavo_api.choice import Choice
+from octavo_api.generation.choice import Choice
 
 
 @dataclass(eq=False, slots=True)

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP API."""
+"""What every dialect needs of HTTP: the application, bodies, keys, probes and streams."""

@@ -2,12 +2,12 @@ from fastapi import FastAPI, Request, Response
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
-from octavo_api.async_llm import AsyncLLM
+from octavo_api.dialects.openai.errors import EXPECTED, error_response
+from octavo_api.dialects.openai.routes import Routes
+from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.http import probes
-from octavo_api.http.errors import EXPECTED, error_response
 from octavo_api.http.guards import RequireKey
 from octavo_api.http.openapi import describe_truly
-from octavo_api.http.routes import Routes
 from octavo_api.settings import ApiSettings
 from octavo_runtime import __version__
 

@@ -5,7 +5,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from octavo_api.http.errors import error_response
+from octavo_api.dialects.openai.errors import error_response
 
 
 class RequireKey:

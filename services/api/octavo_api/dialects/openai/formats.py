@@ -1,0 +1,161 @@
+"""How one choice looks in each of OpenAI's two APIs."""
+
+import secrets
+import string
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+from octavo_api.generation.outputs import CompletionOutput, Logprob, RequestOutput
+from octavo_api.text.parsers.message import CallDelta, MessageParser
+from octavo_api.text.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))  # every other byte of UTF-8 starts a character
+
+
+class Format(Protocol):
+    """`index` is the choice's among those of all prompts. What is returned may override `finish_reason`."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+    prompt_in_choice: bool  # where the prompt's token ids and logprobs go
+
+    def whole(self, index: int, result: RequestOutput, output: CompletionOutput) -> Json: ...
+
+    def opening(self, index: int) -> Json | None:
+        """What a stream sends for a choice before its first token."""
+
+    def chunk(self, index: int, result: RequestOutput, output: CompletionOutput) -> Json: ...
+
+
+class _TokenNames:
+    def __init__(self, tokenizer: Tokenizer, as_ids: bool) -> None:
+        self._tokenizer, self._as_ids = tokenizer, as_ids
+
+    def _name(self, token: int) -> str:
+        return f"token_id:{token}" if self._as_ids else self._tokenizer.token_text(token)
+
+
+class CompletionFormat(_TokenNames):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    prompt_in_choice = True
+
+    def __init__(self, tokenizer: Tokenizer, as_ids: bool, echo: bool, hidden: frozenset[int], top: int | None) -> None:
+        super().__init__(tokenizer, as_ids)
+        self._echo, self._hidden, self._top = echo, hidden, top
+        self._offsets: dict[int, int] = {}
+
+    def whole(self, index: int, result: RequestOutput, output: CompletionOutput) -> Json:
+        text, offset = output.text, self._offsets.get(index)
+        columns: Json | None = None
+        if self._top is not None:
+            columns = {"text_offset": [], "token_logprobs": [], "tokens": [], "top_logprobs": []}
+        if offset is None and self._echo:
+            prompt = self._tokenizer.decode(result.prompt_token_ids) if result.prompt is None else result.prompt
+            text, offset = prompt + text, len(prompt)
+            if columns:
+                self._add(columns, 0, result.prompt_token_ids, result.prompt_logprobs or [], prompt)
+        if columns:
+            offset = self._add(columns, offset or 0, output.token_ids, output.logprobs or [])
+        self._offsets[index] = offset or 0
+        return {"text": text, "logprobs": columns}
+
+    chunk = whole
+
+    def opening(self, index: int) -> None:
+        return None
+
+    def _add(
+        self,
+        columns: Json,
+        offset: int,
+        tokens: list[int],
+        entries: Iterable[dict[int, Logprob] | None],
+        echoed: str = "",
+    ) -> int:
+        for token, entry in zip(tokens, entries, strict=True):
+            columns["text_offset"].append(offset)
+            columns["token_logprobs"].append(entry and entry[token].logprob)
+            columns["tokens"].append(self._name(token))
+            columns["top_logprobs"].append(entry and self._by_name(token, entry))
+            spelling = self._tokenizer.token_bytes(token)
+            if echoed and not offset and not echoed.startswith(" "):  # SentencePiece adds a space of its own
+                spelling = spelling.removeprefix(b" ")
+            unseen = token in (self._tokenizer.special_ids if echoed else self._hidden)
+            if not unseen or echoed.startswith(spelling.decode(), offset):
+                offset += len(spelling.translate(None, _CONTINUATION_BYTES))
+        return offset
+
+    def _by_name(self, chosen: int, entry: dict[int, Logprob]) -> dict[str, float]:
+        """Of two tokens with one spelling, the likelier counts."""
+        top: dict[str, float] = {}
+        for token, logprob in sorted(entry.items(), key=lambda item: -item[1].logprob):
+            if token == chosen or (logprob.rank or 0) <= (self._top or 0):
+                top.setdefault(self._name(token), logprob.logprob)
+        return top
+
+
+class ChatFormat(_TokenNames):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    prompt_in_choice = False
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        as_ids: bool,
+        top: int,
+        make_parser: Callable[[], MessageParser],
+        call_prefix: str,
+        reason_after_calls: str,
+    ) -> None:
+        super().__init__(tokenizer, as_ids)
+        self._top, self._call_prefix, self._reason_after_calls = top, call_prefix, reason_after_calls
+        self._parsers: defaultdict[int, MessageParser] = defaultdict(make_parser)
+
+    def whole(self, index: int, result: RequestOutput, output: CompletionOutput) -> Json:
+        choice = self.chunk(index, result, output)
+        message = {"role": "assistant", "content": None} | choice.pop("delta")
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        return {"message": message} | choice
+
+    def opening(self, index: int) -> Json:
+        return {"index": index, "delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+
+    def chunk(self, index: int, result: RequestOutput, output: CompletionOutput) -> Json:
+        parser = self._parsers[index]
+        found, delta = parser.feed(output.text, output.finish_reason is not None), dict[str, Any]()
+        if found.reasoning:
+            delta["reasoning"] = found.reasoning
+        if found.calls:
+            delta["tool_calls"] = [self._call(call) for call in found.calls]
+        if found.content or not delta:
+            delta["content"] = found.content
+        choice = {"delta": delta, "logprobs": None if output.logprobs is None else self._logprobs(output)}
+        if output.finish_reason == "stop" and parser.message.has_whole_calls:
+            return choice | {"finish_reason": self._reason_after_calls}
+        return choice
+
+    def _call(self, call: CallDelta) -> Json:
+        if call.name is None:
+            return {"index": call.index, "function": {"arguments": call.arguments}}
+        code = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+        function = {"name": call.name, "arguments": call.arguments}
+        return {"index": call.index, "id": self._call_prefix + code, "type": "function", "function": function}
+
+    def _logprobs(self, output: CompletionOutput) -> Json:
+        content = []
+        for token, entry in zip(output.token_ids, output.logprobs or [], strict=True):
+            likeliest = sorted(entry.items(), key=lambda item: item[1].rank or 0)[: self._top]
+            content.append(self._token(token, entry[token]) | {"top_logprobs": [self._token(*t) for t in likeliest]})
+        return {"content": content}
+
+    def _token(self, token: int, logprob: Logprob) -> Json:
+        return {
+            "token": self._name(token),
+            "logprob": logprob.logprob,
+            "bytes": list(self._tokenizer.token_bytes(token)),
+        }

@@ -1,0 +1,82 @@
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from octavo_api.dialects.openai import reply_schemas
+from octavo_api.dialects.openai.generation import Generation
+from octavo_api.dialects.openai.schemas import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from octavo_api.errors import InvalidRequestError
+from octavo_api.generation.async_llm import AsyncLLM
+from octavo_api.generation.processor import check_token_ids
+from octavo_api.http.bodies import LenientRoute
+from octavo_api.http.streaming import Abandonable, json_response
+from octavo_api.threads import off_loop
+from octavo_runtime import __version__
+
+
+class Routes:
+    def __init__(self, llm: AsyncLLM, model: str, names: Sequence[str]) -> None:
+        self._llm, self._tokenizer = llm, llm.processor.tokenizer
+        self._model, self._names = model, names or [model]
+        self._generation = Generation(llm, self._names)
+        self._created = int(time.time())
+
+    def router(self) -> APIRouter:
+        router, replies = APIRouter(route_class=LenientRoute), reply_schemas.replies
+        router.post("/v1/completions", responses=replies(reply_schemas.Completion, streams=True))(self.completions)
+        router.post("/v1/chat/completions", responses=replies(reply_schemas.ChatCompletion, streams=True))(self.chat)
+        router.post("/tokenize", responses=replies(reply_schemas.Tokens))(self.tokenize)
+        router.post("/detokenize", responses=replies(reply_schemas.Text))(self.detokenize)
+        router.get("/v1/models", responses=replies(reply_schemas.ModelList))(self.models)
+        router.get("/v1/models/", include_in_schema=False)(self.models)
+        router.get("/v1/models/{name:path}", responses=replies(reply_schemas.ModelCard))(self.model)
+        router.get("/version", responses=replies(reply_schemas.Version))(self.version)
+        return router
+
+    async def completions(self, body: CompletionBody, http: Request) -> Response:
+        return self._answer(body, http)
+
+    async def chat(self, body: ChatBody, http: Request) -> Response:
+        return self._answer(body, http)
+
+    async def tokenize(self, body: TokenizeBody) -> Response:
+        self._generation.check_model(body)
+        if (body.prompt is None) == (body.messages is None):
+            raise InvalidRequestError("prompt", "give either prompt or messages")
+        is_chat = body.prompt is None
+        text = await self._generation.render(body.messages or [], body) if body.prompt is None else body.prompt
+        special = not is_chat if body.add_special_tokens is None else body.add_special_tokens
+        with self._llm.fleet.admission():
+            tokens = await self._llm.processor.encode(text, special, "messages" if is_chat else "prompt")
+        spell = self._tokenizer.transformers.convert_ids_to_tokens
+        pieces = await off_loop("long texts", spell, tokens) if body.return_token_strs else None
+        context = (await self._llm.fleet.limits()).max_model_len
+        return json_response({"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": pieces})
+
+    async def detokenize(self, body: DetokenizeBody) -> Response:
+        self._generation.check_model(body)
+        check_token_ids("tokens", body.tokens, self._tokenizer.vocab_size)
+        return json_response({"prompt": await off_loop("texts", self._tokenizer.decode, body.tokens)})
+
+    async def models(self) -> Response:
+        return json_response({"object": "list", "data": [await self._card(name) for name in self._names]})
+
+    async def model(self, name: str) -> Response:
+        self._generation.check_model(Body(model=name))
+        return json_response(await self._card(name))
+
+    async def version(self) -> Response:
+        return json_response({"version": __version__})
+
+    def _answer(self, body: CompletionBody | ChatBody, http: Request) -> Response:
+        async def make() -> Response:
+            return await (await self._generation.reply(body)).response()
+
+        body.request_id = body.request_id or http.headers.get("x-request-id", "")[:256]
+        return Abandonable(make)
+
+    async def _card(self, name: str) -> dict[str, Any]:
+        card = {"id": name, "object": "model", "created": self._created, "owned_by": "octavo", "root": self._model}
+        return card | {"max_model_len": (await self._llm.fleet.limits()).max_model_len}

@@ -1,0 +1,29 @@
+from dataclasses import dataclass
+
+from octavo_api.generation.sampling_params import SamplingParams
+from octavo_proto import engine_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What all the ready replicas allow, or else the last that were ready."""
+
+    max_model_len: int
+    vocab_size: int
+    max_requests: int
+    schedules_by_priority: bool
+
+
+@dataclass
+class PreparedRequest:
+    """One prompt, checked and ready for any replica."""
+
+    prompt: str | None
+    prompt_tokens: list[int]
+    params: SamplingParams
+    message: pb.Request  # what its choices have in common
+    seeds: list[int]  # one for each choice
+    hidden_tokens: frozenset[int]  # which add no text
+    arrived: float
+    grammar_field: str = ""
+    vocabulary: pb.Vocabulary | None = None

@@ -1,0 +1,205 @@
+"""From what a caller asks to what an engine can run. Every check that needs the model's limits is here."""
+
+import hashlib
+import operator
+import random
+import time
+import zlib
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from octavo_api.errors import InvalidRequestError
+from octavo_api.fleet.identity import ModelIdentity
+from octavo_api.generation.generation_config import end_tokens, sampling_defaults
+from octavo_api.generation.prepared import Limits, PreparedRequest
+from octavo_api.generation.sampling_params import SamplingParams
+from octavo_api.settings import TextSettings
+from octavo_api.text import grammars
+from octavo_api.text.chat import ChatTemplate
+from octavo_api.text.control_tokens import RenderedChat
+from octavo_api.text.grammars import Grammar
+from octavo_api.text.parsers.reasoning import Reasoning
+from octavo_api.text.tokenizer import Tokenizer
+from octavo_api.threads import off_loop, pool, shared
+from octavo_proto import engine_pb2 as pb
+from octavo_runtime.model_files import ModelFiles
+
+# A string, {"prompt": text} or {"prompt_token_ids": ids}. A mapping may add "cache_salt" and "add_special_tokens".
+Prompt = str | Mapping[str, Any]
+
+MAX_CHARACTERS = 1 << 23
+_PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt", "add_special_tokens"}
+_INLINE_CHARACTERS = 2000  # longer texts are tokenized off the event loop
+_QUICK_CHARACTERS = 100_000
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a route knows of a request beyond its prompt and parameters."""
+
+    field: str = "prompt"  # its name for the prompt, for error messages
+    grammar: Grammar | None = None  # in place of the parameters' own
+    reasoning: Reasoning | None = None
+    markers: Sequence[str] = ()  # special tokens that its parsers must see
+
+
+class Processor:
+    def __init__(self, settings: TextSettings) -> None:
+        files = ModelFiles.open(settings.model, settings.revision, settings.download_dir)
+        self.identity = ModelIdentity.of(files)
+        own_tokenizer = settings.tokenizer in (None, settings.model)
+        self.tokenizer = Tokenizer(
+            files if own_tokenizer else ModelFiles.open(str(settings.tokenizer), None, settings.download_dir)
+        )
+        self.chat_template = ChatTemplate(self.tokenizer, settings)
+        self.sampling_defaults = sampling_defaults(files, settings.generation_config)
+        self._end_tokens = end_tokens(files, self.tokenizer.transformers.eos_token_id)
+        self._added_tokens = self.tokenizer.added_tokens()
+        self._max_logprobs, self._seeds = settings.max_logprobs, random.Random(settings.seed)
+        self._vocabulary: Future[pb.Vocabulary] | None = None
+
+    async def encode(self, prompt: str | RenderedChat, add_special_tokens: bool, field: str) -> list[int]:
+        text, encode = _text_of(prompt), self.tokenizer.encode
+        if len(text) > MAX_CHARACTERS:
+            raise InvalidRequestError(field, f"it has {len(text)} characters, and the most is {MAX_CHARACTERS}")
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise InvalidRequestError(field, "it is not valid Unicode") from None
+        if isinstance(prompt, RenderedChat) and prompt.aliased:
+            text, encode = prompt.aliased, self.chat_template.control_tokens.encode
+        elif len(text) <= _INLINE_CHARACTERS:
+            return encode(text, add_special_tokens)
+        return await off_loop(
+            "long texts" if len(text) > _QUICK_CHARACTERS else "texts", encode, text, add_special_tokens
+        )
+
+    async def prepare(self, prompt: Prompt, params: SamplingParams, limits: Limits, shape: Shape) -> PreparedRequest:
+        arrived = time.monotonic()
+        given = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        if not isinstance(given, Mapping) or not given.keys() <= _PROMPT_KEYS:
+            raise InvalidRequestError(shape.field, 'expected a string or {"prompt_token_ids": [...]}')
+        if params.priority and not limits.schedules_by_priority:
+            raise InvalidRequestError("priority", "it needs a server with --scheduling-policy priority")
+        grammar = shape.grammar
+        if params.structured_outputs and not grammar:
+            grammar = await off_loop("grammars", grammars.for_output, params.structured_outputs, "structured_outputs")
+        if grammar:  # any other end would leave output that does not parse
+            plain = {"stop": [], "stop_token_ids": [], "ignore_eos": False, "include_stop_str_in_output": False}
+            params = params.model_copy(update=plain)
+        sampling = self._sampling(params, limits.vocab_size)
+        tokens, is_whole = await self._prompt_tokens(given, params, limits, shape.field)
+        request = pb.Request(
+            prompt_tokens=tokens,
+            max_tokens=_max_tokens(params, len(tokens), limits.max_model_len),
+            sampling=sampling,
+            cache_salt=str(given.get("cache_salt") or "").encode(errors="replace"),
+            priority=params.priority,
+        )
+        hidden = self.tokenizer.special_ids if params.skip_special_tokens else frozenset()
+        hidden -= {self._added_tokens.get(marker) for marker in shape.markers}
+        text = _text_of(given["prompt"]) if given.get("prompt") is not None and is_whole else None
+        prepared = PreparedRequest(text, tokens, params, request, self._seeds_for(params), hidden, arrived)
+        if grammar:
+            await grammar.check()
+            request.grammar = grammars.for_worker(grammar, shape.reasoning, self._added_tokens)
+            prepared.grammar_field, prepared.vocabulary = grammar.field, await self._grammar_vocabulary(limits)
+        return prepared
+
+    def logprobs_count(self, field: str, wanted: int | None, vocab_size: int) -> int | None:
+        count = vocab_size if wanted == -1 else wanted
+        limit = vocab_size if self._max_logprobs == -1 else min(self._max_logprobs, vocab_size)
+        if count is not None and count > limit:
+            raise InvalidRequestError(field, f"it is {count}, and the most is {limit} (--max-logprobs)")
+        return count
+
+    async def _prompt_tokens(
+        self, prompt: Mapping[str, Any], params: SamplingParams, limits: Limits, field: str
+    ) -> tuple[list[int], bool]:
+        """The tokens, and whether they are all of them."""
+        text, context, keep = prompt.get("prompt"), limits.max_model_len, params.truncate_prompt_tokens
+        if keep == 0:
+            raise InvalidRequestError("truncate_prompt_tokens", "it must be positive, or -1 for all that fit")
+        if (ids := prompt.get("prompt_token_ids")) is not None:
+            try:
+                tokens = list(map(operator.index, ids))
+            except TypeError:
+                raise InvalidRequestError(field, "token ids must be a list of integers") from None
+        elif not isinstance(text, str | RenderedChat):
+            raise InvalidRequestError(field, 'expected a string or {"prompt_token_ids": [...]}')
+        elif not keep and len(_text_of(text)) > max(context * self.tokenizer.longest_token, _QUICK_CHARACTERS):
+            raise InvalidRequestError(field, _too_long(context, f"{len(_text_of(text))} characters"))
+        else:
+            tokens = await self.encode(text, prompt.get("add_special_tokens", True), field)
+        kept = tokens[-(max(context - (params.max_tokens or 1), 1) if keep == -1 else keep) :] if keep else tokens
+        if not kept:
+            raise InvalidRequestError(field, "it is empty")
+        if len(kept) >= context:
+            raise InvalidRequestError(field, _too_long(context, f"{len(kept)} tokens"))
+        check_token_ids(field, kept, limits.vocab_size)
+        return kept, len(kept) == len(tokens)
+
+    def _sampling(self, params: SamplingParams, vocab_size: int) -> pb.Sampling:
+        limit, allowed = min(self.tokenizer.vocab_size, vocab_size), set(params.allowed_token_ids or ())
+        check_token_ids("logit_bias", list(params.logit_bias), vocab_size)
+        check_token_ids("stop_token_ids", params.stop_token_ids, vocab_size)
+        check_token_ids("allowed_token_ids", list(allowed), limit)
+        ends = () if params.ignore_eos else (token for token in self._end_tokens if token < vocab_size)
+        stops = {*params.stop_token_ids, *ends}
+        if params.min_tokens and allowed and allowed <= stops:
+            raise InvalidRequestError("allowed_token_ids", "they all end the output, which min_tokens forbids")
+        return pb.Sampling(
+            temperature=params.temperature,
+            top_k=min(max(params.top_k, 0), vocab_size),
+            top_p=params.top_p,
+            min_p=params.min_p,
+            repetition_penalty=params.repetition_penalty,
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
+            logit_bias={token: min(max(bias, -100), 100) for token, bias in params.logit_bias.items()},
+            min_tokens=params.min_tokens,
+            stop_tokens=sorted(stops),
+            logprobs=self.logprobs_count("logprobs", params.logprobs, vocab_size),
+            vocab_limit=limit,
+            allowed_tokens=allowed,
+            prompt_logprobs=self.logprobs_count("prompt_logprobs", params.prompt_logprobs, vocab_size),
+        )
+
+    def _seeds_for(self, params: SamplingParams) -> list[int]:
+        """The first choice uses the seed itself, so it does not depend on `n`."""
+        seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else (params.seed or 0) % 2**64
+        digests = (hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8) for index in range(1, params.n))
+        return [seed, *(int.from_bytes(digest.digest()) for digest in digests)]
+
+    async def _grammar_vocabulary(self, limits: Limits) -> pb.Vocabulary:
+        def pack() -> pb.Vocabulary:
+            ends = sorted(token for token in self._end_tokens if token < limits.vocab_size)
+            return pb.Vocabulary(tokenizer=zlib.compress(self.tokenizer.to_json().encode(), 1), end_tokens=ends)
+
+        self._vocabulary = self._vocabulary or pool("grammars").submit(pack)
+        return await shared(self._vocabulary)
+
+
+def check_token_ids(field: str, tokens: Sequence[int], vocab_size: int) -> None:
+    if tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size:
+        wrong = next(token for token in tokens if not 0 <= token < vocab_size)
+        raise InvalidRequestError(field, f"token id {wrong} is outside the vocabulary (0 to {vocab_size - 1})")
+
+
+def _text_of(prompt: str | RenderedChat) -> str:
+    return prompt.text if isinstance(prompt, RenderedChat) else prompt
+
+
+def _too_long(context: int, size: str) -> str:
+    # Clients recognize this error by OpenAI's words "maximum context length".
+    return f"this model's maximum context length is {context} tokens, and a prompt of {size} leaves no room to answer"
+
+
+def _max_tokens(params: SamplingParams, prompt_length: int, context: int) -> int:
+    room = context - prompt_length
+    max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+    if params.min_tokens > max_tokens:
+        raise InvalidRequestError("min_tokens", f"it is {params.min_tokens}, but the output can have {max_tokens}")
+    return max(max_tokens, 1)  # an engine always samples one, which a choice that wants none drops

@@ -1,0 +1,92 @@
+"""Responses that take a while, and stop their work when the client hangs up."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, aclosing, suppress
+
+import msgspec
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from octavo_api.dialects.openai.errors import EXPECTED, describe
+
+_encode = msgspec.json.Encoder().encode
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
+KEEP_ALIVE = b": keep-alive\n\n"
+# A stream's headers wait this long for its first event. Go's reverse proxy, and so traefik, can drop a reply whose
+# headers come before it has noticed the end of the request's body.
+_HEADER_SECONDS = 0.25
+
+
+def json_response(content: object, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(_encode(content), headers=headers, media_type="application/json")
+
+
+def event(content: object) -> bytes:
+    return b"data: %b\n\n" % _encode(content)
+
+
+class Abandonable(Response):
+    """Makes and sends another response, unless the client hangs up: a failed write would show that late or never."""
+
+    def __init__(self, make: Callable[[], Awaitable[Response]]) -> None:
+        super().__init__()
+        self._make = make
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def respond() -> None:
+            await (await self._make())(scope, receive, send)
+
+        async def hang_up() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        working, watching = asyncio.create_task(respond()), asyncio.create_task(hang_up())
+        watching.add_done_callback(lambda _: working.cancel())
+        try:
+            await asyncio.wait([working])
+        finally:
+            watching.cancel()
+        if not working.cancelled():
+            working.result()
+
+
+class EventStream(Response):
+    """Until the first of `chunks`, which may be empty, an error gets its own status."""
+
+    def __init__(self, chunks: AsyncGenerator[bytes, None], headers: Mapping[str, str]) -> None:
+        super().__init__()
+        self.raw_headers = [
+            (name.encode(), value.encode()) for name, value in (_STREAM_HEADERS | dict(headers)).items()
+        ]
+        self._chunks = chunks
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        ending, has_body = b"data: [DONE]\n\n", asyncio.Event()
+
+        async def begin() -> None:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(has_body.wait(), _HEADER_SECONDS)
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+
+        async def write(body: bytes, more: bool = True) -> None:
+            has_body.set()
+            await beginning
+            await send({"type": "http.response.body", "body": body, "more_body": more})
+
+        async with aclosing(self._chunks) as chunks, AsyncExitStack() as cleanup:
+            first = await anext(chunks)
+            beginning = asyncio.create_task(begin())
+            cleanup.callback(beginning.cancel)
+            if first:
+                await write(first)
+            try:
+                async for chunk in chunks:
+                    await write(chunk)
+            except EXPECTED as error:
+                ending = event(describe(error)) + ending
+            await write(ending, more=False)

@@ -1,0 +1,1 @@
+"""Between text and tokens: chat templates, the tokenizer, stop strings, grammars and the parsers of output."""

@@ -1,0 +1,35 @@
+import codecs
+from collections.abc import Collection, Sequence
+
+from octavo_api.text.tokenizer import Tokenizer
+
+_LONGEST_CHARACTER = 4  # bytes, and so tokens
+
+
+class Detokenizer:
+    """Turns tokens into text one at a time, holding back the bytes of an unfinished character."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], hidden: Collection[int]) -> None:
+        self._tokenizer, self._hidden = tokenizer, hidden
+        self._held = b""
+        # SentencePiece drops the space before a text's first word.
+        self._at_start = all(token in hidden for token in prompt)
+        for token in () if self._at_start else prompt[-_LONGEST_CHARACTER:]:
+            self.add(token)  # the output may finish a character that the prompt began
+
+    def add(self, token: int) -> str:
+        if token in self._hidden:
+            return ""
+        data = self._held + self._tokenizer.token_bytes(token)
+        if self._at_start:
+            self._at_start = False
+            if not self._tokenizer.decode([token]).startswith(" "):
+                data = data.removeprefix(b" ")
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._held = data[used:]
+        return text
+
+    def flush(self) -> str:
+        """U+FFFD for the bytes that were never completed."""
+        held, self._held = self._held, b""
+        return held.decode(errors="replace")

@@ -1,0 +1,1 @@
+"""The KV cache's bookkeeping: which blocks are free, whose they are, and which prefixes they hold."""

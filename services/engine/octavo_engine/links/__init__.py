@@ -1,0 +1,1 @@
+"""The engine's two links: to its gateways, and to its worker."""

@@ -1,0 +1,100 @@
+"""Between engine.proto and the scheduler's records. Nothing unchecked gets past here to the worker."""
+
+import math
+from hashlib import sha256
+
+from msgspec.structs import asdict
+
+from octavo_engine.scheduling.outputs import Outputs
+from octavo_engine.scheduling.request import Request
+from octavo_engine.settings import SchedulingSettings
+from octavo_proto import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, PROTOCOL_VERSION
+from octavo_proto import engine_pb2 as pb
+from octavo_proto.steps import Logprobs, Sampling, WorkerInfo
+
+_FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
+
+
+class MalformedError(Exception):
+    pass
+
+
+def greeting(worker: WorkerInfo, settings: SchedulingSettings) -> pb.EngineMessage:
+    replica = pb.Replica(
+        protocol=PROTOCOL_VERSION,
+        model=worker.model,
+        revision=worker.revision,
+        tokenizer_hash=worker.tokenizer_hash,
+        dtype=worker.dtype,
+        vocab_size=worker.vocab_size,
+        max_model_len=worker.capacity.max_model_len,
+        config_hash=worker.config_hash,
+        weights_hash=worker.weights_hash,
+        quantization=worker.quantization,
+        block_size=worker.capacity.block_size,
+        max_requests=settings.max_num_queued_reqs,
+        schedules_by_priority=settings.scheduling_policy == "priority",
+    )
+    return pb.EngineMessage(replica=replica)
+
+
+def read_request(message: pb.Request, request_id: int, worker: WorkerInfo) -> Request:
+    given = {field.name: value for field, value in message.sampling.ListFields()}
+    given |= {"logit_bias": dict(message.sampling.logit_bias), "stop_tokens": list(message.sampling.stop_tokens)}
+    given["allowed_tokens"] = list(message.sampling.allowed_tokens)
+    sampling = Sampling(**given)
+    tokens = message.prompt_tokens[:] + message.output_tokens[:]
+    prompt_length = len(message.prompt_tokens)
+    request = Request(
+        request_id, tokens, prompt_length, prompt_length + message.max_tokens, sampling, message.cache_salt
+    )
+    request.priority, request.moved = message.priority, bool(message.output_tokens or message.crashes)
+    if sampling.prompt_logprobs is not None:
+        request.scored = max(message.scored_tokens, 1)
+    for name, valid in _checks(request, worker).items():
+        if not valid:
+            raise MalformedError(f"request {message.id} has invalid {name}")
+    return request
+
+
+def _checks(request: Request, worker: WorkerInfo) -> dict[str, bool]:
+    sampling, vocab = request.sampling, worker.vocab_size
+    biases, stops = sampling.logit_bias, sampling.stop_tokens
+    return {
+        "tokens": request.prompt_length > 0 and max(request.tokens) < vocab,
+        "max_tokens": len(request.tokens) < request.max_length <= worker.capacity.max_model_len,
+        "min_tokens": request.prompt_length + sampling.min_tokens <= request.max_length,
+        "temperature": 0 <= sampling.temperature < math.inf,
+        "top_k": sampling.top_k <= vocab,
+        "top_p": 0 < sampling.top_p <= 1,
+        "min_p": 0 <= sampling.min_p <= 1,
+        "repetition_penalty": 0 < sampling.repetition_penalty < math.inf,
+        "frequency_penalty": abs(sampling.frequency_penalty) <= 2,
+        "presence_penalty": abs(sampling.presence_penalty) <= 2,
+        "logit_bias": len(biases) <= MAX_LOGIT_BIASES and all(t < vocab and abs(b) <= 100 for t, b in biases.items()),
+        "stop_tokens": len(stops) <= MAX_STOP_TOKENS and max(stops, default=0) < vocab,
+        "logprobs": (sampling.logprobs or 0) <= vocab,
+        "prompt_logprobs": (sampling.prompt_logprobs or 0) <= vocab,
+        "allowed_tokens": max(sampling.allowed_tokens, default=0) < vocab,
+        "vocab_limit": sampling.vocab_limit <= vocab,
+    }
+
+
+def vocabulary_key(vocabulary: pb.Vocabulary) -> bytes:
+    return sha256(vocabulary.SerializeToString()).digest()
+
+
+def write_logprobs(logprobs: Logprobs) -> pb.Logprobs:
+    return pb.Logprobs(**asdict(logprobs))
+
+
+def write_outputs(outputs: Outputs) -> pb.EngineMessage:
+    message = pb.EngineMessage(ids=outputs.ids, tokens=outputs.tokens)
+    for index, logprobs in outputs.logprobs.items():
+        message.logprobs[index].MergeFrom(write_logprobs(logprobs))
+    for request_id, cached_tokens in outputs.begun.items():
+        if cached_tokens:
+            message.cached_tokens[request_id] = cached_tokens
+    for request_id, reason in outputs.finished.items():
+        message.finished[request_id] = _FINISH_REASONS[reason]
+    return message

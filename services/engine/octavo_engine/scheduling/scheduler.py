@@ -1,0 +1,150 @@
+import bisect
+import itertools
+from dataclasses import dataclass
+
+from octavo_engine.cache.manager import KVCacheManager
+from octavo_engine.scheduling.outputs import Outputs
+from octavo_engine.scheduling.request import Request
+from octavo_engine.scheduling.waiting import WaitingQueue
+from octavo_proto.steps import Capacity, Step, StepResult
+
+# The worker finds the next step waiting whenever it finishes one.
+STEPS_IN_FLIGHT = 2
+
+
+@dataclass(slots=True)
+class Totals:
+    preemptions: int = 0
+    prefix_cache_queries: int = 0
+    prefix_cache_hits: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+class Scheduler:
+    """Continuous batching under one token budget. There are no phases, only tokens not yet computed.
+
+    `schedule` may be called again before `update` has the last step's result: a token still being sampled is
+    scheduled by count, and the worker fills it in. Results must come back in order.
+    """
+
+    def __init__(self, capacity: Capacity, prefix_caching: bool, totals: Totals | None = None) -> None:
+        self._totals = totals or Totals()
+        self.capacity = capacity
+        self._lookahead = STEPS_IN_FLIGHT * capacity.max_draft_tokens
+        self.cache = KVCacheManager(capacity.num_blocks, capacity.block_size, prefix_caching)
+        self.requests: dict[int, Request] = {}
+        self.waiting = WaitingQueue()
+        self.running: list[Request] = []  # by precedence
+        self._released: list[int] = []  # not yet told to the worker
+
+    def add(self, request: Request) -> None:
+        self.requests[request.id] = request
+        self.waiting.add(request)
+
+    def abort(self, request_id: int) -> None:
+        if request := self.requests.get(request_id):
+            self._remove(request)
+
+    def schedule(self) -> Step | None:
+        """The next step, or None if there is nothing to compute until a result or a request arrives."""
+        step = Step()
+        budget = self._continue_running(step, self.capacity.max_num_batched_tokens)
+        self._admit_waiting(step, budget)
+        if not step.counts:
+            return None
+        step.released, self._released = self._released, []
+        return step
+
+    def update(self, result: StepResult) -> Outputs:
+        self._totals.draft_tokens += result.drafted
+        self._totals.accepted_tokens += result.accepted
+        outputs, previous, unwanted = Outputs(result.ids, result.tokens, result.logprobs), None, []
+        for index, request, token in zip(itertools.count(), map(self.requests.get, result.ids), result.tokens):
+            if request is None:  # it ended while this step was in flight
+                unwanted.append(index)
+                continue
+            if request is not previous:
+                request.awaited -= 1
+            elif request.blocks:  # the worker went further than it was asked to, in the room that it is given
+                request.computed += 1
+            previous = request
+            request.tokens.append(token)
+            if (length := len(request.tokens)) >= request.publish_at:
+                self.cache.publish(request)
+            if not request.answered:
+                request.answered, outputs.begun[request.id] = True, request.cached_tokens or 0
+            if (stopped := token in request.sampling.stop_tokens) or length >= request.max_length:
+                outputs.finished[request.id] = "stop" if stopped else "length"
+                self._remove(request)
+        return outputs.drop(unwanted) if unwanted else outputs
+
+    def _continue_running(self, step: Step, budget: int) -> int:
+        """This runs for every request in every step, so the usual case calls nothing."""
+        block_size, lookahead, counts = self.capacity.block_size, self._lookahead, step.counts
+        for request in self.running:  # preemption shortens the list from its end as we go
+            if request.awaited:  # so the one token to compute is the one that is being sampled
+                length = request.computed + 1
+                fits = length + lookahead <= len(request.blocks) * block_size
+                if budget and length < request.max_length and (fits or self._make_room(step, request, length)):
+                    counts[request.id], request.computed = 1, length
+                    request.awaited += 1
+                    budget -= 1
+            elif budget:
+                count = min(len(request.tokens) - request.computed, budget)
+                if self._make_room(step, request, request.computed + count):
+                    self._compute(step, request, count)
+                    budget -= count
+        return budget
+
+    def _make_room(self, step: Step, request: Request, length: int) -> bool:
+        """Preempt the last requests until `length` tokens fit. False if that took the request itself."""
+        while (added := self.cache.grow(request, min(length + self._lookahead, request.max_length))) is None:
+            last = self.running.pop()
+            self._release(last)
+            self.waiting.add(last)
+            self._totals.preemptions += 1
+            if last is request:
+                return False
+        if added:
+            step.new_blocks[request.id] = added
+        return True
+
+    def _admit_waiting(self, step: Step, budget: int) -> None:
+        while self.waiting and budget and len(self.running) < self.capacity.max_num_seqs:
+            request = self.waiting.first()
+            # A preempted request resumes only once we know all its tokens.
+            if request.awaited or (cached := self.cache.admit(request)) is None:
+                return
+            self.waiting.remove(request)
+            bisect.insort(self.running, request, key=Request.precedence)
+            request.computed = cached
+            if request.cached_tokens is None:
+                request.cached_tokens = min(cached, request.prompt_length)
+                self._totals.prefix_cache_queries += len(request.tokens)
+                self._totals.prefix_cache_hits += cached
+            step.new.append(request.for_worker())
+            count = min(len(request.tokens) - cached, budget)
+            self._compute(step, request, count)
+            budget -= count
+
+    def _compute(self, step: Step, request: Request, count: int) -> None:
+        step.counts[request.id] = count
+        request.computed += count
+        self.cache.publish(request)
+        if request.computed == len(request.tokens) + request.awaited:
+            request.awaited += 1
+
+    def _release(self, request: Request) -> None:
+        # A step in flight may still write these blocks, but it runs before any step that reuses them.
+        self.cache.free(request)
+        request.computed = 0
+        self._released.append(request.id)
+
+    def _remove(self, request: Request) -> None:
+        del self.requests[request.id]
+        if request.blocks:
+            self.running.remove(request)
+            self._release(request)
+        else:
+            self.waiting.remove(request)
