@@ -6,11 +6,16 @@ from hashlib import sha256
 
 
 def extend_hashes(hashes: list[bytes], count: int, tokens: Sequence[int], block_size: int, salt: bytes) -> None:
-    """Each covers its block and all before it. Cryptographic, because a collision would leak another user's text."""
+    """Append to `hashes` until there is one for each of the first `count` blocks of `tokens`.
+
+    Each covers its block and all before it. They are cryptographic, because a collision would leak another user's text.
+    """
     parent = hashes[-1] if hashes else sha256(sha256(salt).digest()).digest()
-    data, width = array("I", tokens[len(hashes) * block_size : count * block_size]).tobytes(), 4 * block_size
-    for start in range(0, len(data), width):
-        parent = sha256(parent + data[start : start + width]).digest()
+    unhashed = array("I", tokens[len(hashes) * block_size : count * block_size])
+    data = unhashed.tobytes()
+    block_bytes = unhashed.itemsize * block_size
+    for start in range(0, len(data), block_bytes):
+        parent = sha256(parent + data[start : start + block_bytes]).digest()
         hashes.append(parent)
 
 

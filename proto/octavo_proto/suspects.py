@@ -8,10 +8,15 @@ class Suspects:
     """The requests on one replica that have seen a crash and made no progress since."""
 
     count: int = 0
-    on_trial: bool = False
+    on_trial: bool = False  # there is just one, and another crash would be blamed on it
 
     def allow(self, crashes: int) -> bool:
-        return not crashes or not (self.on_trial or (crashes >= TRIAL_CRASHES and self.count))
+        """Whether a request that has seen this many crashes may join. A trial admits no second suspect."""
+        if not crashes:
+            return True
+        if crashes >= TRIAL_CRASHES and self.count:
+            return False
+        return not self.on_trial
 
     def add(self, crashes: int) -> None:
         if crashes:

@@ -16,13 +16,13 @@ class EngineMetrics(Collector):
     def __init__(self, model_name: str) -> None:
         self.model_name = model_name
         self.totals = Totals()
-        self.scheduler: Scheduler | None = None
+        self.scheduler: Scheduler | None = None  # None while no worker is attached
         self._registry = CollectorRegistry()
         self._registry.register(self)
         self._queue_time = Histogram(
             "vllm:request_queue_time_seconds",
             "Time from arriving to being scheduled.",
-            ["model_name"],
+            labelnames=["model_name"],
             buckets=REQUEST_SECONDS,
             registry=self._registry,
         )
@@ -34,28 +34,39 @@ class EngineMetrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        scheduler, totals = self.scheduler, self.totals
-        running, waiting = (len(scheduler.running), len(scheduler.waiting)) if scheduler else (0, 0)
-        usage = 1 - scheduler.cache.pool.num_free / scheduler.cache.pool.size if scheduler else 0
-        gauge, counter = GaugeMetricFamily, CounterMetricFamily
-        for kind, name, meaning, value in (
-            (gauge, "vllm:num_requests_running", "Requests in the running batch.", running),
-            (gauge, "vllm:num_requests_waiting", "Requests waiting to run.", waiting),
-            (gauge, "octavo_requests_in_flight", "Requests running or waiting.", running + waiting),
-            (gauge, "vllm:kv_cache_usage_perc", "The share of KV blocks that requests hold, 0 to 1.", usage),
-            (counter, "vllm:num_preemptions", "Requests that lost their blocks to others.", totals.preemptions),
-            (counter, "vllm:prefix_cache_queries", "Tokens looked up.", totals.prefix_cache_queries),
-            (counter, "vllm:prefix_cache_hits", "Tokens found in the prefix cache.", totals.prefix_cache_hits),
-            (counter, "vllm:spec_decode_num_draft_tokens", "Tokens guessed.", totals.draft_tokens),
-            (counter, "vllm:spec_decode_num_accepted_tokens", "Guesses that were right.", totals.accepted_tokens),
-        ):
-            family = kind(name, meaning, labels=["model_name"])
-            family.add_metric([self.model_name], value)
-            yield family
-        if scheduler:
+        yield from self._load()
+        yield from self._counters()
+        if scheduler := self.scheduler:
             capacity = scheduler.capacity
-            info = gauge(
-                "vllm:cache_config_info", "The KV pool.", labels=["model_name", "block_size", "num_gpu_blocks"]
-            )
+            labels = ["model_name", "block_size", "num_gpu_blocks"]
+            info = GaugeMetricFamily("vllm:cache_config_info", "The KV pool.", labels=labels)
             info.add_metric([self.model_name, str(capacity.block_size), str(capacity.num_blocks)], 1)
             yield info
+
+    def _load(self) -> Iterator[Metric]:
+        scheduler = self.scheduler  # read once, since a scrape may run on another thread
+        running = len(scheduler.running) if scheduler else 0
+        waiting = len(scheduler.waiting) if scheduler else 0
+        usage = 1 - scheduler.cache.pool.num_free / scheduler.cache.pool.size if scheduler else 0
+        yield self._gauge("vllm:num_requests_running", "Requests in the running batch.", running)
+        yield self._gauge("vllm:num_requests_waiting", "Requests waiting to run.", waiting)
+        yield self._gauge("octavo_requests_in_flight", "Requests running or waiting.", running + waiting)
+        yield self._gauge("vllm:kv_cache_usage_perc", "The share of KV blocks that requests hold, 0 to 1.", usage)
+
+    def _counters(self) -> Iterator[Metric]:
+        totals = self.totals
+        yield self._counter("vllm:num_preemptions", "Requests that lost their blocks to others.", totals.preemptions)
+        yield self._counter("vllm:prefix_cache_queries", "Tokens looked up.", totals.prefix_cache_queries)
+        yield self._counter("vllm:prefix_cache_hits", "Tokens found in the prefix cache.", totals.prefix_cache_hits)
+        yield self._counter("vllm:spec_decode_num_draft_tokens", "Tokens guessed.", totals.draft_tokens)
+        yield self._counter("vllm:spec_decode_num_accepted_tokens", "Guesses that were right.", totals.accepted_tokens)
+
+    def _gauge(self, name: str, meaning: str, value: float) -> Metric:
+        family = GaugeMetricFamily(name, meaning, labels=["model_name"])
+        family.add_metric([self.model_name], value)
+        return family
+
+    def _counter(self, name: str, meaning: str, value: float) -> Metric:
+        family = CounterMetricFamily(name, meaning, labels=["model_name"])
+        family.add_metric([self.model_name], value)
+        return family

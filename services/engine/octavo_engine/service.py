@@ -46,31 +46,45 @@ def _server_options(stall_timeout: float) -> list[tuple[str, int]]:
 
 class EngineServicer:
     def __init__(self, core: EngineCore, metrics: EngineMetrics, secret: str | None) -> None:
-        self._core, self._metrics, self._secret = core, metrics, secret
+        self._core = core
+        self._metrics = metrics
+        self._secret = secret
 
     async def Generate(self, messages: AsyncIterator[pb.GatewayMessage], context: Context) -> None:
         await self._authenticate(context)
         gateway = await self._core.connect()
         reader = asyncio.create_task(self._read(gateway, messages))
         try:
-            while not isinstance(item := await gateway.outbox.get(), Exception):
-                await context.write(item)
+            ending = await self._write(gateway, context)
         except grpc.aio.BaseError:  # the gateway went in mid-write
             return
         finally:
             reader.cancel()
             self._core.disconnect(gateway)
-        gone = isinstance(item, ReplicaGoneError)
-        await context.abort(grpc.StatusCode.UNAVAILABLE if gone else grpc.StatusCode.INVALID_ARGUMENT, str(item))
+        is_our_fault = isinstance(ending, ReplicaGoneError)
+        code = grpc.StatusCode.UNAVAILABLE if is_our_fault else grpc.StatusCode.INVALID_ARGUMENT
+        await context.abort(code, str(ending))
 
     async def Metrics(self, _: pb.MetricsRequest, context: Context) -> pb.MetricsReply:
         await self._authenticate(context)
         return pb.MetricsReply(text=self._metrics.text().decode())
 
     async def _authenticate(self, context: Context) -> None:
-        offered = next((value for key, value in context.invocation_metadata() or () if key == SECRET_METADATA_KEY), b"")
-        if self._secret and not (isinstance(offered, bytes) and hmac.compare_digest(offered, self._secret.encode())):
+        if not self._secret:
+            return
+        metadata = context.invocation_metadata() or ()
+        offered = next((value for key, value in metadata if key == SECRET_METADATA_KEY), b"")
+        is_right = isinstance(offered, bytes) and hmac.compare_digest(offered, self._secret.encode())
+        if not is_right:
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the link secret is missing or wrong")
+
+    async def _write(self, gateway: Gateway, context: Context) -> Exception:
+        """Send the gateway's messages, and return the exception that ends them."""
+        while True:
+            item = await gateway.outbox.get()
+            if isinstance(item, Exception):
+                return item
+            await context.write(item)
 
     async def _read(self, gateway: Gateway, messages: AsyncIterator[pb.GatewayMessage]) -> None:
         try:
@@ -85,36 +99,48 @@ async def _publish_health(core: EngineCore, checks: Any) -> NoReturn:
     """The event loop answers these, so a stuck one fails both."""
     await checks.set("liveness", HealthCheckResponse.SERVING)
     while True:
-        ready = core.is_ready()
-        for name in ("", "readiness"):
-            await checks.set(name, HealthCheckResponse.SERVING if ready else HealthCheckResponse.NOT_SERVING)
-        await core.until((lambda: not core.is_ready()) if ready else core.is_ready)
+        is_ready = core.is_ready()
+        status = HealthCheckResponse.SERVING if is_ready else HealthCheckResponse.NOT_SERVING
+        for name in ("", "readiness"):  # the empty name stands for the whole server
+            await checks.set(name, status)
+        if is_ready:
+            await core.until(lambda: not core.is_ready())
+        else:
+            await core.until(core.is_ready)
 
 
 async def _serve(settings: EngineSettings) -> None:
-    stopping, pulse = asyncio.Event(), Pulse(settings.stall_timeout)
+    stopping = asyncio.Event()
     for signum in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(signum, stopping.set)
-    metrics = EngineMetrics(next(iter(settings.served_model_name), ""))
-    core, checks = EngineCore(settings, metrics), health.aio.HealthServicer()
+    pulse = Pulse(settings.stall_timeout)
+    metrics = EngineMetrics(model_name=next(iter(settings.served_model_name), ""))
+    core = EngineCore(settings, metrics)
     serve_status(settings.status_address, pulse.is_live, core.is_ready, metrics.text)
+
+    checks = health.aio.HealthServicer()
     server = grpc.aio.server(options=_server_options(settings.stall_timeout))
     engine_pb2_grpc.add_EngineServicer_to_server(EngineServicer(core, metrics, settings.link_secret), server)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     server.add_insecure_port(settings.engine_address)
     await server.start()
     settle_memory()
+
     async with asyncio.TaskGroup() as group:
-        duties = core.keep_worker(), core.send_heartbeats(), pulse.run(), _publish_health(core, checks)
-        tasks = [group.create_task(duty) for duty in duties]
+        tasks = [
+            group.create_task(core.keep_worker()),
+            group.create_task(core.send_heartbeats()),
+            group.create_task(pulse.run()),
+            group.create_task(_publish_health(core, checks)),
+        ]
         await stopping.wait()
         log.info("draining")
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(core.drain(), settings.drain_seconds)
+            await asyncio.wait_for(core.drain(), timeout=settings.drain_seconds)
         for task in tasks:
             task.cancel()
         core.dismiss_gateways("the engine has shut down")
-    await server.stop(_FLUSH_SECONDS)
+    await server.stop(grace=_FLUSH_SECONDS)
 
 
 def run(settings: EngineSettings) -> None:

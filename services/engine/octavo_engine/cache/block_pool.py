@@ -6,13 +6,13 @@ class BlockPool:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._references: dict[int, int] = {}
+        self._references: dict[int, int] = {}  # only for blocks that are in use
         self._blank: list[int] = []  # free, with nothing worth keeping
         self._evictable: OrderedDict[int, None] = OrderedDict()  # free and cached, least recently used first
-        self._touched = 0  # blocks from here up have never been used, so the worker has no memory behind them
+        self._first_untouched = 0  # blocks from here up have never been used, so the worker has no memory behind them
         self._block_by_hash: dict[bytes, int] = {}
         self._hash_by_block: dict[int, bytes] = {}
-        self._changes: dict[bytes, bool] | None = None  # kept only once someone watches
+        self._changes: dict[bytes, bool] | None = None  # None until a gateway watches the cache
 
     @property
     def num_free(self) -> int:
@@ -25,37 +25,38 @@ class BlockPool:
         return self._block_by_hash.get(content_hash)
 
     def watch(self) -> dict[bytes, bool]:
-        """Every hash that can be found now. `take_changes` goes on from here."""
-        self._changes = self._changes or {}
+        """Start recording changes, and return every hash that can be found now, in the form of `take_changes`."""
+        if self._changes is None:
+            self._changes = {}
         return dict.fromkeys(self._block_by_hash, True)
 
     def take_changes(self) -> dict[bytes, bool]:
-        """For each hash that came or went, whether it can be found."""
+        """For each hash that came or went since the last call, whether it can be found now."""
         if not self._changes:
             return {}
-        changes, self._changes = self._changes, {}
+        changes = self._changes
+        self._changes = {}
         return changes
 
     def allocate(self) -> int:
+        """The free block that costs least to take. An untouched one costs memory, and a cached one its content."""
         if self._blank:
             block = self._blank.pop()
-        elif self._touched < self.size:
-            block = self._touched
-            self._touched += 1
+        elif self._first_untouched < self.size:
+            block = self._first_untouched
+            self._first_untouched += 1
         else:
-            block, _ = self._evictable.popitem(last=False)
-            del self._block_by_hash[evicted := self._hash_by_block.pop(block)]
-            if self._changes is not None:
-                self._changes[evicted] = False
+            block = self._evict()
         self._references[block] = 1
         return block
 
     def share(self, block: int) -> None:
+        """Take a reference to a block that `find` gave, whether it is free or in use."""
         self._evictable.pop(block, None)
         self._references[block] = self.references(block) + 1
 
     def publish(self, block: int, content_hash: bytes) -> None:
-        """Make a full block findable. If a twin already is, this one stays private."""
+        """Make a full block findable. If another with the same content already is, this one stays private."""
         if self._block_by_hash.setdefault(content_hash, block) == block:
             self._hash_by_block[block] = content_hash
             if self._changes is not None:
@@ -70,3 +71,11 @@ class BlockPool:
             self._evictable[block] = None
         else:
             self._blank.append(block)
+
+    def _evict(self) -> int:
+        block, _ = self._evictable.popitem(last=False)
+        content_hash = self._hash_by_block.pop(block)
+        del self._block_by_hash[content_hash]
+        if self._changes is not None:
+            self._changes[content_hash] = False
+        return block

@@ -4,6 +4,7 @@ import asyncio
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from octavo_engine.links import wire
 from octavo_engine.scheduling.outputs import Outputs
@@ -12,7 +13,7 @@ from octavo_proto.block_hashes import short_hash
 from octavo_proto.steps import Logprobs
 from octavo_proto.suspects import Suspects
 
-_MAX_MERGED = 8192
+_MAX_MERGED_TOKENS = 8192
 
 
 class Outbox:
@@ -23,12 +24,8 @@ class Outbox:
         self._has_items = asyncio.Event()
 
     def put(self, item: pb.EngineMessage | Outputs | Exception) -> None:
-        if (
-            isinstance(item, Outputs)
-            and self._items
-            and isinstance(last := self._items[-1], Outputs)
-            and len(last.ids) < _MAX_MERGED
-        ):
+        last = self._items[-1] if self._items else None
+        if isinstance(item, Outputs) and isinstance(last, Outputs) and len(last.ids) < _MAX_MERGED_TOKENS:
             last.extend(item)
         else:
             self._items.append(item)
@@ -48,47 +45,61 @@ class Gateway:
 
     outbox: Outbox = field(default_factory=Outbox)
     engine_ids: dict[int, int] = field(default_factory=dict)  # by the gateway's own id for the request
-    backlog: int = 0
+    backlog: int = 0  # its estimate of the tokens to compute before all its requests have an output
     watches_cache: bool = False
     vocabulary: pb.Vocabulary = field(default_factory=pb.Vocabulary)
-    vocabulary_key: bytes = b""
+    vocabulary_key: bytes = b""  # empty until it has sent its vocabulary
+
+
+class _Unanswered(NamedTuple):
+    """What a request counts for until its first token."""
+
+    uncached_tokens: int
+    crashes: int
 
 
 class Gateways:
+    """Each gateway numbers its own requests, so a request has two ids. `request_id` is always the engine's."""
+
     def __init__(self) -> None:
         self.connected: set[Gateway] = set()
         self.suspects = Suspects()
+        # All by request id
         self._owners: dict[int, Gateway] = {}
         self._gateway_ids: dict[int, int] = {}
-        self._unanswered: dict[int, tuple[int, int]] = {}  # uncached tokens and crashes
+        self._unanswered: dict[int, _Unanswered] = {}
 
     def __iter__(self) -> Iterator[Gateway]:
-        return iter(list(self.connected))
+        return iter(list(self.connected))  # a copy, so that the caller may disconnect them
 
     @property
     def num_requests(self) -> int:
         return len(self._owners)
 
     @property
-    def route_by_status(self) -> bool:
+    def want_fresh_status(self) -> bool:
+        """Whether any gateway routes by what it is told here: the others' load, or the cache's content."""
         return len(self.connected) > 1 or any(gateway.watches_cache for gateway in self.connected)
 
     def adopt(self, gateway: Gateway, submitted: pb.Request, request_id: int) -> None:
         gateway.engine_ids[submitted.id] = request_id
-        self._owners[request_id], self._gateway_ids[request_id] = gateway, submitted.id
-        self._unanswered[request_id] = submitted.uncached_tokens, submitted.crashes
+        self._owners[request_id] = gateway
+        self._gateway_ids[request_id] = submitted.id
+        self._unanswered[request_id] = _Unanswered(uncached_tokens=submitted.uncached_tokens, crashes=submitted.crashes)
         gateway.backlog += submitted.uncached_tokens
         self.suspects.add(submitted.crashes)
 
     def forget(self, request_id: int) -> None:
         if request_id in self._unanswered:
-            self._answered(request_id)
-        gateway, gateway_id = self._owners.pop(request_id), self._gateway_ids.pop(request_id)
+            self._note_answered(request_id)
+        gateway = self._owners.pop(request_id)
+        gateway_id = self._gateway_ids.pop(request_id)
         del gateway.engine_ids[gateway_id]
 
     def deliver(self, outputs: Outputs) -> None:
+        """Send each gateway its share of a step's tokens."""
         owners = list(map(self._owners.__getitem__, outputs.ids))
-        if len(set(owners)) == 1:
+        if len(set(owners)) == 1:  # the usual case, with nothing to split
             owners[0].outbox.put(outputs.renamed(self._gateway_ids))
         else:
             shares: defaultdict[Gateway, list[int]] = defaultdict(list)
@@ -97,31 +108,34 @@ class Gateways:
             for gateway, indices in shares.items():
                 gateway.outbox.put(outputs.select(indices).renamed(self._gateway_ids))
         for request_id in outputs.begun:
-            self._answered(request_id)
+            self._note_answered(request_id)
         for request_id in outputs.finished:
             self.forget(request_id)
 
     def send_failure(self, request_id: int, reason: str) -> None:
-        gateway, gateway_id = self._owners[request_id], self._gateway_ids[request_id]
-        gateway.outbox.put(pb.EngineMessage(failed={gateway_id: reason}))
+        message = pb.EngineMessage(failed={self._gateway_ids[request_id]: reason})
+        self._owners[request_id].outbox.put(message)
 
     def send_prompt_logprobs(self, request_id: int, tokens: list[Logprobs]) -> None:
-        gateway, gateway_id = self._owners[request_id], self._gateway_ids[request_id]
         scores = pb.PromptLogprobs(tokens=map(wire.write_logprobs, tokens))
-        gateway.outbox.put(pb.EngineMessage(prompt_logprobs={gateway_id: scores}))
+        message = pb.EngineMessage(prompt_logprobs={self._gateway_ids[request_id]: scores})
+        self._owners[request_id].outbox.put(message)
 
     def report(self, gateway: Gateway, draining: bool, cache_changes: Mapping[bytes, bool]) -> None:
+        """Send a status, which is also the heartbeat."""
+        total_backlog = sum(other.backlog for other in self.connected)
         status = pb.Status(
             draining=draining,
             other_requests=self.num_requests - len(gateway.engine_ids),
-            other_backlog=sum(other.backlog for other in self.connected) - gateway.backlog,
+            other_backlog=total_backlog - gateway.backlog,
         )
         if gateway.watches_cache:
-            status.cached_blocks.extend(short_hash(block) for block, held in cache_changes.items() if held)
-            status.evicted_blocks.extend(short_hash(block) for block, held in cache_changes.items() if not held)
+            changes = cache_changes.items()
+            status.cached_blocks.extend(short_hash(block_hash) for block_hash, is_held in changes if is_held)
+            status.evicted_blocks.extend(short_hash(block_hash) for block_hash, is_held in changes if not is_held)
         gateway.outbox.put(pb.EngineMessage(status=status))
 
-    def _answered(self, request_id: int) -> None:
-        uncached_tokens, crashes = self._unanswered.pop(request_id)
-        self._owners[request_id].backlog -= uncached_tokens
-        self.suspects.remove(crashes)
+    def _note_answered(self, request_id: int) -> None:
+        unanswered = self._unanswered.pop(request_id)
+        self._owners[request_id].backlog -= unanswered.uncached_tokens
+        self.suspects.remove(unanswered.crashes)

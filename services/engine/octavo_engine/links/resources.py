@@ -1,4 +1,4 @@
-"""Keeps a request from the scheduler until the worker has compiled its grammar, which is opaque here."""
+"""What the worker must have before a request can run: its grammar, compiled. A grammar is opaque here."""
 
 import itertools
 from collections.abc import Callable
@@ -15,37 +15,38 @@ _SPARE_GRAMMARS = 32  # kept compiled although no request uses them
 @dataclass
 class _Grammar:
     id: int
-    key: bytes
+    key: bytes  # a hash of its text and vocabulary, so that equal grammars are compiled once
     is_compiled: bool = False
-    users: dict[int, Request] = field(default_factory=dict)
+    users: dict[int, Request] = field(default_factory=dict)  # by request id
 
 
 class Grammars:
-    """Those of one worker."""
+    """The grammars that one worker has compiled or is compiling, and the requests that use each."""
 
     def __init__(self, send: Callable[[Compile], None]) -> None:
         self._send = send
-        self._ids = itertools.count(1)
+        self._ids = itertools.count(1)  # 0 means no grammar
         self._by_key: dict[bytes, _Grammar] = {}  # least recently asked for first
         self._by_id: dict[int, _Grammar] = {}
         self._by_request: dict[int, _Grammar] = {}
-        self._vocabularies: set[bytes] = set()
+        self._sent_vocabularies: set[bytes] = set()
 
     def add(self, request: Request, text: str, vocabulary: pb.Vocabulary, vocabulary_key: bytes) -> bool:
         """Whether the request can run now. If not, `compiled` will hand it back."""
         key = sha256(vocabulary_key + text.encode()).digest()
-        if (grammar := self._by_key.pop(key, None)) is None:
-            grammar = _Grammar(next(self._ids), key)
-            message = Compile(grammar.id, text, vocabulary_key, forget=self._evict())
-            if vocabulary_key not in self._vocabularies:
-                self._vocabularies.add(vocabulary_key)
-                message.tokenizer, message.end_tokens = vocabulary.tokenizer, list(vocabulary.end_tokens)
-            self._send(message)
-        self._by_key[key] = self._by_id[grammar.id] = self._by_request[request.id] = grammar
-        grammar.users[request.id], request.grammar = request, grammar.id
+        grammar = self._by_key.pop(key, None)  # and put back below, as the most recent
+        if grammar is None:
+            grammar = _Grammar(id=next(self._ids), key=key)
+            self._compile(grammar, text, vocabulary, vocabulary_key)
+        self._by_key[key] = grammar
+        self._by_id[grammar.id] = grammar
+        self._by_request[request.id] = grammar
+        grammar.users[request.id] = request
+        request.grammar = grammar.id
         return grammar.is_compiled
 
     def compiled(self, answer: Compiled) -> list[Request]:
+        """The requests that were waiting for this answer."""
         grammar = self._by_id[answer.id]
         grammar.is_compiled = True
         if answer.error:
@@ -56,10 +57,22 @@ class Grammars:
         if grammar := self._by_request.pop(request_id, None):
             del grammar.users[request_id]
 
-    def _evict(self) -> list[int]:
-        unused = [grammar for grammar in self._by_key.values() if grammar.is_compiled and not grammar.users]
-        return [self._drop(grammar) for grammar in unused[:-_SPARE_GRAMMARS]]
+    def _compile(self, grammar: _Grammar, text: str, vocabulary: pb.Vocabulary, vocabulary_key: bytes) -> None:
+        message = Compile(id=grammar.id, grammar=text, vocabulary_key=vocabulary_key, forget=self._evict())
+        if vocabulary_key not in self._sent_vocabularies:
+            self._sent_vocabularies.add(vocabulary_key)
+            message.tokenizer = vocabulary.tokenizer
+            message.end_tokens = list(vocabulary.end_tokens)
+        self._send(message)
 
-    def _drop(self, grammar: _Grammar) -> int:
-        del self._by_key[grammar.key], self._by_id[grammar.id]
-        return grammar.id
+    def _evict(self) -> list[int]:
+        """Drop the unused grammars but for the most recent, and return their ids."""
+        unused = [grammar for grammar in self._by_key.values() if grammar.is_compiled and not grammar.users]
+        evicted = unused[:-_SPARE_GRAMMARS]
+        for grammar in evicted:
+            self._drop(grammar)
+        return [grammar.id for grammar in evicted]
+
+    def _drop(self, grammar: _Grammar) -> None:
+        del self._by_key[grammar.key]
+        del self._by_id[grammar.id]

@@ -16,7 +16,7 @@ _FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LEN
 
 
 class MalformedError(Exception):
-    pass
+    """A gateway sent what no correct one would. It costs that gateway its stream."""
 
 
 def greeting(worker: WorkerInfo, settings: SchedulingSettings) -> pb.EngineMessage:
@@ -39,27 +39,41 @@ def greeting(worker: WorkerInfo, settings: SchedulingSettings) -> pb.EngineMessa
 
 
 def read_request(message: pb.Request, request_id: int, worker: WorkerInfo) -> Request:
-    given = {field.name: value for field, value in message.sampling.ListFields()}
-    given |= {"logit_bias": dict(message.sampling.logit_bias), "stop_tokens": list(message.sampling.stop_tokens)}
-    given["allowed_tokens"] = list(message.sampling.allowed_tokens)
-    sampling = Sampling(**given)
-    tokens = message.prompt_tokens[:] + message.output_tokens[:]
     prompt_length = len(message.prompt_tokens)
     request = Request(
-        request_id, tokens, prompt_length, prompt_length + message.max_tokens, sampling, message.cache_salt
+        id=request_id,
+        tokens=message.prompt_tokens[:] + message.output_tokens[:],
+        prompt_length=prompt_length,
+        max_length=prompt_length + message.max_tokens,
+        sampling=_read_sampling(message.sampling),
+        cache_salt=message.cache_salt,
+        priority=message.priority,
+        moved=bool(message.output_tokens or message.crashes),
     )
-    request.priority, request.moved = message.priority, bool(message.output_tokens or message.crashes)
-    if sampling.prompt_logprobs is not None:
-        request.scored = max(message.scored_tokens, 1)
-    for name, valid in _checks(request, worker).items():
-        if not valid:
+    if request.sampling.prompt_logprobs is not None:
+        request.scored = max(message.scored_tokens, 1)  # nothing predicts the first token, so it has no logprobs
+    for name, is_valid in _checks(request, worker).items():
+        if not is_valid:
             raise MalformedError(f"request {message.id} has invalid {name}")
     return request
 
 
+def _read_sampling(message: pb.Sampling) -> Sampling:
+    """Fields are matched by name, and one that is absent takes the step message's default."""
+    fields = {field.name: value for field, value in message.ListFields()}
+    # MessagePack cannot encode protobuf's own containers.
+    fields["logit_bias"] = dict(message.logit_bias)
+    fields["stop_tokens"] = list(message.stop_tokens)
+    fields["allowed_tokens"] = list(message.allowed_tokens)
+    return Sampling(**fields)
+
+
 def _checks(request: Request, worker: WorkerInfo) -> dict[str, bool]:
-    sampling, vocab = request.sampling, worker.vocab_size
-    biases, stops = sampling.logit_bias, sampling.stop_tokens
+    """Whether each field is valid, by its name."""
+    sampling = request.sampling
+    vocab = worker.vocab_size
+    biases = sampling.logit_bias
+    stops = sampling.stop_tokens
     return {
         "tokens": request.prompt_length > 0 and max(request.tokens) < vocab,
         "max_tokens": len(request.tokens) < request.max_length <= worker.capacity.max_model_len,

@@ -11,36 +11,47 @@ class Outputs:
 
     ids: list[int]
     tokens: list[int]
-    logprobs: dict[int, Logprobs]  # by index
+    logprobs: dict[int, Logprobs]  # by index into `tokens`
     begun: dict[int, int] = field(default_factory=dict)  # requests with their first token here, and their cached tokens
-    finished: dict[int, Literal["stop", "length"]] = field(default_factory=dict)
+    finished: dict[int, Literal["stop", "length"]] = field(default_factory=dict)  # those with their last, and why
 
     def select(self, indices: list[int]) -> "Outputs":
+        """Only the tokens at `indices`."""
         ids = [self.ids[index] for index in indices]
+        logprobs = {}
+        if self.logprobs:
+            logprobs = {new: self.logprobs[old] for new, old in enumerate(indices) if old in self.logprobs}
         return Outputs(
-            ids,
-            [self.tokens[index] for index in indices],
-            {new: self.logprobs[old] for new, old in enumerate(indices) if old in self.logprobs}
-            if self.logprobs
-            else {},
-            {each: self.begun[each] for each in self.begun.keys() & ids},
-            {each: self.finished[each] for each in self.finished.keys() & ids},
+            ids=ids,
+            tokens=[self.tokens[index] for index in indices],
+            logprobs=logprobs,
+            begun={request_id: self.begun[request_id] for request_id in self.begun.keys() & ids},
+            finished={request_id: self.finished[request_id] for request_id in self.finished.keys() & ids},
         )
 
     def drop(self, indices: list[int]) -> "Outputs":
+        """Without the tokens at `indices`, which ascend. It works in place unless logprobs need new indices."""
         if self.logprobs:
-            return self.select(sorted(set(range(len(self.ids))).difference(indices)))
+            kept = set(range(len(self.ids))).difference(indices)
+            return self.select(sorted(kept))
         for index in reversed(indices):
-            del self.ids[index], self.tokens[index]
+            del self.ids[index]
+            del self.tokens[index]
         return self
 
-    def renamed(self, names: Mapping[int, int]) -> "Outputs":
-        begun = {names[each]: cached for each, cached in self.begun.items()}
-        finished = {names[each]: reason for each, reason in self.finished.items()}
-        return Outputs(list(map(names.__getitem__, self.ids)), self.tokens, self.logprobs, begun, finished)
+    def renamed(self, new_ids: Mapping[int, int]) -> "Outputs":
+        """The same tokens under other request ids."""
+        return Outputs(
+            ids=list(map(new_ids.__getitem__, self.ids)),
+            tokens=self.tokens,
+            logprobs=self.logprobs,
+            begun={new_ids[request_id]: cached for request_id, cached in self.begun.items()},
+            finished={new_ids[request_id]: reason for request_id, reason in self.finished.items()},
+        )
 
     def extend(self, later: "Outputs") -> None:
-        self.logprobs |= {len(self.ids) + index: entry for index, entry in later.logprobs.items()}
+        offset = len(self.ids)
+        self.logprobs |= {offset + index: entry for index, entry in later.logprobs.items()}
         self.ids += later.ids
         self.tokens += later.tokens
         self.begun |= later.begun

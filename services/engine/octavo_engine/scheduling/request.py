@@ -2,9 +2,14 @@ from dataclasses import dataclass, field
 
 from octavo_proto.steps import NewRequest, Sampling
 
+# The priority, whether the request is new to the fleet, and its id, which is its order of arrival.
+Precedence = tuple[int, bool, int]
+
 
 @dataclass(slots=True, eq=False)
 class Request:
+    """One sequence, as the scheduler sees it."""
+
     id: int
     tokens: list[int]  # the prompt, then the output so far
     prompt_length: int
@@ -13,24 +18,49 @@ class Request:
     cache_salt: bytes = b""
     priority: int = 0
     moved: bool = False  # it has had its wait on another replica
-    grammar: int = 0
-    scored: int | None = None  # if it wants prompt logprobs, the tokens that have theirs
+    grammar: int = 0  # the id of a grammar that the worker has compiled; 0 for none
+    scored: int | None = None  # if it wants prompt logprobs, how many tokens have theirs
 
+    # Kept by the Scheduler
     computed: int = 0  # tokens whose KV is in the cache, or will be once the steps in flight have run
     awaited: int = 0  # tokens that the steps in flight will sample
     cached_tokens: int | None = None  # the prefix cache's hit at first admission
     answered: bool = False  # whether any token has been reported
 
-    # KVCacheManager's
+    # Kept by the KVCacheManager
     blocks: list[int] = field(default_factory=list)
     block_hashes: list[bytes] = field(default_factory=list)
     published_blocks: int = 0  # the leading blocks that have been offered to the prefix cache
-    publish_at: int = 0  # how many tokens it takes to fill the next; until then there is no need to ask
+    publish_at: int = 0  # the length at which the next block is full; until then there is nothing to offer
 
-    def precedence(self) -> tuple[int, bool, int]:
+    @property
+    def is_running(self) -> bool:
+        """As against waiting: only a request in the batch holds blocks."""
+        return bool(self.blocks)
+
+    @property
+    def num_skippable_tokens(self) -> int:
+        """How many leading tokens may come from the prefix cache.
+
+        The cache holds no logits, so a token must be computed if the one after it is to be scored or sampled.
+        """
+        if self.scored is not None and self.scored < self.prompt_length:
+            return max(self.scored - 1, 0)
+        return len(self.tokens) - 1
+
+    def precedence(self) -> Precedence:
         """The lowest is served first and preempted last."""
         return self.priority, not self.moved, self.id
 
     def for_worker(self) -> NewRequest:
-        state = self.tokens.copy(), self.prompt_length, self.computed, self.blocks.copy()
-        return NewRequest(self.id, *state, self.sampling, self.max_length, self.grammar, self.scored or 0)
+        return NewRequest(
+            id=self.id,
+            tokens=self.tokens.copy(),
+            prompt_length=self.prompt_length,
+            computed=self.computed,
+            blocks=self.blocks.copy(),
+            sampling=self.sampling,
+            max_length=self.max_length,
+            grammar=self.grammar,
+            scored=self.scored or 0,
+        )

@@ -8,12 +8,14 @@ from octavo_engine.scheduling.request import Request
 from octavo_engine.scheduling.waiting import WaitingQueue
 from octavo_proto.steps import Capacity, Step, StepResult
 
-# The worker finds the next step waiting whenever it finishes one.
+# With two, the worker finds the next step waiting whenever it finishes one.
 STEPS_IN_FLIGHT = 2
 
 
 @dataclass(slots=True)
 class Totals:
+    """Counts for the metrics. They outlive a scheduler, which lasts only as long as its worker."""
+
     preemptions: int = 0
     prefix_cache_queries: int = 0
     prefix_cache_hits: int = 0
@@ -31,8 +33,11 @@ class Scheduler:
     def __init__(self, capacity: Capacity, prefix_caching: bool, totals: Totals | None = None) -> None:
         self._totals = totals or Totals()
         self.capacity = capacity
+        # Spare slots after a request's tokens, in which the worker may check its guesses.
         self._lookahead = STEPS_IN_FLIGHT * capacity.max_draft_tokens
-        self.cache = KVCacheManager(capacity.num_blocks, capacity.block_size, prefix_caching)
+        self.cache = KVCacheManager(
+            num_blocks=capacity.num_blocks, block_size=capacity.block_size, prefix_caching=prefix_caching
+        )
         self.requests: dict[int, Request] = {}
         self.waiting = WaitingQueue()
         self.running: list[Request] = []  # by precedence
@@ -53,44 +58,62 @@ class Scheduler:
         self._admit_waiting(step, budget)
         if not step.counts:
             return None
-        step.released, self._released = self._released, []
+        step.released = self._released
+        self._released = []
         return step
 
     def update(self, result: StepResult) -> Outputs:
+        """Take in a step's tokens, end the requests that they finish, and return what the gateways should see."""
         self._totals.draft_tokens += result.drafted
         self._totals.accepted_tokens += result.accepted
-        outputs, previous, unwanted = Outputs(result.ids, result.tokens, result.logprobs), None, []
-        for index, request, token in zip(itertools.count(), map(self.requests.get, result.ids), result.tokens):
+        outputs = Outputs(ids=result.ids, tokens=result.tokens, logprobs=result.logprobs)
+        unwanted: list[int] = []
+        previous = None
+        requests = map(self.requests.get, result.ids)
+        for index, request, token in zip(itertools.count(), requests, result.tokens):
             if request is None:  # it ended while this step was in flight
                 unwanted.append(index)
                 continue
-            if request is not previous:
+            if request is not previous:  # the one token that the step was asked for
                 request.awaited -= 1
-            elif request.blocks:  # the worker went further than it was asked to, in the room that it is given
+            elif request.is_running:  # a further one, after a right guess that the worker computed in the lookahead
                 request.computed += 1
             previous = request
             request.tokens.append(token)
-            if (length := len(request.tokens)) >= request.publish_at:
+            length = len(request.tokens)
+            if length >= request.publish_at:
                 self.cache.publish(request)
             if not request.answered:
-                request.answered, outputs.begun[request.id] = True, request.cached_tokens or 0
-            if (stopped := token in request.sampling.stop_tokens) or length >= request.max_length:
-                outputs.finished[request.id] = "stop" if stopped else "length"
+                request.answered = True
+                outputs.begun[request.id] = request.cached_tokens or 0
+            is_stop_token = token in request.sampling.stop_tokens
+            if is_stop_token or length >= request.max_length:
+                outputs.finished[request.id] = "stop" if is_stop_token else "length"
                 self._remove(request)
         return outputs.drop(unwanted) if unwanted else outputs
 
     def _continue_running(self, step: Step, budget: int) -> int:
-        """This runs for every request in every step, so the usual case calls nothing."""
-        block_size, lookahead, counts = self.capacity.block_size, self._lookahead, step.counts
+        """Give the running requests their tokens, and return the budget that is left.
+
+        This runs for every request in every step, so the usual case, decoding within a block, calls no method.
+        """
+        block_size = self.capacity.block_size
+        lookahead = self._lookahead
+        counts = step.counts
         for request in self.running:  # preemption shortens the list from its end as we go
-            if request.awaited:  # so the one token to compute is the one that is being sampled
+            if not budget:
+                break
+            if request.awaited:  # it is decoding: the one token to compute is the one that is being sampled
                 length = request.computed + 1
-                fits = length + lookahead <= len(request.blocks) * block_size
-                if budget and length < request.max_length and (fits or self._make_room(step, request, length)):
-                    counts[request.id], request.computed = 1, length
+                if length >= request.max_length:  # that token is its last
+                    continue
+                has_room = length + lookahead <= len(request.blocks) * block_size
+                if has_room or self._make_room(step, request, length):
+                    counts[request.id] = 1
+                    request.computed = length
                     request.awaited += 1
                     budget -= 1
-            elif budget:
+            else:
                 count = min(len(request.tokens) - request.computed, budget)
                 if self._make_room(step, request, request.computed + count):
                     self._compute(step, request, count)
@@ -99,12 +122,13 @@ class Scheduler:
 
     def _make_room(self, step: Step, request: Request, length: int) -> bool:
         """Preempt the last requests until `length` tokens fit. False if that took the request itself."""
-        while (added := self.cache.grow(request, min(length + self._lookahead, request.max_length))) is None:
-            last = self.running.pop()
-            self._release(last)
-            self.waiting.add(last)
+        wanted = min(length + self._lookahead, request.max_length)
+        while (added := self.cache.grow(request, wanted)) is None:
+            preempted = self.running.pop()
+            self._release(preempted)
+            self.waiting.add(preempted)
             self._totals.preemptions += 1
-            if last is request:
+            if preempted is request:
                 return False
         if added:
             step.new_blocks[request.id] = added
@@ -113,13 +137,16 @@ class Scheduler:
     def _admit_waiting(self, step: Step, budget: int) -> None:
         while self.waiting and budget and len(self.running) < self.capacity.max_num_seqs:
             request = self.waiting.first()
-            # A preempted request resumes only once we know all its tokens.
-            if request.awaited or (cached := self.cache.admit(request)) is None:
+            if request.awaited:  # it was preempted, and resumes only once all its tokens are known
+                return
+            cached = self.cache.admit(request)
+            if cached is None:
                 return
             self.waiting.remove(request)
             bisect.insort(self.running, request, key=Request.precedence)
             request.computed = cached
-            if request.cached_tokens is None:
+            is_first_admission = request.cached_tokens is None
+            if is_first_admission:
                 request.cached_tokens = min(cached, request.prompt_length)
                 self._totals.prefix_cache_queries += len(request.tokens)
                 self._totals.prefix_cache_hits += cached
@@ -129,10 +156,12 @@ class Scheduler:
             budget -= count
 
     def _compute(self, step: Step, request: Request, count: int) -> None:
+        """Put the request's next `count` tokens into the step."""
         step.counts[request.id] = count
         request.computed += count
         self.cache.publish(request)
-        if request.computed == len(request.tokens) + request.awaited:
+        will_sample = request.computed == len(request.tokens) + request.awaited
+        if will_sample:
             request.awaited += 1
 
     def _release(self, request: Request) -> None:
@@ -143,7 +172,7 @@ class Scheduler:
 
     def _remove(self, request: Request) -> None:
         del self.requests[request.id]
-        if request.blocks:
+        if request.is_running:
             self.running.remove(request)
             self._release(request)
         else:

@@ -1,7 +1,7 @@
 import heapq
 from collections.abc import Iterator
 
-from octavo_engine.scheduling.request import Request
+from octavo_engine.scheduling.request import Precedence, Request
 
 
 class WaitingQueue:
@@ -9,7 +9,8 @@ class WaitingQueue:
 
     def __init__(self) -> None:
         self._requests: dict[int, Request] = {}
-        self._heap: list[tuple[int, bool, int]] = []  # may still name requests that have left
+        # A heap cannot drop an entry from its middle cheaply, so this may still name requests that have left.
+        self._heap: list[Precedence] = []
 
     def __len__(self) -> int:
         return len(self._requests)
@@ -22,11 +23,14 @@ class WaitingQueue:
         heapq.heappush(self._heap, request.precedence())
 
     def first(self) -> Request:
-        while (request := self._requests.get(self._heap[0][-1])) is None:
+        while True:
+            _, _, request_id = self._heap[0]
+            if request_id in self._requests:
+                return self._requests[request_id]
             heapq.heappop(self._heap)
-        return request
 
     def remove(self, request: Request) -> None:
         del self._requests[request.id]
-        if len(self._heap) > 2 * len(self._requests):
-            self._heap = sorted(request.precedence() for request in self)
+        is_mostly_stale = len(self._heap) > 2 * len(self._requests)
+        if is_mostly_stale:
+            self._heap = sorted(waiting.precedence() for waiting in self)  # a sorted list is a heap
