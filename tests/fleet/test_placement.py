@@ -5,7 +5,7 @@ import pytest
 from octavo_api.errors import OverloadedError, PoisonedRequestError
 from octavo_api.fleet.fleet import Fleet
 from octavo_api.fleet.identity import ModelIdentity
-from octavo_api.fleet.job import Family, Job
+from octavo_api.fleet.job import Job, JobState, Siblings
 from octavo_api.fleet.replica import Replica
 from octavo_api.generation.choice import Choice
 from octavo_api.generation.prepared import PreparedRequest
@@ -33,9 +33,9 @@ def submit(tiny_llama):
     tokenizer = Tokenizer(ModelFiles.open(tiny_llama))
 
     def submit(fleet, prompt, n=1, max_tokens=9):
-        message, family = pb.Request(prompt_tokens=prompt, max_tokens=max_tokens), Family()
+        message, siblings = pb.Request(prompt_tokens=prompt, max_tokens=max_tokens), Siblings()
         request = PreparedRequest(None, prompt, SamplingParams(n=n), message, [0] * n, frozenset(), 0)
-        jobs = [Job("id", Choice(index, request, tokenizer, lambda: None), family) for index in range(n)]
+        jobs = [Job("id", Choice(index, request, tokenizer, lambda: None), siblings) for index in range(n)]
         fleet.submit(jobs)
         return jobs
 
@@ -90,3 +90,36 @@ def test_requests_that_are_being_tokenized_count_against_the_queue():
     fleet = make_fleet(1, max_requests=1)
     with fleet.admission(), pytest.raises(OverloadedError), fleet.admission():
         pass
+
+
+def test_a_jobs_state_follows_it_through_a_crash_a_slow_reader_and_its_end(submit):
+    fleet = make_fleet(1)
+    replica = fleet.replicas["0"]
+    (job,) = submit(fleet, [5, 6])
+    assert (job.state, replica.backlog) == (JobState.SUBMITTED, 2)
+
+    replica.received(pb.EngineMessage(ids=[job.wire_id], tokens=[7]))
+    assert (job.state, replica.backlog) == (JobState.STREAMING, 0)
+
+    replica.disconnected("it crashed")
+    assert job.state is JobState.HELD
+    replica.greeted(pb.Replica(**INFO))
+    assert (job.state, replica.backlog, replica.suspects.count) == (JobState.SUBMITTED, 3, 1)
+
+    job.max_unread = 1
+    replica.received(pb.EngineMessage(ids=[job.wire_id], tokens=[8]))
+    assert (job.state, replica.jobs, replica.suspects.count) == (JobState.PAUSED, {}, 0)
+
+    fleet.submit([job])
+    replica.received(pb.EngineMessage(ids=[job.wire_id], tokens=[9], finished={job.wire_id: pb.FINISH_REASON_LENGTH}))
+    assert (job.state, job.choice.tokens, replica.jobs, replica.backlog) == (JobState.ENDED, [7, 8, 9], {}, 0)
+
+
+def test_a_held_job_that_is_withdrawn_does_not_go_to_the_next_replica(submit):
+    fleet = make_fleet(1)
+    replica = fleet.replicas["0"]
+    replica.disconnected("it crashed")
+    (job,) = submit(fleet, [5])
+    fleet.withdraw(job)
+    replica.greeted(pb.Replica(**INFO))
+    assert (job.state, replica.jobs) == (JobState.ENDED, {})

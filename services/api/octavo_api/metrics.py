@@ -10,12 +10,13 @@ from octavo_runtime.metrics import FIRST_TOKEN_SECONDS, REQUEST_SECONDS, TOKEN_C
 
 class GatewayMetrics:
     def __init__(self, model_name: str) -> None:
-        self.registry = registry = CollectorRegistry()
+        registry = CollectorRegistry()
+        self.registry = registry
 
         def counter(name: str, meaning: str) -> Counter:
             return Counter(name, meaning, ["model_name"], registry=registry).labels(model_name)
 
-        def counters(name: str, meaning: str, label: str, *values: str) -> dict[str, Counter]:
+        def counters(name: str, meaning: str, label: str, values: list[str]) -> dict[str, Counter]:
             family = Counter(name, meaning, ["model_name", label], registry=registry)
             return {value: family.labels(model_name, value) for value in values}
 
@@ -25,15 +26,22 @@ class GatewayMetrics:
         def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
             return Histogram(name, meaning, ["model_name"], registry=registry, buckets=buckets).labels(model_name)
 
-        self.moved = counters("octavo_requests_moved", "Requests taken off a replica.", "reason", "crash", "drain")
+        self.moved = counters(
+            "octavo_requests_moved", "Requests taken off a replica.", label="reason", values=["crash", "drain"]
+        )
         self.refused = counters(
-            "octavo_requests_refused", "Requests turned away.", "reason", "overloaded", "unavailable", "poisoned"
+            "octavo_requests_refused",
+            "Requests turned away.",
+            label="reason",
+            values=["overloaded", "unavailable", "poisoned"],
         )
         self.held = gauge("octavo_requests_held", "Requests waiting for a replica.")
         self.replicas_ready = gauge("octavo_replicas_ready", "Replicas that this gateway can use.")
         self.generation_tokens = counter("vllm:generation_tokens", "Tokens generated.")
         self._prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens, cached ones included.")
-        self._ended = counters("vllm:request_success", "Requests ended.", "finished_reason", "stop", "length", "abort")
+        self._ended = counters(
+            "vllm:request_success", "Requests ended.", label="finished_reason", values=["stop", "length", "abort"]
+        )
         self._first_token = histogram("vllm:time_to_first_token_seconds", "From arrival.", FIRST_TOKEN_SECONDS)
         self._between_tokens = histogram("vllm:inter_token_latency_seconds", "Between tokens.", TOKEN_SECONDS)
         self._latency = histogram("vllm:e2e_request_latency_seconds", "From arrival to the end.", REQUEST_SECONDS)
@@ -41,12 +49,12 @@ class GatewayMetrics:
         self._output_lengths = histogram("vllm:request_generation_tokens", "Output lengths.", TOKEN_COUNTS)
 
     def note_token(self, job: Job, now: float) -> None:
-        if job.last_token:
-            self._between_tokens.observe(now - job.last_token)
+        if job.last_token_time:
+            self._between_tokens.observe(now - job.last_token_time)
         else:
             self._first_token.observe(now - job.choice.prepared.arrived)
             self._prompt_tokens.inc(len(job.choice.request.prompt_tokens))
-        job.last_token = now
+        job.last_token_time = now
 
     def note_end(self, job: Job) -> None:
         choice = job.choice

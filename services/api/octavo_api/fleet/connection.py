@@ -13,6 +13,7 @@ from octavo_proto import engine_pb2 as pb
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.1
+_SLOW_RETRY_SECONDS = 1.0  # after the same refusal twice
 _METRICS_SECONDS = 2
 
 _Stream = grpc.aio.StreamStreamCall[pb.GatewayMessage, pb.EngineMessage]
@@ -48,11 +49,18 @@ class Listener(Protocol):
 
 class Connection:
     def __init__(self, address: str, settings: FleetSettings, listener: Listener) -> None:
-        self._address, self._listener, self._stall_timeout = address, listener, settings.stall_timeout
+        self._address = address
+        self._listener = listener
+        self._stall_timeout = settings.stall_timeout
         self._metadata = [(SECRET_METADATA_KEY, settings.link_secret.encode())] if settings.link_secret else []
-        self._unsent, self._has_unsent = pb.GatewayMessage(), asyncio.Event()
+        self._unsent = pb.GatewayMessage()
+        self._has_unsent = asyncio.Event()
         self._stub: engine_pb2_grpc.EngineStub | None = None  # set once greeted
-        self._silence = 0.0
+        self._silent_seconds = 0.0
+
+    @property
+    def _is_greeted(self) -> bool:
+        return self._stub is not None
 
     def next_message(self) -> pb.GatewayMessage:
         """What is added to it goes out when the event loop next turns."""
@@ -60,6 +68,7 @@ class Connection:
         return self._unsent
 
     async def metrics(self) -> str:
+        """The engine's page of metrics, or nothing if it is not there."""
         if self._stub is None:
             return ""
         try:
@@ -67,12 +76,14 @@ class Connection:
         except (grpc.aio.AioRpcError, grpc.aio.UsageError):
             return ""
         except asyncio.CancelledError:  # also how a call ends when its channel is closed
-            if (task := asyncio.current_task()) and task.cancelling():
+            task = asyncio.current_task()
+            if task and task.cancelling():
                 raise
             return ""
         return str(reply.text)
 
     async def run(self) -> NoReturn:
+        """Connect, and connect again whenever the stream ends."""
         log.info("waiting for an engine at %s", self._address)
         last_reason = None
         while True:
@@ -80,31 +91,36 @@ class Connection:
                 try:
                     reason = await self._converse(engine_pb2_grpc.EngineStub(channel))
                 finally:
-                    was_greeted, self._stub, self._unsent = self._stub is not None, None, pb.GatewayMessage()
-                if was_greeted or reason != last_reason:
+                    was_greeted = self._is_greeted
+                    self._stub = None
+                    self._unsent = pb.GatewayMessage()
+                is_news = was_greeted or reason != last_reason
+                if is_news:
                     log.warning("no engine at %s: %s", self._address, reason)
                 if was_greeted:
                     self._listener.disconnected(reason)
-            await asyncio.sleep(_RETRY_SECONDS * (10 if reason == last_reason and not was_greeted else 1))
+            await asyncio.sleep(_RETRY_SECONDS if is_news else _SLOW_RETRY_SECONDS)
             last_reason = reason
 
     async def _converse(self, stub: engine_pb2_grpc.EngineStub) -> str:
         """Returns why the stream ended."""
         stream = stub.Generate(metadata=self._metadata, wait_for_ready=True)
-        duties = [asyncio.create_task(duty) for duty in (self._read(stub, stream), self._await_silence())]
+        reader = asyncio.create_task(self._read(stub, stream))
+        watchdog = asyncio.create_task(self._await_silence())
         writer = asyncio.create_task(self._write(stream))
         try:
-            return await next(iter(asyncio.as_completed(duties)))
+            first_to_end = next(iter(asyncio.as_completed([reader, watchdog])))
+            return await first_to_end
         finally:
-            for task in (*duties, writer):
+            for task in (reader, watchdog, writer):
                 task.cancel()
             stream.cancel()
 
     async def _read(self, stub: engine_pb2_grpc.EngineStub, stream: _Stream) -> str:
         try:
             async for message in stream:
-                self._silence = 0
-                if self._stub is not None:
+                self._silent_seconds = 0
+                if self._is_greeted:
                     self._listener.received(message)
                 elif objection := self._listener.greeted(message.replica):
                     return f"refusing it, since {objection}"
@@ -120,18 +136,21 @@ class Connection:
 
     async def _await_silence(self) -> str:
         """Counted in ticks, so that a pause of our own is not blamed on the engine."""
-        self._silence = 0
-        while self._silence <= self._stall_timeout:
+        self._silent_seconds = 0
+        while self._silent_seconds <= self._stall_timeout:
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            self._silence += HEARTBEAT_SECONDS if self._stub else 0
+            if self._is_greeted:  # until then it sends no heartbeats
+                self._silent_seconds += HEARTBEAT_SECONDS
         return f"it was silent for {self._stall_timeout:g} s"
 
     async def _write(self, stream: _Stream) -> None:
         self._has_unsent.clear()
         try:
-            while await self._has_unsent.wait():
+            while True:
+                await self._has_unsent.wait()
                 self._has_unsent.clear()
-                message, self._unsent = self._unsent, pb.GatewayMessage()
+                message = self._unsent
+                self._unsent = pb.GatewayMessage()
                 await stream.write(message)
         except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
             return  # the reader reports why

@@ -13,7 +13,7 @@ from octavo_runtime.errors import StartupError
 log = logging.getLogger(__name__)
 
 _PORT_NAME = "grpc"
-_SERVICE = re.compile(r"(?:([a-z0-9-]+)/)?([a-z0-9-]+)")
+_SERVICE = re.compile(r"(?:(?P<namespace>[a-z0-9-]+)/)?(?P<name>[a-z0-9-]+)")
 
 
 def _slice_addresses(item: kube.Json) -> Iterator[str]:
@@ -27,17 +27,20 @@ def _slice_addresses(item: kube.Json) -> Iterator[str]:
 def addresses(slices: Iterable[kube.Json]) -> frozenset[str]:
     """Unready and terminating engines count too: one may still hold streams, and each reports its own readiness."""
     found = frozenset(address for item in slices for address in _slice_addresses(item))
-    # A dual-stack Service lists each pod once for each family.
-    return frozenset(address for address in found if not address.startswith("[")) or found
+    # A dual-stack Service lists each pod twice, so IPv6 counts only where there is no IPv4.
+    ipv4 = frozenset(address for address in found if not address.startswith("["))
+    return ipv4 or found
 
 
 async def watch(service: str) -> AsyncIterator[frozenset[str]]:
     """The addresses behind `NAME` or `NAMESPACE/NAME`, whenever they change. An outage yields nothing."""
-    if not (parts := _SERVICE.fullmatch(service)):
+    parts = _SERVICE.fullmatch(service)
+    if not parts:
         raise StartupError(f"--engine-service {service} is neither NAME nor NAMESPACE/NAME")
-    updates: asyncio.Queue[frozenset[str] | None] = asyncio.Queue()
+    updates: asyncio.Queue[frozenset[str] | None] = asyncio.Queue()  # None once the watch has ended
     async with kube.connect() as (api, own_namespace):
-        namespace, name = parts[1] or own_namespace, parts[2]
+        namespace = parts["namespace"] or own_namespace
+        name = parts["name"]
         following = asyncio.create_task(
             kube.follow(
                 DiscoveryV1Api(api).list_namespaced_endpoint_slice,
@@ -50,11 +53,13 @@ async def watch(service: str) -> AsyncIterator[frozenset[str]]:
         try:
             last = None
             while (found := await updates.get()) is not None:
-                if found != last:
-                    if not found:
-                        log.warning("Service %s/%s has no endpoint with a port named %s", namespace, name, _PORT_NAME)
-                    yield (last := found)
-            following.result()
+                if found == last:
+                    continue
+                if not found:
+                    log.warning("Service %s/%s has no endpoint with a port named %s", namespace, name, _PORT_NAME)
+                last = found
+                yield found
+            following.result()  # raises what ended the watch
         finally:
             following.cancel()
             await asyncio.wait([following])

@@ -8,7 +8,7 @@ from typing import NoReturn
 from octavo_api.errors import EngineUnavailableError, OverloadedError, PoisonedRequestError
 from octavo_api.fleet import routing
 from octavo_api.fleet.identity import ModelIdentity
-from octavo_api.fleet.job import Job
+from octavo_api.fleet.job import Job, JobState
 from octavo_api.fleet.replica import Replica
 from octavo_api.generation.prepared import Limits
 from octavo_api.metrics import GatewayMetrics
@@ -24,6 +24,7 @@ _NONE_READY = "no engine is ready: the model is still loading, or a process has 
 
 
 async def fixed(addresses: Collection[str]) -> AsyncIterator[Collection[str]]:
+    """For `Fleet.run`: addresses that never change."""
     yield addresses
 
 
@@ -31,19 +32,20 @@ class Fleet:
     """Keeps every job on some replica until it ends: a job whose replica goes is moved, or held until one is ready."""
 
     def __init__(self, settings: FleetSettings, identity: ModelIdentity) -> None:
-        self._settings, self._identity = settings, identity
-        self.metrics = GatewayMetrics(next(iter(settings.served_model_name), identity.name))
-        self.replicas: dict[str, Replica] = {}
+        self._settings = settings
+        self._identity = identity
+        self.metrics = GatewayMetrics(model_name=next(iter(settings.served_model_name), identity.name))
+        self.replicas: dict[str, Replica] = {}  # by address
         self._ready: list[Replica] = []
         self._route = routing.by_cache if settings.routing == "cache" else routing.round_robin()
-        self._held: dict[Job, None] = {}  # in order
+        self._held: dict[Job, None] = {}  # an ordered set, oldest first
         self._limits: Limits | None = None
-        self._settled = asyncio.Event()  # the limits are known, or never will be
+        self._limits_settled = asyncio.Event()  # they are known, or never will be
         self.preparing = 0  # requests that were admitted and are not yet jobs
         self.draining = False
         self._closed_because: str | None = None
-        self.metrics.held.set_function(lambda: len(self._held) + (0 if self._limits else self.preparing))
-        self.metrics.replicas_ready.set_function(lambda: len(self._ready))
+        self.metrics.held.set_function(self._num_held)
+        self.metrics.replicas_ready.set_function(lambda: self.num_ready)
 
     @property
     def num_ready(self) -> int:
@@ -55,9 +57,11 @@ class Fleet:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._tick())
             async for wanted in addresses:
-                for address in (new for new in wanted if new not in connections):
-                    self.replicas[address] = replica = Replica(address, self._settings, self, self.metrics)
-                    connections[address] = tasks.create_task(replica.connection.run())
+                for address in wanted:
+                    if address not in connections:
+                        replica = Replica(address, self._settings, owner=self, metrics=self.metrics)
+                        self.replicas[address] = replica
+                        connections[address] = tasks.create_task(replica.connection.run())
                 for address in connections.keys() - set(wanted):
                     connections.pop(address).cancel()
                     self.replicas.pop(address).disconnected("it is no longer listed")
@@ -66,8 +70,9 @@ class Fleet:
     def close(self, reason: str) -> None:
         """Fail every job, and all that come later."""
         self._closed_because = self._closed_because or reason
-        self._settled.set()
-        for job in [*self._held, *(job for replica in self.replicas.values() for job in replica.jobs.values())]:
+        self._limits_settled.set()
+        on_replicas = [job for replica in self.replicas.values() for job in replica.jobs.values()]
+        for job in [*self._held, *on_replicas]:
             self._fail(job, EngineUnavailableError(reason))
         self.replicas_changed()
 
@@ -82,9 +87,9 @@ class Fleet:
 
     async def limits(self) -> Limits:
         """Waits for the first engine, since a new gateway may well start while the workers load."""
-        if not self._settled.is_set() and self._settings.failover:
+        if not self._limits_settled.is_set() and self._settings.failover:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._settled.wait(), self._settings.hold_timeout)
+                await asyncio.wait_for(self._limits_settled.wait(), timeout=self._settings.hold_timeout)
         if self._limits is None or self._closed_because:
             self.metrics.refused["unavailable"].inc()
             raise EngineUnavailableError(self._closed_because or _NONE_READY)
@@ -94,11 +99,7 @@ class Fleet:
     def admission(self) -> Iterator[None]:
         """A place in the queue for a new request while it is prepared. Work that is already here is never refused."""
         self.check_accepting()
-        if self._ready:
-            room = sum(max(replica.info.max_requests - replica.num_requests, 0) for replica in self._ready)
-        else:
-            room = (self._limits.max_requests if self._limits else _MAX_EARLY_REQUESTS) - len(self._held)
-        if self.preparing >= room:
+        if self.preparing >= self._room():
             self.metrics.refused["overloaded"].inc()
             raise OverloadedError("the server's queue is full: try again shortly")
         self.preparing += 1
@@ -114,10 +115,12 @@ class Fleet:
                 self.hold(job)
 
     def withdraw(self, job: Job) -> None:
-        job.paused = False
-        self._held.pop(job, None)
-        if job.address:
-            self.replicas[job.address].withdraw(job)
+        """End a job, wherever it is."""
+        if job.is_on_replica:
+            self.replicas[job.address].withdraw(job, JobState.ENDED)
+        elif job.state is JobState.HELD:
+            del self._held[job]
+        job.state = JobState.ENDED
 
     # What replicas call
 
@@ -125,97 +128,136 @@ class Fleet:
         return self._identity.objection(info)
 
     def replicas_changed(self) -> None:
-        self._ready = [] if self._closed_because else [r for r in self.replicas.values() if r.is_ready]
+        if self._closed_because:
+            self._ready = []
+        else:
+            self._ready = [replica for replica in self.replicas.values() if replica.is_ready]
         if not self._ready:
             return
         infos = [replica.info for replica in self._ready]
         self._limits = Limits(
-            min(info.max_model_len for info in infos),
-            min(info.vocab_size for info in infos),
-            sum(info.max_requests for info in infos),
-            all(info.schedules_by_priority for info in infos),
+            max_model_len=min(info.max_model_len for info in infos),
+            vocab_size=min(info.vocab_size for info in infos),
+            max_requests=sum(info.max_requests for info in infos),
+            schedules_by_priority=all(info.schedules_by_priority for info in infos),
         )
-        self._settled.set()
+        self._limits_settled.set()
         if len(self.replicas) > 1 and self._settings.routing == "cache":
             for replica in self._ready:
                 replica.watch_cache()
         self.retry_held()
 
     def retry_held(self) -> None:
+        """Place the jobs that wait for a replica: those that are held, and those on one that is draining."""
         if not self._ready or not self._settings.failover:
             return
         for job in list(self._held):
             if self._place([job]):
                 del self._held[job]
                 log.debug("offering a held request to %s", job.address, extra={"request_id": job.request_id})
-        for leaving in (replica for replica in self.replicas.values() if replica.draining):
-            for job in [job for job in leaving.jobs.values() if any(r.can_take(job) for r in self._ready)]:
-                leaving.withdraw(job)
-                self._move(job, "drain", f"{leaving.address} is draining")
+        for replica in self.replicas.values():
+            if replica.draining:
+                self._evacuate(replica)
 
     def hold(self, job: Job) -> None:
         if self._closed_because or not self._settings.failover:
             self._fail(job, EngineUnavailableError(self._closed_because or _NONE_READY))
             return
+        job.state = JobState.HELD
         self._held[job] = None
         if not job.held_since:
             job.held_since = time.monotonic()
             log.info("holding a request, since %s", self._obstacle(job), extra={"request_id": job.request_id})
 
     def rescue(self, jobs: list[Job], crashed: bool, reason: str) -> None:
+        """Move the jobs of a replica that has gone. Failures come first, since one ends its siblings too."""
         for job in jobs:
-            job.crashes += crashed
+            if crashed:
+                job.crashes += 1
             if not self._settings.failover:
                 self._fail(job, EngineUnavailableError(f"the request was lost: {reason}"))
             elif job.crashes > TRIAL_CRASHES:
-                self._fail(job, PoisonedRequestError(f"{job.crashes} replicas crashed on this request"), "poisoned")
+                error = PoisonedRequestError(f"{job.crashes} replicas crashed on this request")
+                self._fail(job, error, kind="poisoned")
         self.replicas_changed()
         for job in jobs:
-            if not job.family.failed:
-                self._move(job, "crash" if crashed else "drain", reason)
+            if not job.siblings.failed:
+                self._move(job, kind="crash" if crashed else "drain", reason=reason)
+
+    def _num_held(self) -> int:
+        """Until the first engine has greeted, requests wait in `limits`, before they are jobs."""
+        return len(self._held) + (0 if self._limits else self.preparing)
+
+    def _room(self) -> int:
+        """How many more requests may be admitted."""
+        if self._ready:
+            return sum(replica.room for replica in self._ready)
+        max_requests = self._limits.max_requests if self._limits else _MAX_EARLY_REQUESTS
+        return max_requests - len(self._held)
+
+    def _evacuate(self, draining: Replica) -> None:
+        """Move the jobs that another replica can take. The rest finish where they are."""
+        movable = [job for job in draining.jobs.values() if any(replica.can_take(job) for replica in self._ready)]
+        for job in movable:
+            draining.withdraw(job, JobState.UNPLACED)
+            self._move(job, kind="drain", reason=f"{draining.address} is draining")
 
     def _move(self, job: Job, kind: str, reason: str) -> None:
         self.metrics.moved[kind].inc()
         self.submit([job])
-        place, tokens, extra = job.address or "the next replica", len(job.choice.tokens), {"request_id": job.request_id}
-        log.info("moving a request to %s after %d tokens: %s", place, tokens, reason, extra=extra)
+        log.info(
+            "moving a request to %s after %d tokens: %s",
+            job.address if job.is_on_replica else "the next replica",
+            len(job.choice.tokens),
+            reason,
+            extra={"request_id": job.request_id},
+        )
 
     def _place(self, jobs: Sequence[Job]) -> bool:
-        able = {replica: replica.drawbacks(jobs[0]) for replica in self._ready if replica.can_take(jobs[0])}
-        if not able or jobs[0].family.failed:
+        """Submit jobs with one prompt to the best replica that can take them. False if none can."""
+        first = jobs[0]
+        drawbacks = {replica: replica.drawbacks(first) for replica in self._ready if replica.can_take(first)}
+        if not drawbacks or first.siblings.failed:
             return False
-        fewest = min(able.values())
-        replica, uncached = self._route([r for r in able if able[r] == fewest], jobs[0].choice.request)
-        for job in jobs:
-            replica.submit(job, uncached + len(job.choice.tokens) if job is jobs[0] else 0)
+        fewest = min(drawbacks.values())
+        candidates = [replica for replica in drawbacks if drawbacks[replica] == fewest]
+        replica, uncached_prompt_tokens = self._route(candidates, first.choice.request)
+        replica.submit(first, uncached_tokens=uncached_prompt_tokens + len(first.choice.tokens))
+        for job in jobs[1:]:  # they find the first one's prompt in the cache
+            replica.submit(job, uncached_tokens=0)
         return True
 
     def _awaits_its_trial(self, job: Job) -> bool:
+        """For a held job. If a replica suits it, then only other suspects can be keeping it out."""
         return any(replica.suits(job) for replica in self._ready)
 
     def _obstacle(self, job: Job) -> str:
+        """Why a job is held."""
+        if not self._ready:
+            return "no replica is ready"
         if self._awaits_its_trial(job):
             return "it must run apart from other suspects"
-        return "no ready replica has its weights and context length" if self._ready else "no replica is ready"
+        return "no ready replica has its weights and context length"
 
     def _fail(self, job: Job, error: Exception, kind: str = "unavailable") -> None:
         self.withdraw(job)
-        if not job.family.failed:
-            job.family.failed = True
+        if not job.siblings.failed:  # a call is counted and logged once, however many jobs it has
+            job.siblings.failed = True
             self.metrics.refused[kind].inc()
             log.warning("failing a request: %s", error, extra={"request_id": job.request_id})
         job.choice.fail(error)
 
     async def _tick(self) -> NoReturn:
+        """Time out the held jobs, and offer the rest again."""
+        timeout = self._settings.hold_timeout
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            now, timeout = time.monotonic(), self._settings.hold_timeout
+            now = time.monotonic()
             for job in list(self._held):
                 if self._awaits_its_trial(job):  # that is a queue, which moves
                     job.held_since = now
                 elif now - job.held_since > timeout:
-                    self._fail(
-                        job, EngineUnavailableError(f"{self._obstacle(job)} after {timeout:g} s (--hold-timeout)")
-                    )
+                    problem = f"{self._obstacle(job)} after {timeout:g} s (--hold-timeout)"
+                    self._fail(job, EngineUnavailableError(problem))
                 job.choice.wake()  # its reader keeps the connection alive
             self.retry_held()

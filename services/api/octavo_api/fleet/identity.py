@@ -18,13 +18,20 @@ class ModelIdentity:
 
     @classmethod
     def of(cls, files: ModelFiles) -> Self:
-        return cls(files.name, bool(files.commit), config_hash(files), files.tokenizer_hash())
+        return cls(
+            name=files.name,
+            from_hub=bool(files.commit),
+            config_hash=config_hash(files),
+            tokenizer_hash=files.tokenizer_hash(),
+        )
 
     def objection(self, replica: pb.Replica) -> str | None:
+        """Why this gateway cannot use the replica, if it cannot."""
         if replica.protocol != PROTOCOL_VERSION:
             return f"it speaks protocol {replica.protocol}, and this gateway {PROTOCOL_VERSION}"
-        other_name = self.from_hub and replica.revision and replica.model.lower() != self.name.lower()
-        if other_name or replica.config_hash != self.config_hash:
+        are_both_from_hub = self.from_hub and bool(replica.revision)
+        has_other_hub_id = are_both_from_hub and replica.model.lower() != self.name.lower()
+        if has_other_hub_id or replica.config_hash != self.config_hash:
             return f"its model, {replica.model}, is not this gateway's {self.name} or has another config.json"
         if replica.tokenizer_hash != self.tokenizer_hash:
             return f"its model, {replica.model}, has another tokenizer than this gateway's {self.name}"

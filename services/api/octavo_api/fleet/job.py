@@ -1,16 +1,30 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from octavo_api.generation.choice import Choice
 
 
-@dataclass(eq=False, slots=True)
-class Family:
-    """What the jobs of one call share. If one is poisoned they probably all are, so its suspects keep together."""
+class JobState(Enum):
+    UNPLACED = auto()  # it is new, or has just left a replica, and is about to be submitted or held
+    HELD = auto()  # no replica can take it now, so the fleet keeps it
+    SUBMITTED = auto()  # it is on a replica that has not yet sent it a token
+    STREAMING = auto()  # it is on a replica that has
+    PAUSED = auto()  # its reader fell behind, so it left its replica until the reader catches up
+    ENDED = auto()  # it finished, failed or was aborted
 
-    suspects_at: Counter[str] = field(default_factory=Counter)  # by address
+
+@dataclass(eq=False, slots=True)
+class Siblings:
+    """What the jobs of one call share. If one is poisoned they probably all are, so their suspects keep together."""
+
+    suspects_at: Counter[str] = field(default_factory=Counter)  # by the replica's address
     failed: bool = False
+
+    @property
+    def suspect_addresses(self) -> list[str]:
+        return [address for address, count in self.suspects_at.items() if count]
 
 
 @dataclass(eq=False, slots=True)
@@ -19,15 +33,24 @@ class Job:
 
     request_id: str
     choice: Choice
-    family: Family
-    max_unread: float = math.inf  # tokens; past this it leaves its replica until the reader catches up
-    last_token: float = 0.0
+    siblings: Siblings
+    max_unread: float = math.inf  # tokens; past this it is paused
+    state: JobState = JobState.UNPLACED
+    last_token_time: float = 0.0  # 0 before its first
     crashes: int = 0  # since its last token
     weights: str = ""  # of the replica that made its tokens
-    paused: bool = False
-    held_since: float = 0.0  # 0 unless it has been waiting for a replica since its last token
+    held_since: float = 0.0  # 0 unless it has been held since its last token
 
     # While it is on a replica
     address: str = ""
-    wire_id: int = 0
-    uncached_tokens: int | None = None  # None once that replica has answered
+    wire_id: int = 0  # its id on the stream to that replica
+    uncached_tokens: int = 0  # what it adds to that replica's backlog while it is SUBMITTED
+
+    @property
+    def is_on_replica(self) -> bool:
+        return self.state is JobState.SUBMITTED or self.state is JobState.STREAMING
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether it may have caused a crash: it has seen one, and made no progress since."""
+        return self.crashes > 0

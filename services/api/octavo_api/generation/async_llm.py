@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Self
 
 from octavo_api.fleet.fleet import Fleet
-from octavo_api.fleet.job import Family, Job
+from octavo_api.fleet.job import Job, JobState, Siblings
 from octavo_api.generation.choice import Choice
 from octavo_api.generation.outputs import RequestOutput
 from octavo_api.generation.prepared import PreparedRequest
@@ -14,14 +14,16 @@ from octavo_api.generation.processor import Processor, Prompt, Shape
 from octavo_api.generation.sampling_params import RequestOutputKind, SamplingParams
 
 # A reader may fall this far behind, over all its choices, before they give up their place in the batch.
-_MAX_UNREAD_TOKENS, _MIN_UNREAD_TOKENS = 2048, 16
+_MAX_UNREAD_TOKENS = 2048
+_MIN_UNREAD_TOKENS_A_CHOICE = 16
 
 
 class AsyncLLM:
     """Tokenizes requests, submits them to the fleet and streams their results. It lives on one event loop."""
 
     def __init__(self, processor: Processor, fleet: Fleet) -> None:
-        self.processor, self.fleet = processor, fleet
+        self.processor = processor
+        self.fleet = fleet
         self.open_streams: set[Outputs] = set()
 
     async def prepare(self, prompt: Prompt, params: SamplingParams, shape: Shape | None = None) -> PreparedRequest:
@@ -45,13 +47,15 @@ class Outputs:
     """
 
     def __init__(self, llm: AsyncLLM, requests: Sequence[tuple[str, PreparedRequest]]) -> None:
-        self._llm, self._requests = llm, requests
+        self._llm = llm
+        self._requests = requests
         self._unfinished = set(range(len(requests)))
         self._news: dict[int, None] = {}  # the places with something to read, oldest first
-        self._reader: asyncio.Future[None] | None = None
-        self._family = Family()
-        share = _MAX_UNREAD_TOKENS / max(sum(request.params.n for _, request in requests), 1)
-        self._groups = [self._make_jobs(place, max(share, _MIN_UNREAD_TOKENS)) for place in range(len(requests))]
+        self._reader: asyncio.Future[None] | None = None  # what the reader last waited on
+        self._siblings = Siblings()
+        num_choices = sum(request.params.n for _, request in requests)
+        max_unread = max(_MAX_UNREAD_TOKENS / max(num_choices, 1), _MIN_UNREAD_TOKENS_A_CHOICE)
+        self._groups = [self._make_jobs(place, max_unread) for place in range(len(requests))]  # a request's choices
 
     def abort(self, request_id: str) -> None:
         for job in chain.from_iterable(self._groups):
@@ -88,13 +92,14 @@ class Outputs:
 
     def _make_jobs(self, place: int, max_unread: float) -> list[Job]:
         request_id, request = self._requests[place]
-        tokenizer, wake = self._llm.processor.tokenizer, partial(self._wake, place)
         if request.params.output_kind is RequestOutputKind.FINAL_ONLY:
-            max_unread = math.inf
-        return [
-            Job(request_id, Choice(index, request, tokenizer, wake), self._family, max_unread)
-            for index in range(request.params.n)
-        ]
+            max_unread = math.inf  # it is read only at its end
+        wake = partial(self._wake, place)
+        jobs = []
+        for index in range(request.params.n):
+            choice = Choice(index=index, prepared=request, tokenizer=self._llm.processor.tokenizer, wake=wake)
+            jobs.append(Job(request_id=request_id, choice=choice, siblings=self._siblings, max_unread=max_unread))
+        return jobs
 
     def _wake(self, place: int) -> None:
         self._news[place] = None
@@ -102,24 +107,36 @@ class Outputs:
             self._reader.set_result(None)
 
     def _read(self, place: int) -> RequestOutput | None:
-        (request_id, request), jobs = self._requests[place], self._groups[place]
-        finished, has_news = True, False
+        """One request's next result, if it has one. Its paused jobs go on, since their reader is back."""
+        request_id, request = self._requests[place]
+        jobs = self._groups[place]
+        finished = True
+        has_news = False
         for job in jobs:
             choice = job.choice
             if choice.error:
                 raise choice.error
-            finished, has_news = finished and choice.finish_reason is not None, has_news or choice.has_news
-            if job.paused:
-                job.paused = False
+            if choice.finish_reason is None:
+                finished = False
+            if choice.has_news:
+                has_news = True
+            if job.state is JobState.PAUSED:
                 self._llm.fleet.submit([job])
         kind = request.params.output_kind
         if not has_news or (kind is RequestOutputKind.FINAL_ONLY and not finished):
             return None
-        first, scored = jobs[0].choice, request.params.prompt_logprobs is not None
-        if scored and not (first.tokens or first.finish_reason):
-            return None
+        first = jobs[0].choice
+        wants_prompt_logprobs = request.params.prompt_logprobs is not None
+        if wants_prompt_logprobs and not (first.tokens or first.finish_reason):
+            return None  # they come with the first choice, and are complete only at its first token
         if finished:
             self._unfinished.discard(place)
-        outputs = [job.choice.read() for job in jobs if job.choice.has_news or kind is not RequestOutputKind.DELTA]
-        prompt = request.prompt, request.prompt_tokens, first.prompt_logprobs if scored else None
-        return RequestOutput(request_id, *prompt, outputs, finished, first.cached_tokens)
+        return RequestOutput(
+            request_id=request_id,
+            prompt=request.prompt,
+            prompt_token_ids=request.prompt_tokens,
+            prompt_logprobs=first.prompt_logprobs if wants_prompt_logprobs else None,
+            outputs=[job.choice.read() for job in jobs if job.choice.has_news or kind is not RequestOutputKind.DELTA],
+            finished=finished,
+            num_cached_tokens=first.cached_tokens,
+        )
