@@ -11,7 +11,7 @@ from pathlib import Path
 
 from octavo_runtime.model_files import ModelFiles
 from octavo_worker.checkpoint.matrices import MatrixLoader
-from octavo_worker.models.base import read_config
+from octavo_worker.models.registry import read_config
 from tests.support.in_process import load
 
 FLAGS = {"device": "cpu", "max_model_len": 256, "max_num_seqs": 1, "kv_cache_memory_bytes": "1G"}

@@ -19,7 +19,7 @@ from benchmarks.gpu_check.workload import WORKLOADS, Workload, prompt
 from octavo_proto.steps import Sampling, Step
 from octavo_runtime.model_files import ModelFiles
 from octavo_worker.link import serve_engines
-from octavo_worker.models.base import read_config
+from octavo_worker.models.registry import read_config
 from tests.support.in_process import generate, load
 from tests.support.services import Service, free_port, wait_until
 

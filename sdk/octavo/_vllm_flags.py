@@ -17,7 +17,7 @@ _IDLE_SWITCHES = {
 _IDLE_OPTIONS = {"distributed_executor_backend", "guided_decoding_backend", "swap_space", "uvicorn_log_level"}
 
 # These ask for what Octavo lacks, unless they have one of the values given.
-_LACKED_SWITCHES = {"enable_expert_parallel", "enable_lora", "enable_sleep_mode", "skip_tokenizer_init"}
+_LACKED_SWITCHES = {"enable_lora", "enable_sleep_mode", "skip_tokenizer_init"}
 _LACKED_OPTIONS: dict[str, tuple[str, ...]] = {
     "compilation_config": (),
     "cpu_offload_gb": ("0",),

@@ -5,7 +5,7 @@ from collections import deque
 from octavo_engine.scheduling.request import Request
 from octavo_engine.scheduling.scheduler import Scheduler
 from octavo_runtime.model_files import ModelFiles
-from octavo_worker.models.base import read_config
+from octavo_worker.models.registry import read_config
 from octavo_worker.parallel.group import Group
 from octavo_worker.settings import WorkerSettings
 from octavo_worker.startup import load as startup

@@ -15,7 +15,8 @@ from octavo_runtime.errors import StartupError, first_line
 from octavo_runtime.model_files import ModelFiles
 from octavo_runtime.resources import usable_cores
 from octavo_runtime.status import serve_status
-from octavo_worker.models.base import ModelConfig, read_config
+from octavo_worker.models.base import ModelConfig
+from octavo_worker.models.registry import read_config
 from octavo_worker.parallel.group import Group
 from octavo_worker.parallel.shard import check_divisible
 from octavo_worker.settings import WorkerSettings
@@ -25,7 +26,8 @@ log = logging.getLogger(__name__)
 
 # What every rank must have been told alike.
 _SHARED_SETTINGS = {
-    *("tensor_parallel_size", "nnodes", "dtype", "load_format", "device", "batch_invariant", "enforce_eager"),
+    *("tensor_parallel_size", "enable_expert_parallel", "nnodes"),
+    *("dtype", "load_format", "device", "batch_invariant", "enforce_eager"),
     *("max_model_len", "block_size", "max_num_seqs", "max_num_batched_tokens"),
     *("kv_cache_memory_bytes", "num_gpu_blocks_override", "speculative_config", "quantization", "cpu_bfloat16"),
 }
@@ -45,7 +47,7 @@ def _work(settings: WorkerSettings, group: Group, vitals: Vitals) -> None:
         check_free(settings.worker_address)
     files = ModelFiles.open(settings.model, settings.revision, settings.download_dir)
     config = read_config(files)
-    check_divisible(config, settings.tensor_parallel_size)
+    check_divisible(config, size=settings.tensor_parallel_size, expert_parallel=settings.enable_expert_parallel)
     group.meet(_terms(settings, files, config))
 
     # The thread pools read these as they load, hence the late imports.

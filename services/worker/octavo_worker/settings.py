@@ -105,6 +105,9 @@ class WorkerSettings(WorkerLink, ModelSource, Service, StatusPort):
     )
 
     tensor_parallel_size: Count = Field(1, description="Ranks to split the model over, one for each GPU. Also `-tp`.")
+    enable_expert_parallel: bool = Field(
+        False, description="Give each rank some whole experts, in place of a share of every expert."
+    )
     nnodes: Count = Field(1, description="Machines that the ranks are spread over.")
     node_rank: int = Field(0, ge=0, description="This machine's number, from 0. The engine talks to node 0.")
     master_addr: str = Field("127.0.0.1", description="Node 0's address, as all nodes reach it.")

@@ -1,118 +1,148 @@
 """From a checkpoint's layers to the kernels' matrices, a few rows at a time so that loading needs little memory."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from octavo_runtime.errors import StartupError
 from octavo_worker.checkpoint.loader import Weights
 from octavo_worker.checkpoint.quantization.formats import Quantization
-from octavo_worker.checkpoint.quantization.layout import CodedLayer, Layout
-from octavo_worker.checkpoint.quantization.rounding import rounded
-from octavo_worker.kernels.interface import Code, Kernels, Matrix, Quantized
+from octavo_worker.checkpoint.quantization.layout import CodedLayer, Grouping, Layout, stack_layouts
+from octavo_worker.checkpoint.sources import Source, Sources, are_alike, kind_of
+from octavo_worker.checkpoint.stored import Stored
+from octavo_worker.kernels.interface import Chunk, Code, Kernels, Matrix
 
 # Weights in a chunk. Rounding one stays in a CPU's cache, and on a GPU is worth its launches.
 _CHUNK = {"cpu": 1 << 18, "cuda": 1 << 24}
 
 
-@dataclass(frozen=True)
-class Stored:
-    """How a linear layer lies in the checkpoint."""
-
-    name: str
-    bias: bool = False
-    transposed: bool = False
-
-
 class Part(NamedTuple):
-    """Some rows of a stored layer."""
+    """Some rows and columns of a stored layer."""
 
     stored: Stored
     outputs: int  # of the whole layer
+    inputs: int
     rows: slice
+    columns: slice
 
 
-class _DenseLayer(NamedTuple):
-    dtype: torch.dtype
-    read: Callable[[slice], Tensor]
-
-    def is_like(self, other: "_DenseLayer") -> bool:
-        return self.dtype == other.dtype
+class _Piece(NamedTuple):
+    part: Part
+    source: Source
 
 
-_Source = CodedLayer | _DenseLayer
+def _length(span: slice) -> int:
+    return int(span.stop - span.start)
 
 
 class MatrixLoader:
     def __init__(self, weights: Weights, kernels: Kernels, dtype: torch.dtype, quantization: Quantization) -> None:
-        self._weights, self._kernels, self._dtype, self._quantization = weights, kernels, dtype, quantization
-        self._read_coded = quantization.reader(weights)
+        self._weights = weights
+        self._kernels = kernels
+        self._quantization = quantization
+        self._sources = Sources(weights, quantization, dtype=dtype, device=kernels.device)
         self.bytes = 0  # of all matrices so far
 
-    def linear(self, parts: Sequence[Part], inputs: int, columns: slice, with_bias: bool) -> list[Matrix]:
+    def linear(self, parts: Sequence[Part], with_bias: bool, may_round: bool = True) -> list[Matrix]:
         """One matrix with the rows of all parts, or one for each if they are not stored alike."""
-        sources = [self._source(part, inputs, columns, self._quantization.layers) for part in parts]
-        pieces = list(zip(parts, sources, strict=True))
-        fused = all(type(source) is type(sources[0]) and source.is_like(sources[0]) for source in sources)  # type: ignore[arg-type]
-        return [
-            self._pack(group, columns.stop - columns.start, self._bias(group) if with_bias else None)
-            for group in ([pieces] if fused else [[piece] for piece in pieces])
-        ]
+        pieces = self._open(parts, rounding=self._quantization.layers if may_round else None)
+        groups = [pieces] if _can_fuse(pieces) else [[piece] for piece in pieces]
+        return [self._pack(group, bias=self._bias(group) if with_bias else None) for group in groups]
+
+    def experts(self, experts: Sequence[Sequence[Part]], local: range) -> list[Matrix]:
+        """As `linear`, in stacks of the `local` experts. Every expert's tensors are checked, on every rank."""
+        # Sources are opened again when their turn comes: together they would hold a whole layer's files in memory.
+        kinds: list[str] = []
+        fused = True
+        for parts in experts:
+            pieces = self._open(parts, rounding=self._quantization.layers)
+            kinds = kinds or [kind_of(piece.source) for piece in pieces]
+            _check_kinds(pieces, kinds, first=experts[0])
+            fused = fused and _can_fuse(pieces)
+        ours = [experts[index] for index in local]
+        if fused:
+            return [self._pack_experts(ours)]
+        return [self._pack_experts([[part] for part in same_parts]) for same_parts in zip(*ours, strict=True)]
 
     def table(self, name: str, length: int, width: int, rows: slice, may_round: bool = True) -> Matrix:
         """`rows` may run past the end, where they are zeros."""
-        part = Part(Stored(name), length, rows)
-        source = self._source(part, width, slice(0, width), self._quantization.tables if may_round else None)
-        return self._pack([(part, source)], width, None)
+        part = Part(Stored(name), outputs=length, inputs=width, rows=rows, columns=slice(0, width))
+        return self._pack(self._open([part], rounding=self._quantization.tables if may_round else None), bias=None)
 
     def has(self, name: str, outputs: int, inputs: int) -> bool:
-        return f"{name}.weight" in self._weights or self._read_coded(name, outputs, inputs) is not None
+        return f"{name}.weight" in self._weights or self._sources.coded(Stored(name), outputs, inputs) is not None
 
     def are_equal(self, names: Sequence[str], outputs: int, inputs: int) -> bool:
-        if any(self._read_coded(name, outputs, inputs) for name in names):
+        if any(self._sources.coded(Stored(name), outputs, inputs) for name in names):
             return False
-        readers = [self._dense(Stored(name), outputs, inputs) for name in names]
-        return all(torch.equal(*(read(rows) for read in readers)) for rows in self._chunks(0, outputs, inputs))
+        first, second = (self._sources.dense(Stored(name), outputs, inputs) for name in names)
+        return all(torch.equal(first(rows), second(rows)) for rows in self._row_spans(0, outputs, inputs))
 
-    def _dense(self, stored: Stored, outputs: int, inputs: int) -> Callable[[slice], Tensor]:
-        name, read = f"{stored.name}.weight", self._weights.read
-        return lambda rows: (read(name, inputs, outputs).T if stored.transposed else read(name, outputs, inputs))[rows]
+    def _open(self, parts: Sequence[Part], rounding: Code | None) -> list[_Piece]:
+        return [
+            _Piece(part, self._sources.open(part.stored, part.outputs, part.inputs, part.columns, rounding))
+            for part in parts
+        ]
 
-    def _source(self, part: Part, inputs: int, columns: slice, rounding: Code | None) -> _Source:
-        if coded := self._read_coded(part.stored.name, part.outputs, inputs):
-            return coded.columns(columns)
-        read = self._dense(part.stored, part.outputs, inputs)
-        if rounding is not None:
-            return rounded(read, columns, rounding, self._kernels.device)
-        dtype = min(read(slice(0)).dtype, self._dtype, key=lambda dtype: dtype.itemsize)
-        return _DenseLayer(dtype, lambda rows: read(rows)[:, columns].to(dtype))
+    def _bias(self, pieces: Sequence[_Piece]) -> Tensor:
+        biases = [self._weights.read(f"{part.stored.name}.bias", part.outputs)[part.rows] for part, _ in pieces]
+        return torch.cat(biases)
 
-    def _bias(self, pieces: Sequence[tuple[Part, _Source]]) -> Tensor:
-        return torch.cat(
-            [self._weights.read(f"{part.stored.name}.bias", part.outputs)[part.rows] for part, _ in pieces]
+    def _pack(self, pieces: Sequence[_Piece], bias: Tensor | None) -> Matrix:
+        part, source = pieces[0]
+        layout = Layout.of(source) if isinstance(source, CodedLayer) else None
+        matrix = self._kernels.pack(
+            self._chunks(pieces, layout),
+            outputs=sum(_length(piece.part.rows) for piece in pieces),
+            inputs=_length(part.columns),
+            bias=bias,
         )
+        return self._counted(matrix)
 
-    def _chunks(self, start: int, stop: int, inputs: int) -> Iterator[slice]:
+    def _pack_experts(self, experts: Sequence[Sequence[Part]]) -> Matrix:
+        rounding = self._quantization.layers
+        firsts = (self._open(parts[:1], rounding)[0].source for parts in experts)
+        groupings = [Grouping.of(source) for source in firsts if isinstance(source, CodedLayer)]
+        layouts: Sequence[Layout | None] = stack_layouts(groupings) if groupings else [None] * len(experts)
+        matrix = self._kernels.pack_experts(
+            (self._chunks(self._open(parts, rounding), layout) for parts, layout in zip(experts, layouts, strict=True)),
+            count=len(experts),
+            outputs=sum(_length(part.rows) for part in experts[0]),
+            inputs=_length(experts[0][0].columns),
+        )
+        return self._counted(matrix)
+
+    def _chunks(self, pieces: Iterable[_Piece], layout: Layout | None) -> Iterator[Chunk]:
+        for part, source in pieces:
+            # A rank whose rows are all padding still needs a chunk, to know the matrix's kind. No one reads it.
+            start = min(part.rows.start, part.outputs - 1)
+            stop = min(part.rows.stop, part.outputs)
+            for rows in self._row_spans(start, stop, inputs=_length(part.columns)):
+                chunk = source.read(rows)
+                if isinstance(chunk, Tensor):
+                    yield chunk
+                elif layout:
+                    yield layout.arrange(chunk)
+
+    def _row_spans(self, start: int, stop: int, inputs: int) -> Iterator[slice]:
         step = max(_CHUNK[self._kernels.device.type] // inputs // 16, 1) * 16
         return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
 
-    def _pack(self, pieces: Sequence[tuple[Part, _Source]], inputs: int, bias: Tensor | None) -> Matrix:
-        like = pieces[0][1]
-        layout = Layout(like) if isinstance(like, CodedLayer) else None
-
-        def chunks() -> Iterator[Tensor | Quantized]:
-            for part, source in pieces:
-                # A rank whose rows are all padding still needs a chunk, to know the matrix's kind. No one reads it.
-                start = min(part.rows.start, part.outputs - 1)
-                for rows in self._chunks(start, min(part.rows.stop, part.outputs), inputs):
-                    chunk = source.read(rows)
-                    if isinstance(chunk, Tensor):
-                        yield chunk
-                    elif layout:
-                        yield layout.arrange(chunk)
-
-        matrix = self._kernels.pack(chunks(), sum(part.rows.stop - part.rows.start for part, _ in pieces), inputs, bias)
+    def _counted(self, matrix: Matrix) -> Matrix:
         self.bytes += matrix.data.nbytes + (0 if matrix.scales is None else matrix.scales.nbytes)
         return matrix
+
+
+def _can_fuse(pieces: Sequence[_Piece]) -> bool:
+    return all(are_alike(piece.source, pieces[0].source) for piece in pieces[1:])
+
+
+def _check_kinds(pieces: Sequence[_Piece], kinds: Sequence[str], first: Sequence[Part]) -> None:
+    for (part, source), kind, first_part in zip(pieces, kinds, first, strict=True):
+        if kind_of(source) != kind:
+            raise StartupError(
+                f"{part.stored.name} is {kind_of(source)}, but {first_part.stored.name} is {kind}: "
+                "a layer's experts must be stored alike"
+            )

@@ -1,5 +1,7 @@
+"""What layers ask of a device. `cpu/` and `triton/` each implement `Kernels`."""
+
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Literal, NamedTuple, Protocol
@@ -15,7 +17,10 @@ MAX_GROUP_SIZE = 256  # of quantized weights; a format's larger groups are cut u
 
 Activation = Literal["silu", "gelu_tanh"]
 # Both are x * sigmoid(a * x + b * x**3), since (1 + tanh(y)) / 2 is sigmoid(2 * y).
-SIGMOID_TERMS = {"silu": (1.0, 0.0), "gelu_tanh": (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))}
+SIGMOID_TERMS = {
+    "silu": (1.0, 0.0),
+    "gelu_tanh": (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)),
+}
 
 Results = tuple[Tensor, ...]
 Recordable = Callable[[int], Results]
@@ -24,7 +29,9 @@ Recordable = Callable[[int], Results]
 class Code(IntEnum):
     """How one quantized weight is stored."""
 
-    UINT4, UINT8, FLOAT8 = range(3)  # the float is E4M3
+    UINT4 = 0
+    UINT8 = 1
+    FLOAT8 = 2  # E4M3
 
     @property
     def bits(self) -> int:
@@ -48,9 +55,16 @@ class Quantized(NamedTuple):
     coding: Coding
 
 
+# Some rows of a weight, on their way from the host.
+Chunk = Tensor | Quantized
+
+
 @dataclass(frozen=True)
 class Matrix:
-    """A weight of [outputs, inputs], in whatever layout the kernels that packed it like."""
+    """A weight of [outputs, inputs], in whatever layout the kernels that packed it like.
+
+    In a stack of experts, `data`, `scales` and the coding's `order` have one more dimension in front: the expert.
+    """
 
     data: Tensor
     outputs: int
@@ -69,10 +83,11 @@ class NormWeights:
 
 @dataclass(frozen=True)
 class Heads:
+    """Of one attention layer, on this rank."""
+
     query: int
     key_value: int
     size: int
-    window: int = 0  # a token sees this many keys, its own included; 0 is all
 
 
 class HeadNorms(NamedTuple):
@@ -82,11 +97,29 @@ class HeadNorms(NamedTuple):
     epsilon: float
 
 
+@dataclass(frozen=True)
+class AttentionSpec:
+    """All that sets one attention layer apart from another."""
+
+    heads: Heads
+    scale: float  # multiplies a query's product with a key
+    window: int = 0  # a token sees this many keys, its own included; 0 is all
+    rotary: Tensor | None = None  # [position, cosines then sines]
+    norms: HeadNorms | None = None
+
+
 class KVCache(NamedTuple):
     """One layer's, indexed by page first. The layout within a page is the kernels' own."""
 
     keys: Tensor
     values: Tensor
+
+
+class Tiles(NamedTuple):
+    """Attention's units of work: runs of one request's tokens. Sizes are 0 after the last."""
+
+    starts: Tensor  # [tokens] int32
+    sizes: Tensor  # [tokens] int32
 
 
 @dataclass(frozen=True)
@@ -97,9 +130,25 @@ class Batch:
     positions: Tensor  # [tokens] int32; -1 for padding
     history: Tensor  # [rows, max_model_len] int32: every request's token ids
     pages: Tensor  # [rows, max pages] int32
-    # Attention's units of work: runs of up to `tile_tokens` tokens of one request. Sizes are 0 after the last.
-    tile_starts: Tensor  # [tokens] int32
-    tile_sizes: Tensor  # [tokens] int32
+    tiles: Mapping[int, Tiles]  # for each value of `tile_tokens` among the model's layers
+
+
+@dataclass(frozen=True)
+class RouterSpec:
+    """A token takes the `top_k` experts with the highest logits, and of equal ones the first."""
+
+    top_k: int
+    renormalize: bool  # its weights are a softmax over the chosen experts' logits, or else over all the logits
+    local_experts: range  # those in this rank's stacks
+
+
+@dataclass(frozen=True)
+class Routing:
+    """A step's choices of experts. A token has `top_k` slots, with its best expert in the first."""
+
+    experts: Tensor  # [tokens, top_k] int32: an index into the stacks; -1 for another rank's, and for padding
+    weights: Tensor  # [tokens, top_k] float32
+    plan: tuple[Tensor, ...]  # the slots grouped by expert, in the kernels' own form
 
 
 class TokenLogprobs(NamedTuple):
@@ -115,8 +164,11 @@ class Kernels(Protocol):
     device: torch.device
     dtype: torch.dtype  # of the activations
 
-    def pack(self, chunks: Iterable[Tensor | Quantized], outputs: int, inputs: int, bias: Tensor | None) -> Matrix:
+    def pack(self, chunks: Iterable[Chunk], outputs: int, inputs: int, bias: Tensor | None) -> Matrix:
         """Take a weight from the host, some rows at a time and all of one kind. Rows after the last chunk are zeros."""
+
+    def pack_experts(self, experts: Iterable[Iterable[Chunk]], count: int, outputs: int, inputs: int) -> Matrix:
+        """As `pack`, for a stack of `count` weights. Quantized chunks all carry the whole stack's coding."""
 
     def place(self, values: Tensor) -> Tensor:
         """Take a small table, such as a norm's scale, from the host."""
@@ -125,32 +177,47 @@ class Kernels(Protocol):
 
     def new_cache(self, num_pages: int, heads: Heads, dtype: torch.dtype) -> KVCache: ...
 
-    def tile_tokens(self, heads: Heads) -> int: ...
+    def tile_tokens(self, heads: Heads) -> int:
+        """The most tokens in one of attention's tiles."""
 
     def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None, first_token: int = 0) -> Tensor:
         """`tokens` holds the ids from `first_token` on. Any other id embeds as zeros."""
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor: ...
 
-    def norm(self, residual: Tensor, update: Tensor | None, weights: NormWeights) -> Tensor:
-        """Add `update` to `residual` in place, and return the sum normalized."""
+    def norm(self, residual: Tensor, update: Tensor | None, weights: NormWeights, update_scale: float = 1.0) -> Tensor:
+        """Add `update` times `update_scale` to `residual` in place, and return the sum normalized."""
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         """If gated, the activation of the first half of each row times the second half."""
 
+    def scale(self, x: Tensor, factor: float) -> None:
+        """x *= factor"""
+
+    def add_gated(self, out: Tensor, x: Tensor, gate: Tensor) -> None:
+        """out += sigmoid(gate) * x, where `gate` has one column."""
+
     def concatenate(self, parts: list[Tensor]) -> Tensor:
         """Side by side."""
 
-    def rotate_and_cache(
-        self, qkv: Tensor, batch: Batch, heads: Heads, rotary: Tensor | None, cache: KVCache, norms: HeadNorms | None
-    ) -> None:
-        """Normalize and rotate the queries in place, and the keys on their way to the cache with the values.
+    def rotate_and_cache(self, qkv: Tensor, batch: Batch, spec: AttentionSpec, cache: KVCache) -> None:
+        """Normalize and rotate the queries in place, and the keys on their way to the cache with the values."""
 
-        `rotary` is [position, cosines then sines].
+    def attend(self, qkv: Tensor, batch: Batch, spec: AttentionSpec, cache: KVCache) -> Tensor:
+        """Causal attention of the queries at the front of `qkv` over the cache."""
+
+    def route(self, logits: Tensor, batch: Batch, spec: RouterSpec) -> Routing:
+        """From a logit for each of the model's experts. Whatever they are, NaN too, a token's experts all differ."""
+
+    def grouped_linear(self, x: Tensor, experts: Matrix, routing: Routing, by_slot: bool) -> Tensor:
+        """Multiply each slot's input by its expert, and read no expert that has no slot.
+
+        The result has a row for each slot, `top_k` times as many as tokens, in an order of the kernels' own. The rows
+        of slots with no expert hold anything. `x` has such rows too if `by_slot`, and else one for each token.
         """
 
-    def attend(self, qkv: Tensor, batch: Batch, heads: Heads, cache: KVCache) -> Tensor:
-        """Causal attention of the queries at the front of `qkv` over the cache."""
+    def combine(self, slots: Tensor, routing: Routing) -> Tensor:
+        """For each token, the weighted sum of its slots that have an expert: in slot order, and in float32."""
 
     def scatter(self, x: Tensor, slots: Tensor, out: Tensor) -> None:
         """out[slots[i]] = x[i], where the slot is not negative."""

@@ -1,35 +1,38 @@
-import logging
-from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import accumulate
+"""What a family builds its model with."""
+
+import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from octavo_runtime.errors import StartupError
 from octavo_worker.checkpoint.loader import Weights
-from octavo_worker.checkpoint.matrices import MatrixLoader, Part, Stored
-from octavo_worker.kernels.interface import Activation, Batch, HeadNorms, Heads, Kernels, NormWeights
-from octavo_worker.layers.attention import Attention
+from octavo_worker.checkpoint.matrices import MatrixLoader
+from octavo_worker.checkpoint.stored import Stored, StoredExperts, StoredMlp
+from octavo_worker.kernels.interface import (
+    Activation,
+    AttentionSpec,
+    HeadNorms,
+    Heads,
+    Kernels,
+    NormWeights,
+    RouterSpec,
+)
+from octavo_worker.layers.attention import Attention, PagedCache
+from octavo_worker.layers.decoder import Decoder, Mixer, Sublayer
+from octavo_worker.layers.experts import Experts, SharedExpert, find_experts, find_router
+from octavo_worker.layers.linear import Linears, part_by_input, parts_by_output
+from octavo_worker.layers.mlp import Mlp
+from octavo_worker.layers.norm import Norm
 from octavo_worker.layers.rotary import rotary_table
+from octavo_worker.layers.vocabulary import Vocabulary
 from octavo_worker.models.base import ModelConfig
 from octavo_worker.models.rope import Rope
-from octavo_worker.parallel import collectives
 from octavo_worker.parallel.shard import Shard
-
-log = logging.getLogger(__name__)
-
-Layer = Callable[[Tensor], Tensor]
-Embedding = Callable[[Batch], Tensor]
-Norm = Callable[[Tensor, Tensor | None], Tensor]  # adds its second argument to its first, in place
 
 
 class LayerBuilder:
-    """Makes this rank's share of each layer.
-
-    Layers that widen (qkv, mlp_in) are split by output. The layers after them (attention_out, mlp_out) are split by
-    input, and the ranks add up their results.
-    """
+    """Reads this rank's share of each layer, and binds it to the kernels. Sizes are those of the whole model."""
 
     def __init__(
         self,
@@ -38,107 +41,154 @@ class LayerBuilder:
         matrices: MatrixLoader,
         kernels: Kernels,
         shard: Shard,
-        in_order: bool,
+        *,
+        sum_in_order: bool,
+        expert_parallel: bool,
         max_length: int,
     ) -> None:
-        self._config, self._weights, self._matrices, self._kernels = config, weights, matrices, kernels
-        self._shard, self._max_length = shard, max_length
-        self._sum = partial(collectives.sum_in_rank_order, kernels) if in_order else collectives.sum_in_any_order
+        self._config = config
+        self._weights = weights
+        self._matrices = matrices
+        self._kernels = kernels
+        self._shard = shard
+        self._expert_parallel = expert_parallel
+        self._max_length = max_length
+        self._linears = Linears(matrices, kernels, shard, hidden_size=config.hidden_size, in_order=sum_in_order)
+        self._rotary_tables: dict[tuple[Rope, int], Tensor] = {}
 
-    def vocabulary(self, tokens: str, head: str, positions: str | None = None) -> tuple[Embedding, Layer]:
-        """The embedding and the head, which are one matrix if they are tied."""
-        config, kernels, matrices = self._config, self._kernels, self._matrices
-        shape, ours = (config.vocab_size, config.hidden_size), self._shard.of_vocabulary(config.vocab_size)
-        if config.tie_word_embeddings and not matrices.has(tokens, *shape) and matrices.has(head, *shape):
-            tokens = head  # of a tied pair, some tools keep this name
-        token_table = head_table = matrices.table(tokens, *shape, ours)
-        order = token_table.coding.order if token_table.coding else None
-        if order is not None and order[: config.hidden_size].tolist() != list(range(config.hidden_size)):
-            raise StartupError(f"{tokens} is quantized with act-order, which an embedding cannot be")
-        if self._has_own_head(tokens, head):
-            head_table = matrices.table(head, *shape, ours)
-        position_table = None
-        if positions and self._shard.rank == 0:
-            length = config.max_position_embeddings
-            position_table = matrices.table(positions, length, config.hidden_size, slice(0, length), may_round=False)
+    def decoder(
+        self,
+        sublayers: list[Sublayer],
+        norm: Norm,
+        *,
+        tokens: str,
+        head: str,
+        positions: str | None = None,
+        embedding_scale: float = 1.0,
+        update_scale: float = 1.0,
+        logit_scale: float = 1.0,
+    ) -> Decoder:
+        """`tokens`, `head` and `positions` name the tables. `update_scale` multiplies what each sublayer adds."""
+        vocabulary = Vocabulary(
+            self._config,
+            self._matrices,
+            self._kernels,
+            self._linears,
+            self._shard,
+            tokens=tokens,
+            head=head,
+            positions=positions,
+            embedding_scale=embedding_scale,
+            logit_scale=logit_scale,
+        )
+        return Decoder(
+            embed=vocabulary.embed,
+            sublayers=sublayers,
+            norm=norm,
+            head=vocabulary.logits,
+            update_scale=update_scale,
+        )
 
-        def embed(batch: Batch) -> Tensor:
-            return self._summed(kernels.embed(batch, token_table, position_table, ours.start))
-
-        def logits(hidden: Tensor) -> Tensor:
-            part = kernels.linear(hidden, head_table)
-            return (
-                part if self._shard.size == 1 else kernels.exchange(part, config.vocab_size, collectives.side_by_side)
-            )
-
-        return embed, logits
-
-    def qkv(self, *stored: Stored) -> Layer:
-        """From three layers, or from one that holds queries, keys and values side by side."""
-        config = self._config
-        counts = [config.num_attention_heads, config.kv_heads, config.kv_heads]
-        return self._widening(stored, counts, config.head_size)
-
-    def attention_out(self, stored: Stored) -> Layer:
-        return self._narrowing(stored, self._config.num_attention_heads, self._config.head_size)
-
-    def mlp_in(self, width: int, *stored: Stored) -> Layer:
-        """One product for all of `stored`, with their outputs side by side."""
-        return self._widening(stored, [width] * len(stored), unit=1)
-
-    def mlp_out(self, width: int, stored: Stored) -> Layer:
-        return self._narrowing(stored, width, unit=1)
+    def sublayer(self, norm: Norm, mixer: Mixer) -> Sublayer:
+        return Sublayer(norm=norm, mixer=mixer)
 
     def norm(self, name: str, epsilon: float, centred: bool = False) -> Norm:
+        """LayerNorm if `centred`, and else RMSNorm."""
+
         def vector(suffix: str) -> Tensor:
             return self._kernels.place(self._weights.read(f"{name}.{suffix}", self._config.hidden_size))
 
-        weights = NormWeights(vector("weight"), vector("bias") if centred else None, epsilon)
-        return partial(self._kernels.norm, weights=weights)
+        weights = NormWeights(scale=vector("weight"), shift=vector("bias") if centred else None, epsilon=epsilon)
+        return Norm(kernels=self._kernels, weights=weights)
 
-    def activation(self, activation: Activation, gated: bool) -> Layer:
-        return partial(self._kernels.activate, activation=activation, gated=gated)
+    def head_norms(self, queries: str, keys: str, head_size: int, epsilon: float) -> HeadNorms:
+        scales = [self._weights.read(f"{name}.weight", head_size) for name in (queries, keys)]
+        return HeadNorms(scales=self._kernels.place(torch.stack(scales)), epsilon=epsilon)
 
-    def head_norms(self, queries: str, keys: str, epsilon: float) -> HeadNorms:
-        scales = [self._weights.read(f"{name}.weight", self._config.head_size) for name in (queries, keys)]
-        return HeadNorms(self._kernels.place(torch.stack(scales)), epsilon)
+    def attention(
+        self,
+        qkv: Sequence[Stored],
+        out: Stored,
+        *,
+        query_heads: int,
+        kv_heads: int,
+        head_size: int,
+        scale: float | None = None,
+        window: int = 0,
+        rope: Rope | None = None,
+        norms: HeadNorms | None = None,
+    ) -> Attention:
+        """`qkv` is three layers, or one that holds queries, keys and values side by side."""
+        heads = Heads(
+            query=query_heads // self._shard.size,
+            key_value=max(kv_heads // self._shard.size, 1),
+            size=head_size,
+        )
+        spec = AttentionSpec(
+            heads=heads,
+            scale=1 / math.sqrt(head_size) if scale is None else scale,
+            window=window if window < self._max_length else 0,
+            rotary=self._rotary(rope, head_size) if rope else None,
+            norms=norms,
+        )
+        return Attention(
+            kernels=self._kernels,
+            spec=spec,
+            qkv=self._linears.column_parallel(qkv, counts=[query_heads, kv_heads, kv_heads], unit=head_size),
+            out=self._linears.row_parallel(out, count=query_heads, unit=head_size),
+            cache=PagedCache(self._kernels, heads),
+        )
 
-    def rotary(self, rope: Rope) -> Tensor:
-        return self._kernels.place(rotary_table(rope, self._config.head_size, self._max_length))
+    def mlp(self, stored: StoredMlp, *, width: int, activation: Activation, gated: bool, summed: bool = True) -> Mlp:
+        return Mlp(
+            kernels=self._kernels,
+            up=self._linears.column_parallel(stored.up, counts=[width, width] if gated else [width]),
+            activation=activation,
+            gated=gated,
+            down=self._linears.row_parallel(stored.down, count=width, summed=summed),
+        )
 
-    def attention(self, rotary: Tensor | None = None, window: int = 0, norms: HeadNorms | None = None) -> Attention:
-        config, ranks = self._config, self._shard.size
-        window = window if window < self._max_length else 0
-        heads = Heads(config.num_attention_heads // ranks, max(config.kv_heads // ranks, 1), config.head_size, window)
-        return Attention(self._kernels, heads, rotary, norms)
+    def shared_expert(self, stored: StoredMlp, gate: Stored, *, width: int, activation: Activation) -> SharedExpert:
+        return SharedExpert(
+            mlp=self.mlp(stored, width=width, activation=activation, gated=True, summed=False),
+            gate=self._linears.gate(gate, outputs=1),
+        )
 
-    def _widening(self, stored: Sequence[Stored], counts: Sequence[int], unit: int) -> Layer:
-        widths, shares = [count * unit for count in counts], [self._shard.of(count, unit) for count in counts]
-        if len(stored) == 1:
-            starts = zip(accumulate(widths, initial=0), shares, strict=False)
-            parts = [Part(stored[0], sum(widths), slice(at + ours.start, at + ours.stop)) for at, ours in starts]
-        else:
-            parts = list(map(Part, stored, widths, shares))
-        hidden, kernels = self._config.hidden_size, self._kernels
-        matrices = self._matrices.linear(parts, hidden, slice(0, hidden), stored[0].bias)
-        if len(matrices) == 1:
-            return partial(kernels.linear, weight=matrices[0])
-        return lambda x: kernels.concatenate([kernels.linear(x, matrix) for matrix in matrices])
+    def experts(
+        self,
+        stored: StoredExperts,
+        *,
+        num_experts: int,
+        top_k: int,
+        renormalize: bool,
+        width: int,
+        activation: Activation,
+        shared: SharedExpert | None = None,
+    ) -> Experts:
+        # The ranks divide either the experts or each one's width, and have the whole of the other.
+        of_experts = self._shard if self._expert_parallel else Shard()
+        of_width = Shard() if self._expert_parallel else self._shard
+        local = range(num_experts)[of_experts.of(num_experts)]
+        hidden_size = self._config.hidden_size
 
-    def _narrowing(self, stored: Stored, count: int, unit: int) -> Layer:
-        part = Part(stored, self._config.hidden_size, slice(0, self._config.hidden_size))
-        with_bias = stored.bias and self._shard.rank == 0
-        (matrix,) = self._matrices.linear([part], count * unit, self._shard.of(count, unit), with_bias)
-        return lambda x: self._summed(self._kernels.linear(x, matrix))
+        router = self._linears.gate(find_router(self._weights, stored), outputs=num_experts)
+        mlps = find_experts(self._weights, stored, num_experts)
+        ups = [parts_by_output(mlp.up, hidden_size, counts=[width, width], unit=1, shard=of_width) for mlp in mlps]
+        downs = [[part_by_input(mlp.down, hidden_size, count=width, unit=1, shard=of_width)] for mlp in mlps]
+        return Experts(
+            kernels=self._kernels,
+            router=router,
+            spec=RouterSpec(top_k=top_k, renormalize=renormalize, local_experts=local),
+            up=self._matrices.experts(ups, local),
+            activation=activation,
+            down=self._matrices.experts(downs, local)[0],
+            shared=shared,
+            sum_over_ranks=self._linears.sum_over_ranks,
+        )
 
-    def _summed(self, x: Tensor) -> Tensor:
-        return x if self._shard.size == 1 else self._kernels.exchange(x, x.shape[1], self._sum)
-
-    def _has_own_head(self, tokens: str, head: str) -> bool:
-        """The stored tensors decide, whatever the config says."""
-        tied, shape = self._config.tie_word_embeddings, (self._config.vocab_size, self._config.hidden_size)
-        own = tokens != head and self._matrices.has(head, *shape)
-        own = own and not (tied and self._matrices.are_equal((tokens, head), *shape))
-        if own == tied and self._shard.rank == 0:
-            log.warning("tie_word_embeddings is %s, but the checkpoint has %s head", tied, "its own" if own else "no")
-        return own
+    def _rotary(self, rope: Rope, head_size: int) -> Tensor:
+        """Layers with the same rope share a table."""
+        if (rope, head_size) not in self._rotary_tables:
+            table = rotary_table(rope, head_size=head_size, length=self._max_length)
+            self._rotary_tables[rope, head_size] = self._kernels.place(table)
+        return self._rotary_tables[rope, head_size]

@@ -1,43 +1,52 @@
-"""The pre-norm transformer that every family is. A family chooses the layers."""
+"""The pre-norm transformer that every family is. A family chooses the sublayers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from octavo_worker.kernels.interface import Batch
-from octavo_worker.layers.attention import Attention
-from octavo_worker.layers.builder import Embedding, Layer, Norm
+from octavo_worker.layers.attention import PagedCache
+from octavo_worker.layers.norm import Norm
 
 
-@dataclass
-class Block:
-    attention_norm: Norm
-    qkv: Layer
-    attention: Attention
-    out: Layer
-    mlp_norm: Norm
-    up: Layer
-    activation: Layer
-    down: Layer
+class Mixer(Protocol):
+    """Attention, an MLP or experts: from normalized hidden states to an update of the residual stream."""
 
-    def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
-        """Returns an update and leaves adding it to the next norm, which does both in one pass."""
-        x = self.attention_norm(residual, update)
-        x = self.out(self.attention(self.qkv(x), batch))
-        x = self.mlp_norm(residual, x)
-        return self.down(self.activation(self.up(x)))
+    @property
+    def cache(self) -> PagedCache | None:
+        """What it keeps of earlier tokens."""
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor: ...
+
+
+class Sublayer(NamedTuple):
+    norm: Norm
+    mixer: Mixer
 
 
 @dataclass
 class Decoder:
-    blocks: list[Block]
+    embed: Callable[[Batch], Tensor]
+    sublayers: list[Sublayer]
     norm: Norm
-    embed: Embedding
-    head: Layer  # from hidden states to logits
+    head: Callable[[Tensor], Tensor]  # from hidden states to logits
+    update_scale: float = 1.0
+
+    @property
+    def caches(self) -> list[PagedCache]:
+        return [sublayer.mixer.cache for sublayer in self.sublayers if sublayer.mixer.cache]
+
+    @property
+    def tile_sizes(self) -> set[int]:
+        """What a batch's `tiles` must hold."""
+        return {cache.tile_tokens for cache in self.caches}
 
     def __call__(self, batch: Batch) -> Tensor:
-        """The final hidden state of every token."""
-        residual, update = self.embed(batch), None
-        for block in self.blocks:
-            update = block(residual, update, batch)
-        return self.norm(residual, update)
+        """The final hidden state of every token. Each update is added by the next norm, which does both in one pass."""
+        residual = self.embed(batch)
+        update = None
+        for norm, mixer in self.sublayers:
+            update = mixer(norm(residual, update, self.update_scale), batch)
+        return self.norm(residual, update, self.update_scale)

@@ -1,29 +1,103 @@
-"""Llama, and the families that differ from it only in biases, windows or a norm on each head."""
+"""Llama. The families that descend from it override the parts in which they differ."""
 
-from octavo_worker.checkpoint.matrices import Stored
-from octavo_worker.layers.builder import LayerBuilder
-from octavo_worker.layers.decoder import Block, Decoder
-from octavo_worker.models.base import LlamaConfig
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from octavo_worker.checkpoint.stored import Stored, gated_mlp
+from octavo_worker.models.base import ModelConfig
+from octavo_worker.models.rope import Rope, gather_rope
+
+if TYPE_CHECKING:
+    from octavo_worker.kernels.interface import HeadNorms
+    from octavo_worker.layers.builder import LayerBuilder
+    from octavo_worker.layers.decoder import Decoder, Mixer, Sublayer
 
 
-def llama(config: LlamaConfig, build: LayerBuilder, head_norms: bool = False) -> Decoder:
-    inner, epsilon, rotary = config.intermediate_size, config.rms_norm_eps, build.rotary(config.rope_parameters)
+class Llama(ModelConfig):
+    architecture = "LlamaForCausalLM"
+    model_type = "llama"
+    default_rope_theta: ClassVar[float] = 10000.0
 
-    def block(index: int) -> Block:
-        name, attention = f"layers.{index}", f"layers.{index}.self_attn"
-        q, k, v = (Stored(f"{attention}.{part}_proj", config.qkv_bias) for part in "qkv")
-        norms = build.head_norms(f"{attention}.q_norm", f"{attention}.k_norm", epsilon) if head_norms else None
-        gate, up, down = (Stored(f"{name}.mlp.{part}_proj", config.mlp_bias) for part in ("gate", "up", "down"))
-        return Block(
-            attention_norm=build.norm(f"{name}.input_layernorm", epsilon),
-            qkv=build.qkv(q, k, v),
-            attention=build.attention(rotary, config.window(index), norms),
-            out=build.attention_out(Stored(f"{attention}.o_proj", config.out_bias)),
-            mlp_norm=build.norm(f"{name}.post_attention_layernorm", epsilon),
-            up=build.mlp_in(inner, gate, up),
-            activation=build.activation("silu", gated=True),
-            down=build.mlp_out(inner, down),
+    intermediate_size: PositiveInt
+    max_position_embeddings: PositiveInt = 2048
+    tie_word_embeddings: bool = False
+    hidden_act: Literal["silu", "swish"] = "silu"
+    rms_norm_eps: float = 1e-6
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    rope_parameters: Rope = Field(discriminator="rope_type")
+    rope_interleaved: Literal[False] = False
+
+    @property
+    def feed_forward_parameters(self) -> int:
+        return self.num_hidden_layers * 3 * self.hidden_size * self.intermediate_size
+
+    @property
+    def context_length(self) -> int:
+        return self.rope_parameters.context_length(self.max_position_embeddings)
+
+    @property
+    def attention_scale(self) -> float | None:
+        """None is the usual one over the square root of a head's size."""
+        return None
+
+    def build(self, layers: LayerBuilder) -> Decoder:
+        return layers.decoder(
+            sublayers=self.sublayers(layers),
+            norm=layers.norm("norm", self.rms_norm_eps),
+            tokens="embed_tokens",
+            head="lm_head",
         )
 
-    blocks = [block(index) for index in range(config.num_hidden_layers)]
-    return Decoder(blocks, build.norm("norm", epsilon), *build.vocabulary("embed_tokens", "lm_head"))
+    def sublayers(self, layers: LayerBuilder) -> list[Sublayer]:
+        sublayers = []
+        for index in range(self.num_hidden_layers):
+            attention_norm = layers.norm(f"layers.{index}.input_layernorm", self.rms_norm_eps)
+            sublayers.append(layers.sublayer(attention_norm, self.attention(layers, index)))
+            feed_forward_norm = layers.norm(f"layers.{index}.post_attention_layernorm", self.rms_norm_eps)
+            sublayers.append(layers.sublayer(feed_forward_norm, self.feed_forward(layers, index)))
+        return sublayers
+
+    def attention(self, layers: LayerBuilder, index: int) -> Mixer:
+        name = f"layers.{index}.self_attn"
+        return layers.attention(
+            qkv=self.stored_qkv(name),
+            out=Stored(f"{name}.o_proj", bias=self.attention_bias),
+            query_heads=self.num_attention_heads,
+            kv_heads=self.kv_heads,
+            head_size=self.head_size,
+            scale=self.attention_scale,
+            window=self.window(index),
+            rope=self.rope_parameters,
+            norms=self.head_norms(layers, name),
+        )
+
+    def stored_qkv(self, name: str) -> list[Stored]:
+        return [Stored(f"{name}.{part}_proj", bias=self.attention_bias) for part in "qkv"]
+
+    def window(self, index: int) -> int:
+        """The keys that a token sees in this layer; 0 is all."""
+        return 0
+
+    def head_norms(self, layers: LayerBuilder, name: str) -> HeadNorms | None:
+        return None
+
+    def feed_forward(self, layers: LayerBuilder, index: int) -> Mixer:
+        stored = gated_mlp(f"layers.{index}.mlp", bias=self.mlp_bias)
+        return layers.mlp(stored, width=self.intermediate_size, activation="silu", gated=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_rope(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        positions = fields.get("max_position_embeddings", cls.model_fields["max_position_embeddings"].default)
+        rope = gather_rope(fields, max_positions=positions, default_theta=cls.default_rope_theta)
+        return fields | {"rope_parameters": rope}
+
+    @model_validator(mode="after")
+    def _pairs_to_rotate(self) -> Self:
+        if self.head_size % 2:
+            raise ValueError(f"a head has {self.head_size} dimensions, and rope needs an even number")
+        return self

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, m
 
 
 class _Rope(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     rope_theta: float = Field(10000.0, gt=1)
     partial_rotary_factor: float = Field(1.0, ge=1.0, le=1.0)
@@ -61,7 +61,7 @@ class YarnRope(_Rope):
 Rope = PlainRope | LinearRope | Llama3Rope | YarnRope
 
 
-def gather_rope(config: dict[str, Any], max_positions: object) -> object:
+def gather_rope(config: dict[str, Any], max_positions: object, default_theta: float) -> object:
     """transformers 4 spreads over several fields what transformers 5 keeps in one."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(given, dict):
@@ -70,6 +70,7 @@ def gather_rope(config: dict[str, Any], max_positions: object) -> object:
     newer = parameters if isinstance(parameters := config.get("rope_parameters"), dict) else {}
     loose = {name: newer.get(name) or config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
     fields = {name: value for part in (loose, given) for name, value in part.items() if value is not None}
+    fields.setdefault("rope_theta", default_theta)
     kind = fields.setdefault("rope_type", fields.pop("type", "default"))
     original = "original_max_position_embeddings"
     if kind in ("llama3", "yarn"):

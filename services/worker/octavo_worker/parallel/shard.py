@@ -24,11 +24,17 @@ class Shard:
         return slice(self.rank * width, (self.rank + 1) * width)
 
 
-def check_divisible(config: ModelConfig, size: int) -> None:
-    heads, kv_heads = config.num_attention_heads, config.kv_heads
+def check_divisible(config: ModelConfig, size: int, expert_parallel: bool) -> None:
+    heads = config.num_attention_heads
+    kv_heads = config.kv_heads
     sizes = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
     if size not in sizes:
         raise StartupError(
             f"the model's {heads} attention heads and {kv_heads} KV heads do not divide among {size} ranks: "
             f"set --tensor-parallel-size to one of {', '.join(map(str, sizes))}"
+        )
+    if expert_parallel and config.expert_count < size:
+        raise StartupError(
+            f"--enable-expert-parallel needs an expert for each of the {size} rank(s), "
+            f"and the model has {config.expert_count or 'none'}: drop the flag"
         )

@@ -1,7 +1,6 @@
 """From a model's files to a runner that is ready for steps."""
 
 import logging
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,10 +15,10 @@ from octavo_worker.checkpoint.quantization.formats import Quantization, choose_q
 from octavo_worker.kernels.interface import PAGE, Kernels
 from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.layers.decoder import Decoder
-from octavo_worker.models import FAMILIES
 from octavo_worker.models.base import ModelConfig
 from octavo_worker.parallel import collectives
 from octavo_worker.parallel.group import Group
+from octavo_worker.parallel.shard import Shard
 from octavo_worker.settings import WorkerSettings
 from octavo_worker.startup.capacity import plan_pool, wanted_length
 from octavo_worker.startup.devices import Device, choose_device
@@ -27,6 +26,18 @@ from octavo_worker.startup.identity import describe
 from octavo_worker.step.runner import ModelRunner
 
 log = logging.getLogger(__name__)
+
+
+class _Plan(NamedTuple):
+    """What is settled before any weight is read."""
+
+    settings: WorkerSettings
+    config: ModelConfig
+    shard: Shard
+    device: Device
+    quantization: Quantization
+    is_dummy: bool
+    max_length: int
 
 
 class _Loaded(NamedTuple):
@@ -39,97 +50,139 @@ class _Loaded(NamedTuple):
 def load(
     settings: WorkerSettings, files: ModelFiles, config: ModelConfig, group: Group, threads: int
 ) -> tuple[ModelRunner, WorkerInfo]:
-    length = wanted_length(settings, config.context_length)
-    dummy = settings.load_format == "dummy" or files.is_shape
-    quantization = choose_quantization(settings.quantization, config.quantization_config, dummy)
-    device = choose_device(settings, group.machine.rank, group.machine.size, threads)
+    is_dummy = settings.load_format == "dummy" or files.is_shape
+    plan = _Plan(
+        settings=settings,
+        config=config,
+        shard=group.shard,
+        max_length=wanted_length(settings, config.context_length),
+        quantization=choose_quantization(settings.quantization, config.quantization_config, is_dummy),
+        is_dummy=is_dummy,
+        device=choose_device(settings, group.machine.rank, group.machine.size, threads),
+    )
     if group.shard.size > 1:
-        collectives.connect(group, device.where)
+        collectives.connect(group, plan.device.where)
     torch.set_num_threads(1)  # its pool would compete with the kernels'
     try:
-        model, kernels, dtype, paths = _load_model(settings, files, config, quantization, dummy, group, device, length)
-        runner, capacity = _start_runner(settings, config, model, kernels, dtype, device, length)
+        loaded = _load_model(plan, files)
+        runner, capacity = _start_runner(plan, loaded)
     except torch.OutOfMemoryError as error:
         cause = ". ".join(first_line(error).split(". ")[:3])
-        raise StartupError(f"{cause}: lower --max-num-batched-tokens, or {device.more_memory}") from None
-    dtype_name = str(dtype).removeprefix("torch.")
+        raise StartupError(f"{cause}: lower --max-num-batched-tokens, or {plan.device.more_memory}") from None
+
+    dtype_name = str(loaded.dtype).removeprefix("torch.")
     if group.shard.rank == 0:
-        tokens = capacity.num_blocks * capacity.block_size
         if settings.cpu_bfloat16:
             log.info("multiplying in bfloat16")
         log.info(
             "ready on %d x %s; the KV pool holds %d tokens in %s",
             group.shard.size,
-            device.where.type,
-            tokens,
+            plan.device.where.type,
+            capacity.num_blocks * capacity.block_size,
             dtype_name,
         )
-    arithmetic = f"{dtype_name} products" if settings.cpu_bfloat16 else dtype_name  # streams move only among equals
-    return runner, describe(files, paths, arithmetic, quantization.name, config.vocab_size, capacity)
-
-
-def _load_model(
-    settings: WorkerSettings,
-    files: ModelFiles,
-    config: ModelConfig,
-    quantization: Quantization,
-    dummy: bool,
-    group: Group,
-    device: Device,
-    length: int,
-) -> _Loaded:
-    stored = DTYPES.get(config.dtype or "")
-    fetch = partial(Checkpoint, files, safetensors_only=settings.load_format == "safetensors")
-    checkpoint = None if stored or dummy else fetch()  # otherwise, download only once the weights will fit
-    stored = stored or (checkpoint.stored_dtype() if checkpoint else torch.float32)
-    dtype = DTYPES.get(settings.dtype) or device.default_dtype(stored)
-    itemsize = device.weight_itemsize(stored, dtype)
-    needed = quantization.weight_bytes(config.layer_parameters, config.table_parameters, itemsize) // group.shard.size
-    if needed > (usable := device.usable_bytes()):
-        sizes = f"the weights take {needed / 2**30:.1f} GiB on each rank, and {usable / 2**30:.1f} GiB are usable"
-        raise StartupError(f"{sizes}: {'' if quantization.name else 'set --quantization, or '}{device.more_memory}")
-    if group.shard.rank == 0:
-        log.info("loading %s (the first start also compiles kernels)", files.name)
-    checkpoint = None if dummy else checkpoint or fetch()
-    weights = checkpoint or RandomWeights(config, stored, device.where)
-    kernels, in_order = device.kernels(dtype), device.always_invariant or settings.batch_invariant
-    matrices = MatrixLoader(weights, kernels, dtype, quantization)
-    model = FAMILIES[type(config)](
-        config, LayerBuilder(config, weights, matrices, kernels, group.shard, in_order, length)
+    info = describe(
+        files=files,
+        weight_files=loaded.weight_files,
+        dtype=f"{dtype_name} products" if settings.cpu_bfloat16 else dtype_name,  # streams move only among equals
+        quantization=plan.quantization.name,
+        vocab_size=config.vocab_size,
+        capacity=capacity,
     )
-    if group.shard.rank == 0:
-        log.info("the weights take %.1f MiB on each rank, as %s", matrices.bytes / 2**20, quantization.name or "stored")
+    return runner, info
+
+
+def _load_model(plan: _Plan, files: ModelFiles) -> _Loaded:
+    settings = plan.settings
+    leads = plan.shard.rank == 0
+
+    def fetch() -> Checkpoint:
+        return Checkpoint(files, safetensors_only=settings.load_format == "safetensors")
+
+    # If config.json gives the weights' type, they are downloaded only once it is known that they fit.
+    declared = DTYPES.get(plan.config.dtype or "")
+    checkpoint = None if declared or plan.is_dummy else fetch()
+    stored = declared or (checkpoint.stored_dtype() if checkpoint else torch.float32)
+    dtype = DTYPES.get(settings.dtype) or plan.device.default_dtype(stored)
+    _check_fit(plan, itemsize=plan.device.weight_itemsize(stored, dtype))
+    if leads:
+        log.info("loading %s (the first start also compiles kernels)", files.name)
+    if not plan.is_dummy:
+        checkpoint = checkpoint or fetch()
+
+    weights = checkpoint or RandomWeights(tied=plan.config.tie_word_embeddings, dtype=stored, device=plan.device.where)
+    kernels = plan.device.kernels(dtype)
+    matrices = MatrixLoader(weights, kernels, dtype=dtype, quantization=plan.quantization)
+    builder = LayerBuilder(
+        plan.config,
+        weights,
+        matrices,
+        kernels,
+        plan.shard,
+        sum_in_order=plan.device.always_invariant or settings.batch_invariant,
+        expert_parallel=settings.enable_expert_parallel,
+        max_length=plan.max_length,
+    )
+    model = plan.config.build(builder)
+    if leads:
+        form = plan.quantization.name or "stored"
+        log.info("the weights take %.1f MiB on each rank, as %s", matrices.bytes / 2**20, form)
         if checkpoint and (unused := checkpoint.unused()):
             log.warning("config.json has no use for %d stored tensors, such as %s", len(unused), unused[0])
     weights.close()
-    return _Loaded(model, kernels, dtype, checkpoint.paths if checkpoint else [])
+    return _Loaded(model=model, kernels=kernels, dtype=dtype, weight_files=checkpoint.paths if checkpoint else [])
 
 
-def _start_runner(
-    settings: WorkerSettings,
-    config: ModelConfig,
-    model: Decoder,
-    kernels: Kernels,
-    dtype: torch.dtype,
-    device: Device,
-    length: int,
-) -> tuple[ModelRunner, Capacity]:
-    layers, pages_per_block = [block.attention for block in model.blocks], settings.block_size // PAGE
-    step_tokens = settings.max_num_batched_tokens or device.step_tokens
+def _check_fit(plan: _Plan, itemsize: int) -> None:
+    whole = plan.quantization.weight_bytes(
+        layer_weights=plan.config.layer_parameters,
+        table_weights=plan.config.table_parameters,
+        itemsize=itemsize,
+    )
+    needed = whole // plan.shard.size
+    usable = plan.device.usable_bytes()
+    if needed > usable:
+        sizes = f"the weights take {needed / 2**30:.1f} GiB on each rank, and {usable / 2**30:.1f} GiB are usable"
+        advice = "" if plan.quantization.name else "set --quantization, or "
+        raise StartupError(f"{sizes}: {advice}{plan.device.more_memory}")
 
+
+def _start_runner(plan: _Plan, loaded: _Loaded) -> tuple[ModelRunner, Capacity]:
+    settings = plan.settings
+    device = plan.device
     speculation = settings.speculative_config
-    max_draft_tokens = speculation.num_speculative_tokens if speculation else 0
+    pages_per_block = settings.block_size // PAGE
 
-    def start(blocks: int, length: int, largest_step: bool) -> tuple[ModelRunner, Capacity]:
-        for layer in layers:
-            layer.cache = kernels.new_cache(blocks * pages_per_block, layer.heads, dtype)
-        capacity = Capacity(blocks, settings.block_size, length, settings.max_num_seqs, step_tokens, max_draft_tokens)
-        runner = ModelRunner(model, kernels, capacity, config.hidden_size, config.vocab_size, speculation)
+    def start(num_blocks: int, max_length: int, largest_step: bool) -> tuple[ModelRunner, Capacity]:
+        for cache in loaded.model.caches:
+            cache.allocate(num_pages=num_blocks * pages_per_block, dtype=loaded.dtype)
+        capacity = Capacity(
+            num_blocks=num_blocks,
+            block_size=settings.block_size,
+            max_model_len=max_length,
+            max_num_seqs=settings.max_num_seqs,
+            max_num_batched_tokens=settings.max_num_batched_tokens or device.step_tokens,
+            max_draft_tokens=speculation.num_speculative_tokens if speculation else 0,
+        )
+        runner = ModelRunner(
+            model=loaded.model,
+            kernels=loaded.kernels,
+            capacity=capacity,
+            hidden_size=plan.config.hidden_size,
+            vocab_size=plan.config.vocab_size,
+            speculation=speculation,
+        )
         runner.warm_up(largest_step)
         return runner, capacity
 
     collectives.smallest(0, device.where)  # measure only when every rank has its weights
-    measured = device.pool_bytes(rehearse=lambda: start(1, length, largest_step=True))
-    default, limit = (collectives.smallest(size, device.where) for size in measured)
-    block_bytes = pages_per_block * sum(kernels.page_bytes(layer.heads, dtype) for layer in layers)
-    return start(*plan_pool(settings, length, block_bytes, default, limit, device.pool_flags), largest_step=False)
+    measured = device.pool_bytes(rehearse=lambda: start(num_blocks=1, max_length=plan.max_length, largest_step=True))
+    num_blocks, max_length = plan_pool(
+        settings,
+        length=plan.max_length,
+        block_bytes=pages_per_block * sum(cache.page_bytes(loaded.dtype) for cache in loaded.model.caches),
+        default=collectives.smallest(measured.default, device.where),
+        limit=collectives.smallest(measured.limit, device.where),
+        pool_flags=device.pool_flags,
+    )
+    return start(num_blocks=num_blocks, max_length=max_length, largest_step=False)

@@ -1,6 +1,6 @@
 """From any format's codes to the kernels' layout, in which groups are runs of columns and all of one size."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -34,10 +34,6 @@ class CodedLayer:
 
         return replace(self, groups=self.groups[ours], read=read)
 
-    def is_like(self, other: "CodedLayer") -> bool:
-        """Whether the two can be rows of one matrix."""
-        return (self.code, self.scale_dtype) == (other.code, other.scale_dtype) and self.groups.equal(other.groups)
-
 
 def unpack(words: Tensor, bits: int) -> Tensor:
     """[rows, words] int32 to [rows, codes] uint8, lowest bits first."""
@@ -56,33 +52,92 @@ def _pack(codes: Tensor, bits: int) -> Tensor:
     return octets.view(torch.int32)
 
 
+class Grouping(NamedTuple):
+    """How a layer's inputs fall into groups, without its values."""
+
+    code: Code
+    scale_dtype: torch.dtype
+    inputs: Tensor  # sorted by group
+    groups: Tensor  # those that have an input here
+    counts: Tensor  # of each one's inputs
+
+    @classmethod
+    def of(cls, layer: CodedLayer) -> "Grouping":
+        groups, counts = layer.groups.unique(return_counts=True)
+        inputs = layer.groups.argsort(stable=True).int()
+        return cls(code=layer.code, scale_dtype=layer.scale_dtype, inputs=inputs, groups=groups, counts=counts)
+
+    def runs(self, size: int) -> Tensor:
+        """How many runs of this size each group fills."""
+        return torch.div(self.counts + size - 1, size, rounding_mode="floor")
+
+    def order(self, size: int, num_runs: int) -> Tensor:
+        """The input in each column, or -1 for padding."""
+        padding = self.runs(size) * size - self.counts
+        padding_before = (padding.cumsum(0) - padding).repeat_interleave(self.counts)
+        order = torch.full((num_runs * size,), -1, dtype=torch.int32)
+        order[torch.arange(len(self.inputs)) + padding_before] = self.inputs
+        return order
+
+    def run_groups(self, size: int, num_runs: int) -> Tensor:
+        """The group whose scale each run takes. A run that is all padding takes any."""
+        own = self.groups.repeat_interleave(self.runs(size))
+        return torch.cat([own, own[:1].expand(num_runs - len(own))])
+
+
+@dataclass(frozen=True)
 class Layout:
     """Sorts a layer's inputs by group and cuts the groups into runs of one size, padding where it must.
 
     That covers act-order, a group that two ranks share, and a last group that is short.
     """
 
-    def __init__(self, layer: CodedLayer) -> None:
-        present, counts = layer.groups.unique(return_counts=True)
-        column_bits, run_bits = layer.code.bits, 16 * layer.scale_dtype.itemsize
+    coding: Coding  # of the matrix or the stack that the layer goes into
+    order: Tensor | None  # the layer's own
+    run_groups: Tensor
+    scale_dtype: torch.dtype
 
-        def runs(size: int) -> Tensor:
-            return torch.div(counts + size - 1, size, rounding_mode="floor")
-
-        sizes = (min(-(-int(counts.max()) // 8) * 8, MAX_GROUP_SIZE), 128, 64, 32, 16, 8)
-        size = min(sizes, key=lambda size: int(runs(size).sum()) * (size * column_bits + run_bits))
-        self._run_groups = present.repeat_interleave(runs(size))
-        padding = runs(size) * size - counts
-        inputs = torch.arange(len(layer.groups))
-        places = inputs + (padding.cumsum(0) - padding).repeat_interleave(counts)
-        order = torch.full((len(self._run_groups) * size,), -1, dtype=torch.int32)
-        order[places] = layer.groups.argsort(stable=True).int()
-        self._scale_dtype = layer.scale_dtype
-        self.coding = Coding(layer.code, size, None if order.equal(inputs.int()) else order)
+    @classmethod
+    def of(cls, layer: CodedLayer) -> "Layout":
+        (layout,) = stack_layouts([Grouping.of(layer)])
+        return replace(layout, coding=replace(layout.coding, order=layout.order))
 
     def arrange(self, rows: Codes) -> Quantized:
-        codes, order = rows.codes, self.coding.order
-        if order is not None:  # padding takes any code, since it multiplies a zero
-            codes = codes.index_select(1, order.clamp(min=0).to(codes.device))
-        terms = [part.to(self._scale_dtype)[:, self._run_groups] for part in (rows.scales, rows.zeros)]
-        return Quantized(_pack(codes, self.coding.code.bits), torch.stack(terms, dim=2).flatten(1), self.coding)
+        codes = rows.codes
+        if self.order is not None:  # padding takes any code, since it multiplies a zero
+            codes = codes.index_select(1, self.order.clamp(min=0).to(codes.device))
+        terms = [part.to(self.scale_dtype)[:, self.run_groups] for part in (rows.scales, rows.zeros)]
+        return Quantized(
+            words=_pack(codes, self.coding.code.bits),
+            scales=torch.stack(terms, dim=2).flatten(1),
+            coding=self.coding,
+        )
+
+
+def stack_layouts(layers: Sequence[Grouping]) -> list[Layout]:
+    """For layers of one kind. They get runs of one size and number, though each may order its inputs differently."""
+    code = layers[0].code
+    scale_dtype = layers[0].scale_dtype
+
+    def num_runs(size: int) -> int:
+        return max(int(layer.runs(size).sum()) for layer in layers)
+
+    def bits_per_output(size: int) -> int:
+        return num_runs(size) * (size * code.bits + 2 * 8 * scale_dtype.itemsize)
+
+    largest_group = max(int(layer.counts.max()) for layer in layers)
+    whole_groups = min(-(-largest_group // 8) * 8, MAX_GROUP_SIZE)
+    size = min((whole_groups, 128, 64, 32, 16, 8), key=bits_per_output)
+    runs = num_runs(size)
+    orders = torch.stack([layer.order(size, runs) for layer in layers])
+    in_order = bool((orders == torch.arange(runs * size)).all())
+    coding = Coding(code=code, group_size=size, order=None if in_order else orders)
+    return [
+        Layout(
+            coding=coding,
+            order=None if in_order else order,
+            run_groups=layer.run_groups(size, runs),
+            scale_dtype=scale_dtype,
+        )
+        for layer, order in zip(layers, orders, strict=True)
+    ]

@@ -34,6 +34,7 @@ _SPAN = 8 * PAGE  # keys between two rescalings of the online softmax
 _QUERIES = 48  # query vectors that share one pass over the keys
 _MANY_QUERIES = 18  # from here it pays to copy a run of pages side by side, so that tiles are wide and deep
 _RUN = 4 * PAGE  # keys; they fit the first-level cache
+_PEAK, _MASS = range(2)  # a query's state: its highest score so far, and its total weight
 
 
 def tile_tokens(heads: Heads) -> int:
@@ -41,7 +42,8 @@ def tile_tokens(heads: Heads) -> int:
 
 
 def scratch_floats(heads: Heads) -> int:
-    queries, padded = tile_tokens(heads) * (heads.query // heads.key_value), vectors_for(heads.size) * LANES
+    queries = tile_tokens(heads) * (heads.query // heads.key_value)
+    padded = vectors_for(heads.size) * LANES
     return _RUN * padded + queries * (3 * padded + _RUN + _SPAN + 2)
 
 
@@ -54,6 +56,20 @@ def _normalize(head: Pointer, size: int, scale: Pointer, epsilon: float) -> None
     factor = splat(1 / np.sqrt(total(squares) / size + epsilon))
     for column in range(0, size, LANES):
         store_within(head, column, size, load_within(head, column, size) * factor * load_within(scale, column, size))
+
+
+@native
+def _rotate(head: Pointer, size: int, angles: Pointer) -> None:
+    """Dimension i turns with dimension i + size / 2."""
+    half = size // 2
+    high = at(head, half)
+    for column in range(0, half, LANES):
+        cosine = load_within(angles, column, half)
+        sine = load_within(at(angles, half), column, half)
+        x = load_within(head, column, half)
+        y = load_within(high, column, half)
+        store_within(head, column, half, x * cosine - y * sine)
+        store_within(high, column, half, y * cosine + x * sine)
 
 
 def rotate_and_cache(
@@ -75,25 +91,24 @@ def rotate_and_cache(
     rotary: Pointer,
     has_rotary: int,
     norm_scales: Pointer,
-    has_norms: int,
+    has_norm_scales: int,
     epsilon: Pointer,
 ) -> None:
-    half, padded = size // 2, vectors_for(size) * LANES
+    padded = vectors_for(size) * LANES
     for index in range(first, last):
-        position, token = positions[index], at(qkv, index * qkv_stride)
-        for head in range(query_heads + kv_heads if has_norms else 0):
-            _normalize(at(token, head * size), size, at(norm_scales, size if head >= query_heads else 0), epsilon[0])
-        for head in range(query_heads + kv_heads if has_rotary else 0):
-            low, high = at(token, head * size), at(token, head * size + half)
-            for column in range(0, half, LANES):
-                cosine = load_within(at(rotary, position * size), column, half)
-                sine = load_within(at(rotary, position * size + half), column, half)
-                x, y = load_within(low, column, half), load_within(high, column, half)
-                store_within(low, column, half, x * cosine - y * sine)
-                store_within(high, column, half, y * cosine + x * sine)
-        page, slot = pages[rows[index] * pages_stride + position // PAGE], position % PAGE
+        position = positions[index]
+        token = at(qkv, index * qkv_stride)
+        for head in range(query_heads + kv_heads):
+            if has_norm_scales:
+                scales = at(norm_scales, size if head >= query_heads else 0)
+                _normalize(at(token, head * size), size, scales, epsilon[0])
+            if has_rotary:
+                _rotate(at(token, head * size), size, at(rotary, position * size))
+        page = pages[rows[index] * pages_stride + position // PAGE]
+        slot = position % PAGE
         for head in range(kv_heads):
-            key, value = at(token, (query_heads + head) * size), at(token, (query_heads + kv_heads + head) * size)
+            key = at(token, (query_heads + head) * size)
+            value = at(token, (query_heads + kv_heads + head) * size)
             sheet = page * kv_heads + head
             for column in range(0, size, LANES):
                 target = at(keys, (sheet * size + column) * PAGE)
@@ -102,27 +117,31 @@ def rotate_and_cache(
 
 
 @native
-def _soften(scores: Pointer, width: int, start: int, end: int, state: Pointer, sums: Pointer, padded: int) -> None:
+def _online_softmax(
+    scores: Pointer, width: int, start: int, end: int, state: Pointer, sums: Pointer, padded: int
+) -> None:
     """Turn one query's scores into weights, zero outside start to end, and rescale what it has summed so far."""
-    hidden, peaks = splat(-np.inf), splat(state[0])
+    hidden = splat(-np.inf)
+    peaks = splat(state[_PEAK])
     for column in range(0, width, LANES):
         value = load(scores, column)
         if column < start or column + LANES > end:
             value = first_lanes(start - column, hidden, first_lanes(end - column, value, hidden))
             store(scores, column, value)
         peaks = maximum(peaks, value)
-    peak, mass = largest(peaks), splat(0)
+    peak = largest(peaks)
+    mass = splat(0)
     for column in range(0, width, LANES):
         weights = exp(load(scores, column) - splat(peak))
         store(scores, column, weights)
         mass = mass + weights
-    if peak > state[0]:
-        shrink = exp(splat(state[0] - peak))
+    if peak > state[_PEAK]:
+        shrink = exp(splat(state[_PEAK] - peak))
         for column in range(0, padded, LANES):
             store(sums, column, load(sums, column) * shrink)
-        state[0] = peak
-        state[1] *= lane(shrink, 0)
-    state[1] += total(mass)
+        state[_PEAK] = peak
+        state[_MASS] *= lane(shrink, 0)
+    state[_MASS] += total(mass)
 
 
 @native
@@ -151,61 +170,106 @@ def attend(
     query_heads: int,
     kv_heads: int,
     size: int,
+    scale: Pointer,
     window: int,
     tile_starts: Pointer,
     tile_sizes: Pointer,
     factor_type: Pointer,
 ) -> None:
-    first, tokens = tile_starts[tile], tile_sizes[tile]
+    """One tile's tokens, with all the query heads of one KV head."""
+    first = tile_starts[tile]
+    tokens = tile_sizes[tile]
     if not tokens:
         return
-    row, position = rows[first], positions[first]
-    group, vectors = query_heads // kv_heads, vectors_for(size)
-    count, padded = tokens * group, vectors * LANES
-    run, room = typed_like(scratch, keys), typed_like(at(scratch, _RUN * padded), factor_type)
+    position = positions[first]
+    end = position + tokens
+    group = query_heads // kv_heads
+    count = tokens * group  # of queries
+    vectors = vectors_for(size)
+    padded = vectors * LANES
+
+    run = typed_like(scratch, keys)
+    room = typed_like(at(scratch, _RUN * padded), factor_type)
     queries = at(scratch, _RUN * padded + count * (padded + _RUN))
-    sums, scores = at(queries, count * padded), at(queries, 2 * count * padded)
-    states = at(scores, count * _SPAN)  # each query's highest score and total weight
+    sums = at(queries, count * padded)
+    scores = at(sums, count * padded)
+    states = at(scores, count * _SPAN)
     for query in range(count):
         source = at(qkv, (first + query // group) * qkv_stride + (kv_head * group + query % group) * size)
         for column in range(0, padded, LANES):
-            store(queries, query * padded + column, load_within(source, column, size) * splat(1 / np.sqrt(size)))
+            store(queries, query * padded + column, load_within(source, column, size) * splat(scale[0]))
             store(sums, query * padded + column, splat(0))
-        states[2 * query], states[2 * query + 1] = -1e38, 0
+        states[2 * query + _PEAK] = -1e38
+        states[2 * query + _MASS] = 0
 
-    key_sheet, value_sheet = size * PAGE, padded * PAGE
-    keys, values = at(keys, kv_head * key_sheet), at(values, kv_head * value_sheet)
-    key_page, value_page = kv_heads * key_sheet, kv_heads * value_sheet
-    table, end = at(pages, row * pages_stride), position + tokens
-    reach, last_page = window if window else end, (end - 1) // PAGE
-    step = _RUN if count >= _MANY_QUERIES else PAGE
+    # A sheet is one head's part of a page.
+    key_sheet = size * PAGE
+    value_sheet = padded * PAGE
+    key_page = kv_heads * key_sheet
+    value_page = kv_heads * value_sheet
+    keys = at(keys, kv_head * key_sheet)
+    values = at(values, kv_head * value_sheet)
+    table = at(pages, rows[first] * pages_stride)
+    last_page = (end - 1) // PAGE
+    reach = window if window else end
+    copies = count >= _MANY_QUERIES
+    step = _RUN if copies else PAGE
     for start in range(max(position + 1 - reach, 0) // _SPAN * _SPAN, end, _SPAN):
         width = min(_SPAN, end - start)
         for offset in range(0, width, step):
-            page, length = (start + offset) // PAGE, min(step, width - offset)
-            product = at(scores, offset), _SPAN, queries, padded, count
-            if step == _RUN:
-                _copy_run(run, keys, at(table, page), (length + PAGE - 1) // PAGE, key_page, key_sheet)
-                multiply(*product, run, PAGE, key_sheet, vectors_for(length), size, False, run, room)
-            else:
-                later = at(values, table[page] * value_page)
-                multiply(*product, at(keys, table[page] * key_page), PAGE, 0, 1, size, False, later, room)
+            page = (start + offset) // PAGE
+            num_pages = (min(step, width - offset) + PAGE - 1) // PAGE
+            if copies:
+                _copy_run(run, keys, at(table, page), num_pages, key_page, key_sheet)
+            multiply(
+                out=at(scores, offset),
+                out_stride=_SPAN,
+                x=queries,
+                x_stride=padded,
+                rows=count,
+                w=run if copies else at(keys, table[page] * key_page),
+                w_step=PAGE,
+                w_stride=key_sheet,
+                vectors=num_pages,
+                depth=size,
+                accumulate=False,
+                upcoming=run if copies else at(values, table[page] * value_page),
+                room=room,
+            )
         for query in range(count):
             visible = position + query // group + 1 - start
-            own_scores, own_sums = at(scores, query * _SPAN), at(sums, query * padded)
-            _soften(own_scores, width, visible - reach, visible, at(states, 2 * query), own_sums, padded)
+            _online_softmax(
+                scores=at(scores, query * _SPAN),
+                width=width,
+                start=visible - reach,
+                end=visible,
+                state=at(states, 2 * query),
+                sums=at(sums, query * padded),
+                padded=padded,
+            )
         for offset in range(0, width, step):
-            page, length = (start + offset) // PAGE, min(step, width - offset)
-            product = sums, padded, at(scores, offset), _SPAN, count
-            if step == _RUN:
+            page = (start + offset) // PAGE
+            length = min(step, width - offset)
+            if copies:
                 _copy_run(run, values, at(table, page), (length + PAGE - 1) // PAGE, value_page, value_sheet)
-                multiply(*product, run, padded, LANES, vectors, length, True, run, room)
-            else:
-                later = at(keys, table[min(page + _SPAN // PAGE, last_page)] * key_page)
-                sheet = at(values, table[page] * value_page)
-                multiply(*product, sheet, padded, LANES, vectors, length, True, later, room)
+            multiply(
+                out=sums,
+                out_stride=padded,
+                x=at(scores, offset),
+                x_stride=_SPAN,
+                rows=count,
+                w=run if copies else at(values, table[page] * value_page),
+                w_step=padded,
+                w_stride=LANES,
+                vectors=vectors,
+                depth=length,
+                accumulate=True,
+                upcoming=run if copies else at(keys, table[min(page + _SPAN // PAGE, last_page)] * key_page),
+                room=room,
+            )
 
     for query in range(count):
         target = at(out, (first + query // group) * out_stride + (kv_head * group + query % group) * size)
+        mass = splat(states[2 * query + _MASS])
         for column in range(0, size, LANES):
-            store_within(target, column, size, load(sums, query * padded + column) / splat(states[2 * query + 1]))
+            store_within(target, column, size, load(sums, query * padded + column) / mass)

@@ -44,6 +44,12 @@ def native(function: Function) -> Function:
     return cast(Function, extending.register_jitable(**_OPTIONS)(function))
 
 
+def specialized(function: Function) -> Function:
+    """As `native`, compiled anew for each value of an argument that the caller has as a constant."""
+    extending.overload(function, jit_options=_OPTIONS, strict=False, prefer_literal=True)(lambda *_, **__: function)
+    return function
+
+
 def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
     """A helper written in LLVM IR: given its arguments' types, it returns a signature and a code generator."""
     return cast(Callable[..., Any], extending.intrinsic(function))

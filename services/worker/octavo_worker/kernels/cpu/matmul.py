@@ -87,7 +87,7 @@ def embed(
     first_token: int,
     num_tokens: int,
     position_panels: Pointer,
-    has_positions: int,
+    has_position_panels: int,
 ) -> None:
     """Reads the packed layout, so that a tied embedding and head are one copy."""
     for index in range(first, last):
@@ -95,6 +95,6 @@ def embed(
         token = history[rows[index] * history_stride + position] - first_token
         for column in range(width):
             value = element(token_panels, width, token, column) if 0 <= token < num_tokens else 0.0
-            if has_positions:
+            if has_position_panels:
                 value += element(position_panels, width, position, column)
             out[index * out_stride + column] = value

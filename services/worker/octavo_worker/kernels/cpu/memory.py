@@ -23,7 +23,7 @@ def untouched(shape: tuple[int, ...], dtype: torch.dtype, huge_pages: bool = Fal
 
 
 class WeightArena:
-    """Lays weights end to end on huge pages, since every step streams through all of them."""
+    """Lays weights end to end on huge pages, since every step streams through them."""
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
@@ -33,7 +33,8 @@ class WeightArena:
         aligned = -(-size // 64) * 64
         if aligned > len(self._free):
             self._free = untouched((max(aligned, _ARENA_BYTES),), torch.uint8, huge_pages=True)
-        taken, self._free = self._free[:size], self._free[aligned:]
+        taken = self._free[:size]
+        self._free = self._free[aligned:]
         return taken.view(dtype).view(shape)
 
 
@@ -41,14 +42,23 @@ class ActivationPool:
     """Reuses a buffer once the model lets go of it, so that all layers of a recording share a few warm ones."""
 
     def __init__(self) -> None:
-        self._spare: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
+        self._buffers: dict[int, Tensor] = {}  # by address
+        self._spare: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)  # by shape
 
     def take(self, rows: int, width: int) -> Tensor:
+        """The buffer is lent for as long as the result, or any slice or view of it, lives."""
         stride = vectors_for(width) * LANES
         if stride % 512 == 0:  # such rows would compete for the same few cache sets
             stride += LANES
         spare = self._spare[rows, stride]
         buffer = spare.pop() if spare else untouched((rows, stride), torch.float32)
-        view = buffer[:, :width]
-        weakref.finalize(view, spare.append, buffer).atexit = False
-        return view
+        self._buffers[buffer.data_ptr()] = buffer
+        # The tensor gets a storage of its own, which all its views share and which alone holds this array.
+        lease = buffer.numpy()
+        weakref.finalize(lease, spare.append, buffer).atexit = False
+        return torch.from_numpy(lease)[:, :width]
+
+    def without_lease(self, x: Tensor) -> Tensor:
+        """The same values, for a recorded call to hold. That keeps the memory alive, but not from being reused."""
+        buffer = self._buffers.get(x.untyped_storage().data_ptr())
+        return x if buffer is None else buffer.as_strided(x.shape, x.stride(), x.storage_offset())

@@ -6,9 +6,9 @@ whoever did them, so a thread that the system holds up delays nobody unless it i
 """
 
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -21,8 +21,11 @@ from octavo_worker.kernels.cpu import simd
 from octavo_worker.kernels.cpu.jit import compiled, intrinsic, native, threaded
 from octavo_worker.kernels.cpu.simd import I32, I64
 
+Kernel = Callable[..., None]
 # A tensor is passed as a pointer to its first element, and a float as a pointer to a float32.
 Argument = Tensor | int | float
+
+ALL_ROWS = 1 << 40
 
 _ELEMENTS = {
     torch.float32: types.float32,
@@ -31,11 +34,21 @@ _ELEMENTS = {
     torch.int32: types.int32,
     torch.int64: types.int64,
 }
-_MAX_ARGUMENTS = 20
-_ADDRESS, _ROWS_PER_TASK, _PARTS, _ARGUMENTS = range(4)
 _COUNTER_STRIDE = 16  # a counter to each pair of cache lines, which the hardware fetches together
 _SPINS_BEFORE_YIELD = 2000
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+
+# The words of a call's record. Records are as long as the longest call's.
+_CALLER, _REPEATS, _MAX_ROWS, _ROWS_PER_TASK, _PARTS, _KERNEL, _ARGUMENTS = range(7)
+
+
+class Tasks(NamedTuple):
+    """How a call is cut up among the threads."""
+
+    rows_per_task: int
+    parts: int = 1  # tasks for each slice of rows
+    scratch_floats: int = 0  # that a task may use
+    max_rows: int = ALL_ROWS  # rows after these have nothing to do
 
 
 @cache
@@ -59,36 +72,81 @@ class Program:
         self._scratch_floats = 0
         self._buffers: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
 
-    def add(
-        self,
-        kernel: Callable[..., None],
-        *arguments: Argument,
-        rows_per_task: int,
-        parts: int = 1,
-        scratch_floats: int = 0,
-    ) -> None:
-        words, kinds = [], [types.int64, types.int64, types.int64, types.CPointer(types.float32)]
+    def add(self, kernel: Kernel, arguments: Sequence[Argument], tasks: Tasks, repeats: int) -> None:
+        """The call has `repeats` rows for each row that the program is run with."""
+        words = []
+        kinds = [types.int64, types.int64, types.int64, types.CPointer(types.float32)]
         for argument in arguments:
             value = torch.tensor(argument, dtype=torch.float32) if isinstance(argument, float) else argument
             if isinstance(value, Tensor):
-                self._alive.append(value.detach())
+                self._alive.append(value)
                 words.append(value.data_ptr())
                 kinds.append(types.CPointer(_ELEMENTS[value.dtype]))
             else:
                 words.append(int(value))
                 kinds.append(types.int64)
-        address = compiled(kernel, tuple(kinds)).address
-        self._calls.append([address, rows_per_task, parts, *words, *[0] * (_MAX_ARGUMENTS - len(words))])
-        self._scratch_floats = max(self._scratch_floats, scratch_floats)
+        head = [0] * _ARGUMENTS
+        head[_CALLER] = _caller(len(words))
+        head[_REPEATS] = repeats
+        head[_MAX_ROWS] = tasks.max_rows
+        head[_ROWS_PER_TASK] = tasks.rows_per_task
+        head[_PARTS] = tasks.parts
+        head[_KERNEL] = compiled(kernel, tuple(kinds)).address
+        self._calls.append(head + words)
+        self._scratch_floats = max(self._scratch_floats, tasks.scratch_floats)
 
     def run(self, rows: int) -> None:
         if not self._buffers:
-            counters = np.empty((len(self._calls), self._threads + 1, _COUNTER_STRIDE), np.int64)
-            scratch = _shared_scratch(self._threads, self._scratch_floats)
-            self._buffers = np.array(self._calls, np.int64), counters, scratch
+            longest = max(map(len, self._calls))
+            self._buffers = (
+                np.array([call + [0] * (longest - len(call)) for call in self._calls], np.int64),
+                np.empty((len(self._calls), self._threads + 1, _COUNTER_STRIDE), np.int64),
+                _shared_scratch(self._threads, self._scratch_floats),
+            )
         calls, counters, scratch = self._buffers
         Program._latest_counters = counters
         _run_on_all_threads(calls, counters, scratch, rows)
+
+
+@cache
+def _caller(num_arguments: int) -> int:
+    """The address of a function that unpacks a record of so many arguments into a call of its kernel."""
+
+    def call_kernel(first: int, last: int, part: int, scratch: int, record: int) -> None:
+        _call_unpacked(num_arguments, (first, last, part, scratch), record)
+
+    return int(compiled(call_kernel, (types.int64,) * 5).address)
+
+
+def _emit_call_address(builder: Any, address: Any, words: list[Any]) -> None:
+    """Every argument is one machine word, be it an integer or a pointer."""
+    shape = ir.FunctionType(ir.VoidType(), [I64] * len(words))
+    builder.call(builder.inttoptr(address, shape.as_pointer()), words)
+
+
+def _emit_word(builder: Any, record: Any, index: int) -> Any:
+    return builder.load(builder.gep(builder.inttoptr(record, I64.as_pointer()), [I64(index)]))
+
+
+@intrinsic
+def _call_unpacked(_: Any, num_arguments: Any, task: Any, record: Any) -> Any:
+    if not isinstance(num_arguments, types.IntegerLiteral):
+        return None
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        words = [builder.extract_value(args[1], index) for index in range(len(task))]
+        words += [_emit_word(builder, args[2], _ARGUMENTS + index) for index in range(num_arguments.literal_value)]
+        _emit_call_address(builder, _emit_word(builder, args[2], _KERNEL), words)
+
+    return types.void(num_arguments, task, record), emit
+
+
+@intrinsic
+def _invoke(_: Any, first: Any, last: Any, part: Any, scratch: Any, record: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        _emit_call_address(builder, _emit_word(builder, args[4], _CALLER), list(args))
+
+    return types.void(*[types.int64] * 5), emit
 
 
 @intrinsic
@@ -118,38 +176,30 @@ def _relax(_: Any, give_up_core: Any) -> Any:
     return types.void(types.boolean), emit
 
 
-@intrinsic
-def _invoke(_: Any, call: Any, first: Any, last: Any, part: Any, scratch: Any) -> Any:
-    """Every argument is one machine word and the caller cleans up, so a kernel may declare fewer than it is given."""
-
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
-        record = builder.inttoptr(args[0], I64.as_pointer())
-        words = [builder.load(builder.gep(record, [I64(index)])) for index in range(_ARGUMENTS + _MAX_ARGUMENTS)]
-        values = [*args[1:], *words[_ARGUMENTS:]]
-        shape = ir.FunctionType(ir.VoidType(), [I64] * len(values))
-        builder.call(builder.inttoptr(words[_ADDRESS], shape.as_pointer()), values)
-
-    return types.void(*[types.int64] * 5), emit
-
-
 @native
-def _work(calls: np.ndarray, counters: np.ndarray, scratch: np.ndarray, rows: int, thread: int) -> None:
+def _work(calls: np.ndarray, counters: np.ndarray, scratch: np.ndarray, program_rows: int, thread: int) -> None:
     threads = len(scratch)
     for index in range(len(calls)):
         call = calls[index]
-        parts, slices = call[_PARTS], (rows + call[_ROWS_PER_TASK] - 1) // call[_ROWS_PER_TASK]
-        tasks, finished = slices * parts, counters[index, threads].ctypes.data
+        rows = min(program_rows * call[_REPEATS], call[_MAX_ROWS])
+        slices = (rows + call[_ROWS_PER_TASK] - 1) // call[_ROWS_PER_TASK]
+        parts = call[_PARTS]
+        tasks = slices * parts
+        finished = counters[index, threads].ctypes.data
         for turn in range(threads):
             owner = (thread + turn) % threads
-            start, share = tasks * owner // threads, tasks * (owner + 1) // threads - tasks * owner // threads
-            taken, done = counters[index, owner].ctypes.data, 0
+            start = tasks * owner // threads
+            share = tasks * (owner + 1) // threads - start
+            taken = counters[index, owner].ctypes.data
+            done = 0
             while _fetch(taken) < share:
                 offset = _fetch_add(taken, 1)
                 if offset >= share:
                     break
-                piece, part = (start + offset) // parts, (start + offset) % parts
-                first, last = rows * piece // slices, rows * (piece + 1) // slices
-                _invoke(call.ctypes.data, first, last, part, scratch[thread].ctypes.data)
+                piece, part = divmod(start + offset, parts)
+                first = rows * piece // slices
+                last = rows * (piece + 1) // slices
+                _invoke(first, last, part, scratch[thread].ctypes.data, call.ctypes.data)
                 done += 1
             if done:
                 _fetch_add(finished, done)

@@ -15,7 +15,7 @@ from numba import types
 from numba.core import cgutils
 from torch import Tensor
 
-from octavo_worker.kernels.cpu.jit import Pointer, intrinsic
+from octavo_worker.kernels.cpu.jit import Pointer, intrinsic, specialized
 from octavo_worker.kernels.cpu.matmul import element
 from octavo_worker.kernels.cpu.simd import (
     FLOATS,
@@ -44,6 +44,7 @@ from octavo_worker.kernels.interface import MAX_GROUP_SIZE, Code
 
 PANELS_PER_TASK = max(widest(TILE_ROWS), 2)
 SCRATCH_FLOATS = 2 * MAX_GROUP_SIZE * LANES
+_UINT4 = int(Code.UINT4)
 _MANY_ROWS = 4 * TILE_ROWS  # from here it pays to convert a block of codes once, into the first-level cache
 
 
@@ -211,9 +212,67 @@ def _convert(_: Any, code: Any, out: Any, words: Any, upcoming: Any) -> Any:
     return types.void(code, out, words, upcoming), emit
 
 
+@specialized
+def multiply_codes(
+    code: int,
+    out: Pointer,
+    out_stride: int,
+    x: Pointer,
+    x_stride: int,
+    rows: int,
+    words: Pointer,
+    scales: Pointer,
+    part: int,
+    outputs: int,
+    columns: int,
+    group_size: int,
+    bias: Pointer,
+    has_bias: bool,
+    scratch: Pointer,
+) -> None:
+    """One part of a product's outputs. `x` is what `prepare` made."""
+    per_word = 8 if code == _UINT4 else 4
+    first_panel = part * PANELS_PER_TASK
+    panels = min(PANELS_PER_TASK, vectors_for(outputs) - first_panel)
+    groups = columns // group_size
+    group_words = group_size // per_word
+    word_stride = columns // per_word * LANES
+    scale_stride = 2 * groups * LANES
+    for panel in range(first_panel, first_panel + panels):
+        start = load(bias, panel * LANES) if has_bias else splat(0)
+        for row in range(rows):
+            store(out, row * out_stride + panel * LANES, start)
+
+    passes = (rows + TILE_ROWS - 1) // TILE_ROWS
+    step = min(widest((rows + passes - 1) // passes), 2)
+    converts = rows >= _MANY_ROWS
+    block = MAX_GROUP_SIZE // group_size if converts else groups
+    for panel in range(first_panel, first_panel + panels, step):
+        width = min(step, first_panel + panels - panel)
+        for group in range(0, groups, block):
+            count = min(block, groups - group)
+            source = at(words, panel * word_stride + group * group_words * LANES)
+            terms = (at(scales, panel * scale_stride + group * 2 * LANES), scale_stride, count, group_words)
+            for side in range(width if converts else 0):
+                for word in range(count * group_words):
+                    packed = at(source, side * word_stride + word * LANES)
+                    target = at(scratch, (side * MAX_GROUP_SIZE + word * per_word) * LANES)
+                    _convert(code, target, packed, at(packed, width * word_stride))
+            for turn in range(passes):
+                row = rows * turn // passes
+                height = rows * (turn + 1) // passes - row
+                inputs = at(x, row * x_stride + group * group_size)
+                input_sums = at(x, row * x_stride + columns + group)
+                ends = (at(out, row * out_stride + panel * LANES), out_stride, inputs, input_sums, x_stride)
+                if converts:
+                    _tile(code, height, width, (*ends, scratch, MAX_GROUP_SIZE * LANES, *terms))
+                else:
+                    _tile(code, height, width, (*ends, source, word_stride, *terms))
+
+
 @cache
 def linear_for(kind: Code) -> Callable[..., None]:
-    code, per_word = int(kind), 32 // kind.bits
+    code = int(kind)
 
     def linear(
         first: int,
@@ -232,39 +291,23 @@ def linear_for(kind: Code) -> Callable[..., None]:
         bias: Pointer,
         has_bias: int,
     ) -> None:
-        """`x` is what `prepare` made."""
-        panel, rows = part * PANELS_PER_TASK, last - first
-        count, groups = min(PANELS_PER_TASK, vectors_for(outputs) - panel), columns // group_size
-        word_stride, scale_stride, group_words = columns // per_word * LANES, 2 * groups * LANES, group_size // per_word
-        out, x = at(out, first * out_stride + panel * LANES), at(x, first * x_stride)
-        words, scales = at(words, panel * word_stride), at(scales, panel * scale_stride)
-        for index in range(count):
-            start = load(bias, (panel + index) * LANES) if has_bias else splat(0)
-            for row in range(rows):
-                store(out, row * out_stride + index * LANES, start)
-
-        passes = (rows + TILE_ROWS - 1) // TILE_ROWS
-        step = min(widest((rows + passes - 1) // passes), 2)
-        block = MAX_GROUP_SIZE // group_size if rows >= _MANY_ROWS else groups
-        for index in range(0, count, step):
-            width = min(step, count - index)
-            for group in range(0, groups, block):
-                source = at(words, index * word_stride + group * group_words * LANES), word_stride
-                terms = at(scales, index * scale_stride + group * 2 * LANES), scale_stride
-                sizes = min(block, groups - group), group_words
-                for side in range(width if rows >= _MANY_ROWS else 0):
-                    for word in range(sizes[0] * group_words):
-                        packed = at(source[0], side * word_stride + word * LANES)
-                        target = at(scratch, (side * MAX_GROUP_SIZE + word * per_word) * LANES)
-                        _convert(code, target, packed, at(packed, width * word_stride))
-                for turn in range(passes):
-                    row, end = rows * turn // passes, rows * (turn + 1) // passes
-                    inputs = at(x, row * x_stride + group * group_size), at(x, row * x_stride + columns + group)
-                    ends = at(out, row * out_stride + index * LANES), out_stride, *inputs, x_stride
-                    if rows >= _MANY_ROWS:
-                        _tile(code, end - row, width, (*ends, scratch, MAX_GROUP_SIZE * LANES, *terms, *sizes))
-                    else:
-                        _tile(code, end - row, width, (*ends, *source, *terms, *sizes))
+        multiply_codes(
+            code=code,
+            out=at(out, first * out_stride),
+            out_stride=out_stride,
+            x=at(x, first * x_stride),
+            x_stride=x_stride,
+            rows=last - first,
+            words=words,
+            scales=scales,
+            part=part,
+            outputs=outputs,
+            columns=columns,
+            group_size=group_size,
+            bias=bias,
+            has_bias=has_bias != 0,
+            scratch=scratch,
+        )
 
     return linear
 
@@ -289,7 +332,7 @@ def embed_for(kind: Code) -> Callable[..., None]:
         first_token: int,
         num_tokens: int,
         position_panels: Pointer,
-        has_positions: int,
+        has_position_panels: int,
         scales: Pointer,
         columns: int,
         group_size: int,
@@ -305,7 +348,7 @@ def embed_for(kind: Code) -> Callable[..., None]:
                     values = _values(code, at(own_words, column // per_word * LANES), column % per_word)
                     terms = at(own_scales, column // group_size * 2 * LANES)
                     value = lane((values - load(terms, LANES)) * load(terms, 0), token % LANES)
-                if has_positions:
+                if has_position_panels:
                     value += element(position_panels, width, position, column)
                 out[index * out_stride + column] = value
 

@@ -18,28 +18,32 @@ def norm(
     update: Pointer,
     update_stride: int,
     has_update: int,
+    update_scale: Pointer,
     width: int,
     scale: Pointer,
     shift: Pointer,
-    centred: int,
+    has_shift: int,
     epsilon: Pointer,
 ) -> None:
+    """With a shift it is LayerNorm, which also takes out the mean."""
     for row in range(first, last):
-        x, sums, squares = at(residual, row * residual_stride), splat(0), splat(0)
+        x = at(residual, row * residual_stride)
+        sums = splat(0)
         for column in range(0, width, LANES):
             value = load_within(x, column, width)
             if has_update:
-                value = value + load_within(at(update, row * update_stride), column, width)
+                value = fma(load_within(at(update, row * update_stride), column, width), splat(update_scale[0]), value)
                 store_within(x, column, width, value)
             sums = sums + value
-        mean = splat(total(sums) / width if centred else 0.0)
+        mean = splat(total(sums) / width if has_shift else 0.0)
+        squares = splat(0)
         for column in range(0, width, LANES):
             value = first_lanes(width - column, load_within(x, column, width) - mean, splat(0))
             squares = fma(value, value, squares)
         factor = splat(1 / np.sqrt(total(squares) / width + epsilon[0]))
         for column in range(0, width, LANES):
             value = (load_within(x, column, width) - mean) * factor * load_within(scale, column, width)
-            if centred:
+            if has_shift:
                 value = value + load_within(shift, column, width)
             store_within(at(out, row * out_stride), column, width, value)
 
@@ -58,7 +62,8 @@ def activate(
     linear_term: Pointer,
     cubic_term: Pointer,
 ) -> None:
-    a, b = splat(-linear_term[0]), splat(-cubic_term[0])
+    a = splat(-linear_term[0])
+    b = splat(-cubic_term[0])
     for row in range(first, last):
         source = at(x, row * x_stride)
         for column in range(0, width, LANES):
@@ -67,6 +72,44 @@ def activate(
             if gated:
                 value = value * load_within(at(source, width), column, width)
             store_within(at(out, row * out_stride), column, width, value)
+
+
+def scale(
+    first: int,
+    last: int,
+    part: int,
+    scratch: Pointer,
+    x: Pointer,
+    x_stride: int,
+    width: int,
+    factor: Pointer,
+) -> None:
+    for row in range(first, last):
+        values = at(x, row * x_stride)
+        for column in range(0, width, LANES):
+            store_within(values, column, width, load_within(values, column, width) * splat(factor[0]))
+
+
+def add_gated(
+    first: int,
+    last: int,
+    part: int,
+    scratch: Pointer,
+    out: Pointer,
+    out_stride: int,
+    x: Pointer,
+    x_stride: int,
+    gate: Pointer,
+    gate_stride: int,
+    width: int,
+) -> None:
+    for row in range(first, last):
+        sigmoid = splat(1) / (splat(1) + exp(splat(-gate[row * gate_stride])))
+        source = at(x, row * x_stride)
+        target = at(out, row * out_stride)
+        for column in range(0, width, LANES):
+            value = fma(load_within(source, column, width), sigmoid, load_within(target, column, width))
+            store_within(target, column, width, value)
 
 
 def scatter(

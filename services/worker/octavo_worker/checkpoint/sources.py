@@ -1,0 +1,72 @@
+"""A stored linear layer as a source of rows: dense, quantized in its file, or rounded as it is read."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from octavo_worker.checkpoint.loader import Checkpoint, OneExpert, Weights
+from octavo_worker.checkpoint.quantization.formats import Quantization
+from octavo_worker.checkpoint.quantization.layout import CodedLayer
+from octavo_worker.checkpoint.quantization.rounding import rounded
+from octavo_worker.checkpoint.stored import Stored
+from octavo_worker.kernels.interface import Code
+
+
+class DenseLayer(NamedTuple):
+    dtype: torch.dtype
+    read: Callable[[slice], Tensor]
+
+
+Source = CodedLayer | DenseLayer
+
+
+def kind_of(source: Source) -> str:
+    """Layers of one kind can lie in one stack."""
+    if isinstance(source, DenseLayer):
+        return str(source.dtype)
+    return f"{source.code.name.lower()} with scales of {source.scale_dtype}"
+
+
+def are_alike(first: Source, second: Source) -> bool:
+    """Whether the two can be rows of one matrix."""
+    if isinstance(first, CodedLayer) and isinstance(second, CodedLayer) and not first.groups.equal(second.groups):
+        return False
+    return kind_of(first) == kind_of(second)
+
+
+class Sources:
+    def __init__(self, weights: Weights, quantization: Quantization, dtype: torch.dtype, device: torch.device) -> None:
+        self._weights = weights
+        self._quantization = quantization
+        self._dtype = dtype
+        self._device = device
+
+    def open(self, stored: Stored, outputs: int, inputs: int, columns: slice, rounding: Code | None) -> Source:
+        """Some columns of a layer. Its tensors' shapes are checked now, and their values read later."""
+        if coded := self.coded(stored, outputs, inputs):
+            return coded.columns(columns)
+        read = self.dense(stored, outputs, inputs)
+        stored_dtype = read(slice(0)).dtype
+        if rounding is not None:
+            return rounded(read, columns, rounding, self._device)
+        dtype = min(stored_dtype, self._dtype, key=lambda dtype: dtype.itemsize)  # widening would only cost memory
+        return DenseLayer(dtype=dtype, read=lambda rows: read(rows)[:, columns].to(dtype))
+
+    def coded(self, stored: Stored, outputs: int, inputs: int) -> CodedLayer | None:
+        """None if the layer is stored dense."""
+        if not isinstance(self._weights, Checkpoint):
+            return None
+        tensors = OneExpert(self._weights, stored.stacked) if stored.stacked else self._weights
+        return self._quantization.read_layer(tensors, stored.name, outputs, inputs)
+
+    def dense(self, stored: Stored, outputs: int, inputs: int) -> Callable[[slice], Tensor]:
+        """Each call maps the tensor anew, so that the rows read before it leave memory."""
+        name = f"{stored.name}.weight"
+        read: Callable[..., Tensor] = self._weights.read
+        if stored.stacked and isinstance(self._weights, Checkpoint):
+            read = OneExpert(self._weights, stored.stacked).read
+        if stored.transposed:
+            return lambda rows: read(name, inputs, outputs).T[rows]
+        return lambda rows: read(name, outputs, inputs)[rows]

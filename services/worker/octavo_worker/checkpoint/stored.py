@@ -1,0 +1,67 @@
+"""How a family says where its layers lie in a checkpoint."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Stacked(NamedTuple):
+    """One expert's place in tensors that hold all of a layer's experts."""
+
+    expert: int
+    num_experts: int
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A linear layer, by the name that its tensors' names start with."""
+
+    name: str
+    bias: bool = False
+    transposed: bool = False  # [inputs, outputs]
+    stacked: Stacked | None = None
+
+
+@dataclass(frozen=True)
+class StoredMlp:
+    up: list[Stored]  # a gate and then the up projection, apart or side by side in one layer; or that with no gate
+    down: Stored
+
+
+@dataclass(frozen=True)
+class ExpertNames:
+    """One way to name experts' layers. Names without `{expert}` are those of tensors that hold all experts."""
+
+    up: tuple[str, ...]
+    down: str
+
+    def of(self, block: str, expert: int, num_experts: int) -> StoredMlp:
+        stacked = None if "{expert}" in self.down else Stacked(expert=expert, num_experts=num_experts)
+
+        def stored(name: str) -> Stored:
+            return Stored(f"{block}.{name.format(expert=expert)}", stacked=stacked)
+
+        return StoredMlp(up=[stored(name) for name in self.up], down=stored(self.down))
+
+
+# Tools write any family's experts in these two ways. transformers 5 holds them fused, and may save them so.
+ONE_BY_ONE = ExpertNames(
+    up=("experts.{expert}.gate_proj", "experts.{expert}.up_proj"), down="experts.{expert}.down_proj"
+)
+FUSED = ExpertNames(up=("experts.gate_up_proj",), down="experts.down_proj")
+
+
+@dataclass(frozen=True)
+class StoredExperts:
+    """The names that a layer's router and experts may have, the usual ones first. The checkpoint decides."""
+
+    blocks: tuple[str, ...]  # what the other names follow
+    routers: tuple[str, ...] = ("gate",)
+    experts: tuple[ExpertNames, ...] = (ONE_BY_ONE, FUSED)
+
+
+def gated_mlp(name: str, bias: bool = False) -> StoredMlp:
+    """With Llama's names, which most families keep."""
+    return StoredMlp(
+        up=[Stored(f"{name}.gate_proj", bias=bias), Stored(f"{name}.up_proj", bias=bias)],
+        down=Stored(f"{name}.down_proj", bias=bias),
+    )

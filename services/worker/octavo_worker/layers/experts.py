@@ -1,0 +1,62 @@
+"""A mixture of experts: many gated MLPs, of which a router picks a few for each token."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from octavo_worker.checkpoint.loader import Weights
+from octavo_worker.checkpoint.stored import Stored, StoredExperts, StoredMlp
+from octavo_worker.kernels.interface import Activation, Batch, Kernels, Matrix, RouterSpec
+from octavo_worker.layers.linear import Linear, side_by_side
+from octavo_worker.layers.mlp import Mlp
+
+
+class SharedExpert(NamedTuple):
+    """One that every token takes, weighted by the sigmoid of its gate."""
+
+    mlp: Mlp  # gives this rank's term
+    gate: Linear
+
+
+@dataclass
+class Experts:
+    """Every rank routes all tokens alike. It holds a share of each expert, or some whole ones, and the ranks add up."""
+
+    kernels: Kernels
+    router: Linear
+    spec: RouterSpec
+    up: list[Matrix]  # gates and up projections: one stack, or two if they are not stored alike
+    activation: Activation
+    down: Matrix
+    shared: SharedExpert | None
+    sum_over_ranks: Callable[[Tensor], Tensor]
+    cache = None
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        kernels = self.kernels
+        routing = kernels.route(self.router(x), batch, self.spec)
+        slots = side_by_side(kernels, [kernels.grouped_linear(x, stack, routing, by_slot=False) for stack in self.up])
+        slots = kernels.activate(slots, activation=self.activation, gated=True)
+        slots = kernels.grouped_linear(slots, self.down, routing, by_slot=True)
+        update = kernels.combine(slots, routing)
+        if self.shared:
+            kernels.add_gated(update, self.shared.mlp(x, batch), gate=self.shared.gate(x))
+        return self.sum_over_ranks(update)
+
+
+def find_router(weights: Weights, stored: StoredExperts) -> Stored:
+    """Under the name that this checkpoint uses. Failing that, under the usual one, for the error to name."""
+    names = [f"{block}.{router}" for block in stored.blocks for router in stored.routers]
+    return Stored(next(filter(weights.has_layer, names), names[0]))
+
+
+def find_experts(weights: Weights, stored: StoredExperts, num_experts: int) -> list[StoredMlp]:
+    """As `find_router`. Any one layer tells the naming, so that whichever is missing is called by its right name."""
+    namings = [(block, names) for block in stored.blocks for names in stored.experts]
+    for block, names in [*namings, namings[0]]:
+        experts = [names.of(block, expert=expert, num_experts=num_experts) for expert in range(num_experts)]
+        if any(weights.has_layer(layer.name) for expert in experts for layer in (*expert.up, expert.down)):
+            break
+    return experts

@@ -1,0 +1,24 @@
+"""Qwen3-MoE: Qwen3 with Qwen2-MoE's routed experts, and no shared one."""
+
+from typing import Literal
+
+from pydantic import Field, PositiveInt
+
+from octavo_worker.models.qwen2_moe import QwenExperts
+from octavo_worker.models.qwen3 import Qwen3
+from octavo_worker.models.routers import NUM_EXPERTS
+
+
+class Qwen3Moe(Qwen3, QwenExperts):
+    architecture = "Qwen3MoeForCausalLM"
+    model_type = "qwen3_moe"
+
+    num_key_value_heads: PositiveInt | None = 4
+    head_dim: PositiveInt | None = None
+    num_experts: PositiveInt = Field(128, validation_alias=NUM_EXPERTS)
+    num_experts_per_tok: PositiveInt = 8
+    moe_intermediate_size: PositiveInt = 768
+    shared_expert_intermediate_size: Literal[0] = 0
+
+    def slides_by_default(self, index: int) -> bool:
+        return True

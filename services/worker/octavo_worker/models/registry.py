@@ -1,0 +1,81 @@
+"""From a config.json to its family, or to a refusal that names the cause."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from octavo_runtime.errors import StartupError
+from octavo_runtime.model_files import ModelFiles
+from octavo_worker.checkpoint.quantization.schemes import find_scheme
+from octavo_worker.models import (
+    gpt2,
+    granite,
+    granite_moe,
+    llama,
+    mistral,
+    mixtral,
+    phi3,
+    qwen2,
+    qwen2_moe,
+    qwen3,
+    qwen3_moe,
+)
+from octavo_worker.models.base import ModelConfig
+
+FAMILIES: tuple[type[ModelConfig], ...] = (
+    llama.Llama,
+    gpt2.GPT2,
+    granite.Granite,
+    granite_moe.GraniteMoe,
+    mistral.Mistral,
+    mixtral.Mixtral,
+    phi3.Phi3,
+    qwen2.Qwen2,
+    qwen2_moe.Qwen2Moe,
+    qwen3.Qwen3,
+    qwen3_moe.Qwen3Moe,
+)
+
+
+def read_config(files: ModelFiles) -> ModelConfig:
+    fields = files.read_json("config.json")
+    if fields is None:
+        raise StartupError(f"model {files.name!r} has no config.json")
+    refusal = f"model {files.name!r} is not supported"
+    family = _find_family(fields, refusal)
+    try:
+        return family.model_validate(fields | {"quantization_config": find_scheme(files, fields)})
+    except ValidationError as error:
+        raise StartupError(f"{refusal}: in config.json, {_describe(error)}") from None
+
+
+def _find_family(fields: dict[str, Any], refusal: str) -> type[ModelConfig]:
+    model_type = str(fields.get("model_type"))
+    by_type = next((family for family in FAMILIES if family.model_type == model_type), None)
+    named = fields.get("architectures")
+    if named and isinstance(named, list):
+        architecture = str(named[0])
+    else:
+        architecture = by_type.architecture if by_type else model_type
+    # The first Llama folders spell it LLaMA.
+    by_name = next((family for family in FAMILIES if family.architecture.lower() == architecture.lower()), None)
+    if by_name is None:
+        supported = ", ".join(family.architecture for family in FAMILIES)
+        raise StartupError(f"{refusal}: it is a {architecture}, and Octavo runs {supported}")
+    if by_type not in (None, by_name):
+        mismatch = f"model_type is {model_type!r} but the architecture {by_name.architecture}"
+        raise StartupError(f"{refusal}: in config.json, {mismatch}")
+    return by_name
+
+
+def _describe(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    field = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "union_tag_invalid":
+        context = problem["ctx"]
+        key = context["discriminator"].strip("'")
+        return f"{key} is {context['tag']!r}, and Octavo supports {context['expected_tags']}"
+    if problem["type"] in ("extra_forbidden", "none_required"):
+        return f"{field} is {problem['input']!r}, and Octavo does not implement that setting"
+    found = f"{field} is {problem['input']!r}" if field and problem["type"] != "missing" else field or "its shape"
+    return f"{found} ({problem['msg'].removeprefix('Value error, ')})"

@@ -1,0 +1,51 @@
+"""The settings of a mixture of experts, which several families share."""
+
+from typing import Literal, Self
+
+from pydantic import AliasChoices, Field, PositiveInt, model_validator
+
+from octavo_worker.models.llama import Llama
+
+# transformers writes either name for a family, depending on its release.
+NUM_EXPERTS = AliasChoices("num_local_experts", "num_experts")
+
+
+class RoutedLlama(Llama):
+    """Each token takes the experts with the highest logits, weighted by a softmax."""
+
+    num_experts: PositiveInt = Field(8, validation_alias=NUM_EXPERTS)
+    num_experts_per_tok: PositiveInt = 2
+    mlp_bias: Literal[False] = False
+
+    # Other routers, as the models that have them spell it. Fine-tunes with their own code may keep our architecture.
+    scoring_func: Literal["softmax"] = "softmax"
+    score_function: Literal["softmax"] = "softmax"
+    topk_method: Literal["greedy"] = "greedy"
+    n_group: Literal[1] | None = None
+    topk_group: Literal[1] | None = None
+    routed_scaling_factor: float | None = Field(None, ge=1, le=1)
+    use_routing_bias: Literal[False] = False
+    use_expert_bias: Literal[False] = False
+    moe_router_enable_expert_bias: Literal[False] = False
+    first_k_dense_replace: Literal[0] = 0
+    n_shared_experts: Literal[0] | None = None
+    num_shared_experts: Literal[0] | None = None
+    shared_intermediate_size: Literal[0] | None = None
+
+    @property
+    def expert_count(self) -> int:
+        return self.num_experts
+
+    @property
+    def feed_forward_parameters(self) -> int:
+        return self.num_hidden_layers * self.experts_parameters(width=self.intermediate_size)
+
+    def experts_parameters(self, width: int) -> int:
+        """Of one layer's experts and their router."""
+        return self.num_experts * self.hidden_size * (3 * width + 1)
+
+    @model_validator(mode="after")
+    def _enough_experts(self) -> Self:
+        if self.num_experts_per_tok > self.num_experts:
+            raise ValueError(f"num_experts_per_tok is {self.num_experts_per_tok}, of only {self.num_experts} experts")
+        return self
