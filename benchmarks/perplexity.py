@@ -21,11 +21,16 @@ WINDOW = 512
 def perplexity(model: str, quantization: str | None, windows: torch.Tensor) -> float:
     runner, _ = load(model, quantization=quantization, max_model_len=WINDOW, kv_cache_memory_bytes="1G")
     decoder, kernels = runner._model, runner._kernels
-    size = kernels.tile_tokens(decoder.blocks[0].attention.heads)
-    tiles = [(first, min(size, WINDOW - first)) for first in range(0, WINDOW, size)]
     losses = []
     for tokens in windows:
-        batch = make_batch(kernels, [0] * WINDOW, range(WINDOW), tokens[None], [range(WINDOW // PAGE)], tiles)
+        batch = make_batch(
+            kernels,
+            rows=[0] * WINDOW,
+            positions=range(WINDOW),
+            history=tokens[None],
+            pages=[range(WINDOW // PAGE)],
+            tile_sizes=decoder.tile_sizes,
+        )
         logits = decoder.head(decoder(batch)[WINDOW // 2 : -1]).float().cpu()
         losses.append(torch.nn.functional.cross_entropy(logits, tokens[WINDOW // 2 + 1 :]))
     return math.exp(sum(losses) / len(losses))

@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from octavo_proto.steps import NewRequest, Sampling, Step
-from octavo_worker.kernels.interface import Code, Coding, HeadNorms, Heads, NormWeights
+from octavo_worker.kernels.interface import AttentionSpec, Code, Coding, HeadNorms, Heads, NormWeights
 from octavo_worker.kernels.triton import backend, graphs
 from octavo_worker.startup import devices
 from octavo_worker.startup import load as startup
@@ -78,12 +78,19 @@ def launch_other_shapes():
     global phase
     phase = "other models"
     batch, x = make_batch(KERNELS, [0], [0]), activations(KERNELS, 1, 768)
-    for heads in (Heads(12, 12, 64), Heads(32, 8, 80, window=4096), Heads(28, 4, 96), Heads(8, 1, 256)):
-        qkv, cache = activations(KERNELS, 1, 8192), KERNELS.new_cache(1, heads, torch.bfloat16)
-        KERNELS.rotate_and_cache(
-            qkv, batch, heads, None, cache, HeadNorms(x.float(), 1e-6) if heads.size == 96 else None
-        )
-        KERNELS.attend(qkv, batch, heads, cache)
+    for spec in (
+        AttentionSpec(Heads(12, 12, 64), scale=1.0),
+        AttentionSpec(Heads(32, 8, 80), scale=0.1, window=4096),
+        AttentionSpec(Heads(28, 4, 96), scale=0.1, norms=HeadNorms(x.float(), 1e-6)),
+        AttentionSpec(Heads(8, 1, 256), scale=0.1),
+    ):
+        qkv = activations(KERNELS, 1, 8192)
+        cache = KERNELS.new_cache(1, spec.heads, torch.bfloat16)
+        tiled = make_batch(KERNELS, [0], [0], tile_sizes={KERNELS.tile_tokens(spec.heads)})
+        KERNELS.rotate_and_cache(qkv, tiled, spec, cache)
+        KERNELS.attend(qkv, tiled, spec, cache)
+    KERNELS.scale(x, 12.0)
+    KERNELS.add_gated(x, x, activations(KERNELS, 1, 1))
     KERNELS.embed(batch, backend.Matrix(x, 1, 768), backend.Matrix(x, 1, 768))
     KERNELS.add_in_order(torch.stack([x, x]), x)
     KERNELS.norm(x, x, NormWeights(x.float(), x.float(), 1e-5))

@@ -1,8 +1,10 @@
 """Inputs for kernels of any device."""
 
+from itertools import accumulate
+
 import torch
 
-from octavo_worker.kernels.interface import Batch
+from octavo_worker.kernels.interface import Batch, Tiles
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -20,9 +22,22 @@ def integers(kernels, values):
     return torch.as_tensor(values, dtype=torch.int32).to(kernels.device)
 
 
-def make_batch(kernels, rows, positions, history=((0,),), pages=((0,),), tiles=((0, 0),)):
-    starts, sizes = zip(*tiles, *[(0, 0)] * (len(rows) - len(tiles)), strict=True)
-    return Batch(*(integers(kernels, values) for values in (rows, positions, history, pages, starts, sizes)))
+def make_batch(kernels, rows, positions, history=((0,),), pages=((0,),), tile_sizes=(), lengths=None):
+    """`lengths` counts each request's tokens, for attention's tiles. By default they are all one request's."""
+    return Batch(
+        rows=integers(kernels, rows),
+        positions=integers(kernels, positions),
+        history=integers(kernels, history),
+        pages=integers(kernels, pages),
+        tiles={size: make_tiles(kernels, lengths or [len(rows)], size) for size in tile_sizes},
+    )
+
+
+def make_tiles(kernels, lengths, size):
+    sizes = [min(size, length - offset) for length in lengths for offset in range(0, length, size)]
+    starts = [0, *accumulate(sizes[:-1])]
+    unused = [0] * (sum(lengths) - len(sizes))
+    return Tiles(starts=integers(kernels, starts + unused), sizes=integers(kernels, sizes + unused))
 
 
 def is_triton(kernels):

@@ -1,6 +1,6 @@
 import torch
 
-from octavo_worker.kernels.interface import PAGE
+from octavo_worker.kernels.interface import PAGE, AttentionSpec
 from octavo_worker.layers.rotary import rotary_table
 from octavo_worker.models.rope import PlainRope
 from tests.support import reference
@@ -10,9 +10,16 @@ from tests.support.kernels import activations, assert_close, make_batch
 class PagedAttention:
     """Sequences in scattered pages of a cache that is NaN wherever they have not written."""
 
-    def __init__(self, kernels, heads, dtype, lengths, rotated=True):
-        self.kernels, self.heads, self.dtype, self.norms = kernels, heads, dtype, None
-        self.rotary = rotary_table(PlainRope(), heads.size, max(lengths)) if rotated else None
+    def __init__(self, kernels, heads, dtype, lengths, rotated=True, window=0, scale=None, norms=None):
+        self.kernels = kernels
+        self.dtype = dtype
+        self.spec = AttentionSpec(
+            heads=heads,
+            scale=scale or heads.size**-0.5,
+            window=window,
+            rotary=kernels.place(rotary_table(PlainRope(), heads.size, max(lengths))) if rotated else None,
+            norms=norms,
+        )
         self.sequences = [activations(kernels, n, (heads.query + 2 * heads.key_value) * heads.size) for n in lengths]
         self.pages = torch.randperm(len(lengths) * -(-max(lengths) // PAGE)).view(len(lengths), -1)
         self.cache = kernels.new_cache(self.pages.numel(), heads, dtype)
@@ -21,19 +28,18 @@ class PagedAttention:
 
     def step(self, spans, attend=True):
         """Run the tokens of each (row, start, end) in one batch, and return each span's result."""
-        rows, positions, tiles, size = [], [], [], self.kernels.tile_tokens(self.heads)
-        for row, start, end in spans:
-            tiles += [(len(rows) + first - start, min(size, end - first)) for first in range(start, end, size)]
-            rows += [row] * (end - start)
-            positions += range(start, end)
-        batch = make_batch(self.kernels, rows, positions, pages=self.pages, tiles=tiles)
+        rows = [row for row, start, end in spans for _ in range(start, end)]
+        positions = [position for _, start, end in spans for position in range(start, end)]
+        lengths = [end - start for _, start, end in spans]
+        tile_size = self.kernels.tile_tokens(self.spec.heads)
+        tile_sizes = (tile_size + 1, tile_size)  # the first is some other layer's
+        batch = make_batch(self.kernels, rows, positions, pages=self.pages, tile_sizes=tile_sizes, lengths=lengths)
         qkv = torch.cat([self.sequences[row][start:end] for row, start, end in spans])
-        rotary = None if self.rotary is None else self.kernels.place(self.rotary)
-        self.kernels.rotate_and_cache(qkv, batch, self.heads, rotary, self.cache, self.norms)
+        self.kernels.rotate_and_cache(qkv, batch, self.spec, self.cache)
         if attend:
-            return self.kernels.attend(qkv, batch, self.heads, self.cache).split([e - s for _, s, e in spans])
+            return self.kernels.attend(qkv, batch, self.spec, self.cache).split(lengths)
 
     def check(self, result, row, start, end):
-        expected = reference.attention(self.sequences[row][:end].cpu(), self.heads, self.rotary, self.dtype, start)
+        expected = reference.attention(self.sequences[row][:end].cpu(), self.spec, self.dtype, start)
         # A rotated key that falls between two 16-bit values may round the other way.
         assert_close(self.kernels, result, expected, at_least=2e-3 if self.dtype.itemsize == 2 else 0)

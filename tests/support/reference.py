@@ -23,20 +23,22 @@ def activate(x, activation, gated):
     return (F.silu(x) if activation == "silu" else F.gelu(x, approximate="tanh")) * factor
 
 
-def attention(qkv, heads, rotary, cache_dtype, start=0):
+def attention(qkv, spec, cache_dtype, start=0):
     """Causal attention of one sequence's tokens from `start` on."""
+    heads = spec.heads
     length = len(qkv)
     parts = qkv.double().view(length, -1, heads.size).split([heads.query, heads.key_value, heads.key_value], dim=1)
     queries, keys, values = (part.transpose(0, 1) for part in parts)
-    if rotary is not None:
-        cos, sin = rotary[:length].double().chunk(2, dim=1)
+    if spec.rotary is not None:
+        cos, sin = spec.rotary[:length].cpu().double().chunk(2, dim=1)
         halves = (x.chunk(2, dim=2) for x in (queries, keys))
         queries, keys = (torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2) for a, b in halves)
     keys, values = keys.to(cache_dtype).double(), values.to(cache_dtype).double()
     distance = torch.arange(start, length)[:, None] - torch.arange(length)
-    visible = (distance >= 0) & (distance < (heads.window or length))
+    visible = (distance >= 0) & (distance < (spec.window or length))
     queries = queries[:, start:]
-    return F.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True).transpose(0, 1).flatten(1)
+    attended = F.scaled_dot_product_attention(queries, keys, values, visible, scale=spec.scale, enable_gqa=True)
+    return attended.transpose(0, 1).flatten(1)
 
 
 def next_token_distribution(logits, sampling, prompt, output):

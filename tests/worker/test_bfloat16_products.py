@@ -34,11 +34,13 @@ def test_a_linear_layer_rounds_its_input_and_nothing_else(kernels, outputs, inpu
 
 
 @needs_the_instructions
-@pytest.mark.parametrize("heads", [Heads(9, 3, 64), Heads(4, 2, 128, window=70), Heads(2, 1, 24)], ids=str)
-def test_attention_is_close_and_the_same_in_any_chunks(kernels, heads):
-    paged = PagedAttention(kernels, heads, torch.bfloat16, [271])
+@pytest.mark.parametrize(
+    ("heads", "window"), [(Heads(9, 3, 64), 0), (Heads(4, 2, 128), 70), (Heads(2, 1, 24), 0)], ids=str
+)
+def test_attention_is_close_and_the_same_in_any_chunks(kernels, heads, window):
+    paged = PagedAttention(kernels, heads, torch.bfloat16, [271], window=window)
     (whole,) = paged.step([(0, 0, 271)])
-    expected = reference.attention(paged.sequences[0], heads, paged.rotary, torch.bfloat16, 0)
+    expected = reference.attention(paged.sequences[0], paged.spec, torch.bfloat16, 0)
     assert_close(kernels, whole, expected, at_least=2e-2)
     for start, end in ((269, 270), (270, 271), (251, 262), (127, 129), (0, 1)):
         assert torch.equal(paged.step([(0, start, end)])[0], whole[start:end])

@@ -9,7 +9,7 @@ import pytest
 # The most shared memory that one program may have, in KB: A100, L4 and L40S, H100.
 SHARED_MEMORY = {80: 163, 89: 99, 90: 227}
 KERNELS = {"embed", "norm", "activate", "scatter", "add_in_order", "linear", "sample", "logprobs"}
-KERNELS |= {"rotate_and_cache", "attend", "merge_splits", "gather"}
+KERNELS |= {"rotate_and_cache", "attend", "merge_splits", "gather", "multiply", "add_gated"}
 
 
 def compile_for(chip):

@@ -51,6 +51,35 @@ def test_norm(kernels, width, centred):
     assert_close(kernels, kernels.norm(summed, None, weights), normed)
 
 
+def test_norm_scales_the_update(kernels):
+    residual = activations(kernels, 5, 100)
+    update = activations(kernels, 5, 100)
+    scale = torch.randn(100)
+    summed = residual.double() + 0.22 * update.double()
+    normed = kernels.norm(residual, update, NormWeights(kernels.place(scale), None, 1e-2), update_scale=0.22)
+    assert_close(kernels, residual, summed)
+    assert_close(kernels, normed, reference.norm(summed.cpu(), scale, None, 1e-2))
+
+
+def test_scale(kernels):
+    x = activations(kernels, 3, 1030)
+    expected = (x.float() * 0.3).to(kernels.dtype)
+    kernels.scale(x, 0.3)
+    assert torch.equal(x, expected)
+
+
+def test_add_gated(kernels):
+    before = activations(kernels, 5, 1030)
+    x = activations(kernels, 5, 1030)
+    gate = torch.tensor([[-1000.0], [-2.0], [0.0], [0.7], [1000.0]]).to(kernels.device, kernels.dtype)
+    out = before.clone()
+    kernels.add_gated(out, x, gate)
+    assert_close(kernels, out, before.double() + gate.double().sigmoid() * x.double())
+    alone = before[3:4].clone()
+    kernels.add_gated(alone, x[3:4].clone(), gate[3:4].clone())
+    assert torch.equal(alone, out[3:4])
+
+
 @pytest.mark.parametrize(("activation", "gated"), [("silu", True), ("gelu_tanh", False)])
 def test_activation(kernels, activation, gated):
     x = activations(kernels, 9, 2090) * torch.logspace(-3, 1.6, 9)[:, None].to(kernels.device, kernels.dtype)
@@ -72,13 +101,20 @@ def test_parts_are_added_from_the_left(kernels):
 
 
 @pytest.mark.parametrize(
-    "heads",
-    [Heads(9, 3, 64), Heads(2, 2, 80), Heads(7, 1, 96), Heads(4, 2, 128, window=70), Heads(2, 1, 256), Heads(2, 1, 24)],
+    ("heads", "options"),
+    [
+        (Heads(9, 3, 64), {}),
+        (Heads(2, 2, 80), {"rotated": False}),
+        (Heads(7, 1, 96), {}),
+        (Heads(4, 2, 128), {"window": 70}),
+        (Heads(2, 1, 256), {}),
+        (Heads(2, 1, 24), {}),
+    ],
     ids=str,
 )
-def test_attention_on_a_ragged_batch_and_again_in_other_chunks(kernels, heads):
+def test_attention_on_a_ragged_batch_and_again_in_other_chunks(kernels, heads, options):
     for dtype in stored_types(kernels):
-        paged = PagedAttention(kernels, heads, dtype, [1, 17, 270], rotated=heads.size != 80)
+        paged = PagedAttention(kernels, heads, dtype, [1, 17, 270], **options)
         spans = [(0, 0, 1), (1, 0, 17), (2, 0, 270)]
         whole = paged.step(spans)
         for result, span in zip(whole, spans, strict=True):
@@ -88,10 +124,17 @@ def test_attention_on_a_ragged_batch_and_again_in_other_chunks(kernels, heads):
                 assert torch.equal(result, whole[row][start:end])
 
 
+@pytest.mark.parametrize("scale", [1 / 64, 0.3])
+def test_attention_with_a_scale_of_its_own(kernels, scale):
+    paged = PagedAttention(kernels, Heads(4, 2, 64), kernels.dtype, [40], scale=scale)
+    (result,) = paged.step([(0, 0, 40)])
+    paged.check(result, 0, 0, 40)
+    assert torch.equal(paged.step([(0, 39, 40)])[0], result[39:])
+
+
 def test_attention_with_a_norm_on_each_head(kernels):
     heads, scales = Heads(6, 2, 24), torch.randn(2, 24)
-    paged = PagedAttention(kernels, heads, kernels.dtype, [9])
-    paged.norms = HeadNorms(kernels.place(scales), 1e-2)
+    paged = PagedAttention(kernels, heads, kernels.dtype, [9], norms=HeadNorms(kernels.place(scales), 1e-2))
     (result,) = paged.step([(0, 0, 9)])
     assert torch.equal(paged.step([(0, 8, 9)])[0], result[8:])
     *normed, values = paged.sequences[0].cpu().view(9, 10, 24).split([6, 2, 2], dim=1)
@@ -103,11 +146,11 @@ def test_attention_with_a_norm_on_each_head(kernels):
 @pytest.mark.parametrize("window", [0, 4000])
 def test_a_long_context_gives_the_same_bits_split_over_programs_or_not(kernels, window, monkeypatch):
     if is_interpreted(kernels):  # writing 4,500 tokens to the cache one by one would take it minutes
-        paged = PagedAttention(kernels, Heads(2, 1, 16, window), kernels.dtype, [4512], rotated=False)
+        paged = PagedAttention(kernels, Heads(2, 1, 16), kernels.dtype, [4512], rotated=False, window=window)
         for tensor, part in zip(paged.cache, paged.sequences[0].split(16, dim=1)[2:], strict=True):
             tensor[paged.pages[0]] = part.reshape(-1, 1, PAGE, 16)
     else:
-        paged = PagedAttention(kernels, Heads(8, 2, 128, window), kernels.dtype, [4512])
+        paged = PagedAttention(kernels, Heads(8, 2, 128), kernels.dtype, [4512], window=window)
         paged.step([(0, 0, 4500)], attend=False)
     (chunk,) = paged.step([(0, 4500, 4503)])
     paged.check(chunk, 0, 4500, 4503)

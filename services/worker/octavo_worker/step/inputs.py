@@ -1,24 +1,38 @@
+"""What a step tells the device."""
+
 from collections.abc import Iterable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from octavo_worker.kernels.interface import Batch
+from octavo_worker.kernels.interface import Batch, Tiles
 from octavo_worker.step.rows import RequestRows, Row
 from octavo_worker.step.transfers import upload
 
-# The buffer's lines, with an entry for each token, for each attention tile, and for each request that samples.
-_ROWS, _POSITIONS, _SLOTS, _TILE_STARTS, _TILE_SIZES, _SAMPLED_ROWS, _SAMPLED_POSITIONS = range(7)
-_PADDING = np.array([0, -1, -1, 0, 0, 0, -1], np.int32)[:, None]
+# The buffer's lines. These have an entry for each token:
+_ROWS = 0
+_POSITIONS = 1
+_SLOTS = 2
+# These have one for each token that is sampled from:
+_SAMPLED_ROWS = 3
+_SAMPLED_POSITIONS = 4
+# Then each of attention's tile sizes has two lines: where its tiles start, and their sizes.
+_FIRST_TILE_LINE = 5
 
 
 class StepInputs:
-    """All that a step tells the device, in one buffer that never moves. It is padding after the step's entries."""
+    """All that a step tells the device, in one buffer that never moves, so that a recording can read it.
 
-    def __init__(self, tables: RequestRows, max_tokens: int, tile_tokens: int, device: torch.device) -> None:
-        self._tables, self._tile_tokens = tables, tile_tokens
-        self._staged = np.repeat(_PADDING, max_tokens, axis=1)
+    The buffer is padding after the step's entries, since a recording may run on more tokens than the step has.
+    """
+
+    def __init__(self, tables: RequestRows, max_tokens: int, tile_sizes: set[int], device: torch.device) -> None:
+        self._tables = tables
+        self._tile_lines = {size: _FIRST_TILE_LINE + 2 * index for index, size in enumerate(sorted(tile_sizes))}
+        self._padding = np.zeros((_FIRST_TILE_LINE + 2 * len(tile_sizes), 1), np.int32)
+        self._padding[[_POSITIONS, _SLOTS, _SAMPLED_POSITIONS]] = -1
+        self._staged = np.repeat(self._padding, max_tokens, axis=1)
         self._buffer = torch.tensor(self._staged, device=device)
 
     def stage(self, work: Iterable[tuple[Row, int]]) -> tuple[int, list[Row]]:
@@ -26,9 +40,11 @@ class StepInputs:
         lines: list[list[int]] = [[] for _ in self._staged]
         sampled: list[Row] = []
         for row, count in work:
-            for offset in range(0, count, self._tile_tokens):
-                lines[_TILE_STARTS].append(len(lines[_ROWS]) + offset)
-                lines[_TILE_SIZES].append(min(count - offset, self._tile_tokens))
+            first_token = len(lines[_ROWS])
+            for tile_size, line in self._tile_lines.items():
+                for offset in range(0, count, tile_size):
+                    lines[line].append(first_token + offset)
+                    lines[line + 1].append(min(count - offset, tile_size))
             lines[_ROWS] += [row.index] * count
             lines[_POSITIONS] += range(row.computed, row.computed + count)
             lines[_SLOTS] += [-1] * count
@@ -40,24 +56,34 @@ class StepInputs:
                     lines[_SAMPLED_POSITIONS].append(row.length + back)
                     sampled.append(row)
                 row.length += 1
-        self._staged[:] = _PADDING
-        for target, line in zip(self._staged, lines, strict=True):
-            target[: len(line)] = line
+        self._staged[:] = self._padding
+        for target, entries in zip(self._staged, lines, strict=True):
+            target[: len(entries)] = entries
         upload(self._buffer, self._staged)
         return len(lines[_ROWS]), sampled
 
     def tokens(self, count: int) -> Batch:
-        return self._batch(_ROWS, _POSITIONS, count)
+        """The first `count` tokens, for the model."""
+        lines = self._buffer[:, :count]
+        return Batch(
+            rows=lines[_ROWS],
+            positions=lines[_POSITIONS],
+            history=self._tables.history,
+            pages=self._tables.pages,
+            tiles={size: Tiles(starts=lines[line], sizes=lines[line + 1]) for size, line in self._tile_lines.items()},
+        )
 
     def slots(self, count: int) -> Tensor:
-        """Each token's place among those that sample, or -1."""
+        """Each token's place among those that are sampled from, or -1."""
         return self._buffer[_SLOTS, :count]
 
     def sampled_tokens(self, count: int) -> Batch:
-        return self._batch(_SAMPLED_ROWS, _SAMPLED_POSITIONS, count)
-
-    def _batch(self, rows: int, positions: int, count: int) -> Batch:
-        lines, tables = self._buffer[:, :count], self._tables
+        """The first `count` tokens that are sampled from. No attention runs on them, so they have no tiles."""
+        lines = self._buffer[:, :count]
         return Batch(
-            lines[rows], lines[positions], tables.history, tables.pages, lines[_TILE_STARTS], lines[_TILE_SIZES]
+            rows=lines[_SAMPLED_ROWS],
+            positions=lines[_SAMPLED_POSITIONS],
+            history=self._tables.history,
+            pages=self._tables.pages,
+            tiles={},
         )

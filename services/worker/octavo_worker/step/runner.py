@@ -40,9 +40,9 @@ class ModelRunner:
         self._rows = RequestRows(capacity, kernels.device)
         self._sampler = Sampler(kernels, capacity.max_num_seqs, vocab_size)
         self.grammars = Grammars(vocab_size)
-        max_tokens, tile_tokens = capacity.max_num_batched_tokens, kernels.tile_tokens(model.blocks[0].attention.heads)
+        max_tokens = capacity.max_num_batched_tokens
         self._max_tokens, self._max_requests = max_tokens, min(capacity.max_num_seqs, max_tokens)
-        self._inputs = StepInputs(self._rows, max_tokens, tile_tokens, kernels.device)
+        self._inputs = StepInputs(self._rows, max_tokens, model.tile_sizes, kernels.device)
         max_sampled = min(capacity.max_num_seqs + capacity.max_draft_tokens, max_tokens)
         self._last_hidden = torch.zeros(max_sampled, hidden_size, dtype=kernels.dtype, device=kernels.device)
         self._scorer = Scorer(kernels, model.head, self._rows.history, min(_MAX_SCORED_ROWS, max_sampled))
