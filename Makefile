@@ -9,7 +9,7 @@ SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Ioctavo_proto=proto --python_out=$(1) --pyi_out=$(1) \
 	--grpc_python_out=$(1) octavo_proto/engine.proto
 
-.PHONY: install run test lint generate gpu-check chaos bench clients compat
+.PHONY: install run test test-exhaustive lint generate gpu-check chaos bench clients compat
 
 install: .venv/.installed
 
@@ -36,6 +36,9 @@ run: install
 
 test: install
 	$(BIN)/pytest $(or $(ARGS),--numprocesses 2 --dist loadfile)
+
+test-exhaustive: install
+	$(BIN)/pytest -m exhaustive tests/worker $(ARGS)
 
 chaos: install
 	$(BIN)/python -m benchmarks.chaos $(ARGS)

@@ -2,11 +2,22 @@
 
 from itertools import accumulate
 
+import numpy as np
 import torch
 
 from octavo_worker.kernels.interface import Batch, Tiles
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+def stand_in_tensor_core(builder, a, b, sums, *_):
+    """Adds 16 exact products at a time. The interpreter's own BLAS rounds a row by where in the tile it lies."""
+    total = sums.data
+    for k in range(0, a.data.shape[1], 16):
+        total = (total + a.data[:, k : k + 16].astype(np.float64) @ b.data[k : k + 16].astype(np.float64)).astype(
+            np.float32
+        )
+    return type(sums)(total, sums.dtype)
 
 
 def assert_close(kernels, actual, expected, at_least=0.0):

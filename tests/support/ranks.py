@@ -9,26 +9,18 @@ from types import SimpleNamespace
 
 import torch.distributed as dist
 
-from octavo_proto.steps import Sampling
 from octavo_worker.parallel import collectives
 from octavo_worker.parallel.shard import Shard
-from tests.support import in_process
+from tests.support import in_process, probes
+from tests.support.kernels import stand_in_tensor_core
 
 
-def next_logprobs(model, tokens, **flags):
-    """Of every token id, after `tokens`."""
-    flags = {"device": "cpu", "dtype": "float32", "kv_cache_memory_bytes": "4M", "max_num_seqs": 2} | flags
-    worker = in_process.load(model, **flags)
-    ((output,),) = in_process.generate(worker, [(tokens, 1, Sampling(logprobs=worker[1].vocab_size))])
-    return [value for _, value in sorted(zip(output.logprobs.top_tokens, output.logprobs.top_logprobs, strict=True))]
-
-
-def on_two_ranks(jobs, folder):
-    """`next_logprobs` for each name's (model, tokens, flags)."""
+def on_two_ranks(jobs, folder, timeout):
+    """`probes.traces` for each name's arguments."""
     (folder / "jobs").write_text(json.dumps(jobs, default=str))
     ranks = [subprocess.Popen([sys.executable, "-m", "tests.support.ranks", str(rank), folder]) for rank in range(2)]
     try:
-        assert [rank.wait(240) for rank in ranks] == [0, 0]
+        assert [rank.wait(timeout) for rank in ranks] == [0, 0]
     finally:
         for rank in ranks:
             rank.kill()
@@ -38,14 +30,16 @@ def on_two_ranks(jobs, folder):
 
 
 def _run_rank(rank, folder):
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    InterpreterBuilder.create_dot = stand_in_tensor_core
     os.environ["GLOO_SOCKET_IFNAME"] = collectives._interface_of("127.0.0.1")
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     collectives.connect = lambda *_: None
     in_process.Group = lambda _: SimpleNamespace(shard=Shard(rank, 2), machine=Shard(rank, 2))  # a stand-in
-    jobs = json.loads((folder / "jobs").read_text())
-    results = {
-        name: next_logprobs(model, tokens, cpu_threads=1, **flags) for name, (model, tokens, flags) in jobs.items()
-    }
+    results = {}
+    for name, job in json.loads((folder / "jobs").read_text()).items():
+        results[name] = probes.traces(**job | {"flags": job["flags"] | {"cpu_threads": 1}})
     (folder / f"results-{rank}").write_text(json.dumps(results))
     dist.destroy_process_group()
 

@@ -39,18 +39,36 @@ LLAMA = {
     "num_key_value_heads": 2,
     "head_dim": 24,
     "max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-3,
 }
 _WINDOWED = {"sliding_window": 5, "use_sliding_window": True, "max_window_layers": 1}
+_GRANITE = {
+    "embedding_multiplier": 3.1,
+    "attention_multiplier": 0.13,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 1.6,
+}
+_EXPERTS = {"num_local_experts": 7, "num_experts_per_tok": 3}  # which do not divide among two ranks
+_QWEN_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 45}
 SHAPES = {
     "llama": LLAMA | {"attention_bias": True, "mlp_bias": True},
-    "gpt2": {"n_embd": 72, "n_layer": 2, "n_head": 6, "n_positions": 512},
+    "gpt2": {"n_embd": 72, "n_layer": 2, "n_head": 6, "n_positions": 512, "layer_norm_epsilon": 1e-3},
     "mistral": LLAMA | {"sliding_window": 5},
     "qwen2": LLAMA | _WINDOWED,
     "qwen3": LLAMA | _WINDOWED | {"attention_bias": True, "tie_word_embeddings": True},
+    "phi3": LLAMA | {"sliding_window": 5, "pad_token_id": 0},
+    "granite": LLAMA | _GRANITE | {"attention_bias": True, "mlp_bias": True},
+    "granitemoe": LLAMA | _GRANITE | _EXPERTS | {"tie_word_embeddings": True},
+    "mixtral": LLAMA | _EXPERTS | {"sliding_window": 5},
+    "qwen2_moe": LLAMA | _WINDOWED | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 90, "mlp_only_layers": [1]},
+    "qwen3_moe": LLAMA | _WINDOWED | _QWEN_EXPERTS | {"norm_topk_prob": True, "attention_bias": True},
 }
+EXPERT_FAMILIES = ["granitemoe", "mixtral", "qwen2_moe", "qwen3_moe"]
 
-# Checkpoints that the quantization libraries wrote, and the tokens after which they hold the expected logprobs.
-SAMPLES, SAMPLE_TOKENS = Path(__file__).parents[1] / "worker" / "quantized", [3, 14, 15, 9, 26, 5]
+# Checkpoints that the quantization libraries wrote, and the tokens for which they hold the expected logprobs.
+SAMPLES = Path(__file__).parents[1] / "worker" / "quantized"
+EXPERT_SAMPLES = SAMPLES.with_name("quantized_experts")
+SAMPLE_TOKENS = [3, 14, 15, 9, 26, 5]
 
 
 def random_model(family, **overrides):
@@ -59,9 +77,12 @@ def random_model(family, **overrides):
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(family, **shape | overrides)
     )
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():  # biases start as 0 and norms as 1, which would hide a slip
-            parameter.normal_(float(parameter.dim() == 1 and name.endswith("weight")), 0.15)
+    # Biases start as 0 and scales as 1, which would hide a slip.
+    stored = model.state_dict()
+    for name, tensor in stored.items():
+        tensor.normal_(float(tensor.dim() == 1 and name.endswith("weight")), 0.15)
+    # No file holds the rope's frequencies. They follow from the config, which the rope cases vary.
+    assert all(name in stored or name.endswith("inv_freq") for name, _ in model.named_buffers())
     return model.eval()
 
 

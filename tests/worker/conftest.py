@@ -2,9 +2,10 @@
 
 import os
 
-import numpy as np
 import pytest
 import torch
+
+from tests.support.kernels import stand_in_tensor_core
 
 ON_GPU = bool(os.environ.get("OCTAVO_TEST_CUDA"))
 if not ON_GPU:
@@ -12,16 +13,6 @@ if not ON_GPU:
 
 # The interpreter's bfloat16 product is wrong.
 KINDS = ["triton-bfloat16", "triton-float16"] if ON_GPU else ["cpu", "triton-float32", "triton-float16"]
-
-
-def stand_in_tensor_core(builder, a, b, sums, *_):
-    """Adds 16 exact products at a time. The interpreter's own BLAS rounds a row by where in the tile it lies."""
-    total = sums.data
-    for k in range(0, a.data.shape[1], 16):
-        total = (total + a.data[:, k : k + 16].astype(np.float64) @ b.data[k : k + 16].astype(np.float64)).astype(
-            np.float32
-        )
-    return type(sums)(total, sums.dtype)
 
 
 @pytest.fixture(autouse=True)

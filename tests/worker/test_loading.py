@@ -14,7 +14,7 @@ from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
 from octavo_worker.models.registry import read_config
 from tests.support.in_process import generate, load
-from tests.support.ranks import next_logprobs
+from tests.support.probes import next_logprobs
 from tests.support.tiny_models import SAMPLES, VOCAB_SIZE, convert_to_bin, edit_config, reference_logprobs, save_model
 
 TOKENS = list(range(3, 203))

@@ -1,21 +1,29 @@
-"""Every family, rope type and quantized format against transformers: on both kinds of kernel, on one rank and two."""
+"""Every family, rope type and quantized format against transformers at every position, decoded ones too.
 
-import json
+Each runs on both kinds of kernel, on one rank and two. The interpreter takes seconds for a case, so most of its cases
+are left to `make test-exhaustive`.
+"""
+
 import os
+from functools import cache
 
+import numpy as np
 import pytest
 import torch
 
 from octavo_worker.checkpoint.quantization.rounding import quantize
 from octavo_worker.kernels.interface import Code
-from tests.support.ranks import next_logprobs, on_two_ranks
+from tests.support import probes
+from tests.support.ranks import on_two_ranks
 from tests.support.reference import expanded
-from tests.support.tiny_models import SAMPLE_TOKENS, SAMPLES, SHAPES, random_model
+from tests.support.tiny_models import EXPERT_FAMILIES, EXPERT_SAMPLES, SAMPLE_TOKENS, SAMPLES, SHAPES, random_model
 
 ON_GPU = bool(os.environ.get("OCTAVO_TEST_CUDA"))
-TRITON = {"device": "cuda" if ON_GPU else "interpreter", "max_num_batched_tokens": 8, "enforce_eager": not ON_GPU}
-# The window is 5, and the ropes' original context 64. The interpreter is too slow to go past that.
-TOKENS = {"cpu": list(range(3, 203)), "triton": list(range(3, 203 if ON_GPU else 10))}
+TRITON = {"device": "cuda" if ON_GPU else "interpreter", "enforce_eager": not ON_GPU}
+TRITON |= {"max_num_batched_tokens": 8, "batch_invariant": True}
+# A prompt, and the tokens to generate. The window is 5, and the ropes' original context 64, which the interpreter is
+# too slow to go past.
+REQUESTS = {"cpu": (list(range(3, 103)), 20), "triton": (list(range(3, 103)), 20) if ON_GPU else ([3, 4, 5, 6, 7], 2)}
 
 _ORIGINAL = {"original_max_position_embeddings": 64, "rope_theta": 300.0}
 ROPES = {
@@ -28,69 +36,120 @@ ROPES = {
 # A family, changes to its config, and the quantization.
 RANDOM = {family: (family, {}, None) for family in SHAPES}
 RANDOM |= {name: ("llama", {"rope_parameters": rope}, None) for name, rope in ROPES.items()}
-RANDOM |= {f"{family}-{kind}": (family, {}, kind) for family in ("qwen3", "gpt2") for kind in ("int8", "int4")}
-FORMATS = sorted(folder.name for folder in SAMPLES.iterdir())
+RANDOM |= {
+    f"{family}-{kind}": (family, {}, kind)
+    for family in ("qwen3", "gpt2", "qwen2_moe", "granitemoe")
+    for kind in ("int8", "int4")
+}
+FORMATS = {folder.name: folder for samples in (SAMPLES, EXPERT_SAMPLES) for folder in sorted(samples.iterdir())}
 CASES = [*RANDOM, *FORMATS]
-# The interpreter takes seconds for each case, so it runs these few unless OCTAVO_TEST_ALL_INTERPRETED is set.
-INTERPRETED = ["mistral", "qwen3-int4", "compressed-fp8"]
-INTERPRETED_ON_TWO = ["gptq-mixed-with-head"]
+WITH_EXPERTS = [name for name, (family, _, _) in RANDOM.items() if family in EXPERT_FAMILIES]
+WITH_EXPERTS += [name for name, folder in FORMATS.items() if folder.parent == EXPERT_SAMPLES]
+
+ONE, TWO, DEALT = "one rank", "two ranks", "two ranks, expert parallel"
+QUICKLY_INTERPRETED = [("mistral", ONE), ("qwen3-int4", ONE), ("compressed-fp8", ONE), ("granitemoe", ONE)]
+QUICKLY_INTERPRETED += [("gptq-mixed-with-head", TWO)]
 
 
+def is_exhaustive(name, kind, ranks):
+    return kind == "triton" and not ON_GPU and (name, ranks) not in QUICKLY_INTERPRETED
+
+
+def matrix(names):
+    runs = [(name, ONE) for name in names]
+    if not ON_GPU:  # one GPU cannot hold two ranks
+        runs += [(name, TWO) for name in names] + [(name, DEALT) for name in names if name in WITH_EXPERTS]
+    return [
+        pytest.param(name, kind, ranks, marks=[pytest.mark.exhaustive] * is_exhaustive(name, kind, ranks))
+        for kind in ("cpu", "triton")
+        for name, ranks in runs
+    ]
+
+
+@torch.no_grad()
 def round_in_place(model, quantization):
     for name, weight in model.named_parameters():
         is_table = any(part in name for part in ("embed_tokens", "wte", "lm_head"))
+        stays_dense = name.endswith(("wpe.weight", "gate.weight", "router.weight"))
         code = Code.UINT4 if quantization == "int4" and not is_table else Code.UINT8
-        if weight.dim() == 2 and "wpe" not in name:
-            weight = weight.T if ".c_" in name else weight
+        if weight.dim() >= 2 and not stays_dense:
+            weight = weight.T if ".c_" in name else weight.flatten(0, -2)
             weight.copy_(expanded(quantize(weight, code), code))
 
 
-@pytest.fixture(scope="module")
-def cases(tmp_path_factory):
-    """For a name and a kind of kernel: the arguments of `next_logprobs`, and what it should give."""
-    saved = {}
+class Runs:
+    """Runs each case once, whichever tests ask. The ranks run all that this session will ask of them in one go."""
+
+    def __init__(self, folders, wanted):
+        self._folders = folders
+        self._for_two_ranks = [case for case in wanted if case[2] != ONE]
+        self._found = {}
+        self._saved = cache(self._save)
+
+    def traces(self, name, kind, ranks):
+        if ranks == ONE and (name, kind, ranks) not in self._found:
+            self._found[name, kind, ranks] = probes.traces(**self._job(name, kind, ranks))
+        elif ranks != ONE and self._for_two_ranks:
+            cases, self._for_two_ranks = self._for_two_ranks, []
+            jobs = {str(case): self._job(*case) for case in cases}
+            results = on_two_ranks(jobs, self._folders.mktemp("ranks"), timeout=1200)
+            self._found |= {case: results[str(case)] for case in cases}
+        return self._found[name, kind, ranks]
 
     @torch.no_grad()
-    def case(name, kind):
-        flags = TRITON if kind == "triton" else {}
+    def expected(self, name, tokens):
         if name in FORMATS:
-            return (SAMPLES / name, SAMPLE_TOKENS, flags), json.loads((SAMPLES / name / "logprobs.json").read_text())
+            assert tokens == SAMPLE_TOKENS
+            return np.load(FORMATS[name] / "logprobs.npy")
+        model, _ = self._saved(name)
+        return model(torch.tensor([tokens])).logits[0].log_softmax(-1).numpy()
+
+    def _job(self, name, kind, ranks):
+        flags = (TRITON if kind == "triton" else {}) | {"enable_expert_parallel": ranks == DEALT}
+        job = {"every_way": kind == "cpu" or name in SHAPES}
+        if name in FORMATS:  # their logprobs are stored, so the last token is decoded by force
+            job |= {"prompt": SAMPLE_TOKENS[:-1], "new_tokens": 2, "allowed": SAMPLE_TOKENS[-1:]}
+            return job | {"model": FORMATS[name], "flags": flags}
+        prompt, new_tokens = REQUESTS[kind]
+        job |= {"prompt": prompt, "new_tokens": new_tokens, "allowed": []}
+        return job | {"model": self._saved(name)[1], "flags": flags | {"quantization": RANDOM[name][2]}}
+
+    def _save(self, name):
         family, changes, quantization = RANDOM[name]
-        if name not in saved:
-            model, folder = saved[name] = random_model(family, **changes), tmp_path_factory.mktemp(name)
-            model.save_pretrained(folder)
-            if quantization:
-                round_in_place(model, quantization)
-        model, folder = saved[name]
-        expected = model(torch.tensor([TOKENS[kind]])).logits[0, -1].log_softmax(-1).tolist()
-        return (folder, TOKENS[kind], flags | {"quantization": quantization}), expected
-
-    return case
-
-
-def assert_within_1e_3(found, expected):
-    print(f"logprobs differ by at most {max(abs(a - b) for a, b in zip(found, expected, strict=True)):.1e}")
-    assert found == pytest.approx(expected, abs=1e-3)
-
-
-ALL = bool(os.environ.get("OCTAVO_TEST_ALL_INTERPRETED"))
-ON_ONE = [(name, "cpu") for name in CASES] + [(name, "triton") for name in (CASES if ON_GPU or ALL else INTERPRETED)]
-ON_TWO = [(name, "cpu") for name in CASES] + [(name, "triton") for name in (CASES if ALL else INTERPRETED_ON_TWO)]
-
-
-@pytest.mark.parametrize(("name", "kind"), ON_ONE)
-def test_one_rank(cases, name, kind):
-    (model, tokens, flags), expected = cases(name, kind)
-    assert_within_1e_3(next_logprobs(model, tokens, **flags), expected)
+        model = random_model(family, **changes)
+        folder = self._folders.mktemp(name)
+        model.save_pretrained(folder)
+        if quantization:
+            round_in_place(model, quantization)
+        return model, folder
 
 
 @pytest.fixture(scope="module")
-def two_ranks(cases, tmp_path_factory):
-    jobs = {f"{name} {kind}": cases(name, kind)[0] for name, kind in ON_TWO}
-    return on_two_ranks(jobs, tmp_path_factory.mktemp("ranks"))
+def runs(request, tmp_path_factory):
+    selected = [item.callspec.params for item in request.session.items if "runs" in item.fixturenames]
+    return Runs(tmp_path_factory, dict.fromkeys((case["name"], case["kind"], case["ranks"]) for case in selected))
 
 
-@pytest.mark.skipif(ON_GPU, reason="one GPU cannot hold two ranks")
-@pytest.mark.parametrize(("name", "kind"), ON_TWO)
-def test_two_ranks(cases, two_ranks, name, kind):
-    assert_within_1e_3(two_ranks[f"{name} {kind}"], cases(name, kind)[1])
+@pytest.mark.timeout(1500)
+@pytest.mark.parametrize(("name", "kind", "ranks"), matrix(CASES))
+def test_every_position_is_within_1e_3_of_transformers(runs, name, kind, ranks):
+    alone = runs.traces(name, kind, ranks)["alone"]
+    found = np.array(alone["logprobs"])
+    expected = runs.expected(name, alone["tokens"][:-1])
+    print(f"{name}, {kind}, {ranks}: logprobs differ by at most {np.abs(found - expected).max():.1e}")
+    np.testing.assert_allclose(found, expected, atol=1e-3, rtol=0, equal_nan=False)
+
+
+@pytest.mark.timeout(1500)
+@pytest.mark.parametrize(
+    ("name", "kind", "ranks"), [case for case in matrix(CASES) if case.values[1] == "cpu" or case.values[0] in SHAPES]
+)
+def test_the_same_bits_alone_batched_chunked_and_resumed(runs, name, kind, ranks):
+    found = runs.traces(name, kind, ranks)
+    alone = found["alone"]
+    assert found["batched"] == alone
+    assert found["chunked"] == alone
+    assert found["resumed"]["tokens"] == alone["tokens"]
+    *of_prompt, of_last_token = found["resumed"]["logprobs"]
+    assert of_prompt == alone["logprobs"][: len(of_prompt)]
+    assert of_last_token == alone["logprobs"][-1]
