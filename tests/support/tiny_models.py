@@ -75,7 +75,8 @@ def random_model(family, **overrides):
     shape = SHAPES[family] | {"vocab_size": VOCAB_SIZE, "bos_token_id": 1, "eos_token_id": 2}
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **shape | overrides)
+        transformers.AutoConfig.for_model(family, **shape | overrides),
+        experts_implementation="eager",  # the default wants aligned sizes
     )
     # Biases start as 0 and scales as 1, which would hide a slip.
     stored = model.state_dict()
@@ -143,6 +144,8 @@ def save_like_vicuna(folder):
 
 def reference_logprobs(model, sequences):
     """transformers' logprobs, in float32, of the token after each position of each sequence."""
-    reference = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+    reference = transformers.AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, experts_implementation="eager"
+    ).eval()
     with torch.no_grad():
         return [reference(torch.tensor([tokens])).logits[0].log_softmax(-1) for tokens in sequences]

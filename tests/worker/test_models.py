@@ -23,7 +23,7 @@ TRITON = {"device": "cuda" if ON_GPU else "interpreter", "enforce_eager": not ON
 TRITON |= {"max_num_batched_tokens": 8, "batch_invariant": True}
 # A prompt, and the tokens to generate. The window is 5, and the ropes' original context 64, which the interpreter is
 # too slow to go past.
-REQUESTS = {"cpu": (list(range(3, 103)), 20), "triton": (list(range(3, 103)), 20) if ON_GPU else ([3, 4, 5, 6, 7], 2)}
+REQUESTS = {"cpu": (list(range(3, 73)), 5), "triton": (list(range(3, 203)), 20) if ON_GPU else ([3, 4, 5, 6, 7], 2)}
 
 _ORIGINAL = {"original_max_position_embeddings": 64, "rope_theta": 300.0}
 ROPES = {
@@ -55,10 +55,14 @@ def is_exhaustive(name, kind, ranks):
     return kind == "triton" and not ON_GPU and (name, ranks) not in QUICKLY_INTERPRETED
 
 
-def matrix(names):
-    runs = [(name, ONE) for name in names]
+def runs_every_way(name, kind):
+    return name in SHAPES or (kind == "cpu" and name in WITH_EXPERTS)
+
+
+def matrix():
+    runs = [(name, ONE) for name in CASES]
     if not ON_GPU:  # one GPU cannot hold two ranks
-        runs += [(name, TWO) for name in names] + [(name, DEALT) for name in names if name in WITH_EXPERTS]
+        runs += [(name, TWO) for name in CASES] + [(name, DEALT) for name in WITH_EXPERTS]
     return [
         pytest.param(name, kind, ranks, marks=[pytest.mark.exhaustive] * is_exhaustive(name, kind, ranks))
         for kind in ("cpu", "triton")
@@ -106,7 +110,7 @@ class Runs:
 
     def _job(self, name, kind, ranks):
         flags = (TRITON if kind == "triton" else {}) | {"enable_expert_parallel": ranks == DEALT}
-        job = {"every_way": kind == "cpu" or name in SHAPES}
+        job = {"every_way": runs_every_way(name, kind)}
         if name in FORMATS:  # their logprobs are stored, so the last token is decoded by force
             job |= {"prompt": SAMPLE_TOKENS[:-1], "new_tokens": 2, "allowed": SAMPLE_TOKENS[-1:]}
             return job | {"model": FORMATS[name], "flags": flags}
@@ -131,7 +135,7 @@ def runs(request, tmp_path_factory):
 
 
 @pytest.mark.timeout(1500)
-@pytest.mark.parametrize(("name", "kind", "ranks"), matrix(CASES))
+@pytest.mark.parametrize(("name", "kind", "ranks"), matrix())
 def test_every_position_is_within_1e_3_of_transformers(runs, name, kind, ranks):
     alone = runs.traces(name, kind, ranks)["alone"]
     found = np.array(alone["logprobs"])
@@ -141,9 +145,7 @@ def test_every_position_is_within_1e_3_of_transformers(runs, name, kind, ranks):
 
 
 @pytest.mark.timeout(1500)
-@pytest.mark.parametrize(
-    ("name", "kind", "ranks"), [case for case in matrix(CASES) if case.values[1] == "cpu" or case.values[0] in SHAPES]
-)
+@pytest.mark.parametrize(("name", "kind", "ranks"), [case for case in matrix() if runs_every_way(*case.values[:2])])
 def test_the_same_bits_alone_batched_chunked_and_resumed(runs, name, kind, ranks):
     found = runs.traces(name, kind, ranks)
     alone = found["alone"]

@@ -1,0 +1,183 @@
+"""Mixtures of experts as files store them, and what is refused. test_models.py checks their arithmetic."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from octavo_runtime.errors import StartupError
+from octavo_runtime.model_files import ModelFiles
+from octavo_worker.checkpoint import weight_files
+from octavo_worker.models.registry import read_config
+from octavo_worker.parallel.shard import check_divisible
+from tests.support.probes import load, next_logprobs
+from tests.support.tiny_models import EXPERT_FAMILIES, SHAPES, convert_to_bin, edit_config, random_model
+
+TOKENS = list(range(3, 40))
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """Each family as transformers saves it by default, which is as its published checkpoints are."""
+    folders = {family: tmp_path_factory.mktemp(family) for family in EXPERT_FAMILIES}
+    for family, folder in folders.items():
+        random_model(family).save_pretrained(folder)
+    return folders
+
+
+@pytest.fixture
+def copy_of(saved, tmp_path):
+    return lambda family: shutil.copytree(saved[family], tmp_path / family)
+
+
+def rewrite(folder, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    save_file(change(tensors), folder / "model.safetensors")
+
+
+def one_by_one(tensors):
+    """From transformers' fused parameters to a layer for each projection, as quantizers write them."""
+    for name in [name for name in tensors if name.endswith("experts.gate_up_proj")]:
+        block = name.removesuffix(".gate_up_proj")
+        gates, ups = tensors.pop(name).chunk(2, dim=1)
+        for part, stack in {"gate": gates, "up": ups, "down": tensors.pop(f"{block}.down_proj")}.items():
+            tensors |= {f"{block}.{expert}.{part}_proj.weight": weight.clone() for expert, weight in enumerate(stack)}
+    return tensors
+
+
+@pytest.mark.parametrize(
+    ("family", "published_name"),
+    [
+        ("granitemoe", "block_sparse_moe.input_linear.weight"),
+        ("mixtral", "block_sparse_moe.experts.6.w3.weight"),
+        ("qwen2_moe", "mlp.experts.6.up_proj.weight"),
+        ("qwen3_moe", "mlp.experts.6.up_proj.weight"),
+    ],
+)
+def test_each_way_of_storing_experts_gives_the_same_bits(saved, tmp_path, family, published_name, caplog):
+    assert f"model.layers.0.{published_name}" in load_file(saved[family] / "model.safetensors")
+    expected = next_logprobs(saved[family], TOKENS)
+    random_model(family).save_pretrained(tmp_path, save_original_format=False)
+    assert any(name.endswith("experts.gate_up_proj") for name in load_file(tmp_path / "model.safetensors"))
+    assert next_logprobs(tmp_path, TOKENS) == expected
+    rewrite(tmp_path, one_by_one)
+    assert next_logprobs(tmp_path, TOKENS) == expected
+    convert_to_bin(tmp_path)
+    assert next_logprobs(tmp_path, TOKENS) == expected
+    assert "no use for" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("family", "missing"),
+    [
+        ("qwen3_moe", "layers.1.mlp.experts.5.up_proj.weight"),
+        ("qwen3_moe", "layers.0.mlp.gate.weight"),
+        ("qwen2_moe", "layers.0.mlp.shared_expert.down_proj.weight"),
+        ("mixtral", "layers.0.block_sparse_moe.experts.0.w1.weight"),
+        ("granitemoe", "layers.1.block_sparse_moe.output_linear.weight"),
+    ],
+)
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_a_missing_tensor_is_named(copy_of, family, missing, quantization):
+    folder = copy_of(family)
+    rewrite(folder, lambda tensors: {name: tensor for name, tensor in tensors.items() if name != f"model.{missing}"})
+    with pytest.raises(StartupError, match=f"lacks the tensor {re.escape(missing)}$"):
+        load(folder, quantization=quantization)
+
+
+def test_a_missing_first_expert_is_named_as_the_file_names_the_others(tmp_path):
+    random_model("mixtral").save_pretrained(tmp_path, save_original_format=False)
+    rewrite(tmp_path, lambda tensors: {name: t for name, t in one_by_one(tensors).items() if ".experts.0." not in name})
+    with pytest.raises(StartupError, match=r"lacks the tensor layers\.0\.mlp\.experts\.0\.gate_proj\.weight"):
+        load(tmp_path)
+
+
+def test_a_fused_tensor_that_lacks_an_expert_is_named(copy_of):
+    folder = copy_of("granitemoe")
+    name = "model.layers.0.block_sparse_moe.input_linear.weight"
+    rewrite(folder, lambda tensors: tensors | {name: tensors[name][:-1]})
+    with pytest.raises(StartupError, match=r"input_linear\.weight is \[6, 200, 72\].*implies \[7, 200, 72\]"):
+        load(folder)
+
+
+def test_experts_that_are_not_stored_alike_are_named(copy_of):
+    folder = copy_of("mixtral")
+    name = "model.layers.0.block_sparse_moe.experts.4.w2.weight"
+    rewrite(folder, lambda tensors: tensors | {name: tensors[name].half()})
+    with pytest.raises(StartupError, match=r"experts\.4\.w2 is torch\.float16, but .*experts\.0\.w2 is torch\.float32"):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("qwen3_moe", {"scoring_func": "sigmoid"}, "scoring_func is 'sigmoid'"),
+        ("qwen3_moe", {"topk_method": "noaux_tc"}, "topk_method is 'noaux_tc'"),
+        ("qwen3_moe", {"shared_expert_intermediate_size": 64}, "shared_expert_intermediate_size is 64"),
+        ("qwen3_moe", {"num_experts_per_tok": 8}, "num_experts_per_tok is 8, of only 7 experts"),
+        ("qwen2_moe", {"n_group": 4}, "n_group is 4"),
+        ("qwen2_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step is 0"),
+        ("mixtral", {"routed_scaling_factor": 2.5}, "routed_scaling_factor is 2.5"),
+        ("mixtral", {"norm_topk_prob": False}, "norm_topk_prob is False"),
+        ("mixtral", {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ("granitemoe", {"shared_intermediate_size": 64}, "shared_intermediate_size is 64"),
+        ("granitemoe", {"logits_scaling": 0}, "logits_scaling is 0"),
+        ("granitemoe", {"architectures": ["GraniteMoeHybridForCausalLM"]}, "it is a GraniteMoeHybridForCausalLM"),
+    ],
+)
+def test_a_router_or_setting_that_we_lack_is_refused_from_the_config_alone(saved, tmp_path, family, changes, message):
+    shutil.copy(saved[family] / "config.json", tmp_path)
+    edit_config(tmp_path, **changes)
+    with pytest.raises(StartupError, match=message):
+        read_config(ModelFiles.open(str(tmp_path)))
+
+
+def test_expert_parallelism_needs_an_expert_for_each_rank(saved, tiny_llama, tmp_path):
+    with pytest.raises(StartupError, match=r"--enable-expert-parallel.*has none"):
+        check_divisible(read_config(ModelFiles.open(tiny_llama)), size=2, expert_parallel=True)
+    shutil.copy(saved["mixtral"] / "config.json", tmp_path)
+    edit_config(tmp_path, num_local_experts=4)
+    with pytest.raises(StartupError, match=r"each of the 6 rank.*has 4"):
+        check_divisible(read_config(ModelFiles.open(str(tmp_path))), size=6, expert_parallel=True)
+
+
+@pytest.mark.parametrize("family", SHAPES)
+def test_a_config_with_only_its_sizes_has_transformers_defaults(tmp_path, family):
+    import transformers
+
+    sizes = {"vocab_size": 99, "hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 3}
+    sizes = {} if family == "gpt2" else sizes | {"num_attention_heads": 32}
+    configs = []
+    for fields in (sizes, transformers.AutoConfig.for_model(family, **sizes).to_dict()):
+        (tmp_path / "config.json").write_text(json.dumps(fields | {"model_type": family}))
+        config = read_config(ModelFiles.open(str(tmp_path)))
+        windows = [config.window(index) for index in range(3)] if sizes else []
+        spelt_two_ways = {"sliding_window", "layer_types", "head_dim", "num_key_value_heads", "mlp_only_layers"}
+        configs.append((config.model_dump(exclude=spelt_two_ways), windows, config.head_size, config.kv_heads))
+    assert configs[0] == configs[1]
+
+
+@pytest.mark.parametrize("family", SHAPES)
+def test_a_family_counts_its_matrices(tmp_path, family):
+    model = random_model(family)
+    model.config.save_pretrained(tmp_path)
+    small = ("wpe.weight", "shared_expert_gate.weight")
+    matrices = [weight for name, weight in model.named_parameters() if weight.dim() > 1 and not name.endswith(small)]
+    assert read_config(ModelFiles.open(str(tmp_path))).parameter_count == sum(map(torch.numel, matrices))
+
+
+def test_a_files_header_is_read_once_however_many_tensors_it_has(saved, monkeypatch):
+    opened = []
+    safe_open = weight_files.safe_open
+    monkeypatch.setattr(weight_files, "safe_open", lambda path, *rest: opened.append(path) or safe_open(path, *rest))
+    load(saved["qwen3_moe"])
+    assert opened == [saved["qwen3_moe"] / "model.safetensors"]
+
+
+@pytest.mark.parametrize("family", EXPERT_FAMILIES)
+def test_dummy_experts_need_no_file(saved, tmp_path, family):
+    shutil.copy(saved[family] / "config.json", tmp_path)
+    assert all(-20 < logprob < 0 for logprob in next_logprobs(tmp_path, TOKENS, load_format="dummy"))
