@@ -7,13 +7,14 @@ stops after compiling. Prints a JSON line for each compilation.
 import json
 import re
 import sys
+from dataclasses import replace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from octavo_proto.steps import NewRequest, Sampling, Step
-from octavo_worker.kernels.interface import AttentionSpec, Code, Coding, HeadNorms, Heads, NormWeights
+from octavo_worker.kernels.interface import AttentionSpec, Code, Coding, HeadNorms, Heads, NormWeights, RouterSpec
 from octavo_worker.kernels.triton import backend, graphs
 from octavo_worker.startup import devices
 from octavo_worker.startup import load as startup
@@ -109,9 +110,45 @@ def launch_quantized():
             KERNELS.embed(batch, weight, None)
 
 
+def serve_experts(num_experts, top_k, outputs, inputs, by_slot, coding=None, batch_invariant=True):
+    """One stack's launches, at start-up and then at other batch sizes."""
+    global phase
+    kernels = backend.TritonKernels(KERNELS.device, KERNELS.dtype, batch_invariant)
+    spec = RouterSpec(top_k=top_k, renormalize=True, local_experts=range(num_experts))
+    data = torch.empty(1, dtype=torch.int32 if coding else kernels.dtype)
+    stack = backend.Matrix(data, outputs, inputs, scales=data.half() if coding else None, coding=coding)
+    batch = make_batch(kernels, [0] * 8192, range(8192))
+
+    def layer(tokens):
+        logits = torch.empty(tokens, num_experts, dtype=kernels.dtype)
+        routing = kernels.route(logits, replace(batch, positions=batch.positions[:tokens]), spec)
+        x = torch.empty(tokens * top_k if by_slot else tokens, inputs, dtype=kernels.dtype)
+        slots = kernels.grouped_linear(x, stack, routing, by_slot)
+        return (kernels.combine(slots, routing) if by_slot else slots,)
+
+    phase = "start-up"
+    replay = kernels.record(layer, 8192)
+    phase = "serving"
+    for tokens in (2, 16, 17, 64, 65, 256, 257, 1024, 1025, 8191):
+        replay(tokens)
+
+
+def serve_mixtures():
+    """Qwen3-30B-A3B's two stacks and Mixtral-8x7B's, which between them meet every tile and every code."""
+    qwen = {"num_experts": 128, "top_k": 8}
+    serve_experts(**qwen, outputs=2 * 768, inputs=2048, by_slot=False, batch_invariant=False)
+    serve_experts(**qwen, outputs=2048, inputs=768, by_slot=True, coding=Coding(Code.UINT4, 128))
+    mixtral = {"num_experts": 8, "top_k": 2}
+    reordered = Coding(Code.UINT8, 64, order=torch.zeros(8, 4096, dtype=torch.int32))
+    serve_experts(**mixtral, outputs=4096, inputs=14336, by_slot=True)
+    serve_experts(**mixtral, outputs=2 * 14336, inputs=4096, by_slot=False, coding=reordered, batch_invariant=False)
+    serve_experts(**mixtral, outputs=4096, inputs=14336, by_slot=True, coding=Coding(Code.FLOAT8, 128))
+
+
 if __name__ == "__main__":
     triton.runtime.driver.set_active(StandInDriver())
     triton.JITFunction.run = compile_only
     serve_the_8b_shape()
     launch_other_shapes()
     launch_quantized()
+    serve_mixtures()

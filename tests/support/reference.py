@@ -41,6 +41,26 @@ def attention(qkv, spec, cache_dtype, start=0):
     return attended.transpose(0, 1).flatten(1)
 
 
+def route(logits, top_k, renormalize):
+    """Each token's experts, best first and the lower of two equals first, and their weights."""
+    logits = logits.double()
+    experts = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
+    weights = logits.gather(1, experts).softmax(1) if renormalize else logits.softmax(1).gather(1, experts)
+    return experts, weights
+
+
+def mixture(x, logits, spec, expert):
+    """The weighted sum of `expert(index among the local experts, a token's row)` over each token's local experts."""
+    experts, weights = route(logits, spec.top_k, spec.renormalize)
+    rows = x.double()
+    sums = torch.zeros(len(x), len(expert(0, rows[0])), dtype=torch.float64)
+    for token, chosen in enumerate(experts.tolist()):
+        for index, weight in zip(chosen, weights[token], strict=True):
+            if index in spec.local_experts:
+                sums[token] += weight * expert(spec.local_experts.index(index), rows[token])
+    return sums
+
+
 def next_token_distribution(logits, sampling, prompt, output):
     """vLLM's order: bias, min_tokens, penalties, temperature, min_p, top_k, top_p."""
     logits = logits.double().clone()

@@ -10,6 +10,7 @@ import pytest
 SHARED_MEMORY = {80: 163, 89: 99, 90: 227}
 KERNELS = {"embed", "norm", "activate", "scatter", "add_in_order", "linear", "sample", "logprobs"}
 KERNELS |= {"rotate_and_cache", "attend", "merge_splits", "gather", "multiply", "add_gated"}
+KERNELS |= {"route", "gather_slots", "grouped_linear", "combine"}
 
 
 def compile_for(chip):
@@ -31,7 +32,7 @@ def test_every_kernel_compiles_within_shared_memory(compilations, chip):
     for compiled in compilations[chip]:
         assert compiled["cubin"] > 0
         assert compiled["shared"] <= SHARED_MEMORY[chip] * 1024, compiled
-        assert compiled["tensor_cores"] or compiled["kernel"] not in ("attend", "linear")
+        assert compiled["tensor_cores"] or compiled["kernel"] not in ("attend", "linear", "grouped_linear")
 
 
 @pytest.mark.parametrize("chip", SHARED_MEMORY)
@@ -42,3 +43,8 @@ def test_no_batch_size_or_length_compiles_anything_while_serving(compilations, c
 @pytest.mark.parametrize("chip", SHARED_MEMORY)
 def test_attention_fetches_keys_ahead(compilations, chip):
     assert min(compiled["buffers"] for compiled in compilations[chip] if compiled["kernel"] == "attend") >= 2
+
+
+@pytest.mark.parametrize("chip", SHARED_MEMORY)
+def test_the_experts_product_fetches_ahead(compilations, chip):
+    assert min(compiled["buffers"] for compiled in compilations[chip] if compiled["kernel"] == "grouped_linear") >= 2
