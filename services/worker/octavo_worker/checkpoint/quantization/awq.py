@@ -1,32 +1,41 @@
 """AWQ's GEMM layout: words of [inputs, outputs], each with eight outputs, the even ones first."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from octavo_worker.checkpoint.loader import Checkpoint
+from octavo_worker.checkpoint.loader import Tensors
 from octavo_worker.checkpoint.quantization.layout import CodedLayer, Codes, unpack
 from octavo_worker.checkpoint.quantization.schemes import Awq
 from octavo_worker.kernels.interface import Code
 
+_CODES_PER_WORD = 8
 
-def _outputs(words: Tensor, rows: slice) -> Tensor:
-    """[output, whatever the rows of `words` are]"""
-    first = rows.start // 8
-    fields = unpack(words[:, first : -(-rows.stop // 8)], 4).T.contiguous()
+
+def _unpack_outputs(words: Tensor, outputs: slice) -> Tensor:
+    """Some outputs' codes, from [n, words] to [outputs, n]."""
+    first_word = outputs.start // _CODES_PER_WORD
+    stop_word = math.ceil(outputs.stop / _CODES_PER_WORD)
+    fields = unpack(words[:, first_word:stop_word], bits=4).T.contiguous()
+    # A word holds outputs 0, 2, 4, 6, 1, 3, 5, 7: interleave its halves.
     in_order: Tensor = fields.unflatten(0, (-1, 2, 4)).transpose(1, 2).flatten(0, 2)
-    return in_order[rows.start - 8 * first : rows.stop - 8 * first]
+    first_output = first_word * _CODES_PER_WORD
+    return in_order[outputs.start - first_output : outputs.stop - first_output]
 
 
-def read_layer(scheme: Awq, checkpoint: Checkpoint, name: str, outputs: int, inputs: int) -> CodedLayer | None:
+def read_layer(scheme: Awq, checkpoint: Tensors, name: str, outputs: int, inputs: int) -> CodedLayer | None:
+    """None if that layer is stored dense."""
     if f"{name}.qweight" not in checkpoint:
         return None
-    size = scheme.group_size if scheme.group_size > 0 else inputs
-    count, width = -(-inputs // size), -(-outputs // 8)
-    words = checkpoint.read(f"{name}.qweight", inputs, width, dtypes=[torch.int32])
-    zeros = checkpoint.read(f"{name}.qzeros", count, width, dtypes=[torch.int32])
-    scales = checkpoint.read(f"{name}.scales", count, outputs).T
+    group_size = scheme.group_size if scheme.group_size > 0 else inputs
+    num_groups = math.ceil(inputs / group_size)
+    num_words = math.ceil(outputs / _CODES_PER_WORD)
+    words = checkpoint.read(f"{name}.qweight", inputs, num_words, dtypes=[torch.int32])
+    zero_words = checkpoint.read(f"{name}.qzeros", num_groups, num_words, dtypes=[torch.int32])
+    scales = checkpoint.read(f"{name}.scales", num_groups, outputs).T
 
     def read(rows: slice) -> Codes:
-        return Codes(_outputs(words, rows), scales[rows], _outputs(zeros, rows))
+        return Codes(codes=_unpack_outputs(words, rows), scales=scales[rows], zeros=_unpack_outputs(zero_words, rows))
 
-    return CodedLayer(Code.UINT4, scales.dtype, torch.arange(inputs) // size, read)
+    return CodedLayer(code=Code.UINT4, scale_dtype=scales.dtype, groups=torch.arange(inputs) // group_size, read=read)

@@ -3,6 +3,7 @@
 Every operation here is element-wise, sums included, so that every host and every rank arrives at the same codes.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -13,21 +14,25 @@ from octavo_worker.kernels.interface import Code
 
 GROUP_SIZES = {Code.UINT4: 32, Code.UINT8: 64}
 _CLIPPINGS = (1.0, 0.95, 0.9, 0.85)  # shares of a group's range to start the search from
-_SMALLEST_SCALE, _LARGEST = 2.0**-24, 65504.0  # of float16
+# The range of float16, in which scales and zeros are stored.
+_SMALLEST_SCALE = 2.0**-24
+_LARGEST = 65504.0
 
 
 def bits_per_weight(code: Code) -> float:
+    """With its share of a group's 16-bit scale and zero."""
     return code.bits + 32 / GROUP_SIZES[code]
 
 
 def _sum(x: Tensor) -> Tensor:
-    """Over the first dimension, by halves."""
+    """Over the first dimension, by halves. `torch.sum` may add in another order on another host."""
     while len(x) > 1:
         x = torch.add(*x.chunk(2))
     return x[0]
 
 
 def _nearest(x: Tensor, scale: Tensor, low: Tensor, top: int) -> Tensor:
+    """The nearest codes from 0 to `top`, where a code stands for `low + code * scale`."""
     return (x - low).mul_(1 / scale).round_().clamp_(0, top)
 
 
@@ -38,39 +43,63 @@ def _search(x: Tensor, low: Tensor, high: Tensor, top: int) -> tuple[Tensor, Ten
     """
     mean = _sum(x) / len(x)
     centred = x - mean
-    best_scale, best_low, best_gain = (high - low) / top, low, torch.zeros_like(low)
+    best_scale = (high - low) / top
+    best_low = low
+    best_gain = torch.zeros_like(low)
     for share in _CLIPPINGS:
-        codes = _nearest(x, ((high - low) * (share / top)).clamp_(min=_SMALLEST_SCALE), low * share, top)
-        total, covariance = _sum(codes), _sum(codes * centred)
-        scale = covariance / (_sum(codes.mul_(codes)) - total * total / len(x))
+        clipped_scale = ((high - low) * (share / top)).clamp_(min=_SMALLEST_SCALE)
+        codes = _nearest(x, scale=clipped_scale, low=low * share, top=top)
+        # Least squares. The covariance and the variance are both left multiplied by the group's size.
+        total = _sum(codes)
+        covariance = _sum(codes * centred)
+        variance = _sum(codes.mul_(codes)) - total * total / len(x)
+        scale = covariance / variance
         gain = scale * covariance  # by how much the line lowers the squared error; NaN if all codes are equal
         better = gain > best_gain
-        best_scale, best_gain = torch.where(better, scale, best_scale), torch.where(better, gain, best_gain)
+        best_scale = torch.where(better, scale, best_scale)
+        best_gain = torch.where(better, gain, best_gain)
         best_low = torch.where(better, mean - scale * total / len(x), best_low)
     return best_scale, best_low
 
 
 def quantize(weight: Tensor, code: Code) -> Codes:
-    (rows, inputs), size, top = weight.shape, GROUP_SIZES[code], 2**code.bits - 1
-    groups = -(-inputs // size)
-    padded = torch.nn.functional.pad(weight, (0, groups * size - inputs))
-    x = padded.reshape(-1, size).T.contiguous().float()  # [place in the group, group]
-    low, high = x.amin(0).clamp_(max=0), x.amax(0).clamp_(min=0)
-    scale, low = _search(x, low, high, top) if code is Code.UINT4 else ((high - low) / top, low)
+    rows, inputs = weight.shape
+    group_size = GROUP_SIZES[code]
+    num_groups = math.ceil(inputs / group_size)
+    top = 2**code.bits - 1
+    padded = torch.nn.functional.pad(weight, (0, num_groups * group_size - inputs))
+    x = padded.reshape(-1, group_size).T.contiguous().float()  # [place in the group, group]
+    low = x.amin(0).clamp_(max=0)
+    high = x.amax(0).clamp_(min=0)
+    if code is Code.UINT4:
+        scale, low = _search(x, low=low, high=high, top=top)
+    else:
+        scale = (high - low) / top
     # The codes are chosen last, for the scale and the zero as they are stored.
     scale = scale.clamp(_SMALLEST_SCALE, _LARGEST).half()
     zero = (-low / scale).clamp_(-_LARGEST, _LARGEST).half()
-    codes = _nearest(x, scale.float(), -zero.float() * scale, top).to(torch.uint8)
-    return Codes(codes.T.reshape(rows, groups * size)[:, :inputs], scale.view(rows, groups), zero.view(rows, groups))
+    codes = _nearest(x, scale=scale.float(), low=-zero.float() * scale, top=top).to(torch.uint8)
+    return Codes(
+        codes=codes.T.reshape(rows, num_groups * group_size)[:, :inputs],
+        scales=scale.view(rows, num_groups),
+        zeros=zero.view(rows, num_groups),
+    )
 
 
 def rounded(read: Callable[[slice], Tensor], columns: slice, code: Code, device: torch.device) -> CodedLayer:
     """Some columns of a dense layer. Groups lie where they do in the whole, so sharding changes no weight."""
-    size = GROUP_SIZES[code]
-    start, stop = columns.start // size * size, -(-columns.stop // size) * size
+    group_size = GROUP_SIZES[code]
+    # Round the whole groups that these columns touch, and then cut them out.
+    start = columns.start // group_size * group_size
+    stop = math.ceil(columns.stop / group_size) * group_size
 
     def read_codes(rows: slice) -> Codes:
         return quantize(read(rows)[:, start:stop].to(device), code)
 
-    layer = CodedLayer(code, torch.float16, torch.arange(stop - start) // size, read_codes)
-    return layer.columns(slice(columns.start - start, columns.stop - start))
+    whole_groups = CodedLayer(
+        code=code,
+        scale_dtype=torch.float16,
+        groups=torch.arange(stop - start) // group_size,
+        read=read_codes,
+    )
+    return whole_groups.columns(slice(columns.start - start, columns.stop - start))

@@ -1,4 +1,7 @@
-"""A quantized checkpoint's settings, read without torch so that one we cannot run is refused before any download."""
+"""A quantized checkpoint's settings, read without torch so that one we cannot run is refused before any download.
+
+A field whose type allows one value, such as `adapter: None`, is there to refuse every other value by name.
+"""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -9,8 +12,17 @@ from octavo_runtime.settings import LowerCase
 
 GroupSize = PositiveInt | Literal[-1]  # -1 is all of a layer's inputs
 
+# Files in which older tools kept the settings, and the method that each implies.
+_SETTINGS_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
+
 
 class GptqOverride(BaseModel):
+    """What `dynamic` sets for some layers."""
+
     bits: Literal[4, 8] = 4
     adapter: None = None
 
@@ -21,9 +33,9 @@ class Gptq(BaseModel):
     quant_method: Literal["gptq"]
     bits: Literal[4, 8]
     group_size: GroupSize = -1
-    desc_act: bool = False
+    desc_act: bool = False  # act-order: a group's inputs are not adjacent
     checkpoint_format: Annotated[Literal["gptq", "gptq_v2"], LowerCase] = Field(
-        "gptq", validation_alias=AliasChoices("checkpoint_format", "format")
+        default="gptq", validation_alias=AliasChoices("checkpoint_format", "format")
     )
     dynamic: dict[str, GptqOverride | bool] | None = None
     pack_dtype: Literal["int32"] = "int32"
@@ -34,10 +46,10 @@ class Gptq(BaseModel):
 
 class Awq(BaseModel):
     quant_method: Literal["awq"]
-    bits: Literal[4] = Field(4, validation_alias=AliasChoices("bits", "w_bit"))
-    group_size: GroupSize = Field(128, validation_alias=AliasChoices("group_size", "q_group_size"))
+    bits: Literal[4] = Field(default=4, validation_alias=AliasChoices("bits", "w_bit"))
+    group_size: GroupSize = Field(default=128, validation_alias=AliasChoices("group_size", "q_group_size"))
     version: Annotated[Literal["gemm"], LowerCase] = Field(
-        "gemm", validation_alias=AliasChoices("version", "format", "checkpoint_format")
+        default="gemm", validation_alias=AliasChoices("version", "format", "checkpoint_format")
     )
     backend: Literal["autoawq", "auto"] = "autoawq"
     zero_point: Literal[True] = True
@@ -52,7 +64,7 @@ class CompressedWeights(BaseModel):
     block_structure: tuple[PositiveInt, PositiveInt] | None = None
 
     @model_validator(mode="after")
-    def _known(self) -> Self:
+    def _refuse_other_floats(self) -> Self:
         if self.type == "float" and (self.num_bits != 8 or not self.symmetric):
             raise ValueError("of float weights, only symmetric FP8 is supported")
         return self
@@ -63,7 +75,9 @@ class CompressedWeights(BaseModel):
             return self.block_structure
         if self.group_size and self.group_size > 0:
             return 1, self.group_size
-        return (1 if self.strategy == "channel" or self.group_size else outputs), inputs
+        if self.strategy == "channel" or self.group_size == -1:
+            return 1, inputs
+        return outputs, inputs
 
 
 _CompressedFormat = Literal["pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision"]
@@ -109,11 +123,7 @@ def find_scheme(files: ModelFiles, config: dict[str, Any]) -> object:
     """The settings as written: in config.json, or beside it where older tools put them."""
     if found := config.get("quantization_config") or config.get("compression_config") or config.get("quantization"):
         return {"quant_method": "(none)"} | found if isinstance(found, dict) else found
-    for name, method in (
-        ("quantize_config.json", "gptq"),
-        ("quant_config.json", "awq"),
-        ("hf_quant_config.json", "modelopt"),
-    ):
+    for name, method in _SETTINGS_FILES.items():
         if found := files.read_json(name):
             return {"quant_method": method} | found
     return None
