@@ -23,7 +23,7 @@ class PromptLookup:
     """Finds the last few tokens earlier in the request, and guesses that what followed them follows again."""
 
     def __init__(self, config: SpeculativeConfig) -> None:
-        self._lengths = range(config.prompt_lookup_max, config.prompt_lookup_min - 1, -1)
+        self._lengths = range(config.prompt_lookup_max, config.prompt_lookup_min - 1, -1)  # longest first
         self._text = ""  # a character for each token, so that the search is str.rfind
 
     def extend(self, tokens: Sequence[int]) -> None:
@@ -32,8 +32,11 @@ class PromptLookup:
     def propose(self, count: int) -> list[int]:
         text = self._text
         for length in self._lengths:
-            if (start := text.rfind(text[-length:], 0, len(text) - 1)) >= 0:
-                return [ord(token) for token in (text[start + length : start + length + count] * count)[:count]]
+            start = text.rfind(text[-length:], 0, len(text) - 1)  # short of the end, where it would find itself
+            if start >= 0:
+                followers = text[start + length : start + length + count]
+                repeated = followers * count  # too few follow a match near the end, so guess that the text loops
+                return [ord(token) for token in repeated[:count]]
         return []
 
 
@@ -47,10 +50,12 @@ class Drafter:
         self._proposer = PROPOSERS[config.method](config)
         self._unseen = list(tokens)  # by the proposer, which costs nothing while it is not asked
         self._longest = config.num_speculative_tokens
-        self._length = min(2, self._longest)
-        self._rest = self._next_rest = 0
+        self._length = min(2, self._longest)  # of the next draft
+        self._rest = 0  # steps to go with no draft
+        self._next_rest = 0  # the rest that follows the next draft, if all of it is wrong
 
     def draft(self, room: int) -> list[int]:
+        """Up to `room` guesses for this step."""
         self._rest -= 1
         if self._rest >= 0 or room <= 0:
             return []
@@ -63,8 +68,12 @@ class Drafter:
         self._unseen += tokens
         if not drafted:
             return
-        if right := len(tokens) - 1:
-            self._length, self._next_rest = min(2 * self._length if right == drafted else right + 1, self._longest), 0
+        accepted = len(tokens) - 1
+        if accepted:
+            wanted = 2 * self._length if accepted == drafted else accepted + 1
+            self._length = min(wanted, self._longest)
+            self._next_rest = 0
         else:
             self._length = max(self._length // 2, 1)
-            self._rest, self._next_rest = self._next_rest, min(2 * self._next_rest + 1, _LONGEST_REST)
+            self._rest = self._next_rest
+            self._next_rest = min(2 * self._next_rest + 1, _LONGEST_REST)

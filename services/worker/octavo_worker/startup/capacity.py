@@ -1,6 +1,7 @@
 """How large the KV pool is, and so how long a request can be."""
 
 import logging
+import math
 
 from octavo_runtime.errors import StartupError
 from octavo_worker.settings import WorkerSettings
@@ -20,23 +21,32 @@ def plan_pool(
 ) -> tuple[int, int]:
     """The pool's blocks and the context's length. A request must fit alone, or preemption could not help it.
 
+    `default` and `limit` are the device's usual size for a pool and its largest, in bytes.
     `pool_flags` names what enlarges a pool of the default size on this device.
     """
-    blocks = settings.num_gpu_blocks_override or (settings.kv_cache_memory_bytes or default) // block_bytes
-    if blocks * block_bytes > limit:
-        sizes = f"the KV pool would take {blocks * block_bytes >> 20} MiB, and {limit >> 20} MiB are free"
+    wanted_bytes = settings.kv_cache_memory_bytes or default
+    blocks = settings.num_gpu_blocks_override or wanted_bytes // block_bytes
+    pool_bytes = blocks * block_bytes
+    if pool_bytes > limit:
+        sizes = f"the KV pool would take {pool_bytes >> 20} MiB, and {limit >> 20} MiB are free"
         raise StartupError(f"{sizes}: lower --kv-cache-memory-bytes or --num-gpu-blocks-override")
     pool_tokens = blocks * settings.block_size
-    if pool_tokens < length:
-        if settings.max_model_len or not blocks:
-            flag = "--kv-cache-memory-bytes" if settings.kv_cache_memory_bytes else pool_flags
-            if settings.num_gpu_blocks_override:
-                flag = "--num-gpu-blocks-override"
-            needed = -(-length // settings.block_size)
-            raise StartupError(
-                f"the KV pool holds {pool_tokens} tokens, too few for a context of {length}, which needs {needed} "
-                f"blocks ({needed * block_bytes} bytes): lower --max-model-len or raise {flag}"
-            )
-        log.warning("shortening the context from %d tokens to the %d that the KV pool holds", length, pool_tokens)
-        length = pool_tokens
-    return blocks, length
+    if pool_tokens >= length:
+        return blocks, length
+    if settings.max_model_len or not blocks:  # a length that the user asked for is never shortened
+        needed = math.ceil(length / settings.block_size)
+        flag = _flag_that_sized_the_pool(settings) or pool_flags
+        raise StartupError(
+            f"the KV pool holds {pool_tokens} tokens, too few for a context of {length}, which needs {needed} "
+            f"blocks ({needed * block_bytes} bytes): lower --max-model-len or raise {flag}"
+        )
+    log.warning("shortening the context from %d tokens to the %d that the KV pool holds", length, pool_tokens)
+    return blocks, pool_tokens
+
+
+def _flag_that_sized_the_pool(settings: WorkerSettings) -> str | None:
+    if settings.num_gpu_blocks_override:
+        return "--num-gpu-blocks-override"
+    if settings.kv_cache_memory_bytes:
+        return "--kv-cache-memory-bytes"
+    return None

@@ -16,20 +16,22 @@ _CUDA_RESERVE = 256 << 20  # for the driver's own allocations, even at a utiliza
 
 
 class PoolBytes(NamedTuple):
-    default: int
-    limit: int
+    default: int  # the KV pool's size if no flag sets it
+    limit: int  # the most that a flag may ask for
 
 
 class Device(Protocol):
     where: torch.device
     step_tokens: int  # the default token budget
-    always_invariant: bool
+    always_invariant: bool  # whether results are batch-invariant even without the flag
     more_memory: str  # advice for when the weights do not fit
     pool_flags: str  # what to raise for a larger KV pool
 
-    def default_dtype(self, stored: torch.dtype) -> torch.dtype: ...
+    def default_dtype(self, stored: torch.dtype) -> torch.dtype:
+        """What `--dtype auto` means for weights that are stored as `stored`."""
 
-    def weight_itemsize(self, stored: torch.dtype, dtype: torch.dtype) -> int: ...
+    def weight_itemsize(self, stored: torch.dtype, dtype: torch.dtype) -> int:
+        """The bytes that one dense weight takes once it is loaded."""
 
     def kernels(self, dtype: torch.dtype) -> Kernels: ...
 
@@ -41,12 +43,16 @@ class Device(Protocol):
 
 
 class Cpu:
-    where, step_tokens, always_invariant = torch.device("cpu"), 512, True
+    where = torch.device("cpu")
+    step_tokens = 512
+    always_invariant = True
     more_memory = "use a smaller model or more memory"
     pool_flags = "--kv-cache-memory-bytes"
 
     def __init__(self, local_size: int, threads: int, bfloat16_products: bool = False) -> None:
-        self._local_size, self._threads, self._bfloat16_products = local_size, threads, bfloat16_products
+        self._local_size = local_size  # the ranks that share this machine's memory
+        self._threads = threads
+        self._bfloat16_products = bfloat16_products
 
     def default_dtype(self, stored: torch.dtype) -> torch.dtype:
         return stored
@@ -62,34 +68,40 @@ class Cpu:
             raise StartupError("--cpu-bfloat16 is for bfloat16 models, with --dtype auto or --dtype bfloat16")
         if self._bfloat16_products and not HAS_BFLOAT16_PRODUCTS:
             raise StartupError("--cpu-bfloat16 needs a CPU with AVX512-BF16, and this one lacks it")
-        return CpuKernels(self._threads, self._bfloat16_products)
+        return CpuKernels(threads=self._threads, bfloat16_products=self._bfloat16_products)
 
     def usable_bytes(self) -> int:
         return available_memory() // self._local_size
 
     def pool_bytes(self, rehearse: Callable[[], object]) -> PoolBytes:
         available = self.usable_bytes()
-        return PoolBytes(available // 2, available)
+        return PoolBytes(default=available // 2, limit=available)
 
 
 class Interpreter(Cpu):
     """The GPU path on a CPU, as far as Triton's interpreter takes it."""
 
+    always_invariant = False
+
     def __init__(self, settings: WorkerSettings, local_size: int) -> None:
         super().__init__(local_size, threads=1)
         if settings.dtype == "bfloat16":
             raise StartupError("Triton's interpreter cannot multiply in bfloat16: use --dtype float16 or float32")
-        self._settings, self.always_invariant = settings, False
+        self._settings = settings
 
     def default_dtype(self, stored: torch.dtype) -> torch.dtype:
         return torch.float32
 
     def kernels(self, dtype: torch.dtype) -> Kernels:
-        os.environ["TRITON_INTERPRET"] = "1"
+        os.environ["TRITON_INTERPRET"] = "1"  # read as each kernel is defined, so before the import
         from octavo_worker.kernels.triton import backend, graphs
 
-        make_graphs = None if self._settings.enforce_eager else graphs.stand_in_graphs
-        return backend.TritonKernels(self.where, dtype, self._settings.batch_invariant, make_graphs)
+        return backend.TritonKernels(
+            device=self.where,
+            dtype=dtype,
+            batch_invariant=self._settings.batch_invariant,
+            make_graphs=None if self._settings.enforce_eager else graphs.stand_in_graphs,
+        )
 
     def pool_bytes(self, rehearse: Callable[[], object]) -> PoolBytes:
         rehearse()
@@ -97,27 +109,19 @@ class Interpreter(Cpu):
 
 
 class Cuda:
-    step_tokens, always_invariant = 8192, False
+    step_tokens = 8192
+    always_invariant = False
     more_memory = "raise --tensor-parallel-size or --gpu-memory-utilization, or free the GPU"
     pool_flags = "--gpu-memory-utilization or --tensor-parallel-size"
 
     def __init__(self, settings: WorkerSettings, local_rank: int, local_size: int) -> None:
-        if (found := torch.cuda.device_count()) < local_size:
-            remedy = (
-                "lower --tensor-parallel-size or --data-parallel-size, add nodes with --nnodes"
-                if found
-                else "use --device cpu"
-            )
-            raise StartupError(
-                f"this node needs {local_size} GPU(s), one for each rank, and torch {torch.__version__} sees {found}: "
-                f"{remedy}, or check the driver and CUDA_VISIBLE_DEVICES"
-            )
-        self.where, self._settings = torch.device("cuda", local_rank), settings
+        _check_gpu_count(needed=local_size)
+        self.where = torch.device("cuda", local_rank)
+        self._settings = settings
         torch.cuda.set_device(self.where)
-        if (capability := torch.cuda.get_device_capability()) < (8, 0):
-            raise StartupError(
-                "Octavo needs compute capability 8.0 or later, and this GPU has {}.{}".format(*capability)
-            )
+        major, minor = torch.cuda.get_device_capability()
+        if major < 8:
+            raise StartupError(f"Octavo needs compute capability 8.0 or later, and this GPU has {major}.{minor}")
         self._free_at_start, total = torch.cuda.mem_get_info()
         self._budget: int = min(int(total * settings.gpu_memory_utilization), self._free_at_start - _CUDA_RESERVE)
 
@@ -130,8 +134,12 @@ class Cuda:
     def kernels(self, dtype: torch.dtype) -> Kernels:
         from octavo_worker.kernels.triton import backend, graphs
 
-        make_graphs = None if self._settings.enforce_eager else graphs.cuda_graphs
-        return backend.TritonKernels(self.where, dtype, self._settings.batch_invariant, make_graphs)
+        return backend.TritonKernels(
+            device=self.where,
+            dtype=dtype,
+            batch_invariant=self._settings.batch_invariant,
+            make_graphs=None if self._settings.enforce_eager else graphs.cuda_graphs,
+        )
 
     def usable_bytes(self) -> int:
         return self._budget
@@ -141,11 +149,26 @@ class Cuda:
         torch.cuda.empty_cache()
         kept = rehearse()
         torch.cuda.synchronize()
-        free = torch.cuda.mem_get_info()[0]
+        free, _ = torch.cuda.mem_get_info()
         del kept
         gc.collect()
         torch.cuda.empty_cache()
-        return PoolBytes(max(self._budget - (self._free_at_start - free), 0), max(free - _CUDA_RESERVE, 0))
+        used = self._free_at_start - free
+        return PoolBytes(default=max(self._budget - used, 0), limit=max(free - _CUDA_RESERVE, 0))
+
+
+def _check_gpu_count(needed: int) -> None:
+    found = torch.cuda.device_count()
+    if found >= needed:
+        return
+    if found:
+        remedy = "lower --tensor-parallel-size or --data-parallel-size, add nodes with --nnodes"
+    else:
+        remedy = "use --device cpu"
+    raise StartupError(
+        f"this node needs {needed} GPU(s), one for each rank, and torch {torch.__version__} sees {found}: "
+        f"{remedy}, or check the driver and CUDA_VISIBLE_DEVICES"
+    )
 
 
 def choose_device(settings: WorkerSettings, local_rank: int, local_size: int, threads: int) -> Device:
@@ -153,7 +176,7 @@ def choose_device(settings: WorkerSettings, local_rank: int, local_size: int, th
     if settings.cpu_bfloat16 and (on_gpu or settings.device == "interpreter"):
         raise StartupError("--cpu-bfloat16 needs --device cpu")
     if on_gpu:
-        return Cuda(settings, local_rank, local_size)
+        return Cuda(settings, local_rank=local_rank, local_size=local_size)
     if settings.device == "interpreter":
-        return Interpreter(settings, local_size)
-    return Cpu(local_size, threads, settings.cpu_bfloat16)
+        return Interpreter(settings, local_size=local_size)
+    return Cpu(local_size=local_size, threads=threads, bfloat16_products=settings.cpu_bfloat16)

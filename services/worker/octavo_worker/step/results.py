@@ -1,3 +1,5 @@
+"""Reading a step's result back from the device."""
+
 from dataclasses import dataclass, field
 
 from octavo_proto.steps import StepResult
@@ -20,7 +22,7 @@ class PendingResult:
     _result: StepResult | None = None
 
     def is_ready(self) -> bool:
-        last = self.scores[-1].download if self.scores else self.download
+        last = self.scores[-1].download if self.scores else self.download  # downloads finish in order
         return last is None or last.is_ready()
 
     def wait(self) -> StepResult:
@@ -29,35 +31,37 @@ class PendingResult:
             scores = [each.wait() for each in self.scores]
             self._result = StepResult(prompt_logprobs=scores, failed=self.failed, drafted=self.drafted)
             if self.download:
-                self._read(self.download, self._result)
+                self._read_tokens(self.download, self._result)
         return self._result
 
-    def _read(self, download: Download, result: StepResult) -> None:
+    def _read_tokens(self, download: Download, result: StepResult) -> None:
         sampled, *scores = download.wait()
-        tokens, logprobs, index = sampled.tolist(), read_logprobs(scores, self.logprob_counts), 0
+        tokens = sampled.tolist()
+        logprobs = read_logprobs(scores, self.logprob_counts)
+        index = 0
         while index < len(tokens):
             row = self.sampled[index]
             drafted = len(row.draft) if self.drafted else 0
-            kept = tokens[index : index + 1 + (_check_draft(row, tokens, index) if drafted else 0)]
+            accepted = _verify_draft(row, sampled=tokens[index : index + drafted]) if drafted else 0
+            kept = tokens[index : index + accepted + 1]  # the token after the last right guess is sound too
             if index in logprobs:
                 result.logprobs |= {len(result.ids) + n: logprobs[index + n] for n in range(len(kept))}
             result.ids += [row.request_id] * len(kept)
             result.tokens += kept
-            result.accepted += len(kept) - 1
+            result.accepted += accepted
             if row.guide:
-                row.guide.add(kept[0])
+                row.guide.add(kept[0])  # a row with a guide has no guesses
             if row.drafter:
-                row.drafter.add(kept, drafted)
-            index += 1 + drafted
+                row.drafter.add(kept, drafted=drafted)
+            index += drafted + 1
 
 
-def _check_draft(row: Row, tokens: list[int], index: int) -> int:
+def _verify_draft(row: Row, sampled: list[int]) -> int:
     """Take back the guesses from the first wrong one on, and count the right ones.
 
-    The sampler has already written the true token over that one.
+    `sampled` has the true token for each guess. The sampler has already written it over the first wrong one.
     """
-    right = next((n for n, guess in enumerate(row.draft) if guess != tokens[index + n]), len(row.draft))
-    row.length -= len(row.draft) - right
-    row.computed -= len(row.draft) - right
+    accepted = next((n for n, guess in enumerate(row.draft) if guess != sampled[n]), len(row.draft))
+    row.take_back(len(row.draft) - accepted)
     row.draft = []
-    return right
+    return accepted

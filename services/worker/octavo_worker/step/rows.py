@@ -1,3 +1,6 @@
+"""What the worker remembers of each running request."""
+
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,6 +15,8 @@ from octavo_worker.step.transfers import upload
 
 @dataclass(slots=True)
 class Row:
+    """The host's side of a request. Its tokens and pages are on the device, in row `index` of the tables."""
+
     request_id: int
     index: int
     computed: int  # tokens whose KV is cached
@@ -22,36 +27,61 @@ class Row:
     drafter: Drafter | None = None
     draft: list[int] = field(default_factory=list)  # the guesses that end the history, until they are checked
 
+    @property
+    def is_decoding(self) -> bool:
+        """Whether all that is left to compute is one token, and this worker sampled it."""
+        return self.computed + 1 == self.length and self.length != len(self.request.tokens)
+
+    @property
+    def is_full(self) -> bool:
+        return self.length >= self.request.max_length
+
+    def take_back(self, count: int) -> None:
+        """Forget the last tokens. What they left in the history and the cache will be overwritten."""
+        self.length -= count
+        self.computed -= count
+
 
 class RequestRows:
     """Every running request keeps one row of the tables from arrival to release, so a step sends only changes."""
 
     def __init__(self, capacity: Capacity, device: torch.device) -> None:
         self._pages_per_block = capacity.block_size // PAGE
-        max_pages = -(-capacity.max_model_len // capacity.block_size) * self._pages_per_block
+        max_blocks = math.ceil(capacity.max_model_len / capacity.block_size)
+        max_pages = max_blocks * self._pages_per_block
         self.history = torch.empty(capacity.max_num_seqs, capacity.max_model_len, dtype=torch.int32, device=device)
         self.pages = torch.empty(capacity.max_num_seqs, max_pages, dtype=torch.int32, device=device)
         self.by_id: dict[int, Row] = {}
         self._free = list(reversed(range(capacity.max_num_seqs)))
 
     def add(self, request: NewRequest) -> Row:
-        row = Row(request.id, self._free.pop(), request.computed, len(request.tokens), request)
+        row = Row(
+            request_id=request.id,
+            index=self._free.pop(),
+            computed=request.computed,
+            length=len(request.tokens),
+            request=request,
+        )
         self.by_id[request.id] = row
         upload(self.history[row.index, : row.length], request.tokens)
         self.extend(request.id, request.blocks)
         return row
 
     def extend(self, request_id: int, blocks: list[int]) -> None:
+        """Append the pages of the engine's blocks to a request's page table."""
         row = self.by_id[request_id]
-        pages = np.add.outer(np.multiply(blocks, self._pages_per_block), np.arange(self._pages_per_block)).ravel()
+        first_pages = np.multiply(blocks, self._pages_per_block)
+        pages = np.add.outer(first_pages, np.arange(self._pages_per_block)).ravel()
         upload(self.pages[row.index, row.num_pages : row.num_pages + len(pages)], pages)
         row.num_pages += len(pages)
 
     def add_draft(self, row: Row, room: int) -> int:
-        """Append guesses to the history of a row that is decoding, as far as its pages and its length allow."""
-        if row.drafter is None or row.computed + 1 != row.length or row.length == len(row.request.tokens):
+        """Append up to `room` guesses to the history of a row that is decoding, and return how many."""
+        if row.drafter is None or not row.is_decoding:
             return 0
-        row.draft = row.drafter.draft(min(room, min(row.num_pages * PAGE, row.request.max_length - 1) - row.length))
+        # Each guess needs a place in the row's pages, and one more token is sampled after the last.
+        longest = min(row.num_pages * PAGE, row.request.max_length - 1)
+        row.draft = row.drafter.draft(room=min(room, longest - row.length))
         if row.draft:
             upload(self.history[row.index, row.length : row.length + len(row.draft)], row.draft)
             row.length += len(row.draft)

@@ -1,3 +1,5 @@
+"""Running the model for one step after another."""
+
 from collections import deque
 
 import torch
@@ -36,27 +38,51 @@ class ModelRunner:
         vocab_size: int,
         speculation: SpeculativeConfig | None = None,
     ) -> None:
-        self._model, self._kernels, self._speculation = model, kernels, speculation
+        self._model = model
+        self._kernels = kernels
+        self._speculation = speculation
+        self._max_tokens = capacity.max_num_batched_tokens
+        self._max_requests = min(capacity.max_num_seqs, self._max_tokens)
+        self._max_sampled = min(capacity.max_num_seqs + capacity.max_draft_tokens, self._max_tokens)
         self._rows = RequestRows(capacity, kernels.device)
         self._sampler = Sampler(kernels, capacity.max_num_seqs, vocab_size)
         self.grammars = Grammars(vocab_size)
-        max_tokens = capacity.max_num_batched_tokens
-        self._max_tokens, self._max_requests = max_tokens, min(capacity.max_num_seqs, max_tokens)
-        self._inputs = StepInputs(self._rows, max_tokens, model.tile_sizes, kernels.device)
-        max_sampled = min(capacity.max_num_seqs + capacity.max_draft_tokens, max_tokens)
-        self._last_hidden = torch.zeros(max_sampled, hidden_size, dtype=kernels.dtype, device=kernels.device)
-        self._scorer = Scorer(kernels, model.head, self._rows.history, min(_MAX_SCORED_ROWS, max_sampled))
-        self._unread: deque[PendingResult] = deque()
-        self._forward = kernels.record(self._run_model, max_tokens)
-        self._sample = kernels.record(self._run_head, max_sampled)
+        self._inputs = StepInputs(
+            tables=self._rows,
+            max_tokens=self._max_tokens,
+            tile_sizes=model.tile_sizes,
+            device=kernels.device,
+        )
+        # The hidden states that are sampled from: the first recording leaves them here for the second.
+        self._last_hidden = torch.zeros(self._max_sampled, hidden_size, dtype=kernels.dtype, device=kernels.device)
+        self._scorer = Scorer(
+            kernels=kernels,
+            head=model.head,
+            history=self._rows.history,
+            max_rows=min(_MAX_SCORED_ROWS, self._max_sampled),
+        )
+        self._unread: deque[PendingResult] = deque()  # oldest first
+        self._forward = kernels.record(self._run_model, max_rows=self._max_tokens)
+        self._sample = kernels.record(self._run_head, max_rows=self._max_sampled)
 
     def warm_up(self, largest: bool = False) -> None:
         """Run every kernel, so that none is compiled while a request waits. The largest step shows the peak memory."""
-        requests = self._max_requests if largest else 1
+        request_ids = range(self._max_requests if largest else 1)
         if largest:
             self._forward(self._max_tokens)  # all padding
-        new = [NewRequest(index, [0], 1, 0, [0], Sampling(logprobs=1), max_length=2) for index in range(requests)]
-        self.launch(Step(new=new, counts=dict.fromkeys(range(requests), 1))).wait()
+        requests = [
+            NewRequest(
+                id=request_id,
+                tokens=[0],
+                prompt_length=1,
+                computed=0,
+                blocks=[0],
+                sampling=Sampling(logprobs=1),
+                max_length=2,
+            )
+            for request_id in request_ids
+        ]
+        self.launch(Step(new=requests, counts=dict.fromkeys(request_ids, 1))).wait()
         self.reset()
 
     def progress(self) -> int | None:
@@ -69,19 +95,21 @@ class ModelRunner:
             self._rows.release(request_id)
 
     def launch(self, step: Step) -> PendingResult:
+        """Give the device a step. On a GPU, this returns before the step has run."""
         while self._unread and self._unread[0].is_ready():
             self._unread.popleft().wait()
         self._update_rows(step)
-        work, pending = [(self._rows.by_id[i], count) for i, count in step.counts.items()], PendingResult()
+        work = [(self._rows.by_id[request_id], count) for request_id, count in step.counts.items()]
+        pending = PendingResult()
         if self._speculation:
             work = self._with_drafts(work, pending, self._speculation)
-        starts = [row.computed for row, _ in work]
+        starts = [row.computed for row, _ in work]  # before staging advances them
         num_tokens, pending.sampled = self._inputs.stage(work)
         if num_tokens:
             (hidden,) = self._forward(num_tokens)
             if pending.sampled:
                 self._choose_tokens(pending)
-            pending.scores += self._scorer.score(work, starts, hidden)
+            pending.scores += self._scorer.score(work, starts=starts, hidden=hidden)
         self._unread.append(pending)
         return pending
 
@@ -99,24 +127,28 @@ class ModelRunner:
             self._rows.extend(request_id, blocks)
 
     def _catch_up(self) -> None:
+        """Wait for the earlier steps, so that every row's guide and drafter has seen all its tokens."""
         while self._unread:
             self._unread.popleft().wait()
 
     def _with_drafts(
         self, work: list[tuple[Row, int]], pending: PendingResult, config: SpeculativeConfig
     ) -> list[tuple[Row, int]]:
+        """Add guesses to a step that has room for them."""
         tokens = sum(count for _, count in work)
-        guessing = tokens < (config.disable_by_batch_size or _FULL_BATCH[self._kernels.device.type])
-        guessing = guessing and any(row.drafter for row, _ in work)
+        full_batch = config.disable_by_batch_size or _FULL_BATCH[self._kernels.device.type]
+        guessing = tokens < full_batch and any(row.drafter for row, _ in work)
+        # A guess needs the latest tokens, and a row's length is not known until its earlier guesses are checked.
         if guessing or any(earlier.drafted for earlier in self._unread):
             self._catch_up()
-        room = min(self._max_tokens - tokens, len(self._last_hidden) - len(work)) if guessing else 0
+        room = min(self._max_tokens - tokens, self._max_sampled - len(work))
         extended = []
         for row, count in work:
-            if row.length < row.request.max_length:  # right guesses can end it before the engine knows
-                drafted = self._rows.add_draft(row, room - pending.drafted) if guessing else 0
-                pending.drafted += drafted
-                extended.append((row, count + drafted))
+            if row.is_full:  # right guesses can end it before the engine knows
+                continue
+            drafted = self._rows.add_draft(row, room=room - pending.drafted) if guessing else 0
+            pending.drafted += drafted
+            extended.append((row, count + drafted))
         return extended
 
     def _choose_tokens(self, pending: PendingResult) -> None:
@@ -130,12 +162,14 @@ class ModelRunner:
                 except GrammarError as error:
                     pending.failed[row.request_id] = str(error)
         logits, tokens = self._sample(len(pending.sampled))
-        logprobs = self._sampler.logprobs(logits, tokens, pending.logprob_counts) if pending.logprob_counts else ()
-        pending.download = Download([tokens[: len(pending.sampled)], *logprobs])
+        results = [tokens[: len(pending.sampled)]]
+        if pending.logprob_counts:
+            results += self._sampler.logprobs(logits, tokens, pending.logprob_counts)
+        pending.download = Download(results)
 
     def _run_model(self, count: int) -> Results:
         hidden = self._model(self._inputs.tokens(count))
-        self._kernels.scatter(hidden, self._inputs.slots(count), self._last_hidden)
+        self._kernels.scatter(hidden, slots=self._inputs.slots(count), out=self._last_hidden)
         return (hidden,)
 
     def _run_head(self, count: int) -> Results:

@@ -8,9 +8,11 @@ from torch import Tensor
 
 
 def upload(target: Tensor, values: np.ndarray | Sequence[float]) -> Tensor:
-    """`values` may change as soon as this returns: torch keeps the pinned copy until the device has read it."""
+    """Copy into `target`. `values` may change at once: torch keeps a pinned copy until the device has read it."""
     source = torch.as_tensor(values, dtype=target.dtype)
-    return target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
+    if target.is_cuda:
+        source = source.pin_memory()
+    return target.copy_(source, non_blocking=True)
 
 
 class Download:
