@@ -63,7 +63,7 @@ class Sources:
 
     def dense(self, stored: Stored, outputs: int, inputs: int) -> Callable[[slice], Tensor]:
         """Each call maps the tensor anew, so that the rows read before it leave memory."""
-        name = f"{stored.name}.weight"
+        name = stored.name + stored.weight_suffix
         read: Callable[..., Tensor] = self._weights.read
         if stored.stacked and isinstance(self._weights, Checkpoint):
             read = OneExpert(self._weights, stored.stacked).read

@@ -19,6 +19,7 @@ class Stored:
     bias: bool = False
     transposed: bool = False  # [inputs, outputs]
     stacked: Stacked | None = None
+    weight_suffix: str = ".weight"  # a bare parameter has none
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,13 @@ class ExpertNames:
 
     up: tuple[str, ...]
     down: str
+    weight_suffix: str = ".weight"
 
     def of(self, block: str, expert: int, num_experts: int) -> StoredMlp:
         stacked = None if "{expert}" in self.down else Stacked(expert=expert, num_experts=num_experts)
 
         def stored(name: str) -> Stored:
-            return Stored(f"{block}.{name.format(expert=expert)}", stacked=stacked)
+            return Stored(f"{block}.{name.format(expert=expert)}", stacked=stacked, weight_suffix=self.weight_suffix)
 
         return StoredMlp(up=[stored(name) for name in self.up], down=stored(self.down))
 
@@ -47,7 +49,7 @@ class ExpertNames:
 ONE_BY_ONE = ExpertNames(
     up=("experts.{expert}.gate_proj", "experts.{expert}.up_proj"), down="experts.{expert}.down_proj"
 )
-FUSED = ExpertNames(up=("experts.gate_up_proj",), down="experts.down_proj")
+FUSED = ExpertNames(up=("experts.gate_up_proj",), down="experts.down_proj", weight_suffix="")
 
 
 @dataclass(frozen=True)
