@@ -38,7 +38,7 @@ test: install
 	$(BIN)/pytest $(or $(ARGS),--numprocesses 2 --dist loadfile)
 
 test-exhaustive: install
-	$(BIN)/pytest -m exhaustive tests/worker $(ARGS)
+	$(BIN)/pytest -m exhaustive $(or $(ARGS),--numprocesses 2 --dist loadfile)
 
 chaos: install
 	$(BIN)/python -m benchmarks.chaos $(ARGS)

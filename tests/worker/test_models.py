@@ -46,7 +46,7 @@ CASES = [*RANDOM, *FORMATS]
 WITH_EXPERTS = [name for name, (family, _, _) in RANDOM.items() if family in EXPERT_FAMILIES]
 WITH_EXPERTS += [name for name, folder in FORMATS.items() if folder.parent == EXPERT_SAMPLES]
 
-ONE, TWO, DEALT = "one rank", "two ranks", "two ranks, expert parallel"
+ONE, TWO, DEALT = "one_rank", "two_ranks", "two_ranks_expert_parallel"
 QUICKLY_INTERPRETED = [("mistral", ONE), ("qwen3-int4", ONE), ("compressed-fp8", ONE), ("granitemoe", ONE)]
 QUICKLY_INTERPRETED += [("gptq-mixed-with-head", TWO)]
 
