@@ -11,6 +11,7 @@ from pathlib import Path
 
 from octavo_runtime.model_files import ModelFiles
 from octavo_worker.checkpoint.matrices import MatrixLoader
+from octavo_worker.kernels.interface import Matrix
 from octavo_worker.models.registry import read_config
 from tests.support.in_process import load
 
@@ -24,14 +25,16 @@ def resident(field: str) -> int:
 def measure(model: str, name: str) -> None:
     flags, config = FLAGS | {"quantization": None if name == "none" else name}, read_config(ModelFiles.open(model))
     load("shape:toy", **flags)
-    sizes, pack = {"layers": 0, "tables": 0}, MatrixLoader._pack
+    sizes = {"layers": 0, "tables": 0}
+    counted = MatrixLoader._counted
 
-    def counting_pack(loader: MatrixLoader, *arguments: object) -> object:
-        before, matrix = loader.bytes, pack(loader, *arguments)
+    def counted_by_kind(loader: MatrixLoader, matrix: Matrix) -> Matrix:
+        before = loader.bytes
+        counted(loader, matrix)
         sizes["tables" if matrix.outputs == config.vocab_size else "layers"] += loader.bytes - before
         return matrix
 
-    MatrixLoader._pack = counting_pack
+    MatrixLoader._counted = counted_by_kind
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     before, start = resident("VmRSS"), time.process_time()
     worker = load(model, **flags)

@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.services import Service, free_port, wait_until
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 GPT2 = "openai-community/gpt2"
 
 
@@ -57,12 +58,12 @@ class Server(Service):
         except requests.ConnectionError:
             return None
 
-    def wait_until_healthy(self):
+    def wait_until_healthy(self, seconds=240):
         def is_healthy():
             with contextlib.suppress(requests.Timeout):  # the port is bound before the gateway has loaded
                 return self.status() == 200
 
-        wait_until(is_healthy, 240)
+        wait_until(is_healthy, seconds)
 
     def metric(self, name, **labels):
         return metric(self.url, name, **labels)
