@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from octavo._local import LocalServer, settings_from, submit
 from octavo_api.generation.outputs import RequestOutput
-from octavo_api.generation.processor import Prompt, Shape
+from octavo_api.generation.processor import Prompt, RouteOptions
 from octavo_api.generation.sampling_params import RequestOutputKind, SamplingParams
 from octavo_api.text.chat import Message
 from octavo_api.text.parsers.reasoning import Reasoning
@@ -69,11 +69,11 @@ class LLM(_Model):
     ) -> list[RequestOutput]:
         """Complete each prompt: a string or `{"prompt_token_ids": [...]}`. Results are in the prompts' order."""
         listed = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        return self._generate([(prompt, Shape()) for prompt in listed], sampling_params, use_tqdm, priority)
+        return self._generate([(prompt, RouteOptions()) for prompt in listed], sampling_params, use_tqdm, priority)
 
     def _generate(
         self,
-        listed: list[tuple[Prompt, Shape]],
+        listed: list[tuple[Prompt, RouteOptions]],
         sampling_params: Params,
         use_tqdm: bool | Callable[..., Any],
         priority: Sequence[int] | None = None,
@@ -109,23 +109,29 @@ class LLM(_Model):
         if not isinstance(messages, list | tuple):
             raise ValueError(f"messages: expected a list of messages, not {type(messages).__name__}")
         conversations: Sequence[Any] = messages if messages and isinstance(messages[0], list | tuple) else [messages]
-        template, prompts = self._llm.processor.chat_template, list[tuple[Prompt, Shape]]()
+        template = self._llm.processor.chat_template
+        prompts: list[tuple[Prompt, RouteOptions]] = []
         offered = [tool.model_dump(exclude_none=True) for tool in TypeAdapter(Tools).validate_python(tools or [])]
         for conversation in conversations:
             chat = template.render(
-                conversation, add_generation_prompt, continue_final_message, chat_template_kwargs, offered
+                conversation,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                variables=chat_template_kwargs,
+                tools=offered,
             )
-            shape = Shape("messages", reasoning=Reasoning.after(chat.text, chat.prefill) if template.reasons else None)
-            prompts.append(({"prompt": chat, "add_special_tokens": False}, shape))
+            reasoning = Reasoning.after(chat.text, chat.prefill) if template.has_reasoning else None
+            options = RouteOptions(field="messages", reasoning=reasoning)
+            prompts.append(({"prompt": chat, "add_special_tokens": False}, options))
         return self._generate(prompts, sampling_params, use_tqdm)
 
     async def _run(
-        self, prompts: list[tuple[Prompt, Shape]], params: list[SamplingParams], bar: Any
+        self, prompts: list[tuple[Prompt, RouteOptions]], params: list[SamplingParams], bar: Any
     ) -> list[RequestOutput]:
         requests = []
-        for place, ((prompt, shape), each) in enumerate(zip(prompts, params, strict=True)):
+        for place, ((prompt, options), each) in enumerate(zip(prompts, params, strict=True)):
             try:
-                requests.append((next(self._ids), await self._llm.prepare(prompt, each, shape)))
+                requests.append((next(self._ids), await self._llm.prepare(prompt, each, options)))
             except ValueError as error:
                 raise ValueError(f"{error} (prompt {place})" if len(prompts) > 1 else str(error)) from None
         results: dict[int, RequestOutput] = {}

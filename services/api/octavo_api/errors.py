@@ -3,7 +3,8 @@ class InvalidRequestError(ValueError):
 
     def __init__(self, param: str | None, problem: str, status: int = 400) -> None:
         super().__init__(f"{param}: {problem}" if param else problem)
-        self.param, self.status = param, status
+        self.param = param
+        self.status = status
 
 
 class EngineUnavailableError(RuntimeError):

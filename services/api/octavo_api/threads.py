@@ -1,3 +1,5 @@
+"""Threads for work that would hold up the event loop, and with it every stream."""
+
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,7 +14,7 @@ _THREADS = {"texts": 4, "long texts": 1, "grammars": 8}
 
 @cache
 def pool(lane: Lane) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_THREADS[lane], lane)
+    return ThreadPoolExecutor(max_workers=_THREADS[lane], thread_name_prefix=lane)
 
 
 async def off_loop(lane: Lane, function: Callable[..., T], *arguments: object) -> T:
@@ -22,4 +24,6 @@ async def off_loop(lane: Lane, function: Callable[..., T], *arguments: object) -
 
 async def shared(work: Future[T]) -> T:
     """Wait for work that other requests may be waiting for too, and so must not be cancelled."""
-    return work.result() if work.done() else await asyncio.shield(asyncio.wrap_future(work))
+    if work.done():
+        return work.result()
+    return await asyncio.shield(asyncio.wrap_future(work))

@@ -10,7 +10,7 @@ from octavo_api.fleet.job import Job, JobState, Siblings
 from octavo_api.generation.choice import Choice
 from octavo_api.generation.outputs import RequestOutput
 from octavo_api.generation.prepared import PreparedRequest
-from octavo_api.generation.processor import Processor, Prompt, Shape
+from octavo_api.generation.processor import Processor, Prompt, RouteOptions
 from octavo_api.generation.sampling_params import RequestOutputKind, SamplingParams
 
 # A reader may fall this far behind, over all its choices, before they give up their place in the batch.
@@ -26,9 +26,11 @@ class AsyncLLM:
         self.fleet = fleet
         self.open_streams: set[Outputs] = set()
 
-    async def prepare(self, prompt: Prompt, params: SamplingParams, shape: Shape | None = None) -> PreparedRequest:
+    async def prepare(
+        self, prompt: Prompt, params: SamplingParams, options: RouteOptions | None = None
+    ) -> PreparedRequest:
         """Tokenize and check a request, so that its errors come before any output."""
-        return await self.processor.prepare(prompt, params, await self.fleet.limits(), shape or Shape())
+        return await self.processor.prepare(prompt, params, await self.fleet.limits(), options or RouteOptions())
 
     def stream(self, requests: Sequence[tuple[str, PreparedRequest]]) -> "Outputs":
         """For requests given with their ids, which callers may reuse."""

@@ -13,26 +13,32 @@ class Choice:
     """One of a request's `n` outputs: tokens from an engine go in, and text comes out when the reader asks."""
 
     def __init__(self, index: int, prepared: PreparedRequest, tokenizer: Tokenizer, wake: Callable[[], None]) -> None:
-        self.index, self.prepared, self.request, self.wake = index, prepared, prepared.message, wake
+        params = prepared.params
+        self.index = index
+        self.prepared = prepared
+        self.request = prepared.message
+        self.wake = wake  # tells the reader to look
         self.tokens: list[int] = []
-        self.prompt_logprobs: list[dict[int, Logprob] | None] = [None]  # only the first choice asks for them
+        # Only the first choice asks for these. Nothing predicts the prompt's first token, hence the None.
+        self.prompt_logprobs: list[dict[int, Logprob] | None] = [None]
         self.cached_tokens = 0
         self.finish_reason: str | None = None
         self.error: Exception | None = None
         self.has_news = False
         self.unread = 0  # tokens
         self._tokenizer = tokenizer
-        self._params = params = prepared.params
-        self._streamed = params.output_kind is not RequestOutputKind.FINAL_ONLY
-        self._detokenizer = Detokenizer(tokenizer, prepared.prompt_tokens, prepared.hidden_tokens)
-        self._stops = StopStrings(params.stop, params.include_stop_str_in_output)
+        self._params = params
+        self._is_streamed = params.output_kind is not RequestOutputKind.FINAL_ONLY
+        self._detokenizer = Detokenizer(tokenizer, prompt=prepared.prompt_tokens, hidden=prepared.hidden_tokens)
+        self._stops = StopStrings(params.stop, include_stop=params.include_stop_str_in_output)
         self._stop_reason: int | str | None = None
-        self._pieces: list[str] = []
+        self._pieces: list[str] = []  # of the text that the next `read` gives
         self._logprobs: list[dict[int, Logprob]] = []
         self._cumulative_logprob = 0.0
 
     @property
     def has_begun(self) -> bool:
+        """Whether it holds anything that a replica computed, which ties it to that replica's weights."""
         return bool(self.tokens) or len(self.prompt_logprobs) > 1
 
     def write_request(self, request: pb.Request) -> pb.Request:
@@ -41,17 +47,19 @@ class Choice:
         request.sampling.seed = self.prepared.seeds[self.index]
         request.output_tokens.extend(self.tokens)
         request.scored_tokens = len(self.prompt_logprobs)
-        if self.index:
+        if self.index > 0:
             request.sampling.ClearField("prompt_logprobs")
         return request
 
     def add_prompt_logprobs(self, scores: Iterable[pb.Logprobs]) -> None:
         for logprobs in scores:
-            self.prompt_logprobs.append(self._entry(self.prepared.prompt_tokens[len(self.prompt_logprobs)], logprobs))
+            token = self.prepared.prompt_tokens[len(self.prompt_logprobs)]
+            self.prompt_logprobs.append(self._entry(token, logprobs))
 
     def add(self, token: int, logprobs: pb.Logprobs | None, engine_finish: str | None) -> None:
         """Take the next token, and the engine's reason if it is the last."""
-        if self._params.max_tokens == 0:
+        params = self._params
+        if params.max_tokens == 0:  # an engine always samples one
             self.finish("length")
             return
         self.tokens.append(token)
@@ -60,22 +68,26 @@ class Choice:
             self._logprobs.append(self._entry(token, logprobs))
             self._cumulative_logprob += logprobs.logprob
         is_stop_token = engine_finish == "stop"
-        text = "" if is_stop_token and not self._params.include_stop_str_in_output else self._detokenizer.add(token)
+        is_hidden = is_stop_token and not params.include_stop_str_in_output
+        text = "" if is_hidden else self._detokenizer.add(token)
         if engine_finish:
             text += self._detokenizer.flush()
-        self._pieces.append(self._stops.add(text, may_stop=len(self.tokens) > self._params.min_tokens))
+        self._pieces.append(self._stops.add(text, may_stop=len(self.tokens) > params.min_tokens))
         if self._stops.matched is not None:
-            self.finish_reason, self._stop_reason = "stop", self._stops.matched
+            self.finish_reason = "stop"
+            self._stop_reason = self._stops.matched
         elif engine_finish:
-            self._stop_reason = token if is_stop_token and token in self._params.stop_token_ids else None
+            if is_stop_token and token in params.stop_token_ids:  # the model's own end tokens are not reported
+                self._stop_reason = token
             self.finish(engine_finish)
         self.has_news = True
-        if self._streamed or self.finish_reason:
+        if self._is_streamed or self.finish_reason:
             self.wake()
 
     def finish(self, reason: str) -> None:
         self._pieces.append(self._stops.flush())
-        self.finish_reason, self.has_news = reason, True
+        self.finish_reason = reason
+        self.has_news = True
         self.wake()
 
     def fail(self, error: Exception) -> None:
@@ -83,20 +95,35 @@ class Choice:
         self.wake()
 
     def read(self) -> CompletionOutput:
-        text, logprobs = "".join(self._pieces) if self._params.detokenize else "", self._logprobs
+        """What is new since the last call, or everything so far, as `output_kind` says."""
+        text = "".join(self._pieces) if self._params.detokenize else ""
+        logprobs = self._logprobs
         if self._params.output_kind is RequestOutputKind.DELTA:
-            tokens, self._pieces, self._logprobs = self.tokens[len(self.tokens) - self.unread :], [], []
+            tokens = self.tokens[len(self.tokens) - self.unread :]
+            self._pieces = []
+            self._logprobs = []
         else:
-            tokens, self._pieces, self._logprobs = self.tokens.copy(), [text], logprobs.copy()
-        self.unread, self.has_news = 0, False
-        output = CompletionOutput(self.index, text, tokens, None, None, self.finish_reason, self._stop_reason)
-        if self._params.logprobs is not None:
-            output.cumulative_logprob, output.logprobs = self._cumulative_logprob, logprobs
-        return output
+            tokens = self.tokens.copy()
+            self._pieces = [text]
+            self._logprobs = logprobs.copy()
+        self.unread = 0
+        self.has_news = False
+        wants_logprobs = self._params.logprobs is not None
+        return CompletionOutput(
+            index=self.index,
+            text=text,
+            token_ids=tokens,
+            cumulative_logprob=self._cumulative_logprob if wants_logprobs else None,
+            logprobs=logprobs if wants_logprobs else None,
+            finish_reason=self.finish_reason,
+            stop_reason=self._stop_reason,
+        )
 
     def _entry(self, token: int, logprobs: pb.Logprobs) -> dict[int, Logprob]:
+        """The token itself, then the likeliest ones."""
         text_of = self._tokenizer.token_text
-        entry = {token: Logprob(logprobs.logprob, logprobs.rank, text_of(token))}
-        for rank, (other, logprob) in enumerate(zip(logprobs.top_tokens, logprobs.top_logprobs, strict=True), 1):
+        entry = {token: Logprob(logprob=logprobs.logprob, rank=logprobs.rank, decoded_token=text_of(token))}
+        likeliest = zip(logprobs.top_tokens, logprobs.top_logprobs, strict=True)
+        for rank, (other, logprob) in enumerate(likeliest, start=1):
             entry[other] = Logprob(logprob, rank, text_of(other))
         return entry

@@ -14,19 +14,25 @@ _DEFAULTED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "f
 def end_tokens(files: ModelFiles, tokenizer_end: int | None) -> frozenset[int]:
     config = files.read_json("generation_config.json") or files.read_json("config.json") or {}
     listed = config.get("eos_token_id")
-    candidates = [tokenizer_end, *(listed if isinstance(listed, list) else [listed])]
+    if not isinstance(listed, list):
+        listed = [listed]
+    candidates = [tokenizer_end, *listed]
     return frozenset(token for token in candidates if isinstance(token, int) and token >= 0)
 
 
 def sampling_defaults(files: ModelFiles, source: str) -> dict[str, Any]:
+    """`source` is the value of --generation-config."""
     if source == "vllm":
         return {}
-    config = (files if source == "auto" else ModelFiles.open(source)).read_json("generation_config.json")
+    if source != "auto":
+        files = ModelFiles.open(source)
+    config = files.read_json("generation_config.json")
     if config is None and source != "auto":
         raise StartupError(f"--generation-config {source!r} has no generation_config.json")
     defaults = {name: value for name, value in (config or {}).items() if name in _DEFAULTED and value is not None}
     try:
         SamplingParams(**defaults)
     except ValidationError as error:
-        raise StartupError("generation_config.json has a bad {}: {}".format(*first_problem(error))) from None
+        name, problem = first_problem(error)
+        raise StartupError(f"generation_config.json has a bad {name}: {problem}") from None
     return defaults

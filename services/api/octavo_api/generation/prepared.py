@@ -18,12 +18,12 @@ class Limits:
 class PreparedRequest:
     """One prompt, checked and ready for any replica."""
 
-    prompt: str | None
+    prompt: str | None  # None if it was given as token ids, or has been truncated
     prompt_tokens: list[int]
     params: SamplingParams
     message: pb.Request  # what its choices have in common
     seeds: list[int]  # one for each choice
     hidden_tokens: frozenset[int]  # which add no text
-    arrived: float
-    grammar_field: str = ""
-    vocabulary: pb.Vocabulary | None = None
+    arrived: float  # by time.monotonic
+    grammar_field: str = ""  # if it has a grammar, the field to blame should a worker refuse it
+    vocabulary: pb.Vocabulary | None = None  # which a grammar needs

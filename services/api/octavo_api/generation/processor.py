@@ -22,7 +22,7 @@ from octavo_api.text.control_tokens import RenderedChat
 from octavo_api.text.grammars import Grammar
 from octavo_api.text.parsers.reasoning import Reasoning
 from octavo_api.text.tokenizer import Tokenizer
-from octavo_api.threads import off_loop, pool, shared
+from octavo_api.threads import Lane, off_loop, pool, shared
 from octavo_proto import engine_pb2 as pb
 from octavo_runtime.model_files import ModelFiles
 
@@ -32,11 +32,15 @@ Prompt = str | Mapping[str, Any]
 MAX_CHARACTERS = 1 << 23
 _PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt", "add_special_tokens"}
 _INLINE_CHARACTERS = 2000  # longer texts are tokenized off the event loop
-_QUICK_CHARACTERS = 100_000
+_QUICK_CHARACTERS = 100_000  # and ones longer still in a lane of their own
+_NOT_A_PROMPT = 'expected a string or {"prompt_token_ids": [...]}'
+
+# Under a grammar, any end but the grammar's own would leave output that does not parse.
+_NO_OTHER_ENDS = {"stop": [], "stop_token_ids": [], "ignore_eos": False, "include_stop_str_in_output": False}
 
 
 @dataclass(frozen=True)
-class Shape:
+class RouteOptions:
     """What a route knows of a request beyond its prompt and parameters."""
 
     field: str = "prompt"  # its name for the prompt, for error messages
@@ -47,68 +51,83 @@ class Shape:
 
 class Processor:
     def __init__(self, settings: TextSettings) -> None:
-        files = ModelFiles.open(settings.model, settings.revision, settings.download_dir)
+        files = ModelFiles.open(settings.model, revision=settings.revision, download_dir=settings.download_dir)
         self.identity = ModelIdentity.of(files)
-        own_tokenizer = settings.tokenizer in (None, settings.model)
-        self.tokenizer = Tokenizer(
-            files if own_tokenizer else ModelFiles.open(str(settings.tokenizer), None, settings.download_dir)
-        )
+        tokenizer_files = files
+        if settings.tokenizer is not None and settings.tokenizer != settings.model:
+            tokenizer_files = ModelFiles.open(settings.tokenizer, download_dir=settings.download_dir)
+        self.tokenizer = Tokenizer(tokenizer_files)
         self.chat_template = ChatTemplate(self.tokenizer, settings)
         self.sampling_defaults = sampling_defaults(files, settings.generation_config)
         self._end_tokens = end_tokens(files, self.tokenizer.transformers.eos_token_id)
         self._added_tokens = self.tokenizer.added_tokens()
-        self._max_logprobs, self._seeds = settings.max_logprobs, random.Random(settings.seed)
+        self._max_logprobs = settings.max_logprobs
+        self._seeds = random.Random(settings.seed)
         self._vocabulary: Future[pb.Vocabulary] | None = None
 
     async def encode(self, prompt: str | RenderedChat, add_special_tokens: bool, field: str) -> list[int]:
-        text, encode = _text_of(prompt), self.tokenizer.encode
+        text = _text_of(prompt)
         if len(text) > MAX_CHARACTERS:
             raise InvalidRequestError(field, f"it has {len(text)} characters, and the most is {MAX_CHARACTERS}")
         try:
             text.encode()
         except UnicodeEncodeError:
             raise InvalidRequestError(field, "it is not valid Unicode") from None
-        if isinstance(prompt, RenderedChat) and prompt.aliased:
-            text, encode = prompt.aliased, self.chat_template.control_tokens.encode
+        encode = self.tokenizer.encode
+        if isinstance(prompt, RenderedChat) and prompt.aliased:  # never inline: the first builds a second tokenizer
+            text = prompt.aliased
+            encode = self.chat_template.control_tokens.encode
         elif len(text) <= _INLINE_CHARACTERS:
             return encode(text, add_special_tokens)
-        return await off_loop(
-            "long texts" if len(text) > _QUICK_CHARACTERS else "texts", encode, text, add_special_tokens
-        )
+        lane: Lane = "long texts" if len(text) > _QUICK_CHARACTERS else "texts"
+        return await off_loop(lane, encode, text, add_special_tokens)
 
-    async def prepare(self, prompt: Prompt, params: SamplingParams, limits: Limits, shape: Shape) -> PreparedRequest:
+    async def prepare(
+        self, prompt: Prompt, params: SamplingParams, limits: Limits, options: RouteOptions
+    ) -> PreparedRequest:
         arrived = time.monotonic()
         given = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(given, Mapping) or not given.keys() <= _PROMPT_KEYS:
-            raise InvalidRequestError(shape.field, 'expected a string or {"prompt_token_ids": [...]}')
+            raise InvalidRequestError(options.field, _NOT_A_PROMPT)
         if params.priority and not limits.schedules_by_priority:
             raise InvalidRequestError("priority", "it needs a server with --scheduling-policy priority")
-        grammar = shape.grammar
+        grammar = options.grammar
         if params.structured_outputs and not grammar:
             grammar = await off_loop("grammars", grammars.for_output, params.structured_outputs, "structured_outputs")
-        if grammar:  # any other end would leave output that does not parse
-            plain = {"stop": [], "stop_token_ids": [], "ignore_eos": False, "include_stop_str_in_output": False}
-            params = params.model_copy(update=plain)
+        if grammar:
+            params = params.model_copy(update=_NO_OTHER_ENDS)
         sampling = self._sampling(params, limits.vocab_size)
-        tokens, is_whole = await self._prompt_tokens(given, params, limits, shape.field)
-        request = pb.Request(
+
+        all_tokens = await self._prompt_tokens(given, params, limits, options.field)
+        tokens = _truncated(all_tokens, params, limits.max_model_len)
+        _check_prompt(tokens, limits, options.field)
+        has_its_text = given.get("prompt") is not None and len(tokens) == len(all_tokens)
+
+        message = pb.Request(
             prompt_tokens=tokens,
-            max_tokens=_max_tokens(params, len(tokens), limits.max_model_len),
+            max_tokens=_max_tokens(params, prompt_length=len(tokens), context=limits.max_model_len),
             sampling=sampling,
             cache_salt=str(given.get("cache_salt") or "").encode(errors="replace"),
             priority=params.priority,
         )
-        hidden = self.tokenizer.special_ids if params.skip_special_tokens else frozenset()
-        hidden -= {self._added_tokens.get(marker) for marker in shape.markers}
-        text = _text_of(given["prompt"]) if given.get("prompt") is not None and is_whole else None
-        prepared = PreparedRequest(text, tokens, params, request, self._seeds_for(params), hidden, arrived)
+        prepared = PreparedRequest(
+            prompt=_text_of(given["prompt"]) if has_its_text else None,
+            prompt_tokens=tokens,
+            params=params,
+            message=message,
+            seeds=self._seeds_for(params),
+            hidden_tokens=self._hidden_tokens(params, options.markers),
+            arrived=arrived,
+        )
         if grammar:
             await grammar.check()
-            request.grammar = grammars.for_worker(grammar, shape.reasoning, self._added_tokens)
-            prepared.grammar_field, prepared.vocabulary = grammar.field, await self._grammar_vocabulary(limits)
+            message.grammar = grammars.for_worker(grammar, options.reasoning, self._added_tokens)
+            prepared.grammar_field = grammar.field
+            prepared.vocabulary = await self._grammar_vocabulary(limits)
         return prepared
 
     def logprobs_count(self, field: str, wanted: int | None, vocab_size: int) -> int | None:
+        """How many top logprobs to ask an engine for. Both `wanted` and --max-logprobs may be -1, for all."""
         count = vocab_size if wanted == -1 else wanted
         limit = vocab_size if self._max_logprobs == -1 else min(self._max_logprobs, vocab_size)
         if count is not None and count > limit:
@@ -117,37 +136,40 @@ class Processor:
 
     async def _prompt_tokens(
         self, prompt: Mapping[str, Any], params: SamplingParams, limits: Limits, field: str
-    ) -> tuple[list[int], bool]:
-        """The tokens, and whether they are all of them."""
-        text, context, keep = prompt.get("prompt"), limits.max_model_len, params.truncate_prompt_tokens
-        if keep == 0:
+    ) -> list[int]:
+        """All of them, before any truncation."""
+        if params.truncate_prompt_tokens == 0:
             raise InvalidRequestError("truncate_prompt_tokens", "it must be positive, or -1 for all that fit")
-        if (ids := prompt.get("prompt_token_ids")) is not None:
+        ids = prompt.get("prompt_token_ids")
+        if ids is not None:
             try:
-                tokens = list(map(operator.index, ids))
+                return list(map(operator.index, ids))
             except TypeError:
                 raise InvalidRequestError(field, "token ids must be a list of integers") from None
-        elif not isinstance(text, str | RenderedChat):
-            raise InvalidRequestError(field, 'expected a string or {"prompt_token_ids": [...]}')
-        elif not keep and len(_text_of(text)) > max(context * self.tokenizer.longest_token, _QUICK_CHARACTERS):
-            raise InvalidRequestError(field, _too_long(context, f"{len(_text_of(text))} characters"))
-        else:
-            tokens = await self.encode(text, prompt.get("add_special_tokens", True), field)
-        kept = tokens[-(max(context - (params.max_tokens or 1), 1) if keep == -1 else keep) :] if keep else tokens
-        if not kept:
-            raise InvalidRequestError(field, "it is empty")
-        if len(kept) >= context:
-            raise InvalidRequestError(field, _too_long(context, f"{len(kept)} tokens"))
-        check_token_ids(field, kept, limits.vocab_size)
-        return kept, len(kept) == len(tokens)
+        text = prompt.get("prompt")
+        if not isinstance(text, str | RenderedChat):
+            raise InvalidRequestError(field, _NOT_A_PROMPT)
+        # A long text that cannot fit even in the longest tokens is refused without the cost of tokenizing it.
+        num_characters = len(_text_of(text))
+        max_characters = max(limits.max_model_len * self.tokenizer.longest_token, _QUICK_CHARACTERS)
+        if num_characters > max_characters and not params.truncate_prompt_tokens:
+            raise InvalidRequestError(field, _too_long(limits.max_model_len, f"{num_characters} characters"))
+        return await self.encode(text, add_special_tokens=prompt.get("add_special_tokens", True), field=field)
+
+    def _hidden_tokens(self, params: SamplingParams, markers: Sequence[str]) -> frozenset[int]:
+        if not params.skip_special_tokens:
+            return frozenset()
+        return self.tokenizer.special_ids - {self._added_tokens.get(marker) for marker in markers}
 
     def _sampling(self, params: SamplingParams, vocab_size: int) -> pb.Sampling:
-        limit, allowed = min(self.tokenizer.vocab_size, vocab_size), set(params.allowed_token_ids or ())
+        vocab_limit = min(self.tokenizer.vocab_size, vocab_size)  # a model may pad its embedding past the tokenizer
+        allowed = set(params.allowed_token_ids or ())
         check_token_ids("logit_bias", list(params.logit_bias), vocab_size)
         check_token_ids("stop_token_ids", params.stop_token_ids, vocab_size)
-        check_token_ids("allowed_token_ids", list(allowed), limit)
-        ends = () if params.ignore_eos else (token for token in self._end_tokens if token < vocab_size)
-        stops = {*params.stop_token_ids, *ends}
+        check_token_ids("allowed_token_ids", list(allowed), vocab_limit)
+        stops = set(params.stop_token_ids)
+        if not params.ignore_eos:
+            stops.update(token for token in self._end_tokens if token < vocab_size)
         if params.min_tokens and allowed and allowed <= stops:
             raise InvalidRequestError("allowed_token_ids", "they all end the output, which min_tokens forbids")
         return pb.Sampling(
@@ -162,23 +184,32 @@ class Processor:
             min_tokens=params.min_tokens,
             stop_tokens=sorted(stops),
             logprobs=self.logprobs_count("logprobs", params.logprobs, vocab_size),
-            vocab_limit=limit,
+            vocab_limit=vocab_limit,
             allowed_tokens=allowed,
             prompt_logprobs=self.logprobs_count("prompt_logprobs", params.prompt_logprobs, vocab_size),
         )
 
     def _seeds_for(self, params: SamplingParams) -> list[int]:
         """The first choice uses the seed itself, so it does not depend on `n`."""
-        seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else (params.seed or 0) % 2**64
-        digests = (hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8) for index in range(1, params.n))
-        return [seed, *(int.from_bytes(digest.digest()) for digest in digests)]
+        given = None if params.seed == -1 else params.seed
+        seed = self._seeds.getrandbits(64) if given is None else given % 2**64
+        seeds = [seed]
+        for index in range(1, params.n):
+            digest = hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest()
+            seeds.append(int.from_bytes(digest))
+        return seeds
 
     async def _grammar_vocabulary(self, limits: Limits) -> pb.Vocabulary:
-        def pack() -> pb.Vocabulary:
-            ends = sorted(token for token in self._end_tokens if token < limits.vocab_size)
-            return pb.Vocabulary(tokenizer=zlib.compress(self.tokenizer.to_json().encode(), 1), end_tokens=ends)
+        """Packed once, when the first grammar needs it."""
 
-        self._vocabulary = self._vocabulary or pool("grammars").submit(pack)
+        def pack() -> pb.Vocabulary:
+            return pb.Vocabulary(
+                tokenizer=zlib.compress(self.tokenizer.to_json().encode(), level=1),
+                end_tokens=sorted(token for token in self._end_tokens if token < limits.vocab_size),
+            )
+
+        if self._vocabulary is None:
+            self._vocabulary = pool("grammars").submit(pack)
         return await shared(self._vocabulary)
 
 
@@ -190,6 +221,24 @@ def check_token_ids(field: str, tokens: Sequence[int], vocab_size: int) -> None:
 
 def _text_of(prompt: str | RenderedChat) -> str:
     return prompt.text if isinstance(prompt, RenderedChat) else prompt
+
+
+def _truncated(tokens: list[int], params: SamplingParams, context: int) -> list[int]:
+    """The end of the prompt, as much as `truncate_prompt_tokens` keeps."""
+    keep = params.truncate_prompt_tokens
+    if not keep:
+        return tokens
+    if keep == -1:  # all that leaves room for the output
+        keep = max(context - (params.max_tokens or 1), 1)
+    return tokens[-keep:]
+
+
+def _check_prompt(tokens: list[int], limits: Limits, field: str) -> None:
+    if not tokens:
+        raise InvalidRequestError(field, "it is empty")
+    if len(tokens) >= limits.max_model_len:
+        raise InvalidRequestError(field, _too_long(limits.max_model_len, f"{len(tokens)} tokens"))
+    check_token_ids(field, tokens, limits.vocab_size)
 
 
 def _too_long(context: int, size: str) -> str:

@@ -17,12 +17,16 @@ StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 
 
 def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else [] if value is None else value
+    if value is None:
+        return []
+    return [value] if isinstance(value, str) else value
 
 
 @cache
 def _nullable(kind: type[BaseModel]) -> set[str]:
-    return {"max_tokens", *(name for name, field in kind.model_fields.items() if field.default is None)}
+    """The fields in which None is a value, and does not stand for the default."""
+    none_by_default = {name for name, field in kind.model_fields.items() if field.default is None}
+    return none_by_default | {"max_tokens"}
 
 
 class RequestOutputKind(Enum):
@@ -50,16 +54,16 @@ class StructuredOutputsParams(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _unset_is_absent(cls, fields: Any) -> Any:
-        return (
-            {k: v for k, v in fields.items() if v is not None and v is not False}
-            if isinstance(fields, dict)
-            else fields
-        )
+        if not isinstance(fields, dict):
+            return fields
+        return {name: value for name, value in fields.items() if value is not None and value is not False}
 
     @field_validator("json_schema", mode="before")
     @classmethod
     def _from_model_class(cls, schema: object) -> object:
-        return schema.model_json_schema() if isinstance(schema, type) and issubclass(schema, BaseModel) else schema
+        if isinstance(schema, type) and issubclass(schema, BaseModel):
+            return schema.model_json_schema()
+        return schema
 
     @model_validator(mode="after")
     def _exactly_one(self) -> Self:
@@ -89,7 +93,7 @@ class SamplingFields(BaseModel):
     stop: Annotated[
         list[StopString], BeforeValidator(_as_list, json_schema_input_type=StopString | list[StopString])
     ] = Field([], max_length=MAX_STOP_STRINGS)
-    # The other half is for the model's own.
+    # Half of the worker's table, since the model's own end tokens go there too.
     stop_token_ids: Annotated[list[TokenId], BeforeValidator(_as_list)] = Field([], max_length=MAX_STOP_TOKENS // 2)
     allowed_token_ids: list[TokenId] | None = Field(None, min_length=1, max_length=2**20, fail_fast=True)
     structured_outputs: StructuredOutputsParams | None = None

@@ -27,7 +27,7 @@ Message = Mapping[str, Any]
 
 log = logging.getLogger(__name__)
 
-_TRUSTED_ROLES = ("system", "developer", "assistant")
+_TRUSTED_ROLES = ("system", "developer", "assistant")  # whose messages may spell control tokens
 
 
 def _given_template(source: str) -> str:
@@ -40,53 +40,93 @@ def _given_template(source: str) -> str:
     return template
 
 
+def _split_templates(templates: str | dict[str, str]) -> tuple[str, str]:
+    """The template for plain chat and the one for chat with tools. A model has one for both, or several by name."""
+    if not isinstance(templates, dict):
+        return templates, templates
+    default = templates.get("default", "")
+    return default, templates.get("tool_use") or default
+
+
+def _recognize_tool_format(source: str) -> str | None:
+    for name, tool_format in TOOL_FORMATS.items():
+        if any(sign in source for sign in tool_format.template_signs):
+            return name
+    return None
+
+
+def _text_of_part(part: object) -> str:
+    text = part
+    if isinstance(part, dict):
+        kind = part.get("type", "text")
+        if kind not in ("text", "refusal"):
+            raise InvalidRequestError("messages", f"only text is supported, and a content part has the type {kind!r}")
+        text = part.get(kind)
+    if not isinstance(text, str):
+        raise InvalidRequestError("messages", "a text part's text must be a string")
+    return text
+
+
 def _text_of(content: object) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list):
         raise InvalidRequestError("messages", "content must be a string or a list of text parts")
-    texts = []
-    for part in content:
-        kind = part.get("type", "text") if isinstance(part, dict) else "text"
-        if kind not in ("text", "refusal"):
-            raise InvalidRequestError("messages", f"only text is supported, and a content part has the type {kind!r}")
-        text = part.get(kind) if isinstance(part, dict) else part
-        if not isinstance(text, str):
-            raise InvalidRequestError("messages", "a text part's text must be a string")
-        texts.append(text)
-    return "\n".join(texts)
+    return "\n".join(map(_text_of_part, content))
 
 
-def _with_parsed_arguments(call: object) -> dict[str, Any]:
-    """OpenAI has the arguments as a string, and templates expect the object."""
-    if not isinstance(call, dict) or not isinstance(function := call.get("function"), dict) or "name" not in function:
+def _with_parsed_arguments(calls: object) -> list[dict[str, Any]]:
+    """OpenAI has a call's arguments as a string, and templates expect the object."""
+    if not isinstance(calls, list) or not all(map(_has_named_function, calls)):
         raise InvalidRequestError("messages", "each of tool_calls must have a function with a name")
-    arguments: Any = function.get("arguments") or {}
-    with contextlib.suppress(RecursionError, TypeError, ValueError):  # a model's own broken JSON comes back to it
-        arguments = pydantic_core.from_json(arguments)
-    return call | {"function": function | {"arguments": arguments}}
+    parsed = []
+    for call in calls:
+        function = call["function"]
+        arguments: Any = function.get("arguments") or {}
+        with contextlib.suppress(RecursionError, TypeError, ValueError):  # a model's own broken JSON comes back to it
+            arguments = pydantic_core.from_json(arguments)
+        parsed.append(call | {"function": function | {"arguments": arguments}})
+    return parsed
+
+
+def _has_named_function(call: object) -> bool:
+    function = call.get("function") if isinstance(call, dict) else None
+    return isinstance(function, dict) and "name" in function
+
+
+def _shorten_call_id(holder: dict[str, Any], key: str) -> None:
+    """To the nine letters and digits that Mistral's templates insist on. A hash keeps a call and its result paired."""
+    if key in holder and not re.fullmatch(r"[A-Za-z0-9]{9}", str(holder[key])):
+        holder[key] = hashlib.sha256(ascii(holder[key]).encode()).hexdigest()[:9]
 
 
 class ChatTemplate:
+    """What the model can do, such as calling tools or reasoning, is read from its template's source."""
+
     def __init__(self, tokenizer: Tokenizer, settings: TextSettings) -> None:
         self._apply = tokenizer.transformers.apply_chat_template
+        # A template variable with one of these names would be taken as an argument instead.
         self._reserved = set(inspect.signature(self._apply).parameters) | {"messages", "conversations"}
         given = _given_template(settings.chat_template) if settings.chat_template else None
-        own: Any = given or tokenizer.transformers.chat_template or ""
-        self._template: str = own.get("default", "") if isinstance(own, dict) else own
-        self._tool_template: str = own.get("tool_use") or self._template if isinstance(own, dict) else own
+        self._template, self._tool_template = _split_templates(given or tokenizer.transformers.chat_template or "")
         source = self._template + self._tool_template
         self._knows_developer = bool(re.search("""["']developer["']""", source))
         self._knows_tools = bool(re.search(r"{[{%][^}]*\btools\b", source))
-        signed = (name for name, form in TOOL_FORMATS.items() if any(sign in source for sign in form.template_signs))
-        recognized = next(signed, None) if self._knows_tools else None
-        self.tool_format = TOOL_FORMATS[settings.tool_call_parser or recognized or "hermes"]
-        self.reasons = settings.reasoning_parser != "none" and bool(
-            settings.reasoning_parser or reasoning.CLOSE in source or reasoning.OPEN in source
-        )
-        self.control_tokens, self._guards = ControlTokens(tokenizer, source), not settings.parse_control_tokens
-        if self._knows_tools and not (settings.tool_call_parser or recognized):
-            log.warning("the chat template's tool format is not known; assuming hermes (see --tool-call-parser)")
+
+        format_name = settings.tool_call_parser
+        if self._knows_tools and not format_name:
+            format_name = _recognize_tool_format(source)
+            if format_name is None:
+                log.warning("the chat template's tool format is not known; assuming hermes (see --tool-call-parser)")
+        self.tool_format = TOOL_FORMATS[format_name or "hermes"]
+
+        if settings.reasoning_parser:
+            self.has_reasoning = settings.reasoning_parser != "none"
+        else:
+            self.has_reasoning = reasoning.OPEN in source or reasoning.CLOSE in source
+
+        self.control_tokens = ControlTokens(tokenizer, source)
+        self._hides_control_tokens = not settings.parse_control_tokens
         if given:
             self._check_syntax()
 
@@ -107,8 +147,10 @@ class ChatTemplate:
         if clash := self._reserved & set(variables or ()):
             raise InvalidRequestError("chat_template_kwargs", f"{min(clash)!r} is not a template variable")
         conversation = [self._normalized(message) for message in messages]
-        if not self._knows_tools and (tools or any("tool_calls" in message for message in conversation)):
-            conversation, tools = spell_out_tools(conversation, tools), ()
+        uses_tools = bool(tools) or any("tool_calls" in message for message in conversation)
+        if uses_tools and not self._knows_tools:
+            conversation = spell_out_tools(conversation, tools)
+            tools = ()
         apply = partial(
             self._apply,
             tools=list(tools) or None,
@@ -116,12 +158,12 @@ class ChatTemplate:
             tokenize=False,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
-            **variables or {},
+            **(variables or {}),
         )
         try:
             try:
                 prompt: str = apply(conversation)
-            except jinja2.TemplateError:
+            except jinja2.TemplateError:  # some templates refuse a message with several calls
                 prompt = apply(one_call_a_message(conversation))
         except Exception as error:  # a template is a program, and can raise anything
             raise InvalidRequestError("messages", f"the chat template refused them: {first_line(error)}") from None
@@ -129,22 +171,27 @@ class ChatTemplate:
         return replace(self.control_tokens.reveal(prompt), prefill=prefill)
 
     def _normalized(self, message: Message) -> dict[str, Any]:
-        if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str):
+        """A copy of the message in the form that templates expect."""
+        role = message.get("role") if isinstance(message, Mapping) else None
+        if not isinstance(role, str):
             raise InvalidRequestError("messages", "each must be an object with a role")
         if message.get("content") is None and role != "assistant":
             raise InvalidRequestError("messages", f"a {role} message has no content")
         fields = {name: value for name, value in message.items() if value is not None}
-        fields["role"] = "system" if role == "developer" and not self._knows_developer else role
+        if role == "developer" and not self._knows_developer:
+            fields["role"] = "system"
         fields["content"] = _text_of(message.get("content"))
         if calls := fields.pop("tool_calls", None):
-            fields["tool_calls"] = list(map(_with_parsed_arguments, calls if isinstance(calls, list) else [None]))
+            fields["tool_calls"] = _with_parsed_arguments(calls)
         if not self.tool_format.id_prefix:
-            for holder, key in ((fields, "tool_call_id"), *((call, "id") for call in fields.get("tool_calls", ()))):
-                if key in holder and not re.fullmatch(r"[A-Za-z0-9]{9}", str(holder[key])):
-                    holder[key] = hashlib.sha256(ascii(holder[key]).encode()).hexdigest()[:9]
+            _shorten_call_id(fields, "tool_call_id")
+            for call in fields.get("tool_calls", ()):
+                _shorten_call_id(call, "id")
         if "reasoning" in fields:
             fields.setdefault("reasoning_content", fields["reasoning"])  # the templates' name for it
-        return self.control_tokens.hide(fields) if self._guards and role not in _TRUSTED_ROLES else fields
+        if self._hides_control_tokens and role not in _TRUSTED_ROLES:
+            fields = self.control_tokens.hide(fields)
+        return fields
 
     def _check_syntax(self) -> None:
         try:

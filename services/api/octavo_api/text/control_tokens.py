@@ -14,6 +14,8 @@ from typing import Any
 
 from octavo_api.text.tokenizer import Tokenizer
 
+_MATCHES_NOTHING = "(?!)"
+
 
 @dataclass(frozen=True)
 class RenderedChat:
@@ -26,57 +28,68 @@ class ControlTokens:
     """The special tokens, and the other added tokens that the template writes, such as `<tool_response>`."""
 
     def __init__(self, tokenizer: Tokenizer, template: str) -> None:
-        self._tokenizer, self._prefix = tokenizer, f"Z{secrets.token_hex(12)}"
-        added = tokenizer.added_tokens()
+        self._tokenizer = tokenizer
+        self._alias_prefix = f"Z{secrets.token_hex(12)}"
         self._ids = {
             text: token
-            for text, token in added.items()
+            for text, token in tokenizer.added_tokens().items()
             if token in tokenizer.special_ids or (text.strip() and text in template)
         }
         self._spellings = {token: text for text, token in self._ids.items()}
-        self._spelt = re.compile("|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)")
-        self._aliased = re.compile(rf"{self._prefix}(\d+)Z")
+        longest_first = sorted(self._ids, key=len, reverse=True)  # since one may begin with another
+        self._spelling_pattern = re.compile("|".join(map(re.escape, longest_first)) or _MATCHES_NOTHING)
+        self._alias_pattern = re.compile(rf"{self._alias_prefix}(\d+)Z")
 
     def hide(self, value: Any) -> Any:
+        """Replace every control token in a JSON value by its alias."""
         if isinstance(value, str):
-            return self._spelt.sub(lambda match: self._alias(match[0]), value)
+            return self._spelling_pattern.sub(lambda match: self._alias(match[0]), value)
         if isinstance(value, Mapping):
             return {self.hide(key): self.hide(item) for key, item in value.items()}
-        return [self.hide(item) for item in value] if isinstance(value, list | tuple) else value
+        if isinstance(value, list | tuple):
+            return [self.hide(item) for item in value]
+        return value
 
     def reveal(self, rendered: str) -> RenderedChat:
-        parts = self._aliased.split(rendered)
+        """From a template's output for messages that were hidden."""
+        parts = self._alias_pattern.split(rendered)  # the odd ones are the ids in aliases
         if len(parts) == 1:
-            return RenderedChat(rendered)
+            return RenderedChat(text=rendered)
         parts[1::2] = (self._spellings[int(token)] for token in parts[1::2])
         text = "".join(parts)
         parts[::2] = map(self.hide, parts[::2])
-        return RenderedChat(text, "".join(parts))
+        return RenderedChat(text=text, aliased="".join(parts))
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """For `RenderedChat.aliased`."""
-        core, originals = self._second_tokenizer
+        core, original_ids = self._second_tokenizer
         tokens = core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        return [originals.get(token, token) for token in tokens]
+        return [original_ids.get(token, token) for token in tokens]
 
     def _alias(self, spelling: str) -> str:
-        return f"{self._prefix}{self._ids[spelling]}Z"
+        return f"{self._alias_prefix}{self._ids[spelling]}Z"
 
     @cached_property
     def _second_tokenizer(self) -> tuple[Any, dict[int, int]]:
+        """One that reads control tokens as plain text and aliases as tokens, and the real id for each alias's."""
         import tokenizers
 
         description = json.loads(self._tokenizer.to_json())
         controls = [added for added in description["added_tokens"] if added["content"] in self._ids]
-        for added in controls:
-            added["special"] = True
+        for control in controls:
+            control["special"] = True
         core = tokenizers.Tokenizer.from_str(json.dumps(description))
-        core.encode_special_tokens = True
-        traits = "single_word", "lstrip", "rstrip", "normalized"
-        core.add_tokens(
-            [
-                tokenizers.AddedToken(self._alias(c["content"]), **{trait: c[trait] for trait in traits})
-                for c in controls
-            ]
-        )
-        return core, {core.token_to_id(self._alias(text)): token for text, token in self._ids.items()}
+        core.encode_special_tokens = True  # which means: as if they were not special
+        aliases = [
+            tokenizers.AddedToken(
+                self._alias(control["content"]),
+                single_word=control["single_word"],
+                lstrip=control["lstrip"],
+                rstrip=control["rstrip"],
+                normalized=control["normalized"],
+            )
+            for control in controls
+        ]
+        core.add_tokens(aliases)
+        original_ids = {core.token_to_id(self._alias(text)): token for text, token in self._ids.items()}
+        return core, original_ids

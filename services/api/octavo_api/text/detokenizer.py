@@ -10,12 +10,13 @@ class Detokenizer:
     """Turns tokens into text one at a time, holding back the bytes of an unfinished character."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], hidden: Collection[int]) -> None:
-        self._tokenizer, self._hidden = tokenizer, hidden
+        self._tokenizer = tokenizer
+        self._hidden = hidden
         self._held = b""
-        # SentencePiece drops the space before a text's first word.
         self._at_start = all(token in hidden for token in prompt)
-        for token in () if self._at_start else prompt[-_LONGEST_CHARACTER:]:
-            self.add(token)  # the output may finish a character that the prompt began
+        if not self._at_start:
+            for token in prompt[-_LONGEST_CHARACTER:]:
+                self.add(token)  # the output may finish a character that the prompt began
 
     def add(self, token: int) -> str:
         if token in self._hidden:
@@ -23,13 +24,15 @@ class Detokenizer:
         data = self._held + self._tokenizer.token_bytes(token)
         if self._at_start:
             self._at_start = False
+            # SentencePiece drops the space before a text's first word.
             if not self._tokenizer.decode([token]).startswith(" "):
                 data = data.removeprefix(b" ")
-        text, used = codecs.utf_8_decode(data, "replace", False)
-        self._held = data[used:]
+        text, num_used = codecs.utf_8_decode(data, "replace", False)  # not final, so it leaves an unfinished end
+        self._held = data[num_used:]
         return text
 
     def flush(self) -> str:
         """U+FFFD for the bytes that were never completed."""
-        held, self._held = self._held, b""
+        held = self._held
+        self._held = b""
         return held.decode(errors="replace")

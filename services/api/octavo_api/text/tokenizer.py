@@ -10,10 +10,13 @@ def _byte_level_alphabet() -> dict[str, int]:
     """Byte-level BPE spells a printable byte as itself, and the others as the code points from 256 up."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = sorted(set(range(256)) - set(printable))
-    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
+    as_themselves = {chr(byte): byte for byte in printable}
+    shifted = {chr(256 + index): byte for index, byte in enumerate(others)}
+    return as_themselves | shifted
 
 
 _BYTE_LEVEL = _byte_level_alphabet()
+_SENTENCEPIECE_SPACE = "\u2581"
 
 
 class Tokenizer:
@@ -39,12 +42,12 @@ class Tokenizer:
         self._core.no_padding()
         vocabulary = self._core.get_vocab()
         self.vocab_size: int = max(vocabulary.values()) + 1
-        self.longest_token = max(map(len, vocabulary))
+        self.longest_token = max(map(len, vocabulary))  # in characters
         self._added = self._core.get_added_tokens_decoder()
         self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
+        self._bytes_by_token: dict[int, bytes] = {}  # filled as tokens are met
         decoder = self._core.decoder
-        self._bytes: dict[int, bytes] = {}
-        self._byte_level = decoder is not None and b"ByteLevel" in decoder.__getstate__()
+        self._is_byte_level = decoder is not None and b"ByteLevel" in decoder.__getstate__()
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Only the batch call releases the GIL.
@@ -57,9 +60,11 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """What one token adds in the middle of a text, which need not be whole characters."""
-        if (known := self._bytes.get(token)) is None:
-            known = self._bytes[token] = self._spell(token)
-        return known
+        spelling = self._bytes_by_token.get(token)
+        if spelling is None:
+            spelling = self._spell(token)
+            self._bytes_by_token[token] = spelling
+        return spelling
 
     def token_text(self, token: int) -> str:
         return self.token_bytes(token).decode(errors="replace")
@@ -75,8 +80,8 @@ class Tokenizer:
         piece: str = self._core.id_to_token(token) or ""
         if token in self._added:
             return piece.encode()
-        if self._byte_level and all(character in _BYTE_LEVEL for character in piece):
+        if self._is_byte_level and all(character in _BYTE_LEVEL for character in piece):
             return bytes(_BYTE_LEVEL[character] for character in piece)
-        if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
-            return bytes.fromhex(piece[3:5])
-        return piece.replace("\u2581", " ").encode()
+        if byte_fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(byte_fallback[1])
+        return piece.replace(_SENTENCEPIECE_SPACE, " ").encode()

@@ -42,22 +42,36 @@ def _json(value: object) -> str:
 
 
 def _spelt_out(message: dict[str, Any]) -> dict[str, Any]:
+    """The message with its calls moved into its content."""
     fields = message.copy()
-    calls = [call["function"] for call in fields.pop("tool_calls", ())]
-    lines = [f"{OPEN}{_json({'name': call['name'], 'arguments': call['arguments']})}{CLOSE}" for call in calls]
-    return fields | {"content": "\n".join(filter(None, [message["content"], *lines]))}
+    lines = [message["content"]] if message["content"] else []
+    for call in fields.pop("tool_calls", ()):
+        function = call["function"]
+        lines.append(OPEN + _json({"name": function["name"], "arguments": function["arguments"]}) + CLOSE)
+    return fields | {"content": "\n".join(lines)}
+
+
+def _is_result(message: dict[str, Any]) -> bool:
+    return bool(message["role"] == "tool")
+
+
+def _message_for(call: dict[str, Any]) -> dict[str, Any]:
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
 def one_call_a_message(conversation: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """For templates that take no more, as Llama 3.1's. Each call then comes just before its result."""
-    messages, later = list[dict[str, Any]](), list[dict[str, Any]]()
+    messages: list[dict[str, Any]] = []
+    postponed: list[dict[str, Any]] = []  # calls that were taken out of their message
     for message in conversation:
-        if later and (message["role"] != "tool" or messages[-1]["role"] == "tool"):
-            count = 1 if message["role"] == "tool" else len(later)
-            messages += [{"role": "assistant", "content": "", "tool_calls": [call]} for call in later[:count]]
-            later = later[count:]
+        if not _is_result(message):  # any that are left have no result
+            messages += map(_message_for, postponed)
+            postponed = []
+        elif postponed and _is_result(messages[-1]):
+            messages.append(_message_for(postponed.pop(0)))
         if calls := message.get("tool_calls"):
-            message, later = message | {"tool_calls": calls[:1]}, calls[1:]
+            message = message | {"tool_calls": calls[:1]}
+            postponed = calls[1:]
         messages.append(message)
     return messages
 
@@ -65,15 +79,20 @@ def one_call_a_message(conversation: list[dict[str, Any]]) -> list[dict[str, Any
 def spell_out_tools(conversation: list[dict[str, Any]], tools: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     """Put the tools, and earlier calls and results, into the messages' own text, in the Hermes format."""
     messages: list[dict[str, Any]] = []
-    for are_results, run in itertools.groupby(conversation, lambda message: message["role"] == "tool"):
+    for are_results, run in itertools.groupby(conversation, key=_is_result):
         if are_results:  # in one message, since some templates want the roles to alternate
-            messages.append({"role": "user", "content": "\n".join(f"Tool result: {each['content']}" for each in run)})
+            results = "\n".join(f"Tool result: {result['content']}" for result in run)
+            messages.append({"role": "user", "content": results})
         else:
             messages += map(_spelt_out, run)
     if tools:
         example = OPEN + '{"name": NAME, "arguments": {...}}' + CLOSE
-        offer = "\n".join(["You can use these tools:", *(_json(tool["function"]) for tool in tools)])
-        offer += f"\nTo use one, write {example} and wait for its result."
+        lines = [
+            "You can use these tools:",
+            *(_json(tool["function"]) for tool in tools),
+            f"To use one, write {example} and wait for its result.",
+        ]
+        offer = "\n".join(lines)
         first = messages[0]  # not a message of its own, since some templates refuse a system role
         parts = (first["content"], offer) if first["role"] == "system" else (offer, first["content"])
         messages[0] = first | {"content": "\n\n".join(parts)}

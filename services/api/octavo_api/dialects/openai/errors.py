@@ -1,7 +1,7 @@
 """Errors in OpenAI's shape."""
 
 from http import HTTPStatus
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from fastapi import Response
@@ -10,12 +10,18 @@ from starlette.exceptions import HTTPException
 
 from octavo_api.errors import EngineUnavailableError, InvalidRequestError, OverloadedError, PoisonedRequestError
 
-# Each with its status and headers. The OpenAI clients obey x-should-retry.
-_FLEET_ERRORS: dict[type[Exception], tuple[int, dict[str, str]]] = {
-    EngineUnavailableError: (503, {"retry-after": "1"}),
-    OverloadedError: (429, {"retry-after": "1"}),
-    PoisonedRequestError: (500, {"x-should-retry": "false"}),
+
+class _Answer(NamedTuple):
+    status: int
+    headers: dict[str, str]
+
+
+_FLEET_ERRORS: dict[type[Exception], _Answer] = {
+    EngineUnavailableError: _Answer(503, {"retry-after": "1"}),
+    OverloadedError: _Answer(429, {"retry-after": "1"}),
+    PoisonedRequestError: _Answer(500, {"x-should-retry": "false"}),  # the OpenAI clients obey this
 }
+# The errors that are no bug of ours, and whose messages a client may see.
 EXPECTED: tuple[type[Exception], ...] = (*_FLEET_ERRORS, HTTPException, InvalidRequestError, RequestValidationError)
 
 
@@ -24,34 +30,48 @@ def describe(error: Exception) -> dict[str, Any]:
     if isinstance(error, RequestValidationError):
         error = _from_validation(error)
     if isinstance(error, InvalidRequestError):
-        status, message, param = error.status, str(error), error.param
+        status = error.status
+        message = str(error)
+        param = error.param
     elif isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
+        status = error.status_code
+        message = error.detail
     elif type(error) in _FLEET_ERRORS:
-        status, message = _FLEET_ERRORS[type(error)][0], str(error)
+        status = _FLEET_ERRORS[type(error)].status
+        message = str(error)
     else:
-        status, message = 500, "internal error; the gateway's log has the cause"
-    kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
+        status = 500
+        message = "internal error; the gateway's log has the cause"
+    kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"  # such as BadRequestError
     return {"error": {"message": message, "type": kind, "param": param, "code": status}}
 
 
 def _from_validation(error: RequestValidationError) -> InvalidRequestError:
     problem = error.errors()[0]
-    if isinstance(cause := problem.get("ctx", {}).get("error"), InvalidRequestError):
+    cause = problem.get("ctx", {}).get("error")
+    if isinstance(cause, InvalidRequestError):  # raised by a validator of ours
         return cause
-    if len(problem["loc"]) < 2:
+    path = problem["loc"][1:]  # after "body"
+    if not path:
         return InvalidRequestError(None, "the body must be a JSON object")
-    field, *inner = problem["loc"][1:]
+    field, *inner = path
     if field == "prompt" and inner:  # one complaint for each form that it could have had
         return InvalidRequestError(field, "expected a string, a list of token ids, or a list of either")
     if field == "tool_choice":
         return InvalidRequestError(field, 'expected "none", "auto", "required" or {"function": {"name": ...}}')
-    return InvalidRequestError(
-        field, problem["msg"].removeprefix("Value error, ") + (f" (at {'.'.join(map(str, inner))})" if inner else "")
-    )
+    message = problem["msg"].removeprefix("Value error, ")
+    if inner:
+        message += f" (at {'.'.join(map(str, inner))})"
+    return InvalidRequestError(field, message)
 
 
 def error_response(error: Exception) -> Response:
     body = describe(error)
-    headers = error.headers if isinstance(error, HTTPException) else _FLEET_ERRORS.get(type(error), (0, None))[1]
-    return Response(msgspec.json.encode(body), body["error"]["code"], headers, "application/json")
+    headers = None
+    if isinstance(error, HTTPException):
+        headers = error.headers
+    elif type(error) in _FLEET_ERRORS:
+        headers = _FLEET_ERRORS[type(error)].headers
+    return Response(
+        msgspec.json.encode(body), status_code=body["error"]["code"], headers=headers, media_type="application/json"
+    )

@@ -33,34 +33,44 @@ class Format(Protocol):
 
 class _TokenNames:
     def __init__(self, tokenizer: Tokenizer, as_ids: bool) -> None:
-        self._tokenizer, self._as_ids = tokenizer, as_ids
+        self._tokenizer = tokenizer
+        self._as_ids = as_ids
 
     def _name(self, token: int) -> str:
         return f"token_id:{token}" if self._as_ids else self._tokenizer.token_text(token)
 
 
 class CompletionFormat(_TokenNames):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
     prompt_in_choice = True
 
-    def __init__(self, tokenizer: Tokenizer, as_ids: bool, echo: bool, hidden: frozenset[int], top: int | None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, as_ids: bool, echo: bool, hidden_tokens: frozenset[int], top_logprobs: int | None
+    ) -> None:
         super().__init__(tokenizer, as_ids)
-        self._echo, self._hidden, self._top = echo, hidden, top
-        self._offsets: dict[int, int] = {}
+        self._echo = echo
+        self._hidden_tokens = hidden_tokens
+        self._top_logprobs = top_logprobs  # None for no logprobs at all
+        self._offsets: dict[int, int] = {}  # for each choice that has begun, the `text_offset` of its next token
 
     def whole(self, index: int, result: RequestOutput, output: CompletionOutput) -> Json:
-        text, offset = output.text, self._offsets.get(index)
+        text = output.text
+        offset = self._offsets.get(index, 0)
         columns: Json | None = None
-        if self._top is not None:
+        if self._top_logprobs is not None:
             columns = {"text_offset": [], "token_logprobs": [], "tokens": [], "top_logprobs": []}
-        if offset is None and self._echo:
+        if self._echo and index not in self._offsets:
             prompt = self._tokenizer.decode(result.prompt_token_ids) if result.prompt is None else result.prompt
-            text, offset = prompt + text, len(prompt)
+            text = prompt + text
+            offset = len(prompt)
             if columns:
-                self._add(columns, 0, result.prompt_token_ids, result.prompt_logprobs or [], prompt)
+                entries = result.prompt_logprobs or []
+                self._add_logprobs(columns, offset=0, tokens=result.prompt_token_ids, entries=entries, echoed=prompt)
         if columns:
-            offset = self._add(columns, offset or 0, output.token_ids, output.logprobs or [])
-        self._offsets[index] = offset or 0
+            offset = self._add_logprobs(columns, offset=offset, tokens=output.token_ids, entries=output.logprobs or [])
+        self._offsets[index] = offset
         return {"text": text, "logprobs": columns}
 
     chunk = whole
@@ -68,7 +78,7 @@ class CompletionFormat(_TokenNames):
     def opening(self, index: int) -> None:
         return None
 
-    def _add(
+    def _add_logprobs(
         self,
         columns: Json,
         offset: int,
@@ -76,6 +86,8 @@ class CompletionFormat(_TokenNames):
         entries: Iterable[dict[int, Logprob] | None],
         echoed: str = "",
     ) -> int:
+        """Append to `columns`, and return the offset after the tokens. `echoed` is their text if they are a prompt."""
+        textless = self._tokenizer.special_ids if echoed else self._hidden_tokens
         for token, entry in zip(tokens, entries, strict=True):
             columns["text_offset"].append(offset)
             columns["token_logprobs"].append(entry and entry[token].logprob)
@@ -84,8 +96,9 @@ class CompletionFormat(_TokenNames):
             spelling = self._tokenizer.token_bytes(token)
             if echoed and not offset and not echoed.startswith(" "):  # SentencePiece adds a space of its own
                 spelling = spelling.removeprefix(b" ")
-            unseen = token in (self._tokenizer.special_ids if echoed else self._hidden)
-            if not unseen or echoed.startswith(spelling.decode(), offset):
+            # A prompt's special token is in its text only if the caller wrote it there.
+            is_in_text = token not in textless or echoed.startswith(spelling.decode(), offset)
+            if is_in_text:
                 offset += len(spelling.translate(None, _CONTINUATION_BYTES))
         return offset
 
@@ -93,26 +106,30 @@ class CompletionFormat(_TokenNames):
         """Of two tokens with one spelling, the likelier counts."""
         top: dict[str, float] = {}
         for token, logprob in sorted(entry.items(), key=lambda item: -item[1].logprob):
-            if token == chosen or (logprob.rank or 0) <= (self._top or 0):
+            if token == chosen or (logprob.rank or 0) <= (self._top_logprobs or 0):
                 top.setdefault(self._name(token), logprob.logprob)
         return top
 
 
 class ChatFormat(_TokenNames):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
     prompt_in_choice = False
 
     def __init__(
         self,
         tokenizer: Tokenizer,
         as_ids: bool,
-        top: int,
+        top_logprobs: int,
         make_parser: Callable[[], MessageParser],
-        call_prefix: str,
+        call_id_prefix: str,
         reason_after_calls: str,
     ) -> None:
         super().__init__(tokenizer, as_ids)
-        self._top, self._call_prefix, self._reason_after_calls = top, call_prefix, reason_after_calls
+        self._top_logprobs = top_logprobs
+        self._call_id_prefix = call_id_prefix
+        self._reason_after_calls = reason_after_calls
         self._parsers: defaultdict[int, MessageParser] = defaultdict(make_parser)
 
     def whole(self, index: int, result: RequestOutput, output: CompletionOutput) -> Json:
@@ -127,7 +144,8 @@ class ChatFormat(_TokenNames):
 
     def chunk(self, index: int, result: RequestOutput, output: CompletionOutput) -> Json:
         parser = self._parsers[index]
-        found, delta = parser.feed(output.text, output.finish_reason is not None), dict[str, Any]()
+        found = parser.feed(output.text, is_last=output.finish_reason is not None)
+        delta: Json = {}
         if found.reasoning:
             delta["reasoning"] = found.reasoning
         if found.calls:
@@ -144,13 +162,14 @@ class ChatFormat(_TokenNames):
             return {"index": call.index, "function": {"arguments": call.arguments}}
         code = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
         function = {"name": call.name, "arguments": call.arguments}
-        return {"index": call.index, "id": self._call_prefix + code, "type": "function", "function": function}
+        return {"index": call.index, "id": self._call_id_prefix + code, "type": "function", "function": function}
 
     def _logprobs(self, output: CompletionOutput) -> Json:
         content = []
         for token, entry in zip(output.token_ids, output.logprobs or [], strict=True):
-            likeliest = sorted(entry.items(), key=lambda item: item[1].rank or 0)[: self._top]
-            content.append(self._token(token, entry[token]) | {"top_logprobs": [self._token(*t) for t in likeliest]})
+            by_rank = sorted(entry.items(), key=lambda item: item[1].rank or 0)
+            likeliest = [self._token(other, logprob) for other, logprob in by_rank[: self._top_logprobs]]
+            content.append(self._token(token, entry[token]) | {"top_logprobs": likeliest})
         return {"content": content}
 
     def _token(self, token: int, logprob: Logprob) -> Json:

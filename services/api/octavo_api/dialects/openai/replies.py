@@ -19,19 +19,26 @@ log = logging.getLogger(__name__)
 class Reply:
     """The answer to one HTTP request for generation, whole or streamed."""
 
-    def __init__(self, llm: AsyncLLM, model: str, body: GenerationBody, requests: list[PreparedRequest], form: Format):
-        self._llm, self._body, self._requests, self._format = llm, body, requests, form
-        self._id = f"{form.id_prefix}-{body.request_id}"
-        kind = form.chunk_object if body.stream else form.whole_object
+    def __init__(
+        self, llm: AsyncLLM, model: str, body: GenerationBody, requests: list[PreparedRequest], reply_format: Format
+    ) -> None:
+        self._llm = llm
+        self._body = body
+        self._requests = requests
+        self._format = reply_format
+        self._id = f"{reply_format.id_prefix}-{body.request_id}"
+        kind = reply_format.chunk_object if body.stream else reply_format.whole_object
         self._envelope = {"id": self._id, "object": kind, "created": int(time.time()), "model": model}
         self._prompt_tokens = sum(len(request.prompt_tokens) for request in requests)
         self._cached_tokens = [0] * len(requests)
         self._completion_tokens = 0
-        self._begun: set[int] = set()
+        self._begun: set[int] = set()  # the choices that a stream has sent something for
 
     async def response(self) -> Response:
         headers = {"x-request-id": quote(self._body.request_id or "", safe="/:=;,+@")}
-        return EventStream(self._chunks(), headers) if self._body.stream else json_response(await self.whole(), headers)
+        if self._body.stream:
+            return EventStream(self._chunks(), headers)
+        return json_response(await self.whole(), headers)
 
     async def whole(self) -> Json:
         reply = self._envelope.copy()
@@ -46,8 +53,10 @@ class Reply:
 
     async def _chunks(self) -> AsyncGenerator[bytes, None]:
         with self._outputs() as outputs:
-            # Only a worker can find some faults in a grammar, and those too deserve their status.
-            first = await anext(outputs) if self._requests[0].grammar_field else None
+            # The first chunk commits the stream to a 200. Only a worker can find some faults in a grammar, and those
+            # too deserve their status, so then it waits for an output.
+            has_grammar = bool(self._requests[0].grammar_field)
+            first = await anext(outputs) if has_grammar else None
             yield b"".join(self._events(*first)) if first else b""
             async for item in outputs:
                 yield b"".join(self._events(*item)) if item else KEEP_ALIVE
@@ -72,14 +81,22 @@ class Reply:
 
     @contextmanager
     def _outputs(self) -> Iterator[Outputs]:
-        start, outcome = time.monotonic(), "cut short"
+        """Runs the requests, and logs how they ended."""
+        start = time.monotonic()
+        outcome = "cut short"
         try:
             with self._llm.stream([(self._id, request) for request in self._requests]) as outputs:
                 yield outputs
             outcome = "finished"
         finally:
-            figures = self._prompt_tokens, self._completion_tokens, time.monotonic() - start
-            log.info("%s: %d tokens in, %d out, %.2f s", outcome, *figures, extra={"request_id": self._id})
+            log.info(
+                "%s: %d tokens in, %d out, %.2f s",
+                outcome,
+                self._prompt_tokens,
+                self._completion_tokens,
+                time.monotonic() - start,
+                extra={"request_id": self._id},
+            )
 
     def _count(self, place: int, result: RequestOutput, output: CompletionOutput) -> int:
         """Add to the usage, and return the choice's index among those of all prompts."""

@@ -142,9 +142,13 @@ class Version(_Reply):
 
 
 def replies(model: type[BaseModel], streams: bool = False) -> dict[int | str, dict[str, Any]]:
-    events = {"text/event-stream": {"schema": {"description": "With `stream`: chunks of the reply, then `[DONE]`."}}}
+    """A route's `responses`, as FastAPI takes them."""
+    success: dict[str, Any] = {"model": model}
+    if streams:
+        events = {"description": "With `stream`: chunks of the reply, then `[DONE]`."}
+        success["content"] = {"text/event-stream": {"schema": events}}
     return {
-        200: {"model": model} | ({"content": events} if streams else {}),
+        200: success,
         "4XX": {"model": Error, "description": "The request is wrong, or the queue is full (429)."},
         "5XX": {"model": Error, "description": "No replica is ready (503), or the request crashes them (500)."},
     }

@@ -18,13 +18,16 @@ from octavo_runtime import __version__
 
 class Routes:
     def __init__(self, llm: AsyncLLM, model: str, names: Sequence[str]) -> None:
-        self._llm, self._tokenizer = llm, llm.processor.tokenizer
-        self._model, self._names = model, names or [model]
+        self._llm = llm
+        self._tokenizer = llm.processor.tokenizer
+        self._model = model
+        self._names = names or [model]
         self._generation = Generation(llm, self._names)
         self._created = int(time.time())
 
     def router(self) -> APIRouter:
-        router, replies = APIRouter(route_class=LenientRoute), reply_schemas.replies
+        router = APIRouter(route_class=LenientRoute)
+        replies = reply_schemas.replies
         router.post("/v1/completions", responses=replies(reply_schemas.Completion, streams=True))(self.completions)
         router.post("/v1/chat/completions", responses=replies(reply_schemas.ChatCompletion, streams=True))(self.chat)
         router.post("/tokenize", responses=replies(reply_schemas.Tokens))(self.tokenize)
@@ -47,13 +50,19 @@ class Routes:
             raise InvalidRequestError("prompt", "give either prompt or messages")
         is_chat = body.prompt is None
         text = await self._generation.render(body.messages or [], body) if body.prompt is None else body.prompt
-        special = not is_chat if body.add_special_tokens is None else body.add_special_tokens
+        add_special_tokens = body.add_special_tokens
+        if add_special_tokens is None:
+            add_special_tokens = not is_chat  # a chat template writes its own
+        field = "messages" if is_chat else "prompt"
         with self._llm.fleet.admission():
-            tokens = await self._llm.processor.encode(text, special, "messages" if is_chat else "prompt")
-        spell = self._tokenizer.transformers.convert_ids_to_tokens
-        pieces = await off_loop("long texts", spell, tokens) if body.return_token_strs else None
-        context = (await self._llm.fleet.limits()).max_model_len
-        return json_response({"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": pieces})
+            tokens = await self._llm.processor.encode(text, add_special_tokens, field)
+        token_strs = None
+        if body.return_token_strs:
+            token_strs = await off_loop("long texts", self._tokenizer.transformers.convert_ids_to_tokens, tokens)
+        limits = await self._llm.fleet.limits()
+        return json_response(
+            {"count": len(tokens), "max_model_len": limits.max_model_len, "tokens": tokens, "token_strs": token_strs}
+        )
 
     async def detokenize(self, body: DetokenizeBody) -> Response:
         self._generation.check_model(body)
@@ -72,11 +81,19 @@ class Routes:
 
     def _answer(self, body: CompletionBody | ChatBody, http: Request) -> Response:
         async def make() -> Response:
-            return await (await self._generation.reply(body)).response()
+            reply = await self._generation.reply(body)
+            return await reply.response()
 
         body.request_id = body.request_id or http.headers.get("x-request-id", "")[:256]
         return Abandonable(make)
 
     async def _card(self, name: str) -> dict[str, Any]:
-        card = {"id": name, "object": "model", "created": self._created, "owned_by": "octavo", "root": self._model}
-        return card | {"max_model_len": (await self._llm.fleet.limits()).max_model_len}
+        limits = await self._llm.fleet.limits()
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "octavo",
+            "root": self._model,
+            "max_model_len": limits.max_model_len,
+        }

@@ -28,7 +28,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "use_beam_search": (False,),
 }
 
-# For the OpenAPI page. chat.py does the checking, since Python callers need it too.
+# For the OpenAPI page. text/chat.py does the checking, since Python callers need it too.
 _TEXT_PART = {
     "type": "object",
     "properties": {"type": {"const": "text"}, "text": {"type": "string"}},
@@ -64,6 +64,7 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _screen(cls, fields: Any) -> Any:
+        """Drop the nulls, and refuse what Octavo would otherwise ignore although it changes the output."""
         if not isinstance(fields, dict):
             raise InvalidRequestError(None, "the body must be a JSON object")
         present = {name: value for name, value in fields.items() if value is not None}

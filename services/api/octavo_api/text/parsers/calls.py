@@ -16,12 +16,13 @@ class ToolFormat:
     id_prefix: str = "call_"
 
 
-def _string(reader: Reader) -> Parse[str | None]:
+def _read_string(reader: Reader) -> Parse[str | None]:
+    """Consume a JSON value, and return it if it is a string."""
     pieces: list[str] = []
     yield from reader.json_value(pieces.append)
     try:
         value = json.loads("".join(pieces))
-        value.encode()  # an escape can spell half a character
+        value.encode()  # fails for any other type, and for an escape that spells half a character
     except (AttributeError, RecursionError, ValueError):
         return None
     return str(value)
@@ -30,46 +31,58 @@ def _string(reader: Reader) -> Parse[str | None]:
 def read_arguments(reader: Reader, sink: Callable[[str], None]) -> Parse[bool | None]:
     """Whether they are whole; None if there are none."""
     yield from reader.skip_space()
-    if (first := (yield from reader.peek())) == "{":
+    first = yield from reader.peek()
+    if first == "{":
         return (yield from reader.json_value(sink))
-    if first and (text := (yield from _string(reader))):  # some models write the JSON as a string
-        sink(text)
-        return True
-    return None
+    if not first:
+        return None
+    text = yield from _read_string(reader)  # some models write the JSON as a string
+    if not text:
+        return None
+    sink(text)
+    return True
 
 
 def read_call(reader: Reader, message: Message, only_known: bool = False) -> Parse[bool]:
     """If what comes is no call, consume nothing and return False. Arguments stream once the name is known."""
-    start, name, whole = reader.position, None, None
-    early: list[str] = []
-    more = yield from reader.token("{")
-    while more and (key := (yield from _string(reader))) and (yield from reader.token(":")):
+    start = reader.position
+    name = None
+    are_arguments_whole = None  # None until some are met
+    early_arguments: list[str] = []  # those that come before the name
+    has_more = yield from reader.token("{")
+    while has_more:
+        key = yield from _read_string(reader)
+        if not key or not (yield from reader.token(":")):
+            break
         if key == "name" and name is None:
-            name = yield from _string(reader)
-            if not name or (only_known and name not in message.tool_names):
-                name = None
+            found = yield from _read_string(reader)
+            if not found or (only_known and found not in message.tool_names):
                 break
+            name = found
             message.begin_call(name)
-            message.arguments("".join(early))
-        elif key in ("arguments", "parameters") and whole is None:
-            whole = yield from read_arguments(reader, message.arguments if name else early.append)
+            message.arguments("".join(early_arguments))
+        elif key in ("arguments", "parameters") and are_arguments_whole is None:
+            sink = message.arguments if name else early_arguments.append
+            are_arguments_whole = yield from read_arguments(reader, sink)
         else:
             yield from reader.json_value(lambda _: None)
-        more = yield from reader.token(",")
+        has_more = yield from reader.token(",")
     if name is None:
         reader.position = start
         return False
-    if (yield from reader.token("}")) and whole is None:  # a call that is cut off must not pass for one with none
+    is_closed = yield from reader.token("}")
+    if is_closed and are_arguments_whole is None:  # a call that is cut off must not pass for one with none
         message.arguments("{}")
-        whole = True
-    if whole:
+        are_arguments_whole = True
+    if are_arguments_whole:
         message.end_call()
     return True
 
 
 def read_calls(reader: Reader, message: Message, only_known: bool = False) -> Parse[bool]:
-    """One call, or several, in a list or not."""
-    start, found = reader.position, False
+    """One call, or several, in a list or not. If there is none, consume nothing and return False."""
+    start = reader.position
+    found = False
     in_list = yield from reader.token("[")
     while (yield from read_call(reader, message, only_known)):
         found = True

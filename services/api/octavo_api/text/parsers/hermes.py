@@ -4,7 +4,8 @@ from octavo_api.text.parsers.calls import ToolFormat, read_calls
 from octavo_api.text.parsers.message import Message
 from octavo_api.text.parsers.reader import Parse, Reader
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
+OPEN = "<tool_call>"
+CLOSE = "</tool_call>"
 
 
 def _parse(reader: Reader, message: Message) -> Parse[None]:

@@ -22,43 +22,53 @@ class Message:
     """Where a parser puts what it finds. White space that only surrounds tool calls is dropped."""
 
     def __init__(self, tool_names: Collection[str], parallel_calls: bool) -> None:
-        self.tool_names, self._parallel_calls = tool_names, parallel_calls
-        self.delta, self.num_calls = Delta(), 0
-        self._space = ""
-        self._skipping = False
-        self._whole_calls = 0
+        self.tool_names = tool_names
+        self._parallel_calls = parallel_calls
+        self.delta = Delta()  # what has been found since it was last taken
+        self.num_calls = 0
+        self._held_space = ""  # trailing white space, until it is known whether a call follows
+        self._is_skipping_call = False  # one after the first, when only one is wanted
+        self._num_whole_calls = 0
 
     @property
     def has_whole_calls(self) -> bool:
-        return 0 < self._whole_calls == self.num_calls
+        """Whether there are calls, and none was cut off."""
+        return self.num_calls > 0 and self._num_whole_calls == self.num_calls
 
     def reasoning(self, text: str) -> None:
         self.delta.reasoning += text
 
     def content(self, text: str) -> None:
-        words = (text := self._space + text).rstrip()
+        text = self._held_space + text
+        words = text.rstrip()
         self.delta.content += words
-        self._space = text[len(words) :]
+        self._held_space = text[len(words) :]
 
     def begin_call(self, name: str) -> None:
-        self._space, self._skipping = "", bool(self.num_calls) and not self._parallel_calls
-        if not self._skipping:
-            self.delta.calls.append(CallDelta(self.num_calls, name))
+        self._held_space = ""
+        self._is_skipping_call = self.num_calls > 0 and not self._parallel_calls
+        if not self._is_skipping_call:
+            self.delta.calls.append(CallDelta(index=self.num_calls, name=name))
             self.num_calls += 1
 
     def arguments(self, text: str) -> None:
-        if not self._skipping:
-            self.delta.calls = self.delta.calls or [CallDelta(self.num_calls - 1, None)]
-            self.delta.calls[-1].arguments += text
+        if self._is_skipping_call:
+            return
+        if not self.delta.calls:  # the call began in an earlier delta
+            self.delta.calls.append(CallDelta(index=self.num_calls - 1, name=None))
+        self.delta.calls[-1].arguments += text
 
     def end_call(self) -> None:
-        self._whole_calls += not self._skipping
+        if not self._is_skipping_call:
+            self._num_whole_calls += 1
 
     def end(self) -> None:
-        self.delta.content += "" if self.num_calls else self._space
-        self._space = ""
+        if not self.num_calls:
+            self.delta.content += self._held_space
+        self._held_space = ""
 
 
+# Reads one part of the output, such as the reasoning, and leaves the rest to the next stage.
 Stage = Callable[[Reader, Message], Parse[None]]
 
 
@@ -70,16 +80,20 @@ def plain(reader: Reader, message: Message) -> Parse[None]:
 
 
 class MessageParser:
+    """Runs the stages, one after another, over text that comes in pieces."""
+
     def __init__(self, stages: Collection[Stage], message: Message) -> None:
         reader = Reader()
-        self._reader, self.message = reader, message
+        self._reader = reader
+        self.message = message
         self._parse = (pause for stage in stages for pause in stage(reader, message))
 
     def feed(self, text: str, is_last: bool) -> Delta:
         self._reader.text += text
         self._reader.ended = is_last
-        next(self._parse, None)
+        next(self._parse, None)  # which runs until it needs more text
         if is_last:
             self.message.end()
-        delta, self.message.delta = self.message.delta, Delta()
+        delta = self.message.delta
+        self.message.delta = Delta()
         return delta

@@ -4,10 +4,12 @@ from octavo_api.text.parsers.calls import ToolFormat, read_arguments, read_calls
 from octavo_api.text.parsers.message import Message
 from octavo_api.text.parsers.reader import Parse, Reader
 
-_CALLS, _ARGUMENTS = "[TOOL_CALLS]", "[ARGS]"
+_CALLS = "[TOOL_CALLS]"
+_ARGUMENTS = "[ARGS]"
 
 
 def _read_bare_call(reader: Reader, message: Message) -> Parse[bool]:
+    """The later form, in which the name stands outside the JSON."""
     start = reader.position
     while (character := (yield from reader.peek())).isalnum() or character in ("_", "-", "."):
         reader.position += 1

@@ -8,12 +8,16 @@ T = TypeVar("T")
 Parse = Generator[None, None, T]
 Sink = Callable[[str], None]
 
-_STRUCTURE, _STRING_END, _SCALAR_END = re.compile(r'["{}\[\]<]'), re.compile(r'["\\]'), re.compile(r"[,}\]\s]")
+_STRUCTURE = re.compile(r'["{}\[\]<]')  # `<` is no JSON, so it begins a tag that cuts the value off
+_QUOTE_OR_ESCAPE = re.compile(r'["\\]')
+_SCALAR_END = re.compile(r"[,}\]\s]")
 
 
 class Reader:
     def __init__(self) -> None:
-        self.text, self.position, self.ended = "", 0, False
+        self.text = ""  # all of it so far, so that a parser can go back
+        self.position = 0
+        self.ended = False  # no more text will come
 
     def peek(self) -> Parse[str]:
         """The next character, or nothing at the end."""
@@ -26,8 +30,10 @@ class Reader:
             self.position += 1
 
     def accept(self, literal: str) -> Parse[bool]:
+        """Consume `literal` if it comes next."""
         while not self.text.startswith(literal, self.position):
-            if self.ended or not literal.startswith(self.text[self.position : self.position + len(literal)]):
+            so_far = self.text[self.position : self.position + len(literal)]
+            if self.ended or not literal.startswith(so_far):
                 return False
             yield
         self.position += len(literal)
@@ -37,7 +43,8 @@ class Reader:
         """`literal` after any white space. If it is not there, nothing is consumed."""
         start = self.position
         yield from self.skip_space()
-        if not (found := (yield from self.accept(literal))):
+        found = yield from self.accept(literal)
+        if not found:
             self.position = start
         return found
 
@@ -47,8 +54,10 @@ class Reader:
             if self.ended:
                 self._pass(len(self.text), sink)
                 return False
-            ends = range(max(self.position, len(self.text) - len(marker) + 1), len(self.text) + 1)
-            self._pass(next(end for end in ends if marker.startswith(self.text[end:])), sink)
+            # Hold back an ending that could still become the marker.
+            earliest = max(self.position, len(self.text) - len(marker) + 1)
+            starts = range(earliest, len(self.text) + 1)
+            self._pass(next(start for start in starts if marker.startswith(self.text[start:])), sink)
             yield
         self._pass(found, sink)
         self.position += len(marker)
@@ -68,19 +77,23 @@ class Reader:
             self._pass(self.position + 1, sink)
             if mark == '"':
                 yield from self._rest_of_string(sink)
-            depth += (mark in "{[") - (mark in "}]")
+            elif mark in "{[":
+                depth += 1
+            else:
+                depth -= 1
             if not depth:
                 return True
         return False
 
     def _rest_of_string(self, sink: Sink) -> Parse[None]:
-        while mark := (yield from self._before(_STRING_END, sink)):
+        while mark := (yield from self._before(_QUOTE_OR_ESCAPE, sink)):
             self._pass(self.position + 1, sink)
             if mark == '"' or not (yield from self.peek()):
                 return
-            self._pass(self.position + 1, sink)
+            self._pass(self.position + 1, sink)  # the character that is escaped
 
     def _before(self, pattern: re.Pattern[str], sink: Sink) -> Parse[str]:
+        """Pass text on up to the next match, and return that unconsumed; nothing if the end came first."""
         while (yield from self.peek()):
             match = pattern.search(self.text, self.position)
             self._pass(match.start() if match else len(self.text), sink)
@@ -89,6 +102,7 @@ class Reader:
         return ""
 
     def _pass(self, end: int, sink: Sink) -> None:
+        """Consume the text up to `end`, and give it to `sink`."""
         if end > self.position:
             sink(self.text[self.position : end])
             self.position = end

@@ -4,7 +4,8 @@ from typing import Literal
 from octavo_api.text.parsers.message import Message
 from octavo_api.text.parsers.reader import Parse, Reader
 
-OPEN, CLOSE = "<think>", "</think>"
+OPEN = "<think>"
+CLOSE = "</think>"
 MAX_NEWLINES_AFTER = 2
 
 
@@ -16,11 +17,14 @@ class Reasoning:
 
     @classmethod
     def after(cls, prompt: str, prefill: str = "") -> "Reasoning | None":
-        """`prefill` is the start of the answer, if the prompt ends with one."""
+        """None if it is too late to think. `prefill` is the start of the answer, if the prompt ends with one."""
         if prefill.strip() and not prefill.rstrip().endswith(CLOSE):
-            return cls("begun") if prefill.rfind(OPEN) > prefill.rfind(CLOSE) else None
+            is_inside_thought = prefill.rfind(OPEN) > prefill.rfind(CLOSE)
+            return cls("begun") if is_inside_thought else None
         ending = prompt[-200:].rstrip()
-        return None if ending.endswith(CLOSE) else cls("begun" if ending.endswith(OPEN) else "possible")
+        if ending.endswith(CLOSE):
+            return None
+        return cls("begun" if ending.endswith(OPEN) else "possible")
 
     def parse(self, reader: Reader, message: Message) -> Parse[None]:
         if (yield from reader.token(OPEN)) or self.state == "begun":
