@@ -22,19 +22,19 @@ from octavo_runtime.status import Pulse, serve_status
 
 log = logging.getLogger(__name__)
 
-_LAST_WORDS_SECONDS = 0.3
+_LAST_WORDS_SECONDS = 0.3  # for error events to reach their clients
 
 
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Generator[None, None, None]:
-        yield  # they are ours
+        yield  # `serve` handles them, since it must drain first
 
 
 def _engines(settings: ApiSettings) -> AsyncIterator[Collection[str]]:
     if settings.engine_service is None:
         return fixed(settings.engine_address)
-    from octavo_api.fleet.endpoint_slices import watch
+    from octavo_api.fleet.endpoint_slices import watch  # only now, since the Kubernetes client is slow to import
 
     return watch(settings.engine_service)
 
@@ -47,14 +47,15 @@ async def _announce(fleet: Fleet, settings: ApiSettings, port: int) -> None:
 
 
 async def _drain(
-    server: _Server, serving: asyncio.Task[None], llm: AsyncLLM, seconds: float, again: asyncio.Event
+    server: _Server, serving: asyncio.Task[None], llm: AsyncLLM, seconds: float, second_signal: asyncio.Event
 ) -> None:
-    """It goes on answering probes meanwhile. A second signal cuts it short."""
+    """Let open requests finish, and go on answering probes meanwhile. A second signal cuts it short."""
     log.info("draining")
-    llm.fleet.draining, deadline = True, time.monotonic() + seconds
-    while not (serving.done() or again.is_set()) and time.monotonic() < deadline:
-        # uvicorn then stops listening, and waits for replies that are still being sent.
-        server.should_exit |= not (llm.open_streams or llm.fleet.preparing)
+    llm.fleet.draining = True
+    deadline = time.monotonic() + seconds
+    while not serving.done() and not second_signal.is_set() and time.monotonic() < deadline:
+        if not llm.open_streams and not llm.fleet.preparing:
+            server.should_exit = True  # uvicorn stops listening, and waits for replies that are still being sent
         await asyncio.sleep(0.02)
     server.should_exit = True
     llm.fleet.close("the gateway is shutting down")  # which ends every open stream with an error event
@@ -65,7 +66,7 @@ async def _drain(
 
 async def serve(settings: ApiSettings, listener: socket.socket) -> None:
     processor = Processor(settings)
-    fleet, pulse, stopping = Fleet(settings, processor.identity), Pulse(settings.stall_timeout), asyncio.Event()
+    fleet = Fleet(settings, processor.identity)
     llm = AsyncLLM(processor, fleet)
     config = uvicorn.Config(
         create_app(llm, settings),
@@ -74,27 +75,34 @@ async def serve(settings: ApiSettings, listener: socket.socket) -> None:
         lifespan="off",
         timeout_keep_alive=75,  # longer than a proxy keeps an idle connection, so that the proxy closes first
     )
-    server, registry = _Server(config), fleet.metrics.registry
-    serve_status(settings.status_address, pulse.is_live, lambda: not fleet.draining, lambda: generate_latest(registry))
+    server = _Server(config)
+    pulse = Pulse(settings.stall_timeout)
+    serve_status(
+        settings.status_address,
+        is_live=pulse.is_live,
+        is_ready=lambda: not fleet.draining,
+        metrics=lambda: generate_latest(fleet.metrics.registry),
+    )
+    stopping = asyncio.Event()
     for signum in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(signum, stopping.set)
     settle_memory()
     try:
         async with asyncio.TaskGroup() as group:
-            port = listener.getsockname()[1]
-            duties = (
-                server.serve([listener]),
-                fleet.run(_engines(settings)),
-                pulse.run(),
-                _announce(fleet, settings, port),
-            )
-            tasks = [group.create_task(duty) for duty in duties]
+            serving = group.create_task(server.serve([listener]))
+            tasks = [
+                serving,
+                group.create_task(fleet.run(_engines(settings))),
+                group.create_task(pulse.run()),
+                group.create_task(_announce(fleet, settings, port=listener.getsockname()[1])),
+            ]
             await stopping.wait()
             stopping.clear()
-            await _drain(server, tasks[0], llm, settings.drain_seconds, stopping)
+            await _drain(server, serving, llm, seconds=settings.drain_seconds, second_signal=stopping)
             for task in tasks:
                 task.cancel()
     except* StartupError as errors:
+        # Task groups wrap it, and the command line prints only a bare one as a single line.
         error: BaseException = errors
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]

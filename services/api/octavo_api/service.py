@@ -22,12 +22,14 @@ def run(settings: ApiSettings) -> None:
         signal.signal(signum, lambda *_: os._exit(0))
     if settings.engine_service and not settings.link_secret:
         raise StartupError("--engine-service finds engines over TCP: give every service the same OCTAVO_LINK_SECRET")
-    for address in () if settings.engine_service else settings.engine_address:
-        check_link(address, settings.link_secret)
+    if not settings.engine_service:
+        for address in settings.engine_address:
+            check_link(address, settings.link_secret)
     listener = bind(settings.host, settings.port)
 
     allow_many_connections()
     keep_transformers_light()
+    # Imported late, since that takes seconds and a bad address should be reported at once.
     import uvloop
 
     from octavo_api.server import serve

@@ -7,7 +7,7 @@ from octavo_api.dialects.openai.routes import Routes
 from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.http import probes
 from octavo_api.http.guards import RequireKey
-from octavo_api.http.openapi import describe_truly
+from octavo_api.http.openapi import amend_openapi
 from octavo_api.settings import ApiSettings
 from octavo_runtime import __version__
 
@@ -18,8 +18,8 @@ async def _answer_error(request: Request, error: Exception) -> Response:
 
 def create_app(llm: AsyncLLM, settings: ApiSettings) -> FastAPI:
     app = FastAPI(title="Octavo", version=__version__)
-    app.include_router(Routes(llm, settings.model, settings.served_model_name).router())
-    app.include_router(probes.probe_routes(llm.fleet, settings.engine_metrics))
+    app.include_router(Routes(llm, model=settings.model, names=settings.served_model_name).router())
+    app.include_router(probes.probe_routes(llm.fleet, with_engines=settings.engine_metrics))
     # A handler for Exception alone would answer the others too, but then log each as a crash.
     for kind in (*EXPECTED, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _answer_error)
@@ -34,5 +34,5 @@ def create_app(llm: AsyncLLM, settings: ApiSettings) -> FastAPI:
             allow_credentials=settings.allow_credentials,
             expose_headers=["retry-after", "x-request-id"],
         )
-    describe_truly(app, probes.PATHS if settings.api_key else None)
+    amend_openapi(app, open_paths=probes.PATHS if settings.api_key else None)
     return app

@@ -23,18 +23,21 @@ def parse_json(data: bytes, name: str) -> Any:
 
 def _check_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
-        raise InvalidRequestError(None, f"the body is larger than {MAX_BODY_BYTES} bytes", 413)
+        raise InvalidRequestError(None, f"the body is larger than {MAX_BODY_BYTES} bytes", status=413)
 
 
 class _ParsedRequest(Request):
     """Parsed as JSON whatever its content type, since `curl -d` calls it a form."""
 
     async def parse(self) -> None:
-        body, declared = bytearray(), self.headers.get("content-length", "")
-        _check_size(int(declared) if declared.isdecimal() else 0)
+        declared_size = self.headers.get("content-length", "")
+        if declared_size.isdecimal():
+            _check_size(int(declared_size))
+        body = bytearray()
         async for chunk in self.stream():
             body += chunk
             _check_size(len(body))
+        # Starlette's own caches, from which FastAPI then reads.
         self._body = bytes(body)
         self._json = parse_json(self._body, "the body")
 
@@ -46,7 +49,7 @@ class LenientRoute(APIRoute):
         async def parse_and_handle(request: Request) -> Response:
             if self.body_field is None:
                 return await handle(request)
-            headers = [header for header in request.scope["headers"] if header[0] != b"content-type"]
+            headers = [(name, value) for name, value in request.scope["headers"] if name != b"content-type"]
             request.scope["headers"] = [*headers, (b"content-type", b"application/json")]
             parsed = _ParsedRequest(request.scope, request.receive)
             await parsed.parse()

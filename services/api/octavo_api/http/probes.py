@@ -27,7 +27,8 @@ class _Merged(Collector):
         for index, page in enumerate(self._pages):
             for family in text_string_to_metric_families(page):
                 merged = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
-                merged.samples += [s._replace(labels=s.labels | {"engine": str(index)}) for s in family.samples]
+                for sample in family.samples:
+                    merged.samples.append(sample._replace(labels=sample.labels | {"engine": str(index)}))
         yield from families.values()
 
 
@@ -54,7 +55,9 @@ def probe_routes(fleet: Fleet, with_engines: bool) -> APIRouter:
             page += generate_latest(_Merged(pages))
         return Response(page, media_type=METRICS_TYPE)
 
-    for path, answer in zip(PATHS, (health, health, alive, ready, metrics), strict=True):
+    answers = {"/health": health, "/ping": health, "/livez": alive, "/readyz": ready, "/metrics": metrics}
+    for path in PATHS:
+        answer = answers[path]
         unready: Any = {503: {"content": {"application/json": {}}}} if answer in (health, ready) else None
         router.get(path, responses=unready)(answer)
         router.head(path, include_in_schema=False)(answer)

@@ -17,6 +17,7 @@ _STREAM_HEADERS = {
     "x-accel-buffering": "no",
 }
 KEEP_ALIVE = b": keep-alive\n\n"
+_DONE = b"data: [DONE]\n\n"
 # A stream's headers wait this long for its first event. Go's reverse proxy, and so traefik, can drop a reply whose
 # headers come before it has noticed the end of the request's body.
 _HEADER_SECONDS = 0.25
@@ -39,13 +40,15 @@ class Abandonable(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def respond() -> None:
-            await (await self._make())(scope, receive, send)
+            response = await self._make()
+            await response(scope, receive, send)
 
-        async def hang_up() -> None:
+        async def wait_for_hang_up() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        working, watching = asyncio.create_task(respond()), asyncio.create_task(hang_up())
+        working = asyncio.create_task(respond())
+        watching = asyncio.create_task(wait_for_hang_up())
         watching.add_done_callback(lambda _: working.cancel())
         try:
             await asyncio.wait([working])
@@ -60,33 +63,33 @@ class EventStream(Response):
 
     def __init__(self, chunks: AsyncGenerator[bytes, None], headers: Mapping[str, str]) -> None:
         super().__init__()
-        self.raw_headers = [
-            (name.encode(), value.encode()) for name, value in (_STREAM_HEADERS | dict(headers)).items()
-        ]
+        all_headers = _STREAM_HEADERS | dict(headers)
+        self.raw_headers = [(name.encode(), value.encode()) for name, value in all_headers.items()]
         self._chunks = chunks
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        ending, has_body = b"data: [DONE]\n\n", asyncio.Event()
+        has_body = asyncio.Event()
 
-        async def begin() -> None:
+        async def send_headers() -> None:
             with suppress(TimeoutError):
-                await asyncio.wait_for(has_body.wait(), _HEADER_SECONDS)
+                await asyncio.wait_for(has_body.wait(), timeout=_HEADER_SECONDS)
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
 
         async def write(body: bytes, more: bool = True) -> None:
             has_body.set()
-            await beginning
+            await sending_headers
             await send({"type": "http.response.body", "body": body, "more_body": more})
 
         async with aclosing(self._chunks) as chunks, AsyncExitStack() as cleanup:
             first = await anext(chunks)
-            beginning = asyncio.create_task(begin())
-            cleanup.callback(beginning.cancel)
+            sending_headers = asyncio.create_task(send_headers())
+            cleanup.callback(sending_headers.cancel)
             if first:
                 await write(first)
+            ending = _DONE
             try:
                 async for chunk in chunks:
                     await write(chunk)
-            except EXPECTED as error:
-                ending = event(describe(error)) + ending
+            except EXPECTED as error:  # too late for a status, so it becomes the last event
+                ending = event(describe(error)) + _DONE
             await write(ending, more=False)
