@@ -3,20 +3,24 @@
 Adjacent releases must interoperate. Unknown fields are skipped, so add fields with defaults.
 """
 
-from msgspec import Struct
+from typing import TYPE_CHECKING
+
+from msgspec import Struct, defstruct
+
+from octavo_proto.sampling import PARAMETERS
+
+if TYPE_CHECKING:  # a type checker cannot follow `defstruct`, and the source reads these fields only by name
+
+    class _Parameters(Struct): ...
+
+else:
+    _Parameters = defstruct("_Parameters", [(each.name, each.kind, each.when_absent) for each in PARAMETERS.values()])
 
 
-class Sampling(Struct, omit_defaults=True):
-    """Field for field, `Sampling` in engine.proto."""
+class Sampling(_Parameters, Struct, omit_defaults=True):
+    """Field for field, `Sampling` in engine.proto: one for each of PARAMETERS, and these."""
 
     seed: int = 0
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
     logit_bias: dict[int, float] = {}
     min_tokens: int = 0
     stop_tokens: list[int] = []

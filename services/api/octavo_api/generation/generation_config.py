@@ -5,10 +5,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from octavo_api.generation.sampling_params import SamplingParams
+from octavo_proto.sampling import PARAMETERS
 from octavo_runtime.errors import StartupError, first_problem
 from octavo_runtime.model_files import ModelFiles
-
-_DEFAULTED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
 
 
 def end_tokens(files: ModelFiles, tokenizer_end: int | None) -> frozenset[int]:
@@ -29,7 +28,7 @@ def sampling_defaults(files: ModelFiles, source: str) -> dict[str, Any]:
     config = files.read_json("generation_config.json")
     if config is None and source != "auto":
         raise StartupError(f"--generation-config {source!r} has no generation_config.json")
-    defaults = {name: value for name, value in (config or {}).items() if name in _DEFAULTED and value is not None}
+    defaults = {name: value for name, value in (config or {}).items() if name in PARAMETERS and value is not None}
     try:
         SamplingParams(**defaults)
     except ValidationError as error:

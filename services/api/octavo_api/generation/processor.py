@@ -24,6 +24,7 @@ from octavo_api.text.parsers.reasoning import Reasoning
 from octavo_api.text.tokenizer import Tokenizer
 from octavo_api.threads import Lane, off_loop, pool, shared
 from octavo_proto import engine_pb2 as pb
+from octavo_proto.sampling import PARAMETERS
 from octavo_runtime.model_files import ModelFiles
 
 # A string, {"prompt": text} or {"prompt_token_ids": ids}. A mapping may add "cache_salt" and "add_special_tokens".
@@ -173,13 +174,7 @@ class Processor:
         if params.min_tokens and allowed and allowed <= stops:
             raise InvalidRequestError("allowed_token_ids", "they all end the output, which min_tokens forbids")
         return pb.Sampling(
-            temperature=params.temperature,
-            top_k=min(max(params.top_k, 0), vocab_size),
-            top_p=params.top_p,
-            min_p=params.min_p,
-            repetition_penalty=params.repetition_penalty,
-            frequency_penalty=params.frequency_penalty,
-            presence_penalty=params.presence_penalty,
+            **_parameters_to_send(params, vocab_size),
             logit_bias={token: min(max(bias, -100), 100) for token, bias in params.logit_bias.items()},
             min_tokens=params.min_tokens,
             stop_tokens=sorted(stops),
@@ -217,6 +212,18 @@ def check_token_ids(field: str, tokens: Sequence[int], vocab_size: int) -> None:
     if tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size:
         wrong = next(token for token in tokens if not 0 <= token < vocab_size)
         raise InvalidRequestError(field, f"token id {wrong} is outside the vocabulary (0 to {vocab_size - 1})")
+
+
+def _parameters_to_send(params: SamplingParams, vocab_size: int) -> dict[str, Any]:
+    """A value that the field's absence also means is left out, so that a request names only what it uses."""
+    values = {}
+    for name, parameter in PARAMETERS.items():
+        value = getattr(params, name)
+        if parameter.kind is int:
+            value = min(max(value, 0), vocab_size)  # vLLM takes -1 for off, as well as 0
+        if value != parameter.when_absent:
+            values[name] = value
+    return values
 
 
 def _text_of(prompt: str | RenderedChat) -> str:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from octavo_proto import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
+from octavo_proto.sampling import PARAMETERS
 
 MAX_CHOICES = 1024
 MAX_STOP_STRINGS = 256
@@ -14,6 +15,19 @@ _FLOAT32_MAX = 3.4e38
 TokenId = Annotated[int, Field(ge=0, lt=2**32)]
 TokenCount = Annotated[int, Field(ge=0, lt=2**32)]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+
+
+def _parameter(name: str) -> Any:
+    """The field for one of PARAMETERS. With no upper bound of its own, it has that of the kernels' type."""
+    parameter = PARAMETERS[name]
+    bounds: dict[str, Any] = {"ge": parameter.at_least, "gt": parameter.above}
+    if parameter.at_most is not None:
+        bounds["le"] = parameter.at_most
+    elif parameter.kind is int:
+        bounds["lt"] = 2**63
+    else:
+        bounds["le"] = _FLOAT32_MAX
+    return Field(parameter.default, **bounds)
 
 
 def _as_list(value: object) -> object:
@@ -79,14 +93,15 @@ class SamplingFields(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     n: int = Field(1, ge=1, le=MAX_CHOICES)
-    temperature: float = Field(1.0, ge=0, le=_FLOAT32_MAX)
-    top_p: float = Field(1.0, gt=0, le=1)
-    top_k: int = Field(0, ge=-1, lt=2**63)
-    min_p: float = Field(0.0, ge=0, le=1)
+    # Each of PARAMETERS is named here, so that callers' editors and type checkers know of it.
+    temperature: float = _parameter("temperature")
+    top_p: float = _parameter("top_p")
+    top_k: int = _parameter("top_k")
+    min_p: float = _parameter("min_p")
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    repetition_penalty: float = Field(1.0, gt=0, le=_FLOAT32_MAX)
-    frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float = _parameter("repetition_penalty")
+    frequency_penalty: float = _parameter("frequency_penalty")
+    presence_penalty: float = _parameter("presence_penalty")
     logit_bias: dict[TokenId, float] = Field({}, max_length=MAX_LOGIT_BIASES)
     max_tokens: int | None = Field(16, ge=0, lt=2**32)
     min_tokens: TokenCount = 0

@@ -1,6 +1,5 @@
 """Between engine.proto and the scheduler's records. Nothing unchecked gets past here to the worker."""
 
-import math
 from hashlib import sha256
 
 from msgspec.structs import asdict
@@ -10,6 +9,7 @@ from octavo_engine.scheduling.request import Request
 from octavo_engine.settings import SchedulingSettings
 from octavo_proto import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, PROTOCOL_VERSION
 from octavo_proto import engine_pb2 as pb
+from octavo_proto.sampling import PARAMETERS
 from octavo_proto.steps import Logprobs, Sampling, WorkerInfo
 
 _FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
@@ -78,13 +78,7 @@ def _checks(request: Request, worker: WorkerInfo) -> dict[str, bool]:
         "tokens": request.prompt_length > 0 and max(request.tokens) < vocab,
         "max_tokens": len(request.tokens) < request.max_length <= worker.capacity.max_model_len,
         "min_tokens": request.prompt_length + sampling.min_tokens <= request.max_length,
-        "temperature": 0 <= sampling.temperature < math.inf,
-        "top_k": sampling.top_k <= vocab,
-        "top_p": 0 < sampling.top_p <= 1,
-        "min_p": 0 <= sampling.min_p <= 1,
-        "repetition_penalty": 0 < sampling.repetition_penalty < math.inf,
-        "frequency_penalty": abs(sampling.frequency_penalty) <= 2,
-        "presence_penalty": abs(sampling.presence_penalty) <= 2,
+        **_parameter_checks(sampling, vocab),
         "logit_bias": len(biases) <= MAX_LOGIT_BIASES and all(t < vocab and abs(b) <= 100 for t, b in biases.items()),
         "stop_tokens": len(stops) <= MAX_STOP_TOKENS and max(stops, default=0) < vocab,
         "logprobs": (sampling.logprobs or 0) <= vocab,
@@ -92,6 +86,15 @@ def _checks(request: Request, worker: WorkerInfo) -> dict[str, bool]:
         "allowed_tokens": max(sampling.allowed_tokens, default=0) < vocab,
         "vocab_limit": sampling.vocab_limit <= vocab,
     }
+
+
+def _parameter_checks(sampling: Sampling, vocab_size: int) -> dict[str, bool]:
+    checks = {}
+    for name, parameter in PARAMETERS.items():
+        value = getattr(sampling, name)
+        exceeds_vocabulary = parameter.kind is int and value > vocab_size
+        checks[name] = parameter.allows(value) and not exceeds_vocabulary
+    return checks
 
 
 def vocabulary_key(vocabulary: pb.Vocabulary) -> bytes:

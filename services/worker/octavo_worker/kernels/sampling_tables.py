@@ -4,9 +4,20 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-# The columns of SamplingTables.floats and .integers.
-TEMPERATURE, TOP_P, MIN_P, REPETITION_PENALTY, FREQUENCY_PENALTY, PRESENCE_PENALTY = range(NUM_FLOATS := 6)
-SEED, TOP_K, PROMPT_LENGTH, MIN_LENGTH, NUM_BIASES, NUM_STOPS, VOCAB_LIMIT, IS_MASKED = range(NUM_INTEGERS := 8)
+from octavo_proto.sampling import PARAMETERS
+
+# The columns of SamplingTables.floats and .integers. Each parameter has one, under its own name.
+FLOAT_COLUMNS = tuple(name for name, parameter in PARAMETERS.items() if parameter.kind is float)
+INTEGER_COLUMNS = (
+    *(name for name, parameter in PARAMETERS.items() if parameter.kind is int),
+    "seed",
+    "prompt_length",
+    "min_length",  # stop tokens are banned until the request has this many tokens
+    "num_biases",  # how much of its row of `bias_tokens` and `bias_values` is in use
+    "num_stops",  # and of `stop_tokens`
+    "vocab_limit",  # no token from here up is sampled; 0 for no limit
+    "is_masked",  # whether its row of `masks` applies
+)
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,44 @@ import torch
 from torch import Tensor
 
 from octavo_proto import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
-from octavo_proto.steps import Logprobs, NewRequest
-from octavo_worker.kernels import sampling_tables as columns
+from octavo_proto.sampling import PARAMETERS
+from octavo_proto.steps import Logprobs, NewRequest, Sampling
 from octavo_worker.kernels.interface import Batch, Kernels, TokenLogprobs
-from octavo_worker.kernels.sampling_tables import SamplingTables
+from octavo_worker.kernels.sampling_tables import FLOAT_COLUMNS, INTEGER_COLUMNS, SamplingTables
 from octavo_worker.readouts.masks import mask_of, mask_words
 from octavo_worker.step.transfers import upload
 
-_GREEDY_BELOW = 1e-5
-_SMALLEST, _LARGEST = 1e-30, 1e30  # well inside float32, in which the kernels divide by these
+_GREEDY_BELOW = 1e-5  # a temperature
+# Parameters come as float64, and the kernels divide by them in float32. These are well inside its range.
+_SMALLEST = 1e-30
+_LARGEST = 1e30
+
+
+def _float_row(sampling: Sampling) -> np.ndarray:
+    values = {}
+    for name in FLOAT_COLUMNS:
+        value = min(getattr(sampling, name), _LARGEST)
+        is_positive = PARAMETERS[name].above == 0  # so it must not round to 0
+        values[name] = max(value, _SMALLEST) if is_positive else value
+    if values["temperature"] < _GREEDY_BELOW:
+        values["temperature"] = 0
+    return np.array([values[name] for name in FLOAT_COLUMNS], np.float64)
+
+
+def _integer_row(request: NewRequest) -> np.ndarray:
+    sampling = request.sampling
+    min_tokens = 0 if request.grammar else sampling.min_tokens  # a grammar may allow nothing but an end token
+    values = {
+        **{name: getattr(sampling, name) for name in INTEGER_COLUMNS if name in PARAMETERS},
+        "seed": np.uint64(sampling.seed).view(np.int64),  # the same bits, since the table is signed
+        "prompt_length": request.prompt_length,
+        "min_length": request.prompt_length + min_tokens,
+        "num_biases": len(sampling.logit_bias),
+        "num_stops": len(sampling.stop_tokens),
+        "vocab_limit": sampling.vocab_limit,
+        "is_masked": bool(request.grammar or sampling.allowed_tokens),
+    }
+    return np.array([values[name] for name in INTEGER_COLUMNS], np.int64)
 
 
 class Sampler:
@@ -24,11 +53,12 @@ class Sampler:
     """
 
     def __init__(self, kernels: Kernels, num_rows: int, vocab_size: int) -> None:
-        self._kernels, self._vocab_size = kernels, vocab_size
+        self._kernels = kernels
+        self._vocab_size = vocab_size
         with kernels.device:
             self.tables = SamplingTables(
-                floats=torch.zeros(num_rows, columns.NUM_FLOATS),
-                integers=torch.zeros(num_rows, columns.NUM_INTEGERS, dtype=torch.int64),
+                floats=torch.zeros(num_rows, len(FLOAT_COLUMNS)),
+                integers=torch.zeros(num_rows, len(INTEGER_COLUMNS), dtype=torch.int64),
                 bias_tokens=torch.zeros(num_rows, MAX_LOGIT_BIASES, dtype=torch.int32),
                 bias_values=torch.zeros(num_rows, MAX_LOGIT_BIASES),
                 stop_tokens=torch.zeros(num_rows, MAX_STOP_TOKENS, dtype=torch.int32),
@@ -36,28 +66,13 @@ class Sampler:
             )
 
     def add(self, row: int, request: NewRequest) -> None:
-        sampling, tables = request.sampling, self.tables
-        floats = np.empty(columns.NUM_FLOATS)
-        floats[columns.TEMPERATURE] = 0 if sampling.temperature < _GREEDY_BELOW else min(sampling.temperature, _LARGEST)
-        floats[columns.TOP_P] = max(sampling.top_p, _SMALLEST)
-        floats[columns.MIN_P] = sampling.min_p
-        floats[columns.REPETITION_PENALTY] = min(max(sampling.repetition_penalty, _SMALLEST), _LARGEST)
-        floats[columns.FREQUENCY_PENALTY] = sampling.frequency_penalty
-        floats[columns.PRESENCE_PENALTY] = sampling.presence_penalty
-        integers = np.empty(columns.NUM_INTEGERS, np.int64)
-        integers[columns.SEED] = np.uint64(sampling.seed).view(np.int64)
-        integers[columns.TOP_K] = sampling.top_k
-        integers[columns.PROMPT_LENGTH] = request.prompt_length
-        integers[columns.MIN_LENGTH] = request.prompt_length + (0 if request.grammar else sampling.min_tokens)
-        integers[columns.NUM_BIASES] = len(sampling.logit_bias)
-        integers[columns.NUM_STOPS] = len(sampling.stop_tokens)
-        integers[columns.VOCAB_LIMIT] = sampling.vocab_limit
-        integers[columns.IS_MASKED] = bool(request.grammar or sampling.allowed_tokens)
+        sampling = request.sampling
+        tables = self.tables
         if sampling.allowed_tokens:
             self.set_mask(row, mask_of(sampling.allowed_tokens, self._vocab_size))
         for table, values in (
-            (tables.floats, floats),
-            (tables.integers, integers),
+            (tables.floats, _float_row(sampling)),
+            (tables.integers, _integer_row(request)),
             (tables.bias_tokens, list(sampling.logit_bias)),
             (tables.bias_values, list(sampling.logit_bias.values())),
             (tables.stop_tokens, sampling.stop_tokens),
@@ -72,7 +87,7 @@ class Sampler:
         return self._kernels.sample(logits, batch, self.tables)
 
     def logprobs(self, logits: Tensor, tokens: Tensor, counts: Mapping[int, int]) -> TokenLogprobs:
-        """The model's own, before any edit, for the rows in `counts`."""
+        """The model's own, before any penalty or mask. `counts` has the rows that want them, and how many each."""
         rows = upload(torch.empty(len(counts), dtype=torch.int64, device=logits.device), list(counts))
         return self._kernels.logprobs(logits.index_select(0, rows), tokens.index_select(0, rows), max(counts.values()))
 
@@ -81,6 +96,6 @@ def read_logprobs(found: Sequence[Tensor], counts: Mapping[int, int]) -> dict[in
     """From what `Sampler.logprobs` gave, once it is on the host."""
     rows = zip(counts.items(), *(column.tolist() for column in found), strict=True)
     return {
-        index: Logprobs(logprob, rank, top_tokens[:count], top_logprobs[:count])
+        index: Logprobs(logprob=logprob, rank=rank, top_tokens=top_tokens[:count], top_logprobs=top_logprobs[:count])
         for (index, count), logprob, rank, top_tokens, top_logprobs in rows
     }

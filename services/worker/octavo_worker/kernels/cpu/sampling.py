@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from octavo_worker.kernels import sampling_tables as columns
 from octavo_worker.kernels.cpu.jit import Pointer, native
 from octavo_worker.kernels.cpu.simd import (
     LANES,
@@ -21,6 +20,25 @@ from octavo_worker.kernels.cpu.simd import (
     vectors_for,
     where_at_least,
 )
+from octavo_worker.kernels.sampling_tables import FLOAT_COLUMNS, INTEGER_COLUMNS
+
+_NUM_FLOATS = len(FLOAT_COLUMNS)
+_TEMPERATURE = FLOAT_COLUMNS.index("temperature")
+_TOP_P = FLOAT_COLUMNS.index("top_p")
+_MIN_P = FLOAT_COLUMNS.index("min_p")
+_REPETITION_PENALTY = FLOAT_COLUMNS.index("repetition_penalty")
+_FREQUENCY_PENALTY = FLOAT_COLUMNS.index("frequency_penalty")
+_PRESENCE_PENALTY = FLOAT_COLUMNS.index("presence_penalty")
+
+_NUM_INTEGERS = len(INTEGER_COLUMNS)
+_TOP_K = INTEGER_COLUMNS.index("top_k")
+_SEED = INTEGER_COLUMNS.index("seed")
+_PROMPT_LENGTH = INTEGER_COLUMNS.index("prompt_length")
+_MIN_LENGTH = INTEGER_COLUMNS.index("min_length")
+_NUM_BIASES = INTEGER_COLUMNS.index("num_biases")
+_NUM_STOPS = INTEGER_COLUMNS.index("num_stops")
+_VOCAB_LIMIT = INTEGER_COLUMNS.index("vocab_limit")
+_IS_MASKED = INTEGER_COLUMNS.index("is_masked")
 
 _LARGEST_LOGIT = 1e37  # so that no penalty overflows, and differences stay finite
 _BITS_OF_ONE = 0x3F800000
@@ -28,6 +46,7 @@ _GROUP = 16 * LANES  # values summed in float32 before the sum moves to float64
 
 
 def scratch_floats(vocab: int) -> int:
+    """Two padded rows: a copy of the logits to edit, and one for counts, token ids or weights."""
     return 2 * vectors_for(vocab) * LANES
 
 
@@ -41,12 +60,14 @@ def _mixed(state: np.uint64) -> np.uint64:
 
 @native
 def _uniform(seed: int, position: int) -> float:
+    """A number in [0, 1) that depends on nothing else, so that a resumed request draws the same."""
     bits = _mixed(_mixed(np.uint64(seed)) + np.uint64(position) * np.uint64(0x9E3779B97F4A7C15))
     return float(bits >> np.uint64(11)) * 2.0**-53
 
 
 @native
 def _copy_padded(target: Pointer, source: Pointer, count: int) -> None:
+    """The last vector is filled with -inf, so that later loops need no ragged tail."""
     for column in range(0, count, LANES):
         store(target, column, first_lanes(count - column, load_within(source, column, count), splat(-np.inf)))
 
@@ -85,12 +106,13 @@ def _mass(weights: Pointer, start: int, end: int, floor: float) -> float:
 
 @native
 def _is_worse(values: Pointer, a: int, b: int) -> bool:
+    """Of two tokens with one value, the higher id is the worse."""
     worse: bool = values[a] < values[b] or (values[a] == values[b] and a > b)
     return worse
 
 
 @native
-def _sink(values: Pointer, heap: Pointer, size: int, node: int) -> None:
+def _sift_down(values: Pointer, heap: Pointer, size: int, node: int) -> None:
     while 2 * node + 1 < size:
         child = 2 * node + 1
         if child + 1 < size and _is_worse(values, heap[child + 1], heap[child]):
@@ -107,25 +129,27 @@ def _best(values: Pointer, count: int, heap: Pointer, size: int) -> None:
     for index in range(size):
         heap[index] = index
     for node in range(size // 2 - 1, -1, -1):
-        _sink(values, heap, size, node)
+        _sift_down(values, heap, size, node)
     for column in range(size // LANES * LANES, count, LANES):
         if largest(load(values, column)) > values[heap[0]]:
             for index in range(max(column, size), min(column + LANES, count)):
                 if values[index] > values[heap[0]]:
                     heap[0] = index
-                    _sink(values, heap, size, 0)
+                    _sift_down(values, heap, size, 0)
 
 
 @native
 def _keep_top_k(values: Pointer, count: int, tokens: Pointer, top_k: int) -> int:
     """Move the values that reach the k-th largest to the front, in order, with their ids in `tokens`."""
     _best(values, count, tokens, top_k)
-    floor, kept = values[tokens[0]], 0
+    floor = values[tokens[0]]
+    kept = 0
     for column in range(0, count, LANES):
         if largest(load(values, column)) >= floor:
             for index in range(column, min(column + LANES, count)):
                 if values[index] >= floor:
-                    values[kept], tokens[kept] = values[index], index
+                    values[kept] = values[index]
+                    tokens[kept] = index
                     kept += 1
     for index in range(kept, vectors_for(kept) * LANES):
         values[index] = -np.inf
@@ -135,7 +159,9 @@ def _keep_top_k(values: Pointer, count: int, tokens: Pointer, top_k: int) -> int
 @native
 def _nucleus_floor(weights: Pointer, count: int, top_p: float) -> float:
     """The highest floor that keeps `top_p` of the mass. Positive floats order as their bits do, so bisect those."""
-    wanted, low, high = top_p * _mass(weights, 0, count, 0.0), 0, _BITS_OF_ONE
+    wanted = top_p * _mass(weights, 0, count, 0.0)
+    low = 0
+    high = _BITS_OF_ONE
     while low < high:
         middle = (low + high + 1) // 2
         if _mass(weights, 0, count, float_from_bits(middle)) >= wanted:
@@ -147,17 +173,21 @@ def _nucleus_floor(weights: Pointer, count: int, top_p: float) -> float:
 
 @native
 def _draw(weights: Pointer, count: int, floor: float, uniform: float) -> int:
-    """Invert the cumulative distribution of the weights that reach `floor`."""
-    remaining, chosen = uniform * _mass(weights, 0, count, floor), 0
+    """Invert the cumulative distribution of the weights that reach `floor`: find the group, then the token in it.
+
+    If rounding leaves some mass over, the last token that has any is taken.
+    """
+    remaining = uniform * _mass(weights, 0, count, floor)
+    chosen_group = 0
     for group in range(0, count, _GROUP):
         mass = _mass(weights, group, min(group + _GROUP, count), floor)
         if mass > 0:
-            chosen = group
+            chosen_group = group
             if remaining < mass:
                 break
             remaining -= mass
-    start = chosen
-    for index in range(start, min(start + _GROUP, count)):
+    chosen = chosen_group
+    for index in range(chosen_group, min(chosen_group + _GROUP, count)):
         if weights[index] >= floor and weights[index] > 0:
             chosen = index
             remaining -= weights[index]
@@ -168,15 +198,17 @@ def _draw(weights: Pointer, count: int, floor: float, uniform: float) -> int:
 
 @native
 def _penalize(
-    values: Pointer, vocab: int, counts: Pointer, tokens: Pointer, length: int, prompt: int, floats: Pointer
+    values: Pointer, vocab: int, counts: Pointer, tokens: Pointer, length: int, prompt_length: int, floats: Pointer
 ) -> None:
-    repetition = floats[columns.REPETITION_PENALTY]
-    frequency, presence = floats[columns.FREQUENCY_PENALTY], floats[columns.PRESENCE_PENALTY]
+    """The repetition penalty covers the prompt too, and the other two only the output. `counts` is scratch."""
+    repetition = floats[_REPETITION_PENALTY]
+    frequency = floats[_FREQUENCY_PENALTY]
+    presence = floats[_PRESENCE_PENALTY]
     if repetition == 1 and frequency == 0 and presence == 0:
         return
     for index in range(length):
         counts[tokens[index]] = 0
-    for index in range(prompt, length):
+    for index in range(prompt_length, length):
         counts[tokens[index]] += 1
     for index in range(length):
         token = tokens[index]
@@ -184,7 +216,7 @@ def _penalize(
             value = values[token] / repetition if values[token] > 0 else values[token] * repetition
             value = min(max(value, -_LARGEST_LOGIT), _LARGEST_LOGIT)
             values[token] = value - frequency * counts[token] - (presence if counts[token] else 0)
-            counts[token] = -1
+            counts[token] = -1  # so that its later occurrences are passed over
 
 
 @native
@@ -202,18 +234,20 @@ def _apply_mask(values: Pointer, vocab: int, words: Pointer) -> None:
 
 @native
 def _choose(values: Pointer, vocab: int, tokens: Pointer, floats: Pointer, top_k: int, uniform: float) -> int:
+    """Turn the logits in `values` into weights, of which the largest is 1, and draw a token. `tokens` is scratch."""
     peak = _peak(values, vocab)
-    if floats[columns.TEMPERATURE] == 0:
+    if floats[_TEMPERATURE] == 0:
         return _first_equal(values, vocab, peak)
-    trimmed = 0 < top_k < vocab
-    count = _keep_top_k(values, vocab, tokens, top_k) if trimmed else vocab
-    coolness, min_p = splat(1 / floats[columns.TEMPERATURE]), splat(floats[columns.MIN_P])
+    has_top_k = 0 < top_k < vocab
+    count = _keep_top_k(values, vocab, tokens, top_k) if has_top_k else vocab
+    inverse_temperature = splat(1 / floats[_TEMPERATURE])
+    min_p = splat(floats[_MIN_P])
     for column in range(0, count, LANES):
-        weights = exp((load(values, column) - splat(peak)) * coolness)
+        weights = exp((load(values, column) - splat(peak)) * inverse_temperature)
         store(values, column, where_at_least(weights, min_p, weights))
-    floor = _nucleus_floor(values, count, floats[columns.TOP_P]) if floats[columns.TOP_P] < 1 else 0.0
+    floor = _nucleus_floor(values, count, floats[_TOP_P]) if floats[_TOP_P] < 1 else 0.0
     index = _draw(values, count, floor, uniform)
-    return int(tokens[index]) if trimmed and count else index
+    return int(tokens[index]) if has_top_k and count else index
 
 
 def sample(
@@ -239,21 +273,27 @@ def sample(
     masks: Pointer,
     mask_stride: int,
 ) -> None:
-    row, length = rows[first], positions[first] + 1
-    floats, integers = at(all_floats, row * columns.NUM_FLOATS), at(all_integers, row * columns.NUM_INTEGERS)
-    tokens, vocab = at(history, row * history_stride), integers[columns.VOCAB_LIMIT] or model_vocab
-    values, spare = scratch, as_integers(at(scratch, vectors_for(model_vocab) * LANES))
+    """Draw the token for row `first` of `logits`, and append it to its request's history."""
+    row = rows[first]
+    length = positions[first] + 1
+    floats = at(all_floats, row * _NUM_FLOATS)
+    integers = at(all_integers, row * _NUM_INTEGERS)
+    tokens = at(history, row * history_stride)
+    vocab = integers[_VOCAB_LIMIT] or model_vocab
+    values = scratch
+    spare = as_integers(at(scratch, vectors_for(model_vocab) * LANES))
 
     _copy_padded(values, at(logits, first * logits_stride), vocab)
-    if integers[columns.IS_MASKED]:
+    if integers[_IS_MASKED]:
         _apply_mask(values, vocab, at(masks, row * mask_stride))
-    for index in range(row * bias_stride, row * bias_stride + integers[columns.NUM_BIASES]):
+    for index in range(row * bias_stride, row * bias_stride + integers[_NUM_BIASES]):
         values[bias_tokens[index]] += bias_values[index]
-    if length < integers[columns.MIN_LENGTH]:
-        for index in range(row * stop_stride, row * stop_stride + integers[columns.NUM_STOPS]):
+    if length < integers[_MIN_LENGTH]:
+        for index in range(row * stop_stride, row * stop_stride + integers[_NUM_STOPS]):
             values[stop_tokens[index]] = -np.inf
-    _penalize(values, vocab, spare, tokens, length, integers[columns.PROMPT_LENGTH], floats)
-    token = _choose(values, vocab, spare, floats, integers[columns.TOP_K], _uniform(integers[columns.SEED], length))
+    _penalize(values, vocab, spare, tokens, length, integers[_PROMPT_LENGTH], floats)
+    uniform = _uniform(integers[_SEED], length)
+    token = _choose(values, vocab, spare, floats, integers[_TOP_K], uniform)
     out[first] = token
     tokens[length] = token
 
@@ -273,18 +313,23 @@ def logprobs(
     vocab: int,
     tokens: Pointer,
 ) -> None:
-    values, weights = scratch, at(scratch, vectors_for(vocab) * LANES)
+    """For row `first` of `logits`: its token's logprob and rank, and the `count` likeliest tokens."""
+    values = scratch
+    weights = at(scratch, vectors_for(vocab) * LANES)
     _copy_padded(values, at(logits, first * logits_stride), vocab)
-    peak, chosen, at_least_chosen = _peak(values, vocab), values[tokens[first]], splat(0)
+    peak = _peak(values, vocab)
+    chosen = values[tokens[first]]
+    at_least_chosen = splat(0)
     for column in range(0, vocab, LANES):
         store(weights, column, exp(load(values, column) - splat(peak)))
         at_least_chosen = at_least_chosen + where_at_least(load(values, column), splat(chosen), splat(1))
     normalizer = peak + np.log(_mass(weights, 0, vocab, 0.0))
-    out[first], ranks[first] = chosen - normalizer, total(at_least_chosen)
+    out[first] = chosen - normalizer
+    ranks[first] = total(at_least_chosen)
     if count:
         heap = at(top_tokens, first * count)
         _best(values, vocab, heap, count)
-        for size in range(count - 1, -1, -1):
+        for size in range(count - 1, -1, -1):  # a heapsort, which leaves the likeliest first
             heap[0], heap[size] = heap[size], heap[0]
-            _sink(values, heap, size, 0)
+            _sift_down(values, heap, size, 0)
             top_logprobs[first * count + size] = values[heap[size]] - normalizer

@@ -3,19 +3,29 @@
 import triton
 import triton.language as tl
 
-from octavo_worker.kernels import sampling_tables as columns
+from octavo_worker.kernels.sampling_tables import FLOAT_COLUMNS, INTEGER_COLUMNS
 
-_NUM_FLOATS, _NUM_INTEGERS = tl.constexpr(columns.NUM_FLOATS), tl.constexpr(columns.NUM_INTEGERS)
-_TEMPERATURE, _TOP_P = tl.constexpr(columns.TEMPERATURE), tl.constexpr(columns.TOP_P)
-_MIN_P, _REPETITION = tl.constexpr(columns.MIN_P), tl.constexpr(columns.REPETITION_PENALTY)
-_FREQUENCY, _PRESENCE = tl.constexpr(columns.FREQUENCY_PENALTY), tl.constexpr(columns.PRESENCE_PENALTY)
-_SEED, _TOP_K = tl.constexpr(columns.SEED), tl.constexpr(columns.TOP_K)
-_PROMPT_LENGTH, _MIN_LENGTH = tl.constexpr(columns.PROMPT_LENGTH), tl.constexpr(columns.MIN_LENGTH)
-_NUM_BIASES, _NUM_STOPS = tl.constexpr(columns.NUM_BIASES), tl.constexpr(columns.NUM_STOPS)
-_VOCAB_LIMIT, _IS_MASKED = tl.constexpr(columns.VOCAB_LIMIT), tl.constexpr(columns.IS_MASKED)
+_NUM_FLOATS = tl.constexpr(len(FLOAT_COLUMNS))
+_TEMPERATURE = tl.constexpr(FLOAT_COLUMNS.index("temperature"))
+_TOP_P = tl.constexpr(FLOAT_COLUMNS.index("top_p"))
+_MIN_P = tl.constexpr(FLOAT_COLUMNS.index("min_p"))
+_REPETITION_PENALTY = tl.constexpr(FLOAT_COLUMNS.index("repetition_penalty"))
+_FREQUENCY_PENALTY = tl.constexpr(FLOAT_COLUMNS.index("frequency_penalty"))
+_PRESENCE_PENALTY = tl.constexpr(FLOAT_COLUMNS.index("presence_penalty"))
 
-_BANNED, _LARGEST = tl.constexpr(float("-inf")), tl.constexpr(1e37)
-_LIST_BLOCK = tl.constexpr(1024)
+_NUM_INTEGERS = tl.constexpr(len(INTEGER_COLUMNS))
+_TOP_K = tl.constexpr(INTEGER_COLUMNS.index("top_k"))
+_SEED = tl.constexpr(INTEGER_COLUMNS.index("seed"))
+_PROMPT_LENGTH = tl.constexpr(INTEGER_COLUMNS.index("prompt_length"))
+_MIN_LENGTH = tl.constexpr(INTEGER_COLUMNS.index("min_length"))
+_NUM_BIASES = tl.constexpr(INTEGER_COLUMNS.index("num_biases"))
+_NUM_STOPS = tl.constexpr(INTEGER_COLUMNS.index("num_stops"))
+_VOCAB_LIMIT = tl.constexpr(INTEGER_COLUMNS.index("vocab_limit"))
+_IS_MASKED = tl.constexpr(INTEGER_COLUMNS.index("is_masked"))
+
+_BANNED = tl.constexpr(float("-inf"))
+_LARGEST = tl.constexpr(1e37)  # so that no penalty overflows, and differences stay finite
+_LIST_BLOCK = tl.constexpr(1024)  # tokens of a request's history that are handled at once
 
 
 @triton.jit
@@ -40,16 +50,24 @@ def _bounded(value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _penalize(
-    values: tl.tensor, counts: tl.tensor, tokens: tl.tensor, length: tl.tensor, prompt: tl.tensor, floats: tl.tensor
+    values: tl.tensor,
+    counts: tl.tensor,
+    tokens: tl.tensor,
+    length: tl.tensor,
+    prompt_length: tl.tensor,
+    floats: tl.tensor,
 ) -> None:
-    repetition, frequency = tl.load(floats + _REPETITION), tl.load(floats + _FREQUENCY)
-    presence, lanes = tl.load(floats + _PRESENCE), tl.arange(0, _LIST_BLOCK)
+    """The repetition penalty covers the prompt too, and the other two only the output. `counts` is scratch."""
+    repetition = tl.load(floats + _REPETITION_PENALTY)
+    frequency = tl.load(floats + _FREQUENCY_PENALTY)
+    presence = tl.load(floats + _PRESENCE_PENALTY)
+    lanes = tl.arange(0, _LIST_BLOCK)
     if (repetition != 1) | (frequency != 0) | (presence != 0):
         for start in range(0, length, _LIST_BLOCK):
             inside = start + lanes < length
             tl.store(counts + tl.load(tokens + start + lanes, inside, 0), 0, inside)
         tl.debug_barrier()
-        for start in range(prompt, length, _LIST_BLOCK):
+        for start in range(prompt_length, length, _LIST_BLOCK):
             inside = start + lanes < length
             tl.atomic_add(counts + tl.load(tokens + start + lanes, inside, 0), 1, inside)
         tl.debug_barrier()
@@ -69,19 +87,23 @@ def _penalize(
 def _extremes(values: tl.tensor, PADDED: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The lowest value that is not banned, the highest, and the first token that has the highest."""
     lanes = tl.arange(0, BLOCK)
-    lows, peaks, best = tl.full((BLOCK,), _LARGEST, tl.float32), tl.full((BLOCK,), _BANNED, tl.float32), lanes
+    lows = tl.full((BLOCK,), _LARGEST, tl.float32)
+    peaks = tl.full((BLOCK,), _BANNED, tl.float32)
+    best = lanes
     for start in range(0, PADDED, BLOCK):
         value = tl.load(values + start + lanes)
         lows = tl.minimum(lows, tl.where(value > _BANNED, value, _LARGEST))
-        best, peaks = tl.where(value > peaks, start + lanes, best), tl.maximum(peaks, value)
+        best = tl.where(value > peaks, start + lanes, best)
+        peaks = tl.maximum(peaks, value)
     peak = tl.max(peaks)
     return tl.min(lows), peak, tl.min(tl.where(peaks == peak, best, PADDED))
 
 
 @triton.jit
 def _weights(value: tl.tensor, floor: tl.tensor, curve: tl.tuple) -> tl.tensor:
-    peak, coolness, min_p = curve
-    weights = tl.exp((tl.maximum(value, floor) - peak) * coolness)
+    """Unnormalized probabilities, of which the largest is 1. A logit below `floor` weighs nothing."""
+    peak, inverse_temperature, min_p = curve
+    weights = tl.exp((tl.maximum(value, floor) - peak) * inverse_temperature)
     return tl.where((value >= floor) & (weights >= min_p), weights, 0.0)
 
 
@@ -108,14 +130,17 @@ def _highest_floor(
         middle = low * 0.5 + high * 0.5
         middle = tl.where((middle > low) & (middle <= high), middle, high)
         sums = tl.zeros((BLOCK,), tl.float32)
-        above, below = sums + high, sums + low
+        # The nearest values on each side of the middle.
+        above = sums + high
+        below = sums + low
         for start in range(0, PADDED, BLOCK):
             value = tl.load(values + start + tl.arange(0, BLOCK))
             sums += _weights(value, middle, curve)
             above = tl.minimum(above, tl.where(value >= middle, value, high))
             below = tl.maximum(below, tl.where(value < middle, value, low))
         enough = tl.sum(sums) >= wanted
-        low, high = tl.where(enough, tl.min(above), low), tl.where(enough, high, tl.max(below))
+        low = tl.where(enough, tl.min(above), low)
+        high = tl.where(enough, high, tl.max(below))
     return low
 
 
@@ -131,15 +156,18 @@ def _draw(
     """Invert the cumulative distribution: find the block, and then the token in it."""
     lanes = tl.arange(0, BLOCK)
     remaining = uniform * _mass(values, floor, curve, PADDED, BLOCK).to(tl.float64)
-    chosen, into_chosen = tl.zeros((), tl.int32), remaining
+    chosen = tl.zeros((), tl.int32)
+    into_chosen = remaining
     for start in range(0, PADDED, BLOCK):
         mass = tl.sum(_weights(tl.load(values + start + lanes), floor, curve)).to(tl.float64)
         reached = (mass > 0) & (remaining >= 0)
-        chosen, into_chosen = tl.where(reached, start, chosen), tl.where(reached, remaining, into_chosen)
+        chosen = tl.where(reached, start, chosen)
+        into_chosen = tl.where(reached, remaining, into_chosen)
         remaining -= mass
     weights = _weights(tl.load(values + chosen + lanes), floor, curve)
-    last = tl.max(tl.where(weights > 0, lanes, 0))
-    return chosen + tl.min(tl.where((weights > 0) & (tl.cumsum(weights) > into_chosen.to(tl.float32)), lanes, last))
+    last = tl.max(tl.where(weights > 0, lanes, 0))  # taken if rounding leaves some mass over
+    is_past = (weights > 0) & (tl.cumsum(weights) > into_chosen.to(tl.float32))
+    return chosen + tl.min(tl.where(is_past, lanes, last))
 
 
 @triton.jit
@@ -165,13 +193,19 @@ def sample(
     PADDED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Draw the token for one row of `logits`, and append it to its request's history."""
     index = tl.program_id(0).to(tl.int64)
-    row, length = tl.load(rows + index).to(tl.int64), tl.load(positions + index) + 1
-    if length <= 0:
+    row = tl.load(rows + index).to(tl.int64)
+    length = tl.load(positions + index) + 1
+    if length <= 0:  # a row of padding
         return
-    floats, integers = all_floats + row * _NUM_FLOATS, all_integers + row * _NUM_INTEGERS
-    values, tokens = all_values + index * PADDED, history + row * history_stride
-    limit, is_masked = tl.load(integers + _VOCAB_LIMIT), tl.load(integers + _IS_MASKED) != 0
+    floats = all_floats + row * _NUM_FLOATS
+    integers = all_integers + row * _NUM_INTEGERS
+    values = all_values + index * PADDED
+    tokens = history + row * history_stride
+
+    limit = tl.load(integers + _VOCAB_LIMIT)
+    is_masked = tl.load(integers + _IS_MASKED) != 0
     for start in range(0, PADDED, BLOCK):
         token = start + tl.arange(0, BLOCK)
         value = tl.load(logits + index * logits_stride + token, token < VOCAB, _BANNED).to(tl.float32)
@@ -185,25 +219,30 @@ def sample(
     biased = values + tl.load(bias_tokens + entries, listed, 0)
     tl.store(biased, tl.load(biased, listed, 0.0) + tl.load(bias_values + entries, listed, 0.0), listed)
     tl.debug_barrier()
-    early = (tl.arange(0, MAX_STOPS) < tl.load(integers + _NUM_STOPS)) & (length < tl.load(integers + _MIN_LENGTH))
-    tl.store(values + tl.load(stop_tokens + row * MAX_STOPS + tl.arange(0, MAX_STOPS), early, 0), _BANNED, early)
+
+    is_too_short = length < tl.load(integers + _MIN_LENGTH)
+    is_banned = (tl.arange(0, MAX_STOPS) < tl.load(integers + _NUM_STOPS)) & is_too_short
+    stops = tl.load(stop_tokens + row * MAX_STOPS + tl.arange(0, MAX_STOPS), is_banned, 0)
+    tl.store(values + stops, _BANNED, is_banned)
     tl.debug_barrier()
-    _penalize(
-        values, all_counts + index * PADDED, tokens, length, tl.load(integers + _PROMPT_LENGTH).to(tl.int32), floats
-    )
+
+    prompt_length = tl.load(integers + _PROMPT_LENGTH).to(tl.int32)
+    _penalize(values, all_counts + index * PADDED, tokens, length, prompt_length, floats)
 
     floor, peak, chosen = _extremes(values, PADDED, BLOCK)
-    temperature, top_k, top_p = tl.load(floats + _TEMPERATURE), tl.load(integers + _TOP_K), tl.load(floats + _TOP_P)
+    temperature = tl.load(floats + _TEMPERATURE)
+    top_k = tl.load(integers + _TOP_K)
+    top_p = tl.load(floats + _TOP_P)
     if (temperature > 0) & (peak > _BANNED):
         if top_k > 0:  # at infinite temperature every token weighs 1, and so mass is a count
             flat = (peak, 0 * temperature, 0 * temperature)
             floor = _highest_floor(values, floor, top_k.to(tl.float32), flat, PADDED, BLOCK)
         curve = (peak, 1 / temperature, tl.load(floats + _MIN_P))
         if top_p < 1:
-            floor = _highest_floor(
-                values, floor, top_p * _mass(values, floor, curve, PADDED, BLOCK), curve, PADDED, BLOCK
-            )
-        chosen = _draw(values, floor, curve, _uniform(tl.load(integers + _SEED), length), PADDED, BLOCK)
+            wanted = top_p * _mass(values, floor, curve, PADDED, BLOCK)
+            floor = _highest_floor(values, floor, wanted, curve, PADDED, BLOCK)
+        uniform = _uniform(tl.load(integers + _SEED), length)
+        chosen = _draw(values, floor, curve, uniform, PADDED, BLOCK)
     tl.store(out + index, chosen)
     tl.store(tokens + length, chosen)
 
@@ -220,17 +259,22 @@ def logprobs(
 ) -> None:
     """Also gives each token a distinct key, by logit and then lower id, so that torch.topk meets no ties."""
     index = tl.program_id(0).to(tl.int64)
-    row, lanes = logits + index * VOCAB, tl.arange(0, BLOCK)
+    row = logits + index * VOCAB
+    lanes = tl.arange(0, BLOCK)
     chosen = tl.load(row + tl.load(tokens + index)).to(tl.float32)
-    peaks, at_least_chosen = tl.full((BLOCK,), _BANNED, tl.float32), tl.zeros((BLOCK,), tl.int32)
+    peaks = tl.full((BLOCK,), _BANNED, tl.float32)
+    at_least_chosen = tl.zeros((BLOCK,), tl.int32)
     for start in range(0, VOCAB, BLOCK):
         token = start + lanes
         value = tl.load(row + token, token < VOCAB, _BANNED).to(tl.float32)
-        peaks, at_least_chosen = tl.maximum(peaks, value), at_least_chosen + (value >= chosen).to(tl.int32)
+        peaks = tl.maximum(peaks, value)
+        at_least_chosen += (value >= chosen).to(tl.int32)
+        # With a negative float's other bits flipped, floats order as their bits do as integers.
         bits = value.to(tl.int32, bitcast=True)
         ordered = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits).to(tl.int64)
         tl.store(order_keys + index * VOCAB + token, (ordered << 32) + (VOCAB - token), token < VOCAB)
-    peak, sums = tl.max(peaks), tl.zeros((BLOCK,), tl.float32)
+    peak = tl.max(peaks)
+    sums = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, VOCAB, BLOCK):
         sums += tl.exp(tl.load(row + start + lanes, start + lanes < VOCAB, _BANNED).to(tl.float32) - peak)
     tl.store(normalizers + index, peak + tl.log(tl.sum(sums)))
