@@ -1,6 +1,7 @@
 """The link between an engine and its worker: MessagePack over ZeroMQ.
 
-Adjacent releases must interoperate. Unknown fields are skipped, so add fields with defaults.
+Adjacent releases must interoperate. Unknown fields are skipped, so add fields with defaults, and declare each in
+features.py.
 """
 
 from typing import TYPE_CHECKING
@@ -98,6 +99,7 @@ class Attach(Struct, tag=True):
     """An engine's first message. The worker forgets all requests and answers with WorkerInfo."""
 
     protocol: int
+    features: frozenset[str] = frozenset()  # the engine's
 
 
 class Capacity(Struct, frozen=True):
@@ -120,6 +122,7 @@ class WorkerInfo(Struct, tag=True):
     config_hash: str = ""
     weights_hash: str = ""
     quantization: str = ""
+    features: frozenset[str] = frozenset()  # the worker's
 
 
 class Busy(Struct, tag=True):

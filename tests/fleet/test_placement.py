@@ -1,9 +1,11 @@
 """The fleet's choices among many replicas. No engine runs: the test plays their part."""
 
+import asyncio
+
 import pytest
 
 from octavo_api.errors import OverloadedError, PoisonedRequestError
-from octavo_api.fleet.fleet import Fleet
+from octavo_api.fleet.fleet import Fleet, fixed
 from octavo_api.fleet.identity import ModelIdentity
 from octavo_api.fleet.job import Job, JobState, Siblings
 from octavo_api.fleet.replica import Replica
@@ -12,7 +14,7 @@ from octavo_api.generation.prepared import PreparedRequest
 from octavo_api.generation.sampling_params import SamplingParams
 from octavo_api.settings import FleetSettings
 from octavo_api.text.tokenizer import Tokenizer
-from octavo_proto import PROTOCOL_VERSION
+from octavo_proto import PROTOCOL_VERSION, features
 from octavo_proto import engine_pb2 as pb
 from octavo_proto.block_hashes import extend_hashes, short_hash
 from octavo_runtime.model_files import ModelFiles
@@ -20,8 +22,8 @@ from octavo_runtime.model_files import ModelFiles
 INFO = {"protocol": PROTOCOL_VERSION, "block_size": 16, "max_model_len": 9000, "max_requests": 64}
 
 
-def make_fleet(size, **info):
-    fleet = Fleet(FleetSettings(), ModelIdentity("m", False, "", ""))
+def make_fleet(size, settings=None, **info):
+    fleet = Fleet(settings or FleetSettings(), ModelIdentity("m", False, "", ""))
     for address in map(str, range(size)):
         fleet.replicas[address] = Replica(address, FleetSettings(), fleet, fleet.metrics)
         fleet.replicas[address].greeted(pb.Replica(**INFO | info))
@@ -123,3 +125,25 @@ def test_a_held_job_that_is_withdrawn_does_not_go_to_the_next_replica(submit):
     fleet.withdraw(job)
     replica.greeted(pb.Replica(**INFO))
     assert (job.state, replica.jobs) == (JobState.ENDED, {})
+
+
+def test_a_job_fails_over_only_to_a_replica_with_its_feature_and_times_out_naming_it(submit, monkeypatch):
+    monkeypatch.setitem(features.NEEDS, "engine.Request.prompt_tokens", "stand_in")
+    fleet = make_fleet(4, settings=FleetSettings(hold_timeout=0))
+    for address in ("1", "3"):
+        fleet.replicas[address].greeted(pb.Replica(**INFO, features=["stand_in"]))
+    (job,) = submit(fleet, [5])
+    places = set()
+    while job.is_on_replica:
+        places.add(job.address)
+        fleet.replicas[job.address].disconnected("it crashed")
+    assert (places, job.state) == ({"1", "3"}, JobState.HELD)
+
+    async def run_until_it_ends():
+        running = asyncio.create_task(fleet.run(fixed([])))
+        while job.state is JobState.HELD:
+            await asyncio.sleep(0.05)
+        running.cancel()
+
+    asyncio.run(run_until_it_ends())
+    assert "no ready replica has the feature 'stand_in'" in str(job.choice.error)

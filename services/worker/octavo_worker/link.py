@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 import msgspec
 import zmq
 
+from octavo_proto import features
 from octavo_proto.steps import Attach, Busy, Compile, Presence, ToEngine, ToWorker, WorkerInfo
 from octavo_runtime import zmq_link
 from octavo_runtime.settings import Service
@@ -17,8 +18,10 @@ from octavo_worker.vitals import Vitals
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 5e-5
-_IDLE_MILLISECONDS, _COMPILING_MILLISECONDS = 200, 2
+_POLL_SECONDS = 5e-5  # between looks at the device, while a step runs there
+# How long to wait for a message while no step runs. A compiled grammar is reported only once the wait ends.
+_IDLE_MILLISECONDS = 200
+_COMPILING_MILLISECONDS = 2
 _MORE_AT_ONCE = int(zmq.SNDMORE | zmq.NOBLOCK)
 
 _decode = msgspec.msgpack.Decoder(ToWorker).decode
@@ -33,10 +36,10 @@ class _EngineSocket:
         self.socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
         self.socket.setsockopt(zmq.SNDHWM, 0)  # nothing may be dropped, and an engine asks for all that it gets
         zmq_link.listen(self.socket, address, secret, stall_timeout)
-        self.engine = b""
+        self.engine = b""  # ZeroMQ's name for the engine that is attached; empty if none is
 
     def send(self, message: ToEngine, peer: bytes | None = None) -> bool:
-        """False if the peer has gone."""
+        """To the attached engine, unless another peer is named. False if it has gone."""
         try:
             self.socket.send(peer or self.engine, _MORE_AT_ONCE)
         except zmq.ZMQError:
@@ -45,12 +48,99 @@ class _EngineSocket:
         return True
 
     def receive(self, milliseconds: int) -> tuple[bytes, bytes] | None:
+        """The sender and its message, or None if none comes in time."""
         self.socket.rcvtimeo = milliseconds
         try:
             sender, *_, frame = self.socket.recv_multipart()
         except zmq.Again:
             return None
         return sender, frame
+
+
+class _EngineLoop:
+    """Runs an engine's steps. A step is launched while the one before it is still running."""
+
+    def __init__(
+        self, link: _EngineSocket, runner: ModelRunner, info: WorkerInfo, relay: Callable[[bytes], None], vitals: Vitals
+    ) -> None:
+        self._link = link
+        self._runner = runner
+        self._info = info
+        self._relay = relay
+        self._vitals = vitals
+        self._pending: deque[PendingResult] = deque()  # steps that have been launched, oldest first
+
+    def run(self) -> None:
+        """Returns once the worker is draining and its engine has left."""
+        received = None
+        while True:
+            self._send_results()
+            # A busy device may always have a step pending, so this goes out with every step.
+            if self._vitals.draining and (received or not self._pending):
+                is_engine_there = self._link.send(Presence(draining=True))
+                if not is_engine_there:
+                    return
+            for answer in self._runner.grammars.take_compiled():
+                self._link.send(answer)
+            received = self._link.receive(self._patience())
+            if received:
+                self._handle(*received)
+            elif self._pending:  # no one call can wait for both the device and the socket
+                time.sleep(_POLL_SECONDS)
+
+    def _send_results(self) -> None:
+        """A step that ends is a sign of life, and so is having none to wait for."""
+        pending = self._pending
+        while pending and pending[0].is_ready():
+            self._link.send(pending.popleft().wait())
+            self._vitals.turns += 1
+        if not pending:
+            self._vitals.turns += 1
+
+    def _patience(self) -> int:
+        """In milliseconds."""
+        if self._pending:
+            return 0
+        return _COMPILING_MILLISECONDS if self._runner.grammars.unreported else _IDLE_MILLISECONDS
+
+    def _handle(self, sender: bytes, frame: bytes) -> None:
+        link = self._link
+        try:
+            message = _decode(frame)
+        except msgspec.DecodeError as error:
+            log.warning("detaching the sender of a malformed message: %s", error)
+            link.send(Busy(f"it could not read a message ({error})"), peer=sender)
+            if sender == link.engine:
+                link.engine = b""
+            return
+        if isinstance(message, Attach):
+            if reason := self._reason_to_refuse(sender, message):
+                link.send(Busy(reason), peer=sender)
+            else:
+                self._attach(sender, frame)
+        elif sender == link.engine:
+            self._relay(frame)
+            if isinstance(message, Compile):
+                self._runner.grammars.compile(message)
+            else:
+                self._pending.append(self._runner.launch(message))
+
+    def _reason_to_refuse(self, sender: bytes, attach: Attach) -> str | None:
+        if self._vitals.draining:
+            return "it is draining"
+        if sender != self._link.engine and self._link.send(Presence()):
+            return "another engine is attached to it"
+        # An engine that skipped part of the model's description would schedule it wrongly.
+        if missing := features.needed_by(self._info) - attach.features:
+            return f"its model needs {features.describe(missing)}, which this engine lacks"
+        return None
+
+    def _attach(self, engine: bytes, frame: bytes) -> None:
+        self._link.engine = engine
+        self._relay(frame)
+        self._pending.clear()
+        self._runner.reset()
+        self._link.send(self._info)
 
 
 def serve_engines(
@@ -61,49 +151,10 @@ def serve_engines(
     relay: Callable[[bytes], None],
     vitals: Vitals | None = None,
 ) -> None:
-    """Run an engine's steps until drained. A step is launched while the one before it is still running."""
+    """Serve one engine after another, until drained. `relay` passes each message on to the other ranks."""
     vitals = vitals or Vitals(Service.model_construct())
-    link, pending = _EngineSocket(address, secret, vitals.settings.stall_timeout), deque[PendingResult]()
-    received = None
-    while True:
-        while pending and pending[0].is_ready():
-            link.send(pending.popleft().wait())
-            vitals.turns += 1
-        if not pending:
-            vitals.turns += 1
-        # A busy device may always have a step pending, so this goes out with every step.
-        if vitals.draining and (not pending or received) and not link.send(Presence(draining=True)):
-            return
-        for answer in runner.grammars.take_compiled():
-            link.send(answer)
-        patience = _COMPILING_MILLISECONDS if runner.grammars.unreported else _IDLE_MILLISECONDS
-        if (received := link.receive(0 if pending else patience)) is None:
-            if pending:  # no one call can wait for both the device and the socket
-                time.sleep(_POLL_SECONDS)
-            continue
-        sender, frame = received
-        try:
-            message = _decode(frame)
-        except msgspec.DecodeError as error:
-            log.warning("detaching the sender of a malformed message: %s", error)
-            link.send(Busy(f"it could not read a message ({error})"), sender)
-            link.engine = b"" if sender == link.engine else link.engine
-            continue
-        if not isinstance(message, Attach):
-            if sender == link.engine:
-                relay(frame)
-                if isinstance(message, Compile):
-                    runner.grammars.compile(message)
-                else:
-                    pending.append(runner.launch(message))
-        elif vitals.draining or (sender != link.engine and link.send(Presence())):
-            link.send(Busy("it is draining" if vitals.draining else "another engine is attached to it"), sender)
-        else:
-            link.engine = sender
-            relay(frame)
-            pending.clear()
-            runner.reset()
-            link.send(info)
+    link = _EngineSocket(address, secret, stall_timeout=vitals.settings.stall_timeout)
+    _EngineLoop(link, runner, info, relay, vitals).run()
 
 
 def follow(frames: Iterable[bytes], runner: ModelRunner) -> None:

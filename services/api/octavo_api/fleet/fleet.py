@@ -13,7 +13,7 @@ from octavo_api.fleet.replica import Replica
 from octavo_api.generation.prepared import Limits
 from octavo_api.metrics import GatewayMetrics
 from octavo_api.settings import FleetSettings
-from octavo_proto import TRIAL_CRASHES
+from octavo_proto import TRIAL_CRASHES, features
 from octavo_proto import engine_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -84,6 +84,12 @@ class Fleet:
     def check_accepting(self) -> None:
         if self.draining:
             raise EngineUnavailableError("the gateway is shutting down")
+
+    def check_features(self, needs: frozenset[str]) -> None:
+        """Refuse a new request that no ready replica can serve: holding it would be waiting for an upgrade."""
+        if problem := self._missing_features(needs):
+            self.metrics.refused["unavailable"].inc()
+            raise EngineUnavailableError(f"{problem}: an engine or its worker is older than this gateway")
 
     async def limits(self) -> Limits:
         """Waits for the first engine, since a new gateway may well start while the workers load."""
@@ -237,7 +243,12 @@ class Fleet:
             return "no replica is ready"
         if self._awaits_its_trial(job):
             return "it must run apart from other suspects"
-        return "no ready replica has its weights and context length"
+        return self._missing_features(job.needs) or "no ready replica has its weights and context length"
+
+    def _missing_features(self, needs: frozenset[str]) -> str | None:
+        """If replicas are ready and none has all of `needs`, what the nearest lacks, in words."""
+        missing = min((needs - replica.features for replica in self._ready), key=len, default=None)
+        return f"no ready replica has {features.describe(missing)} that the request needs" if missing else None
 
     def _fail(self, job: Job, error: Exception, kind: str = "unavailable") -> None:
         self.withdraw(job)

@@ -47,6 +47,11 @@ class Job:
     uncached_tokens: int = 0  # what it adds to that replica's backlog while it is SUBMITTED
 
     @property
+    def needs(self) -> frozenset[str]:
+        """The features that its replica must have."""
+        return self.choice.prepared.needs
+
+    @property
     def is_on_replica(self) -> bool:
         return self.state is JobState.SUBMITTED or self.state is JobState.STREAMING
 

@@ -50,6 +50,7 @@ class Replica:
         """Forget all that belongs to one stream."""
         self.info = pb.Replica()
         self.weights = ""  # equal on two replicas only if they would give the same tokens
+        self.features: frozenset[str] = frozenset()
         self.is_ready = False
         self.draining = False
         self.jobs: dict[int, Job] = {}  # by wire id
@@ -82,7 +83,7 @@ class Replica:
         choice = job.choice
         has_its_weights = not choice.has_begun or job.weights == self.weights
         fits_context = len(choice.request.prompt_tokens) + len(choice.tokens) < self.info.max_model_len
-        return self.is_ready and has_its_weights and fits_context
+        return self.is_ready and has_its_weights and fits_context and job.needs <= self.features
 
     def can_take(self, job: Job) -> bool:
         """Whether the job may start here now. A suspect may have to wait even for a replica that suits it."""
@@ -131,6 +132,7 @@ class Replica:
         if objection := self._owner.objection(replica):
             return objection
         self.info = replica
+        self.features = frozenset(replica.features)
         self.is_ready = True
         self.weights = f"{replica.weights_hash} {replica.dtype} {replica.quantization}"
         self._owner.replicas_changed()

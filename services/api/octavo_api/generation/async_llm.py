@@ -30,7 +30,10 @@ class AsyncLLM:
         self, prompt: Prompt, params: SamplingParams, options: RouteOptions | None = None
     ) -> PreparedRequest:
         """Tokenize and check a request, so that its errors come before any output."""
-        return await self.processor.prepare(prompt, params, await self.fleet.limits(), options or RouteOptions())
+        limits = await self.fleet.limits()
+        request = await self.processor.prepare(prompt, params, limits, options or RouteOptions())
+        self.fleet.check_features(request.needs)
+        return request
 
     def stream(self, requests: Sequence[tuple[str, PreparedRequest]]) -> "Outputs":
         """For requests given with their ids, which callers may reuse."""

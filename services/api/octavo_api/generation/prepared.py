@@ -1,7 +1,9 @@
 from dataclasses import dataclass
+from functools import cached_property
 
 from octavo_api.generation.sampling_params import SamplingParams
 from octavo_proto import engine_pb2 as pb
+from octavo_proto import features
 
 
 @dataclass(frozen=True)
@@ -27,3 +29,8 @@ class PreparedRequest:
     arrived: float  # by time.monotonic
     grammar_field: str = ""  # if it has a grammar, the field to blame should a worker refuse it
     vocabulary: pb.Vocabulary | None = None  # which a grammar needs
+
+    @cached_property
+    def needs(self) -> frozenset[str]:
+        """The features that a replica must have to serve it. Read this only once `message` is complete."""
+        return features.needed_by(self.message)

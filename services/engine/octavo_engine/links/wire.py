@@ -7,7 +7,7 @@ from msgspec.structs import asdict
 from octavo_engine.scheduling.outputs import Outputs
 from octavo_engine.scheduling.request import Request
 from octavo_engine.settings import SchedulingSettings
-from octavo_proto import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, PROTOCOL_VERSION
+from octavo_proto import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, PROTOCOL_VERSION, features
 from octavo_proto import engine_pb2 as pb
 from octavo_proto.sampling import PARAMETERS
 from octavo_proto.steps import Logprobs, Sampling, WorkerInfo
@@ -34,11 +34,14 @@ def greeting(worker: WorkerInfo, settings: SchedulingSettings) -> pb.EngineMessa
         block_size=worker.capacity.block_size,
         max_requests=settings.max_num_queued_reqs,
         schedules_by_priority=settings.scheduling_policy == "priority",
+        features=sorted(worker.features & features.supported()),
     )
     return pb.EngineMessage(replica=replica)
 
 
 def read_request(message: pb.Request, request_id: int, worker: WorkerInfo) -> Request:
+    if missing := features.needed_by(message) - worker.features:
+        raise MalformedError(f"request {message.id} needs {features.describe(missing)}, which the worker lacks")
     prompt_length = len(message.prompt_tokens)
     request = Request(
         id=request_id,

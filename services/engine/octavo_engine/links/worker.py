@@ -7,7 +7,7 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from octavo_engine.settings import EngineSettings
-from octavo_proto import PROTOCOL_VERSION
+from octavo_proto import PROTOCOL_VERSION, features
 from octavo_proto.steps import Attach, Busy, Compiled, Presence, StepResult, ToEngine, ToWorker, WorkerInfo
 from octavo_runtime import zmq_link
 
@@ -49,7 +49,7 @@ class WorkerConnection:
         self._loop.add_reader(self._socket.fileno(), self._receive)
         self._loop.add_reader(self._monitor.fileno(), self._check_monitor)
         self._check_monitor()  # an edge-triggered descriptor fires only once its socket has been polled
-        self.send(Attach(protocol=PROTOCOL_VERSION))
+        self.send(Attach(protocol=PROTOCOL_VERSION, features=features.supported()))
 
     def send(self, message: ToWorker) -> None:
         self._socket.send(self._encoder.encode(message), _NOBLOCK)

@@ -4,12 +4,13 @@ import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from octavo_proto import PROTOCOL_VERSION
+from octavo_proto import PROTOCOL_VERSION, features
 from octavo_proto.steps import Capacity, WorkerInfo
 from octavo_runtime.fingerprint import config_hash
 from octavo_runtime.model_files import ModelFiles
 
-_SAMPLES, _SAMPLE_BYTES = 1024, 256
+_SAMPLES_A_FILE = 1024
+_SAMPLE_BYTES = 256
 
 
 def _weights_hash(paths: Sequence[Path]) -> str:
@@ -17,8 +18,9 @@ def _weights_hash(paths: Sequence[Path]) -> str:
     digest = hashlib.sha256()
     for path in paths:
         size = path.stat().st_size
+        stride = max(size // _SAMPLES_A_FILE, _SAMPLE_BYTES)
         with path.open("rb", buffering=0) as file:
-            for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+            for offset in range(0, size, stride):
                 file.seek(offset)
                 digest.update(file.read(_SAMPLE_BYTES))
     return digest.hexdigest()
@@ -39,4 +41,5 @@ def describe(
         config_hash=config_hash(files),
         weights_hash=_weights_hash(weight_files) if weight_files else "dummy",
         quantization=quantization,
+        features=features.supported(),
     )

@@ -1,0 +1,80 @@
+"""Named features, so that a peer never silently drops a field that changes results.
+
+Both links skip fields that the reader does not know. So each handshake lists the features that its sender has, and
+nobody uses a field that needs a feature unless the peer listed it. docs/reliability.md has the rules.
+
+Whatever is added to either link goes into one of the two tables here, and a test fails until it does. It is named as
+`engine.Message.field` for `engine.proto` and as `steps.Message.field` for `steps.py`; a whole message as
+`engine.Message` or `steps.Message`. What protocol 1 had from its start needs no entry.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from google.protobuf.message import Message
+from msgspec import Struct
+from msgspec.structs import fields
+
+# The feature that a peer must have before it is sent the field with any value but its default.
+NEEDS: dict[str, str] = {}
+
+# Fields that a peer may skip, and why that is harmless.
+SAFE_TO_DROP: dict[str, str] = {
+    "engine.Replica.features": "a gateway that skips it uses none",
+    "steps.Attach.features": "a worker that skips it needs none",
+    "steps.WorkerInfo.features": "an engine that skips it advertises none",
+}
+
+
+def supported() -> frozenset[str]:
+    """The features of this release."""
+    return frozenset(NEEDS.values())
+
+
+def needed_by(message: Message | Struct) -> frozenset[str]:
+    """The features that a peer must have to read all of this message, from either link."""
+    if not NEEDS:
+        return frozenset()
+    return frozenset(NEEDS[name] for name in _names_in_use(message) if name in NEEDS)
+
+
+def describe(features: Iterable[str]) -> str:
+    """For an error message: "the feature 'a'", or "the features 'a', 'b'"."""
+    names = sorted(map(repr, features))
+    noun = "feature" if len(names) == 1 else "features"
+    return f"the {noun} {', '.join(names)}"
+
+
+def _names_in_use(message: Message | Struct) -> Iterator[str]:
+    """The message's own name, those of its fields that are set, and the same for the messages within them."""
+    if isinstance(message, Struct):
+        name = f"steps.{type(message).__name__}"
+        values = _changed_fields(message)
+    else:
+        name = f"engine.{message.DESCRIPTOR.name}"
+        values = {field.name: value for field, value in message.ListFields()}
+    yield name
+    for field_name, value in values.items():
+        yield f"{name}.{field_name}"
+        for inner in _messages_within(value):
+            yield from _names_in_use(inner)
+
+
+def _changed_fields(message: Struct) -> dict[str, object]:
+    changed = {}
+    for field in fields(message):
+        default = field.default_factory() if callable(field.default_factory) else field.default
+        value = getattr(message, field.name)
+        if value != default:
+            changed[field.name] = value
+    return changed
+
+
+def _messages_within(value: object) -> Iterator[Message | Struct]:
+    """A field may hold one message, or a list or a map of them."""
+    if isinstance(value, Message | Struct):
+        yield value
+    elif isinstance(value, Iterable):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            if not isinstance(item, Message | Struct):
+                return  # all its items have one type, so a prompt's tokens need not be walked
+            yield item
