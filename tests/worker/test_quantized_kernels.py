@@ -19,7 +19,7 @@ def random_layer(kernels, code, scale_dtype, outputs, groups, bias=None):
         values, zeros = codes.float(), torch.randint(2**code.bits, grid).float()
     scales = (torch.randn(grid) / values.std() / len(groups) ** 0.5).bfloat16().to(scale_dtype)
     layer = CodedLayer(code, scale_dtype, groups, lambda rows: Codes(codes[rows], scales[rows], zeros[rows]))
-    chunks = [Layout(layer).arrange(layer.read(slice(first, first + 21))) for first in range(0, outputs, 21)]
+    chunks = [Layout.of(layer).arrange(layer.read(slice(first, first + 21))) for first in range(0, outputs, 21)]
     return kernels.pack(chunks, outputs, len(groups), bias), (values - zeros[:, groups]) * scales.float()[:, groups]
 
 
@@ -52,7 +52,8 @@ def test_linear(kernels, code, scale_dtype, groups):
 def test_every_8_bit_float_is_expanded_exactly(kernels):
     codes = torch.tensor([[code for code in range(256) if code & 0x7F != 0x7F] + [0, 0]], dtype=torch.uint8).view(32, 8)
     layer = CodedLayer(Code.FLOAT8, torch.bfloat16, torch.zeros(8, dtype=torch.int64), None)
-    packed = kernels.pack([Layout(layer).arrange(Codes(codes, torch.ones(32, 1), torch.zeros(32, 1)))], 32, 8, None)
+    chunk = Layout.of(layer).arrange(Codes(codes, scales=torch.ones(32, 1), zeros=torch.zeros(32, 1)))
+    packed = kernels.pack([chunk], 32, 8, None)
     found = kernels.linear(torch.eye(8).to(kernels.device, kernels.dtype), packed)
     assert torch.equal(found.cpu().float().T, codes.view(torch.float8_e4m3fn).float())
 
