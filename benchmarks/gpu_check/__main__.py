@@ -51,18 +51,22 @@ def correctness_stages(device: str) -> dict[str, list[str]]:
     types = ["bfloat16", "float16"] if device == "cuda" else ["float16"]
     stages = {
         f"{part} in {dtype}": [*PYTEST, f"tests/worker/test_{part}.py", "-k", f"triton-{dtype}"]
-        for part in ("kernels", "quantized_kernels", "sampler")
+        for part in ("kernels", "quantized_kernels", "expert_kernels", "sampler")
         for dtype in types
     }
     models = [*PYTEST, "tests/worker/test_gpu_runner.py", "-k"]
     stages |= {
-        f"{family} against transformers": [*models, f"transformers and {family}"] for family in ("llama", "gpt2")
+        f"{family} against transformers": [*models, f"transformers and {family}"]
+        for family in ("llama", "gpt2", "qwen2_moe")
     }
     families = [*PYTEST, "tests/worker/test_models.py", "-k"]
+    on_one_rank = "within and triton and not ranks"
     quantized = "(int8 or int4 or gptq or awq or compressed)"
-    stages["families and ropes against transformers"] = [*families, f"one_rank and triton and not {quantized}"]
-    stages["quantized models against transformers"] = [*families, f"one_rank and triton and {quantized}"]
-    return stages | {"graphs against eager": [*models, "not transformers"]}
+    stages["families and ropes against transformers"] = [*families, f"{on_one_rank} and not {quantized}"]
+    stages["quantized models against transformers"] = [*families, f"{on_one_rank} and {quantized}"]
+    for name, selection in (("dense", "not qwen2_moe"), ("experts", "qwen2_moe")):
+        stages[f"graphs against eager, {name}"] = [*models, f"not transformers and {selection}"]
+    return stages
 
 
 def summarize(

@@ -7,7 +7,7 @@ import torch
 
 from octavo_proto.steps import Sampling
 from tests.support.in_process import generate, load
-from tests.support.tiny_models import reference_logprobs, save_model
+from tests.support.tiny_models import EXPERT_FAMILIES, SHAPES, reference_logprobs, save_model
 
 ON_GPU = bool(os.environ.get("OCTAVO_TEST_CUDA"))
 FLAGS = {"device": "cuda" if ON_GPU else "interpreter", "kv_cache_memory_bytes": "16M", "max_num_seqs": 5}
@@ -15,15 +15,22 @@ FLAGS["max_num_batched_tokens"] = 600 if ON_GPU else 12
 # Three and then five running requests are padded, and the longest prompt is chunked.
 PROMPTS = [[7], [9, 8, 7], list(range(10, 30))] + [list(range(5, 300)), list(range(300, 0, -1))] * ON_GPU
 NEW_TOKENS = 40 if ON_GPU else 3
+FAMILIES = ["llama", "gpt2", "qwen2_moe"]
+if ON_GPU:
+    CASES = [(family, dtype) for family in FAMILIES for dtype in ("float32", "float16", "bfloat16")]
+else:
+    CASES = [("llama", "float16"), ("gpt2", "float16"), ("qwen2_moe", "float32")]
+
+# The interpreter warns of arithmetic on the experts' rows for padding, which hold anything.
+pytestmark = pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered:RuntimeWarning")
 
 
-@pytest.fixture(scope="module", params=["llama", "gpt2"])
-def model(request, tmp_path_factory):
-    return save_model(tmp_path_factory.mktemp(request.param), request.param)
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"] if ON_GPU else ["float16"])
-def test_against_transformers(model, dtype):
+@pytest.mark.parametrize(("family", "dtype"), CASES)
+def test_against_transformers(tmp_path, family, dtype):
+    # In 16 bits a near tie may pick another expert, which no tolerance covers. So there a token takes them all.
+    takes_all_experts = family in EXPERT_FAMILIES and dtype != "float32"
+    changes = {"num_experts_per_tok": SHAPES[family]["num_experts"]} if takes_all_experts else {}
+    model = save_model(tmp_path, family, **changes)
     tolerance = {"float32": 1e-3, "float16": 5e-2, "bfloat16": 0.4}[dtype]
     results = generate(load(model, dtype=dtype, **FLAGS), [(p, NEW_TOKENS, Sampling(logprobs=5)) for p in PROMPTS])
     sequences = [
@@ -38,11 +45,14 @@ def test_against_transformers(model, dtype):
             )
 
 
-def test_padded_graphs_in_a_batch_give_the_bits_of_eager_steps_alone(tmp_path):
+@pytest.mark.parametrize("family", ["llama", "qwen2_moe"])
+def test_padded_graphs_in_a_batch_give_the_bits_of_eager_steps_alone(tmp_path, family):
     flags = FLAGS | {"batch_invariant": True, "dtype": "bfloat16" if ON_GPU else "float16"}
     sampling = Sampling(seed=1, temperature=1.0, top_k=50, top_p=0.9, repetition_penalty=1.2, logprobs=2)
-    model, requests = save_model(tmp_path), [(prompt, NEW_TOKENS, sampling) for prompt in PROMPTS]
-    together, eager = generate(load(model, **flags), requests), load(model, enforce_eager=True, **flags)
+    model = save_model(tmp_path, family)
+    requests = [(prompt, NEW_TOKENS, sampling) for prompt in PROMPTS]
+    together = generate(load(model, **flags), requests)
+    eager = load(model, enforce_eager=True, **flags)
     for outputs, request in zip(together, requests, strict=True):
         (alone,) = generate(eager, [request])
         assert [(o.token, o.logprobs) for o in outputs] == [(o.token, o.logprobs) for o in alone]
@@ -50,8 +60,9 @@ def test_padded_graphs_in_a_batch_give_the_bits_of_eager_steps_alone(tmp_path):
 
 if ON_GPU:
 
-    def test_launching_steps_never_waits_for_the_device(model):
-        worker = load(model, **FLAGS)
+    @pytest.mark.parametrize("family", FAMILIES)
+    def test_launching_steps_never_waits_for_the_device(tmp_path, family):
+        worker = load(save_model(tmp_path, family), **FLAGS)
         launch = worker[0].launch
 
         def strict_launch(step):
