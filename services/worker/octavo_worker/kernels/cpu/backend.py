@@ -1,26 +1,21 @@
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from octavo_worker.kernels.cpu import attention, experts, matmul, quantized, rowwise, sampling
-from octavo_worker.kernels.cpu.memory import WeightArena, untouched
+from octavo_worker.kernels.cpu import attention, experts, rowwise, sampling
+from octavo_worker.kernels.cpu.matrices import MatrixKernels
+from octavo_worker.kernels.cpu.memory import untouched
 from octavo_worker.kernels.cpu.program import ALL_ROWS, Argument, Program, Tasks
-from octavo_worker.kernels.cpu.recorder import Recorder
 from octavo_worker.kernels.cpu.simd import LANES, vectors_for
-from octavo_worker.kernels.cpu.tiles import TILE_VECTORS
 from octavo_worker.kernels.interface import (
     PAGE,
     SIGMOID_TERMS,
     Activation,
     AttentionSpec,
     Batch,
-    Chunk,
-    Coding,
     Heads,
     KVCache,
-    Matrix,
     NormWeights,
     Recordable,
     RouterSpec,
@@ -30,7 +25,7 @@ from octavo_worker.kernels.interface import (
 from octavo_worker.kernels.sampling_tables import SamplingTables
 
 
-class CpuKernels:
+class CpuKernels(MatrixKernels):
     """`Kernels` in float32 arithmetic. A call runs at once, unless it is being recorded.
 
     With `bfloat16_products`, what multiplies a bfloat16 weight, key or value is first rounded to that type.
@@ -38,39 +33,6 @@ class CpuKernels:
 
     device = torch.device("cpu")
     dtype = torch.float32
-
-    def __init__(self, threads: int, bfloat16_products: bool = False) -> None:
-        self._bfloat16_products = bfloat16_products
-        self._weights = WeightArena()
-        self._recorder = Recorder(threads)
-        self._call = self._recorder.call
-        self._new = self._recorder.new
-
-    def pack(self, chunks: Iterable[Chunk], outputs: int, inputs: int, bias: Tensor | None) -> Matrix:
-        stack = self.pack_experts([chunks], count=1, outputs=outputs, inputs=inputs)
-        return replace(
-            stack,
-            data=stack.data[0],
-            scales=None if stack.scales is None else stack.scales[0],
-            bias=None if bias is None else torch.nn.functional.pad(bias.float(), (0, -outputs % LANES)),
-        )
-
-    def pack_experts(self, experts: Iterable[Iterable[Chunk]], count: int, outputs: int, inputs: int) -> Matrix:
-        tables: list[Tensor] = []
-        coding = None
-        for expert, chunks in enumerate(experts):
-            first = 0
-            for chunk in chunks:
-                parts = [chunk] if isinstance(chunk, Tensor) else [chunk.words, chunk.scales]
-                coding = None if isinstance(chunk, Tensor) else chunk.coding
-                tables = tables or [
-                    self._weights.take((count, vectors_for(outputs), part.shape[1], LANES), part.dtype)
-                    for part in parts
-                ]
-                for table, part in zip(tables, parts, strict=True):
-                    matmul.pack_into(table[expert], first=first, rows=part)
-                first += len(parts[0])
-        return Matrix(tables[0], outputs=outputs, inputs=inputs, scales=tables[1] if coding else None, coding=coding)
 
     def place(self, values: Tensor) -> Tensor:
         return values.to(torch.float32, copy=True)
@@ -87,90 +49,11 @@ class CpuKernels:
     def tile_tokens(self, heads: Heads) -> int:
         return attention.tile_tokens(heads)
 
-    def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None, first_token: int = 0) -> Tensor:
-        out = self._new(len(batch.rows), tokens.inputs)
-        self._call(
-            quantized.embed_for(tokens.coding.code) if tokens.coding else matmul.embed,
-            len(out),
-            out=out,
-            width=tokens.inputs,
-            rows=batch.rows,
-            positions=batch.positions,
-            history=batch.history,
-            first_token=first_token,
-            num_tokens=tokens.outputs,
-            position_panels=positions.data if positions else None,
-            **(_codes(tokens, tokens.coding) if tokens.coding else {"token_panels": tokens.data}),
-        )
-        return out
-
-    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        if weight.coding:
-            return self._quantized_linear(x, weight, weight.coding)
-        out = self._new(len(x), weight.outputs)
-        tasks = Tasks(
-            rows_per_task=matmul.rows_per_task(weight.inputs),
-            parts=_parts(weight, panels_per_task=TILE_VECTORS),
-            scratch_floats=matmul.scratch_floats(weight.inputs),
-        )
-        self._call(
-            matmul.linear,
-            len(x),
-            tasks,
-            out=out,
-            x=x,
-            panels=weight.data,
-            outputs=weight.outputs,
-            inputs=weight.inputs,
-            bias=weight.bias,
-            factor_type=self._factor_type(weight.data),
-        )
-        return out
-
-    def _factor_type(self, stored: Tensor) -> Tensor:
-        """A kernel learns a type from a pointer to it."""
-        return stored if self._bfloat16_products and stored.dtype == torch.bfloat16 else torch.empty(1)
-
-    def _quantized_linear(self, x: Tensor, weight: Matrix, coding: Coding) -> Tensor:
-        if coding.order is not None:
-            x = self._gather(self._new(len(x), len(coding.order)), x, coding.order)
-        tasks = Tasks(
-            rows_per_task=matmul.rows_per_task(x.shape[1]),
-            parts=_parts(weight, panels_per_task=quantized.PANELS_PER_TASK),
-            scratch_floats=quantized.SCRATCH_FLOATS,
-        )
-        x = self._prepare(x, coding)
-        out = self._new(len(x), weight.outputs)
-        self._call(
-            quantized.linear_for(coding.code),
-            len(x),
-            tasks,
-            out=out,
-            x=x,
-            outputs=weight.outputs,
-            bias=weight.bias,
-            **_codes(weight, coding),
-        )
-        return out
-
-    def _prepare(self, x: Tensor, coding: Coding) -> Tensor:
-        rows, columns = x.shape
-        out = self._new(rows, columns + columns // coding.group_size)
-        factors = quantized.place_factors(coding.code)
-        self._call(
-            quantized.prepare, rows, out=out, x=x, columns=columns, group_size=coding.group_size, factors=factors
-        )
-        return out
-
     def concatenate(self, parts: list[Tensor]) -> Tensor:
         widths = [part.shape[1] for part in parts]
         out = self._new(len(parts[0]), sum(widths))
         for target, part in zip(out.split(widths, dim=1), parts, strict=True):
             self._gather(target, part, order=torch.arange(part.shape[1], dtype=torch.int32))
-        return out
-
-    def _gather(self, out: Tensor, x: Tensor, order: Tensor) -> Tensor:
-        self._call(rowwise.gather, len(x), out=out, x=x, width=len(order), order=order)
         return out
 
     def norm(self, residual: Tensor, update: Tensor | None, weights: NormWeights, update_scale: float = 1.0) -> Tensor:
@@ -273,77 +156,6 @@ class CpuKernels:
         )
         return Routing(experts=chosen, weights=weights, plan=(groups, places))
 
-    def grouped_linear(self, x: Tensor, experts: Matrix, routing: Routing, by_slot: bool) -> Tensor:
-        order = experts.coding.order if experts.coding else None
-        if not by_slot or order is not None:
-            x = self._spread(x, routing, by_slot=by_slot, order=order)
-        if experts.coding:
-            return self._quantized_grouped_linear(x, experts, experts.coding, routing)
-        return self._dense_grouped_linear(x, experts, routing)
-
-    def _spread(self, x: Tensor, routing: Routing, by_slot: bool, order: Tensor | None) -> Tensor:
-        _, places = routing.plan
-        out = self._new(places.numel(), x.shape[1] if order is None else order.shape[1])
-        self._call(
-            experts.spread,
-            len(out),
-            out=out,
-            x=x,
-            width=out.shape[1],
-            by_slot=by_slot,
-            top_k=places.shape[1],
-            experts=routing.experts,
-            places=places,
-            order=order,
-        )
-        return out
-
-    def _dense_grouped_linear(self, x: Tensor, stack: Matrix, routing: Routing) -> Tensor:
-        groups, _ = routing.plan
-        out = self._new(len(x), stack.outputs)
-        tasks = Tasks(
-            rows_per_task=1,
-            max_rows=len(stack.data),  # its rows are the groups, of which there are no more than slots or experts
-            parts=_parts(stack, panels_per_task=TILE_VECTORS),
-            scratch_floats=matmul.scratch_floats(stack.inputs),
-        )
-        self._call(
-            experts.linear,
-            len(x),
-            tasks,
-            out=out,
-            x=x,
-            groups=groups,
-            panels=stack.data,
-            outputs=stack.outputs,
-            inputs=stack.inputs,
-            rows_at_once=matmul.rows_per_task(stack.inputs),
-            factor_type=self._factor_type(stack.data),
-        )
-        return out
-
-    def _quantized_grouped_linear(self, x: Tensor, stack: Matrix, coding: Coding, routing: Routing) -> Tensor:
-        groups, _ = routing.plan
-        x = self._prepare(x, coding)
-        out = self._new(len(x), stack.outputs)
-        tasks = Tasks(
-            rows_per_task=1,
-            max_rows=len(stack.data),
-            parts=_parts(stack, panels_per_task=quantized.PANELS_PER_TASK),
-            scratch_floats=quantized.SCRATCH_FLOATS,
-        )
-        self._call(
-            experts.quantized_linear_for(coding.code),
-            len(x),
-            tasks,
-            out=out,
-            x=x,
-            groups=groups,
-            outputs=stack.outputs,
-            **_codes(stack, coding),
-        )
-        return out
-
     def combine(self, slots: Tensor, routing: Routing) -> Tensor:
         _, places = routing.plan
         tokens, top_k = places.shape
@@ -426,19 +238,6 @@ class CpuKernels:
 
     def progress(self) -> int:
         return Program.progress()
-
-
-def _parts(weight: Matrix, panels_per_task: int) -> int:
-    return -(-vectors_for(weight.outputs) // panels_per_task)
-
-
-def _codes(weight: Matrix, coding: Coding) -> dict[str, Argument | None]:
-    return {
-        "words": weight.data,
-        "scales": weight.scales,
-        "columns": weight.data.shape[-2] * 32 // coding.code.bits,
-        "group_size": coding.group_size,
-    }
 
 
 def _paged(batch: Batch, heads: Heads, cache: KVCache) -> dict[str, Argument]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from octavo_worker.kernels.cpu import quantized
 from octavo_worker.kernels.cpu.jit import Pointer, native
+from octavo_worker.kernels.cpu.matmul import multiply_panels
 from octavo_worker.kernels.cpu.simd import (
     LANES,
     as_integers,
@@ -25,7 +26,7 @@ from octavo_worker.kernels.cpu.simd import (
     typed_like,
     vectors_for,
 )
-from octavo_worker.kernels.cpu.tiles import TILE_VECTORS, multiply
+from octavo_worker.kernels.cpu.tiles import TILE_VECTORS
 from octavo_worker.kernels.interface import Code
 
 # The columns of the table of groups, which has a line for each expert that has slots, and then lines with no rows.
@@ -191,19 +192,17 @@ def linear(
     if panel + count == vectors_for(outputs):
         following = at(panels, group[GROUP_COLUMNS + EXPERT] * panels_stride)
     for row in range(group[FIRST_ROW], group[END_ROW], rows_at_once):
-        multiply(
+        multiply_panels(
             out=at(out, row * out_stride + panel * LANES),
             out_stride=out_stride,
             x=at(x, row * x_stride),
             x_stride=x_stride,
             rows=min(rows_at_once, group[END_ROW] - row),
-            w=weights,
-            w_step=LANES,
-            w_stride=panel_size,
-            vectors=count,
-            depth=inputs,
+            panels=weights,
+            count=count,
+            inputs=inputs,
             accumulate=False,
-            upcoming=following,
+            following=following,
             room=typed_like(scratch, factor_type),
         )
 

@@ -8,16 +8,18 @@ from octavo_worker.kernels.cpu.simd import LANES, at, lane, load, store, typed_l
 from octavo_worker.kernels.cpu.tiles import TILE_ROWS, TILE_VECTORS, multiply
 
 _INPUT_BYTES_PER_TASK = 256 * 1024  # a task's rows stay in the second-level cache while panels stream past
+_NEAR_INPUTS = 32
 
 
 def pack_into(panels: Tensor, first: int, rows: Tensor) -> None:
     """From [outputs, inputs] to [panel, input, lane], starting at output `first`."""
-    paired = panels.dtype == torch.bfloat16
+    paired = panels.dtype == torch.bfloat16  # see simd.py
     while len(rows):
         panel, start = divmod(first, LANES)
         whole = 0 if start else len(rows) // LANES
         count = whole * LANES or min(LANES - start, len(rows))
-        source, target = rows[:count], panels[panel : panel + whole]
+        source = rows[:count]
+        target = panels[panel : panel + whole]
         if not whole:
             lanes = torch.arange(start, start + count)
             panels[panel, :, lanes % 8 * 2 + lanes // 8 if paired else lanes] = source.T
@@ -25,7 +27,8 @@ def pack_into(panels: Tensor, first: int, rows: Tensor) -> None:
             target.unflatten(2, (-1, 2)).copy_(source.unflatten(0, (whole, 2, LANES // 2)).permute(0, 3, 2, 1))
         else:
             target.copy_(source.unflatten(0, (whole, LANES)).transpose(1, 2))
-        first, rows = first + count, rows[count:]
+        first += count
+        rows = rows[count:]
 
 
 def rows_per_task(inputs: int) -> int:
@@ -35,6 +38,44 @@ def rows_per_task(inputs: int) -> int:
 def scratch_floats(inputs: int) -> int:
     """For a task's rows in bfloat16."""
     return rows_per_task(inputs) * vectors_for(inputs) * LANES // 2
+
+
+@native
+def multiply_panels(
+    out: Pointer,
+    out_stride: int,
+    x: Pointer,
+    x_stride: int,
+    rows: int,
+    panels: Pointer,
+    count: int,
+    inputs: int,
+    accumulate: bool,
+    following: Pointer,
+    room: Pointer,
+) -> None:
+    """`count` panels that come from memory, and `following` after them.
+
+    Many rows leave time to fetch all the following panels meanwhile. A few are bound by memory, which is fastest when
+    it is read just ahead of its use, so they go through the inputs in short runs.
+    """
+    step = _NEAR_INPUTS if rows <= TILE_ROWS else inputs
+    for start in range(0, inputs, step):
+        multiply(
+            out=out,
+            out_stride=out_stride,
+            x=at(x, start),
+            x_stride=x_stride,
+            rows=rows,
+            w=at(panels, start * LANES),
+            w_step=LANES,
+            w_stride=inputs * LANES,
+            vectors=count,
+            depth=min(step, inputs - start),
+            accumulate=accumulate or start > 0,
+            upcoming=at(panels, (start + step) * LANES) if start + step < inputs else following,
+            room=room,
+        )
 
 
 def linear(
@@ -53,16 +94,27 @@ def linear(
     has_bias: int,
     factor_type: Pointer,
 ) -> None:
-    panel, panel_size = part * TILE_VECTORS, inputs * LANES
+    panel = part * TILE_VECTORS
+    panel_size = inputs * LANES
     count = min(TILE_VECTORS, vectors_for(outputs) - panel)
-    target, source = at(out, first * out_stride + panel * LANES), at(x, first * x_stride)
+    target = at(out, first * out_stride + panel * LANES)
     if has_bias:
         for row in range(last - first):
             for column in range(0, count * LANES, LANES):
                 store(target, row * out_stride + column, load(bias, panel * LANES + column))
-    weights, following = at(panels, panel * panel_size), at(panels, (panel + count) * panel_size)
-    product, room = (target, out_stride, source, x_stride, last - first), typed_like(scratch, factor_type)
-    multiply(*product, weights, LANES, panel_size, count, inputs, has_bias != 0, following, room)
+    multiply_panels(
+        out=target,
+        out_stride=out_stride,
+        x=at(x, first * x_stride),
+        x_stride=x_stride,
+        rows=last - first,
+        panels=at(panels, panel * panel_size),
+        count=count,
+        inputs=inputs,
+        accumulate=has_bias != 0,
+        following=at(panels, (panel + count) * panel_size),
+        room=typed_like(scratch, factor_type),
+    )
 
 
 @native

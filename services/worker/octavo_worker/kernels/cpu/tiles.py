@@ -27,7 +27,8 @@ from octavo_worker.kernels.cpu.simd import (
     emit_store,
 )
 
-TILE_ROWS, TILE_VECTORS = 6, 4
+TILE_ROWS = 6
+TILE_VECTORS = 4
 
 # The vectors of sums that leave a few registers over: 24 of AVX-512's 32, 12 of AVX2's 16, 24 of NEON's 32.
 _SUMS = 24 if HAS_AVX512 else 6
@@ -42,51 +43,71 @@ def _emit_factor(builder: Any, pointer: Any) -> Any:
     return emit_splat(builder, builder.load(pointer))
 
 
+class _Cursor:
+    """A pointer that a loop moves along. LLVM cannot see how, or it would keep one for each use, and spill them."""
+
+    def __init__(self, builder: Any, start: Any) -> None:
+        self._builder = builder
+        self._cell = cgutils.alloca_once_value(builder, start)
+
+    def at(self, index: int, stride: Any) -> Any:
+        return self._builder.gep(self._builder.load(self._cell), [self._builder.mul(I64(index), stride)])
+
+    def advance(self, step: Any) -> None:
+        moved = self.at(1, step)
+        hidden = self._builder.asm(ir.FunctionType(moved.type, [moved.type]), "", "=r,0", [moved], side_effect=True)
+        self._builder.store(hidden, self._cell)
+
+
 def _emit_tile(builder: Any, height: int, width: int, factor_type: Any, weight_type: Any, args: Any) -> None:
     out, out_stride, x, x_stride, w, w_step, w_stride, depth, accumulate, ahead, ahead_step = args
-
-    def offset(pointer: Any, *products: tuple[Any, Any]) -> Any:
-        for index, stride in products:
-            pointer = builder.gep(pointer, [builder.mul(I64(index) if isinstance(index, int) else index, stride)])
-        return pointer
-
     cells = [(row, column) for row in range(height) for column in range(width)]
-    targets = {(row, column): offset(out, (row, out_stride), (column, I64(LANES))) for row, column in cells}
     sums = {cell: cgutils.alloca_once(builder, FLOATS) for cell in cells}
+    factors = _Cursor(builder, x)
+    weights = _Cursor(builder, w)
+    upcoming = _Cursor(builder, ahead)
+
+    def target(row: int, column: int) -> Any:
+        return builder.gep(out, [builder.add(builder.mul(I64(row), out_stride), I64(column * LANES))])
+
+    def next_weights() -> list[Any]:
+        pointers = [weights.at(column, w_stride) for column in range(width)]
+        weights.advance(w_step)
+        return pointers
+
+    def add_products(add: Any, read: Any, vectors: list[Any], step: int) -> None:
+        for row in range(height):
+            factor = read(builder, factors.at(row, x_stride))
+            for column, vector in enumerate(vectors):
+                add(builder, sums[row, column], factor, vector)
+        factors.advance(I64(step))
+
+    def add_one_by_one(count: int) -> None:
+        for _ in range(count):
+            vectors = [emit_load(builder, weights.at(column, w_stride), weight_type) for column in range(width)]
+            weights.advance(w_step)
+            add_products(emit_add_product, _emit_factor, vectors, step=1)
+
+    def add_as_a_pair(count: int) -> None:
+        by_column = zip(*[next_weights() for _ in range(count)], strict=True)
+        vectors = [emit_weight_pairs(builder, *pointers) for pointers in by_column]
+        add_products(emit_add_pairs, emit_factor_pair, vectors, step=2)
+
     for cell in cells:
         builder.store(FLOATS(0.0), sums[cell])
     with builder.if_then(accumulate):
         for cell in cells:
-            builder.store(emit_load(builder, targets[cell]), sums[cell])
-
-    def weights_at(k: Any) -> list[Any]:
-        return [offset(w, (k, w_step), (column, w_stride)) for column in range(width)]
-
-    def add_products(add: Any, read: Any, k: Any, weights: list[Any]) -> None:
-        for row in range(height):
-            value = read(builder, offset(x, (row, x_stride), (k, I64(1))))
-            for column, weight in enumerate(weights):
-                add(builder, sums[row, column], value, weight)
-
-    def add_one_by_one(*ks: Any) -> None:
-        for k in ks:
-            weights = [emit_load(builder, pointer, weight_type) for pointer in weights_at(k)]
-            add_products(emit_add_product, _emit_factor, k, weights)
-
-    def add_as_a_pair(*ks: Any) -> None:
-        weights = [emit_weight_pairs(builder, *pointers) for pointers in zip(*map(weights_at, ks), strict=True)]
-        add_products(emit_add_pairs, emit_factor_pair, ks[0], weights)
-
-    add_steps, even = add_as_a_pair if factor_type == BFLOAT16 else add_one_by_one, builder.and_(depth, I64(-2))
-    with cgutils.for_range_slice(builder, I64(0), even, I64(2)) as (k, _):
+            builder.store(emit_load(builder, target(*cell)), sums[cell])
+    add_steps = add_as_a_pair if factor_type == BFLOAT16 else add_one_by_one
+    with cgutils.for_range(builder, builder.lshr(depth, I64(1))):
         for column in range(width):
-            upcoming = offset(ahead, (k, ahead_step), (column, w_stride))
-            emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), upcoming, I32(0), I32(2), I32(1))
-        add_steps(k, builder.add(k, I64(1)))
-    with builder.if_then(builder.icmp_signed("<", even, depth)):
-        add_steps(even)
+            emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), upcoming.at(column, w_stride), I32(0), I32(2), I32(1))
+        upcoming.advance(builder.add(ahead_step, ahead_step))
+        add_steps(2)
+    with builder.if_then(builder.trunc(depth, ir.IntType(1))):
+        add_steps(1)
     for cell in cells:
-        emit_store(builder, targets[cell], builder.load(sums[cell]))
+        emit_store(builder, target(*cell), builder.load(sums[cell]))
 
 
 @intrinsic
