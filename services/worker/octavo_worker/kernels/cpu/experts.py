@@ -182,7 +182,7 @@ def linear(
     rows_at_once: int,
     factor_type: Pointer,
 ) -> None:
-    """`scratch` has room for `rows_at_once` rows as factors."""
+    """Factors that must be rounded go through `scratch`, which has room for `rows_at_once` rows of them."""
     group = at(groups, index * GROUP_COLUMNS)
     panel = part * TILE_VECTORS
     count = min(TILE_VECTORS, vectors_for(outputs) - panel)

@@ -153,6 +153,7 @@ class MatrixKernels:
             parts=_parts(stack, panels_per_task=TILE_VECTORS),
             scratch_floats=matmul.scratch_floats(stack.inputs),
         )
+        factor_type = self._factor_type(stack.data)
         self._call(
             experts.linear,
             len(x),
@@ -163,8 +164,8 @@ class MatrixKernels:
             panels=stack.data,
             outputs=stack.outputs,
             inputs=stack.inputs,
-            rows_at_once=matmul.rows_per_task(stack.inputs),
-            factor_type=self._factor_type(stack.data),
+            rows_at_once=len(x) if factor_type.dtype == torch.float32 else matmul.rows_per_task(stack.inputs),
+            factor_type=factor_type,
         )
         return out
 
