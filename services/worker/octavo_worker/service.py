@@ -59,7 +59,8 @@ def _work(settings: WorkerSettings, group: Group, vitals: Vitals) -> None:
 
     runner, info = load(settings, files, config, group, threads)
     gc.freeze()
-    vitals.loaded, leads = True, group.shard.rank == 0
+    vitals.loaded = True
+    leads = group.shard.rank == 0
     # Every rank takes part in every step, so rank 0's progress speaks for all.
     threading.Thread(target=vitals.watch, args=[runner.progress if leads else None, group.end], daemon=True).start()
     if leads:
@@ -70,7 +71,8 @@ def _work(settings: WorkerSettings, group: Group, vitals: Vitals) -> None:
 
 
 def run(settings: WorkerSettings) -> None:
-    group, vitals = Group(settings), Vitals(settings)
+    group = Group(settings)
+    vitals = Vitals(settings)
 
     def drain(*_: object) -> None:
         if not vitals.loaded:

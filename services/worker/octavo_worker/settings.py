@@ -35,7 +35,8 @@ class SpeculativeConfig(BaseModel):
             fields["method"] = fields.pop("model").strip("[]")
         if fields.get("method") != "ngram":
             raise ValueError("the only method is ngram")
-        longest, shortest = fields.get("prompt_lookup_max"), fields.get("prompt_lookup_min")
+        longest = fields.get("prompt_lookup_max")
+        shortest = fields.get("prompt_lookup_min")
         if isinstance(longest, int) and isinstance(shortest, int) and shortest > longest:
             raise ValueError("prompt_lookup_min is above prompt_lookup_max")
         defaults = {"prompt_lookup_min": min(2, longest)} if isinstance(longest, int) else {}

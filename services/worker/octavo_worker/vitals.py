@@ -8,7 +8,8 @@ from typing import NoReturn
 
 from octavo_runtime.settings import Service
 
-_TICK_SECONDS, _TICKS_BETWEEN_SIGNS = 0.25, 40
+_TICK_SECONDS = 0.25
+_TICKS_BETWEEN_SIGNS = 40
 _OPAQUE_STEP_SECONDS = 120  # a GPU shows nothing until a step ends, and a long prompt's step can take many seconds
 
 
@@ -42,7 +43,8 @@ class Vitals:
         limit = self.settings.stall_timeout
         if progress and progress() is None:
             limit = max(limit, _OPAQUE_STEP_SECONDS)
-        last, still = None, 0.0
+        last = None
+        still = 0.0
         for tick in itertools.count():
             if tick % _TICKS_BETWEEN_SIGNS == 0:  # native code that hangs with the GIL would stop this thread too
                 faulthandler.dump_traceback_later(max(limit, _OPAQUE_STEP_SECONDS), exit=True)

@@ -18,10 +18,13 @@ def _yarn_share(rope: YarnRope, head_size: int) -> Tensor:
         """In the original context."""
         return head_size / 2 * math.log(rope.original_max_position_embeddings / (2 * math.pi * turns), rope.rope_theta)
 
-    first, last = pair_that_makes(rope.beta_fast), pair_that_makes(rope.beta_slow)
+    first = pair_that_makes(rope.beta_fast)
+    last = pair_that_makes(rope.beta_slow)
     if rope.truncate:
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, head_size - 1)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, head_size - 1)
     return ((torch.arange(head_size // 2) - first) / (last - first or 0.001)).clamp(0, 1)
 
 

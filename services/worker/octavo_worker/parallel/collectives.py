@@ -28,7 +28,8 @@ def connect(group: Group, device: torch.device) -> None:
     if interface := _interface_of(group.own_host):
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, interface)
-    rank, size = group.shard.rank, group.shard.size
+    rank = group.shard.rank
+    size = group.shard.size
     if rank == 0:
         family = socket.AF_INET6 if ":" in group.own_host else socket.AF_INET
         listener = socket.create_server((group.own_host, 0), family=family)

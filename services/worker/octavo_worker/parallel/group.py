@@ -159,7 +159,8 @@ class Group:
             if self._children and (failure := self._children.failure()):
                 raise StartupError(failure)
             if time.monotonic() > deadline:
-                nodes, settings = ", ".join(map(str, sorted({r // self.local_size for r in missing}))), self._settings
+                nodes = ", ".join(map(str, sorted({r // self.local_size for r in missing})))
+                settings = self._settings
                 raise StartupError(
                     f"node {nodes} of {settings.nnodes} did not join at {settings.master_addr}:{settings.master_port} "
                     f"within {settings.join_timeout} s: start it with that --node-rank and the same --master-addr "
@@ -172,7 +173,8 @@ class Group:
             _start_thread(self._admit, listener.accept()[0], secret, terms)
 
     def _admit(self, link: socket.socket, secret: bytes, terms: dict[str, str]) -> None:
-        own_host, peer = link.getsockname()[0], _connection(link)
+        own_host = link.getsockname()[0]
+        peer = _connection(link)
         try:
             deliver_challenge(peer, secret)
             answer_challenge(peer, secret)
@@ -203,7 +205,8 @@ class Group:
         while True:
             try:
                 link = socket.create_connection((invitation.host, invitation.port), timeout=5)
-                self.own_host, self.leader_host = link.getsockname()[0], link.getpeername()[0]
+                self.own_host = link.getsockname()[0]
+                self.leader_host = link.getpeername()[0]
                 leader = _connection(link)
                 if not leader.poll(5):
                     raise TimeoutError("it accepts connections but is not an Octavo worker")

@@ -32,7 +32,8 @@ class _BFloat(ir.Type):  # type: ignore[misc]
 
 
 _BFLOAT = _BFloat()
-_SHORTS, _BFLOAT_PAIRS = ir.VectorType(ir.IntType(16), LANES), ir.VectorType(_BFLOAT, 2 * LANES)
+_SHORTS = ir.VectorType(ir.IntType(16), LANES)
+_BFLOAT_PAIRS = ir.VectorType(_BFLOAT, 2 * LANES)
 
 
 def emit_weight_pairs(builder: Any, first: Any, second: Any = None) -> Any:

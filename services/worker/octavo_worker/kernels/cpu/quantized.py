@@ -73,9 +73,11 @@ def prepare(
 ) -> None:
     """A row of `out` is x times the place factors, and then minus the sum of x over each group."""
     for row in range(first, last):
-        source, target = at(x, row * x_stride), at(out, row * out_stride)
+        source = at(x, row * x_stride)
+        target = at(out, row * out_stride)
         for group in range(columns // group_size):
-            sums, end = splat(0), (group + 1) * group_size
+            sums = splat(0)
+            end = (group + 1) * group_size
             for column in range(group * group_size, end, LANES):
                 value = load_within(source, column, end)
                 store_within(target, column, end, value * load(factors, 0))
@@ -122,7 +124,9 @@ def _emit_prefetch(builder: Any, pointer: Any) -> None:
 
 def _emit_tile(builder: Any, code: Code, height: int, width: int, kinds: Any, args: Any) -> None:
     out, out_stride, x, x_sums, x_stride, words, word_stride, scales, scale_stride, groups, group_words = args
-    per_word, is_converted, dtype = 32 // code.bits, kinds[5].dtype == types.float32, kinds[7].dtype
+    per_word = 32 // code.bits
+    is_converted = kinds[5].dtype == types.float32
+    dtype = kinds[7].dtype
     sums = {(row, panel): cgutils.alloca_once(builder, FLOATS) for row in range(height) for panel in range(width)}
 
     def read_word(index: Any, panel: int) -> Callable[[int], Any]:
@@ -169,7 +173,8 @@ def _tile(_: Any, code: Any, height: Any, width: Any, operands: Any) -> Any:
 
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
         shortest = TILE_ROWS - 1 if operands[5].dtype == types.float32 else 1  # so many rows divide evenly
-        values, end = cgutils.unpack_tuple(builder, args[3]), builder.append_basic_block()
+        values = cgutils.unpack_tuple(builder, args[3])
+        end = builder.append_basic_block()
         switch = builder.switch(builder.add(builder.mul(args[1], I64(8)), args[2]), end)
         for rows in range(shortest, TILE_ROWS + 1):
             for panels in range(1, min(widest(rows), 2) + 1):
@@ -204,7 +209,8 @@ def _convert(_: Any, code: Any, out: Any, words: Any, upcoming: Any) -> Any:
         return None
 
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
-        kind, loaded = Code(code.literal_value), _emit_words(builder, args[2])
+        kind = Code(code.literal_value)
+        loaded = _emit_words(builder, args[2])
         _emit_prefetch(builder, args[3])
         for slot in range(32 // kind.bits):
             emit_store(builder, _offset(builder, args[1], (slot, LANES)), _emit_in_place(builder, kind, loaded, slot))
@@ -314,7 +320,8 @@ def linear_for(kind: Code) -> Callable[..., None]:
 
 @cache
 def embed_for(kind: Code) -> Callable[..., None]:
-    code, per_word = int(kind), 32 // kind.bits
+    code = int(kind)
+    per_word = 32 // kind.bits
 
     def embed(
         first: int,

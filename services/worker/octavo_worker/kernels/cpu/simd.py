@@ -18,13 +18,19 @@ from numba.extending import models, overload, register_model
 from octavo_worker.kernels.cpu.jit import Pointer, Vector, intrinsic, native
 
 LANES = 16
-BFLOAT16, FLOAT16 = types.uint16, types.int16
+BFLOAT16 = types.uint16
+FLOAT16 = types.int16
 _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-HAS_AVX512, HAS_BFLOAT16_PRODUCTS = "+avx512bw" in _FEATURES, "+avx512bf16" in _FEATURES
+HAS_AVX512 = "+avx512bw" in _FEATURES
+HAS_BFLOAT16_PRODUCTS = "+avx512bf16" in _FEATURES
 
-I32, I64, F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
-FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
-_PAIRS, _HALVES = ir.VectorType(I32, LANES // 2), ir.VectorType(ir.HalfType(), LANES)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
+F32 = ir.FloatType()
+FLOATS = ir.VectorType(F32, LANES)
+WORDS = ir.VectorType(I32, LANES)
+_PAIRS = ir.VectorType(I32, LANES // 2)
+_HALVES = ir.VectorType(ir.HalfType(), LANES)
 _BYTES = ir.VectorType(ir.IntType(8), 4 * LANES)
 _FLOAT16_MAX = 65504.0
 
@@ -86,7 +92,8 @@ def emit_load(builder: Any, pointer: Any, element: Any = types.float32) -> Any:
         return builder.bitcast(emit_call(builder, "llvm.x86.avx512.pshuf.b.512", _BYTES, twice, _BYTES(order)), FLOATS)
     if element == BFLOAT16:
         pairs = read(_PAIRS)
-        low, high = builder.shl(pairs, _PAIRS(16)), builder.and_(pairs, _PAIRS(-65536))
+        low = builder.shl(pairs, _PAIRS(16))
+        high = builder.and_(pairs, _PAIRS(-65536))
         return builder.bitcast(_shuffle(builder, low, high, range(LANES)), FLOATS)
     return builder.fpext(read(_HALVES), FLOATS) if element == FLOAT16 else read(FLOATS)
 
@@ -237,7 +244,9 @@ def store_column(_: Any, pointer: Any, column: Any, value: Any, count: Any) -> A
     """Put the first `count` lanes of `value` into one lane of `count` consecutive stored vectors."""
 
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
-        base, slot, narrow = args[0], args[1], _narrowed(builder, args[2], pointer.dtype)
+        base = args[0]
+        slot = args[1]
+        narrow = _narrowed(builder, args[2], pointer.dtype)
         if pointer.dtype == BFLOAT16:
             slot = builder.add(builder.shl(builder.and_(slot, I64(7)), I64(1)), builder.lshr(slot, I64(3)))
         for index in range(LANES):

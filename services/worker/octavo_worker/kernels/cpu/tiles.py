@@ -113,7 +113,8 @@ def _emit_tile(builder: Any, height: int, width: int, factor_type: Any, weight_t
 @intrinsic
 def _tile(_: Any, height: Any, width: Any, operands: Any) -> Any:
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
-        values, end = cgutils.unpack_tuple(builder, args[2]), builder.append_basic_block()
+        values = cgutils.unpack_tuple(builder, args[2])
+        end = builder.append_basic_block()
         switch = builder.switch(builder.add(builder.mul(args[0], I64(8)), args[1]), end)
         for rows in range(1, TILE_ROWS + 1):
             for vectors in (vectors for vectors in (1, 2, 4) if vectors <= widest(rows)):
@@ -163,7 +164,8 @@ def multiply(
         row = 0
         for index in range(passes):
             height = tallest if rows - row > (tallest - 1) * (passes - index) else tallest - 1
-            target, source = at(out, row * out_stride + column * LANES), at(factors, row * stride)
+            target = at(out, row * out_stride + column * LANES)
+            source = at(factors, row * stride)
             share = at(ahead, index * ahead_step * depth)
             _tile(
                 height,

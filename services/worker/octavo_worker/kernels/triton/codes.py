@@ -5,7 +5,8 @@ import triton.language as tl
 
 from octavo_worker.kernels.interface import Code
 
-UINT4, _FLOAT8 = tl.constexpr(int(Code.UINT4)), tl.constexpr(int(Code.FLOAT8))
+UINT4 = tl.constexpr(int(Code.UINT4))
+_FLOAT8 = tl.constexpr(int(Code.FLOAT8))
 
 
 @triton.jit
@@ -43,7 +44,9 @@ def load_tile(
     loaded = tl.load(words + outputs * (COLUMNS // PER_WORD) + word, exists & (word < COLUMNS // PER_WORD), 0)
     fields = loaded[:, :, None] >> (tl.arange(0, PER_WORD) * BITS)[None, None, :]
     run = start + tl.arange(0, DEPTH // RUN)[None, :] * RUN
-    terms, inside = scales + 2 * (outputs * (COLUMNS // GROUP_SIZE) + run // GROUP_SIZE), exists & (run < COLUMNS)
-    scale, zero = tl.load(terms, inside, 0.0)[:, :, None], tl.load(terms + 1, inside, 0.0)[:, :, None]
+    terms = scales + 2 * (outputs * (COLUMNS // GROUP_SIZE) + run // GROUP_SIZE)
+    inside = exists & (run < COLUMNS)
+    scale = tl.load(terms, inside, 0.0)[:, :, None]
+    zero = tl.load(terms + 1, inside, 0.0)[:, :, None]
     weights = expand(tl.reshape(fields, (outputs.shape[0], DEPTH // RUN, RUN)), scale, zero, CODE)
     return tl.reshape(weights, (outputs.shape[0], DEPTH))
