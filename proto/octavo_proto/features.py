@@ -6,6 +6,9 @@ nobody uses a field that needs a feature unless the peer listed it. docs/reliabi
 Whatever is added to either link goes into one of the two tables here, and a test fails until it does. It is named as
 `engine.Message.field` for `engine.proto` and as `steps.Message.field` for `steps.py`; a whole message as
 `engine.Message` or `steps.Message`. What protocol 1 had from its start needs no entry.
+
+`needed_by` is applied to each prepared `engine.Request` and to `steps.WorkerInfo`. That also covers whatever a link
+carries only on behalf of such a request or model. Code that sends anything else must itself check the peer's features.
 """
 
 from collections.abc import Iterable, Iterator, Mapping

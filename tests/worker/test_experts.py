@@ -1,20 +1,20 @@
 """Mixtures of experts as files store them, and what is refused. test_models.py checks their arithmetic."""
 
-import json
 import re
 import shutil
 
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
 from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
 from octavo_worker.checkpoint import weight_files
+from octavo_worker.checkpoint.stored import Stored
+from octavo_worker.layers.linear import part_by_input
 from octavo_worker.models.registry import read_config
-from octavo_worker.parallel.shard import check_divisible
+from octavo_worker.parallel.shard import Shard, check_divisible
 from tests.support.probes import load, next_logprobs
-from tests.support.tiny_models import EXPERT_FAMILIES, SHAPES, convert_to_bin, edit_config, random_model
+from tests.support.tiny_models import EXPERT_FAMILIES, convert_to_bin, edit_config, random_model
 
 TOKENS = list(range(3, 40))
 
@@ -122,6 +122,7 @@ def test_experts_that_are_not_stored_alike_are_named(copy_of):
         ("qwen2_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step is 0"),
         ("mixtral", {"routed_scaling_factor": 2.5}, "routed_scaling_factor is 2.5"),
         ("mixtral", {"norm_topk_prob": False}, "norm_topk_prob is False"),
+        ("mixtral", {"shared_expert_intermediate_size": 64}, "shared_expert_intermediate_size is 64"),
         ("mixtral", {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ("granitemoe", {"shared_intermediate_size": 64}, "shared_intermediate_size is 64"),
         ("granitemoe", {"logits_scaling": 0}, "logits_scaling is 0"),
@@ -144,29 +145,9 @@ def test_expert_parallelism_needs_an_expert_for_each_rank(saved, tiny_llama, tmp
         check_divisible(read_config(ModelFiles.open(str(tmp_path))), size=6, expert_parallel=True)
 
 
-@pytest.mark.parametrize("family", SHAPES)
-def test_a_config_with_only_its_sizes_has_transformers_defaults(tmp_path, family):
-    import transformers
-
-    sizes = {"vocab_size": 99, "hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 3}
-    sizes = {} if family == "gpt2" else sizes | {"num_attention_heads": 32}
-    configs = []
-    for fields in (sizes, transformers.AutoConfig.for_model(family, **sizes).to_dict()):
-        (tmp_path / "config.json").write_text(json.dumps(fields | {"model_type": family}))
-        config = read_config(ModelFiles.open(str(tmp_path)))
-        windows = [config.window(index) for index in range(3)] if sizes else []
-        spelt_two_ways = {"sliding_window", "layer_types", "head_dim", "num_key_value_heads", "mlp_only_layers"}
-        configs.append((config.model_dump(exclude=spelt_two_ways), windows, config.head_size, config.kv_heads))
-    assert configs[0] == configs[1]
-
-
-@pytest.mark.parametrize("family", SHAPES)
-def test_a_family_counts_its_matrices(tmp_path, family):
-    model = random_model(family)
-    model.config.save_pretrained(tmp_path)
-    small = ("wpe.weight", "shared_expert_gate.weight")
-    matrices = [weight for name, weight in model.named_parameters() if weight.dim() > 1 and not name.endswith(small)]
-    assert read_config(ModelFiles.open(str(tmp_path))).parameter_count == sum(map(torch.numel, matrices))
+def test_a_layer_narrower_than_the_ranks_is_refused():
+    with pytest.raises(StartupError, match=r"experts\.0\.w2 has 1 input.*2 ranks"):
+        part_by_input(Stored("experts.0.w2"), outputs=8, count=1, unit=1, shard=Shard(rank=1, size=2))
 
 
 def test_a_files_header_is_read_once_however_many_tensors_it_has(saved, monkeypatch):

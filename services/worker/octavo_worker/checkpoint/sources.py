@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from octavo_worker.checkpoint.loader import Checkpoint, OneExpert, Weights
+from octavo_worker.checkpoint.loader import Checkpoint, OneExpert, RandomWeights, Weights
 from octavo_worker.checkpoint.quantization.formats import Quantization
 from octavo_worker.checkpoint.quantization.layout import CodedLayer
 from octavo_worker.checkpoint.quantization.rounding import rounded
@@ -48,7 +48,8 @@ class Sources:
         if coded := self.coded(stored, outputs, inputs):
             return coded.columns(columns)
         read = self.dense(stored, outputs, inputs)
-        stored_dtype = read(slice(0)).dtype
+        # Reading no rows checks a stored tensor, but would make a whole random one.
+        stored_dtype = self._weights.dtype if isinstance(self._weights, RandomWeights) else read(slice(0)).dtype
         if rounding is not None:
             return rounded(read, columns, rounding, self._device)
         dtype = min(stored_dtype, self._dtype, key=lambda dtype: dtype.itemsize)  # widening would only cost memory
@@ -67,6 +68,8 @@ class Sources:
         read: Callable[..., Tensor] = self._weights.read
         if stored.stacked and isinstance(self._weights, Checkpoint):
             read = OneExpert(self._weights, stored.stacked).read
+        elif stored.stacked:  # random weights are seeded by name
+            name += f".{stored.stacked.expert}"
         if stored.transposed:
             return lambda rows: read(name, inputs, outputs).T[rows]
         return lambda rows: read(name, outputs, inputs)[rows]

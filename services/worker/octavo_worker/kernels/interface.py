@@ -146,7 +146,7 @@ class RouterSpec:
 class Routing:
     """A step's choices of experts. A token has `top_k` slots, with its best expert in the first."""
 
-    experts: Tensor  # [tokens, top_k] int32: an index into the stacks; -1 for another rank's, and for padding
+    experts: Tensor  # [tokens, top_k] int32: an index into the stacks; -1 for another rank's, and for any padding
     weights: Tensor  # [tokens, top_k] float32
     plan: tuple[Tensor, ...]  # the slots grouped by expert, in the kernels' own form
 

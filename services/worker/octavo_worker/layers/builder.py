@@ -175,13 +175,15 @@ class LayerBuilder:
         mlps = find_experts(self._weights, stored, num_experts)
         ups = [parts_by_output(mlp.up, hidden_size, counts=[width, width], unit=1, shard=of_width) for mlp in mlps]
         downs = [[part_by_input(mlp.down, hidden_size, count=width, unit=1, shard=of_width)] for mlp in mlps]
+        up = self._matrices.experts(ups, local)
+        (down,) = self._matrices.experts(downs, local)
         return Experts(
             kernels=self._kernels,
             router=router,
             spec=RouterSpec(top_k=top_k, renormalize=renormalize, local_experts=local),
-            up=self._matrices.experts(ups, local),
+            up=up,
             activation=activation,
-            down=self._matrices.experts(downs, local)[0],
+            down=down,
             shared=shared,
             sum_over_ranks=self._linears.sum_over_ranks,
         )

@@ -54,9 +54,12 @@ def find_router(weights: Weights, stored: StoredExperts) -> Stored:
 
 def find_experts(weights: Weights, stored: StoredExperts, num_experts: int) -> list[StoredMlp]:
     """As `find_router`. Any one layer tells the naming, so that whichever is missing is called by its right name."""
-    namings = [(block, names) for block in stored.blocks for names in stored.experts]
-    for block, names in [*namings, namings[0]]:
-        experts = [names.of(block, expert=expert, num_experts=num_experts) for expert in range(num_experts)]
+    namings = [
+        [names.of(block, expert=expert, num_experts=num_experts) for expert in range(num_experts)]
+        for block in stored.blocks
+        for names in stored.experts
+    ]
+    for experts in namings:
         if any(weights.has_layer(layer.name) for expert in experts for layer in (*expert.up, expert.down)):
-            break
-    return experts
+            return experts
+    return namings[0]

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Literal
 from pydantic import NonNegativeInt, PositiveInt
 
 from octavo_worker.checkpoint.stored import Stored, StoredMlp
-from octavo_worker.models.windows import WindowedLlama
+from octavo_worker.models.llama import Llama
 
 if TYPE_CHECKING:
     from octavo_worker.layers.builder import LayerBuilder
     from octavo_worker.layers.decoder import Mixer
 
 
-class Phi3(WindowedLlama):
+class Phi3(Llama):
     architecture = "Phi3ForCausalLM"
     model_type = "phi3"
 
@@ -22,6 +22,10 @@ class Phi3(WindowedLlama):
     rms_norm_eps: float = 1e-5
     sliding_window: NonNegativeInt | None = None
     attention_bias: Literal[False] = False
+    mlp_bias: Literal[False] = False
+
+    def window(self, index: int) -> int:
+        return self.sliding_window or 0
 
     def stored_qkv(self, name: str) -> list[Stored]:
         return [Stored(f"{name}.qkv_proj")]

@@ -20,5 +20,6 @@ class Qwen3Moe(Qwen3, QwenExperts):
     moe_intermediate_size: PositiveInt = 768
     shared_expert_intermediate_size: Literal[0] = 0
 
-    def slides_by_default(self, index: int) -> bool:
-        return True
+    def window(self, index: int) -> int:
+        """In all layers or none: unlike the other Qwens, it has no `layer_types`."""
+        return (self.sliding_window or 0) if self.use_sliding_window else 0

@@ -1,4 +1,4 @@
-"""The settings of a sliding window, which several families share."""
+"""The settings of a sliding window in some layers, which several families share."""
 
 from typing import Literal, Self
 

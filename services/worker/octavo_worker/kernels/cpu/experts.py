@@ -1,7 +1,8 @@
 """Routing, and products on a stack of experts.
 
 A step's slots are sorted by expert, so that an expert's rows are adjacent and its product is an ordinary one. A task is
-a few panels of one expert with all of its rows, so each weight comes from memory once.
+a few panels of one expert with all of its rows, so each weight comes from memory once. So to the program, a product's
+rows are the lines of the table of groups, one to a task.
 """
 
 from collections.abc import Callable
@@ -166,8 +167,8 @@ def spread(
 
 
 def linear(
-    index: int,
-    next_index: int,
+    first: int,
+    last: int,
     part: int,
     scratch: Pointer,
     out: Pointer,
@@ -183,7 +184,7 @@ def linear(
     factor_type: Pointer,
 ) -> None:
     """Factors that must be rounded go through `scratch`, which has room for `rows_at_once` rows of them."""
-    group = at(groups, index * GROUP_COLUMNS)
+    group = at(groups, first * GROUP_COLUMNS)
     panel = part * TILE_VECTORS
     count = min(TILE_VECTORS, vectors_for(outputs) - panel)
     panel_size = inputs * LANES
@@ -212,8 +213,8 @@ def quantized_linear_for(kind: Code) -> Callable[..., None]:
     code = int(kind)
 
     def quantized_linear(
-        index: int,
-        next_index: int,
+        first: int,
+        last: int,
         part: int,
         scratch: Pointer,
         out: Pointer,
@@ -230,7 +231,7 @@ def quantized_linear_for(kind: Code) -> Callable[..., None]:
         group_size: int,
     ) -> None:
         """`x` is what `quantized.prepare` made."""
-        group = at(groups, index * GROUP_COLUMNS)
+        group = at(groups, first * GROUP_COLUMNS)
         if group[FIRST_ROW] == group[END_ROW]:
             return
         quantized.multiply_codes(

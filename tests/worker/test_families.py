@@ -1,0 +1,54 @@
+"""What each family makes of its config.json."""
+
+import inspect
+import json
+
+import pytest
+import torch
+import transformers
+
+from octavo_runtime.model_files import ModelFiles
+from octavo_worker.models.registry import FAMILIES, read_config
+from tests.support.tiny_models import SHAPES, edit_config, random_model
+
+
+def test_every_family_has_a_shape_to_test():
+    assert {family.model_type for family in FAMILIES} == set(SHAPES)
+
+
+@pytest.mark.parametrize("family", SHAPES)
+def test_a_config_with_only_its_sizes_has_transformers_defaults(tmp_path, family):
+    sizes = {"vocab_size": 99, "hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 3}
+    sizes = {} if family == "gpt2" else sizes | {"num_attention_heads": 32}
+    configs = []
+    for fields in (sizes, transformers.AutoConfig.for_model(family, **sizes).to_dict()):
+        (tmp_path / "config.json").write_text(json.dumps(fields | {"model_type": family}))
+        config = read_config(ModelFiles.open(str(tmp_path)))
+        windows = [config.window(index) for index in range(3)] if sizes else []
+        spelt_two_ways = {"sliding_window", "layer_types", "head_dim", "num_key_value_heads", "mlp_only_layers"}
+        configs.append((config.model_dump(exclude=spelt_two_ways), windows, config.head_size, config.kv_heads))
+    assert configs[0] == configs[1]
+
+
+@pytest.mark.parametrize("family", SHAPES)
+def test_a_family_counts_its_matrices(tmp_path, family):
+    model = random_model(family)
+    model.config.save_pretrained(tmp_path)
+    small = ("wpe.weight", "shared_expert_gate.weight")
+    matrices = [weight for name, weight in model.named_parameters() if weight.dim() > 1 and not name.endswith(small)]
+    assert read_config(ModelFiles.open(str(tmp_path))).parameter_count == sum(map(torch.numel, matrices))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_field_of_a_second_base_is_lost(family):
+    """pydantic takes a field from the first base, even one that only inherited it."""
+    for name, field in family.model_fields.items():
+        declared = next(base for base in family.__mro__ if name in inspect.get_annotations(base)).model_fields[name]
+        assert (field.annotation, field.default) == (declared.annotation, declared.default), name
+
+
+@pytest.mark.parametrize("family", ["mixtral", "phi3", "qwen3_moe"])
+def test_layer_types_are_ignored_where_transformers_ignores_them(tmp_path, family):
+    random_model(family).config.save_pretrained(tmp_path)
+    edit_config(tmp_path, layer_types=["full_attention", "sliding_attention"])
+    assert read_config(ModelFiles.open(str(tmp_path))).window(0) == 5
