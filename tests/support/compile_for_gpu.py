@@ -14,7 +14,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from octavo_proto.steps import NewRequest, Sampling, Step
-from octavo_worker.kernels.interface import AttentionSpec, Code, Coding, HeadNorms, Heads, NormWeights, RouterSpec
+from octavo_worker.kernels.interface import (
+    AttentionSpec,
+    Code,
+    Coding,
+    HeadNorms,
+    Heads,
+    Matrix,
+    NormWeights,
+    RouterSpec,
+)
 from octavo_worker.kernels.triton import backend, graphs
 from octavo_worker.startup import devices
 from octavo_worker.startup import load as startup
@@ -61,7 +70,7 @@ def serve_the_8b_shape():
     sys.modules[load.__module__].read_config = lambda f: read_config(f).model_copy(update={"num_hidden_layers": 2})
     startup.choose_device = lambda *_: StandInDevice(1, 1)
     startup.RandomWeights.read = lambda self, name, *shape: torch.empty(shape, dtype=torch.bfloat16)
-    KERNELS.pack = lambda chunks, outputs, inputs, bias: backend.Matrix(KERNELS._new(outputs, inputs), outputs, inputs)
+    KERNELS.pack = lambda chunks, outputs, inputs, bias: Matrix(KERNELS._new(outputs, inputs), outputs, inputs)
     new = KERNELS._new
     KERNELS._new = lambda *shape, dtype=None: (
         new(*shape, dtype=dtype).zero_() if len(shape) == 1 else new(*shape, dtype=dtype)
@@ -92,10 +101,10 @@ def launch_other_shapes():
         KERNELS.attend(qkv, tiled, spec, cache)
     KERNELS.scale(x, 12.0)
     KERNELS.add_gated(x, x, activations(KERNELS, 1, 1))
-    KERNELS.embed(batch, backend.Matrix(x, 1, 768), backend.Matrix(x, 1, 768))
+    KERNELS.embed(batch, Matrix(x, 1, 768), Matrix(x, 1, 768))
     KERNELS.add_in_order(torch.stack([x, x]), x)
     KERNELS.norm(x, x, NormWeights(x.float(), x.float(), 1e-5))
-    KERNELS.activate(KERNELS.linear(x, backend.Matrix(x, 50257, 768, x)), "gelu_tanh", gated=False)
+    KERNELS.activate(KERNELS.linear(x, Matrix(x, 50257, 768, x)), "gelu_tanh", gated=False)
 
 
 def launch_quantized():
@@ -103,7 +112,7 @@ def launch_quantized():
     phase = "other models"
     batch, order = make_batch(KERNELS, [0], [0]), torch.zeros(4096, dtype=torch.int32)
     for coding in (Coding(Code.UINT4, 32), Coding(Code.UINT8, 64), Coding(Code.FLOAT8, 4096, order)):
-        weight = backend.Matrix(order, 6144, 4096, None, order.half(), coding)
+        weight = Matrix(order, 6144, 4096, None, order.half(), coding)
         for rows in (1, 200) if coding.code is Code.UINT4 else (1,):
             KERNELS.linear(activations(KERNELS, rows, 4096), weight)
         if coding.code is Code.UINT8:
@@ -116,7 +125,7 @@ def serve_experts(num_experts, top_k, outputs, inputs, by_slot, coding=None, bat
     kernels = backend.TritonKernels(KERNELS.device, KERNELS.dtype, batch_invariant)
     spec = RouterSpec(top_k=top_k, renormalize=True, local_experts=range(num_experts))
     data = torch.empty(1, dtype=torch.int32 if coding else kernels.dtype)
-    stack = backend.Matrix(data, outputs, inputs, scales=data.half() if coding else None, coding=coding)
+    stack = Matrix(data, outputs, inputs, scales=data.half() if coding else None, coding=coding)
     batch = make_batch(kernels, [0] * 8192, range(8192))
 
     def layer(tokens):

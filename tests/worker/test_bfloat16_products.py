@@ -7,7 +7,7 @@ from octavo_proto.steps import Sampling
 from octavo_runtime.errors import StartupError
 from octavo_worker.kernels.cpu.backend import CpuKernels
 from octavo_worker.kernels.cpu.simd import HAS_BFLOAT16_PRODUCTS
-from octavo_worker.kernels.interface import Heads
+from octavo_worker.kernels.interface import Heads, RouterSpec
 from tests.support import reference
 from tests.support.in_process import generate, load
 from tests.support.kernels import assert_close, pack
@@ -31,6 +31,23 @@ def test_a_linear_layer_rounds_its_input_and_nothing_else(kernels, outputs, inpu
     assert_close(kernels, together, x.bfloat16().double() @ weight.double().T)
     for rows in range(1, 15):
         assert torch.equal(kernels.linear(x[rows : 2 * rows].clone(), packed), together[rows : 2 * rows])
+
+
+@needs_the_instructions
+def test_experts_round_their_input_however_many_rows_they_get(kernels):
+    x, weights = torch.randn(450, 77), (torch.randn(2, 50, 77) / 9).bfloat16()
+    logits = torch.tensor([[0.0, 1.0]] * 447 + [[1.0, 0.0]] * 3)  # more rows for one than a task rounds at once
+    stack = kernels.pack_experts([[weight] for weight in weights], count=2, outputs=50, inputs=77)
+
+    def project(rows):
+        routing = kernels.route(logits[rows], None, RouterSpec(top_k=1, renormalize=True, local_experts=range(2)))
+        return kernels.combine(kernels.grouped_linear(x[rows], stack, routing, by_slot=False), routing)
+
+    together = project(slice(None))
+    assert_close(
+        kernels, together, torch.einsum("ti,toi->to", x.bfloat16().double(), weights[logits.argmax(1)].double())
+    )
+    assert torch.equal(project(slice(445, 449)), together[445:449])
 
 
 @needs_the_instructions

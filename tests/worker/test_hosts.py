@@ -51,7 +51,7 @@ def test_an_avx512_host_keeps_its_sums_in_512_bit_registers(cpu):
     assert products
     assert all("zmm" in line for line in products)
     largest_loop = max(assembly.split("\n.LBB"), key=lambda block: block.count("vfmadd"))
-    assert not [line for line in largest_loop.splitlines() if "zmm" in line and "(%rsp)" in line]
+    assert not [line for line in largest_loop.splitlines() if "(%rsp)" in line], "neither sums nor addresses spill"
 
 
 @pytest.mark.skipif(not HAS_AVX512, reason="needs a CPU that runs both")

@@ -209,7 +209,7 @@ class Kernels(Protocol):
     def route(self, logits: Tensor, batch: Batch, spec: RouterSpec) -> Routing:
         """From a logit for each of the model's experts. Whatever they are, NaN too, a token's experts all differ."""
 
-    def grouped_linear(self, x: Tensor, experts: Matrix, routing: Routing, by_slot: bool) -> Tensor:
+    def grouped_linear(self, x: Tensor, stack: Matrix, routing: Routing, by_slot: bool) -> Tensor:
         """Multiply each slot's input by its expert, and read no expert that has no slot.
 
         The result has a row for each slot, `top_k` times as many as tokens, in an order of the kernels' own. The rows

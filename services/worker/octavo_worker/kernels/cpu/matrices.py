@@ -119,13 +119,13 @@ class MatrixKernels:
         )
         return out
 
-    def grouped_linear(self, x: Tensor, experts: Matrix, routing: Routing, by_slot: bool) -> Tensor:
-        order = experts.coding.order if experts.coding else None
+    def grouped_linear(self, x: Tensor, stack: Matrix, routing: Routing, by_slot: bool) -> Tensor:
+        order = stack.coding.order if stack.coding else None
         if not by_slot or order is not None:
             x = self._spread(x, routing, by_slot=by_slot, order=order)
-        if experts.coding:
-            return self._quantized_grouped_linear(x, experts, experts.coding, routing)
-        return self._dense_grouped_linear(x, experts, routing)
+        if stack.coding:
+            return self._quantized_grouped_linear(x, stack, stack.coding, routing)
+        return self._dense_grouped_linear(x, stack, routing)
 
     def _spread(self, x: Tensor, routing: Routing, by_slot: bool, order: Tensor | None) -> Tensor:
         _, places = routing.plan
