@@ -82,7 +82,7 @@ def round_in_place(model, quantization):
 
 
 class Runs:
-    """Runs each case once, whichever tests ask. The ranks run all that this session will ask of them in one go."""
+    """Runs each case once, whichever tests ask. The ranks run all their selected cases in one go."""
 
     def __init__(self, folders, wanted):
         self._folders = folders
