@@ -1,5 +1,6 @@
 """Mixtures of experts as files store them, and what is refused. test_models.py checks their arithmetic."""
 
+import json
 import re
 import shutil
 
@@ -117,12 +118,13 @@ def test_experts_that_are_not_stored_alike_are_named(copy_of):
         ("qwen3_moe", {"scoring_func": "sigmoid"}, "scoring_func is 'sigmoid'"),
         ("qwen3_moe", {"topk_method": "noaux_tc"}, "topk_method is 'noaux_tc'"),
         ("qwen3_moe", {"shared_expert_intermediate_size": 64}, "shared_expert_intermediate_size is 64"),
-        ("qwen3_moe", {"num_experts_per_tok": 8}, "num_experts_per_tok is 8, of only 7 experts"),
+        ("qwen3_moe", {"num_experts_per_tok": 8}, "config.json, num_experts_per_tok is 8, of only 7 experts"),
         ("qwen2_moe", {"n_group": 4}, "n_group is 4"),
         ("qwen2_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step is 0"),
         ("mixtral", {"routed_scaling_factor": 2.5}, "routed_scaling_factor is 2.5"),
         ("mixtral", {"norm_topk_prob": False}, "norm_topk_prob is False"),
         ("mixtral", {"shared_expert_intermediate_size": 64}, "shared_expert_intermediate_size is 64"),
+        ("mixtral", {"swiglu_limit": 7.0}, "swiglu_limit is 7.0"),
         ("mixtral", {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ("granitemoe", {"shared_intermediate_size": 64}, "shared_intermediate_size is 64"),
         ("granitemoe", {"logits_scaling": 0}, "logits_scaling is 0"),
@@ -134,6 +136,13 @@ def test_a_router_or_setting_that_we_lack_is_refused_from_the_config_alone(saved
     edit_config(tmp_path, **changes)
     with pytest.raises(StartupError, match=message):
         read_config(ModelFiles.open(str(tmp_path)))
+
+
+def test_other_routers_settings_are_accepted_at_their_harmless_values(saved, tmp_path):
+    harmless = {"routed_scaling_factor": 1.0, "scoring_func": "softmax", "shared_expert_intermediate_size": None}
+    fields = json.loads((saved["qwen3_moe"] / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(fields | harmless))
+    assert read_config(ModelFiles.open(str(tmp_path))).expert_count == 7
 
 
 def test_expert_parallelism_needs_an_expert_for_each_rank(saved, tiny_llama, tmp_path):

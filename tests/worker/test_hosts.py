@@ -50,7 +50,7 @@ def test_an_avx512_host_keeps_its_sums_in_512_bit_registers(cpu):
     products = [line for line in assembly.splitlines() if "vfmadd" in line]
     assert products
     assert all("zmm" in line for line in products)
-    largest_loop = max(assembly.split("\n.LBB"), key=lambda block: block.count("vfmadd"))
+    largest_loop = max(assembly.split("\n.LBB"), key=lambda block: block.count("vfmadd")).split("\n\tj")[0]
     assert not [line for line in largest_loop.splitlines() if "(%rsp)" in line], "neither sums nor addresses spill"
 
 

@@ -1,6 +1,6 @@
 """Every family, rope type and quantized format against transformers at every position, decoded ones too.
 
-Each runs on both kinds of kernel, on one rank and two. The interpreter takes seconds for a case, so most of its cases
+They run on both kinds of kernel, on one rank and two. The interpreter takes seconds for a case, so most of its cases
 are left to `make test-exhaustive`.
 """
 
@@ -49,6 +49,8 @@ WITH_EXPERTS += [name for name, folder in FORMATS.items() if folder.parent == EX
 ONE, TWO, DEALT = "one_rank", "two_ranks", "two_ranks_expert_parallel"
 QUICKLY_INTERPRETED = [("mistral", ONE), ("qwen3-int4", ONE), ("compressed-fp8", ONE), ("granitemoe", ONE)]
 QUICKLY_INTERPRETED += [("gptq-mixed-with-head", TWO)]
+# How a format is split over ranks does not depend on the kernels, so the CPU's cases cover the other formats.
+INTERPRETED_ON_TWO = [*SHAPES, "gptq-mixed-with-head", "gptq-act-order-mixtral"]
 
 
 def is_exhaustive(name, kind, ranks):
@@ -67,6 +69,7 @@ def matrix():
         pytest.param(name, kind, ranks, marks=[pytest.mark.exhaustive] * is_exhaustive(name, kind, ranks))
         for kind in ("cpu", "triton")
         for name, ranks in runs
+        if kind == "cpu" or ranks == ONE or name in INTERPRETED_ON_TWO
     ]
 
 

@@ -71,7 +71,7 @@ class Llama(ModelConfig):
             head_size=self.head_size,
             scale=self.attention_scale,
             window=self.window(index),
-            rope=self.rope_parameters,
+            rope=self.rope(index),
             norms=self.head_norms(layers, name),
         )
 
@@ -81,6 +81,9 @@ class Llama(ModelConfig):
     def window(self, index: int) -> int:
         """The keys that a token sees in this layer; 0 is all."""
         return 0
+
+    def rope(self, index: int) -> Rope | None:
+        return self.rope_parameters
 
     def head_norms(self, layers: LayerBuilder, name: str) -> HeadNorms | None:
         return None

@@ -19,7 +19,7 @@ class QwenExperts(RoutedLlama):
     """What all generations share."""
 
     moe_intermediate_size: PositiveInt
-    shared_expert_intermediate_size: NonNegativeInt
+    shared_expert_intermediate_size: NonNegativeInt | None
     norm_topk_prob: bool = False
     decoder_sparse_step: PositiveInt = 1  # every so many layers have experts
     mlp_only_layers: list[int] | None = None
@@ -28,7 +28,7 @@ class QwenExperts(RoutedLlama):
     def feed_forward_parameters(self) -> int:
         with_experts = sum(map(self.has_experts, range(self.num_hidden_layers)))
         experts = self.experts_parameters(width=self.moe_intermediate_size)
-        shared = 3 * self.hidden_size * self.shared_expert_intermediate_size
+        shared = 3 * self.hidden_size * (self.shared_expert_intermediate_size or 0)
         mlp = 3 * self.hidden_size * self.intermediate_size
         return with_experts * (experts + shared) + (self.num_hidden_layers - with_experts) * mlp
 

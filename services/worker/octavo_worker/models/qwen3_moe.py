@@ -18,7 +18,7 @@ class Qwen3Moe(Qwen3, QwenExperts):
     num_experts: PositiveInt = Field(128, validation_alias=NUM_EXPERTS)
     num_experts_per_tok: PositiveInt = 8
     moe_intermediate_size: PositiveInt = 768
-    shared_expert_intermediate_size: Literal[0] = 0
+    shared_expert_intermediate_size: Literal[0] | None = None
 
     def window(self, index: int) -> int:
         """In all layers or none: unlike the other Qwens, it has no `layer_types`."""

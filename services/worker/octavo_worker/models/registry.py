@@ -77,5 +77,7 @@ def _describe(error: ValidationError) -> str:
         return f"{key} is {context['tag']!r}, and Octavo supports {context['expected_tags']}"
     if problem["type"] in ("extra_forbidden", "none_required"):
         return f"{field} is {problem['input']!r}, and Octavo does not implement that setting"
-    found = f"{field} is {problem['input']!r}" if field and problem["type"] != "missing" else field or "its shape"
-    return f"{found} ({problem['msg'].removeprefix('Value error, ')})"
+    reason = problem["msg"].removeprefix("Value error, ")
+    if not field:  # a check across fields, whose message names them
+        return reason
+    return f"{field} ({reason})" if problem["type"] == "missing" else f"{field} is {problem['input']!r} ({reason})"

@@ -31,12 +31,13 @@ class RoutedLlama(Llama):
     topk_method: Literal["greedy"] = "greedy"
     n_group: Literal[1] | None = None
     topk_group: Literal[1] | None = None
-    routed_scaling_factor: float | None = Field(None, ge=1, le=1)
+    routed_scaling_factor: Literal[1] | None = None
     use_grouped_topk: Literal[False] = False
     router_bias: Literal[False] = False
     use_routing_bias: Literal[False] = False
     use_expert_bias: Literal[False] = False
     moe_router_enable_expert_bias: Literal[False] = False
+    swiglu_limit: None = None
     first_k_dense_replace: Literal[0] = 0
     moe_layer_freq: Literal[1] = 1
     moe_shared_expert_intermediate_size: Literal[0] | None = None
