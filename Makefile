@@ -38,7 +38,7 @@ test: install
 	$(BIN)/pytest $(or $(ARGS),--numprocesses 2 --dist loadfile)
 
 test-exhaustive: install
-	$(BIN)/pytest -m exhaustive $(or $(ARGS),--numprocesses 2 --dist loadfile)
+	$(BIN)/pytest -m exhaustive $(or $(ARGS),--numprocesses 2 --dist loadgroup)
 
 chaos: install
 	$(BIN)/python -m benchmarks.chaos $(ARGS)

@@ -1,7 +1,7 @@
 """Every family, rope type and quantized format against transformers at every position, decoded ones too.
 
 They run on both kinds of kernel, on one rank and two. The interpreter takes seconds for a case, so most of its cases
-are left to `make test-exhaustive`.
+are left to `make test-exhaustive`. With OCTAVO_TEST_ALL_INTERPRETED set, that interprets every one.
 """
 
 import os
@@ -49,12 +49,11 @@ WITH_EXPERTS += [name for name, folder in FORMATS.items() if folder.parent == EX
 ONE, TWO, DEALT = "one_rank", "two_ranks", "two_ranks_expert_parallel"
 QUICKLY_INTERPRETED = [("mistral", ONE), ("qwen3-int4", ONE), ("compressed-fp8", ONE), ("granitemoe", ONE)]
 QUICKLY_INTERPRETED += [("gptq-mixed-with-head", TWO)]
-# How a format is split over ranks does not depend on the kernels, so the CPU's cases cover the other formats.
-INTERPRETED_ON_TWO = [*SHAPES, "gptq-mixed-with-head", "gptq-act-order-mixtral"]
-
-
-def is_exhaustive(name, kind, ranks):
-    return kind == "triton" and not ON_GPU and (name, ranks) not in QUICKLY_INTERPRETED
+# The other ropes and formats differ from these only before the kernels see them, which the CPU's cases cover.
+EXHAUSTIVELY_INTERPRETED = [(family, ranks) for family in SHAPES for ranks in (ONE, TWO, DEALT)]
+EXHAUSTIVELY_INTERPRETED += [("granitemoe-int8", ONE), ("compressed-fp8-granite-moe", ONE), ("awq-qwen2-moe", ONE)]
+EXHAUSTIVELY_INTERPRETED += [("gptq-act-order-mixtral", TWO)]
+INTERPRETS_ALL = bool(os.environ.get("OCTAVO_TEST_ALL_INTERPRETED"))
 
 
 def runs_every_way(name, kind):
@@ -65,12 +64,14 @@ def matrix():
     runs = [(name, ONE) for name in CASES]
     if not ON_GPU:  # one GPU cannot hold two ranks
         runs += [(name, TWO) for name in CASES] + [(name, DEALT) for name in WITH_EXPERTS]
-    return [
-        pytest.param(name, kind, ranks, marks=[pytest.mark.exhaustive] * is_exhaustive(name, kind, ranks))
-        for kind in ("cpu", "triton")
-        for name, ranks in runs
-        if kind == "cpu" or ranks == ONE or name in INTERPRETED_ON_TWO
-    ]
+    for kind in ("cpu", "triton"):
+        for name, ranks in runs:
+            # Cases that share a run must stay in one process.
+            marks = [pytest.mark.xdist_group(name if ranks == ONE else "ranks")]
+            if kind == "cpu" or ON_GPU or (name, ranks) in QUICKLY_INTERPRETED:
+                yield pytest.param(name, kind, ranks, marks=marks)
+            elif INTERPRETS_ALL or (name, ranks) in EXHAUSTIVELY_INTERPRETED:
+                yield pytest.param(name, kind, ranks, marks=[*marks, pytest.mark.exhaustive])
 
 
 @torch.no_grad()
@@ -138,7 +139,7 @@ def runs(request, tmp_path_factory):
 
 
 @pytest.mark.timeout(1500)
-@pytest.mark.parametrize(("name", "kind", "ranks"), matrix())
+@pytest.mark.parametrize(("name", "kind", "ranks"), list(matrix()))
 def test_every_position_is_within_1e_3_of_transformers(runs, name, kind, ranks):
     alone = runs.traces(name, kind, ranks)["alone"]
     found = np.array(alone["logprobs"])
