@@ -8,6 +8,7 @@ import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
+from octavo_runtime.status import probe
 from tests.support.servers import events
 from tests.support.services import is_gone, wait_until
 
@@ -88,6 +89,11 @@ def read_stream(server, request, on_chunk=lambda: None):
     return dict(choices), usage
 
 
+def _status_path(process):
+    (flag,) = [word for word in process.cmdline() if word.startswith("--status-address=")]
+    return flag.removeprefix("--status-address=unix:")
+
+
 def _inject(server, faults, chance, chunks, ended):
     def settle():
         """Three crashes with no progress between them mark a request as poisoned, so let every client advance."""
@@ -97,13 +103,16 @@ def _inject(server, faults, chance, chunks, ended):
 
     while faults and not ended.is_set():
         settle()
-        struck = []
+        struck, status_paths = [], []
         for replica in chance.sample((0, 1), min(chance.choice((1, 1, 2)), len(faults))):  # now and then, both
             time.sleep(chance.uniform(0.2, 0.6))
             signum, role = faults.pop()
             struck.append(server.child(role, replica))
+            status_paths.append(_status_path(struck[-1]))
             struck[-1].send_signal(signum)
         wait_until(lambda: all(map(is_gone, struck)), 60)  # noqa: B023
+        # The gateway may not have noticed yet, and a successor that is stopped while it loads is given minutes.
+        wait_until(lambda: all(probe(path, "/readyz", 1) for path in status_paths), 240)  # noqa: B023
     settle()
 
 
