@@ -73,7 +73,7 @@ class Request(_message.Message):
     def __init__(self, id: _Optional[int] = ..., prompt_tokens: _Optional[_Iterable[int]] = ..., output_tokens: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_salt: _Optional[bytes] = ..., priority: _Optional[int] = ..., crashes: _Optional[int] = ..., uncached_tokens: _Optional[int] = ..., grammar: _Optional[str] = ..., scored_tokens: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("seed", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "min_tokens", "stop_tokens", "logprobs", "vocab_limit", "allowed_tokens", "prompt_logprobs")
+    __slots__ = ("seed", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "min_tokens", "stop_tokens", "logprobs", "vocab_limit", "allowed_tokens", "prompt_logprobs", "bad_words", "thinking")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -96,6 +96,8 @@ class Sampling(_message.Message):
     VOCAB_LIMIT_FIELD_NUMBER: _ClassVar[int]
     ALLOWED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    BAD_WORDS_FIELD_NUMBER: _ClassVar[int]
+    THINKING_FIELD_NUMBER: _ClassVar[int]
     seed: int
     temperature: float
     top_k: int
@@ -111,10 +113,30 @@ class Sampling(_message.Message):
     vocab_limit: int
     allowed_tokens: _containers.RepeatedScalarFieldContainer[int]
     prompt_logprobs: int
-    def __init__(self, seed: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., min_tokens: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., vocab_limit: _Optional[int] = ..., allowed_tokens: _Optional[_Iterable[int]] = ..., prompt_logprobs: _Optional[int] = ...) -> None: ...
+    bad_words: _containers.RepeatedCompositeFieldContainer[Tokens]
+    thinking: ThinkingBudget
+    def __init__(self, seed: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., min_tokens: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., vocab_limit: _Optional[int] = ..., allowed_tokens: _Optional[_Iterable[int]] = ..., prompt_logprobs: _Optional[int] = ..., bad_words: _Optional[_Iterable[_Union[Tokens, _Mapping]]] = ..., thinking: _Optional[_Union[ThinkingBudget, _Mapping]] = ...) -> None: ...
+
+class Tokens(_message.Message):
+    __slots__ = ("ids",)
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ThinkingBudget(_message.Message):
+    __slots__ = ("max_tokens", "open_tokens", "close_tokens", "starts_open")
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    OPEN_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CLOSE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STARTS_OPEN_FIELD_NUMBER: _ClassVar[int]
+    max_tokens: int
+    open_tokens: _containers.RepeatedScalarFieldContainer[int]
+    close_tokens: _containers.RepeatedScalarFieldContainer[int]
+    starts_open: bool
+    def __init__(self, max_tokens: _Optional[int] = ..., open_tokens: _Optional[_Iterable[int]] = ..., close_tokens: _Optional[_Iterable[int]] = ..., starts_open: _Optional[bool] = ...) -> None: ...
 
 class EngineMessage(_message.Message):
-    __slots__ = ("replica", "ids", "tokens", "logprobs", "cached_tokens", "finished", "status", "deferred_ids", "failed", "prompt_logprobs")
+    __slots__ = ("replica", "ids", "tokens", "logprobs", "cached_tokens", "finished", "status", "deferred_ids", "failed", "prompt_logprobs", "model_faults")
     class LogprobsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -160,6 +182,7 @@ class EngineMessage(_message.Message):
     DEFERRED_IDS_FIELD_NUMBER: _ClassVar[int]
     FAILED_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FAULTS_FIELD_NUMBER: _ClassVar[int]
     replica: Replica
     ids: _containers.RepeatedScalarFieldContainer[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -170,7 +193,8 @@ class EngineMessage(_message.Message):
     deferred_ids: _containers.RepeatedScalarFieldContainer[int]
     failed: _containers.ScalarMap[int, str]
     prompt_logprobs: _containers.MessageMap[int, PromptLogprobs]
-    def __init__(self, replica: _Optional[_Union[Replica, _Mapping]] = ..., ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ..., cached_tokens: _Optional[_Mapping[int, int]] = ..., finished: _Optional[_Mapping[int, FinishReason]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., deferred_ids: _Optional[_Iterable[int]] = ..., failed: _Optional[_Mapping[int, str]] = ..., prompt_logprobs: _Optional[_Mapping[int, PromptLogprobs]] = ...) -> None: ...
+    model_faults: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, replica: _Optional[_Union[Replica, _Mapping]] = ..., ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ..., cached_tokens: _Optional[_Mapping[int, int]] = ..., finished: _Optional[_Mapping[int, FinishReason]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., deferred_ids: _Optional[_Iterable[int]] = ..., failed: _Optional[_Mapping[int, str]] = ..., prompt_logprobs: _Optional[_Mapping[int, PromptLogprobs]] = ..., model_faults: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PromptLogprobs(_message.Message):
     __slots__ = ("tokens",)

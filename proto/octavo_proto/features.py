@@ -5,7 +5,7 @@ nobody uses a field that needs a feature unless the peer listed it. docs/reliabi
 
 Whatever is added to either link goes into one of the two tables here, and a test fails until it does. It is named as
 `engine.Message.field` for `engine.proto` and as `steps.Message.field` for `steps.py`; a whole message as
-`engine.Message` or `steps.Message`. What protocol 1 had from its start needs no entry.
+`engine.Message` or `steps.Message`. Its entry covers its fields. What protocol 1 had from its start needs none.
 
 `needed_by` is applied to each prepared `engine.Request` and to `steps.WorkerInfo`. That also covers whatever a link
 carries only on behalf of such a request or model. Code that sends anything else must itself check the peer's features.
@@ -17,11 +17,25 @@ from google.protobuf.message import Message
 from msgspec import Struct
 from msgspec.structs import fields
 
+# The features that a sender checks for itself.
+POSTPONING = "postponing"
+
 # The feature that a peer must have before it is sent the field with any value but its default.
-NEEDS: dict[str, str] = {}
+NEEDS: dict[str, str] = {
+    "engine.Sampling.bad_words": "bad_words",
+    "engine.Tokens": "bad_words",
+    "steps.Sampling.bad_words": "bad_words",
+    "engine.Sampling.thinking": "thinking_budget",
+    "engine.ThinkingBudget": "thinking_budget",
+    "steps.Sampling.thinking": "thinking_budget",
+    "steps.ThinkingBudget": "thinking_budget",
+    "steps.StepResult.postponed": POSTPONING,
+}
 
 # Fields that a peer may skip, and why that is harmless.
 SAFE_TO_DROP: dict[str, str] = {
+    "engine.EngineMessage.model_faults": "the request still fails with the cause, though as a 400",
+    "steps.StepResult.model_faults": "the request still fails with the cause, though as a 400",
     "engine.Replica.features": "a gateway that skips it uses none",
     "steps.Attach.features": "a worker that skips it needs none",
     "steps.WorkerInfo.features": "an engine that skips it advertises none",
@@ -35,8 +49,6 @@ def supported() -> frozenset[str]:
 
 def needed_by(message: Message | Struct) -> frozenset[str]:
     """The features that a peer must have to read all of this message, from either link."""
-    if not NEEDS:
-        return frozenset()
     return frozenset(NEEDS[name] for name in _names_in_use(message) if name in NEEDS)
 
 

@@ -18,6 +18,15 @@ else:
     _Parameters = defstruct("_Parameters", [(each.name, each.kind, each.when_absent) for each in PARAMETERS.values()])
 
 
+class ThinkingBudget(Struct):
+    """As in engine.proto."""
+
+    max_tokens: int
+    open_tokens: list[int]
+    close_tokens: list[int]
+    starts_open: bool
+
+
 class Sampling(_Parameters, Struct, omit_defaults=True):
     """Field for field, `Sampling` in engine.proto: one for each of PARAMETERS, and these."""
 
@@ -29,6 +38,8 @@ class Sampling(_Parameters, Struct, omit_defaults=True):
     vocab_limit: int = 0
     allowed_tokens: list[int] = []
     prompt_logprobs: int | None = None
+    bad_words: list[list[int]] = []
+    thinking: ThinkingBudget | None = None
 
 
 class NewRequest(Struct, omit_defaults=True):
@@ -74,7 +85,11 @@ class StepResult(Struct, tag=True, omit_defaults=True):
     tokens: list[int] = []
     logprobs: dict[int, Logprobs] = {}  # by index into `tokens`
     prompt_logprobs: list[PromptLogprobs] = []
-    failed: dict[int, str] = {}  # requests whose grammar could not go on; their tokens mean nothing
+    failed: dict[int, str] = {}  # requests that cannot go on, and why; their tokens mean nothing
+    model_faults: list[int] = []  # those of `failed` that are the model's fault, and not the request's
+    # Requests that were due a token and got none, since their mask was late. The last token of each counts as not
+    # computed, so the next count that it is given, even in a step that is already on its way, is a new try.
+    postponed: list[int] = []
     drafted: int = 0
     accepted: int = 0
 

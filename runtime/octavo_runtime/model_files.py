@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from octavo_runtime import shapes
 from octavo_runtime.errors import StartupError, first_line
+from octavo_runtime.settings import ModelSource
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
 _SMALL_FILES = (
@@ -55,6 +56,15 @@ class ModelFiles:
             raise StartupError(f"model {name!r} is not a folder")
         folder = _download(name, revision, download_dir, _SMALL_FILES, progress=False)
         return cls(name, folder, folder.name, download_dir)
+
+    @classmethod
+    def of_model(cls, source: ModelSource) -> Self:
+        return cls.open(source.model, revision=source.revision, download_dir=source.download_dir)
+
+    @classmethod
+    def beside_model(cls, name: str, source: ModelSource) -> Self:
+        """Another folder or Hub id that the settings name, such as a tokenizer's."""
+        return cls.open(name, download_dir=source.download_dir)
 
     @property
     def is_shape(self) -> bool:

@@ -3,8 +3,9 @@
 A field is the only declaration of a setting: its flag, its variable and its row in the docs derive from it.
 """
 
+import json
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -24,6 +25,11 @@ def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _from_json(value: object) -> object:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+JsonObject = Annotated[dict[str, Any], BeforeValidator(_from_json)]
 # As in vLLM, 32k is 32,000 and 32K is 32,768.
 Count = Annotated[int, Field(gt=0), BeforeValidator(_expand_suffix)]
 OneOrMore = BeforeValidator(_as_list)
@@ -46,6 +52,9 @@ class ModelSource(Settings):
     model: str = Field(min_length=1, description="A Hugging Face Hub id, a folder, or a built-in `shape:NAME`.")
     revision: str | None = Field(None, description="The Hub branch, tag or commit.")
     download_dir: str | None = Field(None, description="Where Hub files are kept. Default: the Hugging Face cache.")
+    hf_token: str | None = Field(None, repr=False, description="The token for gated Hub models. Default: `HF_TOKEN`.")
+    hf_overrides: JsonObject = Field({}, description="Values that replace those of the model's config.json.")
+    rope_scaling: JsonObject = Field({}, description="The same as `rope_scaling` within `--hf-overrides`.")
 
 
 class Link(Settings):

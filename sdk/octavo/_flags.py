@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import json
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -40,7 +41,7 @@ def choices(field: FieldInfo) -> tuple[str, ...]:
 
 
 def shown_default(field: FieldInfo) -> str:
-    if field.is_required() or field.default_factory or field.default in (None, []):
+    if field.is_required() or field.default_factory or field.default in (None, [], {}):
         return ""
     if _is_list(field):
         return " ".join(field.default)
@@ -159,6 +160,8 @@ def to_arguments(values: Mapping[str, Any], kind: type[Settings]) -> tuple[list[
         if (value := values.get(name)) in (None, []):
             continue
         words = [str(word) for word in value] if _is_list(field) else [str(value)]
+        if isinstance(value, dict):
+            words = [json.dumps(value)]
         if not field.repr:
             environment[variable(name)] = " ".join(words)
         elif field.annotation is bool:

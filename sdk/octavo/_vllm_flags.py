@@ -21,7 +21,6 @@ _LACKED_SWITCHES = {"enable_lora", "enable_sleep_mode", "skip_tokenizer_init"}
 _LACKED_OPTIONS: dict[str, tuple[str, ...]] = {
     "compilation_config": (),
     "cpu_offload_gb": ("0",),
-    "hf_overrides": (),
     "kv_cache_dtype": ("auto",),
     "kv_transfer_config": (),
     "limit_mm_per_prompt": (),
@@ -29,7 +28,6 @@ _LACKED_OPTIONS: dict[str, tuple[str, ...]] = {
     "max_lora_rank": (),
     "max_loras": (),
     "pipeline_parallel_size": ("1",),
-    "rope_scaling": (),
     "runner": ("auto", "generate"),
     "ssl_certfile": (),
     "ssl_keyfile": (),

@@ -29,6 +29,7 @@ def wire_names():
 def test_everything_new_needs_a_feature_or_is_safe_to_drop():
     declared = features.NEEDS.keys() | features.SAFE_TO_DROP.keys()
     undeclared = set(wire_names()) - FIRST_RELEASE - declared
+    undeclared = {name for name in undeclared if name.rpartition(".")[0] not in declared}
     assert not undeclared, f"add {sorted(undeclared)} to NEEDS or SAFE_TO_DROP in octavo_proto/features.py"
 
 

@@ -15,5 +15,9 @@ class PoisonedRequestError(EngineUnavailableError):
     """The request crashes whichever replica runs it, so trying again would only do harm."""
 
 
+class ModelError(RuntimeError):
+    """The model computed something that cannot be sampled from, such as NaN."""
+
+
 class OverloadedError(RuntimeError):
     """Every replica's queue is full."""

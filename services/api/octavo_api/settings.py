@@ -5,7 +5,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
 from octavo_api.text.parsers import TOOL_FORMATS
 from octavo_runtime.addresses import Address, default_address
-from octavo_runtime.settings import Link, ModelSource, OneOrMore, ServedName, Service, Settings, StatusPort
+from octavo_runtime.settings import JsonObject, Link, ModelSource, OneOrMore, ServedName, Service, Settings, StatusPort
 
 
 def _one_word(key: str) -> str:
@@ -33,13 +33,19 @@ class TextSettings(ModelSource):
         description="Where sampling defaults come from: `auto` (the model's generation_config.json), "
         "`vllm` (neutral values) or a folder.",
     )
+    override_generation_config: JsonObject = Field({}, description="Sampling defaults that replace those.")
+    default_chat_template_kwargs: JsonObject = Field(
+        {}, description="Variables for the chat template, unless a request's `chat_template_kwargs` gives them."
+    )
     max_logprobs: int = Field(20, ge=-1, description="The most top logprobs that a request may ask for; -1 is any.")
     seed: int | None = Field(None, description="Makes the seeds of requests that give none repeat from run to run.")
     tool_call_parser: str | None = Field(
         None, description=f"The format of tool calls: {', '.join(TOOL_FORMATS)}. Default: the chat template's."
     )
     reasoning_parser: Literal["deepseek_r1", "qwen3", "none"] | None = Field(
-        None, description="Either name returns text in think tags as `reasoning`. Default: on if the template has them."
+        None,
+        description="`deepseek_r1` and `qwen3` both return text in think tags as `reasoning`, and `none` leaves it in "
+        "the content. Default: on if the template has those tags.",
     )
     parse_control_tokens: bool = Field(
         False, description="As in vLLM, let user and tool messages spell control tokens, and so forge turns."

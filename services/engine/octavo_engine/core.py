@@ -156,7 +156,7 @@ class EngineCore:
             self._send_prompt_logprobs(scores)
         for request_id, reason in result.failed.items():
             if request_id in self._scheduler.requests:
-                self._fail(request_id, reason)
+                self._fail(request_id, reason, is_model_fault=request_id in result.model_faults)
         outputs = self._scheduler.update(result)
         self._dispatch()  # before delivering, so that the worker is never kept waiting
         self._gateways.deliver(outputs)
@@ -194,8 +194,8 @@ class EngineCore:
                 return  # `grammar_compiled` schedules it
         self._scheduler.add(request)
 
-    def _fail(self, request_id: int, reason: str) -> None:
-        self._gateways.send_failure(request_id, reason)
+    def _fail(self, request_id: int, reason: str, is_model_fault: bool = False) -> None:
+        self._gateways.send_failure(request_id, reason, is_model_fault)
         self._abort(request_id)
 
     def _abort(self, request_id: int) -> None:

@@ -45,7 +45,7 @@ def _work(settings: WorkerSettings, group: Group, vitals: Vitals) -> None:
     if group.shard.rank == 0:
         check_link(settings.worker_address, settings.link_secret)
         check_free(settings.worker_address)
-    files = ModelFiles.open(settings.model, settings.revision, settings.download_dir)
+    files = ModelFiles.of_model(settings)
     config = read_config(files)
     check_divisible(config, size=settings.tensor_parallel_size, expert_parallel=settings.enable_expert_parallel)
     group.meet(_terms(settings, files, config))

@@ -102,7 +102,7 @@ class Fleet:
         return self._limits
 
     @contextlib.contextmanager
-    def admission(self) -> Iterator[None]:
+    def admission(self, tenant: str = "") -> Iterator[None]:
         """A place in the queue for a new request while it is prepared. Work that is already here is never refused."""
         self.check_accepting()
         if self.preparing >= self._room():

@@ -19,6 +19,7 @@ class JobState(Enum):
 class Siblings:
     """What the jobs of one call share. If one is poisoned they probably all are, so their suspects keep together."""
 
+    tenant: str = ""  # its name
     suspects_at: Counter[str] = field(default_factory=Counter)  # by the replica's address
     failed: bool = False
 

@@ -2,7 +2,7 @@ import itertools
 import time
 from typing import NamedTuple, Protocol
 
-from octavo_api.errors import InvalidRequestError
+from octavo_api.errors import InvalidRequestError, ModelError
 from octavo_api.fleet.connection import Connection
 from octavo_api.fleet.job import Job, JobState
 from octavo_api.metrics import GatewayMetrics
@@ -155,7 +155,10 @@ class Replica:
         for wire_id, reason in message.failed.items():
             if job := self.jobs.get(wire_id):
                 self._remove(job, JobState.ENDED)
-                job.choice.fail(InvalidRequestError(job.choice.prepared.grammar_field, reason))
+                if wire_id in message.model_faults:
+                    job.choice.fail(ModelError(reason))
+                else:
+                    job.choice.fail(InvalidRequestError(job.choice.prepared.grammar_field, reason))
         if message.ids:
             self._deliver(message)
         if self.suspects.count < suspects_before:  # a held job may have been waiting for that

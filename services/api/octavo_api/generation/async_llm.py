@@ -35,9 +35,9 @@ class AsyncLLM:
         self.fleet.check_features(request.needs)
         return request
 
-    def stream(self, requests: Sequence[tuple[str, PreparedRequest]]) -> "Outputs":
+    def stream(self, requests: Sequence[tuple[str, PreparedRequest]], tenant: str = "") -> "Outputs":
         """For requests given with their ids, which callers may reuse."""
-        return Outputs(self, requests)
+        return Outputs(self, requests, tenant)
 
     def abort(self, request_id: str) -> None:
         for outputs in self.open_streams:
@@ -51,13 +51,13 @@ class Outputs:
     Tokens that arrive while the reader is busy join the next result.
     """
 
-    def __init__(self, llm: AsyncLLM, requests: Sequence[tuple[str, PreparedRequest]]) -> None:
+    def __init__(self, llm: AsyncLLM, requests: Sequence[tuple[str, PreparedRequest]], tenant: str) -> None:
         self._llm = llm
         self._requests = requests
         self._unfinished = set(range(len(requests)))
         self._news: dict[int, None] = {}  # the places with something to read, oldest first
         self._reader: asyncio.Future[None] | None = None  # what the reader last waited on
-        self._siblings = Siblings()
+        self._siblings = Siblings(tenant=tenant)
         num_choices = sum(request.params.n for _, request in requests)
         max_unread = max(_MAX_UNREAD_TOKENS / max(num_choices, 1), _MIN_UNREAD_TOKENS_A_CHOICE)
         self._groups = [self._make_jobs(place, max_unread) for place in range(len(requests))]  # a request's choices

@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from octavo_api.generation.sampling_params import SamplingParams
+from octavo_api.settings import TextSettings
 from octavo_proto.sampling import PARAMETERS
 from octavo_runtime.errors import StartupError, first_problem
 from octavo_runtime.model_files import ModelFiles
@@ -19,12 +20,12 @@ def end_tokens(files: ModelFiles, tokenizer_end: int | None) -> frozenset[int]:
     return frozenset(token for token in candidates if isinstance(token, int) and token >= 0)
 
 
-def sampling_defaults(files: ModelFiles, source: str) -> dict[str, Any]:
-    """`source` is the value of --generation-config."""
+def sampling_defaults(files: ModelFiles, settings: TextSettings) -> dict[str, Any]:
+    source = settings.generation_config
     if source == "vllm":
         return {}
     if source != "auto":
-        files = ModelFiles.open(source)
+        files = ModelFiles.beside_model(source, settings)
     config = files.read_json("generation_config.json")
     if config is None and source != "auto":
         raise StartupError(f"--generation-config {source!r} has no generation_config.json")

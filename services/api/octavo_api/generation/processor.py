@@ -52,14 +52,14 @@ class RouteOptions:
 
 class Processor:
     def __init__(self, settings: TextSettings) -> None:
-        files = ModelFiles.open(settings.model, revision=settings.revision, download_dir=settings.download_dir)
+        files = ModelFiles.of_model(settings)
         self.identity = ModelIdentity.of(files)
         tokenizer_files = files
         if settings.tokenizer is not None and settings.tokenizer != settings.model:
-            tokenizer_files = ModelFiles.open(settings.tokenizer, download_dir=settings.download_dir)
+            tokenizer_files = ModelFiles.beside_model(settings.tokenizer, settings)
         self.tokenizer = Tokenizer(tokenizer_files)
         self.chat_template = ChatTemplate(self.tokenizer, settings)
-        self.sampling_defaults = sampling_defaults(files, settings.generation_config)
+        self.sampling_defaults = sampling_defaults(files, settings)
         self._end_tokens = end_tokens(files, self.tokenizer.transformers.eos_token_id)
         self._added_tokens = self.tokenizer.added_tokens()
         self._max_logprobs = settings.max_logprobs

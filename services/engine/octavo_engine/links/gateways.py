@@ -112,8 +112,9 @@ class Gateways:
         for request_id in outputs.finished:
             self.forget(request_id)
 
-    def send_failure(self, request_id: int, reason: str) -> None:
-        message = pb.EngineMessage(failed={self._gateway_ids[request_id]: reason})
+    def send_failure(self, request_id: int, reason: str, is_model_fault: bool) -> None:
+        gateway_id = self._gateway_ids[request_id]
+        message = pb.EngineMessage(failed={gateway_id: reason}, model_faults=[gateway_id] if is_model_fault else [])
         self._owners[request_id].outbox.put(message)
 
     def send_prompt_logprobs(self, request_id: int, tokens: list[Logprobs]) -> None:

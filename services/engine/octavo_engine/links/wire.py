@@ -10,7 +10,7 @@ from octavo_engine.settings import SchedulingSettings
 from octavo_proto import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, PROTOCOL_VERSION, features
 from octavo_proto import engine_pb2 as pb
 from octavo_proto.sampling import PARAMETERS
-from octavo_proto.steps import Logprobs, Sampling, WorkerInfo
+from octavo_proto.steps import Logprobs, Sampling, ThinkingBudget, WorkerInfo
 
 _FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 
@@ -68,6 +68,15 @@ def _read_sampling(message: pb.Sampling) -> Sampling:
     fields["logit_bias"] = dict(message.logit_bias)
     fields["stop_tokens"] = list(message.stop_tokens)
     fields["allowed_tokens"] = list(message.allowed_tokens)
+    fields["bad_words"] = [list(word.ids) for word in message.bad_words]
+    if message.HasField("thinking"):
+        thinking = message.thinking
+        fields["thinking"] = ThinkingBudget(
+            max_tokens=thinking.max_tokens,
+            open_tokens=list(thinking.open_tokens),
+            close_tokens=list(thinking.close_tokens),
+            starts_open=thinking.starts_open,
+        )
     return Sampling(**fields)
 
 
@@ -77,6 +86,8 @@ def _checks(request: Request, worker: WorkerInfo) -> dict[str, bool]:
     vocab = worker.vocab_size
     biases = sampling.logit_bias
     stops = sampling.stop_tokens
+    thinking = sampling.thinking
+    marks = [thinking.open_tokens, thinking.close_tokens] if thinking else []
     return {
         "tokens": request.prompt_length > 0 and max(request.tokens) < vocab,
         "max_tokens": len(request.tokens) < request.max_length <= worker.capacity.max_model_len,
@@ -87,6 +98,8 @@ def _checks(request: Request, worker: WorkerInfo) -> dict[str, bool]:
         "logprobs": (sampling.logprobs or 0) <= vocab,
         "prompt_logprobs": (sampling.prompt_logprobs or 0) <= vocab,
         "allowed_tokens": max(sampling.allowed_tokens, default=0) < vocab,
+        "bad_words": all(word and max(word) < vocab for word in sampling.bad_words),
+        "thinking": all(mark and max(mark) < vocab for mark in marks),
         "vocab_limit": sampling.vocab_limit <= vocab,
     }
 

@@ -66,6 +66,8 @@ class Scheduler:
         """Take in a step's tokens, end the requests that they finish, and return what the gateways should see."""
         self._totals.draft_tokens += result.drafted
         self._totals.accepted_tokens += result.accepted
+        for request_id in result.postponed:
+            self._take_back(request_id)
         outputs = Outputs(ids=result.ids, tokens=result.tokens, logprobs=result.logprobs)
         unwanted: list[int] = []
         previous = None
@@ -91,6 +93,13 @@ class Scheduler:
                 outputs.finished[request.id] = "stop" if is_stop_token else "length"
                 self._remove(request)
         return outputs.drop(unwanted) if unwanted else outputs
+
+    def _take_back(self, request_id: int) -> None:
+        """A token was not sampled after all, so the one before it must be computed again."""
+        if request := self.requests.get(request_id):
+            request.awaited -= 1
+            if request.is_running:
+                request.computed -= 1
 
     def _continue_running(self, step: Step, budget: int) -> int:
         """Give the running requests their tokens, and return the budget that is left.

@@ -8,7 +8,13 @@ from fastapi import Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from octavo_api.errors import EngineUnavailableError, InvalidRequestError, OverloadedError, PoisonedRequestError
+from octavo_api.errors import (
+    EngineUnavailableError,
+    InvalidRequestError,
+    ModelError,
+    OverloadedError,
+    PoisonedRequestError,
+)
 
 
 class _Answer(NamedTuple):
@@ -18,6 +24,7 @@ class _Answer(NamedTuple):
 
 _FLEET_ERRORS: dict[type[Exception], _Answer] = {
     EngineUnavailableError: _Answer(503, {"retry-after": "1"}),
+    ModelError: _Answer(500, {"x-should-retry": "false"}),
     OverloadedError: _Answer(429, {"retry-after": "1"}),
     PoisonedRequestError: _Answer(500, {"x-should-retry": "false"}),  # the OpenAI clients obey this
 }
