@@ -1,6 +1,10 @@
-"""Histogram buckets. They include vLLM's, since dashboards name their bounds."""
+"""What the services' metrics share. The buckets include vLLM's, since dashboards name their bounds."""
+
+from collections.abc import Iterator
 
 import prometheus_client
+from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
 
 prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -33,3 +37,22 @@ REQUEST_SECONDS = (
     7680,
 )
 TOKEN_COUNTS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
+CHOICE_COUNTS = (1, 2, 5, 10, 20, 100, 1024)
+HTTP_SECONDS = (0.1, 0.5, 1, 5, 30, 120)
+
+
+class _Process(Collector):
+    def __init__(self, labels: dict[str, str]) -> None:
+        self._labels = labels
+
+    def collect(self) -> Iterator[Metric]:
+        for family in prometheus_client.REGISTRY.collect():
+            samples = [sample._replace(labels=sample.labels | self._labels) for sample in family.samples]
+            labelled = Metric(family.name, family.documentation, family.type)
+            labelled.samples = samples
+            yield labelled
+
+
+def process_page(**labels: str) -> bytes:
+    """This process's CPU time, memory and descriptors, which prometheus_client keeps in its default registry."""
+    return prometheus_client.generate_latest(_Process(labels))

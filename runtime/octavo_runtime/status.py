@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any, NoReturn
 
 from octavo_runtime.addresses import bind, check_free, host_and_port, socket_path
+from octavo_runtime.metrics import process_page
 
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -45,17 +46,22 @@ def serve_status(
 ) -> None:
     if address is None:
         return
-    probes, listener = {"/livez": is_live, "/readyz": is_ready}, _listen(address)
+    probes = {"/livez": is_live, "/readyz": is_ready}
+    listener = _listen(address)
+
+    def reply_to(path: str) -> tuple[int, bytes]:
+        if path == "/metrics":
+            return 200, metrics() + process_page()
+        if path not in probes:
+            return 404, b""
+        return 200 if probes[path]() else 503, b""
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
 
         def do_GET(self) -> None:
-            path = self.path.partition("?")[0]
-            body = metrics() if path == "/metrics" else b""
-            self.send_response(
-                200 if path == "/metrics" else 404 if path not in probes else 200 if probes[path]() else 503
-            )
+            status, body = reply_to(self.path.partition("?")[0])
+            self.send_response(status)
             self.send_header("content-type", METRICS_TYPE)
             self.send_header("content-length", str(len(body)))
             self.end_headers()

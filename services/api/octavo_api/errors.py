@@ -4,6 +4,7 @@ class InvalidRequestError(ValueError):
     def __init__(self, param: str | None, problem: str, status: int = 400) -> None:
         super().__init__(f"{param}: {problem}" if param else problem)
         self.param = param
+        self.problem = problem
         self.status = status
 
 
@@ -20,4 +21,4 @@ class ModelError(RuntimeError):
 
 
 class OverloadedError(RuntimeError):
-    """Every replica's queue is full."""
+    """The queue is full, or the request's tenant holds all that it may."""

@@ -5,8 +5,10 @@ import contextlib
 import logging
 import signal
 import socket
+import sys
 import time
 from collections.abc import AsyncIterator, Collection, Generator
+from functools import partial
 
 import uvicorn
 from prometheus_client import generate_latest
@@ -15,7 +17,10 @@ from octavo_api.fleet.fleet import Fleet, fixed
 from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.generation.processor import Processor
 from octavo_api.http.app import create_app
+from octavo_api.http.connections import BoundedConnection
+from octavo_api.http.metrics import HttpMetrics
 from octavo_api.settings import ApiSettings
+from octavo_api.tenants import Tenants
 from octavo_runtime.errors import StartupError
 from octavo_runtime.process import settle_memory
 from octavo_runtime.status import Pulse, serve_status
@@ -23,6 +28,8 @@ from octavo_runtime.status import Pulse, serve_status
 log = logging.getLogger(__name__)
 
 _LAST_WORDS_SECONDS = 0.3  # for error events to reach their clients
+# The loop gives up the GIL at each read, and waits this long to get it back from each thread that renders a chat.
+_SWITCH_SECONDS = 0.001
 
 
 class _Server(uvicorn.Server):
@@ -39,11 +46,18 @@ def _engines(settings: ApiSettings) -> AsyncIterator[Collection[str]]:
     return watch(settings.engine_service)
 
 
+def _log_access(tenants: Tenants) -> None:
+    if tenants.requires_key:
+        log.info("an API key is required; tenants: %s", ", ".join(tenant.name for tenant in tenants.all()))
+    else:
+        log.info("no API key is required: whoever can reach the port may use it")
+
+
 async def _announce(fleet: Fleet, settings: ApiSettings, port: int) -> None:
     while not fleet.num_ready:
         await asyncio.sleep(0.05)
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    log.info("serving %s at http://%s:%d", settings.model, host, port)
+    log.info("serving %s at http://%s:%d%s", settings.model, host, port, settings.root_path)
 
 
 async def _drain(
@@ -68,8 +82,13 @@ async def serve(settings: ApiSettings, listener: socket.socket) -> None:
     processor = Processor(settings)
     fleet = Fleet(settings, processor.identity)
     llm = AsyncLLM(processor, fleet)
+    tenants = Tenants(settings)
+    _log_access(tenants)
+    http_metrics = HttpMetrics(fleet.metrics.registry, model_name=fleet.metrics.model_name, tenants=tenants.all())
     config = uvicorn.Config(
-        create_app(llm, settings),
+        create_app(llm, settings, tenants=tenants, metrics=http_metrics),
+        http=partial(BoundedConnection, metrics=http_metrics),  # type: ignore[arg-type]
+        ws="none",
         log_config=None,
         access_log=False,
         lifespan="off",
@@ -87,6 +106,7 @@ async def serve(settings: ApiSettings, listener: socket.socket) -> None:
     for signum in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(signum, stopping.set)
     settle_memory()
+    sys.setswitchinterval(_SWITCH_SECONDS)
     try:
         async with asyncio.TaskGroup() as group:
             serving = group.create_task(server.serve([listener]))

@@ -1,11 +1,22 @@
 import json
-from typing import Annotated, Literal
+import re
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from octavo_api.text.parsers import TOOL_FORMATS
 from octavo_runtime.addresses import Address, default_address
-from octavo_runtime.settings import JsonObject, Link, ModelSource, OneOrMore, ServedName, Service, Settings, StatusPort
+from octavo_runtime.settings import (
+    Count,
+    JsonObject,
+    Link,
+    ModelSource,
+    OneOrMore,
+    ServedName,
+    Service,
+    Settings,
+    StatusPort,
+)
 
 
 def _one_word(key: str) -> str:
@@ -21,6 +32,42 @@ def _json_or_words(value: object) -> object:
 
 
 JsonOrWords = Annotated[list[str], BeforeValidator(_json_or_words)]
+Keys = Annotated[list[Annotated[str, AfterValidator(_one_word)]], OneOrMore]
+
+
+class TenantEntry(BaseModel):
+    """What --tenants gives for one name."""
+
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    api_key: Keys = Field(min_length=1, repr=False)
+    max_requests: int | None = Field(None, gt=0)
+
+
+def _checked_tenants(tenants: dict[str, Any]) -> dict[str, Any]:
+    """The messages count the tenants and quote nothing, since a key may stand where a name should."""
+    if not tenants:
+        raise ValueError("it names no tenant")
+    taken: set[str] = set()
+    for place, (name, fields) in enumerate(tenants.items(), start=1):
+        if not re.fullmatch(r"(?!key-\d+$)[A-Za-z0-9_.@-]{1,64}", name):
+            raise ValueError(f"the name of tenant {place} must be 1 to 64 letters, digits and _.@-, and not key-N")
+        try:
+            keys = TenantEntry.model_validate(fields).api_key
+        except ValidationError:
+            form = '{"api_key": one or more keys with no white space, "max_requests": an optional count above 0}'
+            raise ValueError(f"tenant {place} must be {form}") from None
+        if taken.intersection(keys):
+            raise ValueError(f"tenant {place} has the key of another")
+        taken.update(keys)
+    return tenants
+
+
+def _root_path(path: str) -> str:
+    segments = path.strip("/")
+    if not re.fullmatch(r"[\w.~/@:+=-]*", segments, re.ASCII):
+        raise ValueError("it must be a URL's path, such as /llm")
+    return f"/{segments}" if segments else ""
 
 
 class TextSettings(ModelSource):
@@ -70,8 +117,19 @@ class FleetSettings(Link, Service, ServedName):
 class HttpSettings(Settings):
     host: str = Field("127.0.0.1", description="The address to listen on; `0.0.0.0` for all.")
     port: int = Field(8000, ge=0, le=65535, description="The HTTP port.")
-    api_key: Annotated[list[Annotated[str, AfterValidator(_one_word)]], OneOrMore] = Field(
+    root_path: Annotated[str, AfterValidator(_root_path)] = Field(
+        "", description="The path under which a proxy serves the API. Routes answer both with it and without."
+    )
+    api_key: Keys = Field(
         [], repr=False, description="Require one of these bearer tokens on all routes but probes and metrics."
+    )
+    tenants: Annotated[JsonObject, AfterValidator(_checked_tenants)] = Field(
+        {},
+        repr=False,
+        description='Named keys, with caps on requests in flight: `{"NAME": {"api_key": "KEY", "max_requests": 8}}`.',
+    )
+    tenant_memory_bytes: Count = Field(
+        2 << 30, description="The memory that one tenant's requests may hold in a gateway before large ones get a 429."
     )
     allowed_origins: JsonOrWords = Field([], description="The origins whose pages may call the API (CORS); `*` is all.")
     allowed_methods: JsonOrWords = Field(["*"], description="The methods that they may use.")

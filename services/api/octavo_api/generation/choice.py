@@ -1,6 +1,8 @@
 from collections.abc import Callable, Iterable
+from typing import Any
 
-from octavo_api.generation.outputs import CompletionOutput, Logprob
+from octavo_api.generation.logprobs import PackedLogprobs, PackingParams, entry_of
+from octavo_api.generation.outputs import CompletionOutput
 from octavo_api.generation.prepared import PreparedRequest
 from octavo_api.generation.sampling_params import RequestOutputKind
 from octavo_api.text.detokenizer import Detokenizer
@@ -20,8 +22,11 @@ class Choice:
         self.wake = wake  # tells the reader to look
         self.tokens: list[int] = []
         # Only the first choice asks for these. Nothing predicts the prompt's first token, hence the None.
-        self.prompt_logprobs: list[dict[int, Logprob] | None] = [None]
+        self.prompt_logprobs: list[Any] | PackedLogprobs = [None]
+        if isinstance(params, PackingParams) and params.prompt_logprobs is not None and index == 0:
+            self.prompt_logprobs = PackedLogprobs(tokenizer, of_prompt=True)
         self.cached_tokens = 0
+        self.first_token_time = 0.0  # by time.monotonic; 0 before it
         self.finish_reason: str | None = None
         self.error: Exception | None = None
         self.has_news = False
@@ -33,7 +38,8 @@ class Choice:
         self._stops = StopStrings(params.stop, include_stop=params.include_stop_str_in_output)
         self._stop_reason: int | str | None = None
         self._pieces: list[str] = []  # of the text that the next `read` gives
-        self._logprobs: list[dict[int, Logprob]] = []
+        self._packs_logprobs = isinstance(params, PackingParams) and params.logprobs is not None
+        self._logprobs: list[Any] | PackedLogprobs = PackedLogprobs(tokenizer) if self._packs_logprobs else []
         self._cumulative_logprob = 0.0
 
     @property
@@ -54,7 +60,7 @@ class Choice:
     def add_prompt_logprobs(self, scores: Iterable[pb.Logprobs]) -> None:
         for logprobs in scores:
             token = self.prepared.prompt_tokens[len(self.prompt_logprobs)]
-            self.prompt_logprobs.append(self._entry(token, logprobs))
+            self._keep(self.prompt_logprobs, token, logprobs)
 
     def add(self, token: int, logprobs: pb.Logprobs | None, engine_finish: str | None) -> None:
         """Take the next token, and the engine's reason if it is the last."""
@@ -65,7 +71,7 @@ class Choice:
         self.tokens.append(token)
         self.unread += 1
         if logprobs is not None:
-            self._logprobs.append(self._entry(token, logprobs))
+            self._keep(self._logprobs, token, logprobs)
             self._cumulative_logprob += logprobs.logprob
         is_stop_token = engine_finish == "stop"
         is_hidden = is_stop_token and not params.include_stop_str_in_output
@@ -101,11 +107,12 @@ class Choice:
         if self._params.output_kind is RequestOutputKind.DELTA:
             tokens = self.tokens[len(self.tokens) - self.unread :]
             self._pieces = []
-            self._logprobs = []
+            self._logprobs = PackedLogprobs(self._tokenizer) if self._packs_logprobs else []
         else:
             tokens = self.tokens.copy()
             self._pieces = [text]
-            self._logprobs = logprobs.copy()
+            if isinstance(logprobs, list):  # packed ones are read only at the end
+                self._logprobs = logprobs.copy()
         self.unread = 0
         self.has_news = False
         wants_logprobs = self._params.logprobs is not None
@@ -119,11 +126,8 @@ class Choice:
             stop_reason=self._stop_reason,
         )
 
-    def _entry(self, token: int, logprobs: pb.Logprobs) -> dict[int, Logprob]:
-        """The token itself, then the likeliest ones."""
-        text_of = self._tokenizer.token_text
-        entry = {token: Logprob(logprob=logprobs.logprob, rank=logprobs.rank, decoded_token=text_of(token))}
-        likeliest = zip(logprobs.top_tokens, logprobs.top_logprobs, strict=True)
-        for rank, (other, logprob) in enumerate(likeliest, start=1):
-            entry[other] = Logprob(logprob, rank, text_of(other))
-        return entry
+    def _keep(self, entries: list[Any] | PackedLogprobs, token: int, logprobs: pb.Logprobs) -> None:
+        if isinstance(entries, list):
+            entries.append(entry_of(token, logprobs, self._tokenizer))
+        else:
+            entries.add(token, logprobs)

@@ -1,5 +1,6 @@
 """Results, with vLLM's names."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -16,7 +17,7 @@ class CompletionOutput:
     text: str
     token_ids: list[int]
     cumulative_logprob: float | None
-    logprobs: list[dict[int, Logprob]] | None  # for each token: itself first, then the likeliest
+    logprobs: Sequence[dict[int, Logprob]] | None  # for each token: itself first, then the likeliest
     finish_reason: str | None = None
     stop_reason: int | str | None = None  # the stop string or stop token id; None for the model's own end token
 
@@ -29,7 +30,7 @@ class RequestOutput:
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
-    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    prompt_logprobs: Sequence[dict[int, Logprob] | None] | None
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int = 0

@@ -2,29 +2,38 @@ from fastapi import FastAPI, Request, Response
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
-from octavo_api.dialects.openai.errors import EXPECTED, error_response
+from octavo_api.dialects.openai.errors import EXPECTED, cause_to_log, error_response
 from octavo_api.dialects.openai.routes import Routes
 from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.http import probes
-from octavo_api.http.guards import RequireKey
+from octavo_api.http.gate import HUNG_UP, Gate, visit_of
+from octavo_api.http.metrics import HttpMetrics
 from octavo_api.http.openapi import amend_openapi
 from octavo_api.settings import ApiSettings
+from octavo_api.tenants import Tenants
 from octavo_runtime import __version__
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, (*EXPECTED, ClientDisconnect)):
+        # Its frames hold the body and refer back to it, so they would stay until the collector's rare next run.
+        error.__traceback__ = None
+        error.__context__ = None
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=HUNG_UP)
+    if visit := visit_of(request.scope):
+        visit.cause = cause_to_log(error)
     return error_response(error)
 
 
-def create_app(llm: AsyncLLM, settings: ApiSettings) -> FastAPI:
+def create_app(llm: AsyncLLM, settings: ApiSettings, tenants: Tenants, metrics: HttpMetrics) -> FastAPI:
     app = FastAPI(title="Octavo", version=__version__)
     app.include_router(Routes(llm, model=settings.model, names=settings.served_model_name).router())
     app.include_router(probes.probe_routes(llm.fleet, with_engines=settings.engine_metrics))
     # A handler for Exception alone would answer the others too, but then log each as a crash.
     for kind in (*EXPECTED, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _answer_error)
-    if settings.api_key:
-        app.add_middleware(RequireKey, keys=settings.api_key, open_paths=probes.PATHS)
+    app.add_middleware(Gate, tenants=tenants, metrics=metrics, root_path=settings.root_path, open_paths=probes.PATHS)
     if settings.allowed_origins:  # outermost, since a browser's preflight carries no key
         app.add_middleware(
             CORSMiddleware,
@@ -34,5 +43,5 @@ def create_app(llm: AsyncLLM, settings: ApiSettings) -> FastAPI:
             allow_credentials=settings.allow_credentials,
             expose_headers=["retry-after", "x-request-id"],
         )
-    amend_openapi(app, open_paths=probes.PATHS if settings.api_key else None)
+    amend_openapi(app, open_paths=probes.PATHS if tenants.requires_key else None)
     return app

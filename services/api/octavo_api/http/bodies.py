@@ -1,5 +1,6 @@
 """Reading bodies as clients really send them."""
 
+import asyncio
 import codecs
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -9,8 +10,14 @@ from fastapi import Request, Response
 from fastapi.routing import APIRoute
 
 from octavo_api.errors import InvalidRequestError
+from octavo_api.http.gate import claim_of
+from octavo_api.http.json_size import MAX_VALUES, count_values, too_many_values
+from octavo_api.turns import take_turn
 
 MAX_BODY_BYTES = 32 << 20
+BODY_SECONDS = 300
+MAX_KEYS = 16384
+_BYTES_A_VALUE = 48  # once parsed and validated
 
 
 def parse_json(data: bytes, name: str) -> Any:
@@ -26,20 +33,49 @@ def _check_size(size: int) -> None:
         raise InvalidRequestError(None, f"the body is larger than {MAX_BODY_BYTES} bytes", status=413)
 
 
+def _check_keys(fields: object) -> None:
+    """pydantic words an error for every wrong key of an object, which takes far longer than parsing it."""
+    if not isinstance(fields, dict):
+        return
+    if len(fields) > MAX_KEYS:
+        raise InvalidRequestError(None, f"the body has {len(fields)} fields, and the most is {MAX_KEYS}")
+    for name, value in fields.items():
+        if isinstance(value, dict) and len(value) > MAX_KEYS:
+            raise InvalidRequestError(name, f"it has {len(value)} keys, and no field may have more than {MAX_KEYS}")
+
+
 class _ParsedRequest(Request):
     """Parsed as JSON whatever its content type, since `curl -d` calls it a form."""
 
     async def parse(self) -> None:
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                body = await self._read()
+        except TimeoutError:
+            raise InvalidRequestError(None, f"the body did not come within {BODY_SECONDS} s", status=408) from None
+        num_values = await count_values(body)
+        if num_values > MAX_VALUES:
+            raise InvalidRequestError(None, too_many_values("the body has"), status=413)
+        claim_of(self.scope).reserve(len(body) + num_values * _BYTES_A_VALUE)
+        await take_turn(size=len(body))
+        # Starlette's own caches, from which FastAPI then reads.
+        self._body = body
+        self._json = parse_json(body, "the body")
+        _check_keys(self._json)
+        await take_turn(size=len(body))  # for the validation
+
+    async def _read(self) -> bytes:
         declared_size = self.headers.get("content-length", "")
         if declared_size.isdecimal():
             _check_size(int(declared_size))
+        claim = claim_of(self.scope)
         body = bytearray()
         async for chunk in self.stream():
+            _check_size(len(body) + len(chunk))
+            claim.reserve(len(chunk))
             body += chunk
-            _check_size(len(body))
-        # Starlette's own caches, from which FastAPI then reads.
-        self._body = bytes(body)
-        self._json = parse_json(self._body, "the body")
+        await take_turn(size=len(body))
+        return bytes(body)
 
 
 class LenientRoute(APIRoute):

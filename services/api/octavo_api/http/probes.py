@@ -11,6 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from octavo_api.fleet.fleet import Fleet
+from octavo_api.turns import take_turn
+from octavo_runtime.metrics import process_page
 from octavo_runtime.status import METRICS_TYPE
 
 PATHS = ("/health", "/ping", "/livez", "/readyz", "/metrics")
@@ -49,9 +51,11 @@ def probe_routes(fleet: Fleet, with_engines: bool) -> APIRouter:
         return Response()
 
     async def metrics() -> Response:
-        page = generate_latest(fleet.metrics.registry)
+        await take_turn()
+        page = generate_latest(fleet.metrics.registry) + process_page(model_name=fleet.metrics.model_name)
         if with_engines:
             pages = await asyncio.gather(*(replica.connection.metrics() for replica in fleet.replicas.values()))
+            await take_turn()
             page += generate_latest(_Merged(pages))
         return Response(page, media_type=METRICS_TYPE)
 

@@ -4,13 +4,16 @@ import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, aclosing, suppress
 
-import msgspec
 from fastapi import Response
+from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from octavo_api.dialects.openai.errors import EXPECTED, describe
+from octavo_api.http.json_pieces import encode, encode_in_turns
 
-_encode = msgspec.json.Encoder().encode
+DIRECT_SEND = "octavo.send"  # the scope's key for the server's own `send`, past the middleware that wraps it
+_MAX_BUFFERED_BYTES = 1 << 20
+_MAX_JOINED_BYTES = 1 << 16
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -24,11 +27,46 @@ _HEADER_SECONDS = 0.25
 
 
 def json_response(content: object, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(_encode(content), headers=headers, media_type="application/json")
+    return Response(encode(content), headers=headers, media_type="application/json")
+
+
+async def long_json_response(content: object, headers: Mapping[str, str] | None = None) -> Response:
+    """For content of any size. A large reply is encoded as its client reads it, and so has no Content-Length."""
+    pieces = encode_in_turns(content)
+    beginning = b""
+
+    async def all_pieces() -> AsyncGenerator[bytes, None]:
+        yield beginning
+        async for piece in pieces:
+            yield piece
+
+    async for piece in pieces:
+        beginning += piece
+        if len(beginning) > _MAX_BUFFERED_BYTES:
+            return _Pieces(all_pieces(), headers=headers, media_type="application/json")
+    return Response(beginning, headers=headers, media_type="application/json")
+
+
+class _Pieces(StreamingResponse):
+    """Starlette would watch for a hang-up, which Abandonable does."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.stream_response(send)
 
 
 def event(content: object) -> bytes:
-    return b"data: %b\n\n" % _encode(content)
+    return b"data: %b\n\n" % encode(content)
+
+
+async def long_event(content: object) -> AsyncGenerator[bytes, None]:
+    """`event` in pieces, for content of any size."""
+    last = b"data: "
+    async for piece in encode_in_turns(content):
+        if len(last) > _MAX_JOINED_BYTES:
+            yield last
+            last = b""
+        last += piece
+    yield last + b"\n\n"
 
 
 class Abandonable(Response):
@@ -69,6 +107,7 @@ class EventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         has_body = asyncio.Event()
+        send_chunk = scope.get(DIRECT_SEND, send)  # middleware looks only at a reply's start and end
 
         async def send_headers() -> None:
             with suppress(TimeoutError):
@@ -78,7 +117,7 @@ class EventStream(Response):
         async def write(body: bytes, more: bool = True) -> None:
             has_body.set()
             await sending_headers
-            await send({"type": "http.response.body", "body": body, "more_body": more})
+            await (send_chunk if more else send)({"type": "http.response.body", "body": body, "more_body": more})
 
         async with aclosing(self._chunks) as chunks, AsyncExitStack() as cleanup:
             first = await anext(chunks)

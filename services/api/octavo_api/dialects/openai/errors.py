@@ -1,5 +1,6 @@
 """Errors in OpenAI's shape."""
 
+import re
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
@@ -31,6 +32,10 @@ _FLEET_ERRORS: dict[type[Exception], _Answer] = {
 # The errors that are no bug of ours, and whose messages a client may see.
 EXPECTED: tuple[type[Exception], ...] = (*_FLEET_ERRORS, HTTPException, InvalidRequestError, RequestValidationError)
 
+_MAX_MESSAGE_CHARACTERS = 1000  # since a message may quote the request
+_MAX_PARAM_CHARACTERS = 100
+_QUOTATION = re.compile(r"""(?<!\w)(['"`])(?:\\.|(?!\1).)*\1?""", re.DOTALL)
+
 
 def describe(error: Exception) -> dict[str, Any]:
     param = None
@@ -39,7 +44,7 @@ def describe(error: Exception) -> dict[str, Any]:
     if isinstance(error, InvalidRequestError):
         status = error.status
         message = str(error)
-        param = error.param
+        param = error.param and _clipped(error.param, _MAX_PARAM_CHARACTERS)
     elif isinstance(error, HTTPException):
         status = error.status_code
         message = error.detail
@@ -50,7 +55,24 @@ def describe(error: Exception) -> dict[str, Any]:
         status = 500
         message = "internal error; the gateway's log has the cause"
     kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"  # such as BadRequestError
+    message = _clipped(message, _MAX_MESSAGE_CHARACTERS)
     return {"error": {"message": message, "type": kind, "param": param, "code": status}}
+
+
+def cause_to_log(error: Exception) -> str:
+    """Without what may be a user's text: quotations, keys, and a template's or parser's words after a colon."""
+    if isinstance(error, RequestValidationError):
+        error = _from_validation(error)
+    described = describe(error)["error"]
+    if not isinstance(error, InvalidRequestError):
+        return str(described["message"])
+    unquoted = _QUOTATION.sub("...", error.problem[:_MAX_MESSAGE_CHARACTERS])
+    problem = re.split(r": | \(at ", unquoted, maxsplit=1)[0]
+    return f"{described['param']}: {problem}" if error.param else problem
+
+
+def _clipped(text: str, most: int) -> str:
+    return text if len(text) <= most else text[:most] + "..."
 
 
 def _from_validation(error: RequestValidationError) -> InvalidRequestError:

@@ -3,7 +3,8 @@
 import secrets
 import string
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any, Protocol
 
 from octavo_api.generation.outputs import CompletionOutput, Logprob, RequestOutput
@@ -11,12 +12,17 @@ from octavo_api.text.parsers.message import CallDelta, MessageParser
 from octavo_api.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
+Entry = dict[int, Logprob] | None
 
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))  # every other byte of UTF-8 starts a character
+_FEW_TOKENS = 16
 
 
 class Format(Protocol):
-    """`index` is the choice's among those of all prompts. What is returned may override `finish_reason`."""
+    """`index` is the choice's among those of all prompts. What is returned may override `finish_reason`.
+
+    Logprobs are returned as iterators, so that they are made in slices as the reply is encoded.
+    """
 
     id_prefix: str
     whole_object: str
@@ -56,21 +62,33 @@ class CompletionFormat(_TokenNames):
         self._offsets: dict[int, int] = {}  # for each choice that has begun, the `text_offset` of its next token
 
     def whole(self, index: int, result: RequestOutput, output: CompletionOutput) -> Json:
-        text = output.text
-        offset = self._offsets.get(index, 0)
-        columns: Json | None = None
-        if self._top_logprobs is not None:
-            columns = {"text_offset": [], "token_logprobs": [], "tokens": [], "top_logprobs": []}
+        prompt = None
         if self._echo and index not in self._offsets:
             prompt = self._tokenizer.decode(result.prompt_token_ids) if result.prompt is None else result.prompt
-            text = prompt + text
-            offset = len(prompt)
-            if columns:
-                entries = result.prompt_logprobs or []
-                self._add_logprobs(columns, offset=0, tokens=result.prompt_token_ids, entries=entries, echoed=prompt)
-        if columns:
-            offset = self._add_logprobs(columns, offset=offset, tokens=output.token_ids, entries=output.logprobs or [])
-        self._offsets[index] = offset
+        offset = self._offsets.setdefault(index, len(prompt or ""))
+        text = prompt + output.text if prompt else output.text
+        if self._top_logprobs is None:
+            return {"text": text, "logprobs": None}
+        tokens = output.token_ids
+        offsets = self._text_offsets(offset, tokens)
+        self._offsets[index] = offsets.pop()
+        runs: list[Sequence[Entry]] = [output.logprobs or []]
+        if prompt is not None:
+            tokens = result.prompt_token_ids + tokens
+            offsets = self._text_offsets(0, result.prompt_token_ids, echoed=prompt)[:-1] + offsets
+            runs.insert(0, result.prompt_logprobs or [])
+        if len(tokens) <= _FEW_TOKENS:  # two columns read them, and so few may as well be unpacked once
+            runs = [list(chain(*runs))]
+
+        def scored() -> Iterator[tuple[int, Entry]]:
+            return zip(tokens, chain(*runs), strict=True)
+
+        columns = {
+            "text_offset": offsets,
+            "token_logprobs": (entry and entry[token].logprob for token, entry in scored()),
+            "tokens": map(self._name, tokens),
+            "top_logprobs": (entry and self._by_name(token, entry) for token, entry in scored()),
+        }
         return {"text": text, "logprobs": columns}
 
     chunk = whole
@@ -78,21 +96,11 @@ class CompletionFormat(_TokenNames):
     def opening(self, index: int) -> None:
         return None
 
-    def _add_logprobs(
-        self,
-        columns: Json,
-        offset: int,
-        tokens: list[int],
-        entries: Iterable[dict[int, Logprob] | None],
-        echoed: str = "",
-    ) -> int:
-        """Append to `columns`, and return the offset after the tokens. `echoed` is their text if they are a prompt."""
+    def _text_offsets(self, offset: int, tokens: list[int], echoed: str = "") -> list[int]:
+        """Each token's, and then the offset after them. `echoed` is their text if they are a prompt."""
         textless = self._tokenizer.special_ids if echoed else self._hidden_tokens
-        for token, entry in zip(tokens, entries, strict=True):
-            columns["text_offset"].append(offset)
-            columns["token_logprobs"].append(entry and entry[token].logprob)
-            columns["tokens"].append(self._name(token))
-            columns["top_logprobs"].append(entry and self._by_name(token, entry))
+        offsets = [offset]
+        for token in tokens:
             spelling = self._tokenizer.token_bytes(token)
             if echoed and not offset and not echoed.startswith(" "):  # SentencePiece adds a space of its own
                 spelling = spelling.removeprefix(b" ")
@@ -100,7 +108,8 @@ class CompletionFormat(_TokenNames):
             is_in_text = token not in textless or echoed.startswith(spelling.decode(), offset)
             if is_in_text:
                 offset += len(spelling.translate(None, _CONTINUATION_BYTES))
-        return offset
+            offsets.append(offset)
+        return offsets
 
     def _by_name(self, chosen: int, entry: dict[int, Logprob]) -> dict[str, float]:
         """Of two tokens with one spelling, the likelier counts."""
@@ -165,12 +174,13 @@ class ChatFormat(_TokenNames):
         return {"index": call.index, "id": self._call_id_prefix + code, "type": "function", "function": function}
 
     def _logprobs(self, output: CompletionOutput) -> Json:
-        content = []
-        for token, entry in zip(output.token_ids, output.logprobs or [], strict=True):
-            by_rank = sorted(entry.items(), key=lambda item: item[1].rank or 0)
-            likeliest = [self._token(other, logprob) for other, logprob in by_rank[: self._top_logprobs]]
-            content.append(self._token(token, entry[token]) | {"top_logprobs": likeliest})
-        return {"content": content}
+        scored = zip(output.token_ids, output.logprobs or [], strict=True)
+        return {"content": (self._with_likeliest(token, entry) for token, entry in scored)}
+
+    def _with_likeliest(self, token: int, entry: dict[int, Logprob]) -> Json:
+        by_rank = sorted(entry.items(), key=lambda item: item[1].rank or 0)
+        likeliest = [self._token(other, logprob) for other, logprob in by_rank[: self._top_logprobs]]
+        return self._token(token, entry[token]) | {"top_logprobs": likeliest}
 
     def _token(self, token: int, logprob: Logprob) -> Json:
         return {

@@ -1,7 +1,5 @@
 """From the body of a completion or a chat to a reply that is ready to run. Every error in a body is found here."""
 
-import asyncio
-import logging
 import uuid
 from collections.abc import Sequence
 from functools import partial
@@ -10,25 +8,27 @@ from typing import Any
 import msgspec
 
 from octavo_api.dialects.openai.constraints import call_grammar, output_grammar
-from octavo_api.dialects.openai.formats import ChatFormat, CompletionFormat
+from octavo_api.dialects.openai.formats import ChatFormat, CompletionFormat, Format
 from octavo_api.dialects.openai.replies import Reply
 from octavo_api.dialects.openai.schemas import Body, ChatBody, ChatFields, CompletionBody, GenerationBody
-from octavo_api.errors import InvalidRequestError, OverloadedError
+from octavo_api.dialects.openai.sizes import MAX_SEQUENCES, Tally, longest_output
+from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.async_llm import AsyncLLM
+from octavo_api.generation.logprobs import PackingParams
 from octavo_api.generation.prepared import Limits, PreparedRequest
 from octavo_api.generation.processor import RouteOptions
 from octavo_api.generation.sampling_params import RequestOutputKind, SamplingFields, SamplingParams
+from octavo_api.http.json_size import MAX_VALUES, count_values, too_many_values
+from octavo_api.tenants import Claim
 from octavo_api.text.control_tokens import RenderedChat
 from octavo_api.text.parsers import calls, reasoning
 from octavo_api.text.parsers.message import Message, MessageParser, Stage, plain
 from octavo_api.text.tools import NamedTool
 from octavo_api.threads import off_loop
+from octavo_api.turns import take_turn
 
-log = logging.getLogger(__name__)
-
-MAX_SEQUENCES = 16384  # prompts times n
-MAX_ENGINE_BYTES = 1 << 27  # each choice takes its own copy of its prompt and grammar to an engine
 _INLINE_BYTES = 4000  # longer conversations are rendered off the event loop
+_QUICK_BYTES = 100_000  # and ones longer still in a lane of their own
 
 
 class Generation:
@@ -39,23 +39,30 @@ class Generation:
 
     def check_model(self, body: Body) -> None:
         if body.model and body.model not in self._names:
-            raise InvalidRequestError("model", f"{body.model!r} does not exist; this is {self._names[0]!r}", status=404)
+            problem = f"{body.model[:256]!r} does not exist; this is {self._names[0]!r}"
+            raise InvalidRequestError("model", problem, status=404)
 
-    async def reply(self, body: CompletionBody | ChatBody) -> Reply:
+    async def reply(self, body: CompletionBody | ChatBody, claim: Claim | None = None) -> Reply:
+        """`claim` is the request's with its tenant, if it came over HTTP."""
         self.check_model(body)
         body.request_id = body.request_id or uuid.uuid4().hex
-        try:
-            with self._llm.fleet.admission():
-                limits = await self._llm.fleet.limits()
-                if isinstance(body, ChatBody):
-                    return await self._chat(body, limits)
-                return await self._completion(body, limits)
-        except (InvalidRequestError, OverloadedError) as error:
-            fault = "the queue is full" if isinstance(error, OverloadedError) else f"its {error.param} is wrong"
-            log.info("refused: %s", fault, extra={"request_id": body.request_id})
-            raise
+        tenant = claim.tenant.name if claim else ""
+        reply_format: Format
+        with self._llm.fleet.admission(tenant=tenant):
+            limits = await self._llm.fleet.limits()
+            await take_turn()
+            if isinstance(body, ChatBody):
+                requests, reply_format = await self._chat(body, limits, claim)
+            else:
+                requests, reply_format = await self._completion(body, limits, claim)
+            await take_turn(size=len(requests) * body.n)  # for making the choices, while it still has its place
+        return Reply(
+            self._llm, model=self._names[0], body=body, requests=requests, reply_format=reply_format, tenant=tenant
+        )
 
-    async def _completion(self, body: CompletionBody, limits: Limits) -> Reply:
+    async def _completion(
+        self, body: CompletionBody, limits: Limits, claim: Claim | None
+    ) -> tuple[list[PreparedRequest], Format]:
         given: Any = body.prompt
         is_one_prompt = isinstance(given, str) or not given or isinstance(given[0], int)
         prompts = [given] if is_one_prompt else given
@@ -67,17 +74,15 @@ class Generation:
         options = RouteOptions(grammar=await output_grammar(body))
         extras = {"cache_salt": body.cache_salt, "add_special_tokens": body.add_special_tokens}
         requests = []
-        total_bytes = 0
+        tally = Tally(body, claim=claim, prompt_field="prompt", output_field="max_tokens", prompt_copies=body.n)
         for prompt in prompts:
+            await take_turn(size=len(prompt) * len(prompts))
             key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
             request = await self._llm.prepare({key: prompt} | extras, params, options)
             requests.append(request)
             if "max_tokens" in body.model_fields_set:  # the default is cut to fit
                 _check_room(request, context=limits.max_model_len, field="max_tokens")
-            total_bytes += _engine_bytes(request)
-            _check_engine_bytes(total_bytes, field="prompt")
-            if len(prompts) > 1:
-                await asyncio.sleep(0)  # a long list must not hold up other clients' streams
+            tally.add(request)
         reply_format = CompletionFormat(
             tokenizer=self._processor.tokenizer,
             as_ids=body.return_tokens_as_token_ids,
@@ -85,26 +90,30 @@ class Generation:
             hidden_tokens=requests[0].hidden_tokens,
             top_logprobs=body.logprobs,
         )
-        return Reply(self._llm, model=self._names[0], body=body, requests=requests, reply_format=reply_format)
+        return requests, reply_format
 
-    async def _chat(self, body: ChatBody, limits: Limits) -> Reply:
+    async def _chat(self, body: ChatBody, limits: Limits, claim: Claim | None) -> tuple[list[PreparedRequest], Format]:
         if body.echo:
             raise InvalidRequestError("echo", "Octavo supports it only for /v1/completions")
         if body.top_logprobs and not body.logprobs:
             raise InvalidRequestError("top_logprobs", "it needs logprobs to be true")
         top_logprobs = self._processor.logprobs_count("top_logprobs", body.top_logprobs, limits.vocab_size)
         max_tokens_field = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
-        params = self._params(
-            body,
-            max_tokens=body.max_completion_tokens or body.max_tokens,
-            logprobs=top_logprobs if body.logprobs else None,
-        )
+        max_tokens = body.max_completion_tokens or body.max_tokens
+        logprobs = top_logprobs if body.logprobs else None
+        params = self._params(body, max_tokens=max_tokens, logprobs=logprobs)
         rendered = await self.render(body.messages, body)
         options, stages = await self._plan_answer(body, rendered)
         prompt = {"prompt": rendered, "cache_salt": body.cache_salt, "add_special_tokens": body.add_special_tokens}
+        await take_turn(size=len(rendered.text))
         request = await self._llm.prepare(prompt, params, options)
         _check_room(request, context=limits.max_model_len, field=max_tokens_field)
-        _check_engine_bytes(_engine_bytes(request), field="n")
+        if max_tokens is None:  # the default is cut to fit
+            longest = max(longest_output(body, logprobs), body.min_tokens)
+            request.message.max_tokens = min(request.message.max_tokens, longest)
+        copies = body.n if body.stream else 1  # each choice's first chunk has the prompt
+        tally = Tally(body, claim=claim, prompt_field="messages", output_field=max_tokens_field, prompt_copies=copies)
+        tally.add(request)
         tool_names = {tool.function.name for tool in body.tools}
         reply_format = ChatFormat(
             tokenizer=self._processor.tokenizer,
@@ -114,7 +123,7 @@ class Generation:
             call_id_prefix=self._processor.chat_template.tool_format.id_prefix,
             reason_after_calls="stop" if isinstance(body.tool_choice, NamedTool) else "tool_calls",  # as with OpenAI
         )
-        return Reply(self._llm, model=self._names[0], body=body, requests=[request], reply_format=reply_format)
+        return [request], reply_format
 
     async def render(self, messages: list[dict[str, Any]], body: ChatFields) -> RenderedChat:
         tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
@@ -129,8 +138,16 @@ class Generation:
             variables=variables,
             tools=tools,
         )
+        await take_turn(size=len(messages) + len(tools))
         size = len(msgspec.json.encode([messages, variables, tools]))
-        return render() if size <= _INLINE_BYTES else await off_loop("texts", render)
+        if size <= _INLINE_BYTES:
+            return render()
+        if size <= _QUICK_BYTES:
+            return await off_loop("texts", render)
+        arguments = await off_loop("long chats", _call_arguments, messages)
+        if await _count_all_values(arguments) > MAX_VALUES:
+            raise InvalidRequestError("messages", too_many_values("the arguments of their tool calls have"))
+        return await off_loop("long chats", render)
 
     async def _plan_answer(self, body: ChatBody, prompt: RenderedChat) -> tuple[RouteOptions, list[Stage]]:
         """What the model is held to, and the parsers that read what it writes."""
@@ -161,7 +178,7 @@ class Generation:
         given = {name: getattr(body, name) for name in given_names}
         output_kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
         decided = {"max_tokens": max_tokens, "logprobs": logprobs, "output_kind": output_kind}
-        return SamplingParams.model_validate(self._processor.sampling_defaults | given | decided)
+        return PackingParams.model_validate(self._processor.sampling_defaults | given | decided)
 
 
 def _check_room(request: PreparedRequest, context: int, field: str) -> None:
@@ -173,10 +190,17 @@ def _check_room(request: PreparedRequest, context: int, field: str) -> None:
         raise InvalidRequestError(field, f"this model's maximum context length is {context} tokens, but {sizes}")
 
 
-def _engine_bytes(request: PreparedRequest) -> int:
-    return request.message.ByteSize() * request.params.n
+def _call_arguments(messages: list[dict[str, Any]]) -> list[str]:
+    """The JSON that rendering will parse. What is not a proper call is left for it to refuse."""
+    found = []
+    for message in messages:
+        calls = message.get("tool_calls")
+        for call in calls if isinstance(calls, list) else ():
+            match call:
+                case {"function": {"arguments": str(arguments)}}:
+                    found.append(arguments)
+    return found
 
 
-def _check_engine_bytes(size: int, field: str) -> None:
-    if size > MAX_ENGINE_BYTES:
-        raise InvalidRequestError(field, f"the prompts and grammar, times n, take more than {MAX_ENGINE_BYTES} bytes")
+async def _count_all_values(texts: list[str]) -> int:
+    return sum([await count_values(text.encode(errors="replace")) for text in texts])

@@ -1,9 +1,11 @@
+import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from urllib.parse import quote
 
+import msgspec
 from fastapi import Response
 
 from octavo_api.dialects.openai.formats import Format, Json
@@ -11,21 +13,41 @@ from octavo_api.dialects.openai.schemas import GenerationBody
 from octavo_api.generation.async_llm import AsyncLLM, Outputs
 from octavo_api.generation.outputs import CompletionOutput, RequestOutput
 from octavo_api.generation.prepared import PreparedRequest
-from octavo_api.http.streaming import KEEP_ALIVE, EventStream, event, json_response
+from octavo_api.http.json_pieces import encode_in_turns
+from octavo_api.http.streaming import KEEP_ALIVE, EventStream, event, long_event, long_json_response
+from octavo_api.threads import off_loop
+from octavo_api.turns import take_turn
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("octavo_api.requests")
+
+# Work is counted in tokens and logprobs, which take a few microseconds each.
+_SMALL_WORK = 2048  # is done at once, and more in turns
+_WORK_AN_EVENT = 8
+_LONG_TOKENS = 4096  # a longer text is parsed or decoded off the event loop
+
+
+async def _only(choice: Json) -> AsyncIterator[Json]:
+    """A list of one item that is itself encoded in pieces."""
+    yield choice
 
 
 class Reply:
     """The answer to one HTTP request for generation, whole or streamed."""
 
     def __init__(
-        self, llm: AsyncLLM, model: str, body: GenerationBody, requests: list[PreparedRequest], reply_format: Format
+        self,
+        llm: AsyncLLM,
+        model: str,
+        body: GenerationBody,
+        requests: list[PreparedRequest],
+        reply_format: Format,
+        tenant: str,
     ) -> None:
         self._llm = llm
         self._body = body
         self._requests = requests
         self._format = reply_format
+        self._tenant = tenant
         self._id = f"{reply_format.id_prefix}-{body.request_id}"
         kind = reply_format.chunk_object if body.stream else reply_format.whole_object
         self._envelope = {"id": self._id, "object": kind, "created": int(time.time()), "model": model}
@@ -33,70 +55,146 @@ class Reply:
         self._cached_tokens = [0] * len(requests)
         self._completion_tokens = 0
         self._begun: set[int] = set()  # the choices that a stream has sent something for
+        self._has_prompt = body.echo or body.return_token_ids or body.prompt_logprobs is not None
+        self._has_logprobs = requests[0].params.logprobs is not None
 
     async def response(self) -> Response:
         headers = {"x-request-id": quote(self._body.request_id or "", safe="/:=;,+@")}
         if self._body.stream:
             return EventStream(self._chunks(), headers)
-        return json_response(await self.whole(), headers)
+        return await long_json_response(await self._content(), headers)
 
     async def whole(self) -> Json:
+        pieces = [piece async for piece in encode_in_turns(await self._content())]
+        return msgspec.json.decode(b"".join(pieces), type=Json)
+
+    async def _content(self) -> Json:
+        """Once all is generated. Its choices are made as they are encoded."""
         reply = self._envelope.copy()
-        choices: dict[int, Json] = {}
+        ended: dict[int, tuple[RequestOutput, CompletionOutput]] = {}
         with self._outputs() as outputs:
-            async for place, result in (item async for item in outputs if item):
-                for output in result.outputs:
-                    index = self._count(place, result, output)
-                    choices[index] = self._choice(index, output, self._format.whole(index, result, output))
-                    self._add_prompt(reply, choices[index], result)
-        return reply | {"choices": [choices[index] for index in sorted(choices)], "usage": self._usage()}
+            async for item in outputs:
+                if item:
+                    place, result = item
+                    for output in result.outputs:
+                        ended[self._count(place, result, output)] = (result, output)
+                    if not self._format.prompt_in_choice:
+                        self._add_prompt(reply, result)
+                await take_turn(size=self._completion_tokens)
+
+        async def choices() -> AsyncIterator[Json]:
+            for index in sorted(ended):
+                result, output = ended.pop(index)  # so that they are freed one by one
+                choice = await self._long_choice(self._format.whole, index, result, output)
+                if self._format.prompt_in_choice:
+                    self._add_prompt(choice, result)
+                yield choice
+
+        return reply | {"choices": choices(), "usage": self._usage()}
 
     async def _chunks(self) -> AsyncGenerator[bytes, None]:
+        # Such a stream has only text, and no more of it than a reader may fall behind by.
+        is_plain = len(self._requests) * self._body.n == 1 and not self._has_prompt and not self._has_logprobs
+        work_since_pause = 0
         with self._outputs() as outputs:
             # The first chunk commits the stream to a 200. Only a worker can find some faults in a grammar, and those
             # too deserve their status, so then it waits for an output.
-            has_grammar = bool(self._requests[0].grammar_field)
-            first = await anext(outputs) if has_grammar else None
-            yield b"".join(self._events(*first)) if first else b""
+            if not self._requests[0].grammar_field:
+                yield b""
             async for item in outputs:
-                yield b"".join(self._events(*item)) if item else KEEP_ALIVE
+                if is_plain:
+                    yield b"".join(self._events(*item)) if item else KEEP_ALIVE
+                    continue
+                work = self._work(*item) if item else _WORK_AN_EVENT
+                if item and work > _SMALL_WORK:
+                    async for piece in self._long_events(*item):
+                        yield piece
+                else:
+                    yield b"".join(self._events(*item)) if item else KEEP_ALIVE
+                work_since_pause += work
+                if work_since_pause > _SMALL_WORK:  # neither reading nor writing waits while there is more to send
+                    work_since_pause = 0
+                    await asyncio.sleep(0)
         if self._body.stream_options.include_usage:
             yield event(self._envelope | {"choices": [], "usage": self._usage()})
 
+    def _work(self, place: int, result: RequestOutput) -> int:
+        """What the events for a result take."""
+        sampling = self._requests[place].message.sampling
+        work = 0
+        for output in result.outputs:
+            work += _WORK_AN_EVENT + len(output.token_ids) * (sampling.logprobs + 1)
+            if self._has_prompt and place * self._body.n + output.index not in self._begun:
+                work += len(result.prompt_token_ids) * (sampling.prompt_logprobs + 1)
+        return work
+
     def _events(self, place: int, result: RequestOutput) -> Iterator[bytes]:
-        options = self._body.stream_options
         for output in result.outputs:
             index = self._count(place, result, output)
-            choices = [self._choice(index, output, self._format.chunk(index, result, output))]
+            choice = self._choice(index, output, self._format.chunk(index, result, output))
+            if index not in self._begun and (opening := self._format.opening(index)):
+                yield event(self._chunk(index, result, opening))
+            yield event(self._chunk(index, result, choice))
+
+    async def _long_events(self, place: int, result: RequestOutput) -> AsyncIterator[bytes]:
+        """`_events`, in turns."""
+        for output in result.outputs:
+            index = self._count(place, result, output)
+            choices = [await self._long_choice(self._format.chunk, index, result, output)]
             if index not in self._begun and (opening := self._format.opening(index)):
                 choices.insert(0, opening)
             for choice in choices:
-                content = self._envelope | {"choices": [choice]}
-                if index not in self._begun:
-                    self._begun.add(index)
-                    self._add_prompt(content, choice, result)
-                if options.include_usage and options.continuous_usage_stats:
-                    content["usage"] = self._usage()
-                yield event(content)
+                async for piece in long_event(self._chunk(index, result, choice) | {"choices": _only(choice)}):
+                    yield piece
+
+    def _chunk(self, index: int, result: RequestOutput, choice: Json) -> Json:
+        content = self._envelope | {"choices": [choice]}
+        if index not in self._begun:
+            self._begun.add(index)
+            self._add_prompt(choice if self._format.prompt_in_choice else content, result)
+        options = self._body.stream_options
+        if options.include_usage and options.continuous_usage_stats:
+            content["usage"] = self._usage()
+        return content
+
+    async def _long_choice(
+        self, form: Callable[..., Json], index: int, result: RequestOutput, output: CompletionOutput
+    ) -> Json:
+        """`form` is the format's `whole` or `chunk`."""
+        is_echoed = self._body.echo and index not in self._begun
+        num_tokens = len(output.token_ids) + (len(result.prompt_token_ids) if is_echoed else 0)
+        if num_tokens > _LONG_TOKENS:
+            content = await off_loop("long replies", form, index, result, output)
+            await take_turn(size=num_tokens)
+        else:
+            await take_turn(size=num_tokens)
+            content = form(index, result, output)
+        return self._choice(index, output, content)
 
     @contextmanager
     def _outputs(self) -> Iterator[Outputs]:
         """Runs the requests, and logs how they ended."""
-        start = time.monotonic()
         outcome = "cut short"
         try:
-            with self._llm.stream([(self._id, request) for request in self._requests]) as outputs:
+            with self._llm.stream([(self._id, request) for request in self._requests], tenant=self._tenant) as outputs:
                 yield outputs
             outcome = "finished"
         finally:
-            log.info(
-                "%s: %d tokens in, %d out, %.2f s",
-                outcome,
-                self._prompt_tokens,
-                self._completion_tokens,
-                time.monotonic() - start,
-                extra={"request_id": self._id},
-            )
+            self._log(outcome)
+
+    def _log(self, outcome: str) -> None:
+        seconds = time.monotonic() - self._requests[0].arrived
+        fields = {
+            "request_id": self._id,
+            "tenant": self._tenant,
+            "outcome": outcome,
+            "prompt_tokens": self._prompt_tokens,
+            "cached_tokens": sum(self._cached_tokens),
+            "completion_tokens": self._completion_tokens,
+            "seconds": round(seconds, 4),
+        }
+        text = "%s: %d tokens in, %d out, %.2f s"
+        log.info(text, outcome, self._prompt_tokens, self._completion_tokens, seconds, extra=fields)
 
     def _count(self, place: int, result: RequestOutput, output: CompletionOutput) -> int:
         """Add to the usage, and return the choice's index among those of all prompts."""
@@ -110,12 +208,11 @@ class Reply:
             choice["token_ids"] = output.token_ids
         return choice
 
-    def _add_prompt(self, envelope: Json, choice: Json, result: RequestOutput) -> None:
-        target = choice if self._format.prompt_in_choice else envelope
+    def _add_prompt(self, target: Json, result: RequestOutput) -> None:
         if self._body.return_token_ids:
             target["prompt_token_ids"] = result.prompt_token_ids
         if self._body.prompt_logprobs is not None:
-            target["prompt_logprobs"] = result.prompt_logprobs
+            target["prompt_logprobs"] = iter(result.prompt_logprobs or ())
 
     def _usage(self) -> Json:
         return {

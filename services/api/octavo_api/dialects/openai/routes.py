@@ -1,5 +1,7 @@
 import time
+import uuid
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -11,9 +13,15 @@ from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.generation.processor import check_token_ids
 from octavo_api.http.bodies import LenientRoute
-from octavo_api.http.streaming import Abandonable, json_response
-from octavo_api.threads import off_loop
+from octavo_api.http.gate import claim_of, visit_of
+from octavo_api.http.streaming import Abandonable, json_response, long_json_response
+from octavo_api.tenants import Claim
+from octavo_api.threads import Lane, off_loop
+from octavo_api.turns import take_turn
 from octavo_runtime import __version__
+
+_QUICK_TOKENS = 25_000  # more are decoded in a lane of their own
+_BYTES_A_TOKEN = 40
 
 
 class Routes:
@@ -44,7 +52,10 @@ class Routes:
     async def chat(self, body: ChatBody, http: Request) -> Response:
         return self._answer(body, http)
 
-    async def tokenize(self, body: TokenizeBody) -> Response:
+    async def tokenize(self, body: TokenizeBody, http: Request) -> Response:
+        return Abandonable(partial(self._tokenize, body, claim_of(http.scope)))
+
+    async def _tokenize(self, body: TokenizeBody, claim: Claim) -> Response:
         self._generation.check_model(body)
         if (body.prompt is None) == (body.messages is None):
             raise InvalidRequestError("prompt", "give either prompt or messages")
@@ -54,20 +65,25 @@ class Routes:
         if add_special_tokens is None:
             add_special_tokens = not is_chat  # a chat template writes its own
         field = "messages" if is_chat else "prompt"
-        with self._llm.fleet.admission():
+        with self._llm.fleet.admission(tenant=claim.tenant.name):
             tokens = await self._llm.processor.encode(text, add_special_tokens, field)
-        token_strs = None
-        if body.return_token_strs:
-            token_strs = await off_loop("long texts", self._tokenizer.transformers.convert_ids_to_tokens, tokens)
+        claim.reserve(len(tokens) * _BYTES_A_TOKEN)
+        token_strs = map(self._tokenizer.transformers.convert_ids_to_tokens, tokens) if body.return_token_strs else None
         limits = await self._llm.fleet.limits()
-        return json_response(
+        await take_turn(size=len(tokens))
+        return await long_json_response(
             {"count": len(tokens), "max_model_len": limits.max_model_len, "tokens": tokens, "token_strs": token_strs}
         )
 
-    async def detokenize(self, body: DetokenizeBody) -> Response:
+    async def detokenize(self, body: DetokenizeBody, http: Request) -> Response:
         self._generation.check_model(body)
+        await take_turn(size=len(body.tokens))
         check_token_ids("tokens", body.tokens, self._tokenizer.vocab_size)
-        return json_response({"prompt": await off_loop("texts", self._tokenizer.decode, body.tokens)})
+        lane: Lane = "texts" if len(body.tokens) <= _QUICK_TOKENS else "long texts"
+        text = await off_loop(lane, self._tokenizer.decode, body.tokens)
+        claim_of(http.scope).reserve(2 * len(text))
+        await take_turn(size=len(text))
+        return json_response({"prompt": text})
 
     async def models(self) -> Response:
         return json_response({"object": "list", "data": [await self._card(name) for name in self._names]})
@@ -80,11 +96,15 @@ class Routes:
         return json_response({"version": __version__})
 
     def _answer(self, body: CompletionBody | ChatBody, http: Request) -> Response:
+        claim = claim_of(http.scope)
+
         async def make() -> Response:
-            reply = await self._generation.reply(body)
+            reply = await self._generation.reply(body, claim=claim)
             return await reply.response()
 
-        body.request_id = body.request_id or http.headers.get("x-request-id", "")[:256]
+        if visit := visit_of(http.scope):
+            body.request_id = body.request_id or visit.request_id or uuid.uuid4().hex
+            visit.request_id = body.request_id
         return Abandonable(make)
 
     async def _card(self, name: str) -> dict[str, Any]:

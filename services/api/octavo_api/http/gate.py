@@ -1,0 +1,133 @@
+"""What every request passes on its way to a route: the key, its tenant's cap, its turn, and the records of its end."""
+
+import logging
+import time
+from collections.abc import Awaitable, Collection
+from dataclasses import dataclass, field
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from octavo_api.dialects.openai.errors import cause_to_log, error_response
+from octavo_api.errors import OverloadedError
+from octavo_api.http.metrics import HttpMetrics
+from octavo_api.http.streaming import DIRECT_SEND
+from octavo_api.tenants import Claim, Tenants
+from octavo_api.turns import take_turn
+
+log = logging.getLogger("octavo_api.requests")
+
+HUNG_UP = 499  # nginx's status for a client that left before its reply began
+_VISIT = "octavo.visit"
+_MAX_LOGGED_PATH = 100
+
+
+@dataclass
+class Visit:
+    """One request, from its head to the end of its reply."""
+
+    path: str  # without the root path
+    began: float = field(default_factory=time.monotonic)
+    tenant: str = ""
+    claim: Claim | None = None  # which only a POST has
+    request_id: str = ""
+    status: int = HUNG_UP
+    cause: str = ""  # of its refusal
+    has_ended: bool = False
+
+
+def visit_of(scope: Scope) -> Visit | None:
+    """None for a probe."""
+    return scope.get(_VISIT)
+
+
+def claim_of(scope: Scope) -> Claim:
+    """For a POST."""
+    claim: Claim = scope[_VISIT].claim
+    return claim
+
+
+class Gate:
+    """Middleware. Only `open_paths` need no key, so that a new route is guarded by default."""
+
+    def __init__(
+        self, app: ASGIApp, tenants: Tenants, metrics: HttpMetrics, root_path: str, open_paths: Collection[str]
+    ) -> None:
+        self._app = app
+        self._tenants = tenants
+        self._metrics = metrics
+        self._root_path = root_path
+        self._open_paths = open_paths
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = self._locate(scope)
+        if path in self._open_paths:
+            await self._app(scope, receive, send)
+            return
+        visit = Visit(path=path)
+        scope[_VISIT] = visit
+        scope[DIRECT_SEND] = send
+
+        def note_and_send(message: Message) -> Awaitable[None]:
+            if message["type"] == "http.response.start":
+                visit.status = message["status"]
+            elif not message.get("more_body"):  # now, since the client may send its next request at once
+                self._end(visit, scope)
+            return send(message)
+
+        try:
+            await take_turn()
+            await self._admit(visit, scope)(scope, receive, note_and_send)
+        except Exception:
+            visit.status = 500
+            raise
+        finally:
+            self._end(visit, scope)
+
+    def _locate(self, scope: Scope) -> str:
+        """The path of the route. A proxy may have stripped the root path or not, and the router sees it added."""
+        path: str = scope["path"]
+        if path.startswith(self._root_path + "/"):
+            path = path.removeprefix(self._root_path)
+        scope["root_path"] = self._root_path
+        scope["path"] = self._root_path + path
+        return path
+
+    def _admit(self, visit: Visit, scope: Scope) -> ASGIApp:
+        """What answers the request: the routes, or a refusal."""
+        headers = Headers(scope=scope)
+        visit.request_id = headers.get("x-request-id", "")[:256]
+        try:
+            tenant = self._tenants.find(headers.get("authorization", ""))
+            if tenant is None:
+                raise HTTPException(401, "the API key is missing or wrong", headers={"www-authenticate": "Bearer"})
+            visit.tenant = tenant.name
+            if scope["method"] == "POST":
+                visit.claim = Claim(tenant)
+        except (HTTPException, OverloadedError) as error:
+            visit.cause = cause_to_log(error)
+            return error_response(error)
+        return self._app
+
+    def _end(self, visit: Visit, scope: Scope) -> None:
+        if visit.has_ended:
+            return
+        visit.has_ended = True
+        if visit.claim:
+            visit.claim.release()
+        seconds = time.monotonic() - visit.began
+        method = scope["method"]
+        handler = getattr(scope.get("route"), "path", None)
+        self._metrics.note(method=method, handler=handler, status=visit.status, tenant=visit.tenant, seconds=seconds)
+        if visit.cause:
+            path = visit.path[:_MAX_LOGGED_PATH]
+            fields = {
+                "request_id": visit.request_id,
+                "tenant": visit.tenant,
+                "method": method,
+                "path": path,
+                "status": visit.status,
+                "seconds": round(seconds, 4),
+            }
+            log.info("refused %s %s with %d: %s", method, path, visit.status, visit.cause, extra=fields)

@@ -1,0 +1,73 @@
+"""Encoding replies. In one, an iterator stands for a list whose items are made only as they are encoded."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+from typing import Any
+
+import msgspec
+
+from octavo_api.turns import take_turn
+
+_PIECE_BYTES = 64 << 10
+_SLICE_ITEMS = 8192  # of a list of numbers
+
+encode = msgspec.json.Encoder(enc_hook=list).encode
+
+
+async def encode_in_turns(content: object) -> AsyncGenerator[bytes, None]:
+    """`encode` in pieces, for content of any size. It also takes an async iterator, whose items may be large."""
+    piece = bytearray()
+    num_sent = 0
+    async for part in _parts(content):
+        piece += part
+        if len(piece) >= _PIECE_BYTES:
+            num_sent += len(piece)
+            yield bytes(piece)
+            piece.clear()
+            await take_turn(size=num_sent)
+    yield bytes(piece)
+
+
+async def _parts(value: Any) -> AsyncIterator[bytes]:
+    if isinstance(value, dict) and value:
+        opening = b"{"
+        for name, item in value.items():
+            yield opening + encode(name) + b":"
+            async for part in _parts(item):
+                yield part
+            opening = b","
+        yield b"}"
+    elif isinstance(value, AsyncIterator):
+        yield b"["
+        separator = b""
+        async for item in value:
+            yield separator
+            async for part in _parts(item):
+                yield part
+            separator = b","
+        yield b"]"
+    elif isinstance(value, Iterator):
+        for part in _as_array(map(encode, value)):
+            yield part
+    elif isinstance(value, list) and len(value) > _SLICE_ITEMS:
+        for part in _as_array(_slices(value)):
+            yield part
+    else:
+        yield encode(value)
+
+
+def _slices(items: Sequence[object]) -> Iterator[bytes]:
+    for start in range(0, len(items), _SLICE_ITEMS):
+        yield encode(items[start : start + _SLICE_ITEMS])[1:-1]
+
+
+def _as_array(encoded_items: Iterator[bytes]) -> Iterator[bytes]:
+    part = bytearray(b"[")
+    separator = b""
+    for item in encoded_items:
+        part += separator
+        part += item
+        separator = b","
+        if len(part) >= _PIECE_BYTES:
+            yield bytes(part)
+            part.clear()
+    yield bytes(part) + b"]"
