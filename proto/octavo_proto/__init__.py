@@ -10,6 +10,3 @@ MAX_LOGIT_BIASES = 1024
 MAX_STOP_TOKENS = 1024
 
 HEARTBEAT_SECONDS = 0.5
-
-# After this many crashes with no progress a request is on trial: it runs apart from every request that has any.
-TRIAL_CRASHES = 2

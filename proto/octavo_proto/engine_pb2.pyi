@@ -27,16 +27,20 @@ class MetricsReply(_message.Message):
     def __init__(self, text: _Optional[str] = ...) -> None: ...
 
 class GatewayMessage(_message.Message):
-    __slots__ = ("requests", "aborted_ids", "watch_cache", "vocabulary")
+    __slots__ = ("requests", "aborted_ids", "watch_cache", "vocabulary", "confirmed_ids", "tried_ids")
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     ABORTED_IDS_FIELD_NUMBER: _ClassVar[int]
     WATCH_CACHE_FIELD_NUMBER: _ClassVar[int]
     VOCABULARY_FIELD_NUMBER: _ClassVar[int]
+    CONFIRMED_IDS_FIELD_NUMBER: _ClassVar[int]
+    TRIED_IDS_FIELD_NUMBER: _ClassVar[int]
     requests: _containers.RepeatedCompositeFieldContainer[Request]
     aborted_ids: _containers.RepeatedScalarFieldContainer[int]
     watch_cache: bool
     vocabulary: Vocabulary
-    def __init__(self, requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., aborted_ids: _Optional[_Iterable[int]] = ..., watch_cache: _Optional[bool] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ...) -> None: ...
+    confirmed_ids: _containers.RepeatedScalarFieldContainer[int]
+    tried_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., aborted_ids: _Optional[_Iterable[int]] = ..., watch_cache: _Optional[bool] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., confirmed_ids: _Optional[_Iterable[int]] = ..., tried_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Vocabulary(_message.Message):
     __slots__ = ("tokenizer", "end_tokens")
@@ -47,7 +51,7 @@ class Vocabulary(_message.Message):
     def __init__(self, tokenizer: _Optional[bytes] = ..., end_tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("id", "prompt_tokens", "output_tokens", "max_tokens", "sampling", "cache_salt", "priority", "crashes", "uncached_tokens", "grammar", "scored_tokens")
+    __slots__ = ("id", "prompt_tokens", "output_tokens", "max_tokens", "sampling", "cache_salt", "priority", "crashes", "uncached_tokens", "grammar", "scored_tokens", "tenant", "call", "is_suspect", "trial")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +63,10 @@ class Request(_message.Message):
     UNCACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     SCORED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    IS_SUSPECT_FIELD_NUMBER: _ClassVar[int]
+    TRIAL_FIELD_NUMBER: _ClassVar[int]
     id: int
     prompt_tokens: _containers.RepeatedScalarFieldContainer[int]
     output_tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -70,7 +78,11 @@ class Request(_message.Message):
     uncached_tokens: int
     grammar: str
     scored_tokens: int
-    def __init__(self, id: _Optional[int] = ..., prompt_tokens: _Optional[_Iterable[int]] = ..., output_tokens: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_salt: _Optional[bytes] = ..., priority: _Optional[int] = ..., crashes: _Optional[int] = ..., uncached_tokens: _Optional[int] = ..., grammar: _Optional[str] = ..., scored_tokens: _Optional[int] = ...) -> None: ...
+    tenant: str
+    call: int
+    is_suspect: bool
+    trial: int
+    def __init__(self, id: _Optional[int] = ..., prompt_tokens: _Optional[_Iterable[int]] = ..., output_tokens: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_salt: _Optional[bytes] = ..., priority: _Optional[int] = ..., crashes: _Optional[int] = ..., uncached_tokens: _Optional[int] = ..., grammar: _Optional[str] = ..., scored_tokens: _Optional[int] = ..., tenant: _Optional[str] = ..., call: _Optional[int] = ..., is_suspect: _Optional[bool] = ..., trial: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("seed", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "min_tokens", "stop_tokens", "logprobs", "vocab_limit", "allowed_tokens", "prompt_logprobs", "bad_words", "thinking")
@@ -136,7 +148,7 @@ class ThinkingBudget(_message.Message):
     def __init__(self, max_tokens: _Optional[int] = ..., open_tokens: _Optional[_Iterable[int]] = ..., close_tokens: _Optional[_Iterable[int]] = ..., starts_open: _Optional[bool] = ...) -> None: ...
 
 class EngineMessage(_message.Message):
-    __slots__ = ("replica", "ids", "tokens", "logprobs", "cached_tokens", "finished", "status", "deferred_ids", "failed", "prompt_logprobs", "model_faults")
+    __slots__ = ("replica", "ids", "tokens", "logprobs", "cached_tokens", "finished", "status", "deferred_ids", "failed", "prompt_logprobs", "model_faults", "started_ids")
     class LogprobsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -183,6 +195,7 @@ class EngineMessage(_message.Message):
     FAILED_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FAULTS_FIELD_NUMBER: _ClassVar[int]
+    STARTED_IDS_FIELD_NUMBER: _ClassVar[int]
     replica: Replica
     ids: _containers.RepeatedScalarFieldContainer[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -194,7 +207,8 @@ class EngineMessage(_message.Message):
     failed: _containers.ScalarMap[int, str]
     prompt_logprobs: _containers.MessageMap[int, PromptLogprobs]
     model_faults: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, replica: _Optional[_Union[Replica, _Mapping]] = ..., ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ..., cached_tokens: _Optional[_Mapping[int, int]] = ..., finished: _Optional[_Mapping[int, FinishReason]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., deferred_ids: _Optional[_Iterable[int]] = ..., failed: _Optional[_Mapping[int, str]] = ..., prompt_logprobs: _Optional[_Mapping[int, PromptLogprobs]] = ..., model_faults: _Optional[_Iterable[int]] = ...) -> None: ...
+    started_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, replica: _Optional[_Union[Replica, _Mapping]] = ..., ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ..., cached_tokens: _Optional[_Mapping[int, int]] = ..., finished: _Optional[_Mapping[int, FinishReason]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., deferred_ids: _Optional[_Iterable[int]] = ..., failed: _Optional[_Mapping[int, str]] = ..., prompt_logprobs: _Optional[_Mapping[int, PromptLogprobs]] = ..., model_faults: _Optional[_Iterable[int]] = ..., started_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PromptLogprobs(_message.Message):
     __slots__ = ("tokens",)
@@ -203,18 +217,22 @@ class PromptLogprobs(_message.Message):
     def __init__(self, tokens: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("draining", "other_requests", "other_backlog", "cached_blocks", "evicted_blocks")
+    __slots__ = ("draining", "other_requests", "other_backlog", "cached_blocks", "evicted_blocks", "waiting_ids", "other_siblings")
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     OTHER_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     OTHER_BACKLOG_FIELD_NUMBER: _ClassVar[int]
     CACHED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     EVICTED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_IDS_FIELD_NUMBER: _ClassVar[int]
+    OTHER_SIBLINGS_FIELD_NUMBER: _ClassVar[int]
     draining: bool
     other_requests: int
     other_backlog: int
     cached_blocks: _containers.RepeatedScalarFieldContainer[int]
     evicted_blocks: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, draining: _Optional[bool] = ..., other_requests: _Optional[int] = ..., other_backlog: _Optional[int] = ..., cached_blocks: _Optional[_Iterable[int]] = ..., evicted_blocks: _Optional[_Iterable[int]] = ...) -> None: ...
+    waiting_ids: _containers.RepeatedScalarFieldContainer[int]
+    other_siblings: int
+    def __init__(self, draining: _Optional[bool] = ..., other_requests: _Optional[int] = ..., other_backlog: _Optional[int] = ..., cached_blocks: _Optional[_Iterable[int]] = ..., evicted_blocks: _Optional[_Iterable[int]] = ..., waiting_ids: _Optional[_Iterable[int]] = ..., other_siblings: _Optional[int] = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("logprob", "rank", "top_tokens", "top_logprobs")
@@ -229,7 +247,7 @@ class Logprobs(_message.Message):
     def __init__(self, logprob: _Optional[float] = ..., rank: _Optional[int] = ..., top_tokens: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Replica(_message.Message):
-    __slots__ = ("protocol", "model", "revision", "tokenizer_hash", "dtype", "vocab_size", "max_model_len", "config_hash", "weights_hash", "quantization", "block_size", "max_requests", "schedules_by_priority", "features")
+    __slots__ = ("protocol", "model", "revision", "tokenizer_hash", "dtype", "vocab_size", "max_model_len", "config_hash", "weights_hash", "quantization", "block_size", "max_requests", "schedules_by_priority", "features", "max_running")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
@@ -244,6 +262,7 @@ class Replica(_message.Message):
     MAX_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     SCHEDULES_BY_PRIORITY_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
+    MAX_RUNNING_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     model: str
     revision: str
@@ -258,4 +277,5 @@ class Replica(_message.Message):
     max_requests: int
     schedules_by_priority: bool
     features: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, protocol: _Optional[int] = ..., model: _Optional[str] = ..., revision: _Optional[str] = ..., tokenizer_hash: _Optional[str] = ..., dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., config_hash: _Optional[str] = ..., weights_hash: _Optional[str] = ..., quantization: _Optional[str] = ..., block_size: _Optional[int] = ..., max_requests: _Optional[int] = ..., schedules_by_priority: _Optional[bool] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
+    max_running: int
+    def __init__(self, protocol: _Optional[int] = ..., model: _Optional[str] = ..., revision: _Optional[str] = ..., tokenizer_hash: _Optional[str] = ..., dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., config_hash: _Optional[str] = ..., weights_hash: _Optional[str] = ..., quantization: _Optional[str] = ..., block_size: _Optional[int] = ..., max_requests: _Optional[int] = ..., schedules_by_priority: _Optional[bool] = ..., features: _Optional[_Iterable[str]] = ..., max_running: _Optional[int] = ...) -> None: ...

@@ -19,6 +19,10 @@ from msgspec.structs import fields
 
 # The features that a sender checks for itself.
 POSTPONING = "postponing"
+BLAME = "blame"
+
+# The features in which a worker takes no part.
+ENGINE_ONLY = frozenset({BLAME})
 
 # The feature that a peer must have before it is sent the field with any value but its default.
 NEEDS: dict[str, str] = {
@@ -30,12 +34,22 @@ NEEDS: dict[str, str] = {
     "steps.Sampling.thinking": "thinking_budget",
     "steps.ThinkingBudget": "thinking_budget",
     "steps.StepResult.postponed": POSTPONING,
+    "engine.Request.is_suspect": BLAME,
+    "engine.Request.trial": BLAME,
+    "engine.GatewayMessage.confirmed_ids": BLAME,
+    "engine.GatewayMessage.tried_ids": BLAME,
 }
 
 # Fields that a peer may skip, and why that is harmless.
 SAFE_TO_DROP: dict[str, str] = {
     "engine.EngineMessage.model_faults": "the request still fails with the cause, though as a 400",
     "steps.StepResult.model_faults": "the request still fails with the cause, though as a 400",
+    "engine.Request.tenant": "an engine that skips it serves in the order of arrival",
+    "engine.Request.call": "an engine that skips it serves in the order of arrival",
+    "engine.EngineMessage.started_ids": "a gateway that skips it suspects every request of a crash",
+    "engine.Status.waiting_ids": "a gateway that skips it suspects every request of a crash",
+    "engine.Status.other_siblings": "a gateway that skips it counts each choice against the queue",
+    "engine.Replica.max_running": "a gateway that skips it submits a call whole",
     "engine.Replica.features": "a gateway that skips it uses none",
     "steps.Attach.features": "a worker that skips it needs none",
     "steps.WorkerInfo.features": "an engine that skips it advertises none",

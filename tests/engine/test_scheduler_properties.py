@@ -94,7 +94,8 @@ def capacities(draw):
 prompts = st.builds(
     lambda n, tail: [0] * n + tail, st.integers(0, 9), st.lists(st.integers(0, 2), min_size=1, max_size=4)
 )
-arrivals = st.tuples(st.just("add"), prompts, st.sampled_from([1, 2, 7, 11]), st.sampled_from([[], [], [STOP]]))
+owners = st.sampled_from([("", None), ("", None), ("", "x"), ("", "y"), ("t", None), ("t", "z")])  # tenant and call
+arrivals = st.tuples(st.just("add"), prompts, st.sampled_from([1, 2, 7, 11]), st.sampled_from([[], [], [STOP]]), owners)
 actions = st.one_of(
     arrivals, arrivals, st.tuples(st.just("abort"), st.integers(0, 9)), st.tuples(st.just("run"), st.integers(1, 6))
 )
@@ -127,12 +128,11 @@ def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(capacity, pre
 
     for action, *arguments in script:
         if action == "add":
-            prompt, max_tokens, stops = arguments
+            prompt, max_tokens, stops, (tenant, call) = arguments
             length = len(prompt)
-            scheduler.add(
-                Request(len(expected), list(prompt), length, length + max_tokens, Sampling(stop_tokens=stops))
-            )
-            expected.append(expected_output(*arguments))
+            fields = {"sampling": Sampling(stop_tokens=stops), "tenant": tenant, "call": call}
+            scheduler.add(Request(len(expected), list(prompt), length, length + max_tokens, **fields))
+            expected.append(expected_output(prompt, max_tokens, stops))
             received.append([])
         elif action == "abort" and arguments[0] < len(expected):
             scheduler.abort(arguments[0])

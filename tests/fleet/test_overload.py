@@ -27,14 +27,27 @@ def narrow(running):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_answers_429_until_it_has_room(narrow, stream):
-    filler = narrow.stream("a", n=64, **LONG)
-    next(filler)
+    filling = {"prompt": "a", "n": 8, "stream": True, **LONG}
+    fillers = [narrow.post("/v1/completions", filling, stream=True) for _ in range(8)]
     reply = narrow.post("/v1/completions", {"prompt": "a", "stream": stream})
     assert (reply.status_code, reply.headers["retry-after"], reply.json()["error"]["code"]) == (429, "1", 429)
     assert narrow.metric("octavo_requests_refused_total", reason="overloaded") > 0
-    filler.close()
+    for filler in fillers:
+        filler.close()
     narrow.wait_until_idle()
     assert narrow.complete("a")["choices"]
+
+
+@pytest.mark.parametrize("n", [256, 1024])
+def test_one_request_with_many_choices_does_not_shut_out_the_next_client(tiny, n):
+    large = tiny.stream("a", n=n, max_tokens=120, ignore_eos=True)
+    with ThreadPoolExecutor() as pool:
+        next(large)
+        first_end = pool.submit(lambda: next(event for event in large if event["choices"][0]["finish_reason"]))
+        assert tiny.complete("b", max_tokens=2)["choices"]
+        assert not first_end.done()
+    large.close()
+    tiny.wait_until_idle()
 
 
 def test_a_lower_priority_goes_first(narrow, tiny):

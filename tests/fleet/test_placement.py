@@ -1,10 +1,11 @@
 """The fleet's choices among many replicas. No engine runs: the test plays their part."""
 
 import asyncio
+import time
 
 import pytest
 
-from octavo_api.errors import OverloadedError, PoisonedRequestError
+from octavo_api.errors import EngineUnavailableError, OverloadedError, PoisonedRequestError
 from octavo_api.fleet.fleet import Fleet, fixed
 from octavo_api.fleet.identity import ModelIdentity
 from octavo_api.fleet.job import Job, JobState, Siblings
@@ -106,15 +107,53 @@ def test_a_jobs_state_follows_it_through_a_crash_a_slow_reader_and_its_end(submi
     replica.disconnected("it crashed")
     assert job.state is JobState.HELD
     replica.greeted(pb.Replica(**INFO))
-    assert (job.state, replica.backlog, replica.suspects.count) == (JobState.SUBMITTED, 3, 1)
+    assert (job.state, replica.backlog, job.crashes) == (JobState.SUBMITTED, 3, 1)
 
     job.max_unread = 1
+    job.behind_since = time.monotonic() - 1
     replica.received(pb.EngineMessage(ids=[job.wire_id], tokens=[8]))
-    assert (job.state, replica.jobs, replica.suspects.count) == (JobState.PAUSED, {}, 0)
+    assert (job.state, replica.jobs, job.crashes) == (JobState.PAUSED, {}, 0)
 
     fleet.submit([job])
     replica.received(pb.EngineMessage(ids=[job.wire_id], tokens=[9], finished={job.wire_id: pb.FINISH_REASON_LENGTH}))
     assert (job.state, job.choice.tokens, replica.jobs, replica.backlog) == (JobState.ENDED, [7, 8, 9], {}, 0)
+
+
+def test_a_reader_is_not_paused_for_what_one_message_brings(submit):
+    fleet = make_fleet(1)
+    (job,) = submit(fleet, [5], max_tokens=8000)
+    job.max_unread = 2048
+    fleet.replicas["0"].received(pb.EngineMessage(ids=[job.wire_id] * 5000, tokens=[7] * 5000))
+    assert (job.state, len(job.choice.tokens)) == (JobState.STREAMING, 5000)
+
+
+def test_the_hold_timeout_counts_only_time_with_no_replica(submit):
+    fleet = make_fleet(1, settings=FleetSettings(hold_timeout=20))
+    replica = fleet.replicas["0"]
+    replica.disconnected("it crashed")
+    (job,) = submit(fleet, [5])
+    replica.greeted(pb.Replica(**INFO))
+    job.held_since -= 27  # it then waits in the engine's queue for that long
+    replica.disconnected("it crashed")
+
+    async def run_for_a_tick():
+        running = asyncio.create_task(fleet.run(fixed(fleet.replicas)))
+        await asyncio.sleep(0.6)
+        running.cancel()
+
+    fleet.replicas.clear()
+    asyncio.run(run_for_a_tick())
+    assert (job.state, job.choice.error) == (JobState.HELD, None)
+
+
+def test_a_gateway_that_refuses_every_engine_is_not_ready_and_says_why():
+    fleet = make_fleet(2, config_hash="another")
+    assert not fleet.is_accepting
+    with pytest.raises(EngineUnavailableError, match=r"another config\.json"), fleet.admission():
+        pass
+    fleet.replicas["0"].greeted(pb.Replica(**INFO))
+    fleet.replicas["0"].disconnected("it crashed")
+    assert fleet.is_accepting  # that one may come back
 
 
 def test_a_held_job_that_is_withdrawn_does_not_go_to_the_next_replica(submit):

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import queue
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -176,7 +177,8 @@ def test_a_stream_moves_only_to_the_same_weights_and_waits_a_bounded_time(apart,
 def test_a_gateway_refuses_an_engine_of_another_model(apart):
     with Server("api", "shape:toy", env=apart[1].env, wait=False) as api:
         wait_until(lambda: "refusing it, since its model" in api.log())
-        assert api.status() == 503
+        assert (api.status(), api.status("/readyz")) == (503, 503)
+        assert "is not this gateway's shape:toy" in api.post("/v1/completions", {"prompt": "a"}).text
 
 
 @pytest.mark.parametrize(("secret", "words"), [("wrong", "link secret"), (SECRET, "another engine is attached")])
@@ -208,13 +210,19 @@ def test_a_bad_grpc_message_ends_only_its_own_stream(apart, secret, fields, code
     assert api.client.completions.create(model="", prompt="a").choices
 
 
-def test_an_engine_keeps_a_request_on_trial_apart_from_other_suspects(apart):
-    suspects = [{"id": crashes, "crashes": crashes, "prompt_tokens": [1], "max_tokens": 1} for crashes in (2, 1, 0)]
-    metadata, answered, deferred = [(SECRET_METADATA_KEY, SECRET.encode())], [], []
+def test_an_engine_starts_nothing_beside_a_trial_and_a_suspect_only_once_confirmed(apart):
+    kinds = {1: {"is_suspect": True, "trial": 7}, 2: {"is_suspect": True}, 3: {}}
+    submitted = [{"id": number, "prompt_tokens": [1], "max_tokens": 1} | kind for number, kind in kinds.items()]
+    outbox, history = queue.Queue(), []
+    outbox.put(pb.GatewayMessage(requests=submitted))
     with grpc.insecure_channel(apart[1].address) as channel:
-        for message in EngineStub(channel).Generate(iter([pb.GatewayMessage(requests=suspects)]), 20, metadata):
-            answered += message.ids
-            deferred += message.deferred_ids
-            if len(answered + deferred) == 3:
+        for message in EngineStub(channel).Generate(
+            iter(outbox.get, None), 20, [(SECRET_METADATA_KEY, SECRET.encode())]
+        ):
+            history += [f"token {number}" for number in message.ids]
+            history += [f"start {number}" for number in message.started_ids]
+            outbox.put(pb.GatewayMessage(confirmed_ids=message.started_ids, tried_ids=message.ids))
+            if len(history) == 5:
                 break
-    assert (sorted(answered), deferred) == ([0, 2], [1])
+    outbox.put(None)
+    assert history == ["start 1", "token 1", "start 2", "token 2", "token 3"]

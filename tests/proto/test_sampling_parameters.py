@@ -21,7 +21,7 @@ each_parameter = pytest.mark.parametrize("parameter", PARAMETERS.values(), ids=P
 
 def read(**sampling):
     message = pb.Request(prompt_tokens=[1], max_tokens=1, sampling=sampling)
-    return wire.read_request(message, request_id=0, worker=WORKER).sampling
+    return wire.RequestReader(WORKER).read(message, request_id=0).sampling
 
 
 def values_outside(parameter):

@@ -1,20 +1,23 @@
 import asyncio
 import itertools
 import logging
-import time
+from collections import deque
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import NoReturn
 
 from octavo_engine.links import wire
 from octavo_engine.links.gateways import Gateway, Gateways
+from octavo_engine.links.quarantine import Arrival, Quarantine
 from octavo_engine.links.resources import Grammars
 from octavo_engine.links.worker import WorkerConnection
 from octavo_engine.metrics import EngineMetrics
+from octavo_engine.scheduling.request import Request
 from octavo_engine.scheduling.scheduler import STEPS_IN_FLIGHT, Scheduler
 from octavo_engine.settings import EngineSettings
 from octavo_proto import HEARTBEAT_SECONDS
 from octavo_proto import engine_pb2 as pb
-from octavo_proto.steps import Compiled, PromptLogprobs, StepResult, WorkerInfo
+from octavo_proto.steps import Compiled, PromptLogprobs, Step, StepResult, WorkerInfo
 
 log = logging.getLogger(__name__)
 
@@ -38,13 +41,14 @@ class EngineCore:
         self._is_worker_draining = False
         self._request_ids = itertools.count()
         self._gateways = Gateways()
-        self._arrival_times: dict[int, float] = {}  # of requests not yet scheduled
-        self._steps_in_flight = 0
+        self._steps_in_flight: deque[Callable[[], None] | None] = deque()  # for a probe, what is waiting for it
         self._next_report: asyncio.TimerHandle | None = None
         # These are made anew for each worker.
         self._connection: WorkerConnection
         self._scheduler: Scheduler
         self._grammars: Grammars
+        self._quarantine: Quarantine
+        self._reader: wire.RequestReader
         self._worker: WorkerInfo
 
     # What the service calls
@@ -86,6 +90,9 @@ class EngineCore:
 
     def dismiss_gateways(self, reason: str) -> None:
         """End every stream, so that the gateways resume their requests elsewhere."""
+        if self._is_attached:  # they should know exactly which requests had no part in it
+            idle = self._scheduler.waiting.ids | self._quarantine.held_ids
+            self._gateways.report_to_all(draining=self._is_leaving, cache_changes={}, waiting=idle)
         self._is_attached = False
         self._is_worker_draining = False
         self._metrics.scheduler = None
@@ -106,6 +113,7 @@ class EngineCore:
 
     def disconnect(self, gateway: Gateway) -> None:
         self._gateways.connected.discard(gateway)
+        self._quarantine.forget_gateway(gateway)
         for request_id in list(gateway.engine_ids.values()):
             self._abort(request_id)
         self._dispatch()
@@ -126,19 +134,30 @@ class EngineCore:
         for gateway_id in message.aborted_ids:
             if gateway_id in gateway.engine_ids:
                 self._abort(gateway.engine_ids[gateway_id])
+        for gateway_id in message.tried_ids:
+            self._quarantine.end_trial(gateway, gateway_id)
+        for gateway_id in message.confirmed_ids:
+            if gateway_id in gateway.engine_ids:
+                self._quarantine.confirm(gateway.engine_ids[gateway_id])
         self._dispatch()
+        if message.confirmed_ids:  # those that must wait for a place are no longer at risk
+            self._report()
         self._note_progress()
 
     # What the worker's connection calls
 
     def worker_attached(self, worker: WorkerInfo) -> None:
         self._worker = worker
-        self._steps_in_flight = 0
+        self._steps_in_flight.clear()
         self._is_attached = True
         self._scheduler = Scheduler(
             capacity=worker.capacity, prefix_caching=self._settings.enable_prefix_caching, totals=self._metrics.totals
         )
         self._grammars = Grammars(send=self._connection.send)
+        self._quarantine = Quarantine(
+            turns=self._scheduler.waiting, after_probe=self._probe, announce=self._gateways.send_started
+        )
+        self._reader = wire.RequestReader(worker)
         self._metrics.scheduler = self._scheduler
         self._metrics.model_name = next(iter(self._settings.served_model_name), worker.model)
         self._announce()
@@ -151,7 +170,8 @@ class EngineCore:
         self._note_progress()
 
     def step_done(self, result: StepResult) -> None:
-        self._steps_in_flight -= 1
+        if probed := self._steps_in_flight.popleft():
+            probed()
         for scores in result.prompt_logprobs:
             self._send_prompt_logprobs(scores)
         for request_id, reason in result.failed.items():
@@ -160,7 +180,10 @@ class EngineCore:
         outputs = self._scheduler.update(result)
         self._dispatch()  # before delivering, so that the worker is never kept waiting
         self._gateways.deliver(outputs)
+        for request_id in outputs.begun:
+            self._metrics.note_begun(request_id)
         for request_id in outputs.finished:
+            self._metrics.note_finished(request_id)
             self._grammars.release(request_id)
         self._note_progress()
 
@@ -180,16 +203,26 @@ class EngineCore:
             raise wire.MalformedError(f"request id {submitted.id} is in use")
         if submitted.grammar and not gateway.vocabulary_key:
             raise wire.MalformedError(f"request {submitted.id} has a grammar, and no vocabulary came before it")
-        if not self._gateways.suspects.allow(submitted.crashes):
-            gateway.outbox.put(pb.EngineMessage(deferred_ids=[submitted.id]))
-            return
-        request = wire.read_request(submitted, request_id=next(self._request_ids), worker=self._worker)
+        request = self._reader.read(submitted, request_id=next(self._request_ids))
         if self._settings.scheduling_policy != "priority":
             request.priority = 0
+        if submitted.call:
+            request.call = gateway, submitted.tenant, submitted.call
         self._gateways.adopt(gateway, submitted, request.id)
-        self._arrival_times[request.id] = time.monotonic()
-        if submitted.grammar:
-            is_compiled = self._grammars.add(request, submitted.grammar, gateway.vocabulary, gateway.vocabulary_key)
+        self._metrics.note_arrived(request.id)
+        start = partial(self._start, request, submitted.grammar, gateway)
+        arrival = Arrival(
+            gateway=gateway,
+            gateway_id=submitted.id,
+            is_suspect=submitted.is_suspect,
+            trial=submitted.trial,
+            start=start,
+        )
+        self._quarantine.add(request.id, arrival)
+
+    def _start(self, request: Request, grammar: str, gateway: Gateway) -> None:
+        if grammar:
+            is_compiled = self._grammars.add(request, grammar, gateway.vocabulary, gateway.vocabulary_key)
             if not is_compiled:
                 return  # `grammar_compiled` schedules it
         self._scheduler.add(request)
@@ -200,21 +233,27 @@ class EngineCore:
 
     def _abort(self, request_id: int) -> None:
         self._gateways.forget(request_id)
-        self._arrival_times.pop(request_id, None)
+        self._metrics.note_aborted(request_id)
+        self._quarantine.forget(request_id)
         self._grammars.release(request_id)
         self._scheduler.abort(request_id)
 
     def _dispatch(self) -> None:
         """Send the worker as many steps as it may have."""
-        while self._is_attached and self._steps_in_flight < STEPS_IN_FLIGHT:
-            step = self._scheduler.schedule()
-            if step is None:
-                return
+        if not self._is_attached:
+            return
+        self._quarantine.advance()
+        while len(self._steps_in_flight) < STEPS_IN_FLIGHT and (step := self._scheduler.schedule()):
             self._connection.send(step)
-            self._steps_in_flight += 1
+            self._steps_in_flight.append(None)
             for request in step.new:
-                if arrived := self._arrival_times.pop(request.id, None):
-                    self._metrics.observe_queue_time(time.monotonic() - arrived)
+                self._metrics.note_scheduled(request.id)
+                self._gateways.note_scheduled(request.id)
+
+    def _probe(self, probed: Callable[[], None]) -> None:
+        """An empty step, whose result shows that the worker is alive and has survived all before it."""
+        self._connection.send(Step())
+        self._steps_in_flight.append(probed)
 
     def _send_prompt_logprobs(self, scores: PromptLogprobs) -> None:
         request = self._scheduler.requests.get(scores.request_id)
@@ -251,6 +290,9 @@ class EngineCore:
         if self._next_report:
             self._next_report.cancel()
             self._next_report = None
-        changes = self._scheduler.cache.pool.take_changes() if self._is_attached else {}
-        for gateway in self._gateways:
-            self._gateways.report(gateway, draining=self._is_leaving, cache_changes=changes)
+        if self._is_attached:
+            self._gateways.report_to_all(
+                draining=self._is_leaving,
+                cache_changes=self._scheduler.cache.pool.take_changes(),
+                waiting=self._scheduler.waiting.ids,
+            )

@@ -1,6 +1,8 @@
 """What only an engine knows. Gateways count tokens and latencies, so that no series is on both."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from functools import cache
 
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -19,16 +21,31 @@ class EngineMetrics(Collector):
         self.scheduler: Scheduler | None = None  # None while no worker is attached
         self._registry = CollectorRegistry()
         self._registry.register(self)
-        self._queue_time = Histogram(
-            "vllm:request_queue_time_seconds",
-            "Time from arriving to being scheduled.",
-            labelnames=["model_name"],
-            buckets=REQUEST_SECONDS,
-            registry=self._registry,
-        )
+        self._queue_time = self._histogram("vllm:request_queue_time_seconds", "From arriving to being scheduled.")
+        self._prefill_time = self._histogram("vllm:request_prefill_time_seconds", "From then to the first token.")
+        self._inference_time = self._histogram("vllm:request_inference_time_seconds", "From then to the last token.")
+        # By request id
+        self._arrival_times: dict[int, float] = {}  # until it is first scheduled
+        self._start_times: dict[int, float] = {}
 
-    def observe_queue_time(self, seconds: float) -> None:
-        self._queue_time.labels(self.model_name).observe(seconds)
+    def note_arrived(self, request_id: int) -> None:
+        self._arrival_times[request_id] = time.monotonic()
+
+    def note_scheduled(self, request_id: int) -> None:
+        if arrived := self._arrival_times.pop(request_id, None):
+            now = time.monotonic()
+            self._start_times[request_id] = now
+            self._queue_time(self.model_name).observe(now - arrived)
+
+    def note_begun(self, request_id: int) -> None:
+        self._prefill_time(self.model_name).observe(time.monotonic() - self._start_times[request_id])
+
+    def note_finished(self, request_id: int) -> None:
+        self._inference_time(self.model_name).observe(time.monotonic() - self._start_times.pop(request_id))
+
+    def note_aborted(self, request_id: int) -> None:
+        self._arrival_times.pop(request_id, None)
+        self._start_times.pop(request_id, None)
 
     def text(self) -> bytes:
         return generate_latest(self._registry)
@@ -60,6 +77,11 @@ class EngineMetrics(Collector):
         yield self._counter("vllm:prefix_cache_hits", "Tokens found in the prefix cache.", totals.prefix_cache_hits)
         yield self._counter("vllm:spec_decode_num_draft_tokens", "Tokens guessed.", totals.draft_tokens)
         yield self._counter("vllm:spec_decode_num_accepted_tokens", "Guesses that were right.", totals.accepted_tokens)
+
+    def _histogram(self, name: str, meaning: str) -> Callable[[str], Histogram]:
+        """Gives the series for a model's name, which is known only once a worker is attached."""
+        family = Histogram(name, meaning, labelnames=["model_name"], buckets=REQUEST_SECONDS, registry=self._registry)
+        return cache(family.labels)
 
     def _gauge(self, name: str, meaning: str, value: float) -> Metric:
         family = GaugeMetricFamily(name, meaning, labels=["model_name"])

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import deque
 from typing import NoReturn, Protocol
 
 import grpc
@@ -15,6 +16,7 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 0.1
 _SLOW_RETRY_SECONDS = 1.0  # after the same refusal twice
 _METRICS_SECONDS = 2
+_MESSAGE_BYTES = 1 << 20  # an engine reads a message in one go, between two steps
 
 _Stream = grpc.aio.StreamStreamCall[pb.GatewayMessage, pb.EngineMessage]
 
@@ -53,7 +55,8 @@ class Connection:
         self._listener = listener
         self._stall_timeout = settings.stall_timeout
         self._metadata = [(SECRET_METADATA_KEY, settings.link_secret.encode())] if settings.link_secret else []
-        self._unsent = pb.GatewayMessage()
+        self._unsent: deque[pb.GatewayMessage] = deque()
+        self._last_message_bytes = 0
         self._has_unsent = asyncio.Event()
         self._stub: engine_pb2_grpc.EngineStub | None = None  # set once greeted
         self._silent_seconds = 0.0
@@ -62,10 +65,14 @@ class Connection:
     def _is_greeted(self) -> bool:
         return self._stub is not None
 
-    def next_message(self) -> pb.GatewayMessage:
-        """What is added to it goes out when the event loop next turns."""
+    def next_message(self, size: int = 0) -> pb.GatewayMessage:
+        """What is added to it, of about `size` bytes, goes out when the event loop next turns."""
+        if not self._unsent or self._last_message_bytes + size > _MESSAGE_BYTES:
+            self._unsent.append(pb.GatewayMessage())
+            self._last_message_bytes = 0
+        self._last_message_bytes += size
         self._has_unsent.set()
-        return self._unsent
+        return self._unsent[-1]
 
     async def metrics(self) -> str:
         """The engine's page of metrics, or nothing if it is not there."""
@@ -93,7 +100,7 @@ class Connection:
                 finally:
                     was_greeted = self._is_greeted
                     self._stub = None
-                    self._unsent = pb.GatewayMessage()
+                    self._unsent.clear()
                 is_news = was_greeted or reason != last_reason
                 if is_news:
                     log.warning("no engine at %s: %s", self._address, reason)
@@ -149,8 +156,7 @@ class Connection:
             while True:
                 await self._has_unsent.wait()
                 self._has_unsent.clear()
-                message = self._unsent
-                self._unsent = pb.GatewayMessage()
-                await stream.write(message)
+                while self._unsent:
+                    await stream.write(self._unsent.popleft())
         except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
             return  # the reader reports why

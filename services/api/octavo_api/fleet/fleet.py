@@ -6,26 +6,34 @@ from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from typing import NoReturn
 
 from octavo_api.errors import EngineUnavailableError, OverloadedError, PoisonedRequestError
-from octavo_api.fleet import routing
+from octavo_api.fleet import blame, routing
+from octavo_api.fleet.calls import Calls, Window
 from octavo_api.fleet.identity import ModelIdentity
 from octavo_api.fleet.job import Job, JobState
 from octavo_api.fleet.replica import Replica
 from octavo_api.generation.prepared import Limits
 from octavo_api.metrics import GatewayMetrics
 from octavo_api.settings import FleetSettings
-from octavo_proto import TRIAL_CRASHES, features
 from octavo_proto import engine_pb2 as pb
+from octavo_proto import features
 
 log = logging.getLogger(__name__)
+request_log = logging.getLogger("octavo_api.requests")
 
 _TICK_SECONDS = 0.5
 _MAX_EARLY_REQUESTS = 1024  # before any engine has said how many it takes
+_WINDOW_BYTES = 16 << 20  # for each replica; an engine holds up to twenty times as much for them
 _NONE_READY = "no engine is ready: the model is still loading, or a process has died"
 
 
 async def fixed(addresses: Collection[str]) -> AsyncIterator[Collection[str]]:
     """For `Fleet.run`: addresses that never change."""
     yield addresses
+
+
+def _interrupted_first(jobs: Collection[Job]) -> list[Job]:
+    """Those that were running go before those that were only queued, which could else take all the places."""
+    return sorted(jobs, key=lambda job: (not job.choice.tokens, not job.is_suspect))
 
 
 class Fleet:
@@ -41,6 +49,8 @@ class Fleet:
         self._held: dict[Job, None] = {}  # an ordered set, oldest first
         self._limits: Limits | None = None
         self._limits_settled = asyncio.Event()  # they are known, or never will be
+        self.calls = Calls()
+        self._window = Window(jobs=0, size=0)  # which the calls with several jobs share
         self.preparing = 0  # requests that were admitted and are not yet jobs
         self.draining = False
         self._closed_because: str | None = None
@@ -50,6 +60,10 @@ class Fleet:
     @property
     def num_ready(self) -> int:
         return len(self._ready)
+
+    @property
+    def is_accepting(self) -> bool:
+        return not self.draining and not self._objection_to_all()
 
     async def run(self, addresses: AsyncIterator[Collection[str]]) -> None:
         """Stay connected to the engines at whichever addresses were given last."""
@@ -84,6 +98,8 @@ class Fleet:
     def check_accepting(self) -> None:
         if self.draining:
             raise EngineUnavailableError("the gateway is shutting down")
+        if objection := self._objection_to_all():
+            raise EngineUnavailableError(objection)
 
     def check_features(self, needs: frozenset[str]) -> None:
         """Refuse a new request that no ready replica can serve: holding it would be waiting for an upgrade."""
@@ -98,21 +114,30 @@ class Fleet:
                 await asyncio.wait_for(self._limits_settled.wait(), timeout=self._settings.hold_timeout)
         if self._limits is None or self._closed_because:
             self.metrics.refused["unavailable"].inc()
-            raise EngineUnavailableError(self._closed_because or _NONE_READY)
+            raise EngineUnavailableError(self._closed_because or self._objection_to_all() or _NONE_READY)
         return self._limits
 
     @contextlib.contextmanager
     def admission(self, tenant: str = "") -> Iterator[None]:
         """A place in the queue for a new request while it is prepared. Work that is already here is never refused."""
         self.check_accepting()
-        if self.preparing >= self._room():
+        if self._is_full() and not self.calls.is_crowded_out(tenant):
             self.metrics.refused["overloaded"].inc()
             raise OverloadedError("the server's queue is full: try again shortly")
         self.preparing += 1
+        self.calls.add(tenant)
         try:
             yield
         finally:
             self.preparing -= 1
+            self.calls.remove(tenant)
+
+    def window(self, num_submitted: int) -> Window:
+        """For a call that has this many jobs with the fleet: its share, or all that the others leave unused."""
+        share = self.calls.share_of(self._window)
+        in_use = len(self._held) + sum(len(replica.jobs) for replica in self._ready)
+        used_by_others = max(in_use - num_submitted, 0)
+        return share._replace(jobs=max(share.jobs, self._window.jobs - used_by_others))
 
     def submit(self, jobs: Sequence[Job]) -> None:
         """Jobs with one prompt. They go to one replica, which then computes it once."""
@@ -127,6 +152,7 @@ class Fleet:
         elif job.state is JobState.HELD:
             del self._held[job]
         job.state = JobState.ENDED
+        job.acquit()
 
     # What replicas call
 
@@ -148,6 +174,9 @@ class Fleet:
             schedules_by_priority=all(info.schedules_by_priority for info in infos),
         )
         self._limits_settled.set()
+        # Twice the batch, so that an engine always has the next requests at hand. An old one does not tell its batch.
+        window_jobs = sum(2 * info.max_running or info.max_requests for info in infos)
+        self._window = Window(jobs=window_jobs, size=_WINDOW_BYTES * len(infos))
         if len(self.replicas) > 1 and self._settings.routing == "cache":
             for replica in self._ready:
                 replica.watch_cache()
@@ -157,10 +186,10 @@ class Fleet:
         """Place the jobs that wait for a replica: those that are held, and those on one that is draining."""
         if not self._ready or not self._settings.failover:
             return
-        for job in list(self._held):
+        for job in _interrupted_first(self._held):
             if self._place([job]):
                 del self._held[job]
-                log.debug("offering a held request to %s", job.address, extra={"request_id": job.request_id})
+                request_log.debug("offering a held request to %s", job.address, extra={"request_id": job.request_id})
         for replica in self.replicas.values():
             if replica.draining:
                 self._evacuate(replica)
@@ -171,22 +200,21 @@ class Fleet:
             return
         job.state = JobState.HELD
         self._held[job] = None
-        if not job.held_since:
-            job.held_since = time.monotonic()
-            log.info("holding a request, since %s", self._obstacle(job), extra={"request_id": job.request_id})
+        job.held_since = time.monotonic()
+        if not job.siblings.suspects:  # such a wait is a short one, and its move has been logged
+            request_log.info("holding a request, since %s", self._obstacle(job), extra={"request_id": job.request_id})
 
     def rescue(self, jobs: list[Job], crashed: bool, reason: str) -> None:
         """Move the jobs of a replica that has gone. Failures come first, since one ends its siblings too."""
-        for job in jobs:
-            if crashed:
-                job.crashes += 1
-            if not self._settings.failover:
+        if not self._settings.failover:
+            for job in jobs:
                 self._fail(job, EngineUnavailableError(f"the request was lost: {reason}"))
-            elif job.crashes > TRIAL_CRASHES:
+        elif crashed:
+            for job in blame.judge(jobs):
                 error = PoisonedRequestError(f"{job.crashes} replicas crashed on this request")
                 self._fail(job, error, kind="poisoned")
         self.replicas_changed()
-        for job in jobs:
+        for job in _interrupted_first(jobs):
             if not job.siblings.failed:
                 self._move(job, kind="crash" if crashed else "drain", reason=reason)
 
@@ -194,12 +222,19 @@ class Fleet:
         """Until the first engine has greeted, requests wait in `limits`, before they are jobs."""
         return len(self._held) + (0 if self._limits else self.preparing)
 
-    def _room(self) -> int:
-        """How many more requests may be admitted."""
+    def _is_full(self) -> bool:
+        max_calls = self._limits.max_requests if self._limits else _MAX_EARLY_REQUESTS
+        return self.calls.total + sum(replica.other_calls for replica in self._ready) >= max_calls
+
+    def _objection_to_all(self) -> str | None:
+        """Why waiting for an engine would be in vain. One that has served before is worth the wait."""
         if self._ready:
-            return sum(replica.room for replica in self._ready)
-        max_requests = self._limits.max_requests if self._limits else _MAX_EARLY_REQUESTS
-        return max_requests - len(self._held)
+            return None
+        replicas = list(self.replicas.values())  # a copy, since the status thread calls this too
+        objections = [replica.objection for replica in replicas if replica.objection]
+        if objections and (self._limits is None or len(objections) == len(replicas)):
+            return f"this gateway refuses every engine that it has met, since {objections[0]}"
+        return None
 
     def _evacuate(self, draining: Replica) -> None:
         """Move the jobs that another replica can take. The rest finish where they are."""
@@ -211,12 +246,12 @@ class Fleet:
     def _move(self, job: Job, kind: str, reason: str) -> None:
         self.metrics.moved[kind].inc()
         self.submit([job])
-        log.info(
+        request_log.info(
             "moving a request to %s after %d tokens: %s",
             job.address if job.is_on_replica else "the next replica",
             len(job.choice.tokens),
             reason,
-            extra={"request_id": job.request_id},
+            extra={"request_id": job.request_id, "completion_tokens": len(job.choice.tokens)},
         )
 
     def _place(self, jobs: Sequence[Job]) -> bool:
@@ -234,7 +269,7 @@ class Fleet:
         return True
 
     def _awaits_its_trial(self, job: Job) -> bool:
-        """For a held job. If a replica suits it, then only other suspects can be keeping it out."""
+        """For a held job. If a replica suits it, then only suspects can be keeping it out."""
         return any(replica.suits(job) for replica in self._ready)
 
     def _obstacle(self, job: Job) -> str:
@@ -242,7 +277,7 @@ class Fleet:
         if not self._ready:
             return "no replica is ready"
         if self._awaits_its_trial(job):
-            return "it must run apart from other suspects"
+            return "the suspects of a crash must be tried first"
         return self._missing_features(job.needs) or "no ready replica has its weights and context length"
 
     def _missing_features(self, needs: frozenset[str]) -> str | None:

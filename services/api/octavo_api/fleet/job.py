@@ -1,9 +1,11 @@
+import itertools
 import math
-from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from octavo_api.generation.choice import Choice
+
+_numbers = itertools.count(1)
 
 
 class JobState(Enum):
@@ -15,17 +17,32 @@ class JobState(Enum):
     ENDED = auto()  # it finished, failed or was aborted
 
 
+class Activity(Enum):
+    """What a job is doing on its replica, as far as the gateway knows."""
+
+    UNANNOUNCED = auto()  # a suspect, which the engine will not start before it has said so
+    WAITING = auto()  # the engine has said that it is in no step
+    ACTIVE = auto()  # it may be in a step, and so take part in a crash
+
+
 @dataclass(eq=False, slots=True)
 class Siblings:
-    """What the jobs of one call share. If one is poisoned they probably all are, so their suspects keep together."""
+    """What the jobs of one call share."""
 
     tenant: str = ""  # its name
-    suspects_at: Counter[str] = field(default_factory=Counter)  # by the replica's address
+    is_single: bool = False  # the call has just one job
+    number: int = field(default_factory=_numbers.__next__)
+    suspects: dict["Job", None] = field(default_factory=dict)  # an ordered set
     failed: bool = False
 
-    @property
-    def suspect_addresses(self) -> list[str]:
-        return [address for address, count in self.suspects_at.items() if count]
+
+@dataclass(eq=False, slots=True)
+class Trial:
+    """Suspects that start together, and apart from every other request."""
+
+    depth: int  # how many trials its calls have crashed before this one
+    num_calls: int
+    number: int = field(default_factory=_numbers.__next__)
 
 
 @dataclass(eq=False, slots=True)
@@ -35,17 +52,20 @@ class Job:
     request_id: str
     choice: Choice
     siblings: Siblings
-    max_unread: float = math.inf  # tokens; past this it is paused
+    max_unread: float = math.inf  # tokens; if it stays past this, it is paused
     state: JobState = JobState.UNPLACED
     last_token_time: float = 0.0  # 0 before its first
-    crashes: int = 0  # since its last token
+    behind_since: float = 0.0  # 0 unless it is past `max_unread`
+    crashes: int = 0  # that it took part in since its last token
+    trial: Trial | None = None
     weights: str = ""  # of the replica that made its tokens
-    held_since: float = 0.0  # 0 unless it has been held since its last token
+    held_since: float = 0.0
 
     # While it is on a replica
     address: str = ""
     wire_id: int = 0  # its id on the stream to that replica
     uncached_tokens: int = 0  # what it adds to that replica's backlog while it is SUBMITTED
+    activity: Activity = Activity.ACTIVE
 
     @property
     def needs(self) -> frozenset[str]:
@@ -58,5 +78,14 @@ class Job:
 
     @property
     def is_suspect(self) -> bool:
-        """Whether it may have caused a crash: it has seen one, and made no progress since."""
+        """Whether it may have caused a crash: it took part in one, and has made no progress since."""
         return self.crashes > 0
+
+    def suspect(self) -> None:
+        self.crashes += 1
+        self.siblings.suspects[self] = None
+
+    def acquit(self) -> None:
+        self.crashes = 0
+        self.trial = None
+        self.siblings.suspects.pop(self, None)

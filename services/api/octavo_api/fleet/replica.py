@@ -3,14 +3,17 @@ import time
 from typing import NamedTuple, Protocol
 
 from octavo_api.errors import InvalidRequestError, ModelError
+from octavo_api.fleet import blame
 from octavo_api.fleet.connection import Connection
-from octavo_api.fleet.job import Job, JobState
+from octavo_api.fleet.job import Activity, Job, JobState, Trial
 from octavo_api.metrics import GatewayMetrics
 from octavo_api.settings import FleetSettings
 from octavo_proto import engine_pb2 as pb
-from octavo_proto.suspects import Suspects
+from octavo_proto import features
 
 _FINISH_REASONS = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length"}
+_REQUEST_OVERHEAD_BYTES = 2048  # an engine takes about as long over any request as over this much of a prompt
+_CATCH_UP_SECONDS = 0.25  # a reader is slow only if it stays behind: one message can bring many steps' tokens
 
 
 class Drawbacks(NamedTuple):
@@ -44,6 +47,7 @@ class Replica:
         self._metrics = metrics
         self.connection = Connection(address, settings, listener=self)
         self._wire_ids = itertools.count(1)
+        self.objection: str | None = None  # why its last greeting was refused
         self._reset()
 
     def _reset(self) -> None:
@@ -54,13 +58,15 @@ class Replica:
         self.is_ready = False
         self.draining = False
         self.jobs: dict[int, Job] = {}  # by wire id
-        self.suspects = Suspects()
+        self._on_trial: dict[Job, Trial] = {}  # all of one trial
+        self._has_freed_suspects = False
         self.cached_blocks: set[int] = set()  # a mirror of the engine's, so no larger than its pool
         self._is_watching_cache = False
         self._has_vocabulary = False
         self._own_backlog = 0
         self._other_backlog = 0
         self._other_requests = 0
+        self.other_calls = 0
 
     # What the fleet calls
 
@@ -69,9 +75,8 @@ class Replica:
         return len(self.jobs) + self._other_requests
 
     @property
-    def room(self) -> int:
-        """How many more requests its queue takes."""
-        return max(self.info.max_requests - self.num_requests, 0)
+    def trial(self) -> Trial | None:
+        return next(iter(self._on_trial.values()), None)
 
     @property
     def backlog(self) -> int:
@@ -86,21 +91,15 @@ class Replica:
         return self.is_ready and has_its_weights and fits_context and job.needs <= self.features
 
     def can_take(self, job: Job) -> bool:
-        """Whether the job may start here now. A suspect may have to wait even for a replica that suits it."""
-        if not self.suits(job):
-            return False
-        if not job.is_suspect:
-            return True
-        sibling_addresses = job.siblings.suspect_addresses
-        joins_its_siblings = not sibling_addresses or self.address in sibling_addresses
-        return joins_its_siblings and self.suspects.allow(job.crashes)
+        """Whether the job may start here now. After a crash, it may have to wait even for a replica that suits it."""
+        return self.suits(job) and blame.may_start(job, address=self.address, trial_there=self.trial)
 
     def drawbacks(self, job: Job) -> Drawbacks:
         request = job.choice.request
         return Drawbacks(
             cuts_output_short=len(request.prompt_tokens) + request.max_tokens > self.info.max_model_len,
-            has_trial=self.suspects.on_trial,
-            is_full=not self.room,
+            has_trial=bool(self._on_trial),
+            is_full=self.num_requests >= self.info.max_requests,
         )
 
     def watch_cache(self) -> None:
@@ -116,9 +115,10 @@ class Replica:
         job.uncached_tokens = uncached_tokens
         self.jobs[job.wire_id] = job
         self._own_backlog += uncached_tokens
-        self.suspects.add(job.crashes)
-        if job.is_suspect:
-            job.siblings.suspects_at[self.address] += 1
+        is_announced_first = job.is_suspect and features.BLAME in self.features
+        job.activity = Activity.UNANNOUNCED if is_announced_first else Activity.ACTIVE
+        if job.trial:
+            self._on_trial[job] = job.trial
         self._send(job)
 
     def withdraw(self, job: Job, new_state: JobState) -> None:
@@ -129,8 +129,9 @@ class Replica:
     # What the connection calls
 
     def greeted(self, replica: pb.Replica) -> str | None:
-        if objection := self._owner.objection(replica):
-            return objection
+        self.objection = self._owner.objection(replica)
+        if self.objection:
+            return self.objection
         self.info = replica
         self.features = frozenset(replica.features)
         self.is_ready = True
@@ -141,6 +142,7 @@ class Replica:
     def disconnected(self, reason: str) -> None:
         jobs = list(self.jobs.values())
         crashed = not self.draining
+        self._on_trial.clear()  # there is no engine to tell
         for job in jobs:
             self._remove(job, JobState.UNPLACED)
         self._reset()
@@ -148,7 +150,9 @@ class Replica:
 
     def received(self, message: pb.EngineMessage) -> None:
         """What it says of a job that has been withdrawn meanwhile is ignored."""
-        suspects_before = self.suspects.count
+        for wire_id in message.started_ids:
+            if job := self.jobs.get(wire_id):
+                self._note_started(job)
         for wire_id, scores in message.prompt_logprobs.items():
             if job := self.jobs.get(wire_id):
                 job.choice.add_prompt_logprobs(scores.tokens)
@@ -161,7 +165,8 @@ class Replica:
                     job.choice.fail(InvalidRequestError(job.choice.prepared.grammar_field, reason))
         if message.ids:
             self._deliver(message)
-        if self.suspects.count < suspects_before:  # a held job may have been waiting for that
+        if self._has_freed_suspects:  # a held job may have been waiting for that
+            self._has_freed_suspects = False
             self._owner.retry_held()
         for wire_id in message.deferred_ids:
             if job := self.jobs.get(wire_id):
@@ -171,20 +176,37 @@ class Replica:
             self._update(message.status)
 
     def _send(self, job: Job) -> None:
-        message = self.connection.next_message()
+        size = _REQUEST_OVERHEAD_BYTES + job.choice.prepared.size + 3 * len(job.choice.tokens)
+        message = self.connection.next_message(size)
         vocabulary = job.choice.prepared.vocabulary
         if vocabulary and not self._has_vocabulary:
             self._has_vocabulary = True
             message.vocabulary.CopyFrom(vocabulary)
         request = job.choice.write_request(message.requests.add())
         request.id = job.wire_id
-        request.crashes = job.crashes
+        request.tenant = job.siblings.tenant
+        if not job.siblings.is_single:
+            request.call = job.siblings.number
+        if job.is_suspect:
+            request.crashes = 1  # given more, an engine without BLAME would hold a trial of its own
+        if job.activity is Activity.UNANNOUNCED:
+            request.is_suspect = True
+            request.trial = job.trial.number if job.trial else 0
         request.uncached_tokens = job.uncached_tokens
         # A context that follows the free memory can come back from a restart a little shorter.
         request.max_tokens = min(request.max_tokens, self.info.max_model_len - len(request.prompt_tokens))
         request.sampling.min_tokens = min(request.sampling.min_tokens, request.max_tokens)
 
+    def _note_started(self, job: Job) -> None:
+        if job.activity is Activity.UNANNOUNCED:
+            self.connection.next_message().confirmed_ids.append(job.wire_id)
+        job.activity = Activity.ACTIVE
+
     def _update(self, status: pb.Status) -> None:
+        for wire_id in status.waiting_ids:
+            if job := self.jobs.get(wire_id):
+                job.activity = Activity.WAITING
+        self.other_calls = status.other_requests - status.other_siblings
         self._other_requests = status.other_requests
         self._other_backlog = status.other_backlog
         self.cached_blocks.difference_update(status.evicted_blocks)
@@ -223,22 +245,27 @@ class Replica:
             elif choice.finish_reason:  # by a stop string, which the engine cannot see
                 self.withdraw(job, JobState.ENDED)
             elif choice.unread > job.max_unread:
-                self.withdraw(job, JobState.PAUSED)
+                self._note_behind(job, now)
         self._metrics.generation_tokens.inc(num_delivered)
 
+    def _note_behind(self, job: Job, now: float) -> None:
+        job.behind_since = job.behind_since or now
+        if now - job.behind_since >= _CATCH_UP_SECONDS:
+            self.withdraw(job, JobState.PAUSED)
+
     def _start_streaming(self, job: Job) -> None:
-        """A token is progress, which clears the job of suspicion and renews its --hold-timeout."""
+        """A token is progress, which clears the job of suspicion."""
         self._uncount_submitted(job)
         job.state = JobState.STREAMING
-        job.crashes = 0
-        job.held_since = 0
+        job.acquit()
 
     def _uncount_submitted(self, job: Job) -> None:
-        """Only a SUBMITTED job counts towards the backlog and the suspects."""
+        """Only a SUBMITTED job counts towards the backlog, or can be a suspect."""
         self._own_backlog -= job.uncached_tokens
-        self.suspects.remove(job.crashes)
         if job.is_suspect:
-            job.siblings.suspects_at[self.address] -= 1
+            self._has_freed_suspects = True
+            if self._on_trial.pop(job, None) and features.BLAME in self.features:
+                self.connection.next_message().tried_ids.append(job.wire_id)
 
     def _remove(self, job: Job, new_state: JobState) -> None:
         if job.state is JobState.SUBMITTED:

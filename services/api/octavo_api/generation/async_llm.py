@@ -1,13 +1,13 @@
 import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import chain
 from typing import Self
 
 from octavo_api.fleet.fleet import Fleet
 from octavo_api.fleet.job import Job, JobState, Siblings
 from octavo_api.generation.choice import Choice
+from octavo_api.generation.feeder import Feeder
 from octavo_api.generation.outputs import RequestOutput
 from octavo_api.generation.prepared import PreparedRequest
 from octavo_api.generation.processor import Processor, Prompt, RouteOptions
@@ -45,7 +45,7 @@ class AsyncLLM:
 
 
 class Outputs:
-    """Entering this submits the requests, and leaving it aborts what is left.
+    """Entering this begins to submit the requests, and leaving it aborts what is left.
 
     It yields results with their places among the requests, and now and then None while one waits for a replica.
     Tokens that arrive while the reader is busy join the next result.
@@ -57,29 +57,33 @@ class Outputs:
         self._unfinished = set(range(len(requests)))
         self._news: dict[int, None] = {}  # the places with something to read, oldest first
         self._reader: asyncio.Future[None] | None = None  # what the reader last waited on
-        self._siblings = Siblings(tenant=tenant)
         num_choices = sum(request.params.n for _, request in requests)
-        max_unread = max(_MAX_UNREAD_TOKENS / max(num_choices, 1), _MIN_UNREAD_TOKENS_A_CHOICE)
-        self._groups = [self._make_jobs(place, max_unread) for place in range(len(requests))]  # a request's choices
+        self._siblings = Siblings(tenant=tenant, is_single=num_choices == 1)
+        self._max_unread = max(_MAX_UNREAD_TOKENS / max(num_choices, 1), _MIN_UNREAD_TOKENS_A_CHOICE)
+        self._groups: dict[int, list[Job]] = {}  # the choices of each request that is under way, by its place
+        self._feeder = Feeder(llm.fleet, groups=self._new_groups())
 
     def abort(self, request_id: str) -> None:
-        for job in chain.from_iterable(self._groups):
-            if job.request_id == request_id and not job.choice.finish_reason:
-                self._llm.fleet.withdraw(job)
-                job.choice.finish("abort")
+        for place in self._unfinished:
+            if self._requests[place][0] != request_id:
+                continue
+            for job in self._groups.get(place) or self._make_jobs(place):
+                if not job.choice.finish_reason:
+                    self._llm.fleet.withdraw(job)
+                    job.choice.finish("abort")
 
     def __enter__(self) -> Self:
         self._llm.open_streams.add(self)
-        for group in self._groups:
-            self._llm.fleet.submit(group)
+        self._llm.fleet.calls.open(self._siblings)
+        self._feeder.feed()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._llm.open_streams.discard(self)
-        for job in chain.from_iterable(self._groups):
-            self._llm.fleet.withdraw(job)
-            self._llm.fleet.metrics.note_end(job)
-        self._groups = []  # they refer back to this, and would wait for the garbage collector
+        self._llm.fleet.calls.close(self._siblings)
+        self._feeder.stop()
+        for place in list(self._groups):
+            self._end(place)
 
     def __aiter__(self) -> Self:
         return self
@@ -93,10 +97,19 @@ class Outputs:
         place = next(iter(self._news))
         del self._news[place]
         output = self._read(place)
+        self._feeder.feed()
         return (place, output) if output else None
 
-    def _make_jobs(self, place: int, max_unread: float) -> list[Job]:
+    def _new_groups(self) -> Iterator[list[Job]]:
+        by_priority = sorted(range(len(self._requests)), key=lambda place: self._requests[place][1].params.priority)
+        for place in by_priority:
+            was_aborted = place in self._groups or place not in self._unfinished
+            if not was_aborted:
+                yield self._make_jobs(place)
+
+    def _make_jobs(self, place: int) -> list[Job]:
         request_id, request = self._requests[place]
+        max_unread = self._max_unread
         if request.params.output_kind is RequestOutputKind.FINAL_ONLY:
             max_unread = math.inf  # it is read only at its end
         wake = partial(self._wake, place)
@@ -104,7 +117,15 @@ class Outputs:
         for index in range(request.params.n):
             choice = Choice(index=index, prepared=request, tokenizer=self._llm.processor.tokenizer, wake=wake)
             jobs.append(Job(request_id=request_id, choice=choice, siblings=self._siblings, max_unread=max_unread))
+        self._groups[place] = jobs
         return jobs
+
+    def _end(self, place: int) -> None:
+        """Jobs refer back to this, so any that stayed would wait for the garbage collector."""
+        self._unfinished.discard(place)
+        for job in self._groups.pop(place):
+            self._llm.fleet.withdraw(job)
+            self._llm.fleet.metrics.note_end(job)
 
     def _wake(self, place: int) -> None:
         self._news[place] = None
@@ -123,8 +144,11 @@ class Outputs:
                 raise choice.error
             if choice.finish_reason is None:
                 finished = False
+            else:
+                self._feeder.note_ended(job)
             if choice.has_news:
                 has_news = True
+            job.behind_since = 0
             if job.state is JobState.PAUSED:
                 self._llm.fleet.submit([job])
         kind = request.params.output_kind
@@ -135,7 +159,7 @@ class Outputs:
         if wants_prompt_logprobs and not (first.tokens or first.finish_reason):
             return None  # they come with the first choice, and are complete only at its first token
         if finished:
-            self._unfinished.discard(place)
+            self._end(place)
         return RequestOutput(
             request_id=request_id,
             prompt=request.prompt,

@@ -31,6 +31,11 @@ class PreparedRequest:
     vocabulary: pb.Vocabulary | None = None  # which a grammar needs
 
     @cached_property
+    def size(self) -> int:
+        """The bytes of each choice's message. Read this only once `message` is complete."""
+        return max(self.message.ByteSize(), 1)
+
+    @cached_property
     def needs(self) -> frozenset[str]:
         """The features that a replica must have to serve it. Read this only once `message` is complete."""
         return features.needed_by(self.message)

@@ -15,18 +15,15 @@ class KVCacheManager:
         self._refused: Request | None = None
         self._free_at_refusal = 0
 
+    def fits(self, request: Request) -> bool:
+        return self._hits_if_it_fits(request) is not None
+
     def admit(self, request: Request) -> int | None:
         """Allocate for all of a request's tokens, and return how many are cached; None if they do not fit."""
-        if request is self._refused and self.pool.num_free <= self._free_at_refusal:
+        hits = self._hits_if_it_fits(request)
+        if hits is None:
             return None
-        hits = self._cached_prefix(request)
         num_missing = self._blocks_for(len(request.tokens)) - len(hits)
-        num_free_hits = sum(not self.pool.references(block) for block in hits)  # sharing these uses them up too
-        if num_missing + num_free_hits > self.pool.num_free:
-            self._refused = request
-            self._free_at_refusal = self.pool.num_free
-            return None
-        self._refused = None
         for block in hits:
             self.pool.share(block)
         request.blocks = hits + [self.pool.allocate() for _ in range(num_missing)]
@@ -69,6 +66,19 @@ class KVCacheManager:
 
     def _blocks_for(self, length: int) -> int:
         return (length + self.block_size - 1) // self.block_size
+
+    def _hits_if_it_fits(self, request: Request) -> list[int] | None:
+        if request is self._refused and self.pool.num_free <= self._free_at_refusal:
+            return None
+        hits = self._cached_prefix(request)
+        num_missing = self._blocks_for(len(request.tokens)) - len(hits)
+        num_free_hits = sum(not self.pool.references(block) for block in hits)  # sharing these uses them up too
+        if num_missing + num_free_hits > self.pool.num_free:
+            self._refused = request
+            self._free_at_refusal = self.pool.num_free
+            return None
+        self._refused = None
+        return hits
 
     def _cached_prefix(self, request: Request) -> list[int]:
         """The blocks that already hold the request's first tokens."""

@@ -1,17 +1,15 @@
 """The gateways that are connected: which requests are whose, and what each is told about the rest."""
 
 import asyncio
-from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from octavo_engine.links import wire
 from octavo_engine.scheduling.outputs import Outputs
 from octavo_proto import engine_pb2 as pb
 from octavo_proto.block_hashes import short_hash
 from octavo_proto.steps import Logprobs
-from octavo_proto.suspects import Suspects
 
 _MAX_MERGED_TOKENS = 8192
 
@@ -46,16 +44,11 @@ class Gateway:
     outbox: Outbox = field(default_factory=Outbox)
     engine_ids: dict[int, int] = field(default_factory=dict)  # by the gateway's own id for the request
     backlog: int = 0  # its estimate of the tokens to compute before all its requests have an output
+    call_sizes: Counter[int] = field(default_factory=Counter)  # how many requests each of its calls has here
+    num_siblings: int = 0  # requests that are not the first of their call
     watches_cache: bool = False
     vocabulary: pb.Vocabulary = field(default_factory=pb.Vocabulary)
     vocabulary_key: bytes = b""  # empty until it has sent its vocabulary
-
-
-class _Unanswered(NamedTuple):
-    """What a request counts for until its first token."""
-
-    uncached_tokens: int
-    crashes: int
 
 
 class Gateways:
@@ -63,11 +56,12 @@ class Gateways:
 
     def __init__(self) -> None:
         self.connected: set[Gateway] = set()
-        self.suspects = Suspects()
         # All by request id
         self._owners: dict[int, Gateway] = {}
         self._gateway_ids: dict[int, int] = {}
-        self._unanswered: dict[int, _Unanswered] = {}
+        self._calls: dict[int, int] = {}  # for those that have siblings
+        self._uncached_tokens: dict[int, int] = {}  # until the first token
+        self._told_waiting: set[int] = set()
 
     def __iter__(self) -> Iterator[Gateway]:
         return iter(list(self.connected))  # a copy, so that the caller may disconnect them
@@ -85,16 +79,35 @@ class Gateways:
         gateway.engine_ids[submitted.id] = request_id
         self._owners[request_id] = gateway
         self._gateway_ids[request_id] = submitted.id
-        self._unanswered[request_id] = _Unanswered(uncached_tokens=submitted.uncached_tokens, crashes=submitted.crashes)
+        self._uncached_tokens[request_id] = submitted.uncached_tokens
         gateway.backlog += submitted.uncached_tokens
-        self.suspects.add(submitted.crashes)
+        if call := submitted.call:
+            self._calls[request_id] = call
+            gateway.num_siblings += call in gateway.call_sizes
+            gateway.call_sizes[call] += 1
 
     def forget(self, request_id: int) -> None:
-        if request_id in self._unanswered:
-            self._note_answered(request_id)
+        self._note_answered(request_id)
+        self._told_waiting.discard(request_id)
         gateway = self._owners.pop(request_id)
         gateway_id = self._gateway_ids.pop(request_id)
         del gateway.engine_ids[gateway_id]
+        if call := self._calls.pop(request_id, 0):
+            gateway.call_sizes[call] -= 1
+            if gateway.call_sizes[call]:
+                gateway.num_siblings -= 1
+            else:
+                del gateway.call_sizes[call]
+
+    def note_scheduled(self, request_id: int) -> None:
+        if request_id in self._told_waiting:
+            self._told_waiting.remove(request_id)
+            self.send_started([request_id])
+
+    def send_started(self, request_ids: Iterable[int]) -> None:
+        for request_id in request_ids:
+            started = [self._gateway_ids[request_id]]
+            self._owners[request_id].outbox.put(Outputs(ids=[], tokens=[], logprobs={}, started=started))
 
     def deliver(self, outputs: Outputs) -> None:
         """Send each gateway its share of a step's tokens."""
@@ -122,13 +135,26 @@ class Gateways:
         message = pb.EngineMessage(prompt_logprobs={self._gateway_ids[request_id]: scores})
         self._owners[request_id].outbox.put(message)
 
-    def report(self, gateway: Gateway, draining: bool, cache_changes: Mapping[bytes, bool]) -> None:
+    def report_to_all(self, draining: bool, cache_changes: Mapping[bytes, bool], waiting: Set[int]) -> None:
+        """Most requests start before the next report, so that saying which ones wait costs a step nothing."""
+        newly_waiting: defaultdict[Gateway, list[int]] = defaultdict(list)
+        for request_id in waiting - self._told_waiting:
+            self._told_waiting.add(request_id)
+            newly_waiting[self._owners[request_id]].append(self._gateway_ids[request_id])
+        for gateway in self.connected:
+            self.report(gateway, draining, cache_changes, waiting_ids=newly_waiting[gateway])
+
+    def report(
+        self, gateway: Gateway, draining: bool, cache_changes: Mapping[bytes, bool], waiting_ids: Iterable[int] = ()
+    ) -> None:
         """Send a status, which is also the heartbeat."""
-        total_backlog = sum(other.backlog for other in self.connected)
+        others = self.connected - {gateway}
         status = pb.Status(
             draining=draining,
             other_requests=self.num_requests - len(gateway.engine_ids),
-            other_backlog=total_backlog - gateway.backlog,
+            other_siblings=sum(other.num_siblings for other in others),
+            other_backlog=sum(other.backlog for other in others),
+            waiting_ids=waiting_ids,
         )
         if gateway.watches_cache:
             changes = cache_changes.items()
@@ -137,6 +163,4 @@ class Gateways:
         gateway.outbox.put(pb.EngineMessage(status=status))
 
     def _note_answered(self, request_id: int) -> None:
-        unanswered = self._unanswered.pop(request_id)
-        self._owners[request_id].backlog -= unanswered.uncached_tokens
-        self.suspects.remove(unanswered.crashes)
+        self._owners[request_id].backlog -= self._uncached_tokens.pop(request_id, 0)

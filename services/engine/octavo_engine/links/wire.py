@@ -1,8 +1,10 @@
 """Between engine.proto and the scheduler's records. Nothing unchecked gets past here to the worker."""
 
+from dataclasses import dataclass
 from hashlib import sha256
+from weakref import WeakValueDictionary
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from octavo_engine.scheduling.outputs import Outputs
 from octavo_engine.scheduling.request import Request
@@ -13,6 +15,7 @@ from octavo_proto.sampling import PARAMETERS
 from octavo_proto.steps import Logprobs, Sampling, ThinkingBudget, WorkerInfo
 
 _FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
+_SHARED_FROM_BYTES = 4096  # for a smaller request, looking for its siblings would cost more than it saves
 
 
 class MalformedError(Exception):
@@ -34,31 +37,89 @@ def greeting(worker: WorkerInfo, settings: SchedulingSettings) -> pb.EngineMessa
         block_size=worker.capacity.block_size,
         max_requests=settings.max_num_queued_reqs,
         schedules_by_priority=settings.scheduling_policy == "priority",
-        features=sorted(worker.features & features.supported()),
+        features=sorted(_features_with(worker)),
+        max_running=worker.capacity.max_num_seqs,
     )
     return pb.EngineMessage(replica=replica)
 
 
-def read_request(message: pb.Request, request_id: int, worker: WorkerInfo) -> Request:
-    if missing := features.needed_by(message) - worker.features:
-        raise MalformedError(f"request {message.id} needs {features.describe(missing)}, which the worker lacks")
-    prompt_length = len(message.prompt_tokens)
-    request = Request(
-        id=request_id,
-        tokens=message.prompt_tokens[:] + message.output_tokens[:],
-        prompt_length=prompt_length,
-        max_length=prompt_length + message.max_tokens,
-        sampling=_read_sampling(message.sampling),
-        cache_salt=message.cache_salt,
-        priority=message.priority,
-        moved=bool(message.output_tokens or message.crashes),
-    )
-    if request.sampling.prompt_logprobs is not None:
-        request.scored = max(message.scored_tokens, 1)  # nothing predicts the first token, so it has no logprobs
-    for name, is_valid in _checks(request, worker).items():
+def _features_with(worker: WorkerInfo) -> frozenset[str]:
+    return (worker.features | features.ENGINE_ONLY) & features.supported()
+
+
+@dataclass
+class _Common:
+    """What the choices of one prompt have in common, checked. Their samplings differ only in the seed."""
+
+    prompt: list[int]
+    sampling: Sampling
+
+
+class RequestReader:
+    """Reads and checks requests for one worker. Siblings share their long lists, which are read only once."""
+
+    def __init__(self, worker: WorkerInfo) -> None:
+        self._worker = worker
+        self._lacking = features.supported() - _features_with(worker)
+        self._shared: WeakValueDictionary[bytes, _Common] = WeakValueDictionary()
+
+    def read(self, message: pb.Request, request_id: int) -> Request:
+        if self._lacking and (missing := features.needed_by(message) & self._lacking):
+            raise MalformedError(f"request {message.id} needs {features.describe(missing)}, which the worker lacks")
+        common = self._common(message)
+        output = message.output_tokens[:]
+        prompt_length = len(common.prompt)
+        max_length = prompt_length + message.max_tokens
+        checks = {
+            "tokens": max(output, default=0) < self._worker.vocab_size,
+            "max_tokens": len(output) < message.max_tokens and max_length <= self._worker.capacity.max_model_len,
+            "min_tokens": common.sampling.min_tokens <= message.max_tokens,
+        }
+        _require(checks, message)
+        request = Request(
+            id=request_id,
+            tokens=common.prompt + output,
+            prompt_length=prompt_length,
+            max_length=max_length,
+            sampling=replace(common.sampling, seed=message.sampling.seed),
+            cache_salt=message.cache_salt,
+            priority=message.priority,
+            moved=bool(output or message.crashes),
+            tenant=message.tenant,
+            shared=common,
+        )
+        if request.sampling.prompt_logprobs is not None:
+            request.scored = max(message.scored_tokens, 1)  # nothing predicts the first token, so it has no logprobs
+        return request
+
+    def _common(self, message: pb.Request) -> _Common:
+        if message.ByteSize() < _SHARED_FROM_BYTES:
+            return self._read_common(message)
+        key = _common_key(message)
+        common = self._shared.get(key) or self._read_common(message)
+        self._shared[key] = common
+        return common
+
+    def _read_common(self, message: pb.Request) -> _Common:
+        common = _Common(prompt=message.prompt_tokens[:], sampling=_read_sampling(message.sampling))
+        _require(_checks(common, vocab=self._worker.vocab_size), message)
+        return common
+
+
+def _common_key(message: pb.Request) -> bytes:
+    common = pb.Request()
+    common.CopyFrom(message)
+    common.sampling.ClearField("seed")
+    for field, _ in common.ListFields():
+        if field.name not in ("prompt_tokens", "sampling"):
+            common.ClearField(field.name)
+    return sha256(common.SerializeToString(deterministic=True)).digest()
+
+
+def _require(checks: dict[str, bool], message: pb.Request) -> None:
+    for name, is_valid in checks.items():
         if not is_valid:
             raise MalformedError(f"request {message.id} has invalid {name}")
-    return request
 
 
 def _read_sampling(message: pb.Sampling) -> Sampling:
@@ -80,18 +141,15 @@ def _read_sampling(message: pb.Sampling) -> Sampling:
     return Sampling(**fields)
 
 
-def _checks(request: Request, worker: WorkerInfo) -> dict[str, bool]:
+def _checks(common: _Common, vocab: int) -> dict[str, bool]:
     """Whether each field is valid, by its name."""
-    sampling = request.sampling
-    vocab = worker.vocab_size
+    sampling = common.sampling
     biases = sampling.logit_bias
     stops = sampling.stop_tokens
     thinking = sampling.thinking
     marks = [thinking.open_tokens, thinking.close_tokens] if thinking else []
     return {
-        "tokens": request.prompt_length > 0 and max(request.tokens) < vocab,
-        "max_tokens": len(request.tokens) < request.max_length <= worker.capacity.max_model_len,
-        "min_tokens": request.prompt_length + sampling.min_tokens <= request.max_length,
+        "tokens": bool(common.prompt) and max(common.prompt) < vocab,
         **_parameter_checks(sampling, vocab),
         "logit_bias": len(biases) <= MAX_LOGIT_BIASES and all(t < vocab and abs(b) <= 100 for t, b in biases.items()),
         "stop_tokens": len(stops) <= MAX_STOP_TOKENS and max(stops, default=0) < vocab,
@@ -123,6 +181,8 @@ def write_logprobs(logprobs: Logprobs) -> pb.Logprobs:
 
 def write_outputs(outputs: Outputs) -> pb.EngineMessage:
     message = pb.EngineMessage(ids=outputs.ids, tokens=outputs.tokens)
+    if outputs.started:
+        message.started_ids.extend(outputs.started)
     for index, logprobs in outputs.logprobs.items():
         message.logprobs[index].MergeFrom(write_logprobs(logprobs))
     for request_id, cached_tokens in outputs.begun.items():

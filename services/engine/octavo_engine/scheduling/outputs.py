@@ -14,6 +14,7 @@ class Outputs:
     logprobs: dict[int, Logprobs]  # by index into `tokens`
     begun: dict[int, int] = field(default_factory=dict)  # requests with their first token here, and their cached tokens
     finished: dict[int, Literal["stop", "length"]] = field(default_factory=dict)  # those with their last, and why
+    started: list[int] = field(default_factory=list)  # as `started_ids` in engine.proto
 
     def select(self, indices: list[int]) -> "Outputs":
         """Only the tokens at `indices`."""
@@ -56,3 +57,4 @@ class Outputs:
         self.tokens += later.tokens
         self.begun |= later.begun
         self.finished |= later.finished
+        self.started += later.started

@@ -1,3 +1,4 @@
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from octavo_proto.steps import NewRequest, Sampling
@@ -20,6 +21,9 @@ class Request:
     moved: bool = False  # it has had its wait on another replica
     grammar: int = 0  # the id of a grammar that the worker has compiled; 0 for none
     scored: int | None = None  # if it wants prompt logprobs, how many tokens have theirs
+    tenant: str = ""
+    call: Hashable = None  # the same for the requests of one call; by default it is a call by itself
+    shared: object = None  # keeps alive what it has in common with its siblings
 
     # Kept by the Scheduler
     computed: int = 0  # tokens whose KV is in the cache, or will be once the steps in flight have run
@@ -33,10 +37,19 @@ class Request:
     published_blocks: int = 0  # the leading blocks that have been offered to the prefix cache
     publish_at: int = 0  # the length at which the next block is full; until then there is nothing to offer
 
+    def __post_init__(self) -> None:
+        if self.call is None:
+            self.call = self.id
+
     @property
     def is_running(self) -> bool:
         """As against waiting: only a request in the batch holds blocks."""
         return bool(self.blocks)
+
+    @property
+    def num_uncomputed(self) -> int:
+        """Counting a token that is still being sampled."""
+        return len(self.tokens) + self.awaited - self.computed
 
     @property
     def num_skippable_tokens(self) -> int:
@@ -48,8 +61,15 @@ class Request:
             return max(self.scored - 1, 0)
         return len(self.tokens) - 1
 
+    @property
+    def size(self) -> int:
+        """About how many numbers `for_worker` holds."""
+        sampling = self.sampling
+        lists = self.tokens, sampling.allowed_tokens, sampling.logit_bias, sampling.stop_tokens, *sampling.bad_words
+        return sum(map(len, lists))
+
     def precedence(self) -> Precedence:
-        """The lowest is served first and preempted last."""
+        """Other things being equal (turns.py), the lowest is served first and preempted last."""
         return self.priority, not self.moved, self.id
 
     def for_worker(self) -> NewRequest:

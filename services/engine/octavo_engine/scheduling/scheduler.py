@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from octavo_engine.cache.manager import KVCacheManager
 from octavo_engine.scheduling.outputs import Outputs
 from octavo_engine.scheduling.request import Request
-from octavo_engine.scheduling.waiting import WaitingQueue
+from octavo_engine.scheduling.turns import Turns
 from octavo_proto.steps import Capacity, Step, StepResult
 
 # With two, the worker finds the next step waiting whenever it finishes one.
 STEPS_IN_FLIGHT = 2
+# Cached prompts and long lists of token ids cost no budget, but both ends must copy them. A step admits no more once
+# its new requests hold this many numbers.
+_MAX_ADMITTED_SIZE = 1 << 18
 
 
 @dataclass(slots=True)
@@ -39,13 +42,13 @@ class Scheduler:
             num_blocks=capacity.num_blocks, block_size=capacity.block_size, prefix_caching=prefix_caching
         )
         self.requests: dict[int, Request] = {}
-        self.waiting = WaitingQueue()
+        self.waiting = Turns()
         self.running: list[Request] = []  # by precedence
         self._released: list[int] = []  # not yet told to the worker
 
     def add(self, request: Request) -> None:
         self.requests[request.id] = request
-        self.waiting.add(request)
+        self.waiting.wait(request)
 
     def abort(self, request_id: int) -> None:
         if request := self.requests.get(request_id):
@@ -54,7 +57,9 @@ class Scheduler:
     def schedule(self) -> Step | None:
         """The next step, or None if there is nothing to compute until a result or a request arrives."""
         step = Step()
-        budget = self._continue_running(step, self.capacity.max_num_batched_tokens)
+        self._displace(step)
+        others = self._continue_decoding(step)
+        budget = self._continue_others(step, others)
         self._admit_waiting(step, budget)
         if not step.counts:
             return None
@@ -101,57 +106,82 @@ class Scheduler:
             if request.is_running:
                 request.computed -= 1
 
-    def _continue_running(self, step: Step, budget: int) -> int:
-        """Give the running requests their tokens, and return the budget that is left.
+    def _displace(self, step: Step) -> None:
+        """Make a place for the next request, at the cost of a call that has more than its share."""
+        while (newcomer := self.waiting.first()) and (victim := self.waiting.to_displace(newcomer)):
+            if len(self.running) < self.capacity.max_num_seqs and self.cache.fits(newcomer):
+                return
+            self._preempt(step, victim)
 
-        This runs for every request in every step, so the usual case, decoding within a block, calls no method.
+    def _continue_decoding(self, step: Step) -> list[Request]:
+        """Give a token to each request that is decoding within its blocks, and return the others that can go on.
+
+        This runs for every request in every step, so it calls no method.
         """
         block_size = self.capacity.block_size
         lookahead = self._lookahead
+        budget = self.capacity.max_num_batched_tokens
         counts = step.counts
-        for request in self.running:  # preemption shortens the list from its end as we go
-            if not budget:
-                break
-            if request.awaited:  # it is decoding: the one token to compute is the one that is being sampled
-                length = request.computed + 1
-                if length >= request.max_length:  # that token is its last
-                    continue
-                has_room = length + lookahead <= len(request.blocks) * block_size
-                if has_room or self._make_room(step, request, length):
-                    counts[request.id] = 1
-                    request.computed = length
-                    request.awaited += 1
-                    budget -= 1
+        others = []
+        for request in self.running:
+            length = request.computed + 1
+            if not request.awaited:
+                others.append(request)
+            elif length >= request.max_length:  # the token that is being sampled is its last
+                continue
+            elif budget and length + lookahead <= len(request.blocks) * block_size:
+                counts[request.id] = 1
+                request.computed = length
+                request.awaited += 1
+                budget -= 1
             else:
-                count = min(len(request.tokens) - request.computed, budget)
-                if self._make_room(step, request, request.computed + count):
-                    self._compute(step, request, count)
-                    budget -= count
+                others.append(request)
+        return others
+
+    def _continue_others(self, step: Step, requests: list[Request]) -> int:
+        """For those that need a block or have no token in flight. Returns the budget that is left."""
+        # Computing publishes blocks and so cannot be undone. Whatever is preempted goes before that.
+        for request in requests:
+            if request.is_running:
+                self._make_room(step, request)
+        budget = self.capacity.max_num_batched_tokens - len(step.counts)
+        # Streams go before prompts, so that no prompt pauses them.
+        for request in sorted(requests, key=lambda request: request.num_uncomputed > 1):
+            if budget and request.is_running:
+                count = min(request.num_uncomputed, budget)
+                self._compute(step, request, count)
+                budget -= count
         return budget
 
-    def _make_room(self, step: Step, request: Request, length: int) -> bool:
-        """Preempt the last requests until `length` tokens fit. False if that took the request itself."""
-        wanted = min(length + self._lookahead, request.max_length)
+    def _make_room(self, step: Step, request: Request) -> None:
+        """Preempt requests until all of this one's tokens fit, or it is preempted itself."""
+        wanted = min(len(request.tokens) + request.awaited + self._lookahead, request.max_length)
         while (added := self.cache.grow(request, wanted)) is None:
-            preempted = self.running.pop()
-            self._release(preempted)
-            self.waiting.add(preempted)
-            self._totals.preemptions += 1
-            if preempted is request:
-                return False
+            victim = self.waiting.to_preempt(self.running)
+            self._preempt(step, victim)
+            if victim is request:
+                return
         if added:
             step.new_blocks[request.id] = added
-        return True
+
+    def _preempt(self, step: Step, request: Request) -> None:
+        if step.counts.pop(request.id, None):  # from `_continue_decoding`
+            request.awaited -= 1
+        step.new_blocks.pop(request.id, None)
+        self._release(request)
+        self.waiting.wait(request)
+        self._totals.preemptions += 1
 
     def _admit_waiting(self, step: Step, budget: int) -> None:
-        while self.waiting and budget and len(self.running) < self.capacity.max_num_seqs:
+        size = 0
+        while budget and size < _MAX_ADMITTED_SIZE and len(self.running) < self.capacity.max_num_seqs:
             request = self.waiting.first()
-            if request.awaited:  # it was preempted, and resumes only once all its tokens are known
+            if request is None or request.awaited:  # once preempted, it resumes only when all its tokens are known
                 return
             cached = self.cache.admit(request)
             if cached is None:
                 return
-            self.waiting.remove(request)
+            self.waiting.run(request)
             bisect.insort(self.running, request, key=Request.precedence)
             request.computed = cached
             is_first_admission = request.cached_tokens is None
@@ -160,7 +190,8 @@ class Scheduler:
                 self._totals.prefix_cache_queries += len(request.tokens)
                 self._totals.prefix_cache_hits += cached
             step.new.append(request.for_worker())
-            count = min(len(request.tokens) - cached, budget)
+            size += request.size
+            count = min(request.num_uncomputed, budget)
             self._compute(step, request, count)
             budget -= count
 
@@ -169,20 +200,19 @@ class Scheduler:
         step.counts[request.id] = count
         request.computed += count
         self.cache.publish(request)
-        will_sample = request.computed == len(request.tokens) + request.awaited
+        will_sample = not request.num_uncomputed
         if will_sample:
             request.awaited += 1
 
     def _release(self, request: Request) -> None:
         # A step in flight may still write these blocks, but it runs before any step that reuses them.
         self.cache.free(request)
+        self.running.remove(request)
         request.computed = 0
         self._released.append(request.id)
 
     def _remove(self, request: Request) -> None:
         del self.requests[request.id]
+        self.waiting.leave(request)
         if request.is_running:
-            self.running.remove(request)
             self._release(request)
-        else:
-            self.waiting.remove(request)

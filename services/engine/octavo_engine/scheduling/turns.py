@@ -1,0 +1,157 @@
+"""Whose turn it is: which waiting request is admitted next, and which running one gives way.
+
+Priority comes first. Then the tenant with the fewest requests running goes next, and within it the call with the
+fewest. Equals go in the order of their last turns. So one tenant's single requests are first come, first served.
+"""
+
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, KeysView
+from dataclasses import dataclass, field
+
+from octavo_engine.scheduling.line import Line
+from octavo_engine.scheduling.request import Request
+
+
+@dataclass(slots=True, eq=False)
+class _Tenant:
+    calls: "Line[_Call]" = field(default_factory=Line)  # those with a request waiting
+    num_calls: int = 0
+    num_running: int = 0
+    last_turn: int = 0  # its number; 0 before the first
+
+
+@dataclass(slots=True, eq=False)
+class _Call:
+    tenant: _Tenant
+    waiting: Line[Request] = field(default_factory=Line)
+    running: set[Request] = field(default_factory=set)
+    last_turn: tuple[int, int] = (0, 0)  # the newest request's id at that time, and its number
+
+
+class Turns:
+    """The waiting requests, which is what its length and its iterator cover, and who has how many running."""
+
+    def __init__(self) -> None:
+        self.only: set[int] = set()  # while it has any ids, no other request gets a turn
+        self._waiting: dict[int, Request] = {}
+        self._tenants: dict[str, _Tenant] = {}
+        self._calls: dict[Hashable, _Call] = {}
+        self._line: Line[_Tenant] = Line()  # those with a request waiting
+        self._crowded: set[_Call] = set()  # those with several running
+        self._newest_id = 0  # stands in for a clock, since ids are in the order of arrival
+        self._turn_numbers = itertools.count(1)
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self._waiting.values())
+
+    @property
+    def ids(self) -> KeysView[int]:
+        return self._waiting.keys()
+
+    def first(self) -> Request | None:
+        if self.only:
+            allowed = (self._waiting[request_id] for request_id in self.only if request_id in self._waiting)
+            return min(allowed, key=Request.precedence, default=None)
+        return self._line.first().calls.first().waiting.first() if self._waiting else None
+
+    def wait(self, request: Request) -> None:
+        """For a request that is new, or has just been preempted."""
+        self._newest_id = max(self._newest_id, request.id)
+        call = self._calls.get(request.call) or self._open_call(request)
+        self._note_stopped(call, request)
+        self._waiting[request.id] = request
+        call.waiting.put(request, request.precedence())
+        self._line_up(call)
+
+    def run(self, request: Request) -> None:
+        call = self._calls[request.call]
+        del self._waiting[request.id]
+        call.waiting.discard(request)
+        call.running.add(request)
+        turn = next(self._turn_numbers)
+        call.last_turn = self._newest_id, turn
+        call.tenant.num_running += 1
+        call.tenant.last_turn = turn
+        if len(call.running) > 1:
+            self._crowded.add(call)
+        self._line_up(call)
+
+    def leave(self, request: Request) -> None:
+        call = self._calls[request.call]
+        self._note_stopped(call, request)
+        self._waiting.pop(request.id, None)
+        call.waiting.discard(request)
+        self._line_up(call)
+        if not call.waiting and not call.running:
+            self._close_call(request)
+
+    def to_preempt(self, running: Iterable[Request]) -> Request:
+        """When blocks run out. A call with several running gives one up before any call is stopped altogether."""
+
+        def readiness(request: Request) -> tuple[int, ...]:
+            call = self._calls[request.call]
+            is_crowded = len(call.running) > 1
+            return request.priority, is_crowded, call.tenant.num_running, len(call.running), *request.precedence()
+
+        return max(running, key=readiness)
+
+    def to_displace(self, newcomer: Request) -> Request | None:
+        """A running request whose place is more fairly the newcomer's. It is never the last of its call."""
+        if not self._crowded:
+            return None
+        own = self._calls[newcomer.call]
+
+        def has_more_than_its_share(call: _Call) -> bool:
+            if call.tenant is own.tenant:
+                return len(call.running) > len(own.running) + 1
+            return call.tenant.num_running > own.tenant.num_running + 1
+
+        candidates = [
+            request
+            for call in filter(has_more_than_its_share, self._crowded)
+            for request in call.running
+            if request.priority >= newcomer.priority
+        ]
+        return self.to_preempt(candidates) if candidates else None
+
+    def _open_call(self, request: Request) -> _Call:
+        tenant = self._tenants.get(request.tenant) or _Tenant()
+        tenant.num_calls += 1
+        call = _Call(tenant)
+        self._tenants[request.tenant] = tenant
+        self._calls[request.call] = call
+        return call
+
+    def _close_call(self, request: Request) -> None:
+        tenant = self._calls.pop(request.call).tenant
+        tenant.num_calls -= 1
+        if not tenant.num_calls:
+            del self._tenants[request.tenant]
+
+    def _note_stopped(self, call: _Call, request: Request) -> None:
+        if request in call.running:
+            call.running.remove(request)
+            call.tenant.num_running -= 1
+            if len(call.running) == 1:
+                self._crowded.remove(call)
+
+    def _line_up(self, call: _Call) -> None:
+        """Put a call that has changed, and its tenant, in their places."""
+        tenant = call.tenant
+        if call.waiting:
+            first = call.waiting.first()
+            since = first.id, 0
+            was_preempted = first.cached_tokens is not None
+            if not was_preempted:  # a turn sends the rest of its call to the back
+                since = max(since, call.last_turn)
+            tenant.calls.put(call, (first.priority, len(call.running), not first.moved, *since))
+        else:
+            tenant.calls.discard(call)
+        if tenant.calls:
+            first = tenant.calls.first().waiting.first()
+            self._line.put(tenant, (first.priority, tenant.num_running, tenant.last_turn, first.id))
+        else:
+            self._line.discard(tenant)
