@@ -17,6 +17,7 @@ import psutil
 import uvloop
 
 from benchmarks.common import cpu_seconds, run_named, token_ids
+from checks.compat.trees import tree
 from octavo_proto import engine_pb2 as pb
 from octavo_proto.engine_pb2_grpc import EngineStub
 from octavo_runtime.resources import allow_many_connections
@@ -27,19 +28,19 @@ SECONDS = 3
 
 
 @contextlib.contextmanager
-def engine(*flags, running=256, blocks=1 << 26, step_seconds=0):
+def engine(*flags, running=256, blocks=1 << 26, step_seconds=0, env=None):
     stand_in = [sys.executable, "-m", "benchmarks.stand_in_worker"]
     with tempfile.TemporaryDirectory() as folder:
         address, worker = f"unix:{folder}/e", f"unix:{folder}/w"
         links = "--engine-address", address, "--worker-address", worker, "--max-num-queued-reqs", "100k"
         with (
             Service(worker, SMOL, running, blocks, step_seconds, command=stand_in),
-            Service("engine", *links, *flags) as core,
+            Service("engine", *links, *flags, env=env) as core,
         ):
             yield address, psutil.Process(core.process.pid)
 
 
-def engine_step_seconds(*flags, output, step_seconds=0):
+def engine_step_seconds(*flags, output, step_seconds=0, env=None):
     """CPU time, or wall time if the worker is paced. 256 requests always run, sent straight over gRPC."""
     chance, ids, room = random.Random(0), itertools.count(), threading.Semaphore(512)
     prompts = [pb.Request(prompt_tokens=token_ids(chance, 256)) for _ in range(3000)]
@@ -52,7 +53,7 @@ def engine_step_seconds(*flags, output, step_seconds=0):
 
     blocks = 256 * (256 + min(output, 3000) + 64) // 16  # so that arrivals evict
     with (
-        engine(*flags, blocks=blocks, step_seconds=step_seconds) as (address, process),
+        engine(*flags, blocks=blocks, step_seconds=step_seconds, env=env) as (address, process),
         grpc.insecure_channel(address) as channel,
     ):
         tokens, start, clock = 0, None, time.monotonic if step_seconds else lambda: cpu_seconds(process)
@@ -129,10 +130,10 @@ async def _stream(api, core, streams, context, running):
     return Cost(tokens / seconds, tokens / events, *(each / tokens for each in cpu))
 
 
-def stream(running, waiting=0, context=100, step_seconds=0):
+def stream(running, waiting=0, context=100, step_seconds=0, env=None):
     with (
-        engine(running=running, step_seconds=step_seconds) as (address, core),
-        Server("api", SMOL, "--engine-address", address, "--engine-metrics") as api,
+        engine(running=running, step_seconds=step_seconds, env=env) as (address, core),
+        Server("api", SMOL, "--engine-address", address, "--engine-metrics", env=env) as api,
     ):
         cost = uvloop.run(_stream(api, core, running + waiting, context, running))
     print(
@@ -140,7 +141,7 @@ def stream(running, waiting=0, context=100, step_seconds=0):
         f"{cost.tokens_per_event:.1f} an event; "
         f"CPU a token: gateway {cost.gateway * 1e6:.1f} us, engine {cost.engine * 1e6:.1f} us"
     )
-    return cost.gateway + cost.engine
+    return cost
 
 
 def gateway():
@@ -157,7 +158,22 @@ def growth():
         ("3,000 to 30,000 of context", {"running": 256, "context": 3000}, {"running": 256, "context": 30000}),
     ):
         before, after = (stream(**side, step_seconds=side["running"] / 10_000) for side in (small, large))
-        print(f"{name}: {after / before:.2f} times the CPU for each token")
+        ratio = (after.gateway + after.engine) / (before.gateway + before.engine)
+        print(f"{name}: {ratio:.2f} times the CPU for each token")
+
+
+def release():
+    """The working tree beside the released commit, in alternating rounds."""
+    measures = {
+        "engine CPU a step, 256 decoding": lambda env: engine_step_seconds(output=100_000, env=env),
+        "the same, one ending and one arriving in each": lambda env: engine_step_seconds(output=256, env=env),
+        "gateway tokens/s, worker unpaced": lambda env: stream(256, env=env).tokens_per_second,
+        "gateway tokens/s, worker at 12 ms": lambda env: stream(256, step_seconds=0.012, env=env).tokens_per_second,
+    }
+    for name, measure in measures.items():
+        rounds = [[measure(tree(age).environment()) for age in ("old", "new")] for _ in range(3)]
+        ratios = [round(new / old, 2) for old, new in rounds]
+        print(f"{name}: {statistics.median(ratios):.2f} times the release's {ratios}", flush=True)
 
 
 def idle():
@@ -172,4 +188,4 @@ def idle():
 
 if __name__ == "__main__":
     allow_many_connections()
-    run_named(step, gateway, growth, idle)
+    run_named(step, gateway, growth, release, idle)

@@ -11,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import aiohttp
 
 from benchmarks.common import chat, computed_tokens, run_named, timed, token_ids
+from octavo_runtime.resources import allow_many_connections
+from tests.support.chaos import complete_all
 from tests.support.servers import SMOL, Server
 from tests.support.services import wait_until
 
@@ -59,6 +61,36 @@ def engine_restart():
             seconds.append(round(time.perf_counter() - start, 2))
             time.sleep(1)
     print(f"from killing the engine until a new one serves with the same worker: {seconds} s")
+
+
+def _kill_engine_under_queue(server, done, total, kills):
+    """At even intervals of the work. Returns the seconds with no replica."""
+    outages = 0
+    for kill in range(1, kills + 1):
+        while server.metric("vllm:request_success_total") < done + total * kill / (kills + 2):
+            time.sleep(0.2)
+        start = time.perf_counter()
+        server.children("engine")[0].kill()
+        server.wait_for_replicas(0)
+        server.wait_for_replicas(1)
+        outages += time.perf_counter() - start
+    return outages
+
+
+def deep_queue():
+    allow_many_connections()
+    with Server("serve", SMOL, "--max-num-queued-reqs", 4096) as server, ThreadPoolExecutor() as pool:
+        chance, texts, seconds = random.Random(0), [], []
+        bodies = [{"prompt": token_ids(chance, 8), "max_tokens": 6, "seed": seed} for seed in range(2000)]
+        for kills in (0, 3):
+            done = server.metric("vllm:request_success_total")
+            killing = pool.submit(_kill_engine_under_queue, server, done, total=len(bodies), kills=kills)
+            found, elapsed = timed(lambda: complete_all(server, bodies))
+            texts.append(found)
+            seconds.append(elapsed - killing.result())
+    assert texts[0] == texts[1]
+    print(f"2,000 queued requests: {seconds[0]:.1f} s; with three engine kills, {seconds[1]:.1f} s", end=" ")
+    print(f"and {killing.result():.1f} s of outages; ratio {seconds[1] / seconds[0]:.2f}, with the same texts")
 
 
 def routing():
@@ -115,4 +147,4 @@ def health():
 
 
 if __name__ == "__main__":
-    run_named(failover, engine_restart, routing, overload, health)
+    run_named(failover, engine_restart, deep_queue, routing, overload, health)

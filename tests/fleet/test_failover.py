@@ -1,10 +1,8 @@
 """Two replicas under `octavo serve`, and what goes wrong with them."""
 
 import json
-import os
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -17,8 +15,7 @@ LONG = {"max_tokens": 600, "seed": 1, "ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def running_pair(tiny_llama, tmp_path_factory):
-    bugs = os.pathsep.join(filter(None, [str(Path(chaos.__file__).parent / "faulty"), os.environ.get("PYTHONPATH")]))
-    env = os.environ | {"PYTHONPATH": bugs, "HUNG_MARK": str(tmp_path_factory.mktemp("marks") / "hung")}
+    env = chaos.with_bugs(tmp_path_factory.mktemp("marks"))
     with Server("serve", tiny_llama, *chaos.FLAGS, "--served-model-name", "tiny", "--log-format", "json", env=env) as s:
         yield s
 

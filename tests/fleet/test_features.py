@@ -10,6 +10,7 @@ import pytest
 
 from octavo_proto import engine_pb2 as pb
 from octavo_proto.engine_pb2_grpc import EngineStub
+from octavo_proto.features import supported
 from tests.support.servers import Server, metric
 from tests.support.services import Service, free_port, wait_until
 
@@ -89,10 +90,10 @@ def text_of(events):
 
 def test_an_engine_advertises_what_it_and_its_worker_share(replicas):
     older, newer = replicas
-    assert older.features() == []
+    assert older.features() == sorted(supported())
     assert newer.features() == [FOR_MODELS, FOR_REQUESTS]
     newer.start_engine(OLDER)
-    assert newer.features() == []
+    assert newer.features() == sorted(supported())
 
 
 def test_an_engine_refuses_a_request_that_its_worker_cannot_serve(replicas):

@@ -210,6 +210,26 @@ def test_a_bad_grpc_message_ends_only_its_own_stream(apart, secret, fields, code
     assert api.client.completions.create(model="", prompt="a").choices
 
 
+@pytest.mark.parametrize(
+    ("method", "mebibytes", "code"),
+    [
+        ("/octavo.v1.Engine/Generate", 60, grpc.StatusCode.UNAUTHENTICATED),
+        ("/octavo.v1.Engine/Metrics", 60, grpc.StatusCode.UNAUTHENTICATED),
+        ("/grpc.health.v1.Health/Check", 65, grpc.StatusCode.RESOURCE_EXHAUSTED),
+    ],
+)
+def test_a_huge_message_with_no_secret_is_refused_unread(apart, method, mebibytes, code):
+    def peak_kibibytes():
+        status = Path(f"/proc/{apart[1].services['engine'].process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0])
+
+    before = peak_kibibytes()
+    with grpc.insecure_channel(apart[1].address) as channel, pytest.raises(grpc.RpcError) as error:
+        channel.unary_unary(method)(bytes(mebibytes << 20), timeout=20)
+    assert error.value.code() == code
+    assert peak_kibibytes() - before < mebibytes << 9
+
+
 def test_an_engine_starts_nothing_beside_a_trial_and_a_suspect_only_once_confirmed(apart):
     kinds = {1: {"is_suspect": True, "trial": 7}, 2: {"is_suspect": True}, 3: {}}
     submitted = [{"id": number, "prompt_tokens": [1], "max_tokens": 1} | kind for number, kind in kinds.items()]

@@ -1,12 +1,20 @@
-"""Seeded streams and seeded faults against a server with two replicas."""
+"""Seeded streams and seeded faults against a server with several replicas."""
 
+import asyncio
 import itertools
+import os
 import random
 import signal
 import threading
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import aiohttp
+import psutil
+from requests import post
 
 from octavo_runtime.status import probe
 from tests.support.servers import events
@@ -14,6 +22,7 @@ from tests.support.services import is_gone, wait_until
 
 FAULTS = list(itertools.product((signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM), ("engine", "worker")))
 FLAGS = "-dp", 2, "--stall-timeout", 3
+POISONS = [66] * 5, [67] * 5  # see faulty/sitecustomize.py
 _WORDS = (
     "the",
     "tide",
@@ -42,6 +51,12 @@ _VARIATIONS = [
     {"logprobs": 2},
     {"structured_outputs": {"json": _LIST}},
 ]
+
+
+def with_bugs(folder):
+    """The environment for a server whose services have the stand-ins for bugs."""
+    paths = filter(None, [str(Path(__file__).parent / "faulty"), os.environ.get("PYTHONPATH")])
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths), "HUNG_MARK": f"{folder}/hung"}
 
 
 def make_requests(seed, count, max_tokens):
@@ -77,11 +92,10 @@ def _join(total, part):
             total[name] = value
 
 
-def read_stream(server, request, on_chunk=lambda: None):
+def read_stream(server, request):
     choices, usage = defaultdict(dict), None
     for event in filter(None, events(server.post(*request, stream=True))):
         assert "error" not in event, event
-        on_chunk()
         for choice in event["choices"]:
             _join(choices[choice["index"]], choice)
         usage = event.get("usage")
@@ -89,62 +103,124 @@ def read_stream(server, request, on_chunk=lambda: None):
     return dict(choices), usage
 
 
+class Load:
+    """Clients that repeat the requests until told to stop, and compare each stream with its undisturbed run."""
+
+    def __init__(self, server, requests, clients):
+        self.server, self.requests, self.clients = server, requests, clients
+        self.pool, self.ended, self.turns = ThreadPoolExecutor(clients + 2), threading.Event(), itertools.count()
+        self.expected = list(self.pool.map(lambda request: read_stream(server, request), requests))
+        self.running, self.seen = [], set()
+
+    def repeat(self, name, work, pause=0):
+        def run():
+            count = 0
+            try:
+                while not count or not self.ended.wait(pause):
+                    count += work()
+            finally:
+                self.ended.set()
+            return {name: count}
+
+        self.running.append(self.pool.submit(run))
+
+    def start_streams(self):
+        def stream():
+            index = next(self.turns) % len(self.requests)
+            assert read_stream(self.server, self.requests[index]) == self.expected[index], self.requests[index]
+            self.seen.add(index)
+            return 1
+
+        for _ in range(self.clients):
+            self.repeat("streams", stream)
+
+    def start_queue(self, depth):
+        """Each prompt is a request of its own, and all are sent at once."""
+        bodies = [{"prompt": [5 + index % 50, 6], "seed": index, "max_tokens": 16} for index in range(depth)]
+        expected = complete_all(self.server, bodies)
+
+        def burst():
+            assert complete_all(self.server, bodies) == expected
+            return depth
+
+        self.repeat("queued requests", burst, pause=2)
+
+    def send_poison(self, prompt):
+        reply = post(f"{self.server.url}/v1/completions", json={"prompt": prompt, "n": 2}, timeout=600)
+        assert (reply.status_code, "crashed on this request" in reply.text) == (500, True), reply.text
+        return 1
+
+    def stop(self):
+        self.ended.set()
+        self.pool.shutdown()
+        return sum((Counter(future.result()) for future in self.running), Counter())
+
+
+def complete_all(server, bodies):
+    """The text for each, with all in flight together."""
+
+    async def complete(http, body):
+        async with http.post(f"{server.url}/v1/completions", json=body) as reply:
+            assert reply.status == 200, await reply.text()
+            return (await reply.json())["choices"][0]["text"]
+
+    async def run():
+        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(600)
+        async with aiohttp.ClientSession(connector=connector, timeout=timeout) as http:
+            return await asyncio.gather(*(complete(http, body) for body in bodies))
+
+    return asyncio.run(run())
+
+
 def _status_path(process):
     (flag,) = [word for word in process.cmdline() if word.startswith("--status-address=")]
     return flag.removeprefix("--status-address=unix:")
 
 
-def _inject(server, faults, chance, chunks, ended):
-    def settle():
-        """Three crashes with no progress between them mark a request as poisoned, so let every client advance."""
-        server.wait_for_replicas(2)
-        before = chunks.copy()
-        wait_until(lambda: ended.is_set() or all(now > then for now, then in zip(chunks, before, strict=True)), 120)
-
-    while faults and not ended.is_set():
-        settle()
-        struck, status_paths = [], []
-        for replica in chance.sample((0, 1), min(chance.choice((1, 1, 2)), len(faults))):  # now and then, both
-            time.sleep(chance.uniform(0.2, 0.6))
-            signum, role = faults.pop()
-            struck.append(server.child(role, replica))
-            status_paths.append(_status_path(struck[-1]))
-            struck[-1].send_signal(signum)
-        wait_until(lambda: all(map(is_gone, struck)), 60)  # noqa: B023
-        # The gateway may not have noticed yet, and a successor that is stopped while it loads is given minutes.
-        wait_until(lambda: all(probe(path, "/readyz", 1) for path in status_paths), 240)  # noqa: B023
-    settle()
-
-
-def run_chaos(server, requests, num_faults, seed, clients):
-    """Returns how many streams ran under the faults, and the faults. Every stream must equal its undisturbed run."""
-    server.wait_for_replicas(2)
-    with ThreadPoolExecutor(clients) as pool:
-        expected = list(pool.map(lambda request: read_stream(server, request), requests))
-        chance, faults = random.Random(seed), list(itertools.islice(itertools.cycle(FAULTS), num_faults))
-        chance.shuffle(faults)
-        turns, chunks, ended = itertools.count(), [0] * clients, threading.Event()
-
-        def client(number):
-            def count_chunk():
-                chunks[number] += 1
-
-            streams = 0
-            try:
-                while (turn := next(turns)) < len(requests) or not ended.is_set():
-                    index = turn % len(requests)
-                    assert read_stream(server, requests[index], count_chunk) == expected[index], requests[index]
-                    streams += 1
-            finally:
-                ended.set()
-            return streams
-
-        running = [pool.submit(client, number) for number in range(clients)]
+def _strike(server, replicas, faults, chance):
+    """One outage: of one replica, of several or of all, at once or in quick succession."""
+    count = min(chance.choice((1, *range(1, replicas + 1))), len(faults))
+    outage = [(faults.pop(), replica) for replica in chance.sample(range(replicas), count)]
+    gap = chance.choice((0, 0, 0.3))
+    time.sleep(chance.uniform(0, 0.4))
+    struck = {}
+    for (signum, role), replica in outage:
         try:
-            _inject(server, faults.copy(), chance, chunks, ended)
-        finally:
-            ended.set()
-        streams = sum(future.result() for future in running)
-    server.wait_for_replicas(2)
+            process = server.child(role, replica)
+            path = _status_path(process)
+            # One that is stopped before its launcher has seen it ready is taken to be loading, and given minutes.
+            if signum == signal.SIGSTOP:
+                wait_until(partial(probe, path, "/readyz", 1), 240)
+                time.sleep(0.25)
+            process.send_signal(signum)
+        except (ValueError, psutil.NoSuchProcess):  # a poisoned request has just ended it
+            faults.append((signum, role))
+        else:
+            struck[process] = path
+        time.sleep(gap)
+    wait_until(lambda: all(map(is_gone, struck)), 60)
+    wait_until(lambda: all(probe(path, "/readyz", 1) for path in struck.values()), 240)
+    server.wait_for_replicas(replicas)
+
+
+def run_chaos(server, requests, num_faults, seed, clients, replicas=2, queue=0, poison_every=None):
+    """Returns what ran under the faults, and the faults. Only poisoned requests may fail, and nothing may change."""
+    server.wait_for_replicas(replicas)
+    chance, faults = random.Random(seed), list(itertools.islice(itertools.cycle(FAULTS), num_faults))
+    chance.shuffle(faults)
+    left, load = faults.copy(), Load(server, requests, clients)
+    try:
+        if queue:
+            load.start_queue(queue)
+        load.start_streams()
+        if poison_every:
+            poisons = itertools.cycle(POISONS)
+            load.repeat("poisoned requests", lambda: load.send_poison(next(poisons)), pause=poison_every)
+        while left and not load.ended.is_set():
+            _strike(server, replicas, left, chance)
+        wait_until(lambda: load.ended.is_set() or len(load.seen) == len(requests), 240)
+    finally:
+        counts = load.stop()
+    server.wait_for_replicas(replicas)
     server.wait_until_idle()
-    return streams, Counter(f"{signum.name} {role}" for signum, role in faults)
+    return counts, Counter(f"{signum.name} {role}" for signum, role in faults)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hmac
 import logging
 import signal
 from collections.abc import AsyncIterator
@@ -15,10 +14,11 @@ from grpc_health.v1.health_pb2 import HealthCheckResponse
 
 from octavo_engine.core import EngineCore, ReplicaGoneError
 from octavo_engine.links.gateways import Gateway
+from octavo_engine.links.secret import RequireSecret
 from octavo_engine.metrics import EngineMetrics
 from octavo_engine.settings import EngineSettings
-from octavo_proto import SECRET_METADATA_KEY, engine_pb2_grpc
 from octavo_proto import engine_pb2 as pb
+from octavo_proto import engine_pb2_grpc
 from octavo_runtime.addresses import check_free, check_link
 from octavo_runtime.process import settle_memory
 from octavo_runtime.status import Pulse, serve_status
@@ -26,6 +26,7 @@ from octavo_runtime.status import Pulse, serve_status
 log = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 0.3  # for the last tokens to leave
+_MAX_MESSAGE_BYTES = 64 << 20  # a larger one is refused by its header
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -33,7 +34,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 def _server_options(stall_timeout: float) -> list[tuple[str, int]]:
     return [
         ("grpc.so_reuseport", 0),
-        ("grpc.max_receive_message_length", -1),
+        ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
         ("grpc.http2.bdp_probe", 0),  # its pings would wake both processes a second time for each step
         # A gateway that is stopped or cut off closes nothing, and only a ping reveals it.
         ("grpc.keepalive_time_ms", int(stall_timeout * 500)),
@@ -45,13 +46,11 @@ def _server_options(stall_timeout: float) -> list[tuple[str, int]]:
 
 
 class EngineServicer:
-    def __init__(self, core: EngineCore, metrics: EngineMetrics, secret: str | None) -> None:
+    def __init__(self, core: EngineCore, metrics: EngineMetrics) -> None:
         self._core = core
         self._metrics = metrics
-        self._secret = secret
 
     async def Generate(self, messages: AsyncIterator[pb.GatewayMessage], context: Context) -> None:
-        await self._authenticate(context)
         gateway = await self._core.connect()
         reader = asyncio.create_task(self._read(gateway, messages))
         try:
@@ -66,17 +65,7 @@ class EngineServicer:
         await context.abort(code, str(ending))
 
     async def Metrics(self, _: pb.MetricsRequest, context: Context) -> pb.MetricsReply:
-        await self._authenticate(context)
         return pb.MetricsReply(text=self._metrics.text().decode())
-
-    async def _authenticate(self, context: Context) -> None:
-        if not self._secret:
-            return
-        metadata = context.invocation_metadata() or ()
-        offered = next((value for key, value in metadata if key == SECRET_METADATA_KEY), b"")
-        is_right = isinstance(offered, bytes) and hmac.compare_digest(offered, self._secret.encode())
-        if not is_right:
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the link secret is missing or wrong")
 
     async def _write(self, gateway: Gateway, context: Context) -> Exception:
         """Send the gateway's messages, and return the exception that ends them."""
@@ -119,8 +108,9 @@ async def _serve(settings: EngineSettings) -> None:
     serve_status(settings.status_address, pulse.is_live, core.is_ready, metrics.text)
 
     checks = health.aio.HealthServicer()
-    server = grpc.aio.server(options=_server_options(settings.stall_timeout))
-    engine_pb2_grpc.add_EngineServicer_to_server(EngineServicer(core, metrics, settings.link_secret), server)
+    guards = [RequireSecret(settings.link_secret)] if settings.link_secret else []
+    server = grpc.aio.server(interceptors=guards, options=_server_options(settings.stall_timeout))
+    engine_pb2_grpc.add_EngineServicer_to_server(EngineServicer(core, metrics), server)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     server.add_insecure_port(settings.engine_address)
     await server.start()
