@@ -65,6 +65,19 @@ def test_metrics_count_everything_once(pair):
     assert pair.metric("vllm:cache_config_info", block_size="16") == 2
 
 
+def test_an_engine_times_a_requests_prompt_and_its_whole_run(pair):
+    names = [f"vllm:request_{phase}_time_seconds" for phase in ("prefill", "inference")]
+
+    def totals():
+        return [pair.metric(f"{name}_{total}") or 0 for total in ("count", "sum") for name in names]
+
+    before = totals()
+    pair.complete([5] * 7, max_tokens=4, ignore_eos=True)
+    prefills, runs, prefill_seconds, run_seconds = (now - then for now, then in zip(totals(), before, strict=True))
+    assert (prefills, runs) == (1, 1)
+    assert 0 < prefill_seconds < run_seconds
+
+
 def test_streams_survive_every_kind_of_fault_unchanged(pair):
     chaos.run_chaos(pair, chaos.make_requests(0, 16, 100), len(chaos.FAULTS), seed=0, clients=6)
     assert pair.metric("octavo_requests_moved_total", reason="crash") > 0

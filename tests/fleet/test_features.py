@@ -91,7 +91,7 @@ def text_of(events):
 def test_an_engine_advertises_what_it_and_its_worker_share(replicas):
     older, newer = replicas
     assert older.features() == sorted(supported())
-    assert newer.features() == [FOR_MODELS, FOR_REQUESTS]
+    assert newer.features() == sorted({*supported(), FOR_MODELS, FOR_REQUESTS})
     newer.start_engine(OLDER)
     assert newer.features() == sorted(supported())
 
