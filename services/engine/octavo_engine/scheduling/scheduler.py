@@ -114,9 +114,9 @@ class Scheduler:
             self._preempt(step, victim)
 
     def _continue_decoding(self, step: Step) -> list[Request]:
-        """Give a token to each request that is decoding within its blocks, and return the others that can go on.
+        """Give a token to each request that is decoding and has room, and return the others that can go on.
 
-        This runs for every request in every step, so it calls no method.
+        This runs for every request in every step, so the usual case, decoding within a block, calls no method.
         """
         block_size = self.capacity.block_size
         lookahead = self._lookahead
@@ -124,12 +124,15 @@ class Scheduler:
         counts = step.counts
         others = []
         for request in self.running:
-            length = request.computed + 1
+            if not budget:
+                break
             if not request.awaited:
                 others.append(request)
-            elif length >= request.max_length:  # the token that is being sampled is its last
                 continue
-            elif budget and length + lookahead <= len(request.blocks) * block_size:
+            length = request.computed + 1
+            if length >= request.max_length:  # the token that is being sampled is its last
+                continue
+            if length + lookahead <= len(request.blocks) * block_size or self._grow(step, request):
                 counts[request.id] = 1
                 request.computed = length
                 request.awaited += 1
@@ -139,11 +142,10 @@ class Scheduler:
         return others
 
     def _continue_others(self, step: Step, requests: list[Request]) -> int:
-        """For those that need a block or have no token in flight. Returns the budget that is left."""
+        """For those that found no free block, or have no token in flight. Returns the budget that is left."""
         # Computing publishes blocks and so cannot be undone. Whatever is preempted goes before that.
         for request in requests:
-            if request.is_running:
-                self._make_room(step, request)
+            self._make_room(step, request)
         budget = self.capacity.max_num_batched_tokens - len(step.counts)
         # Streams go before prompts, so that no prompt pauses them.
         for request in sorted(requests, key=lambda request: request.num_uncomputed > 1):
@@ -155,14 +157,15 @@ class Scheduler:
 
     def _make_room(self, step: Step, request: Request) -> None:
         """Preempt requests until all of this one's tokens fit, or it is preempted itself."""
+        while request.is_running and not self._grow(step, request):
+            self._preempt(step, self.waiting.to_preempt(self.running))
+
+    def _grow(self, step: Step, request: Request) -> bool:
         wanted = min(len(request.tokens) + request.awaited + self._lookahead, request.max_length)
-        while (added := self.cache.grow(request, wanted)) is None:
-            victim = self.waiting.to_preempt(self.running)
-            self._preempt(step, victim)
-            if victim is request:
-                return
+        added = self.cache.grow(request, wanted)
         if added:
             step.new_blocks[request.id] = added
+        return added is not None
 
     def _preempt(self, step: Step, request: Request) -> None:
         if step.counts.pop(request.id, None):  # from `_continue_decoding`
