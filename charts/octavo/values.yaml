@@ -41,8 +41,11 @@ autoscaling:
 secrets:
   # Shared by the services. With no name it is generated once, which needs a Helm that talks to the cluster.
   link: {name: "", key: link-secret}
-  # The bearer tokens that clients must send, separated by spaces. With no name the API is open.
+  # The bearer tokens that clients must send, separated by spaces. With neither this nor tenants the API is open.
   apiKey: {name: "", key: api-key}
+  # The JSON of --tenants: keys with names, and caps on requests in flight.
+  tenants: {name: "", key: tenants}
+  # Goes only to the pods that download from the Hub.
   hubToken: {name: "", key: token}
 
 image:

@@ -48,6 +48,11 @@ revision: {{ quote . }}
 {{- if kindIs "slice" $given }}{{ first $given }}{{ else }}{{ $given }}{{ end -}}
 {{- end }}
 
+{{/* The gateways' --root-path as they read it: empty, or with a slash before it and none after. */}}
+{{- define "octavo.rootPath" -}}
+{{- with get (include "octavo.flags" (list . "api") | fromJson) "root-path" | toString | trimAll "/" }}/{{ . }}{{ end -}}
+{{- end }}
+
 {{/* The drain, which lasts up to --shutdown-timeout, and some seconds to exit. */}}
 {{- define "octavo.graceSeconds" -}}
 {{- $flags := include "octavo.flags" . | fromJson -}}

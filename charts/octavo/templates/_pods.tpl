@@ -89,6 +89,15 @@ readinessProbe:
     secretKeyRef: {name: {{ index . 1 | quote }}, key: {{ index . 2 | quote }}}
 {{- end }}
 
+{{/* Empty for a service that downloads nothing. A gateway's flags may name other repositories than the model's. */}}
+{{- define "octavo.usesHub" -}}
+{{- $model := (first .).Values.model }}{{ $flags := include "octavo.flags" . | fromJson -}}
+{{- $isMounted := or $model.persistentVolumeClaim $model.hostPath -}}
+{{- if has (last .) (list "api" "worker") -}}
+{{- if or (not $isMounted) (hasKey $flags "tokenizer") (hasKey $flags "generation-config") }}true{{ end -}}
+{{- end -}}
+{{- end }}
+
 {{- define "octavo.env" -}}
 {{- $root := first . }}{{ $service := last . }}{{ $secrets := $root.Values.secrets -}}
 - name: OCTAVO_TERMINATION_LOG
@@ -99,7 +108,12 @@ readinessProbe:
 {{- if and (eq $service "api") $secrets.apiKey.name }}
 {{ include "octavo.secretVariable" (list "OCTAVO_API_KEY" $secrets.apiKey.name $secrets.apiKey.key) }}
 {{- end }}
-{{- if and (has $service (list "api" "worker")) $secrets.hubToken.name }}
+{{- /* An upgrade with --reuse-values has no default for a value that its release lacked. */}}
+{{- $tenants := $secrets.tenants | default dict }}
+{{- if and (eq $service "api") $tenants.name }}
+{{ include "octavo.secretVariable" (list "OCTAVO_TENANTS" $tenants.name ($tenants.key | default "tenants")) }}
+{{- end }}
+{{- if and (include "octavo.usesHub" .) $secrets.hubToken.name }}
 {{ include "octavo.secretVariable" (list "HF_TOKEN" $secrets.hubToken.name $secrets.hubToken.key) }}
 {{- end }}
 {{- if has $service (list "engine" "worker") }}

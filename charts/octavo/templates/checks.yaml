@@ -45,10 +45,11 @@
 
 {{- $values := dict "model" "model.name" "revision" "model.revision" "device" "device" "port" "service.port"
   "tensor-parallel-size" "tensorParallelSize" "nnodes" "nodesPerReplica" "data-parallel-size" "replicas"
-  "api-key" "secrets.apiKey" "link-secret" "secrets.link" -}}
+  "api-key" "secrets.apiKey" "link-secret" "secrets.link" "tenants" "secrets.tenants" "hf-token" "secrets.hubToken" -}}
 {{- $wiring := list "host" "engine-address" "engine-service" "worker-address" "status-address" "node-rank" "master-addr" "selector" -}}
 {{- range $service := list "api" "engine" "worker" "scaler" -}}
-{{- range $flag, $_ := include "octavo.flags" (list $ $service) | fromJson -}}
+{{- range $given, $_ := include "octavo.flags" (list $ $service) | fromJson -}}
+{{- $flag := splitList "." $given | first -}}
 {{- if hasKey $values $flag -}}
 {{- fail (printf "%s.flags.%s is the chart's to set: use the value %s" $service $flag (get $values $flag)) -}}
 {{- else if has $flag $wiring -}}

@@ -20,7 +20,7 @@ spec:
         {{- /* Not "/", since the gateway's port also has /metrics, which no key guards. */}}
         paths:
           {{- range list "/v1" "/tokenize" "/detokenize" "/health" "/ping" "/version" }}
-          - path: {{ . }}
+          - path: {{ include "octavo.rootPath" $ }}{{ . }}
             pathType: {{ eq . "/v1" | ternary "Prefix" "Exact" }}
             backend:
               service: {name: {{ include "octavo.name" $ }}-api, port: {name: http}}

@@ -20,20 +20,26 @@ spec:
         - python
         - -c
         - |
-          import os, sys, requests
+          import json, os, sys, requests
           keys = os.environ.get("KEYS", "").split()
+          for tenant in json.loads(os.environ.get("TENANTS", "{}")).values():
+              keys += tenant["api_key"] if isinstance(tenant["api_key"], list) else [tenant["api_key"]]
           reply = requests.post(
               "http://{{ include "octavo.name" . }}-api:{{ .Values.service.port }}/v1/completions",
               json={"prompt": "The capital of France is", "max_tokens": 8, "ignore_eos": True},
-              headers={"Authorization": "Bearer " + keys[0]} if keys else {},
+              headers={"Authorization": f"Bearer {keys[0]}"} if keys else {},
               timeout=240,
           )
           print(reply.status_code, reply.text)
           sys.exit(not reply.ok or reply.json()["usage"]["completion_tokens"] != 8)
-      {{- with .Values.secrets.apiKey }}{{ if .name }}
+      {{- $key := .Values.secrets.apiKey }}{{ $tenants := .Values.secrets.tenants | default dict }}
+      {{- if $key.name }}
       env:
-        {{- include "octavo.secretVariable" (list "KEYS" .name .key) | nindent 8 }}
-      {{- end }}{{ end }}
+        {{- include "octavo.secretVariable" (list "KEYS" $key.name $key.key) | nindent 8 }}
+      {{- else if $tenants.name }}
+      env:
+        {{- include "octavo.secretVariable" (list "TENANTS" $tenants.name ($tenants.key | default "tenants")) | nindent 8 }}
+      {{- end }}
       resources:
         requests: {cpu: 10m, memory: 64Mi}
         limits: {memory: 128Mi}
