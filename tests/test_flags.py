@@ -48,7 +48,7 @@ def test_a_kubernetes_service_named_octavo_does_not_set_the_port(monkeypatch):
         ("m --port", "--port"),
         ("m --enable-lora", "does not support vLLM's --enable-lora"),
         ("m --pipeline-parallel-size 2", "does not support vLLM's --pipeline-parallel-size 2"),
-        ("m --no-enable-chunked-prefill", "always does this"),
+        ("m --no-enable-auto-tool-choice", "always does this"),
         ("m --api-key=", "cannot be empty"),
         ("m --max-num-seqs 1G", "--max-num-seqs 1G"),
         ("m --tool-call-parser pythonic", "one of mistral, hermes, llama3_json"),

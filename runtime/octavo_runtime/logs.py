@@ -5,13 +5,28 @@ import logging
 from pythonjsonlogger.json import JsonFormatter
 
 _PACKAGES = ("octavo", "octavo_api", "octavo_engine", "octavo_runtime", "octavo_scaler", "octavo_worker")
-_ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(0x20), 0x85, 0x2028, 0x2029)}
+_REQUESTS_LOGGER = "octavo_api.requests"
+
+
+def printable(text: str) -> str:
+    """Control and format characters are escaped, since they can forge a line, reorder it or drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 class _TextFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        request_id = getattr(record, "request_id", None)
-        return (super().format(record) + (f" request_id={request_id}" if request_id else "")).translate(_ESCAPES)
+        line = super().format(record)
+        if request_id := getattr(record, "request_id", None):
+            line += f" request_id={request_id}"
+        return printable(line)
+
+
+def log_requests(enabled: bool) -> None:
+    """Warnings about a request are logged either way."""
+    parent_level = logging.getLogger("octavo_api").getEffectiveLevel()
+    logging.getLogger(_REQUESTS_LOGGER).setLevel(logging.NOTSET if enabled else max(logging.WARNING, parent_level))
 
 
 def logs_json() -> bool:
@@ -21,10 +36,13 @@ def logs_json() -> bool:
 def configure_logging(role: str, level: str, form: str) -> None:
     handler = logging.StreamHandler()
     if form == "json":
-        names, fields = {"levelname": "level"}, {"service": role}
-        handler.setFormatter(
-            JsonFormatter("%(levelname)s %(message)s", rename_fields=names, static_fields=fields, timestamp=True)
+        formatter = JsonFormatter(
+            "%(levelname)s %(message)s",
+            rename_fields={"levelname": "level"},
+            static_fields={"service": role},
+            timestamp=True,
         )
+        handler.setFormatter(formatter)
     else:
         handler.setFormatter(_TextFormatter(f"%(asctime)s %(levelname)s [{role}] %(message)s"))
     logging.basicConfig(handlers=[handler], level=logging.WARNING)

@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from octavo_runtime.addresses import socket_root
-from octavo_runtime.logs import logs_json
+from octavo_runtime.logs import logs_json, printable
 
 # Set by a supervisor for its children, to its private folder. It also holds their standard input open.
 SUPERVISOR_VARIABLE = "_OCTAVO_SUPERVISOR"
@@ -38,7 +38,7 @@ def report_failure(message: str) -> None:
         if logs_json():
             logging.getLogger(__name__).error("%s", message)
         else:
-            print(f"octavo: error: {message}", file=sys.stderr)
+            print(f"octavo: error: {printable(message)}", file=sys.stderr)
         if path := os.environ.get(_TERMINATION_LOG_VARIABLE):
             with contextlib.suppress(OSError):
                 Path(path).write_text(message)

@@ -26,7 +26,10 @@ def _as_list(value: object) -> object:
 
 
 def _from_json(value: object) -> object:
-    return json.loads(value) if isinstance(value, str) else value
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (RecursionError, ValueError) as error:
+        raise ValueError(f"it is not JSON: {error}") from None
 
 
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_from_json)]
@@ -38,7 +41,7 @@ LowerCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str
 
 
 class Settings(BaseModel):
-    """A field with `repr=False` is a secret: it never appears on a child's command line."""
+    """A field with `repr=False` is a secret: it is never shown, and reaches a child only as a variable."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
@@ -48,11 +51,19 @@ class Settings(BaseModel):
     log_format: Literal["text", "json"] = Field("text", description="Either way, one line for each event.")
 
 
+class RequestLog(Settings):
+    enable_log_requests: bool = Field(
+        True, description="Log a line for each request that ends or is refused. `--disable-log-requests` turns it off."
+    )
+
+
 class ModelSource(Settings):
     model: str = Field(min_length=1, description="A Hugging Face Hub id, a folder, or a built-in `shape:NAME`.")
     revision: str | None = Field(None, description="The Hub branch, tag or commit.")
     download_dir: str | None = Field(None, description="Where Hub files are kept. Default: the Hugging Face cache.")
-    hf_token: str | None = Field(None, repr=False, description="The token for gated Hub models. Default: `HF_TOKEN`.")
+    hf_token: str | None = Field(
+        None, repr=False, description="The token for gated Hub models. Default, or with no value: `HF_TOKEN`."
+    )
     hf_overrides: JsonObject = Field({}, description="Values that replace those of the model's config.json.")
     rope_scaling: JsonObject = Field({}, description="The same as `rope_scaling` within `--hf-overrides`.")
 

@@ -44,8 +44,10 @@ def _run(arguments: Sequence[str]) -> None:
     elif name in ("-v", "--version"):
         print(__version__)
     elif command := COMMANDS.get(name):
-        settings = _flags.from_arguments(command.settings, name, command.summary, arguments[1:], command.hidden)
+        report = _flags.Report()
+        settings = _flags.from_arguments(command.settings, name, command.summary, arguments[1:], command.hidden, report)
         configure_logging(name, settings.log_level, settings.log_format)
+        report.log()
         importlib.import_module(command.module).run(settings)
     else:
         raise StartupError(f"unknown command {name}{_flags.suggestion(name, COMMANDS) or '; see octavo --help'}")

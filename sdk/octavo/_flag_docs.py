@@ -1,29 +1,37 @@
-"""Writes the table of flags into a page: `python -m octavo._flag_docs PAGE`."""
+"""Writes the tables of flags into a page: `python -m octavo._flag_docs PAGE`."""
 
 import re
 import sys
 from pathlib import Path
 
-from octavo import _flags
+from pydantic.fields import FieldInfo
+
 from octavo._cli import COMMANDS
+from octavo._flags.fields import choices, flag, shown_default
+from octavo._flags.topics import TOPICS, by_topic
+
+_HEADER = ("| Flag | Commands | Default | Meaning |", "|---|---|---|---|")
 
 
-def _table() -> str:
+def _meaning(field: FieldInfo) -> str:
+    options = ", ".join(f"`{choice}`" for choice in choices(field))
+    return f"{field.description} One of {options}." if options else str(field.description)
+
+
+def _table(topic: str) -> str:
     takers: dict[tuple[str, str, str], list[str]] = {}
     for command_name, command in COMMANDS.items():
-        for name, field in command.settings.model_fields.items():
-            options = ", ".join(f"`{choice}`" for choice in _flags.choices(field))
-            meaning = f"{field.description} One of {options}." if options else str(field.description)
-            if name not in command.hidden:
-                takers.setdefault((_flags.flag(name), _flags.shown_default(field), meaning), []).append(command_name)
+        for name, field in by_topic(command.settings, command.hidden).get(topic, {}).items():
+            takers.setdefault((flag(name), shown_default(field), _meaning(field)), []).append(command_name)
     rows = [
-        f"| `{flag}` | {', '.join(by)} | {default} | {meaning} |" for (flag, default, meaning), by in takers.items()
+        f"| `{name}` | {', '.join(by)} | {default} | {meaning} |" for (name, default, meaning), by in takers.items()
     ]
-    return "\n".join(["| Flag | Commands | Default | Meaning |", "|---|---|---|---|", *sorted(rows)])
+    return "\n".join([f"### {topic}", "", *_HEADER, *rows, ""])
 
 
 def refreshed(page: str) -> str:
-    return re.sub(r"(?s)(?<=<!-- flags -->\n).*?(?=<!-- /flags -->)", lambda _: _table() + "\n", page)
+    tables = "\n".join(map(_table, dict.fromkeys(TOPICS.values())))
+    return re.sub(r"(?s)(?<=<!-- flags -->\n).*?(?=<!-- /flags -->)", lambda _: tables, page)
 
 
 if __name__ == "__main__":

@@ -22,8 +22,11 @@ _EXIT_SECONDS = 0.5
 
 class Launcher:
     def __init__(self, settings: LocalSettings, with_api: bool) -> None:
-        self._settings, self._children, self._owner = settings, Children(), os.getpid()
-        replicas, leads = range(settings.data_parallel_size), settings.node_rank == 0
+        self._settings = settings
+        self._children = Children()
+        self._owner = os.getpid()
+        replicas = range(settings.data_parallel_size)
+        leads = settings.node_rank == 0
         self.engine_addresses = [self._address("engine", index) for index in replicas]
         self._workers = [
             self._keep("worker", index, worker_address=self._address("worker", index)) for index in replicas
@@ -64,12 +67,11 @@ class Launcher:
         return f"unix:{self._children.folder}/{name}{index}"
 
     def _keep(self, role: str, index: int, **links: Any) -> Keeper:
-        settings, status = self._settings, self._address(f"{role[0]}s", index)
+        settings = self._settings
+        status = self._address(f"{role[0]}s", index)
         values = {name: getattr(settings, name) for name in settings.model_fields_set} | links
         arguments, secrets = _flags.to_arguments(values | {"status_address": status}, ROLES[role])
-        # Whatever the variables had to say is in the arguments by now.
-        known = {_flags.variable(name) for name in ROLES[role].model_fields}
-        environment = {name: value for name, value in os.environ.items() if name not in known} | secrets
+        environment = _flags.child_environment(ROLES[role], family=ROLES.values()) | secrets
         environment[REPLICA_VARIABLE] = f"{index}/{settings.data_parallel_size}"
         name = role if role == "api" or settings.data_parallel_size == 1 else f"{role} {index}"
         command = [sys.executable, "-P", "-m", "octavo", role, *arguments]  # -P: the working folder shadows no module

@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 from octavo import _flags
 from octavo._launcher import Launcher
 from octavo._settings import LINK_FIELDS, LocalSettings
-from octavo._vllm_flags import without_vllm_flags
 from octavo_api.errors import EngineUnavailableError
 from octavo_api.fleet.fleet import Fleet, fixed
 from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.generation.processor import Processor
 from octavo_runtime.errors import StartupError
+from octavo_runtime.logs import log_requests
 
 T = TypeVar("T")
 
@@ -44,13 +44,9 @@ def settings_from(model: str | os.PathLike[str] | None, flags: Mapping[str, Any]
     models = [os.fspath(name) for name in (model, values.pop("model_path", None)) if name is not None]
     if len(models) != 1:
         raise TypeError("give the model once: as the first argument, as model= or as model_path=")
-    values = without_vllm_flags(values)
-    known = LocalSettings.model_fields.keys() - LINK_FIELDS
-    if unknown := sorted(values.keys() - known):
-        raise TypeError(f"unknown argument {unknown[0]}{_flags.suggestion(unknown[0], known)}")
     if "dtype" in values:
         values["dtype"] = str(values["dtype"]).removeprefix("torch.")
-    return _flags.from_values(LocalSettings, values | {"model": models[0]}, LINK_FIELDS)
+    return _flags.from_keywords(LocalSettings, values | {"model": models[0]}, LINK_FIELDS)
 
 
 async def _serve(fleet: Fleet, launcher: Launcher) -> None:
@@ -76,6 +72,8 @@ class LocalServer:
     """Its processes end with `close`, with this object, or with this process, however that ends."""
 
     def __init__(self, settings: LocalSettings) -> None:
+        log_requests(settings.enable_log_requests)
+        self.settings = settings
         launcher = Launcher(settings, with_api=False)
         links: list[Future[None]] = []
         self.close = weakref.finalize(self, _close, launcher, links, os.getpid())

@@ -2,11 +2,11 @@
 
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, PositiveFloat, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from octavo_api.settings import FleetSettings, HttpSettings, TextSettings
 from octavo_engine.settings import SchedulingSettings
-from octavo_runtime.settings import Count, OneOrMore, Settings
+from octavo_runtime.settings import Count, JsonObject, OneOrMore, Settings
 from octavo_worker.settings import WorkerSettings
 
 # The launcher links its own children.
@@ -22,14 +22,17 @@ def _on(value: bool) -> bool:
 AlwaysOn = Annotated[bool, AfterValidator(_on), Field(description="Accepted for vLLM's sake: it is always on.")]
 
 
-class LocalSettings(SchedulingSettings, WorkerSettings, FleetSettings, TextSettings):
+class AlwaysOnSettings(Settings):
+    enable_chunked_prefill: AlwaysOn = True
+    async_scheduling: AlwaysOn = True
+
+
+class LocalSettings(SchedulingSettings, WorkerSettings, FleetSettings, TextSettings, AlwaysOnSettings):
     """What `LLM` takes."""
 
     data_parallel_size: Count = Field(
         1, le=256, description="Replicas to run, each an engine and a worker. They divide the devices. Also `-dp`."
     )
-    enable_chunked_prefill: AlwaysOn = True
-    async_scheduling: AlwaysOn = True
 
     @model_validator(mode="after")
     def _replicas_on_one_node(self) -> Self:
@@ -48,6 +51,7 @@ class BatchSettings(LocalSettings):
     output_file: str = Field(
         description="The results. If it exists, the requests that it answers are skipped. Also `-o`."
     )
+    enable_log_requests: bool = Field(False, description="Log a line for each request, beside the progress bar.")
 
 
 class ClientSettings(Settings):
@@ -60,13 +64,16 @@ class BenchSettings(ClientSettings):
     max_concurrency: Annotated[list[Count], OneOrMore] = Field(
         [], description="Requests in flight at once; several values make a sweep. Default: 1 4 16, or with a rate, any."
     )
-    request_rate: Annotated[list[PositiveFloat], OneOrMore] = Field(
-        [], description="Requests a second, arriving at random; several values make a sweep."
+    request_rate: Annotated[list[Annotated[float, Field(gt=0, allow_inf_nan=True)]], OneOrMore] = Field(
+        [], description="Requests a second, arriving at random; `inf` is all at once. Several values make a sweep."
     )
     num_prompts: Count | None = Field(None, description="Requests at each load. Default: 32, or 4 for each at once.")
     input_len: Count = Field(128, description="Words in a synthetic prompt, which are about a token each.")
-    output_len: Count = Field(64, description="`max_tokens`, unless a line of the dataset gives its own.")
-    dataset: str | None = Field(None, description="A JSONL file of `prompt`s, `messages` or batch requests to send.")
+    output_len: Count = Field(64, description="`max_tokens`, unless the dataset gives its own.")
+    dataset: str | None = Field(
+        None, description="A JSONL or JSON file of `prompt`s, `messages`, batch requests or ShareGPT conversations."
+    )
+    extra_body: JsonObject = Field({}, description="Fields to add to every request, as JSON.")
     chat: bool = Field(False, description="Send prompts as chat messages.")
     ignore_eos: bool = Field(True, description="Ask for all of `max_tokens`. Turn it off for servers that lack it.")
     output_json: str | None = Field(None, description="A file for the results.")

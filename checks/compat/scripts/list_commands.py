@@ -28,6 +28,7 @@ def flag_facts(command: str) -> Iterator[str]:
     if re.search(r"^  MODEL ", page, flags=re.MULTILINE):
         yield f"{command} MODEL"
     for entry in re.split(r"^  (?=-)", page, flags=re.MULTILINE)[1:]:
+        entry = entry.partition("\n\n")[0]  # the next topic's heading may follow
         heading, _, meaning = re.sub(r"\s{2,}", "\t", entry.strip()).partition("\t")
         names = re.findall(r"(?:^|, )(-[\w-]+)", heading)
         yield from (f"{command} {name} means {names[0]}" for name in names)

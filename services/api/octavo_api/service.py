@@ -7,6 +7,7 @@ import sys
 from octavo_api.settings import ApiSettings
 from octavo_runtime.addresses import bind, check_link
 from octavo_runtime.errors import StartupError
+from octavo_runtime.logs import log_requests
 from octavo_runtime.resources import allow_many_connections
 
 
@@ -18,6 +19,7 @@ def keep_transformers_light() -> None:
 
 
 def run(settings: ApiSettings) -> None:
+    log_requests(settings.enable_log_requests)
     for signum in (signal.SIGINT, signal.SIGTERM):  # until it serves, there is nothing to wind down
         signal.signal(signum, lambda *_: os._exit(0))
     if settings.engine_service and not settings.link_secret:

@@ -12,6 +12,7 @@ from octavo_runtime.settings import (
     Link,
     ModelSource,
     OneOrMore,
+    RequestLog,
     ServedName,
     Service,
     Settings,
@@ -106,7 +107,7 @@ class TextSettings(ModelSource):
         return name
 
 
-class FleetSettings(Link, Service, ServedName):
+class FleetSettings(Link, Service, ServedName, RequestLog):
     failover: bool = Field(True, description="Resume the requests of a lost replica on another. Off: they fail.")
     hold_timeout: float = Field(120, ge=0, description="The most seconds that a request waits for a ready replica.")
     routing: Literal["cache", "round-robin"] = Field(

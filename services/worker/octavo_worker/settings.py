@@ -3,7 +3,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from octavo_runtime.settings import Count, ModelSource, Service, StatusPort, WorkerLink
+from octavo_runtime.settings import Count, ModelSource, Service, Settings, StatusPort, WorkerLink
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _QUANTIZATION_ALIASES = {"gptq_marlin": "gptq", "awq_marlin": "awq"}
@@ -42,17 +42,28 @@ class SpeculativeConfig(BaseModel):
         defaults = {"prompt_lookup_min": min(2, longest)} if isinstance(longest, int) else {}
         return defaults | ({"prompt_lookup_max": max(4, shortest)} if isinstance(shortest, int) else {}) | fields
 
-    def __str__(self) -> str:
-        return self.model_dump_json()
 
-
-class WorkerSettings(WorkerLink, ModelSource, Service, StatusPort):
+class WeightSettings(Settings):
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],
         BeforeValidator(lambda name: _DTYPE_ALIASES.get(str(name), name)),
     ] = Field(
         "auto", description="The type of the KV cache and, on a GPU, of weights and activations. `auto`: the model's."
     )
+    load_format: Literal["auto", "safetensors", "dummy"] = Field(
+        "auto", description="`dummy` makes random weights instead of reading any; `safetensors` refuses `.bin` files."
+    )
+    quantization: Annotated[
+        Literal["int8", "int4", "gptq", "awq", "compressed-tensors"] | None,
+        BeforeValidator(lambda name: _QUANTIZATION_ALIASES.get(str(name), name)),
+    ] = Field(
+        None,
+        description="`int8` or `int4` quantizes the weights as they load. A quantized checkpoint needs no flag. "
+        "Also `-q`.",
+    )
+
+
+class CapacitySettings(Settings):
     max_model_len: Annotated[
         Count | None, BeforeValidator(lambda length: None if length in ("auto", "-1", -1) else length)
     ] = Field(
@@ -75,21 +86,9 @@ class WorkerSettings(WorkerLink, ModelSource, Service, StatusPort):
         le=2**20,
         description="The most tokens in one step; longer prompts are chunked. Default: 8192, or 512 on a CPU.",
     )
-    speculative_config: SpeculativeConfig | None = Field(
-        None, description='Speculative decoding, as JSON: `{"method": "ngram", "num_speculative_tokens": 5}`.'
-    )
-    load_format: Literal["auto", "safetensors", "dummy"] = Field(
-        "auto", description="`dummy` makes random weights instead of reading any; `safetensors` refuses `.bin` files."
-    )
-    quantization: Annotated[
-        Literal["int8", "int4", "gptq", "awq", "compressed-tensors"] | None,
-        BeforeValidator(lambda name: _QUANTIZATION_ALIASES.get(str(name), name)),
-    ] = Field(
-        None,
-        description="`int8` or `int4` quantizes the weights as they load. A quantized checkpoint needs no flag. "
-        "Also `-q`.",
-    )
 
+
+class DeviceSettings(Settings):
     device: Literal["auto", "cpu", "cuda", "interpreter"] = Field(
         "auto", description="`auto` takes GPUs if there are any. `interpreter` runs the GPU's kernels slowly on a CPU."
     )
@@ -104,7 +103,12 @@ class WorkerSettings(WorkerLink, ModelSource, Service, StatusPort):
     batch_invariant: bool = Field(
         False, description="On a GPU, make a request's tokens independent of the batch. On a CPU they always are."
     )
+    speculative_config: SpeculativeConfig | None = Field(
+        None, description='Speculative decoding, as JSON: `{"method": "ngram", "num_speculative_tokens": 5}`.'
+    )
 
+
+class RankSettings(Settings):
     tensor_parallel_size: Count = Field(1, description="Ranks to split the model over, one for each GPU. Also `-tp`.")
     enable_expert_parallel: bool = Field(
         False, description="Give each rank some whole experts, in place of a share of every expert."
@@ -125,3 +129,9 @@ class WorkerSettings(WorkerLink, ModelSource, Service, StatusPort):
         if self.node_rank >= self.nnodes:
             raise ValueError(f"--node-rank is {self.node_rank}, but must be below --nnodes, which is {self.nnodes}")
         return self
+
+
+class WorkerSettings(
+    RankSettings, DeviceSettings, CapacitySettings, WeightSettings, WorkerLink, ModelSource, Service, StatusPort
+):
+    pass

@@ -1,0 +1,88 @@
+"""A YAML file of flags. It is read as nodes, since YAML would make a number of a key or a revision such as 0123456."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from yaml.constructor import SafeConstructor
+
+from octavo._flags import dotted
+from octavo._flags.fields import Fields, flag, holds_keys, is_object, is_secret, is_text
+from octavo._flags.foreign import Table
+from octavo._flags.report import Report, suggestion
+from octavo_runtime.errors import first_line
+
+_NULL = "tag:yaml.org,2002:null"
+_BOOLEAN = "tag:yaml.org,2002:bool"
+
+
+def read(path: str, fields: Fields, table: Table, report: Report) -> list[tuple[str, Any]]:
+    """Names and values in the file's order. An entry that is blank is left out, but one for keys gives None."""
+    try:
+        root = yaml.compose(Path(path).expanduser().read_bytes(), Loader=yaml.SafeLoader)
+        if isinstance(root, yaml.MappingNode):
+            return _entries(root, path, fields, table, report)
+        if root is not None and root.tag != _NULL:
+            report.mistakes.append(f"--config {path} must map flags to values, such as 'max-model-len: 4096'")
+    except (OSError, RuntimeError, ValueError, yaml.YAMLError) as error:
+        report.mistakes.append(f"cannot read --config {path}: {_cause(error)}")
+    return []
+
+
+def _cause(error: Exception) -> str:
+    """Without the quotation from the file, which may be of a key."""
+    if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
+        return first_line(error)
+    problem = str(error.problem)
+    if problem.startswith("found undefined"):
+        problem = problem.partition(" '")[0]
+    return f"line {error.problem_mark.line + 1}: {problem}"
+
+
+def _entries(root: yaml.MappingNode, path: str, fields: Fields, table: Table, report: Report) -> list[tuple[str, Any]]:
+    known = fields.keys() | table.keys()
+    entries: list[tuple[str, Any]] = []
+    for key, node in _members(root).items():
+        name, dot, keys = key.lstrip("-").partition(".")
+        name = name.replace("-", "_")
+        field = fields.get(name)
+        if name not in known and name.removeprefix("no_") in known and node.tag == _BOOLEAN:
+            entries.append((name.removeprefix("no_"), not _as_json(node)))
+        elif name not in known:
+            hint = suggestion(flag(name)[2:], [flag(each)[2:] for each in known])
+            report.mistakes.append(f"--config {path} has the unknown key {key}{hint}")
+        elif node.tag == _NULL and not dot:
+            if field and holds_keys(field):
+                entries.append((name, None))
+        elif field and (is_text(field) or is_secret(field)):
+            entries.append((name + dot + keys, _as_typed(node)))
+        elif field and not is_object(field):
+            entries.append((name + dot + keys, SafeConstructor().construct_object(node, deep=True)))
+        else:
+            entries.append((name + dot + keys, _as_json(node)))
+    return entries
+
+
+def _members(node: yaml.MappingNode) -> dict[str, yaml.Node]:
+    SafeConstructor().flatten_mapping(node)  # merge keys
+    return {str(key.value): value for key, value in node.value}
+
+
+def _as_typed(node: yaml.Node) -> Any:
+    if isinstance(node, yaml.MappingNode):
+        return {key: _as_typed(value) for key, value in _members(node).items()}
+    if isinstance(node, yaml.SequenceNode):
+        return [_as_typed(item) for item in node.value]
+    return None if node.tag == _NULL else node.value
+
+
+def _as_json(node: yaml.Node) -> Any:
+    """Numbers are JSON's: 1e6 is one, while a date or 0123 is text."""
+    if isinstance(node, yaml.MappingNode):
+        return {key: _as_json(value) for key, value in _members(node).items()}
+    if isinstance(node, yaml.SequenceNode):
+        return [_as_json(item) for item in node.value]
+    if node.tag in (_NULL, _BOOLEAN):
+        return SafeConstructor().construct_object(node)
+    is_quoted = getattr(node, "style", None)
+    return node.value if is_quoted else dotted.json_or_text(node.value)
