@@ -7,6 +7,6 @@ _INCIDENTAL = ("transformers_version", "_name_or_path")
 
 
 def config_hash(files: ModelFiles) -> str:
-    """By which a gateway knows that an engine has its model, under whatever name."""
-    fields = {name: value for name, value in (files.read_json("config.json") or {}).items() if name not in _INCIDENTAL}
+    """By which a gateway knows that an engine has its model, under whatever name, and with its overrides."""
+    fields = {name: value for name, value in (files.config() or {}).items() if name not in _INCIDENTAL}
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()

@@ -3,27 +3,28 @@
 import hashlib
 import json
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from octavo_runtime import shapes
 from octavo_runtime.errors import StartupError, first_line
+from octavo_runtime.hub import Hub, IncompleteCacheError
+from octavo_runtime.overrides import overridden, overrides_of
 from octavo_runtime.settings import ModelSource
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
+_INDEX_FILES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
+_QUANTIZATION_FILES = ("hf_quant_config.json", "quant_config.json", "quantize_config.json")
 _SMALL_FILES = (
     *_VOCABULARY_FILES,
+    *_INDEX_FILES,
+    *_QUANTIZATION_FILES,
     "added_tokens.json",
+    "additional_chat_templates/*.jinja",
     "chat_template.jinja",
     "config.json",
     "generation_config.json",
-    "hf_quant_config.json",
-    "model.safetensors.index.json",
-    "pytorch_model.bin.index.json",
-    "quant_config.json",
-    "quantize_config.json",
     "special_tokens_map.json",
     "tokenizer_config.json",
 )
@@ -43,10 +44,13 @@ class ModelFiles:
     name: str
     folder: Path
     commit: str = ""  # empty for a local folder
-    download_dir: str | None = None
+    hub: Hub = field(default_factory=Hub)
+    overrides: dict[str, Any] = field(default_factory=dict)  # of config.json
 
     @classmethod
-    def open(cls, name: str, revision: str | None = None, download_dir: str | None = None) -> Self:
+    def open(
+        cls, name: str, revision: str | None = None, download_dir: str | None = None, token: str | None = None
+    ) -> Self:
         """Find the model and fetch everything but its weights."""
         if name.startswith(shapes.PREFIX):
             return cls(name, shapes.shape_folder(name))
@@ -54,17 +58,28 @@ class ModelFiles:
             return cls(name, folder)
         if os.path.exists(folder) or name.startswith(("/", ".", "~")) or name.count("/") > 1:
             raise StartupError(f"model {name!r} is not a folder")
-        folder = _download(name, revision, download_dir, _SMALL_FILES, progress=False)
-        return cls(name, folder, folder.name, download_dir)
+        hub = Hub(cache=download_dir, token=(token or "").strip() or None)
+        try:
+            folder = hub.download(name, revision, _SMALL_FILES)
+        except IncompleteCacheError as error:
+            folder = error.folder
+            spare = cls(name, folder)._spare_files()
+            if needed := [file for file in error.missing if file not in spare]:
+                raise IncompleteCacheError(name, folder, needed, error.cause) from None
+        return cls(name, folder, commit=folder.name, hub=hub)
 
     @classmethod
     def of_model(cls, source: ModelSource) -> Self:
-        return cls.open(source.model, revision=source.revision, download_dir=source.download_dir)
+        overrides = overrides_of(source)
+        files = cls.open(
+            source.model, revision=source.revision, download_dir=source.download_dir, token=source.hf_token
+        )
+        return replace(files, overrides=overrides)
 
     @classmethod
     def beside_model(cls, name: str, source: ModelSource) -> Self:
         """Another folder or Hub id that the settings name, such as a tokenizer's."""
-        return cls.open(name, download_dir=source.download_dir)
+        return cls.open(name, download_dir=source.download_dir, token=source.hf_token)
 
     @property
     def is_shape(self) -> bool:
@@ -84,20 +99,29 @@ class ModelFiles:
             formats.sort(key=lambda files: not files.are_here())
         for files in formats:
             if self.commit and not files.are_here():
-                # With a small file that is here already, since the client warns if none of the names exists.
-                names = [*(str(path.relative_to(self.folder)) for path in files.paths), "config.json"]
-                _download(self.name, self.commit, self.download_dir, names, progress=True)
+                self._fetch(*(str(path.relative_to(self.folder)) for path in files.paths))
             if any(path.exists() for path in files.paths):
                 return files
         if self.commit:
-            _download(
-                self.name, self.commit, self.download_dir, ["gptq_model*.safetensors", "config.json"], progress=True
-            )
+            self._fetch("gptq_model*.safetensors", *_INDEX_FILES)  # an index that the cache lacks is named now
         if len(others := list(self.folder.glob("*.safetensors"))) == 1:  # older quantizers chose their own names
             return WeightFiles(others, {})
         if indexed := [files for files in formats if files.shard_of]:
             return indexed[0]  # whose reader names the shard that is missing
         raise StartupError(f"model {self.name!r} has no {' or '.join(wanted)}, nor an index of their shards")
+
+    def _fetch(self, *patterns: str) -> None:
+        # With a small file that is here already, since the client warns if none of the names exists.
+        self.hub.download(self.name, self.commit, [*patterns, "config.json"], progress=True)
+
+    def _spare_files(self) -> set[str]:
+        """Small files that change nothing here, and that another tool may have left out of the cache."""
+        spare = set(_INDEX_FILES)  # they matter only with the weights
+        if (self.folder / "tokenizer.json").exists():
+            spare.update(_VOCABULARY_FILES)
+        if (self.config() or {}).get("quantization_config"):
+            spare.update(_QUANTIZATION_FILES)
+        return spare
 
     def _weight_files(self, name: str) -> WeightFiles:
         index = self.read_json(f"{name}.index.json")
@@ -108,6 +132,11 @@ class ModelFiles:
             raise StartupError(f"{name}.index.json of model {self.name!r} names {outside[0]}, outside its folder")
         shard_of = {tensor: self.folder / shard for tensor, shard in shards.items()}
         return WeightFiles(sorted(set(shard_of.values())) or [self.folder / name], shard_of)
+
+    def config(self) -> dict[str, Any] | None:
+        """config.json, with the overrides."""
+        stored = self.read_json("config.json")
+        return None if stored is None else overridden(stored, self.overrides)
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         try:
@@ -123,30 +152,3 @@ class ModelFiles:
     def tokenizer_hash(self) -> str:
         path = next((self.folder / name for name in _VOCABULARY_FILES if (self.folder / name).exists()), None)
         return hashlib.sha256(path.read_bytes()).hexdigest() if path else ""
-
-
-def _download(name: str, revision: str | None, cache: str | None, files: Sequence[str], progress: bool) -> Path:
-    from huggingface_hub import errors, snapshot_download
-    from tqdm import tqdm
-
-    class Silent(tqdm):  # type: ignore[type-arg]
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            kwargs["disable"] = True
-            super().__init__(*args, **kwargs)
-
-    bar: Any = None if progress else Silent
-    try:
-        return Path(
-            snapshot_download(name, revision=revision, cache_dir=cache, allow_patterns=list(files), tqdm_class=bar)
-        )
-    except errors.GatedRepoError:
-        reason = "it is gated; accept its terms on the Hub and set HF_TOKEN"
-    except errors.RevisionNotFoundError:
-        reason = f"it has no revision {revision!r}"
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        reason = "it is neither a folder nor a model on the Hub (a private one needs HF_TOKEN)"
-    except Exception as error:  # the HTTP client's own errors come through, and its class differs between releases
-        if files is _SMALL_FILES and (snapshot := getattr(error, "snapshot_path", None)):
-            return Path(snapshot)  # offline: another tool may have cached only those of them that matter
-        reason = f"it is not a folder, and fetching it from the Hub failed: {first_line(error)}"
-    raise StartupError(f"cannot load model {name!r}: {reason}")

@@ -19,7 +19,10 @@ class StandInHub(ThreadingHTTPServer):
 
     def __init__(self, token=None, **branches):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.token, self.branches, self.downloads = token, branches, []
+        self.token = token
+        self.branches = branches
+        self.downloads = []
+        self.faults = {}  # for the end of a path, the statuses that its next GETs receive; 0 hangs up
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -31,13 +34,18 @@ class StandInHub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
+        for ending, statuses in hub.faults.items():
+            if statuses and self.command == "GET" and path.endswith(ending):
+                status = statuses.pop(0)
+                return self._reply(status) if status else None
         if NAME not in path:
             return self._reply(404, headers={"X-Error-Code": "RepoNotFound"})
         action, revision, *file = path.partition(f"{NAME}/")[2].split("/") if f"{NAME}/" in path else ("", "main")
         branch = next((branch for branch in hub.branches if revision in (branch, commit_of(branch))), None)
         if branch is None:
             return self._reply(404, headers={"X-Error-Code": "RevisionNotFound"})
-        files = {entry.name: entry.read_bytes() for entry in Path(hub.branches[branch]).iterdir()}
+        folder = Path(hub.branches[branch])
+        files = {str(entry.relative_to(folder)): entry.read_bytes() for entry in folder.rglob("*") if entry.is_file()}
         hashes = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
         if action == "tree":
             listing = [{"type": "file", "path": name, "size": len(files[name]), "oid": hashes[name]} for name in files]
@@ -47,9 +55,10 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(200, json.dumps(info).encode())
         if hub.token and self.headers.get("Authorization") != f"Bearer {hub.token}":
             return self._reply(401, headers={"X-Error-Code": "GatedRepo"})
+        name = "/".join(file)
         if self.command == "GET":
-            hub.downloads.append(file[0])
-        return self._reply(200, files[file[0]], {"X-Repo-Commit": commit_of(branch), "ETag": hashes[file[0]]})
+            hub.downloads.append(name)
+        return self._reply(200, files[name], {"X-Repo-Commit": commit_of(branch), "ETag": hashes[name]})
 
     do_HEAD = do_GET
 

@@ -13,7 +13,8 @@ from tests.support.outputs import each_output
 
 
 def load(model, **flags):
-    settings, files = WorkerSettings(model=str(model), **flags), ModelFiles.open(str(model))
+    settings = WorkerSettings(model=str(model), **flags)
+    files = ModelFiles.of_model(settings)
     return startup.load(settings, files, read_config(files), Group(settings), threads=settings.cpu_threads or 2)
 
 

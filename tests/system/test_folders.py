@@ -19,7 +19,9 @@ from tests.support.tiny_models import convert_to_bin, edit_config, reference_log
 
 FETCH = """
 import sys
+from octavo_runtime.logs import configure_logging
 from octavo_runtime.model_files import ModelFiles
+configure_logging("worker", "info", "text")
 print(*ModelFiles.open(*sys.argv[1:]).fetch_weights().paths)
 """
 
@@ -76,7 +78,7 @@ def test_only_the_needed_files_are_downloaded_once_and_then_serve_offline(tiny_l
     with StandInHub(main=both, old=vicuna) as hub:
         first = fetch(hub, tmp_path)
         assert first.stdout.strip().endswith(f"{commit_of('main')}/model.safetensors"), first.stderr
-        assert "100%" in first.stderr
+        assert "(100%)" in first.stderr
         assert sorted(hub.downloads) == sorted(os.listdir(tiny_llama))
         old = fetch(hub, tmp_path, "old")
         assert f"{commit_of('old')}/pytorch_model-00002" in old.stdout, old.stderr

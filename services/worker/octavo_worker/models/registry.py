@@ -1,11 +1,13 @@
 """From a config.json to its family, or to a refusal that names the cause."""
 
+import logging
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import AliasChoices, ValidationError
 
 from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
+from octavo_runtime.overrides import ROPE_FIELDS
 from octavo_worker.checkpoint.quantization.schemes import find_scheme
 from octavo_worker.models import (
     gpt2,
@@ -21,6 +23,8 @@ from octavo_worker.models import (
     qwen3_moe,
 )
 from octavo_worker.models.base import ModelConfig
+
+log = logging.getLogger(__name__)
 
 FAMILIES: tuple[type[ModelConfig], ...] = (
     llama.Llama,
@@ -38,15 +42,42 @@ FAMILIES: tuple[type[ModelConfig], ...] = (
 
 
 def read_config(files: ModelFiles) -> ModelConfig:
-    fields = files.read_json("config.json")
+    fields = files.config()
     if fields is None:
         raise StartupError(f"model {files.name!r} has no config.json")
     refusal = f"model {files.name!r} is not supported"
     family = _find_family(fields, refusal)
+    _check_overrides(files, family, refusal)
+    for names in _spellings(family):
+        if overridden := names & files.overrides.keys():  # the file's other name for it must not win
+            fields = {name: value for name, value in fields.items() if name not in names - overridden}
     try:
         return family.model_validate(fields | {"quantization_config": find_scheme(files, fields)})
     except ValidationError as error:
-        raise StartupError(f"{refusal}: in config.json, {_describe(error)}") from None
+        where = "config.json with its overrides" if files.overrides else "config.json"
+        raise StartupError(f"{refusal}: in {where}, {_describe(error)}") from None
+
+
+def _spellings(family: type[ModelConfig]) -> list[set[str]]:
+    """The names of each field that has several."""
+    aliases = (declared.validation_alias for declared in family.model_fields.values())
+    return [set(map(str, alias.choices)) for alias in aliases if isinstance(alias, AliasChoices)]
+
+
+def _check_overrides(files: ModelFiles, family: type[ModelConfig], refusal: str) -> None:
+    """vLLM takes any name, so one that means nothing here is only reported."""
+    known = {"architectures", "eos_token_id", "model_type", *(files.read_json("config.json") or ())}
+    known.update(*_spellings(family))
+    for name, declared in family.model_fields.items():
+        if declared.alias and declared.alias != name and name in files.overrides:
+            raise StartupError(f"{refusal}: --hf-overrides has {name}, which its config.json calls {declared.alias}")
+        known.add(declared.alias or name)
+    if "rope_parameters" in family.model_fields:
+        known.update(ROPE_FIELDS)
+    elif files.overrides.get("rope_scaling"):
+        raise StartupError(f"{refusal}: a {family.architecture} has no rope to scale")
+    if unknown := sorted(files.overrides.keys() - known):
+        log.warning("--hf-overrides has %s, which a %s does not read", ", ".join(unknown), family.architecture)
 
 
 def _find_family(fields: dict[str, Any], refusal: str) -> type[ModelConfig]:

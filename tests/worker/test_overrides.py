@@ -1,0 +1,114 @@
+"""--hf-overrides and --rope-scaling."""
+
+import hashlib
+import json
+import shutil
+
+import pytest
+
+from octavo_api.fleet.identity import ModelIdentity
+from octavo_proto import PROTOCOL_VERSION
+from octavo_proto import engine_pb2 as pb
+from octavo_proto.steps import Sampling
+from octavo_runtime.errors import StartupError
+from octavo_runtime.fingerprint import config_hash
+from octavo_runtime.model_files import ModelFiles
+from octavo_runtime.overrides import overridden
+from octavo_runtime.settings import ModelSource
+from octavo_worker.models.registry import read_config
+from tests.support.in_process import generate, load
+from tests.support.tiny_models import edit_config, reference_logprobs
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
+OLD_YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+STORED = {
+    "transformers 4": {"rope_parameters": None, "rope_theta": 500.0, "rope_scaling": LINEAR},
+    "transformers 5": {"rope_parameters": LINEAR | {"rope_theta": 500.0}},
+}
+TOKENS = list(range(3, 43))
+
+
+@pytest.fixture(params=STORED)
+def folder(request, tiny_llama, tmp_path):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    edit_config(folder, **STORED[request.param])
+    return folder
+
+
+def files_of(folder, **flags):
+    return ModelFiles.of_model(ModelSource(model=str(folder), **flags))
+
+
+def test_rope_scaling_matches_transformers(folder, tmp_path):
+    edited = shutil.copytree(folder, tmp_path / "edited")
+    edit_config(edited, rope_theta=None, rope_scaling=None, rope_parameters=YARN | {"rope_theta": 500.0})
+    worker = load(folder, rope_scaling=json.dumps(YARN), num_gpu_blocks_override=1024)
+    ((output,),) = generate(worker, [(TOKENS, 1, Sampling(temperature=0, logprobs=0))])
+    expected, unchanged = (reference_logprobs(model, [TOKENS])[0][-1, output.token] for model in (edited, folder))
+    assert output.logprobs.logprob == pytest.approx(expected.item(), abs=1e-3)
+    assert abs(expected - unchanged) > 1e-2
+    assert worker[1].capacity.max_model_len == 8192
+    assert worker[1].config_hash == config_hash(files_of(folder, rope_scaling=YARN))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ({"rope_scaling": YARN}, ("yarn", 500)),
+        ({"rope_scaling": OLD_YARN}, ("yarn", 500)),
+        ({"rope_parameters": YARN}, ("yarn", 500)),
+        ({"rope_parameters": YARN | {"rope_theta": 70}}, ("yarn", 70)),
+        ({"rope_scaling": YARN, "rope_theta": 70}, ("yarn", 70)),
+        ({"rope_theta": 70}, ("linear", 70)),
+        ({"rope_scaling": None}, ("default", 500)),
+    ],
+)
+def test_either_spelling_of_rope_overrides_either(folder, overrides, expected):
+    rope = read_config(files_of(folder, hf_overrides=overrides)).rope_parameters
+    assert (rope.rope_type, rope.rope_theta) == expected
+
+
+def test_plain_fields_are_replaced_under_any_of_their_names(tiny_llama, caplog):
+    overrides = {"max_position_embeddings": 99, "torch_dtype": "float16", "hiden_size": 1}
+    config = read_config(files_of(tiny_llama, hf_overrides=overrides))
+    assert (config.context_length, config.dtype) == (99, "float16")
+    assert "--hf-overrides has hiden_size, which" in caplog.text
+
+
+def test_a_config_within_the_config_is_merged_and_any_other_object_replaced():
+    stored = {"text_config": {"a": 1, "deep": {"b": 2, "c": 3}}, "quantization_config": {"bits": 4, "sym": True}}
+    result = overridden(stored, {"text_config": {"deep": {"b": 9}}, "quantization_config": {"bits": 8}})
+    assert result == {"text_config": {"a": 1, "deep": {"b": 9, "c": 3}}, "quantization_config": {"bits": 8}}
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "with its overrides.*dynamic"),
+        ({"rope_scaling": YARN, "hf_overrides": {"rope_parameters": LINEAR}}, "only one of"),
+        ({"hf_overrides": {"text_config": {"rope_parameters": YARN}}}, "text_config"),
+        ({"hf_overrides": {"architectures": ["BertModel"]}}, "BertModel"),
+        ({"hf_overrides": {"architectures": None, "model_type": "gpt2"}, "rope_scaling": YARN}, "no rope"),
+    ],
+)
+def test_an_override_that_cannot_be_applied_is_refused(tiny_llama, flags, words):
+    with pytest.raises(StartupError, match=words):
+        read_config(files_of(tiny_llama, **flags))
+
+
+def test_a_gateway_refuses_an_engine_with_other_overrides(folder):
+    stored = json.loads((folder / "config.json").read_text())
+    del stored["transformers_version"]
+    released_hash = hashlib.sha256(json.dumps(stored, sort_keys=True).encode()).hexdigest()
+    plain = files_of(folder)
+    scaled = files_of(folder, rope_scaling=YARN)
+
+    def objection(gateway, engine_hash):
+        replica = pb.Replica(protocol=PROTOCOL_VERSION, config_hash=engine_hash, tokenizer_hash=plain.tokenizer_hash())
+        return ModelIdentity.of(gateway).objection(replica)
+
+    assert objection(plain, released_hash) is None
+    assert "config.json" in objection(scaled, released_hash)
+    assert "config.json" in objection(plain, config_hash(scaled))
+    assert objection(scaled, config_hash(files_of(folder, hf_overrides={"rope_parameters": YARN}))) is None
