@@ -25,8 +25,10 @@ from octavo_worker.kernels.interface import (
     RouterSpec,
 )
 from octavo_worker.kernels.triton import backend, graphs
+from octavo_worker.parallel.shard import Shard
 from octavo_worker.startup import devices
 from octavo_worker.startup import load as startup
+from octavo_worker.startup.memory_share import MemoryShare
 from tests.support.in_process import load
 from tests.support.kernels import activations, make_batch
 
@@ -68,7 +70,7 @@ def serve_the_8b_shape():
     global phase
     read_config = sys.modules[load.__module__].read_config
     sys.modules[load.__module__].read_config = lambda f: read_config(f).model_copy(update={"num_hidden_layers": 2})
-    startup.choose_device = lambda *_: StandInDevice(1, 1)
+    startup.choose_device = lambda *_: StandInDevice(MemoryShare(Shard(), folder=None), threads=1)
     startup.RandomWeights.read = lambda self, name, *shape: torch.empty(shape, dtype=torch.bfloat16)
     KERNELS.pack = lambda chunks, outputs, inputs, bias: Matrix(KERNELS._new(outputs, inputs), outputs, inputs)
     new = KERNELS._new

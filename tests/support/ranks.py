@@ -36,7 +36,8 @@ def _run_rank(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = collectives._interface_of("127.0.0.1")
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     collectives.connect = lambda *_: None
-    in_process.Group = lambda _: SimpleNamespace(shard=Shard(rank, 2), machine=Shard(rank, 2))  # a stand-in
+    stand_in_group = SimpleNamespace(shard=Shard(rank, 2), machine=Shard(rank, 2), lasting_folder=None)
+    in_process.Group = lambda _: stand_in_group
     results = {}
     for name, job in json.loads((folder / "jobs").read_text()).items():
         results[name] = probes.traces(**job | {"flags": job["flags"] | {"cpu_threads": 1}})

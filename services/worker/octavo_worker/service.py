@@ -3,6 +3,7 @@
 import gc
 import hashlib
 import importlib.metadata
+import json
 import logging
 import os
 import signal
@@ -20,6 +21,7 @@ from octavo_worker.models.registry import read_config
 from octavo_worker.parallel.group import Group
 from octavo_worker.parallel.shard import check_divisible
 from octavo_worker.settings import WorkerSettings
+from octavo_worker.startup.identity import weights_hash
 from octavo_worker.vitals import Vitals
 
 log = logging.getLogger(__name__)
@@ -34,11 +36,20 @@ _SHARED_SETTINGS = {
 
 
 def _terms(settings: WorkerSettings, files: ModelFiles, config: ModelConfig) -> dict[str, str]:
-    flags = settings.model_dump(include=_SHARED_SETTINGS)
-    shape = hashlib.sha256(config.model_dump_json().encode()).hexdigest()[:12]
-    terms = {"Octavo": __version__, "model config": shape, "model revision": files.commit or "(a folder)"}
-    terms["torch"] = importlib.metadata.version("torch")
-    return terms | {f"--{name.replace('_', '-')}": str(value) for name, value in flags.items()}
+    terms = {
+        "Octavo": __version__,
+        "--hf-overrides": json.dumps(files.overrides, sort_keys=True),
+        "model config": hashlib.sha256(config.model_dump_json().encode()).hexdigest()[:12],
+        "model revision": files.commit or "(a folder)",
+        "torch": importlib.metadata.version("torch"),
+    }
+    for name, value in settings.model_dump(include=_SHARED_SETTINGS).items():
+        terms[f"--{name.replace('_', '-')}"] = str(value)
+    has_weights = settings.load_format != "dummy" and not files.is_shape
+    if settings.nnodes > 1 and has_weights and not files.commit:  # a commit stands for its weights
+        stored = files.fetch_weights(safetensors_only=settings.load_format == "safetensors")
+        terms["weights"] = weights_hash([path for path in stored.paths if path.exists()])[:12]
+    return terms
 
 
 def _work(settings: WorkerSettings, group: Group, vitals: Vitals) -> None:

@@ -17,13 +17,14 @@ import time
 from collections.abc import Callable, Iterator
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from pathlib import Path
 from typing import NoReturn
 
 import msgspec
 
 from octavo_runtime.addresses import bind
 from octavo_runtime.errors import StartupError
-from octavo_runtime.process import REPLICA_VARIABLE, Children, report_failure
+from octavo_runtime.process import REPLICA_VARIABLE, SUPERVISOR_VARIABLE, Children, report_failure
 from octavo_worker.parallel.shard import Shard
 from octavo_worker.settings import WorkerSettings
 
@@ -42,6 +43,7 @@ class _Invitation(msgspec.Struct):
     host: str
     port: int
     secret: str
+    supervisor: str | None = None  # the first rank's
 
 
 class _Hello(msgspec.Struct):
@@ -70,6 +72,14 @@ def _announce(listener: socket.socket, settings: WorkerSettings) -> None:
         log.warning("%s is %s here, which other machines cannot reach: give an IP address", settings.master_addr, host)
 
 
+def _difference(hello: _Hello, terms: dict[str, str]) -> str | None:
+    for name, ours in terms.items():
+        theirs = hello.terms.get(name, ours)  # an earlier release states fewer
+        if theirs != ours:
+            return f"rank {hello.rank} has {name} {theirs}, and rank 0 has {ours}"
+    return None
+
+
 class Group:
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
@@ -81,12 +91,20 @@ class Group:
         replica, replicas = map(int, os.environ.get(REPLICA_VARIABLE, "0/1").split("/"))
         # Among the ranks of all replicas on this machine, which divide its devices.
         self.machine = Shard(replica * self.local_size + self.local_rank, replicas * self.local_size)
-        self.own_host = self.leader_host = "127.0.0.1"
+        self._supervisor = self._invitation.supervisor if self._invitation else os.environ.get(SUPERVISOR_VARIABLE)
+        self.own_host = "127.0.0.1"
+        self.leader_host = "127.0.0.1"
         self.on_drain: Callable[[], None] = lambda: None  # another rank was told to stop
         self._peers: dict[int, Connection] = {}
         self._frames: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._children: Children | None = None
+        self._admitting = threading.Lock()
         self._ending = threading.RLock()
+
+    @property
+    def lasting_folder(self) -> Path | None:
+        """Where a rank can leave a note for its successor, if a supervisor would restart it."""
+        return Path(self._supervisor) if self._supervisor else None
 
     def meet(self, terms: dict[str, str]) -> None:
         """Start this node's other ranks. On rank 0, return once all ranks have joined on the same terms."""
@@ -96,7 +114,13 @@ class Group:
         if settings.nnodes > 1 and not settings.link_secret:
             raise StartupError("nodes meet over TCP: give each the same OCTAVO_LINK_SECRET")
         place = (settings.master_addr, settings.master_port) if settings.nnodes > 1 else ("127.0.0.1", 0)
-        invitation = self._invitation or _Invitation(0, *place, settings.link_secret or secrets.token_hex())
+        invitation = self._invitation or _Invitation(
+            local_rank=0,
+            host=place[0],
+            port=place[1],
+            secret=settings.link_secret or secrets.token_hex(),
+            supervisor=self._supervisor,
+        )
         deadline = time.monotonic() + settings.join_timeout
         if self.shard.rank == 0:
             listener = bind(*place)
@@ -182,21 +206,20 @@ class Group:
         except (AssertionError, AuthenticationError, EOFError, OSError, msgspec.DecodeError):
             peer.close()  # a stranger or a port probe
             return
-        self.own_host = own_host
-        refusal = next(
-            (
-                f"rank {hello.rank} has {k} {hello.terms.get(k)}, and rank 0 has {v}"
-                for k, v in terms.items()
-                if hello.terms.get(k) != v
-            ),
-            None,
-        )
-        if self._peers.setdefault(hello.rank, peer) is not peer:
-            peer.send_bytes(_FAILED + f"rank {hello.rank} has already joined: check --node-rank".encode())
-        elif refusal:
-            self.end(refusal)
-        else:
+        difference = _difference(hello, terms)
+        with self._admitting:
+            is_awaited = 0 < hello.rank < self.shard.size and hello.rank not in self._peers
+            if is_awaited and not difference:
+                self.own_host = own_host
+                self._peers[hello.rank] = peer
+        if is_awaited and not difference:
             self._listen(hello.rank, peer)
+        refusal = difference or f"rank {hello.rank} has already joined: check --node-rank"
+        with contextlib.suppress(OSError), peer:
+            peer.send_bytes(_FAILED + refusal.encode())
+        if is_awaited:  # the group cannot form, and this side may be the one that is wrong
+            self.end(refusal)
+        log.warning("refused a newcomer: %s", refusal)
 
     def _join(self, invitation: _Invitation, terms: dict[str, str], deadline: float) -> None:
         place = f"{invitation.host}:{invitation.port}"

@@ -8,9 +8,10 @@ from typing import NamedTuple, Protocol
 import torch
 
 from octavo_runtime.errors import StartupError
-from octavo_runtime.resources import available_memory
 from octavo_worker.kernels.interface import Kernels
+from octavo_worker.parallel.group import Group
 from octavo_worker.settings import WorkerSettings
+from octavo_worker.startup.memory_share import MemoryShare
 
 _CUDA_RESERVE = 256 << 20  # for the driver's own allocations, even at a utilization of 1
 
@@ -49,8 +50,8 @@ class Cpu:
     more_memory = "use a smaller model or more memory"
     pool_flags = "--kv-cache-memory-bytes"
 
-    def __init__(self, local_size: int, threads: int, bfloat16_products: bool = False) -> None:
-        self._local_size = local_size  # the ranks that share this machine's memory
+    def __init__(self, memory: MemoryShare, threads: int, bfloat16_products: bool = False) -> None:
+        self._memory = memory
         self._threads = threads
         self._bfloat16_products = bfloat16_products
 
@@ -71,10 +72,10 @@ class Cpu:
         return CpuKernels(threads=self._threads, bfloat16_products=self._bfloat16_products)
 
     def usable_bytes(self) -> int:
-        return available_memory() // self._local_size
+        return self._memory.bytes_for("weights")
 
     def pool_bytes(self, rehearse: Callable[[], object]) -> PoolBytes:
-        available = self.usable_bytes()
+        available = self._memory.bytes_for("pool")
         return PoolBytes(default=available // 2, limit=available)
 
 
@@ -83,8 +84,8 @@ class Interpreter(Cpu):
 
     always_invariant = False
 
-    def __init__(self, settings: WorkerSettings, local_size: int) -> None:
-        super().__init__(local_size, threads=1)
+    def __init__(self, settings: WorkerSettings, memory: MemoryShare) -> None:
+        super().__init__(memory, threads=1)
         if settings.dtype == "bfloat16":
             raise StartupError("Triton's interpreter cannot multiply in bfloat16: use --dtype float16 or float32")
         self._settings = settings
@@ -171,12 +172,13 @@ def _check_gpu_count(needed: int) -> None:
     )
 
 
-def choose_device(settings: WorkerSettings, local_rank: int, local_size: int, threads: int) -> Device:
+def choose_device(settings: WorkerSettings, group: Group, threads: int) -> Device:
     on_gpu = settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available())
     if settings.cpu_bfloat16 and (on_gpu or settings.device == "interpreter"):
         raise StartupError("--cpu-bfloat16 needs --device cpu")
     if on_gpu:
-        return Cuda(settings, local_rank=local_rank, local_size=local_size)
+        return Cuda(settings, local_rank=group.machine.rank, local_size=group.machine.size)
+    memory = MemoryShare(group.machine, folder=group.lasting_folder)
     if settings.device == "interpreter":
-        return Interpreter(settings, local_size=local_size)
-    return Cpu(local_size=local_size, threads=threads, bfloat16_products=settings.cpu_bfloat16)
+        return Interpreter(settings, memory=memory)
+    return Cpu(memory=memory, threads=threads, bfloat16_products=settings.cpu_bfloat16)

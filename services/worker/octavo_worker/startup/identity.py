@@ -13,7 +13,7 @@ _SAMPLES_A_FILE = 1024
 _SAMPLE_BYTES = 256
 
 
-def _weights_hash(paths: Sequence[Path]) -> str:
+def weights_hash(paths: Sequence[Path]) -> str:
     """Of evenly spaced samples, since reading a large model a second time would take minutes."""
     digest = hashlib.sha256()
     for path in paths:
@@ -39,7 +39,7 @@ def describe(
         vocab_size=vocab_size,
         capacity=capacity,
         config_hash=config_hash(files),
-        weights_hash=_weights_hash(weight_files) if weight_files else "dummy",
+        weights_hash=weights_hash(weight_files) if weight_files else "dummy",
         quantization=quantization,
         features=features.supported(),
     )

@@ -58,7 +58,7 @@ def load(
         max_length=wanted_length(settings, config.context_length),
         quantization=choose_quantization(settings.quantization, config.quantization_config, is_dummy),
         is_dummy=is_dummy,
-        device=choose_device(settings, group.machine.rank, group.machine.size, threads),
+        device=choose_device(settings, group, threads),
     )
     if group.shard.size > 1:
         collectives.connect(group, plan.device.where)
