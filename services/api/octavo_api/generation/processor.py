@@ -12,7 +12,7 @@ from typing import Any
 
 from octavo_api.errors import InvalidRequestError
 from octavo_api.fleet.identity import ModelIdentity
-from octavo_api.generation.generation_config import end_tokens, sampling_defaults
+from octavo_api.generation.generation_config import end_tokens, max_output_tokens, sampling_defaults
 from octavo_api.generation.prepared import Limits, PreparedRequest
 from octavo_api.generation.sampling_params import SamplingParams
 from octavo_api.settings import TextSettings
@@ -60,6 +60,7 @@ class Processor:
         self.tokenizer = Tokenizer(tokenizer_files)
         self.chat_template = ChatTemplate(self.tokenizer, settings)
         self.sampling_defaults = sampling_defaults(files, settings)
+        self._max_output_tokens = max_output_tokens(settings)
         self._end_tokens = end_tokens(files, self.tokenizer.transformers.eos_token_id)
         self._added_tokens = self.tokenizer.added_tokens()
         self._max_logprobs = settings.max_logprobs
@@ -106,7 +107,7 @@ class Processor:
 
         message = pb.Request(
             prompt_tokens=tokens,
-            max_tokens=_max_tokens(params, prompt_length=len(tokens), context=limits.max_model_len),
+            max_tokens=_max_tokens(params, room=limits.max_model_len - len(tokens), cap=self._max_output_tokens),
             sampling=sampling,
             cache_salt=str(given.get("cache_salt") or "").encode(errors="replace"),
             priority=params.priority,
@@ -253,8 +254,8 @@ def _too_long(context: int, size: str) -> str:
     return f"this model's maximum context length is {context} tokens, and a prompt of {size} leaves no room to answer"
 
 
-def _max_tokens(params: SamplingParams, prompt_length: int, context: int) -> int:
-    room = context - prompt_length
+def _max_tokens(params: SamplingParams, room: int, cap: int | None) -> int:
+    room = min(room, cap or room)
     max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
     if params.min_tokens > max_tokens:
         raise InvalidRequestError("min_tokens", f"it is {params.min_tokens}, but the output can have {max_tokens}")

@@ -4,12 +4,10 @@ import contextlib
 import hashlib
 import inspect
 import logging
-import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -17,8 +15,11 @@ import pydantic_core
 
 from octavo_api.errors import InvalidRequestError
 from octavo_api.settings import TextSettings
+from octavo_api.text import template_meter
+from octavo_api.text.chat_size import checked_size
 from octavo_api.text.control_tokens import ControlTokens, RenderedChat
 from octavo_api.text.parsers import TOOL_FORMATS, reasoning
+from octavo_api.text.template_file import Templates, given_templates
 from octavo_api.text.tokenizer import Tokenizer
 from octavo_api.text.tools import one_call_a_message, spell_out_tools
 from octavo_runtime.errors import StartupError, first_line
@@ -28,19 +29,10 @@ Message = Mapping[str, Any]
 log = logging.getLogger(__name__)
 
 _TRUSTED_ROLES = ("system", "developer", "assistant")  # whose messages may spell control tokens
+_UNSET = (None, "auto")  # as in vLLM, a variable with such a value takes the server's default
 
 
-def _given_template(source: str) -> str:
-    try:
-        template = Path(source).read_text("utf-8-sig") if os.path.isfile(source) else source
-    except (OSError, UnicodeError) as error:
-        raise StartupError(f"cannot read --chat-template {source!r}: {first_line(error)}") from None
-    if "{" not in template:
-        raise StartupError(f"--chat-template {source!r} is neither a Jinja template nor a file that holds one")
-    return template
-
-
-def _split_templates(templates: str | dict[str, str]) -> tuple[str, str]:
+def _split_templates(templates: Templates) -> tuple[str, str]:
     """The template for plain chat and the one for chat with tools. A model has one for both, or several by name."""
     if not isinstance(templates, dict):
         return templates, templates
@@ -107,7 +99,10 @@ class ChatTemplate:
         self._apply = tokenizer.transformers.apply_chat_template
         # A template variable with one of these names would be taken as an argument instead.
         self._reserved = set(inspect.signature(self._apply).parameters) | {"messages", "conversations"}
-        given = _given_template(settings.chat_template) if settings.chat_template else None
+        self._default_variables = settings.default_chat_template_kwargs
+        if clash := self._reserved & self._default_variables.keys():
+            raise StartupError(f"--default-chat-template-kwargs: {min(clash)!r} is not a template variable")
+        given = given_templates(settings.chat_template) if settings.chat_template else None
         self._template, self._tool_template = _split_templates(given or tokenizer.transformers.chat_template or "")
         source = self._template + self._tool_template
         self._knows_developer = bool(re.search("""["']developer["']""", source))
@@ -127,8 +122,10 @@ class ChatTemplate:
 
         self.control_tokens = ControlTokens(tokenizer, source)
         self._hides_control_tokens = not settings.parse_control_tokens
-        if given:
-            self._check_syntax()
+        if self._template:
+            self._compile(is_given=bool(given))
+            if self._hides_control_tokens:
+                self.control_tokens.prepare()
 
     def render(
         self,
@@ -144,31 +141,53 @@ class ChatTemplate:
             raise InvalidRequestError("messages", "there must be at least one")
         if add_generation_prompt and continue_final_message:
             raise InvalidRequestError("continue_final_message", "it needs add_generation_prompt to be false")
-        if clash := self._reserved & set(variables or ()):
-            raise InvalidRequestError("chat_template_kwargs", f"{min(clash)!r} is not a template variable")
+        variables = self._with_defaults(variables or {})
         conversation = [self._normalized(message) for message in messages]
+        size = checked_size(conversation, tools, variables)
+        conversation = self._hidden(conversation)
         uses_tools = bool(tools) or any("tool_calls" in message for message in conversation)
         if uses_tools and not self._knows_tools:
             conversation = spell_out_tools(conversation, tools)
             tools = ()
+        template = self._tool_template if tools else self._template
         apply = partial(
             self._apply,
             tools=list(tools) or None,
-            chat_template=self._tool_template if tools else self._template,
+            chat_template=template,
             tokenize=False,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
-            **(variables or {}),
+            **variables,
         )
         try:
-            try:
-                prompt: str = apply(conversation)
-            except jinja2.TemplateError:  # some templates refuse a message with several calls
-                prompt = apply(one_call_a_message(conversation))
+            with template_meter.metered(template, size):
+                try:
+                    prompt: str = apply(conversation)
+                except jinja2.TemplateError:  # some templates refuse a message with several calls
+                    prompt = apply(one_call_a_message(conversation))
+        except template_meter.OverBudgetError as error:
+            raise InvalidRequestError("messages", f"the chat template was stopped: {error}") from None
         except Exception as error:  # a template is a program, and can raise anything
             raise InvalidRequestError("messages", f"the chat template refused them: {first_line(error)}") from None
         prefill = conversation[-1]["content"] if continue_final_message else ""
         return replace(self.control_tokens.reveal(prompt), prefill=prefill)
+
+    def _with_defaults(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        if clash := self._reserved & variables.keys():
+            raise InvalidRequestError("chat_template_kwargs", f"{min(clash)!r} is not a template variable")
+        defaults = {name: value for name, value in self._default_variables.items() if variables.get(name) in _UNSET}
+        return {**variables, **defaults}
+
+    def _hidden(self, conversation: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """With aliases for the control tokens that users and tools spell."""
+        if not self._hides_control_tokens:
+            return conversation
+        untrusted = [message for message in conversation if message["role"] not in _TRUSTED_ROLES]
+        try:
+            hidden = iter(self.control_tokens.hide(untrusted))
+        except RecursionError:
+            raise InvalidRequestError("messages", "they are nested too deeply") from None
+        return [message if message["role"] in _TRUSTED_ROLES else next(hidden) for message in conversation]
 
     def _normalized(self, message: Message) -> dict[str, Any]:
         """A copy of the message in the form that templates expect."""
@@ -189,14 +208,14 @@ class ChatTemplate:
                 _shorten_call_id(call, "id")
         if "reasoning" in fields:
             fields.setdefault("reasoning_content", fields["reasoning"])  # the templates' name for it
-        if self._hides_control_tokens and role not in _TRUSTED_ROLES:
-            fields = self.control_tokens.hide(fields)
         return fields
 
-    def _check_syntax(self) -> None:
+    def _compile(self, is_given: bool) -> None:
+        """Now, so that no request waits for it. A model whose own template is broken still serves completions."""
         try:
-            self._apply([{"role": "user", "content": ""}], chat_template=self._template, tokenize=False)
+            template_meter.install(self._template)
+            template_meter.install(self._tool_template)
         except jinja2.TemplateSyntaxError as error:
-            raise StartupError(f"--chat-template, line {error.lineno}: {error.message}") from None
-        except Exception:  # it may well refuse this conversation and take real ones
-            return
+            if is_given:
+                raise StartupError(f"--chat-template, line {error.lineno}: {error.message}") from None
+            log.warning("the model's chat template is broken at line %d: %s", error.lineno, error.message)

@@ -4,16 +4,22 @@ Such spellings pass through the template under an alias. Afterwards they get the
 own control tokens take aliases, which a second tokenizer knows and no user can guess.
 """
 
+import itertools
 import json
+import os
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from octavo_api.errors import InvalidRequestError
+from octavo_api.text import long_texts
 from octavo_api.text.tokenizer import Tokenizer
 
+MAX_CONTROL_TOKENS = 1 << 18  # each becomes an alias of some 30 characters
+_WINDOW = 1 << 16  # characters for one search, which holds the interpreter
 _MATCHES_NOTHING = "(?!)"
 
 
@@ -22,6 +28,17 @@ class RenderedChat:
     text: str
     aliased: str | None = None  # only if a user spelt a control token
     prefill: str = ""  # the message that the model is to continue
+
+
+def _longest_of(words: Iterable[str]) -> str:
+    """A pattern that is a tree of their letters, so that a search costs the same for a thousand words as for one."""
+    ordered = sorted(words)
+    if len(ordered) < 2:
+        return re.escape(ordered[0]) if ordered else _MATCHES_NOTHING
+    stem = os.path.commonprefix(ordered)  # noqa: RUF071
+    rests = [word[len(stem) :] for word in ordered]
+    branches = [_longest_of(group) for _, group in itertools.groupby(filter(None, rests), key=lambda rest: rest[0])]
+    return f"{re.escape(stem)}(?:{'|'.join(branches)}){'?' if '' in rests else ''}"
 
 
 class ControlTokens:
@@ -36,19 +53,17 @@ class ControlTokens:
             if token in tokenizer.special_ids or (text.strip() and text in template)
         }
         self._spellings = {token: text for text, token in self._ids.items()}
-        longest_first = sorted(self._ids, key=len, reverse=True)  # since one may begin with another
-        self._spelling_pattern = re.compile("|".join(map(re.escape, longest_first)) or _MATCHES_NOTHING)
+        self._spelling_pattern = re.compile(_longest_of(self._ids))
+        self._longest_spelling = max(map(len, self._ids), default=0)
         self._alias_pattern = re.compile(rf"{self._alias_prefix}(\d+)Z")
+
+    def prepare(self) -> None:
+        """Build the second tokenizer before any stream runs, since that holds the interpreter for up to seconds."""
+        _ = self._second_tokenizer
 
     def hide(self, value: Any) -> Any:
         """Replace every control token in a JSON value by its alias."""
-        if isinstance(value, str):
-            return self._spelling_pattern.sub(lambda match: self._alias(match[0]), value)
-        if isinstance(value, Mapping):
-            return {self.hide(key): self.hide(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.hide(item) for item in value]
-        return value
+        return self._hidden(value, counter=itertools.count(1))
 
     def reveal(self, rendered: str) -> RenderedChat:
         """From a template's output for messages that were hidden."""
@@ -57,14 +72,37 @@ class ControlTokens:
             return RenderedChat(text=rendered)
         parts[1::2] = (self._spellings[int(token)] for token in parts[1::2])
         text = "".join(parts)
-        parts[::2] = map(self.hide, parts[::2])
+        parts[::2] = self.hide(parts[::2])
         return RenderedChat(text=text, aliased="".join(parts))
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """For `RenderedChat.aliased`."""
         core, original_ids = self._second_tokenizer
-        tokens = core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        tokens = long_texts.encode(core, text, add_special_tokens)
         return [original_ids.get(token, token) for token in tokens]
+
+    def _hidden(self, value: Any, counter: Iterator[int]) -> Any:
+        if isinstance(value, str):
+            return self._hidden_text(value, counter)
+        if isinstance(value, Mapping):
+            return {self._hidden(key, counter): self._hidden(item, counter) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._hidden(item, counter) for item in value]
+        return value
+
+    def _hidden_text(self, text: str, counter: Iterator[int]) -> str:
+        parts = []
+        copied = 0
+        for start in range(0, len(text), _WINDOW):
+            end = start + _WINDOW
+            for match in self._spelling_pattern.finditer(text, max(start, copied), end + self._longest_spelling):
+                if match.start() >= end:
+                    break
+                if next(counter) > MAX_CONTROL_TOKENS:
+                    raise InvalidRequestError("messages", f"they spell more than {MAX_CONTROL_TOKENS} control tokens")
+                parts += [text[copied : match.start()], self._alias(match[0])]
+                copied = match.end()
+        return "".join([*parts, text[copied:]])
 
     def _alias(self, spelling: str) -> str:
         return f"{self._alias_prefix}{self._ids[spelling]}Z"

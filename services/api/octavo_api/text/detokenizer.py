@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from octavo_api.text.tokenizer import Tokenizer
 
 _LONGEST_CHARACTER = 4  # bytes, and so tokens
+_LONGEST_PREAMBLE = 256  # hidden tokens before a text's start; each choice looks at them
 
 
 class Detokenizer:
@@ -13,7 +14,7 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._hidden = hidden
         self._held = b""
-        self._at_start = all(token in hidden for token in prompt)
+        self._at_start = len(prompt) <= _LONGEST_PREAMBLE and all(token in hidden for token in prompt)
         if not self._at_start:
             for token in prompt[-_LONGEST_CHARACTER:]:
                 self.add(token)  # the output may finish a character that the prompt began
@@ -24,9 +25,7 @@ class Detokenizer:
         data = self._held + self._tokenizer.token_bytes(token)
         if self._at_start:
             self._at_start = False
-            # SentencePiece drops the space before a text's first word.
-            if not self._tokenizer.decode([token]).startswith(" "):
-                data = data.removeprefix(b" ")
+            data = self._tokenizer.first_token_bytes(token)
         text, num_used = codecs.utf_8_decode(data, "replace", False)  # not final, so it leaves an unfinished end
         self._held = data[num_used:]
         return text

@@ -2,6 +2,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from octavo_api.errors import InvalidRequestError
+from octavo_api.text import long_texts
 from octavo_runtime.errors import StartupError, first_line
 from octavo_runtime.model_files import ModelFiles
 
@@ -16,7 +18,11 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 _BYTE_LEVEL = _byte_level_alphabet()
+_BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 _SENTENCEPIECE_SPACE = "\u2581"
+_UNFINISHED = "\ufffd"  # how the core decodes a part of a character
+MAX_DECODED_TOKENS = 1 << 21
+MAX_DECODED_BYTES = 1 << 24
 
 
 class Tokenizer:
@@ -40,6 +46,7 @@ class Tokenizer:
             raise StartupError(f"cannot load the tokenizer of {files.name!r}: {first_line(error)}") from None
         self._core.no_truncation()
         self._core.no_padding()
+        self._json: str = self._core.to_str()  # now, since writing it holds the interpreter
         vocabulary = self._core.get_vocab()
         self.vocab_size: int = max(vocabulary.values()) + 1
         self.longest_token = max(map(len, vocabulary))  # in characters
@@ -50,11 +57,14 @@ class Tokenizer:
         self._is_byte_level = decoder is not None and b"ByteLevel" in decoder.__getstate__()
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        # Only the batch call releases the GIL.
-        ids: list[int] = self._core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        return ids
+        return long_texts.encode(self._core, text, add_special_tokens)
 
     def decode(self, tokens: Sequence[int]) -> str:
+        if len(tokens) > MAX_DECODED_TOKENS:
+            raise InvalidRequestError("tokens", f"there are {len(tokens)}, and the most is {MAX_DECODED_TOKENS}")
+        may_be_long = len(tokens) * self.longest_token > MAX_DECODED_BYTES
+        if may_be_long and sum(len(self.token_bytes(token)) for token in tokens) > MAX_DECODED_BYTES:
+            raise InvalidRequestError("tokens", f"their text has more than {MAX_DECODED_BYTES} bytes")
         text: str = self._core.decode_batch([tokens], skip_special_tokens=False)[0]
         return text
 
@@ -66,6 +76,14 @@ class Tokenizer:
             self._bytes_by_token[token] = spelling
         return spelling
 
+    def first_token_bytes(self, token: int) -> bytes:
+        """What one token adds at the start of a text, where SentencePiece drops the space before a word."""
+        text = self.decode([token])
+        if _UNFINISHED not in text:
+            return text.encode()
+        spelling = self.token_bytes(token)
+        return spelling if text.startswith(" ") else spelling.removeprefix(b" ")
+
     def token_text(self, token: int) -> str:
         return self.token_bytes(token).decode(errors="replace")
 
@@ -73,15 +91,19 @@ class Tokenizer:
         return {added.content: token for token, added in self._added.items()}
 
     def to_json(self) -> str:
-        text: str = self._core.to_str()
-        return text
+        return self._json
 
     def _spell(self, token: int) -> bytes:
         piece: str = self._core.id_to_token(token) or ""
         if token in self._added:
-            return piece.encode()
+            # The decoder sees added tokens too. It may treat a text's first token apart, hence the second.
+            text = self.decode([token, token])[len(self.decode([token])) :]
+            if self._core.decoder is not None and _UNFINISHED not in text:
+                return text.encode()
+            if not _BYTE_FALLBACK.fullmatch(piece):
+                return piece.encode()
         if self._is_byte_level and all(character in _BYTE_LEVEL for character in piece):
             return bytes(_BYTE_LEVEL[character] for character in piece)
-        if byte_fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+        if byte_fallback := _BYTE_FALLBACK.fullmatch(piece):
             return bytes.fromhex(byte_fallback[1])
         return piece.replace(_SENTENCEPIECE_SPACE, " ").encode()
