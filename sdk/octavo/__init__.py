@@ -7,6 +7,7 @@ from octavo_runtime import __version__
 
 if TYPE_CHECKING:
     from octavo._llm import LLM, AsyncLLM
+    from octavo.inputs import TextPrompt, TokensPrompt
     from octavo_api.errors import EngineUnavailableError
     from octavo_api.generation.outputs import CompletionOutput, Logprob, RequestOutput
     from octavo_api.generation.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
@@ -23,6 +24,8 @@ __all__ = [
     "SamplingParams",
     "StartupError",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "__version__",
 ]
 
@@ -38,6 +41,8 @@ _HOMES = {
     "SamplingParams": "octavo_api.generation.sampling_params",
     "StartupError": "octavo_runtime.errors",
     "StructuredOutputsParams": "octavo_api.generation.sampling_params",
+    "TextPrompt": "octavo.inputs",
+    "TokensPrompt": "octavo.inputs",
 }
 
 

@@ -1,7 +1,6 @@
 """`octavo run-batch`: a file of requests through the gateway's own code, with no HTTP."""
 
 import asyncio
-import logging
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -21,15 +20,34 @@ from octavo_api.service import keep_transformers_light
 from octavo_runtime.errors import StartupError
 
 
-async def _generate(generation: Generation, line: Line) -> dict[str, Any]:
+def _parsed(line: Line) -> ChatBody | CompletionBody:
     if line.problem:
         raise InvalidRequestError(None, line.problem)
     body = line.request.get("body")
     fields = body | {"stream": False} if isinstance(body, dict) else body
     try:
-        parsed = (ChatBody if "chat" in line.request["url"] else CompletionBody).model_validate(fields)
+        return (ChatBody if line.is_chat else CompletionBody).model_validate(fields)
     except ValidationError as error:
         raise RequestValidationError([each | {"loc": ("body", *each["loc"])} for each in error.errors()]) from None
+
+
+def _check_that_some_line_can_run(lines: list[Line], path: str) -> None:
+    """So that a file of the wrong kind does not wait for the model to load."""
+    causes = []
+    for line in lines:
+        try:
+            _parsed(line)
+        except (InvalidRequestError, RequestValidationError) as error:
+            causes.append(describe(error)["error"]["message"])
+        else:
+            return
+    if lines:
+        hint = "" if lines[0].request else "; each request must be a JSON object on one line"
+        raise StartupError(f"no line of {path} is a valid request; line {lines[0].number}: {causes[0]}{hint}")
+
+
+async def _generate(generation: Generation, line: Line) -> dict[str, Any]:
+    parsed = _parsed(line)
     while True:
         try:
             return await (await generation.reply(parsed)).whole()
@@ -53,9 +71,11 @@ async def _run_all(lines: list[Line], at_once: int, generation: Generation, resu
 
 
 def run(settings: BatchSettings) -> None:
-    lines, results = read_requests(settings.input_file), Results(settings.output_file)
+    lines = read_requests(settings.input_file)
+    _check_that_some_line_can_run(lines, settings.input_file)
+    results = Results(settings.output_file)
     left = [line for line in lines if not results.is_settled(line)]
-    logging.getLogger("octavo_api.dialects").setLevel(logging.WARNING)  # a line for each request would bury the bar
+    skipped = sum(results.is_settled(line) and not line.problem for line in lines)
     if left:
         keep_transformers_light()
         server = LocalServer(settings)
@@ -69,5 +89,9 @@ def run(settings: BatchSettings) -> None:
         finally:
             server.close()
     results.put_in_order(lines)
-    failed = sum(bool(results.records[line.id]["error"]) for line in lines)
-    print(f"{len(lines) - failed} answered and {failed} failed, in {settings.output_file}", file=sys.stderr)
+    errors = [found for line in lines if (found := results.records[line.id]["error"])]
+    if errors and len(errors) == len(lines):
+        raise StartupError(f"every request failed; line {lines[0].number}: {errors[0]['message']}")
+    answered = len(lines) - len(errors) - skipped
+    earlier = f", {skipped} skipped as answered before," if skipped else ""
+    print(f"{answered} answered{earlier} and {len(errors)} failed, in {settings.output_file}", file=sys.stderr)

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from octavo._text_files import read_lines
+from octavo._text_files import as_array, numbered_lines, read_utf8
 from octavo_api.errors import InvalidRequestError
 from octavo_api.http.bodies import parse_json
 from octavo_runtime.errors import StartupError
@@ -27,6 +27,15 @@ class Line:
     request: dict[str, Any]
     problem: str | None
 
+    @property
+    def is_chat(self) -> bool:
+        return _route(self.request["url"]) == URLS[0]
+
+
+def _route(url: object) -> str:
+    """Azure's batch files leave out the version."""
+    return "/v1/" + str(url).strip().strip("/").removeprefix("v1/")
+
 
 def _problem(request: object, earlier: dict[str, int]) -> str | None:
     if not isinstance(request, dict):
@@ -35,22 +44,31 @@ def _problem(request: object, earlier: dict[str, int]) -> str | None:
         return "custom_id must be a string"
     if str(custom_id) in earlier:
         return f"custom_id {custom_id!r} was used on line {earlier[str(custom_id)]}"
-    if request.get("url") not in URLS or str(request.get("method") or "POST").upper() != "POST":
+    if _route(request.get("url")) not in URLS or str(request.get("method") or "POST").upper() != "POST":
         return f"only POST to {' or '.join(URLS)} is supported"
     return None
 
 
 def read_requests(path: str) -> list[Line]:
-    lines, custom_ids, seen = [], dict[str, int](), Counter[str]()
-    for number, text in read_lines(path):
+    data = read_utf8(path)
+    if as_array(data) is not None:
+        raise StartupError(f"{path} is one JSON array, and must have one request on each line: see `jq -c '.[]'`")
+    lines = []
+    custom_ids: dict[str, int] = {}
+    seen = Counter[str]()
+    for number, text in numbered_lines(data):
         try:
             request = parse_json(text, "the line")
-            problem, content = _problem(request, custom_ids), json.dumps(request, sort_keys=True)
+            problem = _problem(request, custom_ids)
+            content = json.dumps(request, sort_keys=True)
         except InvalidRequestError as error:
-            request, problem, content = {}, str(error), text.hex()
+            request = {}
+            problem = str(error)
+            content = text.hex()
         seen[content] += 1
         digest = hashlib.sha256(f"{seen[content]} {problem} {content}".encode()).hexdigest()
-        lines.append(Line(f"batch_req_{digest[:32]}", number, request if isinstance(request, dict) else {}, problem))
+        fields = request if isinstance(request, dict) else {}
+        lines.append(Line(id=f"batch_req_{digest[:32]}", number=number, request=fields, problem=problem))
         if not problem:
             custom_ids[str(request["custom_id"])] = number
     return lines
@@ -64,7 +82,7 @@ class Results:
         self.records: dict[str, dict[str, Any]] = {}
         if self._path.exists() and not self._path.is_file():
             raise StartupError(f"{path} is not an ordinary file")
-        earlier = read_lines(path) if self._path.exists() else []
+        earlier = numbered_lines(read_utf8(path)) if self._path.exists() else []
         for number, text in earlier:
             if not _RECORD_START.startswith(text.replace(b" ", b"")[: len(_RECORD_START)]):
                 raise StartupError(f"line {number} of {path} is not a result of run-batch: choose another output file")

@@ -9,22 +9,18 @@ from typing import Any, Self
 from pydantic import TypeAdapter
 from tqdm.auto import tqdm
 
+from octavo import _arguments
+from octavo._arguments import Params, Priority
 from octavo._local import LocalServer, settings_from, submit
+from octavo._packed import PackedRequest
 from octavo_api.generation.outputs import RequestOutput
 from octavo_api.generation.processor import Prompt, RouteOptions
-from octavo_api.generation.sampling_params import RequestOutputKind, SamplingParams
-from octavo_api.text.chat import Message
+from octavo_api.generation.sampling_params import SamplingParams
+from octavo_api.text.chat import ChatTemplate, Message
 from octavo_api.text.parsers.reasoning import Reasoning
 from octavo_api.text.tools import Tools
-
-Params = SamplingParams | Sequence[SamplingParams] | None
-
-
-def _checked(params: object, **changes: Any) -> SamplingParams:
-    """A copy, validated again since a list in it may have been changed in place."""
-    if not isinstance(params, SamplingParams):
-        raise ValueError(f"sampling_params: expected SamplingParams, not {type(params).__name__}")
-    return SamplingParams(**dict(params) | {name: value for name, value in changes.items() if value is not None})
+from octavo_api.turns import take_turn
+from octavo_runtime.errors import StartupError
 
 
 class _Model:
@@ -59,33 +55,41 @@ class _Model:
 class LLM(_Model):
     """A model for batches of prompts."""
 
+    _given_template: tuple[str, ChatTemplate] | None = None
+
     def generate(
         self,
         prompts: Prompt | Sequence[Prompt],
         sampling_params: Params = None,
         use_tqdm: bool | Callable[..., Any] = True,
         *,
-        priority: Sequence[int] | None = None,
+        priority: Priority = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        lora_request: None = None,
+        mm_processor_kwargs: None = None,
     ) -> list[RequestOutput]:
         """Complete each prompt: a string or `{"prompt_token_ids": [...]}`. Results are in the prompts' order."""
-        listed = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        return self._generate([(prompt, RouteOptions()) for prompt in listed], sampling_params, use_tqdm, priority)
+        _arguments.refuse_if_given(lora_request=lora_request, mm_processor_kwargs=mm_processor_kwargs)
+        tokenization = _arguments.checked_tokenization(tokenization_kwargs)
+        given = [prompts] if isinstance(prompts, str | Mapping) else prompts
+        options = RouteOptions()
+        listed = [(_arguments.plain_prompt(each, tokenization.get("add_special_tokens")), options) for each in given]
+        return self._generate(listed, sampling_params, use_tqdm, priority, tokenization)
 
     def _generate(
         self,
         listed: list[tuple[Prompt, RouteOptions]],
         sampling_params: Params,
         use_tqdm: bool | Callable[..., Any],
-        priority: Sequence[int] | None = None,
+        priority: Priority,
+        tokenization: Mapping[str, Any],
     ) -> list[RequestOutput]:
-        given = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        params = list(given) if isinstance(given, list | tuple) else [given] * len(listed)
-        for name, values in (("sampling_params", params), ("priority", listed if priority is None else priority)):
-            if len(values) != len(listed):
-                raise ValueError(f"{name}: there are {len(values)} for {len(listed)} prompts")
-        ranks = [None] * len(listed) if priority is None else priority
-        final = RequestOutputKind.FINAL_ONLY
-        checked = [_checked(each, priority=rank, output_kind=final) for each, rank in zip(params, ranks, strict=True)]
+        checked = _arguments.params_for_each(
+            count=len(listed),
+            params=self.get_default_sampling_params() if sampling_params is None else sampling_params,
+            priority=priority,
+            truncate=tokenization.get("truncate_prompt_tokens"),
+        )
         make_bar = use_tqdm if callable(use_tqdm) else tqdm
         with make_bar(total=len(listed), desc="Generating", unit="prompt", disable=not use_tqdm) as bar:
             future = submit(self._run(listed, checked, bar))
@@ -104,12 +108,23 @@ class LLM(_Model):
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Sequence[dict[str, Any]] | None = None,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
+        priority: Priority = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        lora_request: None = None,
+        mm_processor_kwargs: None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them."""
+        _arguments.refuse_if_given(lora_request=lora_request, mm_processor_kwargs=mm_processor_kwargs)
+        tokenization = _arguments.checked_tokenization(tokenization_kwargs)
+        add_special_tokens = tokenization.get("add_special_tokens", False)
+        if chat_template_content_format not in ("auto", "string"):
+            raise ValueError("chat_template_content_format: it must be auto or string, since a template is given text")
         if not isinstance(messages, list | tuple):
             raise ValueError(f"messages: expected a list of messages, not {type(messages).__name__}")
         conversations: Sequence[Any] = messages if messages and isinstance(messages[0], list | tuple) else [messages]
-        template = self._llm.processor.chat_template
+        template = self._template(chat_template) if chat_template else self._llm.processor.chat_template
         prompts: list[tuple[Prompt, RouteOptions]] = []
         offered = [tool.model_dump(exclude_none=True) for tool in TypeAdapter(Tools).validate_python(tools or [])]
         for conversation in conversations:
@@ -122,23 +137,40 @@ class LLM(_Model):
             )
             reasoning = Reasoning.after(chat.text, chat.prefill) if template.has_reasoning else None
             options = RouteOptions(field="messages", reasoning=reasoning)
-            prompts.append(({"prompt": chat, "add_special_tokens": False}, options))
-        return self._generate(prompts, sampling_params, use_tqdm)
+            prompt: dict[str, Any] = {"prompt": chat, "add_special_tokens": add_special_tokens}
+            if chat_template and chat.aliased:  # the processor knows only the aliases of the model's template
+                prompt["prompt_token_ids"] = template.control_tokens.encode(chat.aliased, add_special_tokens)
+            prompts.append((prompt, options))
+        return self._generate(prompts, sampling_params, use_tqdm, priority, tokenization)
+
+    def _template(self, source: str) -> ChatTemplate:
+        """The last is kept, since a script gives the same one with each call."""
+        if self._given_template is None or self._given_template[0] != source:
+            settings = self._server.settings.model_copy(update={"chat_template": source})
+            try:
+                self._given_template = source, ChatTemplate(self._llm.processor.tokenizer, settings)
+            except StartupError as error:
+                raise ValueError(str(error).replace("--chat-template", "chat_template")) from None
+        return self._given_template[1]
 
     async def _run(
         self, prompts: list[tuple[Prompt, RouteOptions]], params: list[SamplingParams], bar: Any
     ) -> list[RequestOutput]:
-        requests = []
+        requests: list[tuple[str, PackedRequest]] = []
+        shared: dict[Any, Any] = {}
         for place, ((prompt, options), each) in enumerate(zip(prompts, params, strict=True)):
+            await take_turn()  # the loop also carries other threads' streams, and the engines' heartbeats
             try:
-                requests.append((next(self._ids), await self._llm.prepare(prompt, each, options)))
+                request = await self._llm.prepare(prompt, each, options)
             except ValueError as error:
                 raise ValueError(f"{error} (prompt {place})" if len(prompts) > 1 else str(error)) from None
+            requests.append((next(self._ids), PackedRequest(request, shared)))
         results: dict[int, RequestOutput] = {}
         tokens = 0
         with self._llm.stream(requests) as outputs:
             async for place, output in (item async for item in outputs if item):
                 results[place] = output
+                requests[place][1].drop_message()
                 tokens += sum(len(choice.token_ids) for choice in output.outputs)
                 if elapsed := bar.format_dict["elapsed"]:
                     bar.set_postfix_str(f"{tokens / elapsed:.0f} output tokens/s", refresh=False)
@@ -160,10 +192,12 @@ class AsyncLLM(_Model):
         request_id: str | None = None,
         *,
         priority: int | None = None,
+        lora_request: None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield results as `sampling_params.output_kind` says. Closing or cancelling this aborts the request."""
-        params = _checked(sampling_params or self.get_default_sampling_params(), priority=priority)
-        outputs = self._run(prompt, params, request_id or next(self._ids))
+        _arguments.refuse_if_given(lora_request=lora_request)
+        params = _arguments.checked(sampling_params or self.get_default_sampling_params(), priority=priority)
+        outputs = self._run(_arguments.plain_prompt(prompt), params, request_id or next(self._ids))
         turn = asyncio.Lock()  # a cancelled read must unwind before the generator can be closed
 
         async def read() -> RequestOutput | None:

@@ -1,10 +1,15 @@
 """`octavo chat` and `octavo run-batch`."""
 
 import json
+from itertools import islice
 
 import pytest
 
-from octavo._batch_files import read_requests
+from octavo import _batch, _flags
+from octavo._batch_files import Results, read_requests
+from octavo._bench.prompts import bodies
+from octavo._settings import BatchSettings, BenchSettings
+from octavo_runtime.errors import StartupError
 from tests.support.services import assert_one_line_error, free_port, run_octavo
 
 CHAT = {"messages": [{"role": "user", "content": "h\u00e9\u2028"}], "seed": 1, "max_tokens": 5}
@@ -26,25 +31,61 @@ def test_chat_remembers_the_conversation_and_outlives_a_refusal(smol):
 
 def test_a_batch_reports_each_bad_line_and_a_rerun_goes_on(tiny, tiny_llama, tmp_path):
     given, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    good = [line("a"), line("b", {"prompt": "a", "stream": True}, "/v1/completions")]
+    good = [line("a", url="/chat/completions"), line("b", {"prompt": "a", "stream": True}, "/v1/completions")]
     bad = ["{oops", "[]", line("a"), line("c", url="/v1/embeddings"), line("d", CHAT | {"top_p": 7}), line("e", None)]
     given.write_text("\n".join(good + bad))
 
-    def run():
+    def run(summary):
         result = run_octavo("run-batch", "--model", tiny_llama, "-i", given, "-o", output)
         assert result.returncode == 0, result.stderr
-        assert "2 answered and 6 failed" in result.stderr
+        assert summary in result.stderr
         return [json.loads(text) for text in output.read_bytes().splitlines()]
 
-    records = run()
+    records = run("2 answered and 6 failed")
     assert [record["custom_id"] for record in records] == ["a", "b", None, None, "a", "c", "d", "e"]
     assert [record["error"] and record["error"]["line"] for record in records] == [None, None, 3, 4, 5, 6, 7, 8]
     assert records[0]["response"]["body"]["choices"] == tiny.post("/v1/chat/completions", CHAT).json()["choices"]
     assert records[6]["response"]["body"]["error"]["param"] == "top_p"
     output.write_bytes(output.read_bytes()[: output.read_bytes().index(b"\n") + 30])  # as a kill would leave it
-    again = run()
+    again = run("1 answered, 1 skipped as answered before, and 6 failed")
     assert again[0] == records[0]
     assert [record["id"] for record in again] == [record["id"] for record in records]
+
+
+def test_a_rerun_onto_finished_output_skips_everything(tmp_path):
+    (given := tmp_path / "in.jsonl").write_text("\n".join(map(line, "abc")))
+    results = Results(str(tmp_path / "out.jsonl"))
+    for request in read_requests(str(given)):
+        results.add(request, 200, {})
+    result = run_octavo("run-batch", tmp_path / "no model", "-i", given, "-o", tmp_path / "out.jsonl")
+    assert result.returncode == 0
+    assert "0 answered, 3 skipped" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (json.dumps([json.loads(line("a"))], indent=2), "is one JSON array"),
+        (f"[\n{line('a')},\n{line('b')}\n]", "is one JSON array"),
+        (json.dumps(json.loads(line("a")), indent=2), "a JSON object on one line"),
+        (f"\n{line('a', url='/v1/embeddings')}\n{{oops", "line 2: only POST to"),
+        (line("a", {"prompt": "a"}), "line 1: messages"),
+    ],
+)
+def test_a_batch_with_no_valid_line_is_refused_before_the_model_loads(tmp_path, text, cause):
+    (given := tmp_path / "in.jsonl").write_text(text)
+    settings = BatchSettings(model="/no model", input_file=str(given), output_file=str(tmp_path / "out.jsonl"))
+    with pytest.raises(StartupError, match=cause):
+        _batch.run(settings)
+    assert list(tmp_path.iterdir()) == [given]
+
+
+def test_a_batch_whose_every_request_the_model_refuses_fails(tiny_llama, tmp_path):
+    (given := tmp_path / "in.jsonl").write_text(line("a", CHAT | {"model": "other"}))
+    result = run_octavo("run-batch", tiny_llama, "-i", given, "-o", tmp_path / "out.jsonl")
+    assert result.returncode == 1
+    assert "every request failed; line 1: " in result.stderr
+    assert json.loads((tmp_path / "out.jsonl").read_text())["response"]["status_code"] == 404
 
 
 def test_a_file_that_is_not_our_output_is_left_alone(tmp_path):
@@ -84,3 +125,49 @@ def test_bench_sends_a_dataset_at_a_rate_and_counts_failures(tiny, tmp_path):
     assert "2 failed: 400" in run_octavo(*flags).stdout
     dataset.write_text('{"text": "a"}')
     assert_one_line_error(run_octavo(*flags), "line 1", "neither a prompt")
+
+
+def conversation(*turns):
+    return {"id": "x", "conversations": [{"from": speaker, "value": text} for speaker, text in turns]}
+
+
+SHAREGPT = [
+    conversation(("human", "What is a leaf of a book?"), ("gpt", "a" * 20), ("human", "And then?")),
+    conversation(),
+    conversation(("human", "far too long " * 400), ("gpt", "a" * 20)),
+    conversation(("gpt", "as I was saying before"), ("human", "Please go on with it."), ("gpt", "a" * 28)),
+]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        json.dumps(SHAREGPT).encode(),
+        json.dumps(SHAREGPT, indent=2).replace("\n", "\r\n").encode("utf-8-sig"),
+        "\n".join(map(json.dumps, SHAREGPT)).encode("utf-16"),
+    ],
+    ids=["array", "indented", "lines"],
+)
+def test_sharegpt_gives_first_questions_and_the_lengths_of_their_answers(tmp_path, data):
+    (path := tmp_path / "share.json").write_bytes(data)
+
+    def sent(*flags):
+        settings = _flags.from_arguments(BenchSettings, "bench", "", ["--dataset-path", str(path), *flags])
+        return list(islice(bodies(settings), 2))
+
+    assert [(body["prompt"], body["max_tokens"]) for body in sent()] == [
+        ("What is a leaf of a book?", 5),
+        ("Please go on with it.", 7),
+    ]
+    changed = sent("--sharegpt-output-len", "3", "--temperature", "0", "--extra-body", '{"top_k": 2}')
+    assert [(body["max_tokens"], body["temperature"], body["top_k"]) for body in changed] == [(3, 0, 2)] * 2
+
+
+def test_bench_takes_vllms_command_line(tiny, tmp_path):
+    (dataset := tmp_path / "share.json").write_text(json.dumps(SHAREGPT))
+    flags = ["--base-url", tiny.url, "--model", "alias", "--request-rate", "inf", "--num-prompts", 2]
+    flags += ["--dataset-name", "sharegpt", "--dataset-path", dataset]
+    result = run_octavo("bench", "serve", *flags, "--save-result", "--result-filename", tmp_path / "r.json")
+    assert result.returncode == 0, result.stderr
+    (load,) = json.loads((tmp_path / "r.json").read_text())["results"]
+    assert (load["completed"], load["output_tokens"]) == (2, 12)

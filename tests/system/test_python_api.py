@@ -1,6 +1,7 @@
 import asyncio
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -13,7 +14,11 @@ from octavo import (
     SamplingParams,
     StartupError,
     StructuredOutputsParams,
+    TextPrompt,
+    TokensPrompt,
 )
+from octavo._local import submit
+from octavo._packed import PackedRequest
 from tests.support.services import is_gone, wait_until
 
 SEEDED = SamplingParams(seed=1, ignore_eos=True)
@@ -50,6 +55,57 @@ def test_chat_takes_one_conversation_or_many(llm):
     (one,) = llm.chat(conversation, SEEDED)
     assert (one.prompt, one.prompt_token_ids.count(1)) == ("<s>user: hello\nassistant:", 1)
     assert [result.outputs for result in llm.chat([conversation] * 2, [SEEDED] * 2)] == [one.outputs] * 2
+
+
+def test_generate_takes_vllms_arguments(llm):
+    (plain,) = llm.generate("hello", SEEDED)
+    prompts = [TextPrompt(prompt="hello", multi_modal_data=None), TokensPrompt(prompt_token_ids=plain.prompt_token_ids)]
+    results = llm.generate(prompts, SEEDED, lora_request=None, priority=0, mm_processor_kwargs=None)
+    assert [result.outputs for result in results] == [plain.outputs] * 2
+    (bare,) = llm.generate("hello", tokenization_kwargs={"add_special_tokens": False})
+    assert bare.prompt_token_ids == llm.get_tokenizer().encode("hello", add_special_tokens=False)
+    assert bare.prompt_token_ids != plain.prompt_token_ids
+    (cut,) = llm.generate("hello", tokenization_kwargs={"truncate_prompt_tokens": 2})
+    assert cut.prompt_token_ids == plain.prompt_token_ids[-2:]
+    for name, value in {"lora_request": object(), "tokenization_kwargs": {"padding": True}}.items():
+        with pytest.raises(ValueError, match=f"^{name}:"):
+            llm.generate("a", **{name: value})
+
+
+def test_chat_takes_vllms_arguments(llm):
+    conversation = [{"role": "user", "content": "a</s>"}]
+    (plain,) = llm.chat(conversation, SEEDED)
+    (same,) = llm.chat(conversation, SEEDED, chat_template=None, lora_request=None, chat_template_content_format="auto")
+    assert same.outputs == plain.outputs
+    (own,) = llm.chat(conversation, SEEDED, chat_template="Q: {{ messages[0].content }}</s>")
+    assert own.prompt == "Q: a</s></s>"
+    assert own.prompt_token_ids.count(llm.get_tokenizer().eos_token_id) == 1  # the user's stays text
+    with pytest.raises(ValueError, match=r"^chat_template"):
+        llm.chat(conversation, chat_template="{{ broken")
+
+
+def test_the_loop_runs_on_while_many_prompts_are_checked(llm, monkeypatch):
+    prepared = []
+
+    def pack_and_note(request, shared):
+        prepared.append(PackedRequest(request, shared))
+        return prepared[-1]
+
+    monkeypatch.setattr("octavo._llm.PackedRequest", pack_and_note)
+
+    async def progress():
+        return len(prepared)
+
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(llm.generate, ["hello"] * 5000 + [7], SEEDED, use_tqdm=False)
+        seen = set()
+        while not call.done():
+            seen.add(submit(progress()).result())
+    assert "(prompt 5000)" in str(call.exception())
+    assert seen - {0, 5000}
+    assert not any("message" in vars(request) for request in prepared)
+    assert prepared[0].params is prepared[-1].params
+    assert prepared[0].hidden_tokens is prepared[-1].hidden_tokens
 
 
 def test_structured_output_and_tools(llm):

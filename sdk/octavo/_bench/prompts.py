@@ -1,19 +1,14 @@
 """The request bodies to send."""
 
 import itertools
-import json
 import logging
 import random
 from collections.abc import Iterator
-from typing import Any
 
+from octavo._bench.dataset import Body, read_dataset
 from octavo._settings import BenchSettings
-from octavo._text_files import read_lines
-from octavo_runtime.errors import StartupError
 
 log = logging.getLogger(__name__)
-
-Body = dict[str, Any]
 
 # Each is one token in the usual vocabularies.
 _WORDS = (
@@ -21,22 +16,6 @@ _WORDS = (
     *("case", "point", "home", "water", "room", "money", "story", "fact", "month", "book", "job", "word", "side"),
     *("kind", "head", "house", "power", "hour", "game", "line", "end", "law", "car", "city", "name", "team"),
 )
-
-
-def _read_dataset(path: str) -> list[Body]:
-    bodies = []
-    for number, line in read_lines(path):
-        try:
-            entry = json.loads(line)
-        except (RecursionError, ValueError) as error:
-            raise StartupError(f"line {number} of {path} is not JSON: {error}") from None
-        body = entry.get("body", entry) if isinstance(entry, dict) else {"prompt": entry}
-        if not isinstance(body, dict) or not isinstance(body.get("messages") or body.get("prompt"), str | list):
-            raise StartupError(f"line {number} of {path} has neither a prompt nor messages")
-        bodies.append(body)
-    if not bodies:
-        raise StartupError(f"{path} is empty")
-    return bodies
 
 
 def _synthetic(words: int) -> Iterator[Body]:
@@ -49,14 +28,14 @@ def _complete(body: Body, settings: BenchSettings) -> Body:
     defaults: Body = {"ignore_eos": True} if settings.ignore_eos else {}
     if "max_completion_tokens" not in body:
         defaults["max_tokens"] = settings.output_len
-    body = defaults | body | {"stream_options": {"include_usage": True}}
+    body = defaults | body | settings.extra_body | {"stream_options": {"include_usage": True}}
     if settings.chat and "messages" not in body:
         body["messages"] = [{"role": "user", "content": body.pop("prompt")}]
     return body
 
 
-def _repeated(path: str) -> Iterator[Body]:
-    yield from (dataset := _read_dataset(path))
+def _repeated(path: str, output_len: int | None) -> Iterator[Body]:
+    yield from (dataset := read_dataset(path, output_len))
     log.warning("%s has run out and starts again, so the server may answer from its prefix cache", path)
     yield from itertools.cycle(dataset)
 
@@ -66,5 +45,6 @@ def warm_up_body(settings: BenchSettings, like: Body) -> Body:
 
 
 def bodies(settings: BenchSettings) -> Iterator[Body]:
-    given = _repeated(settings.dataset) if settings.dataset else _synthetic(settings.input_len)
+    output_len = settings.output_len if "output_len" in settings.model_fields_set else None
+    given = _repeated(settings.dataset, output_len) if settings.dataset else _synthetic(settings.input_len)
     return (_complete(body, settings) for body in given)
