@@ -45,6 +45,7 @@ def test_a_template_file_as_users_save_it(template_with, tmp_path, form, encodin
     ("content", "words"),
     [
         (b'{"chat_template": "{{ messages }}",}', "broken JSON: line 1"),
+        (b'// saved today\n{"chat_template": "{{ messages }}"}', "broken JSON: line 1"),
         (b'{"template": "{{ messages }}"}', 'is JSON, but its "chat_template"'),
         (JINJA.encode("cp1252"), "save it as UTF-8"),
         (b"", "neither a Jinja template"),

@@ -1,8 +1,8 @@
-"""Work on text whose size a request controls is bounded, or done in pieces with the same result."""
+"""Work on text whose size a request controls is bounded, and the bounds change no result."""
 
 import json
-import random
 import re
+from unittest.mock import Mock
 
 import pytest
 import transformers
@@ -72,21 +72,22 @@ def test_a_run_of_unfinished_characters_is_not_held_back(tokenizers):
 
 
 @pytest.mark.parametrize("kind", ["byte-level", "sentencepiece", "metaspace"])
-def test_a_long_text_gives_the_same_tokens_in_pieces(tokenizers, kind, monkeypatch):
+def test_a_long_text_that_is_counted_first_gives_the_same_tokens(tokenizers, kind, monkeypatch):
     monkeypatch.setattr(long_texts, "_PIECE", 600)
-    words = ["a", "b", " ", "  ", "\n", ". ", "it's", "12345", "龘。", "🦜", "e\u0301", "<|im_end|>", "</s>", "▁▁▁▁"]
-    text = "".join(random.Random(0).choices([*words, "a" * 700, " " * 700], [100] * len(words) + [1, 1], k=20_000))
+    monkeypatch.setattr(long_texts, "MAX_TOKENS", 11_000)
+    text = "ab" * 300 + " a" * 6000 + "=" * 900 + "_. 龘"
     tokenizer = tokenizers[kind]
     for special in (False, True):
         assert tokenizer.encode(text, special) == tokenizer.transformers.encode(text, add_special_tokens=special)
 
 
-def test_a_text_that_cannot_be_cut_or_makes_too_many_tokens_is_refused(tokenizers, monkeypatch):
-    with pytest.raises(InvalidRequestError, match="without a break"):
-        tokenizers["byte-level"].encode("🦜" * (8 << 20), False)
-    monkeypatch.setattr(long_texts, "MAX_TOKENS", 1000)
-    with pytest.raises(InvalidRequestError, match="at most 1000 tokens"):
-        tokenizers["byte-level"].encode("a " * (4 << 20), False)
+def test_a_text_that_is_too_large_is_refused_before_it_is_tokenized_whole(tokenizers):
+    with pytest.raises(InvalidRequestError, match="at most 12582912 bytes"):
+        tokenizers["byte-level"].encode("🦜" * (4 << 20), False)
+    core = Mock(wraps=tokenizers["byte-level"].transformers.backend_tokenizer)
+    with pytest.raises(InvalidRequestError, match="at most 2097152 tokens"):
+        long_texts.encode(core, "𓀀" * (3 << 20), False)
+    assert sum(len(call.args[0][0]) for call in core.encode_batch_fast.call_args_list) < 1 << 20
 
 
 def test_too_much_to_decode_is_refused(tokenizers):

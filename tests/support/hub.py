@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -14,6 +15,11 @@ def commit_of(branch):
     return hashlib.sha1(branch.encode()).hexdigest()
 
 
+def hub_environment(hub, home, **variables):
+    ours = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    return ours | {"HF_ENDPOINT": hub.url, "HF_HOME": str(home), "HF_HUB_DISABLE_TELEMETRY": "1"} | variables
+
+
 class StandInHub(ThreadingHTTPServer):
     """Serves a folder for each branch of NAME. With a token it is gated: its files are listed, but not served."""
 
@@ -22,6 +28,7 @@ class StandInHub(ThreadingHTTPServer):
         self.token = token
         self.branches = branches
         self.downloads = []
+        self.moved = {}  # for a branch, the one whose commit it now points to
         self.faults = {}  # for the end of a path, the statuses that its next GETs receive; 0 hangs up
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -41,6 +48,7 @@ class _Handler(BaseHTTPRequestHandler):
         if NAME not in path:
             return self._reply(404, headers={"X-Error-Code": "RepoNotFound"})
         action, revision, *file = path.partition(f"{NAME}/")[2].split("/") if f"{NAME}/" in path else ("", "main")
+        revision = hub.moved.get(revision, revision)
         branch = next((branch for branch in hub.branches if revision in (branch, commit_of(branch))), None)
         if branch is None:
             return self._reply(404, headers={"X-Error-Code": "RevisionNotFound"})

@@ -12,7 +12,7 @@ import sentencepiece
 
 from octavo_api.text.tokenizer import Tokenizer
 from octavo_runtime.model_files import ModelFiles
-from tests.support.hub import NAME, StandInHub, commit_of
+from tests.support.hub import NAME, StandInHub, commit_of, hub_environment
 from tests.support.servers import Server
 from tests.support.services import assert_one_line_error, run_octavo
 from tests.support.tiny_models import convert_to_bin, edit_config, reference_logprobs, save_like_vicuna
@@ -29,11 +29,6 @@ print(*ModelFiles.open(*sys.argv[1:]).fetch_weights().paths)
 @pytest.fixture(scope="module")
 def vicuna(tmp_path_factory):
     return save_like_vicuna(tmp_path_factory.mktemp("like vicuna"))
-
-
-def hub_environment(hub, home, **variables):
-    ours = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-    return ours | {"HF_ENDPOINT": hub.url, "HF_HOME": str(home), "HF_HUB_DISABLE_TELEMETRY": "1"} | variables
 
 
 def fetch(hub, home, *revision, **variables):

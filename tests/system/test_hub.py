@@ -13,7 +13,11 @@ from octavo_api.text.tokenizer import Tokenizer
 from octavo_runtime import hub as downloads
 from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
-from tests.support.hub import NAME, StandInHub, commit_of
+from octavo_runtime.status import probe
+from tests.support.hub import NAME, StandInHub, commit_of, hub_environment
+from tests.support.servers import Server
+from tests.support.services import Service, wait_until
+from tests.support.tiny_models import edit_config
 
 LISTING = f"models/{NAME}/revision/main"
 
@@ -122,3 +126,30 @@ def test_a_download_writes_plain_lines_to_a_log_file(hub, settings, monkeypatch,
     assert not lines[0].endswith("(100%)")
     assert lines[-1] == f"downloading {NAME}: 0.6 of 0.6 MiB (100%)"
     assert "\r" not in capfd.readouterr().err
+
+
+def test_a_gateway_that_starts_after_the_config_has_changed_is_unready_and_says_why(tiny_llama, folder, tmp_path):
+    edit_config(folder, max_position_embeddings=99)
+    with StandInHub(main=tiny_llama, newer=folder) as hub:
+        links = {"OCTAVO_WORKER_ADDRESS": f"unix:{tmp_path}/w", "OCTAVO_ENGINE_ADDRESS": f"unix:{tmp_path}/e"}
+        env = hub_environment(hub, tmp_path / "home", **links)
+        with Service("worker", NAME, env=env), Service("engine", env=env):
+            wait_until(lambda: "model.safetensors" in hub.downloads, 240)
+            hub.moved["main"] = "newer"
+            with Server("api", NAME, "--status-address", f"unix:{tmp_path}/s", env=env, wait=False) as late:
+                wait_until(lambda: "refus" in late.log(), 240)
+                wait_until(lambda: late.status("/readyz") == 503)
+                assert probe(f"{tmp_path}/s", "/livez", timeout=30)
+                assert not probe(f"{tmp_path}/s", "/readyz", timeout=30)
+                reply = late.post("/v1/completions", {"prompt": "a"})
+            assert reply.status_code == 503
+            assert "another config.json" in reply.text
+            assert f"--revision {commit_of('main')}" in reply.text
+            with Server("api", NAME, "--revision", commit_of("main"), env=env) as pinned:
+                assert pinned.complete("a", max_tokens=1)["usage"]["completion_tokens"] == 1
+
+
+def test_a_whole_cache_serves_while_the_hub_is_down(hub, settings):
+    ModelFiles.of_model(settings).fetch_weights()
+    hub.faults[LISTING] = [503] * 9
+    assert ModelFiles.of_model(settings).fetch_weights().are_here()

@@ -99,7 +99,7 @@ async def serve(settings: ApiSettings, listener: socket.socket) -> None:
     serve_status(
         settings.status_address,
         is_live=pulse.is_live,
-        is_ready=lambda: not fleet.draining,
+        is_ready=lambda: fleet.is_accepting,
         metrics=lambda: generate_latest(fleet.metrics.registry),
     )
     stopping = asyncio.Event()

@@ -31,8 +31,11 @@ class ModelIdentity:
             return f"it speaks protocol {replica.protocol}, and this gateway {PROTOCOL_VERSION}"
         are_both_from_hub = self.from_hub and bool(replica.revision)
         has_other_hub_id = are_both_from_hub and replica.model.lower() != self.name.lower()
+        has_same_hub_id = are_both_from_hub and not has_other_hub_id
+        revision = f"; it has --revision {replica.revision}" if has_same_hub_id else ""
         if has_other_hub_id or replica.config_hash != self.config_hash:
-            return f"its model, {replica.model}, is not this gateway's {self.name} or has another config.json"
+            difference = f"is not this gateway's {self.name} or has another config.json or other overrides"
+            return f"its model, {replica.model}, {difference}{revision}"
         if replica.tokenizer_hash != self.tokenizer_hash:
-            return f"its model, {replica.model}, has another tokenizer than this gateway's {self.name}"
+            return f"its model, {replica.model}, has another tokenizer than this gateway's {self.name}{revision}"
         return None

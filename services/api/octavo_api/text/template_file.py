@@ -10,7 +10,7 @@ from octavo_runtime.errors import StartupError, first_line
 
 Templates = str | dict[str, str]  # one, or several by name
 
-_WRAPPED = re.compile(r"""\s*{.*["']chat_template["']\s*:""", re.DOTALL)
+_WRAPPED = re.compile(r"""["']chat_template["']\s*:""")
 
 
 def given_templates(source: str) -> Templates:
@@ -37,7 +37,7 @@ def _unwrapped(text: str, flag: str) -> Templates:
     try:
         content = json.loads(text, strict=False)  # people paste a template between the quotes with its line ends
     except json.JSONDecodeError as error:
-        if _WRAPPED.match(text):
+        if _WRAPPED.search(text):
             raise StartupError(f"{flag} is broken JSON: line {error.lineno}: {error.msg}") from None
         return text
     templates = _by_name(content.get("chat_template") if isinstance(content, dict) else content)
