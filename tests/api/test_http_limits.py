@@ -2,8 +2,11 @@
 
 import asyncio
 import json
+import re
 import socket
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 
 import pytest
 import requests
@@ -50,6 +53,17 @@ def error_of(reply, status):
 def logged(server, **fields):
     lines = [json.loads(line) for line in server.log().splitlines()]
     return [line for line in lines if fields.items() <= line.items()]
+
+
+@contextmanager
+def stopped(server):
+    """The gateway gets at once all that is sent meanwhile."""
+    (gateway,) = server.children("api")
+    gateway.suspend()
+    try:
+        yield
+    finally:
+        gateway.resume()
 
 
 def answer_to(server, data):
@@ -161,6 +175,42 @@ def test_pipelining_works_within_its_limit(server):
         status=429,
         message="closed a connection with 429: more than 128 requests are pipelined on one connection",
     )
+
+
+def test_scrapes_at_once_share_a_page_that_is_no_older_than_they(server):
+    before = server.metric("octavo_http_responses_total")
+    post(server, {"prompt": "a"})
+    with ExitStack() as stack:
+        connections = [stack.enter_context(socket.create_connection(("127.0.0.1", server.port))) for _ in range(40)]
+        with stopped(server):
+            for connection in connections:
+                connection.sendall(b"GET /metrics HTTP/1.1\r\nconnection: close\r\n\r\n")
+        pages = {connection.makefile().read().partition("\n\n")[2] for connection in connections}
+    assert len(pages) < 10
+    for page in pages:
+        assert sum(map(float, re.findall(r"(?m)^octavo_http_responses_total\S+ (.*)", page))) == before + 1
+
+
+def test_clients_that_hang_up_on_many_choices_leave_nothing_behind(server):
+    body = {"prompt": "a", "n": 64, "max_tokens": 2000, "ignore_eos": True, "stream": True}
+    before = len(logged(server, outcome="cut short"))
+    replies = [post(server, body, stream=True) for _ in range(8)]
+    for reply in replies:
+        reply.close()
+    wait_until(lambda: len(logged(server, outcome="cut short")) == before + 8)
+    server.wait_until_idle()
+    assert server.metric("octavo_tenant_requests_in_flight") == 0
+
+
+def test_a_large_body_is_not_parsed_once_its_client_has_left(server):
+    body = b'{"prompt": [' + b"1," * 2_000_000 + b"!"  # a parser would make this a 400
+    head = f"POST /tokenize HTTP/1.1\r\nauthorization: Bearer {KEYS['ann']}\r\ncontent-length: {len(body)}\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(head.encode() + body[:-1])
+        with stopped(server):
+            connection.sendall(body[-1:])
+            connection.close()
+    wait_until(lambda: server.metric("octavo_http_responses_total", tenant="ann", status="499") == 1)
 
 
 def test_a_head_that_trickles_in_gets_a_408():
@@ -322,6 +372,15 @@ def test_the_metrics_that_vllms_dashboards_read(server):
     assert added == list(counts.values())
     assert decoding == pytest.approx(between_tokens)
     assert server.metric("process_resident_memory_bytes") > 1 << 20
+
+
+def test_the_docs_list_the_metrics_that_a_server_shows(server):
+    post(server, {"prompt": "a"})
+    page = requests.get(f"{server.url}/metrics").text
+    shown = set(re.findall(r"(?m)^# TYPE (?!process_|python_)(?:vllm:|octavo_)?(\w+)(?<!_created) ", page))
+    tables = (Path(__file__).parents[2] / "docs/monitoring.md").read_text()
+    cells = re.findall(r"(?m)^\| (?:Engine|Gateway) \|(.*?)\|", tables)
+    assert shown == set(re.findall(r"`(\w+)[{`]", " ".join(cells)))
 
 
 @pytest.mark.parametrize("role", ["api", "engine", "worker"])

@@ -175,9 +175,12 @@ def test_a_stream_moves_only_to_the_same_weights_and_waits_a_bounded_time(apart,
 
 
 def test_a_gateway_refuses_an_engine_of_another_model(apart):
-    with Server("api", "shape:toy", env=apart[1].env, wait=False) as api:
+    status_address = f"127.0.0.1:{free_port()}"
+    with Server("api", "shape:toy", "--status-address", status_address, env=apart[1].env, wait=False) as api:
         wait_until(lambda: "refusing it, since its model" in api.log())
         assert (api.status(), api.status("/readyz")) == (503, 503)
+        assert requests.get(f"http://{status_address}/readyz", timeout=30).status_code == 503
+        assert "is not this gateway's shape:toy" in requests.get(f"{api.url}/readyz", timeout=30).text
         assert "is not this gateway's shape:toy" in api.post("/v1/completions", {"prompt": "a"}).text
 
 

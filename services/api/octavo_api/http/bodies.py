@@ -8,6 +8,7 @@ from typing import Any
 import pydantic_core
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
+from starlette.requests import ClientDisconnect
 
 from octavo_api.errors import InvalidRequestError
 from octavo_api.http.gate import claim_of
@@ -17,6 +18,7 @@ from octavo_api.turns import take_turn
 MAX_BODY_BYTES = 32 << 20
 BODY_SECONDS = 300
 MAX_KEYS = 16384
+_QUICK_BYTES = 64 << 10  # a longer body is worth asking whether its client is still there
 _BYTES_A_VALUE = 48  # once parsed and validated
 
 
@@ -57,12 +59,17 @@ class _ParsedRequest(Request):
         if num_values > MAX_VALUES:
             raise InvalidRequestError(None, too_many_values("the body has"), status=413)
         claim_of(self.scope).reserve(len(body) + num_values * _BYTES_A_VALUE)
-        await take_turn(size=len(body))
+        await self._take_turn(size=len(body))
         # Starlette's own caches, from which FastAPI then reads.
         self._body = body
         self._json = parse_json(body, "the body")
         _check_keys(self._json)
-        await take_turn(size=len(body))  # for the validation
+        await self._take_turn(size=len(body))  # for the validation
+
+    async def _take_turn(self, size: int) -> None:
+        await take_turn(size=size)
+        if size > _QUICK_BYTES and await self.is_disconnected():
+            raise ClientDisconnect
 
     async def _read(self) -> bytes:
         declared_size = self.headers.get("content-length", "")

@@ -1,6 +1,7 @@
 """The routes for kubelets, load balancers and Prometheus. They need no key."""
 
 import asyncio
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,7 +35,38 @@ class _Merged(Collector):
         yield from families.values()
 
 
+class _MetricsPage:
+    """Scrapes that wait together share one page, so a flood costs little. None gets a page older than itself."""
+
+    def __init__(self, fleet: Fleet, with_engines: bool) -> None:
+        self._fleet = fleet
+        self._with_engines = with_engines
+        self._lock = asyncio.Lock()
+        self._page = b""
+        self._begun = 0  # when the making of that page began, in nanoseconds
+
+    async def get(self) -> bytes:
+        asked = time.monotonic_ns()
+        async with self._lock:
+            if self._begun <= asked:
+                begun = time.monotonic_ns()
+                self._page = await self._make()
+                self._begun = begun
+            return self._page
+
+    async def _make(self) -> bytes:
+        fleet = self._fleet
+        await take_turn()
+        page = generate_latest(fleet.metrics.registry) + process_page(model_name=fleet.metrics.model_name)
+        if self._with_engines:
+            pages = await asyncio.gather(*(replica.connection.metrics() for replica in fleet.replicas.values()))
+            await take_turn()
+            page += generate_latest(_Merged(pages))
+        return page
+
+
 def probe_routes(fleet: Fleet, with_engines: bool) -> APIRouter:
+    page = _MetricsPage(fleet, with_engines=with_engines)
     router = APIRouter(tags=["probes"], default_response_class=Response)
 
     async def health() -> Response:
@@ -46,18 +78,12 @@ def probe_routes(fleet: Fleet, with_engines: bool) -> APIRouter:
         return Response()
 
     async def ready() -> Response:
-        """200 whatever the engines do, until the gateway drains."""
+        """200 even with no engine up, unless the gateway drains or refuses every engine."""
         fleet.check_accepting()
         return Response()
 
     async def metrics() -> Response:
-        await take_turn()
-        page = generate_latest(fleet.metrics.registry) + process_page(model_name=fleet.metrics.model_name)
-        if with_engines:
-            pages = await asyncio.gather(*(replica.connection.metrics() for replica in fleet.replicas.values()))
-            await take_turn()
-            page += generate_latest(_Merged(pages))
-        return Response(page, media_type=METRICS_TYPE)
+        return Response(await page.get(), media_type=METRICS_TYPE)
 
     answers = {"/health": health, "/ping": health, "/livez": alive, "/readyz": ready, "/metrics": metrics}
     for path in PATHS:

@@ -2,7 +2,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import asynccontextmanager
 from urllib.parse import quote
 
 import msgspec
@@ -72,7 +72,7 @@ class Reply:
         """Once all is generated. Its choices are made as they are encoded."""
         reply = self._envelope.copy()
         ended: dict[int, tuple[RequestOutput, CompletionOutput]] = {}
-        with self._outputs() as outputs:
+        async with self._outputs() as outputs:
             async for item in outputs:
                 if item:
                     place, result = item
@@ -96,7 +96,7 @@ class Reply:
         # Such a stream has only text, and no more of it than a reader may fall behind by.
         is_plain = len(self._requests) * self._body.n == 1 and not self._has_prompt and not self._has_logprobs
         work_since_pause = 0
-        with self._outputs() as outputs:
+        async with self._outputs() as outputs:
             # The first chunk commits the stream to a 200. Only a worker can find some faults in a grammar, and those
             # too deserve their status, so then it waits for an output.
             if not self._requests[0].grammar_field:
@@ -171,13 +171,18 @@ class Reply:
             content = form(index, result, output)
         return self._choice(index, output, content)
 
-    @contextmanager
-    def _outputs(self) -> Iterator[Outputs]:
+    @asynccontextmanager
+    async def _outputs(self) -> AsyncIterator[Outputs]:
         """Runs the requests, and logs how they ended."""
         outcome = "cut short"
+        num_choices = len(self._requests) * self._body.n
         try:
             with self._llm.stream([(self._id, request) for request in self._requests], tenant=self._tenant) as outputs:
-                yield outputs
+                try:
+                    yield outputs
+                finally:
+                    if num_choices > 1:  # each is ended on leaving, and a client can hang up on many requests at once
+                        await take_turn(size=num_choices)
             outcome = "finished"
         finally:
             self._log(outcome)
