@@ -33,7 +33,7 @@ class Parameter:
 _TABLE = (
     Parameter(name="temperature", default=1.0, when_absent=0.0, at_least=0),
     Parameter(name="top_k", kind=int, default=0, when_absent=0, at_least=-1),
-    Parameter(name="top_p", default=1.0, when_absent=1.0, above=0, at_most=1),
+    Parameter(name="top_p", default=1.0, when_absent=1.0, at_least=0, at_most=1),
     Parameter(name="min_p", default=0.0, when_absent=0.0, at_least=0, at_most=1),
     Parameter(name="repetition_penalty", default=1.0, when_absent=1.0, above=0),
     Parameter(name="frequency_penalty", default=0.0, when_absent=0.0, at_least=-2, at_most=2),

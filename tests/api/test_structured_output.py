@@ -7,7 +7,9 @@ import jsonschema
 import pytest
 from pydantic import BaseModel, Field
 
+from tests.support.guided import AMBIGUOUS
 from tests.support.servers import SMOL
+from tests.support.services import wait_until
 
 SCHEMA = {
     "type": "object",
@@ -87,3 +89,19 @@ def test_a_slow_grammar_holds_up_nobody(tiny):
             served += len(texts(tiny, guided_choice=[f"quick {served}"], n=1))
     assert waiting.result()["choices"]
     assert served > 10
+
+
+@pytest.mark.parametrize("n", [1, 200])
+def test_an_ambiguous_grammar_fails_by_itself(smol, n):
+    slow = {"prompt": "a", "guided_grammar": AMBIGUOUS, "n": n, "seed": 1, "min_tokens": 1000, "max_tokens": 1000}
+    other = {"prompt": "Once", "seed": 1, "max_tokens": 8, "guided_regex": "[a-z ]{99}"}
+    alone = smol.complete(**other)["choices"]
+    workers = smol.children("worker")
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(smol.post, "/v1/completions", slow)
+        wait_until(lambda: reply.done() or smol.metric("vllm:num_requests_running"))
+        assert smol.complete(**other)["choices"] == alone
+    error = reply.result().json()["error"]
+    assert (error["code"], error["param"]) == (400, "guided_grammar")
+    assert "too slow" in error["message"]
+    assert smol.children("worker") == workers

@@ -42,6 +42,19 @@ def test_a_whole_round_trip(reciter):
     assert (answer.message.content, answer.message.tool_calls, answer.finish_reason) == ("it rains", None, "stop")
 
 
+@pytest.mark.parametrize("tool_choice", ["auto", "required"])
+@pytest.mark.parametrize(("budget", "thought"), [(0, ""), (2, "lo"), (4, "look"), (100, "look"), (-1, "look")])
+def test_a_thinking_budget_ends_the_thought(reciter, budget, thought, tool_choice):
+    ask = ASK | {"max_tokens": 10, "tool_choice": tool_choice, "extra_body": {"thinking_token_budget": budget}}
+    (choice,) = reciter.client.chat.completions.create(**ask).choices
+    assert (choice.message.model_extra.get("reasoning") or "") == thought
+
+
+def test_a_thinking_budget_counts_from_a_tag_in_a_plain_prompt(reciter):
+    reply = reciter.complete("sky now user:oslo</s>ai:<think>", thinking_token_budget=1, temperature=0, max_tokens=2)
+    assert reply["choices"][0]["text"] == "l</think>"
+
+
 def test_streamed_calls_join_to_the_same(reciter):
     chunks = list(reciter.client.chat.completions.create(**ASK, stream=True))
     calls = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]

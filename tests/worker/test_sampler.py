@@ -21,7 +21,7 @@ def draw(kernels, settings, seeds, logits=LOGITS, lengths=None):
     for row, seed in enumerate(seeds):
         sampler.add(row, NewRequest(row, tokens, len(PROMPT), 0, [], Sampling(seed=seed, **settings)))
     batch = make_batch(kernels, range(count), lengths - 1, history)
-    drawn = sampler.sample(logits.to(kernels.device).expand(count, -1), batch).cpu()
+    drawn = sampler.sample(logits.to(kernels.device).expand(count, -1), batch).cpu()[:, 0]
     assert torch.equal(batch.history.cpu()[range(count), lengths], drawn)
     return drawn
 

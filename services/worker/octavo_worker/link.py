@@ -9,7 +9,7 @@ import msgspec
 import zmq
 
 from octavo_proto import features
-from octavo_proto.steps import Attach, Busy, Compile, Presence, ToEngine, ToWorker, WorkerInfo
+from octavo_proto.steps import Attach, Busy, Compile, Presence, StepResult, ToEngine, ToWorker, WorkerInfo
 from octavo_runtime import zmq_link
 from octavo_runtime.settings import Service
 from octavo_worker.step.results import PendingResult
@@ -22,6 +22,7 @@ _POLL_SECONDS = 5e-5  # between looks at the device, while a step runs there
 # How long to wait for a message while no step runs. A compiled grammar is reported only once the wait ends.
 _IDLE_MILLISECONDS = 200
 _COMPILING_MILLISECONDS = 2
+_SECONDS_BETWEEN_COMPLAINTS = 60  # a broken model fails every request
 _MORE_AT_ONCE = int(zmq.SNDMORE | zmq.NOBLOCK)
 
 _decode = msgspec.msgpack.Decoder(ToWorker).decode
@@ -69,6 +70,7 @@ class _EngineLoop:
         self._relay = relay
         self._vitals = vitals
         self._pending: deque[PendingResult] = deque()  # steps that have been launched, oldest first
+        self._next_complaint = 0.0  # by time.monotonic
 
     def run(self) -> None:
         """Returns once the worker is draining and its engine has left."""
@@ -92,10 +94,18 @@ class _EngineLoop:
         """A step that ends is a sign of life, and so is having none to wait for."""
         pending = self._pending
         while pending and pending[0].is_ready():
-            self._link.send(pending.popleft().wait())
+            result = pending.popleft().wait()
+            self._link.send(result)
+            if result.model_faults:
+                self._complain(result)
             self._vitals.turns += 1
         if not pending:
             self._vitals.turns += 1
+
+    def _complain(self, result: StepResult) -> None:
+        if time.monotonic() >= self._next_complaint:
+            self._next_complaint = time.monotonic() + _SECONDS_BETWEEN_COMPLAINTS
+            log.error("failing requests, since %s", result.failed[result.model_faults[0]])
 
     def _patience(self) -> int:
         """In milliseconds."""
@@ -117,7 +127,7 @@ class _EngineLoop:
             if reason := self._reason_to_refuse(sender, message):
                 link.send(Busy(reason), peer=sender)
             else:
-                self._attach(sender, frame)
+                self._attach(sender, message, frame)
         elif sender == link.engine:
             self._relay(frame)
             if isinstance(message, Compile):
@@ -135,11 +145,11 @@ class _EngineLoop:
             return f"its model needs {features.describe(missing)}, which this engine lacks"
         return None
 
-    def _attach(self, engine: bytes, frame: bytes) -> None:
+    def _attach(self, engine: bytes, attach: Attach, frame: bytes) -> None:
         self._link.engine = engine
         self._relay(frame)
         self._pending.clear()
-        self._runner.reset()
+        self._runner.reset(may_postpone=features.POSTPONING in attach.features)
         self._link.send(self._info)
 
 
@@ -161,7 +171,7 @@ def follow(frames: Iterable[bytes], runner: ModelRunner) -> None:
     """Every rank has all the logits and samples the same tokens, so only rank 0 need report them."""
     for message in map(_decode, frames):
         if isinstance(message, Attach):
-            runner.reset()
+            runner.reset(may_postpone=features.POSTPONING in message.features)
         elif isinstance(message, Compile):
             runner.grammars.take_compiled()  # which drops those that failed
             runner.grammars.compile(message)

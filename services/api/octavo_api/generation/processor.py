@@ -1,5 +1,6 @@
 """From what a caller asks to what an engine can run. Every check that needs the model's limits is here."""
 
+import dataclasses
 import hashlib
 import operator
 import random
@@ -8,12 +9,14 @@ import zlib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from octavo_api.errors import InvalidRequestError
 from octavo_api.fleet.identity import ModelIdentity
 from octavo_api.generation.generation_config import end_tokens, max_output_tokens, sampling_defaults
 from octavo_api.generation.prepared import Limits, PreparedRequest
+from octavo_api.generation.sampling_message import SamplingWriter, check_token_ids
 from octavo_api.generation.sampling_params import SamplingParams
 from octavo_api.settings import TextSettings
 from octavo_api.text import grammars
@@ -24,30 +27,52 @@ from octavo_api.text.parsers.reasoning import Reasoning
 from octavo_api.text.tokenizer import Tokenizer
 from octavo_api.threads import Lane, off_loop, pool, shared
 from octavo_proto import engine_pb2 as pb
-from octavo_proto.sampling import PARAMETERS
 from octavo_runtime.model_files import ModelFiles
 
 # A string, {"prompt": text} or {"prompt_token_ids": ids}. A mapping may add "cache_salt" and "add_special_tokens".
 Prompt = str | Mapping[str, Any]
 
 MAX_CHARACTERS = 1 << 23
+MAX_SALT_CHARACTERS = 1024
 _PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt", "add_special_tokens"}
 _INLINE_CHARACTERS = 2000  # longer texts are tokenized off the event loop
 _QUICK_CHARACTERS = 100_000  # and ones longer still in a lane of their own
 _NOT_A_PROMPT = 'expected a string or {"prompt_token_ids": [...]}'
+_NOT_TOKEN_IDS = "token ids must be a list of integers"
 
 # Under a grammar, any end but the grammar's own would leave output that does not parse.
 _NO_OTHER_ENDS = {"stop": [], "stop_token_ids": [], "ignore_eos": False, "include_stop_str_in_output": False}
 
 
 @dataclass(frozen=True)
+class _Common:
+    """What follows from a call's parameters, whatever the prompt."""
+
+    params: SamplingParams  # as they apply
+    sampling: pb.Sampling
+    grammar: str  # as a worker takes it; empty for none
+    field_to_blame: str  # should a worker find that no token can come next
+    hidden_tokens: frozenset[int]
+
+
+@dataclass
+class _Memo:
+    params: SamplingParams | None = None
+    common: _Common | None = None
+
+
+@dataclass(frozen=True)
 class RouteOptions:
-    """What a route knows of a request beyond its prompt and parameters."""
+    """What a route knows of a request beyond its prompt and parameters.
+
+    Prompts that come with the same two objects share the work on their parameters, which must not change meanwhile.
+    """
 
     field: str = "prompt"  # its name for the prompt, for error messages
     grammar: Grammar | None = None  # in place of the parameters' own
     reasoning: Reasoning | None = None
     markers: Sequence[str] = ()  # special tokens that its parsers must see
+    memo: _Memo = dataclasses.field(default_factory=_Memo, init=False, repr=False, compare=False)
 
 
 class Processor:
@@ -63,7 +88,7 @@ class Processor:
         self._max_output_tokens = max_output_tokens(settings)
         self._end_tokens = end_tokens(files, self.tokenizer.transformers.eos_token_id)
         self._added_tokens = self.tokenizer.added_tokens()
-        self._max_logprobs = settings.max_logprobs
+        self._writer = SamplingWriter(self.tokenizer, end_tokens=self._end_tokens, max_logprobs=settings.max_logprobs)
         self._seeds = random.Random(settings.seed)
         self._vocabulary: Future[pb.Vocabulary] | None = None
 
@@ -93,61 +118,93 @@ class Processor:
             raise InvalidRequestError(options.field, _NOT_A_PROMPT)
         if params.priority and not limits.schedules_by_priority:
             raise InvalidRequestError("priority", "it needs a server with --scheduling-policy priority")
-        grammar = options.grammar
-        if params.structured_outputs and not grammar:
-            grammar = await off_loop("grammars", grammars.for_output, params.structured_outputs, "structured_outputs")
-        if grammar:
-            params = params.model_copy(update=_NO_OTHER_ENDS)
-        sampling = self._sampling(params, limits.vocab_size)
+        cache_salt = str(given.get("cache_salt") or "")
+        if len(cache_salt) > MAX_SALT_CHARACTERS:
+            problem = f"it has {len(cache_salt)} characters, and the most is {MAX_SALT_CHARACTERS}"
+            raise InvalidRequestError("cache_salt", problem)
+        common = await self._common(params, limits, options)
+        params = common.params
 
         all_tokens = await self._prompt_tokens(given, params, limits, options.field)
-        tokens = _truncated(all_tokens, params, limits.max_model_len)
-        _check_prompt(tokens, limits, options.field)
+        tokens = _checked_prompt(_truncated(all_tokens, params, limits.max_model_len), limits, options.field)
         has_its_text = given.get("prompt") is not None and len(tokens) == len(all_tokens)
 
         message = pb.Request(
             prompt_tokens=tokens,
             max_tokens=_max_tokens(params, room=limits.max_model_len - len(tokens), cap=self._max_output_tokens),
-            sampling=sampling,
-            cache_salt=str(given.get("cache_salt") or "").encode(errors="replace"),
+            sampling=common.sampling,
+            cache_salt=cache_salt.encode(errors="replace"),
             priority=params.priority,
+            grammar=common.grammar,
         )
-        prepared = PreparedRequest(
+        if params.thinking_token_budget is not None and params.thinking_token_budget >= 0:
+            is_chat = isinstance(given.get("prompt"), RenderedChat)
+            if budget := self._thinking_budget(params.thinking_token_budget, tokens, is_chat, limits, options):
+                message.sampling.thinking.CopyFrom(budget)
+        return PreparedRequest(
             prompt=_text_of(given["prompt"]) if has_its_text else None,
             prompt_tokens=tokens,
             params=params,
             message=message,
             seeds=self._seeds_for(params),
-            hidden_tokens=self._hidden_tokens(params, options.markers),
+            hidden_tokens=common.hidden_tokens,
             arrived=arrived,
+            grammar_field=common.field_to_blame,
+            vocabulary=await self._grammar_vocabulary(limits) if common.grammar else None,
         )
-        if grammar:
-            await grammar.check()
-            message.grammar = grammars.for_worker(grammar, options.reasoning, self._added_tokens)
-            prepared.grammar_field = grammar.field
-            prepared.vocabulary = await self._grammar_vocabulary(limits)
-        return prepared
 
     def logprobs_count(self, field: str, wanted: int | None, vocab_size: int) -> int | None:
-        """How many top logprobs to ask an engine for. Both `wanted` and --max-logprobs may be -1, for all."""
-        count = vocab_size if wanted == -1 else wanted
-        limit = vocab_size if self._max_logprobs == -1 else min(self._max_logprobs, vocab_size)
-        if count is not None and count > limit:
-            raise InvalidRequestError(field, f"it is {count}, and the most is {limit} (--max-logprobs)")
-        return count
+        return self._writer.logprobs_count(field, wanted, vocab_size)
+
+    async def _common(self, params: SamplingParams, limits: Limits, options: RouteOptions) -> _Common:
+        if options.memo.params is params and options.memo.common:
+            return options.memo.common
+        grammar = options.grammar
+        if params.structured_outputs and not grammar:
+            grammar = await off_loop("grammars", grammars.for_output, params.structured_outputs, "structured_outputs")
+        in_force = params.model_copy(update=_NO_OTHER_ENDS) if grammar else params
+        write = partial(self._writer.write, in_force, limits.vocab_size)
+        sampling = write() if self._writer.is_quick(params) else await off_loop("texts", write)
+        if grammar:
+            await grammar.check()
+        common = _Common(
+            params=in_force,
+            sampling=sampling,
+            grammar=grammars.for_worker(grammar, options.reasoning, self._added_tokens) if grammar else "",
+            field_to_blame=grammar.field if grammar else "bad_words" if params.bad_words else "",
+            hidden_tokens=self._hidden_tokens(params, options.markers),
+        )
+        options.memo.params = params
+        options.memo.common = common
+        return common
+
+    def _thinking_budget(
+        self, max_tokens: int, tokens: list[int], is_chat: bool, limits: Limits, options: RouteOptions
+    ) -> pb.ThinkingBudget | None:
+        """None if it is too late to think. A chat is not searched for tags, since its messages may mention them."""
+        if not is_chat:
+            starts_open = self._writer.ends_in_thought(tokens)
+        elif not self.chat_template.has_reasoning:
+            problem = "the chat template has no think tags: start the server with --reasoning-parser"
+            raise InvalidRequestError("thinking_token_budget", problem)
+        elif options.reasoning:
+            starts_open = options.reasoning.state == "begun"
+        else:
+            return None
+        return self._writer.thinking_budget(max_tokens, starts_open=starts_open, vocab_size=limits.vocab_size)
 
     async def _prompt_tokens(
         self, prompt: Mapping[str, Any], params: SamplingParams, limits: Limits, field: str
     ) -> list[int]:
-        """All of them, before any truncation."""
+        """All of them, before any truncation or check."""
         if params.truncate_prompt_tokens == 0:
             raise InvalidRequestError("truncate_prompt_tokens", "it must be positive, or -1 for all that fit")
         ids = prompt.get("prompt_token_ids")
         if ids is not None:
             try:
-                return list(map(operator.index, ids))
+                return ids if isinstance(ids, list) else list(ids)
             except TypeError:
-                raise InvalidRequestError(field, "token ids must be a list of integers") from None
+                raise InvalidRequestError(field, _NOT_TOKEN_IDS) from None
         text = prompt.get("prompt")
         if not isinstance(text, str | RenderedChat):
             raise InvalidRequestError(field, _NOT_A_PROMPT)
@@ -162,28 +219,6 @@ class Processor:
         if not params.skip_special_tokens:
             return frozenset()
         return self.tokenizer.special_ids - {self._added_tokens.get(marker) for marker in markers}
-
-    def _sampling(self, params: SamplingParams, vocab_size: int) -> pb.Sampling:
-        vocab_limit = min(self.tokenizer.vocab_size, vocab_size)  # a model may pad its embedding past the tokenizer
-        allowed = set(params.allowed_token_ids or ())
-        check_token_ids("logit_bias", list(params.logit_bias), vocab_size)
-        check_token_ids("stop_token_ids", params.stop_token_ids, vocab_size)
-        check_token_ids("allowed_token_ids", list(allowed), vocab_limit)
-        stops = set(params.stop_token_ids)
-        if not params.ignore_eos:
-            stops.update(token for token in self._end_tokens if token < vocab_size)
-        if params.min_tokens and allowed and allowed <= stops:
-            raise InvalidRequestError("allowed_token_ids", "they all end the output, which min_tokens forbids")
-        return pb.Sampling(
-            **_parameters_to_send(params, vocab_size),
-            logit_bias={token: min(max(bias, -100), 100) for token, bias in params.logit_bias.items()},
-            min_tokens=params.min_tokens,
-            stop_tokens=sorted(stops),
-            logprobs=self.logprobs_count("logprobs", params.logprobs, vocab_size),
-            vocab_limit=vocab_limit,
-            allowed_tokens=allowed,
-            prompt_logprobs=self.logprobs_count("prompt_logprobs", params.prompt_logprobs, vocab_size),
-        )
 
     def _seeds_for(self, params: SamplingParams) -> list[int]:
         """The first choice uses the seed itself, so it does not depend on `n`."""
@@ -209,44 +244,32 @@ class Processor:
         return await shared(self._vocabulary)
 
 
-def check_token_ids(field: str, tokens: Sequence[int], vocab_size: int) -> None:
-    if tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size:
-        wrong = next(token for token in tokens if not 0 <= token < vocab_size)
-        raise InvalidRequestError(field, f"token id {wrong} is outside the vocabulary (0 to {vocab_size - 1})")
-
-
-def _parameters_to_send(params: SamplingParams, vocab_size: int) -> dict[str, Any]:
-    """A value that the field's absence also means is left out, so that a request names only what it uses."""
-    values = {}
-    for name, parameter in PARAMETERS.items():
-        value = getattr(params, name)
-        if parameter.kind is int:
-            value = min(max(value, 0), vocab_size)  # vLLM takes -1 for off, as well as 0
-        if value != parameter.when_absent:
-            values[name] = value
-    return values
-
-
 def _text_of(prompt: str | RenderedChat) -> str:
     return prompt.text if isinstance(prompt, RenderedChat) else prompt
 
 
 def _truncated(tokens: list[int], params: SamplingParams, context: int) -> list[int]:
-    """The end of the prompt, as much as `truncate_prompt_tokens` keeps."""
+    """As much of the prompt as `truncate_prompt_tokens` keeps."""
     keep = params.truncate_prompt_tokens
     if not keep:
         return tokens
     if keep == -1:  # all that leaves room for the output
         keep = max(context - (params.max_tokens or 1), 1)
-    return tokens[-keep:]
+    return tokens[:keep] if params.truncation_side == "right" else tokens[-keep:]
 
 
-def _check_prompt(tokens: list[int], limits: Limits, field: str) -> None:
-    if not tokens:
+def _checked_prompt(ids: list[Any], limits: Limits, field: str) -> list[int]:
+    """Its length comes first, so that no work is spent on what cannot fit."""
+    if not ids:
         raise InvalidRequestError(field, "it is empty")
-    if len(tokens) >= limits.max_model_len:
-        raise InvalidRequestError(field, _too_long(limits.max_model_len, f"{len(tokens)} tokens"))
+    if len(ids) >= limits.max_model_len:
+        raise InvalidRequestError(field, _too_long(limits.max_model_len, f"{len(ids)} tokens"))
+    try:
+        tokens = list(map(operator.index, ids))
+    except TypeError:
+        raise InvalidRequestError(field, _NOT_TOKEN_IDS) from None
     check_token_ids(field, tokens, limits.vocab_size)
+    return tokens
 
 
 def _too_long(context: int, size: str) -> str:

@@ -1,20 +1,26 @@
 from enum import Enum
 from functools import cache
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from octavo_api.generation.foreign_fields import screened
 from octavo_proto import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
 from octavo_proto.sampling import PARAMETERS
 
 MAX_CHOICES = 1024
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_LENGTH = 256
+MAX_ALTERNATIVES = 1 << 17  # of a `choice`
 _FLOAT32_MAX = 3.4e38
 
 TokenId = Annotated[int, Field(ge=0, lt=2**32)]
 TokenCount = Annotated[int, Field(ge=0, lt=2**32)]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+BadWord = Annotated[str, Field(min_length=1, max_length=MAX_BAD_WORD_LENGTH)]
+Alternatives = Annotated[list[str], Field(min_length=1, max_length=MAX_ALTERNATIVES, fail_fast=True)]
 
 
 def _parameter(name: str) -> Any:
@@ -58,7 +64,7 @@ class StructuredOutputsParams(BaseModel):
 
     json_schema: dict[str, Any] | str | None = Field(None, alias="json")
     regex: str | None = None
-    choice: list[str] | None = Field(None, min_length=1, fail_fast=True)
+    choice: Alternatives | None = None
     grammar: str | None = None
     json_object: bool | None = None
     whitespace_pattern: str | None = None
@@ -111,9 +117,12 @@ class SamplingFields(BaseModel):
     # Half of the worker's table, since the model's own end tokens go there too.
     stop_token_ids: Annotated[list[TokenId], BeforeValidator(_as_list)] = Field([], max_length=MAX_STOP_TOKENS // 2)
     allowed_token_ids: list[TokenId] | None = Field(None, min_length=1, max_length=2**20, fail_fast=True)
+    bad_words: list[BadWord] = Field([], max_length=MAX_BAD_WORDS)
+    thinking_token_budget: int | None = Field(None, ge=-1, lt=2**32)
     structured_outputs: StructuredOutputsParams | None = None
     prompt_logprobs: int | None = Field(None, ge=-1, lt=2**32)
     truncate_prompt_tokens: int | None = Field(None, ge=-1, lt=2**32)
+    truncation_side: Literal["left", "right"] = "left"
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -144,6 +153,11 @@ class SamplingParams(SamplingFields):
             fields = fields.copy()
             fields["structured_outputs"] = fields.pop("guided_decoding") or fields.get("structured_outputs")
         return fields
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_foreign_fields(cls, fields: Any) -> Any:
+        return screened(fields) if isinstance(fields, dict) else fields
 
     def clone(self) -> Self:
         return self.model_copy(deep=True)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections import deque
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -62,16 +63,16 @@ def _message_for(call: dict[str, Any]) -> dict[str, Any]:
 def one_call_a_message(conversation: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """For templates that take no more, as Llama 3.1's. Each call then comes just before its result."""
     messages: list[dict[str, Any]] = []
-    postponed: list[dict[str, Any]] = []  # calls that were taken out of their message
+    postponed: deque[dict[str, Any]] = deque()  # calls that were taken out of their message
     for message in conversation:
         if not _is_result(message):  # any that are left have no result
             messages += map(_message_for, postponed)
-            postponed = []
+            postponed.clear()
         elif postponed and _is_result(messages[-1]):
-            messages.append(_message_for(postponed.pop(0)))
+            messages.append(_message_for(postponed.popleft()))
         if calls := message.get("tool_calls"):
             message = message | {"tool_calls": calls[:1]}
-            postponed = calls[1:]
+            postponed = deque(calls[1:])
         messages.append(message)
     return messages
 

@@ -223,7 +223,11 @@ class Kernels(Protocol):
         """out[slots[i]] = x[i], where the slot is not negative."""
 
     def sample(self, logits: Tensor, batch: Batch, tables: SamplingTables) -> Tensor:
-        """Choose the token after each of `batch`'s, write it to the history and return it. `logits` is unchanged."""
+        """Choose the token after each of `batch`'s, and write it to the history. `logits` is unchanged.
+
+        The result is [tokens, 2] int32: the token, and 1 if a logit was NaN or +inf. The token then means nothing,
+        but is still one of the vocabulary.
+        """
 
     def logprobs(self, logits: Tensor, tokens: Tensor, count: int) -> TokenLogprobs: ...
 

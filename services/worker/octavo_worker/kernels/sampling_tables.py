@@ -29,4 +29,4 @@ class SamplingTables:
     bias_tokens: Tensor  # int32
     bias_values: Tensor  # float32
     stop_tokens: Tensor  # int32
-    masks: Tensor  # int32: a bit for each token, set if it is allowed. A grammar rewrites its row for every step.
+    masks: Tensor  # int32: a bit for each token, set if it is allowed. A guide rewrites its row for every step.

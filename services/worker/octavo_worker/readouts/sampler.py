@@ -9,6 +9,7 @@ from octavo_proto.sampling import PARAMETERS
 from octavo_proto.steps import Logprobs, NewRequest, Sampling
 from octavo_worker.kernels.interface import Batch, Kernels, TokenLogprobs
 from octavo_worker.kernels.sampling_tables import FLOAT_COLUMNS, INTEGER_COLUMNS, SamplingTables
+from octavo_worker.readouts.guides import needs_guide
 from octavo_worker.readouts.masks import mask_of, mask_words
 from octavo_worker.step.transfers import upload
 
@@ -31,7 +32,8 @@ def _float_row(sampling: Sampling) -> np.ndarray:
 
 def _integer_row(request: NewRequest) -> np.ndarray:
     sampling = request.sampling
-    min_tokens = 0 if request.grammar else sampling.min_tokens  # a grammar may allow nothing but an end token
+    is_guided = needs_guide(request)
+    min_tokens = 0 if is_guided else sampling.min_tokens  # a guide may allow nothing but an end token
     values = {
         **{name: getattr(sampling, name) for name in INTEGER_COLUMNS if name in PARAMETERS},
         "seed": np.uint64(sampling.seed).view(np.int64),  # the same bits, since the table is signed
@@ -40,7 +42,7 @@ def _integer_row(request: NewRequest) -> np.ndarray:
         "num_biases": len(sampling.logit_bias),
         "num_stops": len(sampling.stop_tokens),
         "vocab_limit": sampling.vocab_limit,
-        "is_masked": bool(request.grammar or sampling.allowed_tokens),
+        "is_masked": is_guided or bool(sampling.allowed_tokens),
     }
     return np.array([values[name] for name in INTEGER_COLUMNS], np.int64)
 
@@ -68,7 +70,7 @@ class Sampler:
     def add(self, row: int, request: NewRequest) -> None:
         sampling = request.sampling
         tables = self.tables
-        if sampling.allowed_tokens:
+        if sampling.allowed_tokens and not needs_guide(request):
             self.set_mask(row, mask_of(sampling.allowed_tokens, self._vocab_size))
         for table, values in (
             (tables.floats, _float_row(sampling)),
@@ -94,8 +96,21 @@ class Sampler:
 
 def read_logprobs(found: Sequence[Tensor], counts: Mapping[int, int]) -> dict[int, Logprobs]:
     """From what `Sampler.logprobs` gave, once it is on the host."""
-    rows = zip(counts.items(), *(column.tolist() for column in found), strict=True)
+    if not counts:
+        return {}
+    logprobs, ranks, top_tokens, top_logprobs = found
+    # Every row is as wide as the widest, so each is cut before it becomes Python's numbers.
+    rows = zip(
+        counts.items(),
+        logprobs.tolist(),
+        ranks.tolist(),
+        top_tokens.numpy(force=True),
+        top_logprobs.numpy(force=True),
+        strict=True,
+    )
     return {
-        index: Logprobs(logprob=logprob, rank=rank, top_tokens=top_tokens[:count], top_logprobs=top_logprobs[:count])
-        for (index, count), logprob, rank, top_tokens, top_logprobs in rows
+        index: Logprobs(
+            logprob=logprob, rank=rank, top_tokens=tokens[:count].tolist(), top_logprobs=values[:count].tolist()
+        )
+        for (index, count), logprob, rank, tokens, values in rows
     }

@@ -39,14 +39,14 @@ class Scorer:
         """For a step that has computed `count` tokens of each row, from its position in `starts`."""
         offset = 0
         for (row, count), start in zip(work, starts, strict=True):
-            if (top := row.request.sampling.prompt_logprobs) is not None:
+            if (top := row.prompt_logprobs) is not None:
                 yield from self._score_row(row, start=start, hidden=hidden[offset : offset + count], top=top)
             offset += count
 
     def _score_row(self, row: Row, start: int, hidden: Tensor, top: int) -> Iterator[PendingScores]:
         """`hidden` begins at position `start`. The state at one position scores the token at the next."""
-        begin = max(start + 1, row.request.scored)
-        end = min(start + 1 + len(hidden), row.request.prompt_length)
+        begin = max(start + 1, row.scored)
+        end = min(start + 1 + len(hidden), row.prompt_length)
         for first in range(begin, end, self.max_rows):
             stop = min(first + self.max_rows, end)
             tokens = self.history[row.index, first:stop].clone()  # Triton would compile anew for an unaligned slice

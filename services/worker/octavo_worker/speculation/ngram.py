@@ -48,7 +48,7 @@ class Drafter:
 
     def __init__(self, config: SpeculativeConfig, tokens: Sequence[int]) -> None:
         self._proposer = PROPOSERS[config.method](config)
-        self._unseen = list(tokens)  # by the proposer, which costs nothing while it is not asked
+        self._unseen = array("I", tokens)  # by the proposer, which costs nothing while it is not asked
         self._longest = config.num_speculative_tokens
         self._length = min(2, self._longest)  # of the next draft
         self._rest = 0  # steps to go with no draft
@@ -60,12 +60,12 @@ class Drafter:
         if self._rest >= 0 or room <= 0:
             return []
         self._proposer.extend(self._unseen)
-        self._unseen.clear()
+        del self._unseen[:]
         return self._proposer.propose(min(self._length, room))
 
     def add(self, tokens: Sequence[int], drafted: int) -> None:
         """Take a step's tokens: the right guesses, and one more."""
-        self._unseen += tokens
+        self._unseen.extend(tokens)
         if not drafted:
             return
         accepted = len(tokens) - 1

@@ -8,6 +8,11 @@ from octavo_worker.readouts.scoring import PendingScores
 from octavo_worker.step.rows import Row
 from octavo_worker.step.transfers import Download
 
+NOT_FINITE = (
+    "the model computed logits that are NaN or infinite: its weights are damaged, "
+    "or its activations overflow its --dtype"
+)
+
 
 @dataclass
 class PendingResult:
@@ -15,9 +20,11 @@ class PendingResult:
 
     sampled: list[Row] = field(default_factory=list)  # a row with a draft is here once more for each guess
     logprob_counts: dict[int, int] = field(default_factory=dict)  # by index into `sampled`
+    dropped: set[int] = field(default_factory=set)  # indices into `sampled` of the rows that had no mask
     download: Download | None = None
     scores: list[PendingScores] = field(default_factory=list)
     failed: dict[int, str] = field(default_factory=dict)
+    postponed: list[int] = field(default_factory=list)
     drafted: int = 0
     _result: StepResult | None = None
 
@@ -29,21 +36,30 @@ class PendingResult:
         """Also tells each row's guide and drafter what was sampled."""
         if self._result is None:
             scores = [each.wait() for each in self.scores]
-            self._result = StepResult(prompt_logprobs=scores, failed=self.failed, drafted=self.drafted)
+            self._result = StepResult(
+                prompt_logprobs=scores, failed=self.failed, postponed=self.postponed, drafted=self.drafted
+            )
             if self.download:
                 self._read_tokens(self.download, self._result)
         return self._result
 
     def _read_tokens(self, download: Download, result: StepResult) -> None:
-        sampled, *scores = download.wait()
-        tokens = sampled.tolist()
+        draws, *scores = download.wait()
+        tokens, faults = draws.T.tolist()
+        has_faults = any(faults)
         logprobs = read_logprobs(scores, self.logprob_counts)
         index = 0
         while index < len(tokens):
+            if index in self.dropped:
+                index += 1
+                continue
             row = self.sampled[index]
             drafted = len(row.draft) if self.drafted else 0
             accepted = _verify_draft(row, sampled=tokens[index : index + drafted]) if drafted else 0
             kept = tokens[index : index + accepted + 1]  # the token after the last right guess is sound too
+            if has_faults and any(faults[index : index + len(kept)]):
+                result.failed[row.request_id] = NOT_FINITE
+                result.model_faults.append(row.request_id)
             if index in logprobs:
                 result.logprobs |= {len(result.ids) + n: logprobs[index + n] for n in range(len(kept))}
             result.ids += [row.request_id] * len(kept)

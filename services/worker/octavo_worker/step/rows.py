@@ -8,38 +8,49 @@ import torch
 
 from octavo_proto.steps import Capacity, NewRequest
 from octavo_worker.kernels.interface import PAGE
-from octavo_worker.readouts.grammars import Guide
+from octavo_worker.readouts.guides import Guide
 from octavo_worker.speculation.ngram import Drafter
 from octavo_worker.step.transfers import upload
 
 
 @dataclass(slots=True)
 class Row:
-    """The host's side of a request. Its tokens and pages are on the device, in row `index` of the tables."""
+    """The host's side of a request. Its tokens, pages and lists are only on the device, in row `index` of tables."""
 
     request_id: int
     index: int
     computed: int  # tokens whose KV is cached
     length: int  # tokens in the history, counting any that the device is still sampling
-    request: NewRequest
+    first_length: int  # of the history that it came with
+    # As in NewRequest and its Sampling
+    prompt_length: int
+    max_length: int
+    scored: int
+    logprobs: int | None
+    prompt_logprobs: int | None
+
     num_pages: int = 0
     guide: Guide | None = None
+    is_waiting: bool = False  # its last token's KV is cached, and it lacks the mask for the next
     drafter: Drafter | None = None
     draft: list[int] = field(default_factory=list)  # the guesses that end the history, until they are checked
 
     @property
     def is_decoding(self) -> bool:
         """Whether all that is left to compute is one token, and this worker sampled it."""
-        return self.computed + 1 == self.length and self.length != len(self.request.tokens)
+        return self.computed + 1 == self.length and self.length != self.first_length
 
     @property
     def is_full(self) -> bool:
-        return self.length >= self.request.max_length
+        return self.length >= self.max_length
 
     def take_back(self, count: int) -> None:
         """Forget the last tokens. What they left in the history and the cache will be overwritten."""
         self.length -= count
         self.computed -= count
+
+
+Work = list[tuple[Row, int]]  # a step's rows, and how many tokens of each it computes
 
 
 class RequestRows:
@@ -60,7 +71,12 @@ class RequestRows:
             index=self._free.pop(),
             computed=request.computed,
             length=len(request.tokens),
-            request=request,
+            first_length=len(request.tokens),
+            prompt_length=request.prompt_length,
+            max_length=request.max_length,
+            scored=request.scored,
+            logprobs=request.sampling.logprobs,
+            prompt_logprobs=request.sampling.prompt_logprobs,
         )
         self.by_id[request.id] = row
         upload(self.history[row.index, : row.length], request.tokens)
@@ -80,7 +96,7 @@ class RequestRows:
         if row.drafter is None or not row.is_decoding:
             return 0
         # Each guess needs a place in the row's pages, and one more token is sampled after the last.
-        longest = min(row.num_pages * PAGE, row.request.max_length - 1)
+        longest = min(row.num_pages * PAGE, row.max_length - 1)
         row.draft = row.drafter.draft(room=min(room, longest - row.length))
         if row.draft:
             upload(self.history[row.index, row.length : row.length + len(row.draft)], row.draft)
@@ -88,4 +104,7 @@ class RequestRows:
         return len(row.draft)
 
     def release(self, request_id: int) -> None:
-        self._free.append(self.by_id.pop(request_id).index)
+        row = self.by_id.pop(request_id)
+        self._free.append(row.index)
+        if row.guide:
+            row.guide.abandon()

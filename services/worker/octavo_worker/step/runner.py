@@ -7,14 +7,16 @@ import torch
 from octavo_proto.steps import Capacity, NewRequest, Sampling, Step
 from octavo_worker.kernels.interface import Kernels, Results
 from octavo_worker.layers.decoder import Decoder
-from octavo_worker.readouts.grammars import GrammarError, Grammars
+from octavo_worker.readouts.grammars import Grammars
+from octavo_worker.readouts.guides import Guide, needs_guide
 from octavo_worker.readouts.sampler import Sampler
 from octavo_worker.readouts.scoring import Scorer
 from octavo_worker.settings import SpeculativeConfig
 from octavo_worker.speculation.ngram import Drafter
 from octavo_worker.step.inputs import StepInputs
+from octavo_worker.step.masking import Masking
 from octavo_worker.step.results import PendingResult
-from octavo_worker.step.rows import RequestRows, Row
+from octavo_worker.step.rows import RequestRows, Work
 from octavo_worker.step.transfers import Download
 
 _MAX_SCORED_ROWS = 64
@@ -26,7 +28,7 @@ class ModelRunner:
     """Runs steps: all scheduled tokens as one flat batch, then logits and sampling for the rows that need them.
 
     A sampled token goes into its request's row on the device, where the next step reads it. So only a step with a
-    grammar, or a small one under speculation, waits for the one before.
+    guide, or a small one under speculation, waits for the one before.
     """
 
     def __init__(
@@ -46,7 +48,9 @@ class ModelRunner:
         self._max_sampled = min(capacity.max_num_seqs + capacity.max_draft_tokens, self._max_tokens)
         self._rows = RequestRows(capacity, kernels.device)
         self._sampler = Sampler(kernels, capacity.max_num_seqs, vocab_size)
+        self._vocab_size = vocab_size
         self.grammars = Grammars(vocab_size)
+        self._masking = Masking(self._sampler)
         self._inputs = StepInputs(
             tables=self._rows,
             max_tokens=self._max_tokens,
@@ -88,11 +92,13 @@ class ModelRunner:
     def progress(self) -> int | None:
         return self._kernels.progress()
 
-    def reset(self) -> None:
-        self.grammars.reset()
+    def reset(self, may_postpone: bool = False) -> None:
+        """Forget all requests. `may_postpone` is whether the next ones' engine reads `StepResult.postponed`."""
+        self._masking.may_postpone = may_postpone
         self._unread.clear()
         for request_id in list(self._rows.by_id):
             self._rows.release(request_id)
+        self.grammars.reset()
 
     def launch(self, step: Step) -> PendingResult:
         """Give the device a step. On a GPU, this returns before the step has run."""
@@ -101,14 +107,17 @@ class ModelRunner:
         self._update_rows(step)
         work = [(self._rows.by_id[request_id], count) for request_id, count in step.counts.items()]
         pending = PendingResult()
+        work = self._masking.before_model(work, pending)
         if self._speculation:
             work = self._with_drafts(work, pending, self._speculation)
         starts = [row.computed for row, _ in work]  # before staging advances them
         num_tokens, pending.sampled = self._inputs.stage(work)
         if num_tokens:
+            if not self._unread:
+                self._masking.start_slow_masks(pending.sampled)
             (hidden,) = self._forward(num_tokens)
             if pending.sampled:
-                self._choose_tokens(pending)
+                self._choose_tokens(work, pending)
             pending.scores += self._scorer.score(work, starts=starts, hidden=hidden)
         self._unread.append(pending)
         return pending
@@ -119,8 +128,9 @@ class ModelRunner:
         for request in step.new:
             row = self._rows.add(request)
             self._sampler.add(row.index, request)
-            if request.grammar:
-                row.guide = self.grammars.guide(request)
+            if needs_guide(request):
+                parser = self.grammars.parser(request.grammar) if request.grammar else None
+                row.guide = Guide(request=request, parser=parser, vocab_size=self._vocab_size)
             elif self._speculation:
                 row.drafter = Drafter(self._speculation, request.tokens)
         for request_id, blocks in step.new_blocks.items():
@@ -131,9 +141,7 @@ class ModelRunner:
         while self._unread:
             self._unread.popleft().wait()
 
-    def _with_drafts(
-        self, work: list[tuple[Row, int]], pending: PendingResult, config: SpeculativeConfig
-    ) -> list[tuple[Row, int]]:
+    def _with_drafts(self, work: Work, pending: PendingResult, config: SpeculativeConfig) -> Work:
         """Add guesses to a step that has room for them."""
         tokens = sum(count for _, count in work)
         full_batch = config.disable_by_batch_size or _FULL_BATCH[self._kernels.device.type]
@@ -151,20 +159,19 @@ class ModelRunner:
             extended.append((row, count + drafted))
         return extended
 
-    def _choose_tokens(self, pending: PendingResult) -> None:
+    def _choose_tokens(self, work: Work, pending: PendingResult) -> None:
+        if any(row.guide for row in pending.sampled):
+            self._catch_up()  # while the device runs this step's forward pass
+            self._masking.before_sampling(work, pending)
         for index, row in enumerate(pending.sampled):
-            if (count := row.request.sampling.logprobs) is not None:
-                pending.logprob_counts[index] = count
-            if row.guide:
-                self._catch_up()  # while the device runs this step's forward pass
-                try:
-                    self._sampler.set_mask(row.index, row.guide.next_mask())
-                except GrammarError as error:
-                    pending.failed[row.request_id] = str(error)
-        logits, tokens = self._sample(len(pending.sampled))
-        results = [tokens[: len(pending.sampled)]]
+            if row.is_waiting:
+                pending.dropped.add(index)
+            elif row.logprobs is not None:
+                pending.logprob_counts[index] = row.logprobs
+        logits, draws = self._sample(len(pending.sampled))
+        results = [draws[: len(pending.sampled)]]
         if pending.logprob_counts:
-            results += self._sampler.logprobs(logits, tokens, pending.logprob_counts)
+            results += self._sampler.logprobs(logits, tokens=draws[:, 0], counts=pending.logprob_counts)
         pending.download = Download(results)
 
     def _run_model(self, count: int) -> Results:

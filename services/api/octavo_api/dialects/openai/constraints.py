@@ -1,15 +1,37 @@
 """Which grammar, if any, a request's fields ask for."""
 
-from dataclasses import replace
 from typing import Any
 
-from octavo_api.dialects.openai.schemas import ChatBody, GenerationBody
+from octavo_api.dialects.openai.schemas import ChatBody, GenerationBody, ResponseFormat
 from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.sampling_params import StructuredOutputsParams
-from octavo_api.text import grammars
+from octavo_api.text import grammars, json_schemas
 from octavo_api.text.grammars import Grammar
 from octavo_api.text.tools import NamedTool
 from octavo_api.threads import off_loop
+
+
+def _schema_in(response_format: ResponseFormat) -> dict[str, Any] | None:
+    """Wherever the client put it. What may have been meant as one is never passed over."""
+    wrapper = response_format.json_schema
+    if wrapper and wrapper.definition is not None:
+        return wrapper.definition
+    if response_format.definition is not None:
+        return response_format.definition
+    unwrapped = (wrapper.model_extra if wrapper else None) or {}
+    if unwrapped.keys() & json_schemas.KEYWORDS:
+        return unwrapped
+    others = (response_format.model_extra or {}) | unwrapped
+    if any(isinstance(value, dict) or name in json_schemas.KEYWORDS for name, value in others.items()):
+        raise InvalidRequestError("response_format", "a schema belongs in json_schema.schema")
+    return {} if wrapper else None
+
+
+def _is_loose(response_format: ResponseFormat) -> bool:
+    """Only `strict: false` in so many words gives up the promise that the output validates."""
+    wrapper = response_format.json_schema
+    strict = wrapper.strict if wrapper and wrapper.strict is not None else response_format.strict
+    return strict is False
 
 
 def _asked_for(body: GenerationBody) -> dict[str, StructuredOutputsParams]:
@@ -18,17 +40,18 @@ def _asked_for(body: GenerationBody) -> dict[str, StructuredOutputsParams]:
     for kind in ("json", "regex", "choice", "grammar"):
         value = getattr(body, f"guided_{kind}")
         if value is not None:
-            given[f"guided_{kind}"] = {kind: value, "whitespace_pattern": body.guided_whitespace_pattern}
+            given[f"guided_{kind}"] = {kind: value}
     response_format = body.response_format
-    if response_format and response_format.type == "json_schema":
-        if response_format.json_schema is None:
+    if response_format and response_format.type != "text":
+        schema = _schema_in(response_format)
+        if schema is not None:
+            given["response_format"] = {"json": schema or {"type": "object"}}
+        elif response_format.type == "json_schema":
             raise InvalidRequestError("response_format", "the type json_schema needs a json_schema")
-        given["response_format"] = {"json": response_format.json_schema.definition or {"type": "object"}}
-    elif response_format and response_format.type == "json_object":
-        is_redundant = bool(given or body.structured_outputs)  # beside another constraint it says nothing new
-        if not is_redundant:
+        elif not given and not body.structured_outputs:  # beside another constraint it says nothing new
             given["response_format"] = {"json_object": True}
-    asked = {field: StructuredOutputsParams.model_validate(fields) for field, fields in given.items()}
+    spacing = {"whitespace_pattern": body.guided_whitespace_pattern}
+    asked = {field: StructuredOutputsParams.model_validate(fields | spacing) for field, fields in given.items()}
     if body.structured_outputs:
         asked["structured_outputs"] = body.structured_outputs
     return asked
@@ -42,7 +65,8 @@ async def output_grammar(body: GenerationBody) -> Grammar | None:
     if len(asked) > 1:
         raise InvalidRequestError(max(asked), f"it cannot be given together with {min(asked)}")
     field, params = asked.popitem()
-    return await off_loop("grammars", grammars.for_output, params, field)
+    is_loose = field == "response_format" and body.response_format is not None and _is_loose(body.response_format)
+    return await off_loop("grammars", grammars.for_output, params, field, is_loose)
 
 
 async def call_grammar(body: ChatBody) -> Grammar | None:
@@ -65,8 +89,6 @@ async def call_grammar(body: ChatBody) -> Grammar | None:
     try:
         await grammar.check()
     except InvalidRequestError:
-        for function in functions:  # to name the one at fault
-            alone = grammars.for_calls([function], parallel=False)
-            await replace(alone, subject=f"in {function.name}, ").check()
+        await off_loop("grammars", grammars.check_each_call, functions)  # to name the one at fault
         raise
     return grammar

@@ -11,7 +11,7 @@ from octavo_api.dialects.openai.generation import Generation
 from octavo_api.dialects.openai.schemas import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.async_llm import AsyncLLM
-from octavo_api.generation.processor import check_token_ids
+from octavo_api.generation.sampling_message import check_token_ids
 from octavo_api.http.bodies import LenientRoute
 from octavo_api.http.gate import claim_of, visit_of
 from octavo_api.http.streaming import Abandonable, json_response, long_json_response

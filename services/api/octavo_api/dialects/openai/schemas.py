@@ -5,28 +5,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, WithJsonSchema, model_validator
 
 from octavo_api.errors import InvalidRequestError
-from octavo_api.generation.sampling_params import SamplingFields
+from octavo_api.generation.foreign_fields import screened
+from octavo_api.generation.sampling_params import Alternatives, SamplingFields
 from octavo_api.text.tools import ToolChoice, Tools
 
 MAX_MESSAGES = 16384
-
-# Fields of OpenAI or vLLM that would change the output and that we lack, with the values that change nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "audio": (),
-    "bad_words": ([],),
-    "chat_template": (),
-    "documents": ([],),
-    "function_call": ("none",),
-    "functions": ([],),
-    "include_reasoning": (True,),
-    "logits_processors": ([],),
-    "modalities": (["text"],),
-    "prompt_embeds": (),
-    "spaces_between_special_tokens": (True,),
-    "structural_tag": (),
-    "suffix": ("",),
-    "use_beam_search": (False,),
-}
 
 # For the OpenAPI page. text/chat.py does the checking, since Python callers need it too.
 _TEXT_PART = {
@@ -67,13 +50,7 @@ class Body(BaseModel):
         """Drop the nulls, and refuse what Octavo would otherwise ignore although it changes the output."""
         if not isinstance(fields, dict):
             raise InvalidRequestError(None, "the body must be a JSON object")
-        present = {name: value for name, value in fields.items() if value is not None}
-        for name in sorted(present.keys() & _UNSUPPORTED.keys()):
-            if present[name] not in _UNSUPPORTED[name]:
-                raise InvalidRequestError(name, "Octavo does not support this")
-        if present.get("best_of") not in (None, present.get("n", 1)):
-            raise InvalidRequestError("best_of", "Octavo supports it only when it equals n")
-        return present
+        return {name: value for name, value in screened(fields).items() if value is not None}
 
 
 class StreamOptions(BaseModel):
@@ -82,12 +59,16 @@ class StreamOptions(BaseModel):
 
 
 class JsonSchema(BaseModel):
+    model_config = ConfigDict(extra="allow")  # so that a schema in the wrong place is noticed
+
     name: str | None = None
     definition: dict[str, Any] | None = Field(None, alias="schema")
     strict: bool | None = None
 
 
-class ResponseFormat(BaseModel):
+class ResponseFormat(JsonSchema):
+    """It has the fields of its `json_schema` too, since some servers take them here."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -103,7 +84,7 @@ class GenerationBody(Body, SamplingFields):
     response_format: ResponseFormat | None = None
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
-    guided_choice: list[str] | None = Field(None, min_length=1, fail_fast=True)
+    guided_choice: Alternatives | None = None
     guided_grammar: str | None = None
     guided_whitespace_pattern: str | None = None
 

@@ -177,7 +177,7 @@ class CpuKernels(MatrixKernels):
 
     def sample(self, logits: Tensor, batch: Batch, tables: SamplingTables) -> Tensor:
         rows, vocab = logits.shape
-        out = torch.empty(rows, dtype=torch.int32)
+        out = torch.empty(rows, 2, dtype=torch.int32)
         self._call(
             sampling.sample,
             rows,

@@ -41,6 +41,7 @@ _VOCAB_LIMIT = INTEGER_COLUMNS.index("vocab_limit")
 _IS_MASKED = INTEGER_COLUMNS.index("is_masked")
 
 _LARGEST_LOGIT = 1e37  # so that no penalty overflows, and differences stay finite
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
 _BITS_OF_ONE = 0x3F800000
 _GROUP = 16 * LANES  # values summed in float32 before the sum moves to float64
 
@@ -70,6 +71,16 @@ def _copy_padded(target: Pointer, source: Pointer, count: int) -> None:
     """The last vector is filled with -inf, so that later loops need no ragged tail."""
     for column in range(0, count, LANES):
         store(target, column, first_lanes(count - column, load_within(source, column, count), splat(-np.inf)))
+
+
+@native
+def _is_broken(values: Pointer, count: int) -> bool:
+    """Whether any value is NaN or +inf, neither of which the largest float reaches."""
+    sound = splat(0)
+    for column in range(0, count, LANES):
+        sound = sound + where_at_least(splat(_LARGEST_FLOAT), load(values, column), splat(1))
+    is_broken: bool = total(sound) < vectors_for(count) * LANES
+    return is_broken
 
 
 @native
@@ -284,6 +295,7 @@ def sample(
     spare = as_integers(at(scratch, vectors_for(model_vocab) * LANES))
 
     _copy_padded(values, at(logits, first * logits_stride), vocab)
+    out[2 * first + 1] = _is_broken(values, vocab)
     if integers[_IS_MASKED]:
         _apply_mask(values, vocab, at(masks, row * mask_stride))
     for index in range(row * bias_stride, row * bias_stride + integers[_NUM_BIASES]):
@@ -294,7 +306,7 @@ def sample(
     _penalize(values, vocab, spare, tokens, length, integers[_PROMPT_LENGTH], floats)
     uniform = _uniform(integers[_SEED], length)
     token = _choose(values, vocab, spare, floats, integers[_TOP_K], uniform)
-    out[first] = token
+    out[2 * first] = token
     tokens[length] = token
 
 

@@ -24,6 +24,7 @@ _VOCAB_LIMIT = tl.constexpr(INTEGER_COLUMNS.index("vocab_limit"))
 _IS_MASKED = tl.constexpr(INTEGER_COLUMNS.index("is_masked"))
 
 _BANNED = tl.constexpr(float("-inf"))
+_INFINITE = tl.constexpr(float("inf"))
 _LARGEST = tl.constexpr(1e37)  # so that no penalty overflows, and differences stay finite
 _LIST_BLOCK = tl.constexpr(1024)  # tokens of a request's history that are handled at once
 
@@ -206,12 +207,16 @@ def sample(
 
     limit = tl.load(integers + _VOCAB_LIMIT)
     is_masked = tl.load(integers + _IS_MASKED) != 0
+    broken = tl.zeros((BLOCK,), tl.int32)
     for start in range(0, PADDED, BLOCK):
         token = start + tl.arange(0, BLOCK)
         value = tl.load(logits + index * logits_stride + token, token < VOCAB, _BANNED).to(tl.float32)
         word = tl.load(masks + row * ((VOCAB + 31) // 32) + token // 32, (token < VOCAB) & is_masked, -1)
-        allowed = ((limit == 0) | (token < limit)) & (((word >> (token % 32)) & 1) != 0)
+        exists = (limit == 0) | (token < limit)
+        broken = tl.where(exists & ~(value < _INFINITE), 1, broken)
+        allowed = exists & (((word >> (token % 32)) & 1) != 0)
         tl.store(values + token, tl.where(allowed, _bounded(value), _BANNED))
+    tl.store(out + 2 * index + 1, tl.max(broken))
     tl.debug_barrier()
 
     entries = row * MAX_BIASES + tl.arange(0, MAX_BIASES)
@@ -243,7 +248,7 @@ def sample(
             floor = _highest_floor(values, floor, wanted, curve, PADDED, BLOCK)
         uniform = _uniform(tl.load(integers + _SEED), length)
         chosen = _draw(values, floor, curve, uniform, PADDED, BLOCK)
-    tl.store(out + index, chosen)
+    tl.store(out + 2 * index, chosen)
     tl.store(tokens + length, chosen)
 
 
