@@ -108,7 +108,7 @@ def test_a_bad_word_is_avoided_with_or_without_a_space(smol):
     def text(prompt, **fields):
         return smol.complete(prompt, temperature=0, max_tokens=4, **fields)["choices"][0]["text"]
 
-    for prompt, word in (("The capital of France is", "Paris"), ("One, two, three,", "four, five"), ("abcde", "f")):
+    for prompt, word in (("The capital of France is", "Paris"), ("One, two, three,", "four, five"), ("abcde", "_100")):
         assert word in text(prompt)
         assert not text(prompt, bad_words=[word]).lstrip().startswith(word)
     assert text("One, two, three,", bad_words=["four, five"]).startswith(" four,")

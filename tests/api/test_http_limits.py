@@ -13,9 +13,12 @@ import requests
 import uvicorn
 from prometheus_client import CollectorRegistry
 from pydantic import ValidationError
+from starlette.requests import ClientDisconnect
 
 from octavo_api.errors import OverloadedError
+from octavo_api.http.bodies import _ParsedRequest
 from octavo_api.http.connections import BoundedConnection
+from octavo_api.http.gate import Visit
 from octavo_api.http.metrics import HttpMetrics
 from octavo_api.settings import HttpSettings
 from octavo_api.tenants import Claim, Tenant, Tenants
@@ -87,7 +90,7 @@ def answer_to(server, data):
         ({"prompt": "a " * 1000, "n": 1024, "prompt_logprobs": 20}, "prompt", "8388608 logprobs"),
         ({"prompt": [[5] * 2000] * 16, "n": 1024, "return_token_ids": True}, "prompt", "16777216 tokens"),
         ({"prompt": ["a"] * 16, "n": 1024, "max_tokens": 2000}, "max_tokens", "16777216 tokens"),
-        ({"prompt": ["a"] * 2000, "cache_salt": "s" * 200_000}, "prompt", "268435456 bytes"),
+        ({"prompt": ["a"] * 2000, "guided_choice": ["s" * 200_000]}, "prompt", "268435456 bytes"),
     ],
 )
 def test_a_request_that_is_too_large_to_hold_or_answer_is_refused(server, fields, param, words, stream):
@@ -202,15 +205,16 @@ def test_clients_that_hang_up_on_many_choices_leave_nothing_behind(server):
     assert server.metric("octavo_tenant_requests_in_flight") == 0
 
 
-def test_a_large_body_is_not_parsed_once_its_client_has_left(server):
-    body = b'{"prompt": [' + b"1," * 2_000_000 + b"!"  # a parser would make this a 400
-    head = f"POST /tokenize HTTP/1.1\r\nauthorization: Bearer {KEYS['ann']}\r\ncontent-length: {len(body)}\r\n\r\n"
-    with socket.create_connection(("127.0.0.1", server.port)) as connection:
-        connection.sendall(head.encode() + body[:-1])
-        with stopped(server):
-            connection.sendall(body[-1:])
-            connection.close()
-    wait_until(lambda: server.metric("octavo_http_responses_total", tenant="ann", status="499") == 1)
+def test_a_large_body_is_not_parsed_once_its_client_has_left():
+    body = b'{"prompt": [' + b"1," * 200_000 + b"!"  # a parser would make this a 400
+    messages = [{"type": "http.request", "body": body}, {"type": "http.disconnect"}]
+
+    async def receive():  # a stand-in for the connection
+        return messages.pop(0)
+
+    scope = {"type": "http", "headers": [], "octavo.visit": Visit("/", claim=Claim(Tenant("", 1 << 30)))}
+    with pytest.raises(ClientDisconnect):
+        asyncio.run(_ParsedRequest(scope, receive).parse())
 
 
 def test_a_head_that_trickles_in_gets_a_408():

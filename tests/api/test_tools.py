@@ -51,8 +51,9 @@ def test_a_thinking_budget_ends_the_thought(reciter, budget, thought, tool_choic
 
 
 def test_a_thinking_budget_counts_from_a_tag_in_a_plain_prompt(reciter):
-    reply = reciter.complete("sky now user:oslo</s>ai:<think>", thinking_token_budget=1, temperature=0, max_tokens=2)
-    assert reply["choices"][0]["text"] == "l</think>"
+    ask = {"model": "", "prompt": "sky now user:oslo</s>ai:<think>", "temperature": 0, "max_tokens": 2}
+    (choice,) = reciter.client.completions.create(**ask, extra_body={"thinking_token_budget": 1}).choices
+    assert choice.text == "l</think>"
 
 
 def test_streamed_calls_join_to_the_same(reciter):

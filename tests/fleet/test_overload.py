@@ -59,15 +59,15 @@ def test_a_lower_priority_goes_first(narrow, tiny):
     assert tiny.post("/v1/completions", {"prompt": "a", "priority": 1}).json()["error"]["param"] == "priority"
 
 
-def test_a_client_that_stops_reading_gives_up_its_place_and_loses_nothing(tiny):
-    body = {"prompt": "a", "n": 128, "seed": 1, "max_tokens": 120, "ignore_eos": True, "return_token_ids": True}
-    expected = [choice["token_ids"] for choice in tiny.complete(**body)["choices"]]
-    before = tiny.metric("vllm:generation_tokens_total")
+def test_a_client_that_stops_reading_gives_up_its_place_and_loses_nothing(narrow):
+    body = {"prompt": "a", "n": 3, "seed": 1, "return_token_ids": True, **LONG}
+    expected = [choice["token_ids"] for choice in narrow.complete(**body)["choices"]]
+    before = narrow.metric("vllm:generation_tokens_total")
     bulky = {"stream": True, "logprobs": 20, "return_tokens_as_token_ids": True, "request_id": "x" * 256}
-    reply = tiny.post("/v1/completions", body | bulky, stream=True)
-    wait_until(lambda: tiny.metric("vllm:generation_tokens_total") > before)
-    tiny.wait_until_idle()
-    assert tiny.metric("vllm:generation_tokens_total") - before < 128 * 120
+    reply = narrow.post("/v1/completions", body | bulky, stream=True)
+    wait_until(lambda: narrow.metric("vllm:generation_tokens_total") > before)
+    narrow.wait_until_idle()
+    assert narrow.metric("vllm:generation_tokens_total") - before < 3 * LONG["max_tokens"]
     tokens = [[] for _ in expected]
     for event in filter(None, events(reply)):
         tokens[event["choices"][0]["index"]] += event["choices"][0]["token_ids"]

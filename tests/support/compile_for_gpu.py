@@ -75,7 +75,7 @@ def serve_the_8b_shape():
     KERNELS.pack = lambda chunks, outputs, inputs, bias: Matrix(KERNELS._new(outputs, inputs), outputs, inputs)
     new = KERNELS._new
     KERNELS._new = lambda *shape, dtype=None: (
-        new(*shape, dtype=dtype).zero_() if len(shape) == 1 else new(*shape, dtype=dtype)
+        new(*shape, dtype=dtype).zero_() if dtype == torch.int32 else new(*shape, dtype=dtype)
     )
     runner, _ = load("shape:llama-3.1-8b", max_model_len=9000, kv_cache_memory_bytes="1G")
     phase = "serving"
