@@ -237,6 +237,29 @@ def slow_grammar_with_n_200(share):
 
 
 @heavy
+def slow_grammars_48(share):
+    grammars = [f"start: e{index}\ne{index}: e{index} e{index} | /[a-zA-Z ]/" for index in range(part(48, share))]
+    return [constrained(guided_grammar=grammar) for grammar in grammars]
+
+
+@heavy
+def prescribed_text_with_n_200(share):
+    return [constrained(guided_regex="(ab ){50000}", n=part(200, share))]
+
+
+@heavy
+def large_grammars_40(share):
+    return [constrained(guided_grammar=f'start: "{index}" ' + '"ab" ' * 50_000) for index in range(part(40, share))]
+
+
+@heavy
+def chain_of_45k_rules(share):
+    count = part(45_000, share)
+    rules = [f'r{index}: r{index + 1} "a"' for index in range(count)]
+    return [constrained(guided_grammar="\n".join(["start: r0", *rules, f'r{count}: "a"']))]
+
+
+@heavy
 def schema_1_mb(share):
     return [constrained(guided_json=schema(part(30_000, share)))]
 

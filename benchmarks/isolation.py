@@ -66,7 +66,8 @@ class Watch:
         self._server = server
         self._is_streaming = threading.Event()
         self._is_over = threading.Event()
-        works = [self._sample, self._stream, self._arrive, self._ask_livez] if server else [self._sample]
+        clients = [self._stream, self._stream_under_a_grammar, self._arrive, self._ask_livez]
+        works = [self._sample, *clients] if server else [self._sample]
         self._threads = [threading.Thread(target=self._repeat, args=[work]) for work in works]
 
     def __enter__(self):
@@ -93,9 +94,12 @@ class Watch:
             self.peak_bytes[role] = max(self.peak_bytes[role], process.memory_info().rss)
         time.sleep(0.02)
 
-    def _stream(self):
+    def _stream_under_a_grammar(self):
+        self._stream(guided_regex="[a-z ]+", min_tokens=CONTEXT - 9)
+
+    def _stream(self, **fields):
         last = None
-        with contextlib.closing(self._server.stream("a", max_tokens=CONTEXT - 9, ignore_eos=True)) as events:
+        with contextlib.closing(self._server.stream("a", max_tokens=CONTEXT - 9, ignore_eos=True, **fields)) as events:
             for event in filter(None, events):
                 assert "error" not in event, event
                 now = time.monotonic()
@@ -208,9 +212,9 @@ class Bench:
         _print_row(label, cells=seconds + memory, note="; ".join(notes + failures))
 
     def _has_let_go(self):
-        """Whether the gateway is left with only the bystander's request and a newcomer's."""
+        """Whether the gateway is left with only the bystanders' requests and a newcomer's."""
         with contextlib.suppress(requests.ConnectionError):  # it restarts, which the watch finds too
-            return self._server.metric("octavo_tenant_requests_in_flight") <= 2
+            return self._server.metric("octavo_tenant_requests_in_flight") <= 3
         return False
 
     def _find_processes(self):

@@ -51,6 +51,8 @@ SAFE_TO_DROP: dict[str, str] = {
     "engine.Status.other_siblings": "a gateway that skips it counts each choice against the queue",
     "engine.Replica.max_running": "a gateway that skips it submits a call whole",
     "engine.Replica.features": "a gateway that skips it uses none",
+    "steps.NewRequest.tenant": "a worker that skips it gives grammars turns at their masks",
+    "steps.NewRequest.call": "a worker that skips it gives grammars turns at their masks",
     "steps.Attach.features": "a worker that skips it needs none",
     "steps.WorkerInfo.features": "an engine that skips it advertises none",
 }

@@ -54,6 +54,9 @@ class NewRequest(Struct, omit_defaults=True):
     max_length: int = 0  # of `tokens`; speculation must not pass it
     grammar: int = 0  # the id of one that has been compiled
     scored: int = 0  # prompt tokens that need no logprobs
+    # Whose turn its masks take
+    tenant: str = ""
+    call: int = 0
 
 
 class Step(Struct, tag=True, omit_defaults=True):

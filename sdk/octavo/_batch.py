@@ -82,7 +82,9 @@ def run(settings: BatchSettings) -> None:
         generation = Generation(server.llm, settings.served_model_name or [settings.model])
         at_once = 2 * settings.max_num_seqs * settings.data_parallel_size
         try:
-            with tqdm(total=len(lines), initial=len(lines) - len(left), desc="Answering", unit="request") as bar:
+            done = len(lines) - len(left)
+            # With `disable=None`, it is drawn only on a terminal.
+            with tqdm(total=len(lines), initial=done, desc="Answering", unit="request", disable=None) as bar:
                 submit(_run_all(left, at_once, generation, results, bar)).result()
         except (EngineUnavailableError, OSError) as error:
             raise StartupError(f"{error}; run the same command again to go on") from None

@@ -105,3 +105,22 @@ def test_an_ambiguous_grammar_fails_by_itself(smol, n):
     assert (error["code"], error["param"]) == (400, "guided_grammar")
     assert "too slow" in error["message"]
     assert smol.children("worker") == workers
+
+
+def chain_of_rules(length):
+    rules = [f'r{index}: r{index + 1} "a"' for index in range(length)]
+    return {"guided_grammar": "\n".join(["start: r0", *rules, f'r{length}: "a"'])}
+
+
+def chain_of_refs(length):
+    links = {f"d{index}": {"type": "array", "items": {"$ref": f"#/$defs/d{index + 1}"}} for index in range(length)}
+    return {"guided_json": {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "null"}}}}
+
+
+@pytest.mark.parametrize("chain", [chain_of_rules, chain_of_refs])
+def test_a_chain_that_would_overflow_the_stack_is_refused_and_ends_no_process(smol, chain):
+    processes = smol.children("api") + smol.children("worker")
+    assert smol.complete("a", max_tokens=2, **chain(600))["choices"]
+    error = smol.post("/v1/completions", {"prompt": "a", **chain(8000)}).json()["error"]
+    assert (error["code"], "too long a chain" in error["message"]) == (400, True)
+    assert smol.children("api") + smol.children("worker") == processes

@@ -236,7 +236,7 @@ def test_a_huge_message_with_no_secret_is_refused_unread(apart, method, mebibyte
 def test_an_engine_starts_nothing_beside_a_trial_and_a_suspect_only_once_confirmed(apart):
     kinds = {1: {"is_suspect": True, "trial": 7}, 2: {"is_suspect": True}, 3: {}}
     submitted = [{"id": number, "prompt_tokens": [1], "max_tokens": 1} | kind for number, kind in kinds.items()]
-    outbox, history = queue.Queue(), []
+    outbox, history, waiting, unconfirmed = queue.Queue(), [], [], []
     outbox.put(pb.GatewayMessage(requests=submitted))
     with grpc.insecure_channel(apart[1].address) as channel:
         for message in EngineStub(channel).Generate(
@@ -244,8 +244,14 @@ def test_an_engine_starts_nothing_beside_a_trial_and_a_suspect_only_once_confirm
         ):
             history += [f"token {number}" for number in message.ids]
             history += [f"start {number}" for number in message.started_ids]
-            outbox.put(pb.GatewayMessage(confirmed_ids=message.started_ids, tried_ids=message.ids))
-            if len(history) == 5:
+            waiting += message.status.waiting_ids
+            unconfirmed += message.started_ids
+            if waiting:  # the one that is no suspect is reported while it is held
+                outbox.put(pb.GatewayMessage(confirmed_ids=unconfirmed, tried_ids=message.ids))
+                unconfirmed = []
+            if "token 3" in history:
                 break
     outbox.put(None)
+    assert waiting == [3]
+    history.remove("start 3")
     assert history == ["start 1", "token 1", "start 2", "token 2", "token 3"]

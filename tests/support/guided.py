@@ -46,10 +46,12 @@ class Run:
         self._grammars = {}
         self._in_flight = deque()
 
-    def add(self, request_id, max_tokens, grammar=None, prompt=(1, 270), output=(), **fields):
+    def add(self, request_id, max_tokens, grammar=None, prompt=(1, 270), output=(), call=None, tenant="", **fields):
         usual = {"temperature": 1.0, "seed": request_id, "logprobs": 0, "vocab_limit": TOKENIZER_SIZE}
         sampling = Sampling(**usual | ({"stop_tokens": [END]} if grammar else {}) | fields)
-        request = Request(request_id, [*prompt, *output], len(prompt), len(prompt) + max_tokens, sampling)
+        request = Request(
+            request_id, [*prompt, *output], len(prompt), len(prompt) + max_tokens, sampling, call=call, tenant=tenant
+        )
         request.grammar = self._compiled(grammar) if grammar else 0
         self.tokens[request_id] = list(output)
         self.scheduler.add(request)

@@ -163,11 +163,13 @@ def test_sharegpt_gives_first_questions_and_the_lengths_of_their_answers(tmp_pat
     assert [(body["max_tokens"], body["temperature"], body["top_k"]) for body in changed] == [(3, 0, 2)] * 2
 
 
-def test_bench_takes_vllms_command_line(tiny, tmp_path):
+@pytest.mark.parametrize("rate", [["--request-rate", "inf"], []])
+def test_bench_takes_vllms_command_line(tiny, tmp_path, rate):
     (dataset := tmp_path / "share.json").write_text(json.dumps(SHAREGPT))
-    flags = ["--base-url", tiny.url, "--model", "alias", "--request-rate", "inf", "--num-prompts", 2]
+    flags = ["--base-url", tiny.url, "--model", "alias", *rate, "--num-prompts", 2]
     flags += ["--dataset-name", "sharegpt", "--dataset-path", dataset]
     result = run_octavo("bench", "serve", *flags, "--save-result", "--result-filename", tmp_path / "r.json")
     assert result.returncode == 0, result.stderr
+    assert "%|" not in result.stderr  # a progress bar
     (load,) = json.loads((tmp_path / "r.json").read_text())["results"]
     assert (load["completed"], load["output_tokens"]) == (2, 12)

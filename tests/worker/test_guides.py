@@ -1,13 +1,16 @@
 """Grammars, bad words and thinking budgets in the runner, and what a slow mask does to the others."""
 
 import itertools
+import mmap
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 from octavo_proto.steps import Step, StepResult, ThinkingBudget
-from octavo_worker.readouts import guides
+from octavo_worker.readouts import guides, mask_memory
 from octavo_worker.readouts.grammars import Parser
+from octavo_worker.readouts.mask_queue import MaskQueue
 from octavo_worker.step import masking
 from tests.support import probes
 from tests.support.guided import AMBIGUOUS, END, WORDS, Run, erratic_masks, mixed_requests, on_two_ranks
@@ -72,11 +75,63 @@ def test_ranks_agree_although_their_masks_are_late_at_different_times(tiny_llama
 def test_others_finish_while_the_masks_of_many_choices_are_stuck(start, release):
     run = start()
     for request_id in range(20):
-        run.add(request_id, 3, WORDS)
+        run.add(request_id, 3, WORDS, call="one")
     run.add(20, 30, DIGITS).add(21, 30).finish(20, 21)
     assert [len(run.tokens[request_id]) for request_id in (0, 19, 20, 21)] == [0, 0, 30, 30]
     release.set()
     assert {len(run.finish().tokens[request_id]) for request_id in range(20)} == {3}
+
+
+def test_a_tenants_stuck_calls_leave_another_tenant_a_thread(start, release):
+    run = start()
+    for request_id in range(1, 21):
+        run.add(request_id, 3, WORDS, tenant="heavy")
+    assert len(run.add(21, 30, DIGITS, tenant="light").finish(21).tokens[21]) == 30
+
+
+def served(guides, turns):
+    """Each guide comes back for its next mask at once."""
+    queue = MaskQueue(max_threads=1)
+    for guide in guides:
+        queue.put(guide)
+    names = []
+    for _ in range(turns):
+        guide = queue.take()
+        queue.put(guide)
+        queue.end_turn(guide)
+        names.append(guide.request_id)
+    return names
+
+
+def stand_in_guide(request_id, call, tenant="", usual_seconds=1):
+    return SimpleNamespace(request_id=request_id, call=call, tenant=tenant, usual_seconds=usual_seconds)
+
+
+def test_calls_share_the_masks_time_whatever_their_n():
+    siblings = [stand_in_guide(request_id, call=1) for request_id in range(64)]
+    assert served([*siblings, stand_in_guide(64, call=2)], turns=4) == [0, 64, 0, 64]
+    costly = stand_in_guide(0, call=1, usual_seconds=9)
+    assert served([costly, stand_in_guide(1, call=2)], turns=100).count(1) == 90
+
+
+def test_tenants_take_turns_at_masks_however_many_calls_each_has():
+    many = [stand_in_guide(request_id, call=request_id) for request_id in range(48)]
+    assert served([*many, stand_in_guide(48, call=48, tenant="b")], turns=6) == [0, 48, 1, 48, 2, 48]
+
+
+def test_a_tenants_parsers_share_a_limit_on_memory(start, monkeypatch):
+    counter = itertools.count(step=5 << 20)  # a stand-in, by which every mask takes 5 MiB
+    monkeypatch.setattr(mask_memory, "touched_bytes", lambda: next(counter))
+    monkeypatch.setattr(mask_memory, "MAX_BYTES_A_TENANT", 200 << 20)
+    run = start().add(1, 100, WORDS, tenant="heavy").add(2, 5, DIGITS, tenant="light").finish()
+    assert run.failed == {1: mask_memory.TOO_LARGE}
+
+
+def test_a_threads_new_memory_is_counted():
+    before = mask_memory.touched_bytes()
+    with mmap.mmap(-1, 8 << 20) as memory:
+        memory.write(bytes(8 << 20))
+    assert mask_memory.touched_bytes() - before >= 8 << 20
 
 
 def test_the_blocks_of_a_postponed_request_can_be_shared(start, release):
@@ -107,7 +162,7 @@ def test_an_ambiguous_grammar_fails_past_its_budget_and_alone(start, monkeypatch
     alone = start().add(n, 50).add(n + 1, 20, DIGITS).finish()
     run = start().add(n, 50).add(n + 1, 20, DIGITS)
     for request_id in range(n):
-        run.add(request_id, 400, AMBIGUOUS, min_tokens=400)
+        run.add(request_id, 400, AMBIGUOUS, min_tokens=400, call="one")
     while not run.failed:
         run.step()
     run.finish(n, n + 1)

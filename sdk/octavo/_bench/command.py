@@ -31,7 +31,8 @@ async def _sweep(settings: BenchSettings, results: list[Result]) -> None:
         for concurrency, rate in itertools.product(limits, rates):
             count = settings.num_prompts or max(32, 4 * (concurrency or 0))
             bodies = [body | model for body in itertools.islice(source, count)]
-            with tqdm(total=count, desc=report.load_name(concurrency, rate), unit="request", leave=False) as bar:
+            name = report.load_name(concurrency, rate)
+            with tqdm(total=count, desc=name, unit="request", leave=False, disable=None) as bar:
                 results.append(result := await measure(client, bodies, concurrency, rate, bar.update))
             print(report.row(result), *(f"  {n} failed: {why}" for why, n in result.errors.items()), sep="\n")
 

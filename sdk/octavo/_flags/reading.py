@@ -35,6 +35,8 @@ def from_arguments(
     table = foreign.beside({**SERVE, **BENCH} if command == "bench" else SERVE, fields)
     if command == "bench" and list(arguments[:1]) == ["serve"]:  # vLLM has several benchmarks
         arguments = arguments[1:]
+        if not any(word.replace("_", "-").startswith("--request-rate") for word in arguments):
+            arguments = ["--request-rate=inf", *arguments]  # its default, where ours is a sweep
     entries = CommandLine(command, description, by_topic(kind, hidden), table).read(arguments, report)
     if path := dict(entries).get("config"):
         entries = config_file.read(path, fields, table, report) + entries

@@ -294,5 +294,5 @@ class EngineCore:
             self._gateways.report_to_all(
                 draining=self._is_leaving,
                 cache_changes=self._scheduler.cache.pool.take_changes(),
-                waiting=self._scheduler.waiting.ids,
+                waiting=self._scheduler.waiting.ids | self._quarantine.bystander_ids,
             )

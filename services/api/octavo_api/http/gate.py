@@ -2,6 +2,7 @@
 
 import logging
 import time
+import uuid
 from collections.abc import Awaitable, Collection
 from dataclasses import dataclass, field
 
@@ -97,7 +98,7 @@ class Gate:
     def _admit(self, visit: Visit, scope: Scope) -> ASGIApp:
         """What answers the request: the routes, or a refusal."""
         headers = Headers(scope=scope)
-        visit.request_id = headers.get("x-request-id", "")[:256]
+        visit.request_id = headers.get("x-request-id", "")[:256] or uuid.uuid4().hex
         try:
             tenant = self._tenants.find(headers.get("authorization", ""))
             if tenant is None:

@@ -14,6 +14,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.sampling_params import StructuredOutputsParams
+from octavo_api.text import grammar_check
 from octavo_api.text.json_schemas import Simplifier
 from octavo_api.text.parsers import reasoning
 from octavo_api.text.tools import Function
@@ -60,15 +61,12 @@ def _grammar(write_lark: Callable[[], str], field: str) -> Grammar:
 @lru_cache(maxsize=64)
 def _checking(lark: str) -> Future[str]:
     """The future is what is cached, so requests that arrive together share one check."""
-    return pool("grammars").submit(_problem, lark)
+    return pool("large grammars" if grammar_check.is_large(lark) else "grammars").submit(_problem, lark)
 
 
 def _problem(lark: str) -> str:
-    """What is wrong with the grammar, or nothing. This can take seconds, during which it does not hold the GIL."""
-    try:
-        report = llguidance.LLMatcher.validate_grammar(llguidance.LLMatcher.grammar_from_lark(lark))
-    except ValueError as error:
-        report = str(error)
+    """What is wrong with the grammar, or nothing."""
+    report = grammar_check.report(lark)
     # Drop the quotation of a grammar that the caller may never have seen, and advice that it cannot follow.
     report = re.sub(r"(?m)^at \d+\(\d+\): |^ *\d+ \| .*|Enable 'coerce_one_of'.*", "", report)
     return " ".join(report.split())[:_LONGEST_PROBLEM]

@@ -39,6 +39,11 @@ class Quarantine:
     def held_ids(self) -> KeysView[int]:
         return self._held.keys()
 
+    @property
+    def bystander_ids(self) -> set[int]:
+        """Those that are held and are not suspects. A suspect must stay unannounced until its round."""
+        return {request_id for request_id, arrival in self._held.items() if not arrival.is_suspect}
+
     def add(self, request_id: int, arrival: Arrival) -> None:
         if arrival.is_suspect or self._held or self._is_in_round:
             self._held[request_id] = arrival

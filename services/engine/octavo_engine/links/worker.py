@@ -52,6 +52,8 @@ class WorkerConnection:
         self.send(Attach(protocol=PROTOCOL_VERSION, features=features.supported()))
 
     def send(self, message: ToWorker) -> None:
+        if self.lost.done():  # ending its requests frees room for grammars that were waiting
+            return
         self._socket.send(self._encoder.encode(message), _NOBLOCK)
         # The descriptor is edge-triggered, and sending can swallow the edge of a message that has just arrived.
         self._schedule_receive()

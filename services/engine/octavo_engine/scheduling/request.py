@@ -82,5 +82,7 @@ class Request:
             sampling=self.sampling,
             max_length=self.max_length,
             grammar=self.grammar,
+            tenant=self.tenant,
+            call=hash(self.call),
             scored=self.scored or 0,
         )

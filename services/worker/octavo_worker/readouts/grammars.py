@@ -1,5 +1,6 @@
 """Structured output, with llguidance. Every rank keeps its own state, so that no mask or token crosses between them."""
 
+import threading
 import time
 import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +14,7 @@ from octavo_runtime.errors import first_line
 from octavo_worker.readouts.masks import mask_words
 
 _COMPILERS = 8  # so that a few slow grammars keep no quick one waiting
+_STACK_BYTES = 64 << 20  # llguidance recurses along a grammar's references; the gateway has tried it with an eighth
 
 
 class GrammarError(Exception):
@@ -62,6 +64,7 @@ class Grammars:
 
     def __init__(self, vocab_size: int) -> None:
         self._vocab_size = vocab_size
+        threading.stack_size(_STACK_BYTES)  # for all later threads, those for masks too
         self._threads = ThreadPoolExecutor(max_workers=_COMPILERS, thread_name_prefix="grammar")
         self._vocabularies: dict[bytes, Future[LLTokenizer]] = {}
         self._compiled: dict[int, Future[CompiledGrammar]] = {}

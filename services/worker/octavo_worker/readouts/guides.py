@@ -8,6 +8,7 @@ import numpy as np
 
 from octavo_proto.steps import NewRequest
 from octavo_runtime.errors import first_line
+from octavo_worker.readouts import mask_memory
 from octavo_worker.readouts.bad_words import BadWords
 from octavo_worker.readouts.grammars import GrammarError, Parser
 from octavo_worker.readouts.masks import has_token, mask_of
@@ -41,7 +42,8 @@ class Guide:
     def __init__(self, request: NewRequest, parser: Parser | None, vocab_size: int) -> None:
         sampling = request.sampling
         self.request_id = request.id
-        self.grammar = request.grammar
+        self.tenant = request.tenant
+        self.call = request.call or request.grammar  # an older engine names no call
         self.mask: np.ndarray | None = None  # the tokens that may come next, once they are known
         self.failure = ""  # why the request cannot go on
         self.is_started = False  # it has been handed over for its next mask
@@ -56,7 +58,8 @@ class Guide:
         self._output = array("I", request.tokens[request.prompt_length :])
         self._num_read = 0  # of the output
         self._seconds_left = SECONDS_SAVED
-        self._usual_seconds = _NEWEST_SHARE * parser.first_mask_seconds if parser else 0.0
+        self._num_bytes = 0
+        self.usual_seconds = _NEWEST_SHARE * parser.first_mask_seconds if parser else 0.0
 
     @property
     def has_outcome(self) -> bool:
@@ -64,7 +67,7 @@ class Guide:
 
     @property
     def is_slow(self) -> bool:
-        return self._usual_seconds > _SLOW_SECONDS
+        return self.usual_seconds > _SLOW_SECONDS
 
     def add(self, token: int) -> None:
         self._output.append(token)
@@ -80,6 +83,7 @@ class Guide:
         if self.failure:
             return 0.0
         started = time.thread_time()
+        touched_before = mask_memory.touched_bytes()
         mask = None
         try:
             if self._read_output(until=started + _SLICE_SECONDS):
@@ -91,10 +95,14 @@ class Guide:
                 log.exception("could not compute a mask")
                 self.failure = first_line(error)
         spent = time.thread_time() - started
-        self._usual_seconds += _NEWEST_SHARE * (spent - self._usual_seconds)
+        self.usual_seconds += _NEWEST_SHARE * (spent - self.usual_seconds)
         self._seconds_left -= spent
+        new_bytes = mask_memory.touched_bytes() - touched_before
+        self._num_bytes += new_bytes
         if self._seconds_left < 0:
             self.failure = OVER_BUDGET
+        elif new_bytes and not mask_memory.may_hold(self.tenant, holder=self, num_bytes=self._num_bytes):
+            self.failure = mask_memory.TOO_LARGE
         else:
             self.mask = mask
         return spent

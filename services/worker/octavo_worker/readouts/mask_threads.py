@@ -1,51 +1,35 @@
 """The threads that compute masks. A mask cannot be interrupted, so the slow ones are kept apart from the quick."""
 
-import heapq
-import itertools
 import threading
 from collections.abc import Collection
 from typing import NoReturn
 
 from octavo_worker.readouts.guides import Guide
+from octavo_worker.readouts.mask_queue import MaskQueue
 
 _QUICK_THREADS = 8  # one does the work, and the next steps in when a mask turns out to be slow
-_SLOW_THREADS = 2  # each works half of the time, so together they take at most one core from the model
+# These work only half of the time, to leave the model its cores.
+_SLOW_THREADS = 3
+_SLOWEST_THREADS = 1
+_SLOWEST_SECONDS = 0.01  # for a mask. Sound grammars stay below it, and so do not wait behind those that do not.
 
 
 class _Lane:
-    """Guides that wait for a thread. Grammars take turns, and each has one thread at most, whatever its `n`.
+    """Some threads, and the guides that wait for one. No tenant gets them all, unless there is only one."""
 
-    A grammar's oldest request goes first. So one choice runs into the budget early, which ends all its siblings.
-    """
-
-    def __init__(self, lock: threading.Lock) -> None:
+    def __init__(self, lock: threading.Lock, num_threads: int) -> None:
+        self.num_threads = num_threads
+        self.queue = MaskQueue(max_threads=max(num_threads - 1, 1))
         self._has_work = threading.Condition(lock)
-        self._waiting: dict[int, list[tuple[int, int, Guide]]] = {}  # a heap for each grammar, in their turns' order
-        self._busy: set[int] = set()  # grammars
-        self._tickets = itertools.count()  # a preempted request may be here twice
-
-    def put(self, guide: Guide) -> None:
-        heapq.heappush(self._waiting.setdefault(guide.grammar, []), (guide.request_id, next(self._tickets), guide))
 
     def wake_a_thread(self) -> None:
         """Only one, since several would mostly pass the GIL around."""
-        if self._next_grammar() is not None:
+        if self.queue.has_work():
             self._has_work.notify()
 
     def take(self) -> Guide:
-        while (grammar := self._next_grammar()) is None:
-            self._has_work.wait()
-        self._busy.add(grammar)
-        *_, guide = heapq.heappop(self._waiting[grammar])
-        return guide
-
-    def end_turn(self, grammar: int) -> None:
-        self._busy.remove(grammar)
-        if others := self._waiting.pop(grammar):
-            self._waiting[grammar] = others  # at the back
-
-    def _next_grammar(self) -> int | None:
-        return next((grammar for grammar in self._waiting if grammar not in self._busy), None)
+        self._has_work.wait_for(self.queue.has_work)
+        return self.queue.take()
 
 
 class MaskThreads:
@@ -53,8 +37,10 @@ class MaskThreads:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._quick = _Lane(self._lock)
-        self._slow = _Lane(self._lock)
+        self._quick = _Lane(self._lock, num_threads=_QUICK_THREADS)
+        self._slow = _Lane(self._lock, num_threads=_SLOW_THREADS)
+        self._slowest = _Lane(self._lock, num_threads=_SLOWEST_THREADS)
+        self._lanes = (self._quick, self._slow, self._slowest)
         self._has_threads = False
         self._is_model_idle = threading.Event()
         # What the step thread is waiting for. It is woken once, and not for every mask.
@@ -68,13 +54,14 @@ class MaskThreads:
             return
         if not self._has_threads:
             self._has_threads = True
-            for lane in [self._quick] * _QUICK_THREADS + [self._slow] * _SLOW_THREADS:
-                threading.Thread(target=self._serve, args=[lane], name="masks", daemon=True).start()
+            for lane in self._lanes:
+                for _ in range(lane.num_threads):
+                    threading.Thread(target=self._serve, args=[lane], name="masks", daemon=True).start()
         with self._lock:
             for guide in guides:
                 if not guide.is_started:
                     guide.is_started = True
-                    self._lane_of(guide).put(guide)
+                    self._lane_of(guide).queue.put(guide)
             self._wake_threads()
 
     def wait(self, guides: Collection[Guide], count: int, seconds: float) -> None:
@@ -94,28 +81,33 @@ class MaskThreads:
             self._is_model_idle.clear()
 
     def _lane_of(self, guide: Guide) -> _Lane:
+        if guide.usual_seconds > _SLOWEST_SECONDS:
+            return self._slowest
         return self._slow if guide.is_slow else self._quick
 
     def _wake_threads(self) -> None:
-        self._quick.wake_a_thread()
-        self._slow.wake_a_thread()
+        for lane in self._lanes:
+            lane.wake_a_thread()
 
     def _serve(self, lane: _Lane) -> NoReturn:
         while True:
-            with self._lock:
-                guide = lane.take()
-            seconds = guide.work()
-            with self._lock:
-                self._hand_back(guide, lane)
-            if lane is self._slow:
-                self._is_model_idle.wait(timeout=seconds)
-            with self._lock:
-                lane.end_turn(guide.grammar)
+            self._take_turn(lane)  # a call of its own, so that an idle thread keeps no guide alive
+
+    def _take_turn(self, lane: _Lane) -> None:
+        with self._lock:
+            guide = lane.take()
+        seconds = guide.work()
+        with self._lock:
+            self._hand_back(guide, lane)
+        if lane is not self._quick:
+            self._is_model_idle.wait(timeout=seconds)
+        with self._lock:
+            lane.queue.end_turn(guide)
 
     def _hand_back(self, guide: Guide, lane: _Lane) -> None:
         if not guide.has_outcome:
             next_lane = self._lane_of(guide)
-            next_lane.put(guide)
+            next_lane.queue.put(guide)
             if next_lane is not lane:
                 next_lane.wake_a_thread()
             return

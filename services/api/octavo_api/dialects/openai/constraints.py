@@ -89,6 +89,6 @@ async def call_grammar(body: ChatBody) -> Grammar | None:
     try:
         await grammar.check()
     except InvalidRequestError:
-        await off_loop("grammars", grammars.check_each_call, functions)  # to name the one at fault
+        await off_loop("large grammars", grammars.check_each_call, functions)  # to name the one at fault
         raise
     return grammar

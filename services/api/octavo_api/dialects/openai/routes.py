@@ -1,5 +1,4 @@
 import time
-import uuid
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -103,7 +102,7 @@ class Routes:
             return await reply.response()
 
         if visit := visit_of(http.scope):
-            body.request_id = body.request_id or visit.request_id or uuid.uuid4().hex
+            body.request_id = body.request_id or visit.request_id
             visit.request_id = body.request_id
         return Abandonable(make)
 
