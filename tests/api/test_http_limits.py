@@ -4,8 +4,10 @@ import asyncio
 import json
 import re
 import socket
+import time
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -15,7 +17,9 @@ from prometheus_client import CollectorRegistry
 from pydantic import ValidationError
 from starlette.requests import ClientDisconnect
 
+from octavo_api import turns
 from octavo_api.errors import OverloadedError
+from octavo_api.http import bodies
 from octavo_api.http.bodies import _ParsedRequest
 from octavo_api.http.connections import BoundedConnection
 from octavo_api.http.gate import Visit
@@ -215,6 +219,31 @@ def test_a_large_body_is_not_parsed_once_its_client_has_left():
     scope = {"type": "http", "headers": [], "octavo.visit": Visit("/", claim=Claim(Tenant("", 1 << 30)))}
     with pytest.raises(ClientDisconnect):
         asyncio.run(_ParsedRequest(scope, receive).parse())
+
+
+def test_large_bodies_that_come_together_are_not_parsed_in_one_pass_of_the_loop(monkeypatch):
+    order = []
+
+    def slow_parser(data, name):  # a stand-in that uses up a round
+        order.append("parsed")
+        time.sleep(turns._ROUND_SECONDS)
+
+    async def parse():
+        messages = asyncio.Queue()
+        messages.put_nowait({"type": "http.request", "body": b" " * 100_000})
+        scope = {"type": "http", "headers": [], "octavo.visit": Visit("/", claim=Claim(Tenant("", 1 << 30)))}
+        await _ParsedRequest(scope, messages.get).parse()
+
+    async def main():
+        parsing = asyncio.gather(*(parse() for _ in range(4)))
+        while not parsing.done():
+            order.append("pass")
+            await asyncio.sleep(0)
+
+    monkeypatch.setattr(bodies, "parse_json", slow_parser)
+    asyncio.run(main())
+    assert order.count("parsed") == 4
+    assert ("parsed", "parsed") not in pairwise(order)
 
 
 def test_a_head_that_trickles_in_gets_a_408():

@@ -2,7 +2,9 @@
 
 import asyncio
 import codecs
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 import pydantic_core
@@ -59,17 +61,32 @@ class _ParsedRequest(Request):
         if num_values > MAX_VALUES:
             raise InvalidRequestError(None, too_many_values("the body has"), status=413)
         claim_of(self.scope).reserve(len(body) + num_values * _BYTES_A_VALUE)
-        await self._take_turn(size=len(body))
-        # Starlette's own caches, from which FastAPI then reads.
-        self._body = body
-        self._json = parse_json(body, "the body")
-        _check_keys(self._json)
-        await self._take_turn(size=len(body))  # for the validation
+        async with self._watching_for_hang_up(size=len(body)) as take_turn_or_give_up:
+            await take_turn_or_give_up()
+            # Starlette's own caches, from which FastAPI then reads.
+            self._body = body
+            self._json = parse_json(body, "the body")
+            _check_keys(self._json)
+            await take_turn_or_give_up()  # for the validation
 
-    async def _take_turn(self, size: int) -> None:
-        await take_turn(size=size)
-        if size > _QUICK_BYTES and await self.is_disconnected():
-            raise ClientDisconnect
+    @asynccontextmanager
+    async def _watching_for_hang_up(self, size: int) -> AsyncIterator[Callable[[], Awaitable[None]]]:
+        """A task watches, since asking would yield to the loop, and so let several bodies share one turn."""
+        if size <= _QUICK_BYTES:
+            yield partial(take_turn, size=size)
+            return
+        hang_up = asyncio.ensure_future(self.receive())  # after the body, no other message can come
+
+        async def take_turn_or_give_up() -> None:
+            await take_turn(size=size)
+            if hang_up.done():
+                raise ClientDisconnect
+
+        try:
+            await asyncio.sleep(0)  # its client may have gone already
+            yield take_turn_or_give_up
+        finally:
+            hang_up.cancel()
 
     async def _read(self) -> bytes:
         declared_size = self.headers.get("content-length", "")
