@@ -1,9 +1,11 @@
 """The requests that both trees answer, and what it means for their answers to be the same."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 from checks.compat.client import Client
 
+_HEXADECIMAL = re.compile(r"-?0x[0-9a-f.]+p[+-]\d+")  # how the client gives a float
 _SMALLEST_VOCABULARY = 32  # that of the quantized samples
 REPORTED = {"logprobs": 20, "return_token_ids": True, "return_tokens_as_token_ids": True}
 EVERY_PARAMETER = {
@@ -77,18 +79,24 @@ def answer(client: Client, workload: dict[str, dict]) -> dict[str, list[dict]]:
     return answers
 
 
-def differences(old: object, new: object, place: str = "") -> list[str]:
+def _are_close(old: object, new: object, tolerance: float) -> bool:
+    are_floats = all(isinstance(value, str) and _HEXADECIMAL.fullmatch(value) for value in (old, new))
+    return are_floats and abs(float.fromhex(old) - float.fromhex(new)) < tolerance
+
+
+def differences(old: object, new: object, place: str = "", tolerance: float = 0.0) -> list[str]:
     """Where `new` does not say what `old` says. A reply may gain fields."""
     if isinstance(old, dict) and isinstance(new, dict):
         pairs = [(key, value, new.get(key, "(missing)")) for key, value in old.items()]
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         pairs = [(index, value, new[index]) for index, value in enumerate(old)]
     else:
-        return [] if old == new else [f"{place}: {old!s:.200} became {new!s:.200}"]
-    return [found for key, before, after in pairs for found in differences(before, after, place=f"{place}/{key}")]
+        is_same = old == new or _are_close(old, new, tolerance)
+        return [] if is_same else [f"{place}: {old!s:.200} became {new!s:.200}"]
+    return [found for key, before, after in pairs for found in differences(before, after, f"{place}/{key}", tolerance)]
 
 
-def assert_same(old: object, new: object) -> None:
-    found = differences(old, new)
+def assert_same(old: object, new: object, tolerance: float = 0.0) -> None:
+    found = differences(old, new, tolerance=tolerance)
     if found:
         raise AssertionError("\n".join([f"{len(found)} values differ from the release's:", *found[:10]]))

@@ -16,11 +16,18 @@ _FIELDS = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
     *("num_key_value_heads", "head_dim", "max_position_embeddings", "tie_word_embeddings"),
 )
-# All are plain Llamas with the named model's dimensions.
+# Each has the named model's dimensions, and is a plain Llama unless it has experts.
 _SHAPES = {
     "llama-3.1-8b": (128256, 4096, 14336, 32, 32, 8, 128, 131072, False),
     "qwen3-0.6b": (151936, 1024, 3072, 28, 16, 8, 128, 40960, True),
+    "qwen3-30b-a3b": (151936, 2048, 6144, 48, 32, 4, 128, 40960, False),
     "toy": (300, 64, 96, 2, 4, 2, 16, 256, False),
+    "toy-experts": (300, 64, 96, 1, 4, 2, 16, 256, False),
+}
+_QWEN3_MOE = {"model_type": "qwen3_moe", "norm_topk_prob": True}
+_EXPERTS = {
+    "qwen3-30b-a3b": _QWEN3_MOE | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    "toy-experts": _QWEN3_MOE | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
 }
 
 
@@ -37,7 +44,7 @@ def shape_folder(name: str) -> Path:
         raise StartupError(f"there is no {name}; the built-in shapes are {', '.join(PREFIX + s for s in _SHAPES)}")
     config: dict[str, Any] = dict(zip(_FIELDS, _SHAPES[shape], strict=True))
     files = {
-        "config.json": config | {"model_type": "llama", "dtype": "bfloat16"},
+        "config.json": config | {"model_type": "llama", "dtype": "bfloat16"} | _EXPERTS.get(shape, {}),
         "tokenizer.json": _tokenizer(config["vocab_size"]),
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",

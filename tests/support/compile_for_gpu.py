@@ -1,13 +1,15 @@
-"""Compiles what a worker would launch, for a chip that is not here: `python -m tests.support.compile_for_gpu 90`.
+"""Compiles what a worker would launch, for a chip that is not here: `python -m tests.support.compile_for_gpu 90 loops`.
 
 The real runner and backend make the launches, on host tensors. A stand-in driver names the target, and each launch
-stops after compiling. Prints a JSON line for each compilation.
+stops after compiling. Prints a JSON line for each compilation. `loops` are the kernels that have a budget, and `all`
+is everything that a model can launch.
 """
 
 import json
 import re
 import sys
 from dataclasses import replace
+from unittest.mock import patch
 
 import torch
 import triton
@@ -24,21 +26,57 @@ from octavo_worker.kernels.interface import (
     NormWeights,
     RouterSpec,
 )
-from octavo_worker.kernels.triton import backend, graphs
+from octavo_worker.kernels.triton import backend, fp8, graphs
+from octavo_worker.kernels.triton.chips import Chip
 from octavo_worker.parallel.shard import Shard
 from octavo_worker.startup import devices
 from octavo_worker.startup import load as startup
 from octavo_worker.startup.memory_share import MemoryShare
+from tests.support import sass
 from tests.support.in_process import load
 from tests.support.kernels import activations, make_batch
 
-KERNELS = backend.TritonKernels(torch.device("cpu"), torch.bfloat16, True, graphs.stand_in_graphs)
-phase, seen = "start-up", set()
+MULTIPROCESSORS = {80: 108, 89: 142, 90: 132, 100: 148, 120: 188}  # A100, L40S, H100, B200, RTX PRO 6000
+CODINGS = {
+    "int4 in groups of 32": Coding(Code.UINT4, 32),
+    "int4 in groups of 128": Coding(Code.UINT4, 128),
+    "int8": Coding(Code.UINT8, 64),
+    "fp8": Coding(Code.FLOAT8, 128),
+}
+QWEN_EXPERTS = {"num_experts": 128, "top_k": 8}
+MIXTRAL_EXPERTS = {"num_experts": 8, "top_k": 2}
+CHIP = Chip(capability=int(sys.argv[1]), multiprocessors=MULTIPROCESSORS[int(sys.argv[1])])
+
+phase = "start-up"  # what the next compilation is reported under
+seen = set()
+
+
+class UnlaunchedKernels(backend.TritonKernels):
+    def __init__(self, batch_invariant):
+        super().__init__(
+            device=torch.device("cpu"),
+            dtype=torch.bfloat16,
+            chip=CHIP,
+            batch_invariant=batch_invariant,
+            make_graphs=graphs.stand_in_graphs,
+        )
+
+    def pack(self, chunks, outputs, inputs, bias):
+        return Matrix(self._new(outputs, inputs), outputs, inputs)
+
+    def _new(self, *shape, dtype=None):
+        """Integers are zeros, since the host reads some of them as token ids."""
+        tensor = super()._new(*shape, dtype=dtype)
+        return tensor.zero_() if dtype == torch.int32 else tensor
+
+
+INVARIANT = UnlaunchedKernels(batch_invariant=True)
+FASTEST = UnlaunchedKernels(batch_invariant=False)
 
 
 class StandInDriver:
     def get_current_target(self):
-        return GPUTarget("cuda", int(sys.argv[1]), 32)
+        return GPUTarget("cuda", CHIP.capability, 32)
 
     def get_current_device(self):
         return 0
@@ -50,34 +88,99 @@ class StandInDriver:
 class StandInDevice(devices.Cpu):
     step_tokens = devices.Cuda.step_tokens
 
-    def kernels(self, dtype):
-        return KERNELS
+    def __init__(self, kernels):
+        super().__init__(MemoryShare(Shard(), folder=None), threads=1)
+        self._kernels = kernels
+
+    def kernels(self, dtype, fp8_products):
+        return self._kernels
+
+
+def stand_in_cublas(x, weight, bias):
+    return x.new_empty(len(x), len(weight))
 
 
 def compile_only(kernel, *arguments, grid, warmup, launch=triton.JITFunction.run, **options):
     compiled = launch(kernel, *arguments, grid=grid, warmup=True, **options)
     if compiled.hash not in seen:
         seen.add(compiled.hash)
-        facts = {"kernel": compiled.name, "phase": phase, "shared": compiled.metadata.shared}
-        # Buffers for the loads that a loop fetches ahead, leaving out those for page numbers.
-        buffers = re.findall(r"local_alloc +: \(\) -> !ttg.memdesc<(\d+)x\d+x\d+xbf16", compiled.asm["ttgir"])
-        facts["buffers"] = min(map(int, buffers), default=0)
-        print(json.dumps(facts | {"cubin": len(compiled.asm["cubin"]), "tensor_cores": "mma" in compiled.asm["ptx"]}))
+        print(json.dumps({"kernel": compiled.name, "phase": phase} | facts(compiled, options)))
 
 
-def serve_the_8b_shape():
+def facts(compiled, constants):
+    found = {"shared": compiled.metadata.shared} | sass.resources(compiled.asm["cubin"])
+    if compiled.name not in ("attend", "linear", "grouped_linear"):
+        return found
+    code = sass.disassemble(compiled.asm["cubin"])
+    # Buffers for the loads that a loop fetches ahead, leaving out those for page numbers.
+    buffers = re.findall(r"local_alloc +: \(\) -> !ttg.memdesc<(\d+)x\d+x\d+xbf16", compiled.asm["ttgir"])
+    found["buffers"] = min(map(int, buffers), default=0)
+    found["hazards"] = code.wgmma_hazards()
+    # Attention has a second, longer loop for the few keys that need a mask.
+    loop = min(code.product_loops(), key=len)
+    if compiled.name == "attend":
+        found["instructions"] = len(loop) * 32 / constants["KEYS"]
+    else:
+        weights_per_thread = constants["COLUMNS"] * constants["DEPTH"] / (32 * constants["num_warps"])
+        found["instructions"] = len(loop) / weights_per_thread
+    return found
+
+
+def unwritten_matrix(outputs, inputs, coding):
+    """Its stride is a multiple of 16, as a real stack's is, so that the loads are as wide."""
+    data = torch.empty(1, 16, dtype=torch.int32 if coding else torch.bfloat16)
+    return Matrix(data, outputs, inputs, scales=data.bfloat16() if coding else None, coding=coding)
+
+
+def attend(kernels, spec, tokens):
+    heads = spec.heads
+    qkv = torch.empty(tokens, (heads.query + 2 * heads.key_value) * heads.size, dtype=kernels.dtype)
+    cache = kernels.new_cache(1, heads, kernels.dtype)
+    batch = make_batch(kernels, [0] * tokens, range(tokens), pages=[[0] * 512], tile_sizes={kernels.tile_tokens(heads)})
+    kernels.rotate_and_cache(qkv, batch, spec, cache)
+    kernels.attend(qkv, batch, spec, cache)
+
+
+def experts_layer(kernels, num_experts, top_k, stack, by_slot):
+    spec = RouterSpec(top_k=top_k, renormalize=True, local_experts=range(num_experts))
+    batch = make_batch(kernels, [0] * 8192, range(8192))
+
+    def layer(tokens):
+        logits = torch.empty(tokens, num_experts, dtype=kernels.dtype)
+        routing = kernels.route(logits, replace(batch, positions=batch.positions[:tokens]), spec)
+        x = torch.empty(tokens * top_k if by_slot else tokens, stack.inputs, dtype=kernels.dtype)
+        slots = kernels.grouped_linear(x, stack, routing, by_slot)
+        return (kernels.combine(slots, routing),) if by_slot else ()
+
+    return layer
+
+
+def launch_budgeted_loops():
+    """With the widths of the 8B shape, and of Qwen3-30B-A3B's experts."""
+    global phase
+    for name, coding in CODINGS.items():
+        phase = name
+        FASTEST.linear(activations(FASTEST, 1, 4096), unwritten_matrix(2 * 14336, 4096, coding))
+        experts_layer(FASTEST, **QWEN_EXPERTS, stack=unwritten_matrix(2 * 768, 2048, coding), by_slot=False)(1)
+    spec = AttentionSpec(Heads(32, 8, 128), scale=0.1)
+    phase = "tall tile"
+    attend(FASTEST, spec, tokens=8192)
+    phase = "short tile"
+    attend(FASTEST, spec, tokens=512)
+    phase = "invariant tile"
+    attend(INVARIANT, spec, tokens=8192)
+
+
+def serve_the_8b_shape(kernels):
     """With two layers, and with weights that are never written."""
     global phase
-    read_config = sys.modules[load.__module__].read_config
-    sys.modules[load.__module__].read_config = lambda f: read_config(f).model_copy(update={"num_hidden_layers": 2})
-    startup.choose_device = lambda *_: StandInDevice(MemoryShare(Shard(), folder=None), threads=1)
-    startup.RandomWeights.read = lambda self, name, *shape: torch.empty(shape, dtype=torch.bfloat16)
-    KERNELS.pack = lambda chunks, outputs, inputs, bias: Matrix(KERNELS._new(outputs, inputs), outputs, inputs)
-    new = KERNELS._new
-    KERNELS._new = lambda *shape, dtype=None: (
-        new(*shape, dtype=dtype).zero_() if dtype == torch.int32 else new(*shape, dtype=dtype)
-    )
-    runner, _ = load("shape:llama-3.1-8b", max_model_len=9000, kv_cache_memory_bytes="1G")
+    phase = "start-up"
+    with (
+        patch.object(startup, "choose_device", lambda *_: StandInDevice(kernels)),
+        patch.object(startup.RandomWeights, "read", lambda _, name, *shape: torch.empty(shape, dtype=kernels.dtype)),
+    ):
+        flags = {"hf_overrides": {"num_hidden_layers": 2}, "max_model_len": 9000, "kv_cache_memory_bytes": "1G"}
+        runner, _ = load("shape:llama-3.1-8b", **flags)
     phase = "serving"
     for requests, length in [(1, 1), (1, 16), (3, 1), (17, 1), (33, 3), (129, 1), (256, 2), (5, 333), (1, 8191)]:
         sampling = Sampling(temperature=1.0, top_p=0.5, logprobs=requests % 20 if requests < 99 else None)
@@ -86,80 +189,74 @@ def serve_the_8b_shape():
         runner.reset()
 
 
+def serve_layer(kernels, layer):
+    """Its launches at start-up, and then at other batch sizes."""
+    global phase
+    phase = "start-up"
+    replay = kernels.record(layer, 8192)
+    phase = "serving"
+    for tokens in (2, 16, 17, 64, 65, 256, 257, 513, 1024, 1025, 8191):
+        replay(tokens)
+
+
+def serve_quantized():
+    def serve(kernels, coding):
+        weight = unwritten_matrix(6144, 4096, coding)
+        serve_layer(kernels, lambda tokens: (kernels.linear(torch.empty(tokens, 4096, dtype=kernels.dtype), weight),))
+
+    serve(FASTEST, Coding(Code.UINT4, 32))
+    serve(INVARIANT, Coding(Code.FLOAT8, 4096, order=torch.zeros(4096, dtype=torch.int32)))
+
+
+def serve_mixtures():
+    """Qwen3-30B-A3B's two stacks and Mixtral-8x7B's, which between them meet every tile and every code."""
+    reordered = Coding(Code.UINT8, 64, order=torch.zeros(8, 4096, dtype=torch.int32))
+    for kernels, experts, stack, by_slot in (
+        (FASTEST, QWEN_EXPERTS, unwritten_matrix(2 * 768, 2048, None), False),
+        (INVARIANT, QWEN_EXPERTS, unwritten_matrix(2048, 768, Coding(Code.UINT4, 128)), True),
+        (INVARIANT, MIXTRAL_EXPERTS, unwritten_matrix(4096, 14336, None), True),
+        (FASTEST, MIXTRAL_EXPERTS, unwritten_matrix(2 * 14336, 4096, reordered), False),
+        (INVARIANT, MIXTRAL_EXPERTS, unwritten_matrix(4096, 14336, Coding(Code.FLOAT8, 128)), True),
+    ):
+        serve_layer(kernels, experts_layer(kernels, **experts, stack=stack, by_slot=by_slot))
+
+
 def launch_other_shapes():
     global phase
     phase = "other models"
-    batch, x = make_batch(KERNELS, [0], [0]), activations(KERNELS, 1, 768)
+    kernels = INVARIANT
+    batch = make_batch(kernels, [0], [0])
+    x = activations(kernels, 1, 768)
     for spec in (
         AttentionSpec(Heads(12, 12, 64), scale=1.0),
         AttentionSpec(Heads(32, 8, 80), scale=0.1, window=4096),
         AttentionSpec(Heads(28, 4, 96), scale=0.1, norms=HeadNorms(x.float(), 1e-6)),
         AttentionSpec(Heads(8, 1, 256), scale=0.1),
     ):
-        qkv = activations(KERNELS, 1, 8192)
-        cache = KERNELS.new_cache(1, spec.heads, torch.bfloat16)
-        tiled = make_batch(KERNELS, [0], [0], tile_sizes={KERNELS.tile_tokens(spec.heads)})
-        KERNELS.rotate_and_cache(qkv, tiled, spec, cache)
-        KERNELS.attend(qkv, tiled, spec, cache)
-    KERNELS.scale(x, 12.0)
-    KERNELS.add_gated(x, x, activations(KERNELS, 1, 1))
-    KERNELS.embed(batch, Matrix(x, 1, 768), Matrix(x, 1, 768))
-    KERNELS.add_in_order(torch.stack([x, x]), x)
-    KERNELS.norm(x, x, NormWeights(x.float(), x.float(), 1e-5))
-    KERNELS.activate(KERNELS.linear(x, Matrix(x, 50257, 768, x)), "gelu_tanh", gated=False)
+        attend(INVARIANT, spec, tokens=1)
+        attend(FASTEST, spec, tokens=1024)
+    kernels.scale(x, 12.0)
+    kernels.add_gated(x, x, activations(kernels, 1, 1))
+    kernels.embed(batch, Matrix(x, 1, 768), Matrix(x, 1, 768))
+    kernels.embed(batch, unwritten_matrix(6144, 4096, Coding(Code.UINT8, 64)), None)
+    kernels.norm(x, x, NormWeights(x.float(), x.float(), 1e-5))
+    kernels.activate(kernels.linear(x, Matrix(x, 50257, 768, x)), "gelu_tanh", gated=False)
+    if CHIP.has_fp8:
+        words = torch.empty(16, 6, 32, dtype=torch.int32)
+        with patch.object(fp8, "scaled_mm"):
+            fp8.linear(x, fp8.RowScaled(words, 16, 768, row_scales=torch.ones(1, 16)))
 
 
-def launch_quantized():
-    global phase
-    phase = "other models"
-    batch, order = make_batch(KERNELS, [0], [0]), torch.zeros(4096, dtype=torch.int32)
-    for coding in (Coding(Code.UINT4, 32), Coding(Code.UINT8, 64), Coding(Code.FLOAT8, 4096, order)):
-        weight = Matrix(order, 6144, 4096, None, order.half(), coding)
-        for rows in (1, 200) if coding.code is Code.UINT4 else (1,):
-            KERNELS.linear(activations(KERNELS, rows, 4096), weight)
-        if coding.code is Code.UINT8:
-            KERNELS.embed(batch, weight, None)
-
-
-def serve_experts(num_experts, top_k, outputs, inputs, by_slot, coding=None, batch_invariant=True):
-    """One stack's launches, at start-up and then at other batch sizes."""
-    global phase
-    kernels = backend.TritonKernels(KERNELS.device, KERNELS.dtype, batch_invariant)
-    spec = RouterSpec(top_k=top_k, renormalize=True, local_experts=range(num_experts))
-    data = torch.empty(1, dtype=torch.int32 if coding else kernels.dtype)
-    stack = Matrix(data, outputs, inputs, scales=data.half() if coding else None, coding=coding)
-    batch = make_batch(kernels, [0] * 8192, range(8192))
-
-    def layer(tokens):
-        logits = torch.empty(tokens, num_experts, dtype=kernels.dtype)
-        routing = kernels.route(logits, replace(batch, positions=batch.positions[:tokens]), spec)
-        x = torch.empty(tokens * top_k if by_slot else tokens, inputs, dtype=kernels.dtype)
-        slots = kernels.grouped_linear(x, stack, routing, by_slot)
-        return (kernels.combine(slots, routing) if by_slot else slots,)
-
-    phase = "start-up"
-    replay = kernels.record(layer, 8192)
-    phase = "serving"
-    for tokens in (2, 16, 17, 64, 65, 256, 257, 1024, 1025, 8191):
-        replay(tokens)
-
-
-def serve_mixtures():
-    """Qwen3-30B-A3B's two stacks and Mixtral-8x7B's, which between them meet every tile and every code."""
-    qwen = {"num_experts": 128, "top_k": 8}
-    serve_experts(**qwen, outputs=2 * 768, inputs=2048, by_slot=False, batch_invariant=False)
-    serve_experts(**qwen, outputs=2048, inputs=768, by_slot=True, coding=Coding(Code.UINT4, 128))
-    mixtral = {"num_experts": 8, "top_k": 2}
-    reordered = Coding(Code.UINT8, 64, order=torch.zeros(8, 4096, dtype=torch.int32))
-    serve_experts(**mixtral, outputs=4096, inputs=14336, by_slot=True)
-    serve_experts(**mixtral, outputs=2 * 14336, inputs=4096, by_slot=False, coding=reordered, batch_invariant=False)
-    serve_experts(**mixtral, outputs=4096, inputs=14336, by_slot=True, coding=Coding(Code.FLOAT8, 128))
+def launch_all():
+    serve_the_8b_shape(INVARIANT)
+    serve_the_8b_shape(FASTEST)
+    serve_quantized()
+    serve_mixtures()
+    launch_other_shapes()
 
 
 if __name__ == "__main__":
     triton.runtime.driver.set_active(StandInDriver())
     triton.JITFunction.run = compile_only
-    serve_the_8b_shape()
-    launch_other_shapes()
-    launch_quantized()
-    serve_mixtures()
+    torch.nn.functional.linear = stand_in_cublas
+    {"loops": launch_budgeted_loops, "all": launch_all}[sys.argv[2]]()

@@ -20,6 +20,25 @@ def stand_in_tensor_core(builder, a, b, sums, *_):
     return type(sums)(total, sums.dtype)
 
 
+def stand_in_fp8_rounding(builder, source, target_type, _):
+    """The interpreter's own loses the carry when a value rounds up to a power of two."""
+    rounded = torch.from_numpy(source.data).to(torch.float8_e4m3fn)
+    return type(source)(rounded.view(torch.uint8).numpy(), target_type.scalar)
+
+
+def triton_kernels(device, dtype, **options):
+    from octavo_worker.kernels.triton import backend, chips, graphs
+
+    on_gpu = device.type == "cuda"
+    return backend.TritonKernels(
+        device=device,
+        dtype=dtype,
+        chip=chips.chip_of(device) if on_gpu else chips.INTERPRETED,
+        make_graphs=graphs.cuda_graphs if on_gpu else graphs.stand_in_graphs,
+        **options,
+    )
+
+
 def assert_close(kernels, actual, expected, at_least=0.0):
     tolerance = max(TOLERANCES[kernels.dtype], at_least)
     torch.testing.assert_close(actual.cpu().double(), expected.cpu().double(), atol=tolerance, rtol=tolerance)

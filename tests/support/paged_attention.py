@@ -4,7 +4,7 @@ from octavo_worker.kernels.interface import PAGE, AttentionSpec
 from octavo_worker.layers.rotary import rotary_table
 from octavo_worker.models.rope import PlainRope
 from tests.support import reference
-from tests.support.kernels import activations, assert_close, make_batch
+from tests.support.kernels import activations, assert_close, is_triton, make_batch
 
 
 class PagedAttention:
@@ -26,6 +26,19 @@ class PagedAttention:
         for tensor in self.cache:
             tensor.fill_(torch.nan)
 
+    def write_contexts(self):
+        """Put all the sequences in the cache. Triton's interpreter would take minutes to do it token by token."""
+        if not is_triton(self.kernels):
+            self.step([(row, 0, len(sequence)) for row, sequence in enumerate(self.sequences)], attend=False)
+            return
+        heads = self.spec.heads
+        assert self.spec.rotary is None
+        for pages, sequence in zip(self.pages, self.sequences, strict=True):
+            places = torch.arange(len(sequence))
+            _, *parts = sequence.unflatten(1, (-1, heads.size)).split([heads.query, *[heads.key_value] * 2], dim=1)
+            for tensor, part in zip(self.cache, parts, strict=True):
+                tensor[pages[places // PAGE], :, places % PAGE] = part
+
     def step(self, spans, attend=True):
         """Run the tokens of each (row, start, end) in one batch, and return each span's result."""
         rows = [row for row, start, end in spans for _ in range(start, end)]
@@ -34,6 +47,7 @@ class PagedAttention:
         tile_size = self.kernels.tile_tokens(self.spec.heads)
         tile_sizes = (tile_size + 1, tile_size)  # the first is some other layer's
         batch = make_batch(self.kernels, rows, positions, pages=self.pages, tile_sizes=tile_sizes, lengths=lengths)
+        self.latest_batch = batch
         qkv = torch.cat([self.sequences[row][start:end] for row, start, end in spans])
         self.kernels.rotate_and_cache(qkv, batch, self.spec, self.cache)
         if attend:

@@ -4,10 +4,13 @@ import torch
 import torch.nn.functional as F
 
 from octavo_worker.checkpoint.quantization.rounding import GROUP_SIZES
+from octavo_worker.kernels.interface import Code
 
 
 def expanded(rounded, code):
     codes, scales, zeros = rounded
+    if code is Code.FLOAT8:
+        return codes.view(torch.float8_e4m3fn).float() * scales
     groups = torch.arange(codes.shape[1]) // GROUP_SIZES[code]
     return (codes - zeros.float()[:, groups]) * scales.float()[:, groups]
 

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from tests.support.kernels import stand_in_tensor_core
+from tests.support.kernels import stand_in_tensor_core, triton_kernels
 
 ON_GPU = bool(os.environ.get("OCTAVO_TEST_CUDA"))
 if not ON_GPU:
@@ -28,7 +28,13 @@ def kernels(request):
         from octavo_worker.kernels.cpu.backend import CpuKernels
 
         return CpuKernels(threads=2)
-    from octavo_worker.kernels.triton import backend, graphs
+    dtype = getattr(torch, request.param.removeprefix("triton-"))
+    return triton_kernels(torch.device("cuda" if ON_GPU else "cpu"), dtype, batch_invariant=True)
 
-    device, dtype = torch.device("cuda" if ON_GPU else "cpu"), getattr(torch, request.param.removeprefix("triton-"))
-    return backend.TritonKernels(device, dtype, True, graphs.cuda_graphs if ON_GPU else graphs.stand_in_graphs)
+
+@pytest.fixture(params=[kind for kind in KINDS if kind not in ("cpu", "triton-float32")])
+def fastest_kernels(request):
+    """Triton's as a GPU runs them by default, without batch invariance."""
+    torch.manual_seed(0)
+    dtype = getattr(torch, request.param.removeprefix("triton-"))
+    return triton_kernels(torch.device("cuda" if ON_GPU else "cpu"), dtype, batch_invariant=False)

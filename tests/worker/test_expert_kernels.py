@@ -237,9 +237,8 @@ def test_padding_routes_nowhere(kernels):
     assert not padded[3:].any()
 
 
-@only_triton
-def test_the_shortest_tiles_without_batch_invariance(kernels):
-    kernels = type(kernels)(kernels.device, kernels.dtype, batch_invariant=False)
+def test_the_shortest_tiles_without_batch_invariance(fastest_kernels):
+    kernels = fastest_kernels
     stack, weights = dense_stack(kernels, 10, 70, 136)
     x = activations(kernels, 140, 136)
     logits = activations(kernels, 140, 10)

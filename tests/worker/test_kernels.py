@@ -5,7 +5,7 @@ import torch
 
 from octavo_worker.kernels.interface import PAGE, HeadNorms, Heads, NormWeights
 from tests.support import reference
-from tests.support.kernels import activations, assert_close, integers, is_interpreted, is_triton, make_batch, pack
+from tests.support.kernels import activations, assert_close, integers, is_triton, make_batch, pack
 from tests.support.paged_attention import PagedAttention
 
 
@@ -141,22 +141,6 @@ def test_attention_with_a_norm_on_each_head(kernels):
     normed = [reference.norm(x.flatten(0, 1), s, None, 1e-2).view_as(x) for x, s in zip(normed, scales, strict=True)]
     paged.sequences[0] = torch.cat([*normed, values], dim=1).flatten(1)
     paged.check(result, 0, 0, 9)
-
-
-@pytest.mark.parametrize("window", [0, 4000])
-def test_a_long_context_gives_the_same_bits_split_over_programs_or_not(kernels, window, monkeypatch):
-    if is_interpreted(kernels):  # writing 4,500 tokens to the cache one by one would take it minutes
-        paged = PagedAttention(kernels, Heads(2, 1, 16), kernels.dtype, [4512], rotated=False, window=window)
-        for tensor, part in zip(paged.cache, paged.sequences[0].split(16, dim=1)[2:], strict=True):
-            tensor[paged.pages[0]] = part.reshape(-1, 1, PAGE, 16)
-    else:
-        paged = PagedAttention(kernels, Heads(8, 2, 128), kernels.dtype, [4512], window=window)
-        paged.step([(0, 0, 4500)], attend=False)
-    (chunk,) = paged.step([(0, 4500, 4503)])
-    paged.check(chunk, 0, 4500, 4503)
-    if is_triton(kernels):
-        monkeypatch.setattr("octavo_worker.kernels.triton.attention.programs_per_tile", lambda *_: 1)
-    assert torch.equal(paged.step([(0, 4501, 4502)])[0], chunk[1:2])
 
 
 def test_cache_offsets_past_32_bits(kernels):

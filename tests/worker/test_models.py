@@ -39,7 +39,7 @@ RANDOM |= {name: ("llama", {"rope_parameters": rope}, None) for name, rope in RO
 RANDOM |= {
     f"{family}-{kind}": (family, {}, kind)
     for family in ("qwen3", "gpt2", "qwen2_moe", "granitemoe")
-    for kind in ("int8", "int4")
+    for kind in ("int8", "int4", "fp8")
 }
 FORMATS = {folder.name: folder for samples in (SAMPLES, EXPERT_SAMPLES) for folder in sorted(samples.iterdir())}
 CASES = [*RANDOM, *FORMATS]
@@ -52,7 +52,7 @@ QUICKLY_INTERPRETED += [("gptq-mixed-with-head", TWO)]
 # The other ropes and formats differ from these only before the kernels see them, which the CPU's cases cover.
 EXHAUSTIVELY_INTERPRETED = [(family, ranks) for family in SHAPES for ranks in (ONE, TWO, DEALT)]
 EXHAUSTIVELY_INTERPRETED += [("granitemoe-int8", ONE), ("compressed-fp8-granite-moe", ONE), ("awq-qwen2-moe", ONE)]
-EXHAUSTIVELY_INTERPRETED += [("gptq-act-order-mixtral", TWO)]
+EXHAUSTIVELY_INTERPRETED += [("gptq-act-order-mixtral", TWO), ("qwen2_moe-fp8", TWO)]
 INTERPRETS_ALL = bool(os.environ.get("OCTAVO_TEST_ALL_INTERPRETED"))
 
 
@@ -79,7 +79,7 @@ def round_in_place(model, quantization):
     for name, weight in model.named_parameters():
         is_table = any(part in name for part in ("embed_tokens", "wte", "lm_head"))
         stays_dense = name.endswith(("wpe.weight", "gate.weight", "router.weight"))
-        code = Code.UINT4 if quantization == "int4" and not is_table else Code.UINT8
+        code = Code.UINT8 if is_table else {"int8": Code.UINT8, "int4": Code.UINT4, "fp8": Code.FLOAT8}[quantization]
         if weight.dim() >= 2 and not stays_dense:
             weight = weight.T if ".c_" in name else weight.flatten(0, -2)
             weight.copy_(expanded(quantize(weight, code), code))

@@ -1,11 +1,21 @@
 """The kernels on quantized weights, against the same weights expanded beforehand."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 from octavo_worker.checkpoint.quantization.layout import CodedLayer, Codes, Layout
 from octavo_worker.kernels.interface import Code
-from tests.support.kernels import activations, assert_close, is_interpreted, make_batch, pack
+from tests.support.kernels import (
+    activations,
+    assert_close,
+    is_interpreted,
+    make_batch,
+    pack,
+    stand_in_fp8_rounding,
+    triton_kernels,
+)
 
 
 def random_layer(kernels, code, scale_dtype, outputs, groups, bias=None):
@@ -34,11 +44,18 @@ CASES = [
     *((Code.UINT4, torch.float16, groups) for groups in GROUPS),
     (Code.UINT8, torch.float16, "of 32"),
     (Code.UINT8, torch.float16, "act-order"),
+    (Code.UINT8, torch.float32, "ragged"),
     (Code.FLOAT8, torch.bfloat16, "one"),
+    (Code.FLOAT8, torch.float32, "shared with another rank"),
 ]
 
 
-@pytest.mark.parametrize(("code", "scale_dtype", "groups"), CASES, ids=lambda value: getattr(value, "name", str(value)))
+every_case = pytest.mark.parametrize(
+    ("code", "scale_dtype", "groups"), CASES, ids=lambda value: getattr(value, "name", str(value))
+)
+
+
+@every_case
 def test_linear(kernels, code, scale_dtype, groups):
     bias = torch.randn(45).to(kernels.dtype)
     packed, weight = random_layer(kernels, code, scale_dtype, 45, GROUPS[groups], bias)
@@ -47,6 +64,73 @@ def test_linear(kernels, code, scale_dtype, groups):
     assert_close(kernels, together, x.cpu().double() @ weight.double().T + bias)
     for rows in (3,) if is_interpreted(kernels) else (*range(1, 15), *range(22, 32)):
         assert torch.equal(kernels.linear(x[rows : 2 * rows].clone(), packed), together[rows : 2 * rows])
+
+
+@every_case
+def test_a_large_step_expands_the_weights_once(fastest_kernels, code, scale_dtype, groups):
+    kernels = fastest_kernels
+    bias = torch.randn(70).to(kernels.dtype)
+    packed, weight = random_layer(kernels, code, scale_dtype, 70, GROUPS[groups], bias)
+    x = activations(kernels, 513, packed.inputs)
+    kernels._own_product = None
+    assert_close(kernels, kernels.linear(x, packed), x.cpu().double() @ weight.double().T + bias)
+
+
+@pytest.mark.parametrize("code", Code, ids=lambda code: code.name)
+@pytest.mark.parametrize("rows", [3, 40])
+def test_a_narrow_layer_is_split_along_its_inputs(fastest_kernels, code, rows):
+    kernels = fastest_kernels
+    bias = torch.randn(45).to(kernels.dtype)
+    packed, weight = random_layer(kernels, code, torch.float16, 45, torch.arange(1696) // 32, bias)
+    x = activations(kernels, rows, packed.inputs)
+    kernels.add_in_order = Mock(wraps=kernels.add_in_order)
+    assert_close(kernels, kernels.linear(x, packed), x.cpu().double() @ weight.double().T + bias)
+    assert len(kernels.add_in_order.call_args.args[0]) >= 3
+
+
+@pytest.fixture
+def fp8_kernels(fastest_kernels, monkeypatch):
+    if is_interpreted(fastest_kernels):
+        monkeypatch.setattr("triton.runtime.interpreter.InterpreterBuilder.create_fp_to_fp", stand_in_fp8_rounding)
+    kernels = triton_kernels(fastest_kernels.device, fastest_kernels.dtype, batch_invariant=False, fp8_products=True)
+    if not kernels._chip.has_fp8:
+        pytest.skip("this GPU has no FP8 products")
+    return kernels
+
+
+@pytest.mark.parametrize("inputs", [256, 600])
+def test_fp8_products_round_each_token_with_its_own_scale(fp8_kernels, inputs):
+    kernels = fp8_kernels
+    bias = torch.randn(48).to(kernels.dtype)
+    packed, weight = random_layer(kernels, Code.FLOAT8, torch.float32, 48, torch.zeros(inputs, dtype=torch.int64), bias)
+    # Each token is FP8 values times a power of two, so a right rounding changes nothing, and one scale for all would.
+    values = (torch.randn(70, inputs) * 60).clamp(-448, 448).to(torch.float8_e4m3fn).float()
+    values[:, 5] = 448
+    scales = 2.0 ** torch.randint(-14, -5, (70, 1))
+    scales[3] = 0
+    scales[4] = 8
+    x = (values * scales).to(kernels.device, kernels.dtype)
+    sizes = (scales * 60).clamp(min=1)
+    expected = x.cpu().double() @ weight.double().T + bias
+    assert_close(kernels, kernels.linear(x, packed).cpu() / sizes, expected / sizes)
+
+    x = activations(kernels, 70, inputs)
+    error = (kernels.linear(x, packed).cpu() - bias - x.cpu().float() @ weight.T).std()
+    assert 0.015 < error < 0.04  # that of rounding to 4 significant bits
+
+
+@pytest.mark.parametrize(("outputs", "groups", "rows"), [(48, "one", 64), (45, "one", 70), (48, "of 32", 70)])
+def test_activations_stay_as_they_are_where_fp8_products_do_not_fit(fp8_kernels, outputs, groups, rows):
+    packed, weight = random_layer(fp8_kernels, Code.FLOAT8, torch.float32, outputs, GROUPS[groups])
+    x = activations(fp8_kernels, rows, packed.inputs)
+    assert_close(fp8_kernels, fp8_kernels.linear(x, packed), x.cpu().double() @ weight.double().T)
+
+
+def test_batch_invariance_rules_out_fp8_products(fastest_kernels):
+    kernels = triton_kernels(fastest_kernels.device, fastest_kernels.dtype, batch_invariant=True, fp8_products=True)
+    packed, _ = random_layer(kernels, Code.FLOAT8, torch.float32, 48, GROUPS["one"])
+    x = activations(kernels, 70, packed.inputs)
+    assert torch.equal(kernels.linear(x, packed)[:1], kernels.linear(x[:1], packed))
 
 
 def test_every_8_bit_float_is_expanded_exactly(kernels):
@@ -58,9 +142,10 @@ def test_every_8_bit_float_is_expanded_exactly(kernels):
     assert torch.equal(found.cpu().float().T, codes.view(torch.float8_e4m3fn).float())
 
 
-def test_embed(kernels):
+@pytest.mark.parametrize("code", Code, ids=lambda code: code.name)
+def test_embed(kernels, code):
     batch = make_batch(kernels, [1, 1, 0], [1, 2, 0], history=[[36, 0, 0], [0, 9, 26]])
-    packed, weight = random_layer(kernels, Code.UINT8, torch.float16, 27, torch.arange(1100) // 64)
+    packed, weight = random_layer(kernels, code, torch.float16, 27, torch.arange(1100) // 64)
     places = torch.randn(5, 1100).to(kernels.dtype)
     expected = weight[[0, 16, 26]] * torch.tensor([[0], [1], [1]]) + places[[1, 2, 0]]
     assert_close(kernels, kernels.embed(batch, packed, pack(kernels, places), first_token=10), expected)

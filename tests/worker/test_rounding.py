@@ -20,9 +20,10 @@ def test_the_search_beats_rounding_over_the_whole_range():
     plain = (((groups - low) / step).round() * step + low - groups).square().mean().sqrt() / weight.std()
     assert error(weight, Code.UINT4) < 0.95 * plain
     assert error(weight, Code.UINT8) < 0.006
+    assert error(weight, Code.FLOAT8) < 0.03
 
 
-@pytest.mark.parametrize("code", [Code.UINT4, Code.UINT8])
+@pytest.mark.parametrize("code", [Code.UINT4, Code.UINT8, Code.FLOAT8])
 def test_awkward_groups_stay_finite_and_close(code):
     weight = torch.tensor([0.0, 3.0, -1e-9, 500.0])[:, None].repeat(1, 70)
     weight[3, 1:] = 0
@@ -35,7 +36,7 @@ def test_codes_do_not_depend_on_the_chunk():
         assert torch.equal(whole[5:8], part)
 
 
-@pytest.mark.parametrize("quantization", ["int8", "int4"])
+@pytest.mark.parametrize("quantization", ["int8", "int4", "fp8"])
 def test_a_request_keeps_its_bits_in_a_batch_and_in_other_chunks(tiny_llama, quantization):
     requests = [(list(range(3, 3 + n)), 6, Sampling(seed=n, temperature=1.0, logprobs=3)) for n in (1, 2, 9, 40, 150)]
     together = generate(load(tiny_llama, device="cpu", quantization=quantization), requests)

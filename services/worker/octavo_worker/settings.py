@@ -54,11 +54,11 @@ class WeightSettings(Settings):
         "auto", description="`dummy` makes random weights instead of reading any; `safetensors` refuses `.bin` files."
     )
     quantization: Annotated[
-        Literal["int8", "int4", "gptq", "awq", "compressed-tensors"] | None,
+        Literal["int8", "int4", "fp8", "gptq", "awq", "compressed-tensors"] | None,
         BeforeValidator(lambda name: _QUANTIZATION_ALIASES.get(str(name), name)),
     ] = Field(
         None,
-        description="`int8` or `int4` quantizes the weights as they load. A quantized checkpoint needs no flag. "
+        description="`int8`, `int4` or `fp8` quantizes the weights as they load. A quantized checkpoint needs no flag. "
         "Also `-q`.",
     )
 

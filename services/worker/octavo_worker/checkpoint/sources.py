@@ -51,7 +51,7 @@ class Sources:
         # Reading no rows checks a stored tensor, but would make a whole random one.
         stored_dtype = self._weights.dtype if isinstance(self._weights, RandomWeights) else read(slice(0)).dtype
         if rounding is not None:
-            return rounded(read, columns, rounding, self._device)
+            return rounded(read, inputs=inputs, columns=columns, code=rounding, device=self._device)
         dtype = min(stored_dtype, self._dtype, key=lambda dtype: dtype.itemsize)  # widening would only cost memory
         return DenseLayer(dtype=dtype, read=lambda rows: read(rows)[:, columns].to(dtype))
 

@@ -1,10 +1,10 @@
 """What layers ask of a device. `cpu/` and `triton/` each implement `Kernels`."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -45,6 +45,7 @@ class Coding:
     code: Code
     group_size: int  # a multiple of 8, and the columns are whole groups
     order: Tensor | None = None  # [columns] int32: the input that each multiplies, or -1. None: the inputs in order
+    has_row_scales: bool = False  # all the groups of an output have the same scale
 
 
 class Quantized(NamedTuple):
@@ -131,6 +132,7 @@ class Batch:
     history: Tensor  # [rows, max_model_len] int32: every request's token ids
     pages: Tensor  # [rows, max pages] int32
     tiles: Mapping[int, Tiles]  # for each value of `tile_tokens` among the model's layers
+    plans: dict[Hashable, Any] = field(default_factory=dict, init=False)  # what kernels derive once for all layers
 
 
 @dataclass(frozen=True)

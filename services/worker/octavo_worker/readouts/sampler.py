@@ -71,7 +71,7 @@ class Sampler:
         sampling = request.sampling
         tables = self.tables
         if sampling.allowed_tokens and not needs_guide(request):
-            self.set_mask(row, mask_of(sampling.allowed_tokens, self._vocab_size))
+            self.set_masks({row: mask_of(sampling.allowed_tokens, self._vocab_size)})
         for table, values in (
             (tables.floats, _float_row(sampling)),
             (tables.integers, _integer_row(request)),
@@ -82,8 +82,16 @@ class Sampler:
             if len(values):
                 upload(table[row, : len(values)], values)
 
-    def set_mask(self, row: int, mask: np.ndarray) -> None:
-        upload(self.tables.masks[row], mask)
+    def set_masks(self, masks: Mapping[int, np.ndarray]) -> None:
+        """By row. They go up in one copy, each after its row's number."""
+        if not masks:
+            return
+        table = self.tables.masks
+        staged = np.empty((len(masks), 1 + table.shape[1]), np.int32)
+        staged[:, 0] = list(masks)
+        staged[:, 1:] = list(masks.values())
+        arrived = upload(table.new_empty(staged.shape), staged)
+        table.index_copy_(0, arrived[:, 0].long(), arrived[:, 1:])
 
     def sample(self, logits: Tensor, batch: Batch) -> Tensor:
         return self._kernels.sample(logits, batch, self.tables)

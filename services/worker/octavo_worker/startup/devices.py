@@ -14,6 +14,7 @@ from octavo_worker.settings import WorkerSettings
 from octavo_worker.startup.memory_share import MemoryShare
 
 _CUDA_RESERVE = 256 << 20  # for the driver's own allocations, even at a utilization of 1
+_TRITON_ARITHMETIC = " in Triton, version 2"  # raise it with any change to the bits that those kernels give
 
 
 class PoolBytes(NamedTuple):
@@ -25,6 +26,7 @@ class Device(Protocol):
     where: torch.device
     step_tokens: int  # the default token budget
     always_invariant: bool  # whether results are batch-invariant even without the flag
+    arithmetic: str  # follows the type's name in the handshake, to tell apart kernels that round differently
     more_memory: str  # advice for when the weights do not fit
     pool_flags: str  # what to raise for a larger KV pool
 
@@ -34,7 +36,8 @@ class Device(Protocol):
     def weight_itemsize(self, stored: torch.dtype, dtype: torch.dtype) -> int:
         """The bytes that one dense weight takes once it is loaded."""
 
-    def kernels(self, dtype: torch.dtype) -> Kernels: ...
+    def kernels(self, dtype: torch.dtype, fp8_products: bool) -> Kernels:
+        """`fp8_products` allows rounding activations for FP8 weights. Only some GPUs do."""
 
     def usable_bytes(self) -> int:
         """What this rank may use, before it loads anything."""
@@ -54,6 +57,7 @@ class Cpu:
         self._memory = memory
         self._threads = threads
         self._bfloat16_products = bfloat16_products
+        self.arithmetic = " products" if bfloat16_products else ""
 
     def default_dtype(self, stored: torch.dtype) -> torch.dtype:
         return stored
@@ -61,7 +65,7 @@ class Cpu:
     def weight_itemsize(self, stored: torch.dtype, dtype: torch.dtype) -> int:
         return min(stored.itemsize, dtype.itemsize)
 
-    def kernels(self, dtype: torch.dtype) -> Kernels:
+    def kernels(self, dtype: torch.dtype, fp8_products: bool) -> Kernels:
         from octavo_worker.kernels.cpu.backend import CpuKernels
         from octavo_worker.kernels.cpu.simd import HAS_BFLOAT16_PRODUCTS
 
@@ -89,18 +93,21 @@ class Interpreter(Cpu):
         if settings.dtype == "bfloat16":
             raise StartupError("Triton's interpreter cannot multiply in bfloat16: use --dtype float16 or float32")
         self._settings = settings
+        self.arithmetic = _TRITON_ARITHMETIC
 
     def default_dtype(self, stored: torch.dtype) -> torch.dtype:
         return torch.float32
 
-    def kernels(self, dtype: torch.dtype) -> Kernels:
+    def kernels(self, dtype: torch.dtype, fp8_products: bool) -> Kernels:
         os.environ["TRITON_INTERPRET"] = "1"  # read as each kernel is defined, so before the import
-        from octavo_worker.kernels.triton import backend, graphs
+        from octavo_worker.kernels.triton import backend, chips, graphs
 
         return backend.TritonKernels(
             device=self.where,
             dtype=dtype,
+            chip=chips.INTERPRETED,
             batch_invariant=self._settings.batch_invariant,
+            fp8_products=fp8_products,
             make_graphs=None if self._settings.enforce_eager else graphs.stand_in_graphs,
         )
 
@@ -112,6 +119,7 @@ class Interpreter(Cpu):
 class Cuda:
     step_tokens = 8192
     always_invariant = False
+    arithmetic = _TRITON_ARITHMETIC
     more_memory = "raise --tensor-parallel-size or --gpu-memory-utilization, or free the GPU"
     pool_flags = "--gpu-memory-utilization or --tensor-parallel-size"
 
@@ -132,13 +140,15 @@ class Cuda:
     def weight_itemsize(self, stored: torch.dtype, dtype: torch.dtype) -> int:
         return dtype.itemsize
 
-    def kernels(self, dtype: torch.dtype) -> Kernels:
-        from octavo_worker.kernels.triton import backend, graphs
+    def kernels(self, dtype: torch.dtype, fp8_products: bool) -> Kernels:
+        from octavo_worker.kernels.triton import backend, chips, graphs
 
         return backend.TritonKernels(
             device=self.where,
             dtype=dtype,
+            chip=chips.chip_of(self.where),
             batch_invariant=self._settings.batch_invariant,
+            fp8_products=fp8_products,
             make_graphs=None if self._settings.enforce_eager else graphs.cuda_graphs,
         )
 

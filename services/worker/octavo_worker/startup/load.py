@@ -16,7 +16,7 @@ from octavo_worker.kernels.interface import PAGE, Kernels
 from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.layers.decoder import Decoder
 from octavo_worker.models.base import ModelConfig
-from octavo_worker.parallel import collectives
+from octavo_worker.parallel import collectives, rdma
 from octavo_worker.parallel.group import Group
 from octavo_worker.parallel.shard import Shard
 from octavo_worker.settings import WorkerSettings
@@ -60,6 +60,8 @@ def load(
         is_dummy=is_dummy,
         device=choose_device(settings, group, threads),
     )
+    if settings.nnodes > 1 and plan.device.where.type == "cuda":
+        rdma.allow_locked_memory()
     if group.shard.size > 1:
         collectives.connect(group, plan.device.where)
     torch.set_num_threads(1)  # its pool would compete with the kernels'
@@ -84,7 +86,7 @@ def load(
     info = describe(
         files=files,
         weight_files=loaded.weight_files,
-        dtype=f"{dtype_name} products" if settings.cpu_bfloat16 else dtype_name,  # streams move only among equals
+        dtype=dtype_name + plan.device.arithmetic,  # streams move only among equals
         quantization=plan.quantization.name,
         vocab_size=config.vocab_size,
         capacity=capacity,
@@ -111,7 +113,7 @@ def _load_model(plan: _Plan, files: ModelFiles) -> _Loaded:
         checkpoint = checkpoint or fetch()
 
     weights = checkpoint or RandomWeights(tied=plan.config.tie_word_embeddings, dtype=stored, device=plan.device.where)
-    kernels = plan.device.kernels(dtype)
+    kernels = plan.device.kernels(dtype, fp8_products=plan.quantization.has_fp8_activations)
     matrices = MatrixLoader(weights, kernels, dtype=dtype, quantization=plan.quantization)
     builder = LayerBuilder(
         plan.config,

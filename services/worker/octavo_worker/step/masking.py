@@ -77,11 +77,12 @@ class Masking:
 
     def _decide(self, rows: dict[Guide, Row], pending: PendingResult) -> None:
         statuses = self._agreement.highest([_status_of(guide) for guide in rows])
+        masks = {}
         for (guide, row), status in zip(rows.items(), statuses, strict=True):
             row.is_waiting = status != _Status.READY
             if status == _Status.READY:
                 assert guide.mask is not None
-                self._sampler.set_mask(row.index, guide.mask)
+                masks[row.index] = guide.mask
             elif status == _Status.FAILED:
                 # Only time can fail one rank and not another.
                 pending.failed[row.request_id] = guide.failure or OVER_BUDGET
@@ -90,6 +91,7 @@ class Masking:
             else:
                 pending.failed[row.request_id] = _TOO_LATE
                 guide.abandon()
+        self._sampler.set_masks(masks)
 
 
 def _status_of(guide: Guide) -> _Status:

@@ -6,7 +6,7 @@ from octavo_proto.steps import StepResult
 from octavo_worker.readouts.sampler import read_logprobs
 from octavo_worker.readouts.scoring import PendingScores
 from octavo_worker.step.rows import Row
-from octavo_worker.step.transfers import Download
+from octavo_worker.step.transfers import Download, Event
 
 NOT_FINITE = (
     "the model computed logits that are NaN or infinite: its weights are damaged, "
@@ -26,11 +26,11 @@ class PendingResult:
     failed: dict[int, str] = field(default_factory=dict)
     postponed: list[int] = field(default_factory=list)
     drafted: int = 0
+    end: Event | None = None  # also of a step that samples nothing, or the engine would run far ahead of the device
     _result: StepResult | None = None
 
     def is_ready(self) -> bool:
-        last = self.scores[-1].download if self.scores else self.download  # downloads finish in order
-        return last is None or last.is_ready()
+        return self.end is not None and self.end.is_done()
 
     def wait(self) -> StepResult:
         """Also tells each row's guide and drafter what was sampled."""

@@ -17,7 +17,7 @@ from octavo_worker.step.inputs import StepInputs
 from octavo_worker.step.masking import Masking
 from octavo_worker.step.results import PendingResult
 from octavo_worker.step.rows import RequestRows, Work
-from octavo_worker.step.transfers import Download
+from octavo_worker.step.transfers import Download, Event
 
 _MAX_SCORED_ROWS = 64
 # From this many tokens in a step, a guess costs about as much as it can save.
@@ -119,6 +119,7 @@ class ModelRunner:
             if pending.sampled:
                 self._choose_tokens(work, pending)
             pending.scores += self._scorer.score(work, starts=starts, hidden=hidden)
+        pending.end = Event(self._kernels.device)
         self._unread.append(pending)
         return pending
 

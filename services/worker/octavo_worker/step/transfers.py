@@ -15,17 +15,27 @@ def upload(target: Tensor, values: np.ndarray | Sequence[float]) -> Tensor:
     return target.copy_(source, non_blocking=True)
 
 
+class Event:
+    """The end of the work that has been queued so far. On a CPU that is done already."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._event = torch.cuda.current_stream().record_event() if device.type == "cuda" else None
+
+    def is_done(self) -> bool:
+        return self._event is None or bool(self._event.query())
+
+    def wait(self) -> None:
+        if self._event is not None:
+            self._event.synchronize()
+
+
 class Download:
     """Tensors on their way to pinned memory, after the work that was queued before them."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
-        self._done = torch.cuda.current_stream().record_event() if tensors[0].is_cuda else None
-
-    def is_ready(self) -> bool:
-        return self._done is None or bool(self._done.query())
+        self._arrival = Event(tensors[0].device)
 
     def wait(self) -> list[Tensor]:
-        if self._done is not None:
-            self._done.synchronize()
+        self._arrival.wait()
         return self._copies

@@ -20,7 +20,7 @@ _READERS: dict[str, Callable[[Any, Tensors, str, int, int], CodedLayer | None]] 
     "awq": awq.read_layer,
     "compressed-tensors": compressed_tensors.read_layer,
 }
-_ROUNDINGS = {"int8": Code.UINT8, "int4": Code.UINT4}
+_ROUNDINGS = {"int8": Code.UINT8, "int4": Code.UINT4, "fp8": Code.FLOAT8}
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Quantization:
     scheme: Scheme | None = None  # of a checkpoint that is quantized already
     layers: Code | None = None  # what dense layers are rounded to
     tables: Code | None = None  # and the embedding and the head
+    has_fp8_activations: bool = False  # a device may round them, for its products with FP8 weights
 
     def read_layer(self, tensors: Tensors, name: str, outputs: int, inputs: int) -> CodedLayer | None:
         """None if that layer is stored dense."""
@@ -49,13 +50,15 @@ def choose_quantization(flag: str | None, scheme: Scheme | None, dummy: bool) ->
         if not flag:
             return Quantization()
         if flag not in _ROUNDINGS:
-            raise StartupError(f"--quantization is {flag}, but the model is not quantized: use int8 or int4")
-        return Quantization(name=flag, layers=_ROUNDINGS[flag], tables=Code.UINT8)
+            raise StartupError(f"--quantization is {flag}, but the model is not quantized: use int8, int4 or fp8")
+        return Quantization(name=flag, layers=_ROUNDINGS[flag], tables=Code.UINT8, has_fp8_activations=flag == "fp8")
     if flag not in (None, scheme.quant_method):
         raise StartupError(f"--quantization is {flag}, but the model is {scheme.quant_method} already: drop the flag")
+    activations = scheme.activation_types if isinstance(scheme, CompressedTensors) else set()
+    has_fp8_activations = activations == {"float"}
     if dummy:  # random weights of the checkpoint's width
-        name = f"int{scheme.bits}"
-        return Quantization(name=name, layers=_ROUNDINGS[name])
-    if isinstance(scheme, CompressedTensors) and scheme.quantizes_activations:
+        name = "fp8" if has_fp8_activations else f"int{scheme.bits}"
+        return Quantization(name=name, layers=_ROUNDINGS[name], has_fp8_activations=has_fp8_activations)
+    if activations and not has_fp8_activations:
         log.info("the checkpoint also quantizes activations; Octavo runs it weight-only and leaves them unrounded")
-    return Quantization(name=scheme.quant_method, scheme=scheme)
+    return Quantization(name=scheme.quant_method, scheme=scheme, has_fp8_activations=has_fp8_activations)

@@ -131,7 +131,12 @@ def stack_layouts(layers: Sequence[Grouping]) -> list[Layout]:
     runs = num_runs(size)
     orders = torch.stack([layer.order(size, runs) for layer in layers])
     in_order = bool((orders == torch.arange(runs * size)).all())
-    coding = Coding(code=code, group_size=size, order=None if in_order else orders)
+    coding = Coding(
+        code=code,
+        group_size=size,
+        order=None if in_order else orders,
+        has_row_scales=all(len(layer.groups) == 1 for layer in layers),
+    )
     return [
         Layout(
             coding=coding,

@@ -1,6 +1,6 @@
-"""`--quantization int8` and `int4`: rounding dense weights as they load, with no calibration data.
+"""`--quantization int8`, `int4` and `fp8`: rounding dense weights as they load, with no calibration data.
 
-Every operation here is element-wise, sums included, so that every host and every rank arrives at the same codes.
+Every operation here is element-wise or exact, sums included, so that every host and rank arrives at the same codes.
 """
 
 import math
@@ -10,17 +10,20 @@ import torch
 from torch import Tensor
 
 from octavo_worker.checkpoint.quantization.layout import CodedLayer, Codes
-from octavo_worker.kernels.interface import Code
+from octavo_worker.kernels.interface import MAX_GROUP_SIZE, Code
 
 GROUP_SIZES = {Code.UINT4: 32, Code.UINT8: 64}
 _CLIPPINGS = (1.0, 0.95, 0.9, 0.85)  # shares of a group's range to start the search from
 # The range of float16, in which scales and zeros are stored.
 _SMALLEST_SCALE = 2.0**-24
 _LARGEST = 65504.0
+_LARGEST_FP8 = torch.finfo(torch.float8_e4m3fn).max
 
 
 def bits_per_weight(code: Code) -> float:
-    """With its share of a group's 16-bit scale and zero."""
+    """With its share of a group's scale and zero."""
+    if code is Code.FLOAT8:  # a row's are 32-bit, and repeated for each of the kernels' groups
+        return code.bits + 64 / MAX_GROUP_SIZE
     return code.bits + 32 / GROUP_SIZES[code]
 
 
@@ -62,7 +65,17 @@ def _search(x: Tensor, low: Tensor, high: Tensor, top: int) -> tuple[Tensor, Ten
     return best_scale, best_low
 
 
+def _quantize_to_fp8(weight: Tensor) -> Codes:
+    """With one scale for each row, which is what a GPU's FP8 products take."""
+    x = weight.float()
+    scales = (x.abs().amax(1, keepdim=True) * (1 / _LARGEST_FP8)).clamp_(min=_SMALLEST_SCALE)
+    codes = (x / scales).clamp_(-_LARGEST_FP8, _LARGEST_FP8).to(torch.float8_e4m3fn).view(torch.uint8)
+    return Codes(codes=codes, scales=scales, zeros=torch.zeros_like(scales))
+
+
 def quantize(weight: Tensor, code: Code) -> Codes:
+    if code is Code.FLOAT8:
+        return _quantize_to_fp8(weight)
     rows, inputs = weight.shape
     group_size = GROUP_SIZES[code]
     num_groups = math.ceil(inputs / group_size)
@@ -86,9 +99,11 @@ def quantize(weight: Tensor, code: Code) -> Codes:
     )
 
 
-def rounded(read: Callable[[slice], Tensor], columns: slice, code: Code, device: torch.device) -> CodedLayer:
+def rounded(
+    read: Callable[[slice], Tensor], inputs: int, columns: slice, code: Code, device: torch.device
+) -> CodedLayer:
     """Some columns of a dense layer. Groups lie where they do in the whole, so sharding changes no weight."""
-    group_size = GROUP_SIZES[code]
+    group_size = inputs if code is Code.FLOAT8 else GROUP_SIZES[code]
     # Round the whole groups that these columns touch, and then cut them out.
     start = columns.start // group_size * group_size
     stop = math.ceil(columns.stop / group_size) * group_size
@@ -98,7 +113,7 @@ def rounded(read: Callable[[slice], Tensor], columns: slice, code: Code, device:
 
     whole_groups = CodedLayer(
         code=code,
-        scale_dtype=torch.float16,
+        scale_dtype=torch.float32 if code is Code.FLOAT8 else torch.float16,
         groups=torch.arange(stop - start) // group_size,
         read=read_codes,
     )

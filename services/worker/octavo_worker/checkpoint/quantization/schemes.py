@@ -112,8 +112,10 @@ class CompressedTensors(BaseModel):
         return min(group.weights.num_bits for group in self.config_groups.values())
 
     @property
-    def quantizes_activations(self) -> bool:
-        return any(group.input_activations or group.output_activations for group in self.config_groups.values())
+    def activation_types(self) -> set[str]:
+        """What the checkpoint rounds its layers' inputs to: "int", "float", both or neither."""
+        groups = self.config_groups.values()
+        return {str(group.input_activations.get("type", "int")) for group in groups if group.input_activations}
 
 
 Scheme = Gptq | Awq | CompressedTensors

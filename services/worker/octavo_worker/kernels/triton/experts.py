@@ -31,11 +31,10 @@ def tokens_per_program(num_experts: int) -> int:
     return min(max(2048 // int(triton.next_power_of_2(num_experts)), 1), 16)
 
 
-def choose_tile(slots_per_expert: float, itemsize: int, batch_invariant: bool) -> matmul.Tile:
-    """A model meets two tiles at most, since start-up compiles only what its smallest and largest steps use.
+def dense_tile(slots_per_expert: float, itemsize: int, batch_invariant: bool) -> matmul.Tile:
+    """A decode step leaves most of a tile's rows empty, so it is best served by the shortest.
 
-    A decode step leaves most of a tile's rows empty, so it is best served by the shortest. But that one multiplies with
-    another tensor-core instruction than the tall one, which batch invariance forbids: see `matmul.choose_tile`.
+    But that one has another tensor-core instruction than the tall one, which batch invariance forbids.
     """
     if batch_invariant:
         short = matmul.Tile(rows=64, columns=64, depth=128 // itemsize, warps=4, stages=4)
@@ -147,6 +146,9 @@ def grouped_linear(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
+    WEIGHT_STRIDE: tl.constexpr,
+    SCALES_STRIDE: tl.constexpr,
     CODE: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
 ) -> None:
@@ -168,16 +170,21 @@ def grouped_linear(
     slots = tl.load(buckets + expert * num_tokens + places, has_row, 0)
     columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
     has_column = columns < OUTPUTS
+    if scales is not None:
+        scales += expert * SCALES_STRIDE
     sums = matmul.multiply_tile(
         x=x,
         rows=(slots // SLOTS_PER_ROW).to(tl.int64),
         has_row=has_row,
-        weight=weight,
+        weight=weight + expert * WEIGHT_STRIDE,
         scales=scales,
-        columns=expert * OUTPUTS + columns,  # the stack is one tall matrix
-        has_column=has_column,
+        columns=columns,
+        split=0,
+        SPLITS=1,
+        OUTPUTS=OUTPUTS,
         INPUTS=INPUTS,
         DEPTH=DEPTH,
+        STAGES=STAGES,
         CODE=CODE,
         GROUP_SIZE=GROUP_SIZE,
     )
