@@ -1,11 +1,13 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 DEVICE ?= cuda
+OUT ?= build/gpu-check
 BENCHMARKS ?= claims control_plane features fleet
 BIN := .venv/bin
 CLIENTS := .venv-clients
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
+HAS_TORCH := import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Ioctavo_proto=proto --python_out=$(1) --pyi_out=$(1) \
 	--grpc_python_out=$(1) octavo_proto/engine.proto
 
@@ -56,8 +58,9 @@ compat: .venv/.lint-installed
 # Installs nothing unless it must, since a GPU machine may have its own torch and no network.
 gpu-check:
 	@if test -x $(BIN)/python; then python=$(BIN)/python; \
-	elif $(PYTHON) -c 'import torch, triton' 2>/dev/null; then python=$(PYTHON); \
-	else $(MAKE) install && python=$(BIN)/python; fi && $$python -m benchmarks.gpu_check $(DEVICE)
+	elif $(PYTHON) -c '$(HAS_TORCH)'; then python=$(PYTHON); \
+	else $(MAKE) install && python=$(BIN)/python; fi && \
+	$$python -m benchmarks.gpu_check $(DEVICE) --out '$(OUT)' --stages $(STAGES)
 
 lint: .venv/.lint-installed
 	$(BIN)/ruff check .

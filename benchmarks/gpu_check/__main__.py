@@ -1,144 +1,110 @@
 """Checks the GPU path and measures it, with no network: `python -m benchmarks.gpu_check cuda|cpu`.
 
-Each stage is a process of its own, so that a fault on the device ends only that stage. The exit status says whether all
-stages ran; a figure below its target is shown, and is not a failure.
+Each stage is a process of its own, so that a fault on the device ends only that stage. This one imports only the
+standard library, so that it can say at once what is missing.
 """
 
-import json
+import argparse
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
-from importlib.metadata import version
+from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
-PYTEST = ["pytest", "-q", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider", "--confcutdir=tests/worker"]
+from benchmarks.gpu_check import stages, summary
+from benchmarks.gpu_check.record import Record, Status
+from benchmarks.gpu_check.requirements import ROOT, missing_requirements
+
 SECONDS = {"cuda": 465, "cpu": 3600}
+# Of the whole time, so that a stage that hangs leaves some to the rest.
+CHECKS_SHARE = 0.35
+TIMING_SHARE = 0.3
 
 
-@dataclass
-class Outcome:
-    passed: bool
-    figures: dict[str, float]
-
-
-def run_stage(name: str, module: list[str], device: str, deadline: float) -> Outcome:
+def environment(device: str) -> dict[str, str]:
+    """The checkout need not be installed."""
     packages = [ROOT, ROOT / "proto", ROOT / "runtime", ROOT / "sdk", *ROOT.glob("services/*")]
     path = os.pathsep.join([*map(str, packages), *filter(None, [os.environ.get("PYTHONPATH")])])
-    environment = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "OCTAVO_TEST_CUDA": "1" * (device == "cuda")}
-    start, command = time.monotonic(), [sys.executable, "-u", "-m", *module]
-    stage = subprocess.Popen(
-        command, cwd=ROOT, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, process_group=0
-    )
-    try:
-        output = stage.communicate(timeout=max(deadline - start, 0))[0]
-    except subprocess.TimeoutExpired:
-        os.killpg(stage.pid, signal.SIGKILL)
-        output = stage.communicate()[0] + "\nout of time"
-    lines, passed = output.splitlines(), stage.returncode == 0
-    detail = ([f"  {lines[-1]}"] if module[0] == "pytest" else []) if passed else [f"  {line}" for line in lines[-40:]]
-    print(f"{'ok' if passed else 'FAILED':7}{name} ({time.monotonic() - start:.0f} s)", *detail, sep="\n", flush=True)
-    return Outcome(passed, {k: v for line in lines if line.startswith('{"') for k, v in json.loads(line).items()})
+    return os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "OCTAVO_TEST_CUDA": "1" if device == "cuda" else ""}
 
 
-def correctness_stages(device: str) -> dict[str, list[str]]:
-    types = ["bfloat16", "float16"] if device == "cuda" else ["float16"]
-    stages = {
-        f"{part} in {dtype}": [*PYTEST, f"tests/worker/test_{part}.py", "-k", f"triton-{dtype}"]
-        for part in ("kernels", "quantized_kernels", "expert_kernels", "sampler")
-        for dtype in types
-    }
-    models = [*PYTEST, "tests/worker/test_gpu_runner.py", "-k"]
-    stages |= {
-        f"{family} against transformers": [*models, f"transformers and {family}"]
-        for family in ("llama", "gpt2", "qwen2_moe")
-    }
-    families = [*PYTEST, "tests/worker/test_models.py", "-k"]
-    on_one_rank = "within and triton and not ranks"
-    quantized = "(int8 or int4 or gptq or awq or compressed)"
-    stages["families and ropes against transformers"] = [*families, f"{on_one_rank} and not {quantized}"]
-    stages["quantized models against transformers"] = [*families, f"{on_one_rank} and {quantized}"]
-    for name, selection in (("dense", "not qwen2_moe"), ("experts", "qwen2_moe")):
-        stages[f"graphs against eager, {name}"] = [*models, f"not transformers and {selection}"]
-    return stages
-
-
-def summarize(
-    ours: dict[str, float], invariant: dict[str, float], quantized: dict[str, float], baseline: dict[str, float]
-) -> None:
-    def share(used: str, limit: str) -> str:
-        return f"{ours[used] / ours[limit]:.1%}"
-
-    def cost(figure: str) -> str:
-        return f"{1 - invariant[figure] / ours[figure]:.1%} less"
-
-    def gain(name: str, figure: str) -> str:
-        return f"{quantized[f'{name}_{figure}'] / ours[figure]:.2f} times the 16-bit rate"
-
-    def after(context: str) -> str:
-        return f"{ours[f'{context}_decode_rate']:.1f} tokens/s after {ours[f'{context}_context']} tokens"
-
-    rows: dict[str, Callable[[], str]] = {
-        "memory bandwidth": lambda: f"{ours['bandwidth'] / 1e9:.0f} GB/s",
-        "matmul rate": lambda: f"{ours['matmul_rate'] / 1e12:.3g} TFLOP/s",
-        "decode at batch 1": lambda: f"{ours['decode_rate']:.1f} tokens/s",
-        "  of the bandwidth": lambda: f"{share('decode_bandwidth', 'bandwidth')} (target 75%)",
-        "  with top-p": lambda: f"{ours['top_p_decode_rate']:.1f} tokens/s",
-        "  at a medium context": lambda: after("medium"),
-        "  at a long context": lambda: after("long"),
-        "prefill": lambda: f"{ours['prefill_rate']:.0f} tokens/s",
-        "  of the matmul rate": lambda: f"{share('prefill_matmul_rate', 'matmul_rate')} (target 55%)",
-        "throughput": lambda: f"{ours['throughput']:.1f} output tokens/s",
-        "  transformers": lambda: f"{baseline['throughput']:.1f} output tokens/s",
-        "  ratio": lambda: f"{ours['throughput'] / baseline['throughput']:.3g} (target 14)",
-        "idle between steps": lambda: f"{ours['idle_share']:.1%} (target under 5%)",
-        "--batch-invariant decode": lambda: cost("decode_rate"),
-        "--batch-invariant prefill": lambda: cost("prefill_rate"),
-        "--batch-invariant throughput": lambda: cost("throughput"),
-        **{
-            f"{name} {figure}": partial(gain, name, f"{figure}_rate")
-            for name in ("int8", "int4")
-            for figure in ("decode", "prefill")
-        },
-    }
-    for name, describe in rows.items():
-        try:
-            print(f"{name:30}{describe()}")
-        except KeyError:
-            print(f"{name:30}not measured")
-
-
-def main(device: str) -> int:
-    import torch
-
-    if device not in SECONDS or (device == "cuda" and not torch.cuda.is_available()):
-        raise SystemExit(f"torch has no device {device!r} here; DEVICE=cpu runs this check through the interpreter")
-    hardware = torch.cuda.get_device_name() if device == "cuda" else "the interpreter, at toy size: not GPU figures"
-    print(f"torch {torch.__version__}, triton {version('triton')}, on {hardware}", flush=True)
+def run(job: stages.Job, device: str, deadline: float, record: Record) -> None:
     start = time.monotonic()
+    if job.peer and not find_spec(job.peer):
+        record.end(job.title, Status.ABSENT, seconds=0)
+        return
+    if start >= deadline:
+        record.end(job.title, Status.NOT_RUN, seconds=0)
+        return
+    process = subprocess.Popen(
+        [sys.executable, "-u", "-m", *job.arguments],
+        cwd=ROOT,
+        env=environment(device),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+        process_group=0,
+    )
 
-    def stage(name: str, module: list[str], share: float) -> Outcome:
-        """`share` of the time may have gone by its end, so that a stage that hangs leaves some to the rest."""
-        return run_stage(name, module, device, start + share * SECONDS[device])
+    def end_its_processes() -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:  # mostly compiling
-        checks = list(pool.map(lambda item: stage(*item, 0.33), correctness_stages(device).items()))
-    timings = [
-        stage("speed", ["benchmarks.gpu_check.speed", device, "default"], 0.56),
-        stage("speed with --batch-invariant", ["benchmarks.gpu_check.speed", device, "invariant"], 0.76),
-        stage("speed with int8 and int4", ["benchmarks.gpu_check.speed", device, "quantized"], 0.9),
-        stage("transformers", ["benchmarks.gpu_check.baseline", device], 1.0),
-    ]
-    print()
-    summarize(*(outcome.figures for outcome in timings))
-    return not all(outcome.passed for outcome in checks + timings)
+    def read() -> None:
+        for line in process.stdout or ():
+            record.add_line(job.title, line.rstrip("\n"))
+
+    reader = threading.Thread(target=read, daemon=True)
+    reader.start()
+    try:
+        status = Status.FAILED if process.wait(deadline - start) else Status.PASSED
+    except subprocess.TimeoutExpired:
+        status = Status.OUT_OF_TIME
+    finally:
+        end_its_processes()
+    reader.join(timeout=5)
+    record.end(job.title, status, seconds=time.monotonic() - start)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="gpu-check", description=__doc__)
+    parser.add_argument("device", choices=SECONDS)
+    parser.add_argument("--out", type=Path, default=ROOT / "build/gpu-check", help="for log.txt and figures.json")
+    parser.add_argument("--stages", nargs="*", choices=stages.NAMES, default=[], help="by default, all")
+    return parser.parse_args()
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    device = arguments.device
+    chosen = arguments.stages or stages.NAMES
+    start = time.monotonic()
+    record = Record(arguments.out, device=device)
+    missing = missing_requirements()
+    record.say(f"missing, so stages may fail: {', '.join(missing)}" if missing else "no package is missing")
+
+    def run_within(job: stages.Job, share: float) -> None:
+        deadline = min(time.monotonic() + share * SECONDS[device], start + SECONDS[device])
+        run(job, device=device, deadline=deadline, record=record)
+
+    run_within(stages.device_job(device), share=TIMING_SHARE)
+    if not record.has_passed:
+        return 1
+    checks_end = time.monotonic() + CHECKS_SHARE * SECONDS[device]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:  # they mostly compile
+        checks = [job for job in stages.checks(device) if job.stage in chosen]
+        list(pool.map(lambda job: run(job, device=device, deadline=checks_end, record=record), checks))
+    for job in stages.timings(device):
+        if job.stage in chosen:
+            run_within(job, share=TIMING_SHARE)
+    record.say("\n".join(["", *summary.lines(record.figures), "", f"the log and the figures are in {arguments.out}"]))
+    return 0 if record.has_passed else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main())

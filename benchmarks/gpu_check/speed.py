@@ -1,169 +1,177 @@
-"""Octavo's speed beside the device's own limits. Prints each figure as a line of JSON when it has it."""
+"""Octavo's speed, in one of its configurations. Each figure is reported as soon as it is known."""
 
-import gc
-import json
+import argparse
 import random
-import sys
 import tempfile
 import threading
 import time
-import urllib.request
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 from typing import Any
 
-import torch
-
+from benchmarks.gpu_check.client import Client, logged, measure_single_requests, measure_throughput
+from benchmarks.gpu_check.record import report
+from benchmarks.gpu_check.timing import StepClock, costliest_kernels, seconds
 from benchmarks.gpu_check.workload import WORKLOADS, Workload, prompt
-from octavo_proto.steps import Sampling, Step
+from octavo_proto.steps import NewRequest, Sampling, Step
 from octavo_runtime.model_files import ModelFiles
 from octavo_worker.link import serve_engines
 from octavo_worker.models.registry import read_config
 from tests.support.in_process import generate, load
-from tests.support.services import Service, free_port, wait_until
+from tests.support.services import Service
 
 
-def report(**figures: float) -> None:
-    print(json.dumps(figures), flush=True)
+class Speed:
+    def __init__(self, workload: Workload, model: str, flags: dict[str, Any]) -> None:
+        self._workload = workload
+        self._model = model
+        self._config = read_config(ModelFiles.open(model))
+        self._worker = load(
+            model, dtype=workload.dtype, max_model_len=workload.max_model_len, **workload.flags, **flags
+        )
+        self._runner, info = self._worker
+        self._block_size = info.capacity.block_size
+
+    def basics(self) -> None:
+        report(decode_rate=self._decode_rate(context=1, sampling=Sampling()))
+        self.prompts("short")
+
+    def decoding(self) -> None:
+        config = self._config
+        weight_bytes = 2 * (config.layer_parameters + config.vocab_size * config.hidden_size)
+        rate = self._decode_rate(context=1, sampling=Sampling())
+        report(decode_rate=rate, decode_bandwidth=weight_bytes * rate)
+        report(top_p_decode_rate=self._decode_rate(context=1, sampling=Sampling(temperature=1.0, top_p=0.95)))
+        report(long_decode_rate=self._decode_rate(context=self._workload.prompt_lengths["long"], sampling=Sampling()))
+
+    def prompts(self, name: str) -> None:
+        length = self._workload.prompt_lengths[name]
+        requests = self._prompt_requests(length)
+        rate = len(requests) * length / seconds(lambda: generate(self._worker, requests), self._workload.device)
+        report(**{f"{name}_prompt_length": length, f"{name}_prompt_rate": rate})
+        if self._model == self._workload.model:  # in which every token meets every weight
+            config = self._config
+            attention = (
+                config.num_hidden_layers * config.num_attention_heads * config.head_size * length
+            )  # causal: half
+            report(**{f"{name}_prompt_flops": 2 * (config.layer_parameters + attention) * rate})
+
+    def long_decode_beside_a_prompt(self) -> None:
+        lengths = self._workload.prompt_lengths
+        new_prompt = self._arrival(0, length=lengths["short"], computed=0)
+        long_decode = self._arrival(1, length=lengths["long"], computed=lengths["long"] - 1)
+        report(beside_long_decode=self._step_seconds(new_prompt, long_decode) / self._step_seconds(new_prompt))
+
+    def profile(self) -> None:
+        """After all that is timed in this process, since a profiler that has once run may slow launches."""
+        workload = self._workload
+        decode = [([1], workload.decode_tokens // 4 + 1, Sampling())]
+        prompts = self._prompt_requests(workload.prompt_lengths["medium"])[:1]
+        report(costliest_in_decode=costliest_kernels(lambda: generate(self._worker, decode), workload.device))
+        report(costliest_in_prompt=costliest_kernels(lambda: generate(self._worker, prompts), workload.device))
+
+    def serving(self, single_requests: bool = False) -> None:
+        """Over HTTP, through a real gateway and engine. This process is the worker."""
+        client = Client()
+        with tempfile.TemporaryDirectory() as sockets:
+            worker_address = f"unix:{sockets}/worker"
+            engine_link = ("--engine-address", f"unix:{sockets}/engine")
+            link_arguments = (worker_address, None, *self._worker, lambda _: None)
+            threading.Thread(target=serve_engines, args=link_arguments, daemon=True).start()
+            with (
+                logged(Service("engine", *engine_link, "--worker-address", worker_address)) as engine,
+                logged(Service("api", self._model, *engine_link, "--port", client.port)) as gateway,
+            ):
+                client.wait_for(engine, gateway)
+                if single_requests:
+                    measure_single_requests(client, self._workload)
+                clock = StepClock(self._runner, self._workload.device)
+                measure_throughput(client, self._workload)
+                report(idle_share=clock.idle_share())
+
+    def _decode_rate(self, context: int, sampling: Sampling) -> float:
+        """Of one request. With two steps in flight, a launch follows the end of the step before the last."""
+        count = self._workload.decode_tokens
+        launch = self._runner.launch
+        times = []
+
+        def timed_launch(step: Step) -> Any:
+            if step.counts:
+                times.append(time.perf_counter())
+            return launch(step)
+
+        self._runner.launch = timed_launch
+        generate(self._worker, [(prompt(random.Random(0), context), 1 + count, sampling)])
+        self._runner.launch = launch
+        return (count - 2) / (times[-1] - times[1 - count])
+
+    def _prompt_requests(self, length: int) -> list[tuple[list[int], int, Sampling]]:
+        rng = random.Random(0)
+        return [(prompt(rng, length), 1, Sampling()) for _ in range(max(self._workload.prompt_tokens // length, 1))]
+
+    def _arrival(self, request_id: int, length: int, computed: int) -> NewRequest:
+        """Its keys are whatever the pool holds, which takes as long as the right ones."""
+        return NewRequest(
+            id=request_id,
+            tokens=[1] * length,
+            prompt_length=length,
+            computed=computed,
+            blocks=list(range(length // self._block_size + 1)),
+            sampling=Sampling(),
+            max_length=length + 1,
+        )
+
+    def _step_seconds(self, *arrivals: NewRequest) -> float:
+        counts = {each.id: len(each.tokens) - each.computed for each in arrivals}
+
+        def step() -> None:
+            self._runner.reset()
+            self._runner.launch(Step(new=list(arrivals), counts=counts))
+
+        return seconds(step, self._workload.device, repeats=10 if self._workload.device == "cuda" else 1)
 
 
-def seconds(work: Callable[[], object], device: str, repeats: int = 1) -> float:
-    synchronize = torch.cuda.synchronize if device == "cuda" else lambda: None
-    work()
-    synchronize()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        work()
-    synchronize()
-    return (time.perf_counter() - start) / repeats
+def measure_default(speed: Speed) -> None:
+    speed.decoding()
+    for name in ("short", "medium", "long"):
+        speed.prompts(name)
+    speed.long_decode_beside_a_prompt()
+    speed.serving(single_requests=True)
+    speed.profile()
 
 
-def measure_limits(workload: Workload) -> None:
-    """The better of reading and copying; and a large product, for long enough that the clocks settle."""
-    device, size = workload.device, workload.probe_matrix
-    source = torch.ones(workload.probe_bytes // 4, device=device)
-    target = torch.empty_like(source)
-    quickest = min(seconds(source.sum, device, 20), seconds(lambda: target.copy_(source), device, 20) / 2)
-    a, b = torch.randn(2, size, size, device=device, dtype=getattr(torch, workload.dtype))
-    product = seconds(lambda: a @ b.T, device, 500 if device == "cuda" else 5)
-    report(bandwidth=workload.probe_bytes / quickest, matmul_rate=2 * size**3 / product)
+def measure_invariant(speed: Speed) -> None:
+    speed.basics()
+    speed.prompts("long")
+    speed.serving()
 
 
-def decode_rate(workload: Workload, worker: Any, context: int, sampling: Sampling) -> float:
-    """Of one request. With two steps in flight, a launch follows the end of the step before the last."""
-    count, runner, times = workload.decode_tokens, worker[0], []
-    launch = runner.launch
-
-    def timed_launch(step: Step) -> Any:
-        if step.counts:
-            times.append(time.perf_counter())
-        return launch(step)
-
-    runner.launch = timed_launch
-    generate(worker, [(prompt(random.Random(0), context), 1 + count, sampling)])
-    del runner.launch
-    return (count - 2) / (times[-1] - times[1 - count])
+def measure_experts(speed: Speed) -> None:
+    speed.basics()
+    speed.serving()
 
 
-def prefill_rate(workload: Workload, worker: Any) -> float:
-    rng, length = random.Random(0), workload.prefill_length
-    batch = [(prompt(rng, length), 1, Sampling()) for _ in range(workload.prefill_requests)]
-    return len(batch) * length / seconds(lambda: generate(worker, batch), workload.device)
+CASES = {
+    "speed": ({}, measure_default),
+    "invariant": ({"batch_invariant": True}, measure_invariant),
+    "experts": ({}, measure_experts),
+    **{name: ({"quantization": name}, Speed.basics) for name in ("int4", "int8", "fp8")},
+}
 
 
-def measure_steps(workload: Workload, worker: Any) -> None:
-    config = read_config(ModelFiles.open(workload.model))
-    layers, head = config.layer_parameters, config.vocab_size * config.hidden_size
-    rate = decode_rate(workload, worker, 1, Sampling())
-    report(decode_rate=rate, decode_bandwidth=2 * (layers + head) * rate)
-    report(top_p_decode_rate=decode_rate(workload, worker, 1, Sampling(temperature=1.0, top_p=0.95)))
-    for name, context in zip(("medium", "long"), workload.contexts, strict=True):
-        rate = decode_rate(workload, worker, context, Sampling())
-        report(**{f"{name}_context": context, f"{name}_decode_rate": rate})
-    width = config.num_attention_heads * config.head_size
-    attention = config.num_hidden_layers * width * workload.prefill_length  # causal: half
-    rate = prefill_rate(workload, worker)
-    report(prefill_rate=rate, prefill_matmul_rate=2 * (layers + attention) * rate)
-
-
-def measure_quantized(workload: Workload, name: str) -> None:
-    flags = workload.flags | {"quantization": name}
-    worker = load(workload.model, dtype=workload.dtype, **flags)
-    report(**{f"{name}_decode_rate": decode_rate(workload, worker, 1, Sampling())})
-    report(**{f"{name}_prefill_rate": prefill_rate(workload, worker)})
-
-
-class HostClock:
-    """A stand-in for a CUDA event."""
-
-    def record(self) -> None:
-        self._time = time.perf_counter()
-
-    def elapsed_time(self, later: "HostClock") -> float:
-        return (later._time - self._time) * 1e3
-
-
-def time_each_step(runner: Any, device: str) -> list[tuple[Any, Any]]:
-    """Has the device note when it starts and ends each step, in the list that this returns."""
-    spans, launch, forward = [], runner.launch, runner._forward
-
-    def timed_forward(tokens: int) -> Any:
-        """The step starts here: while the host prepares its inputs, the device may well be idle."""
-        spans.append(tuple(torch.cuda.Event(enable_timing=True) if device == "cuda" else HostClock() for _ in range(2)))
-        spans[-1][0].record()
-        return forward(tokens)
-
-    def timed_launch(step: Step) -> Any:
-        pending = launch(step)
-        if spans:
-            spans[-1][1].record()
-        return pending
-
-    runner.launch, runner._forward = timed_launch, timed_forward
-    return spans
-
-
-def measure_serving(workload: Workload, worker: Any, sockets: str) -> None:
-    """Over HTTP, through a real gateway and engine. This process is the worker."""
-    spans, port = time_each_step(worker[0], workload.device), free_port()
-    engine_link, worker_link = ("--engine-address", f"unix:{sockets}/e"), ("--worker-address", f"unix:{sockets}/w")
-    threading.Thread(target=serve_engines, args=(worker_link[1], None, *worker, lambda _: None), daemon=True).start()
-
-    def complete(request: tuple[list[int], int]) -> int:
-        body = {"prompt": request[0], "max_tokens": request[1], "ignore_eos": True, "temperature": 0}
-        with urllib.request.urlopen(f"http://127.0.0.1:{port}/v1/completions", json.dumps(body).encode()) as reply:
-            return int(json.load(reply)["usage"]["completion_tokens"])
-
-    with (
-        Service("engine", *engine_link, *worker_link),
-        Service("api", workload.model, *engine_link, "--port", port) as api,
-    ):
-        wait_until(lambda: "serving" in api.log() or api.process.poll() is not None, 90)
-        if api.process.poll() is not None:
-            raise SystemExit(api.log())
-        requests, start = workload.mixed_requests(), time.perf_counter()
-        with ThreadPoolExecutor(len(requests)) as clients:
-            throughput = sum(clients.map(complete, requests)) / (time.perf_counter() - start)
-    idle = sum(earlier[1].elapsed_time(later[0]) for earlier, later in pairwise(spans))
-    report(throughput=throughput, idle_share=idle / spans[0][0].elapsed_time(spans[-1][1]))
-
-
-def main(device: str, mode: str) -> None:
-    workload = WORKLOADS[device]
-    if mode == "quantized":
-        for name in ("int8", "int4"):
-            measure_quantized(workload, name)
-            gc.collect()
-            torch.cuda.empty_cache()
-        return
-    measure_limits(workload)
-    torch.cuda.empty_cache()
-    worker = load(workload.model, dtype=workload.dtype, batch_invariant=mode == "invariant", **workload.flags)
-    measure_steps(workload, worker)
-    with tempfile.TemporaryDirectory() as sockets:
-        measure_serving(workload, worker, sockets)
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("device", choices=WORKLOADS)
+    parser.add_argument("case", choices=CASES)
+    parser.add_argument("--compile-only", action="store_true", help="start one layer, which fills Triton's cache")
+    arguments = parser.parse_args()
+    workload = WORKLOADS[arguments.device]
+    flags, measure = CASES[arguments.case]
+    model = workload.experts_model if arguments.case == "experts" else workload.model
+    if arguments.compile_only:
+        small = {"hf_overrides": {"num_hidden_layers": 1}, "kv_cache_memory_bytes": "256M", "enforce_eager": True}
+        Speed(workload, model=model, flags=flags | small)
+    else:
+        measure(Speed(workload, model=model, flags=flags))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

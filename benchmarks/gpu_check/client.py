@@ -1,0 +1,95 @@
+"""A server on loopback, through the standard library alone, and the load that Octavo and vLLM both get."""
+
+import json
+import random
+import time
+import urllib.request
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+from benchmarks.gpu_check.record import report
+from benchmarks.gpu_check.workload import Workload, prompt
+from tests.support.services import Service, free_port, wait_until
+
+_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_START_SECONDS = 600  # the stage's own limit comes first
+
+
+def as_arguments(flags: Mapping[str, object]) -> list[str]:
+    return [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+
+
+@contextmanager
+def logged(service: Service) -> Iterator[Service]:
+    """Its log goes into the check's when it stops."""
+    try:
+        with service:
+            yield service
+    finally:
+        print(service.log())
+
+
+class Client:
+    def __init__(self) -> None:
+        self.port = free_port()
+
+    def wait_for(self, *services: Service) -> None:
+        def is_healthy() -> bool:
+            assert all(service.process.poll() is None for service in services), "a server has exited"
+            try:
+                with self._open("/health", timeout=5):
+                    return True
+            except OSError:
+                time.sleep(0.2)
+                return False
+
+        wait_until(is_healthy, _START_SECONDS)
+
+    def post(self, path: str, **body: object) -> Any:
+        with self._open(path, body) as reply:
+            return json.load(reply)
+
+    def stream(self, **body: object) -> Iterator[Any]:
+        with self._open("/v1/completions", body | {"stream": True}) as reply:
+            yield from (json.loads(line.removeprefix(b"data: ")) for line in reply if line.startswith(b"data: {"))
+
+    def metric(self, name: str) -> float:
+        with self._open("/metrics") as reply:
+            lines = reply.read().decode().splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith((f"{name} ", f"{name}{{")))
+
+    def _open(self, path: str, body: object = None, timeout: float | None = None) -> Any:
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{self.port}{path}",
+            data=None if body is None else json.dumps(body).encode(),
+            headers={"Content-Type": "application/json"},
+        )
+        return _OPENER.open(request, timeout=timeout)
+
+
+def _seconds_for(client: Client, requests: list[tuple[list[int], int]]) -> float:
+    def complete(request: tuple[list[int], int]) -> None:
+        tokens, count = request
+        reply = client.post("/v1/completions", prompt=tokens, max_tokens=count, ignore_eos=True, temperature=0)
+        assert reply["usage"]["completion_tokens"] == count, reply
+
+    start = time.perf_counter()
+    with ThreadPoolExecutor(len(requests)) as pool:
+        list(pool.map(complete, requests))
+    return time.perf_counter() - start
+
+
+def measure_single_requests(client: Client, workload: Workload) -> None:
+    rng = random.Random(1)
+    count = workload.decode_tokens
+    length = workload.prompt_lengths["long"]
+    _seconds_for(client, [(prompt(rng, 1), 1)])  # a first request may pay for imports
+    report(one_client_rate=count / _seconds_for(client, [(prompt(rng, 1), count)]))
+    report(long_request_rate=length / _seconds_for(client, [(prompt(rng, length), 1)]))
+
+
+def measure_throughput(client: Client, workload: Workload) -> None:
+    requests = workload.mixed_requests()
+    report(throughput=sum(count for _, count in requests) / _seconds_for(client, requests))
