@@ -21,9 +21,8 @@ from benchmarks.gpu_check.record import Record, Status
 from benchmarks.gpu_check.requirements import ROOT, missing_requirements
 
 SECONDS = {"cuda": 465, "cpu": 3600}
-# Of the whole time, so that a stage that hangs leaves some to the rest.
-CHECKS_SHARE = 0.35
-TIMING_SHARE = 0.3
+CHECKS_SHARE = 0.4  # of that time, if timings follow them
+MAX_JOBS = 14  # at once; each has a CUDA context and a model
 
 
 def environment(device: str) -> dict[str, str]:
@@ -41,6 +40,7 @@ def run(job: stages.Job, device: str, deadline: float, record: Record) -> None:
     if start >= deadline:
         record.end(job.title, Status.NOT_RUN, seconds=0)
         return
+    record.begin(job.title)
     process = subprocess.Popen(
         [sys.executable, "-u", "-m", *job.arguments],
         cwd=ROOT,
@@ -62,7 +62,8 @@ def run(job: stages.Job, device: str, deadline: float, record: Record) -> None:
     reader = threading.Thread(target=read, daemon=True)
     reader.start()
     try:
-        status = Status.FAILED if process.wait(deadline - start) else Status.PASSED
+        seconds = min(deadline - start, job.time_share * SECONDS[device])
+        status = Status.FAILED if process.wait(seconds) else Status.PASSED
     except subprocess.TimeoutExpired:
         status = Status.OUT_OF_TIME
     finally:
@@ -84,24 +85,22 @@ def main() -> int:
     device = arguments.device
     chosen = arguments.stages or stages.NAMES
     start = time.monotonic()
-    record = Record(arguments.out, device=device)
+    record = Record(arguments.out, device=device, is_continued=bool(arguments.stages))
     missing = missing_requirements()
     record.say(f"missing, so stages may fail: {', '.join(missing)}" if missing else "no package is missing")
 
-    def run_within(job: stages.Job, share: float) -> None:
-        deadline = min(time.monotonic() + share * SECONDS[device], start + SECONDS[device])
-        run(job, device=device, deadline=deadline, record=record)
+    checks = [job for job in stages.checks(device) if job.stage in chosen]
+    timings = [job for job in stages.timings(device) if job.stage in chosen]
+    end = start + SECONDS[device]
+    checks_end = start + CHECKS_SHARE * SECONDS[device] if timings else end
 
-    run_within(stages.device_job(device), share=TIMING_SHARE)
+    run(stages.device_job(device), device=device, deadline=end, record=record)
     if not record.has_passed:
         return 1
-    checks_end = time.monotonic() + CHECKS_SHARE * SECONDS[device]
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:  # they mostly compile
-        checks = [job for job in stages.checks(device) if job.stage in chosen]
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MAX_JOBS)) as pool:  # they mostly compile
         list(pool.map(lambda job: run(job, device=device, deadline=checks_end, record=record), checks))
-    for job in stages.timings(device):
-        if job.stage in chosen:
-            run_within(job, share=TIMING_SHARE)
+    for job in timings:
+        run(job, device=device, deadline=end, record=record)
     record.say("\n".join(["", *summary.lines(record.figures), "", f"the log and the figures are in {arguments.out}"]))
     return 0 if record.has_passed else 1
 

@@ -2,6 +2,8 @@
 
 import json
 import random
+import sys
+import threading
 import time
 import urllib.request
 from collections.abc import Iterator, Mapping
@@ -23,12 +25,27 @@ def as_arguments(flags: Mapping[str, object]) -> list[str]:
 
 @contextmanager
 def logged(service: Service) -> Iterator[Service]:
-    """Its log goes into the check's when it stops."""
+    """Its log goes into the check's as it grows, since a stage that hangs is killed."""
+    has_stopped = threading.Event()
+
+    def follow() -> None:
+        shown = 0
+        while True:
+            is_last = has_stopped.wait(0.5)
+            whole_lines = service.log().split("\n")[:-1]
+            sys.stdout.write("".join(f"{line}\n" for line in whole_lines[shown:]))
+            shown = len(whole_lines)
+            if is_last:
+                return
+
+    follower = threading.Thread(target=follow)
+    follower.start()
     try:
         with service:
             yield service
     finally:
-        print(service.log())
+        has_stopped.set()
+        follower.join()
 
 
 class Client:

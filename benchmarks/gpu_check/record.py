@@ -24,24 +24,30 @@ class Status(StrEnum):
 
 def report(**figures: object) -> None:
     """For a stage to call."""
-    print(_FIGURES + json.dumps(figures, allow_nan=False), flush=True)
+    print(f"{_FIGURES}{json.dumps(figures, allow_nan=False)}\n", end="", flush=True)  # one write, beside other threads
 
 
 class Record:
-    def __init__(self, folder: Path, device: str) -> None:
+    def __init__(self, folder: Path, device: str, is_continued: bool) -> None:
+        """If `is_continued`, it adds to what an earlier run on this kind of device left in the folder."""
         folder.mkdir(parents=True, exist_ok=True)
-        self.figures: Figures = {}
+        saved = folder / "figures.json"
+        earlier = json.loads(saved.read_text()) if is_continued and saved.exists() else {}
+        if earlier.get("device") != device:
+            earlier = {}
+        self.has_passed = True
+        self.figures: Figures = earlier.get("figures", {})
         self._folder = folder
         self._device = device
-        self._log = (folder / "log.txt").open("w", buffering=1)
-        self._outcomes: dict[str, dict[str, Any]] = {}
+        self._log = (folder / "log.txt").open("a" if earlier else "w", buffering=1)
+        self._outcomes: dict[str, dict[str, Any]] = earlier.get("stages", {})
         self._last_lines: dict[str, deque[str]] = defaultdict(lambda: deque(maxlen=_LINES_SHOWN))
         self._lock = threading.RLock()
         self._save()
 
-    @property
-    def has_passed(self) -> bool:
-        return all(outcome["status"] in (Status.PASSED, Status.ABSENT) for outcome in self._outcomes.values())
+    def begin(self, job: str) -> None:
+        with self._lock:
+            self.figures.pop(job, None)
 
     def say(self, text: str) -> None:
         with self._lock:
@@ -58,6 +64,7 @@ class Record:
 
     def end(self, job: str, status: Status, seconds: float) -> None:
         with self._lock:
+            self.has_passed &= status in (Status.PASSED, Status.ABSENT)
             self._outcomes[job] = {"status": status, "seconds": round(seconds, 1)}
             self._save()
             self.say(f"{status:14}{job} ({seconds:.0f} s)")

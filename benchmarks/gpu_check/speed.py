@@ -58,7 +58,8 @@ class Speed:
         lengths = self._workload.prompt_lengths
         new_prompt = self._arrival(0, length=lengths["short"], computed=0)
         long_decode = self._arrival(1, length=lengths["long"], computed=lengths["long"] - 1)
-        report(beside_long_decode=self._step_seconds(new_prompt, long_decode) / self._step_seconds(new_prompt))
+        report(prompt_step_seconds=self._step_seconds(new_prompt))
+        report(mixed_step_seconds=self._step_seconds(new_prompt, long_decode))
 
     def profile(self) -> None:
         """After all that is timed in this process, since a profiler that has once run may slow launches."""

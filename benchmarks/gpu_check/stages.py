@@ -1,10 +1,18 @@
 """What the check runs, the most telling first. A new family or feature adds its case here."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 _PYTEST = ["pytest", "-q", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider", "--confcutdir=tests/worker"]
 _KERNEL_TESTS = ("kernels", "long_attention", "quantized_kernels", "expert_kernels", "sampler")
+_HUGE = "past_32_bits"  # tests that take 8 GiB, and so share one process
 _QUANTIZED = "(int8 or int4 or fp8 or gptq or awq or compressed)"
+_EXPERTS = "(moe or mixtral)"
+_FORMATS = {
+    "rounded": "(int8 or int4 or fp8) and not compressed",
+    "gptq and awq": "(gptq or awq)",
+    "compressed": "compressed",
+}
 
 
 class Job(NamedTuple):
@@ -14,6 +22,7 @@ class Job(NamedTuple):
     arguments: list[str]  # of `python -m`
     part: str = ""
     peer: str = ""  # a module without which it is left out
+    time_share: float = 0.35  # of the whole run, at most, so that a job that hangs leaves some to the rest
 
     @property
     def title(self) -> str:
@@ -24,8 +33,8 @@ def _module(name: str, *arguments: str) -> list[str]:
     return [f"benchmarks.gpu_check.{name}", *arguments]
 
 
-def _tests(stage: str, part: str, file: str, selection: str) -> Job:
-    return Job(stage, [*_PYTEST, f"tests/worker/test_{file}.py", "-k", selection], part=part)
+def _tests(stage: str, part: str, files: Iterable[str], selection: str) -> Job:
+    return Job(stage, [*_PYTEST, *(f"tests/worker/test_{file}.py" for file in files), "-k", selection], part=part)
 
 
 def device_job(device: str) -> Job:
@@ -33,33 +42,52 @@ def device_job(device: str) -> Job:
     return Job("device", _module("limits", device))
 
 
+def _kernel_jobs(device: str) -> list[Job]:
+    dtypes = ["bfloat16", "float16"] if device == "cuda" else ["float16"]
+    jobs = [
+        _tests("kernels", f"{file} in {dtype}", files=[file], selection=f"triton-{dtype} and not {_HUGE}")
+        for dtype in dtypes
+        for file in _KERNEL_TESTS
+    ]
+    return [*jobs, _tests("kernels", "huge offsets", files=_KERNEL_TESTS, selection=f"triton-{dtypes[0]} and {_HUGE}")]
+
+
+def _family_jobs(device: str) -> list[Job]:
+    selections = {"dense": f"not {_QUANTIZED}", "quantized": _QUANTIZED}
+    if device == "cuda":  # there it runs every model, which would take one process too long
+        kinds = {"dense": selections["dense"]} | _FORMATS
+        selections = {name: f"{kind} and not {_EXPERTS}" for name, kind in kinds.items()}
+        selections |= {f"{name} experts": f"{kind} and {_EXPERTS}" for name, kind in kinds.items()}
+    jobs = [
+        _tests("families", name, files=["models"], selection=f"within and triton and not ranks and {selection}")
+        for name, selection in selections.items()
+    ]
+    return jobs + [
+        _tests("families", family, files=["gpu_runner"], selection=f"transformers and {family}")
+        for family in ("llama", "gpt2", "qwen2_moe")
+    ]
+
+
+def _compiling_jobs(device: str) -> list[Job]:
+    """So that Triton's cache is warm when the timings start."""
+    return [
+        Job(job.stage, [*job.arguments, "--compile-only"], part="compiling")
+        for job in timings(device)
+        if device == "cuda" and job.arguments[0] == _module("speed")[0]
+    ]
+
+
 def checks(device: str) -> list[Job]:
     """These run side by side."""
-    jobs = [
+    return [
         Job("logits", _module("logits", device)),
         Job("serve", _module("serve", device)),
-        Job("nccl", _module("ranks", device)),
-    ]
-    if device == "cuda":  # so that Triton's cache is warm when the timings start
-        jobs += [
-            Job(job.stage, [*job.arguments, "--compile-only"], part="compiling")
-            for job in timings(device)
-            if job.arguments[0] == _module("speed")[0]
-        ]
-    for dtype in ["bfloat16", "float16"] if device == "cuda" else ["float16"]:
-        jobs += [
-            _tests("kernels", part=f"{file} in {dtype}", file=file, selection=f"triton-{dtype}")
-            for file in _KERNEL_TESTS
-        ]
-    for family in ("llama", "gpt2", "qwen2_moe"):
-        jobs.append(_tests("families", part=family, file="gpu_runner", selection=f"transformers and {family}"))
-    on_one_rank = "within and triton and not ranks"
-    return [
-        *jobs,
-        _tests("families", part="dense", file="models", selection=f"{on_one_rank} and not {_QUANTIZED}"),
-        _tests("families", part="quantized", file="models", selection=f"{on_one_rank} and {_QUANTIZED}"),
-        _tests("graphs", part="dense", file="gpu_runner", selection="not transformers and not qwen2_moe"),
-        _tests("graphs", part="experts", file="gpu_runner", selection="not transformers and qwen2_moe"),
+        Job("nccl", _module("ranks", device), time_share=0.2),  # on one GPU it may well hang
+        _tests("graphs", "dense", files=["gpu_runner"], selection="not transformers and not qwen2_moe"),
+        _tests("graphs", "experts", files=["gpu_runner"], selection="not transformers and qwen2_moe"),
+        *_kernel_jobs(device),
+        *_compiling_jobs(device),
+        *_family_jobs(device),
     ]
 
 
@@ -73,11 +101,11 @@ def timings(device: str) -> list[Job]:
         speed("speed"),
         speed("int4"),
         speed("fp8"),
-        Job("vllm", _module("peers", device, "vllm"), peer="vllm"),
-        speed("experts"),
         speed("invariant"),
-        speed("int8"),
+        speed("experts"),
         Job("transformers", _module("peers", device, "transformers")),
+        Job("vllm", _module("peers", device, "vllm"), peer="vllm"),
+        speed("int8"),
         Job("flashinfer", _module("attention", device), peer="flashinfer"),
     ]
 

@@ -8,7 +8,7 @@ import torch
 
 from octavo_worker.kernels.interface import Code, Coding, Quantized, RouterSpec
 from tests.support import reference
-from tests.support.kernels import activations, assert_close, is_triton, make_batch
+from tests.support.kernels import activations, assert_close, is_interpreted, is_triton, make_batch
 
 # The interpreter warns of arithmetic on the rows of slots with no expert, which hold anything.
 pytestmark = pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered:RuntimeWarning")
@@ -201,6 +201,19 @@ def test_quantized_experts(kernels, code, columns):
     together = mlp(kernels, x, route(kernels, logits, spec), up, down)
     assert_close(kernels, together, expected_mlp(x, logits, spec, up_weights, down_weights))
     assert torch.equal(mlp(kernels, x[4:].clone(), route(kernels, logits[4:].clone(), spec), up, down), together[4:])
+
+
+@pytest.mark.parametrize("code", Code, ids=lambda code: code.name)
+def test_quantized_experts_without_batch_invariance(fastest_kernels, code):
+    kernels = fastest_kernels
+    width = 128 if is_interpreted(kernels) else 768
+    up, up_weights = quantized_stack(kernels, code, 3, outputs=2 * width, inputs=width, columns=None)
+    down, down_weights = quantized_stack(kernels, code, 3, outputs=width, inputs=width, columns=None)
+    for tokens in (2,) if is_interpreted(kernels) else (2, 60, 600):
+        x = activations(kernels, tokens, width)
+        logits = activations(kernels, tokens, 3)
+        found = mlp(kernels, x, route(kernels, logits, router(3, 2)), up, down)
+        assert_close(kernels, found, expected_mlp(x, logits, router(3, 2), up_weights, down_weights))
 
 
 def test_a_recording_follows_new_routings_at_any_number_of_rows(kernels):

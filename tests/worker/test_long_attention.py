@@ -52,6 +52,31 @@ def test_a_short_chunk_after_a_long_context(fastest_kernels, monkeypatch):
     assert num_split_tiles(paged) >= 2
 
 
+def positions_of(requests):
+    return [position for context, count in requests for position in range(context - count, context)]
+
+
+def plan_on_an_h100(kernels, requests, heads, batch_invariant):
+    from octavo_worker.kernels.triton.attention_launch import Attention
+    from octavo_worker.kernels.triton.chips import Chip
+
+    attention = Attention(torch.bfloat16, Chip(capability=90, multiprocessors=132), batch_invariant=batch_invariant)
+    batch = make_batch(
+        kernels,
+        rows=[row for row, (_, count) in enumerate(requests) for _ in range(count)],
+        positions=positions_of(requests),
+        pages=torch.zeros(len(requests), LONG // PAGE),
+        tile_sizes={attention.tile_tokens(heads)},
+        lengths=[count for _, count in requests],
+    )
+    return attention._plan(batch, AttentionSpec(heads, scale=1.0), attention._tile(heads, len(batch.rows)))
+
+
+def test_a_short_prompt_is_not_worth_splitting(fastest_kernels):
+    plan = plan_on_an_h100(fastest_kernels, [(1024, 1024)], Heads(32, 8, 128), batch_invariant=False)
+    assert not plan.merges.any()
+
+
 LONG = 100_000
 # Each request's context, and how many of its last tokens are in the step.
 STEPS = {
@@ -67,21 +92,10 @@ STEPS = {
 @pytest.mark.parametrize("heads", [Heads(32, 8, 128), Heads(8, 1, 128), Heads(5, 1, 64)], ids=str)
 @pytest.mark.parametrize("step", STEPS)
 def test_on_an_h100_no_program_gets_more_than_its_share_of_keys(fastest_kernels, step, heads, batch_invariant):
-    from octavo_worker.kernels.triton.attention_launch import FIXED_SPAN, Attention
-    from octavo_worker.kernels.triton.chips import Chip
+    from octavo_worker.kernels.triton.attention_launch import FIXED_SPAN
 
-    attention = Attention(torch.bfloat16, Chip(capability=90, multiprocessors=132), batch_invariant=batch_invariant)
-    requests = STEPS[step]
-    positions = [position for context, count in requests for position in range(context - count, context)]
-    batch = make_batch(
-        fastest_kernels,
-        rows=[row for row, (_, count) in enumerate(requests) for _ in range(count)],
-        positions=positions,
-        pages=torch.zeros(len(requests), LONG // PAGE),
-        tile_sizes={attention.tile_tokens(heads)},
-        lengths=[count for _, count in requests],
-    )
-    plan = attention._plan(batch, AttentionSpec(heads, scale=1.0), attention._tile(heads, len(positions)))
+    plan = plan_on_an_h100(fastest_kernels, STEPS[step], heads, batch_invariant=batch_invariant)
+    positions = positions_of(STEPS[step])
     jobs = [job for job in plan.jobs.tolist() if job[1]]
     keys_seen = Counter()
     for first_token, tokens, _, _, _, first_key, end_key, _ in jobs:

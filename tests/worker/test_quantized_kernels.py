@@ -76,6 +76,16 @@ def test_a_large_step_expands_the_weights_once(fastest_kernels, code, scale_dtyp
     assert_close(kernels, kernels.linear(x, packed), x.cpu().double() @ weight.double().T + bias)
 
 
+@pytest.mark.parametrize(("code", "group_size"), [(Code.UINT4, 32), (Code.UINT8, 64), (Code.FLOAT8, 14336)])
+def test_a_layer_of_a_real_width_with_every_tile(fastest_kernels, code, group_size):
+    kernels = fastest_kernels
+    outputs, inputs = (128, 128) if is_interpreted(kernels) else (1024, 14336)
+    packed, weight = random_layer(kernels, code, torch.float16, outputs, torch.arange(inputs) // group_size)
+    for rows in (1, 64, 200, 1024):
+        x = activations(kernels, rows, inputs)
+        assert_close(kernels, kernels.linear(x, packed), x.float() @ weight.to(kernels.device).T)
+
+
 @pytest.mark.parametrize("code", Code, ids=lambda code: code.name)
 @pytest.mark.parametrize("rows", [3, 40])
 def test_a_narrow_layer_is_split_along_its_inputs(fastest_kernels, code, rows):
@@ -98,11 +108,12 @@ def fp8_kernels(fastest_kernels, monkeypatch):
     return kernels
 
 
-@pytest.mark.parametrize("inputs", [256, 600])
-def test_fp8_products_round_each_token_with_its_own_scale(fp8_kernels, inputs):
+@pytest.mark.parametrize(("inputs", "has_bias"), [(256, False), (600, True)])
+def test_fp8_products_round_each_token_with_its_own_scale(fp8_kernels, inputs, has_bias):
     kernels = fp8_kernels
-    bias = torch.randn(48).to(kernels.dtype)
-    packed, weight = random_layer(kernels, Code.FLOAT8, torch.float32, 48, torch.zeros(inputs, dtype=torch.int64), bias)
+    bias = torch.randn(48).bfloat16().to(kernels.dtype) * has_bias
+    groups = torch.zeros(inputs, dtype=torch.int64)
+    packed, weight = random_layer(kernels, Code.FLOAT8, torch.float32, 48, groups, bias if has_bias else None)
     # Each token is FP8 values times a power of two, so a right rounding changes nothing, and one scale for all would.
     values = (torch.randn(70, inputs) * 60).clamp(-448, 448).to(torch.float8_e4m3fn).float()
     values[:, 5] = 448
@@ -112,7 +123,7 @@ def test_fp8_products_round_each_token_with_its_own_scale(fp8_kernels, inputs):
     x = (values * scales).to(kernels.device, kernels.dtype)
     sizes = (scales * 60).clamp(min=1)
     expected = x.cpu().double() @ weight.double().T + bias
-    assert_close(kernels, kernels.linear(x, packed).cpu() / sizes, expected / sizes)
+    assert_close(kernels, kernels.linear(x, packed).cpu() / sizes, expected / sizes, at_least=2**-7)  # in bfloat16
 
     x = activations(kernels, 70, inputs)
     error = (kernels.linear(x, packed).cpu() - bias - x.cpu().float() @ weight.T).std()

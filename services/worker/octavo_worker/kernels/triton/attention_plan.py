@@ -13,6 +13,7 @@ from torch import Tensor
 
 SHORTEST_SPAN = 256
 _SHORTEST_SPAN = tl.constexpr(SHORTEST_SPAN)
+_MERGE_COST = tl.constexpr(32)  # in keys, for each of a tile's tokens, which are merged one after another
 _BLOCK = tl.constexpr(256)  # tiles
 
 # The columns of a job. Jobs after the last have no tokens.
@@ -92,7 +93,8 @@ def plan_attention(
         row = tl.load(rows + first, tokens > 0, 0)
         end = position + tokens
         spans = tl.cdiv(end, span) - oldest // span
-        wanted = tl.where((end - oldest > tl.maximum(share, span)) & (spans > 1), spans, 0)
+        most_unsplit = tl.maximum(tl.maximum(share, span), tokens * _MERGE_COST)
+        wanted = tl.where((end - oldest > most_unsplit) & (spans > 1), spans, 0)
         slot = slots_taken + tl.cumsum(wanted) - wanted
         is_split = (wanted > 0) & (slot + wanted <= num_slots)
         parts = tl.where(is_split, spans, tl.minimum(tokens, 1))

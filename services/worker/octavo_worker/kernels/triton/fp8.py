@@ -47,16 +47,18 @@ def linear(x: Tensor, weight: RowScaled) -> Tensor:
         PADDED=block,
         num_warps=min(max(block // 512, 1), 16),
     )
-    return scaled_mm(
+    # Always in bfloat16: asked for float16 with no bias, torch's CUTLASS kernel writes it anyway (pytorch#187569).
+    product = scaled_mm(
         mat_a=rounded,
         mat_b=weights.T,
         scale_a=scales,
         scale_recipe_a=ScalingType.RowWise,
         scale_b=weight.row_scales,
         scale_recipe_b=ScalingType.RowWise,
-        bias=weight.bias,
-        output_dtype=x.dtype,
+        bias=None if weight.bias is None else weight.bias.bfloat16(),
+        output_dtype=torch.bfloat16,
     )
+    return product.to(x.dtype)
 
 
 @triton.jit
