@@ -116,8 +116,11 @@ def facts(compiled, constants):
     buffers = re.findall(r"local_alloc +: \(\) -> !ttg.memdesc<(\d+)x\d+x\d+xbf16", compiled.asm["ttgir"])
     found["buffers"] = min(map(int, buffers), default=0)
     found["hazards"] = code.wgmma_hazards()
-    # Attention has a second, longer loop for the few keys that need a mask.
-    loop = min(code.product_loops(), key=len)
+    found["tensor_cores"] = any(each.is_product for each in code.instructions)
+    loops = code.product_loops()
+    if not loops:  # ptxas unrolls a short one
+        return found
+    loop = min(loops, key=len)  # attention has a second, longer loop for the few keys that need a mask
     if compiled.name == "attend":
         found["instructions"] = len(loop) * 32 / constants["KEYS"]
     else:

@@ -91,5 +91,6 @@ def test_no_batch_size_or_length_compiles_anything_while_serving(chip):
 def test_every_product_fetches_ahead_and_leaves_a_running_wgmma_alone(chip):
     for compiled in compile_for(chip, "all"):
         if compiled["kernel"] in PRODUCTS:
+            assert compiled["tensor_cores"], compiled
             assert compiled["buffers"] >= 2, compiled
             assert compiled["hazards"] == [], compiled
