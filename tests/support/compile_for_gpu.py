@@ -109,6 +109,7 @@ def compile_only(kernel, *arguments, grid, warmup, launch=triton.JITFunction.run
 
 def facts(compiled, constants):
     found = {"shared": compiled.metadata.shared} | sass.resources(compiled.asm["cubin"])
+    found["tensor_memory"] = compiled.metadata.tmem_size or 0
     if compiled.name not in ("attend", "linear", "grouped_linear"):
         return found
     code = sass.disassemble(compiled.asm["cubin"])

@@ -8,8 +8,11 @@ from functools import cache
 
 import pytest
 
+pytestmark = pytest.mark.timeout(900)  # with an empty cache, one chip takes minutes
+
 # The most shared memory that one program may have, in KB.
 SHARED_MEMORY = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+TENSOR_MEMORY_COLUMNS = 512  # of sm_100; a kernel that needs more is compiled to a bare trap
 PRODUCTS = {"attend", "linear", "grouped_linear"}
 KERNELS = {"embed", "norm", "activate", "scatter", "add_in_order", "sample", "logprobs", "multiply", "add_gated"}
 KERNELS |= {"rotate_and_cache", "plan_attention", "merge_parts", "gather", "expand_matrix"}
@@ -80,6 +83,7 @@ def test_every_kernel_compiles_within_shared_memory(chip):
     assert {compiled["kernel"] for compiled in compilations} == KERNELS | (FP8_KERNELS if chip >= 89 else set())
     for compiled in compilations:
         assert compiled["shared"] <= SHARED_MEMORY[chip] * 1024, compiled
+        assert compiled["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, compiled
 
 
 @on_chips(always={90})

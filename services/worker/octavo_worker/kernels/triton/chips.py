@@ -19,6 +19,11 @@ class Chip(NamedTuple):
         return 90 <= self.capability < 120
 
     @property
+    def has_tensor_memory(self) -> bool:
+        """Where products keep their sums and their left operands, as on a B200."""
+        return 100 <= self.capability < 120
+
+    @property
     def has_large_shared_memory(self) -> bool:
         """163 KB or more for a program, as in chips for data centres. The others have 99 KB."""
         return self.capability == 80 or self.has_wide_products
