@@ -23,6 +23,7 @@ _SMALL_FILES = (
     "added_tokens.json",
     "additional_chat_templates/*.jinja",
     "chat_template.jinja",
+    "chat_template.json",
     "config.json",
     "generation_config.json",
     "special_tokens_map.json",

@@ -10,7 +10,7 @@ Config = dict[str, Any]
 _SCALING = ("rope_parameters", "rope_scaling")  # transformers 5's name for one thing, and transformers 4's
 _ROPE_BASE = ("rope_theta", "partial_rotary_factor")  # within that in transformers 5, and beside it in 4
 ROPE_FIELDS = (*_SCALING, *_ROPE_BASE, "original_max_position_embeddings")
-_SUB_CONFIGS = ("text_config", "vision_config", "audio_config")
+SUB_CONFIGS = ("text_config", "vision_config", "audio_config")
 
 
 def overrides_of(source: ModelSource) -> Config:
@@ -27,9 +27,9 @@ def overridden(config: Config, overrides: Config) -> Config:
     """As in vLLM, a value replaces the file's whole, but a config within the config is merged at every depth."""
     result = _with_loose_rope(config) if overrides.keys() & {*_SCALING, *_ROPE_BASE} else dict(config)
     for name, value in overrides.items():
-        if name in _SUB_CONFIGS and name not in config:
+        if name in SUB_CONFIGS and name not in config:
             raise StartupError(f"--hf-overrides has {name}, which this model lacks: give its fields at the top level")
-        result[name] = _merged(config[name], value) if name in _SUB_CONFIGS else value
+        result[name] = _merged(config[name], value) if name in SUB_CONFIGS else value
     return result
 
 
@@ -44,6 +44,9 @@ def _with_loose_rope(config: Config) -> Config:
     result = {name: value for name, value in config.items() if name not in _SCALING}
     for name in _SCALING:
         rope = config.get(name)
+        if isinstance(rope, dict) and "full_attention" in rope:  # one for each type of layer: it is that one's
+            result["rope_parameters"] = {kind: each for kind, each in rope.items() if kind != "full_attention"}
+            rope = rope["full_attention"]
         if rope and isinstance(rope, dict):
             result |= {key: rope[key] for key in _ROPE_BASE if rope.get(key) is not None}
             result["rope_scaling"] = {key: value for key, value in rope.items() if key not in _ROPE_BASE}

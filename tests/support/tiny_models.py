@@ -1,5 +1,6 @@
 """Small random-weight models, saved by transformers."""
 
+import copy
 import io
 import json
 from pathlib import Path
@@ -50,6 +51,15 @@ _GRANITE = {
 }
 _EXPERTS = {"num_local_experts": 7, "num_experts_per_tok": 3}  # which do not divide among two ranks
 _QWEN_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 45}
+_GEMMA3 = {
+    "sliding_window": 5,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "query_pre_attn_scalar": 11,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 40.0},
+        "full_attention": {"rope_type": "linear", "rope_theta": 900.0, "factor": 8.0},
+    },
+}
 SHAPES = {
     "llama": LLAMA | {"attention_bias": True, "mlp_bias": True},
     "gpt2": {"n_embd": 72, "n_layer": 2, "n_head": 6, "n_positions": 512, "layer_norm_epsilon": 1e-3},
@@ -62,6 +72,20 @@ SHAPES = {
     "mixtral": LLAMA | _EXPERTS | {"sliding_window": 5},
     "qwen2_moe": LLAMA | _WINDOWED | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 90, "mlp_only_layers": [1]},
     "qwen3_moe": LLAMA | _WINDOWED | _QWEN_EXPERTS | {"norm_topk_prob": True, "attention_bias": True},
+    "gemma3_text": LLAMA | _GEMMA3,
+}
+_ENCODER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_ENCODER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 72}
+_MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 700.0, "mrope_section": [4, 4, 4]}}
+# Checkpoints that also take images: the text model's config, and the vision model's.
+NESTED = {
+    "gemma3": (SHAPES["gemma3_text"], _ENCODER | {"image_size": 32}),
+    "idefics3": (LLAMA | {"model_type": "llama"}, _ENCODER),
+    "mistral3": (SHAPES["mistral"] | {"model_type": "mistral"}, _ENCODER),
+    # transformers has no head_dim for this one.
+    "qwen2_5_vl": (LLAMA | _WINDOWED | _MROPE | {"hidden_size": 144}, _QWEN_ENCODER),
+    "qwen3_vl": (LLAMA | _MROPE, _QWEN_ENCODER | {"deepstack_visual_indexes": [0]}),
+    "qwen3_vl_moe": (LLAMA | _MROPE | _QWEN_EXPERTS, _QWEN_ENCODER | {"deepstack_visual_indexes": [0]}),
 }
 EXPERT_FAMILIES = ["granitemoe", "mixtral", "qwen2_moe", "qwen3_moe"]
 
@@ -72,18 +96,27 @@ SAMPLE_TOKENS = [3, 14, 15, 9, 26, 5]
 
 
 def random_model(family, **overrides):
-    shape = SHAPES[family] | {"vocab_size": VOCAB_SIZE, "bos_token_id": 1, "eos_token_id": 2}
+    """For a nested family, `overrides` are its text model's."""
+    tokens = {"vocab_size": VOCAB_SIZE, "bos_token_id": 1, "eos_token_id": 2}
+    if family in NESTED:
+        text, vision = copy.deepcopy(NESTED[family])  # transformers writes into them
+        fields = {"text_config": text | tokens | {"pad_token_id": 0} | overrides, "vision_config": vision}
+        kind = transformers.AutoModelForImageTextToText
+    else:
+        fields = copy.deepcopy(SHAPES[family]) | tokens | overrides
+        kind = transformers.AutoModelForCausalLM
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **shape | overrides),
+    model = kind.from_config(
+        transformers.AutoConfig.for_model(family, **fields),
         experts_implementation="eager",  # the default wants aligned sizes
     )
     # Biases start as 0 and scales as 1, which would hide a slip.
     stored = model.state_dict()
     for name, tensor in stored.items():
         tensor.normal_(float(tensor.dim() == 1 and name.endswith("weight")), 0.15)
-    # No file holds the rope's frequencies. They follow from the config, which the rope cases vary.
-    assert all(name in stored or name.endswith("inv_freq") for name, _ in model.named_buffers())
+    # No file holds these. They follow from the config, which the cases vary.
+    derived = ("inv_freq", "embed_scale", "position_ids")
+    assert all(name in stored or name.endswith(derived) for name, _ in model.named_buffers())
     return model.eval()
 
 

@@ -9,11 +9,11 @@ import transformers
 
 from octavo_runtime.model_files import ModelFiles
 from octavo_worker.models.registry import FAMILIES, read_config
-from tests.support.tiny_models import SHAPES, edit_config, random_model
+from tests.support.tiny_models import NESTED, SHAPES, edit_config, random_model
 
 
 def test_every_family_has_a_shape_to_test():
-    assert {family.model_type for family in FAMILIES} == set(SHAPES)
+    assert {family.model_type for family in FAMILIES} == {*SHAPES, *NESTED}
 
 
 @pytest.mark.parametrize("family", SHAPES)

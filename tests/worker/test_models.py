@@ -16,7 +16,15 @@ from octavo_worker.kernels.interface import Code
 from tests.support import probes
 from tests.support.ranks import on_two_ranks
 from tests.support.reference import expanded
-from tests.support.tiny_models import EXPERT_FAMILIES, EXPERT_SAMPLES, SAMPLE_TOKENS, SAMPLES, SHAPES, random_model
+from tests.support.tiny_models import (
+    EXPERT_FAMILIES,
+    EXPERT_SAMPLES,
+    NESTED,
+    SAMPLE_TOKENS,
+    SAMPLES,
+    SHAPES,
+    random_model,
+)
 
 ON_GPU = bool(os.environ.get("OCTAVO_TEST_CUDA"))
 TRITON = {"device": "cuda" if ON_GPU else "interpreter", "enforce_eager": not ON_GPU}
@@ -34,7 +42,7 @@ ROPES = {
     | {"mscale": 0.7, "mscale_all_dim": 0.3},
 }
 # A family, changes to its config, and the quantization.
-RANDOM = {family: (family, {}, None) for family in SHAPES}
+RANDOM = {family: (family, {}, None) for family in (*SHAPES, *NESTED)}
 RANDOM |= {name: ("llama", {"rope_parameters": rope}, None) for name, rope in ROPES.items()}
 RANDOM |= {
     f"{family}-{kind}": (family, {}, kind)
@@ -43,7 +51,7 @@ RANDOM |= {
 }
 FORMATS = {folder.name: folder for samples in (SAMPLES, EXPERT_SAMPLES) for folder in sorted(samples.iterdir())}
 CASES = [*RANDOM, *FORMATS]
-WITH_EXPERTS = [name for name, (family, _, _) in RANDOM.items() if family in EXPERT_FAMILIES]
+WITH_EXPERTS = [name for name, (family, _, _) in RANDOM.items() if family in (*EXPERT_FAMILIES, "qwen3_vl_moe")]
 WITH_EXPERTS += [name for name, folder in FORMATS.items() if folder.parent == EXPERT_SAMPLES]
 
 ONE, TWO, DEALT = "one_rank", "two_ranks", "two_ranks_expert_parallel"
@@ -57,7 +65,7 @@ INTERPRETS_ALL = bool(os.environ.get("OCTAVO_TEST_ALL_INTERPRETED"))
 
 
 def runs_every_way(name, kind):
-    return name in SHAPES or (kind == "cpu" and name in WITH_EXPERTS)
+    return name in SHAPES or (kind == "cpu" and name in (*NESTED, *WITH_EXPERTS))
 
 
 def matrix():

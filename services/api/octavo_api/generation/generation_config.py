@@ -17,7 +17,8 @@ _AS_ALWAYS = {"do_sample": True, "num_beams": 1, "num_return_sequences": 1}
 
 def end_tokens(files: ModelFiles, tokenizer_end: int | None) -> frozenset[int]:
     config = files.read_json("generation_config.json") or files.config() or {}
-    listed = config.get("eos_token_id")
+    text_config = config.get("text_config")
+    listed = config.get("eos_token_id", text_config.get("eos_token_id") if isinstance(text_config, dict) else None)
     if not isinstance(listed, list):
         listed = [listed]
     candidates = [tokenizer_end, *listed]

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 _TRUSTED_ROLES = ("system", "developer", "assistant")  # whose messages may spell control tokens
 _UNSET = (None, "auto")  # as in vLLM, a variable with such a value takes the server's default
+_PROBE = [{"role": role, "content": f"turn {turn}"} for turn, role in enumerate(("user", "assistant", "user"))]
 
 
 def _split_templates(templates: Templates) -> tuple[str, str]:
@@ -65,6 +66,10 @@ def _text_of(content: object) -> str:
     if not isinstance(content, list):
         raise InvalidRequestError("messages", "content must be a string or a list of text parts")
     return "\n".join(map(_text_of_part, content))
+
+
+def _in_parts(conversation: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in conversation]
 
 
 def _with_parsed_arguments(calls: object) -> list[dict[str, Any]]:
@@ -122,8 +127,10 @@ class ChatTemplate:
 
         self.control_tokens = ControlTokens(tokenizer, source)
         self._hides_control_tokens = not settings.parse_control_tokens
+        self._takes_parts = False
         if self._template:
             self._compile(is_given=bool(given))
+            self._takes_parts = not self._shows_text(as_parts=False) and self._shows_text(as_parts=True)
             if self._hides_control_tokens:
                 self.control_tokens.prepare()
 
@@ -149,6 +156,9 @@ class ChatTemplate:
         if uses_tools and not self._knows_tools:
             conversation = spell_out_tools(conversation, tools)
             tools = ()
+        prefill = conversation[-1]["content"] if continue_final_message else ""
+        if self._takes_parts:
+            conversation = _in_parts(conversation)
         template = self._tool_template if tools else self._template
         apply = partial(
             self._apply,
@@ -169,8 +179,17 @@ class ChatTemplate:
             raise InvalidRequestError("messages", f"the chat template was stopped: {error}") from None
         except Exception as error:  # a template is a program, and can raise anything
             raise InvalidRequestError("messages", f"the chat template refused them: {first_line(error)}") from None
-        prefill = conversation[-1]["content"] if continue_final_message else ""
         return replace(self.control_tokens.reveal(prompt), prefill=prefill)
+
+    def _shows_text(self, as_parts: bool) -> bool:
+        """A template for images may read only lists of parts, and silently drop a string."""
+        try:
+            with template_meter.metered(self._template, checked_size(_PROBE, (), {})):
+                conversation = _in_parts(_PROBE) if as_parts else _PROBE
+                prompt = self._apply(conversation, chat_template=self._template, tokenize=False)
+        except Exception:  # a template is a program, and can raise anything
+            return False
+        return all(message["content"] in prompt for message in _PROBE)
 
     def _with_defaults(self, variables: Mapping[str, Any]) -> dict[str, Any]:
         if clash := self._reserved & variables.keys():

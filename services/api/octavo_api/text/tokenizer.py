@@ -44,6 +44,8 @@ class Tokenizer:
             self._core = type(backend).from_str(backend.to_str())
         except Exception as error:  # the Rust core raises plain Exception
             raise StartupError(f"cannot load the tokenizer of {files.name!r}: {first_line(error)}") from None
+        if not self.transformers.chat_template:  # a model that takes images may keep it with their processor
+            self.transformers.chat_template = (files.read_json("chat_template.json") or {}).get("chat_template")
         self._core.no_truncation()
         self._core.no_padding()
         self._json: str = self._core.to_str()  # now, since writing it holds the interpreter

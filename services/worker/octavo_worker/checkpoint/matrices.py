@@ -43,6 +43,7 @@ class MatrixLoader:
         self._kernels = kernels
         self._quantization = quantization
         self._sources = Sources(weights, quantization, dtype=dtype, device=kernels.device)
+        self.dtype = dtype
         self.bytes = 0  # of all matrices so far
 
     def linear(self, parts: Sequence[Part], with_bias: bool, may_round: bool = True) -> list[Matrix]:

@@ -1,6 +1,6 @@
 """How a family says where its layers lie in a checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 
@@ -35,12 +35,18 @@ class ExpertNames:
     up: tuple[str, ...]
     down: str
     weight_suffix: str = ".weight"
+    transposed: bool = False
 
     def of(self, block: str, expert: int, num_experts: int) -> StoredMlp:
         stacked = None if "{expert}" in self.down else Stacked(expert=expert, num_experts=num_experts)
 
         def stored(name: str) -> Stored:
-            return Stored(f"{block}.{name.format(expert=expert)}", stacked=stacked, weight_suffix=self.weight_suffix)
+            return Stored(
+                name=f"{block}.{name.format(expert=expert)}",
+                transposed=self.transposed,
+                stacked=stacked,
+                weight_suffix=self.weight_suffix,
+            )
 
         return StoredMlp(up=[stored(name) for name in self.up], down=stored(self.down))
 
@@ -50,6 +56,7 @@ ONE_BY_ONE = ExpertNames(
     up=("experts.{expert}.gate_proj", "experts.{expert}.up_proj"), down="experts.{expert}.down_proj"
 )
 FUSED = ExpertNames(up=("experts.gate_up_proj",), down="experts.down_proj", weight_suffix="")
+FUSED_TRANSPOSED = replace(FUSED, transposed=True)
 
 
 @dataclass(frozen=True)

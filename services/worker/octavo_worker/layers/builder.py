@@ -19,7 +19,7 @@ from octavo_worker.kernels.interface import (
     RouterSpec,
 )
 from octavo_worker.layers.attention import Attention, PagedCache
-from octavo_worker.layers.decoder import Decoder, Mixer, Sublayer
+from octavo_worker.layers.decoder import Decoder, Mixer, NormedMixer, Sublayer
 from octavo_worker.layers.experts import Experts, SharedExpert, find_experts, find_router
 from octavo_worker.layers.linear import Linears, part_by_input, parts_by_output
 from octavo_worker.layers.mlp import Mlp
@@ -92,17 +92,28 @@ class LayerBuilder:
     def sublayer(self, norm: Norm, mixer: Mixer) -> Sublayer:
         return Sublayer(norm=norm, mixer=mixer)
 
-    def norm(self, name: str, epsilon: float, centred: bool = False) -> Norm:
-        """LayerNorm if `centred`, and else RMSNorm."""
+    def then_norm(self, mixer: Mixer, norm: Norm) -> Mixer:
+        return NormedMixer(mixer=mixer, norm=norm)
+
+    def rounded(self, scalar: float) -> float:
+        """To the model's type, for a scalar that was so rounded in training."""
+        return torch.tensor(scalar, dtype=self._matrices.dtype).item()
+
+    def norm(self, name: str, epsilon: float, centred: bool = False, offset: float = 0.0) -> Norm:
+        """LayerNorm if `centred`, and else RMSNorm. It multiplies by `offset` plus its stored weight."""
 
         def vector(suffix: str) -> Tensor:
-            return self._kernels.place(self._weights.read(f"{name}.{suffix}", self._config.hidden_size))
+            return self._weights.read(f"{name}.{suffix}", self._config.hidden_size).float()
 
-        weights = NormWeights(scale=vector("weight"), shift=vector("bias") if centred else None, epsilon=epsilon)
+        weights = NormWeights(
+            scale=self._kernels.place(vector("weight") + offset),
+            shift=self._kernels.place(vector("bias")) if centred else None,
+            epsilon=epsilon,
+        )
         return Norm(kernels=self._kernels, weights=weights)
 
-    def head_norms(self, queries: str, keys: str, head_size: int, epsilon: float) -> HeadNorms:
-        scales = [self._weights.read(f"{name}.weight", head_size) for name in (queries, keys)]
+    def head_norms(self, queries: str, keys: str, head_size: int, epsilon: float, offset: float = 0.0) -> HeadNorms:
+        scales = [self._weights.read(f"{name}.weight", head_size).float() + offset for name in (queries, keys)]
         return HeadNorms(scales=self._kernels.place(torch.stack(scales)), epsilon=epsilon)
 
     def attention(
@@ -172,7 +183,7 @@ class LayerBuilder:
         hidden_size = self._config.hidden_size
 
         router = self._linears.gate(find_router(self._weights, stored), outputs=num_experts)
-        mlps = find_experts(self._weights, stored, num_experts)
+        mlps = find_experts(self._weights, stored, num_experts=num_experts, hidden_size=hidden_size)
         ups = [parts_by_output(mlp.up, hidden_size, counts=[width, width], unit=1, shard=of_width) for mlp in mlps]
         downs = [[part_by_input(mlp.down, hidden_size, count=width, unit=1, shard=of_width)] for mlp in mlps]
         up = self._matrices.experts(ups, local)

@@ -21,6 +21,21 @@ class Mixer(Protocol):
     def __call__(self, x: Tensor, batch: Batch) -> Tensor: ...
 
 
+@dataclass
+class NormedMixer:
+    """One whose update is normalized before it is added."""
+
+    mixer: Mixer
+    norm: Norm
+
+    @property
+    def cache(self) -> PagedCache | None:
+        return self.mixer.cache
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.norm(self.mixer(x, batch), update=None, update_scale=1.0)
+
+
 class Sublayer(NamedTuple):
     norm: Norm
     mixer: Mixer

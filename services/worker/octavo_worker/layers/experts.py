@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from octavo_worker.checkpoint.loader import Weights
+from octavo_worker.checkpoint.loader import Checkpoint, Weights
 from octavo_worker.checkpoint.stored import Stored, StoredExperts, StoredMlp
 from octavo_worker.kernels.interface import Activation, Batch, Kernels, Matrix, RouterSpec
 from octavo_worker.layers.linear import Linear, side_by_side
@@ -52,7 +52,7 @@ def find_router(weights: Weights, stored: StoredExperts) -> Stored:
     return Stored(next(filter(weights.has_layer, names), names[0]))
 
 
-def find_experts(weights: Weights, stored: StoredExperts, num_experts: int) -> list[StoredMlp]:
+def find_experts(weights: Weights, stored: StoredExperts, num_experts: int, hidden_size: int) -> list[StoredMlp]:
     """As `find_router`. Any one layer tells the naming, so that whichever is missing is called by its right name."""
     namings = [
         [names.of(block, expert=expert, num_experts=num_experts) for expert in range(num_experts)]
@@ -60,6 +60,14 @@ def find_experts(weights: Weights, stored: StoredExperts, num_experts: int) -> l
         for names in stored.experts
     ]
     for experts in namings:
-        if any(weights.has_layer(layer.name) for expert in experts for layer in (*expert.up, expert.down)):
+        is_named_so = any(weights.has_layer(layer.name) for expert in experts for layer in (*expert.up, expert.down))
+        if is_named_so and (not experts[0].down.transposed or _is_transposed(weights, experts[0], hidden_size)):
             return experts
     return namings[0]
+
+
+def _is_transposed(weights: Weights, fused: StoredMlp, hidden_size: int) -> bool:
+    """Fused experts have the same names either way round. One of their two tensors may be square, but not both."""
+    if not isinstance(weights, Checkpoint):
+        return False
+    return weights.shape(fused.up[0].name)[1:2] == weights.shape(fused.down.name)[2:] == (hidden_size,)

@@ -92,12 +92,20 @@ class Llama(ModelConfig):
         stored = gated_mlp(f"layers.{index}.mlp", bias=self.mlp_bias)
         return layers.mlp(stored, width=self.intermediate_size, activation="silu", gated=True)
 
+    @classmethod
+    def declared_positions(cls, fields: dict[str, Any]) -> object:
+        return fields.get("max_position_embeddings", cls.model_fields["max_position_embeddings"].default)
+
+    @classmethod
+    def read_ropes(cls, fields: dict[str, Any]) -> dict[str, object]:
+        """The values for the fields that hold a rope, from config.json."""
+        rope = gather_rope(fields, max_positions=cls.declared_positions(fields), default_theta=cls.default_rope_theta)
+        return {"rope_parameters": rope}
+
     @model_validator(mode="before")
     @classmethod
-    def _gather_rope(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        positions = fields.get("max_position_embeddings", cls.model_fields["max_position_embeddings"].default)
-        rope = gather_rope(fields, max_positions=positions, default_theta=cls.default_rope_theta)
-        return fields | {"rope_parameters": rope}
+    def _gather_ropes(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return fields | cls.read_ropes(fields)
 
     @model_validator(mode="after")
     def _pairs_to_rotate(self) -> Self:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from octavo_worker.checkpoint.stored import Stored, StoredExperts, gated_mlp
+from octavo_worker.checkpoint.stored import FUSED, ONE_BY_ONE, ExpertNames, Stored, StoredExperts, gated_mlp
 from octavo_worker.models.qwen2 import Qwen2
 from octavo_worker.models.routers import NUM_EXPERTS, RoutedLlama
 
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 class QwenExperts(RoutedLlama):
     """What all generations share."""
+
+    expert_names: ClassVar[tuple[ExpertNames, ...]] = (ONE_BY_ONE, FUSED)
 
     moe_intermediate_size: PositiveInt
     shared_expert_intermediate_size: NonNegativeInt | None
@@ -48,7 +50,7 @@ class QwenExperts(RoutedLlama):
                 activation="silu",
             )
         return layers.experts(
-            StoredExperts(blocks=(name,)),
+            StoredExperts(blocks=(name,), experts=self.expert_names),
             num_experts=self.num_experts,
             top_k=self.num_experts_per_tok,
             renormalize=self.norm_topk_prob,

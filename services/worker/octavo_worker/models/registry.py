@@ -10,9 +10,11 @@ from octavo_runtime.model_files import ModelFiles
 from octavo_runtime.overrides import ROPE_FIELDS
 from octavo_worker.checkpoint.quantization.schemes import find_scheme
 from octavo_worker.models import (
+    gemma3,
     gpt2,
     granite,
     granite_moe,
+    idefics3,
     llama,
     mistral,
     mixtral,
@@ -21,23 +23,32 @@ from octavo_worker.models import (
     qwen2_moe,
     qwen3,
     qwen3_moe,
+    qwen_vl,
 )
 from octavo_worker.models.base import ModelConfig
+from octavo_worker.models.nested import NestedText
 
 log = logging.getLogger(__name__)
 
 FAMILIES: tuple[type[ModelConfig], ...] = (
     llama.Llama,
+    gemma3.Gemma3,
+    gemma3.Gemma3Text,
     gpt2.GPT2,
     granite.Granite,
     granite_moe.GraniteMoe,
+    idefics3.Idefics3,
     mistral.Mistral,
+    mistral.Mistral3,
     mixtral.Mixtral,
     phi3.Phi3,
     qwen2.Qwen2,
     qwen2_moe.Qwen2Moe,
     qwen3.Qwen3,
     qwen3_moe.Qwen3Moe,
+    qwen_vl.Qwen2Vl,
+    qwen_vl.Qwen3Vl,
+    qwen_vl.Qwen3VlMoe,
 )
 
 
@@ -48,13 +59,18 @@ def read_config(files: ModelFiles) -> ModelConfig:
     refusal = f"model {files.name!r} is not supported"
     family = _find_family(fields, refusal)
     _check_overrides(files, family, refusal)
+    where = "config.json with its overrides" if files.overrides else "config.json"
+    if issubclass(family, NestedText):
+        try:
+            fields = family.text_fields(fields, files.overrides)
+        except ValueError as error:
+            raise StartupError(f"{refusal}: in {where}, {error}") from None
     for names in _spellings(family):
         if overridden := names & files.overrides.keys():  # the file's other name for it must not win
             fields = {name: value for name, value in fields.items() if name not in names - overridden}
     try:
         return family.model_validate(fields | {"quantization_config": find_scheme(files, fields)})
     except ValidationError as error:
-        where = "config.json with its overrides" if files.overrides else "config.json"
         raise StartupError(f"{refusal}: in {where}, {_describe(error)}") from None
 
 

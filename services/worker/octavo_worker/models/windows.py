@@ -13,8 +13,10 @@ class WindowedLlama(Llama):
     mlp_bias: Literal[False] = False
 
     def window(self, index: int) -> int:
-        slides = self.layer_types[index] == "sliding_attention" if self.layer_types else self.slides_by_default(index)
-        return (self.sliding_window or 0) if slides else 0
+        return (self.sliding_window or 0) if self.slides(index) else 0
+
+    def slides(self, index: int) -> bool:
+        return self.layer_types[index] == "sliding_attention" if self.layer_types else self.slides_by_default(index)
 
     def slides_by_default(self, index: int) -> bool:
         """Without `layer_types`, which transformers 4 does not write."""
