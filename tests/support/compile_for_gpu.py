@@ -41,6 +41,8 @@ CODINGS = {
     "int4 in groups of 32": Coding(Code.UINT4, 32),
     "int4 in groups of 128": Coding(Code.UINT4, 128),
     "int8": Coding(Code.UINT8, 64),
+    "nvfp4": Coding(Code.FLOAT4, 16),
+    "mxfp4": Coding(Code.FLOAT4, 32),
     "fp8": Coding(Code.FLOAT8, 128),
 }
 QWEN_EXPERTS = {"num_experts": 128, "top_k": 8}
@@ -133,7 +135,8 @@ def facts(compiled, constants):
 def unwritten_matrix(outputs, inputs, coding):
     """Its stride is a multiple of 16, as a real stack's is, so that the loads are as wide."""
     data = torch.empty(1, 16, dtype=torch.int32 if coding else torch.bfloat16)
-    return Matrix(data, outputs, inputs, scales=data.bfloat16() if coding else None, coding=coding)
+    scales = coding and (data if coding.code is Code.FLOAT4 else data.bfloat16())
+    return Matrix(data, outputs, inputs, scales=scales, coding=coding)
 
 
 def attend(kernels, spec, tokens):
@@ -209,6 +212,7 @@ def serve_quantized():
         serve_layer(kernels, lambda tokens: (kernels.linear(torch.empty(tokens, 4096, dtype=kernels.dtype), weight),))
 
     serve(FASTEST, Coding(Code.UINT4, 32))
+    serve(FASTEST, Coding(Code.FLOAT4, 16))
     serve(INVARIANT, Coding(Code.FLOAT8, 4096, order=torch.zeros(4096, dtype=torch.int32)))
 
 
@@ -243,6 +247,8 @@ def launch_other_shapes():
     kernels.add_gated(x, x, activations(kernels, 1, 1))
     kernels.embed(batch, Matrix(x, 1, 768), Matrix(x, 1, 768))
     kernels.embed(batch, unwritten_matrix(6144, 4096, Coding(Code.UINT8, 64)), None)
+    kernels.embed(batch, unwritten_matrix(6144, 4096, Coding(Code.FLOAT4, 32)), None)
+    kernels.linear(x, unwritten_matrix(64, 768, Coding(Code.FLOAT4, 8)))
     kernels.norm(x, x, NormWeights(x.float(), x.float(), 1e-5))
     kernels.activate(kernels.linear(x, Matrix(x, 50257, 768, x)), "gelu_tanh", gated=False)
     if CHIP.has_fp8:

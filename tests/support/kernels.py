@@ -5,7 +5,8 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from octavo_worker.kernels.interface import Batch, Tiles
+from octavo_worker.checkpoint.quantization.layout import CodedLayer, Codes
+from octavo_worker.kernels.interface import Batch, Code, Tiles
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -81,3 +82,30 @@ def is_interpreted(kernels):
 def pack(kernels, weight, bias=None):
     """In chunks that straddle the CPU's panels."""
     return kernels.pack(weight.split(41), *weight.shape, bias)
+
+
+FLOAT4_VALUES = torch.tensor([sign * value for sign in (1, -1) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+
+
+def random_coded_layer(code, scale_dtype, outputs, groups):
+    """The layer, and its weights in float32."""
+    codes = torch.randint(2**code.bits, (outputs, len(groups)), dtype=torch.uint8)
+    grid = outputs, int(groups.max()) + 1
+    zeros = torch.zeros(grid)
+    if code is Code.FLOAT8:
+        codes[codes & 0x7F == 0x7F] = 1  # not a number
+        values = codes.view(torch.float8_e4m3fn).float()
+    elif code is Code.FLOAT4:
+        values = FLOAT4_VALUES[codes.long()]
+    else:
+        values = codes.float()
+        zeros = torch.randint(2**code.bits, grid).float()
+    size = 1 / values.std().item() / len(groups) ** 0.5
+    if code is Code.FLOAT4:
+        scales = torch.randint(0x7F, grid, dtype=torch.uint8).view(torch.float8_e4m3fn).float()  # zero among them
+        factor = size / 100
+    else:
+        scales = (torch.randn(grid) * size).bfloat16().to(scale_dtype)
+        factor = 1.0
+    layer = CodedLayer(code, scale_dtype, groups, lambda rows: Codes(codes[rows], scales[rows], zeros[rows], factor))
+    return layer, (values - zeros[:, groups]) * scales.float()[:, groups] * factor

@@ -4,18 +4,21 @@
 
 Beside each checkpoint goes logprobs.npy: what transformers gives after each of SAMPLE_TOKENS, for the weights as that
 library expands them. The libraries are no dependencies of Octavo: install one with `pip install --no-deps --target`,
-and put it on PYTHONPATH. The samples came from auto-gptq 0.7.1, gptqmodel 7.7.0, autoawq 0.2.9 and compressed-tensors
-0.21.0, and from compressed-tensors 0.12.2 for act-order by group, which later releases do not write. auto-gptq
-installs a `tests` package, which hides ours: delete it.
+and put it on PYTHONPATH. The samples came from auto-gptq 0.7.1, gptqmodel 7.7.0, autoawq 0.2.9, transformers
+5.27.1, nvidia-modelopt 0.49.0 and compressed-tensors 0.21.0, and from compressed-tensors 0.12.2 for act-order by group,
+which later releases do not write. auto-gptq installs a `tests` package, which hides ours: delete it.
 """
 
+import contextlib
 import importlib
 import importlib.util
 import json
 import sys
 import tempfile
 import types
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -126,7 +129,7 @@ def autoawq():
 
 
 def _scales_and_zeros(linear):
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     rows, columns = linear.weight_scale.reshape(len(linear.weight_scale), -1).shape
     weight = linear.weight
@@ -134,12 +137,29 @@ def _scales_and_zeros(linear):
         linear.weight_g_idx.copy_(torch.randperm(weight.shape[1]) // (weight.shape[1] // columns))
         weight = weight[:, linear.weight_g_idx.argsort()]
     blocks = weight.reshape(rows, len(weight) // rows, columns, -1)
-    scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), linear.quantization_scheme.weights)
+    options = {}
+    if hasattr(linear, "weight_global_scale"):
+        options["global_scale"] = linear.weight_global_scale.copy_(generate_gparam(*weight.aminmax()))
+    settings = linear.quantization_scheme.weights
+    scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), settings, **options)
     linear.weight_scale.copy_(scales.bfloat16().reshape_as(linear.weight_scale))
     if hasattr(linear, "weight_zero_point"):
         linear.weight_zero_point.copy_(zeros.reshape_as(linear.weight_zero_point))
-    if hasattr(linear, "input_scale"):
-        linear.input_scale.fill_(1)
+    for name in ("input_scale", "input_global_scale"):
+        if hasattr(linear, name):
+            getattr(linear, name).fill_(1)
+
+
+def _as_published(field, tensor):
+    return tensor.bfloat16() if tensor.dtype == torch.float32 and "global" not in field else tensor.clone()
+
+
+def _fp4_in_float32():
+    """Or the library would round the products of its two scales to bfloat16."""
+    if importlib.import_module("compressed_tensors").__version__.startswith("0.12"):
+        return contextlib.nullcontext()
+    library = importlib.import_module("compressed_tensors.compressors.nvfp4.base")
+    return patch.object(library, "unpack_fp4_from_uint8", partial(library.unpack_fp4_from_uint8, dtype=torch.float32))
 
 
 def _write_compressed(name, family, preset, changes):
@@ -156,7 +176,7 @@ def _write_compressed(name, family, preset, changes):
     compressor = ModelCompressor.from_pretrained_model(sample.modules)
     compressor.compress_model(sample.modules)
     packed = {
-        key: {k: v.bfloat16() if v.dtype == torch.float32 else v.clone() for k, v in linear.state_dict().items()}
+        key: {field: _as_published(field, tensor) for field, tensor in linear.state_dict().items()}
         for key, linear in sample.linears().items()
     }
     with tempfile.TemporaryDirectory() as folder:
@@ -165,7 +185,8 @@ def _write_compressed(name, family, preset, changes):
         compressor.update_config(folder)
         settings = json.loads(path.read_text())["quantization_config"]
 
-    compressor.decompress_model(sample.modules)
+    with _fp4_in_float32():
+        compressor.decompress_model(sample.modules)
     plain = Sample.random(family, dtype=torch.bfloat16)  # with no rounding of activations
     for key, linear in sample.linears().items():
         plain.modules.get_submodule(key).weight.copy_(linear.weight)
@@ -182,6 +203,8 @@ def compressed_tensors():
         ("w8a8", "qwen2", "W8A8", {}),
         ("fp8", "qwen2", "FP8", {}),
         ("fp8-block", "qwen2", "FP8_BLOCK", blocked),
+        ("nvfp4", "qwen2", "NVFP4", {}),
+        ("mxfp4", "qwen2", "MXFP4A16", {}),
         ("w4a16-qwen3-moe", "qwen3_moe", "W4A16", grouped),
         ("fp8-block-qwen3-moe", "qwen3_moe", "FP8_BLOCK", blocked),
         ("w8a8-mixtral", "mixtral", "W8A8", {}),
@@ -193,8 +216,54 @@ def compressed_tensors():
         _write_compressed(name, family=family, preset=preset, changes=changes)
 
 
+def finegrained_fp8():
+    """transformers' own quantizer for `fp8`."""
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+
+    for name, family, block in [("fp8-tensor", "qwen2", None), ("fp8-block-qwen3-moe", "qwen3_moe", (16, 32))]:
+        sample = Sample.random(family, dtype=torch.bfloat16)
+        quantizer = types.SimpleNamespace(quantization_config=transformers.FineGrainedFP8Config())
+        quantizer.quantization_config.weight_block_size = block
+        packed = {}
+        for key, linear in sample.linears().items():
+            codes, scales = Fp8Quantize(quantizer).convert({"layer.weight": linear.weight}).values()
+            packed[key] = {"weight": codes, "weight_scale_inv": scales}
+            linear.weight.copy_(Fp8Dequantize(quantizer)._dequantize_one(codes, scales, output_dtype=torch.float32))
+        settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": block}
+        sample.write(name, packed=packed, settings=settings)
+
+
+def _modelopt_tensors(linear, algorithm):
+    from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
+
+    if algorithm == "FP8":
+        quantized, scale = FP8QTensor.quantize(linear.weight)
+        stored = {"weight_scale": scale}
+        expanded = quantized.dequantize(torch.float32, scale=scale)
+    else:
+        quantized, scales, tensor_scale = NVFP4QTensor.quantize(linear.weight, block_size=16)
+        stored = {"weight_scale": scales, "weight_scale_2": tensor_scale}
+        expanded = quantized.dequantize(torch.float32, scale=scales, double_scale=tensor_scale, block_sizes={-1: 16})
+    linear.weight.copy_(expanded)
+    return stored | {"weight": quantized._quantized_data, "input_scale": torch.tensor(1.0)}
+
+
+def modelopt():
+    for name, family, algorithm in [("fp8", "qwen2", "FP8"), ("mixed-qwen3-moe", "qwen3_moe", "MIXED_PRECISION")]:
+        sample = Sample.random(family, dtype=torch.bfloat16)
+        linears = sample.linears(head=sample.has_experts)
+        algorithms = {key: "FP8" if algorithm == "FP8" or "self_attn" in key else "NVFP4" for key in linears}
+        packed = {key: _modelopt_tensors(linear, algorithms[key]) for key, linear in linears.items()}
+        settings = {"quant_method": "modelopt", "quant_algo": algorithm}
+        if algorithm == "MIXED_PRECISION":
+            settings["quantized_layers"] = {key: {"quant_algo": each} for key, each in algorithms.items()}
+        sample.write(f"modelopt-{name}", packed=packed, settings=settings)
+
+
+WRITERS = (auto_gptq, gptqmodel, autoawq, compressed_tensors, finegrained_fp8, modelopt)
+
 if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     with torch.no_grad():
-        {writer.__name__: writer for writer in (auto_gptq, gptqmodel, autoawq, compressed_tensors)}[sys.argv[1]]()
+        {writer.__name__: writer for writer in WRITERS}[sys.argv[1]]()

@@ -6,9 +6,10 @@ from itertools import combinations_with_replacement
 import pytest
 import torch
 
+from octavo_worker.kernels import small_scales
 from octavo_worker.kernels.interface import Code, Coding, Quantized, RouterSpec
 from tests.support import reference
-from tests.support.kernels import activations, assert_close, is_interpreted, is_triton, make_batch
+from tests.support.kernels import FLOAT4_VALUES, activations, assert_close, is_interpreted, is_triton, make_batch
 
 # The interpreter warns of arithmetic on the rows of slots with no expert, which hold anything.
 pytestmark = pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered:RuntimeWarning")
@@ -51,16 +52,23 @@ def quantized_stack(kernels, code, count, outputs, inputs, columns=None):
         codes[codes & 0x7F == 0x7F] = 1  # not a number
         values = codes.view(torch.float8_e4m3fn).double()
         zeros = torch.zeros(grid).half()
+    elif code is Code.FLOAT4:
+        values = FLOAT4_VALUES[codes.long()].double()
+        zeros = torch.zeros(grid).half()
     else:
         values = codes.double()
         zeros = torch.randint(2**code.bits, grid).half()
     scales = (torch.randn(grid) / values.std() / inputs**0.5 / 2).half()
+    if code is Code.FLOAT4:
+        scales = (scales.abs() * 256).to(torch.float8_e4m3fn).float().clamp(min=2**-9) / 256
     weights = (values - zeros.repeat_interleave(group_size, 2)) * scales.repeat_interleave(group_size, 2)
     if order is not None:
         weights = weights @ (order[:, :, None] == torch.arange(inputs)).double()
 
-    words = (codes[..., ::2] | codes[..., 1::2] << 4 if code is Code.UINT4 else codes).view(torch.int32)
+    words = (codes[..., ::2] | codes[..., 1::2] << 4 if code.bits == 4 else codes).view(torch.int32)
     terms = torch.stack([scales, zeros], dim=3).flatten(2)
+    if code is Code.FLOAT4:
+        terms = small_scales.pack(scales.flatten(end_dim=1), factor=1.0)[0].unflatten(0, (count, outputs))
     coding = Coding(code, group_size, order)
     chunks = [
         [Quantized(words[expert, rows], terms[expert, rows], coding) for rows in (slice(21), slice(21, None))]

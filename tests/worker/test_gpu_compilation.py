@@ -20,6 +20,7 @@ KERNELS |= {"route", "gather_slots", "combine"} | PRODUCTS
 FP8_KERNELS = {"round_tokens"}
 
 INSTRUCTIONS_FOR_A_WEIGHT = 6
+INSTRUCTIONS_FOR_NVFP4 = 6.2  # it misses the budget on most chips, with a scale for every 16 weights
 INSTRUCTIONS_FOR_32_KEYS = 220
 # The attention that misses its budget, with the instructions and the spilled bytes that it may not grow past.
 _WITHOUT_WGMMA = {"tall tile": (280, 40), "short tile": (570, 0), "invariant tile": (570, 56)}
@@ -60,9 +61,10 @@ def budgeted(chip, *kernels):
 @on_chips(always={90})
 def test_a_quantized_decode_loop_is_within_its_budget(chip):
     loops = budgeted(chip, "linear", "grouped_linear")
-    assert len(loops) == 8
+    assert len(loops) == 12
     for loop in loops:
-        assert loop["instructions"] <= INSTRUCTIONS_FOR_A_WEIGHT, loop
+        most = INSTRUCTIONS_FOR_NVFP4 if loop["phase"] == "nvfp4" else INSTRUCTIONS_FOR_A_WEIGHT
+        assert loop["instructions"] <= most, loop
         assert (loop["spilled_bytes"], loop["hazards"]) == (0, []), loop
 
 

@@ -166,7 +166,7 @@ def test_stored_tensors_decide_about_tied_embeddings(folder, tiny_llama, caplog)
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["BertModel"]}, "BertModel.*LlamaForCausalLM, GPT2LMHeadModel"),
+        ({"architectures": ["BertModel"]}, "BertModel.*LlamaForCausalLM, .*GPT2LMHeadModel"),
         ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
         ({"rope_scaling": {"type": "longrope"}}, "'longrope'.*'linear', 'llama3', 'yarn'"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
@@ -177,6 +177,8 @@ def test_stored_tensors_decide_about_tied_embeddings(folder, tiny_llama, caplog)
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes'.*'gptq', 'awq', 'compressed-t"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "bits is 3.*4 or 8"),
         ({"quantization_config": {"quant_method": "awq", "version": "GEMV"}}, "version is 'gemv'.*'gemm'"),
+        ({"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}}, "fmt is 'e5m2'"),
+        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}}, "'NVFP4_AWQ'"),
         ({"quantization": {"bits": 4}}, "quant_method is '\\(none"),
         ({"hidden_size": None}, "hidden_size"),
         ({"num_hidden_layers": 3}, "lacks the tensor layers.2"),
@@ -192,7 +194,7 @@ def test_a_config_that_we_cannot_honour_is_refused_by_name(folder, changes, mess
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format": "nvfp4-pack-quantized"}, "'nvfp4-pack-quantized'.*'pack-quantized'"),
+        ({"format": "marlin-24"}, "'marlin-24'.*'pack-quantized'"),
         ({"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
         ({"transform_config": {"config_groups": {"R1": {}}}}, "transform_config"),
         ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
@@ -213,6 +215,14 @@ def test_a_quantization_flag_that_contradicts_the_checkpoint(tiny_llama):
         load(SAMPLES / "gptq-4", quantization="int8")
     with pytest.raises(StartupError, match="is awq, but the model is not quantized"):
         load(tiny_llama, quantization="awq")
+
+
+def test_modelopt_settings_in_a_file_of_their_own(tmp_path):
+    folder = shutil.copytree(SAMPLES / "modelopt-fp8", tmp_path / "model")
+    edit_config(folder, quantization_config=None)
+    settings = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
+    (folder / "hf_quant_config.json").write_text(json.dumps(settings))
+    assert next_logprobs(folder, [1, 2, 3]) == next_logprobs(SAMPLES / "modelopt-fp8", [1, 2, 3])
 
 
 def test_gptq_as_its_first_tools_wrote_it(tmp_path):

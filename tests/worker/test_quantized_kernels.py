@@ -8,11 +8,13 @@ import torch
 from octavo_worker.checkpoint.quantization.layout import CodedLayer, Codes, Layout
 from octavo_worker.kernels.interface import Code
 from tests.support.kernels import (
+    FLOAT4_VALUES,
     activations,
     assert_close,
     is_interpreted,
     make_batch,
     pack,
+    random_coded_layer,
     stand_in_fp8_rounding,
     triton_kernels,
 )
@@ -20,20 +22,13 @@ from tests.support.kernels import (
 
 def random_layer(kernels, code, scale_dtype, outputs, groups, bias=None):
     """The packed matrix, and its weights in float32."""
-    codes = torch.randint(2**code.bits, (outputs, len(groups)), dtype=torch.uint8)
-    grid = outputs, int(groups.max()) + 1
-    if code is Code.FLOAT8:
-        codes[codes & 0x7F == 0x7F] = 1  # not a number
-        values, zeros = codes.view(torch.float8_e4m3fn).float(), torch.zeros(grid)
-    else:
-        values, zeros = codes.float(), torch.randint(2**code.bits, grid).float()
-    scales = (torch.randn(grid) / values.std() / len(groups) ** 0.5).bfloat16().to(scale_dtype)
-    layer = CodedLayer(code, scale_dtype, groups, lambda rows: Codes(codes[rows], scales[rows], zeros[rows]))
+    layer, weights = random_coded_layer(code, scale_dtype, outputs, groups)
     chunks = [Layout.of(layer).arrange(layer.read(slice(first, first + 21))) for first in range(0, outputs, 21)]
-    return kernels.pack(chunks, outputs, len(groups), bias), (values - zeros[:, groups]) * scales.float()[:, groups]
+    return kernels.pack(chunks, outputs, len(groups), bias), weights
 
 
 GROUPS = {
+    "of 16": torch.arange(176) // 16,
     "of 32": torch.arange(320) // 32,
     "one": torch.zeros(600, dtype=torch.int64),
     "ragged": torch.arange(100) // 24,
@@ -41,10 +36,11 @@ GROUPS = {
     "act-order": torch.randperm(256, generator=torch.Generator().manual_seed(0))[:150] // 64,
 }
 CASES = [
-    *((Code.UINT4, torch.float16, groups) for groups in GROUPS),
+    *((Code.UINT4, torch.float16, groups) for groups in GROUPS if groups != "of 16"),
     (Code.UINT8, torch.float16, "of 32"),
     (Code.UINT8, torch.float16, "act-order"),
     (Code.UINT8, torch.float32, "ragged"),
+    *((Code.FLOAT4, torch.uint8, groups) for groups in ("of 16", "of 32", "ragged")),
     (Code.FLOAT8, torch.bfloat16, "one"),
     (Code.FLOAT8, torch.float32, "shared with another rank"),
 ]
@@ -76,7 +72,9 @@ def test_a_large_step_expands_the_weights_once(fastest_kernels, code, scale_dtyp
     assert_close(kernels, kernels.linear(x, packed), x.cpu().double() @ weight.double().T + bias)
 
 
-@pytest.mark.parametrize(("code", "group_size"), [(Code.UINT4, 32), (Code.UINT8, 64), (Code.FLOAT8, 14336)])
+@pytest.mark.parametrize(
+    ("code", "group_size"), [(Code.UINT4, 32), (Code.UINT8, 64), (Code.FLOAT8, 14336), (Code.FLOAT4, 16)]
+)
 def test_a_layer_of_a_real_width_with_every_tile(fastest_kernels, code, group_size):
     kernels = fastest_kernels
     outputs, inputs = (128, 128) if is_interpreted(kernels) else (1024, 14336)
@@ -160,6 +158,21 @@ def test_embed(kernels, code):
     places = torch.randn(5, 1100).to(kernels.dtype)
     expected = weight[[0, 16, 26]] * torch.tensor([[0], [1], [1]]) + places[[1, 2, 0]]
     assert_close(kernels, kernels.embed(batch, packed, pack(kernels, places), first_token=10), expected)
+
+
+@pytest.mark.parametrize("kind", [torch.float8_e4m3fn, torch.float8_e8m0fnu], ids=["nvfp4", "mxfp4"])
+def test_every_4_bit_float_is_expanded_exactly_under_every_scale(kernels, kind):
+    if kernels.dtype != torch.float32:
+        pytest.skip("no other type holds them all")
+    octets = torch.arange(0x7F) if kind == torch.float8_e4m3fn else torch.arange(108, 139)
+    scales = octets.to(torch.uint8).view(kind).float()[None, :]
+    codes = torch.arange(16, dtype=torch.uint8).repeat(len(octets))[None, :]
+    groups = torch.arange(codes.shape[1]) // 16
+    layer = CodedLayer(Code.FLOAT4, torch.uint8, groups, lambda _: Codes(codes, scales, scales * 0, factor=0.25))
+    table = kernels.pack([Layout.of(layer).arrange(layer.read(slice(0, 1)))], 1, len(groups), None)
+    found = kernels.embed(make_batch(kernels, [0], [0]), table, None)
+    assert torch.equal(found.cpu(), FLOAT4_VALUES[codes.long()] * scales[:, groups] * 0.25)
+    assert table.scales.nbytes <= 16 * (len(octets) + 8)  # a byte each, in a CPU's panel of 16 rows
 
 
 def test_concatenate(kernels):

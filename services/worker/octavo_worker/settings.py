@@ -6,7 +6,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from octavo_runtime.settings import Count, ModelSource, Service, Settings, StatusPort, WorkerLink
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
-_QUANTIZATION_ALIASES = {"gptq_marlin": "gptq", "awq_marlin": "awq"}
+_QUANTIZATION_ALIASES = {"gptq_marlin": "gptq", "awq_marlin": "awq", "modelopt_fp4": "modelopt"}
 
 
 def _whole_pages(block_size: int) -> int:
@@ -54,7 +54,7 @@ class WeightSettings(Settings):
         "auto", description="`dummy` makes random weights instead of reading any; `safetensors` refuses `.bin` files."
     )
     quantization: Annotated[
-        Literal["int8", "int4", "fp8", "gptq", "awq", "compressed-tensors"] | None,
+        Literal["int8", "int4", "fp8", "gptq", "awq", "compressed-tensors", "modelopt"] | None,
         BeforeValidator(lambda name: _QUANTIZATION_ALIASES.get(str(name), name)),
     ] = Field(
         None,

@@ -32,10 +32,11 @@ class Code(IntEnum):
     UINT4 = 0
     UINT8 = 1
     FLOAT8 = 2  # E4M3
+    FLOAT4 = 3  # E2M1
 
     @property
     def bits(self) -> int:
-        return 4 if self is Code.UINT4 else 8
+        return 4 if self in (Code.UINT4, Code.FLOAT4) else 8
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Quantized(NamedTuple):
     """The one layout that every quantized format is read into."""
 
     words: Tensor  # [outputs, columns * bits / 32] int32, with the first code in the lowest bits
-    scales: Tensor  # [outputs, 2 * groups]: each group's scale, then its zero
+    scales: Tensor  # [outputs, 2 * groups]: each group's scale, then its zero. FLOAT4 has `small_scales`.
     coding: Coding
 
 

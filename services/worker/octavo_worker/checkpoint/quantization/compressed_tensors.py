@@ -1,4 +1,4 @@
-"""compressed-tensors: [outputs, inputs], as packed words, int8 or FP8. A scale serves a block of any shape."""
+"""compressed-tensors: [outputs, inputs], as packed words, int8, FP8 or FP4. A scale serves a block of any shape."""
 
 import math
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from octavo_runtime.errors import StartupError
 from octavo_worker.checkpoint.loader import Tensors
+from octavo_worker.checkpoint.quantization.floats import read_mxfp4, read_nvfp4, read_tensor_scale
 from octavo_worker.checkpoint.quantization.layout import CodedLayer, Codes, unpack
 from octavo_worker.checkpoint.quantization.schemes import CompressedTensors, CompressedWeights
 from octavo_worker.kernels.interface import Code
@@ -19,6 +20,8 @@ def read_layer(
     is_packed = f"{name}.weight_packed" in checkpoint
     if not is_packed and f"{name}.weight_scale" not in checkpoint:
         return None
+    if is_packed and _is_fp4(scheme, checkpoint, name=name, inputs=inputs):
+        return _read_fp4(checkpoint, name=name, outputs=outputs, inputs=inputs)
     settings = _find_settings(scheme, checkpoint, name=name, outputs=outputs, inputs=inputs)
     block_height, block_width = settings.block(outputs, inputs)
     grid = _scale_grid(settings, outputs=outputs, inputs=inputs)
@@ -45,6 +48,22 @@ def read_layer(
 
     groups = _read_groups(checkpoint, name=f"{name}.weight_g_idx", inputs=inputs, group_size=block_width)
     return CodedLayer(code=code, scale_dtype=scales.dtype, groups=groups, read=read)
+
+
+def _is_fp4(scheme: CompressedTensors, checkpoint: Tensors, name: str, inputs: int) -> bool:
+    """Its codes are packed in bytes, where integers' are in words."""
+    weights = (group.weights for group in scheme.config_groups.values())
+    has_fp4 = any(each.type == "float" and each.num_bits == 4 for each in weights)
+    return has_fp4 and checkpoint.shape(f"{name}.weight_packed")[1:] == (math.ceil(inputs / 2),)
+
+
+def _read_fp4(checkpoint: Tensors, name: str, outputs: int, inputs: int) -> CodedLayer:
+    weight = f"{name}.weight_packed"
+    scale = f"{name}.weight_scale"
+    if f"{name}.weight_global_scale" not in checkpoint:
+        return read_mxfp4(checkpoint, weight=weight, scale=scale, outputs=outputs, inputs=inputs)
+    factor = 1 / read_tensor_scale(checkpoint, f"{name}.weight_global_scale")
+    return read_nvfp4(checkpoint, weight=weight, scale=scale, outputs=outputs, inputs=inputs, factor=factor)
 
 
 def _num_words(codes: int, bits: int) -> int:

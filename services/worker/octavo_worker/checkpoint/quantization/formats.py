@@ -7,10 +7,10 @@ from typing import Any
 
 from octavo_runtime.errors import StartupError
 from octavo_worker.checkpoint.loader import Tensors
-from octavo_worker.checkpoint.quantization import awq, compressed_tensors, gptq
+from octavo_worker.checkpoint.quantization import awq, compressed_tensors, fp8, gptq, modelopt
 from octavo_worker.checkpoint.quantization.layout import CodedLayer
 from octavo_worker.checkpoint.quantization.rounding import bits_per_weight
-from octavo_worker.checkpoint.quantization.schemes import CompressedTensors, Scheme
+from octavo_worker.checkpoint.quantization.schemes import Scheme
 from octavo_worker.kernels.interface import Code
 
 log = logging.getLogger(__name__)
@@ -19,6 +19,8 @@ _READERS: dict[str, Callable[[Any, Tensors, str, int, int], CodedLayer | None]] 
     "gptq": gptq.read_layer,
     "awq": awq.read_layer,
     "compressed-tensors": compressed_tensors.read_layer,
+    "fp8": fp8.read_layer,
+    "modelopt": modelopt.read_layer,
 }
 _ROUNDINGS = {"int8": Code.UINT8, "int4": Code.UINT4, "fp8": Code.FLOAT8}
 
@@ -54,11 +56,10 @@ def choose_quantization(flag: str | None, scheme: Scheme | None, dummy: bool) ->
         return Quantization(name=flag, layers=_ROUNDINGS[flag], tables=Code.UINT8, has_fp8_activations=flag == "fp8")
     if flag not in (None, scheme.quant_method):
         raise StartupError(f"--quantization is {flag}, but the model is {scheme.quant_method} already: drop the flag")
-    activations = scheme.activation_types if isinstance(scheme, CompressedTensors) else set()
-    has_fp8_activations = activations == {"float"}
+    has_fp8_activations = "fp8" in scheme.activation_types
     if dummy:  # random weights of the checkpoint's width
-        name = "fp8" if has_fp8_activations else f"int{scheme.bits}"
+        name = "fp8" if has_fp8_activations and scheme.bits == 8 else f"int{scheme.bits}"
         return Quantization(name=name, layers=_ROUNDINGS[name], has_fp8_activations=has_fp8_activations)
-    if activations and not has_fp8_activations:
-        log.info("the checkpoint also quantizes activations; Octavo runs it weight-only and leaves them unrounded")
+    if others := ", ".join(sorted(scheme.activation_types - {"fp8"})):
+        log.info("the checkpoint also quantizes activations to %s; Octavo leaves those unrounded", others)
     return Quantization(name=scheme.quant_method, scheme=scheme, has_fp8_activations=has_fp8_activations)

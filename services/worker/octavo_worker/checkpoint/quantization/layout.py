@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from octavo_worker.kernels import small_scales
 from octavo_worker.kernels.interface import MAX_GROUP_SIZE, Code, Coding, Quantized
 
 
@@ -16,6 +17,7 @@ class Codes(NamedTuple):
     codes: Tensor  # [rows, inputs] uint8
     scales: Tensor  # [rows, groups]
     zeros: Tensor  # [rows, groups], of any type
+    factor: float = 1.0  # FLOAT4's scales have three bits of mantissa, and this multiplies them all
 
 
 @dataclass(frozen=True)
@@ -106,12 +108,13 @@ class Layout:
         codes = rows.codes
         if self.order is not None:  # padding takes any code, since it multiplies a zero
             codes = codes.index_select(1, self.order.clamp(min=0).to(codes.device))
-        terms = [part.to(self.scale_dtype)[:, self.run_groups] for part in (rows.scales, rows.zeros)]
-        return Quantized(
-            words=_pack(codes, self.coding.code.bits),
-            scales=torch.stack(terms, dim=2).flatten(1),
-            coding=self.coding,
-        )
+        if self.coding.code is Code.FLOAT4:
+            scales, is_zero = small_scales.pack(rows.scales[:, self.run_groups], factor=rows.factor)
+            codes = codes.masked_fill(is_zero.repeat_interleave(self.coding.group_size, dim=1), 0)
+        else:
+            terms = [part.to(self.scale_dtype)[:, self.run_groups] for part in (rows.scales, rows.zeros)]
+            scales = torch.stack(terms, dim=2).flatten(1)
+        return Quantized(words=_pack(codes, self.coding.code.bits), scales=scales, coding=self.coding)
 
 
 def stack_layouts(layers: Sequence[Grouping]) -> list[Layout]:
@@ -127,7 +130,9 @@ def stack_layouts(layers: Sequence[Grouping]) -> list[Layout]:
 
     largest_group = max(int(layer.counts.max()) for layer in layers)
     whole_groups = min(-(-largest_group // 8) * 8, MAX_GROUP_SIZE)
-    size = min((whole_groups, 128, 64, 32, 16, 8), key=bits_per_output)
+    # The kernels want whole words of small scales for each 128 columns.
+    sizes = (32, 16, 8) if code is Code.FLOAT4 else (whole_groups, 128, 64, 32, 16, 8)
+    size = min(sizes, key=bits_per_output)
     runs = num_runs(size)
     orders = torch.stack([layer.order(size, runs) for layer in layers])
     in_order = bool((orders == torch.arange(runs * size)).all())

@@ -3,7 +3,7 @@
 A field whose type allows one value, such as `adapter: None`, is there to refuse every other value by name.
 """
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveInt, field_validator, model_validator
 
@@ -43,6 +43,8 @@ class Gptq(BaseModel):
     rotation: None = None
     adapter: None = None
 
+    activation_types: ClassVar[set[str]] = set()  # what the checkpoint rounds its layers' inputs to
+
 
 class Awq(BaseModel):
     quant_method: Literal["awq"]
@@ -54,19 +56,67 @@ class Awq(BaseModel):
     backend: Literal["autoawq", "auto"] = "autoawq"
     zero_point: Literal[True] = True
 
+    activation_types: ClassVar[set[str]] = set()
+
+
+class Fp8(BaseModel):
+    quant_method: Literal["fp8"]
+    weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
+    activation_scheme: Annotated[Literal["dynamic", "static"], LowerCase] = "dynamic"
+    fmt: Literal["e4m3"] = "e4m3"
+
+    bits: ClassVar[int] = 8
+    activation_types: ClassVar[set[str]] = {"fp8"}
+
+
+_ModelOptAlgorithm = Literal["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4"]
+
+
+class ModelOptLayer(BaseModel):
+    quant_algo: _ModelOptAlgorithm
+    group_size: Literal[16] | None = None
+
+
+class ModelOpt(BaseModel):
+    quant_method: Literal["modelopt"]
+    quant_algo: _ModelOptAlgorithm | Literal["MIXED_PRECISION"]
+    group_size: Literal[16] | None = None
+    quantized_layers: dict[str, ModelOptLayer] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _flatten(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """hf_quant_config.json has the settings one level down."""
+        nested = fields.get("quantization")
+        return fields | nested if isinstance(nested, dict) else fields
+
+    @property
+    def _algorithms(self) -> set[str]:
+        return {self.quant_algo, *(layer.quant_algo for layer in self.quantized_layers.values())}
+
+    @property
+    def bits(self) -> int:
+        return 4 if any("NVFP4" in algorithm for algorithm in self._algorithms) else 8
+
+    @property
+    def activation_types(self) -> set[str]:
+        types = {"FP8": "fp8", "FP8_PER_CHANNEL_PER_TOKEN": "fp8", "NVFP4": "fp4"}
+        return {types[algorithm] for algorithm in self._algorithms & types.keys()}
+
 
 class CompressedWeights(BaseModel):
     num_bits: Literal[4, 8] = 8
     type: Literal["int", "float"] = "int"
     symmetric: bool = True
-    strategy: Literal["tensor", "channel", "group", "block"] | None = None
+    strategy: Literal["tensor", "channel", "group", "tensor_group", "block"] | None = None
     group_size: GroupSize | None = None
     block_structure: tuple[PositiveInt, PositiveInt] | None = None
 
     @model_validator(mode="after")
     def _refuse_other_floats(self) -> Self:
-        if self.type == "float" and (self.num_bits != 8 or not self.symmetric):
-            raise ValueError("of float weights, only symmetric FP8 is supported")
+        is_known = self.num_bits == 8 or self.group_size in (16, 32)
+        if self.type == "float" and not (is_known and self.symmetric):
+            raise ValueError("of float weights, only symmetric FP8, NVFP4 and MXFP4 are supported")
         return self
 
     def block(self, outputs: int, inputs: int) -> tuple[int, int]:
@@ -80,7 +130,15 @@ class CompressedWeights(BaseModel):
         return outputs, inputs
 
 
-_CompressedFormat = Literal["pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision"]
+_CompressedFormat = Literal[
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "mixed-precision",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+]
 
 
 class CompressedGroup(BaseModel):
@@ -113,12 +171,11 @@ class CompressedTensors(BaseModel):
 
     @property
     def activation_types(self) -> set[str]:
-        """What the checkpoint rounds its layers' inputs to: "int", "float", both or neither."""
-        groups = self.config_groups.values()
-        return {str(group.input_activations.get("type", "int")) for group in groups if group.input_activations}
+        rounded = filter(None, (group.input_activations for group in self.config_groups.values()))
+        return {f"{'fp' if each.get('type') == 'float' else 'int'}{each.get('num_bits', 8)}" for each in rounded}
 
 
-Scheme = Gptq | Awq | CompressedTensors
+Scheme = Gptq | Awq | CompressedTensors | Fp8 | ModelOpt
 
 
 def find_scheme(files: ModelFiles, config: dict[str, Any]) -> object:

@@ -62,6 +62,7 @@ class MatrixKernels:
         self._call(
             quantized.embed_for(tokens.coding.code) if tokens.coding else matmul.embed,
             len(out),
+            Tasks(rows_per_task=8, scratch_floats=quantized.SCRATCH_FLOATS),
             out=out,
             width=tokens.inputs,
             rows=batch.rows,

@@ -39,18 +39,23 @@ from octavo_worker.kernels.cpu.simd import (
     vector,
     vectors_for,
 )
+from octavo_worker.kernels.cpu.terms import WIDENED_STRIDE, find_terms
 from octavo_worker.kernels.cpu.tiles import TILE_ROWS, widest
 from octavo_worker.kernels.interface import MAX_GROUP_SIZE, Code
 
 PANELS_PER_TASK = max(widest(TILE_ROWS), 2)
-SCRATCH_FLOATS = 2 * MAX_GROUP_SIZE * LANES
+_CONVERTED_FLOATS = 2 * MAX_GROUP_SIZE * LANES  # a block of two panels' codes
+SCRATCH_FLOATS = _CONVERTED_FLOATS + 2 * WIDENED_STRIDE
 _UINT4 = int(Code.UINT4)
+_FLOAT4 = int(Code.FLOAT4)
+# Each float's bits of mantissa, and its exponent's bias.
+_FLOATS = {Code.FLOAT8: (3, 7), Code.FLOAT4: (1, 1)}
 _MANY_ROWS = 4 * TILE_ROWS  # from here it pays to convert a block of codes once, into the first-level cache
 
 
 def _place(code: Code, slot: int) -> int:
     """By how many bits a code is too large as the tile reads it. The last one would set the sign, so it is shifted."""
-    return 0 if code is Code.FLOAT8 or (slot + 1) * code.bits == 32 else slot * code.bits
+    return 0 if code in _FLOATS or (slot + 1) * code.bits == 32 else slot * code.bits
 
 
 @cache
@@ -98,14 +103,16 @@ def _emit_words(builder: Any, pointer: Any) -> Any:
 def _emit_value(builder: Any, code: Code, words: Any, shift: Any) -> Any:
     """The code at bit `shift` of each word, as a float."""
     field = builder.and_(builder.lshr(words, shift), WORDS(2**code.bits - 1))
-    if code is not Code.FLOAT8:
+    if code not in _FLOATS:
         return builder.sitofp(field, FLOATS)
+    mantissa_bits, bias = _FLOATS[code]
+    sign_bit = 1 << code.bits - 1
     # Read every code as a normal number, and then correct the subnormal ones: a float32 subnormal would be slow.
-    magnitude = builder.shl(builder.and_(field, WORDS(0x7F)), WORDS(20))
-    normal = builder.bitcast(builder.add(magnitude, WORDS(120 << 23)), FLOATS)
-    subnormal = emit_fma(builder, normal, FLOATS(2.0), FLOATS(-(2.0**-6)))
+    magnitude = builder.shl(builder.and_(field, WORDS(sign_bit - 1)), WORDS(23 - mantissa_bits))
+    normal = builder.bitcast(builder.add(magnitude, WORDS(127 - bias << 23)), FLOATS)
+    subnormal = emit_fma(builder, normal, FLOATS(2.0), FLOATS(-(2.0 ** (1 - bias))))
     value = builder.select(builder.fcmp_ordered("<", subnormal, normal), subnormal, normal)
-    sign = builder.shl(builder.and_(field, WORDS(0x80)), WORDS(24))
+    sign = builder.shl(builder.and_(field, WORDS(sign_bit)), WORDS(32 - code.bits))
     return builder.bitcast(builder.or_(builder.bitcast(value, WORDS), sign), FLOATS)
 
 
@@ -237,13 +244,12 @@ def multiply_codes(
     scratch: Pointer,
 ) -> None:
     """One part of a product's outputs. `x` is what `prepare` made."""
-    per_word = 8 if code == _UINT4 else 4
+    per_word = 8 if code in (_UINT4, _FLOAT4) else 4
     first_panel = part * PANELS_PER_TASK
     panels = min(PANELS_PER_TASK, vectors_for(outputs) - first_panel)
     groups = columns // group_size
     group_words = group_size // per_word
     word_stride = columns // per_word * LANES
-    scale_stride = 2 * groups * LANES
     for panel in range(first_panel, first_panel + panels):
         start = load(bias, panel * LANES) if has_bias else splat(0)
         for row in range(rows):
@@ -252,13 +258,14 @@ def multiply_codes(
     passes = (rows + TILE_ROWS - 1) // TILE_ROWS
     step = min(widest((rows + passes - 1) // passes), 2)
     converts = rows >= _MANY_ROWS
-    block = MAX_GROUP_SIZE // group_size if converts else groups
+    block = MAX_GROUP_SIZE // group_size if converts or code == _FLOAT4 else groups
     for panel in range(first_panel, first_panel + panels, step):
         width = min(step, first_panel + panels - panel)
         for group in range(0, groups, block):
             count = min(block, groups - group)
             source = at(words, panel * word_stride + group * group_words * LANES)
-            terms = (at(scales, panel * scale_stride + group * 2 * LANES), scale_stride, count, group_words)
+            spare = at(scratch, _CONVERTED_FLOATS)
+            terms = (*find_terms(scales, groups, panel, width, group, count, spare), count, group_words)
             for side in range(width if converts else 0):
                 for word in range(count * group_words):
                     packed = at(source, side * word_stride + word * LANES)
@@ -348,12 +355,12 @@ def embed_for(kind: Code) -> Callable[..., None]:
             position = positions[index]
             token = history[rows[index] * history_stride + position] - first_token
             own_words = at(words, token // LANES * (columns // per_word) * LANES)
-            own_scales = at(scales, token // LANES * (columns // group_size) * 2 * LANES)
             for column in range(width):
                 value = 0.0
                 if 0 <= token < num_tokens:
                     values = _values(code, at(own_words, column // per_word * LANES), column % per_word)
-                    terms = at(own_scales, column // group_size * 2 * LANES)
+                    group = column // group_size
+                    terms, _ = find_terms(scales, columns // group_size, token // LANES, 1, group, 1, scratch)
                     value = lane((values - load(terms, LANES)) * load(terms, 0), token % LANES)
                 if has_position_panels:
                     value += element(position_panels, width, position, column)

@@ -10,18 +10,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from octavo_worker.kernels import small_scales
 from octavo_worker.kernels.interface import Code, Matrix, Quantized
 
 BLOCK = 128
 _BLOCK = tl.constexpr(BLOCK)
 _UINT4 = tl.constexpr(int(Code.UINT4))
 _FLOAT8 = tl.constexpr(int(Code.FLOAT8))
+_FLOAT4 = tl.constexpr(int(Code.FLOAT4))
+_SCALES_A_WORD = tl.constexpr(small_scales.PER_WORD)
 
 
 def new_tables(chunk: Quantized, count: int, outputs: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Zeros for the words [expert, output, block, word] and the terms [expert, output, group, scale and zero].
 
-    A tile's loads are adjacent in memory, except that FP8 stays in rows, which is how `scaled_mm` takes it.
+    Small scales are [expert, output, word, 1]. A tile's loads are adjacent in memory, except that FP8 stays in rows,
+    which is how `scaled_mm` takes it.
     """
     coding = chunk.coding
     num_blocks = triton.cdiv(chunk.words.shape[1] * 32 // coding.code.bits, BLOCK)
@@ -31,7 +35,8 @@ def new_tables(chunk: Quantized, count: int, outputs: int, device: torch.device)
         words = torch.zeros(count, outputs, num_blocks, block_words, dtype=torch.int32, device=device)
     else:
         words = torch.zeros(count, num_blocks, outputs, block_words, dtype=torch.int32, device=device).transpose(1, 2)
-    terms = torch.zeros(count, num_groups, outputs, 2, dtype=chunk.scales.dtype, device=device).transpose(1, 2)
+    length, width = (small_scales.num_words(num_groups), 1) if coding.code is Code.FLOAT4 else (num_groups, 2)
+    terms = torch.zeros(count, length, outputs, width, dtype=chunk.scales.dtype, device=device).transpose(1, 2)
     return words, terms
 
 
@@ -44,7 +49,8 @@ def write_rows(words: Tensor, terms: Tensor, chunk: Quantized) -> None:
     padded = torch.nn.functional.pad(in_order, (0, num_blocks * BLOCK - in_order.shape[1]))
     planes = padded.view(rows, num_blocks, len(shifts), block_words)
     words.copy_((planes << shifts[:, None]).sum(2, dtype=torch.int32))
-    terms[:, : chunk.scales.shape[1] // 2] = chunk.scales.unflatten(1, (-1, 2))
+    given = chunk.scales.unflatten(1, (-1, terms.shape[2]))
+    terms[:, : given.shape[1]] = given
 
 
 def constants(matrix: Matrix) -> dict[str, int]:
@@ -95,6 +101,22 @@ def load_terms(scales: tl.tensor, offsets: tl.tensor, exists: tl.tensor) -> tupl
 
 
 @triton.jit
+def _small_scales(words: tl.tensor) -> tl.tensor:
+    """Those in bits 20 to 27, times 2**126 by setting the three bits above, which undoes how `expand` reads codes."""
+    return (words & 0x0FF00000 | 0x70000000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _times_factors(
+    values: tl.tensor, scales: tl.tensor, outputs: tl.tensor, exists: tl.tensor, CODE: tl.constexpr
+) -> tl.tensor:
+    """Small scales leave each output's factor for the end."""
+    if CODE == _FLOAT4:
+        values *= tl.load(scales + outputs, exists, 0).to(tl.float32, bitcast=True)
+    return values
+
+
+@triton.jit
 def _shifted(words: tl.tensor, BY: tl.constexpr) -> tl.tensor:
     return words << BY if BY >= 0 else words >> -BY
 
@@ -108,6 +130,10 @@ def expand(
         # The sign goes to bit 31 and the rest to bits 20 to 26. As a float32, that is the value over 2**120.
         bits = (words << 24 - 8 * PLANE) >> 4 & -0x78100000
         weights = bits.to(tl.float32, bitcast=True) * (scale * 2.0**120)
+    elif CODE == _FLOAT4:
+        # Likewise to bits 22 to 24, for the value over 2**126.
+        bits = (words << 28 - 4 * PLANE) >> 6 & -0x7E400000
+        weights = bits.to(tl.float32, bitcast=True) * scale
     else:
         BITS: tl.constexpr = 4 if CODE == _UINT4 else 8
         # One shift brings several planes to the top of the mantissa. Each then takes the exponent that makes its
@@ -141,7 +167,17 @@ def load_plane(
     """[output, column] weights of one plane, from its block's words. `outputs` is a vector, and `exists` its mask."""
     WIDTH: tl.constexpr = words.shape[1]
     RUN: tl.constexpr = min(GROUP_SIZE & -GROUP_SIZE, _BLOCK)  # so many columns are sure to share a group
-    if RUN >= WIDTH:  # spelt alike for all planes of a run, so that they share one load
+    if CODE == _FLOAT4:
+        BLOCK_WORDS: tl.constexpr = _BLOCK // GROUP_SIZE // _SCALES_A_WORD
+        FIRST: tl.constexpr = PLANE * WIDTH // GROUP_SIZE
+        packed = tl.load(scales + (1 + block * BLOCK_WORDS + FIRST // _SCALES_A_WORD) * OUTPUTS + outputs, exists, 0)
+        SLOT: tl.constexpr = FIRST - FIRST // _SCALES_A_WORD * _SCALES_A_WORD
+        if GROUP_SIZE < WIDTH:
+            scale = _small_scales(packed[:, None] >> (tl.arange(0, WIDTH)[None, :] // GROUP_SIZE + SLOT) * 8 << 20)
+        else:
+            scale = _small_scales(_shifted(packed[:, None], 20 - 8 * SLOT))
+        weights = expand(words, scale, scale, PLANE=PLANE, CODE=CODE, TYPE=TYPE)
+    elif RUN >= WIDTH:  # spelt alike for all planes of a run, so that they share one load
         group = (block * _BLOCK + PLANE * WIDTH // RUN * RUN) // GROUP_SIZE
         scale, zero = load_terms(scales, offsets=group * OUTPUTS + outputs, exists=exists)
         weights = expand(words, scale[:, None], zero[:, None], PLANE=PLANE, CODE=CODE, TYPE=TYPE)
@@ -168,8 +204,15 @@ def load_row(
     WIDTH: tl.constexpr = _BLOCK // num_planes(CODE)
     offsets = word_offsets(output, columns // _BLOCK, columns % WIDTH, OUTPUTS=OUTPUTS, INPUTS=INPUTS, CODE=CODE)
     fields = tl.load(words + offsets, exists, 0) >> columns % _BLOCK // WIDTH * (32 // num_planes(CODE))
-    scale, zero = load_terms(scales, offsets=columns // GROUP_SIZE * OUTPUTS + output, exists=exists)
-    return expand(fields, scale, zero, PLANE=0, CODE=CODE, TYPE=tl.float32)
+    groups = columns // GROUP_SIZE
+    if CODE == _FLOAT4:
+        packed = tl.load(scales + (1 + groups // _SCALES_A_WORD) * OUTPUTS + output, exists, 0)
+        scale = _small_scales(packed >> groups % _SCALES_A_WORD * 8 << 20)
+        zero = scale  # unused
+    else:
+        scale, zero = load_terms(scales, offsets=groups * OUTPUTS + output, exists=exists)
+    weights = expand(fields, scale, zero, PLANE=0, CODE=CODE, TYPE=tl.float32)
+    return _times_factors(weights, scales, outputs=output + tl.zeros_like(columns), exists=exists, CODE=CODE)
 
 
 @triton.jit
@@ -219,7 +262,7 @@ def multiply_tile(
                 TYPE=inputs.dtype,
             )
             sums = tl.dot(weights, inputs, sums, input_precision="ieee")
-    return tl.trans(sums)
+    return tl.trans(_times_factors(sums, scales, outputs=outputs[:, None], exists=exists[:, None], CODE=CODE))
 
 
 @triton.jit
@@ -252,7 +295,8 @@ def expand_matrix(
             OUTPUTS=OUTPUTS,
             CODE=CODE,
             GROUP_SIZE=GROUP_SIZE,
-            TYPE=out.dtype.element_ty,
+            TYPE=tl.float32 if CODE == _FLOAT4 else out.dtype.element_ty,
         )
+        weights = _times_factors(weights, scales, outputs=outputs[:, None], exists=exists[:, None], CODE=CODE)
         columns = block * _BLOCK + plane * WIDTH + word
         tl.store(out + outputs.to(tl.int64)[:, None] * INPUTS + columns, weights, exists[:, None] & (columns < INPUTS))
