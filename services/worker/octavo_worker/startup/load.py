@@ -22,6 +22,7 @@ from octavo_worker.parallel.shard import Shard
 from octavo_worker.settings import WorkerSettings
 from octavo_worker.startup.capacity import plan_pool, wanted_length
 from octavo_worker.startup.devices import Device, choose_device
+from octavo_worker.startup.fit import check_fit
 from octavo_worker.startup.identity import describe
 from octavo_worker.step.runner import ModelRunner
 
@@ -106,7 +107,13 @@ def _load_model(plan: _Plan, files: ModelFiles) -> _Loaded:
     checkpoint = None if declared or plan.is_dummy else fetch()
     stored = declared or (checkpoint.stored_dtype() if checkpoint else torch.float32)
     dtype = DTYPES.get(settings.dtype) or plan.device.default_dtype(stored)
-    _check_fit(plan, itemsize=plan.device.weight_itemsize(stored, dtype))
+    check_fit(
+        config=plan.config,
+        quantization=plan.quantization,
+        itemsize=plan.device.weight_itemsize(stored, dtype),
+        ranks=plan.shard.size,
+        device=plan.device,
+    )
     if leads:
         log.info("loading %s (the first start also compiles kernels)", files.name)
     if not plan.is_dummy:
@@ -133,20 +140,6 @@ def _load_model(plan: _Plan, files: ModelFiles) -> _Loaded:
             log.warning("config.json has no use for %d stored tensors, such as %s", len(unused), unused[0])
     weights.close()
     return _Loaded(model=model, kernels=kernels, dtype=dtype, weight_files=checkpoint.paths if checkpoint else [])
-
-
-def _check_fit(plan: _Plan, itemsize: int) -> None:
-    whole = plan.quantization.weight_bytes(
-        layer_weights=plan.config.layer_parameters,
-        table_weights=plan.config.table_parameters,
-        itemsize=itemsize,
-    )
-    needed = whole // plan.shard.size
-    usable = plan.device.usable_bytes()
-    if needed > usable:
-        sizes = f"the weights take {needed / 2**30:.1f} GiB on each rank, and {usable / 2**30:.1f} GiB are usable"
-        advice = "" if plan.quantization.name else "set --quantization, or "
-        raise StartupError(f"{sizes}: {advice}{plan.device.more_memory}")
 
 
 def _start_runner(plan: _Plan, loaded: _Loaded) -> tuple[ModelRunner, Capacity]:

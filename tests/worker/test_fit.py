@@ -1,0 +1,28 @@
+"""What a worker advises when a model is too large."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from octavo_runtime.errors import StartupError
+from octavo_runtime.model_files import ModelFiles
+from octavo_worker.checkpoint.quantization.formats import Quantization
+from octavo_worker.models.registry import read_config
+from octavo_worker.startup.fit import check_fit
+
+
+@pytest.mark.parametrize(
+    ("kind", "gib", "advice"),
+    [
+        ("cpu", 10, "they would fit with --quantization int8 (7.9 GiB) or --quantization int4 (5.1 GiB)"),
+        ("cuda", 6, "they would fit with --quantization int4 (5.1 GiB) or --tensor-parallel-size 4 (3.7 GiB)"),
+        ("cpu", 2, "find more memory"),
+    ],
+)
+def test_the_refusal_gives_both_sizes_and_what_would_fit(kind, gib, advice):
+    stand_in = SimpleNamespace(where=torch.device(kind), usable_bytes=lambda: gib << 30, more_memory="find more memory")
+    config = read_config(ModelFiles.open("shape:llama-3.1-8b"))
+    with pytest.raises(StartupError) as refusal:
+        check_fit(config=config, quantization=Quantization(), itemsize=2, ranks=1, device=stand_in)
+    assert str(refusal.value) == f"the weights take 15.0 GiB on each rank, and {gib:.1f} GiB are usable: {advice}"
