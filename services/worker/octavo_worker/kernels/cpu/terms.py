@@ -58,6 +58,6 @@ def find_terms(
     raise NotImplementedError
 
 
-@overload(find_terms)
+@overload(find_terms)  # type: ignore[untyped-decorator]
 def _by_type(scales: Pointer, groups: int, panel: int, panels: int, first: int, count: int, scratch: Pointer) -> Any:
     return _in_scratch if scales.dtype == types.int32 else _in_place
