@@ -16,6 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from octavo_proto.steps import NewRequest, Sampling, Step
+from octavo_worker.kernels.activations import ClampedSwiglu
 from octavo_worker.kernels.interface import (
     AttentionSpec,
     Code,
@@ -240,10 +241,15 @@ def launch_other_shapes():
         AttentionSpec(Heads(32, 8, 80), scale=0.1, window=4096),
         AttentionSpec(Heads(28, 4, 96), scale=0.1, norms=HeadNorms(x.float(), 1e-6)),
         AttentionSpec(Heads(8, 1, 256), scale=0.1),
+        AttentionSpec(Heads(16, 8, 256), scale=0.1, window=1024),
+        AttentionSpec(Heads(64, 8, 64), scale=0.1, window=128, sinks=x.float()),
     ):
         attend(INVARIANT, spec, tokens=1)
         attend(FASTEST, spec, tokens=1024)
     kernels.scale(x, 12.0)
+    kernels.activate(x, ClampedSwiglu(alpha=1.702, limit=7.0), gated=True)
+    routing = kernels.route(x[:, :32], batch, RouterSpec(top_k=1, renormalize=True, local_experts=range(32)))
+    kernels.add_expert_biases(x, x.float(), routing)
     kernels.add_gated(x, x, activations(kernels, 1, 1))
     kernels.embed(batch, Matrix(x, 1, 768), Matrix(x, 1, 768))
     kernels.embed(batch, unwritten_matrix(6144, 4096, Coding(Code.UINT8, 64)), None)

@@ -10,7 +10,7 @@ from tests.support.kernels import activations, assert_close, is_triton, make_bat
 class PagedAttention:
     """Sequences in scattered pages of a cache that is NaN wherever they have not written."""
 
-    def __init__(self, kernels, heads, dtype, lengths, rotated=True, window=0, scale=None, norms=None):
+    def __init__(self, kernels, heads, dtype, lengths, rotated=True, window=0, scale=None, norms=None, sinks=None):
         self.kernels = kernels
         self.dtype = dtype
         self.spec = AttentionSpec(
@@ -19,6 +19,7 @@ class PagedAttention:
             window=window,
             rotary=kernels.place(rotary_table(PlainRope(), heads.size, max(lengths))) if rotated else None,
             norms=norms,
+            sinks=sinks,
         )
         self.sequences = [activations(kernels, n, (heads.query + 2 * heads.key_value) * heads.size) for n in lengths]
         self.pages = torch.randperm(len(lengths) * -(-max(lengths) // PAGE)).view(len(lengths), -1)

@@ -40,7 +40,11 @@ def attention(qkv, spec, cache_dtype, start=0):
     distance = torch.arange(start, length)[:, None] - torch.arange(length)
     visible = (distance >= 0) & (distance < (spec.window or length))
     queries = queries[:, start:]
-    attended = F.scaled_dot_product_attention(queries, keys, values, visible, scale=spec.scale, enable_gqa=True)
+    mask = torch.zeros(heads.query, *visible.shape, dtype=torch.float64).masked_fill(~visible, -torch.inf)
+    if spec.sinks is not None:  # one more key, whose score is the sink and whose value is zero
+        keys, values = (F.pad(x, (0, 0, 0, 1)) for x in (keys, values))
+        mask = torch.cat([mask, spec.sinks.cpu().double()[:, None, None].expand(-1, len(visible), 1)], dim=2)
+    attended = F.scaled_dot_product_attention(queries, keys, values, mask, scale=spec.scale, enable_gqa=True)
     return attended.transpose(0, 1).flatten(1)
 
 

@@ -30,10 +30,11 @@ SHAPES = {
     "qwen2_moe": _QWEN_EXPERTS | {"shared_expert_intermediate_size": 128, "norm_topk_prob": False},
     "qwen3_moe": _QWEN_EXPERTS | {"norm_topk_prob": True},
     "mixtral": _EXPERTS,
+    "gpt_oss": _EXPERTS | {"sliding_window": 5, "swiglu_limit": 1.1, "max_position_embeddings": 131072},
     "granitemoe": _EXPERTS | _MULTIPLIERS | {"tie_word_embeddings": True},
 }
 # With these, SAMPLE_TOKENS reach every expert of every layer.
-_SEEDS = {"qwen2_moe": 17, "qwen3_moe": 24, "mixtral": 20, "granitemoe": 1}
+_SEEDS = {"qwen2_moe": 17, "qwen3_moe": 24, "mixtral": 20, "granitemoe": 1, "gpt_oss": 1}
 _ROUTERS = (".gate", ".shared_expert_gate", ".router.layer")
 # Rounding must not be able to change which experts a token takes.
 _LEAST_ROUTING_MARGIN = 1e-3
@@ -103,7 +104,7 @@ class Sample:
     def random(cls, family: str = "qwen2", dtype: torch.dtype = torch.float16) -> "Sample":
         model = _random_model(family, dtype)
         tensors = _as_published(model)
-        modules = model if family == "qwen2" else _as_modules(tensors)
+        modules = model if family in ("qwen2", "gpt_oss") else _as_modules(tensors)
         shapes = {key: tensor.shape for key, tensor in tensors.items()}
         return cls(config=model.config, dtype=dtype, modules=modules, shapes=shapes)
 
@@ -129,7 +130,9 @@ class Sample:
             for key, value in stored.items():
                 restacked = value.unflatten(0, shape[:2]) if len(shape) == 3 else value
                 tensors[f"{layer}.{key}"] = restacked.contiguous()
+        self.save(name, tensors=tensors, expanded=expanded, settings=settings)
 
+    def save(self, name: str, tensors: dict, expanded: dict, settings: dict) -> None:
         folder = (SAMPLES.with_name("quantized_experts") if self.has_experts else SAMPLES) / name
         folder.mkdir(parents=True, exist_ok=True)
         save_file(tensors, folder / "model.safetensors")

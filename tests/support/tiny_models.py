@@ -73,6 +73,7 @@ SHAPES = {
     "qwen2_moe": LLAMA | _WINDOWED | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 90, "mlp_only_layers": [1]},
     "qwen3_moe": LLAMA | _WINDOWED | _QWEN_EXPERTS | {"norm_topk_prob": True, "attention_bias": True},
     "gemma3_text": LLAMA | _GEMMA3,
+    "gpt_oss": LLAMA | _EXPERTS | {"sliding_window": 5, "swiglu_limit": 1.1, "swiglu_alpha": 1.3},
 }
 _ENCODER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _QWEN_ENCODER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 72}
@@ -87,7 +88,7 @@ NESTED = {
     "qwen3_vl": (LLAMA | _MROPE, _QWEN_ENCODER | {"deepstack_visual_indexes": [0]}),
     "qwen3_vl_moe": (LLAMA | _MROPE | _QWEN_EXPERTS, _QWEN_ENCODER | {"deepstack_visual_indexes": [0]}),
 }
-EXPERT_FAMILIES = ["granitemoe", "mixtral", "qwen2_moe", "qwen3_moe"]
+EXPERT_FAMILIES = ["granitemoe", "mixtral", "qwen2_moe", "qwen3_moe", "gpt_oss"]
 
 # Checkpoints that the quantization libraries wrote, and the tokens for which they hold the expected logprobs.
 SAMPLES = Path(__file__).parents[1] / "worker" / "quantized"

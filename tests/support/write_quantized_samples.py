@@ -260,7 +260,23 @@ def modelopt():
         sample.write(f"modelopt-{name}", packed=packed, settings=settings)
 
 
-WRITERS = (auto_gptq, gptqmodel, autoawq, compressed_tensors, finegrained_fp8, modelopt)
+def mxfp4():
+    """Random codes, as transformers expands them: its packing needs a GPU."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    sample = Sample.random("gpt_oss", dtype=torch.bfloat16)
+    expanded = sample.modules.state_dict()
+    tensors = {key: value.bfloat16() for key, value in expanded.items()}
+    for key in [key for key in expanded if key.endswith("_proj")]:
+        experts, inputs, outputs = tensors.pop(key).shape
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        exponents = torch.randint(120, 124, blocks.shape[:-1], dtype=torch.uint8)
+        tensors |= {f"{key}_blocks": blocks, f"{key}_scales": exponents}
+        expanded[key] = convert_moe_packed_tensors(blocks, exponents, dtype=torch.float32)
+    sample.save("mxfp4-gpt-oss", tensors=tensors, expanded=expanded, settings={"quant_method": "mxfp4"})
+
+
+WRITERS = (auto_gptq, gptqmodel, autoawq, compressed_tensors, finegrained_fp8, modelopt, mxfp4)
 
 if __name__ == "__main__":
     transformers.logging.set_verbosity_error()

@@ -34,7 +34,7 @@ def test_a_config_with_only_its_sizes_has_transformers_defaults(tmp_path, family
 def test_a_family_counts_its_matrices(tmp_path, family):
     model = random_model(family)
     model.config.save_pretrained(tmp_path)
-    small = ("wpe.weight", "shared_expert_gate.weight")
+    small = ("wpe.weight", "shared_expert_gate.weight", "_bias")
     matrices = [weight for name, weight in model.named_parameters() if weight.dim() > 1 and not name.endswith(small)]
     assert read_config(ModelFiles.open(str(tmp_path))).parameter_count == sum(map(torch.numel, matrices))
 

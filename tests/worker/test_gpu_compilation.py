@@ -16,7 +16,7 @@ TENSOR_MEMORY_COLUMNS = 512  # of sm_100; a kernel that needs more is compiled t
 PRODUCTS = {"attend", "linear", "grouped_linear"}
 KERNELS = {"embed", "norm", "activate", "scatter", "add_in_order", "sample", "logprobs", "multiply", "add_gated"}
 KERNELS |= {"rotate_and_cache", "plan_attention", "merge_parts", "gather", "expand_matrix"}
-KERNELS |= {"route", "gather_slots", "combine"} | PRODUCTS
+KERNELS |= {"route", "gather_slots", "add_biases", "combine"} | PRODUCTS
 FP8_KERNELS = {"round_tokens"}
 
 INSTRUCTIONS_FOR_A_WEIGHT = 6

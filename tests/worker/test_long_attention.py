@@ -52,6 +52,18 @@ def test_a_short_chunk_after_a_long_context(fastest_kernels, monkeypatch):
     assert num_split_tiles(paged) >= 2
 
 
+def test_a_sink_counts_once_however_a_context_is_split(kernels, monkeypatch):
+    sinks = kernels.place(torch.tensor([9.0, 7.5]))  # each near the weight of all the keys together
+    paged = PagedAttention(kernels, Heads(2, 1, 16), kernels.dtype, [3100], rotated=False, sinks=sinks)
+    paged.write_contexts()
+    (split,) = paged.step([(0, 3099, 3100)])
+    paged.check(split, 0, 3099, 3100)
+    if is_triton(kernels):
+        assert num_split_tiles(paged) == 1
+        monkeypatch.setattr("octavo_worker.kernels.triton.attention_launch._SLOTS_FOR_FIXED_SPANS", 0)
+        assert torch.equal(paged.step([(0, 3099, 3100)])[0], split)
+
+
 def positions_of(requests):
     return [position for context, count in requests for position in range(context - count, context)]
 

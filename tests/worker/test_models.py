@@ -61,6 +61,7 @@ QUICKLY_INTERPRETED += [("gptq-mixed-with-head", TWO)]
 EXHAUSTIVELY_INTERPRETED = [(family, ranks) for family in SHAPES for ranks in (ONE, TWO, DEALT)]
 EXHAUSTIVELY_INTERPRETED += [("granitemoe-int8", ONE), ("compressed-fp8-granite-moe", ONE), ("awq-qwen2-moe", ONE)]
 EXHAUSTIVELY_INTERPRETED += [("gptq-act-order-mixtral", TWO), ("qwen2_moe-fp8", TWO), ("modelopt-mixed-qwen3-moe", TWO)]
+EXHAUSTIVELY_INTERPRETED += [("mxfp4-gpt-oss", ONE)]
 INTERPRETS_ALL = bool(os.environ.get("OCTAVO_TEST_ALL_INTERPRETED"))
 
 

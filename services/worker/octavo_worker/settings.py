@@ -54,7 +54,7 @@ class WeightSettings(Settings):
         "auto", description="`dummy` makes random weights instead of reading any; `safetensors` refuses `.bin` files."
     )
     quantization: Annotated[
-        Literal["int8", "int4", "fp8", "gptq", "awq", "compressed-tensors", "modelopt"] | None,
+        Literal["int8", "int4", "fp8", "gptq", "awq", "compressed-tensors", "modelopt", "mxfp4"] | None,
         BeforeValidator(lambda name: _QUANTIZATION_ALIASES.get(str(name), name)),
     ] = Field(
         None,

@@ -50,7 +50,11 @@ class MatrixLoader:
         """One matrix with the rows of all parts, or one for each if they are not stored alike."""
         pieces = self._open(parts, rounding=self._quantization.layers if may_round else None)
         groups = [pieces] if _can_fuse(pieces) else [[piece] for piece in pieces]
-        return [self._pack(group, bias=self._bias(group) if with_bias else None) for group in groups]
+
+        def bias(group: Sequence[_Piece]) -> Tensor | None:
+            return self.bias([piece.part for piece in group]) if with_bias else None
+
+        return [self._pack(group, bias=bias(group)) for group in groups]
 
     def experts(self, experts: Sequence[Sequence[Part]], local: range) -> list[Matrix]:
         """As `linear`, in stacks of the `local` experts. Every expert's tensors are checked, on every rank."""
@@ -66,6 +70,9 @@ class MatrixLoader:
         if fused:
             return [self._pack_experts(ours)]
         return [self._pack_experts([[part] for part in same_parts]) for same_parts in zip(*ours, strict=True)]
+
+    def bias(self, parts: Sequence[Part]) -> Tensor:
+        return torch.cat([self._sources.bias(part.stored, part.outputs)[part.rows] for part in parts])
 
     def table(self, name: str, length: int, width: int, rows: slice, may_round: bool = True) -> Matrix:
         """`rows` may run past the end, where they are zeros."""
@@ -86,10 +93,6 @@ class MatrixLoader:
             _Piece(part, self._sources.open(part.stored, part.outputs, part.inputs, part.columns, rounding))
             for part in parts
         ]
-
-    def _bias(self, pieces: Sequence[_Piece]) -> Tensor:
-        biases = [self._weights.read(f"{part.stored.name}.bias", part.outputs)[part.rows] for part, _ in pieces]
-        return torch.cat(biases)
 
     def _pack(self, pieces: Sequence[_Piece], bias: Tensor | None) -> Matrix:
         part, source = pieces[0]

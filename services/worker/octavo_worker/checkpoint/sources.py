@@ -1,6 +1,7 @@
 """A stored linear layer as a source of rows: dense, quantized in its file, or rounded as it is read."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from octavo_worker.checkpoint.loader import Checkpoint, OneExpert, RandomWeights, Weights
 from octavo_worker.checkpoint.quantization.formats import Quantization
-from octavo_worker.checkpoint.quantization.layout import CodedLayer
+from octavo_worker.checkpoint.quantization.layout import CodedLayer, Codes
 from octavo_worker.checkpoint.quantization.rounding import rounded
 from octavo_worker.checkpoint.stored import Stored
 from octavo_worker.kernels.interface import Code
@@ -36,6 +37,22 @@ def are_alike(first: Source, second: Source) -> bool:
     return kind_of(first) == kind_of(second)
 
 
+def _every_other_row(source: Source, first: int) -> Source:
+    ours = slice(first, None, 2)
+
+    def both(rows: slice) -> slice:
+        return slice(2 * rows.start, 2 * rows.stop)
+
+    if isinstance(source, DenseLayer):
+        return source._replace(read=lambda rows: source.read(both(rows))[ours])
+
+    def read(rows: slice) -> Codes:
+        found = source.read(both(rows))
+        return found._replace(codes=found.codes[ours], scales=found.scales[ours], zeros=found.zeros[ours])
+
+    return replace(source, read=read)
+
+
 class Sources:
     def __init__(self, weights: Weights, quantization: Quantization, dtype: torch.dtype, device: torch.device) -> None:
         self._weights = weights
@@ -45,6 +62,9 @@ class Sources:
 
     def open(self, stored: Stored, outputs: int, inputs: int, columns: slice, rounding: Code | None) -> Source:
         """Some columns of a layer. Its tensors' shapes are checked now, and their values read later."""
+        if stored.parity is not None:
+            both = self.open(replace(stored, parity=None), 2 * outputs, inputs, columns, rounding)
+            return _every_other_row(both, first=stored.parity)
         if coded := self.coded(stored, outputs, inputs):
             return coded.columns(columns)
         read = self.dense(stored, outputs, inputs)
@@ -54,6 +74,13 @@ class Sources:
             return rounded(read, inputs=inputs, columns=columns, code=rounding, device=self._device)
         dtype = min(stored_dtype, self._dtype, key=lambda dtype: dtype.itemsize)  # widening would only cost memory
         return DenseLayer(dtype=dtype, read=lambda rows: read(rows)[:, columns].to(dtype))
+
+    def bias(self, stored: Stored, outputs: int) -> Tensor:
+        if stored.parity is not None:
+            return self.bias(replace(stored, parity=None), 2 * outputs)[stored.parity :: 2]
+        if stored.stacked:
+            return self._weights.read(stored.bias_name, stored.stacked.num_experts, outputs)[stored.stacked.expert]
+        return self._weights.read(stored.bias_name, outputs)
 
     def coded(self, stored: Stored, outputs: int, inputs: int) -> CodedLayer | None:
         """None if the layer is stored dense."""

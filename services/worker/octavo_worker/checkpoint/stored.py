@@ -20,6 +20,11 @@ class Stored:
     transposed: bool = False  # [inputs, outputs]
     stacked: Stacked | None = None
     weight_suffix: str = ".weight"  # a bare parameter has none
+    parity: int | None = None  # it is the even rows, or the odd ones, of a layer that is twice as tall
+
+    @property
+    def bias_name(self) -> str:
+        return f"{self.name}.bias" if self.weight_suffix else f"{self.name}_bias"
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,8 @@ class ExpertNames:
     down: str
     weight_suffix: str = ".weight"
     transposed: bool = False
+    interleaved: bool = False  # the gate and the up projection are one layer, and take its rows in turn
+    bias: bool = False
 
     def of(self, block: str, expert: int, num_experts: int) -> StoredMlp:
         stacked = None if "{expert}" in self.down else Stacked(expert=expert, num_experts=num_experts)
@@ -43,12 +50,16 @@ class ExpertNames:
         def stored(name: str) -> Stored:
             return Stored(
                 name=f"{block}.{name.format(expert=expert)}",
+                bias=self.bias,
                 transposed=self.transposed,
                 stacked=stacked,
                 weight_suffix=self.weight_suffix,
             )
 
-        return StoredMlp(up=[stored(name) for name in self.up], down=stored(self.down))
+        up = [stored(name) for name in self.up]
+        if self.interleaved:
+            up = [replace(up[0], parity=parity) for parity in range(2)]
+        return StoredMlp(up=up, down=stored(self.down))
 
 
 # Tools write any family's experts in these two ways. transformers 5 holds them fused, and may save them so.
@@ -65,6 +76,7 @@ class StoredExperts:
 
     blocks: tuple[str, ...]  # what the other names follow
     routers: tuple[str, ...] = ("gate",)
+    router_bias: bool = False
     experts: tuple[ExpertNames, ...] = (ONE_BY_ONE, FUSED)
 
 

@@ -1,26 +1,19 @@
 """What layers ask of a device. `cpu/` and `triton/` each implement `Kernels`."""
 
-import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from octavo_worker.kernels.activations import Activation
 from octavo_worker.kernels.sampling_tables import SamplingTables
 
 # Kernels see the KV cache in pages of this many tokens. The engine's block is a whole number of pages.
 PAGE = 16
 MAX_GROUP_SIZE = 256  # of quantized weights; a format's larger groups are cut up
-
-Activation = Literal["silu", "gelu_tanh"]
-# Both are x * sigmoid(a * x + b * x**3), since (1 + tanh(y)) / 2 is sigmoid(2 * y).
-SIGMOID_TERMS = {
-    "silu": (1.0, 0.0),
-    "gelu_tanh": (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)),
-}
 
 Results = tuple[Tensor, ...]
 Recordable = Callable[[int], Results]
@@ -108,6 +101,7 @@ class AttentionSpec:
     window: int = 0  # a token sees this many keys, its own included; 0 is all
     rotary: Tensor | None = None  # [position, cosines then sines]
     norms: HeadNorms | None = None
+    sinks: Tensor | None = None  # [query heads]: a score that joins the softmax, with no value
 
 
 class KVCache(NamedTuple):
@@ -218,6 +212,9 @@ class Kernels(Protocol):
         The result has a row for each slot, `top_k` times as many as tokens, in an order of the kernels' own. The rows
         of slots with no expert hold anything. `x` has such rows too if `by_slot`, and else one for each token.
         """
+
+    def add_expert_biases(self, slots: Tensor, biases: Tensor, routing: Routing) -> None:
+        """To each slot that has an expert, add that expert's row of `biases`, which `place` made."""
 
     def combine(self, slots: Tensor, routing: Routing) -> Tensor:
         """For each token, the weighted sum of its slots that have an expert: in slot order, and in float32."""

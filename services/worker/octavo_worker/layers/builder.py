@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from octavo_worker.checkpoint.loader import Weights
-from octavo_worker.checkpoint.matrices import MatrixLoader
+from octavo_worker.checkpoint.matrices import MatrixLoader, Part
 from octavo_worker.checkpoint.stored import Stored, StoredExperts, StoredMlp
+from octavo_worker.kernels.activations import Activation
 from octavo_worker.kernels.interface import (
-    Activation,
     AttentionSpec,
     HeadNorms,
     Heads,
@@ -128,6 +128,7 @@ class LayerBuilder:
         window: int = 0,
         rope: Rope | None = None,
         norms: HeadNorms | None = None,
+        sinks: str | None = None,
     ) -> Attention:
         """`qkv` is three layers, or one that holds queries, keys and values side by side."""
         heads = Heads(
@@ -141,6 +142,7 @@ class LayerBuilder:
             window=window if window < self._max_length else 0,
             rotary=self._rotary(rope, head_size) if rope else None,
             norms=norms,
+            sinks=self._for_our_heads(sinks, query_heads) if sinks else None,
         )
         return Attention(
             kernels=self._kernels,
@@ -188,6 +190,11 @@ class LayerBuilder:
         downs = [[part_by_input(mlp.down, hidden_size, count=width, unit=1, shard=of_width)] for mlp in mlps]
         up = self._matrices.experts(ups, local)
         (down,) = self._matrices.experts(downs, local)
+
+        def biases(experts: Sequence[Sequence[Part]]) -> Tensor:
+            return self._kernels.place(torch.stack([self._matrices.bias(experts[index]) for index in local]))
+
+        has_biases = mlps[0].down.bias
         return Experts(
             kernels=self._kernels,
             router=router,
@@ -195,9 +202,14 @@ class LayerBuilder:
             up=up,
             activation=activation,
             down=down,
+            up_biases=biases(ups) if has_biases else None,
+            down_biases=biases(downs) if has_biases and of_width.rank == 0 else None,  # the ranks add up
             shared=shared,
             sum_over_ranks=self._linears.sum_over_ranks,
         )
+
+    def _for_our_heads(self, name: str, heads: int) -> Tensor:
+        return self._kernels.place(self._weights.read(name, heads)[self._shard.of(heads)])
 
     def _rotary(self, rope: Rope, head_size: int) -> Tensor:
         """Layers with the same rope share a table."""

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from octavo_worker.checkpoint.loader import Checkpoint, Weights
 from octavo_worker.checkpoint.stored import Stored, StoredExperts, StoredMlp
-from octavo_worker.kernels.interface import Activation, Batch, Kernels, Matrix, RouterSpec
+from octavo_worker.kernels.activations import Activation
+from octavo_worker.kernels.interface import Batch, Kernels, Matrix, RouterSpec
 from octavo_worker.layers.linear import Linear, side_by_side
 from octavo_worker.layers.mlp import Mlp
 
@@ -30,6 +31,8 @@ class Experts:
     up: list[Matrix]  # gates and up projections: one stack, or two if they are not stored alike
     activation: Activation
     down: Matrix
+    up_biases: Tensor | None
+    down_biases: Tensor | None
     shared: SharedExpert | None
     sum_over_ranks: Callable[[Tensor], Tensor]
     cache = None
@@ -38,8 +41,12 @@ class Experts:
         kernels = self.kernels
         routing = kernels.route(self.router(x), batch, self.spec)
         slots = side_by_side(kernels, [kernels.grouped_linear(x, stack, routing, by_slot=False) for stack in self.up])
+        if self.up_biases is not None:
+            kernels.add_expert_biases(slots, self.up_biases, routing)
         slots = kernels.activate(slots, activation=self.activation, gated=True)
         slots = kernels.grouped_linear(slots, self.down, routing, by_slot=True)
+        if self.down_biases is not None:
+            kernels.add_expert_biases(slots, self.down_biases, routing)
         update = kernels.combine(slots, routing)
         if self.shared:
             kernels.add_gated(update, self.shared.mlp(x, batch), gate=self.shared.gate(x))
@@ -49,7 +56,7 @@ class Experts:
 def find_router(weights: Weights, stored: StoredExperts) -> Stored:
     """Under the name that this checkpoint uses. Failing that, under the usual one, for the error to name."""
     names = [f"{block}.{router}" for block in stored.blocks for router in stored.routers]
-    return Stored(next(filter(weights.has_layer, names), names[0]))
+    return Stored(next(filter(weights.has_layer, names), names[0]), bias=stored.router_bias)
 
 
 def find_experts(weights: Weights, stored: StoredExperts, num_experts: int, hidden_size: int) -> list[StoredMlp]:

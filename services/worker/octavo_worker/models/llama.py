@@ -73,10 +73,14 @@ class Llama(ModelConfig):
             window=self.window(index),
             rope=self.rope(index),
             norms=self.head_norms(layers, name),
+            sinks=self.stored_sinks(name),
         )
 
     def stored_qkv(self, name: str) -> list[Stored]:
         return [Stored(f"{name}.{part}_proj", bias=self.attention_bias) for part in "qkv"]
+
+    def stored_sinks(self, name: str) -> str | None:
+        return None
 
     def window(self, index: int) -> int:
         """The keys that a token sees in this layer; 0 is all."""

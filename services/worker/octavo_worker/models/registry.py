@@ -12,6 +12,7 @@ from octavo_worker.checkpoint.quantization.schemes import find_scheme
 from octavo_worker.models import (
     gemma3,
     gpt2,
+    gpt_oss,
     granite,
     granite_moe,
     idefics3,
@@ -35,6 +36,7 @@ FAMILIES: tuple[type[ModelConfig], ...] = (
     gemma3.Gemma3,
     gemma3.Gemma3Text,
     gpt2.GPT2,
+    gpt_oss.GptOss,
     granite.Granite,
     granite_moe.GraniteMoe,
     idefics3.Idefics3,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal, Self
 from pydantic import AliasChoices, Field, PositiveInt, model_validator
 
 from octavo_worker.checkpoint.stored import StoredExperts
+from octavo_worker.kernels.activations import Activation
 from octavo_worker.models.llama import Llama
 
 if TYPE_CHECKING:
@@ -70,6 +71,10 @@ class ExpertsInEveryLayer(RoutedLlama):
     def stored_experts(self, index: int) -> StoredExperts: ...
 
     @property
+    def expert_activation(self) -> Activation:
+        return "silu"
+
+    @property
     def feed_forward_parameters(self) -> int:
         return self.num_hidden_layers * self.experts_parameters(width=self.intermediate_size)
 
@@ -80,5 +85,5 @@ class ExpertsInEveryLayer(RoutedLlama):
             top_k=self.num_experts_per_tok,
             renormalize=True,
             width=self.intermediate_size,
-            activation="silu",
+            activation=self.expert_activation,
         )

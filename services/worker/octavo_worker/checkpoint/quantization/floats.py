@@ -52,6 +52,10 @@ def read_nvfp4(checkpoint: Tensors, weight: str, scale: str, outputs: int, input
 def read_mxfp4(checkpoint: Tensors, weight: str, scale: str, outputs: int, inputs: int) -> CodedLayer:
     exponents = checkpoint.read(scale, outputs, math.ceil(inputs / MXFP4_GROUP_SIZE), dtypes=[torch.uint8])
     packed = checkpoint.read(weight, outputs, math.ceil(inputs / 2), dtypes=[torch.uint8])
+    return mxfp4_layer(packed, exponents=exponents, inputs=inputs)
+
+
+def mxfp4_layer(packed: Tensor, exponents: Tensor, inputs: int) -> CodedLayer:
     scales = exponents.view(torch.float8_e8m0fnu)
     return _fp4_layer(packed, scales=scales, groups=torch.arange(inputs) // MXFP4_GROUP_SIZE, factor=1.0)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from octavo_runtime.errors import StartupError
 from octavo_worker.checkpoint.loader import Tensors
-from octavo_worker.checkpoint.quantization import awq, compressed_tensors, fp8, gptq, modelopt
+from octavo_worker.checkpoint.quantization import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4
 from octavo_worker.checkpoint.quantization.layout import CodedLayer
 from octavo_worker.checkpoint.quantization.rounding import bits_per_weight
 from octavo_worker.checkpoint.quantization.schemes import Scheme
@@ -21,6 +21,7 @@ _READERS: dict[str, Callable[[Any, Tensors, str, int, int], CodedLayer | None]] 
     "compressed-tensors": compressed_tensors.read_layer,
     "fp8": fp8.read_layer,
     "modelopt": modelopt.read_layer,
+    "mxfp4": mxfp4.read_layer,
 }
 _ROUNDINGS = {"int8": Code.UINT8, "int4": Code.UINT4, "fp8": Code.FLOAT8}
 

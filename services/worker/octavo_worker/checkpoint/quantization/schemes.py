@@ -69,6 +69,13 @@ class Fp8(BaseModel):
     activation_types: ClassVar[set[str]] = {"fp8"}
 
 
+class Mxfp4(BaseModel):
+    quant_method: Literal["mxfp4"]
+
+    bits: ClassVar[int] = 4
+    activation_types: ClassVar[set[str]] = set()
+
+
 _ModelOptAlgorithm = Literal["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4"]
 
 
@@ -175,7 +182,7 @@ class CompressedTensors(BaseModel):
         return {f"{'fp' if each.get('type') == 'float' else 'int'}{each.get('num_bits', 8)}" for each in rounded}
 
 
-Scheme = Gptq | Awq | CompressedTensors | Fp8 | ModelOpt
+Scheme = Gptq | Awq | CompressedTensors | Fp8 | ModelOpt | Mxfp4
 
 
 def find_scheme(files: ModelFiles, config: dict[str, Any]) -> object:

@@ -172,6 +172,8 @@ def attend(
     size: int,
     scale: Pointer,
     window: int,
+    sinks: Pointer,
+    has_sinks: int,
     tile_starts: Pointer,
     tile_sizes: Pointer,
     factor_type: Pointer,
@@ -199,8 +201,8 @@ def attend(
         for column in range(0, padded, LANES):
             store(queries, query * padded + column, load_within(source, column, size) * splat(scale[0]))
             store(sums, query * padded + column, splat(0))
-        states[2 * query + _PEAK] = -1e38
-        states[2 * query + _MASS] = 0
+        states[2 * query + _PEAK] = sinks[kv_head * group + query % group] if has_sinks else -1e38
+        states[2 * query + _MASS] = 1 if has_sinks else 0
 
     # A sheet is one head's part of a page.
     key_sheet = size * PAGE

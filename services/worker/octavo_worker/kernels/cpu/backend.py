@@ -3,6 +3,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from octavo_worker.kernels.activations import Activation, terms_of
 from octavo_worker.kernels.cpu import attention, experts, rowwise, sampling
 from octavo_worker.kernels.cpu.matrices import MatrixKernels
 from octavo_worker.kernels.cpu.memory import untouched
@@ -10,8 +11,6 @@ from octavo_worker.kernels.cpu.program import ALL_ROWS, Argument, Program, Tasks
 from octavo_worker.kernels.cpu.simd import LANES, vectors_for
 from octavo_worker.kernels.interface import (
     PAGE,
-    SIGMOID_TERMS,
-    Activation,
     AttentionSpec,
     Batch,
     Heads,
@@ -75,7 +74,7 @@ class CpuKernels(MatrixKernels):
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         width = x.shape[1] // 2 if gated else x.shape[1]
         out = self._new(len(x), width)
-        linear_term, cubic_term = SIGMOID_TERMS[activation]
+        terms = terms_of(activation)
         self._call(
             rowwise.activate,
             len(x),
@@ -83,8 +82,9 @@ class CpuKernels(MatrixKernels):
             x=x,
             width=width,
             gated=gated,
-            linear_term=linear_term,
-            cubic_term=cubic_term,
+            linear_term=terms.linear,
+            cubic_term=terms.cubic,
+            limit=terms.limit,
         )
         return out
 
@@ -118,6 +118,7 @@ class CpuKernels(MatrixKernels):
             qkv=qkv,
             scale=float(spec.scale),
             window=spec.window,
+            sinks=spec.sinks,
             tile_starts=tiles.starts,
             tile_sizes=tiles.sizes,
             factor_type=self._factor_type(cache.keys),
@@ -155,6 +156,18 @@ class CpuKernels(MatrixKernels):
             num_local=num_local,
         )
         return Routing(experts=chosen, weights=weights, plan=(groups, places))
+
+    def add_expert_biases(self, slots: Tensor, biases: Tensor, routing: Routing) -> None:
+        _, places = routing.plan
+        self._call(
+            experts.add_biases,
+            len(slots),
+            slots=slots,
+            width=slots.shape[1],
+            biases=biases,
+            experts=routing.experts,
+            places=places,
+        )
 
     def combine(self, slots: Tensor, routing: Routing) -> Tensor:
         _, places = routing.plan

@@ -255,6 +255,26 @@ def quantized_linear_for(kind: Code) -> Callable[..., None]:
     return quantized_linear
 
 
+def add_biases(
+    first: int,
+    last: int,
+    part: int,
+    scratch: Pointer,
+    slots: Pointer,
+    slots_stride: int,
+    width: int,
+    biases: Pointer,
+    experts: Pointer,
+    places: Pointer,
+) -> None:
+    for slot in range(first, last):
+        if places[slot] >= 0:
+            row = at(slots, places[slot] * slots_stride)
+            bias = at(biases, experts[slot] * width)
+            for column in range(0, width, LANES):
+                store_within(row, column, width, load_within(row, column, width) + load_within(bias, column, width))
+
+
 def combine(
     first: int,
     last: int,

@@ -3,7 +3,19 @@
 import numpy as np
 
 from octavo_worker.kernels.cpu.jit import Pointer
-from octavo_worker.kernels.cpu.simd import LANES, at, exp, first_lanes, fma, load_within, splat, store_within, total
+from octavo_worker.kernels.cpu.simd import (
+    LANES,
+    at,
+    exp,
+    first_lanes,
+    fma,
+    load_within,
+    maximum,
+    minimum,
+    splat,
+    store_within,
+    total,
+)
 
 
 def norm(
@@ -61,6 +73,7 @@ def activate(
     gated: int,
     linear_term: Pointer,
     cubic_term: Pointer,
+    limit: Pointer,
 ) -> None:
     a = splat(-linear_term[0])
     b = splat(-cubic_term[0])
@@ -68,9 +81,14 @@ def activate(
         source = at(x, row * x_stride)
         for column in range(0, width, LANES):
             value = load_within(source, column, width)
+            if limit[0]:
+                value = minimum(splat(limit[0]), value)
             value = value / (splat(1) + exp(value * fma(value * b, value, a)))
             if gated:
-                value = value * load_within(at(source, width), column, width)
+                up = load_within(at(source, width), column, width)
+                if limit[0]:
+                    up = maximum(splat(-limit[0]), minimum(splat(limit[0]), up)) + splat(1)
+                value = value * up
             store_within(at(out, row * out_stride), column, width, value)
 
 

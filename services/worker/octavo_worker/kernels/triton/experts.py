@@ -193,6 +193,18 @@ def grouped_linear(
 
 
 @triton.jit
+def add_biases(
+    slots: tl.tensor, biases: tl.tensor, experts: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    slot = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    expert = tl.load(experts + slot)
+    inside = (expert >= 0) & (columns < WIDTH)
+    row = slots + slot * WIDTH + columns
+    tl.store(row, tl.load(row, inside).to(tl.float32) + tl.load(biases + expert * WIDTH + columns, inside), inside)
+
+
+@triton.jit
 def combine(
     out: tl.tensor,
     slots: tl.tensor,
