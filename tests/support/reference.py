@@ -8,7 +8,7 @@ from octavo_worker.kernels.interface import Code
 
 
 def expanded(rounded, code):
-    codes, scales, zeros = rounded
+    codes, scales, zeros, _ = rounded
     if code is Code.FLOAT8:
         return codes.view(torch.float8_e4m3fn).float() * scales
     groups = torch.arange(codes.shape[1]) // GROUP_SIZES[code]
