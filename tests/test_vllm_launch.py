@@ -65,7 +65,7 @@ def test_flags_for_vllms_insides_change_nothing_and_share_a_line(caplog):
 @pytest.mark.parametrize(
     ("given", "named"),
     [
-        ("--kv-cache-dtype fp8", "--kv-cache-dtype fp8"),
+        ("--kv-cache-dtype fp8_e5m2", "--kv-cache-dtype"),
         ("--ssl-certfile cert.pem", "--ssl-certfile"),
         ("--middleware auth.check", "--middleware"),
         ("--logprobs-mode processed_logprobs", "--logprobs-mode processed_logprobs"),
@@ -86,7 +86,9 @@ def test_a_near_miss_gets_the_right_flag():
 
 
 def test_all_bad_flags_are_named_at_once():
-    message = refusal("m --max-model-length 5 --enable-lora --dtype int3 --block-size 24 --kv-cache-dtype fp8 --tp 2")
+    message = refusal(
+        "m --max-model-length 5 --enable-lora --dtype int3 --block-size 24 --kv-cache-dtype fp8_e5m2 --tp 2"
+    )
     for part in ("--max-model-len?", "--enable-lora", "--dtype int3", "--block-size 24", "fp8", "-tp"):
         assert part in message
 

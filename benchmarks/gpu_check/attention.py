@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.gpu_check.record import report
 from benchmarks.gpu_check.timing import seconds
-from octavo_worker.kernels.interface import PAGE, AttentionSpec, Heads
+from octavo_worker.kernels.interface import PAGE, AttentionSpec, Heads, KVCache
 from tests.support.kernels import activations, assert_close, integers, make_batch, triton_kernels
 
 _HEADS = Heads(query=32, key_value=8, size=128)
@@ -18,9 +18,9 @@ def race(device: str, requests: int, context: int, new_tokens: int) -> float:
     """Octavo's speed over flashinfer's. Both plan outside the timing, since all layers share a step's plan."""
     kernels = triton_kernels(torch.device(device), torch.bfloat16, batch_invariant=False)
     pages = torch.randperm(requests * context // PAGE).view(requests, -1)
-    cache = kernels.new_cache(pages.numel(), _HEADS, kernels.dtype)
-    cache.keys.normal_()
-    cache.values.normal_()
+    shape = (pages.numel(), _HEADS.key_value, PAGE, _HEADS.size)
+    keys, values = (torch.randn(shape, dtype=kernels.dtype, device=device) for _ in range(2))
+    cache = KVCache(keys=keys.flatten(1), values=values.flatten(1))
     qkv = activations(kernels, requests * new_tokens, (_HEADS.query + 2 * _HEADS.key_value) * _HEADS.size)
     batch = make_batch(
         kernels,
@@ -52,7 +52,7 @@ def race(device: str, requests: int, context: int, new_tokens: int) -> float:
         return kernels.attend(qkv, batch, spec, cache)
 
     def theirs() -> torch.Tensor:
-        return wrapper.run(queries, (cache.keys, cache.values)).flatten(1)
+        return wrapper.run(queries, (keys, values)).flatten(1)
 
     assert_close(kernels, ours(), theirs())
     return seconds(theirs, device, repeats=20) / seconds(ours, device, repeats=20)

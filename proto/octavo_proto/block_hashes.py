@@ -4,6 +4,8 @@ from array import array
 from collections.abc import Sequence
 from hashlib import sha256
 
+HASH_BYTES = sha256().digest_size
+
 
 def extend_hashes(hashes: list[bytes], count: int, tokens: Sequence[int], block_size: int, salt: bytes) -> None:
     """Append to `hashes` until there is one for each of the first `count` blocks of `tokens`.

@@ -20,6 +20,7 @@ from msgspec.structs import fields
 # The features that a sender checks for itself.
 POSTPONING = "postponing"
 BLAME = "blame"
+CACHE_GROUPS = "cache_groups"
 
 # The features in which a worker takes no part.
 ENGINE_ONLY = frozenset({BLAME})
@@ -38,6 +39,10 @@ NEEDS: dict[str, str] = {
     "engine.Request.trial": BLAME,
     "engine.GatewayMessage.confirmed_ids": BLAME,
     "engine.GatewayMessage.tried_ids": BLAME,
+    "steps.Capacity.groups": CACHE_GROUPS,
+    "steps.CacheSpec": CACHE_GROUPS,
+    "steps.NewRequest.more_blocks": CACHE_GROUPS,
+    "steps.Step.more_blocks": CACHE_GROUPS,
 }
 
 # Fields that a peer may skip, and why that is harmless.

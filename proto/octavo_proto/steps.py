@@ -4,9 +4,11 @@ Adjacent releases must interoperate. Unknown fields are skipped, so add fields w
 features.py.
 """
 
-from typing import TYPE_CHECKING
+import math
+from typing import TYPE_CHECKING, Self
 
 from msgspec import Struct, defstruct
+from msgspec.structs import replace
 
 from octavo_proto.sampling import PARAMETERS
 
@@ -49,7 +51,7 @@ class NewRequest(Struct, omit_defaults=True):
     tokens: list[int]  # the prompt, then any output
     prompt_length: int
     computed: int  # how many of `tokens` are already in `blocks`
-    blocks: list[int]
+    blocks: list[int]  # of the first cache group
     sampling: Sampling
     max_length: int = 0  # of `tokens`; speculation must not pass it
     grammar: int = 0  # the id of one that has been compiled
@@ -57,6 +59,8 @@ class NewRequest(Struct, omit_defaults=True):
     # Whose turn its masks take
     tenant: str = ""
     call: int = 0
+    # The other groups' blocks. An engine that knows of no groups sends none: its blocks span all layers.
+    more_blocks: list[list[int]] = []
 
 
 class Step(Struct, tag=True, omit_defaults=True):
@@ -66,6 +70,7 @@ class Step(Struct, tag=True, omit_defaults=True):
     new: list[NewRequest] = []
     new_blocks: dict[int, list[int]] = {}
     counts: dict[int, int] = {}  # tokens to compute for each request
+    more_blocks: dict[int, list[list[int]]] = {}  # as `new_blocks`, for the cache groups after the first
 
 
 class Logprobs(Struct):
@@ -120,13 +125,30 @@ class Attach(Struct, tag=True):
     features: frozenset[str] = frozenset()  # the engine's
 
 
+class CacheSpec(Struct, frozen=True):
+    """A cache group: some layers that share a block table. All groups' blocks are of one size."""
+
+    window: int = 0  # a token sees this many keys, its own included; 0 is all
+    span: int = 1  # the kernels start to read a window at a multiple of this
+
+    def most_blocks(self, length: int, block_size: int) -> int:
+        """That a request of `length` tokens needs at once: a window from its span's start, and one span ahead."""
+        whole = math.ceil(length / block_size)
+        return min(whole, math.ceil((self.window + 2 * self.span) / block_size) + 1) if self.window else whole
+
+
 class Capacity(Struct, frozen=True):
-    num_blocks: int
+    num_blocks: int  # the pool has this many for each group, and any group may take any of them
     block_size: int
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
     max_draft_tokens: int = 0
+    groups: tuple[CacheSpec, ...] = ()  # none is one group, with no window
+
+    def without_groups(self) -> Self:
+        """For an engine that knows of none. Its windows free nothing, so a shorter context may be all that fits."""
+        return replace(self, groups=(), max_model_len=min(self.max_model_len, self.num_blocks * self.block_size))
 
 
 class WorkerInfo(Struct, tag=True):

@@ -1,6 +1,7 @@
 """The scheduler and the cache manager under random arrivals, aborts and small pools, with steps in flight."""
 
 from collections import Counter, deque
+from itertools import cycle, product
 from types import SimpleNamespace
 
 from hypothesis import event, given, settings
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 
 from octavo_engine.scheduling.request import Request
 from octavo_engine.scheduling.scheduler import Scheduler
-from octavo_proto.steps import Capacity, Sampling, StepResult
+from octavo_proto.steps import CacheSpec, Capacity, Sampling, StepResult
 from tests.support.outputs import each_output
 
 MAX_LENGTH, STOP = 24, 6
@@ -19,50 +20,72 @@ def next_token(tokens):
 
 
 class StandInWorker:
-    """Each cache slot holds the whole prefix that it was computed from, so a wrong block cannot go unnoticed."""
+    """Each cache slot holds its group and the whole prefix that it came from, so a wrong block cannot go unnoticed."""
 
-    def __init__(self, capacity):
+    def __init__(self, capacity, postponing):
         self.capacity, self.rows, self.slots = capacity, {}, {}
+        self.groups = capacity.groups or [CacheSpec()]
+        self.postpones = cycle(postponing)
 
-    def slot(self, row, position):
-        return row.blocks[position // self.capacity.block_size], position % self.capacity.block_size
+    def slot(self, row, group, position):
+        return row.tables[group][position // self.capacity.block_size], position % self.capacity.block_size
+
+    def visible(self, group, start, end):
+        """The positions that the kernels read for the tokens from `start` to `end`."""
+        spec = self.groups[group]
+        return range(max(start + 1 - spec.window, 0) // spec.span * spec.span if spec.window else 0, end)
 
     def execute(self, step):
         for request_id in step.released:
             del self.rows[request_id]
-        earlier = set(self.rows)
         for new in step.new:
             assert new.id not in self.rows
-            self.rows[new.id] = SimpleNamespace(tokens=list(new.tokens), computed=new.computed, blocks=list(new.blocks))
+            tables = [list(blocks) for blocks in (new.blocks, *new.more_blocks)]
+            self.rows[new.id] = SimpleNamespace(tokens=list(new.tokens), computed=new.computed, tables=tables)
         for request_id, blocks in step.new_blocks.items():
-            self.rows[request_id].blocks += blocks
+            self.rows[request_id].tables[0] += blocks
+        for request_id, more_blocks in step.more_blocks.items():
+            for table, blocks in zip(self.rows[request_id].tables[1:], more_blocks, strict=True):
+                table += blocks
         assert len(self.rows) <= self.capacity.max_num_seqs
         assert 0 < min(step.counts.values()) <= sum(step.counts.values()) <= self.capacity.max_num_batched_tokens
-        self.write(step, earlier)
+        self.write(step)
         return self.read(step)
 
-    def write(self, step, earlier):
+    def write(self, step):
         written = set()
-        for request_id, count in step.counts.items():
+        arrivals = {new.id for new in step.new}
+        for (request_id, count), group in product(step.counts.items(), range(len(self.groups))):
             row = self.rows[request_id]
             assert row.computed + count <= len(row.tokens)
+            # Only a request that arrives in this very step may share a block that is still being filled.
+            others = [self.rows[other] for other in self.rows.keys() - arrivals - {request_id}]
+            theirs = {self.slot(o, group, at)[0] for o in others for at in self.visible(group, o.computed, o.computed)}
             for position in range(row.computed, row.computed + count):
-                block, _ = slot = self.slot(row, position)
-                assert 0 <= block < self.capacity.num_blocks
-                # Only a request that arrives in this very step may share a block that is still being filled.
-                assert not any(block in self.rows[other].blocks for other in earlier - {request_id})
+                block, _ = slot = self.slot(row, group, position)
+                content = group, row.tokens[: position + 1]
+                assert 0 <= block < self.capacity.num_blocks * len(self.groups)
+                is_a_new_try = position == getattr(row, "postponed", None)
+                assert block not in theirs or (is_a_new_try and self.slots[slot] == content)
                 assert slot not in written
                 written.add(slot)
-                self.slots[slot] = row.tokens[: position + 1]
-            row.computed += count
+                self.slots[slot] = content
 
     def read(self, step):
         result = StepResult()
-        for request_id in step.counts:
+        for request_id, count in step.counts.items():
             row = self.rows[request_id]
-            for position in range(row.computed):
-                assert self.slots[self.slot(row, position)] == row.tokens[: position + 1]
-            if row.computed == len(row.tokens):
+            for group in range(len(self.groups)):
+                for position in self.visible(group, row.computed, row.computed + count):
+                    assert self.slots[self.slot(row, group, position)] == (group, row.tokens[: position + 1])
+            row.computed += count
+            if row.computed < len(row.tokens):
+                continue
+            if next(self.postpones):
+                row.computed -= 1
+                row.postponed = row.computed
+                result.postponed.append(request_id)
+            else:
                 row.tokens.append(next_token(row.tokens))
                 result.ids.append(request_id)
                 result.tokens.append(row.tokens[-1])
@@ -77,17 +100,30 @@ def expected_output(prompt, max_tokens, stops):
 
 
 def check_references(scheduler):
-    held = Counter(block for request in scheduler.requests.values() for block in request.blocks)
+    tables = [table for request in scheduler.requests.values() for table in request.tables]
+    held = Counter(block for table in tables for block in table.held)
     pool = scheduler.cache.pool
     assert [pool.references(block) for block in range(pool.size)] == [held[block] for block in range(pool.size)]
     assert pool.num_free == pool.size - len(held)
 
 
+windows = st.builds(CacheSpec, window=st.integers(1, 6), span=st.sampled_from([1, 2, 4]))
+layouts = st.one_of(st.just([]), st.lists(st.one_of(st.just(CacheSpec()), windows, windows), min_size=1, max_size=3))
+
+
 @st.composite
 def capacities(draw):
     block_size = draw(st.sampled_from([1, 2, 4]))
-    blocks = MAX_LENGTH // block_size + draw(st.sampled_from([0, 1, 3, 20]))
-    return Capacity(blocks, block_size, MAX_LENGTH, draw(st.integers(1, 6)), draw(st.sampled_from([1, 3, 8, 64])))
+    groups = draw(layouts)
+    alone = [group.most_blocks(MAX_LENGTH, block_size) for group in groups or [CacheSpec()]]
+    return Capacity(
+        num_blocks=-(-sum(alone) // len(alone)) + draw(st.sampled_from([0, 1, 3, 20])),
+        block_size=block_size,
+        max_model_len=MAX_LENGTH,
+        max_num_seqs=draw(st.integers(1, 6)),
+        max_num_batched_tokens=draw(st.sampled_from([1, 3, 8, 64])),
+        groups=tuple(groups),
+    )
 
 
 # A run of zeros and then a short tail: prompts often share a prefix.
@@ -99,12 +135,13 @@ arrivals = st.tuples(st.just("add"), prompts, st.sampled_from([1, 2, 7, 11]), st
 actions = st.one_of(
     arrivals, arrivals, st.tuples(st.just("abort"), st.integers(0, 9)), st.tuples(st.just("run"), st.integers(1, 6))
 )
+postponings = st.sampled_from([[False], [False], [False, True, True, False, False]])
 
 
-@settings(max_examples=600)
-@given(capacities(), st.booleans(), st.integers(1, 3), st.lists(actions, min_size=8, max_size=30))
-def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(capacity, prefix_caching, depth, script):
-    scheduler, worker, in_flight = Scheduler(capacity, prefix_caching), StandInWorker(capacity), deque()
+@settings(max_examples=1000)
+@given(capacities(), st.booleans(), st.integers(1, 3), postponings, st.lists(actions, min_size=8, max_size=30))
+def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(capacity, prefix_caching, depth, postponing, script):
+    scheduler, worker, in_flight = Scheduler(capacity, prefix_caching), StandInWorker(capacity, postponing), deque()
     expected, received, finished, aborted = [], [], set(), set()
 
     def dispatch():
@@ -114,6 +151,8 @@ def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(capacity, pre
                 event("preempted")
             if any(new.computed for new in step.new):
                 event("cache hit")
+            if any(table.first for request in scheduler.running for table in request.tables):
+                event("window trimmed")
         check_references(scheduler)
 
     def run(steps):
@@ -146,4 +185,4 @@ def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(capacity, pre
     for request_id, (wanted, got) in enumerate(zip(expected, received, strict=True)):
         assert got == (wanted if request_id in finished else wanted[: len(got)])
     assert not (scheduler.requests or scheduler.running or scheduler.waiting or in_flight)
-    assert scheduler.cache.pool.num_free == capacity.num_blocks
+    assert scheduler.cache.pool.num_free == scheduler.cache.pool.size

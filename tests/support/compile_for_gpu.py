@@ -35,7 +35,7 @@ from octavo_worker.startup import load as startup
 from octavo_worker.startup.memory_share import MemoryShare
 from tests.support import sass
 from tests.support.in_process import load
-from tests.support.kernels import activations, make_batch
+from tests.support.kernels import activations, make_batch, new_cache
 
 MULTIPROCESSORS = {80: 108, 89: 142, 90: 132, 100: 148, 120: 188}  # A100, L40S, H100, B200, RTX PRO 6000
 CODINGS = {
@@ -140,10 +140,10 @@ def unwritten_matrix(outputs, inputs, coding):
     return Matrix(data, outputs, inputs, scales=scales, coding=coding)
 
 
-def attend(kernels, spec, tokens):
+def attend(kernels, spec, tokens, cache_dtype=None, **scales):
     heads = spec.heads
-    qkv = torch.empty(tokens, (heads.query + 2 * heads.key_value) * heads.size, dtype=kernels.dtype)
-    cache = kernels.new_cache(1, heads, kernels.dtype)
+    qkv = torch.empty(tokens, (heads.query + 2 * spec.written_heads) * heads.size, dtype=kernels.dtype)
+    cache = new_cache(kernels, 1, heads, cache_dtype or kernels.dtype, **scales)
     batch = make_batch(kernels, [0] * tokens, range(tokens), pages=[[0] * 512], tile_sizes={kernels.tile_tokens(heads)})
     kernels.rotate_and_cache(qkv, batch, spec, cache)
     kernels.attend(qkv, batch, spec, cache)
@@ -241,14 +241,22 @@ def launch_other_shapes():
         AttentionSpec(Heads(32, 8, 80), scale=0.1, window=4096),
         AttentionSpec(Heads(28, 4, 96), scale=0.1, norms=HeadNorms(x.float(), 1e-6)),
         AttentionSpec(Heads(8, 1, 256), scale=0.1),
-        AttentionSpec(Heads(16, 8, 256), scale=0.1, window=1024),
+        AttentionSpec(Heads(32, 16, 256), scale=1.0, window=1024, norms=HeadNorms(x.float(), 1e-6, on_values=True)),
+        AttentionSpec(Heads(32, 4, 512), scale=1.0, norms=HeadNorms(x.float(), 1e-6, on_values=True)),
+        AttentionSpec(Heads(8, 1, 512), scale=1.0, borrows_cache=True),
         AttentionSpec(Heads(64, 8, 64), scale=0.1, window=128, sinks=x.float()),
     ):
         attend(INVARIANT, spec, tokens=1)
         attend(FASTEST, spec, tokens=1024)
+    for heads in (Heads(32, 8, 128), Heads(32, 4, 512)):
+        attend(FASTEST, AttentionSpec(heads, scale=0.1), 1024, cache_dtype=torch.float8_e4m3fn, value_scale=0.1)
     kernels.scale(x, 12.0)
+    kernels.add(x, x, factor=0.5)
+    kernels.soft_cap(x, 30.0)
     kernels.activate(x, ClampedSwiglu(alpha=1.702, limit=7.0), gated=True)
-    routing = kernels.route(x[:, :32], batch, RouterSpec(top_k=1, renormalize=True, local_experts=range(32)))
+    routing = kernels.route(
+        x[:, :32], batch, RouterSpec(top_k=1, renormalize=True, local_experts=range(32), scales=x.float())
+    )
     kernels.add_expert_biases(x, x.float(), routing)
     kernels.add_gated(x, x, activations(kernels, 1, 1))
     kernels.embed(batch, Matrix(x, 1, 768), Matrix(x, 1, 768))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from octavo_worker.checkpoint.quantization.layout import CodedLayer, Codes
-from octavo_worker.kernels.interface import Batch, Code, Tiles
+from octavo_worker.kernels.interface import Batch, Code, KVCache, Tiles
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -59,9 +59,16 @@ def make_batch(kernels, rows, positions, history=((0,),), pages=((0,),), tile_si
         rows=integers(kernels, rows),
         positions=integers(kernels, positions),
         history=integers(kernels, history),
-        pages=integers(kernels, pages),
+        pages=[integers(kernels, pages)],
         tiles={size: make_tiles(kernels, lengths or [len(rows)], size) for size in tile_sizes},
     )
+
+
+def new_cache(kernels, num_pages, heads, dtype, **scales):
+    """With room between its pages, as for another layer's."""
+    size = kernels.page_size(heads)
+    keys, values = (kernels.new_pages(num_pages, size + 256, dtype)[:, 256:] for _ in range(2))
+    return KVCache(keys=keys, values=values, **scales)
 
 
 def make_tiles(kernels, lengths, size):

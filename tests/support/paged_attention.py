@@ -4,13 +4,15 @@ from octavo_worker.kernels.interface import PAGE, AttentionSpec
 from octavo_worker.layers.rotary import rotary_table
 from octavo_worker.models.rope import PlainRope
 from tests.support import reference
-from tests.support.kernels import activations, assert_close, is_triton, make_batch
+from tests.support.kernels import activations, assert_close, is_triton, make_batch, new_cache
 
 
 class PagedAttention:
     """Sequences in scattered pages of a cache that is NaN wherever they have not written."""
 
-    def __init__(self, kernels, heads, dtype, lengths, rotated=True, window=0, scale=None, norms=None, sinks=None):
+    def __init__(
+        self, kernels, heads, dtype, lengths, rotated=True, window=0, scale=None, norms=None, sinks=None, **scales
+    ):
         self.kernels = kernels
         self.dtype = dtype
         self.spec = AttentionSpec(
@@ -23,9 +25,9 @@ class PagedAttention:
         )
         self.sequences = [activations(kernels, n, (heads.query + 2 * heads.key_value) * heads.size) for n in lengths]
         self.pages = torch.randperm(len(lengths) * -(-max(lengths) // PAGE)).view(len(lengths), -1)
-        self.cache = kernels.new_cache(self.pages.numel(), heads, dtype)
-        for tensor in self.cache:
-            tensor.fill_(torch.nan)
+        self.cache = new_cache(kernels, self.pages.numel(), heads, dtype, **scales)
+        for tensor in self.cache[:2]:
+            tensor.view(torch.uint8).fill_(0xFF)
 
     def write_contexts(self):
         """Put all the sequences in the cache. Triton's interpreter would take minutes to do it token by token."""
@@ -37,8 +39,8 @@ class PagedAttention:
         for pages, sequence in zip(self.pages, self.sequences, strict=True):
             places = torch.arange(len(sequence))
             _, *parts = sequence.unflatten(1, (-1, heads.size)).split([heads.query, *[heads.key_value] * 2], dim=1)
-            for tensor, part in zip(self.cache, parts, strict=True):
-                tensor[pages[places // PAGE], :, places % PAGE] = part
+            for tensor, part in zip(self.cache[:2], parts, strict=True):
+                tensor.unflatten(1, (-1, PAGE, heads.size))[pages[places // PAGE], :, places % PAGE] = part
 
     def step(self, spans, attend=True):
         """Run the tokens of each (row, start, end) in one batch, and return each span's result."""
@@ -55,6 +57,6 @@ class PagedAttention:
             return self.kernels.attend(qkv, batch, self.spec, self.cache).split(lengths)
 
     def check(self, result, row, start, end):
-        expected = reference.attention(self.sequences[row][:end].cpu(), self.spec, self.dtype, start)
+        expected = reference.attention(self.sequences[row][:end].cpu(), self.spec, self.dtype, start, self.cache[-2:])
         # A rotated key that falls between two 16-bit values may round the other way.
         assert_close(self.kernels, result, expected, at_least=2e-3 if self.dtype.itemsize == 2 else 0)

@@ -28,23 +28,32 @@ def next_logprobs(model, tokens, **flags):
     return by_token_id(output.logprobs)
 
 
-def _trace(worker, prompt, new_tokens, allowed=(), output=(), others=(), budget=None):
+def _trace(worker, prompt, new_tokens, allowed=(), output=(), others=(), budget=None, cached=False):
     """A request's tokens, and the logprobs of every token id after each of them but the last.
 
-    It resumes after `output`, whose logprobs are left out. The prompts in `others` are queued around it.
+    It resumes after `output`, whose logprobs are left out. The prompts in `others` are queued around it. If
+    `cached`, the same prompt has run before it, and its own is not scored.
     """
     runner, info = worker
     runner.reset()
     capacity = msgspec.structs.replace(info.capacity, max_num_batched_tokens=budget) if budget else info.capacity
-    scheduler = Scheduler(capacity, prefix_caching=False)
-    everything = {"logprobs": info.vocab_size, "prompt_logprobs": info.vocab_size}
+    scheduler = Scheduler(capacity, prefix_caching=cached)
+    if cached:
+        _run(runner, scheduler, [Request(-1, list(prompt), len(prompt), len(prompt) + 1, Sampling())])
+    everything = {"logprobs": info.vocab_size, "prompt_logprobs": None if cached else info.vocab_size}
     sampling = Sampling(seed=7, temperature=1.5, allowed_tokens=list(allowed), **everything)
     ours = Request(1, [*prompt, *output], len(prompt), len(prompt) + new_tokens, sampling)
-    ours.scored = 1
+    ours.scored = None if cached else 1
     requests = [Request(2 * n, list(p), len(p), len(p) + new_tokens, Sampling()) for n, p in enumerate(others)]
-    for request in sorted([ours, *requests], key=lambda request: request.id):
+    logprobs = _run(runner, scheduler, sorted([ours, *requests], key=lambda request: request.id))
+    assert ours.cached_tokens == cached * (len(prompt) - 1) // capacity.block_size * capacity.block_size
+    return {"tokens": ours.tokens, "logprobs": logprobs}
+
+
+def _run(runner, scheduler, requests):
+    """Returns the logprobs that they asked for."""
+    for request in requests:
         scheduler.add(request)
-    tokens = [*prompt, *output]
     logprobs = []
     in_flight = deque()
     while scheduler.requests:
@@ -52,15 +61,12 @@ def _trace(worker, prompt, new_tokens, allowed=(), output=(), others=(), budget=
             in_flight.append(runner.launch(step))
         result = in_flight.popleft().wait()
         logprobs += [by_token_id(entry) for scores in result.prompt_logprobs for entry in scores.tokens]
-        for sampled in each_output(scheduler.update(result)):
-            if sampled.request_id == ours.id:
-                tokens.append(sampled.token)
-                logprobs.append(by_token_id(sampled.logprobs))
-    return {"tokens": tokens, "logprobs": logprobs}
+        logprobs += [by_token_id(each.logprobs) for each in each_output(scheduler.update(result)) if each.logprobs]
+    return logprobs
 
 
 def traces(model, prompt, new_tokens, allowed, every_way, flags):
-    """Of one request alone and, if `every_way`, also batched, chunked, and resumed before its last token."""
+    """Of one request alone and, if `every_way`, also batched, chunked, cached, and resumed before its last token."""
     worker = load(model, **flags)
     request = {"prompt": prompt, "new_tokens": new_tokens, "allowed": allowed}
     found = {"alone": _trace(worker, **request)}
@@ -68,5 +74,7 @@ def traces(model, prompt, new_tokens, allowed, every_way, flags):
         others = [prompt[:1], prompt[: len(prompt) // 2 : -1]]
         found["batched"] = _trace(worker, **request, others=others)
         found["chunked"] = _trace(worker, **request, budget=len(prompt) // 3 + 1)
+        if len(prompt) > worker[1].capacity.block_size:
+            found["cached"] = _trace(worker, **request, cached=True)
         found["resumed"] = _trace(worker, **request, output=found["alone"]["tokens"][len(prompt) : -1])
     return found

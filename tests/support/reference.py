@@ -26,7 +26,7 @@ def activate(x, activation, gated):
     return (F.silu(x) if activation == "silu" else F.gelu(x, approximate="tanh")) * factor
 
 
-def attention(qkv, spec, cache_dtype, start=0):
+def attention(qkv, spec, cache_dtype, start=0, cache_scales=(1, 1)):
     """Causal attention of one sequence's tokens from `start` on."""
     heads = spec.heads
     length = len(qkv)
@@ -36,7 +36,7 @@ def attention(qkv, spec, cache_dtype, start=0):
         cos, sin = spec.rotary[:length].cpu().double().chunk(2, dim=1)
         halves = (x.chunk(2, dim=2) for x in (queries, keys))
         queries, keys = (torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2) for a, b in halves)
-    keys, values = keys.to(cache_dtype).double(), values.to(cache_dtype).double()
+    keys, values = ((x / by).to(cache_dtype).double() * by for x, by in zip((keys, values), cache_scales, strict=True))
     distance = torch.arange(start, length)[:, None] - torch.arange(length)
     visible = (distance >= 0) & (distance < (spec.window or length))
     queries = queries[:, start:]

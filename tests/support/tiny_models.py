@@ -60,6 +60,30 @@ _GEMMA3 = {
         "full_attention": {"rope_type": "linear", "rope_theta": 900.0, "factor": 8.0},
     },
 }
+_GEMMA4 = {
+    "sliding_window": 5,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "global_head_dim": 40,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "final_logit_softcapping": 2.3,
+    "hidden_size_per_layer_input": 0,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 40.0},
+        "full_attention": {"rope_type": "proportional", "rope_theta": 900.0, "partial_rotary_factor": 0.25},
+    },
+}
+# What sets Gemma 4's sizes apart.
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 45}
+GEMMA4_SMALL = {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention", "sliding_attention", "full_attention"],
+    "attention_k_eq_v": False,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 20,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+}
 SHAPES = {
     "llama": LLAMA | {"attention_bias": True, "mlp_bias": True},
     "gpt2": {"n_embd": 72, "n_layer": 2, "n_head": 6, "n_positions": 512, "layer_norm_epsilon": 1e-3},
@@ -73,6 +97,7 @@ SHAPES = {
     "qwen2_moe": LLAMA | _WINDOWED | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 90, "mlp_only_layers": [1]},
     "qwen3_moe": LLAMA | _WINDOWED | _QWEN_EXPERTS | {"norm_topk_prob": True, "attention_bias": True},
     "gemma3_text": LLAMA | _GEMMA3,
+    "gemma4_text": LLAMA | _GEMMA4,
     "gpt_oss": LLAMA | _EXPERTS | {"sliding_window": 5, "swiglu_limit": 1.1, "swiglu_alpha": 1.3},
 }
 _ENCODER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -81,6 +106,7 @@ _MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 700.0, "mrop
 # Checkpoints that also take images: the text model's config, and the vision model's.
 NESTED = {
     "gemma3": (SHAPES["gemma3_text"], _ENCODER | {"image_size": 32}),
+    "gemma4": (SHAPES["gemma4_text"], _ENCODER | {"num_key_value_heads": 2, "position_embedding_size": 8}),
     "idefics3": (LLAMA | {"model_type": "llama"}, _ENCODER),
     "mistral3": (SHAPES["mistral"] | {"model_type": "mistral"}, _ENCODER),
     # transformers has no head_dim for this one.
@@ -114,7 +140,7 @@ def random_model(family, **overrides):
     # Biases start as 0 and scales as 1, which would hide a slip.
     stored = model.state_dict()
     for name, tensor in stored.items():
-        tensor.normal_(float(tensor.dim() == 1 and name.endswith("weight")), 0.15)
+        tensor.normal_(float(tensor.dim() == 1 and name.endswith(("weight", "scale", "scalar"))), 0.15)
     # No file holds these. They follow from the config, which the cases vary.
     derived = ("inv_freq", "embed_scale", "position_ids")
     assert all(name in stored or name.endswith(derived) for name, _ in model.named_buffers())

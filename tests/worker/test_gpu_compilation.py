@@ -15,7 +15,7 @@ SHARED_MEMORY = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 TENSOR_MEMORY_COLUMNS = 512  # of sm_100; a kernel that needs more is compiled to a bare trap
 PRODUCTS = {"attend", "linear", "grouped_linear"}
 KERNELS = {"embed", "norm", "activate", "scatter", "add_in_order", "sample", "logprobs", "multiply", "add_gated"}
-KERNELS |= {"rotate_and_cache", "plan_attention", "merge_parts", "gather", "expand_matrix"}
+KERNELS |= {"rotate_and_cache", "plan_attention", "merge_parts", "gather", "expand_matrix", "add", "soft_cap"}
 KERNELS |= {"route", "gather_slots", "add_biases", "combine"} | PRODUCTS
 FP8_KERNELS = {"round_tokens"}
 

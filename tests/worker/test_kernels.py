@@ -5,7 +5,7 @@ import torch
 
 from octavo_worker.kernels.interface import PAGE, HeadNorms, Heads, NormWeights
 from tests.support import reference
-from tests.support.kernels import activations, assert_close, integers, is_triton, make_batch, pack
+from tests.support.kernels import activations, assert_close, integers, is_triton, make_batch, new_cache, pack
 from tests.support.paged_attention import PagedAttention
 
 
@@ -147,7 +147,7 @@ def test_cache_offsets_past_32_bits(kernels):
     heads = Heads(2, 1, 128)
     paged = PagedAttention(kernels, heads, kernels.dtype, [20])
     paged.pages += 2**31 // (PAGE * heads.size)
-    paged.cache = kernels.new_cache(int(paged.pages.max()) + 1, heads, kernels.dtype)  # on a CPU, never touched
+    paged.cache = new_cache(kernels, int(paged.pages.max()) + 1, heads, kernels.dtype)  # on a CPU, never touched
     paged.check(paged.step([(0, 0, 20)])[0], 0, 0, 20)
 
 

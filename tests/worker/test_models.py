@@ -19,6 +19,8 @@ from tests.support.reference import expanded
 from tests.support.tiny_models import (
     EXPERT_FAMILIES,
     EXPERT_SAMPLES,
+    GEMMA4_EXPERTS,
+    GEMMA4_SMALL,
     NESTED,
     SAMPLE_TOKENS,
     SAMPLES,
@@ -43,6 +45,8 @@ ROPES = {
 }
 # A family, changes to its config, and the quantization.
 RANDOM = {family: (family, {}, None) for family in (*SHAPES, *NESTED)}
+GEMMA4_SIZES = {"gemma4-experts": GEMMA4_EXPERTS, "gemma4-small": GEMMA4_SMALL}
+RANDOM |= {name: ("gemma4_text", changes, None) for name, changes in GEMMA4_SIZES.items()}
 RANDOM |= {name: ("llama", {"rope_parameters": rope}, None) for name, rope in ROPES.items()}
 RANDOM |= {
     f"{family}-{kind}": (family, {}, kind)
@@ -52,13 +56,14 @@ RANDOM |= {
 FORMATS = {folder.name: folder for samples in (SAMPLES, EXPERT_SAMPLES) for folder in sorted(samples.iterdir())}
 CASES = [*RANDOM, *FORMATS]
 WITH_EXPERTS = [name for name, (family, _, _) in RANDOM.items() if family in (*EXPERT_FAMILIES, "qwen3_vl_moe")]
+WITH_EXPERTS += ["gemma4-experts"]
 WITH_EXPERTS += [name for name, folder in FORMATS.items() if folder.parent == EXPERT_SAMPLES]
 
 ONE, TWO, DEALT = "one_rank", "two_ranks", "two_ranks_expert_parallel"
 QUICKLY_INTERPRETED = [("mistral", ONE), ("qwen3-int4", ONE), ("compressed-fp8", ONE), ("granitemoe", ONE)]
 QUICKLY_INTERPRETED += [("gptq-mixed-with-head", TWO)]
 # The other ropes and formats differ from these only before the kernels see them, which the CPU's cases cover.
-EXHAUSTIVELY_INTERPRETED = [(family, ranks) for family in SHAPES for ranks in (ONE, TWO, DEALT)]
+EXHAUSTIVELY_INTERPRETED = [(family, ranks) for family in (*SHAPES, *GEMMA4_SIZES) for ranks in (ONE, TWO, DEALT)]
 EXHAUSTIVELY_INTERPRETED += [("granitemoe-int8", ONE), ("compressed-fp8-granite-moe", ONE), ("awq-qwen2-moe", ONE)]
 EXHAUSTIVELY_INTERPRETED += [("gptq-act-order-mixtral", TWO), ("qwen2_moe-fp8", TWO), ("modelopt-mixed-qwen3-moe", TWO)]
 EXHAUSTIVELY_INTERPRETED += [("mxfp4-gpt-oss", ONE)]
@@ -66,7 +71,7 @@ INTERPRETS_ALL = bool(os.environ.get("OCTAVO_TEST_ALL_INTERPRETED"))
 
 
 def runs_every_way(name, kind):
-    return name in SHAPES or (kind == "cpu" and name in (*NESTED, *WITH_EXPERTS))
+    return name in (*SHAPES, *GEMMA4_SIZES) or (kind == "cpu" and name in (*NESTED, *WITH_EXPERTS))
 
 
 def matrix():
@@ -159,11 +164,13 @@ def test_every_position_is_within_1e_3_of_transformers(runs, name, kind, ranks):
 
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize(("name", "kind", "ranks"), [case for case in matrix() if runs_every_way(*case.values[:2])])
-def test_the_same_bits_alone_batched_chunked_and_resumed(runs, name, kind, ranks):
+def test_the_same_bits_alone_batched_chunked_cached_and_resumed(runs, name, kind, ranks):
     found = runs.traces(name, kind, ranks)
     alone = found["alone"]
     assert found["batched"] == alone
     assert found["chunked"] == alone
+    if cached := found.get("cached"):  # the interpreter's prompts are shorter than a block
+        assert cached == {"tokens": alone["tokens"], "logprobs": alone["logprobs"][-len(cached["logprobs"]) :]}
     assert found["resumed"]["tokens"] == alone["tokens"]
     *of_prompt, of_last_token = found["resumed"]["logprobs"]
     assert of_prompt == alone["logprobs"][: len(of_prompt)]

@@ -32,7 +32,7 @@ def test_awkward_groups_stay_finite_and_close(code):
 
 def test_codes_do_not_depend_on_the_chunk():
     weight = torch.randn(37, 96).bfloat16()
-    for whole, part in zip(quantize(weight, Code.UINT4), quantize(weight[5:8], Code.UINT4), strict=True):
+    for whole, part in zip(quantize(weight, Code.UINT4)[:3], quantize(weight[5:8], Code.UINT4)[:3], strict=True):
         assert torch.equal(whole[5:8], part)
 
 

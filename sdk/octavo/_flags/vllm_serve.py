@@ -117,7 +117,6 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "data_parallel_start_rank": (0,),
     "decode_context_parallel_size": (1,),
     "fingerprint_mode": ("none",),
-    "kv_cache_dtype": ("auto",),
     "logprobs_mode": ("raw_logprobs",),
     "per_request_spec_decode_metrics": ("none",),
     "pipeline_parallel_size": (1,),

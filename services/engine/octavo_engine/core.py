@@ -124,7 +124,7 @@ class EngineCore:
             return
         if message.watch_cache and not gateway.watches_cache:
             gateway.watches_cache = True
-            whole_cache = self._scheduler.cache.pool.watch()
+            whole_cache = self._scheduler.cache.watch()
             self._gateways.report(gateway, draining=not self.is_ready(), cache_changes=whole_cache)
         if message.HasField("vocabulary"):
             gateway.vocabulary = message.vocabulary
@@ -293,6 +293,6 @@ class EngineCore:
         if self._is_attached:
             self._gateways.report_to_all(
                 draining=self._is_leaving,
-                cache_changes=self._scheduler.cache.pool.take_changes(),
+                cache_changes=self._scheduler.cache.take_changes(),
                 waiting=self._scheduler.waiting.ids | self._quarantine.bystander_ids,
             )

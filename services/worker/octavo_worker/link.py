@@ -141,7 +141,7 @@ class _EngineLoop:
         if sender != self._link.engine and self._link.send(Presence()):
             return "another engine is attached to it"
         # An engine that skipped part of the model's description would schedule it wrongly.
-        if missing := features.needed_by(self._info) - attach.features:
+        if missing := features.needed_by(self._info_for(attach)) - attach.features:
             return f"its model needs {features.describe(missing)}, which this engine lacks"
         return None
 
@@ -150,7 +150,12 @@ class _EngineLoop:
         self._relay(frame)
         self._pending.clear()
         self._runner.reset(may_postpone=features.POSTPONING in attach.features)
-        self._link.send(self._info)
+        self._link.send(self._info_for(attach))
+
+    def _info_for(self, attach: Attach) -> WorkerInfo:
+        if features.CACHE_GROUPS in attach.features:
+            return self._info
+        return msgspec.structs.replace(self._info, capacity=self._info.capacity.without_groups())
 
 
 def serve_engines(

@@ -64,6 +64,11 @@ class WeightSettings(Settings):
 
 
 class CapacitySettings(Settings):
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8"], BeforeValidator(lambda name: "fp8" if name == "fp8_e4m3" else name)
+    ] = Field(
+        "auto", description="`fp8` keeps the KV cache in E4M3, with any scales of the checkpoint. `auto`: `--dtype`."
+    )
     max_model_len: Annotated[
         Count | None, BeforeValidator(lambda length: None if length in ("auto", "-1", -1) else length)
     ] = Field(

@@ -9,6 +9,7 @@ class BlockPool:
         self._references: dict[int, int] = {}  # only for blocks that are in use
         self._blank: list[int] = []  # free, with nothing worth keeping
         self._evictable: OrderedDict[int, None] = OrderedDict()  # free and cached, least recently used first
+        self._expendable: OrderedDict[int, None] = OrderedDict()  # likewise, but unlikely to be asked for
         self._first_untouched = 0  # blocks from here up have never been used, so the worker has no memory behind them
         self._block_by_hash: dict[bytes, int] = {}
         self._hash_by_block: dict[int, bytes] = {}
@@ -21,8 +22,11 @@ class BlockPool:
     def references(self, block: int) -> int:
         return self._references.get(block, 0)
 
-    def find(self, content_hash: bytes) -> int | None:
-        return self._block_by_hash.get(content_hash)
+    def __contains__(self, content_hash: bytes) -> bool:
+        return content_hash in self._block_by_hash
+
+    def find(self, content_hash: bytes) -> int:
+        return self._block_by_hash[content_hash]
 
     def watch(self) -> dict[bytes, bool]:
         """Start recording changes, and return every hash that can be found now, in the form of `take_changes`."""
@@ -53,6 +57,7 @@ class BlockPool:
     def share(self, block: int) -> None:
         """Take a reference to a block that `find` gave, whether it is free or in use."""
         self._evictable.pop(block, None)
+        self._expendable.pop(block, None)
         self._references[block] = self.references(block) + 1
 
     def publish(self, block: int, content_hash: bytes) -> None:
@@ -62,18 +67,20 @@ class BlockPool:
             if self._changes is not None:
                 self._changes[content_hash] = True
 
-    def release(self, block: int) -> None:
+    def release(self, block: int, is_likely_reused: bool = True) -> None:
         self._references[block] -= 1
         if self._references[block]:
             return
         del self._references[block]
-        if block in self._hash_by_block:
+        if block not in self._hash_by_block:
+            self._blank.append(block)
+        elif is_likely_reused:
             self._evictable[block] = None
         else:
-            self._blank.append(block)
+            self._expendable[block] = None
 
     def _evict(self) -> int:
-        block, _ = self._evictable.popitem(last=False)
+        block, _ = (self._expendable or self._evictable).popitem(last=False)
         content_hash = self._hash_by_block.pop(block)
         del self._block_by_hash[content_hash]
         if self._changes is not None:

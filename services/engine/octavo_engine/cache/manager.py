@@ -1,43 +1,94 @@
+from typing import NamedTuple
+
 from octavo_engine.cache.block_pool import BlockPool
-from octavo_engine.scheduling.request import Request
-from octavo_proto.block_hashes import extend_hashes
+from octavo_engine.cache.groups import make_group
+from octavo_engine.scheduling.request import BlockTable, Request
+from octavo_proto.block_hashes import HASH_BYTES, extend_hashes
+from octavo_proto.steps import CacheSpec, Capacity
+
+# For each group, the blocks that were appended to a request's table.
+Added = list[list[int]]
+
+# What one chunk of a prompt may borrow from the pool. More would flush what other conversations left there.
+_MOST_BORROWED = 0.25
+# A later prompt may part from this one a little before its end, since chat templates rewrite the last turn.
+_REWRITTEN_TOKENS = 32
+
+
+class _Hit(NamedTuple):
+    num_blocks: int  # that the request can skip
+    num_shared: int  # that the first group alone could skip, and so that some earlier request began with
+    tables: list[BlockTable]
 
 
 class KVCacheManager:
-    """Gives each request an append-only table of blocks, sharing the full ones that hold a common prefix."""
+    """Gives each request a table of blocks for each group, from one pool, sharing the blocks of a common prefix."""
 
-    def __init__(self, num_blocks: int, block_size: int, prefix_caching: bool) -> None:
-        self.pool = BlockPool(num_blocks)
-        self.block_size = block_size
+    def __init__(self, capacity: Capacity, prefix_caching: bool) -> None:
+        self._specs = capacity.groups or (CacheSpec(),)
+        self.pool = BlockPool(capacity.num_blocks * len(self._specs))
+        self.block_size = capacity.block_size
+        self._groups = [make_group(self.pool, index, spec, self.block_size) for index, spec in enumerate(self._specs)]
         self._prefix_caching = prefix_caching
         # The last request that did not fit is offered again in every step. Looking up its prefix costs in proportion
         # to its length, so that is put off until more blocks are free than when it was refused.
         self._refused: Request | None = None
         self._free_at_refusal = 0
 
+    def watch(self) -> dict[bytes, bool]:
+        return _of_first_group(self.pool.watch())
+
+    def take_changes(self) -> dict[bytes, bool]:
+        return _of_first_group(self.pool.take_changes())
+
     def fits(self, request: Request) -> bool:
-        return self._hits_if_it_fits(request) is not None
+        return self._hit_if_it_fits(request) is not None
 
     def admit(self, request: Request) -> int | None:
-        """Allocate for all of a request's tokens, and return how many are cached; None if they do not fit."""
-        hits = self._hits_if_it_fits(request)
-        if hits is None:
+        """Give a request its first blocks, and return how many of its tokens are cached; None if it does not fit."""
+        hit = self._hit_if_it_fits(request)
+        if hit is None:
             return None
-        num_missing = self._blocks_for(len(request.tokens)) - len(hits)
-        for block in hits:
-            self.pool.share(block)
-        request.blocks = hits + [self.pool.allocate() for _ in range(num_missing)]
-        request.published_blocks = len(hits)
-        return len(hits) * self.block_size
+        cached = hit.num_blocks * self.block_size
+        for table in hit.tables:
+            for block in table.held:
+                self.pool.share(block)
+        request.tables = hit.tables
+        request.published_blocks = hit.num_blocks
+        request.forks = (cached, hit.num_shared * self.block_size, request.prompt_length)
+        self._append(request, self._missing(request, computed=cached, length=len(request.tokens)))
+        return cached
 
-    def grow(self, request: Request, length: int) -> list[int] | None:
-        """Make room for `length` tokens, and return the blocks added; None if too few are free."""
-        num_missing = self._blocks_for(length) - len(request.blocks)
-        if num_missing > self.pool.num_free:
-            return None
-        added = [self.pool.allocate() for _ in range(num_missing)]
-        request.blocks += added
-        return added
+    def grow(self, request: Request, length: int) -> Added | None:
+        """Secure the blocks that a request of `length` tokens needs to go on; None if too few are free."""
+        self.trim(request)
+        missing = self._missing(request, computed=request.computed, length=length)
+        return self._append(request, missing) if sum(missing) <= self.pool.num_free else None
+
+    def stretch(self, request: Request, length: int) -> Added:
+        """Bring `request.room` as near to `length` as the free blocks allow."""
+        wanted = self._blocks_for(length)
+        sizes = [len(table.blocks) for table in request.tables]
+        spare = min(self.pool.num_free, int(self.pool.size * _MOST_BORROWED))
+        num_short = sum(size < wanted for size in sizes)
+        reach = min(wanted, min(sizes) + spare // max(num_short, 1))
+        return self._append(request, [max(reach - size, 0) for size in sizes])
+
+    def trim(self, request: Request) -> None:
+        """Free the blocks that no later step will read. The step that is being planned must not read them either."""
+        # A token in flight may be postponed, and then the last known one is computed again.
+        position = min(request.computed, len(request.tokens) - 1)
+        for group, table in zip(self._groups, request.tables, strict=True):
+            first = group.first_block(position)
+            if first <= table.first:
+                continue
+            # Behind a window, a block serves only a request that starts just after it.
+            likely = [
+                range(group.first_block(fork - _REWRITTEN_TOKENS), fork // self.block_size) for fork in request.forks
+            ]
+            for index in range(table.first, first):
+                self.pool.release(table.blocks[index], is_likely_reused=any(index in each for each in likely))
+            table.first = first
 
     def publish(self, request: Request) -> None:
         """Offer the request's newly filled blocks to others.
@@ -53,45 +104,73 @@ class KVCacheManager:
         num_full_blocks = num_filled // self.block_size
         if request.published_blocks < num_full_blocks:
             hashes = self._hashes(request)
-            for index in range(request.published_blocks, num_full_blocks):
-                self.pool.publish(request.blocks[index], hashes[index])
+            for group, table in zip(self._groups, request.tables, strict=True):
+                for index in range(max(request.published_blocks, table.first), num_full_blocks):
+                    self.pool.publish(table.blocks[index], group.key(hashes[index]))
             request.published_blocks = num_full_blocks
         request.publish_at = (num_full_blocks + 1) * self.block_size
 
     def free(self, request: Request) -> None:
         # Tail first, so that a prefix is evicted after what follows it.
-        for block in reversed(request.blocks):
-            self.pool.release(block)
-        request.blocks = []
+        for table in reversed(request.tables):
+            for block in reversed(table.held):
+                self.pool.release(block)
+        request.tables = []
+        request.room = 0
 
     def _blocks_for(self, length: int) -> int:
         return (length + self.block_size - 1) // self.block_size
 
-    def _hits_if_it_fits(self, request: Request) -> list[int] | None:
+    def _missing(self, request: Request, computed: int, length: int) -> list[int]:
+        return [
+            max(self._blocks_for(group.secured(computed, length)) - len(table.blocks), 0)
+            for group, table in zip(self._groups, request.tables, strict=True)
+        ]
+
+    def _append(self, request: Request, counts: list[int]) -> Added:
+        added = [[self.pool.allocate() for _ in range(count)] for count in counts]
+        for table, blocks in zip(request.tables, added, strict=True):
+            table.blocks += blocks
+        request.room = min(len(table.blocks) for table in request.tables) * self.block_size
+        return added
+
+    def _hit_if_it_fits(self, request: Request) -> _Hit | None:
+        """It fits if there are blocks for the most that it holds at once before its next token."""
         if request is self._refused and self.pool.num_free <= self._free_at_refusal:
             return None
-        hits = self._cached_prefix(request)
-        num_missing = self._blocks_for(len(request.tokens)) - len(hits)
-        num_free_hits = sum(not self.pool.references(block) for block in hits)  # sharing these uses them up too
-        if num_missing + num_free_hits > self.pool.num_free:
+        hit = self._cached_prefix(request)
+        length = len(request.tokens)
+        needed = 0
+        for spec, table in zip(self._specs, hit.tables, strict=True):
+            needed += min(spec.most_blocks(length, self.block_size), self._blocks_for(length) - table.first)
+            needed -= sum(self.pool.references(block) > 0 for block in table.held)  # sharing a free one uses it up
+        if needed > self.pool.num_free:
             self._refused = request
             self._free_at_refusal = self.pool.num_free
             return None
         self._refused = None
-        return hits
+        return hit
 
-    def _cached_prefix(self, request: Request) -> list[int]:
-        """The blocks that already hold the request's first tokens."""
+    def _cached_prefix(self, request: Request) -> _Hit:
         if not self._prefix_caching:
-            return []
-        max_hits = request.num_skippable_tokens // self.block_size
-        hits: list[int] = []
-        for block_hash in self._hashes(request)[:max_hits]:
-            block = self.pool.find(block_hash)
-            if block is None:
-                break
-            hits.append(block)
-        return hits
+            return _Hit(num_blocks=0, num_shared=0, tables=[BlockTable() for _ in self._groups])
+        hashes = self._hashes(request)
+        num_shared = self._groups[0].resumable(hashes, limit=request.num_skippable_tokens // self.block_size)
+        # Lower the limit until every group can resume there.
+        limit = num_shared
+        index = 0
+        num_agreeing = 1
+        while num_agreeing < len(self._groups):
+            index = (index + 1) % len(self._groups)
+            lowered = self._groups[index].resumable(hashes, limit)
+            num_agreeing = num_agreeing + 1 if lowered == limit else 1
+            limit = lowered
+        tables = []
+        for group in self._groups:
+            first = group.first_block(limit * self.block_size)
+            found = [self.pool.find(group.key(block_hash)) for block_hash in hashes[first:limit]]
+            tables.append(BlockTable(blocks=[0] * first + found, first=first))
+        return _Hit(num_blocks=limit, num_shared=num_shared, tables=tables)
 
     def _hashes(self, request: Request) -> list[bytes]:
         """One for each block whose tokens are all known."""
@@ -105,3 +184,7 @@ class KVCacheManager:
                 salt=request.cache_salt,
             )
         return request.block_hashes
+
+
+def _of_first_group(changes: dict[bytes, bool]) -> dict[bytes, bool]:
+    return {key: is_held for key, is_held in changes.items() if len(key) == HASH_BYTES}

@@ -7,6 +7,18 @@ from octavo_proto.steps import NewRequest, Sampling
 Precedence = tuple[int, bool, int]
 
 
+@dataclass(slots=True)
+class BlockTable:
+    """A request's blocks in one cache group, by position. It is only ever appended to."""
+
+    blocks: list[int] = field(default_factory=list)
+    first: int = 0  # the entries before this one are behind a window, and mean nothing
+
+    @property
+    def held(self) -> list[int]:
+        return self.blocks[self.first :]
+
+
 @dataclass(slots=True, eq=False)
 class Request:
     """One sequence, as the scheduler sees it."""
@@ -32,7 +44,9 @@ class Request:
     answered: bool = False  # whether any token has been reported
 
     # Kept by the KVCacheManager
-    blocks: list[int] = field(default_factory=list)
+    tables: list[BlockTable] = field(default_factory=list)  # one for each cache group
+    room: int = 0  # the tokens that all its tables reach
+    forks: tuple[int, ...] = ()  # positions from which another request is likely to go on
     block_hashes: list[bytes] = field(default_factory=list)
     published_blocks: int = 0  # the leading blocks that have been offered to the prefix cache
     publish_at: int = 0  # the length at which the next block is full; until then there is nothing to offer
@@ -44,7 +58,7 @@ class Request:
     @property
     def is_running(self) -> bool:
         """As against waiting: only a request in the batch holds blocks."""
-        return bool(self.blocks)
+        return bool(self.tables)
 
     @property
     def num_uncomputed(self) -> int:
@@ -78,7 +92,8 @@ class Request:
             tokens=self.tokens.copy(),
             prompt_length=self.prompt_length,
             computed=self.computed,
-            blocks=self.blocks.copy(),
+            blocks=self.tables[0].blocks.copy(),
+            more_blocks=[table.blocks.copy() for table in self.tables[1:]],
             sampling=self.sampling,
             max_length=self.max_length,
             grammar=self.grammar,

@@ -2,7 +2,7 @@ import bisect
 import itertools
 from dataclasses import dataclass
 
-from octavo_engine.cache.manager import KVCacheManager
+from octavo_engine.cache.manager import Added, KVCacheManager
 from octavo_engine.scheduling.outputs import Outputs
 from octavo_engine.scheduling.request import Request
 from octavo_engine.scheduling.turns import Turns
@@ -38,9 +38,7 @@ class Scheduler:
         self.capacity = capacity
         # Spare slots after a request's tokens, in which the worker may check its guesses.
         self._lookahead = STEPS_IN_FLIGHT * capacity.max_draft_tokens
-        self.cache = KVCacheManager(
-            num_blocks=capacity.num_blocks, block_size=capacity.block_size, prefix_caching=prefix_caching
-        )
+        self.cache = KVCacheManager(capacity, prefix_caching)
         self.requests: dict[int, Request] = {}
         self.waiting = Turns()
         self.running: list[Request] = []  # by precedence
@@ -60,7 +58,10 @@ class Scheduler:
         self._displace(step)
         others = self._continue_decoding(step)
         budget = self._continue_others(step, others)
-        self._admit_waiting(step, budget)
+        admitted = self._admit_waiting(step, budget)
+        for request in others + admitted:  # only now, since this step reads what the next does not
+            if request.is_running:
+                self.cache.trim(request)
         if not step.counts:
             return None
         step.released = self._released
@@ -118,7 +119,6 @@ class Scheduler:
 
         This runs for every request in every step, so the usual case, decoding within a block, calls no method.
         """
-        block_size = self.capacity.block_size
         lookahead = self._lookahead
         budget = self.capacity.max_num_batched_tokens
         counts = step.counts
@@ -132,7 +132,7 @@ class Scheduler:
             length = request.computed + 1
             if length >= request.max_length:  # the token that is being sampled is its last
                 continue
-            if length + lookahead <= len(request.blocks) * block_size or self._grow(step, request):
+            if length + lookahead <= request.room or self._grow(step, request):
                 counts[request.id] = 1
                 request.computed = length
                 request.awaited += 1
@@ -150,13 +150,11 @@ class Scheduler:
         # Streams go before prompts, so that no prompt pauses them.
         for request in sorted(requests, key=lambda request: request.num_uncomputed > 1):
             if budget and request.is_running:
-                count = min(request.num_uncomputed, budget)
-                self._compute(step, request, count)
-                budget -= count
+                budget -= self._compute(step, request, budget)
         return budget
 
     def _make_room(self, step: Step, request: Request) -> None:
-        """Preempt requests until all of this one's tokens fit, or it is preempted itself."""
+        """Preempt requests until this one can go on, or it is preempted itself."""
         while request.is_running and not self._grow(step, request):
             self._preempt(step, self.waiting.to_preempt(self.running))
 
@@ -164,26 +162,28 @@ class Scheduler:
         wanted = min(len(request.tokens) + request.awaited + self._lookahead, request.max_length)
         added = self.cache.grow(request, wanted)
         if added:
-            step.new_blocks[request.id] = added
+            _add_blocks(step, request, added)
         return added is not None
 
     def _preempt(self, step: Step, request: Request) -> None:
         if step.counts.pop(request.id, None):  # from `_continue_decoding`
             request.awaited -= 1
         step.new_blocks.pop(request.id, None)
+        step.more_blocks.pop(request.id, None)
         self._release(request)
         self.waiting.wait(request)
         self._totals.preemptions += 1
 
-    def _admit_waiting(self, step: Step, budget: int) -> None:
+    def _admit_waiting(self, step: Step, budget: int) -> list[Request]:
+        admitted = []
         size = 0
         while budget and size < _MAX_ADMITTED_SIZE and len(self.running) < self.capacity.max_num_seqs:
             request = self.waiting.first()
             if request is None or request.awaited:  # once preempted, it resumes only when all its tokens are known
-                return
+                break
             cached = self.cache.admit(request)
             if cached is None:
-                return
+                break
             self.waiting.run(request)
             bisect.insort(self.running, request, key=Request.precedence)
             request.computed = cached
@@ -194,18 +194,23 @@ class Scheduler:
                 self._totals.prefix_cache_hits += cached
             step.new.append(request.for_worker())
             size += request.size
-            count = min(request.num_uncomputed, budget)
-            self._compute(step, request, count)
-            budget -= count
+            budget -= self._compute(step, request, budget)
+            admitted.append(request)
+        return admitted
 
-    def _compute(self, step: Step, request: Request, count: int) -> None:
-        """Put the request's next `count` tokens into the step."""
+    def _compute(self, step: Step, request: Request, budget: int) -> int:
+        """Put as many of the request's tokens into the step as the budget and the blocks allow. Returns how many."""
+        end = request.computed + min(request.num_uncomputed, budget)
+        if end > request.room:
+            _add_blocks(step, request, self.cache.stretch(request, end))
+        count = min(end, request.room) - request.computed
         step.counts[request.id] = count
         request.computed += count
         self.cache.publish(request)
         will_sample = not request.num_uncomputed
         if will_sample:
             request.awaited += 1
+        return count
 
     def _release(self, request: Request) -> None:
         # A step in flight may still write these blocks, but it runs before any step that reuses them.
@@ -219,3 +224,14 @@ class Scheduler:
         self.waiting.leave(request)
         if request.is_running:
             self._release(request)
+
+
+def _add_blocks(step: Step, request: Request, added: Added) -> None:
+    """A request may get blocks twice in one step."""
+    first, *more = added
+    if first:
+        step.new_blocks.setdefault(request.id, []).extend(first)
+    if any(more):
+        earlier = step.more_blocks.setdefault(request.id, [[] for _ in more])
+        for blocks, new in zip(earlier, more, strict=True):
+            blocks += new

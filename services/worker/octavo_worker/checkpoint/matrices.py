@@ -74,9 +74,11 @@ class MatrixLoader:
     def bias(self, parts: Sequence[Part]) -> Tensor:
         return torch.cat([self._sources.bias(part.stored, part.outputs)[part.rows] for part in parts])
 
-    def table(self, name: str, length: int, width: int, rows: slice, may_round: bool = True) -> Matrix:
+    def table(
+        self, name: str, length: int, width: int, rows: slice, columns: slice | None = None, may_round: bool = True
+    ) -> Matrix:
         """`rows` may run past the end, where they are zeros."""
-        part = Part(Stored(name), outputs=length, inputs=width, rows=rows, columns=slice(0, width))
+        part = Part(Stored(name), outputs=length, inputs=width, rows=rows, columns=columns or slice(0, width))
         return self._pack(self._open([part], rounding=self._quantization.tables if may_round else None), bias=None)
 
     def has(self, name: str, outputs: int, inputs: int) -> bool:

@@ -1,6 +1,6 @@
 """What layers ask of a device. `cpu/` and `triton/` each implement `Kernels`."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
@@ -13,6 +13,7 @@ from octavo_worker.kernels.sampling_tables import SamplingTables
 
 # Kernels see the KV cache in pages of this many tokens. The engine's block is a whole number of pages.
 PAGE = 16
+SPAN = 8 * PAGE  # attention reads no key before the start of the span in which a window begins
 MAX_GROUP_SIZE = 256  # of quantized weights; a format's larger groups are cut up
 
 Results = tuple[Tensor, ...]
@@ -90,6 +91,7 @@ class HeadNorms(NamedTuple):
 
     scales: Tensor  # [2, head size]: the queries', then the keys'
     epsilon: float
+    on_values: bool = False  # also over each value head, with no scales
 
 
 @dataclass(frozen=True)
@@ -102,13 +104,21 @@ class AttentionSpec:
     rotary: Tensor | None = None  # [position, cosines then sines]
     norms: HeadNorms | None = None
     sinks: Tensor | None = None  # [query heads]: a score that joins the softmax, with no value
+    borrows_cache: bool = False  # it reads an earlier layer's keys and values, so `qkv` holds only queries
+
+    @property
+    def written_heads(self) -> int:
+        return 0 if self.borrows_cache else self.heads.key_value
 
 
 class KVCache(NamedTuple):
-    """One layer's, indexed by page first. The layout within a page is the kernels' own."""
+    """One layer's. The layout within a page is the kernels' own."""
 
-    keys: Tensor
-    values: Tensor
+    keys: Tensor  # [pages, `page_size`]; other layers' pages may lie between
+    values: Tensor  # likewise, with the same stride
+    group: int = 0  # whose page table it follows
+    key_scale: float = 1.0  # a key is this times what an FP8 cache holds
+    value_scale: float = 1.0
 
 
 class Tiles(NamedTuple):
@@ -125,7 +135,7 @@ class Batch:
     rows: Tensor  # [tokens] int32: the request's row in the tables
     positions: Tensor  # [tokens] int32; -1 for padding
     history: Tensor  # [rows, max_model_len] int32: every request's token ids
-    pages: Tensor  # [rows, max pages] int32
+    pages: Sequence[Tensor]  # for each cache group, [rows, max pages] int32
     tiles: Mapping[int, Tiles]  # for each value of `tile_tokens` among the model's layers
     plans: dict[Hashable, Any] = field(default_factory=dict, init=False)  # what kernels derive once for all layers
 
@@ -137,6 +147,7 @@ class RouterSpec:
     top_k: int
     renormalize: bool  # its weights are a softmax over the chosen experts' logits, or else over all the logits
     local_experts: range  # those in this rank's stacks
+    scales: Tensor | None = None  # [experts]: a factor on each one's weight
 
 
 @dataclass(frozen=True)
@@ -170,9 +181,11 @@ class Kernels(Protocol):
     def place(self, values: Tensor) -> Tensor:
         """Take a small table, such as a norm's scale, from the host."""
 
-    def page_bytes(self, heads: Heads, dtype: torch.dtype) -> int: ...
+    def page_size(self, heads: Heads) -> int:
+        """The numbers in a page of one layer's keys, and as many in one of its values."""
 
-    def new_cache(self, num_pages: int, heads: Heads, dtype: torch.dtype) -> KVCache: ...
+    def new_pages(self, count: int, size: int, dtype: torch.dtype) -> Tensor:
+        """[count, size], for the KV cache. They may hold anything."""
 
     def tile_tokens(self, heads: Heads) -> int:
         """The most tokens in one of attention's tiles."""
@@ -190,6 +203,12 @@ class Kernels(Protocol):
 
     def scale(self, x: Tensor, factor: float) -> None:
         """x *= factor"""
+
+    def add(self, out: Tensor, x: Tensor, factor: float = 1.0) -> None:
+        """out = (out + x) * factor"""
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        """x = cap * tanh(x / cap). What is not finite becomes NaN."""
 
     def add_gated(self, out: Tensor, x: Tensor, gate: Tensor) -> None:
         """out += sigmoid(gate) * x, where `gate` has one column."""

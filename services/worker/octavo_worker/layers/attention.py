@@ -1,27 +1,21 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
-from octavo_worker.kernels.interface import AttentionSpec, Batch, Heads, Kernels, KVCache
+from octavo_worker.kernels.interface import AttentionSpec, Batch, Kernels, KVCache
 from octavo_worker.layers.linear import Linear
 
 
+@dataclass(eq=False)
 class PagedCache:
-    """One layer's keys and values."""
+    """One layer's keys and values, as the KV pool needs to know them."""
 
-    pages: KVCache  # allocated once the pool's size is known
-
-    def __init__(self, kernels: Kernels, heads: Heads) -> None:
-        self._kernels = kernels
-        self._heads = heads
-        self.tile_tokens = kernels.tile_tokens(heads)
-
-    def page_bytes(self, dtype: torch.dtype) -> int:
-        return self._kernels.page_bytes(self._heads, dtype)
-
-    def allocate(self, num_pages: int, dtype: torch.dtype) -> None:
-        self.pages = self._kernels.new_cache(num_pages, self._heads, dtype)
+    page_size: int
+    window: int
+    tile_tokens: int
+    key_scale: float
+    value_scale: float
+    pages: KVCache = field(init=False)  # given once the pool's size is known
 
 
 @dataclass

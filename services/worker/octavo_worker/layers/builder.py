@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from octavo_worker.checkpoint.cache_scales import cache_scale
 from octavo_worker.checkpoint.loader import Weights
 from octavo_worker.checkpoint.matrices import MatrixLoader, Part
 from octavo_worker.checkpoint.stored import Stored, StoredExperts, StoredMlp
@@ -25,7 +26,7 @@ from octavo_worker.layers.linear import Linears, part_by_input, parts_by_output
 from octavo_worker.layers.mlp import Mlp
 from octavo_worker.layers.norm import Norm
 from octavo_worker.layers.rotary import rotary_table
-from octavo_worker.layers.vocabulary import Vocabulary
+from octavo_worker.layers.vocabulary import Embedding, Vocabulary
 from octavo_worker.models.base import ModelConfig
 from octavo_worker.models.rope import Rope
 from octavo_worker.parallel.shard import Shard
@@ -44,16 +45,18 @@ class LayerBuilder:
         *,
         sum_in_order: bool,
         expert_parallel: bool,
+        fp8_cache: bool,
         max_length: int,
     ) -> None:
         self._config = config
         self._weights = weights
         self._matrices = matrices
-        self._kernels = kernels
+        self.kernels = kernels
         self._shard = shard
         self._expert_parallel = expert_parallel
+        self._fp8_cache = fp8_cache
         self._max_length = max_length
-        self._linears = Linears(matrices, kernels, shard, hidden_size=config.hidden_size, in_order=sum_in_order)
+        self.linears = Linears(matrices, kernels, shard, hidden_size=config.hidden_size, in_order=sum_in_order)
         self._rotary_tables: dict[tuple[Rope, int], Tensor] = {}
 
     def decoder(
@@ -68,18 +71,9 @@ class LayerBuilder:
         update_scale: float = 1.0,
         logit_scale: float = 1.0,
     ) -> Decoder:
-        """`tokens`, `head` and `positions` name the tables. `update_scale` multiplies what each sublayer adds."""
-        vocabulary = Vocabulary(
-            self._config,
-            self._matrices,
-            self._kernels,
-            self._linears,
-            self._shard,
-            tokens=tokens,
-            head=head,
-            positions=positions,
-            embedding_scale=embedding_scale,
-            logit_scale=logit_scale,
+        """`update_scale` multiplies what each sublayer adds."""
+        vocabulary = self.vocabulary(
+            tokens=tokens, head=head, positions=positions, embedding_scale=embedding_scale, logit_scale=logit_scale
         )
         return Decoder(
             embed=vocabulary.embed,
@@ -88,6 +82,47 @@ class LayerBuilder:
             head=vocabulary.logits,
             update_scale=update_scale,
         )
+
+    def vocabulary(
+        self,
+        *,
+        tokens: str,
+        head: str,
+        positions: str | None = None,
+        embedding_scale: float = 1.0,
+        logit_scale: float = 1.0,
+        logit_cap: float | None = None,
+    ) -> Vocabulary:
+        """`tokens`, `head` and `positions` name the tables."""
+        return Vocabulary(
+            self._config,
+            self._matrices,
+            self.kernels,
+            self.linears,
+            self._shard,
+            tokens=tokens,
+            head=head,
+            positions=positions,
+            embedding_scale=embedding_scale,
+            logit_scale=logit_scale,
+            logit_cap=logit_cap,
+        )
+
+    def embeddings(self, name: str, count: int, width: int, scale: float) -> list[Embedding]:
+        """Several, which are stored side by side in one table."""
+        vocab_size = self._config.vocab_size
+        ids = self._shard.of_vocabulary(vocab_size)
+        return [
+            Embedding(
+                kernels=self.kernels,
+                name=name,
+                table=self._matrices.table(name, vocab_size, count * width, ids, columns=slice(start, start + width)),
+                first_token=ids.start,
+                scale=scale,
+                sum_over_ranks=self.linears.sum_over_ranks,
+            )
+            for start in range(0, count * width, width)
+        ]
 
     def sublayer(self, norm: Norm, mixer: Mixer) -> Sublayer:
         return Sublayer(norm=norm, mixer=mixer)
@@ -99,22 +134,26 @@ class LayerBuilder:
         """To the model's type, for a scalar that was so rounded in training."""
         return torch.tensor(scalar, dtype=self._matrices.dtype).item()
 
+    def vector(self, name: str, size: int) -> Tensor:
+        return self._weights.read(name, size).float()
+
     def norm(self, name: str, epsilon: float, centred: bool = False, offset: float = 0.0) -> Norm:
         """LayerNorm if `centred`, and else RMSNorm. It multiplies by `offset` plus its stored weight."""
+        size = self._config.hidden_size
+        shift = self.vector(f"{name}.bias", size) if centred else None
+        return self.norm_with(self.vector(f"{name}.weight", size) + offset, epsilon, shift=shift)
 
-        def vector(suffix: str) -> Tensor:
-            return self._weights.read(f"{name}.{suffix}", self._config.hidden_size).float()
-
+    def norm_with(self, scale: Tensor, epsilon: float, shift: Tensor | None = None) -> Norm:
         weights = NormWeights(
-            scale=self._kernels.place(vector("weight") + offset),
-            shift=self._kernels.place(vector("bias")) if centred else None,
+            scale=self.kernels.place(scale),
+            shift=None if shift is None else self.kernels.place(shift),
             epsilon=epsilon,
         )
-        return Norm(kernels=self._kernels, weights=weights)
+        return Norm(kernels=self.kernels, weights=weights)
 
     def head_norms(self, queries: str, keys: str, head_size: int, epsilon: float, offset: float = 0.0) -> HeadNorms:
-        scales = [self._weights.read(f"{name}.weight", head_size).float() + offset for name in (queries, keys)]
-        return HeadNorms(scales=self._kernels.place(torch.stack(scales)), epsilon=epsilon)
+        scales = [self.vector(f"{name}.weight", head_size) + offset for name in (queries, keys)]
+        return HeadNorms(scales=self.kernels.place(torch.stack(scales)), epsilon=epsilon)
 
     def attention(
         self,
@@ -129,8 +168,12 @@ class LayerBuilder:
         rope: Rope | None = None,
         norms: HeadNorms | None = None,
         sinks: str | None = None,
+        lender: Attention | None = None,
     ) -> Attention:
-        """`qkv` is three layers, or one that holds queries, keys and values side by side."""
+        """`qkv` is three layers, or one that holds queries, keys and values side by side.
+
+        With a `lender` it is the queries alone, and the keys and values are that earlier layer's.
+        """
         heads = Heads(
             query=query_heads // self._shard.size,
             key_value=max(kv_heads // self._shard.size, 1),
@@ -143,28 +186,30 @@ class LayerBuilder:
             rotary=self._rotary(rope, head_size) if rope else None,
             norms=norms,
             sinks=self._for_our_heads(sinks, query_heads) if sinks else None,
+            borrows_cache=lender is not None,
         )
+        counts = [query_heads] if lender else [query_heads, kv_heads, kv_heads]
         return Attention(
-            kernels=self._kernels,
+            kernels=self.kernels,
             spec=spec,
-            qkv=self._linears.column_parallel(qkv, counts=[query_heads, kv_heads, kv_heads], unit=head_size),
-            out=self._linears.row_parallel(out, count=query_heads, unit=head_size),
-            cache=PagedCache(self._kernels, heads),
+            qkv=self.linears.column_parallel(qkv, counts=counts, unit=head_size),
+            out=self.linears.row_parallel(out, count=query_heads, unit=head_size),
+            cache=lender.cache if lender else self._cache(spec, name=out.name.rpartition(".")[0]),
         )
 
     def mlp(self, stored: StoredMlp, *, width: int, activation: Activation, gated: bool, summed: bool = True) -> Mlp:
         return Mlp(
-            kernels=self._kernels,
-            up=self._linears.column_parallel(stored.up, counts=[width, width] if gated else [width]),
+            kernels=self.kernels,
+            up=self.linears.column_parallel(stored.up, counts=[width, width] if gated else [width]),
             activation=activation,
             gated=gated,
-            down=self._linears.row_parallel(stored.down, count=width, summed=summed),
+            down=self.linears.row_parallel(stored.down, count=width, summed=summed),
         )
 
     def shared_expert(self, stored: StoredMlp, gate: Stored, *, width: int, activation: Activation) -> SharedExpert:
         return SharedExpert(
             mlp=self.mlp(stored, width=width, activation=activation, gated=True, summed=False),
-            gate=self._linears.gate(gate, outputs=1),
+            gate=self.linears.gate(gate, outputs=1),
         )
 
     def experts(
@@ -177,14 +222,16 @@ class LayerBuilder:
         width: int,
         activation: Activation,
         shared: SharedExpert | None = None,
+        scales: str | None = None,
     ) -> Experts:
+        """`scales` names a factor on each expert's weight."""
         # The ranks divide either the experts or each one's width, and have the whole of the other.
         of_experts = self._shard if self._expert_parallel else Shard()
         of_width = Shard() if self._expert_parallel else self._shard
         local = range(num_experts)[of_experts.of(num_experts)]
         hidden_size = self._config.hidden_size
 
-        router = self._linears.gate(find_router(self._weights, stored), outputs=num_experts)
+        router = self.linears.gate(find_router(self._weights, stored), outputs=num_experts)
         mlps = find_experts(self._weights, stored, num_experts=num_experts, hidden_size=hidden_size)
         ups = [parts_by_output(mlp.up, hidden_size, counts=[width, width], unit=1, shard=of_width) for mlp in mlps]
         downs = [[part_by_input(mlp.down, hidden_size, count=width, unit=1, shard=of_width)] for mlp in mlps]
@@ -192,28 +239,42 @@ class LayerBuilder:
         (down,) = self._matrices.experts(downs, local)
 
         def biases(experts: Sequence[Sequence[Part]]) -> Tensor:
-            return self._kernels.place(torch.stack([self._matrices.bias(experts[index]) for index in local]))
+            return self.kernels.place(torch.stack([self._matrices.bias(experts[index]) for index in local]))
 
         has_biases = mlps[0].down.bias
         return Experts(
-            kernels=self._kernels,
+            kernels=self.kernels,
             router=router,
-            spec=RouterSpec(top_k=top_k, renormalize=renormalize, local_experts=local),
+            spec=RouterSpec(
+                top_k=top_k,
+                renormalize=renormalize,
+                local_experts=local,
+                scales=self.kernels.place(self.vector(scales, num_experts)) if scales else None,
+            ),
             up=up,
             activation=activation,
             down=down,
             up_biases=biases(ups) if has_biases else None,
             down_biases=biases(downs) if has_biases and of_width.rank == 0 else None,  # the ranks add up
             shared=shared,
-            sum_over_ranks=self._linears.sum_over_ranks,
+            sum_over_ranks=self.linears.sum_over_ranks,
+        )
+
+    def _cache(self, spec: AttentionSpec, name: str) -> PagedCache:
+        return PagedCache(
+            page_size=self.kernels.page_size(spec.heads),
+            window=spec.window,
+            tile_tokens=self.kernels.tile_tokens(spec.heads),
+            key_scale=cache_scale(self._weights, name, "k") if self._fp8_cache else 1.0,
+            value_scale=cache_scale(self._weights, name, "v") if self._fp8_cache else 1.0,
         )
 
     def _for_our_heads(self, name: str, heads: int) -> Tensor:
-        return self._kernels.place(self._weights.read(name, heads)[self._shard.of(heads)])
+        return self.kernels.place(self._weights.read(name, heads)[self._shard.of(heads)])
 
     def _rotary(self, rope: Rope, head_size: int) -> Tensor:
         """Layers with the same rope share a table."""
         if (rope, head_size) not in self._rotary_tables:
             table = rotary_table(rope, head_size=head_size, length=self._max_length)
-            self._rotary_tables[rope, head_size] = self._kernels.place(table)
+            self._rotary_tables[rope, head_size] = self.kernels.place(table)
         return self._rotary_tables[rope, head_size]

@@ -1,5 +1,6 @@
-"""The pre-norm transformer that every family is. A family chooses the sublayers."""
+"""The pre-norm transformer that most families are. A family chooses the sublayers."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -33,7 +34,7 @@ class NormedMixer:
         return self.mixer.cache
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.norm(self.mixer(x, batch), update=None, update_scale=1.0)
+        return self.norm(self.mixer(x, batch))
 
 
 class Sublayer(NamedTuple):
@@ -41,25 +42,39 @@ class Sublayer(NamedTuple):
     mixer: Mixer
 
 
-@dataclass
-class Decoder:
-    embed: Callable[[Batch], Tensor]
-    sublayers: list[Sublayer]
-    norm: Norm
+class Model(ABC):
+    """What a runner runs."""
+
     head: Callable[[Tensor], Tensor]  # from hidden states to logits
-    update_scale: float = 1.0
 
     @property
-    def caches(self) -> list[PagedCache]:
-        return [sublayer.mixer.cache for sublayer in self.sublayers if sublayer.mixer.cache]
+    @abstractmethod
+    def caches(self) -> list[PagedCache]: ...
 
     @property
     def tile_sizes(self) -> set[int]:
         """What a batch's `tiles` must hold."""
         return {cache.tile_tokens for cache in self.caches}
 
+    @abstractmethod
     def __call__(self, batch: Batch) -> Tensor:
-        """The final hidden state of every token. Each update is added by the next norm, which does both in one pass."""
+        """The final hidden state of every token."""
+
+
+@dataclass
+class Decoder(Model):
+    embed: Callable[[Batch], Tensor]
+    sublayers: list[Sublayer]
+    norm: Norm
+    head: Callable[[Tensor], Tensor]
+    update_scale: float = 1.0
+
+    @property
+    def caches(self) -> list[PagedCache]:
+        return [sublayer.mixer.cache for sublayer in self.sublayers if sublayer.mixer.cache]
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """Each update is added by the next norm, which does both in one pass."""
         residual = self.embed(batch)
         update = None
         for norm, mixer in self.sublayers:

@@ -38,8 +38,11 @@ class Experts:
     cache = None
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.mix(x, logits=self.router(x), batch=batch)
+
+    def mix(self, x: Tensor, logits: Tensor, batch: Batch) -> Tensor:
         kernels = self.kernels
-        routing = kernels.route(self.router(x), batch, self.spec)
+        routing = kernels.route(logits, batch, self.spec)
         slots = side_by_side(kernels, [kernels.grouped_linear(x, stack, routing, by_slot=False) for stack in self.up])
         if self.up_biases is not None:
             kernels.add_expert_biases(slots, self.up_biases, routing)

@@ -10,6 +10,6 @@ class Norm:
     kernels: Kernels
     weights: NormWeights
 
-    def __call__(self, residual: Tensor, update: Tensor | None, update_scale: float) -> Tensor:
+    def __call__(self, residual: Tensor, update: Tensor | None = None, update_scale: float = 1.0) -> Tensor:
         """Adds the update to `residual` in place, and returns the sum normalized."""
         return self.kernels.norm(residual, update, self.weights, update_scale=update_scale)

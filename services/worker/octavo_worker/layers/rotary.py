@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from octavo_worker.models.rope import LinearRope, Llama3Rope, Rope, YarnRope
+from octavo_worker.models.rope import LinearRope, Llama3Rope, ProportionalRope, Rope, YarnRope
 
 
 def _llama3_share(rope: Llama3Rope, frequencies: Tensor) -> Tensor:
@@ -44,6 +44,9 @@ def rotary_table(rope: Rope, head_size: int, length: int) -> Tensor:
     frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
     if isinstance(rope, LinearRope):
         frequencies = frequencies / rope.factor
+    elif isinstance(rope, ProportionalRope):
+        frequencies = frequencies / rope.factor
+        frequencies[int(rope.partial_rotary_factor * head_size // 2) :] = 0
     elif isinstance(rope, Llama3Rope | YarnRope):
         share = _yarn_share(rope, head_size) if isinstance(rope, YarnRope) else _llama3_share(rope, frequencies)
         frequencies = frequencies / rope.factor * share + frequencies * (1 - share)

@@ -1,6 +1,8 @@
 """The two ends of a model: the embedding and the head, split over the ranks by token id."""
 
 import logging
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -13,6 +15,27 @@ from octavo_worker.parallel import collectives
 from octavo_worker.parallel.shard import Shard
 
 log = logging.getLogger(__name__)
+
+
+@dataclass
+class Embedding:
+    kernels: Kernels
+    name: str
+    table: Matrix  # this rank's rows
+    first_token: int
+    scale: float
+    sum_over_ranks: Callable[[Tensor], Tensor]
+    positions: Matrix | None = None
+
+    def __post_init__(self) -> None:
+        if _is_reordered(self.table):
+            raise StartupError(f"{self.name} is quantized with act-order, which an embedding cannot be")
+
+    def __call__(self, batch: Batch) -> Tensor:
+        x = self.kernels.embed(batch, self.table, self.positions, first_token=self.first_token)
+        if self.scale != 1:
+            self.kernels.scale(x, self.scale)
+        return self.sum_over_ranks(x)
 
 
 class Vocabulary:
@@ -31,47 +54,49 @@ class Vocabulary:
         positions: str | None,
         embedding_scale: float,
         logit_scale: float,
+        logit_cap: float | None,
     ) -> None:
         self._kernels = kernels
-        self._linears = linears
         self._shard = shard
         self._vocab_size = config.vocab_size
-        self._embedding_scale = embedding_scale
         self._logit_scale = logit_scale
-        self._ids = shard.of_vocabulary(config.vocab_size)
+        self._logit_cap = logit_cap
+        ids = shard.of_vocabulary(config.vocab_size)
 
         shape = (config.vocab_size, config.hidden_size)
         if config.tie_word_embeddings and not matrices.has(tokens, *shape) and matrices.has(head, *shape):
             tokens = head  # of a tied pair, some tools keep this name
-        self._tokens = matrices.table(tokens, *shape, rows=self._ids)
-        if _is_reordered(self._tokens):
-            raise StartupError(f"{tokens} is quantized with act-order, which an embedding cannot be")
+        table = matrices.table(tokens, *shape, rows=ids)
 
         has_own_head = _has_own_head(config, matrices, tokens=tokens, head=head)
         if has_own_head == config.tie_word_embeddings and shard.rank == 0:
             found = "its own" if has_own_head else "no"
             log.warning("tie_word_embeddings is %s, but the checkpoint has %s head", config.tie_word_embeddings, found)
-        self._head = matrices.table(head, *shape, rows=self._ids) if has_own_head else self._tokens
+        self._head = matrices.table(head, *shape, rows=ids) if has_own_head else table
 
-        self._positions = None
+        of_positions = None
         if positions and shard.rank == 0:  # the ranks' embeddings are summed, so only one adds these
             length = config.max_position_embeddings
-            self._positions = matrices.table(positions, length, config.hidden_size, slice(0, length), may_round=False)
-
-    def embed(self, batch: Batch) -> Tensor:
-        x = self._kernels.embed(batch, self._tokens, self._positions, first_token=self._ids.start)
-        return self._linears.sum_over_ranks(self._scaled(x, self._embedding_scale))
+            of_positions = matrices.table(positions, length, config.hidden_size, slice(0, length), may_round=False)
+        self.embed = Embedding(
+            kernels=kernels,
+            name=tokens,
+            table=table,
+            first_token=ids.start,
+            scale=embedding_scale,
+            sum_over_ranks=linears.sum_over_ranks,
+            positions=of_positions,
+        )
 
     def logits(self, hidden: Tensor) -> Tensor:
-        ours = self._scaled(self._kernels.linear(hidden, self._head), self._logit_scale)
+        ours = self._kernels.linear(hidden, self._head)
+        if self._logit_scale != 1:
+            self._kernels.scale(ours, self._logit_scale)
+        if self._logit_cap:
+            self._kernels.soft_cap(ours, self._logit_cap)
         if self._shard.size == 1:
             return ours
         return self._kernels.exchange(ours, self._vocab_size, collectives.side_by_side)
-
-    def _scaled(self, x: Tensor, factor: float) -> Tensor:
-        if factor != 1:
-            self._kernels.scale(x, factor)
-        return x
 
 
 def _is_reordered(table: Matrix) -> bool:

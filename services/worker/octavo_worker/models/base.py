@@ -14,7 +14,7 @@ from octavo_worker.checkpoint.quantization.schemes import Scheme
 
 if TYPE_CHECKING:
     from octavo_worker.layers.builder import LayerBuilder
-    from octavo_worker.layers.decoder import Decoder
+    from octavo_worker.layers.decoder import Model
 
 
 class ModelConfig(BaseModel):
@@ -35,7 +35,7 @@ class ModelConfig(BaseModel):
     is_causal: Literal[True] = True
 
     @abstractmethod
-    def build(self, layers: LayerBuilder) -> Decoder: ...
+    def build(self, layers: LayerBuilder) -> Model: ...
 
     @property
     @abstractmethod
@@ -60,9 +60,18 @@ class ModelConfig(BaseModel):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     @property
+    def kv_head_counts(self) -> set[int]:
+        """Layers may differ."""
+        return {self.kv_heads}
+
+    @property
+    def attention_parameters(self) -> int:
+        of_a_layer = 2 * (self.num_attention_heads + self.kv_heads) * self.head_size * self.hidden_size
+        return self.num_hidden_layers * of_a_layer
+
+    @property
     def layer_parameters(self) -> int:
-        attention = 2 * (self.num_attention_heads + self.kv_heads) * self.head_size * self.hidden_size
-        return self.num_hidden_layers * attention + self.feed_forward_parameters
+        return self.attention_parameters + self.feed_forward_parameters
 
     @property
     def table_parameters(self) -> int:

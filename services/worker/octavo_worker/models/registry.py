@@ -11,6 +11,7 @@ from octavo_runtime.overrides import ROPE_FIELDS
 from octavo_worker.checkpoint.quantization.schemes import find_scheme
 from octavo_worker.models import (
     gemma3,
+    gemma4,
     gpt2,
     gpt_oss,
     granite,
@@ -35,6 +36,8 @@ FAMILIES: tuple[type[ModelConfig], ...] = (
     llama.Llama,
     gemma3.Gemma3,
     gemma3.Gemma3Text,
+    gemma4.Gemma4,
+    gemma4.Gemma4Text,
     gpt2.GPT2,
     gpt_oss.GptOss,
     granite.Granite,

@@ -58,7 +58,15 @@ class YarnRope(_Rope):
         return max(declared, int(self.original_max_position_embeddings * self.factor))
 
 
-Rope = PlainRope | LinearRope | Llama3Rope | YarnRope
+class ProportionalRope(_Rope):
+    """A whole head's frequencies, of which only the highest turn."""
+
+    rope_type: Literal["proportional"]
+    partial_rotary_factor: float = Field(1.0, gt=0, le=1.0)
+    factor: PositiveFloat = 1.0
+
+
+Rope = PlainRope | LinearRope | Llama3Rope | YarnRope | ProportionalRope
 
 
 def gather_rope(config: dict[str, Any], max_positions: object, default_theta: float) -> object:

@@ -24,10 +24,17 @@ class Shard:
         return slice(self.rank * width, (self.rank + 1) * width)
 
 
+def legal_sizes(config: ModelConfig) -> list[int]:
+    """Ranks divide the query heads, and either divide a layer's KV heads or repeat them evenly."""
+    heads = config.num_attention_heads
+    sizes = [size for size in range(1, heads + 1) if heads % size == 0]
+    return [size for size in sizes if all(0 in (count % size, size % count) for count in config.kv_head_counts)]
+
+
 def check_divisible(config: ModelConfig, size: int, expert_parallel: bool) -> None:
     heads = config.num_attention_heads
-    kv_heads = config.kv_heads
-    sizes = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
+    kv_heads = " or ".join(map(str, sorted(config.kv_head_counts)))
+    sizes = legal_sizes(config)
     if size not in sizes:
         raise StartupError(
             f"the model's {heads} attention heads and {kv_heads} KV heads do not divide among {size} ranks: "

@@ -1,8 +1,11 @@
 """How large the KV pool is, and so how long a request can be."""
 
+import bisect
 import logging
 import math
+from collections.abc import Sequence
 
+from octavo_proto.steps import CacheSpec
 from octavo_runtime.errors import StartupError
 from octavo_worker.settings import WorkerSettings
 
@@ -17,12 +20,18 @@ def wanted_length(settings: WorkerSettings, model_context: int) -> int:
 
 
 def plan_pool(
-    settings: WorkerSettings, length: int, block_bytes: int, default: int, limit: int, pool_flags: str
+    settings: WorkerSettings,
+    length: int,
+    groups: Sequence[CacheSpec],
+    block_bytes: int,
+    default: int,
+    limit: int,
+    pool_flags: str,
 ) -> tuple[int, int]:
     """The pool's blocks and the context's length. A request must fit alone, or preemption could not help it.
 
-    `default` and `limit` are the device's usual size for a pool and its largest, in bytes.
-    `pool_flags` names what enlarges a pool of the default size on this device.
+    A block here is one for each group. `default` and `limit` are the device's usual size for a pool and its largest,
+    in bytes. `pool_flags` names what enlarges a pool of the default size on this device.
     """
     wanted_bytes = settings.kv_cache_memory_bytes or default
     blocks = settings.num_gpu_blocks_override or wanted_bytes // block_bytes
@@ -30,11 +39,15 @@ def plan_pool(
     if pool_bytes > limit:
         sizes = f"the KV pool would take {pool_bytes >> 20} MiB, and {limit >> 20} MiB are free"
         raise StartupError(f"{sizes}: lower --kv-cache-memory-bytes or --num-gpu-blocks-override")
-    pool_tokens = blocks * settings.block_size
+
+    def blocks_for(length: int) -> int:
+        return math.ceil(sum(group.most_blocks(length, settings.block_size) for group in groups) / len(groups))
+
+    pool_tokens = bisect.bisect_right(range(1, length + 1), blocks, key=blocks_for)
     if pool_tokens >= length:
         return blocks, length
     if settings.max_model_len or not blocks:  # a length that the user asked for is never shortened
-        needed = math.ceil(length / settings.block_size)
+        needed = blocks_for(length)
         flag = _flag_that_sized_the_pool(settings) or pool_flags
         raise StartupError(
             f"the KV pool holds {pool_tokens} tokens, too few for a context of {length}, which needs {needed} "

@@ -3,6 +3,7 @@
 from octavo_runtime.errors import StartupError
 from octavo_worker.checkpoint.quantization.formats import Quantization, choose_quantization
 from octavo_worker.models.base import ModelConfig
+from octavo_worker.parallel.shard import legal_sizes
 from octavo_worker.startup.devices import Device
 
 _ROUNDINGS = ("int8", "int4")  # the more exact first
@@ -25,18 +26,12 @@ def check_fit(config: ModelConfig, quantization: Quantization, itemsize: int, ra
         for name in _ROUNDINGS:
             options[f"--quantization {name}"] = size(choose_quantization(name, scheme=None, dummy=False), ranks)
     if device.where.type == "cuda":  # a CPU's ranks share its memory
-        fitting_ranks = (more for more in _legal_ranks(config) if size(quantization, more) <= usable)
+        fitting_ranks = (more for more in legal_sizes(config) if size(quantization, more) <= usable)
         if more := next(fitting_ranks, None):
             options[f"--tensor-parallel-size {more}"] = size(quantization, more)
     fitting = [f"{flag} ({_gib(size)})" for flag, size in options.items() if size <= usable]
     advice = f"they would fit with {' or '.join(fitting)}" if fitting else device.more_memory
     raise StartupError(f"the weights take {_gib(needed)} on each rank, and {_gib(usable)} are usable: {advice}")
-
-
-def _legal_ranks(config: ModelConfig) -> list[int]:
-    heads = config.num_attention_heads
-    kv_heads = config.kv_heads
-    return [ranks for ranks in range(1, heads + 1) if heads % ranks == 0 and 0 in (kv_heads % ranks, ranks % kv_heads)]
 
 
 def _gib(size: int) -> str:

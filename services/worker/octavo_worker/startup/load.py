@@ -14,7 +14,7 @@ from octavo_worker.checkpoint.matrices import MatrixLoader
 from octavo_worker.checkpoint.quantization.formats import Quantization, choose_quantization
 from octavo_worker.kernels.interface import PAGE, Kernels
 from octavo_worker.layers.builder import LayerBuilder
-from octavo_worker.layers.decoder import Decoder
+from octavo_worker.layers.decoder import Model
 from octavo_worker.models.base import ModelConfig
 from octavo_worker.parallel import collectives, rdma
 from octavo_worker.parallel.group import Group
@@ -24,6 +24,7 @@ from octavo_worker.startup.capacity import plan_pool, wanted_length
 from octavo_worker.startup.devices import Device, choose_device
 from octavo_worker.startup.fit import check_fit
 from octavo_worker.startup.identity import describe
+from octavo_worker.startup.pool import PoolLayout
 from octavo_worker.step.runner import ModelRunner
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ class _Plan(NamedTuple):
 
 
 class _Loaded(NamedTuple):
-    model: Decoder
+    model: Model
     kernels: Kernels
     dtype: torch.dtype
     weight_files: list[Path]
@@ -74,6 +75,7 @@ def load(
         raise StartupError(f"{cause}: lower --max-num-batched-tokens, or {plan.device.more_memory}") from None
 
     dtype_name = str(loaded.dtype).removeprefix("torch.")
+    has_fp8_cache = settings.kv_cache_dtype == "fp8"
     if group.shard.rank == 0:
         if settings.cpu_bfloat16:
             log.info("multiplying in bfloat16")
@@ -82,12 +84,13 @@ def load(
             group.shard.size,
             plan.device.where.type,
             capacity.num_blocks * capacity.block_size,
-            dtype_name,
+            "fp8" if has_fp8_cache else dtype_name,
         )
     info = describe(
         files=files,
         weight_files=loaded.weight_files,
-        dtype=dtype_name + plan.device.arithmetic,  # streams move only among equals
+        # Streams move only among equals.
+        dtype=dtype_name + plan.device.arithmetic + (", with an FP8 cache" if has_fp8_cache else ""),
         quantization=plan.quantization.name,
         vocab_size=config.vocab_size,
         capacity=capacity,
@@ -130,6 +133,7 @@ def _load_model(plan: _Plan, files: ModelFiles) -> _Loaded:
         plan.shard,
         sum_in_order=plan.device.always_invariant or settings.batch_invariant,
         expert_parallel=settings.enable_expert_parallel,
+        fp8_cache=settings.kv_cache_dtype == "fp8",
         max_length=plan.max_length,
     )
     model = plan.config.build(builder)
@@ -147,10 +151,13 @@ def _start_runner(plan: _Plan, loaded: _Loaded) -> tuple[ModelRunner, Capacity]:
     device = plan.device
     speculation = settings.speculative_config
     pages_per_block = settings.block_size // PAGE
+    layout = PoolLayout(
+        loaded.model.caches, dtype=torch.float8_e4m3fn if settings.kv_cache_dtype == "fp8" else loaded.dtype
+    )
+    has_windows = any(spec.window for spec in layout.specs)
 
     def start(num_blocks: int, max_length: int, largest_step: bool) -> tuple[ModelRunner, Capacity]:
-        for cache in loaded.model.caches:
-            cache.allocate(num_pages=num_blocks * pages_per_block, dtype=loaded.dtype)
+        layout.allocate(loaded.kernels, pages_for_each_group=num_blocks * pages_per_block)
         capacity = Capacity(
             num_blocks=num_blocks,
             block_size=settings.block_size,
@@ -158,6 +165,7 @@ def _start_runner(plan: _Plan, loaded: _Loaded) -> tuple[ModelRunner, Capacity]:
             max_num_seqs=settings.max_num_seqs,
             max_num_batched_tokens=settings.max_num_batched_tokens or device.step_tokens,
             max_draft_tokens=speculation.num_speculative_tokens if speculation else 0,
+            groups=layout.specs if has_windows else (),
         )
         runner = ModelRunner(
             model=loaded.model,
@@ -175,7 +183,8 @@ def _start_runner(plan: _Plan, loaded: _Loaded) -> tuple[ModelRunner, Capacity]:
     num_blocks, max_length = plan_pool(
         settings,
         length=plan.max_length,
-        block_bytes=pages_per_block * sum(cache.page_bytes(loaded.dtype) for cache in loaded.model.caches),
+        groups=layout.specs,
+        block_bytes=pages_per_block * layout.page_bytes,
         default=collectives.smallest(measured.default, device.where),
         limit=collectives.smallest(measured.limit, device.where),
         pool_flags=device.pool_flags,

@@ -29,7 +29,9 @@ class Row:
     logprobs: int | None
     prompt_logprobs: int | None
 
-    num_pages: int = 0
+    num_pages: list[int]  # in each group's table
+    has_whole_blocks: bool  # its engine knows of no groups
+
     guide: Guide | None = None
     is_waiting: bool = False  # its last token's KV is cached, and it lacks the mask for the next
     drafter: Drafter | None = None
@@ -61,7 +63,11 @@ class RequestRows:
         max_blocks = math.ceil(capacity.max_model_len / capacity.block_size)
         max_pages = max_blocks * self._pages_per_block
         self.history = torch.empty(capacity.max_num_seqs, capacity.max_model_len, dtype=torch.int32, device=device)
-        self.pages = torch.empty(capacity.max_num_seqs, max_pages, dtype=torch.int32, device=device)
+        self._num_blocks = capacity.num_blocks
+        num_groups = len(capacity.groups) or 1
+        self.pages = [
+            torch.empty(capacity.max_num_seqs, max_pages, dtype=torch.int32, device=device) for _ in range(num_groups)
+        ]
         self.by_id: dict[int, Row] = {}
         self._free = list(reversed(range(capacity.max_num_seqs)))
 
@@ -77,26 +83,38 @@ class RequestRows:
             scored=request.scored,
             logprobs=request.sampling.logprobs,
             prompt_logprobs=request.sampling.prompt_logprobs,
+            num_pages=[0] * len(self.pages),
+            has_whole_blocks=not request.more_blocks,
         )
         self.by_id[request.id] = row
         upload(self.history[row.index, : row.length], request.tokens)
         self.extend(request.id, request.blocks)
+        self.extend_more(request.id, request.more_blocks)
         return row
 
     def extend(self, request_id: int, blocks: list[int]) -> None:
-        """Append the pages of the engine's blocks to a request's page table."""
+        """Append to the first group's table. A whole block stands for one of the pool's in each group."""
         row = self.by_id[request_id]
-        first_pages = np.multiply(blocks, self._pages_per_block)
-        pages = np.add.outer(first_pages, np.arange(self._pages_per_block)).ravel()
-        upload(self.pages[row.index, row.num_pages : row.num_pages + len(pages)], pages)
-        row.num_pages += len(pages)
+        for group in range(len(self.pages) if row.has_whole_blocks else 1):
+            self._append(row, group, np.add(blocks, group * self._num_blocks))
+
+    def extend_more(self, request_id: int, more_blocks: list[list[int]]) -> None:
+        for group, blocks in enumerate(more_blocks, start=1):
+            if blocks:
+                self._append(self.by_id[request_id], group, np.array(blocks))
+
+    def _append(self, row: Row, group: int, blocks: np.ndarray) -> None:
+        pages = np.add.outer(blocks * self._pages_per_block, np.arange(self._pages_per_block)).ravel()
+        start = row.num_pages[group]
+        upload(self.pages[group][row.index, start : start + len(pages)], pages)
+        row.num_pages[group] += len(pages)
 
     def add_draft(self, row: Row, room: int) -> int:
         """Append up to `room` guesses to the history of a row that is decoding, and return how many."""
         if row.drafter is None or not row.is_decoding:
             return 0
         # Each guess needs a place in the row's pages, and one more token is sampled after the last.
-        longest = min(row.num_pages * PAGE, row.max_length - 1)
+        longest = min(min(row.num_pages) * PAGE, row.max_length - 1)
         row.draft = row.drafter.draft(room=min(room, longest - row.length))
         if row.draft:
             upload(self.history[row.index, row.length : row.length + len(row.draft)], row.draft)

@@ -6,7 +6,7 @@ import torch
 
 from octavo_proto.steps import Capacity, NewRequest, Sampling, Step
 from octavo_worker.kernels.interface import Kernels, Results
-from octavo_worker.layers.decoder import Decoder
+from octavo_worker.layers.decoder import Model
 from octavo_worker.readouts.grammars import Grammars
 from octavo_worker.readouts.guides import Guide, needs_guide
 from octavo_worker.readouts.sampler import Sampler
@@ -33,7 +33,7 @@ class ModelRunner:
 
     def __init__(
         self,
-        model: Decoder,
+        model: Model,
         kernels: Kernels,
         capacity: Capacity,
         hidden_size: int,
@@ -136,6 +136,8 @@ class ModelRunner:
                 row.drafter = Drafter(self._speculation, request.tokens)
         for request_id, blocks in step.new_blocks.items():
             self._rows.extend(request_id, blocks)
+        for request_id, more_blocks in step.more_blocks.items():
+            self._rows.extend_more(request_id, more_blocks)
 
     def _catch_up(self) -> None:
         """Wait for the earlier steps, so that every row's guide and drafter has seen all its tokens."""

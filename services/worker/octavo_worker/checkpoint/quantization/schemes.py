@@ -163,7 +163,6 @@ class CompressedTensors(BaseModel):
     quant_method: Literal["compressed-tensors"]
     format: _CompressedFormat
     config_groups: dict[str, CompressedGroup] = Field(min_length=1)
-    kv_cache_scheme: None = None
     sparsity_config: Sparsity | None = None
     transform_config: None = None
 

@@ -1,8 +1,9 @@
 """Paged attention. A few queries read the cache in place, and many share a copy of four pages at a time.
 
 Keys are [page, head, dimension, token], so that a page's 16 scores are one vector. Values are [page, head, token,
-dimension], with the dimension padded to whole vectors. Keys are walked in spans fixed by absolute position, and a
-masked key adds an exact zero, so a token's result is the same alone and among others.
+dimension], with the dimension padded to whole vectors. Keys are walked in spans fixed by absolute position, with one
+rescaling of the online softmax for each, and a masked key adds an exact zero. So a token's result is the same alone and
+among others.
 """
 
 import numpy as np
@@ -28,9 +29,8 @@ from octavo_worker.kernels.cpu.simd import (
     vectors_for,
 )
 from octavo_worker.kernels.cpu.tiles import multiply
-from octavo_worker.kernels.interface import PAGE, Heads
+from octavo_worker.kernels.interface import PAGE, SPAN, Heads
 
-_SPAN = 8 * PAGE  # keys between two rescalings of the online softmax
 _QUERIES = 48  # query vectors that share one pass over the keys
 _MANY_QUERIES = 18  # from here it pays to copy a run of pages side by side, so that tiles are wide and deep
 _RUN = 4 * PAGE  # keys; they fit the first-level cache
@@ -44,18 +44,19 @@ def tile_tokens(heads: Heads) -> int:
 def scratch_floats(heads: Heads) -> int:
     queries = tile_tokens(heads) * (heads.query // heads.key_value)
     padded = vectors_for(heads.size) * LANES
-    return _RUN * padded + queries * (3 * padded + _RUN + _SPAN + 2)
+    return _RUN * padded + queries * (3 * padded + _RUN + SPAN + 2)
 
 
 @native
-def _normalize(head: Pointer, size: int, scale: Pointer, epsilon: float) -> None:
+def _normalize(head: Pointer, size: int, scale: Pointer, has_scale: bool, epsilon: float) -> None:
     squares = splat(0)
     for column in range(0, size, LANES):
         value = load_within(head, column, size)
         squares = fma(value, value, squares)
     factor = splat(1 / np.sqrt(total(squares) / size + epsilon))
     for column in range(0, size, LANES):
-        store_within(head, column, size, load_within(head, column, size) * factor * load_within(scale, column, size))
+        value = load_within(head, column, size) * factor
+        store_within(head, column, size, value * load_within(scale, column, size) if has_scale else value)
 
 
 @native
@@ -84,6 +85,7 @@ def rotate_and_cache(
     pages: Pointer,
     pages_stride: int,
     keys: Pointer,
+    keys_stride: int,
     values: Pointer,
     query_heads: int,
     kv_heads: int,
@@ -92,7 +94,10 @@ def rotate_and_cache(
     has_rotary: int,
     norm_scales: Pointer,
     has_norm_scales: int,
+    norms_values: int,
     epsilon: Pointer,
+    key_scale: Pointer,
+    value_scale: Pointer,
 ) -> None:
     padded = vectors_for(size) * LANES
     for index in range(first, last):
@@ -101,7 +106,7 @@ def rotate_and_cache(
         for head in range(query_heads + kv_heads):
             if has_norm_scales:
                 scales = at(norm_scales, size if head >= query_heads else 0)
-                _normalize(at(token, head * size), size, scales, epsilon[0])
+                _normalize(at(token, head * size), size, scales, True, epsilon[0])
             if has_rotary:
                 _rotate(at(token, head * size), size, at(rotary, position * size))
         page = pages[rows[index] * pages_stride + position // PAGE]
@@ -109,11 +114,14 @@ def rotate_and_cache(
         for head in range(kv_heads):
             key = at(token, (query_heads + head) * size)
             value = at(token, (query_heads + kv_heads + head) * size)
-            sheet = page * kv_heads + head
+            if norms_values:
+                _normalize(value, size, norm_scales, False, epsilon[0])
+            key_sheet = at(keys, page * keys_stride + head * size * PAGE)
+            value_row = at(values, page * keys_stride + (head * PAGE + slot) * padded)
             for column in range(0, size, LANES):
-                target = at(keys, (sheet * size + column) * PAGE)
-                store_column(target, slot, load_within(key, column, size), size - column)
-                store(values, (sheet * PAGE + slot) * padded + column, load_within(value, column, size))
+                stored = load_within(key, column, size) / splat(key_scale[0])
+                store_column(at(key_sheet, column * PAGE), slot, stored, size - column)
+                store(value_row, column, load_within(value, column, size) / splat(value_scale[0]))
 
 
 @native
@@ -166,11 +174,13 @@ def attend(
     pages: Pointer,
     pages_stride: int,
     keys: Pointer,
+    keys_stride: int,
     values: Pointer,
     query_heads: int,
     kv_heads: int,
     size: int,
     scale: Pointer,
+    value_scale: Pointer,
     window: int,
     sinks: Pointer,
     has_sinks: int,
@@ -195,7 +205,7 @@ def attend(
     queries = at(scratch, _RUN * padded + count * (padded + _RUN))
     sums = at(queries, count * padded)
     scores = at(sums, count * padded)
-    states = at(scores, count * _SPAN)
+    states = at(scores, count * SPAN)
     for query in range(count):
         source = at(qkv, (first + query // group) * qkv_stride + (kv_head * group + query % group) * size)
         for column in range(0, padded, LANES):
@@ -207,8 +217,6 @@ def attend(
     # A sheet is one head's part of a page.
     key_sheet = size * PAGE
     value_sheet = padded * PAGE
-    key_page = kv_heads * key_sheet
-    value_page = kv_heads * value_sheet
     keys = at(keys, kv_head * key_sheet)
     values = at(values, kv_head * value_sheet)
     table = at(pages, rows[first] * pages_stride)
@@ -216,32 +224,32 @@ def attend(
     reach = window if window else end
     copies = count >= _MANY_QUERIES
     step = _RUN if copies else PAGE
-    for start in range(max(position + 1 - reach, 0) // _SPAN * _SPAN, end, _SPAN):
-        width = min(_SPAN, end - start)
+    for start in range(max(position + 1 - reach, 0) // SPAN * SPAN, end, SPAN):
+        width = min(SPAN, end - start)
         for offset in range(0, width, step):
             page = (start + offset) // PAGE
             num_pages = (min(step, width - offset) + PAGE - 1) // PAGE
             if copies:
-                _copy_run(run, keys, at(table, page), num_pages, key_page, key_sheet)
+                _copy_run(run, keys, at(table, page), num_pages, keys_stride, key_sheet)
             multiply(
                 out=at(scores, offset),
-                out_stride=_SPAN,
+                out_stride=SPAN,
                 x=queries,
                 x_stride=padded,
                 rows=count,
-                w=run if copies else at(keys, table[page] * key_page),
+                w=run if copies else at(keys, table[page] * keys_stride),
                 w_step=PAGE,
                 w_stride=key_sheet,
                 vectors=num_pages,
                 depth=size,
                 accumulate=False,
-                upcoming=run if copies else at(values, table[page] * value_page),
+                upcoming=run if copies else at(values, table[page] * keys_stride),
                 room=room,
             )
         for query in range(count):
             visible = position + query // group + 1 - start
             _online_softmax(
-                scores=at(scores, query * _SPAN),
+                scores=at(scores, query * SPAN),
                 width=width,
                 start=visible - reach,
                 end=visible,
@@ -253,25 +261,25 @@ def attend(
             page = (start + offset) // PAGE
             length = min(step, width - offset)
             if copies:
-                _copy_run(run, values, at(table, page), (length + PAGE - 1) // PAGE, value_page, value_sheet)
+                _copy_run(run, values, at(table, page), (length + PAGE - 1) // PAGE, keys_stride, value_sheet)
             multiply(
                 out=sums,
                 out_stride=padded,
                 x=at(scores, offset),
-                x_stride=_SPAN,
+                x_stride=SPAN,
                 rows=count,
-                w=run if copies else at(values, table[page] * value_page),
+                w=run if copies else at(values, table[page] * keys_stride),
                 w_step=padded,
                 w_stride=LANES,
                 vectors=vectors,
                 depth=length,
                 accumulate=True,
-                upcoming=run if copies else at(keys, table[min(page + _SPAN // PAGE, last_page)] * key_page),
+                upcoming=run if copies else at(keys, table[min(page + SPAN // PAGE, last_page)] * keys_stride),
                 room=room,
             )
 
     for query in range(count):
         target = at(out, (first + query // group) * out_stride + (kv_head * group + query % group) * size)
-        mass = splat(states[2 * query + _MASS])
+        mass = splat(states[2 * query + _MASS] / value_scale[0])
         for column in range(0, size, LANES):
             store_within(target, column, size, load(sums, query * padded + column) / mass)

@@ -36,14 +36,11 @@ class CpuKernels(MatrixKernels):
     def place(self, values: Tensor) -> Tensor:
         return values.to(torch.float32, copy=True)
 
-    def page_bytes(self, heads: Heads, dtype: torch.dtype) -> int:
-        return heads.key_value * PAGE * (heads.size + vectors_for(heads.size) * LANES) * dtype.itemsize
+    def page_size(self, heads: Heads) -> int:
+        return heads.key_value * PAGE * vectors_for(heads.size) * LANES
 
-    def new_cache(self, num_pages: int, heads: Heads, dtype: torch.dtype) -> KVCache:
-        return KVCache(
-            keys=untouched((num_pages, heads.key_value, heads.size, PAGE), dtype),
-            values=untouched((num_pages, heads.key_value, PAGE, vectors_for(heads.size) * LANES), dtype),
-        )
+    def new_pages(self, count: int, size: int, dtype: torch.dtype) -> Tensor:
+        return untouched((count, size), dtype)
 
     def tile_tokens(self, heads: Heads) -> int:
         return attention.tile_tokens(heads)
@@ -91,6 +88,12 @@ class CpuKernels(MatrixKernels):
     def scale(self, x: Tensor, factor: float) -> None:
         self._call(rowwise.scale, len(x), x=x, width=x.shape[1], factor=float(factor))
 
+    def add(self, out: Tensor, x: Tensor, factor: float = 1.0) -> None:
+        self._call(rowwise.add, len(x), out=out, x=x, width=x.shape[1], factor=float(factor))
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        self._call(rowwise.soft_cap, len(x), Tasks(rows_per_task=1), x=x, width=x.shape[1], cap=float(cap))
+
     def add_gated(self, out: Tensor, x: Tensor, gate: Tensor) -> None:
         self._call(rowwise.add_gated, len(x), out=out, x=x, gate=gate, width=x.shape[1])
 
@@ -103,6 +106,10 @@ class CpuKernels(MatrixKernels):
             rotary=spec.rotary,
             norm_scales=spec.norms.scales if spec.norms else None,
             epsilon=float(spec.norms.epsilon if spec.norms else 0),
+            norms_values=bool(spec.norms and spec.norms.on_values),
+            key_scale=float(cache.key_scale),
+            value_scale=float(cache.value_scale),
+            kv_heads=spec.written_heads,
             **_paged(batch, spec.heads, cache),
         )
 
@@ -116,7 +123,9 @@ class CpuKernels(MatrixKernels):
             Tasks(rows_per_task=1, parts=heads.key_value, scratch_floats=attention.scratch_floats(heads)),
             out=out,
             qkv=qkv,
-            scale=float(spec.scale),
+            scale=float(spec.scale * cache.key_scale),
+            value_scale=float(cache.value_scale),
+            kv_heads=heads.key_value,
             window=spec.window,
             sinks=spec.sinks,
             tile_starts=tiles.starts,
@@ -143,6 +152,7 @@ class CpuKernels(MatrixKernels):
             renormalize=spec.renormalize,
             first_local=spec.local_experts.start,
             num_local=num_local,
+            scales=spec.scales,
         )
         groups = torch.empty(num_local + 1, experts.GROUP_COLUMNS, dtype=torch.int32)
         places = torch.empty_like(chosen)
@@ -257,10 +267,9 @@ def _paged(batch: Batch, heads: Heads, cache: KVCache) -> dict[str, Argument]:
     return {
         "rows": batch.rows,
         "positions": batch.positions,
-        "pages": batch.pages,
+        "pages": batch.pages[cache.group],
         "keys": cache.keys,
         "values": cache.values,
         "query_heads": heads.query,
-        "kv_heads": heads.key_value,
         "size": heads.size,
     }

@@ -50,6 +50,8 @@ def route(
     renormalize: int,
     first_local: int,
     num_local: int,
+    scales: Pointer,
+    has_scales: int,
 ) -> None:
     for token in range(first, last):
         for expert in range(num_experts):
@@ -68,6 +70,9 @@ def route(
             mass += _exponentiate(scratch, num_experts, peak)  # of the experts that were not chosen
         for slot in range(top_k):
             own_weights[slot] /= mass
+            local = experts[token * top_k + slot]
+            if has_scales and local >= 0:
+                own_weights[slot] *= scales[first_local + local]
 
 
 @native

@@ -31,6 +31,7 @@ _ELEMENTS = {
     torch.float32: types.float32,
     torch.bfloat16: simd.BFLOAT16,
     torch.float16: simd.FLOAT16,
+    torch.float8_e4m3fn: simd.FLOAT8,
     torch.int32: types.int32,
     torch.int64: types.int64,
 }

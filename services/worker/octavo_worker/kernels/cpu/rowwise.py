@@ -108,6 +108,44 @@ def scale(
             store_within(values, column, width, load_within(values, column, width) * splat(factor[0]))
 
 
+def add(
+    first: int,
+    last: int,
+    part: int,
+    scratch: Pointer,
+    out: Pointer,
+    out_stride: int,
+    x: Pointer,
+    x_stride: int,
+    width: int,
+    factor: Pointer,
+) -> None:
+    for row in range(first, last):
+        source = at(x, row * x_stride)
+        target = at(out, row * out_stride)
+        for column in range(0, width, LANES):
+            value = load_within(target, column, width) + load_within(source, column, width)
+            store_within(target, column, width, value * splat(factor[0]))
+
+
+def soft_cap(
+    first: int,
+    last: int,
+    part: int,
+    scratch: Pointer,
+    x: Pointer,
+    x_stride: int,
+    width: int,
+    cap: Pointer,
+) -> None:
+    for row in range(first, last):
+        values = at(x, row * x_stride)
+        for column in range(0, width, LANES):
+            value = load_within(values, column, width)
+            tanh = splat(1) - splat(2) / (splat(1) + exp(value * splat(2 / cap[0])))
+            store_within(values, column, width, fma(value, splat(0), tanh * splat(cap[0])))  # which keeps a NaN
+
+
 def add_gated(
     first: int,
     last: int,

@@ -1,8 +1,9 @@
 """A vector of 16 floats for Numba.
 
 LLVM lowers it to one AVX-512 register, two of AVX2 or four of NEON, so every host does the same arithmetic in the same
-order. Loads and stores convert by the pointer's type. Numba has no 16-bit floats, so uint16 stands for bfloat16 and
-int16 for float16. In memory a bfloat16 vector has lanes j and j + 8 in one 32-bit word, which is cheap to widen.
+order. Loads and stores convert by the pointer's type. Numba has no narrow floats, so uint16 stands for bfloat16, int16
+for float16 and uint8 for FP8 (E4M3). In memory a bfloat16 vector has lanes j and j + 8 in one 32-bit word, which is
+cheap to widen.
 """
 
 import operator
@@ -20,6 +21,7 @@ from octavo_worker.kernels.cpu.jit import Pointer, Vector, intrinsic, native
 LANES = 16
 BFLOAT16 = types.uint16
 FLOAT16 = types.int16
+FLOAT8 = types.uint8
 _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 HAS_AVX512 = "+avx512bw" in _FEATURES
 HAS_BFLOAT16_PRODUCTS = "+avx512bf16" in _FEATURES
@@ -32,6 +34,8 @@ WORDS = ir.VectorType(I32, LANES)
 _PAIRS = ir.VectorType(I32, LANES // 2)
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
 _BYTES = ir.VectorType(ir.IntType(8), 4 * LANES)
+_SHORTS = ir.VectorType(ir.IntType(16), LANES)
+_FLOAT8S = ir.VectorType(ir.IntType(8), LANES)
 _FLOAT16_MAX = 65504.0
 
 
@@ -95,6 +99,9 @@ def emit_load(builder: Any, pointer: Any, element: Any = types.float32) -> Any:
         low = builder.shl(pairs, _PAIRS(16))
         high = builder.and_(pairs, _PAIRS(-65536))
         return builder.bitcast(_shuffle(builder, low, high, range(LANES)), FLOATS)
+    if element == FLOAT8:  # in a float16's places, its bits are a number that is 256 times too small
+        moved = builder.and_(builder.shl(builder.sext(read(_FLOAT8S), _SHORTS), _SHORTS(7)), _SHORTS(~0x4000))
+        return builder.fmul(builder.fpext(builder.bitcast(moved, _HALVES), FLOATS), FLOATS(256.0))
     return builder.fpext(read(_HALVES), FLOATS) if element == FLOAT16 else read(FLOATS)
 
 
@@ -104,15 +111,27 @@ def emit_store(builder: Any, pointer: Any, value: Any) -> None:
 
 def _narrowed(builder: Any, value: Any, element: Any) -> Any:
     """Round to nearest even, leaving the lanes in order."""
-    shorts = ir.VectorType(ir.IntType(16), LANES)
+    if element == FLOAT8:
+        return _as_float8(builder, value)
     if element == FLOAT16:  # saturate: an infinite value would spread through the zero weights of masked keys
         value = _larger(builder, _smaller(builder, value, FLOATS(_FLOAT16_MAX)), FLOATS(-_FLOAT16_MAX))
-        return builder.bitcast(builder.fptrunc(value, _HALVES), shorts)
+        return builder.bitcast(builder.fptrunc(value, _HALVES), _SHORTS)
     if element == BFLOAT16:
         bits = builder.bitcast(value, WORDS)
         half = builder.add(builder.and_(builder.lshr(bits, WORDS(16)), WORDS(1)), WORDS(0x7FFF))
-        return builder.trunc(builder.lshr(builder.add(bits, half), WORDS(16)), shorts)
+        return builder.trunc(builder.lshr(builder.add(bits, half), WORDS(16)), _SHORTS)
     return value
+
+
+def _as_float8(builder: Any, value: Any) -> Any:
+    """It saturates. Adding a power of two rounds a magnitude to FP8's step, and counts steps in the low bits."""
+    bits = builder.bitcast(value, WORDS)
+    magnitude = _smaller(builder, builder.bitcast(builder.and_(bits, WORDS(0x7FFFFFFF)), FLOATS), FLOATS(448.0))
+    exponent = builder.lshr(builder.bitcast(_larger(builder, magnitude, FLOATS(2.0**-6)), WORDS), WORDS(23))
+    power = builder.shl(builder.add(exponent, WORDS(20)), WORDS(23))
+    steps = builder.sub(builder.bitcast(builder.fadd(magnitude, builder.bitcast(power, FLOATS)), WORDS), power)
+    code = builder.add(builder.shl(builder.sub(exponent, WORDS(127 - 6)), WORDS(3)), steps)
+    return builder.trunc(builder.or_(code, builder.and_(builder.lshr(bits, WORDS(24)), WORDS(0x80))), _FLOAT8S)
 
 
 def _larger(builder: Any, x: Any, y: Any) -> Any:

@@ -57,6 +57,7 @@ def route(
     counts: tl.tensor,
     buckets: tl.tensor,
     logits: tl.tensor,
+    scales: tl.tensor | None,
     positions: tl.tensor,
     num_tokens: int,
     LOGITS_STRIDE: tl.constexpr,
@@ -88,7 +89,10 @@ def route(
     in_softmax = choice >= 0 if RENORMALIZE else expert < EXPERTS
     scores = tl.where(in_softmax, tl.minimum(tl.maximum(scores, -_HUGE), _HUGE), float("-inf"))
     masses = tl.exp(scores - tl.max(scores, 1, keep_dims=True))
-    tl.store(weights + slot, masses / tl.sum(masses, 1, keep_dims=True), chosen)
+    shares = masses / tl.sum(masses, 1, keep_dims=True)
+    if scales is not None:
+        shares *= tl.load(scales + expert, expert < EXPERTS, 0.0)
+    tl.store(weights + slot, shares, chosen)
 
     bucket = expert - FIRST_LOCAL
     is_local = (bucket >= 0) & (bucket < NUM_LOCAL)

@@ -1,0 +1,90 @@
+"""The KV pool's layout: which layers form a cache group, and where each lies in a block.
+
+All groups' blocks are of one size, so that any block can serve any group. The pool is a few tensors of equal width, the
+slabs, and a page is the same row of each. A layer's keys, or its values, take some columns of one slab.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from octavo_proto.steps import CacheSpec
+from octavo_worker.kernels.interface import SPAN, Kernels, KVCache
+from octavo_worker.layers.attention import PagedCache
+
+_USUAL_MOST_GROUPS = 16  # each costs a block table
+
+
+class _Place(NamedTuple):
+    """The offsets count through all slabs, end to end."""
+
+    cache: PagedCache
+    keys: int
+    values: int
+
+    @property
+    def end(self) -> int:
+        return self.values + self.cache.page_size
+
+
+class PoolLayout:
+    def __init__(self, caches: Sequence[PagedCache], dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._slab_width = max(cache.page_size for cache in caches)
+        by_window = defaultdict(list)
+        for cache in sorted(caches, key=lambda cache: cache.window):  # so the first group has none, if it can
+            by_window[cache.window].append(cache)
+        # The smallest kind of layers makes one group, and the others are cut to its size.
+        sizes = [self._cut(alike, page_size=math.inf)[0][-1].end for alike in by_window.values()]
+        slabs = math.ceil(max(min(sizes), sum(sizes) / _USUAL_MOST_GROUPS) / self._slab_width)
+        self._num_slabs = max(slabs, 2)
+        page_size = self._num_slabs * self._slab_width
+        self._groups = [group for alike in by_window.values() for group in self._cut(alike, page_size)]
+
+    @property
+    def specs(self) -> tuple[CacheSpec, ...]:
+        windows = [group[0].cache.window for group in self._groups]
+        return tuple(CacheSpec(window=window, span=SPAN) for window in windows)
+
+    @property
+    def page_bytes(self) -> int:
+        """Of a page in every group."""
+        return len(self._groups) * self._num_slabs * self._slab_width * self._dtype.itemsize
+
+    def allocate(self, kernels: Kernels, pages_for_each_group: int) -> None:
+        count = pages_for_each_group * len(self._groups)
+        slabs = [kernels.new_pages(count, self._slab_width, self._dtype) for _ in range(self._num_slabs)]
+
+        def columns(offset: int, size: int) -> torch.Tensor:
+            slab, start = divmod(offset, self._slab_width)
+            return slabs[slab][:, start : start + size]
+
+        for index, group in enumerate(self._groups):
+            for cache, keys, values in group:
+                cache.pages = KVCache(
+                    keys=columns(keys, cache.page_size),
+                    values=columns(values, cache.page_size),
+                    group=index,
+                    key_scale=cache.key_scale,
+                    value_scale=cache.value_scale,
+                )
+
+    def _cut(self, caches: Sequence[PagedCache], page_size: float) -> list[list[_Place]]:
+        groups: list[list[_Place]] = []
+        for cache in caches:
+            if groups and (place := self._place(cache, after=groups[-1][-1].end)).end <= page_size:
+                groups[-1].append(place)
+            else:
+                groups.append([self._place(cache, after=0)])
+        return groups
+
+    def _place(self, cache: PagedCache, after: int) -> _Place:
+        def within_a_slab(offset: int) -> int:
+            left = -offset % self._slab_width
+            return offset if cache.page_size <= left else offset + left
+
+        keys = within_a_slab(after)
+        return _Place(cache=cache, keys=keys, values=within_a_slab(keys + cache.page_size))

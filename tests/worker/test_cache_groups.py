@@ -1,0 +1,176 @@
+"""Windows free their blocks, and one pool serves all layers, with no change to any bit."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from octavo_engine.scheduling.request import Request
+from octavo_engine.scheduling.scheduler import Scheduler, Totals
+from octavo_proto.steps import Capacity, Sampling, StepResult
+from octavo_runtime.errors import StartupError
+from octavo_worker.kernels.interface import PAGE
+from octavo_worker.layers.attention import PagedCache
+from octavo_worker.startup.pool import PoolLayout
+from tests.support import probes
+from tests.support.guided import Run
+from tests.support.tiny_models import GEMMA4_SMALL, reference_logprobs, save_model
+
+GIB = 1 << 30
+MODELS = {
+    "mistral": {"family": "mistral", "sliding_window": 150},
+    "gpt_oss": {"family": "gpt_oss", "sliding_window": 128},
+    "gemma4": {"family": "gemma4_text", "sliding_window": 70, **GEMMA4_SMALL},
+}
+NEW_TOKENS = 200
+
+
+def prompt(seed, length=900):
+    return np.random.default_rng(seed).integers(3, 300, length).tolist()
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def served(request, tmp_path_factory):
+    """With what three requests give when every layer keeps all its blocks, as for an engine that knows of no groups."""
+    model = save_model(tmp_path_factory.mktemp("model"), **MODELS[request.param])
+    runner, info = worker = probes.load(model, num_gpu_blocks_override=256, max_num_batched_tokens=200)
+    expected = three_requests(Run(worker, model, groups=()))
+    return SimpleNamespace(model=model, worker=worker, expected=expected, groups=info.capacity.groups)
+
+
+def three_requests(run):
+    for request_id in range(3):
+        run.add(request_id, NEW_TOKENS, prompt=prompt(request_id))
+    return run.finish()
+
+
+def test_far_past_the_window_it_is_within_1e_3_of_transformers(served):
+    run = Run(served.worker, served.model).add(0, NEW_TOKENS, prompt=prompt(0)).finish()
+    (expected,) = reference_logprobs(served.model, [prompt(0) + run.tokens[0]])
+    chosen = expected[-NEW_TOKENS - 1 : -1].gather(1, torch.tensor(run.tokens[0])[:, None])
+    np.testing.assert_allclose(run.logprobs[0], chosen.flatten(), atol=1e-3, rtol=0)
+
+
+def test_a_pool_too_small_for_one_request_whole_serves_three_with_the_same_bits(served):
+    run = Run(served.worker, served.model, num_blocks=50)
+    assert len(prompt(0)) > 50 * PAGE
+    three_requests(run)
+    assert (run.tokens, run.logprobs) == (served.expected.tokens, served.expected.logprobs)
+    assert run.scheduler.cache.pool.num_free == run.scheduler.cache.pool.size
+
+
+def test_a_preempted_request_gets_the_same_bits(served):
+    run = Run(served.worker, served.model).add(0, NEW_TOKENS, prompt=prompt(0), call="two")
+    run.add(1, NEW_TOKENS, prompt=prompt(1), call="two")
+    while len(run.tokens[1]) < NEW_TOKENS // 2:
+        run.step()
+    run.add(2, NEW_TOKENS, prompt=prompt(2)).add(3, 1, prompt=[5]).finish()  # three seats, so one must give way
+    assert run.scheduler._totals.preemptions
+    assert {index: run.logprobs[index] for index in range(3)} == served.expected.logprobs
+
+
+def test_a_request_resumes_from_the_cache_with_the_same_bits(served):
+    run = Run(served.worker, served.model).add(0, NEW_TOKENS, prompt=prompt(0)).finish()
+    run.add(1, NEW_TOKENS, prompt=prompt(0), output=run.tokens[0][:150], seed=0).finish()
+    assert run.scheduler._totals.prefix_cache_hits == (900 + 150 - 1) // PAGE * PAGE
+    assert run.logprobs[1] == served.expected.logprobs[0][150:]
+
+
+def test_guesses_past_the_window_change_no_token(served):
+    def greedy(worker):
+        run = Run(worker, served.model, num_blocks=50)
+        return run.add(0, 400, prompt=prompt(0, 20), temperature=0, allowed_tokens=[7, 8]).finish()
+
+    guessing = greedy(probes.load(served.model, speculative_config={"method": "ngram"}))
+    assert guessing.accepted
+    assert guessing.logprobs == greedy(served.worker).logprobs
+
+
+def test_the_context_is_what_the_pool_holds_with_its_windows_freed(tmp_path):
+    model = save_model(tmp_path, "gpt_oss")
+    capacity = probes.load(model, num_gpu_blocks_override=50)[1].capacity
+    assert capacity.max_model_len == (2 * 50 - 18) * PAGE  # the window's group needs 18 blocks
+    assert capacity.without_groups().max_model_len == 50 * PAGE
+    with pytest.raises(StartupError, match="holds 1312 tokens, too few for a context of 2000, which needs 72 blocks"):
+        probes.load(model, num_gpu_blocks_override=50, max_model_len=2000)
+
+
+def layer(kv_heads, size, window=0):
+    return PagedCache(page_size=kv_heads * size * PAGE, window=window, tile_tokens=1, key_scale=1, value_scale=1)
+
+
+def gemma_4_31b():
+    return [layer(4, 512) if index % 6 == 5 else layer(16, 256, window=1024) for index in range(60)]
+
+
+@pytest.mark.parametrize(
+    ("layers", "groups", "unused"),
+    [
+        ([layer(8, 128) for _ in range(32)], 1, 0),
+        ([layer(8, 64, window=128 * (index % 2)) for index in range(24)], 2, 0),
+        (gemma_4_31b(), 11, 0),
+        ([layer(2, 512) if index % 6 == 5 else layer(8, 256, window=1024) for index in range(30)], 14, 0.22),
+        ([layer(1, 24), layer(1, 40, window=9), layer(1, 16, window=9), layer(1, 24, window=5)], 4, 0.36),
+    ],
+    ids=["llama", "gpt-oss-20b", "gemma-4-31b", "gemma-4-26b", "uneven"],
+)
+def test_no_two_layers_of_a_group_overlap(layers, groups, unused):
+    layout = PoolLayout(layers, torch.int16)
+    assert len(layout.specs) == groups
+    assert sum(4 * each.page_size for each in layers) >= (1 - unused) * layout.page_bytes
+    layout.allocate(SimpleNamespace(new_pages=lambda count, size, dtype: torch.zeros(count, size, dtype=dtype)), 1)
+    tensors = [tensor[each.pages.group] for each in layers for tensor in each.pages[:2]]
+    for number, tensor in enumerate(tensors):
+        tensor.fill_(number)
+    assert [tensor.unique().tolist() for tensor in tensors] == [[number] for number in range(len(tensors))]
+    assert [layout.specs[each.pages.group].window for each in layers] == [each.window for each in layers]
+
+
+class Gemma31b:
+    """The real scheduler and pool layout, with a stand-in for the model."""
+
+    def __init__(self, pool_bytes):
+        layout = PoolLayout(gemma_4_31b(), torch.bfloat16)
+        capacity = Capacity(pool_bytes // layout.page_bytes, PAGE, 1 << 18, 8, 8192, groups=layout.specs)
+        self.totals = Totals()
+        self.scheduler = Scheduler(capacity, prefix_caching=True, totals=self.totals)
+        self.block_bytes = layout.page_bytes // len(layout.specs)
+        self.held = []  # bytes, in each step
+
+    def turn(self, tokens, new_tokens=1):
+        """Returns how many tokens were cached."""
+        request = Request(0, list(tokens), len(tokens), len(tokens) + new_tokens, Sampling())
+        self.scheduler.add(request)
+        pool = self.scheduler.cache.pool
+        while self.scheduler.schedule():
+            self.held.append((pool.size - pool.num_free) * self.block_bytes)
+            self.scheduler.update(StepResult([0], [1]) if request.awaited else StepResult())
+        assert len(request.tokens) == request.max_length
+        return request.cached_tokens
+
+
+@pytest.mark.parametrize("pool_gib", [4, 40])
+def test_gemma_4_31b_holds_32k_tokens_in_under_4_gib_and_the_next_turn_hits(pool_gib):
+    engine = Gemma31b(pool_gib * GIB)
+    first = prompt(0, 32768 - 300)
+    engine.turn(first, new_tokens=300)
+    print(f"\n{max(engine.held[-298:]) / GIB:.2f} GiB while decoding, {max(engine.held) / GIB:.2f} at most")
+    assert max(engine.held[-298:]) < 4 * GIB
+    assert not engine.totals.preemptions
+    assert engine.turn(first + [1] * 300 + prompt(1, 50)) == 32768 - PAGE
+
+
+def test_a_long_prompt_does_not_flush_a_conversation_whose_answer_was_rewritten():
+    engine = Gemma31b(12 * GIB)
+    first = prompt(0, 4000)
+    engine.turn(first, new_tokens=3000)
+    engine.turn(prompt(1, 32768))
+    assert engine.turn(first[:-5] + prompt(2, 50)) == 4000 - PAGE
+
+
+def test_a_shared_opening_is_kept_once_a_second_request_has_shown_it():
+    engine = Gemma31b(24 * GIB)
+    opening = prompt(0, 3200)
+    hits = [engine.turn(opening + prompt(seed, 30000)) for seed in (1, 2, 3)]
+    assert hits == [0, 0, 3200]
