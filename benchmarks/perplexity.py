@@ -1,4 +1,4 @@
-"""Perplexity through the worker's own kernels: `python -m benchmarks.perplexity MODEL TEXT none int8 int4`.
+"""Perplexity through the worker's own kernels: `python -m benchmarks.perplexity MODEL TEXT none int8 int4 fp8-cache`.
 
 It follows llama-perplexity, so that the two compare: windows of 512 tokens, of which the second half is scored.
 """
@@ -19,7 +19,8 @@ WINDOW = 512
 
 
 def perplexity(model: str, quantization: str | None, windows: torch.Tensor) -> float:
-    runner, _ = load(model, quantization=quantization, max_model_len=WINDOW, kv_cache_memory_bytes="1G")
+    flags = {"kv_cache_dtype": "fp8"} if quantization == "fp8-cache" else {"quantization": quantization}
+    runner, _ = load(model, **flags, max_model_len=WINDOW, kv_cache_memory_bytes="1G")
     decoder, kernels = runner._model, runner._kernels
     losses = []
     for tokens in windows:

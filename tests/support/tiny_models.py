@@ -84,10 +84,13 @@ GEMMA4_SMALL = {
     "hidden_size_per_layer_input": 20,
     "vocab_size_per_layer_input": VOCAB_SIZE,
 }
+_MINISTRAL_ROPE = {"rope_type": "yarn", "rope_theta": 300.0, "factor": 1024.0, "original_max_position_embeddings": 4}
+_MINISTRAL_ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3, "max_position_embeddings": 4096}
 SHAPES = {
     "llama": LLAMA | {"attention_bias": True, "mlp_bias": True},
     "gpt2": {"n_embd": 72, "n_layer": 2, "n_head": 6, "n_positions": 512, "layer_norm_epsilon": 1e-3},
     "mistral": LLAMA | {"sliding_window": 5},
+    "ministral3": LLAMA | {"rope_parameters": _MINISTRAL_ROPE},
     "qwen2": LLAMA | _WINDOWED,
     "qwen3": LLAMA | _WINDOWED | {"attention_bias": True, "tie_word_embeddings": True},
     "phi3": LLAMA | {"sliding_window": 5, "pad_token_id": 0},

@@ -34,7 +34,7 @@ def prompt(seed, length=900):
 def served(request, tmp_path_factory):
     """With what three requests give when every layer keeps all its blocks, as for an engine that knows of no groups."""
     model = save_model(tmp_path_factory.mktemp("model"), **MODELS[request.param])
-    runner, info = worker = probes.load(model, num_gpu_blocks_override=256, max_num_batched_tokens=200)
+    _, info = worker = probes.load(model, num_gpu_blocks_override=256, max_num_batched_tokens=200)
     expected = three_requests(Run(worker, model, groups=()))
     return SimpleNamespace(model=model, worker=worker, expected=expected, groups=info.capacity.groups)
 
@@ -136,7 +136,7 @@ class Gemma31b:
         self.totals = Totals()
         self.scheduler = Scheduler(capacity, prefix_caching=True, totals=self.totals)
         self.block_bytes = layout.page_bytes // len(layout.specs)
-        self.held = []  # bytes, in each step
+        self.held = []  # bytes, after each step
 
     def turn(self, tokens, new_tokens=1):
         """Returns how many tokens were cached."""
@@ -155,8 +155,8 @@ def test_gemma_4_31b_holds_32k_tokens_in_under_4_gib_and_the_next_turn_hits(pool
     engine = Gemma31b(pool_gib * GIB)
     first = prompt(0, 32768 - 300)
     engine.turn(first, new_tokens=300)
-    print(f"\n{max(engine.held[-298:]) / GIB:.2f} GiB while decoding, {max(engine.held) / GIB:.2f} at most")
-    assert max(engine.held[-298:]) < 4 * GIB
+    print(f"\nit holds at most {max(engine.held) / GIB:.2f} GiB between steps")
+    assert max(engine.held) < 4 * GIB
     assert not engine.totals.preemptions
     assert engine.turn(first + [1] * 300 + prompt(1, 50)) == 32768 - PAGE
 

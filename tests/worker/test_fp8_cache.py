@@ -73,7 +73,7 @@ def test_the_checkpoints_scales_are_used_and_the_rule_holds(tmp_path, name):
     assert found["alone"] == found["batched"] == found["chunked"]
     assert found["cached"]["logprobs"] == found["alone"]["logprobs"][-4:]
     with torch.no_grad():
-        logits = reference(torch.tensor([found["alone"]["tokens"][:-1]]), past_key_values=RoundingCache()).logits
+        logits = reference(torch.tensor([found["alone"]["tokens"][:-1]]), cache=RoundingCache()).logits
     # Typically, since a number on the edge between two of FP8's may round the other way.
     assert np.median(np.abs(found["alone"]["logprobs"] - logits[0].log_softmax(-1).numpy())) < 1e-4
 

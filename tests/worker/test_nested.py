@@ -14,7 +14,7 @@ from octavo_worker.kernels.cpu.backend import CpuKernels
 from octavo_worker.models.registry import read_config
 from octavo_worker.settings import WorkerSettings
 from tests.support.in_process import generate, load
-from tests.support.tiny_models import LLAMA, NESTED, random_model
+from tests.support.tiny_models import LLAMA, NESTED, SHAPES, random_model
 
 SIZES = LLAMA | {"vocab_size": 99}
 
@@ -73,7 +73,17 @@ def test_overrides_reach_the_text_model(tmp_path, overrides):
 @pytest.mark.parametrize(
     ("family", "text", "words"),
     [
-        ("mistral3", SIZES | {"model_type": "ministral3"}, "text_config.model_type is 'ministral3'"),
+        ("mistral3", SIZES | {"model_type": "mistral4"}, "text_config.model_type is 'mistral4'"),
+        (
+            "mistral3",
+            SIZES | {"model_type": "ministral3", "rope_parameters": {"rope_theta": 9}},
+            "llama_4_scaling_beta",
+        ),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention is 'all'"),
+        ("gemma4", {"hidden_activation": "silu"}, "hidden_activation is 'silu'"),
+        ("gemma4", {"per_layer_config": {"05": {"sliding_window": 9}}}, "per_layer_config.05.sliding_window is 9"),
+        ("gemma4", {"num_kv_shared_layers": 28}, "num_kv_shared_layers leaves layer 5 no earlier layer"),
+        ("gemma4", {"enable_moe_block": True, "num_experts": 4}, "enable_moe_block needs"),
         ("mistral3", [], "text_config is"),
         ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping is 30.0"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention is True"),
@@ -117,3 +127,17 @@ def test_gemmas_embedding_scale_is_rounded_to_the_models_type(tmp_path, dtype, s
     monkeypatch.setattr(CpuKernels, "scale", lambda _, x, factor: factors.append(factor))
     load(tmp_path, dtype=dtype, max_model_len=64, kv_cache_memory_bytes="4M", cpu_threads=1)
     assert factors[0] == pytest.approx(scale, rel=1e-7)
+
+
+def test_mistral_3_may_hold_a_ministral(tmp_path):
+    text = SIZES | SHAPES["ministral3"] | {"model_type": "ministral3"}
+    config = config_of(tmp_path, {"model_type": "mistral3", "text_config": text})
+    assert (config.query_growth.llama_4_scaling_beta, config.window(0)) == (0.3, 0)
+
+
+@pytest.mark.parametrize(("same_projection", "heads"), [(True, 2), (False, 4)])
+def test_gemma_4s_global_heads_as_published_configs_spell_them(tmp_path, same_projection, heads):
+    text = {"global_head_dim": 384, "num_global_key_value_heads": 2, "attention_k_eq_v": same_projection}
+    config = config_of(tmp_path, {"model_type": "gemma4", "text_config": text})
+    assert [config.heads(index) for index in (4, 5)] == [(4, 256), (heads, 384)]
+    assert (config.rope_parameters.rope_type, config.rope_parameters.rope_theta) == ("proportional", 1e6)

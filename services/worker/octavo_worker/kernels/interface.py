@@ -102,6 +102,7 @@ class AttentionSpec:
     scale: float  # multiplies a query's product with a key
     window: int = 0  # a token sees this many keys, its own included; 0 is all
     rotary: Tensor | None = None  # [position, cosines then sines]
+    query_factors: Tensor | None = None  # [position]: on the rotated queries
     norms: HeadNorms | None = None
     sinks: Tensor | None = None  # [query heads]: a score that joins the softmax, with no value
     borrows_cache: bool = False  # it reads an earlier layer's keys and values, so `qkv` holds only queries

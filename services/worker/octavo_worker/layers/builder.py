@@ -25,10 +25,10 @@ from octavo_worker.layers.experts import Experts, SharedExpert, find_experts, fi
 from octavo_worker.layers.linear import Linears, part_by_input, parts_by_output
 from octavo_worker.layers.mlp import Mlp
 from octavo_worker.layers.norm import Norm
-from octavo_worker.layers.rotary import rotary_table
+from octavo_worker.layers.rotary import query_factors, rotary_table
 from octavo_worker.layers.vocabulary import Embedding, Vocabulary
 from octavo_worker.models.base import ModelConfig
-from octavo_worker.models.rope import Rope
+from octavo_worker.models.rope import QueryGrowth, Rope
 from octavo_worker.parallel.shard import Shard
 
 
@@ -108,15 +108,14 @@ class LayerBuilder:
             logit_cap=logit_cap,
         )
 
-    def embeddings(self, name: str, count: int, width: int, scale: float) -> list[Embedding]:
+    def embeddings(self, name: str, length: int, count: int, width: int, scale: float) -> list[Embedding]:
         """Several, which are stored side by side in one table."""
-        vocab_size = self._config.vocab_size
-        ids = self._shard.of_vocabulary(vocab_size)
+        ids = self._shard.of_vocabulary(self._config.vocab_size)
         return [
             Embedding(
                 kernels=self.kernels,
                 name=name,
-                table=self._matrices.table(name, vocab_size, count * width, ids, columns=slice(start, start + width)),
+                table=self._matrices.table(name, length, count * width, ids, columns=slice(start, start + width)),
                 first_token=ids.start,
                 scale=scale,
                 sum_over_ranks=self.linears.sum_over_ranks,
@@ -166,6 +165,7 @@ class LayerBuilder:
         scale: float | None = None,
         window: int = 0,
         rope: Rope | None = None,
+        query_growth: QueryGrowth | None = None,
         norms: HeadNorms | None = None,
         sinks: str | None = None,
         lender: Attention | None = None,
@@ -184,6 +184,7 @@ class LayerBuilder:
             scale=1 / math.sqrt(head_size) if scale is None else scale,
             window=window if window < self._max_length else 0,
             rotary=self._rotary(rope, head_size) if rope else None,
+            query_factors=self.kernels.place(query_factors(query_growth, self._max_length)) if query_growth else None,
             norms=norms,
             sinks=self._for_our_heads(sinks, query_heads) if sinks else None,
             borrows_cache=lender is not None,

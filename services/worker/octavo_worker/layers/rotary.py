@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from octavo_worker.models.rope import LinearRope, Llama3Rope, ProportionalRope, Rope, YarnRope
+from octavo_worker.models.rope import LinearRope, Llama3Rope, ProportionalRope, QueryGrowth, Rope, YarnRope
 
 
 def _llama3_share(rope: Llama3Rope, frequencies: Tensor) -> Tensor:
@@ -53,3 +53,9 @@ def rotary_table(rope: Rope, head_size: int, length: int) -> Tensor:
     angles = torch.outer(torch.arange(length, dtype=torch.float32), frequencies)
     table = torch.cat([angles.cos(), angles.sin()], dim=1)
     return table.mul_(_yarn_amplitude(rope)) if isinstance(rope, YarnRope) else table
+
+
+def query_factors(growth: QueryGrowth, length: int) -> Tensor:
+    """For each position."""
+    contexts = torch.arange(length) // growth.original_max_position_embeddings
+    return 1 + growth.llama_4_scaling_beta * torch.log1p(contexts)

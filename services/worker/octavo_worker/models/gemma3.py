@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from octavo_worker.checkpoint.stored import gated_mlp
 from octavo_worker.models.nested import NestedText
-from octavo_worker.models.rope import Rope, gather_rope
+from octavo_worker.models.rope import Rope, gather_gemma_ropes
 from octavo_worker.models.windows import WindowedLlama
 
 if TYPE_CHECKING:
@@ -19,13 +19,11 @@ if TYPE_CHECKING:
     from octavo_worker.layers.norm import Norm
 
 _NORM_OFFSET = 1.0  # its norms multiply by 1 + weight
-_DEFAULT_LOCAL_THETA = 1e4
 
 
 class Gemma3Text(WindowedLlama):
     architecture = "Gemma3ForCausalLM"
     model_type = "gemma3_text"
-    default_rope_theta = 1e6
 
     # Published configs leave out whatever is at its default.
     vocab_size: PositiveInt = 262208
@@ -101,16 +99,7 @@ class Gemma3Text(WindowedLlama):
 
     @classmethod
     def read_ropes(cls, fields: dict[str, Any]) -> dict[str, object]:
-        """transformers 5 keeps a rope for each type of layer. In 4, the usual fields are the global layers'."""
-        by_type = fields.get("rope_parameters") or {}
-        if not isinstance(by_type, dict) or by_type.keys() - {"full_attention", "sliding_attention"}:
-            raise ValueError("rope_parameters must hold only full_attention and sliding_attention")
-        local = {"rope_parameters": by_type.get("sliding_attention"), "rope_theta": fields.get("rope_local_base_freq")}
-        local_rope = gather_rope(
-            local, max_positions=cls.declared_positions(fields), default_theta=_DEFAULT_LOCAL_THETA
-        )
-        global_rope = super().read_ropes(fields | {"rope_parameters": by_type.get("full_attention")})
-        return global_rope | {"local_rope": local_rope}
+        return gather_gemma_ropes(fields, max_positions=cls.declared_positions(fields))
 
 
 class Gemma3(Gemma3Text, NestedText):

@@ -19,7 +19,7 @@ from pydantic import (
 from octavo_worker.checkpoint.stored import FUSED, ONE_BY_ONE, Stored, StoredExperts, gated_mlp
 from octavo_worker.models.base import ModelConfig
 from octavo_worker.models.nested import NestedText
-from octavo_worker.models.rope import PlainRope, ProportionalRope, Rope
+from octavo_worker.models.rope import Rope, gather_gemma_ropes
 
 if TYPE_CHECKING:
     from octavo_worker.layers import gemma4
@@ -30,14 +30,7 @@ if TYPE_CHECKING:
 
 _LayerType = Literal["full_attention", "sliding_attention"]
 _GLOBAL_EVERY = 6  # layers, without `layer_types`
-_GLOBAL_ROPE = ProportionalRope(rope_type="proportional", rope_theta=1e6, partial_rotary_factor=0.25)
-
-
-class _Ropes(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    sliding_attention: Rope = Field(discriminator="rope_type")
-    full_attention: Rope = Field(discriminator="rope_type")
+_DEFAULT_ROPES = {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}}
 
 
 class _LayerHeads(BaseModel):
@@ -69,8 +62,8 @@ class Gemma4Text(ModelConfig):
 
     sliding_window: PositiveInt = 512
     layer_types: list[_LayerType] | None = None
-    ropes: _Ropes = Field(_Ropes(sliding_attention=PlainRope(), full_attention=_GLOBAL_ROPE), alias="rope_parameters")
-    rope_scaling: None = None
+    rope_parameters: Rope = Field(discriminator="rope_type")  # of the global layers
+    local_rope: Rope = Field(discriminator="rope_type")
     # The global layers' heads. Newer releases of transformers write them for each layer.
     global_head_dim: PositiveInt = 512
     num_global_key_value_heads: PositiveInt | None = None
@@ -108,6 +101,12 @@ class Gemma4Text(ModelConfig):
     def shares_kv(self, index: int) -> bool:
         return index >= self.num_hidden_layers - self.num_kv_shared_layers
 
+    def projections(self, index: int) -> str:
+        """The stored layers that give its queries, keys and values."""
+        if self.shares_kv(index):
+            return "q"
+        return "qkk" if self.attention_k_eq_v and not self.slides(index) else "qkv"
+
     def mlp_width(self, index: int) -> int:
         return self.intermediate_size * (2 if self.use_double_wide_mlp and self.shares_kv(index) else 1)
 
@@ -123,7 +122,8 @@ class Gemma4Text(ModelConfig):
     def attention_parameters(self) -> int:
         def outputs(index: int) -> int:
             kv_heads, size = self.heads(index)
-            return 2 * size * (self.num_attention_heads + (0 if self.shares_kv(index) else kv_heads))
+            num_kv_projections = len(set(self.projections(index))) - 1
+            return size * (2 * self.num_attention_heads + num_kv_projections * kv_heads)
 
         return self.hidden_size * sum(map(outputs, range(self.num_hidden_layers)))
 
@@ -180,7 +180,6 @@ class Gemma4Text(ModelConfig):
         name = f"layers.{index}.self_attn"
         slides = self.slides(index)
         kv_heads, head_size = self.heads(index)
-        parts = "q" if lender else "qkk" if self.attention_k_eq_v and not slides else "qkv"
         norms = layers.head_norms(
             queries=f"{name}.q_norm",
             keys=f"{name}.q_norm" if lender else f"{name}.k_norm",
@@ -188,14 +187,14 @@ class Gemma4Text(ModelConfig):
             epsilon=self.rms_norm_eps,
         )
         return layers.attention(
-            qkv=[Stored(f"{name}.{part}_proj", bias=self.attention_bias) for part in parts],
+            qkv=[Stored(f"{name}.{part}_proj", bias=self.attention_bias) for part in self.projections(index)],
             out=Stored(f"{name}.o_proj", bias=self.attention_bias),
             query_heads=self.num_attention_heads,
             kv_heads=kv_heads,
             head_size=head_size,
             scale=1.0,
             window=self.sliding_window if slides else 0,
-            rope=self.ropes.sliding_attention if slides else self.ropes.full_attention,
+            rope=self.local_rope if slides else self.rope_parameters,
             norms=norms._replace(on_values=True),
             lender=lender,
         )
@@ -227,7 +226,11 @@ class Gemma4Text(ModelConfig):
         if not width:
             return []
         return layers.embeddings(
-            "embed_tokens_per_layer", count=self.num_hidden_layers, width=width, scale=layers.rounded(math.sqrt(width))
+            "embed_tokens_per_layer",
+            length=self.vocab_size_per_layer_input,
+            count=self.num_hidden_layers,
+            width=width,
+            scale=layers.rounded(math.sqrt(width)),
         )
 
     def _embedding(self, layers: LayerBuilder, index: int, embed: Embedding) -> gemma4.LayerEmbedding:
@@ -261,8 +264,10 @@ class Gemma4Text(ModelConfig):
 
     @model_validator(mode="before")
     @classmethod
-    def _null_is_the_default(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in fields.items() if name != "rope_parameters" or value is not None}
+    def _gather_ropes(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        with_default = fields | {"rope_parameters": fields.get("rope_parameters") or _DEFAULT_ROPES}
+        positions = fields.get("max_position_embeddings", cls.model_fields["max_position_embeddings"].default)
+        return fields | gather_gemma_ropes(with_default, max_positions=positions)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -283,8 +288,8 @@ class Gemma4Text(ModelConfig):
             self.moe_intermediate_size and 0 < (self.top_k_experts or 0) <= self.expert_count
         ):
             raise ValueError("enable_moe_block needs moe_intermediate_size, num_experts, and top_k_experts within that")
-        if self.hidden_size_per_layer_input and self.vocab_size_per_layer_input != self.vocab_size:
-            raise ValueError("vocab_size_per_layer_input differs from vocab_size")
+        if self.hidden_size_per_layer_input and self.vocab_size_per_layer_input < self.vocab_size:
+            raise ValueError("vocab_size_per_layer_input is below vocab_size")
         return self
 
 

@@ -8,7 +8,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from octavo_worker.checkpoint.stored import Stored, gated_mlp
 from octavo_worker.models.base import ModelConfig
-from octavo_worker.models.rope import Rope, gather_rope
+from octavo_worker.models.rope import QueryGrowth, Rope, gather_rope
 
 if TYPE_CHECKING:
     from octavo_worker.kernels.interface import HeadNorms
@@ -44,6 +44,10 @@ class Llama(ModelConfig):
         """None is the usual one over the square root of a head's size."""
         return None
 
+    @property
+    def query_growth(self) -> QueryGrowth | None:
+        return None
+
     def build(self, layers: LayerBuilder) -> Decoder:
         return layers.decoder(
             sublayers=self.sublayers(layers),
@@ -72,6 +76,7 @@ class Llama(ModelConfig):
             scale=self.attention_scale,
             window=self.window(index),
             rope=self.rope(index),
+            query_growth=self.query_growth,
             norms=self.head_norms(layers, name),
             sinks=self.stored_sinks(name),
         )

@@ -43,8 +43,10 @@ FAMILIES: tuple[type[ModelConfig], ...] = (
     granite.Granite,
     granite_moe.GraniteMoe,
     idefics3.Idefics3,
+    mistral.Ministral3,
     mistral.Mistral,
     mistral.Mistral3,
+    mistral.NestedMinistral3,
     mixtral.Mixtral,
     phi3.Phi3,
     qwen2.Qwen2,
@@ -112,11 +114,20 @@ def _find_family(fields: dict[str, Any], refusal: str) -> type[ModelConfig]:
     # The first Llama folders spell it LLaMA.
     by_name = next((family for family in FAMILIES if family.architecture.lower() == architecture.lower()), None)
     if by_name is None:
-        supported = ", ".join(family.architecture for family in FAMILIES)
+        supported = ", ".join(dict.fromkeys(family.architecture for family in FAMILIES))
         raise StartupError(f"{refusal}: it is a {architecture}, and Octavo runs {supported}")
     if by_type not in (None, by_name):
         mismatch = f"model_type is {model_type!r} but the architecture {by_name.architecture}"
         raise StartupError(f"{refusal}: in config.json, {mismatch}")
+    # One architecture may hold either of two text models.
+    text = fields.get("text_config")
+    text_type = text.get("model_type") if isinstance(text, dict) else None
+    for family in FAMILIES:
+        if issubclass(family, NestedText) and (family.model_type, family.text_model_type) == (
+            by_name.model_type,
+            text_type,
+        ):
+            return family
     return by_name
 
 

@@ -69,6 +69,15 @@ class ProportionalRope(_Rope):
 Rope = PlainRope | LinearRope | Llama3Rope | YarnRope | ProportionalRope
 
 
+class QueryGrowth(BaseModel):
+    """Queries are multiplied by 1 + beta * ln(1 + the whole original contexts before their position)."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    llama_4_scaling_beta: float
+    original_max_position_embeddings: PositiveInt
+
+
 def gather_rope(config: dict[str, Any], max_positions: object, default_theta: float) -> object:
     """transformers 4 spreads over several fields what transformers 5 keeps in one."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
@@ -86,3 +95,16 @@ def gather_rope(config: dict[str, Any], max_positions: object, default_theta: fl
     else:
         fields.pop(original, None)
     return fields
+
+
+def gather_gemma_ropes(config: dict[str, Any], max_positions: object) -> dict[str, object]:
+    """transformers 5 keeps a rope for each type of layer. In 4, the usual fields are the global layers'."""
+    by_type = config.get("rope_parameters") or {}
+    if not isinstance(by_type, dict) or by_type.keys() - {"full_attention", "sliding_attention"}:
+        raise ValueError("rope_parameters must hold only full_attention and sliding_attention")
+    of_global = config | {"rope_parameters": by_type.get("full_attention")}
+    of_local = {"rope_parameters": by_type.get("sliding_attention"), "rope_theta": config.get("rope_local_base_freq")}
+    return {
+        "rope_parameters": gather_rope(of_global, max_positions=max_positions, default_theta=1e6),
+        "local_rope": gather_rope(of_local, max_positions=max_positions, default_theta=1e4),
+    }

@@ -92,6 +92,8 @@ def rotate_and_cache(
     size: int,
     rotary: Pointer,
     has_rotary: int,
+    query_factors: Pointer,
+    has_query_factors: int,
     norm_scales: Pointer,
     has_norm_scales: int,
     norms_values: int,
@@ -109,6 +111,9 @@ def rotate_and_cache(
                 _normalize(at(token, head * size), size, scales, True, epsilon[0])
             if has_rotary:
                 _rotate(at(token, head * size), size, at(rotary, position * size))
+        if has_query_factors:
+            for column in range(query_heads * size):
+                token[column] *= query_factors[position]
         page = pages[rows[index] * pages_stride + position // PAGE]
         slot = position % PAGE
         for head in range(kv_heads):

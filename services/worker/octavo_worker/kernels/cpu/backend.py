@@ -104,6 +104,7 @@ class CpuKernels(MatrixKernels):
             Tasks(rows_per_task=PAGE),
             qkv=qkv,
             rotary=spec.rotary,
+            query_factors=spec.query_factors,
             norm_scales=spec.norms.scales if spec.norms else None,
             epsilon=float(spec.norms.epsilon if spec.norms else 0),
             norms_values=bool(spec.norms and spec.norms.on_values),
