@@ -117,7 +117,7 @@ def facts(compiled, constants):
         return found
     code = sass.disassemble(compiled.asm["cubin"])
     # Buffers for the loads that a loop fetches ahead, leaving out those for page numbers.
-    buffers = re.findall(r"local_alloc +: \(\) -> !ttg.memdesc<(\d+)x\d+x\d+xbf16", compiled.asm["ttgir"])
+    buffers = re.findall(r"local_alloc +: \(\) -> !ttg.memdesc<(\d+)x\d+x\d+x(?:bf16|f8|i8)", compiled.asm["ttgir"])
     found["buffers"] = min(map(int, buffers), default=0)
     found["hazards"] = code.wgmma_hazards()
     found["tensor_cores"] = any(each.is_product for each in code.instructions)

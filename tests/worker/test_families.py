@@ -26,6 +26,7 @@ def test_a_config_with_only_its_sizes_has_transformers_defaults(tmp_path, family
         config = read_config(ModelFiles.open(str(tmp_path)))
         windows = [config.window(index) for index in range(3)] if sizes else []
         spelt_two_ways = {"sliding_window", "layer_types", "head_dim", "num_key_value_heads", "mlp_only_layers"}
+        spelt_two_ways |= {"per_layer_config"}
         configs.append((config.model_dump(exclude=spelt_two_ways), windows, config.head_size, config.kv_heads))
     assert configs[0] == configs[1]
 

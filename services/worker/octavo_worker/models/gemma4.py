@@ -88,6 +88,9 @@ class Gemma4Text(ModelConfig):
             return False
         return self.layer_types[index] == "sliding_attention" if self.layer_types else (index + 1) % _GLOBAL_EVERY != 0
 
+    def window(self, index: int) -> int:
+        return self.sliding_window if self.slides(index) else 0
+
     def heads(self, index: int) -> tuple[int, int]:
         """A layer's KV heads, and their size."""
         own = _LayerHeads()
@@ -178,7 +181,6 @@ class Gemma4Text(ModelConfig):
 
     def _attention(self, layers: LayerBuilder, index: int, lender: Attention | None) -> Attention:
         name = f"layers.{index}.self_attn"
-        slides = self.slides(index)
         kv_heads, head_size = self.heads(index)
         norms = layers.head_norms(
             queries=f"{name}.q_norm",
@@ -193,8 +195,8 @@ class Gemma4Text(ModelConfig):
             kv_heads=kv_heads,
             head_size=head_size,
             scale=1.0,
-            window=self.sliding_window if slides else 0,
-            rope=self.local_rope if slides else self.rope_parameters,
+            window=self.window(index),
+            rope=self.local_rope if self.slides(index) else self.rope_parameters,
             norms=norms._replace(on_values=True),
             lender=lender,
         )
