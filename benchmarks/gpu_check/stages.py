@@ -7,7 +7,7 @@ _PYTEST = ["pytest", "-q", "--tb=short", "--disable-warnings", "-p", "no:cachepr
 _KERNEL_TESTS = ("kernels", "long_attention", "fp8_cache", "quantized_kernels", "expert_kernels", "sampler")
 _HUGE = "past_32_bits"  # tests that take 8 GiB, and so share one process
 _QUANTIZED = "(int8 or int4 or fp8 or gptq or awq or compressed or modelopt or mxfp4)"
-_EXPERTS = "(moe or mixtral or oss or gemma4-experts)"
+_EXPERTS = "(moe or mixtral or oss or gemma4-experts or next or deepseek or minimax)"
 _FORMATS = {
     "other formats": "(int8 or int4 or fp8 or modelopt or mxfp4) and not compressed",
     "gptq and awq": "(gptq or awq)",

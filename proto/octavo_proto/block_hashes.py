@@ -24,3 +24,8 @@ def extend_hashes(hashes: list[bytes], count: int, tokens: Sequence[int], block_
 def short_hash(block_hash: bytes) -> int:
     """Enough for routing, where a collision costs only time."""
     return int.from_bytes(block_hash[:8], "little")
+
+
+def fork_hash(block_hash: bytes) -> bytes:
+    """What an engine reports if it has the window, or the recurrent state, for a start after this block."""
+    return block_hash[::-1]

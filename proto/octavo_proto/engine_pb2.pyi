@@ -247,7 +247,7 @@ class Logprobs(_message.Message):
     def __init__(self, logprob: _Optional[float] = ..., rank: _Optional[int] = ..., top_tokens: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Replica(_message.Message):
-    __slots__ = ("protocol", "model", "revision", "tokenizer_hash", "dtype", "vocab_size", "max_model_len", "config_hash", "weights_hash", "quantization", "block_size", "max_requests", "schedules_by_priority", "features", "max_running")
+    __slots__ = ("protocol", "model", "revision", "tokenizer_hash", "dtype", "vocab_size", "max_model_len", "config_hash", "weights_hash", "quantization", "block_size", "max_requests", "schedules_by_priority", "features", "max_running", "resumes_at_forks")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
@@ -263,6 +263,7 @@ class Replica(_message.Message):
     SCHEDULES_BY_PRIORITY_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     MAX_RUNNING_FIELD_NUMBER: _ClassVar[int]
+    RESUMES_AT_FORKS_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     model: str
     revision: str
@@ -278,4 +279,5 @@ class Replica(_message.Message):
     schedules_by_priority: bool
     features: _containers.RepeatedScalarFieldContainer[str]
     max_running: int
-    def __init__(self, protocol: _Optional[int] = ..., model: _Optional[str] = ..., revision: _Optional[str] = ..., tokenizer_hash: _Optional[str] = ..., dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., config_hash: _Optional[str] = ..., weights_hash: _Optional[str] = ..., quantization: _Optional[str] = ..., block_size: _Optional[int] = ..., max_requests: _Optional[int] = ..., schedules_by_priority: _Optional[bool] = ..., features: _Optional[_Iterable[str]] = ..., max_running: _Optional[int] = ...) -> None: ...
+    resumes_at_forks: bool
+    def __init__(self, protocol: _Optional[int] = ..., model: _Optional[str] = ..., revision: _Optional[str] = ..., tokenizer_hash: _Optional[str] = ..., dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., config_hash: _Optional[str] = ..., weights_hash: _Optional[str] = ..., quantization: _Optional[str] = ..., block_size: _Optional[int] = ..., max_requests: _Optional[int] = ..., schedules_by_priority: _Optional[bool] = ..., features: _Optional[_Iterable[str]] = ..., max_running: _Optional[int] = ..., resumes_at_forks: _Optional[bool] = ...) -> None: ...

@@ -43,6 +43,10 @@ NEEDS: dict[str, str] = {
     "steps.CacheSpec": CACHE_GROUPS,
     "steps.NewRequest.more_blocks": CACHE_GROUPS,
     "steps.Step.more_blocks": CACHE_GROUPS,
+    "steps.Capacity.state_blocks": "recurrent_state",
+    "steps.Snapshot": "recurrent_state",
+    "steps.Step.restores": "recurrent_state",
+    "steps.Step.snapshots": "recurrent_state",
 }
 
 # Fields that a peer may skip, and why that is harmless.
@@ -55,6 +59,7 @@ SAFE_TO_DROP: dict[str, str] = {
     "engine.Status.waiting_ids": "a gateway that skips it suspects every request of a crash",
     "engine.Status.other_siblings": "a gateway that skips it counts each choice against the queue",
     "engine.Replica.max_running": "a gateway that skips it submits a call whole",
+    "engine.Replica.resumes_at_forks": "a gateway that skips it overrates what the cache saves",
     "engine.Replica.features": "a gateway that skips it uses none",
     "steps.NewRequest.tenant": "a worker that skips it gives grammars turns at their masks",
     "steps.NewRequest.call": "a worker that skips it gives grammars turns at their masks",

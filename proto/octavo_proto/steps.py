@@ -63,6 +63,14 @@ class NewRequest(Struct, omit_defaults=True):
     more_blocks: list[list[int]] = []
 
 
+class Snapshot(Struct):
+    """A request's recurrent state after `position` tokens."""
+
+    request_id: int
+    position: int
+    blocks: list[int]
+
+
 class Step(Struct, tag=True, omit_defaults=True):
     """What changed since the last step, in the order to apply it."""
 
@@ -71,6 +79,8 @@ class Step(Struct, tag=True, omit_defaults=True):
     new_blocks: dict[int, list[int]] = {}
     counts: dict[int, int] = {}  # tokens to compute for each request
     more_blocks: dict[int, list[list[int]]] = {}  # as `new_blocks`, for the cache groups after the first
+    restores: list[Snapshot] = []  # the states that new requests start from
+    snapshots: list[Snapshot] = []  # to take among this step's tokens; at most `max_num_seqs`
 
 
 class Logprobs(Struct):
@@ -145,6 +155,7 @@ class Capacity(Struct, frozen=True):
     max_num_batched_tokens: int
     max_draft_tokens: int = 0
     groups: tuple[CacheSpec, ...] = ()  # none is one group, with no window
+    state_blocks: int = 0  # of a request's recurrent state, which is one more group after those
 
     def without_groups(self) -> Self:
         """For an engine that knows of none. Its windows free nothing, so a shorter context may be all that fits."""

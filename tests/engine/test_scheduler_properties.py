@@ -3,10 +3,12 @@
 from collections import Counter, deque
 from itertools import cycle, product
 from types import SimpleNamespace
+from unittest.mock import patch
 
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
+from octavo_engine.cache.snapshots import Snapshots
 from octavo_engine.scheduling.request import Request
 from octavo_engine.scheduling.scheduler import Scheduler
 from octavo_proto.steps import CacheSpec, Capacity, Sampling, StepResult
@@ -25,6 +27,7 @@ class StandInWorker:
     def __init__(self, capacity, postponing):
         self.capacity, self.rows, self.slots = capacity, {}, {}
         self.groups = capacity.groups or [CacheSpec()]
+        self.states = {}  # by block: the tokens that it has taken in, and which part of the state it is
         self.postpones = cycle(postponing)
 
     def slot(self, row, group, position):
@@ -50,6 +53,8 @@ class StandInWorker:
         assert len(self.rows) <= self.capacity.max_num_seqs
         assert 0 < min(step.counts.values()) <= sum(step.counts.values()) <= self.capacity.max_num_batched_tokens
         self.write(step)
+        if self.capacity.state_blocks:
+            self.recur(step)
         return self.read(step)
 
     def write(self, step):
@@ -70,6 +75,28 @@ class StandInWorker:
                 assert slot not in written
                 written.add(slot)
                 self.slots[slot] = content
+                self.states.pop(block, None)
+
+    def recur(self, step):
+        """No block that one request reads or writes may be written for another, since they run in any order."""
+        restores = {snapshot.request_id: snapshot.blocks for snapshot in step.restores}
+        writes = [(snapshot.request_id, snapshot.position, snapshot.blocks) for snapshot in step.snapshots]
+        for request_id, count in step.counts.items():
+            row = self.rows[request_id]
+            absorbed = row.computed + (getattr(row, "postponed", None) == row.computed)
+            for part, block in enumerate(restores.get(request_id, row.tables[-1]) if absorbed else ()):
+                assert self.states[block] == (row.tokens[:absorbed], part)
+            assert len(row.tables[-1]) == self.capacity.state_blocks
+            writes.append((request_id, row.computed + count, row.tables[-1]))
+        written = [block for _, _, blocks in writes for block in blocks]
+        assert len({*written}) == len(written)
+        assert not {*written} & {block for blocks in restores.values() for block in blocks}
+        for request_id, position, blocks in writes:
+            row = self.rows[request_id]
+            assert row.computed < position <= row.computed + step.counts[request_id]
+            for part, block in enumerate(blocks):
+                self.states[block] = row.tokens[:position], part
+                self.slots |= {(block, offset): None for offset in range(self.capacity.block_size)}
 
     def read(self, step):
         result = StepResult()
@@ -115,14 +142,16 @@ layouts = st.one_of(st.just([]), st.lists(st.one_of(st.just(CacheSpec()), window
 def capacities(draw):
     block_size = draw(st.sampled_from([1, 2, 4]))
     groups = draw(layouts)
+    state_blocks = draw(st.sampled_from([0, 0, 1, 2]))
     alone = [group.most_blocks(MAX_LENGTH, block_size) for group in groups or [CacheSpec()]]
     return Capacity(
-        num_blocks=-(-sum(alone) // len(alone)) + draw(st.sampled_from([0, 1, 3, 20])),
+        num_blocks=-(-(sum(alone) + 2 * state_blocks) // len(alone)) + draw(st.sampled_from([0, 1, 3, 20])),
         block_size=block_size,
         max_model_len=MAX_LENGTH,
         max_num_seqs=draw(st.integers(1, 6)),
         max_num_batched_tokens=draw(st.sampled_from([1, 3, 8, 64])),
         groups=tuple(groups),
+        state_blocks=state_blocks,
     )
 
 
@@ -138,6 +167,7 @@ actions = st.one_of(
 postponings = st.sampled_from([[False], [False], [False, True, True, False, False]])
 
 
+@patch.object(Snapshots, "least_gain", 1)
 @settings(max_examples=1000)
 @given(capacities(), st.booleans(), st.integers(1, 3), postponings, st.lists(actions, min_size=8, max_size=30))
 def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(capacity, prefix_caching, depth, postponing, script):
@@ -151,6 +181,8 @@ def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(capacity, pre
                 event("preempted")
             if any(new.computed for new in step.new):
                 event("cache hit")
+            if step.restores:
+                event("from a snapshot")
             if any(table.first for request in scheduler.running for table in request.tables):
                 event("window trimmed")
         check_references(scheduler)

@@ -26,7 +26,9 @@ from octavo_worker.kernels.interface import (
     Matrix,
     NormWeights,
     RouterSpec,
+    SigmoidScores,
 )
+from octavo_worker.kernels.recurrence import DeltaSpec, StateCache, StateRuns
 from octavo_worker.kernels.triton import backend, fp8, graphs
 from octavo_worker.kernels.triton.chips import Chip
 from octavo_worker.parallel.shard import Shard
@@ -142,7 +144,7 @@ def unwritten_matrix(outputs, inputs, coding):
 
 def attend(kernels, spec, tokens, cache_dtype=None, **scales):
     heads = spec.heads
-    qkv = torch.empty(tokens, (heads.query + 2 * spec.written_heads) * heads.size, dtype=kernels.dtype)
+    qkv = torch.empty(tokens, spec.qkv_heads * heads.size, dtype=kernels.dtype)
     cache = new_cache(kernels, 1, heads, cache_dtype or kernels.dtype, **scales)
     batch = make_batch(kernels, [0] * tokens, range(tokens), pages=[[0] * 512], tile_sizes={kernels.tile_tokens(heads)})
     kernels.rotate_and_cache(qkv, batch, spec, cache)
@@ -271,12 +273,35 @@ def launch_other_shapes():
             fp8.linear(x, fp8.RowScaled(words, 16, 768, row_scales=torch.ones(1, 16)))
 
 
+def launch_hybrids_and_latents():
+    """With the widths of Qwen3.5-27B, DeepSeek-V3 on eight ranks, and MiniMax-M2."""
+    kernels = INVARIANT
+    x = activations(kernels, 1, 16 * 512)
+    table = x.float()
+    integers = torch.zeros(1, 5, dtype=torch.int32)
+    batch = replace(make_batch(kernels, [0], [0]), states=StateRuns(pages=integers, runs=integers, stops=integers))
+    spec = DeltaSpec(16, 48, 128, 128, torch.empty(4, 10240), decay_terms=table, norm_scale=table, epsilon=1e-6)
+    state = StateCache(pool=torch.empty(32, 1, 8192), first_line=0)
+    kernels.delta_net(activations(kernels, 1, 16384), x, batch, spec, state)
+    kernels.gate(x, x)
+    attend(FASTEST, AttentionSpec(Heads(24, 4, 256), scale=0.1, rotary=table[:, :64]), tokens=1)
+    for each, tokens in ((INVARIANT, 1), (FASTEST, 1024)):
+        attend(each, AttentionSpec(Heads(16, 1, 576, latent=512), scale=0.1, rotary=table[:, :64]), tokens)
+        each.linear_by_head(activations(each, tokens, 16 * 192), Matrix(x.view(16, -1), 576, 192))
+    sigmoid = SigmoidScores(biases=table, groups=8, top_groups=4)
+    router = RouterSpec(top_k=8, renormalize=True, local_experts=range(256), scales=table, sigmoid=sigmoid)
+    kernels.route(kernels.precise_linear(x, Matrix(x, 256, 16 * 512)), batch, router)
+    heads = Heads(48, 8, 128)
+    kernels.norm_across_heads(x, heads, kernels.sum_squares(x, heads), 1, NormWeights(table, None, 1e-6))
+
+
 def launch_all():
     serve_the_8b_shape(INVARIANT)
     serve_the_8b_shape(FASTEST)
     serve_quantized()
     serve_mixtures()
     launch_other_shapes()
+    launch_hybrids_and_latents()
 
 
 if __name__ == "__main__":

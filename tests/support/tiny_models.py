@@ -86,6 +86,20 @@ GEMMA4_SMALL = {
 }
 _MINISTRAL_ROPE = {"rope_type": "yarn", "rope_theta": 300.0, "factor": 1024.0, "original_max_position_embeddings": 4}
 _MINISTRAL_ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3, "max_position_embeddings": 4096}
+_DELTA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+}
+_DELTA_EXPERTS = _DELTA | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 90}
+_SIGMOID = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 45, "first_k_dense_replace": 1}
+_LATENT = {"kv_lora_rank": 38, "q_lora_rank": 27, "qk_nope_head_dim": 14, "qk_rope_head_dim": 10, "v_head_dim": 19}
+_LATENT |= {"num_key_value_heads": 6, "head_dim": 10}
+_DEEPSEEK_ROPE = {"rope_type": "yarn", "factor": 64.0, "original_max_position_embeddings": 64, "mscale_all_dim": 0.8}
+_DEEPSEEK = {"n_group": 4, "topk_group": 2, "attention_bias": True, "rope_parameters": _DEEPSEEK_ROPE | {"mscale": 1.0}}
 SHAPES = {
     "llama": LLAMA | {"attention_bias": True, "mlp_bias": True},
     "gpt2": {"n_embd": 72, "n_layer": 2, "n_head": 6, "n_positions": 512, "layer_norm_epsilon": 1e-3},
@@ -101,6 +115,16 @@ SHAPES = {
     "qwen3_moe": LLAMA | _WINDOWED | _QWEN_EXPERTS | {"norm_topk_prob": True, "attention_bias": True},
     "gemma3_text": LLAMA | _GEMMA3,
     "gemma4_text": LLAMA | _GEMMA4,
+    "qwen3_5_text": LLAMA | _DELTA | {"attention_bias": True},
+    "qwen3_5_moe_text": LLAMA | _DELTA_EXPERTS,
+    "qwen3_next": LLAMA | _DELTA_EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": False},
+    "deepseek_v3": LLAMA | _SIGMOID | _LATENT | _DEEPSEEK,
+    "glm4_moe_lite": LLAMA
+    | _SIGMOID
+    | _LATENT
+    | {"q_lora_rank": None, "rope_interleave": False, "n_shared_experts": 2},
+    "glm4_moe": LLAMA | _SIGMOID | {"attention_bias": True, "use_qk_norm": True, "norm_topk_prob": False},
+    "minimax_m2": LLAMA | _EXPERTS | {"rotary_dim": 12, "num_key_value_heads": 1},
     "gpt_oss": LLAMA | _EXPERTS | {"sliding_window": 5, "swiglu_limit": 1.1, "swiglu_alpha": 1.3},
 }
 _ENCODER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -114,10 +138,13 @@ NESTED = {
     "mistral3": (SHAPES["mistral"] | {"model_type": "mistral"}, _ENCODER),
     # transformers has no head_dim for this one.
     "qwen2_5_vl": (LLAMA | _WINDOWED | _MROPE | {"hidden_size": 144}, _QWEN_ENCODER),
+    "qwen3_5": (LLAMA | _DELTA, _QWEN_ENCODER),
+    "qwen3_5_moe": (LLAMA | _DELTA_EXPERTS, _QWEN_ENCODER),
     "qwen3_vl": (LLAMA | _MROPE, _QWEN_ENCODER | {"deepstack_visual_indexes": [0]}),
     "qwen3_vl_moe": (LLAMA | _MROPE | _QWEN_EXPERTS, _QWEN_ENCODER | {"deepstack_visual_indexes": [0]}),
 }
 EXPERT_FAMILIES = ["granitemoe", "mixtral", "qwen2_moe", "qwen3_moe", "gpt_oss"]
+EXPERT_FAMILIES += ["qwen3_5_moe_text", "qwen3_next", "deepseek_v3", "glm4_moe_lite", "glm4_moe", "minimax_m2"]
 
 # Checkpoints that the quantization libraries wrote, and the tokens for which they hold the expected logprobs.
 SAMPLES = Path(__file__).parents[1] / "worker" / "quantized"
@@ -144,6 +171,8 @@ def random_model(family, **overrides):
     stored = model.state_dict()
     for name, tensor in stored.items():
         tensor.normal_(float(tensor.dim() == 1 and name.endswith(("weight", "scale", "scalar"))), 0.15)
+    for name in filter(lambda name: name.endswith("A_log"), stored):
+        stored[name] -= 2.5  # so that a state lasts for many tokens
     # No file holds these. They follow from the config, which the cases vary.
     derived = ("inv_freq", "embed_scale", "position_ids")
     assert all(name in stored or name.endswith(derived) for name, _ in model.named_buffers())

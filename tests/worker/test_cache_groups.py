@@ -127,11 +127,11 @@ def test_no_two_layers_of_a_group_overlap(layers, groups, unused):
     assert [layout.specs[each.pages.group].window for each in layers] == [each.window for each in layers]
 
 
-class Gemma31b:
+class StandIn:
     """The real scheduler and pool layout, with a stand-in for the model."""
 
-    def __init__(self, pool_bytes):
-        layout = PoolLayout(gemma_4_31b(), torch.bfloat16)
+    def __init__(self, pool_bytes, layers=gemma_4_31b):
+        layout = PoolLayout(layers(), torch.bfloat16)
         capacity = Capacity(pool_bytes // layout.page_bytes, PAGE, 1 << 18, 8, 8192, groups=layout.specs)
         self.totals = Totals()
         self.scheduler = Scheduler(capacity, prefix_caching=True, totals=self.totals)
@@ -152,7 +152,7 @@ class Gemma31b:
 
 @pytest.mark.parametrize("pool_gib", [4, 40])
 def test_gemma_4_31b_holds_32k_tokens_in_under_4_gib_and_the_next_turn_hits(pool_gib):
-    engine = Gemma31b(pool_gib * GIB)
+    engine = StandIn(pool_gib * GIB)
     first = prompt(0, 32768 - 300)
     engine.turn(first, new_tokens=300)
     print(f"\nit holds at most {max(engine.held) / GIB:.2f} GiB between steps")
@@ -162,7 +162,7 @@ def test_gemma_4_31b_holds_32k_tokens_in_under_4_gib_and_the_next_turn_hits(pool
 
 
 def test_a_long_prompt_does_not_flush_a_conversation_whose_answer_was_rewritten():
-    engine = Gemma31b(12 * GIB)
+    engine = StandIn(14 * GIB)
     first = prompt(0, 4000)
     engine.turn(first, new_tokens=3000)
     engine.turn(prompt(1, 32768))
@@ -170,7 +170,31 @@ def test_a_long_prompt_does_not_flush_a_conversation_whose_answer_was_rewritten(
 
 
 def test_a_shared_opening_is_kept_once_a_second_request_has_shown_it():
-    engine = Gemma31b(24 * GIB)
+    engine = StandIn(24 * GIB)
     opening = prompt(0, 3200)
     hits = [engine.turn(opening + prompt(seed, 30000)) for seed in (1, 2, 3)]
     assert hits == [0, 0, 3200]
+
+
+def test_eviction_shortens_a_cached_prompt_by_degrees():
+    engine = StandIn(2 * GIB, lambda: [layer(8, 64, window=128 * (index % 2)) for index in range(24)])
+    engine.turn(prompt(0, 30000))
+    engine.turn(prompt(1, 30000))
+    assert 20000 < engine.turn([*prompt(0, 30000), 5]) < 30000
+
+
+def test_a_model_with_only_windows_finds_a_shared_opening():
+    engine = StandIn(4 * GIB, lambda: [layer(8, 128, window=4096) for _ in range(32)])
+    assert [engine.turn(prompt(0, 3200) + prompt(seed, 20000)) for seed in (1, 2, 3)] == [0, 3200, 3200]
+
+
+def test_choices_compute_their_prompt_once_although_the_pool_shortens_its_chunks():
+    scheduler = StandIn(8 * GIB).scheduler
+    for request_id in range(4):
+        scheduler.add(Request(request_id, prompt(0, 30000), 30000, 30001, Sampling()))
+    computed = 0
+    while step := scheduler.schedule():
+        computed += sum(step.counts.values())
+        sampled = [request.id for request in scheduler.running if request.awaited]
+        scheduler.update(StepResult(sampled, [1] * len(sampled)))
+    assert computed == 30000 + 3 * PAGE

@@ -18,7 +18,7 @@ def test_every_family_has_a_shape_to_test():
 
 @pytest.mark.parametrize("family", SHAPES)
 def test_a_config_with_only_its_sizes_has_transformers_defaults(tmp_path, family):
-    sizes = {"vocab_size": 99, "hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 3}
+    sizes = {"vocab_size": 99, "hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 4}
     sizes = {} if family == "gpt2" else sizes | {"num_attention_heads": 32}
     configs = []
     for fields in (sizes, transformers.AutoConfig.for_model(family, **sizes).to_dict()):
@@ -26,7 +26,7 @@ def test_a_config_with_only_its_sizes_has_transformers_defaults(tmp_path, family
         config = read_config(ModelFiles.open(str(tmp_path)))
         windows = [config.window(index) for index in range(3)] if sizes else []
         spelt_two_ways = {"sliding_window", "layer_types", "head_dim", "num_key_value_heads", "mlp_only_layers"}
-        spelt_two_ways |= {"per_layer_config"}
+        spelt_two_ways |= {"per_layer_config", "mlp_layer_types"}
         configs.append((config.model_dump(exclude=spelt_two_ways), windows, config.head_size, config.kv_heads))
     assert configs[0] == configs[1]
 
@@ -35,7 +35,7 @@ def test_a_config_with_only_its_sizes_has_transformers_defaults(tmp_path, family
 def test_a_family_counts_its_matrices(tmp_path, family):
     model = random_model(family)
     model.config.save_pretrained(tmp_path)
-    small = ("wpe.weight", "shared_expert_gate.weight", "_bias")
+    small = ("wpe.weight", "shared_expert_gate.weight", "_bias", "conv1d.weight")
     matrices = [weight for name, weight in model.named_parameters() if weight.dim() > 1 and not name.endswith(small)]
     assert read_config(ModelFiles.open(str(tmp_path))).parameter_count == sum(map(torch.numel, matrices))
 

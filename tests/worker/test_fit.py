@@ -8,6 +8,7 @@ import torch
 from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
 from octavo_worker.checkpoint.quantization.formats import Quantization
+from octavo_worker.checkpoint.quantization.schemes import ModelOpt
 from octavo_worker.models.registry import read_config
 from octavo_worker.startup.fit import check_fit
 
@@ -26,3 +27,19 @@ def test_the_refusal_gives_both_sizes_and_what_would_fit(kind, gib, advice):
     with pytest.raises(StartupError) as refusal:
         check_fit(config=config, quantization=Quantization(), itemsize=2, ranks=1, device=stand_in)
     assert str(refusal.value) == f"the weights take 15.0 GiB on each rank, and {gib:.1f} GiB are usable: {advice}"
+
+
+@pytest.mark.parametrize(
+    ("exempt", "gib"),
+    [
+        ({}, 5.4),
+        ({"ignore": ["lm_head", "model.layers.*.self_attn.q_norm"]}, 5.4),
+        ({"ignore": ["re:.*self_attn.*"]}, 7.2),
+        ({"exclude_modules": [f"model.layers.{index}.self_attn*" for index in range(32)]}, 7.2),
+        ({"modules_to_not_convert": ["model.layers.*.self_attn"]}, 7.2),
+    ],
+)
+def test_attention_that_a_checkpoint_leaves_dense_counts_so(exempt, gib):
+    scheme = ModelOpt.model_validate({"quant_method": "modelopt", "quant_algo": "NVFP4"} | exempt)
+    config = read_config(ModelFiles.open("shape:llama-3.1-8b"))
+    assert round(Quantization(scheme=scheme).weight_bytes(config, itemsize=2) / 2**30, 1) == gib

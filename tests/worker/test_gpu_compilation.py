@@ -17,6 +17,7 @@ PRODUCTS = {"attend", "linear", "grouped_linear"}
 KERNELS = {"embed", "norm", "activate", "scatter", "add_in_order", "sample", "logprobs", "multiply", "add_gated"}
 KERNELS |= {"rotate_and_cache", "plan_attention", "merge_parts", "gather", "expand_matrix", "add", "soft_cap"}
 KERNELS |= {"route", "gather_slots", "add_biases", "combine"} | PRODUCTS
+KERNELS |= {"convolve", "recur", "gated_norm", "gate", "linear_by_head", "sum_squares", "norm_across_heads"}
 FP8_KERNELS = {"round_tokens"}
 
 INSTRUCTIONS_FOR_A_WEIGHT = 6

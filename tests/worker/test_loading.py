@@ -195,7 +195,6 @@ def test_a_config_that_we_cannot_honour_is_refused_by_name(folder, changes, mess
     ("changes", "message"),
     [
         ({"format": "marlin-24"}, "'marlin-24'.*'pack-quantized'"),
-        ({"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
         ({"transform_config": {"config_groups": {"R1": {}}}}, "transform_config"),
         ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         ({"config_groups": {"a": {"weights": {"num_bits": 4, "type": "float"}}}}, "only symmetric FP8"),

@@ -53,6 +53,7 @@ RANDOM |= {
     for family in ("qwen3", "gpt2", "qwen2_moe", "granitemoe")
     for kind in ("int8", "int4", "fp8")
 }
+RANDOM |= {"qwen3_next-int8": ("qwen3_next", {}, "int8"), "deepseek_v3-fp8": ("deepseek_v3", {}, "fp8")}
 FORMATS = {folder.name: folder for samples in (SAMPLES, EXPERT_SAMPLES) for folder in sorted(samples.iterdir())}
 CASES = [*RANDOM, *FORMATS]
 WITH_EXPERTS = [name for name, (family, _, _) in RANDOM.items() if family in (*EXPERT_FAMILIES, "qwen3_vl_moe")]
@@ -92,7 +93,9 @@ def matrix():
 def round_in_place(model, quantization):
     for name, weight in model.named_parameters():
         is_table = any(part in name for part in ("embed_tokens", "wte", "lm_head"))
-        stays_dense = name.endswith(("wpe.weight", "gate.weight", "router.weight"))
+        stays_dense = name.endswith(("wpe.weight", "gate.weight", "router.weight")) or any(
+            part in name for part in ("conv1d", "in_proj_ba", "kv_b_proj")
+        )
         code = Code.UINT8 if is_table else {"int8": Code.UINT8, "int4": Code.UINT4, "fp8": Code.FLOAT8}[quantization]
         if weight.dim() >= 2 and not stays_dense:
             weight = weight.T if ".c_" in name else weight.flatten(0, -2)

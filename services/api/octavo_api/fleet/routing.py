@@ -7,7 +7,7 @@ from hashlib import blake2b
 
 from octavo_api.fleet.replica import Replica
 from octavo_proto import engine_pb2 as pb
-from octavo_proto.block_hashes import extend_hashes, short_hash
+from octavo_proto.block_hashes import extend_hashes, fork_hash, short_hash
 
 # Gives the replica, and how many prompt tokens it will have to compute.
 Router = Callable[[Sequence[Replica], pb.Request], tuple[Replica, int]]
@@ -34,6 +34,10 @@ def _uncached_tokens(replica: Replica, request: pb.Request, known_hashes: dict[i
         if short_hash(hashes[hits]) not in replica.cached_blocks:
             break
         hits += 1
+    while (
+        replica.info.resumes_at_forks and hits and short_hash(fork_hash(hashes[hits - 1])) not in replica.cached_blocks
+    ):
+        hits -= 1
     return len(tokens) - hits * block_size
 
 

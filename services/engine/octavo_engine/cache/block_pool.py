@@ -67,6 +67,21 @@ class BlockPool:
             if self._changes is not None:
                 self._changes[content_hash] = True
 
+    def refresh(self, content_hash: bytes) -> None:
+        """Count a cached block as just used, if it is there."""
+        if content_hash in self:
+            block = self.find(content_hash)
+            self.share(block)
+            self.release(block)
+
+    def forget(self, content_hash: bytes) -> None:
+        """Drop a block from the cache, if it is there. It must be free."""
+        if content_hash in self:
+            block = self.find(content_hash)
+            self.share(block)
+            self._unpublish(block)
+            self.release(block)
+
     def release(self, block: int, is_likely_reused: bool = True) -> None:
         self._references[block] -= 1
         if self._references[block]:
@@ -81,8 +96,11 @@ class BlockPool:
 
     def _evict(self) -> int:
         block, _ = (self._expendable or self._evictable).popitem(last=False)
+        self._unpublish(block)
+        return block
+
+    def _unpublish(self, block: int) -> None:
         content_hash = self._hash_by_block.pop(block)
         del self._block_by_hash[content_hash]
         if self._changes is not None:
             self._changes[content_hash] = False
-        return block

@@ -1,77 +1,133 @@
 """Cache groups: layers that share a block table. A group's kind decides which blocks a request must hold."""
 
+import math
+import sys
 from typing import Protocol
 
 from octavo_engine.cache.block_pool import BlockPool
+from octavo_engine.cache.snapshots import Snapshots
+from octavo_engine.scheduling.request import BlockTable
 from octavo_proto.steps import CacheSpec
 
 
 class CacheGroup(Protocol):
-    def key(self, block_hash: bytes) -> bytes:
-        """What the pool finds this group's block by."""
-
-    def first_block(self, position: int) -> int:
-        """The first that a token at `position` reads."""
-
-    def secured(self, computed: int, length: int) -> int:
-        """The tokens that must have blocks before a request of `length` takes part in a step."""
+    tag: bytes  # follows a block's hash, in the key of what a start after that block cannot do without
 
     def resumable(self, hashes: list[bytes], limit: int) -> int:
-        """The most blocks, up to `limit`, after which a request could start from what is cached."""
+        """The most blocks of tokens, up to `limit`, after which a request could start from what is cached."""
+
+    def cached(self, hashes: list[bytes], count: int) -> BlockTable:
+        """The table that a request shares if it starts after `count` blocks, which must be resumable."""
+
+    def peak(self, table: BlockTable, length: int) -> int:
+        """The most blocks that a request which starts with this table holds at once, on its way to `length`."""
+
+    def secured(self, computed: int, length: int) -> int:
+        """The entries that a table must have before a request of `length` tokens takes part in a step."""
+
+    def room(self, table: BlockTable) -> int:
+        """The tokens that a table reaches."""
+
+    def first_block(self, position: int) -> int:
+        """The first entry that a token at `position` reads."""
+
+    def publish(self, table: BlockTable, hashes: list[bytes], filled: range) -> None:
+        """Offer some newly filled blocks to other requests."""
+
+    def refresh(self, hashes: list[bytes], count: int) -> None:
+        """Count as just used what a start after `count` blocks needs, and the request itself no longer holds."""
 
 
 class FullGroup:
     """Keeps every token. A prompt gets all its blocks at once, so that none is started which cannot be finished."""
 
-    def __init__(self, pool: BlockPool, tag: bytes) -> None:
+    def __init__(self, pool: BlockPool, index: int, spec: CacheSpec, block_size: int) -> None:
         self._pool = pool
-        self._tag = tag
+        self.tag = bytes([index]) if index else b""  # the first group's keys are plain hashes, which gateways route by
+        self._spec = spec
+        self._block_size = block_size
 
-    def key(self, block_hash: bytes) -> bytes:
-        return block_hash + self._tag
+    def resumable(self, hashes: list[bytes], limit: int) -> int:
+        return next((index for index in range(limit) if hashes[index] + self.tag not in self._pool), limit)
+
+    def cached(self, hashes: list[bytes], count: int) -> BlockTable:
+        first = self.first_block(count * self._block_size)
+        found = [self._pool.find(block_hash + self.tag) for block_hash in hashes[first:count]]
+        return BlockTable(blocks=[0] * first + found, first=first)
+
+    def peak(self, table: BlockTable, length: int) -> int:
+        return min(self._spec.most_blocks(length, self._block_size), math.ceil(length / self._block_size) - table.first)
+
+    def secured(self, computed: int, length: int) -> int:
+        return math.ceil(length / self._block_size)
+
+    def room(self, table: BlockTable) -> int:
+        return len(table.blocks) * self._block_size
 
     def first_block(self, position: int) -> int:
         return 0
 
-    def secured(self, computed: int, length: int) -> int:
-        return length
+    def publish(self, table: BlockTable, hashes: list[bytes], filled: range) -> None:
+        for index in range(max(filled.start, table.first), filled.stop):
+            self._pool.publish(table.blocks[index], hashes[index] + self.tag)
 
-    def resumable(self, hashes: list[bytes], limit: int) -> int:
-        missing = (index for index in range(limit) if self.key(hashes[index]) not in self._pool)
-        return next(missing, limit)
+    def refresh(self, hashes: list[bytes], count: int) -> None:
+        pass
 
 
-class WindowGroup:
+class WindowGroup(FullGroup):
     """Keeps the spans that a window reaches. A prompt gets its blocks chunk by chunk."""
-
-    def __init__(self, pool: BlockPool, tag: bytes, spec: CacheSpec, block_size: int) -> None:
-        self._pool = pool
-        self._tag = tag
-        self._spec = spec
-        self._block_size = block_size
-
-    def key(self, block_hash: bytes) -> bytes:
-        return block_hash + self._tag
-
-    def first_block(self, position: int) -> int:
-        oldest = max(position + 1 - self._spec.window, 0)
-        return (oldest - oldest % self._spec.span) // self._block_size
-
-    def secured(self, computed: int, length: int) -> int:
-        return min(length, computed + self._spec.span)
 
     def resumable(self, hashes: list[bytes], limit: int) -> int:
         first = self.first_block(limit * self._block_size)
         index = limit
         while index > first:
             index -= 1
-            if self.key(hashes[index]) not in self._pool:
+            if hashes[index] + self.tag not in self._pool:
                 limit = index
                 first = self.first_block(limit * self._block_size)
         return limit
 
+    def secured(self, computed: int, length: int) -> int:
+        return super().secured(computed, min(length, computed + self._spec.span))
 
-def make_group(pool: BlockPool, index: int, spec: CacheSpec, block_size: int) -> CacheGroup:
-    """The first group's keys are plain hashes, which gateways route by."""
-    tag = bytes([index]) if index else b""
-    return WindowGroup(pool, tag, spec, block_size) if spec.window else FullGroup(pool, tag)
+    def first_block(self, position: int) -> int:
+        oldest = max(position + 1 - self._spec.window, 0)
+        return (oldest - oldest % self._spec.span) // self._block_size
+
+    def refresh(self, hashes: list[bytes], count: int) -> None:
+        for index in reversed(range(self.first_block(count * self._block_size), count)):
+            self._pool.refresh(hashes[index] + self.tag)
+
+
+class StateGroup:
+    """A recurrent state: as many blocks at any length, all private. Only its snapshots are shared."""
+
+    def __init__(self, size: int, snapshots: Snapshots) -> None:
+        self._size = size
+        self._snapshots = snapshots
+        self.tag = snapshots.tag
+
+    def resumable(self, hashes: list[bytes], limit: int) -> int:
+        return next((count for count in range(limit, 0, -1) if hashes[count - 1] in self._snapshots), 0)
+
+    def cached(self, hashes: list[bytes], count: int) -> BlockTable:
+        return BlockTable()
+
+    def peak(self, table: BlockTable, length: int) -> int:
+        return self._size
+
+    def secured(self, computed: int, length: int) -> int:
+        return self._size
+
+    def room(self, table: BlockTable) -> int:
+        return sys.maxsize
+
+    def first_block(self, position: int) -> int:
+        return 0
+
+    def publish(self, table: BlockTable, hashes: list[bytes], filled: range) -> None:
+        pass
+
+    def refresh(self, hashes: list[bytes], count: int) -> None:
+        self._snapshots.refresh(hashes[count - 1])

@@ -1,34 +1,42 @@
 from typing import NamedTuple
 
 from octavo_engine.cache.block_pool import BlockPool
-from octavo_engine.cache.groups import make_group
+from octavo_engine.cache.forks import Forks
+from octavo_engine.cache.groups import CacheGroup, FullGroup, StateGroup, WindowGroup
+from octavo_engine.cache.snapshots import Snapshots
 from octavo_engine.scheduling.request import BlockTable, Request
-from octavo_proto.block_hashes import HASH_BYTES, extend_hashes
-from octavo_proto.steps import CacheSpec, Capacity
+from octavo_proto.block_hashes import HASH_BYTES, extend_hashes, fork_hash
+from octavo_proto.steps import CacheSpec, Capacity, Step
 
 # For each group, the blocks that were appended to a request's table.
 Added = list[list[int]]
 
 # What one chunk of a prompt may borrow from the pool. More would flush what other conversations left there.
 _MOST_BORROWED = 0.25
-# A later prompt may part from this one a little before its end, since chat templates rewrite the last turn.
-_REWRITTEN_TOKENS = 32
 
 
 class _Hit(NamedTuple):
     num_blocks: int  # that the request can skip
     num_shared: int  # that the first group alone could skip, and so that some earlier request began with
     tables: list[BlockTable]
+    snapshot: list[int]  # the blocks of the state there
 
 
 class KVCacheManager:
     """Gives each request a table of blocks for each group, from one pool, sharing the blocks of a common prefix."""
 
     def __init__(self, capacity: Capacity, prefix_caching: bool) -> None:
-        self._specs = capacity.groups or (CacheSpec(),)
-        self.pool = BlockPool(capacity.num_blocks * len(self._specs))
+        specs = capacity.groups or (CacheSpec(),)
+        self.pool = BlockPool(capacity.num_blocks * len(specs))
         self.block_size = capacity.block_size
-        self._groups = [make_group(self.pool, index, spec, self.block_size) for index, spec in enumerate(self._specs)]
+        self._capacity = capacity
+        self._snapshots = Snapshots(self.pool, capacity)
+        self._groups: list[CacheGroup] = [
+            (WindowGroup if spec.window else FullGroup)(self.pool, index, spec, self.block_size)
+            for index, spec in enumerate(specs)
+        ]
+        if capacity.state_blocks:
+            self._groups.append(StateGroup(capacity.state_blocks, self._snapshots))
         self._prefix_caching = prefix_caching
         # The last request that did not fit is offered again in every step. Looking up its prefix costs in proportion
         # to its length, so that is put off until more blocks are free than when it was refused.
@@ -36,10 +44,10 @@ class KVCacheManager:
         self._free_at_refusal = 0
 
     def watch(self) -> dict[bytes, bool]:
-        return _of_first_group(self.pool.watch())
+        return self._for_routing(self.pool.watch())
 
     def take_changes(self) -> dict[bytes, bool]:
-        return _of_first_group(self.pool.take_changes())
+        return self._for_routing(self.pool.take_changes())
 
     def fits(self, request: Request) -> bool:
         return self._hit_if_it_fits(request) is not None
@@ -53,42 +61,38 @@ class KVCacheManager:
         for table in hit.tables:
             for block in table.held:
                 self.pool.share(block)
+        self._snapshots.restore(request, position=cached, blocks=hit.snapshot)
         request.tables = hit.tables
         request.published_blocks = hit.num_blocks
-        request.forks = (cached, hit.num_shared * self.block_size, request.prompt_length)
+        request.forks = Forks(self._capacity, request.prompt_length, cached=hit.num_blocks, shared=hit.num_shared)
         self._append(request, self._missing(request, computed=cached, length=len(request.tokens)))
         return cached
 
     def grow(self, request: Request, length: int) -> Added | None:
         """Secure the blocks that a request of `length` tokens needs to go on; None if too few are free."""
-        self.trim(request)
+        self._trim(request)
         missing = self._missing(request, computed=request.computed, length=length)
         return self._append(request, missing) if sum(missing) <= self.pool.num_free else None
 
     def stretch(self, request: Request, length: int) -> Added:
         """Bring `request.room` as near to `length` as the free blocks allow."""
-        wanted = self._blocks_for(length)
-        sizes = [len(table.blocks) for table in request.tables]
+        rooms = [group.room(table) for group, table in zip(self._groups, request.tables, strict=True)]
         spare = min(self.pool.num_free, int(self.pool.size * _MOST_BORROWED))
-        num_short = sum(size < wanted for size in sizes)
-        reach = min(wanted, min(sizes) + spare // max(num_short, 1))
-        return self._append(request, [max(reach - size, 0) for size in sizes])
+        reach = min(length, request.room + spare // sum(room < length for room in rooms) * self.block_size)
+        return self._append(request, [max(self._blocks_for(reach - room), 0) for room in rooms])
 
-    def trim(self, request: Request) -> None:
-        """Free the blocks that no later step will read. The step that is being planned must not read them either."""
-        # A token in flight may be postponed, and then the last known one is computed again.
-        position = min(request.computed, len(request.tokens) - 1)
-        for group, table in zip(self._groups, request.tables, strict=True):
-            first = group.first_block(position)
-            if first <= table.first:
-                continue
-            # Behind a window, a block serves only a request that starts just after it.
-            likely = [
-                range(group.first_block(fork - _REWRITTEN_TOKENS), fork // self.block_size) for fork in request.forks
-            ]
-            for index in range(table.first, first):
-                self.pool.release(table.blocks[index], is_likely_reused=any(index in each for each in likely))
-            table.first = first
+    def schedule(self, request: Request, count: int) -> None:
+        """The step that is being planned computes the last `count` of the request's computed tokens."""
+        self.publish(request)
+        if self._prefix_caching:
+            self._snapshots.take(request, start=request.computed - count, end=request.computed)
+
+    def seal(self, step: Step, requests: list[Request]) -> None:
+        """The step is planned, so what only it reads is free for the next. `requests` may have moved by a chunk."""
+        self._snapshots.seal(step)
+        for request in requests:
+            if request.is_running:
+                self._trim(request)
 
     def publish(self, request: Request) -> None:
         """Offer the request's newly filled blocks to others.
@@ -105,25 +109,51 @@ class KVCacheManager:
         if request.published_blocks < num_full_blocks:
             hashes = self._hashes(request)
             for group, table in zip(self._groups, request.tables, strict=True):
-                for index in range(max(request.published_blocks, table.first), num_full_blocks):
-                    self.pool.publish(table.blocks[index], group.key(hashes[index]))
+                group.publish(table, hashes, filled=range(request.published_blocks, num_full_blocks))
             request.published_blocks = num_full_blocks
         request.publish_at = (num_full_blocks + 1) * self.block_size
 
     def free(self, request: Request) -> None:
-        # Tail first, so that a prefix is evicted after what follows it.
-        for table in reversed(request.tables):
-            for block in reversed(table.held):
-                self.pool.release(block)
+        """Tail first, and what each fork needs along with the blocks there. So a prefix is evicted by degrees."""
+        for fork in [*reversed(request.forks.within(0, request.published_blocks)), 0]:
+            for table in reversed(request.tables):
+                while len(table.blocks) > max(fork, table.first):
+                    self.pool.release(table.blocks.pop())
+            for group in self._groups if fork else ():
+                group.refresh(request.block_hashes, fork)
         request.tables = []
         request.room = 0
+
+    def _trim(self, request: Request) -> None:
+        """Free the blocks that no later step will read. The step that is being planned must not read them either."""
+        # A token in flight may be postponed, and then the last known one is computed again.
+        position = min(request.computed, len(request.tokens) - 1)
+        for group, table in zip(self._groups, request.tables, strict=True):
+            first = group.first_block(position)
+            if first <= table.first:
+                continue
+            forks = request.forks.within(table.first, position // self.block_size)
+            likely = [range(group.first_block(fork * self.block_size), fork) for fork in forks]
+            for index in range(table.first, first):
+                self.pool.release(table.blocks[index], is_likely_reused=any(index in each for each in likely))
+            table.first = first
+
+    def _for_routing(self, changes: dict[bytes, bool]) -> dict[bytes, bool]:
+        """The first group's keys show a prefix, and the last group's where it can be resumed."""
+        routed = {}
+        for key, is_held in changes.items():
+            if len(key) == HASH_BYTES:
+                routed[key] = is_held
+            elif key[HASH_BYTES:] == self._groups[-1].tag:
+                routed[fork_hash(key[:HASH_BYTES])] = is_held
+        return routed
 
     def _blocks_for(self, length: int) -> int:
         return (length + self.block_size - 1) // self.block_size
 
     def _missing(self, request: Request, computed: int, length: int) -> list[int]:
         return [
-            max(self._blocks_for(group.secured(computed, length)) - len(table.blocks), 0)
+            max(group.secured(computed, length) - len(table.blocks), 0)
             for group, table in zip(self._groups, request.tables, strict=True)
         ]
 
@@ -131,7 +161,7 @@ class KVCacheManager:
         added = [[self.pool.allocate() for _ in range(count)] for count in counts]
         for table, blocks in zip(request.tables, added, strict=True):
             table.blocks += blocks
-        request.room = min(len(table.blocks) for table in request.tables) * self.block_size
+        request.room = min(group.room(table) for group, table in zip(self._groups, request.tables, strict=True))
         return added
 
     def _hit_if_it_fits(self, request: Request) -> _Hit | None:
@@ -139,10 +169,11 @@ class KVCacheManager:
         if request is self._refused and self.pool.num_free <= self._free_at_refusal:
             return None
         hit = self._cached_prefix(request)
-        length = len(request.tokens)
-        needed = 0
-        for spec, table in zip(self._specs, hit.tables, strict=True):
-            needed += min(spec.most_blocks(length, self.block_size), self._blocks_for(length) - table.first)
+        if hit.snapshot and self._snapshots.is_being_taken(request.block_hashes[hit.num_blocks - 1]):
+            return None  # waiting one step costs less than computing the same tokens again
+        needed = sum(not self.pool.references(block) for block in hit.snapshot)
+        for group, table in zip(self._groups, hit.tables, strict=True):
+            needed += group.peak(table, length=len(request.tokens))
             needed -= sum(self.pool.references(block) > 0 for block in table.held)  # sharing a free one uses it up
         if needed > self.pool.num_free:
             self._refused = request
@@ -153,7 +184,7 @@ class KVCacheManager:
 
     def _cached_prefix(self, request: Request) -> _Hit:
         if not self._prefix_caching:
-            return _Hit(num_blocks=0, num_shared=0, tables=[BlockTable() for _ in self._groups])
+            return _Hit(num_blocks=0, num_shared=0, tables=[BlockTable() for _ in self._groups], snapshot=[])
         hashes = self._hashes(request)
         num_shared = self._groups[0].resumable(hashes, limit=request.num_skippable_tokens // self.block_size)
         # Lower the limit until every group can resume there.
@@ -165,12 +196,12 @@ class KVCacheManager:
             lowered = self._groups[index].resumable(hashes, limit)
             num_agreeing = num_agreeing + 1 if lowered == limit else 1
             limit = lowered
-        tables = []
-        for group in self._groups:
-            first = group.first_block(limit * self.block_size)
-            found = [self.pool.find(group.key(block_hash)) for block_hash in hashes[first:limit]]
-            tables.append(BlockTable(blocks=[0] * first + found, first=first))
-        return _Hit(num_blocks=limit, num_shared=num_shared, tables=tables)
+        return _Hit(
+            num_blocks=limit,
+            num_shared=num_shared,
+            tables=[group.cached(hashes, limit) for group in self._groups],
+            snapshot=self._snapshots.blocks(hashes[limit - 1]) if limit else [],
+        )
 
     def _hashes(self, request: Request) -> list[bytes]:
         """One for each block whose tokens are all known."""
@@ -184,7 +215,3 @@ class KVCacheManager:
                 salt=request.cache_salt,
             )
         return request.block_hashes
-
-
-def _of_first_group(changes: dict[bytes, bool]) -> dict[bytes, bool]:
-    return {key: is_held for key, is_held in changes.items() if len(key) == HASH_BYTES}

@@ -39,6 +39,7 @@ def greeting(worker: WorkerInfo, settings: SchedulingSettings) -> pb.EngineMessa
         schedules_by_priority=settings.scheduling_policy == "priority",
         features=sorted(_features_with(worker)),
         max_running=worker.capacity.max_num_seqs,
+        resumes_at_forks=bool(worker.capacity.state_blocks) or len(worker.capacity.groups) > 1,
     )
     return pb.EngineMessage(replica=replica)
 

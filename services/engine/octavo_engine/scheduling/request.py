@@ -1,6 +1,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from octavo_engine.cache.forks import Forks
 from octavo_proto.steps import NewRequest, Sampling
 
 # The priority, whether the request is new to the fleet, and its id, which is its order of arrival.
@@ -46,7 +47,7 @@ class Request:
     # Kept by the KVCacheManager
     tables: list[BlockTable] = field(default_factory=list)  # one for each cache group
     room: int = 0  # the tokens that all its tables reach
-    forks: tuple[int, ...] = ()  # positions from which another request is likely to go on
+    forks: Forks = field(init=False)
     block_hashes: list[bytes] = field(default_factory=list)
     published_blocks: int = 0  # the leading blocks that have been offered to the prefix cache
     publish_at: int = 0  # the length at which the next block is full; until then there is nothing to offer

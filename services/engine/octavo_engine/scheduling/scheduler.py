@@ -59,9 +59,7 @@ class Scheduler:
         others = self._continue_decoding(step)
         budget = self._continue_others(step, others)
         admitted = self._admit_waiting(step, budget)
-        for request in others + admitted:  # only now, since this step reads what the next does not
-            if request.is_running:
-                self.cache.trim(request)
+        self.cache.seal(step, others + admitted)
         if not step.counts:
             return None
         step.released = self._released
@@ -199,18 +197,23 @@ class Scheduler:
         return admitted
 
     def _compute(self, step: Step, request: Request, budget: int) -> int:
-        """Put as many of the request's tokens into the step as the budget and the blocks allow. Returns how many."""
-        end = request.computed + min(request.num_uncomputed, budget)
+        """Put as many of the request's tokens into the step as the budget and the blocks allow.
+
+        Returns the budget that it takes. What the blocks cut off counts too, or a request with the same prompt would be
+        admitted beside it, and compute it all again.
+        """
+        wanted = min(request.num_uncomputed, budget)
+        end = request.computed + wanted
         if end > request.room:
             _add_blocks(step, request, self.cache.stretch(request, end))
         count = min(end, request.room) - request.computed
         step.counts[request.id] = count
         request.computed += count
-        self.cache.publish(request)
+        self.cache.schedule(request, count)
         will_sample = not request.num_uncomputed
         if will_sample:
             request.awaited += 1
-        return count
+        return wanted
 
     def _release(self, request: Request) -> None:
         # A step in flight may still write these blocks, but it runs before any step that reuses them.

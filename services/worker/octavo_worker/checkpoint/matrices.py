@@ -47,9 +47,14 @@ class MatrixLoader:
         self.bytes = 0  # of all matrices so far
 
     def linear(self, parts: Sequence[Part], with_bias: bool, may_round: bool = True) -> list[Matrix]:
-        """One matrix with the rows of all parts, or one for each if they are not stored alike."""
+        """One matrix with the rows of all parts, or one for each run of those that are stored alike."""
         pieces = self._open(parts, rounding=self._quantization.layers if may_round else None)
-        groups = [pieces] if _can_fuse(pieces) else [[piece] for piece in pieces]
+        groups: list[list[_Piece]] = []
+        for piece in pieces:
+            if groups and are_alike(groups[-1][0].source, piece.source):
+                groups[-1].append(piece)
+            else:
+                groups.append([piece])
 
         def bias(group: Sequence[_Piece]) -> Tensor | None:
             return self.bias([piece.part for piece in group]) if with_bias else None
@@ -70,6 +75,19 @@ class MatrixLoader:
         if fused:
             return [self._pack_experts(ours)]
         return [self._pack_experts([[part] for part in same_parts]) for same_parts in zip(*ours, strict=True)]
+
+    def expanded(self, part: Part) -> Tensor:
+        """A small layer's weights as numbers, however they are stored."""
+        ((_, source),) = self._open([part], rounding=None)
+        if isinstance(source, CodedLayer):
+            return source.weights(part.rows).to(self.dtype)
+        return source.read(part.rows)
+
+    def stack(self, weights: Tensor) -> Matrix:
+        """Of dense matrices that a layer has made from stored ones."""
+        count, outputs, inputs = weights.shape
+        chunks = ([matrix] for matrix in weights)
+        return self._counted(self._kernels.pack_experts(chunks, count=count, outputs=outputs, inputs=inputs))
 
     def bias(self, parts: Sequence[Part]) -> Tensor:
         return torch.cat([self._sources.bias(part.stored, part.outputs)[part.rows] for part in parts])

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from octavo_worker.kernels.activations import Activation
+from octavo_worker.kernels.recurrence import DeltaSpec, StateCache, StateRuns
 from octavo_worker.kernels.sampling_tables import SamplingTables
 
 # Kernels see the KV cache in pages of this many tokens. The engine's block is a whole number of pages.
@@ -84,6 +85,17 @@ class Heads:
     query: int
     key_value: int
     size: int
+    # With a latent, there is one key for all heads, and its last so many dimensions are the value too.
+    # `key_value` then only says into how many groups the kernels cut the query heads.
+    latent: int = 0
+
+    @property
+    def value_size(self) -> int:
+        return self.latent or self.size
+
+    @property
+    def cached_keys(self) -> int:
+        return 1 if self.latent else self.key_value
 
 
 class HeadNorms(NamedTuple):
@@ -101,15 +113,27 @@ class AttentionSpec:
     heads: Heads
     scale: float  # multiplies a query's product with a key
     window: int = 0  # a token sees this many keys, its own included; 0 is all
-    rotary: Tensor | None = None  # [position, cosines then sines]
+    rotary: Tensor | None = None  # [position, cosines then sines], for as many of a head's first dimensions
     query_factors: Tensor | None = None  # [position]: on the rotated queries
     norms: HeadNorms | None = None
     sinks: Tensor | None = None  # [query heads]: a score that joins the softmax, with no value
     borrows_cache: bool = False  # it reads an earlier layer's keys and values, so `qkv` holds only queries
 
     @property
-    def written_heads(self) -> int:
-        return 0 if self.borrows_cache else self.heads.key_value
+    def written_keys(self) -> int:
+        return 0 if self.borrows_cache else self.heads.cached_keys
+
+    @property
+    def written_values(self) -> int:
+        return 0 if self.heads.latent else self.written_keys
+
+    @property
+    def qkv_heads(self) -> int:
+        return self.heads.query + self.written_keys + self.written_values
+
+    @property
+    def rotary_size(self) -> int:
+        return 0 if self.rotary is None else self.rotary.shape[1]
 
 
 class KVCache(NamedTuple):
@@ -138,7 +162,16 @@ class Batch:
     history: Tensor  # [rows, max_model_len] int32: every request's token ids
     pages: Sequence[Tensor]  # for each cache group, [rows, max pages] int32
     tiles: Mapping[int, Tiles]  # for each value of `tile_tokens` among the model's layers
+    states: StateRuns | None = None  # if the model has recurrent layers
     plans: dict[Hashable, Any] = field(default_factory=dict, init=False)  # what kernels derive once for all layers
+
+
+class SigmoidScores(NamedTuple):
+    """An expert's weight is the sigmoid of its logit. That plus its bias ranks it, and the two best a group."""
+
+    biases: Tensor  # [experts]
+    groups: int = 1
+    top_groups: int = 1  # only the experts of so many groups are taken
 
 
 @dataclass(frozen=True)
@@ -149,6 +182,7 @@ class RouterSpec:
     renormalize: bool  # its weights are a softmax over the chosen experts' logits, or else over all the logits
     local_experts: range  # those in this rank's stacks
     scales: Tensor | None = None  # [experts]: a factor on each one's weight
+    sigmoid: SigmoidScores | None = None  # in place of the softmax; `renormalize` then makes the weights add up to 1
 
 
 @dataclass(frozen=True)
@@ -196,6 +230,12 @@ class Kernels(Protocol):
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor: ...
 
+    def precise_linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        """With a result in float32, which only `route` can read."""
+
+    def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
+        """Each head of `x` times its own matrix of a dense stack."""
+
     def norm(self, residual: Tensor, update: Tensor | None, weights: NormWeights, update_scale: float = 1.0) -> Tensor:
         """Add `update` times `update_scale` to `residual` in place, and return the sum normalized."""
 
@@ -213,6 +253,21 @@ class Kernels(Protocol):
 
     def add_gated(self, out: Tensor, x: Tensor, gate: Tensor) -> None:
         """out += sigmoid(gate) * x, where `gate` has one column."""
+
+    def gate(self, x: Tensor, gates: Tensor) -> None:
+        """x *= sigmoid(gates)"""
+
+    def sum_squares(self, qkv: Tensor, heads: Heads) -> Tensor:
+        """[tokens, 2] float32: over all the query heads, and over all the key heads."""
+
+    def norm_across_heads(self, qkv: Tensor, heads: Heads, squares: Tensor, ranks: int, weights: NormWeights) -> None:
+        """RMSNorm of the queries and of the keys in place, given the `sum_squares` of so many ranks together."""
+
+    def delta_net(self, qkvz: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache) -> Tensor:
+        """The convolution, the recurrence token by token in float32, and the gated norm of each value head.
+
+        `ba` has each value head's logit for beta, and then each one's input to the decay.
+        """
 
     def concatenate(self, parts: list[Tensor]) -> Tensor:
         """Side by side."""

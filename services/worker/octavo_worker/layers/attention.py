@@ -15,6 +15,7 @@ class PagedCache:
     tile_tokens: int
     key_scale: float
     value_scale: float
+    has_values: bool = True  # or else they are within the keys
     pages: KVCache = field(init=False)  # given once the pool's size is known
 
 
@@ -27,6 +28,9 @@ class Attention:
     cache: PagedCache
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.out(self.attend(x, batch))
+
+    def attend(self, x: Tensor, batch: Batch) -> Tensor:
         qkv = self.qkv(x)
         self.kernels.rotate_and_cache(qkv, batch, self.spec, self.cache.pages)
-        return self.out(self.kernels.attend(qkv, batch, self.spec, self.cache.pages))
+        return self.kernels.attend(qkv, batch, self.spec, self.cache.pages)

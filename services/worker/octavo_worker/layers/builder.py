@@ -18,11 +18,12 @@ from octavo_worker.kernels.interface import (
     Kernels,
     NormWeights,
     RouterSpec,
+    SigmoidScores,
 )
 from octavo_worker.layers.attention import Attention, PagedCache
 from octavo_worker.layers.decoder import Decoder, Mixer, NormedMixer, Sublayer
 from octavo_worker.layers.experts import Experts, SharedExpert, find_experts, find_router
-from octavo_worker.layers.linear import Linears, part_by_input, parts_by_output
+from octavo_worker.layers.linear import Linear, Linears, part_by_input, parts_by_output
 from octavo_worker.layers.mlp import Mlp
 from octavo_worker.layers.norm import Norm
 from octavo_worker.layers.rotary import query_factors, rotary_table
@@ -48,11 +49,11 @@ class LayerBuilder:
         fp8_cache: bool,
         max_length: int,
     ) -> None:
-        self._config = config
-        self._weights = weights
-        self._matrices = matrices
+        self.config = config
+        self.weights = weights
+        self.matrices = matrices
         self.kernels = kernels
-        self._shard = shard
+        self.shard = shard
         self._expert_parallel = expert_parallel
         self._fp8_cache = fp8_cache
         self._max_length = max_length
@@ -95,11 +96,11 @@ class LayerBuilder:
     ) -> Vocabulary:
         """`tokens`, `head` and `positions` name the tables."""
         return Vocabulary(
-            self._config,
-            self._matrices,
+            self.config,
+            self.matrices,
             self.kernels,
             self.linears,
-            self._shard,
+            self.shard,
             tokens=tokens,
             head=head,
             positions=positions,
@@ -110,12 +111,12 @@ class LayerBuilder:
 
     def embeddings(self, name: str, length: int, count: int, width: int, scale: float) -> list[Embedding]:
         """Several, which are stored side by side in one table."""
-        ids = self._shard.of_vocabulary(self._config.vocab_size)
+        ids = self.shard.of_vocabulary(self.config.vocab_size)
         return [
             Embedding(
                 kernels=self.kernels,
                 name=name,
-                table=self._matrices.table(name, length, count * width, ids, columns=slice(start, start + width)),
+                table=self.matrices.table(name, length, count * width, ids, columns=slice(start, start + width)),
                 first_token=ids.start,
                 scale=scale,
                 sum_over_ranks=self.linears.sum_over_ranks,
@@ -131,14 +132,14 @@ class LayerBuilder:
 
     def rounded(self, scalar: float) -> float:
         """To the model's type, for a scalar that was so rounded in training."""
-        return torch.tensor(scalar, dtype=self._matrices.dtype).item()
+        return torch.tensor(scalar, dtype=self.matrices.dtype).item()
 
     def vector(self, name: str, size: int) -> Tensor:
-        return self._weights.read(name, size).float()
+        return self.weights.read(name, size).float()
 
     def norm(self, name: str, epsilon: float, centred: bool = False, offset: float = 0.0) -> Norm:
         """LayerNorm if `centred`, and else RMSNorm. It multiplies by `offset` plus its stored weight."""
-        size = self._config.hidden_size
+        size = self.config.hidden_size
         shift = self.vector(f"{name}.bias", size) if centred else None
         return self.norm_with(self.vector(f"{name}.weight", size) + offset, epsilon, shift=shift)
 
@@ -156,7 +157,7 @@ class LayerBuilder:
 
     def attention(
         self,
-        qkv: Sequence[Stored],
+        qkv: Sequence[Stored] | Linear,
         out: Stored,
         *,
         query_heads: int,
@@ -170,32 +171,32 @@ class LayerBuilder:
         sinks: str | None = None,
         lender: Attention | None = None,
     ) -> Attention:
-        """`qkv` is three layers, or one that holds queries, keys and values side by side.
+        """`qkv` is three layers, or one that holds queries, keys and values side by side, stored or built.
 
         With a `lender` it is the queries alone, and the keys and values are that earlier layer's.
         """
         heads = Heads(
-            query=query_heads // self._shard.size,
-            key_value=max(kv_heads // self._shard.size, 1),
+            query=query_heads // self.shard.size,
+            key_value=max(kv_heads // self.shard.size, 1),
             size=head_size,
         )
         spec = AttentionSpec(
             heads=heads,
             scale=1 / math.sqrt(head_size) if scale is None else scale,
             window=window if window < self._max_length else 0,
-            rotary=self._rotary(rope, head_size) if rope else None,
+            rotary=self.rotary(rope, rope.turning_size(head_size)) if rope else None,
             query_factors=self.kernels.place(query_factors(query_growth, self._max_length)) if query_growth else None,
             norms=norms,
-            sinks=self._for_our_heads(sinks, query_heads) if sinks else None,
+            sinks=self.for_our_heads(sinks, query_heads) if sinks else None,
             borrows_cache=lender is not None,
         )
         counts = [query_heads] if lender else [query_heads, kv_heads, kv_heads]
         return Attention(
             kernels=self.kernels,
             spec=spec,
-            qkv=self.linears.column_parallel(qkv, counts=counts, unit=head_size),
+            qkv=qkv if callable(qkv) else self.linears.column_parallel(qkv, counts=counts, unit=head_size),
             out=self.linears.row_parallel(out, count=query_heads, unit=head_size),
-            cache=lender.cache if lender else self._cache(spec, name=out.name.rpartition(".")[0]),
+            cache=lender.cache if lender else self.cache(spec, name=out.name.rpartition(".")[0]),
         )
 
     def mlp(self, stored: StoredMlp, *, width: int, activation: Activation, gated: bool, summed: bool = True) -> Mlp:
@@ -207,10 +208,12 @@ class LayerBuilder:
             down=self.linears.row_parallel(stored.down, count=width, summed=summed),
         )
 
-    def shared_expert(self, stored: StoredMlp, gate: Stored, *, width: int, activation: Activation) -> SharedExpert:
+    def shared_expert(
+        self, stored: StoredMlp, gate: Stored | None, *, width: int, activation: Activation
+    ) -> SharedExpert:
         return SharedExpert(
             mlp=self.mlp(stored, width=width, activation=activation, gated=True, summed=False),
-            gate=self.linears.gate(gate, outputs=1),
+            gate=self.linears.gate(gate, outputs=1) if gate else None,
         )
 
     def experts(
@@ -223,24 +226,25 @@ class LayerBuilder:
         width: int,
         activation: Activation,
         shared: SharedExpert | None = None,
-        scales: str | None = None,
+        scales: Tensor | float | None = None,
+        sigmoid: SigmoidScores | None = None,
     ) -> Experts:
-        """`scales` names a factor on each expert's weight."""
+        """`scales` multiply the experts' weights."""
         # The ranks divide either the experts or each one's width, and have the whole of the other.
-        of_experts = self._shard if self._expert_parallel else Shard()
-        of_width = Shard() if self._expert_parallel else self._shard
+        of_experts = self.shard if self._expert_parallel else Shard()
+        of_width = Shard() if self._expert_parallel else self.shard
         local = range(num_experts)[of_experts.of(num_experts)]
-        hidden_size = self._config.hidden_size
+        hidden_size = self.config.hidden_size
 
-        router = self.linears.gate(find_router(self._weights, stored), outputs=num_experts)
-        mlps = find_experts(self._weights, stored, num_experts=num_experts, hidden_size=hidden_size)
+        router = self.linears.gate(find_router(self.weights, stored), outputs=num_experts, precise=sigmoid is not None)
+        mlps = find_experts(self.weights, stored, num_experts=num_experts, hidden_size=hidden_size)
         ups = [parts_by_output(mlp.up, hidden_size, counts=[width, width], unit=1, shard=of_width) for mlp in mlps]
         downs = [[part_by_input(mlp.down, hidden_size, count=width, unit=1, shard=of_width)] for mlp in mlps]
-        up = self._matrices.experts(ups, local)
-        (down,) = self._matrices.experts(downs, local)
+        up = self.matrices.experts(ups, local)
+        (down,) = self.matrices.experts(downs, local)
 
         def biases(experts: Sequence[Sequence[Part]]) -> Tensor:
-            return self.kernels.place(torch.stack([self._matrices.bias(experts[index]) for index in local]))
+            return self.kernels.place(torch.stack([self.matrices.bias(experts[index]) for index in local]))
 
         has_biases = mlps[0].down.bias
         return Experts(
@@ -250,7 +254,10 @@ class LayerBuilder:
                 top_k=top_k,
                 renormalize=renormalize,
                 local_experts=local,
-                scales=self.kernels.place(self.vector(scales, num_experts)) if scales else None,
+                scales=None
+                if scales is None
+                else self.kernels.place(torch.ones(num_experts) * torch.as_tensor(scales).cpu()),
+                sigmoid=sigmoid,
             ),
             up=up,
             activation=activation,
@@ -261,19 +268,30 @@ class LayerBuilder:
             sum_over_ranks=self.linears.sum_over_ranks,
         )
 
-    def _cache(self, spec: AttentionSpec, name: str) -> PagedCache:
+    def sigmoid_scores(
+        self, biases: Sequence[str], num_experts: int, groups: int = 1, top_groups: int = 1
+    ) -> SigmoidScores:
+        """`biases` are the names that they may have."""
+        name = next((name for name in biases if name in self.weights), biases[0])
+        return SigmoidScores(self.kernels.place(self.vector(name, num_experts)), groups=groups, top_groups=top_groups)
+
+    def cache(self, spec: AttentionSpec, name: str) -> PagedCache:
+        def scale(part: str) -> float:
+            return cache_scale(self.weights, name, part) if self._fp8_cache else 1.0
+
         return PagedCache(
             page_size=self.kernels.page_size(spec.heads),
             window=spec.window,
             tile_tokens=self.kernels.tile_tokens(spec.heads),
-            key_scale=cache_scale(self._weights, name, "k") if self._fp8_cache else 1.0,
-            value_scale=cache_scale(self._weights, name, "v") if self._fp8_cache else 1.0,
+            key_scale=scale("k"),
+            value_scale=scale("k" if spec.heads.latent else "v"),
+            has_values=not spec.heads.latent,
         )
 
-    def _for_our_heads(self, name: str, heads: int) -> Tensor:
-        return self.kernels.place(self._weights.read(name, heads)[self._shard.of(heads)])
+    def for_our_heads(self, name: str, heads: int) -> Tensor:
+        return self.kernels.place(self.weights.read(name, heads)[self.shard.of(heads)])
 
-    def _rotary(self, rope: Rope, head_size: int) -> Tensor:
+    def rotary(self, rope: Rope, head_size: int) -> Tensor:
         """Layers with the same rope share a table."""
         if (rope, head_size) not in self._rotary_tables:
             table = rotary_table(rope, head_size=head_size, length=self._max_length)

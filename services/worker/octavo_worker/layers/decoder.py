@@ -2,21 +2,33 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from octavo_worker.kernels.interface import Batch
+from octavo_worker.kernels.recurrence import StateCache
 from octavo_worker.layers.attention import PagedCache
 from octavo_worker.layers.norm import Norm
 
 
+@dataclass(eq=False)
+class RecurrentState:
+    """One layer's, as the KV pool needs to know it."""
+
+    lines: int
+    place: StateCache = field(init=False)  # given once the pool's size is known
+
+
+Cache = PagedCache | RecurrentState
+
+
 class Mixer(Protocol):
-    """Attention, an MLP or experts: from normalized hidden states to an update of the residual stream."""
+    """Attention, a delta net, an MLP or experts: from normalized hidden states to an update of the residual stream."""
 
     @property
-    def cache(self) -> PagedCache | None:
+    def cache(self) -> Cache | None:
         """What it keeps of earlier tokens."""
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor: ...
@@ -30,7 +42,7 @@ class NormedMixer:
     norm: Norm
 
     @property
-    def cache(self) -> PagedCache | None:
+    def cache(self) -> Cache | None:
         return self.mixer.cache
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
@@ -49,12 +61,12 @@ class Model(ABC):
 
     @property
     @abstractmethod
-    def caches(self) -> list[PagedCache]: ...
+    def caches(self) -> list[Cache]: ...
 
     @property
     def tile_sizes(self) -> set[int]:
         """What a batch's `tiles` must hold."""
-        return {cache.tile_tokens for cache in self.caches}
+        return {cache.tile_tokens for cache in self.caches if isinstance(cache, PagedCache)}
 
     @abstractmethod
     def __call__(self, batch: Batch) -> Tensor:
@@ -70,7 +82,7 @@ class Decoder(Model):
     update_scale: float = 1.0
 
     @property
-    def caches(self) -> list[PagedCache]:
+    def caches(self) -> list[Cache]:
         return [sublayer.mixer.cache for sublayer in self.sublayers if sublayer.mixer.cache]
 
     def __call__(self, batch: Batch) -> Tensor:

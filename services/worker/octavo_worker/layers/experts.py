@@ -15,10 +15,10 @@ from octavo_worker.layers.mlp import Mlp
 
 
 class SharedExpert(NamedTuple):
-    """One that every token takes, weighted by the sigmoid of its gate."""
+    """One that every token takes, weighted by the sigmoid of its gate if it has one."""
 
     mlp: Mlp  # gives this rank's term
-    gate: Linear
+    gate: Linear | None
 
 
 @dataclass
@@ -51,8 +51,10 @@ class Experts:
         if self.down_biases is not None:
             kernels.add_expert_biases(slots, self.down_biases, routing)
         update = kernels.combine(slots, routing)
-        if self.shared:
+        if self.shared and self.shared.gate:
             kernels.add_gated(update, self.shared.mlp(x, batch), gate=self.shared.gate(x))
+        elif self.shared:
+            kernels.add(update, self.shared.mlp(x, batch))
         return self.sum_over_ranks(update)
 
 

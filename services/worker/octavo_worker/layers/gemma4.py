@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from octavo_worker.kernels.interface import Batch, Kernels
-from octavo_worker.layers.attention import Attention, PagedCache
-from octavo_worker.layers.decoder import Model
+from octavo_worker.layers.attention import Attention
+from octavo_worker.layers.decoder import Cache, Model
 from octavo_worker.layers.experts import Experts
 from octavo_worker.layers.linear import Linear
 from octavo_worker.layers.mlp import Mlp
@@ -88,7 +88,7 @@ class Gemma4Decoder(Model):
     head: Callable[[Tensor], Tensor]
 
     @property
-    def caches(self) -> list[PagedCache]:
+    def caches(self) -> list[Cache]:
         return [layer.attention.cache for layer in self.layers if not layer.attention.spec.borrows_cache]
 
     def __call__(self, batch: Batch) -> Tensor:

@@ -8,13 +8,15 @@ from __future__ import annotations
 from abc import abstractmethod
 from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, Field, PositiveInt, model_validator
+from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
 
 from octavo_worker.checkpoint.quantization.schemes import Scheme
 
 if TYPE_CHECKING:
     from octavo_worker.layers.builder import LayerBuilder
     from octavo_worker.layers.decoder import Model
+
+DRAFT_LAYERS = AliasChoices("num_nextn_predict_layers", "num_mtp_layers")
 
 
 class ModelConfig(BaseModel):
@@ -32,6 +34,7 @@ class ModelConfig(BaseModel):
     tie_word_embeddings: bool
     dtype: str | None = Field(None, validation_alias=AliasChoices("dtype", "torch_dtype"))
     quantization_config: Scheme | None = Field(None, discriminator="quant_method")
+    num_nextn_predict_layers: NonNegativeInt = Field(0, validation_alias=DRAFT_LAYERS)
     is_causal: Literal[True] = True
 
     @abstractmethod
@@ -63,6 +66,11 @@ class ModelConfig(BaseModel):
     def kv_head_counts(self) -> set[int]:
         """Layers may differ."""
         return {self.kv_heads}
+
+    @property
+    def head_counts(self) -> set[int]:
+        """Counts that the ranks must divide."""
+        return {self.num_attention_heads}
 
     @property
     def attention_parameters(self) -> int:

@@ -218,7 +218,7 @@ class Gemma4Text(ModelConfig):
                 renormalize=True,
                 width=self.moe_intermediate_size,
                 activation="gelu_tanh",
-                scales=f"{name}.router.per_expert_scale",
+                scales=layers.vector(f"{name}.router.per_expert_scale", self.expert_count),
             ),
             output_norm=layers.norm(f"{name}.post_feedforward_layernorm_2", self.rms_norm_eps),
         )

@@ -20,6 +20,8 @@ class Llama(ModelConfig):
     architecture = "LlamaForCausalLM"
     model_type = "llama"
     default_rope_theta: ClassVar[float] = 10000.0
+    norm_offset: ClassVar[float] = 0.0  # its norms multiply by this plus their weight
+    default_rotary_share: ClassVar[float | None] = None
 
     intermediate_size: PositiveInt
     max_position_embeddings: PositiveInt = 2048
@@ -51,7 +53,7 @@ class Llama(ModelConfig):
     def build(self, layers: LayerBuilder) -> Decoder:
         return layers.decoder(
             sublayers=self.sublayers(layers),
-            norm=layers.norm("norm", self.rms_norm_eps),
+            norm=layers.norm("norm", self.rms_norm_eps, offset=self.norm_offset),
             tokens="embed_tokens",
             head="lm_head",
         )
@@ -59,9 +61,11 @@ class Llama(ModelConfig):
     def sublayers(self, layers: LayerBuilder) -> list[Sublayer]:
         sublayers = []
         for index in range(self.num_hidden_layers):
-            attention_norm = layers.norm(f"layers.{index}.input_layernorm", self.rms_norm_eps)
+            attention_norm = layers.norm(f"layers.{index}.input_layernorm", self.rms_norm_eps, offset=self.norm_offset)
             sublayers.append(layers.sublayer(attention_norm, self.attention(layers, index)))
-            feed_forward_norm = layers.norm(f"layers.{index}.post_attention_layernorm", self.rms_norm_eps)
+            feed_forward_norm = layers.norm(
+                f"layers.{index}.post_attention_layernorm", self.rms_norm_eps, offset=self.norm_offset
+            )
             sublayers.append(layers.sublayer(feed_forward_norm, self.feed_forward(layers, index)))
         return sublayers
 
@@ -69,7 +73,7 @@ class Llama(ModelConfig):
         name = f"layers.{index}.self_attn"
         return layers.attention(
             qkv=self.stored_qkv(name),
-            out=Stored(f"{name}.o_proj", bias=self.attention_bias),
+            out=self.stored_out(name),
             query_heads=self.num_attention_heads,
             kv_heads=self.kv_heads,
             head_size=self.head_size,
@@ -83,6 +87,9 @@ class Llama(ModelConfig):
 
     def stored_qkv(self, name: str) -> list[Stored]:
         return [Stored(f"{name}.{part}_proj", bias=self.attention_bias) for part in "qkv"]
+
+    def stored_out(self, name: str) -> Stored:
+        return Stored(f"{name}.o_proj", bias=self.attention_bias)
 
     def stored_sinks(self, name: str) -> str | None:
         return None
@@ -108,7 +115,12 @@ class Llama(ModelConfig):
     @classmethod
     def read_ropes(cls, fields: dict[str, Any]) -> dict[str, object]:
         """The values for the fields that hold a rope, from config.json."""
-        rope = gather_rope(fields, max_positions=cls.declared_positions(fields), default_theta=cls.default_rope_theta)
+        rope = gather_rope(
+            fields,
+            max_positions=cls.declared_positions(fields),
+            default_theta=cls.default_rope_theta,
+            default_share=cls.default_rotary_share,
+        )
         return {"rope_parameters": rope}
 
     @model_validator(mode="before")
@@ -118,6 +130,7 @@ class Llama(ModelConfig):
 
     @model_validator(mode="after")
     def _pairs_to_rotate(self) -> Self:
-        if self.head_size % 2:
-            raise ValueError(f"a head has {self.head_size} dimensions, and rope needs an even number")
+        turning = self.rope_parameters.turning_size(self.head_size)
+        if turning % 2 or not turning:
+            raise ValueError(f"a head has {turning} dimensions to turn, and rope needs an even number")
         return self

@@ -25,4 +25,5 @@ class Qwen3(Qwen):
             keys=f"{name}.k_norm",
             head_size=self.head_size,
             epsilon=self.rms_norm_eps,
+            offset=self.norm_offset,
         )

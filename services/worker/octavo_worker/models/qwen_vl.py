@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, field_validator
 
 from octavo_worker.checkpoint.stored import FUSED, FUSED_TRANSPOSED, ONE_BY_ONE
 from octavo_worker.models.nested import NestedText
@@ -12,7 +12,7 @@ from octavo_worker.models.qwen3_moe import Qwen3Moe
 from octavo_worker.models.routers import NUM_EXPERTS
 
 
-class QwenVlText(NestedText):
+class TextPositions(BaseModel):
     @field_validator("rope_parameters", mode="before", check_fields=False)
     @classmethod
     def _without_sections(cls, rope: object) -> object:
@@ -21,6 +21,10 @@ class QwenVlText(NestedText):
             return rope
         plain = {name: value for name, value in rope.items() if name not in ("mrope_section", "mrope_interleaved")}
         return plain | {"rope_type": "default"} if plain["rope_type"] == "mrope" else plain
+
+
+class QwenVlText(NestedText, TextPositions):
+    pass
 
 
 class Qwen2Vl(Qwen2, QwenVlText):

@@ -10,20 +10,24 @@ from octavo_runtime.model_files import ModelFiles
 from octavo_runtime.overrides import ROPE_FIELDS
 from octavo_worker.checkpoint.quantization.schemes import find_scheme
 from octavo_worker.models import (
+    deepseek_v3,
     gemma3,
     gemma4,
+    glm4_moe,
     gpt2,
     gpt_oss,
     granite,
     granite_moe,
     idefics3,
     llama,
+    minimax_m2,
     mistral,
     mixtral,
     phi3,
     qwen2,
     qwen2_moe,
     qwen3,
+    qwen3_5,
     qwen3_moe,
     qwen_vl,
 )
@@ -34,15 +38,19 @@ log = logging.getLogger(__name__)
 
 FAMILIES: tuple[type[ModelConfig], ...] = (
     llama.Llama,
+    deepseek_v3.DeepseekV3,
     gemma3.Gemma3,
     gemma3.Gemma3Text,
     gemma4.Gemma4,
     gemma4.Gemma4Text,
+    glm4_moe.Glm4Moe,
+    glm4_moe.Glm4MoeLite,
     gpt2.GPT2,
     gpt_oss.GptOss,
     granite.Granite,
     granite_moe.GraniteMoe,
     idefics3.Idefics3,
+    minimax_m2.MiniMaxM2,
     mistral.Ministral3,
     mistral.Mistral,
     mistral.Mistral3,
@@ -52,6 +60,11 @@ FAMILIES: tuple[type[ModelConfig], ...] = (
     qwen2.Qwen2,
     qwen2_moe.Qwen2Moe,
     qwen3.Qwen3,
+    qwen3_5.Qwen3Next,
+    qwen3_5.Qwen35,
+    qwen3_5.Qwen35Moe,
+    qwen3_5.Qwen35MoeText,
+    qwen3_5.Qwen35Text,
     qwen3_moe.Qwen3Moe,
     qwen_vl.Qwen2Vl,
     qwen_vl.Qwen3Vl,
@@ -91,6 +104,8 @@ def _check_overrides(files: ModelFiles, family: type[ModelConfig], refusal: str)
     """vLLM takes any name, so one that means nothing here is only reported."""
     known = {"architectures", "eos_token_id", "model_type", *(files.read_json("config.json") or ())}
     known.update(*_spellings(family))
+    if isinstance(text := (files.read_json("config.json") or {}).get("text_config"), dict):
+        known.update(text)
     for name, declared in family.model_fields.items():
         if declared.alias and declared.alias != name and name in files.overrides:
             raise StartupError(f"{refusal}: --hf-overrides has {name}, which its config.json calls {declared.alias}")
@@ -99,7 +114,10 @@ def _check_overrides(files: ModelFiles, family: type[ModelConfig], refusal: str)
         known.update(ROPE_FIELDS)
     elif files.overrides.get("rope_scaling"):
         raise StartupError(f"{refusal}: a {family.architecture} has no rope to scale")
-    if unknown := sorted(files.overrides.keys() - known):
+    given = set(files.overrides)
+    if isinstance(nested := files.overrides.get("text_config"), dict):
+        given |= nested.keys()
+    if unknown := sorted(given - known):
         log.warning("--hf-overrides has %s, which a %s does not read", ", ".join(unknown), family.architecture)
 
 

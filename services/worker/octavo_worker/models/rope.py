@@ -9,7 +9,11 @@ class _Rope(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     rope_theta: float = Field(10000.0, gt=1)
-    partial_rotary_factor: float = Field(1.0, ge=1.0, le=1.0)
+    partial_rotary_factor: float = Field(1.0, gt=0, le=1.0)
+
+    def turning_size(self, head_size: int) -> int:
+        """The dimensions that the table is for, which are a head's first."""
+        return int(head_size * self.partial_rotary_factor)
 
     def context_length(self, declared: int) -> int:
         """From max_position_embeddings, by vLLM's rules."""
@@ -62,8 +66,10 @@ class ProportionalRope(_Rope):
     """A whole head's frequencies, of which only the highest turn."""
 
     rope_type: Literal["proportional"]
-    partial_rotary_factor: float = Field(1.0, gt=0, le=1.0)
     factor: PositiveFloat = 1.0
+
+    def turning_size(self, head_size: int) -> int:
+        return head_size
 
 
 Rope = PlainRope | LinearRope | Llama3Rope | YarnRope | ProportionalRope
@@ -78,8 +84,13 @@ class QueryGrowth(BaseModel):
     original_max_position_embeddings: PositiveInt
 
 
-def gather_rope(config: dict[str, Any], max_positions: object, default_theta: float) -> object:
-    """transformers 4 spreads over several fields what transformers 5 keeps in one."""
+def gather_rope(
+    config: dict[str, Any], max_positions: object, default_theta: float, default_share: float | None = None
+) -> object:
+    """transformers 4 spreads over several fields what transformers 5 keeps in one.
+
+    Only a family with a `default_share` of turning dimensions may have another than all.
+    """
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(given, dict):
         return given
@@ -89,6 +100,9 @@ def gather_rope(config: dict[str, Any], max_positions: object, default_theta: fl
     fields = {name: value for part in (loose, given) for name, value in part.items() if value is not None}
     fields.setdefault("rope_theta", default_theta)
     kind = fields.setdefault("rope_type", fields.pop("type", "default"))
+    share = fields.setdefault("partial_rotary_factor", default_share or 1.0)
+    if default_share is None and kind != "proportional" and share != 1:
+        raise ValueError(f"partial_rotary_factor is {share!r}, which this family lacks with a {kind} rope")
     original = "original_max_position_embeddings"
     if kind in ("llama3", "yarn"):
         fields[original] = config.get(original) or fields.get(original, max_positions)
@@ -100,6 +114,10 @@ def gather_rope(config: dict[str, Any], max_positions: object, default_theta: fl
 def gather_gemma_ropes(config: dict[str, Any], max_positions: object) -> dict[str, object]:
     """transformers 5 keeps a rope for each type of layer. In 4, the usual fields are the global layers'."""
     by_type = config.get("rope_parameters") or {}
+    scaling = config.get("rope_scaling")
+    if isinstance(scaling, dict) and "full_attention" in scaling:  # as --hf-overrides leaves one for each type
+        by_type = by_type | scaling
+        config = config | {"rope_scaling": None}
     if not isinstance(by_type, dict) or by_type.keys() - {"full_attention", "sliding_attention"}:
         raise ValueError("rope_parameters must hold only full_attention and sliding_attention")
     of_global = config | {"rope_parameters": by_type.get("full_attention")}

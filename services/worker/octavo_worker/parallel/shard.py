@@ -27,12 +27,12 @@ class Shard:
 def legal_sizes(config: ModelConfig) -> list[int]:
     """Ranks divide the query heads, and either divide a layer's KV heads or repeat them evenly."""
     heads = config.num_attention_heads
-    sizes = [size for size in range(1, heads + 1) if heads % size == 0]
+    sizes = [size for size in range(1, heads + 1) if all(count % size == 0 for count in config.head_counts)]
     return [size for size in sizes if all(0 in (count % size, size % count) for count in config.kv_head_counts)]
 
 
 def check_divisible(config: ModelConfig, size: int, expert_parallel: bool) -> None:
-    heads = config.num_attention_heads
+    heads = " or ".join(map(str, sorted(config.head_counts)))
     kv_heads = " or ".join(map(str, sorted(config.kv_head_counts)))
     sizes = legal_sizes(config)
     if size not in sizes:

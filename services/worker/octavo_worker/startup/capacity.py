@@ -23,6 +23,7 @@ def plan_pool(
     settings: WorkerSettings,
     length: int,
     groups: Sequence[CacheSpec],
+    state_blocks: int,
     block_bytes: int,
     default: int,
     limit: int,
@@ -41,19 +42,23 @@ def plan_pool(
         raise StartupError(f"{sizes}: lower --kv-cache-memory-bytes or --num-gpu-blocks-override")
 
     def blocks_for(length: int) -> int:
-        return math.ceil(sum(group.most_blocks(length, settings.block_size) for group in groups) / len(groups))
+        of_groups = sum(group.most_blocks(length, settings.block_size) for group in groups)
+        of_states = 2 * state_blocks  # its own, and the snapshot that it may start from
+        return math.ceil((of_groups + of_states) / len(groups))
 
     pool_tokens = bisect.bisect_right(range(1, length + 1), blocks, key=blocks_for)
     if pool_tokens >= length:
         return blocks, length
-    if settings.max_model_len or not blocks:  # a length that the user asked for is never shortened
+    if settings.max_model_len or not pool_tokens:  # a length that the user asked for is never shortened
         needed = blocks_for(length)
         flag = _flag_that_sized_the_pool(settings) or pool_flags
         raise StartupError(
             f"the KV pool holds {pool_tokens} tokens, too few for a context of {length}, which needs {needed} "
             f"blocks ({needed * block_bytes} bytes): lower --max-model-len or raise {flag}"
         )
-    log.warning("shortening the context from %d tokens to the %d that the KV pool holds", length, pool_tokens)
+    log.warning(
+        "shortening the context from %d tokens to the %d that one request can have in the KV pool", length, pool_tokens
+    )
     return blocks, pool_tokens
 
 

@@ -11,10 +11,7 @@ _ROUNDINGS = ("int8", "int4")  # the more exact first
 
 def check_fit(config: ModelConfig, quantization: Quantization, itemsize: int, ranks: int, device: Device) -> None:
     def size(form: Quantization, ranks: int) -> int:
-        whole = form.weight_bytes(
-            layer_weights=config.layer_parameters, table_weights=config.table_parameters, itemsize=itemsize
-        )
-        return whole // ranks
+        return form.weight_bytes(config, itemsize) // ranks
 
     needed = size(quantization, ranks)
     usable = device.usable_bytes()

@@ -1,6 +1,7 @@
 """From a model's files to a runner that is ready for steps."""
 
 import logging
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -80,7 +81,7 @@ def load(
         if settings.cpu_bfloat16:
             log.info("multiplying in bfloat16")
         log.info(
-            "ready on %d x %s; the KV pool holds %d tokens in %s",
+            "ready on %d x %s; the KV pool holds %d tokens of every layer, in %s",
             group.shard.size,
             plan.device.where.type,
             capacity.num_blocks * capacity.block_size,
@@ -140,7 +141,9 @@ def _load_model(plan: _Plan, files: ModelFiles) -> _Loaded:
     if leads:
         form = plan.quantization.name or "stored"
         log.info("the weights take %.1f MiB on each rank, as %s", matrices.bytes / 2**20, form)
-        if checkpoint and (unused := checkpoint.unused()):
+        if checkpoint and (
+            unused := checkpoint.unused(plan.config.num_hidden_layers, plan.config.num_nextn_predict_layers)
+        ):
             log.warning("config.json has no use for %d stored tensors, such as %s", len(unused), unused[0])
     weights.close()
     return _Loaded(model=model, kernels=kernels, dtype=dtype, weight_files=checkpoint.paths if checkpoint else [])
@@ -154,6 +157,7 @@ def _start_runner(plan: _Plan, loaded: _Loaded) -> tuple[ModelRunner, Capacity]:
     layout = PoolLayout(
         loaded.model.caches, dtype=torch.float8_e4m3fn if settings.kv_cache_dtype == "fp8" else loaded.dtype
     )
+    state_blocks = math.ceil(layout.state_pages / pages_per_block)
     has_windows = any(spec.window for spec in layout.specs)
 
     def start(num_blocks: int, max_length: int, largest_step: bool) -> tuple[ModelRunner, Capacity]:
@@ -166,6 +170,7 @@ def _start_runner(plan: _Plan, loaded: _Loaded) -> tuple[ModelRunner, Capacity]:
             max_num_batched_tokens=settings.max_num_batched_tokens or device.step_tokens,
             max_draft_tokens=speculation.num_speculative_tokens if speculation else 0,
             groups=layout.specs if has_windows else (),
+            state_blocks=state_blocks,
         )
         runner = ModelRunner(
             model=loaded.model,
@@ -184,6 +189,7 @@ def _start_runner(plan: _Plan, loaded: _Loaded) -> tuple[ModelRunner, Capacity]:
         settings,
         length=plan.max_length,
         groups=layout.specs,
+        state_blocks=state_blocks,
         block_bytes=pages_per_block * layout.page_bytes,
         default=collectives.smallest(measured.default, device.where),
         limit=collectives.smallest(measured.limit, device.where),

@@ -2,6 +2,7 @@
 
 All groups' blocks are of one size, so that any block can serve any group. The pool is a few tensors of equal width, the
 slabs, and a page is the same row of each. A layer's keys, or its values, take some columns of one slab.
+A recurrent state fills whole pages.
 """
 
 import math
@@ -13,7 +14,9 @@ import torch
 
 from octavo_proto.steps import CacheSpec
 from octavo_worker.kernels.interface import SPAN, Kernels, KVCache
+from octavo_worker.kernels.recurrence import LINE, StateCache
 from octavo_worker.layers.attention import PagedCache
+from octavo_worker.layers.decoder import Cache, RecurrentState
 
 _USUAL_MOST_GROUPS = 16  # each costs a block table
 
@@ -31,7 +34,9 @@ class _Place(NamedTuple):
 
 
 class PoolLayout:
-    def __init__(self, caches: Sequence[PagedCache], dtype: torch.dtype) -> None:
+    def __init__(self, of_layers: Sequence[Cache], dtype: torch.dtype) -> None:
+        caches = [cache for cache in of_layers if isinstance(cache, PagedCache)]
+        self._states = [cache for cache in of_layers if isinstance(cache, RecurrentState)]
         self._dtype = dtype
         self._slab_width = max(cache.page_size for cache in caches)
         by_window = defaultdict(list)
@@ -40,7 +45,7 @@ class PoolLayout:
         # The smallest kind of layers makes one group, and the others are cut to its size.
         sizes = [self._cut(alike, page_size=math.inf)[0][-1].end for alike in by_window.values()]
         slabs = math.ceil(max(min(sizes), sum(sizes) / _USUAL_MOST_GROUPS) / self._slab_width)
-        self._num_slabs = max(slabs, 2)
+        self._num_slabs = max(slabs, *(1 + cache.has_values for cache in caches))
         page_size = self._num_slabs * self._slab_width
         self._groups = [group for alike in by_window.values() for group in self._cut(alike, page_size)]
 
@@ -54,9 +59,19 @@ class PoolLayout:
         """Of a page in every group."""
         return len(self._groups) * self._num_slabs * self._slab_width * self._dtype.itemsize
 
+    @property
+    def state_pages(self) -> int:
+        """Of one request's recurrent state."""
+        state_bytes = sum(state.lines for state in self._states) * LINE * torch.float32.itemsize
+        return math.ceil(state_bytes / (self.page_bytes // len(self._groups)))
+
     def allocate(self, kernels: Kernels, pages_for_each_group: int) -> None:
         count = pages_for_each_group * len(self._groups)
-        slabs = [kernels.new_pages(count, self._slab_width, self._dtype) for _ in range(self._num_slabs)]
+        slabs = kernels.new_pages(self._num_slabs * count, self._slab_width, self._dtype).unflatten(0, (-1, count))
+        first_line = 0
+        for state in self._states:
+            state.place = StateCache(pool=slabs.view(torch.float32), first_line=first_line)
+            first_line += state.lines
 
         def columns(offset: int, size: int) -> torch.Tensor:
             slab, start = divmod(offset, self._slab_width)
@@ -87,4 +102,6 @@ class PoolLayout:
             return offset if cache.page_size <= left else offset + left
 
         keys = within_a_slab(after)
-        return _Place(cache=cache, keys=keys, values=within_a_slab(keys + cache.page_size))
+        return _Place(
+            cache=cache, keys=keys, values=within_a_slab(keys + cache.page_size) if cache.has_values else keys
+        )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from octavo_worker.kernels.interface import Batch, Tiles
+from octavo_worker.kernels.recurrence import StateRuns
 from octavo_worker.step.rows import RequestRows, Row
 from octavo_worker.step.transfers import upload
 
@@ -27,7 +28,10 @@ class StepInputs:
     The buffer is padding after the step's entries, since a recording may run on more tokens than the step has.
     """
 
-    def __init__(self, tables: RequestRows, max_tokens: int, tile_sizes: set[int], device: torch.device) -> None:
+    def __init__(
+        self, tables: RequestRows, max_tokens: int, tile_sizes: set[int], states: StateRuns | None, device: torch.device
+    ) -> None:
+        self._states = states
         self._tables = tables
         self._tile_lines = {size: _FIRST_TILE_LINE + 2 * index for index, size in enumerate(sorted(tile_sizes))}
         self._padding = np.zeros((_FIRST_TILE_LINE + 2 * len(tile_sizes), 1), np.int32)
@@ -71,6 +75,7 @@ class StepInputs:
             history=self._tables.history,
             pages=self._tables.pages,
             tiles={size: Tiles(starts=lines[line], sizes=lines[line + 1]) for size, line in self._tile_lines.items()},
+            states=self._states,
         )
 
     def slots(self, count: int) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from octavo_proto.steps import Capacity, NewRequest
 from octavo_worker.kernels.interface import PAGE
@@ -31,6 +32,7 @@ class Row:
 
     num_pages: list[int]  # in each group's table
     has_whole_blocks: bool  # its engine knows of no groups
+    absorbed: int  # tokens in its recurrent state, if the model has one
 
     guide: Guide | None = None
     is_waiting: bool = False  # its last token's KV is cached, and it lacks the mask for the next
@@ -46,6 +48,12 @@ class Row:
     def is_full(self) -> bool:
         return self.length >= self.max_length
 
+    def rewind_to_state(self) -> int:
+        """Go back before the right guesses, which a recurrent state lacks. Returns how many tokens that is."""
+        behind = max(self.computed - self.absorbed, 0)
+        self.computed -= behind
+        return behind
+
     def take_back(self, count: int) -> None:
         """Forget the last tokens. What they left in the history and the cache will be overwritten."""
         self.length -= count
@@ -53,6 +61,10 @@ class Row:
 
 
 Work = list[tuple[Row, int]]  # a step's rows, and how many tokens of each it computes
+
+
+def pages_of(blocks: ArrayLike, pages_per_block: int) -> np.ndarray:
+    return np.add.outer(np.multiply(blocks, pages_per_block), np.arange(pages_per_block)).ravel()
 
 
 class RequestRows:
@@ -64,10 +76,13 @@ class RequestRows:
         max_pages = max_blocks * self._pages_per_block
         self.history = torch.empty(capacity.max_num_seqs, capacity.max_model_len, dtype=torch.int32, device=device)
         self._num_blocks = capacity.num_blocks
-        num_groups = len(capacity.groups) or 1
+        self._num_groups = num_groups = len(capacity.groups) or 1
         self.pages = [
             torch.empty(capacity.max_num_seqs, max_pages, dtype=torch.int32, device=device) for _ in range(num_groups)
         ]
+        if capacity.state_blocks:  # with rows for the snapshots that a step reads, and for those that it writes
+            shape = (3 * capacity.max_num_seqs, capacity.state_blocks * self._pages_per_block)
+            self.pages.append(torch.zeros(shape, dtype=torch.int32, device=device))
         self.by_id: dict[int, Row] = {}
         self._free = list(reversed(range(capacity.max_num_seqs)))
 
@@ -84,6 +99,7 @@ class RequestRows:
             logprobs=request.sampling.logprobs,
             prompt_logprobs=request.sampling.prompt_logprobs,
             num_pages=[0] * len(self.pages),
+            absorbed=request.computed,
             has_whole_blocks=not request.more_blocks,
         )
         self.by_id[request.id] = row
@@ -95,16 +111,16 @@ class RequestRows:
     def extend(self, request_id: int, blocks: list[int]) -> None:
         """Append to the first group's table. A whole block stands for one of the pool's in each group."""
         row = self.by_id[request_id]
-        for group in range(len(self.pages) if row.has_whole_blocks else 1):
+        for group in range(self._num_groups if row.has_whole_blocks else 1):
             self._append(row, group, np.add(blocks, group * self._num_blocks))
 
     def extend_more(self, request_id: int, more_blocks: list[list[int]]) -> None:
         for group, blocks in enumerate(more_blocks, start=1):
             if blocks:
-                self._append(self.by_id[request_id], group, np.array(blocks))
+                self._append(self.by_id[request_id], group, blocks)
 
-    def _append(self, row: Row, group: int, blocks: np.ndarray) -> None:
-        pages = np.add.outer(blocks * self._pages_per_block, np.arange(self._pages_per_block)).ravel()
+    def _append(self, row: Row, group: int, blocks: ArrayLike) -> None:
+        pages = pages_of(blocks, self._pages_per_block)
         start = row.num_pages[group]
         upload(self.pages[group][row.index, start : start + len(pages)], pages)
         row.num_pages[group] += len(pages)
@@ -114,7 +130,7 @@ class RequestRows:
         if row.drafter is None or not row.is_decoding:
             return 0
         # Each guess needs a place in the row's pages, and one more token is sampled after the last.
-        longest = min(min(row.num_pages) * PAGE, row.max_length - 1)
+        longest = min(min(row.num_pages[: self._num_groups]) * PAGE, row.max_length - 1)
         row.draft = row.drafter.draft(room=min(room, longest - row.length))
         if row.draft:
             upload(self.history[row.index, row.length : row.length + len(row.draft)], row.draft)

@@ -17,6 +17,7 @@ from octavo_worker.step.inputs import StepInputs
 from octavo_worker.step.masking import Masking
 from octavo_worker.step.results import PendingResult
 from octavo_worker.step.rows import RequestRows, Work
+from octavo_worker.step.states import StateInputs
 from octavo_worker.step.transfers import Download, Event
 
 _MAX_SCORED_ROWS = 64
@@ -51,10 +52,14 @@ class ModelRunner:
         self._vocab_size = vocab_size
         self.grammars = Grammars(vocab_size)
         self._masking = Masking(self._sampler)
+        self._states = StateInputs(self._rows, capacity, kernels.device) if capacity.state_blocks else None
+        # Right guesses that are computed again come on top of the engine's budget.
+        self._most_repeated = self._max_sampled if self._states and speculation else 0
         self._inputs = StepInputs(
             tables=self._rows,
-            max_tokens=self._max_tokens,
+            max_tokens=self._max_tokens + self._most_repeated,
             tile_sizes=model.tile_sizes,
+            states=self._states.runs if self._states else None,
             device=kernels.device,
         )
         # The hidden states that are sampled from: the first recording leaves them here for the second.
@@ -66,7 +71,7 @@ class ModelRunner:
             max_rows=min(_MAX_SCORED_ROWS, self._max_sampled),
         )
         self._unread: deque[PendingResult] = deque()  # oldest first
-        self._forward = kernels.record(self._run_model, max_rows=self._max_tokens)
+        self._forward = kernels.record(self._run_model, max_rows=self._max_tokens + self._most_repeated)
         self._sample = kernels.record(self._run_head, max_rows=self._max_sampled)
 
     def warm_up(self, largest: bool = False) -> None:
@@ -110,6 +115,8 @@ class ModelRunner:
         work = self._masking.before_model(work, pending)
         if self._speculation:
             work = self._with_drafts(work, pending, self._speculation)
+        if self._states:
+            self._states.stage(work, step)
         starts = [row.computed for row, _ in work]  # before staging advances them
         num_tokens, pending.sampled = self._inputs.stage(work)
         if num_tokens:
@@ -153,13 +160,18 @@ class ModelRunner:
         if guessing or any(earlier.drafted for earlier in self._unread):
             self._catch_up()
         room = min(self._max_tokens - tokens, self._max_sampled - len(work))
+        if self._states and guessing:
+            in_step = {row.index for row, _ in work}
+            others = (row for row in self._rows.by_id.values() if row.index not in in_step)
+            room = min(room, self._most_repeated - sum(max(row.computed - row.absorbed, 0) for row in others))
         extended = []
         for row, count in work:
             if row.is_full:  # right guesses can end it before the engine knows
                 continue
             drafted = self._rows.add_draft(row, room=room - pending.drafted) if guessing else 0
             pending.drafted += drafted
-            extended.append((row, count + drafted))
+            repeated = row.rewind_to_state() if self._states else 0
+            extended.append((row, repeated + count + drafted))
         return extended
 
     def _choose_tokens(self, work: Work, pending: PendingResult) -> None:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from octavo_runtime.errors import StartupError
@@ -12,6 +13,7 @@ from octavo_worker.checkpoint.quantization.layout import CodedLayer
 from octavo_worker.checkpoint.quantization.rounding import bits_per_weight
 from octavo_worker.checkpoint.quantization.schemes import Scheme
 from octavo_worker.kernels.interface import Code
+from octavo_worker.models.base import ModelConfig
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +25,7 @@ _READERS: dict[str, Callable[[Any, Tensors, str, int, int], CodedLayer | None]] 
     "modelopt": modelopt.read_layer,
     "mxfp4": mxfp4.read_layer,
 }
+_SCALE_BITS = 0.25  # for each 4-bit weight, in the leanest formats
 _ROUNDINGS = {"int8": Code.UINT8, "int4": Code.UINT4, "fp8": Code.FLOAT8}
 
 
@@ -38,14 +41,19 @@ class Quantization:
         """None if that layer is stored dense."""
         return _READERS[self.name](self.scheme, tensors, name, outputs, inputs) if self.scheme else None
 
-    def weight_bytes(self, layer_weights: int, table_weights: int, itemsize: int) -> int:
+    def weight_bytes(self, config: ModelConfig, itemsize: int) -> int:
         """Roughly."""
 
         def bits(rounding: Code | None) -> float:
             return 8 * itemsize if rounding is None else bits_per_weight(rounding)
 
-        layer_bits = self.scheme.bits if self.scheme else bits(self.layers)
-        return int(layer_weights * layer_bits + table_weights * bits(self.tables)) // 8
+        layer_bits = attention_bits = bits(self.layers)
+        if self.scheme:
+            layer_bits = self.scheme.bits + (_SCALE_BITS if self.scheme.bits == 4 else 0)
+            exempt = [self.scheme.exempts(f"layers.{i}.self_attn.o_proj") for i in range(config.num_hidden_layers)]
+            attention_bits = fmean(bits(None) if is_dense else layer_bits for is_dense in exempt)
+        of_layers = config.attention_parameters * attention_bits + config.feed_forward_parameters * layer_bits
+        return int(of_layers + config.table_parameters * bits(self.tables)) // 8
 
 
 def choose_quantization(flag: str | None, scheme: Scheme | None, dummy: bool) -> Quantization:

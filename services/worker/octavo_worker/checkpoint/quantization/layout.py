@@ -10,6 +10,8 @@ from torch import Tensor
 from octavo_worker.kernels import small_scales
 from octavo_worker.kernels.interface import MAX_GROUP_SIZE, Code, Coding, Quantized
 
+_FLOAT4_MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
 
 class Codes(NamedTuple):
     """Some rows of a layer. A weight is (its code - its group's zero) * its group's scale."""
@@ -28,6 +30,17 @@ class CodedLayer:
     scale_dtype: torch.dtype
     groups: Tensor  # [inputs] int64: each input's group, in any order
     read: Callable[[slice], Codes]
+
+    def weights(self, rows: slice) -> Tensor:
+        """In float32."""
+        codes, scales, zeros, factor = self.read(rows)
+        if self.code is Code.FLOAT8:
+            values = codes.view(torch.float8_e4m3fn).float()
+        elif self.code is Code.FLOAT4:
+            values = torch.cat([_FLOAT4_MAGNITUDES, -_FLOAT4_MAGNITUDES])[codes.long()]
+        else:
+            values = codes.float()
+        return (values - zeros.float()[:, self.groups]) * scales.float()[:, self.groups] * factor
 
     def columns(self, ours: slice) -> Self:
         def read(rows: slice) -> Codes:

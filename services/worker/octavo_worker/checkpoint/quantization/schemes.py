@@ -3,6 +3,7 @@
 A field whose type allows one value, such as `adapter: None`, is there to refuse every other value by name.
 """
 
+from fnmatch import fnmatch
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveInt, field_validator, model_validator
@@ -20,6 +21,22 @@ _SETTINGS_FILES = {
 }
 
 
+class _Exemptions(BaseModel):
+    """The layers that are left dense. Only the estimate of a size reads this; the loader goes by the tensors."""
+
+    exempt: list[str] | None = Field(
+        None, validation_alias=AliasChoices("ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers")
+    )
+
+    def exempts(self, name: str) -> bool:
+        def matches(pattern: str) -> bool:
+            if pattern.startswith("re:"):  # the usual ones are wildcards
+                pattern = pattern.removeprefix("re:").replace(".*", "*").replace("\\", "").rstrip("$")
+            return any(fnmatch(prefix + name, f"{pattern}*") for prefix in ("model.", "model.language_model."))
+
+        return any(map(matches, self.exempt or ()))
+
+
 class GptqOverride(BaseModel):
     """What `dynamic` sets for some layers."""
 
@@ -27,7 +44,7 @@ class GptqOverride(BaseModel):
     adapter: None = None
 
 
-class Gptq(BaseModel):
+class Gptq(_Exemptions):
     """Each layer's own tensors tell its width and groups, which `dynamic` may have changed."""
 
     quant_method: Literal["gptq"]
@@ -46,7 +63,7 @@ class Gptq(BaseModel):
     activation_types: ClassVar[set[str]] = set()  # what the checkpoint rounds its layers' inputs to
 
 
-class Awq(BaseModel):
+class Awq(_Exemptions):
     quant_method: Literal["awq"]
     bits: Literal[4] = Field(default=4, validation_alias=AliasChoices("bits", "w_bit"))
     group_size: GroupSize = Field(default=128, validation_alias=AliasChoices("group_size", "q_group_size"))
@@ -59,17 +76,17 @@ class Awq(BaseModel):
     activation_types: ClassVar[set[str]] = set()
 
 
-class Fp8(BaseModel):
+class Fp8(_Exemptions):
     quant_method: Literal["fp8"]
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
     activation_scheme: Annotated[Literal["dynamic", "static"], LowerCase] = "dynamic"
-    fmt: Literal["e4m3"] = "e4m3"
+    fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
 
     bits: ClassVar[int] = 8
     activation_types: ClassVar[set[str]] = {"fp8"}
 
 
-class Mxfp4(BaseModel):
+class Mxfp4(_Exemptions):
     quant_method: Literal["mxfp4"]
 
     bits: ClassVar[int] = 4
@@ -84,7 +101,7 @@ class ModelOptLayer(BaseModel):
     group_size: Literal[16] | None = None
 
 
-class ModelOpt(BaseModel):
+class ModelOpt(_Exemptions):
     quant_method: Literal["modelopt"]
     quant_algo: _ModelOptAlgorithm | Literal["MIXED_PRECISION"]
     group_size: Literal[16] | None = None
@@ -159,7 +176,7 @@ class Sparsity(BaseModel):
     format: Literal["dense"] = "dense"
 
 
-class CompressedTensors(BaseModel):
+class CompressedTensors(_Exemptions):
     quant_method: Literal["compressed-tensors"]
     format: _CompressedFormat
     config_groups: dict[str, CompressedGroup] = Field(min_length=1)

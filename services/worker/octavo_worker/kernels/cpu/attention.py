@@ -88,10 +88,11 @@ def rotate_and_cache(
     keys_stride: int,
     values: Pointer,
     query_heads: int,
-    kv_heads: int,
+    key_heads: int,
+    value_heads: int,
     size: int,
     rotary: Pointer,
-    has_rotary: int,
+    rotary_size: int,
     query_factors: Pointer,
     has_query_factors: int,
     norm_scales: Pointer,
@@ -105,27 +106,29 @@ def rotate_and_cache(
     for index in range(first, last):
         position = positions[index]
         token = at(qkv, index * qkv_stride)
-        for head in range(query_heads + kv_heads):
+        for head in range(query_heads + key_heads):
             if has_norm_scales:
                 scales = at(norm_scales, size if head >= query_heads else 0)
                 _normalize(at(token, head * size), size, scales, True, epsilon[0])
-            if has_rotary:
-                _rotate(at(token, head * size), size, at(rotary, position * size))
+            if rotary_size:
+                _rotate(at(token, head * size), rotary_size, at(rotary, position * rotary_size))
         if has_query_factors:
             for column in range(query_heads * size):
                 token[column] *= query_factors[position]
         page = pages[rows[index] * pages_stride + position // PAGE]
         slot = position % PAGE
-        for head in range(kv_heads):
+        for head in range(key_heads):
             key = at(token, (query_heads + head) * size)
-            value = at(token, (query_heads + kv_heads + head) * size)
-            if norms_values:
-                _normalize(value, size, norm_scales, False, epsilon[0])
             key_sheet = at(keys, page * keys_stride + head * size * PAGE)
-            value_row = at(values, page * keys_stride + (head * PAGE + slot) * padded)
             for column in range(0, size, LANES):
                 stored = load_within(key, column, size) / splat(key_scale[0])
                 store_column(at(key_sheet, column * PAGE), slot, stored, size - column)
+        for head in range(value_heads):
+            value = at(token, (query_heads + key_heads + head) * size)
+            if norms_values:
+                _normalize(value, size, norm_scales, False, epsilon[0])
+            value_row = at(values, page * keys_stride + (head * PAGE + slot) * padded)
+            for column in range(0, size, LANES):
                 store(value_row, column, load_within(value, column, size) / splat(value_scale[0]))
 
 
@@ -165,6 +168,16 @@ def _copy_run(run: Pointer, cache: Pointer, table: Pointer, pages: int, page_str
             run[page * sheet_size + index] = sheet[index]
 
 
+@native
+def _transpose_run(run: Pointer, latents: Pointer, table: Pointer, pages: int, page_stride: int, size: int) -> None:
+    """A latent is cached once, as keys are. As values it is [16 dimensions, token, dimension]."""
+    for page in range(pages):
+        sheet = at(latents, table[page] * page_stride)
+        for dimension in range(vectors_for(size) * LANES):
+            tokens = load(sheet, dimension * PAGE) if dimension < size else splat(0)
+            store_column(at(run, (dimension // LANES * _RUN + page * PAGE) * LANES), dimension % LANES, tokens, PAGE)
+
+
 def attend(
     tile: int,
     next_tile: int,
@@ -184,6 +197,7 @@ def attend(
     query_heads: int,
     kv_heads: int,
     size: int,
+    latent: int,
     scale: Pointer,
     value_scale: Pointer,
     window: int,
@@ -202,8 +216,7 @@ def attend(
     end = position + tokens
     group = query_heads // kv_heads
     count = tokens * group  # of queries
-    vectors = vectors_for(size)
-    padded = vectors * LANES
+    padded = vectors_for(size) * LANES
 
     run = typed_like(scratch, keys)
     room = typed_like(at(scratch, _RUN * padded), factor_type)
@@ -222,12 +235,13 @@ def attend(
     # A sheet is one head's part of a page.
     key_sheet = size * PAGE
     value_sheet = padded * PAGE
-    keys = at(keys, kv_head * key_sheet)
-    values = at(values, kv_head * value_sheet)
+    value_size = latent or size
+    values = at(keys, (size - latent) * PAGE) if latent else at(values, kv_head * value_sheet)
+    keys = at(keys, 0 if latent else kv_head * key_sheet)
     table = at(pages, rows[first] * pages_stride)
     last_page = (end - 1) // PAGE
     reach = window if window else end
-    copies = count >= _MANY_QUERIES
+    copies = count >= _MANY_QUERIES or latent > 0
     step = _RUN if copies else PAGE
     for start in range(max(position + 1 - reach, 0) // SPAN * SPAN, end, SPAN):
         width = min(SPAN, end - start)
@@ -265,7 +279,9 @@ def attend(
         for offset in range(0, width, step):
             page = (start + offset) // PAGE
             length = min(step, width - offset)
-            if copies:
+            if latent:
+                _transpose_run(run, values, at(table, page), (length + PAGE - 1) // PAGE, keys_stride, latent)
+            elif copies:
                 _copy_run(run, values, at(table, page), (length + PAGE - 1) // PAGE, keys_stride, value_sheet)
             multiply(
                 out=sums,
@@ -274,9 +290,9 @@ def attend(
                 x_stride=SPAN,
                 rows=count,
                 w=run if copies else at(values, table[page] * keys_stride),
-                w_step=padded,
-                w_stride=LANES,
-                vectors=vectors,
+                w_step=LANES if latent else padded,
+                w_stride=_RUN * LANES if latent else LANES,
+                vectors=vectors_for(value_size),
                 depth=length,
                 accumulate=True,
                 upcoming=run if copies else at(keys, table[min(page + SPAN // PAGE, last_page)] * keys_stride),
@@ -284,7 +300,7 @@ def attend(
             )
 
     for query in range(count):
-        target = at(out, (first + query // group) * out_stride + (kv_head * group + query % group) * size)
+        target = at(out, (first + query // group) * out_stride + (kv_head * group + query % group) * value_size)
         mass = splat(states[2 * query + _MASS] / value_scale[0])
-        for column in range(0, size, LANES):
-            store_within(target, column, size, load(sums, query * padded + column) / mass)
+        for column in range(0, value_size, LANES):
+            store_within(target, column, value_size, load(sums, query * padded + column) / mass)

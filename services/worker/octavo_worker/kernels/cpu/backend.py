@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from octavo_worker.kernels.activations import Activation, terms_of
-from octavo_worker.kernels.cpu import attention, experts, rowwise, sampling
+from octavo_worker.kernels.cpu import attention, delta_net, experts, rowwise, sampling
 from octavo_worker.kernels.cpu.matrices import MatrixKernels
 from octavo_worker.kernels.cpu.memory import untouched
 from octavo_worker.kernels.cpu.program import ALL_ROWS, Argument, Program, Tasks
@@ -21,6 +21,7 @@ from octavo_worker.kernels.interface import (
     Routing,
     TokenLogprobs,
 )
+from octavo_worker.kernels.recurrence import DeltaSpec, StateCache
 from octavo_worker.kernels.sampling_tables import SamplingTables
 
 
@@ -37,7 +38,7 @@ class CpuKernels(MatrixKernels):
         return values.to(torch.float32, copy=True)
 
     def page_size(self, heads: Heads) -> int:
-        return heads.key_value * PAGE * vectors_for(heads.size) * LANES
+        return heads.cached_keys * PAGE * vectors_for(heads.size) * LANES
 
     def new_pages(self, count: int, size: int, dtype: torch.dtype) -> Tensor:
         return untouched((count, size), dtype)
@@ -49,7 +50,7 @@ class CpuKernels(MatrixKernels):
         widths = [part.shape[1] for part in parts]
         out = self._new(len(parts[0]), sum(widths))
         for target, part in zip(out.split(widths, dim=1), parts, strict=True):
-            self._gather(target, part, order=torch.arange(part.shape[1], dtype=torch.int32))
+            self._call(rowwise.copy, len(part), out=target, x=part, width=part.shape[1])
         return out
 
     def norm(self, residual: Tensor, update: Tensor | None, weights: NormWeights, update_scale: float = 1.0) -> Tensor:
@@ -97,6 +98,71 @@ class CpuKernels(MatrixKernels):
     def add_gated(self, out: Tensor, x: Tensor, gate: Tensor) -> None:
         self._call(rowwise.add_gated, len(x), out=out, x=x, gate=gate, width=x.shape[1])
 
+    def gate(self, x: Tensor, gates: Tensor) -> None:
+        self._call(rowwise.gate, len(x), x=x, gates=gates, width=x.shape[1])
+
+    def sum_squares(self, qkv: Tensor, heads: Heads) -> Tensor:
+        out = self._new(len(qkv), 2)
+        self._call(rowwise.sum_squares, len(qkv), out=out, qkv=qkv, **_widths(heads))
+        return out
+
+    def norm_across_heads(self, qkv: Tensor, heads: Heads, squares: Tensor, ranks: int, weights: NormWeights) -> None:
+        self._call(
+            rowwise.norm_across_heads,
+            len(qkv),
+            qkv=qkv,
+            squares=squares,
+            ranks=ranks,
+            scale=weights.scale,
+            epsilon=float(weights.epsilon),
+            **_widths(heads),
+        )
+
+    def delta_net(self, qkvz: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache) -> Tensor:
+        assert batch.states
+        tokens = len(qkvz)
+        tasks = Tasks(rows_per_task=1, max_rows=len(batch.states.runs), scratch_floats=delta_net.scratch_floats(spec))
+        shared: dict[str, Argument] = {
+            "key_heads": spec.key_heads,
+            "key_size": spec.key_size,
+            "value_size": spec.value_size,
+            "runs": batch.states.runs,
+            "stops": batch.states.stops,
+            "pages": batch.states.pages,
+            "pool": state.pool,
+            "num_slabs": len(state.pool),
+            "row_lines": state.pool.shape[2] // LANES,
+        }
+        qkv = self._new(tokens, spec.convolution.shape[1])
+        self._call(
+            delta_net.convolve,
+            tokens,
+            tasks._replace(parts=spec.convolved_heads),
+            out=qkv,
+            qkvz=qkvz,
+            weights=spec.convolution,
+            taps=len(spec.convolution),
+            first_line=state.first_line,
+            **shared,
+        )
+        out = self._new(tokens, spec.value_heads * spec.value_size)
+        self._call(
+            delta_net.recur,
+            tokens,
+            tasks._replace(parts=spec.value_heads),
+            out=out,
+            qkv=qkv,
+            gates=qkvz[:, qkv.shape[1] :],
+            ba=ba,
+            decay_terms=spec.decay_terms,
+            norm_scale=spec.norm_scale,
+            epsilon=float(spec.epsilon),
+            value_heads=spec.value_heads,
+            first_line=state.first_line + spec.convolution_lines,
+            **shared,
+        )
+        return out
+
     def rotate_and_cache(self, qkv: Tensor, batch: Batch, spec: AttentionSpec, cache: KVCache) -> None:
         self._call(
             attention.rotate_and_cache,
@@ -110,14 +176,16 @@ class CpuKernels(MatrixKernels):
             norms_values=bool(spec.norms and spec.norms.on_values),
             key_scale=float(cache.key_scale),
             value_scale=float(cache.value_scale),
-            kv_heads=spec.written_heads,
+            rotary_size=spec.rotary_size,
+            key_heads=spec.written_keys,
+            value_heads=spec.written_values,
             **_paged(batch, spec.heads, cache),
         )
 
     def attend(self, qkv: Tensor, batch: Batch, spec: AttentionSpec, cache: KVCache) -> Tensor:
         heads = spec.heads
         tiles = batch.tiles[self.tile_tokens(heads)]
-        out = self._new(len(qkv), heads.query * heads.size)
+        out = self._new(len(qkv), heads.query * heads.value_size)
         self._call(
             attention.attend,
             len(qkv),
@@ -127,6 +195,7 @@ class CpuKernels(MatrixKernels):
             scale=float(spec.scale * cache.key_scale),
             value_scale=float(cache.value_scale),
             kv_heads=heads.key_value,
+            latent=heads.latent,
             window=spec.window,
             sinks=spec.sinks,
             tile_starts=tiles.starts,
@@ -144,7 +213,7 @@ class CpuKernels(MatrixKernels):
         self._call(
             experts.route,
             tokens,
-            Tasks(rows_per_task=8, scratch_floats=num_experts),
+            Tasks(rows_per_task=8, scratch_floats=3 * num_experts),
             experts=chosen,
             weights=weights,
             logits=logits,
@@ -154,6 +223,9 @@ class CpuKernels(MatrixKernels):
             first_local=spec.local_experts.start,
             num_local=num_local,
             scales=spec.scales,
+            biases=spec.sigmoid.biases if spec.sigmoid else None,
+            num_groups=spec.sigmoid.groups if spec.sigmoid else 1,
+            top_groups=spec.sigmoid.top_groups if spec.sigmoid else 1,
         )
         groups = torch.empty(num_local + 1, experts.GROUP_COLUMNS, dtype=torch.int32)
         places = torch.empty_like(chosen)
@@ -274,3 +346,7 @@ def _paged(batch: Batch, heads: Heads, cache: KVCache) -> dict[str, Argument]:
         "query_heads": heads.query,
         "size": heads.size,
     }
+
+
+def _widths(heads: Heads) -> dict[str, Argument]:
+    return {"query_width": heads.query * heads.size, "key_width": heads.key_value * heads.size}

@@ -52,27 +52,68 @@ def route(
     num_local: int,
     scales: Pointer,
     has_scales: int,
+    biases: Pointer,
+    has_biases: int,
+    num_groups: int,
+    top_groups: int,
 ) -> None:
+    """With biases, the scores are sigmoids."""
+    sigmoids = at(scratch, num_experts)
     for token in range(first, last):
         for expert in range(num_experts):
             logit = logits[token * logits_stride + expert]
             scratch[expert] = min(logit, _LARGEST_LOGIT) if logit > -_LARGEST_LOGIT else -_LARGEST_LOGIT  # NaN too
+        if has_biases:
+            for expert in range(num_experts):
+                sigmoids[expert] = 1 / (1 + np.exp(-scratch[expert]))
+                scratch[expert] = sigmoids[expert] + biases[expert]
+            _keep_best_groups(scratch, num_experts // num_groups, num_groups, top_groups, at(sigmoids, num_experts))
         own_weights = at(weights, token * top_k)
         for slot in range(top_k):
             best = _best(scratch, num_experts)
-            own_weights[slot] = scratch[best]
+            own_weights[slot] = sigmoids[best] if has_biases else scratch[best]
             scratch[best] = -np.inf
             local = best - first_local
             experts[token * top_k + slot] = local if 0 <= local < num_local else -1
-        peak = own_weights[0]
-        mass = _exponentiate(own_weights, top_k, peak)
-        if not renormalize:
-            mass += _exponentiate(scratch, num_experts, peak)  # of the experts that were not chosen
+        if has_biases:
+            mass = _sum(own_weights, top_k) + np.float32(1e-20) if renormalize else np.float32(1)
+        else:
+            peak = own_weights[0]
+            mass = _exponentiate(own_weights, top_k, peak)
+            if not renormalize:
+                mass += _exponentiate(scratch, num_experts, peak)  # of the experts that were not chosen
         for slot in range(top_k):
             own_weights[slot] /= mass
             local = experts[token * top_k + slot]
             if has_scales and local >= 0:
                 own_weights[slot] *= scales[first_local + local]
+
+
+@native
+def _keep_best_groups(scores: Pointer, size: int, count: int, kept: int, of_groups: Pointer) -> None:
+    """A group counts by its two best scores. Those of the other groups become the lowest."""
+    if kept == count:
+        return
+    for group in range(count):
+        own = at(scores, group * size)
+        best = _best(own, size)
+        highest = own[best]
+        own[best] = -np.inf
+        of_groups[group] = highest + own[_best(own, size)]
+        own[best] = highest
+    for _ in range(kept):
+        of_groups[_best(of_groups, count)] = -np.inf
+    for expert in range(count * size):
+        if of_groups[expert // size] != -np.inf:
+            scores[expert] = -_LARGEST_LOGIT
+
+
+@native
+def _sum(values: Pointer, count: int) -> float:
+    result: float = values[0]
+    for index in range(1, count):
+        result += values[index]
+    return result
 
 
 @native

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from octavo_worker.kernels.cpu.jit import Pointer, native
-from octavo_worker.kernels.cpu.simd import LANES, at, lane, load, store, typed_like, vectors_for
+from octavo_worker.kernels.cpu.simd import LANES, at, lane, load, store, store_within, typed_like, vectors_for
 from octavo_worker.kernels.cpu.tiles import TILE_ROWS, TILE_VECTORS, multiply
 
 _INPUT_BYTES_PER_TASK = 256 * 1024  # a task's rows stay in the second-level cache while panels stream past
@@ -150,3 +150,40 @@ def embed(
             if has_position_panels:
                 value += element(position_panels, width, position, column)
             out[index * out_stride + column] = value
+
+
+def linear_by_head(
+    first: int,
+    last: int,
+    head: int,
+    scratch: Pointer,
+    out: Pointer,
+    out_stride: int,
+    x: Pointer,
+    x_stride: int,
+    panels: Pointer,
+    panels_stride: int,
+    outputs: int,
+    inputs: int,
+    factor_type: Pointer,
+) -> None:
+    """Through scratch, since a product writes whole vectors and the next head may begin within one."""
+    padded = vectors_for(outputs) * LANES
+    own = at(panels, head * panels_stride)
+    multiply_panels(
+        out=scratch,
+        out_stride=padded,
+        x=at(x, first * x_stride + head * inputs),
+        x_stride=x_stride,
+        rows=last - first,
+        panels=own,
+        count=vectors_for(outputs),
+        inputs=inputs,
+        accumulate=False,
+        following=at(own, panels_stride),
+        room=typed_like(at(scratch, (last - first) * padded), factor_type),
+    )
+    for row in range(first, last):
+        target = at(out, row * out_stride + head * outputs)
+        for column in range(0, outputs, LANES):
+            store_within(target, column, outputs, load(scratch, (row - first) * padded + column))

@@ -98,6 +98,26 @@ class MatrixKernels:
         )
         return out
 
+    def precise_linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        return self.linear(x, weight)
+
+    def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
+        out = self._new(len(x), len(stack.data) * stack.outputs)
+        rows = matmul.rows_per_task(stack.inputs)
+        padded = vectors_for(stack.outputs) * LANES
+        self._call(
+            matmul.linear_by_head,
+            len(x),
+            Tasks(rows, parts=len(stack.data), scratch_floats=rows * padded + matmul.scratch_floats(stack.inputs)),
+            out=out,
+            x=x,
+            panels=stack.data,
+            outputs=stack.outputs,
+            inputs=stack.inputs,
+            factor_type=self._factor_type(stack.data),
+        )
+        return out
+
     def _quantized_linear(self, x: Tensor, weight: Matrix, coding: Coding) -> Tensor:
         if coding.order is not None:
             x = self._gather(self._new(len(x), len(coding.order)), x, coding.order)

@@ -168,6 +168,85 @@ def add_gated(
             store_within(target, column, width, value)
 
 
+def gate(
+    first: int,
+    last: int,
+    part: int,
+    scratch: Pointer,
+    x: Pointer,
+    x_stride: int,
+    gates: Pointer,
+    gates_stride: int,
+    width: int,
+) -> None:
+    for row in range(first, last):
+        values = at(x, row * x_stride)
+        for column in range(0, width, LANES):
+            divisor = splat(1) + exp(splat(0) - load_within(at(gates, row * gates_stride), column, width))
+            store_within(values, column, width, load_within(values, column, width) / divisor)
+
+
+def sum_squares(
+    first: int,
+    last: int,
+    part: int,
+    scratch: Pointer,
+    out: Pointer,
+    out_stride: int,
+    qkv: Pointer,
+    qkv_stride: int,
+    query_width: int,
+    key_width: int,
+) -> None:
+    for row in range(first, last):
+        for half, (start, width) in enumerate(((0, query_width), (query_width, key_width))):
+            squares = splat(0)
+            for column in range(0, width, LANES):
+                value = load_within(at(qkv, row * qkv_stride + start), column, width)
+                squares = fma(value, value, squares)
+            out[row * out_stride + half] = total(squares)
+
+
+def norm_across_heads(
+    first: int,
+    last: int,
+    part: int,
+    scratch: Pointer,
+    qkv: Pointer,
+    qkv_stride: int,
+    squares: Pointer,
+    squares_stride: int,
+    ranks: int,
+    scale: Pointer,
+    epsilon: Pointer,
+    query_width: int,
+    key_width: int,
+) -> None:
+    for row in range(first, last):
+        for half, (start, width) in enumerate(((0, query_width), (query_width, key_width))):
+            factor = splat(1 / np.sqrt(squares[row * squares_stride + half] / (width * ranks) + epsilon[0]))
+            values = at(qkv, row * qkv_stride + start)
+            for column in range(0, width, LANES):
+                value = load_within(values, column, width) * factor
+                store_within(values, column, width, value * load_within(at(scale, start), column, width))
+
+
+def copy(
+    first: int,
+    last: int,
+    part: int,
+    scratch: Pointer,
+    out: Pointer,
+    out_stride: int,
+    x: Pointer,
+    x_stride: int,
+    width: int,
+) -> None:
+    for row in range(first, last):
+        for column in range(0, width, LANES):
+            store_within(at(out, row * out_stride), column, width, load_within(at(x, row * x_stride), column, width))
+
+
 def scatter(
     first: int,
     last: int,

@@ -50,6 +50,26 @@ def max_row_tiles(tokens: int, top_k: int, num_buckets: int, tile_rows: int) -> 
     return min((slots + empty_rows) // tile_rows, num_buckets * int(triton.cdiv(tokens, tile_rows)))
 
 
+@triton.jit
+def _in_best_groups(
+    scores: tl.tensor, expert: tl.tensor, SIZE: tl.constexpr, GROUPS: tl.constexpr, KEPT: tl.constexpr
+) -> tl.tensor:
+    """A group counts by its two best scores. Those of the other groups become -inf."""
+    group = expert // SIZE
+    of_group = tl.full(scores.shape, float("-inf"), tl.float32)
+    for index in range(GROUPS):
+        own = tl.where(group == index, scores, float("-inf"))
+        best, place = tl.max(own, 1, return_indices=True, keep_dims=True)
+        second = tl.max(tl.where(expert == place, float("-inf"), own), 1, keep_dims=True)
+        of_group = tl.where(group == index, best + second, of_group)
+    kept = tl.full(scores.shape, float("-inf"), tl.float32)
+    for _ in range(KEPT):
+        is_best = group == tl.argmax(of_group, 1, keep_dims=True) // SIZE
+        kept = tl.where(is_best, scores, kept)
+        of_group = tl.where(is_best, float("-inf"), of_group)
+    return kept
+
+
 @triton.jit(do_not_specialize=["num_tokens"])
 def route(
     experts: tl.tensor,
@@ -58,6 +78,7 @@ def route(
     buckets: tl.tensor,
     logits: tl.tensor,
     scales: tl.tensor | None,
+    biases: tl.tensor | None,
     positions: tl.tensor,
     num_tokens: int,
     LOGITS_STRIDE: tl.constexpr,
@@ -66,6 +87,8 @@ def route(
     NUM_LOCAL: tl.constexpr,
     TOP_K: tl.constexpr,
     RENORMALIZE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
     TOKEN_BLOCK: tl.constexpr,
     EXPERT_BLOCK: tl.constexpr,
 ) -> None:
@@ -75,6 +98,11 @@ def route(
     inside = (token < num_tokens) & (expert < EXPERTS)
     scores = tl.load(logits + token * LOGITS_STRIDE + expert, inside, 0.0).to(tl.float32)
     scores = tl.where(scores == scores, scores, float("-inf"))  # NaN equals nothing, so it could never be found
+    if biases is not None:
+        sigmoids = tl.sigmoid(tl.maximum(scores, -80.0))
+        scores = sigmoids + tl.load(biases + expert, expert < EXPERTS, 0.0)
+        if TOP_GROUPS < GROUPS:
+            scores = _in_best_groups(scores, expert, EXPERTS // GROUPS, GROUPS, TOP_GROUPS)
 
     # Which of the token's choices each expert is, or -1. Striking out its score would not do: the rest may be -inf too.
     choice = tl.full((TOKEN_BLOCK, EXPERT_BLOCK), -1, tl.int32)
@@ -86,10 +114,15 @@ def route(
     chosen = (choice >= 0) & (token < num_tokens)
     slot = token * TOP_K + choice
 
-    in_softmax = choice >= 0 if RENORMALIZE else expert < EXPERTS
-    scores = tl.where(in_softmax, tl.minimum(tl.maximum(scores, -_HUGE), _HUGE), float("-inf"))
-    masses = tl.exp(scores - tl.max(scores, 1, keep_dims=True))
-    shares = masses / tl.sum(masses, 1, keep_dims=True)
+    if biases is not None:
+        shares = sigmoids
+        if RENORMALIZE:
+            shares /= tl.sum(tl.where(choice >= 0, sigmoids, 0.0), 1, keep_dims=True) + 1e-20
+    else:
+        in_softmax = choice >= 0 if RENORMALIZE else expert < EXPERTS
+        scores = tl.where(in_softmax, tl.minimum(tl.maximum(scores, -_HUGE), _HUGE), float("-inf"))
+        masses = tl.exp(scores - tl.max(scores, 1, keep_dims=True))
+        shares = masses / tl.sum(masses, 1, keep_dims=True)
     if scales is not None:
         shares *= tl.load(scales + expert, expert < EXPERTS, 0.0)
     tl.store(weights + slot, shares, chosen)

@@ -1,15 +1,34 @@
-"""A model with cache groups and an FP8 cache, in two real replicas whose pools are small."""
+"""Models with windows, a recurrent state or a latent, each in two real replicas with an FP8 cache and guesses."""
 
 import itertools
+
+import pytest
 
 from tests.support.servers import Server, events
 from tests.support.tiny_models import GEMMA4_SMALL, save_model
 
 
-def test_a_stream_far_past_its_window_survives_a_worker_and_its_next_turn_is_cached(tmp_path):
-    model = save_model(tmp_path, "gemma4_text", **GEMMA4_SMALL)
+@pytest.mark.parametrize(
+    ("family", "changes", "blocks", "cached"),
+    [
+        ("gemma4_text", GEMMA4_SMALL, 120, 2784),
+        ("qwen3_next", {}, 999, 288),
+        pytest.param("deepseek_v3", {}, 999, 2784, marks=pytest.mark.exhaustive),
+    ],
+    ids=["windows", "state", "latent"],
+)
+def test_a_stream_survives_a_worker_and_its_next_turn_is_cached(tmp_path, family, changes, blocks, cached):
+    model = save_model(tmp_path, family, **changes)
+    flags = [
+        "--kv-cache-dtype",
+        "fp8",
+        "--num-gpu-blocks-override",
+        blocks,
+        "--speculative-config",
+        '{"method": "ngram"}',
+    ]
     body = {"prompt": list(range(3, 303)), "max_tokens": 2500, "seed": 1, "ignore_eos": True, "return_token_ids": True}
-    with Server("serve", model, "-dp", 2, "--kv-cache-dtype", "fp8", "--num-gpu-blocks-override", 120) as server:
+    with Server("serve", model, "-dp", 2, *flags) as server:
         server.wait_for_replicas(2)
         chunks = filter(None, events(server.post("/v1/completions", body | {"stream": True}, stream=True)))
         opening = next(chunks)
@@ -20,5 +39,5 @@ def test_a_stream_far_past_its_window_survives_a_worker_and_its_next_turn_is_cac
         tokens = [token for chunk in itertools.chain([opening], chunks) for token in chunk["choices"][0]["token_ids"]]
         assert server.metric("octavo_requests_moved_total", reason="crash") == 1
         turn = server.complete(body["prompt"] + tokens + [5])
-        assert turn["usage"]["prompt_tokens_details"]["cached_tokens"] == 2784
+        assert turn["usage"]["prompt_tokens_details"]["cached_tokens"] in range(cached, 2800, 16)
         assert server.post("/v1/completions", body).json()["choices"][0]["token_ids"] == tokens
