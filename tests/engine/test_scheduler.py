@@ -1,5 +1,6 @@
 from octavo_engine.scheduling.request import Request
 from octavo_engine.scheduling.scheduler import Scheduler
+from octavo_proto.block_hashes import extend_hashes, fork_hash
 from octavo_proto.steps import Capacity, Sampling, StepResult
 
 
@@ -79,3 +80,16 @@ def test_priority_then_moved_requests_go_first_and_are_preempted_last():
         scheduler.add(Request(request_id, [request_id] * 4, 4, 9, Sampling(), **fields))
     assert list(scheduler.schedule().counts) == [2, 1, 0]
     assert scheduler.schedule().released == [0, 1]
+
+
+def test_gateways_hear_of_a_snapshot_and_of_its_eviction():
+    scheduler = Scheduler(Capacity(24, 4, 64, 8, 100, state_blocks=3), prefix_caching=True)
+    scheduler.cache.watch()
+    hashes = []
+    extend_hashes(hashes, 12, [1] * 50, 4, b"")
+    run_alone(scheduler, [1] * 50)
+    changes = scheduler.cache.take_changes()
+    assert changes[fork_hash(hashes[9])]
+    assert all(changes[block_hash] for block_hash in hashes)
+    run_alone(scheduler, [2] * 50)
+    assert not scheduler.cache.take_changes()[fork_hash(hashes[9])]

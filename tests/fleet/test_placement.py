@@ -10,6 +10,7 @@ from octavo_api.fleet.fleet import Fleet, fixed
 from octavo_api.fleet.identity import ModelIdentity
 from octavo_api.fleet.job import Job, JobState, Siblings
 from octavo_api.fleet.replica import Replica
+from octavo_api.fleet.routing import by_cache
 from octavo_api.generation.choice import Choice
 from octavo_api.generation.prepared import PreparedRequest
 from octavo_api.generation.sampling_params import SamplingParams
@@ -17,7 +18,7 @@ from octavo_api.settings import FleetSettings
 from octavo_api.text.tokenizer import Tokenizer
 from octavo_proto import PROTOCOL_VERSION, features
 from octavo_proto import engine_pb2 as pb
-from octavo_proto.block_hashes import extend_hashes, short_hash
+from octavo_proto.block_hashes import extend_hashes, fork_hash, short_hash
 from octavo_runtime.model_files import ModelFiles
 
 INFO = {"protocol": PROTOCOL_VERSION, "block_size": 16, "max_model_len": 9000, "max_requests": 64}
@@ -186,3 +187,12 @@ def test_a_job_fails_over_only_to_a_replica_with_its_feature_and_times_out_namin
 
     asyncio.run(run_until_it_ends())
     assert "no ready replica has the feature 'stand_in'" in str(job.choice.error)
+
+
+@pytest.mark.parametrize(("forks", "uncached"), [([], 1001), ([9, 39], 361)])
+def test_a_prefix_counts_only_as_far_as_it_can_be_resumed(forks, uncached):
+    fleet, prompt, hashes = make_fleet(1, resumes_at_forks=True), [5] * 1000, []
+    extend_hashes(hashes, 62, prompt, 16, b"")
+    cached = hashes + [fork_hash(hashes[index]) for index in forks]
+    fleet.replicas["0"].received(pb.EngineMessage(status={"cached_blocks": map(short_hash, cached)}))
+    assert by_cache(list(fleet.replicas.values()), pb.Request(prompt_tokens=[*prompt, 6]))[1] == uncached

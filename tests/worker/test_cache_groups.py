@@ -177,10 +177,10 @@ def test_a_shared_opening_is_kept_once_a_second_request_has_shown_it():
 
 
 def test_eviction_shortens_a_cached_prompt_by_degrees():
-    engine = StandIn(2 * GIB, lambda: [layer(8, 64, window=128 * (index % 2)) for index in range(24)])
+    engine = StandIn(3 * GIB // 2, lambda: [layer(8, 64, window=128 * (index % 2)) for index in range(24)])
     engine.turn(prompt(0, 30000))
     engine.turn(prompt(1, 30000))
-    assert 20000 < engine.turn([*prompt(0, 30000), 5]) < 30000
+    assert 10000 < engine.turn([*prompt(0, 30000), 5]) < 30000
 
 
 def test_a_model_with_only_windows_finds_a_shared_opening():

@@ -108,5 +108,5 @@ def test_snapshots_and_guesses_in_triton(tmp_path):
 
 
 def test_a_pool_too_small_for_a_state_is_refused(served):
-    with pytest.raises(StartupError, match="the KV pool holds 0 tokens, too few .* raise --num-gpu-blocks-override"):
+    with pytest.raises(StartupError, match=r"the KV pool holds 0 tokens, too few .* raise --num-gpu-blocks-override"):
         probes.load(served.model, num_gpu_blocks_override=served.state_blocks)

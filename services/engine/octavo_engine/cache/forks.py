@@ -20,9 +20,10 @@ class Forks:
         self._own = {cached, shared, *(end // capacity.block_size for end in ends[: 1 if capacity.state_blocks else 2])}
 
     def within(self, after: int, last: int) -> list[int]:
-        """In order."""
+        """The likeliest first."""
         regular = range(after - after % self._interval + self._interval, last + 1, self._interval)
-        return sorted({*regular, *(fork for fork in self._own if after < fork <= last)})
+        own = sorted(fork for fork in self._own if after < fork <= last)
+        return own + [fork for fork in regular if fork not in own]
 
 
 def _interval(capacity: Capacity) -> int:

@@ -115,7 +115,7 @@ class KVCacheManager:
 
     def free(self, request: Request) -> None:
         """Tail first, and what each fork needs along with the blocks there. So a prefix is evicted by degrees."""
-        for fork in [*reversed(request.forks.within(0, request.published_blocks)), 0]:
+        for fork in sorted([0, *request.forks.within(0, request.published_blocks)], reverse=True):
             for table in reversed(request.tables):
                 while len(table.blocks) > max(fork, table.first):
                     self.pool.release(table.blocks.pop())

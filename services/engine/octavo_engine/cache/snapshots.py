@@ -48,7 +48,7 @@ class Snapshots:
         """Those that are due among the tokens from `start` to `end`, if the pool has room."""
         if not self._parts or end - start == 1:  # a stream's tokens may yet be taken back
             return
-        for fork in reversed(request.forks.within(start // self._block_size, end // self._block_size)):
+        for fork in request.forks.within(start // self._block_size, end // self._block_size):
             has_room = self._pool.num_free >= len(self._parts) and len(self._taken) < self._most_in_a_step
             is_a_gain = (fork - request.forks.start) * self._block_size >= self.least_gain
             if has_room and is_a_gain and fork <= len(request.block_hashes):

@@ -199,11 +199,10 @@ class Scheduler:
     def _compute(self, step: Step, request: Request, budget: int) -> int:
         """Put as many of the request's tokens into the step as the budget and the blocks allow.
 
-        Returns the budget that it takes. What the blocks cut off counts too, or a request with the same prompt would be
-        admitted beside it, and compute it all again.
+        Returns the budget that it takes: all, if the blocks cut it short. Or a request with the same prompt would be
+        admitted beside it, and compute the rest again.
         """
-        wanted = min(request.num_uncomputed, budget)
-        end = request.computed + wanted
+        end = request.computed + min(request.num_uncomputed, budget)
         if end > request.room:
             _add_blocks(step, request, self.cache.stretch(request, end))
         count = min(end, request.room) - request.computed
@@ -213,7 +212,7 @@ class Scheduler:
         will_sample = not request.num_uncomputed
         if will_sample:
             request.awaited += 1
-        return wanted
+        return budget if end > request.room else count
 
     def _release(self, request: Request) -> None:
         # A step in flight may still write these blocks, but it runs before any step that reuses them.
