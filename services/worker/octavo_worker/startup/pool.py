@@ -67,7 +67,9 @@ class PoolLayout:
 
     def allocate(self, kernels: Kernels, pages_for_each_group: int) -> None:
         count = pages_for_each_group * len(self._groups)
-        slabs = kernels.new_pages(self._num_slabs * count, self._slab_width, self._dtype).unflatten(0, (-1, count))
+        slabs: torch.Tensor = kernels.new_pages(self._num_slabs * count, self._slab_width, self._dtype).unflatten(
+            0, (-1, count)
+        )
         first_line = 0
         for state in self._states:
             state.place = StateCache(pool=slabs.view(torch.float32), first_line=first_line)

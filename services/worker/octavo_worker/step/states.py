@@ -32,8 +32,8 @@ class StateInputs:
         """Before the rows advance."""
         sources = {snapshot.request_id: row for snapshot, row in self._in_spare_rows(step.restores, after=0)}
         snapshots = defaultdict(list)
-        for snapshot, row in self._in_spare_rows(step.snapshots, after=len(step.restores)):
-            snapshots[snapshot.request_id].append((snapshot.position, row))
+        for snapshot, spare_row in self._in_spare_rows(step.snapshots, after=len(step.restores)):
+            snapshots[snapshot.request_id].append((snapshot.position, spare_row))
 
         self._staged_runs[:] = 0
         stops: list[tuple[int, int]] = []

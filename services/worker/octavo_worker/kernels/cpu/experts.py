@@ -20,6 +20,7 @@ from octavo_worker.kernels.cpu.simd import (
     exp,
     first_lanes,
     fma,
+    lane,
     load_within,
     splat,
     store_within,
@@ -76,7 +77,7 @@ def route(
             local = best - first_local
             experts[token * top_k + slot] = local if 0 <= local < num_local else -1
         if has_biases:
-            mass = _sum(own_weights, top_k) + np.float32(1e-20) if renormalize else np.float32(1)
+            mass = _total_weight(own_weights, top_k if renormalize else 0)
         else:
             peak = own_weights[0]
             mass = _exponentiate(own_weights, top_k, peak)
@@ -109,10 +110,11 @@ def _keep_best_groups(scores: Pointer, size: int, count: int, kept: int, of_grou
 
 
 @native
-def _sum(values: Pointer, count: int) -> float:
-    result: float = values[0]
-    for index in range(1, count):
-        result += values[index]
+def _total_weight(weights: Pointer, count: int) -> float:
+    """Never 0, and 1 for no weights. It stays in float32, as the softmax's does."""
+    result: float = lane(splat(1e-20 if count else 1.0), 0)
+    for index in range(count):
+        result += weights[index]
     return result
 
 
