@@ -17,7 +17,6 @@ from octavo_api.generation.outputs import RequestOutput
 from octavo_api.generation.processor import Prompt, RouteOptions
 from octavo_api.generation.sampling_params import SamplingParams
 from octavo_api.text.chat import ChatTemplate, Message
-from octavo_api.text.parsers.reasoning import Reasoning
 from octavo_api.text.tools import Tools
 from octavo_api.turns import take_turn
 from octavo_runtime.errors import StartupError
@@ -135,8 +134,7 @@ class LLM(_Model):
                 variables=chat_template_kwargs,
                 tools=offered,
             )
-            reasoning = Reasoning.after(chat.text, chat.prefill) if template.has_reasoning else None
-            options = RouteOptions(field="messages", reasoning=reasoning)
+            options = RouteOptions(field="messages", speaker=template.speaker(chat))
             prompt: dict[str, Any] = {"prompt": chat, "add_special_tokens": add_special_tokens}
             if chat_template and chat.aliased:  # the processor knows only the aliases of the model's template
                 prompt["prompt_token_ids"] = template.control_tokens.encode(chat.aliased, add_special_tokens)

@@ -2,9 +2,18 @@ import json
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
-from octavo_api.text.parsers import TOOL_FORMATS
+from octavo_api.text.formats.vllm_names import REASONING_PARSERS, TOOL_PARSERS
 from octavo_runtime.addresses import Address, default_address
 from octavo_runtime.settings import (
     Count,
@@ -88,22 +97,24 @@ class TextSettings(ModelSource):
     max_logprobs: int = Field(20, ge=-1, description="The most top logprobs that a request may ask for; -1 is any.")
     seed: int | None = Field(None, description="Makes the seeds of requests that give none repeat from run to run.")
     tool_call_parser: str | None = Field(
-        None, description=f"The format of tool calls: {', '.join(TOOL_FORMATS)}. Default: the chat template's."
-    )
-    reasoning_parser: Literal["deepseek_r1", "qwen3", "none"] | None = Field(
         None,
-        description="`deepseek_r1` and `qwen3` both return text in think tags as `reasoning`, and `none` leaves it in "
-        "the content. Default: on if the template has those tags.",
+        description="One of vLLM's names, for a template that does not show its format. Default: the template's.",
+    )
+    reasoning_parser: str | None = Field(
+        None,
+        description="Any of vLLM's names returns a thought as `reasoning`, between the template's marks or else think "
+        "tags, and `none` leaves it in the content. Default: on if the template has marks.",
     )
     parse_control_tokens: bool = Field(
         False, description="As in vLLM, let user and tool messages spell control tokens, and so forge turns."
     )
 
-    @field_validator("tool_call_parser")
+    @field_validator("tool_call_parser", "reasoning_parser")
     @classmethod
-    def _known_format(cls, name: str | None) -> str | None:
-        if name and name not in TOOL_FORMATS:
-            raise ValueError(f"it must be one of {', '.join(TOOL_FORMATS)}")
+    def _known_name(cls, name: str | None, info: ValidationInfo) -> str | None:
+        known = TOOL_PARSERS if info.field_name == "tool_call_parser" else ("none", *REASONING_PARSERS)
+        if name and name not in known:
+            raise ValueError(f"it must be one of {', '.join(known)}")
         return name
 
 

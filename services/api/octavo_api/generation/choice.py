@@ -6,6 +6,7 @@ from octavo_api.generation.outputs import CompletionOutput
 from octavo_api.generation.prepared import PreparedRequest
 from octavo_api.generation.sampling_params import RequestOutputKind
 from octavo_api.text.detokenizer import Detokenizer
+from octavo_api.text.parsers.reasoning import AnswerFinder
 from octavo_api.text.stop_strings import StopStrings
 from octavo_api.text.tokenizer import Tokenizer
 from octavo_proto import engine_pb2 as pb
@@ -36,6 +37,7 @@ class Choice:
         self._is_streamed = params.output_kind is not RequestOutputKind.FINAL_ONLY
         self._detokenizer = Detokenizer(tokenizer, prompt=prepared.prompt_tokens, hidden=prepared.hidden_tokens)
         self._stops = StopStrings(params.stop, include_stop=params.include_stop_str_in_output)
+        self._finder = AnswerFinder(prepared.before_answer) if prepared.before_answer else None
         self._stop_reason: int | str | None = None
         self._pieces: list[str] = []  # of the text that the next `read` gives
         self._packs_logprobs = isinstance(params, PackingParams) and params.logprobs is not None
@@ -78,6 +80,9 @@ class Choice:
         text = "" if is_hidden else self._detokenizer.add(token)
         if engine_finish:
             text += self._detokenizer.flush()
+        if self._finder and not self._finder.is_over:
+            thought, text = self._finder.add(text, is_last=bool(engine_finish))
+            self._pieces.append(thought)
         self._pieces.append(self._stops.add(text, may_stop=len(self.tokens) > params.min_tokens))
         if self._stops.matched is not None:
             self.finish_reason = "stop"
@@ -124,6 +129,7 @@ class Choice:
             logprobs=logprobs if wants_logprobs else None,
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
+            num_reasoning_tokens=self._finder.thought_tokens if self._finder else 0,
         )
 
     def _keep(self, entries: list[Any] | PackedLogprobs, token: int, logprobs: pb.Logprobs) -> None:

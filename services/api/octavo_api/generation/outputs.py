@@ -20,6 +20,7 @@ class CompletionOutput:
     logprobs: Sequence[dict[int, Logprob]] | None  # for each token: itself first, then the likeliest
     finish_reason: str | None = None
     stop_reason: int | str | None = None  # the stop string or stop token id; None for the model's own end token
+    num_reasoning_tokens: int = 0  # so far, in an answer over HTTP
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -2,6 +2,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from octavo_api.generation.sampling_params import SamplingParams
+from octavo_api.text.parsers.reasoning import Reasoning
 from octavo_proto import engine_pb2 as pb
 from octavo_proto import features
 
@@ -27,6 +28,7 @@ class PreparedRequest:
     seeds: list[int]  # one for each choice
     hidden_tokens: frozenset[int]  # which add no text
     arrived: float  # by time.monotonic
+    before_answer: Reasoning | None = None  # stop strings apply only after this
     grammar_field: str = ""  # if it has a grammar, the field to blame should a worker refuse it
     vocabulary: pb.Vocabulary | None = None  # which a grammar needs
 

@@ -6,10 +6,10 @@ import operator
 import random
 import time
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from octavo_api.errors import InvalidRequestError
@@ -22,8 +22,8 @@ from octavo_api.settings import TextSettings
 from octavo_api.text import grammars
 from octavo_api.text.chat import ChatTemplate
 from octavo_api.text.control_tokens import RenderedChat
-from octavo_api.text.grammars import Grammar
-from octavo_api.text.parsers.reasoning import Reasoning
+from octavo_api.text.grammars import Grammar, Speaker
+from octavo_api.text.parsers.reasoning import THINK
 from octavo_api.text.tokenizer import Tokenizer
 from octavo_api.threads import Lane, off_loop, pool, shared
 from octavo_proto import engine_pb2 as pb
@@ -70,8 +70,8 @@ class RouteOptions:
 
     field: str = "prompt"  # its name for the prompt, for error messages
     grammar: Grammar | None = None  # in place of the parameters' own
-    reasoning: Reasoning | None = None
-    markers: Sequence[str] = ()  # special tokens that its parsers must see
+    speaker: Speaker | None = None  # for a chat
+    markers: str = ""  # text with the special tokens that its parsers must see
     memo: _Memo = dataclasses.field(default_factory=_Memo, init=False, repr=False, compare=False)
 
 
@@ -88,7 +88,12 @@ class Processor:
         self._max_output_tokens = max_output_tokens(settings)
         self._end_tokens = end_tokens(files, self.tokenizer.transformers.eos_token_id)
         self._added_tokens = self.tokenizer.added_tokens()
-        self._writer = SamplingWriter(self.tokenizer, end_tokens=self._end_tokens, max_logprobs=settings.max_logprobs)
+        self._writer = SamplingWriter(
+            self.tokenizer,
+            end_tokens=self._end_tokens,
+            marks=self.chat_template.habits.marks or THINK,
+            max_logprobs=settings.max_logprobs,
+        )
         self._seeds = random.Random(settings.seed)
         self._vocabulary: Future[pb.Vocabulary] | None = None
 
@@ -149,9 +154,14 @@ class Processor:
             seeds=self._seeds_for(params),
             hidden_tokens=common.hidden_tokens,
             arrived=arrived,
+            before_answer=options.speaker.before_answer if options.speaker and options.markers else None,
             grammar_field=common.field_to_blame,
             vocabulary=await self._grammar_vocabulary(limits) if common.grammar else None,
         )
+
+    @property
+    def can_limit_thinking(self) -> bool:
+        return bool(self.chat_template.habits.marks) and self._writer.has_thought_tokens
 
     def logprobs_count(self, field: str, wanted: int | None, vocab_size: int) -> int | None:
         return self._writer.logprobs_count(field, wanted, vocab_size)
@@ -162,7 +172,7 @@ class Processor:
         grammar = options.grammar
         if params.structured_outputs and not grammar:
             grammar = await off_loop("grammars", grammars.for_output, params.structured_outputs, "structured_outputs")
-        in_force = params.model_copy(update=_NO_OTHER_ENDS) if grammar else params
+        in_force = params.model_copy(update=_NO_OTHER_ENDS) if grammar and not grammar.has_free_text else params
         write = partial(self._writer.write, in_force, limits.vocab_size)
         sampling = write() if self._writer.is_quick(params) else await off_loop("texts", write)
         if grammar:
@@ -170,7 +180,7 @@ class Processor:
         common = _Common(
             params=in_force,
             sampling=sampling,
-            grammar=grammars.for_worker(grammar, options.reasoning, self._added_tokens) if grammar else "",
+            grammar=grammars.for_worker(grammar, options.speaker if options.markers else None) if grammar else "",
             field_to_blame=grammar.field if grammar else "bad_words" if params.bad_words else "",
             hidden_tokens=self._hidden_tokens(params, options.markers),
         )
@@ -184,11 +194,11 @@ class Processor:
         """None if it is too late to think. A chat is not searched for tags, since its messages may mention them."""
         if not is_chat:
             starts_open = self._writer.ends_in_thought(tokens)
-        elif not self.chat_template.has_reasoning:
+        elif not self.chat_template.habits.marks:
             problem = "the chat template has no think tags: start the server with --reasoning-parser"
             raise InvalidRequestError("thinking_token_budget", problem)
-        elif options.reasoning:
-            starts_open = options.reasoning.state == "begun"
+        elif options.speaker and options.speaker.thinking:
+            starts_open = options.speaker.thinking.state == "begun"
         else:
             return None
         return self._writer.thinking_budget(max_tokens, starts_open=starts_open, vocab_size=limits.vocab_size)
@@ -215,10 +225,14 @@ class Processor:
             raise InvalidRequestError(field, _too_long(limits.max_model_len, f"{num_characters} characters"))
         return await self.encode(text, add_special_tokens=prompt.get("add_special_tokens", True), field=field)
 
-    def _hidden_tokens(self, params: SamplingParams, markers: Sequence[str]) -> frozenset[int]:
+    def _hidden_tokens(self, params: SamplingParams, markers: str) -> frozenset[int]:
         if not params.skip_special_tokens:
             return frozenset()
-        return self.tokenizer.special_ids - {self._added_tokens.get(marker) for marker in markers}
+        return self._special_ids_outside(markers)
+
+    @lru_cache(maxsize=16)  # noqa: B019 (a processor lasts as long as its process)
+    def _special_ids_outside(self, markers: str) -> frozenset[int]:
+        return self.tokenizer.special_ids - {token for text, token in self._added_tokens.items() if text in markers}
 
     def _seeds_for(self, params: SamplingParams) -> list[int]:
         """The first choice uses the seed itself, so it does not depend on `n`."""

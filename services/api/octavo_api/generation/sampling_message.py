@@ -5,7 +5,8 @@ from typing import Any
 
 from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.sampling_params import SamplingParams
-from octavo_api.text.parsers import reasoning
+from octavo_api.text.parsers.reader import pieces_of
+from octavo_api.text.parsers.reasoning import Marks
 from octavo_api.text.tokenizer import Tokenizer
 from octavo_proto import engine_pb2 as pb
 from octavo_proto.sampling import PARAMETERS
@@ -15,13 +16,16 @@ _QUICK_ALLOWED_TOKENS = 4096
 
 
 class SamplingWriter:
-    def __init__(self, tokenizer: Tokenizer, end_tokens: frozenset[int], max_logprobs: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, end_tokens: frozenset[int], marks: Marks, max_logprobs: int) -> None:
         self._tokenizer = tokenizer
         self._end_tokens = end_tokens
         self._max_logprobs = max_logprobs
         added_tokens = tokenizer.added_tokens()
-        self._think_open = added_tokens.get(reasoning.OPEN)
-        self._think_close = added_tokens.get(reasoning.CLOSE)
+        self._marks = marks
+        # A tag that is spelt in ordinary tokens has many spellings, so a thought's end could go unseen.
+        self._think_open = added_tokens.get(pieces_of(marks.open)[0])
+        self._think_close = added_tokens.get(marks.close)
+        self.has_thought_tokens = self._think_open is not None and self._think_close is not None
 
     def is_quick(self, params: SamplingParams) -> bool:
         """Whether `write` may run on the event loop."""
@@ -60,14 +64,16 @@ class SamplingWriter:
         return count
 
     def thinking_budget(self, max_tokens: int, starts_open: bool, vocab_size: int) -> pb.ThinkingBudget:
-        # A tag that is spelt in ordinary tokens has many spellings, so a thought's end could go unseen.
         if self._think_open is None or self._think_close is None:
-            problem = f"it needs a model with tokens for {reasoning.OPEN} and {reasoning.CLOSE}"
+            problem = f"it needs a model with tokens for {self._marks.open} and {self._marks.close}"
             raise InvalidRequestError("thinking_token_budget", problem)
         check_token_ids("thinking_token_budget", [self._think_open, self._think_close], vocab_size)
+        is_one_token = len(pieces_of(self._marks.open)) == 1
         return pb.ThinkingBudget(
             max_tokens=max_tokens,
-            open_tokens=[self._think_open],
+            open_tokens=[self._think_open]
+            if is_one_token
+            else self._tokenizer.encode(self._marks.open, add_special_tokens=False),
             close_tokens=[self._think_close],
             starts_open=starts_open,
         )

@@ -2,8 +2,12 @@ from fastapi import FastAPI, Request, Response
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
-from octavo_api.dialects.openai.errors import EXPECTED, cause_to_log, error_response
+from octavo_api.dialects.anthropic.routes import MessagesRoutes
+from octavo_api.dialects.errors import error_response
+from octavo_api.dialects.openai.errors import EXPECTED, cause_to_log
+from octavo_api.dialects.openai.generation import Generation
 from octavo_api.dialects.openai.routes import Routes
+from octavo_api.dialects.responses.routes import ResponsesRoutes
 from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.http import probes
 from octavo_api.http.gate import HUNG_UP, Gate, visit_of
@@ -23,12 +27,15 @@ async def _answer_error(request: Request, error: Exception) -> Response:
         return Response(status_code=HUNG_UP)
     if visit := visit_of(request.scope):
         visit.cause = cause_to_log(error)
-    return error_response(error)
+    return error_response(error, visit.path if visit else "")
 
 
 def create_app(llm: AsyncLLM, settings: ApiSettings, tenants: Tenants, metrics: HttpMetrics) -> FastAPI:
     app = FastAPI(title="Octavo", version=__version__)
     app.include_router(Routes(llm, model=settings.model, names=settings.served_model_name).router())
+    generation = Generation(llm, settings.served_model_name or [settings.model])
+    app.include_router(ResponsesRoutes(generation).router())
+    app.include_router(MessagesRoutes(llm, generation).router())
     app.include_router(probes.probe_routes(llm.fleet, with_engines=settings.engine_metrics))
     # A handler for Exception alone would answer the others too, but then log each as a crash.
     for kind in (*EXPECTED, ClientDisconnect, Exception):

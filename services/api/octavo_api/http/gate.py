@@ -10,7 +10,8 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from octavo_api.dialects.openai.errors import cause_to_log, error_response
+from octavo_api.dialects.errors import error_response
+from octavo_api.dialects.openai.errors import cause_to_log
 from octavo_api.errors import OverloadedError
 from octavo_api.http.metrics import HttpMetrics
 from octavo_api.http.streaming import DIRECT_SEND
@@ -47,6 +48,13 @@ def claim_of(scope: Scope) -> Claim:
     """For a POST."""
     claim: Claim = scope[_VISIT].claim
     return claim
+
+
+def request_id_of(scope: Scope, given: str | None) -> str:
+    """One that the body gives comes before the header's."""
+    visit: Visit = scope[_VISIT]
+    visit.request_id = given or visit.request_id
+    return visit.request_id
 
 
 class Gate:
@@ -101,6 +109,8 @@ class Gate:
         visit.request_id = headers.get("x-request-id", "")[:256] or uuid.uuid4().hex
         try:
             tenant = self._tenants.find(headers.get("authorization", ""))
+            if tenant is None and "x-api-key" in headers:  # as Anthropic's clients send it
+                tenant = self._tenants.find(f"Bearer {headers['x-api-key']}")
             if tenant is None:
                 raise HTTPException(401, "the API key is missing or wrong", headers={"www-authenticate": "Bearer"})
             visit.tenant = tenant.name
@@ -108,7 +118,7 @@ class Gate:
                 visit.claim = Claim(tenant)
         except (HTTPException, OverloadedError) as error:
             visit.cause = cause_to_log(error)
-            return error_response(error)
+            return error_response(error, visit.path)
         return self._app
 
     def _end(self, visit: Visit, scope: Scope) -> None:

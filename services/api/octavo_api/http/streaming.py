@@ -3,12 +3,14 @@
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, aclosing, suppress
+from typing import Any
+from urllib.parse import quote
 
 from fastapi import Response
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from octavo_api.dialects.openai.errors import EXPECTED, describe
+from octavo_api.dialects.openai.errors import EXPECTED
 from octavo_api.http.json_pieces import encode, encode_in_turns
 
 DIRECT_SEND = "octavo.send"  # the scope's key for the server's own `send`, past the middleware that wraps it
@@ -20,7 +22,6 @@ _STREAM_HEADERS = {
     "x-accel-buffering": "no",
 }
 KEEP_ALIVE = b": keep-alive\n\n"
-_DONE = b"data: [DONE]\n\n"
 # A stream's headers wait this long for its first event. Go's reverse proxy, and so traefik, can drop a reply whose
 # headers come before it has noticed the end of the request's body.
 _HEADER_SECONDS = 0.25
@@ -56,6 +57,14 @@ class _Pieces(StreamingResponse):
 
 def event(content: object) -> bytes:
     return b"data: %b\n\n" % encode(content)
+
+
+def typed_event(content: Mapping[str, Any]) -> bytes:
+    return b"event: %b\n%b" % (content["type"].encode(), event(content))
+
+
+def id_header(request_id: str) -> dict[str, str]:
+    return {"x-request-id": quote(request_id, safe="/:=;,+@")}
 
 
 async def long_event(content: object) -> AsyncGenerator[bytes, None]:
@@ -99,8 +108,15 @@ class Abandonable(Response):
 class EventStream(Response):
     """Until the first of `chunks`, which may be empty, an error gets its own status."""
 
-    def __init__(self, chunks: AsyncGenerator[bytes, None], headers: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        chunks: AsyncGenerator[bytes, None],
+        headers: Mapping[str, str],
+        ending: Callable[[Exception | None], bytes],
+    ) -> None:
+        """`ending` gives the last bytes, after an error or after none."""
         super().__init__()
+        self._ending = ending
         all_headers = _STREAM_HEADERS | dict(headers)
         self.raw_headers = [(name.encode(), value.encode()) for name, value in all_headers.items()]
         self._chunks = chunks
@@ -125,10 +141,10 @@ class EventStream(Response):
             cleanup.callback(sending_headers.cancel)
             if first:
                 await write(first)
-            ending = _DONE
+            ending = self._ending(None)
             try:
                 async for chunk in chunks:
                     await write(chunk)
             except EXPECTED as error:  # too late for a status, so it becomes the last event
-                ending = event(describe(error)) + _DONE
+                ending = self._ending(error)
             await write(ending, more=False)

@@ -7,7 +7,6 @@ import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jinja2
@@ -15,13 +14,16 @@ import pydantic_core
 
 from octavo_api.errors import InvalidRequestError
 from octavo_api.settings import TextSettings
-from octavo_api.text import template_meter
+from octavo_api.text import conversations, template_meter
 from octavo_api.text.chat_size import checked_size
 from octavo_api.text.control_tokens import ControlTokens, RenderedChat
-from octavo_api.text.parsers import TOOL_FORMATS, reasoning
+from octavo_api.text.formats import named
+from octavo_api.text.formats.harmony import Harmony
+from octavo_api.text.grammars import Speaker
+from octavo_api.text.parsers.reasoning import Reasoning
 from octavo_api.text.template_file import Templates, given_templates
+from octavo_api.text.template_habits import Conversation, Habits, find_habits
 from octavo_api.text.tokenizer import Tokenizer
-from octavo_api.text.tools import one_call_a_message, spell_out_tools
 from octavo_runtime.errors import StartupError, first_line
 
 Message = Mapping[str, Any]
@@ -30,7 +32,7 @@ log = logging.getLogger(__name__)
 
 _TRUSTED_ROLES = ("system", "developer", "assistant")  # whose messages may spell control tokens
 _UNSET = (None, "auto")  # as in vLLM, a variable with such a value takes the server's default
-_PROBE = [{"role": role, "content": f"turn {turn}"} for turn, role in enumerate(("user", "assistant", "user"))]
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # and their keys
 
 
 def _split_templates(templates: Templates) -> tuple[str, str]:
@@ -41,20 +43,13 @@ def _split_templates(templates: Templates) -> tuple[str, str]:
     return default, templates.get("tool_use") or default
 
 
-def _recognize_tool_format(source: str) -> str | None:
-    for name, tool_format in TOOL_FORMATS.items():
-        if any(sign in source for sign in tool_format.template_signs):
-            return name
-    return None
-
-
 def _text_of_part(part: object) -> str:
     text = part
     if isinstance(part, dict):
         kind = part.get("type", "text")
-        if kind not in ("text", "refusal"):
+        if not isinstance(kind, str) or kind not in _TEXT_PARTS:
             raise InvalidRequestError("messages", f"only text is supported, and a content part has the type {kind!r}")
-        text = part.get(kind)
+        text = part.get(_TEXT_PARTS[kind])
     if not isinstance(text, str):
         raise InvalidRequestError("messages", "a text part's text must be a string")
     return text
@@ -68,8 +63,18 @@ def _text_of(content: object) -> str:
     return "\n".join(map(_text_of_part, content))
 
 
-def _in_parts(conversation: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in conversation]
+def _thought_and_text(content: object) -> tuple[str, str]:
+    """Some clients send an earlier thought as a part."""
+    if not isinstance(content, list):
+        return "", _text_of(content)
+    thoughts = []
+    others = []
+    for part in content:
+        if isinstance(part, dict) and part.get("type") == "thinking":
+            thoughts.append(_text_of(part.get("thinking")))
+        else:
+            others.append(part)
+    return "\n".join(thoughts), _text_of(others)
 
 
 def _with_parsed_arguments(calls: object) -> list[dict[str, Any]]:
@@ -82,7 +87,7 @@ def _with_parsed_arguments(calls: object) -> list[dict[str, Any]]:
         arguments: Any = function.get("arguments") or {}
         with contextlib.suppress(RecursionError, TypeError, ValueError):  # a model's own broken JSON comes back to it
             arguments = pydantic_core.from_json(arguments)
-        parsed.append(call | {"function": function | {"arguments": arguments}})
+        parsed.append(call | {"function": function | {"arguments": {} if arguments is None else arguments}})
     return parsed
 
 
@@ -98,7 +103,7 @@ def _shorten_call_id(holder: dict[str, Any], key: str) -> None:
 
 
 class ChatTemplate:
-    """What the model can do, such as calling tools or reasoning, is read from its template's source."""
+    """What the model can do, such as calling tools or reasoning, is found by trying its template."""
 
     def __init__(self, tokenizer: Tokenizer, settings: TextSettings) -> None:
         self._apply = tokenizer.transformers.apply_chat_template
@@ -111,28 +116,25 @@ class ChatTemplate:
         self._template, self._tool_template = _split_templates(given or tokenizer.transformers.chat_template or "")
         source = self._template + self._tool_template
         self._knows_developer = bool(re.search("""["']developer["']""", source))
-        self._knows_tools = bool(re.search(r"{[{%][^}]*\btools\b", source))
-
-        format_name = settings.tool_call_parser
-        if self._knows_tools and not format_name:
-            format_name = _recognize_tool_format(source)
-            if format_name is None:
-                log.warning("the chat template's tool format is not known; assuming hermes (see --tool-call-parser)")
-        self.tool_format = TOOL_FORMATS[format_name or "hermes"]
-
-        if settings.reasoning_parser:
-            self.has_reasoning = settings.reasoning_parser != "none"
-        else:
-            self.has_reasoning = reasoning.OPEN in source or reasoning.CLOSE in source
+        self.habits = Habits()
+        if self._template:
+            self._compile(is_given=bool(given))
+            self.habits = find_habits(self._attempt, source, settings.tool_call_parser, settings.reasoning_parser)
+        self.tool_format = self.habits.tool_format or named.JSON_LIST
+        spoken = " ".join([source, self.tool_format.literals, *(self.habits.marks or ())])
+        self._added_tokens = {
+            text: token for text, token in tokenizer.added_tokens().items() if text.strip() and text in spoken
+        }
 
         self.control_tokens = ControlTokens(tokenizer, source)
         self._hides_control_tokens = not settings.parse_control_tokens
-        self._takes_parts = False
-        if self._template:
-            self._compile(is_given=bool(given))
-            self._takes_parts = not self._shows_text(as_parts=False) and self._shows_text(as_parts=True)
-            if self._hides_control_tokens:
-                self.control_tokens.prepare()
+        if self._template and self._hides_control_tokens:
+            self.control_tokens.prepare()
+
+    def speaker(self, chat: RenderedChat) -> Speaker:
+        marks = self.habits.marks
+        thinking = Reasoning.after(chat.text, chat.prefill, marks) if marks else None
+        return Speaker(tool_format=self.tool_format, thinking=thinking, added_tokens=self._added_tokens)
 
     def render(
         self,
@@ -152,44 +154,49 @@ class ChatTemplate:
         conversation = [self._normalized(message) for message in messages]
         size = checked_size(conversation, tools, variables)
         conversation = self._hidden(conversation)
-        uses_tools = bool(tools) or any("tool_calls" in message for message in conversation)
-        if uses_tools and not self._knows_tools:
-            conversation = spell_out_tools(conversation, tools)
-            tools = ()
+        if tools or any("tool_calls" in message for message in conversation):
+            conversation = conversations.with_tools_spelt_out(conversation, tools, self.habits)
+            tools = tools if self.habits.knows_tools else ()
+        conversation = conversations.with_roles_that_it_takes(conversation, self.habits)
         prefill = conversation[-1]["content"] if continue_final_message else ""
-        if self._takes_parts:
-            conversation = _in_parts(conversation)
         template = self._tool_template if tools else self._template
-        apply = partial(
-            self._apply,
-            tools=list(tools) or None,
-            chat_template=template,
-            tokenize=False,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            **variables,
-        )
+
+        def apply(conversation: Conversation, tools: Sequence[dict[str, Any]]) -> str:
+            prompt: str = self._apply(
+                self.habits.in_its_shapes(conversation),
+                tools=list(tools) or None,
+                chat_template=template,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                **variables,
+            )
+            return prompt
+
         try:
             with template_meter.metered(template, size):
                 try:
-                    prompt: str = apply(conversation)
-                except jinja2.TemplateError:  # some templates refuse a message with several calls
-                    prompt = apply(one_call_a_message(conversation))
+                    prompt = apply(conversation, tools)
+                except (jinja2.TemplateError, TypeError):
+                    conversation, tools = conversations.completed(conversation, tools)
+                    try:
+                        prompt = apply(conversation, tools)
+                    except jinja2.TemplateError:  # some templates refuse a message with several calls
+                        prompt = apply(conversations.one_call_a_message(conversation), tools)
         except template_meter.OverBudgetError as error:
             raise InvalidRequestError("messages", f"the chat template was stopped: {error}") from None
         except Exception as error:  # a template is a program, and can raise anything
             raise InvalidRequestError("messages", f"the chat template refused them: {first_line(error)}") from None
         return replace(self.control_tokens.reveal(prompt), prefill=prefill)
 
-    def _shows_text(self, as_parts: bool) -> bool:
-        """A template for images may read only lists of parts, and silently drop a string."""
+    def _attempt(self, conversation: Conversation, tools: list[dict[str, Any]] | None = None, **variables: Any) -> str:
+        """Nothing if the template refuses."""
+        template = self._tool_template if tools else self._template
         try:
-            with template_meter.metered(self._template, checked_size(_PROBE, (), {})):
-                conversation = _in_parts(_PROBE) if as_parts else _PROBE
-                prompt = self._apply(conversation, chat_template=self._template, tokenize=False)
+            with template_meter.metered(template, checked_size(conversation, tools)):
+                return str(self._apply(conversation, tools=tools, chat_template=template, tokenize=False, **variables))
         except Exception:  # a template is a program, and can raise anything
-            return False
-        return all(message["content"] in prompt for message in _PROBE)
+            return ""
 
     def _with_defaults(self, variables: Mapping[str, Any]) -> dict[str, Any]:
         if clash := self._reserved & variables.keys():
@@ -218,15 +225,23 @@ class ChatTemplate:
         fields = {name: value for name, value in message.items() if value is not None}
         if role == "developer" and not self._knows_developer:
             fields["role"] = "system"
-        fields["content"] = _text_of(message.get("content"))
+        thought, fields["content"] = _thought_and_text(message.get("content"))
+        if thought:
+            fields.setdefault("reasoning", thought)
         if calls := fields.pop("tool_calls", None):
             fields["tool_calls"] = _with_parsed_arguments(calls)
-        if not self.tool_format.id_prefix:
+        if self.habits.takes_short_ids:
             _shorten_call_id(fields, "tool_call_id")
             for call in fields.get("tool_calls", ()):
                 _shorten_call_id(call, "id")
         if "reasoning" in fields:
-            fields.setdefault("reasoning_content", fields["reasoning"])  # the templates' name for it
+            fields.setdefault("reasoning_content", fields["reasoning"])  # most templates' name for it
+        if (
+            isinstance(self.tool_format, Harmony)
+            and "reasoning_content" in fields
+            and not (calls and fields["content"])
+        ):
+            fields.setdefault("thinking", fields["reasoning_content"])  # it refuses both beside a call
         return fields
 
     def _compile(self, is_given: bool) -> None:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -15,8 +15,10 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.sampling_params import StructuredOutputsParams
 from octavo_api.text import grammar_check
+from octavo_api.text.formats.base import Allowed, Signature, ToolFormat
+from octavo_api.text.formats.lark import Lark, json_rule
 from octavo_api.text.json_schemas import Simplifier
-from octavo_api.text.parsers import reasoning
+from octavo_api.text.parsers.reasoning import Reasoning
 from octavo_api.text.tools import Function
 from octavo_api.threads import pool, shared
 
@@ -36,6 +38,8 @@ class Grammar:
 
     lark: str
     field: str  # the caller's name for it, for error messages
+    is_whole: bool = False  # it covers a thought too, and not only the answer
+    has_free_text: bool = False  # so that the request's other ends still apply
 
     async def check(self) -> None:
         if problem := await shared(_checking(self.lark)):
@@ -72,18 +76,6 @@ def _problem(lark: str) -> str:
     return " ".join(report.split())[:_LONGEST_PROBLEM]
 
 
-def _json_rule(schema: Mapping[str, Any], lenient: bool, whitespace: str | None = None) -> str:
-    """By default the only white space is one optional blank after a comma or colon, so a model cannot dawdle."""
-    options: dict[str, Any]
-    if whitespace:
-        options = {"whitespace_pattern": whitespace}
-    else:
-        options = {"whitespace_flexible": False, "item_separator": ",[ ]?", "key_separator": ":[ ]?"}
-    options["lenient"] = lenient
-    options["coerce_one_of"] = lenient
-    return "%json " + json.dumps({**schema, "x-guidance": options})
-
-
 def _from_lark_or_gbnf(grammar: str) -> str:
     _check_size(grammar)
     grammar = grammar.removeprefix("\ufeff")  # a file's byte order mark
@@ -118,7 +110,7 @@ def _output_lark(params: StructuredOutputsParams, is_loose: bool) -> str:
     if not isinstance(schema, dict):
         raise ValueError("a schema must be a JSON object")
     simplified = Simplifier(is_loose).simplified(schema)
-    return f"start: {_json_rule(simplified, lenient=is_loose, whitespace=params.whitespace_pattern)}"
+    return f"start: {json_rule(simplified, lenient=is_loose, whitespace=params.whitespace_pattern)}"
 
 
 def for_output(params: StructuredOutputsParams, field: str, is_loose: bool = False) -> Grammar:
@@ -145,52 +137,64 @@ def _arguments_schema(function: Function, simplifier: Simplifier) -> dict[str, A
     return {"type": "object"} | simplified  # its own type may have been dropped
 
 
-def _calls_lark(functions: Sequence[Function], parallel: bool) -> str:
-    """A list of calls. Each schema is a rule of its own, so that its `$ref`s keep their meaning."""
+@dataclass(frozen=True)
+class Speaker:
+    """How a model writes, at this point of a chat."""
+
+    tool_format: ToolFormat
+    thinking: Reasoning | None
+    added_tokens: Mapping[str, int]  # those that its template or its format has
+
+    @property
+    def before_answer(self) -> Reasoning | None:
+        return self.tool_format.answer_start(self.thinking) if self.thinking else None
+
+    def markers(self, may_call: bool) -> str:
+        """Text with the tokens that its parsers must see."""
+        marks = self.thinking.marks if self.thinking else ()
+        is_framed = may_call or self.tool_format.frames_all
+        return " ".join([*marks, *([self.tool_format.literals] if is_framed else [])])
+
+
+def _calls_lark(functions: Sequence[Function], speaker: Speaker, allowed: Allowed, answer: Grammar | None) -> str:
+    """Each schema is a rule of its own, so that its `$ref`s keep their meaning."""
     _check_size([function.parameters for function in functions])
-    more_calls = ' (", " call)*' if parallel else ""
-    rules = [
-        f'start: "[" call{more_calls} "]"',
-        "call: " + " | ".join(f"call_{index}" for index in range(len(functions))),
-    ]
     strict = Simplifier(is_loose=False)
     loose = Simplifier(is_loose=True)
-    for index, function in enumerate(functions):
-        opening = f'{{"name": {json.dumps(function.name, ensure_ascii=False)}, "arguments": '
-        schema = _arguments_schema(function, simplifier=strict if function.strict else loose)
-        arguments = _json_rule(schema, lenient=not function.strict)
-        rules.append(f'call_{index}: {json.dumps(opening)} arguments_{index} "}}"')
-        rules.append(f"arguments_{index}: {arguments}")
-    return "\n".join(rules)
+    tools = [
+        Signature(
+            function.name, _arguments_schema(function, strict if function.strict else loose), bool(function.strict)
+        )
+        for function in functions
+    ]
+    lark = Lark(speaker.added_tokens)
+    of_answer = lark.rule(answer.lark.removeprefix("start: ")) if answer else ""
+    return lark.with_start(
+        speaker.tool_format.rule(lark, speaker.thinking, allowed._replace(tools=tools, answer=of_answer))
+    )
 
 
-def for_calls(functions: Sequence[Function], parallel: bool) -> Grammar:
-    return _grammar(partial(_calls_lark, functions, parallel), field="tools")
+def for_calls(
+    functions: Sequence[Function], speaker: Speaker, parallel: bool, text: bool = False, answer: Grammar | None = None
+) -> Grammar:
+    """With `text`, calls are up to the model. `answer` is a JSON schema's grammar, which may come in their place."""
+    write = partial(_calls_lark, functions, speaker, Allowed(parallel=parallel, text=text), answer)
+    return replace(_grammar(write, field="tools"), is_whole=True, has_free_text=text)
 
 
-def check_each_call(functions: Sequence[Function]) -> None:
+def check_each_call(functions: Sequence[Function], speaker: Speaker) -> None:
     """Refuse the first function whose schema is wrong, by its name."""
     for function in functions:
-        if problem := _problem(for_calls([function], parallel=False).lark):
+        if problem := _problem(for_calls([function], speaker, parallel=False).lark):
             raise InvalidRequestError("tools", f"in {function.name}, {problem}")
 
 
-def for_worker(grammar: Grammar, thinking: reasoning.Reasoning | None, added_tokens: Mapping[str, int]) -> str:
-    """Lets the model think first. llguidance matches an added token such as `</think>` only by its id."""
-    if thinking is None:
+def for_worker(grammar: Grammar, speaker: Speaker | None) -> str:
+    """Lets the model think first, and write whatever else its format puts before an answer."""
+    if speaker is None or grammar.is_whole:
         return json.dumps({"grammars": [{"lark_grammar": grammar.lark}]})
-    open_id = added_tokens.get(reasoning.OPEN)
-    close_id = added_tokens.get(reasoning.CLOSE)
-    if close_id is None:
-        thought = f"thought[lazy]: /(?s:.*)/ {json.dumps(reasoning.CLOSE)}"
-    else:
-        # The thought may not spell the closing tag in ordinary tokens, which the parser would take for its end.
-        close_pattern = reasoning.CLOSE.replace("/", r"\/")
-        thought = f"thought: WORDS? <[{close_id}]>\nWORDS: /(?s:.+)/ & ~/(?s:.*){close_pattern}(?s:.*)/"
-    prelude = f"thought /\\n{{1,{reasoning.MAX_NEWLINES_AFTER}}}/?"
-    if thinking.state == "possible":
-        opening = json.dumps(reasoning.OPEN) if open_id is None else f"<[{open_id}]>"
-        prelude = f"({opening} {prelude})?"
-    outer = {"lark_grammar": f"start: {prelude} @answer\n{thought}"}
-    answer = {"name": "answer", "lark_grammar": grammar.lark}
-    return json.dumps({"grammars": [outer, answer]})
+    lark = Lark(speaker.added_tokens)
+    outer = {
+        "lark_grammar": lark.with_start(speaker.tool_format.rule(lark, speaker.thinking, Allowed(answer="@answer")))
+    }
+    return json.dumps({"grammars": [outer, {"name": "answer", "lark_grammar": grammar.lark}]})

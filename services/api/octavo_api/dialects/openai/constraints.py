@@ -1,12 +1,13 @@
 """Which grammar, if any, a request's fields ask for."""
 
+from functools import partial
 from typing import Any
 
 from octavo_api.dialects.openai.schemas import ChatBody, GenerationBody, ResponseFormat
 from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.sampling_params import StructuredOutputsParams
 from octavo_api.text import grammars, json_schemas
-from octavo_api.text.grammars import Grammar
+from octavo_api.text.grammars import Grammar, Speaker
 from octavo_api.text.tools import NamedTool
 from octavo_api.threads import off_loop
 
@@ -69,26 +70,45 @@ async def output_grammar(body: GenerationBody) -> Grammar | None:
     return await off_loop("grammars", grammars.for_output, params, field, is_loose)
 
 
-async def call_grammar(body: ChatBody) -> Grammar | None:
-    """The grammar of the calls, if `tool_choice` forces one."""
+def is_call_forced(body: ChatBody) -> bool:
+    return body.tool_choice == "required" or isinstance(body.tool_choice, NamedTool)
+
+
+def may_call(body: ChatBody) -> bool:
+    """As with OpenAI, `response_format` is for answers and not calls. Any other constraint is for the whole output."""
+    conflicts = _asked_for(body).keys() - {"response_format"}
+    if conflicts and is_call_forced(body):
+        raise InvalidRequestError(min(conflicts), "it cannot be given with a tool_choice that forces a call")
+    return is_call_forced(body) or (bool(body.tools) and body.tool_choice == "auto" and not conflicts)
+
+
+async def call_grammar(body: ChatBody, speaker: Speaker) -> Grammar | None:
+    """For a request that may call tools. None if the model is free in all that it writes."""
     choice = body.tool_choice
     functions = [tool.function for tool in body.tools]
     if isinstance(choice, NamedTool):
         functions = [function for function in functions if function.name == choice.function.name][:1]
         if not functions:
             raise InvalidRequestError("tool_choice", f"{choice.function.name!r} is not among the tools")
-    elif choice != "required":
-        return None
     elif not functions:
         raise InvalidRequestError("tool_choice", "it is required, and there are no tools")
-    conflicts = _asked_for(body).keys() - {"response_format"}  # which, as with OpenAI, is for answers and not calls
-    if conflicts:
-        raise InvalidRequestError(min(conflicts), "it cannot be given with a tool_choice that forces a call")
-    parallel = body.parallel_tool_calls and choice == "required"
-    grammar = await off_loop("grammars", grammars.for_calls, functions, parallel)
+    answer = await output_grammar(body) if choice == "auto" else None
+    if answer:
+        await answer.check()
+    elif choice == "auto" and not any(function.strict for function in functions):
+        return None
+    write = partial(
+        grammars.for_calls,
+        functions,
+        speaker,
+        parallel=body.parallel_tool_calls and not isinstance(choice, NamedTool),
+        text=choice == "auto" and not answer,
+        answer=answer,
+    )
+    grammar = await off_loop("grammars", write)
     try:
         await grammar.check()
     except InvalidRequestError:
-        await off_loop("large grammars", grammars.check_each_call, functions)  # to name the one at fault
+        await off_loop("large grammars", grammars.check_each_call, functions, speaker)  # to name the one at fault
         raise
     return grammar

@@ -1,6 +1,7 @@
 """Errors in OpenAI's shape."""
 
 import re
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
@@ -86,7 +87,7 @@ def _from_validation(error: RequestValidationError) -> InvalidRequestError:
     field, *inner = path
     if field == "prompt" and inner:  # one complaint for each form that it could have had
         return InvalidRequestError(field, "expected a string, a list of token ids, or a list of either")
-    if field == "tool_choice":
+    if field == "tool_choice" and problem["type"] == "literal_error" and "'required'" in problem["msg"]:
         return InvalidRequestError(field, 'expected "none", "auto", "required" or {"function": {"name": ...}}')
     message = problem["msg"].removeprefix("Value error, ")
     if inner:
@@ -94,13 +95,20 @@ def _from_validation(error: RequestValidationError) -> InvalidRequestError:
     return InvalidRequestError(field, message)
 
 
-def error_response(error: Exception) -> Response:
-    body = describe(error)
+def stream_ending(error: Exception | None) -> bytes:
+    last = b"data: %b\n\n" % msgspec.json.encode(describe(error)) if error else b""
+    return last + b"data: [DONE]\n\n"
+
+
+def error_response(error: Exception, describe_as: Callable[[Exception], object] = describe) -> Response:
     headers = None
     if isinstance(error, HTTPException):
         headers = error.headers
     elif type(error) in _FLEET_ERRORS:
         headers = _FLEET_ERRORS[type(error)].headers
     return Response(
-        msgspec.json.encode(body), status_code=body["error"]["code"], headers=headers, media_type="application/json"
+        msgspec.json.encode(describe_as(error)),
+        status_code=describe(error)["error"]["code"],
+        headers=headers,
+        media_type="application/json",
     )

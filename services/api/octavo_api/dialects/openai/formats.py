@@ -1,14 +1,13 @@
 """How one choice looks in each of OpenAI's two APIs."""
 
-import secrets
-import string
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Any, Protocol
 
+from octavo_api.dialects.runs import random_code
 from octavo_api.generation.outputs import CompletionOutput, Logprob, RequestOutput
-from octavo_api.text.parsers.message import CallDelta, MessageParser
+from octavo_api.text.parsers.message import Begin, Event, MessageParser, Text
 from octavo_api.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -153,25 +152,39 @@ class ChatFormat(_TokenNames):
 
     def chunk(self, index: int, result: RequestOutput, output: CompletionOutput) -> Json:
         parser = self._parsers[index]
-        found = parser.feed(output.text, is_last=output.finish_reason is not None)
-        delta: Json = {}
-        if found.reasoning:
-            delta["reasoning"] = found.reasoning
-        if found.calls:
-            delta["tool_calls"] = [self._call(call) for call in found.calls]
-        if found.content or not delta:
-            delta["content"] = found.content
+        first_call = parser.message.num_calls
+        delta = self._delta(parser.feed(output.text, is_last=output.finish_reason is not None), first_call)
         choice = {"delta": delta, "logprobs": None if output.logprobs is None else self._logprobs(output)}
         if output.finish_reason == "stop" and parser.message.has_whole_calls:
             return choice | {"finish_reason": self._reason_after_calls}
         return choice
 
-    def _call(self, call: CallDelta) -> Json:
-        if call.name is None:
-            return {"index": call.index, "function": {"arguments": call.arguments}}
-        code = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
-        function = {"name": call.name, "arguments": call.arguments}
-        return {"index": call.index, "id": self._call_id_prefix + code, "type": "function", "function": function}
+    def _delta(self, events: list[Event], first_call: int) -> Json:
+        """`first_call` is the index of the next call to begin."""
+        delta: Json = {}
+        calls: list[Json] = []
+        for event in events:
+            if isinstance(event, Begin) and event.kind == "call":
+                function = {"name": event.name, "arguments": ""}
+                calls.append(
+                    {
+                        "index": first_call,
+                        "id": self._call_id_prefix + random_code(),
+                        "type": "function",
+                        "function": function,
+                    }
+                )
+                first_call += 1
+            elif isinstance(event, Text) and event.kind == "call":
+                calls = calls or [
+                    {"index": first_call - 1, "function": {"arguments": ""}}
+                ]  # it began in an earlier chunk
+                calls[-1]["function"]["arguments"] += event.text
+            elif isinstance(event, Text):
+                delta[event.kind] = delta.get(event.kind, "") + event.text
+        if calls:
+            delta["tool_calls"] = calls
+        return delta or {"content": ""}
 
     def _logprobs(self, output: CompletionOutput) -> Json:
         scored = zip(output.token_ids, output.logprobs or [], strict=True)

@@ -1,17 +1,19 @@
 """From the body of a completion or a chat to a reply that is ready to run. Every error in a body is found here."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import msgspec
 
-from octavo_api.dialects.openai.constraints import call_grammar, output_grammar
+from octavo_api.dialects.openai.constraints import call_grammar, is_call_forced, may_call, output_grammar
 from octavo_api.dialects.openai.formats import ChatFormat, CompletionFormat, Format
 from octavo_api.dialects.openai.replies import Reply
 from octavo_api.dialects.openai.schemas import Body, ChatBody, ChatFields, CompletionBody, GenerationBody
 from octavo_api.dialects.openai.sizes import MAX_SEQUENCES, Tally, longest_output
+from octavo_api.dialects.runs import Answer
 from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.generation.logprobs import PackingParams
@@ -21,8 +23,8 @@ from octavo_api.generation.sampling_params import RequestOutputKind, SamplingFie
 from octavo_api.http.json_size import MAX_VALUES, count_values, too_many_values
 from octavo_api.tenants import Claim
 from octavo_api.text.control_tokens import RenderedChat
-from octavo_api.text.parsers import calls, reasoning
-from octavo_api.text.parsers.message import Message, MessageParser, Stage, plain
+from octavo_api.text.formats.named import JSON_LIST
+from octavo_api.text.parsers.message import Message, MessageParser, Stage
 from octavo_api.text.tools import NamedTool
 from octavo_api.threads import off_loop
 from octavo_api.turns import take_turn
@@ -60,6 +62,17 @@ class Generation:
             self._llm, model=self._names[0], body=body, requests=requests, reply_format=reply_format, tenant=tenant
         )
 
+    async def answer(self, body: ChatBody, claim: Claim, reply_id: str, cuts_to_fit: bool = False) -> Answer:
+        """For the other dialects, which turn their request into a chat. It has one choice."""
+        self.check_model(body)
+        with self._llm.fleet.admission(tenant=claim.tenant.name):
+            limits = await self._llm.fleet.limits()
+            await take_turn()
+            request, make_parser = await self._prepare_chat(body, limits, claim, cuts_to_fit)
+        return Answer(
+            self._llm, reply_id, request, tenant=claim.tenant.name, parser=make_parser(), model=self._names[0]
+        )
+
     async def _completion(
         self, body: CompletionBody, limits: Limits, claim: Claim | None
     ) -> tuple[list[PreparedRequest], Format]:
@@ -93,6 +106,20 @@ class Generation:
         return requests, reply_format
 
     async def _chat(self, body: ChatBody, limits: Limits, claim: Claim | None) -> tuple[list[PreparedRequest], Format]:
+        request, make_parser = await self._prepare_chat(body, limits, claim, cuts_to_fit=False)
+        reply_format = ChatFormat(
+            tokenizer=self._processor.tokenizer,
+            as_ids=body.return_tokens_as_token_ids,
+            top_logprobs=body.top_logprobs,
+            make_parser=make_parser,
+            call_id_prefix="" if self._processor.chat_template.habits.takes_short_ids else "call_",
+            reason_after_calls="stop" if isinstance(body.tool_choice, NamedTool) else "tool_calls",  # as with OpenAI
+        )
+        return [request], reply_format
+
+    async def _prepare_chat(
+        self, body: ChatBody, limits: Limits, claim: Claim | None, cuts_to_fit: bool
+    ) -> tuple[PreparedRequest, Callable[[], MessageParser]]:
         if body.echo:
             raise InvalidRequestError("echo", "Octavo supports it only for /v1/completions")
         if body.top_logprobs and not body.logprobs:
@@ -107,23 +134,16 @@ class Generation:
         prompt = {"prompt": rendered, "cache_salt": body.cache_salt, "add_special_tokens": body.add_special_tokens}
         await take_turn(size=len(rendered.text))
         request = await self._llm.prepare(prompt, params, options)
-        _check_room(request, context=limits.max_model_len, field=max_tokens_field)
+        if not cuts_to_fit:
+            _check_room(request, context=limits.max_model_len, field=max_tokens_field)
         if max_tokens is None:  # the default is cut to fit
             longest = max(longest_output(body, logprobs), body.min_tokens)
             request.message.max_tokens = min(request.message.max_tokens, longest)
         copies = body.n if body.stream else 1  # each choice's first chunk has the prompt
         tally = Tally(body, claim=claim, prompt_field="messages", output_field=max_tokens_field, prompt_copies=copies)
         tally.add(request)
-        tool_names = {tool.function.name for tool in body.tools}
-        reply_format = ChatFormat(
-            tokenizer=self._processor.tokenizer,
-            as_ids=body.return_tokens_as_token_ids,
-            top_logprobs=body.top_logprobs,
-            make_parser=lambda: MessageParser(stages, Message(tool_names, parallel_calls=body.parallel_tool_calls)),
-            call_id_prefix=self._processor.chat_template.tool_format.id_prefix,
-            reason_after_calls="stop" if isinstance(body.tool_choice, NamedTool) else "tool_calls",  # as with OpenAI
-        )
-        return [request], reply_format
+        schemas = {tool.function.name: tool.function.parameters or {} for tool in body.tools}
+        return request, lambda: MessageParser(stages, Message(schemas, parallel_calls=body.parallel_tool_calls))
 
     async def render(self, messages: list[dict[str, Any]], body: ChatFields) -> RenderedChat:
         tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
@@ -152,25 +172,18 @@ class Generation:
     async def _plan_answer(self, body: ChatBody, prompt: RenderedChat) -> tuple[RouteOptions, list[Stage]]:
         """What the model is held to, and the parsers that read what it writes."""
         template = self._processor.chat_template
-        stages: list[Stage] = []
-        markers: list[str] = []
-
-        thinking = reasoning.Reasoning.after(prompt.text, prompt.prefill) if template.has_reasoning else None
-        if thinking:
-            stages.append(thinking.parse)
-            markers += [reasoning.OPEN, reasoning.CLOSE]
-
-        grammar = await call_grammar(body)
-        if grammar:
-            stages.append(calls.enforced)
-        else:
-            grammar = await output_grammar(body)
-            may_call = not grammar and bool(body.tools) and body.tool_choice == "auto"
-            stages.append(template.tool_format.parse if may_call else plain)
-        if body.tools:
-            markers += template.tool_format.markers
-
-        return RouteOptions(field="messages", grammar=grammar, reasoning=thinking, markers=markers), stages
+        speaker = template.speaker(prompt)
+        has_calls = may_call(body)
+        if has_calls and not is_call_forced(body) and template.habits.tool_format is None:
+            problem = (
+                "this model's format of calls is not known: use required, or start the server with --tool-call-parser"
+            )
+            raise InvalidRequestError("tool_choice", problem)
+        if is_call_forced(body) and not template.habits.knows_tools:  # it has no format of its own
+            speaker = replace(speaker, tool_format=JSON_LIST)
+        grammar = await (call_grammar(body, speaker) if has_calls else output_grammar(body))
+        options = RouteOptions(field="messages", grammar=grammar, speaker=speaker, markers=speaker.markers(has_calls))
+        return options, speaker.tool_format.stages(speaker.thinking, may_call=has_calls, is_forced=is_call_forced(body))
 
     def _params(self, body: GenerationBody, max_tokens: int | None, logprobs: int | None) -> SamplingParams:
         """Only the fields that the body itself gives override the model's defaults."""

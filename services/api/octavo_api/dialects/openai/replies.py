@@ -1,29 +1,25 @@
 import asyncio
-import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager
-from urllib.parse import quote
 
 import msgspec
 from fastapi import Response
 
+from octavo_api.dialects.openai.errors import stream_ending
 from octavo_api.dialects.openai.formats import Format, Json
 from octavo_api.dialects.openai.schemas import GenerationBody
-from octavo_api.generation.async_llm import AsyncLLM, Outputs
+from octavo_api.dialects.runs import LONG_TOKENS, Run
+from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.generation.outputs import CompletionOutput, RequestOutput
 from octavo_api.generation.prepared import PreparedRequest
 from octavo_api.http.json_pieces import encode_in_turns
-from octavo_api.http.streaming import KEEP_ALIVE, EventStream, event, long_event, long_json_response
+from octavo_api.http.streaming import KEEP_ALIVE, EventStream, event, id_header, long_event, long_json_response
 from octavo_api.threads import off_loop
 from octavo_api.turns import take_turn
-
-log = logging.getLogger("octavo_api.requests")
 
 # Work is counted in tokens and logprobs, which take a few microseconds each.
 _SMALL_WORK = 2048  # is done at once, and more in turns
 _WORK_AN_EVENT = 8
-_LONG_TOKENS = 4096  # a longer text is parsed or decoded off the event loop
 
 
 async def _only(choice: Json) -> AsyncIterator[Json]:
@@ -31,7 +27,7 @@ async def _only(choice: Json) -> AsyncIterator[Json]:
     yield choice
 
 
-class Reply:
+class Reply(Run):
     """The answer to one HTTP request for generation, whole or streamed."""
 
     def __init__(
@@ -43,25 +39,19 @@ class Reply:
         reply_format: Format,
         tenant: str,
     ) -> None:
-        self._llm = llm
+        super().__init__(llm, f"{reply_format.id_prefix}-{body.request_id}", requests, tenant)
         self._body = body
-        self._requests = requests
         self._format = reply_format
-        self._tenant = tenant
-        self._id = f"{reply_format.id_prefix}-{body.request_id}"
         kind = reply_format.chunk_object if body.stream else reply_format.whole_object
-        self._envelope = {"id": self._id, "object": kind, "created": int(time.time()), "model": model}
-        self._prompt_tokens = sum(len(request.prompt_tokens) for request in requests)
-        self._cached_tokens = [0] * len(requests)
-        self._completion_tokens = 0
+        self._envelope = {"id": self.id, "object": kind, "created": int(time.time()), "model": model}
         self._begun: set[int] = set()  # the choices that a stream has sent something for
         self._has_prompt = body.echo or body.return_token_ids or body.prompt_logprobs is not None
         self._has_logprobs = requests[0].params.logprobs is not None
 
     async def response(self) -> Response:
-        headers = {"x-request-id": quote(self._body.request_id or "", safe="/:=;,+@")}
+        headers = id_header(self._body.request_id or "")
         if self._body.stream:
-            return EventStream(self._chunks(), headers)
+            return EventStream(self._chunks(), headers, ending=stream_ending)
         return await long_json_response(await self._content(), headers)
 
     async def whole(self) -> Json:
@@ -80,7 +70,7 @@ class Reply:
                         ended[self._count(place, result, output)] = (result, output)
                     if not self._format.prompt_in_choice:
                         self._add_prompt(reply, result)
-                await take_turn(size=self._completion_tokens)
+                await take_turn(size=self.completion_tokens)
 
         async def choices() -> AsyncIterator[Json]:
             for index in sorted(ended):
@@ -163,49 +153,13 @@ class Reply:
         """`form` is the format's `whole` or `chunk`."""
         is_echoed = self._body.echo and index not in self._begun
         num_tokens = len(output.token_ids) + (len(result.prompt_token_ids) if is_echoed else 0)
-        if num_tokens > _LONG_TOKENS:
+        if num_tokens > LONG_TOKENS:
             content = await off_loop("long replies", form, index, result, output)
             await take_turn(size=num_tokens)
         else:
             await take_turn(size=num_tokens)
             content = form(index, result, output)
         return self._choice(index, output, content)
-
-    @asynccontextmanager
-    async def _outputs(self) -> AsyncIterator[Outputs]:
-        """Runs the requests, and logs how they ended."""
-        outcome = "cut short"
-        num_choices = len(self._requests) * self._body.n
-        try:
-            with self._llm.stream([(self._id, request) for request in self._requests], tenant=self._tenant) as outputs:
-                try:
-                    yield outputs
-                finally:
-                    if num_choices > 1:  # each is ended on leaving, and a client can hang up on many requests at once
-                        await take_turn(size=num_choices)
-            outcome = "finished"
-        finally:
-            self._log(outcome)
-
-    def _log(self, outcome: str) -> None:
-        seconds = time.monotonic() - self._requests[0].arrived
-        fields = {
-            "request_id": self._id,
-            "tenant": self._tenant,
-            "outcome": outcome,
-            "prompt_tokens": self._prompt_tokens,
-            "cached_tokens": sum(self._cached_tokens),
-            "completion_tokens": self._completion_tokens,
-            "seconds": round(seconds, 4),
-        }
-        text = "%s: %d tokens in, %d out, %.2f s"
-        log.info(text, outcome, self._prompt_tokens, self._completion_tokens, seconds, extra=fields)
-
-    def _count(self, place: int, result: RequestOutput, output: CompletionOutput) -> int:
-        """Add to the usage, and return the choice's index among those of all prompts."""
-        self._cached_tokens[place] = result.num_cached_tokens
-        self._completion_tokens += len(output.token_ids)
-        return place * self._body.n + output.index
 
     def _choice(self, index: int, output: CompletionOutput, content: Json) -> Json:
         choice = {"index": index, "finish_reason": output.finish_reason, "stop_reason": output.stop_reason, **content}
@@ -220,9 +174,12 @@ class Reply:
             target["prompt_logprobs"] = iter(result.prompt_logprobs or ())
 
     def _usage(self) -> Json:
-        return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": self._prompt_tokens + self._completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens)},
+        usage = {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            "total_tokens": self.prompt_tokens + self.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
         }
+        if self._requests[0].before_answer:
+            usage["completion_tokens_details"] = {"reasoning_tokens": self.reasoning_tokens}
+        return usage

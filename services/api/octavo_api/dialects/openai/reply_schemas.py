@@ -28,11 +28,16 @@ class PromptTokensDetails(_Reply):
     cached_tokens: int
 
 
+class CompletionTokensDetails(_Reply):
+    reasoning_tokens: int
+
+
 class Usage(_Reply):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: CompletionTokensDetails | None = None
 
 
 class _Choice(_Reply):
@@ -141,14 +146,16 @@ class Version(_Reply):
     version: str
 
 
-def replies(model: type[BaseModel], streams: bool = False) -> dict[int | str, dict[str, Any]]:
+def replies(
+    model: type[BaseModel], streams: bool = False, error: type[BaseModel] = Error
+) -> dict[int | str, dict[str, Any]]:
     """A route's `responses`, as FastAPI takes them."""
     success: dict[str, Any] = {"model": model}
     if streams:
-        events = {"description": "With `stream`: chunks of the reply, then `[DONE]`."}
+        events = {"description": "With `stream`: the reply as server-sent events."}
         success["content"] = {"text/event-stream": {"schema": events}}
     return {
         200: success,
-        "4XX": {"model": Error, "description": "The request is wrong, or the queue is full (429)."},
-        "5XX": {"model": Error, "description": "No replica is ready (503), or the request crashes them (500)."},
+        "4XX": {"model": error, "description": "The request is wrong, or the queue is full (429)."},
+        "5XX": {"model": error, "description": "No replica is ready (503), or the request crashes them (500)."},
     }

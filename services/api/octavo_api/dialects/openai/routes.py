@@ -12,7 +12,7 @@ from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.generation.sampling_message import check_token_ids
 from octavo_api.http.bodies import LenientRoute
-from octavo_api.http.gate import claim_of, visit_of
+from octavo_api.http.gate import claim_of, request_id_of
 from octavo_api.http.streaming import Abandonable, json_response, long_json_response
 from octavo_api.tenants import Claim
 from octavo_api.threads import Lane, off_loop
@@ -101,9 +101,7 @@ class Routes:
             reply = await self._generation.reply(body, claim=claim)
             return await reply.response()
 
-        if visit := visit_of(http.scope):
-            body.request_id = body.request_id or visit.request_id
-            visit.request_id = body.request_id
+        body.request_id = request_id_of(http.scope, given=body.request_id)
         return Abandonable(make)
 
     async def _card(self, name: str) -> dict[str, Any]:

@@ -1,71 +1,124 @@
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
 
 from octavo_api.text.parsers.reader import Parse, Reader
 
-
-@dataclass
-class CallDelta:
-    index: int
-    name: str | None  # only in a call's first
-    arguments: str = ""
+Kind = Literal["reasoning", "content", "call"]
+Schema = Mapping[str, Any]
 
 
-@dataclass
-class Delta:
-    reasoning: str = ""
-    content: str = ""
-    calls: list[CallDelta] = field(default_factory=list)
+@dataclass(slots=True)
+class Begin:
+    kind: Kind
+    name: str = ""  # of a call's tool
+
+
+@dataclass(slots=True)
+class Text:
+    kind: Kind
+    text: str  # of a call, some of its arguments as JSON
+
+
+@dataclass(slots=True)
+class End:
+    is_whole: bool  # not so for a call that is cut off or malformed
+
+
+# A message is a row of blocks, each of which is a Begin, any number of Text, and an End.
+Event = Begin | Text | End
 
 
 class Message:
     """Where a parser puts what it finds. White space that only surrounds tool calls is dropped."""
 
-    def __init__(self, tool_names: Collection[str], parallel_calls: bool) -> None:
-        self.tool_names = tool_names
+    def __init__(self, schemas: Mapping[str, Schema], parallel_calls: bool) -> None:
+        self.schemas = schemas  # of each tool's arguments, by its name
         self._parallel_calls = parallel_calls
-        self.delta = Delta()  # what has been found since it was last taken
         self.num_calls = 0
+        self._events: list[Event] = []
+        self._open: Kind | None = None
         self._held_space = ""  # trailing white space, until it is known whether a call follows
         self._is_skipping_call = False  # one after the first, when only one is wanted
+        self._arguments: list[str] = []
         self._num_whole_calls = 0
 
     @property
     def has_whole_calls(self) -> bool:
-        """Whether there are calls, and none was cut off."""
+        """Whether there are calls, and all their arguments parse."""
         return self.num_calls > 0 and self._num_whole_calls == self.num_calls
 
+    def take_events(self) -> list[Event]:
+        """Those since the last time, with adjacent texts joined."""
+        joined: list[Event] = []
+        for is_text, run in itertools.groupby(self._events, key=lambda event: isinstance(event, Text)):
+            events: list[Any] = list(run)
+            joined += [Text(events[0].kind, "".join(event.text for event in events))] if is_text else events
+        self._events = []
+        return joined
+
     def reasoning(self, text: str) -> None:
-        self.delta.reasoning += text
+        self._add("reasoning", text)
+
+    def verbatim(self, text: str) -> None:
+        self._add("content", text)
 
     def content(self, text: str) -> None:
         text = self._held_space + text
         words = text.rstrip()
-        self.delta.content += words
+        self._add("content", words)
         self._held_space = text[len(words) :]
 
     def begin_call(self, name: str) -> None:
         self._held_space = ""
+        self._arguments = []
         self._is_skipping_call = self.num_calls > 0 and not self._parallel_calls
         if not self._is_skipping_call:
-            self.delta.calls.append(CallDelta(index=self.num_calls, name=name))
+            self._begin("call", name)
             self.num_calls += 1
 
     def arguments(self, text: str) -> None:
-        if self._is_skipping_call:
-            return
-        if not self.delta.calls:  # the call began in an earlier delta
-            self.delta.calls.append(CallDelta(index=self.num_calls - 1, name=None))
-        self.delta.calls[-1].arguments += text
+        if not self._is_skipping_call:
+            self._arguments.append(text)
+            self._add("call", text)
 
     def end_call(self) -> None:
+        """The model has ended it."""
         if not self._is_skipping_call:
-            self._num_whole_calls += 1
+            is_whole = _is_json_object("".join(self._arguments))
+            self._num_whole_calls += is_whole
+            self._close(is_whole)
 
     def end(self) -> None:
         if not self.num_calls:
-            self.delta.content += self._held_space
-        self._held_space = ""
+            self.verbatim(self._held_space)
+        self._close(is_whole=self._open != "call")
+
+    def _add(self, kind: Kind, text: str) -> None:
+        if text:
+            if kind != self._open:
+                self._begin(kind)
+            self._events.append(Text(kind, text))
+
+    def _begin(self, kind: Kind, name: str = "") -> None:
+        self._close(is_whole=self._open != "call")
+        self._events.append(Begin(kind, name))
+        self._open = kind
+
+    def _close(self, is_whole: bool) -> None:
+        if self._open:
+            self._events.append(End(is_whole))
+        self._open = None
+
+
+def _is_json_object(text: str) -> bool:
+    try:
+        return isinstance(msgspec.json.decode(text), dict)
+    except (msgspec.DecodeError, RecursionError):
+        return False
 
 
 # Reads one part of the output, such as the reasoning, and leaves the rest to the next stage.
@@ -73,10 +126,7 @@ Stage = Callable[[Reader, Message], Parse[None]]
 
 
 def plain(reader: Reader, message: Message) -> Parse[None]:
-    def verbatim(text: str) -> None:
-        message.delta.content += text
-
-    yield from reader.rest(verbatim)
+    yield from reader.rest(message.verbatim)
 
 
 class MessageParser:
@@ -88,12 +138,31 @@ class MessageParser:
         self.message = message
         self._parse = (pause for stage in stages for pause in stage(reader, message))
 
-    def feed(self, text: str, is_last: bool) -> Delta:
+    def feed(self, text: str, is_last: bool) -> list[Event]:
         self._reader.text += text
         self._reader.ended = is_last
         next(self._parse, None)  # which runs until it needs more text
         if is_last:
             self.message.end()
-        delta = self.message.delta
-        self.message.delta = Delta()
-        return delta
+        return self.message.take_events()
+
+
+@dataclass
+class Block:
+    kind: Kind
+    name: str = ""
+    text: str = ""
+    is_whole: bool = False
+
+
+def blocks_of(events: Iterable[Event]) -> list[Block]:
+    """For a whole message."""
+    blocks: list[Block] = []
+    for event in events:
+        if isinstance(event, Begin):
+            blocks.append(Block(event.kind, event.name))
+        elif isinstance(event, Text):
+            blocks[-1].text += event.text
+        else:
+            blocks[-1].is_whole = event.is_whole
+    return blocks

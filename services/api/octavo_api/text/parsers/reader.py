@@ -1,7 +1,8 @@
 """Parsers are generators that yield when they need more text, so how the text is split cannot change their result."""
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
+from functools import cache
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -11,6 +12,23 @@ Sink = Callable[[str], None]
 _STRUCTURE = re.compile(r'["{}\[\]<]')  # `<` is no JSON, so it begins a tag that cuts the value off
 _QUOTE_OR_ESCAPE = re.compile(r'["\\]')
 _SCALAR_END = re.compile(r"[,}\]\s]")
+TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
+_PIECE = re.compile(rf"{TAG.pattern}|\s+|\S[^\s<\[]*")
+
+
+def pieces_and_spaces(literal: str) -> list[str]:
+    """A template's own text, cut at tags and at white space."""
+    return _PIECE.findall(literal)
+
+
+@cache
+def pieces_of(literal: str) -> list[str]:
+    return [piece for piece in pieces_and_spaces(literal) if not piece.isspace()]
+
+
+@cache
+def _any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, markers)) or "(?!)")
 
 
 class Reader:
@@ -50,18 +68,46 @@ class Reader:
 
     def until(self, marker: str, sink: Sink) -> Parse[bool]:
         """Pass text on up to `marker`, which is consumed. False if the end came first."""
-        while (found := self.text.find(marker, self.position)) < 0:
-            if self.ended:
-                self._pass(len(self.text), sink)
+        found = yield from self.before_any([marker], sink)
+        self.position += len(found)
+        return bool(found)
+
+    def before_any(self, markers: Sequence[str], sink: Sink) -> Parse[str]:
+        """Pass text on up to the first of the markers, and return that unconsumed; nothing if the end came first."""
+        pattern = _any_of(tuple(markers))
+        longest = max(map(len, markers), default=0)
+        while True:
+            match = pattern.search(self.text, self.position)
+            end = match.start() if match else len(self.text)
+            if not self.ended:  # hold back an ending that could still become a marker
+                starts = range(max(self.position, len(self.text) - longest + 1), end)
+                held = next((at for at in starts if any(each.startswith(self.text[at:]) for each in markers)), None)
+                if held is not None or not match:
+                    self._pass(end if held is None else held, sink)
+                    yield
+                    continue
+            self._pass(end, sink)
+            return match[0] if match else ""
+
+    def word(self, ending: re.Pattern[str]) -> Parse[str]:
+        """Consume up to a character that `ending` matches."""
+        pieces: list[str] = []
+        yield from self._before(ending, pieces.append)
+        return "".join(pieces)
+
+    def phrase(self, literal: str) -> Parse[bool]:
+        """`literal`, with any white space around its pieces. If it is not there, nothing is consumed."""
+        start = self.position
+        for piece in pieces_of(literal):
+            if not (yield from self.token(piece)):
+                self.position = start
                 return False
-            # Hold back an ending that could still become the marker.
-            earliest = max(self.position, len(self.text) - len(marker) + 1)
-            starts = range(earliest, len(self.text) + 1)
-            self._pass(next(start for start in starts if marker.startswith(self.text[start:])), sink)
-            yield
-        self._pass(found, sink)
-        self.position += len(marker)
         return True
+
+    def some_of(self, literal: str) -> Parse[None]:
+        """Those pieces of `literal` that come, in their order."""
+        for piece in pieces_of(literal):
+            yield from self.token(piece)
 
     def rest(self, sink: Sink) -> Parse[None]:
         while (yield from self.peek()):

@@ -1,0 +1,150 @@
+"""The request of `/v1/messages`, and the chat that it is."""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+from octavo_api.dialects.openai.schemas import MAX_MESSAGES, ChatBody
+from octavo_api.dialects.translation import DialectBody, Json, add_to_turn, tool_call
+from octavo_api.errors import InvalidRequestError
+from octavo_api.text.tools import MAX_TOOLS
+
+# Claude Code begins its system prompt with this line, which changes in every request and would spoil the prefix cache.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
+_HOSTED = ("container", "mcp_servers")
+
+Blocks = Annotated[list[Json], Field(fail_fast=True)]
+
+
+class Turn(BaseModel):
+    role: Literal["user", "assistant", "system"]
+    content: str | Blocks
+
+
+class Choice(BaseModel):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str = ""
+    disable_parallel_tool_use: bool | None = None
+
+
+class Thinking(BaseModel):
+    type: Literal["enabled", "disabled", "adaptive"]
+    budget_tokens: int | None = Field(None, ge=0, lt=2**32)
+
+
+class OutputFormat(BaseModel):
+    type: Literal["json_schema"]
+    definition: Json = Field(alias="schema")
+
+
+class OutputConfig(BaseModel):
+    effort: str | None = None
+    format: OutputFormat | None = None
+
+
+class CountBody(DialectBody):
+    messages: list[Turn] = Field(max_length=MAX_MESSAGES, fail_fast=True)
+    system: str | Blocks = ""
+    tools: list[Json] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: Choice = Choice(type="auto")
+    thinking: Thinking | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = None  # the older place of `output_config.format`
+
+    def translated(self, **fields: object) -> ChatBody:
+        for name in _HOSTED:
+            if (self.model_extra or {}).get(name):
+                raise InvalidRequestError(name, "Octavo hosts no tools: send them in tools, and run them yourself")
+        messages = self._system()
+        for turn in self.messages:
+            blocks = [{"type": "text", "text": turn.content}] if isinstance(turn.content, str) else turn.content
+            (_add_assistant if turn.role == "assistant" else _add_other)(messages, turn.role, blocks)
+        is_prefilled = bool(messages) and messages[-1]["role"] == "assistant"
+        choice = self.tool_choice
+        output_format = self.output_config.format or self.output_format
+        chat = self.as_chat(
+            messages=messages,
+            add_generation_prompt=not is_prefilled,
+            continue_final_message=is_prefilled,
+            tools=list(map(_function, self.tools)),
+            tool_choice={"any": "required", "tool": {"function": {"name": choice.name}}}.get(choice.type, choice.type),
+            parallel_tool_calls=not choice.disable_parallel_tool_use,
+            reasoning_effort=self.output_config.effort,
+            response_format=output_format and {"type": "json_schema", "schema": output_format.definition},
+            **fields,
+        )
+        if self.thinking:
+            chat.chat_template_kwargs = {
+                "enable_thinking": self.thinking.type != "disabled"
+            } | chat.chat_template_kwargs
+        return chat
+
+    def _system(self) -> list[Json]:
+        texts = []
+        for block in [{"type": "text", "text": self.system}] if isinstance(self.system, str) else self.system:
+            match block:
+                case {"type": "text", "text": str(text)}:
+                    texts.append(_BILLING_LINE.sub("", text))
+                case _:
+                    raise InvalidRequestError("system", "each block must be of the type text")
+        return [{"role": "system", "content": list(filter(None, texts))}] if any(texts) else []
+
+
+class MessagesBody(CountBody):
+    max_tokens: int = Field(ge=1, lt=2**32)
+    stop_sequences: list[str] = Field([], fail_fast=True)
+
+    def for_generation(self, can_limit_thinking: bool) -> ChatBody:
+        """Clients send a budget to any model, so one that has no thinking to limit ignores it."""
+        budget = None
+        if self.thinking and can_limit_thinking:
+            budget = 0 if self.thinking.type == "disabled" else self.thinking.budget_tokens
+        return self.translated(
+            max_tokens=self.max_tokens, stop=self.stop_sequences or None, thinking_token_budget=budget
+        )
+
+
+def _add_assistant(messages: list[Json], role: str, blocks: list[Json]) -> None:
+    for block in blocks:
+        match block:
+            case {"type": "text", "text": str(text)}:
+                add_to_turn(messages, text=text)
+            case {"type": "thinking", "thinking": str(thought)}:
+                add_to_turn(messages, reasoning=thought)
+            case {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(arguments)}:
+                add_to_turn(messages, call=tool_call(call_id, name, arguments))
+            case {"type": "redacted_thinking"}:  # another service's, and only it can read that
+                pass
+            case _:
+                raise _unknown_block(role, block)
+
+
+def _add_other(messages: list[Json], role: str, blocks: list[Json]) -> None:
+    """Each result is a message of its own, and the turn's text follows them."""
+    texts = []
+    for block in blocks:
+        match block:
+            case {"type": "text", "text": str(text)}:
+                texts.append(text)
+            case {"type": "tool_result", "tool_use_id": str(call_id)} if role == "user":
+                messages.append({"role": "tool", "tool_call_id": call_id, "content": block.get("content") or ""})
+            case _:
+                raise _unknown_block(role, block)
+    if texts:
+        messages.append({"role": role, "content": texts})
+
+
+def _unknown_block(role: str, block: Json) -> InvalidRequestError:
+    known = "text, thinking and tool_use" if role == "assistant" else "text and tool_result"
+    problem = f"a {role} turn takes whole blocks of {known}, and one has the type {block.get('type')!r}"
+    return InvalidRequestError("messages", problem)
+
+
+def _function(tool: Json) -> Json:
+    if tool.get("type") not in (None, "custom"):
+        raise InvalidRequestError(
+            "tools", f"Octavo hosts no tools, such as {tool['type']!r}: leave it out, or give it an input_schema"
+        )
+    fields = {key: tool.get(key) for key in ("name", "description", "strict")}
+    return {"type": "function", "function": fields | {"parameters": tool.get("input_schema")}}

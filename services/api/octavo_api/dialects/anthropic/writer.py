@@ -1,0 +1,96 @@
+"""A message as Anthropic's content blocks, and as the events that build them."""
+
+import msgspec
+
+from octavo_api.dialects.anthropic.errors import describe
+from octavo_api.dialects.runs import Answer, random_code
+from octavo_api.dialects.translation import Json
+from octavo_api.text.parsers.message import Begin, Block, Event, Text, blocks_of
+
+# For each kind of block: the type of its deltas, and the key of their text.
+_DELTAS = {
+    "content": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+_STOP_REASONS = {"tool_calls": "tool_use", "length": "max_tokens"}
+_SIGNATURE = "octavo"  # clients send a thought back only if it has one; it is never checked
+
+
+class MessageWriter:
+    def __init__(self, answer: Answer, keeps_events: bool) -> None:
+        self._answer = answer
+        self._events: list[Event] | None = [] if keeps_events else None
+        self._index = -1
+        self._kind = ""
+
+    def opening(self) -> list[Json]:
+        message = self._message(content=[]) | {"stop_reason": None, "stop_sequence": None}
+        return [{"type": "message_start", "message": message}]
+
+    def add(self, event: Event) -> list[Json]:
+        if self._events is not None:
+            self._events.append(event)
+            return []
+        if isinstance(event, Begin):
+            self._index += 1
+            self._kind = event.kind
+            block = _content_block(Block(event.kind, event.name))
+            return [{"type": "content_block_start", "index": self._index, "content_block": block}]
+        if isinstance(event, Text):
+            kind, key = _DELTAS[event.kind]
+            return [self._delta({"type": kind, key: event.text})]
+        signature = (
+            [self._delta({"type": "signature_delta", "signature": _SIGNATURE})] if self._kind == "reasoning" else []
+        )
+        return [*signature, {"type": "content_block_stop", "index": self._index}]
+
+    def closing(self) -> list[Json]:
+        return [{"type": "message_delta", "delta": self._stop(), "usage": self._usage()}, {"type": "message_stop"}]
+
+    def whole(self) -> Json:
+        return self._message(content=list(map(_content_block, blocks_of(self._events or ())))) | self._stop()
+
+    def failure(self, error: Exception) -> Json:
+        return describe(error)
+
+    def _delta(self, delta: Json) -> Json:
+        return {"type": "content_block_delta", "index": self._index, "delta": delta}
+
+    def _message(self, content: list[Json]) -> Json:
+        answer = self._answer
+        return {
+            "id": answer.id,
+            "type": "message",
+            "role": "assistant",
+            "model": answer.model,
+            "content": content,
+            "usage": self._usage(),
+        }
+
+    def _stop(self) -> Json:
+        answer = self._answer
+        otherwise = "stop_sequence" if answer.stop_string else "end_turn"
+        return {
+            "stop_reason": _STOP_REASONS.get(answer.finish_reason or "", otherwise),
+            "stop_sequence": answer.stop_string,
+        }
+
+    def _usage(self) -> Json:
+        """Its input tokens are those that were not cached."""
+        answer = self._answer
+        return {
+            "input_tokens": answer.prompt_tokens - answer.cached_tokens,
+            "cache_read_input_tokens": answer.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": answer.completion_tokens,
+        }
+
+
+def _content_block(block: Block) -> Json:
+    if block.kind == "content":
+        return {"type": "text", "text": block.text}
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE if block.is_whole else ""}
+    arguments = msgspec.json.decode(block.text) if block.is_whole else {}
+    return {"type": "tool_use", "id": f"toolu_{random_code(24)}", "name": block.name, "input": arguments}

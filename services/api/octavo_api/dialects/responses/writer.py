@@ -1,0 +1,158 @@
+"""A message as a response's items, and as the typed events that build them."""
+
+import itertools
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from octavo_api.dialects.openai.errors import describe
+from octavo_api.dialects.responses.schemas import CUSTOM_KEY, OwnTool, ResponsesBody
+from octavo_api.dialects.runs import Answer, random_code
+from octavo_api.dialects.translation import Json
+from octavo_api.text.parsers.message import Begin, End, Event, Text
+
+# For each type of item: its id's prefix, the name in its events of text, and the key of that text when it is done.
+_ITEMS = {
+    "message": ("msg", "output_text", "text"),
+    "reasoning": ("rs", "reasoning_text", "text"),
+    "function_call": ("fc", "function_call_arguments", "arguments"),
+    "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
+}
+
+
+class ResponseWriter:
+    def __init__(self, answer: Answer, body: ResponsesBody, own_tools: Mapping[str, OwnTool]) -> None:
+        self._answer = answer
+        self._body = body
+        self._own_tools = own_tools
+        self._created = int(time.time())
+        self._numbers = itertools.count()
+        self._items: list[Json] = []  # those that are done
+        self._item: Json = {}
+        self._pieces: list[str] = []
+
+    def opening(self) -> list[Json]:
+        return [self._event(name, response=self._response("in_progress")) for name in ("created", "in_progress")]
+
+    def add(self, event: Event) -> list[Json]:
+        if isinstance(event, Begin):
+            return self._begin(event)
+        return self._text(event) if isinstance(event, Text) else self._end(event)
+
+    def closing(self) -> list[Json]:
+        whole = self.whole()
+        return [self._event(whole["status"], response=whole)]
+
+    def whole(self) -> Json:
+        answer = self._answer
+        is_cut_off = answer.finish_reason == "length"
+        return self._response("incomplete" if is_cut_off else "completed") | {
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut_off else None,
+            "usage": {
+                "input_tokens": answer.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": answer.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": answer.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": answer.reasoning_tokens},
+                "total_tokens": answer.prompt_tokens + answer.completion_tokens,
+            },
+        }
+
+    def failure(self, error: Exception) -> Json:
+        problem = describe(error)["error"]
+        code = "invalid_prompt" if problem["code"] == 400 else "server_error"
+        return self._event(
+            "failed", response=self._response("failed") | {"error": {"code": code, "message": problem["message"]}}
+        )
+
+    def _begin(self, event: Begin) -> list[Json]:
+        fields: Json
+        if event.kind == "content":
+            fields = {"type": "message", "role": "assistant", "content": []}
+        elif event.kind == "reasoning":
+            fields = {"type": "reasoning", "summary": [], "content": []}
+        else:
+            tool = self._own_tools.get(event.name) or OwnTool(event.name, namespace=None, is_custom=False)
+            kind = "custom_tool_call" if tool.is_custom else "function_call"
+            fields = {"type": kind, "call_id": f"call_{random_code()}", "name": tool.name, _ITEMS[kind][2]: ""}
+            if tool.namespace:
+                fields["namespace"] = tool.namespace
+        self._item = {"id": f"{_ITEMS[fields['type']][0]}_{random_code(24)}", "status": "in_progress", **fields}
+        self._pieces = []
+        events = [self._event("output_item.added", output_index=len(self._items), item=self._item)]
+        if "content" in fields:
+            events.append(self._within_item("content_part.added", part=self._part("")))
+        return events
+
+    def _text(self, event: Text) -> list[Json]:
+        self._pieces.append(event.text)
+        if self._item["type"] == "custom_tool_call":  # its text is known only once its JSON is whole
+            return []
+        return [self._within_item(f"{_ITEMS[self._item['type']][1]}.delta", delta=event.text)]
+
+    def _end(self, event: End) -> list[Json]:
+        _, name, key = _ITEMS[self._item["type"]]
+        text = "".join(self._pieces)
+        events = []
+        if self._item["type"] == "custom_tool_call":
+            text = _custom_input(text) if event.is_whole else text
+            events.append(self._within_item(f"{name}.delta", delta=text))
+        extra = {"name": self._item["name"]} if self._item["type"] == "function_call" else {}
+        events.append(self._within_item(f"{name}.done", **{key: text}, **extra))
+        done = self._item | {"status": "completed" if event.is_whole else "incomplete"}
+        if "content" in done:
+            events.append(self._within_item("content_part.done", part=self._part(text)))
+            done["content"] = [self._part(text)]
+        else:
+            done[key] = text
+        events.append(self._event("output_item.done", output_index=len(self._items), item=done))
+        self._items.append(done)
+        return events
+
+    def _part(self, text: str) -> Json:
+        if self._item["type"] == "reasoning":
+            return {"type": "reasoning_text", "text": text}
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+    def _within_item(self, name: str, /, **fields: Any) -> Json:
+        if "content" in self._item:
+            fields["content_index"] = 0
+        if name.startswith("output_text"):
+            fields["logprobs"] = []
+        return self._event(name, item_id=self._item["id"], output_index=len(self._items), **fields)
+
+    def _event(self, name: str, /, **fields: Any) -> Json:
+        return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
+
+    def _response(self, status: str) -> Json:
+        """It echoes the request's settings."""
+        body = self._body
+        return {
+            "id": self._answer.id,
+            "object": "response",
+            "created_at": self._created,
+            "status": status,
+            "model": self._answer.model,
+            "output": list(self._items),
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+            "store": False,
+            "instructions": body.instructions,
+            "max_output_tokens": body.max_output_tokens,
+            "metadata": body.metadata,
+            "parallel_tool_calls": body.parallel_tool_calls,
+            "reasoning": body.reasoning.model_dump(),
+            "temperature": body.temperature,
+            "text": {"format": body.text.format or {"type": "text"}},
+            "tool_choice": body.tool_choice,
+            "tools": body.tools,
+            "top_p": body.top_p,
+            "truncation": body.truncation,
+        }
+
+
+def _custom_input(arguments: str) -> str:
+    found = msgspec.json.decode(arguments).get(CUSTOM_KEY)
+    return found if isinstance(found, str) else arguments

@@ -1,0 +1,119 @@
+"""What the dialects that become a chat have in common."""
+
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from contextlib import aclosing, contextmanager
+from typing import Any, Protocol
+
+from fastapi import Response
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from octavo_api.dialects.openai.schemas import ChatBody
+from octavo_api.dialects.runs import Answer
+from octavo_api.errors import InvalidRequestError
+from octavo_api.generation.sampling_params import SamplingFields
+from octavo_api.http.streaming import KEEP_ALIVE, EventStream, long_json_response, typed_event
+from octavo_api.text.parsers.message import Event
+
+Json = dict[str, Any]
+
+# vLLM's additions to a chat, which every dialect takes under the same names.
+_EXTRAS = {*SamplingFields.model_fields, "cache_salt", "chat_template_kwargs", "request_id"}
+_EXTRAS -= {"n", "max_tokens", "prompt_logprobs"}
+
+
+class DialectBody(BaseModel):
+    """A null is an absent field."""
+
+    model_config = ConfigDict(allow_inf_nan=False, extra="allow")
+
+    model: str | None = None
+    stream: bool = False
+    temperature: float | None = Field(None, ge=0)
+    top_p: float | None = Field(None, ge=0, le=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            raise InvalidRequestError(None, "the body must be a JSON object")
+        return {name: value for name, value in fields.items() if value is not None}
+
+    def as_chat(self, **fields: object) -> ChatBody:
+        extras = {name: value for name, value in (self.model_extra or {}).items() if name in _EXTRAS}
+        shared = {"model": self.model, "stream": self.stream, "temperature": self.temperature, "top_p": self.top_p}
+        try:
+            return ChatBody.model_validate(
+                extras | {name: value for name, value in (shared | fields).items() if value is not None}
+            )
+        except ValidationError as error:
+            problem = error.errors()[0]
+            cause = problem.get("ctx", {}).get("error")
+            if isinstance(cause, InvalidRequestError):
+                raise cause from None
+            field = str(problem["loc"][0]) if problem["loc"] else None
+            raise InvalidRequestError(field, problem["msg"].removeprefix("Value error, ")) from None
+
+
+@contextmanager
+def under_own_names(names: Mapping[str, str]) -> Iterator[None]:
+    """An error names the dialect's field, and not the chat's that it became."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        raise InvalidRequestError(names.get(error.param or "", error.param), error.problem, error.status) from None
+
+
+def add_to_turn(messages: list[Json], *, text: str = "", reasoning: str = "", call: Json | None = None) -> None:
+    """An assistant's turn comes in blocks, and a chat has it as one message: its thought, its text and its calls."""
+    if not messages or messages[-1]["role"] != "assistant":
+        messages.append({"role": "assistant", "content": []})
+    turn = messages[-1]
+    if reasoning:
+        turn["content"].append({"type": "thinking", "thinking": reasoning})
+    if text:
+        turn["content"].append(text)
+    if call:
+        turn.setdefault("tool_calls", []).append(call)
+
+
+def tool_call(call_id: str, name: str, arguments: object) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+class Writer(Protocol):
+    """Turns a message's events into a dialect's, and keeps the whole reply."""
+
+    def opening(self) -> list[Json]: ...
+
+    def add(self, event: Event) -> list[Json]: ...
+
+    def closing(self) -> list[Json]: ...
+
+    def whole(self) -> Json: ...
+
+    def failure(self, error: Exception) -> Json: ...
+
+
+async def respond(answer: Answer, writer: Writer, is_streamed: bool, headers: Mapping[str, str]) -> Response:
+    async def chunks() -> AsyncGenerator[bytes, None]:
+        is_accepted = False
+        has_begun = False
+        async with aclosing(answer.events()) as outputs:
+            async for events in outputs:
+                if events is None:
+                    yield KEEP_ALIVE if is_accepted else b""
+                    is_accepted = True
+                    continue
+                written = [] if has_begun else writer.opening()  # only now are the cached tokens known
+                has_begun = True
+                written += [each for event in events for each in writer.add(event)]
+                yield b"".join(map(typed_event, written))
+        for each in writer.closing():
+            yield typed_event(each)
+
+    if is_streamed:
+        return EventStream(chunks(), headers, ending=lambda error: typed_event(writer.failure(error)) if error else b"")
+    async for events in answer.events():
+        for event in events or ():
+            writer.add(event)
+    return await long_json_response(writer.whole(), headers)

@@ -1,0 +1,127 @@
+"""Reshapes a conversation for a template that would drop or refuse a part of it."""
+
+import itertools
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from octavo_api.text.formats import named
+from octavo_api.text.formats.arguments import to_json
+from octavo_api.text.formats.framed import FramedFormat
+from octavo_api.text.template_habits import Conversation, Habits
+
+_SYSTEM_ROLES = ("system", "developer")
+
+
+def _joined(messages: Sequence[dict[str, Any]], role: str) -> dict[str, Any]:
+    return messages[0] | {"role": role, "content": "\n\n".join(message["content"] for message in messages)}
+
+
+def with_roles_that_it_takes(conversation: Conversation, habits: Habits) -> Conversation:
+    """A late system message becomes a user's, since moving it to the front would spoil the prefix cache."""
+    head = list(itertools.takewhile(lambda message: message["role"] in _SYSTEM_ROLES, conversation))
+    rest = conversation[len(head) :]
+    if len(head) > 1 and not habits.takes_two_systems:
+        head = [_joined(head, role="system")]
+    if not habits.takes_late_system:
+        rest = [each | {"role": "user"} if each["role"] in _SYSTEM_ROLES else each for each in rest]
+    if head and not habits.takes_system:
+        head = [_joined(head, role="user")]
+    if habits.takes_two_users:
+        return head + rest
+    merged: Conversation = []
+    for is_user, run in itertools.groupby(head + rest, key=lambda message: message["role"] == "user"):
+        messages = list(run)
+        merged += [_joined(messages, role="user")] if is_user else messages
+    return merged
+
+
+def _is_result(message: dict[str, Any]) -> bool:
+    return bool(message["role"] == "tool")
+
+
+def with_tools_spelt_out(conversation: Conversation, tools: Sequence[dict[str, Any]], habits: Habits) -> Conversation:
+    """Whatever the template has no place for goes into the messages' own text: calls, their results, or the tools."""
+    tool_format = habits.tool_format if isinstance(habits.tool_format, FramedFormat) else named.HERMES
+    messages: Conversation = []
+    for are_results, run in itertools.groupby(conversation, key=_is_result):
+        if (
+            are_results and not habits.writes_results
+        ):  # in one message, since some templates want the roles to alternate
+            results = "\n".join(f"Tool result: {result['content']}" for result in run)
+            messages.append({"role": "user", "content": results})
+        else:
+            messages += run if habits.writes_calls else (_with_calls_in_content(each, tool_format) for each in run)
+    if tools and not habits.knows_tools:
+        example = '<tool_call>{"name": NAME, "arguments": {...}}</tool_call>'
+        if tool_format is not named.HERMES:
+            example = tool_format.written([("NAME", {"KEY": "VALUE"})])
+        lines = [
+            "You can use these tools:",
+            *(to_json(tool["function"]) for tool in tools),
+            f"To use one, write {example} and wait for its result.",
+        ]
+        offer = "\n".join(lines)
+        first = messages[0]  # not a message of its own, since some templates refuse a system role
+        parts = (first["content"], offer) if first["role"] == "system" else (offer, first["content"])
+        messages[0] = first | {"content": "\n\n".join(parts)}
+    return messages
+
+
+def _with_calls_in_content(message: dict[str, Any], tool_format: FramedFormat) -> dict[str, Any]:
+    fields = message.copy()
+    calls = [(call["function"]["name"], call["function"]["arguments"]) for call in fields.pop("tool_calls", ())]
+    lines = [message["content"], tool_format.written(calls) if calls else ""]
+    return fields | {"content": "\n".join(filter(None, lines))}
+
+
+def completed(conversation: Conversation, tools: Sequence[dict[str, Any]]) -> tuple[Conversation, list[dict[str, Any]]]:
+    """With every field that a template may count on, and with an object for arguments that were cut off."""
+    names: dict[str, str] = {}
+
+    def whole_call(call: dict[str, Any]) -> dict[str, Any]:
+        function = call["function"]
+        arguments = (
+            function["arguments"] if isinstance(function["arguments"], dict) else {"arguments": function["arguments"]}
+        )
+        names[str(call.get("id"))] = function["name"]
+        return {"type": "function", "id": "0" * 9} | call | {"function": function | {"arguments": arguments}}
+
+    def whole_tool(tool: dict[str, Any]) -> dict[str, Any]:
+        parameters = {"type": "object", "properties": {}, "required": []} | tool["function"].get("parameters", {})
+        if isinstance(properties := parameters["properties"], dict):
+            usual = {"type": "string", "description": ""}
+            parameters["properties"] = {
+                key: usual | each if isinstance(each, dict) else usual for key, each in properties.items()
+            }
+        return tool | {"function": {"description": ""} | tool["function"] | {"parameters": parameters}}
+
+    messages = []
+    for message in conversation:
+        if "tool_calls" in message:
+            message = message | {"tool_calls": list(map(whole_call, message["tool_calls"]))}
+        elif _is_result(message):
+            message = {"name": names.get(str(message.get("tool_call_id")), ""), "tool_call_id": "0" * 9} | message
+        messages.append(message)
+    return messages, list(map(whole_tool, tools))
+
+
+def _message_for(call: dict[str, Any]) -> dict[str, Any]:
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+def one_call_a_message(conversation: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For templates that take no more, as Llama 3.1's. Each call then comes just before its result."""
+    messages: list[dict[str, Any]] = []
+    postponed: deque[dict[str, Any]] = deque()  # calls that were taken out of their message
+    for message in conversation:
+        if not _is_result(message):  # any that are left have no result
+            messages += map(_message_for, postponed)
+            postponed.clear()
+        elif postponed and _is_result(messages[-1]):
+            messages.append(_message_for(postponed.popleft()))
+        if calls := message.get("tool_calls"):
+            message = message | {"tool_calls": calls[:1]}
+            postponed = deque(calls[1:])
+        messages.append(message)
+    return messages

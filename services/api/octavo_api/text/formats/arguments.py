@@ -1,0 +1,213 @@
+"""How a call's arguments are written. Whatever the syntax, they are reported as JSON."""
+
+import ast
+import json
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import msgspec
+
+from octavo_api.text.formats.lark import Lark, json_rule
+from octavo_api.text.parsers.message import Schema
+from octavo_api.text.parsers.reader import Parse, Reader, Sink, pieces_of
+
+_KEY_END = re.compile(r'[<>"\[\]\n]')
+_PYTHON_TYPES: dict[str, type | tuple[type, ...]] = {
+    "array": list,
+    "boolean": bool,
+    "integer": int,
+    "null": type(None),
+    "number": (int, float),
+    "object": dict,
+}
+
+
+class Arguments(Protocol):
+    @property
+    def literals(self) -> str:
+        """All the fixed text that it has."""
+
+    def read(self, reader: Reader, sink: Sink, schema: Schema) -> Parse[bool]:
+        """False if they are cut off."""
+
+    def rule(self, lark: Lark, schema: Schema, lenient: bool) -> str: ...
+
+
+def to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+
+
+def read_string(reader: Reader) -> Parse[str | None]:
+    """Consume a JSON value, and return it if it is a string."""
+    pieces: list[str] = []
+    yield from reader.json_value(pieces.append)
+    try:
+        return msgspec.json.decode("".join(pieces), type=str)
+    except msgspec.DecodeError:
+        return None
+
+
+def literal_value(text: str) -> Any:
+    """JSON, or Python's spelling of it, which some templates write. Raises ValueError if it is neither."""
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError):
+        pass
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of unknown escapes
+            return msgspec.json.decode(to_json(ast.literal_eval(text.strip())))
+    except (MemoryError, RecursionError, SyntaxError, TypeError, msgspec.DecodeError) as error:
+        raise ValueError from error
+
+
+def resolved(schema: object, root: Schema) -> Schema:
+    """Past one `$ref` into the root's definitions."""
+    if not isinstance(schema, dict):
+        return {}
+    *_, table, name = ["", "", *str(schema.get("$ref", "")).split("/")]
+    found = root[table].get(name) if isinstance(root.get(table), dict) else None
+    return found if isinstance(found, dict) else schema
+
+
+def types_of(schema: object, root: Schema) -> set[str]:
+    """The JSON types that it allows; none if it does not say."""
+    own = resolved(schema, root)
+    options = own.get("anyOf") or own.get("oneOf")
+    found: set[str] = set()
+    for option in [resolved(each, root) for each in options] if isinstance(options, list) else [own]:
+        declared = option.get("type")
+        listed = option.get("enum", [option["const"]] if "const" in option else None)
+        if not declared and isinstance(listed, list) and all(isinstance(each, str) for each in listed):
+            declared = "string"
+        if not declared:
+            return set()
+        found.update(map(str, declared if isinstance(declared, list) else [declared]))
+    return found
+
+
+def properties_of(schema: Schema) -> dict[str, Any]:
+    properties = resolved(schema, schema).get("properties")
+    return properties if isinstance(properties, dict) else {}
+
+
+def each_property(schema: Schema, root: Schema) -> Iterator[tuple[str, Schema, bool]]:
+    """Its name, its schema with the root's definitions, and whether it is required."""
+    own = resolved(schema, root)
+    definitions = {name: root[name] for name in ("$defs", "definitions") if name in root}
+    required = own.get("required")
+    needed = set(map(str, required)) if isinstance(required, list) else set()
+    declared = properties_of(own)
+    for name in [*declared, *sorted(needed - declared.keys())]:
+        of_value = declared.get(name)
+        yield name, (of_value if isinstance(of_value, dict) else {}) | definitions, name in needed
+
+
+def separated(lark: Lark, items: list[tuple[str, bool]], comma: str) -> str:
+    """The items in their order, each with whether it is required, and with a comma between any two."""
+    ways: list[str] = []
+    rest = ""  # what may follow an item
+    for item, is_required in reversed(items):
+        ways = [f"{item} {rest}"] + ([] if is_required else ways)
+        rest = lark.rule(f"({comma} {item}){'' if is_required else '?'} {rest}")
+    is_optional = not any(is_required for _, is_required in items)
+    return f"({' | '.join(ways)}){'?' * is_optional}" if ways else ""
+
+
+def string_choices(schema: Schema) -> list[str] | None:
+    own = resolved(schema, schema)
+    listed = own.get("enum", [own["const"]] if "const" in own else None)
+    return [each for each in listed if isinstance(each, str)] if isinstance(listed, list) else None
+
+
+class JsonArguments:
+    literals = ""
+
+    def read(self, reader: Reader, sink: Sink, schema: Schema) -> Parse[bool]:
+        yield from reader.skip_space()
+        if (yield from reader.peek()) == "{":
+            return (yield from reader.json_value(sink))
+        text = yield from read_string(reader)  # some models write the JSON as a string
+        sink(text or "")
+        return bool(text)
+
+    def rule(self, lark: Lark, schema: Schema, lenient: bool) -> str:
+        return lark.rule(json_rule(schema, lenient))
+
+
+@dataclass(frozen=True)
+class TaggedArguments:
+    """Each is `before_key` KEY `before_text` VALUE `after_value`. A string is bare, so the schema says what is one."""
+
+    before_key: str
+    before_text: str
+    before_other: str  # in place of `before_text`, for a value that is no string; most formats have the same
+    after_value: str
+
+    @property
+    def literals(self) -> str:
+        return " ".join([self.before_key, self.before_text, self.before_other, self.after_value])
+
+    def read(self, reader: Reader, sink: Sink, schema: Schema) -> Parse[bool]:
+        separator = "{"
+        while (yield from reader.phrase(self.before_key)):
+            key = (yield from reader.word(_KEY_END)).strip()
+            types = types_of(properties_of(schema).get(key), schema)
+            if (yield from reader.phrase(self.before_text)):
+                types = types if self.before_other == self.before_text else {"string"}
+            elif (yield from reader.phrase(self.before_other)):
+                types = set()
+            else:
+                return False
+            sink(f"{separator}{to_json(key)}: ")
+            separator = ", "
+            if not (yield from self._read_value(reader, sink, types)):
+                return False
+        sink("{}" if separator == "{" else "}")
+        return True
+
+    def rule(self, lark: Lark, schema: Schema, lenient: bool) -> str:
+        parts = []
+        for key, of_value, is_required in each_property(schema, root=schema):
+            types = types_of(of_value, schema)
+            ways = []
+            if "string" in types or not types:
+                opening = self.before_key + key + self.before_text
+                if choices := string_choices(of_value):
+                    ways += [lark.literal(opening + choice + self.after_value) for choice in choices]
+                else:
+                    ways.append(f"{lark.literal(opening)} {lark.text_until(self.after_value)}")
+            if types - {"string"} and not (ways and self.before_other == self.before_text and not choices):
+                value = lark.rule(json_rule(of_value, lenient))
+                opening = self.before_key + key + self.before_other
+                ways.append(f"{lark.literal(opening)} {value} {lark.literal(self.after_value)}")
+            parts.append(f"({' | '.join(ways)}){'' if is_required else '?'}")
+        return " ".join(parts)
+
+    def _read_value(self, reader: Reader, sink: Sink, types: set[str]) -> Parse[bool]:
+        """The line breaks that the template puts around a value are not part of it."""
+        if self.before_text.endswith("\n"):
+            yield from reader.accept("\n")
+        closer = pieces_of(self.after_value)[0]
+        closers = ["\n" + closer, closer] if self.after_value.startswith("\n") else [closer]
+        pieces: list[str] = []
+        keep: Callable[[str], None] = pieces.append
+        if types == {"string"}:
+            sink('"')
+            keep = lambda text: sink(to_json(text)[1:-1])  # noqa: E731
+        if not (yield from reader.before_any(closers, keep)):
+            return False
+        yield from reader.some_of(self.after_value)
+        sink('"' if types == {"string"} else to_json(_typed("".join(pieces), types)))
+        return True
+
+
+def _typed(text: str, types: set[str]) -> object:
+    try:
+        value = literal_value(text)
+    except ValueError:
+        return text
+    is_allowed = any(isinstance(value, _PYTHON_TYPES.get(name, ())) for name in types)
+    return value if is_allowed or (not isinstance(value, str) and "string" not in types) else text

@@ -1,0 +1,197 @@
+"""Calls within fixed text: `opening` NAME `after_name` ARGUMENTS (`between` NAME ...) `closing`."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import ClassVar
+
+from octavo_api.text.formats import objects
+from octavo_api.text.formats.arguments import Arguments, JsonArguments, TaggedArguments, to_json
+from octavo_api.text.formats.base import Allowed, Signature
+from octavo_api.text.formats.lark import Lark, pattern
+from octavo_api.text.parsers.message import Message, Stage, plain
+from octavo_api.text.parsers.reader import Parse, Reader, pieces_of
+from octavo_api.text.parsers.reasoning import MAX_NEWLINES_AFTER, Reasoning
+
+_NAME_END = re.compile(r"""[\s<>\[\]{}()"':,]""")
+_BRACE = re.compile("{")
+_KEY = re.compile(r'"(\w+)"\s*:\s*"?$')
+
+
+@dataclass(frozen=True)
+class FramedFormat:
+    """It is read leniently: white space may vary, parts of the frame may be missing, and JSON objects always count."""
+
+    frames_all: ClassVar[bool] = False
+
+    opening: str
+    after_name: str
+    between: str
+    closing: str
+    arguments: Arguments = field(default_factory=JsonArguments)
+    optional_trigger: str = ""  # which may come before calls that need none
+
+    @cached_property
+    def trigger(self) -> str:
+        """What announces calls. With none, they are the start of the answer, and only a tool's name tells them."""
+        first = next(iter(pieces_of(self.opening)), "{")
+        return self.optional_trigger if first.strip("[").startswith("{") or first == "[" else first
+
+    @property
+    def literals(self) -> str:
+        return " ".join(
+            [self.opening, self.after_name, self.between, self.closing, self.arguments.literals, self.trigger]
+        )
+
+    def stages(self, thinking: Reasoning | None, may_call: bool, is_forced: bool = False) -> list[Stage]:
+        thought = [thinking.stage(calls=self if may_call else None)] if thinking else []
+        return [*thought, self._parse_forced if is_forced else self._parse if may_call else plain]
+
+    def answer_start(self, thinking: Reasoning) -> Reasoning:
+        return thinking
+
+    def written(self, calls: Sequence[tuple[str, object]]) -> str:
+        """For a template that cannot write earlier calls. Such a format's arguments are JSON."""
+        cores = (f"{name}{self.after_name}{to_json(arguments)}" for name, arguments in calls)
+        return self.opening + self.between.join(cores) + self.closing
+
+    # Reading
+
+    @cached_property
+    def _needs_trigger(self) -> bool:
+        return self.trigger != self.optional_trigger
+
+    @cached_property
+    def _keys(self) -> tuple[str, str]:
+        name, arguments = (match[1] if (match := _KEY.search(text)) else "" for text in (self.opening, self.after_name))
+        return name or ("" if self._is_object else "name"), arguments
+
+    @cached_property
+    def _is_object(self) -> bool:
+        """Whether the name lies within a JSON object."""
+        return self.opening.count("{") > self.opening.count("}") and self.opening.endswith('"')
+
+    def _parse(self, reader: Reader, message: Message) -> Parse[None]:
+        if not self._needs_trigger:
+            yield from self.read_section(reader, message)
+        while found := (yield from reader.before_any([self.trigger] if self.trigger else [], message.content)):
+            if not (yield from self.read_section(reader, message)):
+                reader.position += len(found)
+                message.content(found if self._needs_trigger else "")
+
+    def _parse_forced(self, reader: Reader, message: Message) -> Parse[None]:
+        """If the output was cut off before a name, there is nothing to report."""
+        while (yield from self.read_section(reader, message)):
+            pass
+
+    def read_section(self, reader: Reader, message: Message) -> Parse[bool]:
+        """One call or several, with their frame. If there is none, consume nothing and return False."""
+        start = reader.position
+        is_triggered = bool(self.trigger) and (yield from reader.token(self.trigger))
+        if is_triggered or not self._needs_trigger:
+            rest = self.opening.strip().removeprefix(self.trigger)
+            if self._is_object:
+                yield from reader.some_of(rest[: rest.index("{")].rstrip().removesuffix("["))
+            if (
+                yield from objects.read_calls(
+                    reader, message, only_known=not self._needs_trigger, learnt_keys=self._keys
+                )
+            ):
+                yield from reader.some_of(self.closing.lstrip("}] \n") if self._is_object else self.closing)
+                return True
+            if not self._is_object and (yield from self._read_named_calls(reader, message, opening=rest)):
+                return True
+        reader.position = start
+        return False
+
+    def _read_named_calls(self, reader: Reader, message: Message, opening: str) -> Parse[bool]:
+        yield from reader.some_of(opening)
+        if not (yield from self._read_named_call(reader, message)):
+            return False
+        while True:
+            end = reader.position
+            if not ((yield from reader.phrase(self.between)) and (yield from self._read_named_call(reader, message))):
+                reader.position = end
+                yield from reader.some_of(self.closing)
+                return True
+
+    def _read_named_call(self, reader: Reader, message: Message) -> Parse[bool]:
+        yield from reader.skip_space()
+        name = yield from reader.word(_NAME_END)
+        is_known = name in message.schemas
+        if not name or not (is_known or (yield from self._is_followed_as_a_call(reader))):
+            return False
+        if not self._needs_trigger and (yield from reader.peek()) != "(":
+            return False
+        if not (yield from reader.peek()):  # the name itself may be cut off
+            return False
+        message.begin_call(name)
+        if isinstance(self.arguments, JsonArguments):  # an id or a count may come first
+            yield from reader.word(_BRACE)
+        else:
+            yield from reader.some_of(self.after_name)
+        if (yield from self._read_arguments(reader, message, name)):
+            message.end_call()
+        return True
+
+    def _read_arguments(self, reader: Reader, message: Message, name: str) -> Parse[bool]:
+        """Tagged arguments have no end of their own, so a part of the frame must follow."""
+        is_whole = yield from self.arguments.read(reader, message.arguments, message.schemas.get(name, {}))
+        if not is_whole or not isinstance(self.arguments, TaggedArguments):
+            return is_whole
+        return (yield from _is_next(reader, pieces_of(self.closing)[:1]))
+
+    def _is_followed_as_a_call(self, reader: Reader) -> Parse[bool]:
+        """Tells a call to a tool that does not exist from prose."""
+        if not self._needs_trigger:
+            return False
+        followers = pieces_of(f"{self.after_name} {self.arguments.literals}")[:1]
+        return (yield from _is_next(reader, [*(piece.rstrip("0123456789") for piece in followers), "{"]))
+
+    # Enforcing
+
+    def rule(self, lark: Lark, thinking: Reasoning | None, allowed: Allowed) -> str:
+        ways = [allowed.answer] if allowed.answer else []
+        if allowed.tools:
+            ways += self._with_text(lark, allowed) if allowed.text else [self._calls(lark, self.opening, allowed)]
+        return f"{_thought(lark, thinking) if thinking else ''} ({' | '.join(ways)}){'?' * allowed.text}"
+
+    def _calls(self, lark: Lark, opening: str, allowed: Allowed) -> str:
+        def call(tool: Signature) -> str:
+            name = to_json(tool.name)[1:-1] if self._is_object else tool.name
+            arguments = self.arguments.rule(lark, tool.schema, lenient=not tool.is_strict)
+            return lark.rule(f"{lark.literal(name)} {lark.frame(self.after_name)} {arguments}")
+
+        one = lark.rule(" | ".join(map(call, allowed.tools)))
+        more = f"({lark.frame(self.between)} {one})*" if allowed.parallel else ""
+        return f"{lark.frame(opening)} {one} {more} {lark.frame(self.closing)}"
+
+    def _with_text(self, lark: Lark, allowed: Allowed) -> list[str]:
+        """Text is free until a call begins."""
+        if not self._needs_trigger:  # the first character decides
+            first = pattern(self.opening.lstrip()[:1])
+            calls = self._calls(lark, self.opening.lstrip(), allowed)
+            optional = f"({lark.literal(self.trigger)})?" if self.trigger else ""
+            return [lark.terminal(f"/[^{first}](?s:.*)/"), f"{optional} {calls}"]
+        rest = self._calls(lark, self.opening.partition(self.trigger)[2], allowed)
+        other_tokens = [f"<[{token}]>" for text, token in lark.added_tokens.items() if text not in self.literals]
+        if not any(self.trigger.startswith(text) for text in lark.added_tokens):
+            before = f"(({lark.text_without(self.trigger)})? ({' | '.join(other_tokens)}))*" if other_tokens else ""
+            return [f"{before} ({lark.text_without(self.trigger)} | {lark.text_until(self.trigger)} {rest})"]
+        text = " | ".join([lark.text_without(self.trigger), *other_tokens])
+        return [f"({text})* ({lark.literal(self.trigger)} {rest})?"]
+
+
+def _is_next(reader: Reader, literals: Sequence[str]) -> Parse[bool]:
+    start = reader.position
+    for literal in literals:
+        if (yield from reader.token(literal)):
+            reader.position = start
+            return True
+    return not literals
+
+
+def _thought(lark: Lark, thinking: Reasoning) -> str:
+    rest = f"{lark.text_until(thinking.marks.close)} /\\n{{1,{MAX_NEWLINES_AFTER}}}/?"
+    return rest if thinking.state == "begun" else f"({lark.literal(thinking.marks.open)} {rest})?"

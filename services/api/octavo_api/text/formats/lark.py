@@ -1,0 +1,79 @@
+"""Writing grammars in llguidance's dialect of Lark."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+ID = "\0"  # in a literal, where the model writes a call's id
+_VARIABLE = rf"{ID}|(?<![\w|])\d+(?![\w|])"  # or counts its calls
+
+
+def json_rule(schema: Mapping[str, Any], lenient: bool, whitespace: str | None = None) -> str:
+    """By default the only white space is one optional blank after a comma or colon, so a model cannot dawdle."""
+    options: dict[str, Any]
+    if whitespace:
+        options = {"whitespace_pattern": whitespace}
+    else:
+        options = {"whitespace_flexible": False, "item_separator": ",[ ]?", "key_separator": ":[ ]?"}
+    options["lenient"] = lenient
+    options["coerce_one_of"] = lenient
+    return "%json " + json.dumps({**schema, "x-guidance": options})
+
+
+def pattern(literal: str) -> str:
+    """For use within a regular expression."""
+    return "".join(each if each.isalnum() else f"\\x{{{ord(each):x}}}" for each in literal)
+
+
+class Lark:
+    """Collects rules. llguidance matches an added token, such as `</think>`, only by its id."""
+
+    def __init__(self, added_tokens: Mapping[str, int]) -> None:
+        self.added_tokens = added_tokens  # those that the grammar's literals may hold
+        self._splitter = re.compile(
+            f"({'|'.join(map(re.escape, sorted(added_tokens, key=len, reverse=True))) or '(?!)'})"
+        )
+        self._rules: dict[str, str] = {}  # the name of each body
+
+    def rule(self, body: str, lazy: bool = False) -> str:
+        return self._define("rule", f"{'[lazy]' * lazy}: {body}")
+
+    def recursive_rule(self, body: Callable[[str], str]) -> str:
+        """`body` is given the rule's own name. A grammar has one such rule at most."""
+        return self._rules.setdefault(f": {body('recursive')}", "recursive")
+
+    def terminal(self, body: str) -> str:
+        return self._define("TERMINAL", f": {body}")
+
+    def literal(self, text: str) -> str:
+        parts = self._splitter.split(text)  # the odd ones are tokens
+        written = [
+            f"<[{self.added_tokens[part]}]>" if index % 2 else json.dumps(part, ensure_ascii=False)
+            for index, part in enumerate(parts)
+            if part
+        ]
+        return " ".join(written)
+
+    def frame(self, text: str) -> str:
+        """A template's own text, in which ids and counts may vary."""
+        parts = re.split(f"({_VARIABLE})", text)
+        parts[1::2] = ["/[A-Za-z0-9]{9}/" if part == ID else "/[0-9]{1,4}/" for part in parts[1::2]]
+        parts[::2] = map(self.literal, parts[::2])
+        return " ".join(parts)
+
+    def text_without(self, literal: str) -> str:
+        return self.terminal(f"/(?s:.+)/ & ~/(?s:.*){pattern(literal)}(?s:.*)/")
+
+    def text_until(self, ending: str) -> str:
+        """Any text and then `ending`, which it may not spell in ordinary tokens: a parser would take that for it."""
+        first, *rest = self._splitter.split(ending)
+        if first.strip():
+            return f"{self.rule(f'/(?s:.*)/ {json.dumps(first)}', lazy=True)} {self.literal(''.join(rest))}"
+        return f"{self.text_without(rest[0])}? {self.literal(''.join(rest))}"
+
+    def with_start(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *(name + body for body, name in self._rules.items())])
+
+    def _define(self, stem: str, definition: str) -> str:
+        return self._rules.setdefault(definition, f"{stem}_{len(self._rules)}")

@@ -1,0 +1,67 @@
+"""Arguments as in a Python call: `(city="Oslo", days=3)`."""
+
+import re
+
+from octavo_api.text.formats.arguments import each_property, literal_value, separated, to_json
+from octavo_api.text.formats.lark import Lark, json_rule
+from octavo_api.text.parsers.message import Schema
+from octavo_api.text.parsers.reader import Parse, Reader, Sink
+
+_KEY_END = re.compile(r"[=(),]")
+_STRUCTURE = re.compile(r"""["'()\[\]{},]""")
+_STRING_ENDS = {quote: re.compile(rf"[{quote}\\]") for quote in "\"'"}
+
+
+class PythonicArguments:
+    literals = ""
+
+    def read(self, reader: Reader, sink: Sink, schema: Schema) -> Parse[bool]:
+        if not (yield from reader.token("(")):
+            return False
+        separator = "{"
+        while not (yield from reader.token(")")):
+            key = (yield from reader.word(_KEY_END)).strip()
+            if not (yield from reader.accept("=")):
+                return False
+            try:
+                value = literal_value((yield from _read_expression(reader)))
+            except ValueError:
+                return False
+            sink(f"{separator}{to_json(key)}: {to_json(value)}")
+            separator = ", "
+            yield from reader.token(",")
+        sink("{}" if separator == "{" else "}")
+        return True
+
+    def rule(self, lark: Lark, schema: Schema, lenient: bool) -> str:
+        """Its values are JSON, which the reader takes as well."""
+        items = [
+            (f"{lark.literal(key + '=')} {lark.rule(json_rule(of_value, lenient))}", is_required)
+            for key, of_value, is_required in each_property(schema, root=schema)
+        ]
+        return f'"(" {separated(lark, items, comma=lark.literal(", "))} ")"'
+
+
+def _read_expression(reader: Reader) -> Parse[str]:
+    """Up to the comma or bracket that ends it. Nothing if the output ends first."""
+    start = reader.position
+    depth = 0
+    while True:
+        yield from reader.word(_STRUCTURE)
+        mark = yield from reader.peek()
+        if not mark or (not depth and mark in ",)]}"):
+            return reader.text[start : reader.position] if mark else ""
+        reader.position += 1
+        if mark in _STRING_ENDS:
+            yield from _skip_string(reader, quote=mark)
+        else:
+            depth += (mark in "([{") - (mark in ")]}")
+
+
+def _skip_string(reader: Reader, quote: str) -> Parse[None]:
+    while True:
+        yield from reader.word(_STRING_ENDS[quote])
+        if not (yield from reader.accept("\\")):
+            yield from reader.accept(quote)
+            return
+        reader.position += len((yield from reader.peek()))

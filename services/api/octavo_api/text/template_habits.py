@@ -1,0 +1,134 @@
+"""What a chat template can take and what it teaches, found by trying it."""
+
+import json
+import logging
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from octavo_api.text.formats import harmony, learning, named
+from octavo_api.text.formats.base import ToolFormat
+from octavo_api.text.formats.framed import FramedFormat
+from octavo_api.text.parsers.reasoning import THINK, Marks
+
+log = logging.getLogger(__name__)
+
+Conversation = list[dict[str, Any]]
+# From messages, tools and variables to the template's text; nothing if it refuses them.
+Try = Callable[..., str]
+
+
+@dataclass(frozen=True)
+class Habits:
+    takes_parts: bool = False  # a template for images may read only lists of parts, and silently drop a string
+    takes_system: bool = True
+    takes_two_systems: bool = True
+    takes_late_system: bool = True
+    takes_two_users: bool = True
+    knows_tools: bool = False
+    writes_calls: bool = False
+    writes_results: bool = False
+    takes_json_text: bool = False  # a call's arguments as a string, and not as an object
+    names_calls_in_ids: bool = False  # it writes a call's id alone, which must be `functions.NAME:INDEX`
+    takes_short_ids: bool = False  # of nine letters and digits, as Mistral's insist on
+    tool_format: ToolFormat | None = named.HERMES  # None if the model has one that we cannot read
+    marks: Marks | None = None  # around a thought
+
+    def in_its_shapes(self, conversation: Conversation) -> Conversation:
+        """The last step before the template."""
+        if self.takes_json_text:
+            conversation = [_with_json_text(message) for message in conversation]
+        if self.names_calls_in_ids:
+            conversation = _with_names_in_ids(conversation)
+        if self.takes_parts:
+            conversation = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in conversation]
+        return conversation
+
+
+def find_habits(attempt: Try, source: str, tool_parser: str | None, reasoning_parser: str | None) -> Habits:
+    def shows(*roles: str, habits: Habits) -> bool:
+        conversation = [{"role": role, "content": f"turn {turn}"} for turn, role in enumerate(roles)]
+        rendered = attempt(habits.in_its_shapes(conversation))
+        return all(message["content"] in rendered for message in conversation)
+
+    turns = ("user", "assistant", "user")
+    in_parts = Habits(takes_parts=True)
+    shapes = in_parts if not shows(*turns, habits=Habits()) and shows(*turns, habits=in_parts) else Habits()
+    knows_tools = bool(re.search(r"{[{%][^}]*\btools\b", source))
+
+    def render(conversation: Conversation, habits: Habits, **variables: object) -> str:
+        return attempt(habits.in_its_shapes(conversation), tools=learning.TOOLS, **variables)
+
+    marks = harmony.MARKS if harmony.SIGN in source else learning.learn_marks(partial(render, habits=shapes), source)
+    learnt = None
+    for habits in (shapes, replace(shapes, takes_json_text=True), replace(shapes, names_calls_in_ids=True)):
+        if learnt := learning.learn_format(partial(render, habits=habits), marks, source):
+            shapes = habits
+            break
+    result = {"role": "tool", "name": learning.NAMES[0], "tool_call_id": "ProbeIdAa", "content": "probe result"}
+    history = [learning.QUESTION, learning.calling(1), result]
+    after_question = render(history, shapes).rpartition(learning.QUESTION["content"])[2]
+    tool_format = _choose_format(learnt, source, knows_tools=knows_tools, name=tool_parser)
+    if reasoning_parser:
+        marks = None if reasoning_parser == "none" else marks or THINK
+    is_a_guide = shows(*turns, habits=shapes)
+
+    def takes(*roles: str) -> bool:
+        return not is_a_guide or shows(*roles, habits=shapes)
+
+    return replace(
+        shapes,
+        takes_system=takes("system", "user"),
+        takes_two_systems=takes("system", "system", "user"),
+        takes_late_system=takes("user", "assistant", "system", "user"),
+        takes_two_users=takes("user", "user"),
+        knows_tools=knows_tools,
+        writes_calls=knows_tools and "tool_calls" in source,
+        writes_results=knows_tools and (not after_question or result["content"] in after_question),
+        takes_short_ids="[TOOL_CALLS]" in (source + (tool_format.literals if tool_format else "")),
+        tool_format=tool_format,
+        marks=marks,
+    )
+
+
+def _choose_format(learnt: FramedFormat | None, source: str, knows_tools: bool, name: str | None) -> ToolFormat | None:
+    """A name decides only against a template that shows nothing, or another trigger: the template knows the details."""
+    given = named.BY_NAME.get(name or "")
+    if given and not (learnt and isinstance(given, FramedFormat) and given.trigger == learnt.trigger):
+        return given
+    if harmony.SIGN in source:
+        return harmony.Harmony()
+    if learnt or not knows_tools:
+        return learnt or named.HERMES
+    found = next((each for sign, each in named.BY_SIGN.items() if sign in source), None)
+    if found is None:
+        log.warning(
+            "the chat template's tool format is not known, so tool_choice auto is refused (see --tool-call-parser)"
+        )
+    return found
+
+
+def _with_json_text(message: dict[str, Any]) -> dict[str, Any]:
+    def as_text(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = call["function"]["arguments"]
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": text}}
+
+    return message | {"tool_calls": list(map(as_text, message["tool_calls"]))} if "tool_calls" in message else message
+
+
+def _with_names_in_ids(conversation: Conversation) -> Conversation:
+    new_ids: dict[str, str] = {}
+    renamed = []
+    for message in conversation:
+        calls = []
+        for call in message.get("tool_calls", ()):
+            new_ids[str(call.get("id"))] = f"functions.{call['function']['name']}:{len(new_ids)}"
+            calls.append(call | {"id": new_ids[str(call.get("id"))]})
+        changes: dict[str, Any] = {"tool_calls": calls} if calls else {}
+        if new_id := new_ids.get(str(message.get("tool_call_id"))):
+            changes["tool_call_id"] = new_id
+        renamed.append(message | changes)
+    return renamed

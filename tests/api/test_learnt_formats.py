@@ -1,0 +1,184 @@
+"""What a template itself writes is read back and allowed, with no flag.
+
+With OCTAVO_TEST_TEMPLATES set to a folder, its `*.jinja` files take the place of our own templates.
+"""
+
+import json
+import os
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+
+from octavo_api.generation.sampling_params import StructuredOutputsParams
+from octavo_api.settings import TextSettings
+from octavo_api.text import grammars
+from octavo_api.text.chat import ChatTemplate
+from octavo_api.text.parsers.message import Message, MessageParser, blocks_of
+from octavo_api.text.parsers.reader import TAG, pieces_and_spaces
+from octavo_api.text.tokenizer import Tokenizer
+from octavo_api.text.tools import Function
+from octavo_runtime.model_files import ModelFiles
+from tests.support.templates import TEMPLATES, save_tokenizer
+
+if folder := os.environ.get("OCTAVO_TEST_TEMPLATES"):
+    TEMPLATES = {path.stem: path.read_text() for path in sorted(Path(folder).glob("*.jinja"))}
+
+PLACE = {"type": "object", "properties": {"near": {"type": "array", "items": {"type": "string"}}}}
+PROPERTIES = {
+    "city": {"type": "string"},
+    "days": {"type": "integer"},
+    "place": PLACE,
+    "unit": {"type": "string", "enum": ["c", "f"]},
+    "zip": {"type": "string"},
+}
+SCHEMAS = {
+    "get_weather": {"type": "object", "properties": PROPERTIES, "required": ["city", "days"]},
+    "get": {"type": "object", "properties": {}},
+}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": each}} for name, each in SCHEMAS.items()]
+ARGUMENTS = {"city": "Tromsø, a < b", "days": 3, "place": {"near": ["sea"]}, "unit": "c", "zip": "9008"}
+CALLS = [("get_weather", ARGUMENTS), ("get", {})]
+QUESTION = {"role": "user", "content": "Will it rain?"}
+THINKING = {"enable_thinking": True, "thinking": True}
+
+
+def calling(calls, **fields):
+    made = [
+        {"id": "abcdefgh" + "XY"[n], "type": "function", "function": {"name": name, "arguments": json.dumps(each)}}
+        for n, (name, each) in enumerate(calls)
+    ]
+    return {"role": "assistant", "tool_calls": made, **fields}
+
+
+@pytest.fixture(scope="module", params=TEMPLATES)
+def model(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    save_tokenizer(folder, TEMPLATES[request.param])
+    tokenizer = Tokenizer(ModelFiles.open(str(folder)))
+    template = ChatTemplate(tokenizer, TextSettings(model="m"))
+    prompt = template.render([QUESTION], tools=TOOLS, variables=THINKING)
+    return SimpleNamespace(tokenizer=tokenizer, template=template, prompt=prompt.text, speaker=template.speaker(prompt))
+
+
+def written(model, message):
+    """The template's text for this answer, from where it parts from the prompt."""
+    whole = model.template.render([QUESTION, message], False, tools=TOOLS, variables=THINKING).text
+    prompt, answer = (pieces_and_spaces(each.rpartition(QUESTION["content"])[2]) for each in (model.prompt, whole))
+    return "".join(answer[len(os.path.commonprefix([prompt, answer])) :])  # noqa: RUF071
+
+
+def read(model, text, thinking):
+    """Alike whole, in two at every split, and letter by letter."""
+
+    def blocks(pieces):
+        stages = model.speaker.tool_format.stages(thinking, may_call=True)
+        parser = MessageParser(stages, Message(SCHEMAS, parallel_calls=True))
+        return blocks_of(event for n, piece in enumerate(pieces, 1) for event in parser.feed(piece, n == len(pieces)))
+
+    whole = blocks([text])
+    for pieces in ([*text, ""], *([text[:cut], text[cut:]] for cut in range(len(text)))):
+        assert blocks(pieces) == whole
+    return whole
+
+
+def calls_in(blocks):
+    return [(block.name, json.loads(block.text)) for block in blocks if block.kind == "call" and block.is_whole]
+
+
+@pytest.mark.parametrize("calls", [CALLS[:1], CALLS[1:], CALLS], ids=["one", "no arguments", "two"])
+def test_its_own_calls_are_read_back(model, calls):
+    assert model.template.habits.tool_format
+    text = written(model, calling(calls))
+    blocks = read(model, text, thinking=None)
+    assert calls_in(blocks) == (calls if text.count("get") == len(calls) else calls[:1]), text
+    before_the_last = [block.text for block in blocks[:-1] if block.kind == "content"]
+    assert not any(re.search("[{}=]", TAG.sub("", each)) for each in before_the_last)
+
+
+def test_its_own_thought_is_read_back(model):
+    answers = [{"role": "assistant", "content": "Yes."}, calling(CALLS[:1])]
+    texts = [written(model, answer | {"reasoning": "Clouds gather."}) for answer in answers]
+    if not (with_thought := [text for text in texts if "Clouds gather." in text]):
+        pytest.skip("it writes no thought")
+    for text in with_thought:
+        thought, *rest = read(model, text, model.speaker.thinking)
+        assert (thought.kind, thought.text.strip()) == ("reasoning", "Clouds gather.")
+        assert calls_in(rest) == CALLS[:1] or rest[0].text.strip().startswith("Yes.")
+
+
+def allowed_part(model, grammar, text):
+    """As far as the grammar goes along with the text, and whether it may end there."""
+    vocabulary = LLTokenizer(model.tokenizer.to_json(), eos_token=2)
+    matcher = LLMatcher(vocabulary, grammars.for_worker(grammar, model.speaker), log_level=0)
+    assert not matcher.is_error(), matcher.get_error()
+    tokens = model.tokenizer.encode(text, add_special_tokens=False)
+    count = matcher.try_consume_tokens([token for token in tokens if token != 2] if text.endswith("</s>") else tokens)
+    return b"".join(map(model.tokenizer.token_bytes, tokens[:count])).decode(errors="ignore"), matcher.is_accepting()
+
+
+@pytest.mark.parametrize("mode", ["required", "auto", "or JSON"])
+def test_a_grammar_allows_its_own_calls_and_no_wrong_ones(model, mode):
+    functions = [Function(**tool["function"], strict=True) for tool in TOOLS]
+    answer = grammars.for_output(StructuredOutputsParams(json_object=True), "f") if mode == "or JSON" else None
+    speaker = grammars.Speaker(model.speaker.tool_format, None, model.speaker.added_tokens)
+    grammar = grammars.for_calls(functions, speaker, parallel=True, text=mode == "auto", answer=answer)
+    assert not grammars._problem(grammar.lark)
+
+    def after_thought(calls):
+        marks = model.template.habits.marks
+        return written(model, calling(calls)).rpartition(marks.close if marks else "\0")[2].lstrip("\n")
+
+    text = after_thought(CALLS)
+    allowed, _ = allowed_part(model, grammar, text)
+    assert calls_in(read(model, allowed, None)) == calls_in(read(model, text, None)), (allowed, text)
+    for wrong in ({"unit": "k"}, {"days": "many"}):
+        allowed, _ = allowed_part(model, grammar, after_thought([("get_weather", ARGUMENTS | wrong)]))
+        assert not calls_in(read(model, allowed, None))
+
+
+def test_text_is_free_beside_strict_tools_and_an_answer_may_follow_a_thought(model):
+    functions = [Function(**tool["function"], strict=True) for tool in TOOLS]
+    calls = grammars.for_calls(functions, model.speaker, parallel=True, text=True)
+    answer = grammars.for_output(StructuredOutputsParams(json_object=True), "f")
+    for grammar, content in ((calls, "No <b>rain</b>."), (answer, '{"rain": false}')):
+        text = written(model, {"role": "assistant", "content": content, "reasoning": "Hm."})
+        if model.speaker.thinking and model.speaker.thinking.state == "begun" and "Hm." not in text:
+            text = model.speaker.thinking.marks.close + content
+        elif "Hm." not in text and not model.speaker.tool_format.frames_all:
+            text = content
+        text = text[: text.index(content) + len(content)]
+        assert allowed_part(model, grammar, text) == (text, True)
+
+
+@pytest.mark.parametrize(
+    "roles", ["system developer user", "system user user", "user assistant developer user", "developer user"]
+)
+def test_no_message_is_dropped_or_refused(model, roles):
+    messages = [{"role": role, "content": f"words {n}"} for n, role in enumerate(roles.split())]
+    prompt = model.template.render(messages, tools=TOOLS).text
+    assert all(message["content"] in prompt for message in messages)
+
+
+@pytest.mark.parametrize("arguments", ['{"city": "Os', "null", "", "[1]"])
+def test_odd_earlier_calls_and_bare_tools_are_rendered(model, arguments):
+    call = {"id": "call_1", "type": "function", "function": {"name": "get_weather", "arguments": arguments}}
+    result = {"role": "tool", "tool_call_id": "call_1", "content": "It rains."}
+    bare = [{"type": "function", "function": {"name": "get_weather"}}]
+    prompt = model.template.render([QUESTION, {"role": "assistant", "tool_calls": [call]}, result], tools=bare).text
+    after = prompt.rpartition(QUESTION["content"])[2]
+    assert "get_weather" in after
+    assert "It rains." in after
+
+
+def test_a_users_text_and_a_result_stay_text(model):
+    def control_tokens(words):
+        result = {"role": "tool", "tool_call_id": "abcdefghX", "content": words}
+        chat = model.template.render([{"role": "user", "content": words}, calling(CALLS[:1]), result], tools=TOOLS)
+        encode = model.template.control_tokens.encode if chat.aliased else model.tokenizer.encode
+        return [token for token in encode(chat.aliased or chat.text, False) if token in model.tokenizer.special_ids]
+
+    spellings = " ".join(model.tokenizer.token_text(token) for token in model.tokenizer.special_ids)
+    assert control_tokens(f"a {spellings}") == control_tokens("a")

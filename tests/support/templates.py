@@ -1,0 +1,75 @@
+"""Small chat templates of our own, one for each way in which published ones write calls and thoughts."""
+
+import re
+
+from tokenizers import AddedToken
+
+from tests.support.tiny_models import sentencepiece_tokenizer
+
+_EACH = "{% for key, value in call.function.arguments.items() %}"
+_BARE = "{{ value if value is string else value|tojson }}"
+_NAME = "{{ call.function.name }}"
+_JSON = "{{ call.function.arguments|tojson }}"
+_GEMMA_VALUE = (
+    "{% macro show(v) %}{% if v is string %}<|q|>{{ v }}<|q|>"
+    "{% elif v is mapping %}{{ '{' }}{% for k, x in v|dictsort %}{{ k }}:{{ show(x) }}{{ ',' if not loop.last }}{% endfor %}}"
+    "{% elif v is iterable %}[{% for x in v %}{{ show(x) }}{{ ',' if not loop.last }}{% endfor %}]"
+    "{% else %}{{ v|tojson }}{% endif %}{% endmacro %}"
+)
+
+
+def _template(call, before="", between="", after="", think=("<think>", "</think>"), prelude=""):
+    return (
+        prelude + "{{ tools|tojson if tools }}{% for m in messages %}<|turn|>{{ m.role }}{{ '\n' }}"
+        "{% if m.reasoning_content %}" + think[0] + "{{ m.reasoning_content }}" + think[1] + "{% endif %}{{ m.content }}"
+        "{% if m.tool_calls %}" + before + "{% for call in m.tool_calls %}" + call
+        + "{% if not loop.last %}" + between + "{% endif %}{% endfor %}" + after + "{% endif %}</s>{% endfor %}"
+        "{% if add_generation_prompt %}<|turn|>assistant{{ '\n' }}{% endif %}"
+    )  # fmt: skip
+
+
+TEMPLATES = {
+    "objects": _template('<use>{"name": "' + _NAME + '", "arguments": ' + _JSON + "}</use>"),
+    "objects in a list, with other keys": _template(
+        '{"n": "{{ loop.index0 }}", "verb": "' + _NAME + '", "with": ' + _JSON + "}", "<|do|>[", ", ", "]<|done|>"
+    ),
+    "the name as a key": _template('{"' + _NAME + '": ' + _JSON + "}", "<|do|>[", ", ", "]<|done|>"),
+    "bare objects": _template('{"name": "' + _NAME + '", "parameters": ' + _JSON + "}", between="; "),
+    "name, id and JSON": _template("[USE]" + _NAME + "[ID]{{ call.id }}[WITH]" + _JSON, think=("[HM]", "[/HM]")),
+    "the name in the id": _template("<|a|>{{ call.id }}<|b|>" + _JSON + "<|c|>", "<|do|>", after="<|done|>"),
+    "arguments as text": _template("<|a|>" + _NAME + "<|b|>{{ '' + call.function.arguments }}<|c|>"),
+    "tags": _template("<use>\n<f=" + _NAME + ">\n" + _EACH + "<p={{ key }}>\n" + _BARE + "\n</p>\n{% endfor %}</f>\n</use>"),
+    "tags with types": _template(
+        '<f name="' + _NAME + '">' + _EACH + '<p name="{{ key }}" text="{{ value is string }}">' + _BARE + "</p>{% endfor %}</f>",
+        before="<|do|>",
+        after="<|done|>",
+    ),
+    "keys and values": _template("<|a|>" + _NAME + _EACH + "<|k|>{{ key }}<|v|>" + _BARE + "<|e|>{% endfor %}<|c|>"),
+    "pythonic": _template(
+        _NAME + "(" + _EACH + "{{ key }}={{ value|tojson }}{{ ', ' if not loop.last }}{% endfor %})", "[", ", ", "]"
+    ),
+    "gemma": _template(
+        "<|a|>call:" + _NAME + "{{ show(call.function.arguments) }}<|c|>", think=("<|b|>hm ", "<|e|>"), prelude=_GEMMA_VALUE
+    ),
+    "harmony": (
+        "{{ tools|tojson if tools }}{% for m in messages %}"
+        "{% if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
+        "{% for call in (m.tool_calls or [])[:1] %}<|start|>assistant<|channel|>commentary to=functions." + _NAME
+        + " <|constrain|>json<|message|>" + _JSON + "</s>{% else %}"
+        "<|start|>{{ m.role }}{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>{{ m.content }}</s>{% endfor %}"
+        "{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
+    ),
+}  # fmt: skip
+
+
+def save_tokenizer(folder, template, tags_are_tokens=True):
+    """Tags with bars, or in capitals, are special tokens, and the thought's are added ones. The rest are text."""
+    tokenizer = sentencepiece_tokenizer()
+    tokenizer.backend_tokenizer.normalizer = tokenizer.backend_tokenizer.normalizer[1]  # no space after each tag
+    if tags_are_tokens:
+        special = re.findall(r"<[|\uff5c][^<>\s]+>|<\w+\|>|\[/?[A-Z_]{2,}\]", template)
+        tokenizer.add_tokens([AddedToken(tag, special=True, normalized=False) for tag in sorted(set(special))], True)
+        tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in ("<think>", "</think>")])
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    return tokenizer
