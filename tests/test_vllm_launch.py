@@ -186,7 +186,7 @@ def test_help_has_topics_and_names_choices(capsys):
         parse("--help")
     page = capsys.readouterr().out
     assert page.index("\nHTTP and keys:\n") < page.index("  --api-key") < page.index("\nMemory and scheduling:\n")
-    assert "--reasoning-parser deepseek_r1|qwen3|none" in page
+    assert "--dtype auto|bfloat16|float16|float32" in page
 
 
 def test_a_server_takes_vllms_key_and_keeps_secrets_where_they_are_needed(tiny_llama):

@@ -16,3 +16,5 @@ def before_call(context, case, kwargs):
         case.body.setdefault("max_tokens", 4)
     if case.body.get("prompt") in ("", []):
         case.body["prompt"] = "a"
+    if case.body.get("input") in ("", []):
+        case.body["input"] = "a"

@@ -67,7 +67,7 @@ def written(model, message):
     """The template's text for this answer, from where it parts from the prompt."""
     whole = model.template.render([QUESTION, message], False, tools=TOOLS, variables=THINKING).text
     prompt, answer = (pieces_and_spaces(each.rpartition(QUESTION["content"])[2]) for each in (model.prompt, whole))
-    return "".join(answer[len(os.path.commonprefix([prompt, answer])) :])  # noqa: RUF071
+    return "".join(answer[len(os.path.commonprefix([prompt, answer])) :]).removesuffix("</s>")  # noqa: RUF071
 
 
 def read(model, text, thinking):
@@ -115,8 +115,8 @@ def allowed_part(model, grammar, text):
     matcher = LLMatcher(vocabulary, grammars.for_worker(grammar, model.speaker), log_level=0)
     assert not matcher.is_error(), matcher.get_error()
     tokens = model.tokenizer.encode(text, add_special_tokens=False)
-    count = matcher.try_consume_tokens([token for token in tokens if token != 2] if text.endswith("</s>") else tokens)
-    return b"".join(map(model.tokenizer.token_bytes, tokens[:count])).decode(errors="ignore"), matcher.is_accepting()
+    count = matcher.try_consume_tokens(tokens)
+    return text[: len(model.tokenizer.decode([0, *tokens[:count]])) - len("<unk>")], matcher.is_accepting()
 
 
 @pytest.mark.parametrize("mode", ["required", "auto", "or JSON"])
@@ -129,7 +129,8 @@ def test_a_grammar_allows_its_own_calls_and_no_wrong_ones(model, mode):
 
     def after_thought(calls):
         marks = model.template.habits.marks
-        return written(model, calling(calls)).rpartition(marks.close if marks else "\0")[2].lstrip("\n")
+        text = written(model, calling(calls)).rpartition(marks.close if marks else "\0")[2].lstrip("\n")
+        return text.replace(str(ARGUMENTS["place"]), json.dumps(ARGUMENTS["place"]))  # only JSON is enforced
 
     text = after_thought(CALLS)
     allowed, _ = allowed_part(model, grammar, text)

@@ -6,26 +6,42 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from octavo_api.text.parsers import TOOL_FORMATS, calls
-from octavo_api.text.parsers.message import Message, MessageParser, plain
-from octavo_api.text.parsers.reasoning import Reasoning
+from octavo_api.text.formats import harmony, named
+from octavo_api.text.formats.framed import FramedFormat
+from octavo_api.text.formats.gemma import GemmaArguments
+from octavo_api.text.parsers.message import Message, MessageParser, blocks_of
+from octavo_api.text.parsers.reader import TAG
+from octavo_api.text.parsers.reasoning import AnswerFinder, Reasoning
 
-STAGES = {name: form.parse for name, form in TOOL_FORMATS.items()} | {"enforced": calls.enforced, "plain": plain}
+GEMMA = FramedFormat("<c>call:", "", between="</c><c>call:", closing="</c>", arguments=GemmaArguments("<q>"))
+FORMATS = {
+    name: named.BY_NAME[name] for name in ("hermes", "llama3_json", "mistral", "openai", "pythonic", "qwen3_xml")
+}
+FORMATS |= {"gemma": GEMMA, "enforced": named.JSON_LIST, "plain": named.HERMES}
+TYPES = {"s": "string", "n": "integer", "b": "boolean", "o": ["string", "null"]}
+SCHEMAS = {"f": {"properties": {key: {"type": kind} for key, kind in TYPES.items()}}, "g": {}}
 ARGUMENTS = r'{"a": [1, {"b": "}\"</tool_call>"}]}'
 CALL = f'{{"name": "f", "arguments": {ARGUMENTS}}}'
 BOTH = [["f", ARGUMENTS], ["g", "{}"]]
 
 
+def blocks(stage, pieces, thinking="possible"):
+    stages = FORMATS[stage].stages(Reasoning(thinking), may_call=stage != "plain", is_forced=stage == "enforced")
+    parser = MessageParser(stages, Message(SCHEMAS, parallel_calls=True))
+    return blocks_of(
+        event for n, piece in enumerate(pieces, 1) for event in parser.feed(piece, is_last=n == len(pieces))
+    )
+
+
 def parse(stage, pieces, thinking="possible"):
-    parser = MessageParser([Reasoning(thinking).parse, STAGES[stage]], Message({"f", "g"}, parallel_calls=True))
-    reasoning, content, found = "", "", []
-    for index, piece in enumerate(pieces):
-        delta = parser.feed(piece, is_last=index == len(pieces) - 1)
-        reasoning, content = reasoning + delta.reasoning, content + delta.content
-        for call in delta.calls:
-            found += [[call.name, ""]] if call.name else []
-            found[call.index][1] += call.arguments
-    return reasoning, content, found
+    found = blocks(stage, pieces, thinking)
+    texts = ("".join(block.text for block in found if block.kind == kind) for kind in ("reasoning", "content"))
+    return *texts, [[block.name, block.text] for block in found if block.kind == "call"]
+
+
+def xml(**arguments):
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    return f"<tool_call>\n<function=f>\n{parameters}</function>\n</tool_call>"
 
 
 @pytest.mark.parametrize(
@@ -52,12 +68,77 @@ def parse(stage, pieces, thinking="possible"):
             f'<tool_call>{{"name": "g", "arguments": {{</tool_call><tool_call>{CALL}',
             ("", "", [["g", "{"], BOTH[0]]),
         ),
+        ("mistral", "[TOOL_CALLS]weather[CALL_ID]abc123XYZ[ARGS]{}", ("", "", [["weather", "{}"]])),
+        ("hermes", f"<think>Look.<tool_call>{CALL}</tool_call>\n", ("Look.", "", BOTH[:1])),
+        (
+            "hermes",
+            '<think>a <tool_call>{"name": "g"}</tool_call></think>b',
+            ('a <tool_call>{"name": "g"}</tool_call>', "b", []),
+        ),
+        (
+            "qwen3_xml",
+            xml(s="12", n="12", b="True", o="null"),
+            ("", "", [["f", '{"s": "12", "n": 12, "b": true, "o": null}']]),
+        ),
+        (
+            "qwen3_xml",
+            xml(s=' a\n"b"\n', o="7", z="[1]"),
+            ("", "", [["f", '{"s": " a\\n\\"b\\"\\n", "o": "7", "z": [1]}']]),
+        ),
+        ("qwen3_xml", f"<tool_call>{CALL}</tool_call>", ("", "", BOTH[:1])),
+        (
+            "pythonic",
+            "[f(s='a, \\')', o=None, z=[1, (2,)]), g()]",
+            ("", "", [["f", '{"s": "a, \')", "o": null, "z": [1, [2]]}'], BOTH[1]]),
+        ),
+        ("pythonic", "[f is a letter]", ("", "[f is a letter]", [])),
+        (
+            "gemma",
+            '<c>call:f{s:<q>a",}<q>,z:[1,{k:None}]}</c>',
+            ("", "", [["f", '{"s": "a\\",}", "z": [1, {"k": null}]}']]),
+        ),
+        (
+            "openai",
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary<|message|>Wait.<|end|>"
+            "<|start|>assistant<|channel|>analysis to=functions.g<|channel|>commentary <|constrain|>json<|message|>{}",
+            ("Hm.", "Wait.", BOTH[1:]),
+        ),
+        ("openai", "<|channel|>analysis<|message|>Hm.<|channel|>final<|message|>Yes.", ("Hm.", "Yes.", [])),
         ("plain", " a <think>b</think>\n", ("", " a <think>b</think>\n", [])),
         ("plain", "<think>cut off </thi", ("cut off </thi", "", [])),
     ],
 )
 def test_what_models_write(stage, text, expected):
     assert parse(stage, [text]) == parse(stage, list(text)) == expected
+
+
+@pytest.mark.parametrize(
+    ("stage", "text"),
+    [
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"city": "Oslo",}}</tool_call>'),
+        ("qwen3_xml", xml(s="a").partition("</function>")[0]),
+        ("pythonic", "[f(s=1"),
+        ("gemma", "<c>call:f{s:<q>a"),
+        ("openai", '<|channel|>commentary to=functions.f<|message|>{"s": 1'),
+    ],
+)
+def test_a_call_is_whole_only_if_its_arguments_parse(stage, text):
+    assert [(block.name, block.is_whole) for block in blocks(stage, [text])] == [("f", False)]
+
+
+@pytest.mark.parametrize(
+    ("reasoning", "text", "answer"),
+    [
+        (Reasoning("possible"), " <think>a</think>b", "b"),
+        (Reasoning("possible"), " <thin", " <thin"),
+        (Reasoning("begun"), "a</thin", ""),
+        (harmony.Harmony().answer_start(Reasoning("possible")), "a<|end|><|channel|>final<|message|>b", "b"),
+    ],
+)
+def test_the_answer_is_told_from_the_thought(reasoning, text, answer):
+    finder = AnswerFinder(reasoning)
+    parts = [("", each) if finder.is_over else finder.add(each, n == len(text)) for n, each in enumerate(text, 1)]
+    assert ["".join(each) for each in zip(*parts, strict=True)] == [text.removesuffix(answer), answer]
 
 
 def test_the_template_may_have_begun_or_ended_the_reasoning():
@@ -68,14 +149,15 @@ def test_the_template_may_have_begun_or_ended_the_reasoning():
 
 
 FRAGMENTS = [CALL, ARGUMENTS, '{"name": "g"', '"name"', ', "arguments": ', "null", "f", *'{}[]",;:\\ \n<é']
-FRAGMENTS += ["<think>", "</think>", *(marker for form in TOOL_FORMATS.values() for marker in form.markers)]
+FRAGMENTS += ["<think>", "</think>", "<function=f>", "<parameter=s>", "call:f", "f(s=", " to=functions.f", "'"]
+FRAGMENTS += sorted({tag for each in FORMATS.values() for tag in TAG.findall(each.literals)})
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", FORMATS)
 @settings(max_examples=250)
 @given(st.lists(st.sampled_from(FRAGMENTS), max_size=12), st.sampled_from(["possible", "begun"]), st.data())
 def test_deltas_join_to_the_whole_however_the_text_is_split(stage, fragments, thinking, data):
     text = "".join(fragments)
     cuts = [0, *sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8))), len(text)]
     pieces = [text[start:end] for start, end in itertools.pairwise(cuts)]
-    assert parse(stage, pieces, thinking) == parse(stage, [*text, ""], thinking) == parse(stage, [text], thinking)
+    assert blocks(stage, pieces, thinking) == blocks(stage, [*text, ""], thinking) == blocks(stage, [text], thinking)

@@ -12,17 +12,9 @@ from octavo_api.settings import TextSettings
 from octavo_api.text.chat import ChatTemplate
 from octavo_api.text.tokenizer import Tokenizer
 from octavo_runtime.model_files import ModelFiles
-from tests.support.reciter import CITY, QUESTION, TOOLS, save_reciter
-from tests.support.servers import Server
+from tests.support.reciter import CITY, QUESTION, TOOLS
 
 ASK = {"model": "", "messages": QUESTION, "tools": TOOLS, "temperature": 0, "max_tokens": 200}
-
-
-@pytest.fixture(scope="module")
-def reciter(tmp_path_factory):
-    flags = "--allowed-origins", '["https://app.test"]', "--api-key", "unused", "--cpu-threads", 1
-    with Server("serve", save_reciter(tmp_path_factory.mktemp("reciter")), *flags, "--enable-auto-tool-choice") as s:
-        yield s
 
 
 def calls_of(message):
@@ -62,6 +54,41 @@ def test_streamed_calls_join_to_the_same(reciter):
     assert [call.function.name for call in calls if call.id] == ["sky", "now"]
     arguments = ["".join(call.function.arguments for call in calls if call.index == index) for index in (0, 1)]
     assert (arguments, chunks[-1].choices[0].finish_reason) == (['{"city": "oslo"}', "{}"], "tool_calls")
+
+
+def test_stop_strings_apply_to_the_answer_and_thinking_is_counted(reciter):
+    found = reciter.client.chat.completions.create(**ASK, stop=["oo", "now"])
+    assert (found.choices[0].message.reasoning, found.choices[0].stop_reason) == ("look", "now")
+    assert found.usage.completion_tokens_details.reasoning_tokens == 6
+
+
+def test_under_auto_a_response_format_leaves_calls_possible(reciter):
+    ask = ASK | {"response_format": {"type": "json_object"}, "parallel_tool_calls": False}
+    assert calls_of(reciter.client.chat.completions.create(**ask).choices[0].message) == [("sky", '{"city": "oslo"}')]
+
+
+def test_under_auto_a_strict_tool_is_held_to_its_schema(reciter):
+    schema = CITY | {"properties": {"city": {"const": "bergen"}}}
+    tools = [{"type": "function", "function": {"name": "sky", "parameters": schema, "strict": True}}, TOOLS[1]]
+    message = reciter.client.chat.completions.create(**ASK | {"tools": tools}).choices[0].message
+    assert (message.reasoning, json.loads(calls_of(message)[0][1])) == ("look", {"city": "bergen"})
+
+
+def test_with_tool_choice_none_a_control_token_is_not_content(reciter):
+    assert (
+        "<tool_call>"
+        not in reciter.client.chat.completions.create(**ASK, tool_choice="none").choices[0].message.content
+    )
+
+
+def test_a_format_that_cannot_be_learnt_is_warned_of(tiny_llama, caplog):
+    source = "{{ tools|length if tools }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    tokenizer = Tokenizer(ModelFiles.open(tiny_llama))
+    assert ChatTemplate(tokenizer, TextSettings(model="m", chat_template=source)).habits.tool_format is None
+    assert "tool_choice auto is refused" in caplog.text
+    assert ChatTemplate(
+        tokenizer, TextSettings(model="m", chat_template=source, tool_call_parser="pythonic")
+    ).habits.tool_format
 
 
 def test_tool_choice_none_and_no_parallel_calls(reciter):

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import chaos
-from tests.support.servers import Server, samples
+from tests.support.dialects import typed_events
+from tests.support.servers import Server, events, samples
 from tests.support.services import wait_until
 
 LONG = {"max_tokens": 600, "seed": 1, "ignore_eos": True}
@@ -85,6 +86,40 @@ def test_streams_survive_every_kind_of_fault_unchanged(pair):
     moves = [event for event in map(json.loads, pair.log().splitlines()) if event["message"].startswith("moving")]
     assert all("cmpl-" in event["request_id"] for event in moves)
     assert moves
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses", "/v1/messages"])
+def test_a_call_survives_a_killed_worker_in_each_dialect(pair, path):
+    schema = {"type": "object", "properties": {"text": {"type": "string", "minLength": 1500}}, "required": ["text"]}
+    function = {"name": "note", "parameters": schema}
+    body = {"messages": [{"role": "user", "content": "a"}], "input": "a", "seed": 1, "stream": True}
+    body |= {"max_tokens": 1200, "max_output_tokens": 1200} | {
+        "/v1/chat/completions": {"tools": [{"function": function}], "tool_choice": "required"},
+        "/v1/responses": {"tools": [{"type": "function", **function}], "tool_choice": "required"},
+        "/v1/messages": {"tools": [{"name": "note", "input_schema": schema}], "tool_choice": {"type": "any"}},
+    }[path]
+
+    def arguments():
+        reply = pair.post(path, body, stream=True)
+        for event in filter(None, events(reply) if "chat" in path else typed_events(reply)):
+            match event:
+                case {"choices": [{"delta": {"tool_calls": [{"function": {"arguments": text}}]}}]}:
+                    yield text
+                case {"type": "response.function_call_arguments.delta", "delta": text} | {
+                    "delta": {"partial_json": text}
+                }:
+                    yield text
+
+    expected = "".join(arguments())
+    moves = pair.metric("octavo_requests_moved_total", reason="crash") or 0
+    queries = [pair.metric("vllm:prefix_cache_queries_total", engine=engine) for engine in "01"]
+    pieces = arguments()
+    opening = next(pieces)
+    serving = int(pair.metric("vllm:prefix_cache_queries_total", engine="0") == queries[0])
+    pair.child("worker", serving).kill()
+    assert len(expected) > 500
+    assert opening + "".join(pieces) == expected
+    assert pair.metric("octavo_requests_moved_total", reason="crash") == moves + 1
 
 
 def test_metrics_answer_while_an_engine_dies(pair):

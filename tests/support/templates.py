@@ -1,5 +1,7 @@
 """Small chat templates of our own, one for each way in which published ones write calls and thoughts."""
 
+# ruff: noqa: E501 (a template reads best on one line)
+
 import re
 
 from tokenizers import AddedToken

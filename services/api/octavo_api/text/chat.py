@@ -115,7 +115,6 @@ class ChatTemplate:
         given = given_templates(settings.chat_template) if settings.chat_template else None
         self._template, self._tool_template = _split_templates(given or tokenizer.transformers.chat_template or "")
         source = self._template + self._tool_template
-        self._knows_developer = bool(re.search("""["']developer["']""", source))
         self.habits = Habits()
         if self._template:
             self._compile(is_given=bool(given))
@@ -223,7 +222,7 @@ class ChatTemplate:
         if message.get("content") is None and role != "assistant":
             raise InvalidRequestError("messages", f"a {role} message has no content")
         fields = {name: value for name, value in message.items() if value is not None}
-        if role == "developer" and not self._knows_developer:
+        if role == "developer" and not self.habits.takes_developer:
             fields["role"] = "system"
         thought, fields["content"] = _thought_and_text(message.get("content"))
         if thought:

@@ -24,6 +24,7 @@ Try = Callable[..., str]
 class Habits:
     takes_parts: bool = False  # a template for images may read only lists of parts, and silently drop a string
     takes_system: bool = True
+    takes_developer: bool = False
     takes_two_systems: bool = True
     takes_late_system: bool = True
     takes_two_users: bool = True
@@ -81,6 +82,7 @@ def find_habits(attempt: Try, source: str, tool_parser: str | None, reasoning_pa
     return replace(
         shapes,
         takes_system=takes("system", "user"),
+        takes_developer=bool(re.search("""["']developer["']""", source)) and takes("developer", "user"),
         takes_two_systems=takes("system", "system", "user"),
         takes_late_system=takes("user", "assistant", "system", "user"),
         takes_two_users=takes("user", "user"),
