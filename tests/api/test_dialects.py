@@ -64,15 +64,18 @@ def test_a_response_that_is_cut_off_says_so(reciter):
     assert found["output"][-1]["status"] == "incomplete"
 
 
-def test_a_custom_tool_in_a_namespace_gets_plain_text(tiny):
+def test_a_custom_tool_in_a_namespace_gets_plain_text(smol):
     patch = {
         "type": "custom",
         "name": "patch",
         "format": {"type": "grammar", "syntax": "lark", "definition": "start: /./"},
     }
-    body = {"input": "a", "tools": [{"type": "namespace", "name": "files", "description": "", "tools": [patch]}]}
-    body |= {"tool_choice": {"type": "custom", "name": "patch", "namespace": "files"}, "seed": 1, "store": True}
-    events = stream(tiny, "/v1/responses", body | {"include": ["reasoning.encrypted_content"], "prompt_cache_key": "k"})
+    body = {
+        "input": "Patch it with one word.",
+        "tools": [{"type": "namespace", "name": "files", "description": "", "tools": [patch]}],
+    }
+    body |= {"tool_choice": {"type": "custom", "name": "patch", "namespace": "files"}, "temperature": 0, "store": True}
+    events = stream(smol, "/v1/responses", body | {"include": ["reasoning.encrypted_content"], "prompt_cache_key": "k"})
     (call,) = events[-1]["response"]["output"]
     assert (call["type"], call["namespace"], call["name"], call["status"]) == (
         "custom_tool_call",
@@ -82,7 +85,7 @@ def test_a_custom_tool_in_a_namespace_gets_plain_text(tiny):
     )
     assert [event["delta"] for event in events if "delta" in event] == [call["input"]]
     output = {"type": "custom_tool_call_output", "call_id": call["call_id"], "output": "done"}
-    assert post(tiny, "/v1/responses", body | {"input": [*QUESTION, call, output], "max_output_tokens": 1})["usage"]
+    assert post(smol, "/v1/responses", body | {"input": [*QUESTION, call, output], "max_output_tokens": 1})["usage"]
 
 
 def test_a_message_makes_a_whole_round_trip(reciter):
@@ -194,7 +197,7 @@ def test_one_conversation_is_the_same_tokens_in_all_three_dialects(smol):
         ({"input": []}, "input", "at least one"),
         ({"tool_choice": {"type": "function", "name": "g"}}, "tool_choice", "not among the tools"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "nope"}}}, "tools": []}, "text.format", "nope"),
-        ({"max_output_tokens": 10**6}, "max_output_tokens", "maximum context length"),
+        ({"max_output_tokens": 10**6, "tools": []}, "max_output_tokens", "maximum context length"),
     ],
 )
 def test_a_bad_response_names_its_field(tiny, changes, param, words):
@@ -227,9 +230,9 @@ def test_a_bad_message_gets_anthropics_shape(tiny, changes, words):
 
 
 def test_a_budget_and_a_large_max_tokens_suit_any_model_and_a_last_turn_is_continued(tiny):
-    body = {"messages": [*QUESTION, {"role": "assistant", "content": "a" * 4000}], "max_tokens": 32000}
+    body = {"messages": [*QUESTION, {"role": "assistant", "content": "a" * 40}], "max_tokens": 32000}
     found = post(tiny, "/v1/messages", body | {"thinking": {"type": "enabled", "budget_tokens": 9}, "ignore_eos": True})
-    assert (found["stop_reason"], sum(found["usage"].values())) == ("max_tokens", 4096)
+    assert (found["stop_reason"], sum(found["usage"].values())) == ("max_tokens", 128)
 
 
 def test_x_api_key_is_a_key(reciter):

@@ -57,7 +57,7 @@ def test_streamed_calls_join_to_the_same(reciter):
 
 
 def test_stop_strings_apply_to_the_answer_and_thinking_is_counted(reciter):
-    found = reciter.client.chat.completions.create(**ASK, stop=["oo", "now"])
+    found = reciter.client.chat.completions.create(**ASK, stop=["ook", "now"])
     assert (found.choices[0].message.reasoning, found.choices[0].stop_reason) == ("look", "now")
     assert found.usage.completion_tokens_details.reasoning_tokens == 6
 

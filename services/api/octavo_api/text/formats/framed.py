@@ -31,6 +31,7 @@ class FramedFormat:
     closing: str
     arguments: Arguments = field(default_factory=JsonArguments)
     optional_trigger: str = ""  # which may come before calls that need none
+    before_id: str = ""  # which some releases of a model write after the name
 
     @cached_property
     def trigger(self) -> str:
@@ -41,7 +42,15 @@ class FramedFormat:
     @property
     def literals(self) -> str:
         return " ".join(
-            [self.opening, self.after_name, self.between, self.closing, self.arguments.literals, self.trigger]
+            [
+                self.opening,
+                self.after_name,
+                self.between,
+                self.closing,
+                self.arguments.literals,
+                self.trigger,
+                self.before_id,
+            ]
         )
 
     def stages(self, thinking: Reasoning | None, may_call: bool, is_forced: bool = False) -> list[Stage]:
@@ -146,7 +155,7 @@ class FramedFormat:
         """Tells a call to a tool that does not exist from prose."""
         if not self._needs_trigger:
             return False
-        followers = pieces_of(f"{self.after_name} {self.arguments.literals}")[:1]
+        followers = pieces_of(f"{self.after_name} {self.arguments.literals}")[:1] + pieces_of(self.before_id)
         return (yield from _is_next(reader, [*(piece.rstrip("0123456789") for piece in followers), "{"]))
 
     # Enforcing

@@ -1,5 +1,7 @@
 """The formats that `--tool-call-parser` can name, for a template that does not show its own."""
 
+from dataclasses import replace
+
 from octavo_api.text.formats.arguments import TaggedArguments
 from octavo_api.text.formats.base import ToolFormat
 from octavo_api.text.formats.framed import FramedFormat
@@ -23,7 +25,9 @@ HERMES = FramedFormat(
     closing="}</tool_call>",
 )
 _GRANITE = _json_list("<|tool_call|>")
-_MISTRAL = FramedFormat(opening="[TOOL_CALLS]", after_name="[ARGS]", between="[TOOL_CALLS]", closing="")
+_MISTRAL = FramedFormat(
+    opening="[TOOL_CALLS]", after_name="[ARGS]", between="[TOOL_CALLS]", closing="", before_id="[CALL_ID]"
+)
 _LLAMA = FramedFormat(
     opening=_NAME,
     after_name='", "parameters": ',
@@ -32,6 +36,7 @@ _LLAMA = FramedFormat(
     optional_trigger="<|python_tag|>",
 )
 _PYTHONIC = FramedFormat(opening="[", after_name="", between=", ", closing="]", arguments=PythonicArguments())
+_LFM = replace(_PYTHONIC, opening="<|tool_call_start|>[", closing="]<|tool_call_end|>")
 _QWEN_XML = FramedFormat(
     opening="<tool_call>\n<function=",
     after_name=">",
@@ -45,6 +50,7 @@ _QWEN_XML = FramedFormat(
 BY_NAME: dict[str, ToolFormat] = {
     "granite": _GRANITE,
     "hermes": HERMES,
+    "lfm2": _LFM,
     "llama3_json": _LLAMA,
     "llama4_json": _LLAMA,
     "llama4_pythonic": _PYTHONIC,
@@ -58,6 +64,7 @@ BY_NAME: dict[str, ToolFormat] = {
 BY_SIGN = {
     "[TOOL_CALLS]": _MISTRAL,
     "<|tool_call|>": _GRANITE,
+    "<|tool_list_start|>": _LFM,
     "<function=": _QWEN_XML,
     "<tool_call>": HERMES,
     "<|python_tag|>": _LLAMA,

@@ -2,7 +2,7 @@
 
 import re
 
-from octavo_api.text.formats.arguments import each_property, literal_value, separated, to_json
+from octavo_api.text.formats.arguments import each_property, literal_value, separated, string_choices, to_json, types_of
 from octavo_api.text.formats.lark import Lark, json_rule
 from octavo_api.text.parsers.message import Schema
 from octavo_api.text.parsers.reader import Parse, Reader, Sink
@@ -10,6 +10,9 @@ from octavo_api.text.parsers.reader import Parse, Reader, Sink
 _KEY_END = re.compile(r"[=(),]")
 _STRUCTURE = re.compile(r"""["'()\[\]{},]""")
 _STRING_ENDS = {quote: re.compile(rf"[{quote}\\]") for quote in "\"'"}
+_CONSTANTS = {"boolean": '"True" | "False"', "null": '"None"'}
+_QUOTED = r"""/'([^'\\\x00-\x1f]|\\['"\\nt])*'/"""
+_UNCONSTRAINED = {"type", "description", "title", "default", "$defs", "definitions"}
 
 
 class PythonicArguments:
@@ -34,9 +37,20 @@ class PythonicArguments:
         return True
 
     def rule(self, lark: Lark, schema: Schema, lenient: bool) -> str:
-        """Its values are JSON, which the reader takes as well."""
+        """Values are JSON, which the reader takes as well, or Python's spelling of a simple one."""
+
+        def value(of_value: Schema) -> str:
+            types = types_of(of_value, schema)
+            ways = [lark.rule(json_rule(of_value, lenient))]
+            ways += [spelling for name, spelling in _CONSTANTS.items() if name in types and "enum" not in of_value]
+            if choices := string_choices(of_value):
+                ways += [lark.literal(repr(choice)) for choice in choices]
+            elif "string" in types and of_value.keys() <= _UNCONSTRAINED:
+                ways.append(_QUOTED)
+            return f"({' | '.join(ways)})"
+
         items = [
-            (f"{lark.literal(key + '=')} {lark.rule(json_rule(of_value, lenient))}", is_required)
+            (f"{lark.literal(key + '=')} {value(of_value)}", is_required)
             for key, of_value, is_required in each_property(schema, root=schema)
         ]
         return f'"(" {separated(lark, items, comma=lark.literal(", "))} ")"'
