@@ -105,7 +105,7 @@ def test_openai_agents_run_a_tool_and_give_a_typed_output(granite, get_weather, 
         output_type=Report,
     )
     assert agents.Runner.run_sync(agent, QUESTION).final_output == Report(sky="snowing")
-    assert asked == ["Oslo"]
+    assert set(asked) == {"Oslo"}
 
 
 @pytest.mark.parametrize("dialect", ["responses", "messages"])

@@ -15,7 +15,8 @@ from octavo_api.text.parsers.reasoning import AnswerFinder, Reasoning
 
 GEMMA = FramedFormat("<c>call:", "", between="</c><c>call:", closing="</c>", arguments=GemmaArguments("<q>"))
 FORMATS = {
-    name: named.BY_NAME[name] for name in ("hermes", "llama3_json", "mistral", "openai", "pythonic", "qwen3_xml")
+    name: named.BY_NAME[name]
+    for name in ("granite", "hermes", "llama3_json", "mistral", "openai", "pythonic", "qwen3_xml")
 }
 FORMATS |= {"gemma": GEMMA, "enforced": named.JSON_LIST, "plain": named.HERMES}
 TYPES = {"s": "string", "n": "integer", "b": "boolean", "o": ["string", "null"]}
@@ -91,6 +92,7 @@ def xml(**arguments):
             "[f(s='a, \\')', o=None, z=[1, (2,)]), g()]",
             ("", "", [["f", '{"s": "a, \')", "o": null, "z": [1, [2]]}'], BOTH[1]]),
         ),
+        ("granite", f'<tool_call>[{CALL}]<|tool_call|>[{{"name": "g"}}]', ("", "", BOTH)),
         ("pythonic", "[f is a letter]", ("", "[f is a letter]", [])),
         (
             "gemma",

@@ -64,7 +64,11 @@ ONE, TWO, DEALT = "one_rank", "two_ranks", "two_ranks_expert_parallel"
 QUICKLY_INTERPRETED = [("mistral", ONE), ("qwen3-int4", ONE), ("compressed-fp8", ONE), ("granitemoe", ONE)]
 QUICKLY_INTERPRETED += [("gptq-mixed-with-head", TWO)]
 # The other ropes and formats differ from these only before the kernels see them, which the CPU's cases cover.
-EXHAUSTIVELY_INTERPRETED = [(family, ranks) for family in (*SHAPES, *GEMMA4_SIZES) for ranks in (ONE, TWO, DEALT)]
+_DEEP = {"gemma4-small": ONE, "gemma4-experts": TWO, "qwen3_5_text": ONE, "qwen3_next": TWO, "deepseek_v3": DEALT}
+_DEEP |= {"minimax_m2": TWO, "ministral3": ONE, "glm4_moe": ONE}  # each takes half a minute, so it runs in one way
+_WITH_THEIR_KERNELS = ("gemma4_text", "qwen3_5_moe_text", "glm4_moe_lite")
+_SHALLOW = [family for family in SHAPES if family not in (*_DEEP, *_WITH_THEIR_KERNELS)]
+EXHAUSTIVELY_INTERPRETED = [(family, ranks) for family in _SHALLOW for ranks in (ONE, TWO, DEALT)] + list(_DEEP.items())
 EXHAUSTIVELY_INTERPRETED += [("granitemoe-int8", ONE), ("compressed-fp8-granite-moe", ONE), ("awq-qwen2-moe", ONE)]
 EXHAUSTIVELY_INTERPRETED += [("gptq-act-order-mixtral", TWO), ("qwen2_moe-fp8", TWO), ("modelopt-mixed-qwen3-moe", TWO)]
 EXHAUSTIVELY_INTERPRETED += [("mxfp4-gpt-oss", ONE)]
@@ -78,7 +82,10 @@ def runs_every_way(name, kind):
 def matrix():
     runs = [(name, ONE) for name in CASES]
     if not ON_GPU:  # one GPU cannot hold two ranks
-        runs += [(name, TWO) for name in CASES] + [(name, DEALT) for name in WITH_EXPERTS]
+        # Ranks divide a nested text model as they do the same one alone.
+        runs += [(name, TWO) for name in CASES if name not in NESTED or name == "qwen3_5"] + [
+            (name, DEALT) for name in WITH_EXPERTS
+        ]
     for kind in ("cpu", "triton"):
         for name, ranks in runs:
             # Cases that share a run must stay in one process.

@@ -31,6 +31,7 @@ class FramedFormat:
     closing: str
     arguments: Arguments = field(default_factory=JsonArguments)
     optional_trigger: str = ""  # which may come before calls that need none
+    other_trigger: str = ""  # another spelling of the trigger, which the model also uses
     before_id: str = ""  # which some releases of a model write after the name
 
     @cached_property
@@ -38,6 +39,10 @@ class FramedFormat:
         """What announces calls. With none, they are the start of the answer, and only a tool's name tells them."""
         first = next(iter(pieces_of(self.opening)), "{")
         return self.optional_trigger if first.strip("[").startswith("{") or first == "[" else first
+
+    @cached_property
+    def triggers(self) -> list[str]:
+        return [each for each in (self.trigger, self.other_trigger) if each]
 
     @property
     def literals(self) -> str:
@@ -48,7 +53,7 @@ class FramedFormat:
                 self.between,
                 self.closing,
                 self.arguments.literals,
-                self.trigger,
+                *self.triggers,
                 self.before_id,
             ]
         )
@@ -84,7 +89,7 @@ class FramedFormat:
     def _parse(self, reader: Reader, message: Message) -> Parse[None]:
         if not self._needs_trigger:
             yield from self.read_section(reader, message)
-        while found := (yield from reader.before_any([self.trigger] if self.trigger else [], message.content)):
+        while found := (yield from reader.before_any(self.triggers, message.content)):
             if not (yield from self.read_section(reader, message)):
                 reader.position += len(found)
                 message.content(found if self._needs_trigger else "")
@@ -97,7 +102,9 @@ class FramedFormat:
     def read_section(self, reader: Reader, message: Message) -> Parse[bool]:
         """One call or several, with their frame. If there is none, consume nothing and return False."""
         start = reader.position
-        is_triggered = bool(self.trigger) and (yield from reader.token(self.trigger))
+        is_triggered = False
+        for trigger in self.triggers:
+            is_triggered = is_triggered or (yield from reader.token(trigger))
         if is_triggered or not self._needs_trigger:
             rest = self.opening.strip().removeprefix(self.trigger)
             if self._is_object:
@@ -163,7 +170,7 @@ class FramedFormat:
     def rule(self, lark: Lark, thinking: Reasoning | None, allowed: Allowed) -> str:
         ways = [allowed.answer] if allowed.answer else []
         if allowed.tools:
-            ways += self._with_text(lark, allowed) if allowed.text else [self._calls(lark, self.opening, allowed)]
+            ways += self._with_text(lark, allowed) if allowed.text else self._only_calls(lark, allowed)
         return f"{_thought(lark, thinking) if thinking else ''} ({' | '.join(ways)}){'?' * allowed.text}"
 
     def _calls(self, lark: Lark, opening: str, allowed: Allowed) -> str:
@@ -176,6 +183,10 @@ class FramedFormat:
         more = f"({lark.frame(self.between)} {one})*" if allowed.parallel else ""
         return f"{lark.frame(opening)} {one} {more} {lark.frame(self.closing)}"
 
+    def _only_calls(self, lark: Lark, allowed: Allowed) -> list[str]:
+        others = [self.opening.replace(self.trigger, self.other_trigger)] if self.other_trigger else []
+        return [self._calls(lark, opening, allowed) for opening in (self.opening, *others)]
+
     def _with_text(self, lark: Lark, allowed: Allowed) -> list[str]:
         """Text is free until a call begins."""
         if not self._needs_trigger:  # the first character decides
@@ -185,11 +196,10 @@ class FramedFormat:
             return [lark.terminal(f"/[^{first}](?s:.*)/"), f"{optional} {calls}"]
         rest = self._calls(lark, self.opening.partition(self.trigger)[2], allowed)
         other_tokens = [f"<[{token}]>" for text, token in lark.added_tokens.items() if text not in self.literals]
-        if not any(self.trigger.startswith(text) for text in lark.added_tokens):
-            before = f"(({lark.text_without(self.trigger)})? ({' | '.join(other_tokens)}))*" if other_tokens else ""
-            return [f"{before} ({lark.text_without(self.trigger)} | {lark.text_until(self.trigger)} {rest})"]
-        text = " | ".join([lark.text_without(self.trigger), *other_tokens])
-        return [f"({text})* ({lark.literal(self.trigger)} {rest})?"]
+        text = lark.text_without(*self.triggers)
+        before = f"({text}? ({' | '.join(other_tokens)}))*" if other_tokens else ""
+        openings = " | ".join(map(lark.text_until, self.triggers))
+        return [f"{before} ({text} | ({openings}) {rest})?"]
 
 
 def _is_next(reader: Reader, literals: Sequence[str]) -> Parse[bool]:

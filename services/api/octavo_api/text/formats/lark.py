@@ -62,8 +62,8 @@ class Lark:
         parts[::2] = map(self.literal, parts[::2])
         return " ".join(parts)
 
-    def text_without(self, literal: str) -> str:
-        return self.terminal(f"/(?s:.+)/ & ~/(?s:.*){pattern(literal)}(?s:.*)/")
+    def text_without(self, *literals: str) -> str:
+        return self.terminal(f"/(?s:.+)/ & ~/(?s:.*)({'|'.join(map(pattern, literals))})(?s:.*)/")
 
     def text_until(self, ending: str) -> str:
         """Any text and then `ending`, which it may not spell in ordinary tokens: a parser would take that for it."""

@@ -24,7 +24,7 @@ HERMES = FramedFormat(
     between=f"}}</tool_call>\n<tool_call>{_NAME}",
     closing="}</tool_call>",
 )
-_GRANITE = _json_list("<|tool_call|>")
+_GRANITE = replace(_json_list("<|tool_call|>"), other_trigger="<tool_call>")
 _MISTRAL = FramedFormat(
     opening="[TOOL_CALLS]", after_name="[ARGS]", between="[TOOL_CALLS]", closing="", before_id="[CALL_ID]"
 )

@@ -21,7 +21,7 @@ class Calls(Protocol):
     """What a thought must know of a tool format."""
 
     @property
-    def trigger(self) -> str: ...
+    def triggers(self) -> list[str]: ...
 
     def read_section(self, reader: Reader, message: Message) -> Parse[bool]: ...
 
@@ -46,7 +46,7 @@ class Reasoning:
 
     def stage(self, calls: Calls | None = None) -> Stage:
         """With `calls`, whole ones that end the output also end a thought that was never closed."""
-        triggers = [calls.trigger] if calls and calls.trigger else []
+        triggers = calls.triggers if calls else []
 
         def parse(reader: Reader, message: Message) -> Parse[None]:
             if not ((yield from reader.token(self.marks.open)) or self.state == "begun"):
