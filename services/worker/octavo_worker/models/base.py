@@ -13,7 +13,7 @@ from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveInt
 from octavo_worker.checkpoint.quantization.schemes import Scheme
 
 if TYPE_CHECKING:
-    from octavo_worker.layers.builder import LayerBuilder
+    from octavo_worker.layers.catalog import LayerCatalog
     from octavo_worker.layers.decoder import Model
 
 DRAFT_LAYERS = AliasChoices("num_nextn_predict_layers", "num_mtp_layers")
@@ -38,7 +38,7 @@ class ModelConfig(BaseModel):
     is_causal: Literal[True] = True
 
     @abstractmethod
-    def build(self, layers: LayerBuilder) -> Model: ...
+    def build(self, layers: LayerCatalog) -> Model: ...
 
     @property
     @abstractmethod

@@ -9,7 +9,7 @@ from pydantic import Field, PositiveInt, model_validator
 from octavo_worker.models.qwen3 import Qwen3
 
 if TYPE_CHECKING:
-    from octavo_worker.layers.builder import LayerBuilder
+    from octavo_worker.layers.catalog import LayerCatalog
     from octavo_worker.layers.decoder import Mixer
 
 
@@ -53,14 +53,11 @@ class DeltaLayers(Qwen3):
             return self.layer_types[index] == "linear_attention"
         return (index + 1) % self.full_attention_interval != 0
 
-    def attention(self, layers: LayerBuilder, index: int) -> Mixer:
-        from octavo_worker.layers.attention_variants import GatedAttention, qkv_and_gates
-        from octavo_worker.layers.delta_net import delta_net
-
+    def attention(self, layers: LayerCatalog, index: int) -> Mixer:
         if self.is_recurrent(index):
-            return delta_net(layers, self, f"layers.{index}.linear_attn")
+            return layers.delta_net(self, f"layers.{index}.linear_attn")
         name = f"layers.{index}.self_attn"
-        qkv, gates = qkv_and_gates(layers, self.stored_qkv(name))
+        qkv, gates = layers.qkv_and_gates(self.stored_qkv(name))
         attention = layers.attention(
             qkv=qkv,
             out=self.stored_out(name),
@@ -70,7 +67,7 @@ class DeltaLayers(Qwen3):
             rope=self.rope_parameters,
             norms=self.head_norms(layers, name),
         )
-        return GatedAttention(attention=attention, gates=gates)
+        return layers.GatedAttention(attention=attention, gates=gates)
 
     @model_validator(mode="after")
     def _a_hybrid(self) -> Self:

@@ -14,7 +14,7 @@ from octavo_worker.models.windows import WindowedLlama
 
 if TYPE_CHECKING:
     from octavo_worker.kernels.interface import HeadNorms
-    from octavo_worker.layers.builder import LayerBuilder
+    from octavo_worker.layers.catalog import LayerCatalog
     from octavo_worker.layers.decoder import Decoder, Mixer, Sublayer
     from octavo_worker.layers.norm import Norm
 
@@ -53,7 +53,7 @@ class Gemma3Text(WindowedLlama):
     def attention_scale(self) -> float:
         return 1 / math.sqrt(self.query_pre_attn_scalar)
 
-    def build(self, layers: LayerBuilder) -> Decoder:
+    def build(self, layers: LayerCatalog) -> Decoder:
         return layers.decoder(
             sublayers=self.sublayers(layers),
             norm=self._norm(layers, "norm"),
@@ -62,7 +62,7 @@ class Gemma3Text(WindowedLlama):
             embedding_scale=layers.rounded(math.sqrt(self.hidden_size)),
         )
 
-    def sublayers(self, layers: LayerBuilder) -> list[Sublayer]:
+    def sublayers(self, layers: LayerCatalog) -> list[Sublayer]:
         def between_norms(index: int, before: str, mixer: Mixer, after: str) -> Sublayer:
             normed = layers.then_norm(mixer, self._norm(layers, f"layers.{index}.{after}_layernorm"))
             return layers.sublayer(self._norm(layers, f"layers.{index}.{before}_layernorm"), normed)
@@ -81,7 +81,7 @@ class Gemma3Text(WindowedLlama):
     def rope(self, index: int) -> Rope:
         return self.local_rope if self.slides(index) else self.rope_parameters
 
-    def head_norms(self, layers: LayerBuilder, name: str) -> HeadNorms:
+    def head_norms(self, layers: LayerCatalog, name: str) -> HeadNorms:
         return layers.head_norms(
             queries=f"{name}.q_norm",
             keys=f"{name}.k_norm",
@@ -90,11 +90,11 @@ class Gemma3Text(WindowedLlama):
             offset=_NORM_OFFSET,
         )
 
-    def feed_forward(self, layers: LayerBuilder, index: int) -> Mixer:
+    def feed_forward(self, layers: LayerCatalog, index: int) -> Mixer:
         stored = gated_mlp(f"layers.{index}.mlp")
         return layers.mlp(stored, width=self.intermediate_size, activation="gelu_tanh", gated=True)
 
-    def _norm(self, layers: LayerBuilder, name: str) -> Norm:
+    def _norm(self, layers: LayerCatalog, name: str) -> Norm:
         return layers.norm(name, self.rms_norm_eps, offset=_NORM_OFFSET)
 
     @classmethod

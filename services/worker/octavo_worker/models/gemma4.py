@@ -24,7 +24,7 @@ from octavo_worker.models.rope import Rope, gather_gemma_ropes
 if TYPE_CHECKING:
     from octavo_worker.layers import gemma4
     from octavo_worker.layers.attention import Attention
-    from octavo_worker.layers.builder import LayerBuilder
+    from octavo_worker.layers.catalog import LayerCatalog
     from octavo_worker.layers.decoder import Model
     from octavo_worker.layers.vocabulary import Embedding
 
@@ -142,9 +142,7 @@ class Gemma4Text(ModelConfig):
 
     # Building
 
-    def build(self, layers: LayerBuilder) -> Model:
-        from octavo_worker.layers import gemma4  # here, since it imports torch
-
+    def build(self, layers: LayerCatalog) -> Model:
         tables = self._layer_tables(layers)
         latest: dict[bool, Attention] = {}  # the last layer of each type that has its own keys and values
         built = []
@@ -154,7 +152,7 @@ class Gemma4Text(ModelConfig):
                 attention = self._attention(layers, index, lender=latest[self.slides(index)])
             else:
                 attention = latest[self.slides(index)] = self._attention(layers, index, lender=None)
-            layer = gemma4.Layer(
+            layer = layers.Gemma4Layer(
                 kernels=layers.kernels,
                 before_attention=layers.norm(f"{name}.input_layernorm", self.rms_norm_eps),
                 attention=attention,
@@ -175,11 +173,11 @@ class Gemma4Text(ModelConfig):
             embedding_scale=layers.rounded(math.sqrt(self.hidden_size)),
             logit_cap=self.final_logit_softcapping,
         )
-        return gemma4.Gemma4Decoder(
+        return layers.Gemma4Decoder(
             embed=vocabulary.embed, layers=built, norm=layers.norm("norm", self.rms_norm_eps), head=vocabulary.logits
         )
 
-    def _attention(self, layers: LayerBuilder, index: int, lender: Attention | None) -> Attention:
+    def _attention(self, layers: LayerCatalog, index: int, lender: Attention | None) -> Attention:
         name = f"layers.{index}.self_attn"
         kv_heads, head_size = self.heads(index)
         norms = layers.head_norms(
@@ -201,12 +199,10 @@ class Gemma4Text(ModelConfig):
             lender=lender,
         )
 
-    def _experts(self, layers: LayerBuilder, name: str) -> gemma4.ExpertsBesideMlp:
-        from octavo_worker.layers import gemma4
-
+    def _experts(self, layers: LayerCatalog, name: str) -> gemma4.ExpertsBesideMlp:
         assert self.top_k_experts and self.moe_intermediate_size
         router_scale = layers.vector(f"{name}.router.scale", self.hidden_size) / math.sqrt(self.hidden_size)
-        return gemma4.ExpertsBesideMlp(
+        return layers.ExpertsBesideMlp(
             kernels=layers.kernels,
             mlp_norm=layers.norm(f"{name}.post_feedforward_layernorm_1", self.rms_norm_eps),
             router_norm=layers.norm_with(router_scale, self.rms_norm_eps),
@@ -223,7 +219,7 @@ class Gemma4Text(ModelConfig):
             output_norm=layers.norm(f"{name}.post_feedforward_layernorm_2", self.rms_norm_eps),
         )
 
-    def _layer_tables(self, layers: LayerBuilder) -> list[Embedding]:
+    def _layer_tables(self, layers: LayerCatalog) -> list[Embedding]:
         width = self.hidden_size_per_layer_input
         if not width:
             return []
@@ -235,9 +231,7 @@ class Gemma4Text(ModelConfig):
             scale=layers.rounded(math.sqrt(width)),
         )
 
-    def _embedding(self, layers: LayerBuilder, index: int, embed: Embedding) -> gemma4.LayerEmbedding:
-        from octavo_worker.layers import gemma4
-
+    def _embedding(self, layers: LayerCatalog, index: int, embed: Embedding) -> gemma4.LayerEmbedding:
         name = f"layers.{index}"
         width = self.hidden_size_per_layer_input
         context = layers.linears.replicated(
@@ -248,7 +242,7 @@ class Gemma4Text(ModelConfig):
         )
         # The model divides the context by the root of the hidden size. Before a norm, that is a larger epsilon.
         context_epsilon = self.rms_norm_eps * self.hidden_size
-        return gemma4.LayerEmbedding(
+        return layers.LayerEmbedding(
             kernels=layers.kernels,
             embed=embed,
             context=context,

@@ -12,7 +12,7 @@ from octavo_worker.models.sigmoid_routers import ROUTED_EXPERTS, SigmoidExperts
 
 if TYPE_CHECKING:
     from octavo_worker.kernels.interface import HeadNorms
-    from octavo_worker.layers.builder import LayerBuilder
+    from octavo_worker.layers.catalog import LayerCatalog
 
 
 class Glm4Moe(SigmoidExperts):
@@ -30,7 +30,7 @@ class Glm4Moe(SigmoidExperts):
     def stored_out(self, name: str) -> Stored:
         return Stored(f"{name}.o_proj")
 
-    def head_norms(self, layers: LayerBuilder, name: str) -> HeadNorms | None:
+    def head_norms(self, layers: LayerCatalog, name: str) -> HeadNorms | None:
         if not self.use_qk_norm:
             return None
         return layers.head_norms(

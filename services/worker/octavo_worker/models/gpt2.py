@@ -10,7 +10,7 @@ from octavo_worker.checkpoint.stored import Stored, StoredMlp
 from octavo_worker.models.base import ModelConfig
 
 if TYPE_CHECKING:
-    from octavo_worker.layers.builder import LayerBuilder
+    from octavo_worker.layers.catalog import LayerCatalog
     from octavo_worker.layers.decoder import Decoder, Sublayer
     from octavo_worker.layers.norm import Norm
 
@@ -41,7 +41,7 @@ class GPT2(ModelConfig):
     def feed_forward_parameters(self) -> int:
         return self.num_hidden_layers * 2 * self.hidden_size * self.intermediate_size
 
-    def build(self, layers: LayerBuilder) -> Decoder:
+    def build(self, layers: LayerCatalog) -> Decoder:
         sublayers = []
         for index in range(self.num_hidden_layers):
             sublayers += self._block(layers, f"h.{index}")
@@ -53,7 +53,7 @@ class GPT2(ModelConfig):
             positions="wpe",
         )
 
-    def _block(self, layers: LayerBuilder, name: str) -> list[Sublayer]:
+    def _block(self, layers: LayerCatalog, name: str) -> list[Sublayer]:
         def stored(part: str) -> Stored:
             return Stored(f"{name}.{part}", bias=True, transposed=True)
 
@@ -75,5 +75,5 @@ class GPT2(ModelConfig):
             layers.sublayer(self._norm(layers, f"{name}.ln_2"), mlp),
         ]
 
-    def _norm(self, layers: LayerBuilder, name: str) -> Norm:
+    def _norm(self, layers: LayerCatalog, name: str) -> Norm:
         return layers.norm(name, self.layer_norm_epsilon, centred=True)

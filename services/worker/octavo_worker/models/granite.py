@@ -9,7 +9,7 @@ from pydantic import Field, FiniteFloat
 from octavo_worker.models.llama import Llama
 
 if TYPE_CHECKING:
-    from octavo_worker.layers.builder import LayerBuilder
+    from octavo_worker.layers.catalog import LayerCatalog
     from octavo_worker.layers.decoder import Decoder
 
 
@@ -26,7 +26,7 @@ class Granite(Llama):
     def attention_scale(self) -> float:
         return self.attention_multiplier
 
-    def build(self, layers: LayerBuilder) -> Decoder:
+    def build(self, layers: LayerCatalog) -> Decoder:
         return layers.decoder(
             sublayers=self.sublayers(layers),
             norm=layers.norm("norm", self.rms_norm_eps),

@@ -11,7 +11,7 @@ from octavo_worker.models.llama import Llama
 from octavo_worker.models.rope import YarnRope
 
 if TYPE_CHECKING:
-    from octavo_worker.layers.builder import LayerBuilder
+    from octavo_worker.layers.catalog import LayerCatalog
     from octavo_worker.layers.decoder import Mixer
 
 
@@ -52,7 +52,5 @@ class LatentAttention(Llama):
         out = heads * self.v_head_dim * self.hidden_size
         return self.num_hidden_layers * (to_queries + to_latent + from_latent + out)
 
-    def attention(self, layers: LayerBuilder, index: int) -> Mixer:
-        from octavo_worker.layers.latent_attention import latent_attention
-
-        return latent_attention(layers, self, f"layers.{index}.self_attn")
+    def attention(self, layers: LayerCatalog, index: int) -> Mixer:
+        return layers.latent_attention(self, f"layers.{index}.self_attn")

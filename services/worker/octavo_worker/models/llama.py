@@ -12,7 +12,7 @@ from octavo_worker.models.rope import QueryGrowth, Rope, gather_rope
 
 if TYPE_CHECKING:
     from octavo_worker.kernels.interface import HeadNorms
-    from octavo_worker.layers.builder import LayerBuilder
+    from octavo_worker.layers.catalog import LayerCatalog
     from octavo_worker.layers.decoder import Decoder, Mixer, Sublayer
 
 
@@ -50,7 +50,7 @@ class Llama(ModelConfig):
     def query_growth(self) -> QueryGrowth | None:
         return None
 
-    def build(self, layers: LayerBuilder) -> Decoder:
+    def build(self, layers: LayerCatalog) -> Decoder:
         return layers.decoder(
             sublayers=self.sublayers(layers),
             norm=layers.norm("norm", self.rms_norm_eps, offset=self.norm_offset),
@@ -58,7 +58,7 @@ class Llama(ModelConfig):
             head="lm_head",
         )
 
-    def sublayers(self, layers: LayerBuilder) -> list[Sublayer]:
+    def sublayers(self, layers: LayerCatalog) -> list[Sublayer]:
         sublayers = []
         for index in range(self.num_hidden_layers):
             attention_norm = layers.norm(f"layers.{index}.input_layernorm", self.rms_norm_eps, offset=self.norm_offset)
@@ -69,7 +69,7 @@ class Llama(ModelConfig):
             sublayers.append(layers.sublayer(feed_forward_norm, self.feed_forward(layers, index)))
         return sublayers
 
-    def attention(self, layers: LayerBuilder, index: int) -> Mixer:
+    def attention(self, layers: LayerCatalog, index: int) -> Mixer:
         name = f"layers.{index}.self_attn"
         return layers.attention(
             qkv=self.stored_qkv(name),
@@ -101,10 +101,10 @@ class Llama(ModelConfig):
     def rope(self, index: int) -> Rope | None:
         return self.rope_parameters
 
-    def head_norms(self, layers: LayerBuilder, name: str) -> HeadNorms | None:
+    def head_norms(self, layers: LayerCatalog, name: str) -> HeadNorms | None:
         return None
 
-    def feed_forward(self, layers: LayerBuilder, index: int) -> Mixer:
+    def feed_forward(self, layers: LayerCatalog, index: int) -> Mixer:
         stored = gated_mlp(f"layers.{index}.mlp", bias=self.mlp_bias)
         return layers.mlp(stored, width=self.intermediate_size, activation="silu", gated=True)
 

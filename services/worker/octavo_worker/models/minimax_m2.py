@@ -10,7 +10,7 @@ from octavo_worker.models.mixtral import Mixtral
 from octavo_worker.models.routers import NUM_EXPERTS
 
 if TYPE_CHECKING:
-    from octavo_worker.layers.builder import LayerBuilder
+    from octavo_worker.layers.catalog import LayerCatalog
     from octavo_worker.layers.decoder import Mixer
 
 
@@ -32,9 +32,7 @@ class MiniMaxM2(Mixtral):
     scoring_func: Literal["sigmoid"] = "sigmoid"  # type: ignore[assignment]
     use_routing_bias: Literal[True] = True  # type: ignore[assignment]
 
-    def attention(self, layers: LayerBuilder, index: int) -> Mixer:
-        from octavo_worker.layers.attention_variants import with_norms_across_heads
-
+    def attention(self, layers: LayerCatalog, index: int) -> Mixer:
         name = f"layers.{index}.self_attn"
         attention = layers.attention(
             qkv=self.stored_qkv(name),
@@ -44,9 +42,9 @@ class MiniMaxM2(Mixtral):
             head_size=self.head_size,
             rope=self.rope_parameters,
         )
-        return with_norms_across_heads(layers, attention, name, epsilon=self.rms_norm_eps)
+        return layers.with_norms_across_heads(attention, name, epsilon=self.rms_norm_eps)
 
-    def feed_forward(self, layers: LayerBuilder, index: int) -> Mixer:
+    def feed_forward(self, layers: LayerCatalog, index: int) -> Mixer:
         stored = self.stored_experts(index)
         biases = [f"{block}.e_score_correction_bias" for block in stored.blocks]
         return layers.experts(

@@ -10,7 +10,7 @@ from octavo_worker.checkpoint.stored import Stored, StoredMlp
 from octavo_worker.models.llama import Llama
 
 if TYPE_CHECKING:
-    from octavo_worker.layers.builder import LayerBuilder
+    from octavo_worker.layers.catalog import LayerCatalog
     from octavo_worker.layers.decoder import Mixer
 
 
@@ -30,7 +30,7 @@ class Phi3(Llama):
     def stored_qkv(self, name: str) -> list[Stored]:
         return [Stored(f"{name}.qkv_proj")]
 
-    def feed_forward(self, layers: LayerBuilder, index: int) -> Mixer:
+    def feed_forward(self, layers: LayerCatalog, index: int) -> Mixer:
         name = f"layers.{index}.mlp"
         stored = StoredMlp(up=[Stored(f"{name}.gate_up_proj")], down=Stored(f"{name}.down_proj"))
         return layers.mlp(stored, width=self.intermediate_size, activation="silu", gated=True)

@@ -11,7 +11,7 @@ from octavo_worker.models.qwen2 import Qwen2
 from octavo_worker.models.routers import NUM_EXPERTS, RoutedLlama
 
 if TYPE_CHECKING:
-    from octavo_worker.layers.builder import LayerBuilder
+    from octavo_worker.layers.catalog import LayerCatalog
     from octavo_worker.layers.decoder import Mixer
 
 
@@ -37,7 +37,7 @@ class QwenExperts(RoutedLlama):
     def has_experts(self, index: int) -> bool:
         return (index + 1) % self.decoder_sparse_step == 0 and index not in (self.mlp_only_layers or ())
 
-    def feed_forward(self, layers: LayerBuilder, index: int) -> Mixer:
+    def feed_forward(self, layers: LayerCatalog, index: int) -> Mixer:
         if not self.has_experts(index):
             return super().feed_forward(layers, index)
         name = f"layers.{index}.mlp"

@@ -10,7 +10,7 @@ from octavo_worker.models.qwen2 import Qwen
 
 if TYPE_CHECKING:
     from octavo_worker.kernels.interface import HeadNorms
-    from octavo_worker.layers.builder import LayerBuilder
+    from octavo_worker.layers.catalog import LayerCatalog
 
 
 class Qwen3(Qwen):
@@ -19,7 +19,7 @@ class Qwen3(Qwen):
 
     head_dim: PositiveInt | None = 128
 
-    def head_norms(self, layers: LayerBuilder, name: str) -> HeadNorms:
+    def head_norms(self, layers: LayerCatalog, name: str) -> HeadNorms:
         return layers.head_norms(
             queries=f"{name}.q_norm",
             keys=f"{name}.k_norm",

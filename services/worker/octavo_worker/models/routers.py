@@ -12,7 +12,7 @@ from octavo_worker.kernels.activations import Activation
 from octavo_worker.models.llama import Llama
 
 if TYPE_CHECKING:
-    from octavo_worker.layers.builder import LayerBuilder
+    from octavo_worker.layers.catalog import LayerCatalog
     from octavo_worker.layers.decoder import Mixer
 
 # transformers writes either name for a family, depending on its release.
@@ -78,7 +78,7 @@ class ExpertsInEveryLayer(RoutedLlama):
     def feed_forward_parameters(self) -> int:
         return self.num_hidden_layers * self.experts_parameters(width=self.intermediate_size)
 
-    def feed_forward(self, layers: LayerBuilder, index: int) -> Mixer:
+    def feed_forward(self, layers: LayerCatalog, index: int) -> Mixer:
         return layers.experts(
             self.stored_experts(index),
             num_experts=self.num_experts,

@@ -11,7 +11,7 @@ from octavo_worker.models.base import DRAFT_LAYERS
 from octavo_worker.models.llama import Llama
 
 if TYPE_CHECKING:
-    from octavo_worker.layers.builder import LayerBuilder
+    from octavo_worker.layers.catalog import LayerCatalog
     from octavo_worker.layers.decoder import Mixer
 
 ROUTED_EXPERTS = AliasChoices("n_routed_experts", "num_local_experts")
@@ -53,7 +53,7 @@ class SigmoidExperts(Llama):
     def has_experts(self, index: int) -> bool:
         return index >= self.first_k_dense_replace
 
-    def feed_forward(self, layers: LayerBuilder, index: int) -> Mixer:
+    def feed_forward(self, layers: LayerCatalog, index: int) -> Mixer:
         if not self.has_experts(index):
             return super().feed_forward(layers, index)
         name = f"layers.{index}.mlp"

@@ -14,7 +14,7 @@ from octavo_worker.checkpoint.loader import DTYPES, Checkpoint, RandomWeights
 from octavo_worker.checkpoint.matrices import MatrixLoader
 from octavo_worker.checkpoint.quantization.formats import Quantization, choose_quantization
 from octavo_worker.kernels.interface import PAGE, Kernels
-from octavo_worker.layers.builder import LayerBuilder
+from octavo_worker.layers.catalog import LayerCatalog
 from octavo_worker.layers.decoder import Model
 from octavo_worker.models.base import ModelConfig
 from octavo_worker.parallel import collectives, rdma
@@ -126,7 +126,7 @@ def _load_model(plan: _Plan, files: ModelFiles) -> _Loaded:
     weights = checkpoint or RandomWeights(tied=plan.config.tie_word_embeddings, dtype=stored, device=plan.device.where)
     kernels = plan.device.kernels(dtype, fp8_products=plan.quantization.has_fp8_activations)
     matrices = MatrixLoader(weights, kernels, dtype=dtype, quantization=plan.quantization)
-    builder = LayerBuilder(
+    builder = LayerCatalog(
         plan.config,
         weights,
         matrices,
