@@ -51,7 +51,7 @@ class Vocabulary(_message.Message):
     def __init__(self, tokenizer: _Optional[bytes] = ..., end_tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("id", "prompt_tokens", "output_tokens", "max_tokens", "sampling", "cache_salt", "priority", "crashes", "uncached_tokens", "grammar", "scored_tokens", "tenant", "call", "is_suspect", "trial")
+    __slots__ = ("id", "prompt_tokens", "output_tokens", "max_tokens", "sampling", "cache_salt", "priority", "crashes", "uncached_tokens", "grammar", "scored_tokens", "tenant", "call", "is_suspect", "trial", "token_types")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -67,6 +67,7 @@ class Request(_message.Message):
     CALL_FIELD_NUMBER: _ClassVar[int]
     IS_SUSPECT_FIELD_NUMBER: _ClassVar[int]
     TRIAL_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_TYPES_FIELD_NUMBER: _ClassVar[int]
     id: int
     prompt_tokens: _containers.RepeatedScalarFieldContainer[int]
     output_tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -82,7 +83,8 @@ class Request(_message.Message):
     call: int
     is_suspect: bool
     trial: int
-    def __init__(self, id: _Optional[int] = ..., prompt_tokens: _Optional[_Iterable[int]] = ..., output_tokens: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_salt: _Optional[bytes] = ..., priority: _Optional[int] = ..., crashes: _Optional[int] = ..., uncached_tokens: _Optional[int] = ..., grammar: _Optional[str] = ..., scored_tokens: _Optional[int] = ..., tenant: _Optional[str] = ..., call: _Optional[int] = ..., is_suspect: _Optional[bool] = ..., trial: _Optional[int] = ...) -> None: ...
+    token_types: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[int] = ..., prompt_tokens: _Optional[_Iterable[int]] = ..., output_tokens: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_salt: _Optional[bytes] = ..., priority: _Optional[int] = ..., crashes: _Optional[int] = ..., uncached_tokens: _Optional[int] = ..., grammar: _Optional[str] = ..., scored_tokens: _Optional[int] = ..., tenant: _Optional[str] = ..., call: _Optional[int] = ..., is_suspect: _Optional[bool] = ..., trial: _Optional[int] = ..., token_types: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("seed", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "min_tokens", "stop_tokens", "logprobs", "vocab_limit", "allowed_tokens", "prompt_logprobs", "bad_words", "thinking")
@@ -148,7 +150,7 @@ class ThinkingBudget(_message.Message):
     def __init__(self, max_tokens: _Optional[int] = ..., open_tokens: _Optional[_Iterable[int]] = ..., close_tokens: _Optional[_Iterable[int]] = ..., starts_open: _Optional[bool] = ...) -> None: ...
 
 class EngineMessage(_message.Message):
-    __slots__ = ("replica", "ids", "tokens", "logprobs", "cached_tokens", "finished", "status", "deferred_ids", "failed", "prompt_logprobs", "model_faults", "started_ids")
+    __slots__ = ("replica", "ids", "tokens", "logprobs", "cached_tokens", "finished", "status", "deferred_ids", "failed", "prompt_logprobs", "model_faults", "started_ids", "vectors")
     class LogprobsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -184,6 +186,13 @@ class EngineMessage(_message.Message):
         key: int
         value: PromptLogprobs
         def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[PromptLogprobs, _Mapping]] = ...) -> None: ...
+    class VectorsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: bytes
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
     REPLICA_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -196,6 +205,7 @@ class EngineMessage(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FAULTS_FIELD_NUMBER: _ClassVar[int]
     STARTED_IDS_FIELD_NUMBER: _ClassVar[int]
+    VECTORS_FIELD_NUMBER: _ClassVar[int]
     replica: Replica
     ids: _containers.RepeatedScalarFieldContainer[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -208,7 +218,8 @@ class EngineMessage(_message.Message):
     prompt_logprobs: _containers.MessageMap[int, PromptLogprobs]
     model_faults: _containers.RepeatedScalarFieldContainer[int]
     started_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, replica: _Optional[_Union[Replica, _Mapping]] = ..., ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ..., cached_tokens: _Optional[_Mapping[int, int]] = ..., finished: _Optional[_Mapping[int, FinishReason]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., deferred_ids: _Optional[_Iterable[int]] = ..., failed: _Optional[_Mapping[int, str]] = ..., prompt_logprobs: _Optional[_Mapping[int, PromptLogprobs]] = ..., model_faults: _Optional[_Iterable[int]] = ..., started_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    vectors: _containers.ScalarMap[int, bytes]
+    def __init__(self, replica: _Optional[_Union[Replica, _Mapping]] = ..., ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ..., cached_tokens: _Optional[_Mapping[int, int]] = ..., finished: _Optional[_Mapping[int, FinishReason]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., deferred_ids: _Optional[_Iterable[int]] = ..., failed: _Optional[_Mapping[int, str]] = ..., prompt_logprobs: _Optional[_Mapping[int, PromptLogprobs]] = ..., model_faults: _Optional[_Iterable[int]] = ..., started_ids: _Optional[_Iterable[int]] = ..., vectors: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class PromptLogprobs(_message.Message):
     __slots__ = ("tokens",)
@@ -247,7 +258,7 @@ class Logprobs(_message.Message):
     def __init__(self, logprob: _Optional[float] = ..., rank: _Optional[int] = ..., top_tokens: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Replica(_message.Message):
-    __slots__ = ("protocol", "model", "revision", "tokenizer_hash", "dtype", "vocab_size", "max_model_len", "config_hash", "weights_hash", "quantization", "block_size", "max_requests", "schedules_by_priority", "features", "max_running", "resumes_at_forks")
+    __slots__ = ("protocol", "model", "revision", "tokenizer_hash", "dtype", "vocab_size", "max_model_len", "config_hash", "weights_hash", "quantization", "block_size", "max_requests", "schedules_by_priority", "features", "max_running", "resumes_at_forks", "vector_size")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
@@ -264,6 +275,7 @@ class Replica(_message.Message):
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     MAX_RUNNING_FIELD_NUMBER: _ClassVar[int]
     RESUMES_AT_FORKS_FIELD_NUMBER: _ClassVar[int]
+    VECTOR_SIZE_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     model: str
     revision: str
@@ -280,4 +292,5 @@ class Replica(_message.Message):
     features: _containers.RepeatedScalarFieldContainer[str]
     max_running: int
     resumes_at_forks: bool
-    def __init__(self, protocol: _Optional[int] = ..., model: _Optional[str] = ..., revision: _Optional[str] = ..., tokenizer_hash: _Optional[str] = ..., dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., config_hash: _Optional[str] = ..., weights_hash: _Optional[str] = ..., quantization: _Optional[str] = ..., block_size: _Optional[int] = ..., max_requests: _Optional[int] = ..., schedules_by_priority: _Optional[bool] = ..., features: _Optional[_Iterable[str]] = ..., max_running: _Optional[int] = ..., resumes_at_forks: _Optional[bool] = ...) -> None: ...
+    vector_size: int
+    def __init__(self, protocol: _Optional[int] = ..., model: _Optional[str] = ..., revision: _Optional[str] = ..., tokenizer_hash: _Optional[str] = ..., dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., config_hash: _Optional[str] = ..., weights_hash: _Optional[str] = ..., quantization: _Optional[str] = ..., block_size: _Optional[int] = ..., max_requests: _Optional[int] = ..., schedules_by_priority: _Optional[bool] = ..., features: _Optional[_Iterable[str]] = ..., max_running: _Optional[int] = ..., resumes_at_forks: _Optional[bool] = ..., vector_size: _Optional[int] = ...) -> None: ...

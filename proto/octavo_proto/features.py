@@ -47,6 +47,13 @@ NEEDS: dict[str, str] = {
     "steps.Snapshot": "recurrent_state",
     "steps.Step.restores": "recurrent_state",
     "steps.Step.snapshots": "recurrent_state",
+    "engine.Request.token_types": "pooling",
+    "engine.EngineMessage.vectors": "pooling",
+    "engine.Replica.vector_size": "pooling",
+    "steps.NewRequest.token_types": "pooling",
+    "steps.StepResult.vectors": "pooling",
+    "steps.Capacity.vector_size": "pooling",
+    "steps.Capacity.whole_prompts": "pooling",
 }
 
 # Fields that a peer may skip, and why that is harmless.

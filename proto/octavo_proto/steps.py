@@ -61,6 +61,7 @@ class NewRequest(Struct, omit_defaults=True):
     call: int = 0
     # The other groups' blocks. An engine that knows of no groups sends none: its blocks span all layers.
     more_blocks: list[list[int]] = []
+    token_types: list[int] = []  # as in engine.proto
 
 
 class Snapshot(Struct):
@@ -110,6 +111,7 @@ class StepResult(Struct, tag=True, omit_defaults=True):
     postponed: list[int] = []
     drafted: int = 0
     accepted: int = 0
+    vectors: dict[int, bytes] = {}  # as in engine.proto
 
 
 class Compile(Struct, tag=True, omit_defaults=True):
@@ -156,6 +158,8 @@ class Capacity(Struct, frozen=True):
     max_draft_tokens: int = 0
     groups: tuple[CacheSpec, ...] = ()  # none is one group, with no window
     state_blocks: int = 0  # of a request's recurrent state, which is one more group after those
+    vector_size: int = 0  # as in engine.proto
+    whole_prompts: bool = False  # a prompt is computed in one step, and so shares no block
 
     def without_groups(self) -> Self:
         """For an engine that knows of none. Its windows free nothing, so a shorter context may be all that fits."""

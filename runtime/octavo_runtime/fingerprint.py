@@ -1,5 +1,6 @@
 import hashlib
 import json
+from dataclasses import asdict
 
 from octavo_runtime.model_files import ModelFiles
 
@@ -7,6 +8,8 @@ _INCIDENTAL = ("transformers_version", "_name_or_path")
 
 
 def config_hash(files: ModelFiles) -> str:
-    """By which a gateway knows that an engine has its model, under whatever name, and with its overrides."""
+    """By which a gateway knows that an engine has its model, under whatever name, overrides and pooling."""
     fields = {name: value for name, value in (files.config() or {}).items() if name not in _INCIDENTAL}
+    if files.pooling:
+        fields["octavo_pooling"] = asdict(files.pooling)
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()

@@ -11,15 +11,17 @@ from octavo_runtime import shapes
 from octavo_runtime.errors import StartupError, first_line
 from octavo_runtime.hub import Hub, IncompleteCacheError
 from octavo_runtime.overrides import overridden, overrides_of
+from octavo_runtime.pooling import POOLING_FILES, Pooling, read_pooling
 from octavo_runtime.settings import ModelSource
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "vocab.txt")
 _INDEX_FILES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
 _QUANTIZATION_FILES = ("hf_quant_config.json", "quant_config.json", "quantize_config.json")
 _SMALL_FILES = (
     *_VOCABULARY_FILES,
     *_INDEX_FILES,
     *_QUANTIZATION_FILES,
+    *POOLING_FILES,
     "added_tokens.json",
     "additional_chat_templates/*.jinja",
     "chat_template.jinja",
@@ -47,6 +49,7 @@ class ModelFiles:
     commit: str = ""  # empty for a local folder
     hub: Hub = field(default_factory=Hub)
     overrides: dict[str, Any] = field(default_factory=dict)  # of config.json
+    pooling: Pooling | None = None  # None if it generates
 
     @classmethod
     def open(
@@ -75,7 +78,8 @@ class ModelFiles:
         files = cls.open(
             source.model, revision=source.revision, download_dir=source.download_dir, token=source.hf_token
         )
-        return replace(files, overrides=overrides)
+        files = replace(files, overrides=overrides)
+        return replace(files, pooling=read_pooling(files, source))
 
     @classmethod
     def beside_model(cls, name: str, source: ModelSource) -> Self:

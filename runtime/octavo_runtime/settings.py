@@ -66,6 +66,13 @@ class ModelSource(Settings):
     )
     hf_overrides: JsonObject = Field({}, description="Values that replace those of the model's config.json.")
     rope_scaling: JsonObject = Field({}, description="The same as `rope_scaling` within `--hf-overrides`.")
+    runner: Literal["auto", "generate", "pooling"] = Field(
+        "auto", description="Whether the model writes text, or embeds and scores it. Default: as its files say."
+    )
+    task: Literal["auto", "generate", "embed", "embedding", "score"] = Field(
+        "auto", description="The older name of `--runner`. Any task but `generate` is pooling."
+    )
+    convert: Literal["auto", "none", "embed"] = Field("auto", description="`embed` is the same as `--runner pooling`.")
 
 
 class Link(Settings):

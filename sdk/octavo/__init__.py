@@ -7,6 +7,7 @@ from octavo_runtime import __version__
 
 if TYPE_CHECKING:
     from octavo._llm import LLM, AsyncLLM
+    from octavo._pooling import EmbeddingRequestOutput, PoolingParams, ScoringRequestOutput
     from octavo.inputs import TextPrompt, TokensPrompt
     from octavo_api.errors import EngineUnavailableError
     from octavo_api.generation.outputs import CompletionOutput, Logprob, RequestOutput
@@ -17,11 +18,14 @@ __all__ = [
     "LLM",
     "AsyncLLM",
     "CompletionOutput",
+    "EmbeddingRequestOutput",
     "EngineUnavailableError",
     "Logprob",
+    "PoolingParams",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "ScoringRequestOutput",
     "StartupError",
     "StructuredOutputsParams",
     "TextPrompt",
@@ -34,11 +38,14 @@ _HOMES = {
     "LLM": "octavo._llm",
     "AsyncLLM": "octavo._llm",
     "CompletionOutput": "octavo_api.generation.outputs",
+    "EmbeddingRequestOutput": "octavo._pooling",
     "EngineUnavailableError": "octavo_api.errors",
     "Logprob": "octavo_api.generation.outputs",
+    "PoolingParams": "octavo._pooling",
     "RequestOutput": "octavo_api.generation.outputs",
     "RequestOutputKind": "octavo_api.generation.sampling_params",
     "SamplingParams": "octavo_api.generation.sampling_params",
+    "ScoringRequestOutput": "octavo._pooling",
     "StartupError": "octavo_runtime.errors",
     "StructuredOutputsParams": "octavo_api.generation.sampling_params",
     "TextPrompt": "octavo.inputs",

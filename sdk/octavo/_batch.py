@@ -2,7 +2,8 @@
 
 import asyncio
 import sys
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
@@ -15,18 +16,31 @@ from octavo._settings import BatchSettings
 from octavo_api.dialects.openai.errors import describe
 from octavo_api.dialects.openai.generation import Generation
 from octavo_api.dialects.openai.schemas import ChatBody, CompletionBody
+from octavo_api.dialects.retrieval.replies import Retrieval
+from octavo_api.dialects.retrieval.schemas import EmbeddingBody, RerankBody, RetrievalBody, ScoreBody
 from octavo_api.errors import EngineUnavailableError, InvalidRequestError, OverloadedError, PoisonedRequestError
 from octavo_api.service import keep_transformers_light
 from octavo_runtime.errors import StartupError
 
+Body = ChatBody | CompletionBody | RetrievalBody
+Answer = Callable[[Body], Awaitable[dict[str, Any]]]
 
-def _parsed(line: Line) -> ChatBody | CompletionBody:
+_BODIES: dict[str, type[Body]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/embeddings": EmbeddingBody,
+    "/v1/rerank": RerankBody,
+    "/v1/score": ScoreBody,
+}
+
+
+def _parsed(line: Line) -> Body:
     if line.problem:
         raise InvalidRequestError(None, line.problem)
     body = line.request.get("body")
     fields = body | {"stream": False} if isinstance(body, dict) else body
     try:
-        return (ChatBody if line.is_chat else CompletionBody).model_validate(fields)
+        return _BODIES[line.route].model_validate(fields)
     except ValidationError as error:
         raise RequestValidationError([each | {"loc": ("body", *each["loc"])} for each in error.errors()]) from None
 
@@ -46,28 +60,30 @@ def _check_that_some_line_can_run(lines: list[Line], path: str) -> None:
         raise StartupError(f"no line of {path} is a valid request; line {lines[0].number}: {causes[0]}{hint}")
 
 
-async def _generate(generation: Generation, line: Line) -> dict[str, Any]:
-    parsed = _parsed(line)
+async def _answer(generation: Generation, retrieval: Retrieval, body: Body) -> dict[str, Any]:
     while True:
         try:
-            return await (await generation.reply(parsed)).whole()
+            if not isinstance(body, RetrievalBody):
+                return await (await generation.reply(body)).whole()
+            reply = await retrieval.reply(body)
+            return {name: list(value) if isinstance(value, Iterator) else value for name, value in reply.items()}
         except OverloadedError:
             await asyncio.sleep(0.1)
 
 
-async def _work_through(lines: Iterator[Line], generation: Generation, results: Results, bar: Any) -> None:
+async def _work_through(lines: Iterator[Line], answer: Answer, results: Results, bar: Any) -> None:
     for line in lines:
         try:
-            results.add(line, 200, await _generate(generation, line))
+            results.add(line, 200, await answer(_parsed(line)))
         except (InvalidRequestError, PoisonedRequestError, RequestValidationError) as error:
             body = describe(error)
             results.add(line, body["error"]["code"], body)
         bar.update()
 
 
-async def _run_all(lines: list[Line], at_once: int, generation: Generation, results: Results, bar: Any) -> None:
+async def _run_all(lines: list[Line], at_once: int, answer: Answer, results: Results, bar: Any) -> None:
     shared = iter(lines)
-    await asyncio.gather(*(_work_through(shared, generation, results, bar) for _ in range(at_once)))
+    await asyncio.gather(*(_work_through(shared, answer, results, bar) for _ in range(at_once)))
 
 
 def run(settings: BatchSettings) -> None:
@@ -79,13 +95,14 @@ def run(settings: BatchSettings) -> None:
     if left:
         keep_transformers_light()
         server = LocalServer(settings)
-        generation = Generation(server.llm, settings.served_model_name or [settings.model])
+        names = settings.served_model_name or [settings.model]
+        answer = partial(_answer, Generation(server.llm, names), Retrieval(server.llm, names))
         at_once = 2 * settings.max_num_seqs * settings.data_parallel_size
         try:
             done = len(lines) - len(left)
             # With `disable=None`, it is drawn only on a terminal.
             with tqdm(total=len(lines), initial=done, desc="Answering", unit="request", disable=None) as bar:
-                submit(_run_all(left, at_once, generation, results, bar)).result()
+                submit(_run_all(left, at_once, answer, results, bar)).result()
         except (EngineUnavailableError, OSError) as error:
             raise StartupError(f"{error}; run the same command again to go on") from None
         finally:

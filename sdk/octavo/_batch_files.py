@@ -16,7 +16,7 @@ from octavo_api.errors import InvalidRequestError
 from octavo_api.http.bodies import parse_json
 from octavo_runtime.errors import StartupError
 
-URLS = ("/v1/chat/completions", "/v1/completions")
+URLS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/rerank", "/v1/score")
 _RECORD_START = b'{"id":"batch_req_'
 
 
@@ -28,13 +28,14 @@ class Line:
     problem: str | None
 
     @property
-    def is_chat(self) -> bool:
-        return _route(self.request["url"]) == URLS[0]
+    def route(self) -> str:
+        """One of URLS, unless it has a problem."""
+        return _route(self.request["url"])
 
 
 def _route(url: object) -> str:
-    """Azure's batch files leave out the version."""
-    return "/v1/" + str(url).strip().strip("/").removeprefix("v1/")
+    """Azure's batch files leave out the version, and reranking has a second."""
+    return "/v1/" + str(url).strip().strip("/").removeprefix("v1/").replace("v2/rerank", "rerank")
 
 
 def _problem(request: object, earlier: dict[str, int]) -> str | None:
@@ -45,7 +46,7 @@ def _problem(request: object, earlier: dict[str, int]) -> str | None:
     if str(custom_id) in earlier:
         return f"custom_id {custom_id!r} was used on line {earlier[str(custom_id)]}"
     if _route(request.get("url")) not in URLS or str(request.get("method") or "POST").upper() != "POST":
-        return f"only POST to {' or '.join(URLS)} is supported"
+        return f"only POST to {', '.join(URLS[:-1])} or {URLS[-1]} is supported"
     return None
 
 

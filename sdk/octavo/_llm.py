@@ -3,16 +3,17 @@
 import asyncio
 import itertools
 import os
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping, Sequence
+from typing import Any, Self, TypeVar
 
 from pydantic import TypeAdapter
 from tqdm.auto import tqdm
 
-from octavo import _arguments
+from octavo import _arguments, _pooling
 from octavo._arguments import Params, Priority
 from octavo._local import LocalServer, settings_from, submit
 from octavo._packed import PackedRequest
+from octavo._pooling import EmbeddingRequestOutput, PoolingParams, ScoringRequestOutput
 from octavo_api.generation.outputs import RequestOutput
 from octavo_api.generation.processor import Prompt, RouteOptions
 from octavo_api.generation.sampling_params import SamplingParams
@@ -20,6 +21,16 @@ from octavo_api.text.chat import ChatTemplate, Message
 from octavo_api.text.tools import Tools
 from octavo_api.turns import take_turn
 from octavo_runtime.errors import StartupError
+
+_Result = TypeVar("_Result")
+
+
+def _wait_for(work: Coroutine[Any, Any, _Result]) -> _Result:
+    future = submit(work)
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # after Ctrl-C, this aborts the requests and leaves the model ready
 
 
 class _Model:
@@ -91,11 +102,7 @@ class LLM(_Model):
         )
         make_bar = use_tqdm if callable(use_tqdm) else tqdm
         with make_bar(total=len(listed), desc="Generating", unit="prompt", disable=not use_tqdm) as bar:
-            future = submit(self._run(listed, checked, bar))
-            try:
-                return future.result()
-            finally:
-                future.cancel()  # after Ctrl-C, this aborts the requests and leaves the model ready
+            return _wait_for(self._run(listed, checked, bar))
 
     def chat(
         self,
@@ -115,6 +122,7 @@ class LLM(_Model):
         mm_processor_kwargs: None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them."""
+        self._llm.processor.check_generates()
         _arguments.refuse_if_given(lora_request=lora_request, mm_processor_kwargs=mm_processor_kwargs)
         tokenization = _arguments.checked_tokenization(tokenization_kwargs)
         add_special_tokens = tokenization.get("add_special_tokens", False)
@@ -140,6 +148,45 @@ class LLM(_Model):
                 prompt["prompt_token_ids"] = template.control_tokens.encode(chat.aliased, add_special_tokens)
             prompts.append((prompt, options))
         return self._generate(prompts, sampling_params, use_tqdm, priority, tokenization)
+
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        pooling_params: PoolingParams | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        lora_request: None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """The embedding of each prompt, in the prompts' order."""
+        _arguments.refuse_if_given(lora_request=lora_request)
+        params = pooling_params or PoolingParams()
+        tokenization = _arguments.checked_tokenization(tokenization_kwargs)
+        fields = _pooling.fields_of(params, truncate_prompt_tokens, tokenization)
+        texts = _pooling.texts_of(prompts, "prompts", takes_tokens=True)
+        return _wait_for(_pooling.embed(self._llm, texts, fields, dimensions=params.dimensions, progress=use_tqdm))
+
+    def score(
+        self,
+        data_1: str | Sequence[str],
+        data_2: str | Sequence[str],
+        /,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        pooling_params: PoolingParams | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        lora_request: None = None,
+    ) -> list[ScoringRequestOutput]:
+        """How well each of `data_2` answers `data_1`, which is one query or one for each."""
+        _arguments.refuse_if_given(lora_request=lora_request)
+        params = pooling_params or PoolingParams()
+        tokenization = _arguments.checked_tokenization(tokenization_kwargs)
+        fields = _pooling.fields_of(params, truncate_prompt_tokens, tokenization)
+        queries = _pooling.texts_of(data_1, "data_1", takes_tokens=False)
+        documents = _pooling.texts_of(data_2, "data_2", takes_tokens=False)
+        return _wait_for(_pooling.score(self._llm, queries, documents, fields, progress=use_tqdm))
 
     def _template(self, source: str) -> ChatTemplate:
         """The last is kept, since a script gives the same one with each call."""

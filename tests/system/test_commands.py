@@ -32,7 +32,7 @@ def test_chat_remembers_the_conversation_and_outlives_a_refusal(smol):
 def test_a_batch_reports_each_bad_line_and_a_rerun_goes_on(tiny, tiny_llama, tmp_path):
     given, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     good = [line("a", url="/chat/completions"), line("b", {"prompt": "a", "stream": True}, "/v1/completions")]
-    bad = ["{oops", "[]", line("a"), line("c", url="/v1/embeddings"), line("d", CHAT | {"top_p": 7}), line("e", None)]
+    bad = ["{oops", "[]", line("a"), line("c", url="/v1/moderations"), line("d", CHAT | {"top_p": 7}), line("e", None)]
     given.write_text("\n".join(good + bad))
 
     def run(summary):
@@ -68,7 +68,7 @@ def test_a_rerun_onto_finished_output_skips_everything(tmp_path):
         (json.dumps([json.loads(line("a"))], indent=2), "is one JSON array"),
         (f"[\n{line('a')},\n{line('b')}\n]", "is one JSON array"),
         (json.dumps(json.loads(line("a")), indent=2), "a JSON object on one line"),
-        (f"\n{line('a', url='/v1/embeddings')}\n{{oops", "line 2: only POST to"),
+        (f"\n{line('a', url='/v1/moderations')}\n{{oops", "line 2: only POST to"),
         (line("a", {"prompt": "a"}), "line 1: messages"),
     ],
 )

@@ -18,8 +18,8 @@ def test_a_missing_model(tmp_path):
 
 
 def test_an_unsupported_model(tmp_path):
-    (tmp_path / "config.json").write_text('{"architectures": ["BertModel"]}')
-    assert_one_line_error(run_octavo("serve", tmp_path, "--port", free_port()), "BertModel", "LlamaForCausalLM")
+    (tmp_path / "config.json").write_text('{"architectures": ["T5Model"]}')
+    assert_one_line_error(run_octavo("serve", tmp_path, "--port", free_port()), "T5Model", "LlamaForCausalLM")
 
 
 def test_a_port_in_use(tiny, tiny_llama):

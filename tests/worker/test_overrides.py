@@ -88,7 +88,7 @@ def test_a_config_within_the_config_is_merged_and_any_other_object_replaced():
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "with its overrides.*dynamic"),
         ({"rope_scaling": YARN, "hf_overrides": {"rope_parameters": LINEAR}}, "only one of"),
         ({"hf_overrides": {"text_config": {"rope_parameters": YARN}}}, "text_config"),
-        ({"hf_overrides": {"architectures": ["BertModel"]}}, "BertModel"),
+        ({"hf_overrides": {"architectures": ["T5Model"]}}, "T5Model"),
         ({"hf_overrides": {"architectures": None, "model_type": "gpt2"}, "rope_scaling": YARN}, "no rope"),
     ],
 )

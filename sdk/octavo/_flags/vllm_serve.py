@@ -111,7 +111,6 @@ _LACKED_LISTS = "allowed-media-domains collect-detailed-traces logits-processors
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "chat_template_content_format": ("auto", "string"),
     "config_format": ("auto", "hf"),
-    "convert": ("auto", "none"),
     "cpu_offload_gb": (0,),
     "data_parallel_rank": (),
     "data_parallel_start_rank": (0,),
@@ -122,8 +121,6 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "pipeline_parallel_size": (1,),
     "prefill_context_parallel_size": (1,),
     "response_role": ("assistant",),
-    "runner": ("auto", "generate"),
-    "task": ("auto", "generate"),
     "tokenizer_mode": ("auto", "hf"),
     "tool_strict_level": ("auto",),
     "worker_cls": ("auto",),

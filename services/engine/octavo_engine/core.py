@@ -179,6 +179,8 @@ class EngineCore:
                 self._fail(request_id, reason, is_model_fault=request_id in result.model_faults)
         outputs = self._scheduler.update(result)
         self._dispatch()  # before delivering, so that the worker is never kept waiting
+        if result.vectors:
+            self._gateways.send_vectors(result.vectors)
         self._gateways.deliver(outputs)
         for request_id in outputs.begun:
             self._metrics.note_begun(request_id)

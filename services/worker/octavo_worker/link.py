@@ -13,7 +13,7 @@ from octavo_proto.steps import Attach, Busy, Compile, Presence, StepResult, ToEn
 from octavo_runtime import zmq_link
 from octavo_runtime.settings import Service
 from octavo_worker.step.results import PendingResult
-from octavo_worker.step.runner import ModelRunner
+from octavo_worker.step.runner import Runner
 from octavo_worker.vitals import Vitals
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class _EngineLoop:
     """Runs an engine's steps. A step is launched while the one before it is still running."""
 
     def __init__(
-        self, link: _EngineSocket, runner: ModelRunner, info: WorkerInfo, relay: Callable[[bytes], None], vitals: Vitals
+        self, link: _EngineSocket, runner: Runner, info: WorkerInfo, relay: Callable[[bytes], None], vitals: Vitals
     ) -> None:
         self._link = link
         self._runner = runner
@@ -161,7 +161,7 @@ class _EngineLoop:
 def serve_engines(
     address: str,
     secret: str | None,
-    runner: ModelRunner,
+    runner: Runner,
     info: WorkerInfo,
     relay: Callable[[bytes], None],
     vitals: Vitals | None = None,
@@ -172,7 +172,7 @@ def serve_engines(
     _EngineLoop(link, runner, info, relay, vitals).run()
 
 
-def follow(frames: Iterable[bytes], runner: ModelRunner) -> None:
+def follow(frames: Iterable[bytes], runner: Runner) -> None:
     """Every rank has all the logits and samples the same tokens, so only rank 0 need report them."""
     for message in map(_decode, frames):
         if isinstance(message, Attach):

@@ -41,6 +41,7 @@ def _terms(settings: WorkerSettings, files: ModelFiles, config: ModelConfig) -> 
         "Octavo": __version__,
         "--hf-overrides": json.dumps(files.overrides, sort_keys=True),
         "model config": hashlib.sha256(config.model_dump_json().encode()).hexdigest()[:12],
+        "pooling": str(files.pooling),
         "model revision": files.commit or "(a folder)",
         "torch": importlib.metadata.version("torch"),
     }

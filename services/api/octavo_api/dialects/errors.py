@@ -17,12 +17,8 @@ _LACKING = {
     "/invocations": "use /v1/chat/completions",
     "/generate": "use /v1/completions",
     "/inference/v1/": "use /v1/completions with token ids",
-    **dict.fromkeys(
-        ["/v1/embeddings", "/v2/embed", "/pooling", "/classify"], "it serves only models that generate text"
-    ),
-    **dict.fromkeys(
-        ["/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"], "it serves only models that generate text"
-    ),
+    **dict.fromkeys(["/v2/embed", "/pooling"], "use /v1/embeddings"),
+    "/classify": "",
     **dict.fromkeys(["/v1/audio/", "/v1/images/", "/v1/realtime", "/v1/videos"], "it serves only text"),
     **dict.fromkeys(
         ["/v1/files", "/v1/uploads", "/v1/vector_stores", "/v1/assistants", "/v1/threads"], "gateways store nothing"

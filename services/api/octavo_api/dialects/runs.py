@@ -120,3 +120,15 @@ class Answer(Run):
         self.finish_reason = "tool_calls" if has_calls else output.finish_reason
         self.stop_string = output.stop_reason if isinstance(output.stop_reason, str) else None
         return events
+
+
+class Vectors(Run):
+    """Of a model that pools."""
+
+    async def all(self) -> list[bytes]:
+        async with self._outputs() as outputs:
+            async for item in outputs:
+                if item:
+                    self._count(*item, item[1].outputs[0])
+                    await take_turn(size=len(self._requests))
+        return [outputs.vectors[place] for place in range(len(self._requests))]

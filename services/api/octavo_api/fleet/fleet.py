@@ -172,6 +172,7 @@ class Fleet:
             vocab_size=min(info.vocab_size for info in infos),
             max_requests=sum(info.max_requests for info in infos),
             schedules_by_priority=all(info.schedules_by_priority for info in infos),
+            vector_size=infos[0].vector_size,
         )
         self._limits_settled.set()
         # Twice the batch, so that an engine always has the next requests at hand. An old one does not tell its batch.

@@ -87,7 +87,8 @@ class Replica:
         """Whether the job would get the right tokens here."""
         choice = job.choice
         has_its_weights = not choice.has_begun or job.weights == self.weights
-        fits_context = len(choice.request.prompt_tokens) + len(choice.tokens) < self.info.max_model_len
+        next_token = 0 if self.info.vector_size else 1
+        fits_context = len(choice.request.prompt_tokens) + len(choice.tokens) + next_token <= self.info.max_model_len
         return self.is_ready and has_its_weights and fits_context and job.needs <= self.features
 
     def can_take(self, job: Job) -> bool:
@@ -156,6 +157,9 @@ class Replica:
         for wire_id, scores in message.prompt_logprobs.items():
             if job := self.jobs.get(wire_id):
                 job.choice.add_prompt_logprobs(scores.tokens)
+        for wire_id, vector in message.vectors.items():
+            if job := self.jobs.get(wire_id):
+                job.choice.vector = vector
         for wire_id, reason in message.failed.items():
             if job := self.jobs.get(wire_id):
                 self._remove(job, JobState.ENDED)
@@ -246,7 +250,8 @@ class Replica:
                 self.withdraw(job, JobState.ENDED)
             elif choice.unread > job.max_unread:
                 self._note_behind(job, now)
-        self._metrics.generation_tokens.inc(num_delivered)
+        if not self.info.vector_size:
+            self._metrics.generation_tokens.inc(num_delivered)
 
     def _note_behind(self, job: Job, now: float) -> None:
         job.behind_since = job.behind_since or now

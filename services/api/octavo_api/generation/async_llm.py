@@ -30,6 +30,7 @@ class AsyncLLM:
         self, prompt: Prompt, params: SamplingParams, options: RouteOptions | None = None
     ) -> PreparedRequest:
         """Tokenize and check a request, so that its errors come before any output."""
+        self.processor.check_generates()
         limits = await self.fleet.limits()
         request = await self.processor.prepare(prompt, params, limits, options or RouteOptions())
         self.fleet.check_features(request.needs)
@@ -61,6 +62,7 @@ class Outputs:
         self._siblings = Siblings(tenant=tenant, is_single=num_choices == 1)
         self._max_unread = max(_MAX_UNREAD_TOKENS / max(num_choices, 1), _MIN_UNREAD_TOKENS_A_CHOICE)
         self._groups: dict[int, list[Job]] = {}  # the choices of each request that is under way, by its place
+        self.vectors: dict[int, bytes] = {}  # from a model that pools: of the finished requests, by place
         self._feeder = Feeder(llm.fleet, groups=self._new_groups())
 
     def abort(self, request_id: str) -> None:
@@ -160,6 +162,8 @@ class Outputs:
             return None  # they come with the first choice, and are complete only at its first token
         if finished:
             self._end(place)
+        if first.vector:
+            self.vectors[place] = first.vector
         return RequestOutput(
             request_id=request_id,
             prompt=request.prompt,

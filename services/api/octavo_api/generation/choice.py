@@ -26,6 +26,7 @@ class Choice:
         self.prompt_logprobs: list[Any] | PackedLogprobs = [None]
         if isinstance(params, PackingParams) and params.prompt_logprobs is not None and index == 0:
             self.prompt_logprobs = PackedLogprobs(tokenizer, of_prompt=True)
+        self.vector = b""  # all that a model that pools gives
         self.cached_tokens = 0
         self.first_token_time = 0.0  # by time.monotonic; 0 before it
         self.finish_reason: str | None = None

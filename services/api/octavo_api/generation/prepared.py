@@ -15,6 +15,7 @@ class Limits:
     vocab_size: int
     max_requests: int
     schedules_by_priority: bool
+    vector_size: int = 0  # of a model that pools
 
 
 @dataclass

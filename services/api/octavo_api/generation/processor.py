@@ -79,6 +79,7 @@ class Processor:
     def __init__(self, settings: TextSettings) -> None:
         files = ModelFiles.of_model(settings)
         self.identity = ModelIdentity.of(files)
+        self.pooling = files.pooling
         tokenizer_files = files
         if settings.tokenizer is not None and settings.tokenizer != settings.model:
             tokenizer_files = ModelFiles.beside_model(settings.tokenizer, settings)
@@ -96,6 +97,15 @@ class Processor:
         )
         self._seeds = random.Random(settings.seed)
         self._vocabulary: Future[pb.Vocabulary] | None = None
+
+    def check_generates(self) -> None:
+        if self.pooling:
+            work, instead = (
+                ("scores", "/v1/rerank or LLM.score")
+                if self.pooling.scores
+                else ("embeds", "/v1/embeddings or LLM.embed")
+            )
+            raise InvalidRequestError("model", f"this model {work} text and generates none: use {instead}")
 
     async def encode(self, prompt: str | RenderedChat, add_special_tokens: bool, field: str) -> list[int]:
         text = _text_of(prompt)
@@ -163,6 +173,10 @@ class Processor:
     def can_limit_thinking(self) -> bool:
         return bool(self.chat_template.habits.marks) and self._writer.has_thought_tokens
 
+    def max_characters(self, limits: Limits) -> int:
+        """A long text that cannot fit even in the longest tokens is refused without the cost of tokenizing it."""
+        return max(limits.max_model_len * self.tokenizer.longest_token, _QUICK_CHARACTERS)
+
     def logprobs_count(self, field: str, wanted: int | None, vocab_size: int) -> int | None:
         return self._writer.logprobs_count(field, wanted, vocab_size)
 
@@ -218,10 +232,8 @@ class Processor:
         text = prompt.get("prompt")
         if not isinstance(text, str | RenderedChat):
             raise InvalidRequestError(field, _NOT_A_PROMPT)
-        # A long text that cannot fit even in the longest tokens is refused without the cost of tokenizing it.
         num_characters = len(_text_of(text))
-        max_characters = max(limits.max_model_len * self.tokenizer.longest_token, _QUICK_CHARACTERS)
-        if num_characters > max_characters and not params.truncate_prompt_tokens:
+        if num_characters > self.max_characters(limits) and not params.truncate_prompt_tokens:
             raise InvalidRequestError(field, _too_long(limits.max_model_len, f"{num_characters} characters"))
         return await self.encode(text, add_special_tokens=prompt.get("add_special_tokens", True), field=field)
 

@@ -8,6 +8,8 @@ from octavo_api.dialects.openai.errors import EXPECTED, cause_to_log
 from octavo_api.dialects.openai.generation import Generation
 from octavo_api.dialects.openai.routes import Routes
 from octavo_api.dialects.responses.routes import ResponsesRoutes
+from octavo_api.dialects.retrieval.replies import Retrieval
+from octavo_api.dialects.retrieval.routes import RetrievalRoutes
 from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.http import probes
 from octavo_api.http.gate import HUNG_UP, Gate, visit_of
@@ -33,7 +35,9 @@ async def _answer_error(request: Request, error: Exception) -> Response:
 def create_app(llm: AsyncLLM, settings: ApiSettings, tenants: Tenants, metrics: HttpMetrics) -> FastAPI:
     app = FastAPI(title="Octavo", version=__version__)
     app.include_router(Routes(llm, model=settings.model, names=settings.served_model_name).router())
-    generation = Generation(llm, settings.served_model_name or [settings.model])
+    names = settings.served_model_name or [settings.model]
+    app.include_router(RetrievalRoutes(Retrieval(llm, names)).router())
+    generation = Generation(llm, names)
     app.include_router(ResponsesRoutes(generation).router())
     app.include_router(MessagesRoutes(llm, generation).router())
     app.include_router(probes.probe_routes(llm.fleet, with_engines=settings.engine_metrics))

@@ -4,6 +4,7 @@ from typing import Any
 
 from octavo_api.errors import InvalidRequestError
 from octavo_api.text import long_texts
+from octavo_api.text.frames import Frame
 from octavo_runtime.errors import StartupError, first_line
 from octavo_runtime.model_files import ModelFiles
 
@@ -60,6 +61,9 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return long_texts.encode(self._core, text, add_special_tokens)
+
+    def frame(self, num_texts: int) -> Frame:
+        return Frame(self._core.encode(*["a"] * num_texts))
 
     def decode(self, tokens: Sequence[int]) -> str:
         if len(tokens) > MAX_DECODED_TOKENS:

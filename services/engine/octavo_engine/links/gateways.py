@@ -135,6 +135,13 @@ class Gateways:
         message = pb.EngineMessage(prompt_logprobs={self._gateway_ids[request_id]: scores})
         self._owners[request_id].outbox.put(message)
 
+    def send_vectors(self, vectors: Mapping[int, bytes]) -> None:
+        messages: defaultdict[Gateway, pb.EngineMessage] = defaultdict(pb.EngineMessage)
+        for request_id in vectors.keys() & self._owners.keys():
+            messages[self._owners[request_id]].vectors[self._gateway_ids[request_id]] = vectors[request_id]
+        for gateway, message in messages.items():
+            gateway.outbox.put(message)
+
     def report_to_all(self, draining: bool, cache_changes: Mapping[bytes, bool], waiting: Set[int]) -> None:
         """Most requests start before the next report, so that saying which ones wait costs a step nothing."""
         newly_waiting: defaultdict[Gateway, list[int]] = defaultdict(list)

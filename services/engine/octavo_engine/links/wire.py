@@ -40,6 +40,7 @@ def greeting(worker: WorkerInfo, settings: SchedulingSettings) -> pb.EngineMessa
         features=sorted(_features_with(worker)),
         max_running=worker.capacity.max_num_seqs,
         resumes_at_forks=bool(worker.capacity.state_blocks) or len(worker.capacity.groups) > 1,
+        vector_size=worker.capacity.vector_size,
     )
     return pb.EngineMessage(replica=replica)
 
@@ -71,17 +72,22 @@ class RequestReader:
         output = message.output_tokens[:]
         prompt_length = len(common.prompt)
         max_length = prompt_length + message.max_tokens
+        pools = bool(self._worker.capacity.vector_size)
+        has_output_left = not (output or message.max_tokens) if pools else len(output) < message.max_tokens
         checks = {
             "tokens": max(output, default=0) < self._worker.vocab_size,
-            "max_tokens": len(output) < message.max_tokens and max_length <= self._worker.capacity.max_model_len,
+            "max_tokens": has_output_left and max_length <= self._worker.capacity.max_model_len,
             "min_tokens": common.sampling.min_tokens <= message.max_tokens,
+            "grammar": not (pools and message.grammar),
+            "token_types": len(message.token_types) in (0, prompt_length) and max(message.token_types, default=0) <= 1,
         }
         _require(checks, message)
         request = Request(
             id=request_id,
             tokens=common.prompt + output,
             prompt_length=prompt_length,
-            max_length=max_length,
+            max_length=max_length + pools,  # for the token that ends it
+            token_types=message.token_types[:],
             sampling=replace(common.sampling, seed=message.sampling.seed),
             cache_salt=message.cache_salt,
             priority=message.priority,

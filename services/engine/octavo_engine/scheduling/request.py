@@ -34,6 +34,7 @@ class Request:
     moved: bool = False  # it has had its wait on another replica
     grammar: int = 0  # the id of a grammar that the worker has compiled; 0 for none
     scored: int | None = None  # if it wants prompt logprobs, how many tokens have theirs
+    token_types: list[int] = field(default_factory=list)
     tenant: str = ""
     call: Hashable = None  # the same for the requests of one call; by default it is a call by itself
     shared: object = None  # keeps alive what it has in common with its siblings
@@ -101,4 +102,5 @@ class Request:
             tenant=self.tenant,
             call=hash(self.call),
             scored=self.scored or 0,
+            token_types=self.token_types,
         )

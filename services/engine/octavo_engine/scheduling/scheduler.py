@@ -38,7 +38,7 @@ class Scheduler:
         self.capacity = capacity
         # Spare slots after a request's tokens, in which the worker may check its guesses.
         self._lookahead = STEPS_IN_FLIGHT * capacity.max_draft_tokens
-        self.cache = KVCacheManager(capacity, prefix_caching)
+        self.cache = KVCacheManager(capacity, prefix_caching and not capacity.whole_prompts)
         self.requests: dict[int, Request] = {}
         self.waiting = Turns()
         self.running: list[Request] = []  # by precedence
@@ -178,6 +178,8 @@ class Scheduler:
         while budget and size < _MAX_ADMITTED_SIZE and len(self.running) < self.capacity.max_num_seqs:
             request = self.waiting.first()
             if request is None or request.awaited:  # once preempted, it resumes only when all its tokens are known
+                break
+            if self.capacity.whole_prompts and len(request.tokens) > budget:
                 break
             cached = self.cache.admit(request)
             if cached is None:

@@ -11,11 +11,11 @@ class ClampedSwiglu(NamedTuple):
     limit: float
 
 
-Activation = Literal["silu", "gelu_tanh"] | ClampedSwiglu
+Activation = Literal["silu", "gelu", "gelu_tanh"] | ClampedSwiglu
 
 
 class Terms(NamedTuple):
-    """Each activation is x * sigmoid(linear * x + cubic * x**3), since (1 + tanh(y)) / 2 is sigmoid(2 * y)."""
+    """Each but "gelu" is x * sigmoid(linear * x + cubic * x**3), since (1 + tanh(y)) / 2 is sigmoid(2 * y)."""
 
     linear: float
     cubic: float = 0.0

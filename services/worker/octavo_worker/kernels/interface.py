@@ -118,6 +118,7 @@ class AttentionSpec:
     norms: HeadNorms | None = None
     sinks: Tensor | None = None  # [query heads]: a score that joins the softmax, with no value
     borrows_cache: bool = False  # it reads an earlier layer's keys and values, so `qkv` holds only queries
+    is_causal: bool = True  # or else a token sees its whole prompt, all of which is in the batch
 
     @property
     def written_keys(self) -> int:
@@ -163,6 +164,9 @@ class Batch:
     pages: Sequence[Tensor]  # for each cache group, [rows, max pages] int32
     tiles: Mapping[int, Tiles]  # for each value of `tile_tokens` among the model's layers
     states: StateRuns | None = None  # if the model has recurrent layers
+    # For an encoder
+    lengths: Tensor | None = None  # [rows] int32: of the prompts
+    token_types: Tensor | None = None  # as `history`
     plans: dict[Hashable, Any] = field(default_factory=dict, init=False)  # what kernels derive once for all layers
 
 
@@ -276,7 +280,7 @@ class Kernels(Protocol):
         """Normalize and rotate the queries in place, and the keys on their way to the cache with the values."""
 
     def attend(self, qkv: Tensor, batch: Batch, spec: AttentionSpec, cache: KVCache) -> Tensor:
-        """Causal attention of the queries at the front of `qkv` over the cache."""
+        """Attention of the queries at the front of `qkv` over the cache."""
 
     def route(self, logits: Tensor, batch: Batch, spec: RouterSpec) -> Routing:
         """From a logit for each of the model's experts. Whatever they are, NaN too, a token's experts all differ."""

@@ -189,6 +189,7 @@ class LayerBuilder:
             norms=norms,
             sinks=self.for_our_heads(sinks, query_heads) if sinks else None,
             borrows_cache=lender is not None,
+            is_causal=not self.config.is_encoder,
         )
         counts = [query_heads] if lender else [query_heads, kv_heads, kv_heads]
         return Attention(

@@ -1,6 +1,6 @@
 """Every layer that a family can ask for. A family cannot import them itself, since they import torch."""
 
-from octavo_worker.layers import attention_variants, delta_net, gemma4, latent_attention
+from octavo_worker.layers import attention_variants, delta_net, encoder, gemma4, latent_attention
 from octavo_worker.layers.builder import LayerBuilder
 
 
@@ -8,6 +8,7 @@ class LayerCatalog(LayerBuilder):
     """The common layers, and those of a few families. The functions take the builder first, and so become methods."""
 
     delta_net = delta_net.delta_net
+    encoder = encoder.encoder
     latent_attention = latent_attention.latent_attention
     qkv_and_gates = attention_variants.qkv_and_gates
     with_norms_across_heads = attention_variants.with_norms_across_heads

@@ -23,6 +23,7 @@ class ModelConfig(BaseModel):
     # How config.json names the family.
     architecture: ClassVar[str]
     model_type: ClassVar[str]
+    is_encoder: ClassVar[bool] = False  # each token sees the whole prompt
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt

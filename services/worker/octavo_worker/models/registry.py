@@ -1,6 +1,7 @@
 """From a config.json to its family, or to a refusal that names the cause."""
 
 import logging
+import re
 from typing import Any
 
 from pydantic import AliasChoices, ValidationError
@@ -10,6 +11,7 @@ from octavo_runtime.model_files import ModelFiles
 from octavo_runtime.overrides import ROPE_FIELDS
 from octavo_worker.checkpoint.quantization.schemes import find_scheme
 from octavo_worker.models import (
+    bert,
     deepseek_v3,
     gemma3,
     gemma4,
@@ -38,6 +40,12 @@ log = logging.getLogger(__name__)
 
 FAMILIES: tuple[type[ModelConfig], ...] = (
     llama.Llama,
+    bert.Bert,
+    bert.BertReranker,
+    bert.Roberta,
+    bert.RobertaReranker,
+    bert.XlmRoberta,
+    bert.XlmRobertaReranker,
     deepseek_v3.DeepseekV3,
     gemma3.Gemma3,
     gemma3.Gemma3Text,
@@ -77,7 +85,9 @@ def read_config(files: ModelFiles) -> ModelConfig:
     if fields is None:
         raise StartupError(f"model {files.name!r} has no config.json")
     refusal = f"model {files.name!r} is not supported"
-    family = _find_family(fields, refusal)
+    family = _find_family(fields, refusal, pools=files.pooling is not None)
+    if family.is_encoder and not files.pooling:
+        raise StartupError(f"{refusal}: in config.json, model_type must be {family.model_type!r}")
     _check_overrides(files, family, refusal)
     where = "config.json with its overrides" if files.overrides else "config.json"
     if issubclass(family, NestedText):
@@ -121,7 +131,12 @@ def _check_overrides(files: ModelFiles, family: type[ModelConfig], refusal: str)
         log.warning("--hf-overrides has %s, which a %s does not read", ", ".join(unknown), family.architecture)
 
 
-def _find_family(fields: dict[str, Any], refusal: str) -> type[ModelConfig]:
+def _body_of(architecture: str) -> str:
+    """Its name without a head that embedding does not use."""
+    return re.sub(r"(Model|LMHeadModel|ForCausalLM|ForMaskedLM)$", "", architecture)
+
+
+def _find_family(fields: dict[str, Any], refusal: str, pools: bool) -> type[ModelConfig]:
     model_type = str(fields.get("model_type"))
     by_type = next((family for family in FAMILIES if family.model_type == model_type), None)
     named = fields.get("architectures")
@@ -131,10 +146,12 @@ def _find_family(fields: dict[str, Any], refusal: str) -> type[ModelConfig]:
         architecture = by_type.architecture if by_type else model_type
     # The first Llama folders spell it LLaMA.
     by_name = next((family for family in FAMILIES if family.architecture.lower() == architecture.lower()), None)
+    if by_name is None and by_type and pools and _body_of(architecture) == _body_of(by_type.architecture):
+        by_name = by_type
     if by_name is None:
         supported = ", ".join(dict.fromkeys(family.architecture for family in FAMILIES))
         raise StartupError(f"{refusal}: it is a {architecture}, and Octavo runs {supported}")
-    if by_type not in (None, by_name):
+    if by_type and by_type.model_type != by_name.model_type:
         mismatch = f"model_type is {model_type!r} but the architecture {by_name.architecture}"
         raise StartupError(f"{refusal}: in config.json, {mismatch}")
     # One architecture may hold either of two text models.

@@ -12,8 +12,9 @@ from octavo_worker.settings import WorkerSettings
 log = logging.getLogger(__name__)
 
 
-def wanted_length(settings: WorkerSettings, model_context: int) -> int:
-    length = settings.max_model_len or model_context
+def wanted_length(settings: WorkerSettings, model_context: int, usual: int | None = None) -> int:
+    """`usual` is a shorter context that the model's files ask for."""
+    length = settings.max_model_len or min(usual or model_context, model_context)
     if length > model_context:
         raise StartupError(f"--max-model-len is {length}, but the model's context is {model_context} tokens")
     return length

@@ -10,6 +10,7 @@ import torch
 from octavo_proto.steps import Capacity, WorkerInfo
 from octavo_runtime.errors import StartupError, first_line
 from octavo_runtime.model_files import ModelFiles
+from octavo_runtime.pooling import Pooling
 from octavo_worker.checkpoint.loader import DTYPES, Checkpoint, RandomWeights
 from octavo_worker.checkpoint.matrices import MatrixLoader
 from octavo_worker.checkpoint.quantization.formats import Quantization, choose_quantization
@@ -26,7 +27,8 @@ from octavo_worker.startup.devices import Device, choose_device
 from octavo_worker.startup.fit import check_fit
 from octavo_worker.startup.identity import describe
 from octavo_worker.startup.pool import PoolLayout
-from octavo_worker.step.runner import ModelRunner
+from octavo_worker.step.pooling_runner import PoolingRunner
+from octavo_worker.step.runner import ModelRunner, Runner
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +43,7 @@ class _Plan(NamedTuple):
     quantization: Quantization
     is_dummy: bool
     max_length: int
+    pooling: Pooling | None
 
 
 class _Loaded(NamedTuple):
@@ -52,13 +55,16 @@ class _Loaded(NamedTuple):
 
 def load(
     settings: WorkerSettings, files: ModelFiles, config: ModelConfig, group: Group, threads: int
-) -> tuple[ModelRunner, WorkerInfo]:
+) -> tuple[Runner, WorkerInfo]:
     is_dummy = settings.load_format == "dummy" or files.is_shape
     plan = _Plan(
         settings=settings,
         config=config,
         shard=group.shard,
-        max_length=wanted_length(settings, config.context_length),
+        max_length=wanted_length(
+            settings, config.context_length, usual=files.pooling.max_length if files.pooling else None
+        ),
+        pooling=files.pooling,
         quantization=choose_quantization(settings.quantization, config.quantization_config, is_dummy),
         is_dummy=is_dummy,
         device=choose_device(settings, group, threads),
@@ -149,7 +155,26 @@ def _load_model(plan: _Plan, files: ModelFiles) -> _Loaded:
     return _Loaded(model=model, kernels=kernels, dtype=dtype, weight_files=checkpoint.paths if checkpoint else [])
 
 
-def _start_runner(plan: _Plan, loaded: _Loaded) -> tuple[ModelRunner, Capacity]:
+def _new_runner(plan: _Plan, loaded: _Loaded, capacity: Capacity) -> Runner:
+    if plan.pooling:
+        return PoolingRunner(
+            model=loaded.model,
+            kernels=loaded.kernels,
+            capacity=capacity,
+            pooling=plan.pooling,
+            vocab_size=plan.config.vocab_size,
+        )
+    return ModelRunner(
+        model=loaded.model,
+        kernels=loaded.kernels,
+        capacity=capacity,
+        hidden_size=plan.config.hidden_size,
+        vocab_size=plan.config.vocab_size,
+        speculation=plan.settings.speculative_config,
+    )
+
+
+def _start_runner(plan: _Plan, loaded: _Loaded) -> tuple[Runner, Capacity]:
     settings = plan.settings
     device = plan.device
     speculation = settings.speculative_config
@@ -159,27 +184,29 @@ def _start_runner(plan: _Plan, loaded: _Loaded) -> tuple[ModelRunner, Capacity]:
     )
     state_blocks = math.ceil(layout.state_pages / pages_per_block)
     has_windows = any(spec.window for spec in layout.specs)
+    pooling = plan.pooling
+    whole_prompts = pooling is not None and (plan.config.is_encoder or pooling.mode != "last")
+    if pooling and speculation:
+        raise StartupError("a model that embeds or scores generates nothing to guess: leave out --speculative-config")
+    if whole_prompts and (has_windows or state_blocks):
+        raise StartupError("a model with windows or a recurrent state can be pooled only by its last token")
+    step_tokens = settings.max_num_batched_tokens or device.step_tokens
 
-    def start(num_blocks: int, max_length: int, largest_step: bool) -> tuple[ModelRunner, Capacity]:
+    def start(num_blocks: int, max_length: int, largest_step: bool) -> tuple[Runner, Capacity]:
         layout.allocate(loaded.kernels, pages_for_each_group=num_blocks * pages_per_block)
         capacity = Capacity(
             num_blocks=num_blocks,
             block_size=settings.block_size,
             max_model_len=max_length,
             max_num_seqs=settings.max_num_seqs,
-            max_num_batched_tokens=settings.max_num_batched_tokens or device.step_tokens,
+            max_num_batched_tokens=max(step_tokens, max_length) if whole_prompts else step_tokens,
             max_draft_tokens=speculation.num_speculative_tokens if speculation else 0,
             groups=layout.specs if has_windows else (),
             state_blocks=state_blocks,
+            vector_size=(1 if pooling.scores else plan.config.hidden_size) if pooling else 0,
+            whole_prompts=whole_prompts,
         )
-        runner = ModelRunner(
-            model=loaded.model,
-            kernels=loaded.kernels,
-            capacity=capacity,
-            hidden_size=plan.config.hidden_size,
-            vocab_size=plan.config.vocab_size,
-            speculation=speculation,
-        )
+        runner = _new_runner(plan, loaded, capacity)
         runner.warm_up(largest_step)
         return runner, capacity
 

@@ -8,10 +8,9 @@ from octavo_worker.readouts.scoring import PendingScores
 from octavo_worker.step.rows import Row
 from octavo_worker.step.transfers import Download, Event
 
-NOT_FINITE = (
-    "the model computed logits that are NaN or infinite: its weights are damaged, "
-    "or its activations overflow its --dtype"
-)
+_CAUSES = "its weights are damaged, or its activations overflow its --dtype"
+NOT_FINITE = f"the model computed logits that are NaN or infinite: {_CAUSES}"
+_VECTOR_NOT_FINITE = f"the model computed a vector that is NaN or infinite: {_CAUSES}"
 
 
 @dataclass
@@ -23,6 +22,8 @@ class PendingResult:
     dropped: set[int] = field(default_factory=set)  # indices into `sampled` of the rows that had no mask
     download: Download | None = None
     scores: list[PendingScores] = field(default_factory=list)
+    pooled: list[Row] = field(default_factory=list)
+    vectors: Download | None = None  # one for each of `pooled`
     failed: dict[int, str] = field(default_factory=dict)
     postponed: list[int] = field(default_factory=list)
     drafted: int = 0
@@ -41,7 +42,21 @@ class PendingResult:
             )
             if self.download:
                 self._read_tokens(self.download, self._result)
+            if self.vectors:
+                self._read_vectors(self.vectors, self._result)
         return self._result
+
+    def _read_vectors(self, download: Download, result: StepResult) -> None:
+        (vectors,) = download.wait()
+        are_finite = vectors.isfinite().all(dim=1).tolist()
+        for row, vector, is_finite in zip(self.pooled, vectors.numpy(), are_finite, strict=True):
+            if is_finite:
+                result.vectors[row.request_id] = vector.tobytes()
+            else:
+                result.failed[row.request_id] = _VECTOR_NOT_FINITE
+                result.model_faults.append(row.request_id)
+            result.ids.append(row.request_id)
+            result.tokens.append(0)  # which only ends the request
 
     def _read_tokens(self, download: Download, result: StepResult) -> None:
         draws, *scores = download.wait()

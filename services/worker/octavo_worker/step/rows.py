@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from octavo_proto.steps import Capacity, NewRequest
+from octavo_proto.steps import Capacity, NewRequest, Step
 from octavo_worker.kernels.interface import PAGE
 from octavo_worker.readouts.guides import Guide
 from octavo_worker.speculation.ngram import Drafter
@@ -85,6 +85,21 @@ class RequestRows:
             self.pages.append(torch.zeros(shape, dtype=torch.int32, device=device))
         self.by_id: dict[int, Row] = {}
         self._free = list(reversed(range(capacity.max_num_seqs)))
+
+    def update(self, step: Step) -> list[tuple[Row, NewRequest]]:
+        """Apply a step's changes, and return its new rows."""
+        for request_id in step.released:
+            self.release(request_id)
+        new = [(self.add(request), request) for request in step.new]
+        for request_id, blocks in step.new_blocks.items():
+            self.extend(request_id, blocks)
+        for request_id, more_blocks in step.more_blocks.items():
+            self.extend_more(request_id, more_blocks)
+        return new
+
+    def clear(self) -> None:
+        for request_id in list(self.by_id):
+            self.release(request_id)
 
     def add(self, request: NewRequest) -> Row:
         row = Row(

@@ -15,6 +15,7 @@ from octavo_worker.settings import SpeculativeConfig
 from octavo_worker.speculation.ngram import Drafter
 from octavo_worker.step.inputs import StepInputs
 from octavo_worker.step.masking import Masking
+from octavo_worker.step.pooling_runner import PoolingRunner
 from octavo_worker.step.results import PendingResult
 from octavo_worker.step.rows import RequestRows, Work
 from octavo_worker.step.states import StateInputs
@@ -101,8 +102,7 @@ class ModelRunner:
         """Forget all requests. `may_postpone` is whether the next ones' engine reads `StepResult.postponed`."""
         self._masking.may_postpone = may_postpone
         self._unread.clear()
-        for request_id in list(self._rows.by_id):
-            self._rows.release(request_id)
+        self._rows.clear()
         self.grammars.reset()
 
     def launch(self, step: Step) -> PendingResult:
@@ -131,20 +131,13 @@ class ModelRunner:
         return pending
 
     def _update_rows(self, step: Step) -> None:
-        for request_id in step.released:
-            self._rows.release(request_id)
-        for request in step.new:
-            row = self._rows.add(request)
+        for row, request in self._rows.update(step):
             self._sampler.add(row.index, request)
             if needs_guide(request):
                 parser = self.grammars.parser(request.grammar) if request.grammar else None
                 row.guide = Guide(request=request, parser=parser, vocab_size=self._vocab_size)
             elif self._speculation:
                 row.drafter = Drafter(self._speculation, request.tokens)
-        for request_id, blocks in step.new_blocks.items():
-            self._rows.extend(request_id, blocks)
-        for request_id, more_blocks in step.more_blocks.items():
-            self._rows.extend_more(request_id, more_blocks)
 
     def _catch_up(self) -> None:
         """Wait for the earlier steps, so that every row's guide and drafter has seen all its tokens."""
@@ -197,3 +190,6 @@ class ModelRunner:
     def _run_head(self, count: int) -> Results:
         logits = self._model.head(self._last_hidden[:count])
         return logits, self._sampler.sample(logits, self._inputs.sampled_tokens(count))
+
+
+Runner = ModelRunner | PoolingRunner

@@ -40,13 +40,12 @@ class Generation:
         self._names = names  # that the model answers to; replies carry the first
 
     def check_model(self, body: Body) -> None:
-        if body.model and body.model not in self._names:
-            problem = f"{body.model[:256]!r} does not exist; this is {self._names[0]!r}"
-            raise InvalidRequestError("model", problem, status=404)
+        check_model(body.model, self._names)
 
     async def reply(self, body: CompletionBody | ChatBody, claim: Claim | None = None) -> Reply:
         """`claim` is the request's with its tenant, if it came over HTTP."""
         self.check_model(body)
+        self._processor.check_generates()
         body.request_id = body.request_id or uuid.uuid4().hex
         tenant = claim.tenant.name if claim else ""
         reply_format: Format
@@ -65,6 +64,7 @@ class Generation:
     async def answer(self, body: ChatBody, claim: Claim, reply_id: str, cuts_to_fit: bool = False) -> Answer:
         """For the other dialects, which turn their request into a chat. It has one choice."""
         self.check_model(body)
+        self._processor.check_generates()
         with self._llm.fleet.admission(tenant=claim.tenant.name):
             limits = await self._llm.fleet.limits()
             await take_turn()
@@ -192,6 +192,11 @@ class Generation:
         output_kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
         decided = {"max_tokens": max_tokens, "logprobs": logprobs, "output_kind": output_kind}
         return PackingParams.model_validate(self._processor.sampling_defaults | given | decided)
+
+
+def check_model(model: str | None, names: Sequence[str]) -> None:
+    if model and model not in names:
+        raise InvalidRequestError("model", f"{model[:256]!r} does not exist; this is {names[0]!r}", status=404)
 
 
 def _check_room(request: PreparedRequest, context: int, field: str) -> None:

@@ -20,6 +20,29 @@ def longest_output(body: GenerationBody, logprobs: int | None) -> int:
     return max(MAX_REPLY_LOGPROBS // 2 // (body.n * (logprobs + 1)), 1)
 
 
+class HeldBytes:
+    """The memory that a request's prompts take while it runs."""
+
+    def __init__(self, claim: Claim | None, field: str, vector_size: int = 0) -> None:
+        self._claim = claim
+        self._field = field
+        self._vector_bytes = 4 * vector_size
+        self._total = 0
+
+    def add(self, request: PreparedRequest) -> None:
+        """Each prompt has its own copy of the grammar and the parameters, which its choices share."""
+        size = request.message.ByteSize() + self._vector_bytes
+        size += len(request.prompt_tokens) * _BYTES_A_TOKEN
+        size += request.params.n * _BYTES_A_CHOICE
+        self._total += size
+        if self._total > MAX_HELD_BYTES:
+            extras = "vector" if self._vector_bytes else "grammar and parameters"
+            problem = f"the prompts, each with its {extras}, take more than {MAX_HELD_BYTES} bytes"
+            raise InvalidRequestError(self._field, f"{problem}; send them in several requests")
+        if self._claim:
+            self._claim.reserve(size)
+
+
 class Tally:
     """Adds up a request's prompts as they are prepared. The field names are the route's, for error messages."""
 
@@ -27,33 +50,20 @@ class Tally:
         self, body: GenerationBody, claim: Claim | None, prompt_field: str, output_field: str, prompt_copies: int
     ) -> None:
         self._body = body
-        self._claim = claim
+        self._held = HeldBytes(claim, field=prompt_field)
         self._prompt_field = prompt_field
         self._output_field = output_field
         self._prompt_copies = prompt_copies  # in a reply that has the prompt at all
-        self._held_bytes = 0
         self._prompt_tokens = 0
         self._prompt_logprobs = 0
         self._output_tokens = 0
         self._output_logprobs = 0
 
     def add(self, request: PreparedRequest) -> None:
-        self._count_memory(request)
+        self._held.add(request)
         self._count_reply(request)
         self._check("tokens", self._prompt_tokens, self._output_tokens, limit=MAX_REPLY_TOKENS)
         self._check("logprobs", self._prompt_logprobs, self._output_logprobs, limit=MAX_REPLY_LOGPROBS)
-
-    def _count_memory(self, request: PreparedRequest) -> None:
-        """Each prompt has its own copy of the grammar and the parameters, which its choices share."""
-        size = request.message.ByteSize()
-        size += len(request.prompt_tokens) * _BYTES_A_TOKEN
-        size += request.params.n * _BYTES_A_CHOICE
-        self._held_bytes += size
-        if self._held_bytes > MAX_HELD_BYTES:
-            problem = f"the prompts, each with its grammar and parameters, take more than {MAX_HELD_BYTES} bytes"
-            raise InvalidRequestError(self._prompt_field, f"{problem}; send them in several requests")
-        if self._claim:
-            self._claim.reserve(size)
 
     def _count_reply(self, request: PreparedRequest) -> None:
         body = self._body

@@ -203,17 +203,19 @@ def attend(
     window: int,
     sinks: Pointer,
     has_sinks: int,
+    lengths: Pointer,
+    has_lengths: int,
     tile_starts: Pointer,
     tile_sizes: Pointer,
     factor_type: Pointer,
 ) -> None:
-    """One tile's tokens, with all the query heads of one KV head."""
+    """One tile's tokens, with all the query heads of one KV head. With `lengths`, each sees its whole prompt."""
     first = tile_starts[tile]
     tokens = tile_sizes[tile]
     if not tokens:
         return
     position = positions[first]
-    end = position + tokens
+    end = np.int64(lengths[rows[first]] if has_lengths else position + tokens)
     group = query_heads // kv_heads
     count = tokens * group  # of queries
     padded = vectors_for(size) * LANES
@@ -266,7 +268,7 @@ def attend(
                 room=room,
             )
         for query in range(count):
-            visible = position + query // group + 1 - start
+            visible = (end if has_lengths else position + query // group + 1) - start
             _online_softmax(
                 scores=at(scores, query * SPAN),
                 width=width,

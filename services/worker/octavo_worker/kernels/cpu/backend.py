@@ -83,6 +83,7 @@ class CpuKernels(MatrixKernels):
             linear_term=terms.linear,
             cubic_term=terms.cubic,
             limit=terms.limit,
+            is_gelu=activation == "gelu",
         )
         return out
 
@@ -198,6 +199,7 @@ class CpuKernels(MatrixKernels):
             latent=heads.latent,
             window=spec.window,
             sinks=spec.sinks,
+            lengths=None if spec.is_causal else batch.lengths,
             tile_starts=tiles.starts,
             tile_sizes=tiles.sizes,
             factor_type=self._factor_type(cache.keys),

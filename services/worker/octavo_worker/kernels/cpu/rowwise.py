@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from octavo_worker.kernels.cpu.jit import Pointer
+from octavo_worker.kernels.cpu.jit import Pointer, Vector, native
 from octavo_worker.kernels.cpu.simd import (
     LANES,
     at,
@@ -60,6 +60,19 @@ def norm(
             store_within(at(out, row * out_stride), column, width, value)
 
 
+@native
+def _gelu(x: Vector) -> Vector:
+    """With the normal distribution's tail by Abramowitz and Stegun's formula 7.1.26, whose error is under 1e-7."""
+    size = maximum(x, splat(0) - x)
+    t = splat(1) / fma(size, splat(0.3275911 / np.sqrt(2)), splat(1))
+    series = fma(t, splat(1.061405429), splat(-1.453152027))
+    series = fma(t, series, splat(1.421413741))
+    series = fma(t, series, splat(-0.284496736))
+    series = fma(t, series, splat(0.254829592))
+    both_tails = t * series * exp(x * x * splat(-0.5))
+    return splat(0.5) * (x + size - size * both_tails)
+
+
 def activate(
     first: int,
     last: int,
@@ -74,6 +87,7 @@ def activate(
     linear_term: Pointer,
     cubic_term: Pointer,
     limit: Pointer,
+    is_gelu: int,
 ) -> None:
     a = splat(-linear_term[0])
     b = splat(-cubic_term[0])
@@ -83,7 +97,7 @@ def activate(
             value = load_within(source, column, width)
             if limit[0]:
                 value = minimum(splat(limit[0]), value)
-            value = value / (splat(1) + exp(value * fma(value * b, value, a)))
+            value = _gelu(value) if is_gelu else value / (splat(1) + exp(value * fma(value * b, value, a)))
             if gated:
                 up = load_within(at(source, width), column, width)
                 if limit[0]:

@@ -20,7 +20,7 @@ _BLOCK = tl.constexpr(256)  # tiles
 FIRST_TOKEN = tl.constexpr(0)
 TOKENS = tl.constexpr(1)
 SLOT = tl.constexpr(2)  # where it leaves its part of a split tile's result; -1 if it has the whole
-POSITION = tl.constexpr(3)  # of its first token
+POSITION = tl.constexpr(3)  # of its first token; if its tokens see their whole prompt, the last of that
 ROW = tl.constexpr(4)
 FIRST_KEY = tl.constexpr(5)
 END_KEY = tl.constexpr(6)
@@ -40,20 +40,26 @@ def _load_tiles(
     index: tl.tensor,
     starts: tl.tensor,
     sizes: tl.tensor,
+    rows: tl.tensor,
     positions: tl.tensor,
+    lengths: tl.tensor | None,
     num_tiles: int,
     TILE_TOKENS: tl.constexpr,
     CUTS: tl.constexpr,
     WINDOW: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Each one's first token, its size, its position and the oldest key that it sees. The batch's tiles are cut up."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Each one's first token, its size, its position and the keys that it sees. The batch's tiles are cut up."""
     exists = index // CUTS < num_tiles
     offset = index % CUTS * TILE_TOKENS
     tokens = tl.minimum(tl.maximum(tl.load(sizes + index // CUTS, exists, 0) - offset, 0), TILE_TOKENS)
     first = tl.load(starts + index // CUTS, exists, 0) + offset
     position = tl.load(positions + first, tokens > 0, 0)
+    end = position + tokens
+    if lengths is not None:
+        end = tl.load(lengths + tl.load(rows + first, tokens > 0, 0), tokens > 0, 0)
+        position = end - 1
     oldest = tl.maximum(position + 1 - WINDOW, 0) if WINDOW else tl.zeros_like(position)
-    return first, tokens, position, oldest
+    return first, tokens, position, oldest, end
 
 
 @triton.jit(do_not_specialize=["num_tiles", "num_programs", "num_slots"])
@@ -64,6 +70,7 @@ def plan_attention(
     sizes: tl.tensor,
     rows: tl.tensor,
     positions: tl.tensor,
+    lengths: tl.tensor | None,
     num_tiles: int,
     num_programs: int,
     num_slots: int,
@@ -77,8 +84,10 @@ def plan_attention(
     total = tl.zeros((), tl.int64)
     for start in range(0, num_tiles * CUTS, _BLOCK):
         index = start + tl.arange(0, _BLOCK)
-        _, tokens, position, oldest = _load_tiles(index, starts, sizes, positions, num_tiles, TILE_TOKENS, CUTS, WINDOW)
-        total += tl.sum((position + tokens - oldest).to(tl.int64))
+        _, tokens, position, oldest, end = _load_tiles(
+            index, starts, sizes, rows, positions, lengths, num_tiles, TILE_TOKENS, CUTS, WINDOW
+        )
+        total += tl.sum((end - oldest).to(tl.int64))
     share = tl.cdiv(total, num_programs).to(tl.int32)
     span = FIXED_SPAN if FIXED_SPAN else tl.cdiv(tl.maximum(share, _SHORTEST_SPAN), KEYS) * KEYS
 
@@ -87,11 +96,10 @@ def plan_attention(
     slots_taken = 0
     for start in range(0, num_tiles * CUTS, _BLOCK):
         index = start + tl.arange(0, _BLOCK)
-        first, tokens, position, oldest = _load_tiles(
-            index, starts, sizes, positions, num_tiles, TILE_TOKENS, CUTS, WINDOW
+        first, tokens, position, oldest, end = _load_tiles(
+            index, starts, sizes, rows, positions, lengths, num_tiles, TILE_TOKENS, CUTS, WINDOW
         )
         row = tl.load(rows + first, tokens > 0, 0)
-        end = position + tokens
         spans = tl.cdiv(end, span) - oldest // span
         most_unsplit = tl.maximum(tl.maximum(share, span), tokens * _MERGE_COST)
         wanted = tl.where((end - oldest > most_unsplit) & (spans > 1), spans, 0)

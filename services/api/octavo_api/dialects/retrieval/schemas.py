@@ -1,0 +1,116 @@
+"""Request bodies, and the replies as `/openapi.json` describes them."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from octavo_api.dialects.openai.schemas import TokenIds
+from octavo_api.dialects.openai.sizes import MAX_SEQUENCES
+from octavo_api.errors import InvalidRequestError
+from octavo_api.generation.pooling import PoolingFields
+
+# vLLM's fields that would change the result.
+_LACKING = (
+    *("activation", "use_activation", "normalize", "softmax"),
+    *("chat_template", "chat_template_kwargs", "instruction", "messages"),
+    *("max_tokens_per_doc", "max_tokens_per_query"),
+)
+
+_SOME = Field(min_length=1, max_length=MAX_SEQUENCES, fail_fast=True)
+Texts = Annotated[list[str], _SOME]
+
+
+class Document(BaseModel):
+    text: str
+
+
+def _text_of(document: Any) -> Any:
+    return document.get("text", document) if isinstance(document, dict) else document
+
+
+class RetrievalBody(PoolingFields):
+    """A null is an absent field, and a field that we have never heard of is ignored."""
+
+    model: str | None = None
+    request_id: str | None = Field(None, max_length=256)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            raise InvalidRequestError(None, "the body must be a JSON object")
+        given = {name: value for name, value in fields.items() if value is not None}
+        for name in _LACKING:
+            if name in given:
+                raise InvalidRequestError(name, "Octavo does not support this")
+        return given
+
+
+class EmbeddingBody(RetrievalBody):
+    input: str | Texts | Annotated[TokenIds, Field(min_length=1)] | Annotated[list[TokenIds], _SOME]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    embed_dtype: Literal["float32"] = "float32"
+    endianness: Literal["native", "little"] = "little"
+
+
+class ScoreBody(RetrievalBody):
+    text_1: str | Texts = Field(validation_alias=AliasChoices("text_1", "queries", "data_1"))
+    text_2: str | Texts = Field(validation_alias=AliasChoices("text_2", "documents", "items", "data_2"))
+
+
+class RerankBody(RetrievalBody):
+    query: str
+    documents: Annotated[list[Annotated[str, BeforeValidator(_text_of, json_schema_input_type=str | Document)]], _SOME]
+    top_n: int = Field(0, ge=0)
+    return_documents: bool = True
+
+
+class _Reply(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class PoolingUsage(_Reply):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class _Envelope(_Reply):
+    id: str
+    model: str
+    usage: PoolingUsage
+
+
+class _Listing(_Envelope):
+    object: Literal["list"]
+    created: int
+
+
+class Embedding(_Reply):
+    index: int
+    object: Literal["embedding"]
+    embedding: list[float] | str
+
+
+class Embeddings(_Listing):
+    data: list[Embedding]
+
+
+class Score(_Reply):
+    index: int
+    object: Literal["score"]
+    score: float
+
+
+class Scores(_Listing):
+    data: list[Score]
+
+
+class Ranked(_Reply):
+    index: int
+    relevance_score: float
+    document: Document | None
+
+
+class Ranking(_Envelope):
+    results: list[Ranked]

@@ -1,0 +1,167 @@
+"""From texts to the requests that embed or score them, and from the engine's vectors to results."""
+
+import math
+import operator
+import time
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from octavo_api.errors import InvalidRequestError
+from octavo_api.generation.prepared import Limits, PreparedRequest
+from octavo_api.generation.processor import MAX_SALT_CHARACTERS, Processor
+from octavo_api.generation.sampling_message import check_token_ids
+from octavo_api.generation.sampling_params import RequestOutputKind, SamplingParams
+from octavo_api.text.frames import Frame, cut_to_fit
+from octavo_api.turns import take_turn
+from octavo_proto import engine_pb2 as pb
+
+Text = str | list[int]
+
+_NO_OUTPUT = SamplingParams(max_tokens=0, output_kind=RequestOutputKind.FINAL_ONLY)
+
+
+class PoolingFields(BaseModel):
+    """What every request to embed or score may say."""
+
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    truncation_side: Literal["left", "right"] = "right"
+    add_special_tokens: bool = True
+    priority: int = Field(0, ge=-(2**63), lt=2**63)
+    cache_salt: str = Field("", max_length=MAX_SALT_CHARACTERS)
+
+
+class PoolingCall:
+    """One call's prompts. `on_request` sees each as it is made, and may refuse it."""
+
+    def __init__(
+        self,
+        processor: Processor,
+        limits: Limits,
+        fields: PoolingFields,
+        on_request: Callable[[PreparedRequest], None] | None = None,
+    ) -> None:
+        assert processor.pooling  # by `check_pools`
+        if fields.priority and not limits.schedules_by_priority:
+            raise InvalidRequestError("priority", "it needs a server with --scheduling-policy priority")
+        self.requests: list[PreparedRequest] = []
+        self._processor = processor
+        self._pooling = processor.pooling
+        self._limits = limits
+        self._fields = fields
+        self._on_request = on_request
+        self._arrived = time.monotonic()
+        self._bare = Frame(None)
+        has_pairs = self._pooling.scores
+        self._frame = processor.tokenizer.frame(1 + has_pairs) if fields.add_special_tokens or has_pairs else self._bare
+        self._max_length = limits.max_model_len
+        if (keep := fields.truncate_prompt_tokens) not in (None, -1):
+            if not self._frame.size < keep <= limits.max_model_len:
+                problem = f"it must be from {self._frame.size + 1} to {limits.max_model_len}, or -1 for all that fit"
+                raise InvalidRequestError("truncate_prompt_tokens", problem)
+            self._max_length = keep
+
+    async def add_texts(self, texts: Sequence[Text], field: str, dimensions: int | None = None) -> None:
+        if dimensions is not None and not 0 < dimensions <= self._limits.vector_size:
+            raise InvalidRequestError("dimensions", f"it must be from 1 to this model's {self._limits.vector_size}")
+        for index, text in enumerate(texts):
+            await take_turn(size=len(texts))
+            frame = self._frame if isinstance(text, str) else self._bare
+            self._add([await self._tokens(text, field, index)], frame, field, index)
+
+    async def add_pairs(self, queries: Sequence[str], documents: Sequence[str], fields: tuple[str, str]) -> None:
+        """There is one query, or one for each document."""
+        if len(queries) not in (1, len(documents)):
+            problem = f"there are {len(queries)} for {len(documents)} in {fields[1]}: give one, or one for each"
+            raise InvalidRequestError(fields[0], problem)
+        if not self._pooling.scores:
+            await self.add_texts(documents, fields[1])
+            await self.add_texts(queries, fields[0])
+            return
+        query: list[int] = []
+        for index, document in enumerate(documents):
+            await take_turn(size=len(documents))
+            if index < len(queries):
+                query = await self._tokens(queries[index], fields[0], index)
+            tokens = await self._tokens(document, fields[1], index)
+            self._add([query, tokens], self._frame, fields[len(tokens) >= len(query)], index)
+
+    def embedding(self, vector: bytes, dimensions: int | None) -> "array[float]":
+        values = array("f", vector)
+        if dimensions is None or dimensions == len(values):
+            return values
+        del values[dimensions:]
+        norm = math.hypot(*values) if self._pooling.normalizes else 0
+        return array("f", [value / norm for value in values]) if norm else values
+
+    async def scores(self, vectors: Sequence[bytes], num_documents: int) -> list[float]:
+        """Of the pairs that were added. A model that only embeds scores by the cosine."""
+        queries = vectors[num_documents:]
+        scores = []
+        for index, vector in enumerate(vectors[:num_documents]):
+            await take_turn(size=num_documents)
+            values = array("f", vector)
+            if queries:
+                scores.append(_cosine(array("f", queries[index % len(queries)]), values))
+            else:
+                scores.append((1 + math.tanh(values[0] / 2)) / 2 if self._pooling.has_sigmoid else values[0])
+        return scores
+
+    async def _tokens(self, text: Any, field: str, index: int) -> list[int]:
+        """Token ids are checked once they are cut."""
+        if isinstance(text, list):
+            return text
+        if len(text) > self._processor.max_characters(self._limits) and self._fields.truncate_prompt_tokens is None:
+            raise self._too_long(field, index, f"{len(text)} characters")
+        text = text.lower() if self._pooling.lowers_case else text
+        return await self._processor.encode(text, add_special_tokens=False, field=field)
+
+    def _add(self, texts: list[list[int]], frame: Frame, field: str, index: int) -> None:
+        length = sum(map(len, texts)) + frame.size
+        if not length:
+            raise InvalidRequestError(field, f"text {index} is empty")
+        if length > self._max_length:
+            if self._fields.truncate_prompt_tokens is None:
+                raise self._too_long(field, index, f"{length} tokens")
+            texts = cut_to_fit(texts, room=self._max_length - frame.size, side=self._fields.truncation_side)
+        tokens, types = frame.around(texts)
+        check_token_ids(field, tokens, self._limits.vocab_size)
+        message = pb.Request(
+            prompt_tokens=tokens,
+            token_types=types if any(types) else None,
+            cache_salt=self._fields.cache_salt.encode(errors="replace"),
+            priority=self._fields.priority,
+        )
+        request = PreparedRequest(
+            prompt=None,
+            prompt_tokens=tokens,
+            params=_NO_OUTPUT,
+            message=message,
+            seeds=[0],
+            hidden_tokens=frozenset(),
+            arrived=self._arrived,
+        )
+        if self._on_request:
+            self._on_request(request)
+        self.requests.append(request)
+
+    def _too_long(self, field: str, index: int, size: str) -> InvalidRequestError:
+        problem = (
+            f"this model's maximum context length is {self._limits.max_model_len} tokens, and text {index} has {size}"
+        )
+        return InvalidRequestError(field, f"{problem}: shorten it, or set truncate_prompt_tokens to -1")
+
+
+def check_pools(processor: Processor, to_embed: bool) -> None:
+    if not processor.pooling:
+        problem = "this model generates text: serve one that embeds or reranks, or start with --runner pooling"
+        raise InvalidRequestError("model", problem)
+    if to_embed and processor.pooling.scores:
+        raise InvalidRequestError("model", "this model scores pairs and has no embeddings: use /v1/rerank or LLM.score")
+
+
+def _cosine(first: Sequence[float], second: Sequence[float]) -> float:
+    norms = math.hypot(*first) * math.hypot(*second)
+    return math.fsum(map(operator.mul, first, second)) / norms if norms else 0.0

@@ -1,0 +1,104 @@
+"""Encoders and decoders that pool, against transformers, under the real scheduler."""
+
+import random
+from array import array
+
+import pytest
+import torch
+
+from octavo_engine.scheduling.request import Request
+from octavo_engine.scheduling.scheduler import Scheduler
+from octavo_proto.steps import Sampling
+from octavo_runtime.errors import StartupError
+from tests.support.in_process import load
+from tests.support.pooling import reference_vector, save_body, save_modules
+from tests.support.tiny_models import edit_config, random_model, save_model
+
+ONE_LABEL = {"num_labels": 1}
+DECODER = {"num_key_value_heads": 1, "head_dim": 16}
+CASES = {
+    "bert": ("BertModel", {}, "mean"),
+    "bert reranker": ("BertForSequenceClassification", ONE_LABEL, None),
+    "xlm-roberta": ("XLMRobertaForMaskedLM", {"type_vocab_size": 1}, "cls"),
+    "xlm-roberta reranker": ("XLMRobertaForSequenceClassification", ONE_LABEL, None),
+    "roberta": ("RobertaModel", {"hidden_act": "gelu_new"}, "mean"),
+    "qwen3": ("Qwen3ForCausalLM", DECODER, "lasttoken"),
+    "mistral by its mean": ("MistralModel", DECODER, "mean"),
+}
+
+
+def pool(scheduler, runner, prompts):
+    """A vector's bytes for each (tokens, types)."""
+    vectors = {}
+    for index, (tokens, types) in enumerate(prompts):
+        scheduler.add(Request(index, list(tokens), len(tokens), len(tokens) + 1, Sampling(), token_types=types))
+    while scheduler.requests:
+        result = runner.launch(scheduler.schedule()).wait()
+        vectors |= result.vectors
+        scheduler.update(result)
+    return [vectors[index] for index in range(len(prompts))]
+
+
+def check(folder, model, mode, lengths, has_types=False, **flags):
+    runner, info = load(folder, max_num_batched_tokens=64, max_num_seqs=4, num_gpu_blocks_override=99, **flags)
+    draw = random.Random(0)
+    opening = draw.choices(range(3, 200), k=max(lengths))
+    prompts = [([*opening[: n - 1], n % 7 + 3], [int(at > n // 3) for at in range(n * has_types)]) for n in lengths]
+    scheduler = Scheduler(info.capacity, prefix_caching=True)
+    together = pool(scheduler, runner, prompts)
+    for vector, (tokens, types) in zip(together, prompts, strict=True):
+        expected = reference_vector(model, tokens, mode, types)
+        torch.testing.assert_close(torch.tensor(array("f", vector)), expected, atol=1e-4, rtol=0)
+    assert [pool(scheduler, runner, [prompt])[0] for prompt in prompts] == together
+    assert bool(scheduler.cache.watch()) == (mode == "lasttoken")
+
+
+def check_case(folder, case, lengths, **flags):
+    architecture, changes, mode = CASES[case]
+    model = save_body(folder, architecture, **changes)
+    if mode:
+        save_modules(folder, {"pooling_mode": mode})
+    check(folder, model, mode, lengths, has_types=case == "bert reranker", **flags)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_matches_transformers_alone_and_in_a_batch(tmp_path, case):
+    check_case(tmp_path, case, lengths=[400, 1, 17, 129, 48, 49, 5])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", ["bert", "bert reranker"])
+def test_it_matches_in_triton(tmp_path, case):
+    check_case(
+        tmp_path,
+        case,
+        lengths=[300 if case == "bert" else 70, 1, 17],
+        device="interpreter",
+        batch_invariant=case != "bert",
+    )
+
+
+def test_a_model_with_a_recurrent_state_pools(tmp_path):
+    save_modules(save_model(tmp_path, "qwen3_next"), {"pooling_mode_lasttoken": True, "pooling_mode_cls_token": False})
+    check(tmp_path, random_model("qwen3_next"), "lasttoken", lengths=[100, 1, 33], max_model_len=128)
+
+
+@pytest.mark.parametrize(
+    ("pooling", "later", "config", "flags", "cause"),
+    [
+        ({"pooling_mode": "max"}, [], {}, {}, "pools by max"),
+        ({"pooling_mode": ["cls", "mean"]}, [], {}, {}, "pools by cls and mean"),
+        ({"pooling_mode": "cls"}, ["Dense"], {}, {}, "a Dense module"),
+        ({"pooling_mode": "cls"}, [], {"position_embedding_type": "relative_key"}, {}, "position_embedding_type"),
+        ({"pooling_mode": "cls"}, [], {"architectures": ["BertForSequenceClassification"]}, {}, "id2label"),
+        ({"pooling_mode": "cls"}, [], {"architectures": ["BertForTokenClassification"]}, {}, "it is a BertForToken"),
+        ({"pooling_mode": "cls"}, [], {}, {"runner": "generate"}, "cannot generate"),
+        ({"pooling_mode": "cls"}, [], {}, {"runner": "generate", "task": "embed"}, "only one of them"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(tmp_path, pooling, later, config, flags, cause):
+    save_body(tmp_path, "BertModel")
+    save_modules(tmp_path, pooling, *later, encoding="utf-8-sig")
+    edit_config(tmp_path, **config)
+    with pytest.raises(StartupError, match=cause):
+        load(tmp_path, **flags)
