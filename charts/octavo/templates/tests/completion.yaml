@@ -24,14 +24,21 @@ spec:
           keys = os.environ.get("KEYS", "").split()
           for tenant in json.loads(os.environ.get("TENANTS", "{}")).values():
               keys += tenant["api_key"] if isinstance(tenant["api_key"], list) else [tenant["api_key"]]
-          reply = requests.post(
-              "http://{{ include "octavo.name" . }}-api:{{ .Values.service.port }}/v1/completions",
-              json={"prompt": "The capital of France is", "max_tokens": 8, "ignore_eos": True},
-              headers={"Authorization": f"Bearer {keys[0]}"} if keys else {},
-              timeout=240,
-          )
-          print(reply.status_code, reply.text)
-          sys.exit(not reply.ok or reply.json()["usage"]["completion_tokens"] != 8)
+          # A model either generates or scores, and answers the other with a 400.
+          for route, body in (
+              ("completions", {"prompt": "The capital of France is", "max_tokens": 8, "ignore_eos": True}),
+              ("score", {"text_1": "The capital of France", "text_2": "Paris"}),
+          ):
+              reply = requests.post(
+                  f"http://{{ include "octavo.name" . }}-api:{{ .Values.service.port }}/v1/{route}",
+                  json=body,
+                  headers={"Authorization": f"Bearer {keys[0]}"} if keys else {},
+                  timeout=240,
+              )
+              print(reply.status_code, reply.text)
+              if reply.status_code != 400:
+                  break
+          sys.exit(not reply.ok or (route == "completions" and reply.json()["usage"]["completion_tokens"] != 8))
       {{- $key := .Values.secrets.apiKey }}{{ $tenants := .Values.secrets.tenants | default dict }}
       {{- if $key.name }}
       env:

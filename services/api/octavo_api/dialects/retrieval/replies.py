@@ -34,10 +34,12 @@ class Retrieval:
         return await self._scores(body, claim)
 
     async def _embeddings(self, body: EmbeddingBody, claim: Claim | None) -> Json:
-        given: Any = body.input
-        texts = [given] if isinstance(given, str) or isinstance(given[0], int) else given
         call, vectors, envelope = await self._run(
-            body, claim, prefix="embd", field="input", fill=lambda call: call.add_texts(texts, "input", body.dimensions)
+            body,
+            claim,
+            prefix="embd",
+            field="input",
+            fill=lambda call: call.add_texts(body.input, "input", body.dimensions),
         )
 
         def data() -> Iterator[Json]:
@@ -49,15 +51,14 @@ class Retrieval:
         return envelope | {"object": "list", "created": int(time.time()), "data": data()}
 
     async def _scores(self, body: ScoreBody, claim: Claim | None) -> Json:
-        queries, documents = ([texts] if isinstance(texts, str) else texts for texts in (body.text_1, body.text_2))
         call, vectors, envelope = await self._run(
             body,
             claim,
             prefix="score",
             field="text_2",
-            fill=lambda call: call.add_pairs(queries, documents, fields=("text_1", "text_2")),
+            fill=lambda call: call.add_pairs(body.text_1, body.text_2, fields=("text_1", "text_2")),
         )
-        scores = await call.scores(vectors, num_documents=len(documents))
+        scores = await call.scores(vectors, num_documents=len(body.text_2))
         data = ({"index": index, "object": "score", "score": score} for index, score in enumerate(scores))
         return envelope | {"object": "list", "created": int(time.time()), "data": data}
 

@@ -17,7 +17,18 @@ _LACKING = (
 )
 
 _SOME = Field(min_length=1, max_length=MAX_SEQUENCES, fail_fast=True)
-Texts = Annotated[list[str], _SOME]
+
+
+def _listed(given: Any) -> Any:
+    """One text, or one list of token ids, as a list of one."""
+    is_one = isinstance(given, str) or (isinstance(given, list) and given and isinstance(given[0], int))
+    return [given] if is_one else given
+
+
+_Texts = Annotated[list[str], _SOME]
+_Inputs = Annotated[list[str | TokenIds], _SOME]
+Texts = Annotated[_Texts, BeforeValidator(_listed, json_schema_input_type=str | _Texts)]
+Inputs = Annotated[_Inputs, BeforeValidator(_listed, json_schema_input_type=str | TokenIds | _Inputs)]
 
 
 class Document(BaseModel):
@@ -47,7 +58,7 @@ class RetrievalBody(PoolingFields):
 
 
 class EmbeddingBody(RetrievalBody):
-    input: str | Texts | Annotated[TokenIds, Field(min_length=1)] | Annotated[list[TokenIds], _SOME]
+    input: Inputs
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     embed_dtype: Literal["float32"] = "float32"
@@ -55,8 +66,8 @@ class EmbeddingBody(RetrievalBody):
 
 
 class ScoreBody(RetrievalBody):
-    text_1: str | Texts = Field(validation_alias=AliasChoices("text_1", "queries", "data_1"))
-    text_2: str | Texts = Field(validation_alias=AliasChoices("text_2", "documents", "items", "data_2"))
+    text_1: Texts = Field(validation_alias=AliasChoices("text_1", "queries", "data_1"))
+    text_2: Texts = Field(validation_alias=AliasChoices("text_2", "documents", "items", "data_2"))
 
 
 class RerankBody(RetrievalBody):
