@@ -15,6 +15,7 @@ FUNCTIONS = [{"type": "function", **tool["function"]} for tool in TOOLS]
 RESPONSE = {"input": "oslo", "tools": FUNCTIONS, "temperature": 0, "max_output_tokens": 200}
 MESSAGE = {"messages": QUESTION, "temperature": 0, "max_tokens": 200}
 MESSAGE |= {"tools": [{"name": "sky", "input_schema": CITY}, {"name": "now"}]}
+CALLING = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {}}]}
 
 
 def post(server, path, body):
@@ -216,6 +217,10 @@ def test_a_bad_response_names_its_field(tiny, changes, param, words):
         ({"system": [{"type": "image"}]}, "system: "),
         ({"tools": [{"type": "web_search_20250305", "name": "s"}]}, "tools: Octavo hosts no tools"),
         ({"tool_choice": {"type": "all"}}, "tool_choice: Input should be 'auto', 'any'"),
+        ({"messages": [*QUESTION, {"role": "user", "content": []}]}, "messages: the last turn is empty"),
+        ({"messages": [*QUESTION, CALLING]}, "messages: the last turn has a tool_use"),
+        ({"tools": [{"input_schema": {}}]}, "tools: the name of a tool"),
+        ({"thinking_token_budget": -5}, "thinking_token_budget: "),
         ({"stop_sequences": [5]}, "stop_sequences: "),
     ],
 )
@@ -233,6 +238,14 @@ def test_a_budget_and_a_large_max_tokens_suit_any_model_and_a_last_turn_is_conti
     body = {"messages": [*QUESTION, {"role": "assistant", "content": "a" * 40}], "max_tokens": 32000}
     found = post(tiny, "/v1/messages", body | {"thinking": {"type": "enabled", "budget_tokens": 9}, "ignore_eos": True})
     assert (found["stop_reason"], sum(found["usage"].values())) == ("max_tokens", 128)
+
+
+def test_a_result_that_is_an_error_says_so(smol):
+    def count(**fields):
+        result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", **fields}]}
+        return post(smol, "/v1/messages/count_tokens", {"messages": [*QUESTION, CALLING, result]})
+
+    assert count(is_error=True) == count(content="The tool failed.") != count()
 
 
 def test_x_api_key_is_a_key(reciter):

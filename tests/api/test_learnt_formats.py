@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
+from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.sampling_params import StructuredOutputsParams
 from octavo_api.settings import TextSettings
 from octavo_api.text import grammars
@@ -70,12 +71,12 @@ def written(model, message):
     return "".join(answer[len(os.path.commonprefix([prompt, answer])) :]).removesuffix("</s>")  # noqa: RUF071
 
 
-def read(model, text, thinking):
+def read(model, text, thinking, schemas=SCHEMAS):
     """Alike whole, in two at every split, and letter by letter."""
 
     def blocks(pieces):
         stages = model.speaker.tool_format.stages(thinking, may_call=True)
-        parser = MessageParser(stages, Message(SCHEMAS, parallel_calls=True))
+        parser = MessageParser(stages, Message(schemas, parallel_calls=True))
         return blocks_of(event for n, piece in enumerate(pieces, 1) for event in parser.feed(piece, n == len(pieces)))
 
     whole = blocks([text])
@@ -140,6 +141,65 @@ def test_a_grammar_allows_its_own_calls_and_no_wrong_ones(model, mode):
         assert not calls_in(read(model, allowed, None))
 
 
+def having(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+NUMBER = {"type": "integer"}
+TEXT = {"type": "string"}
+TREE = {"type": "object", "properties": {"kids": {"type": "array", "items": {"$ref": "#"}}}}
+# A tool's name, its schema, arguments that are right, and some that are wrong.
+ODD_TOOLS = {
+    "either": ("f", {"anyOf": [having(a=NUMBER), having(b=TEXT)]}, {"b": "7"}, {}),
+    "open": ("f", {"additionalProperties": NUMBER}, {"a": 1, "b": 2}, {"a": "x"}),
+    "itself": ("f", TREE, {"kids": [{"kids": []}]}, {"kids": [[[]]]}),
+    "pointer": (
+        "f",
+        having(a=having(n=NUMBER), b={"$ref": "#/properties/a"}),
+        {"a": {"n": 1}, "b": {"n": 2}},
+        {"a": {"n": 1}, "b": 2},
+    ),
+    "optional choice": ("f", having(a={"anyOf": [{"enum": ["c"]}, {"type": "null"}]}), {"a": "c"}, {"a": "k"}),
+    "punctuation": ("fs:read", having(**{"dc:title": TEXT, "ids[]": NUMBER}), {"dc:title": "7", "ids[]": 1}, {}),
+    "capitals": ("f", having(body=TEXT, URL=TEXT), {"body": "b", "URL": "u"}, {"body": "b"}),
+}
+
+
+@pytest.mark.parametrize("case", ODD_TOOLS)
+def test_odd_schemas_are_enforced_and_read_back(model, case):
+    name, schema, right, wrong = ODD_TOOLS[case]
+    speaker = grammars.Speaker(model.speaker.tool_format, None, model.speaker.added_tokens)
+    grammar = grammars.for_calls([Function(name=name, parameters=schema, strict=True)], speaker, parallel=False)
+    assert not grammars._problem(grammar.lark)
+    marks = model.template.habits.marks
+    for arguments, expected in ((right, [(name, right)]), (wrong, [])):
+        text = written(model, calling([(name, arguments)])).rpartition(marks.close if marks else "\0")[2].lstrip("\n")
+        for value in filter(lambda value: isinstance(value, dict | list), arguments.values()):
+            text = text.replace(str(value), json.dumps(value))
+        allowed, _ = allowed_part(model, grammar, text)
+        if expected:
+            assert calls_in(read(model, allowed, None, {name: schema})) == expected, (allowed, text)
+        else:
+            assert allowed.strip() != text.strip(), text
+            assert not allowed_part(model, grammar, allowed)[1], text
+
+
+def test_references_cannot_make_a_grammar_unfold_without_end(model):
+    def grammar(properties, definitions):
+        schema = {"type": "object", "properties": properties, "$defs": definitions}
+        return grammars.for_calls([Function(name="f", parameters=schema, strict=True)], model.speaker, parallel=False)
+
+    node = {"type": "object", "properties": {f"p{n}": {"$ref": "#/$defs/node"} for n in range(40)}}
+    assert len(grammar({"root": {"$ref": "#/$defs/node"}}, {"node": node}).lark) < 100_000
+    apart = {f"p{n}": {"$ref": f"#/$defs/d{n}"} for n in range(300)}
+    assert len(grammar(apart, {f"d{n}": having(**{f"k{n}": NUMBER}) for n in range(300)}).lark) < 300_000
+    alike = {f"p{n}": {"$ref": "#/$defs/long"} for n in range(5000)}
+    try:
+        assert len(grammar(alike, {"long": {"type": "array", "description": "x" * 500_000}}).lark) < 1 << 20
+    except InvalidRequestError as error:
+        assert "with its references followed" in str(error)
+
+
 def test_text_is_free_beside_strict_tools_and_an_answer_may_follow_a_thought(model):
     functions = [Function(**tool["function"], strict=True) for tool in TOOLS]
     calls = grammars.for_calls(functions, model.speaker, parallel=True, text=True)
@@ -163,7 +223,7 @@ def test_no_message_is_dropped_or_refused(model, roles):
     assert all(message["content"] in prompt for message in messages)
 
 
-@pytest.mark.parametrize("arguments", ['{"city": "Os', "null", "", "[1]"])
+@pytest.mark.parametrize("arguments", ['{"city": "Os', '{"x": NaN}', "null", "", "[1]"])
 def test_odd_earlier_calls_and_bare_tools_are_rendered(model, arguments):
     call = {"id": "call_1", "type": "function", "function": {"name": "get_weather", "arguments": arguments}}
     result = {"role": "tool", "tool_call_id": "call_1", "content": "It rains."}

@@ -132,6 +132,7 @@ def test_a_call_is_whole_only_if_its_arguments_parse(stage, text):
     ("reasoning", "text", "answer"),
     [
         (Reasoning("possible"), " <think>a</think>b", "b"),
+        (Reasoning("begun"), "a</think>\n\n\nb", "\nb"),
         (Reasoning("possible"), " <thin", " <thin"),
         (Reasoning("begun"), "a</thin", ""),
         (harmony.Harmony().answer_start(Reasoning("possible")), "a<|end|><|channel|>final<|message|>b", "b"),

@@ -51,7 +51,12 @@ class DialectBody(BaseModel):
             if isinstance(cause, InvalidRequestError):
                 raise cause from None
             field = str(problem["loc"][0]) if problem["loc"] else None
-            raise InvalidRequestError(field, problem["msg"].removeprefix("Value error, ")) from None
+            reason = problem["msg"].removeprefix("Value error, ")
+            if field == "tools" and len(problem["loc"]) > 2:
+                reason = f"the {problem['loc'][-1]} of a tool: {reason}"
+            elif field == "messages" and problem["type"] == "too_long":
+                reason += ", counting the system prompt and each tool result"
+            raise InvalidRequestError(field, reason) from None
 
 
 @contextmanager

@@ -86,7 +86,7 @@ def _with_parsed_arguments(calls: object) -> list[dict[str, Any]]:
         function = call["function"]
         arguments: Any = function.get("arguments") or {}
         with contextlib.suppress(RecursionError, TypeError, ValueError):  # a model's own broken JSON comes back to it
-            arguments = pydantic_core.from_json(arguments)
+            arguments = pydantic_core.from_json(arguments, allow_inf_nan=False)
         parsed.append(call | {"function": function | {"arguments": {} if arguments is None else arguments}})
     return parsed
 
@@ -154,7 +154,10 @@ class ChatTemplate:
         size = checked_size(conversation, tools, variables)
         conversation = self._hidden(conversation)
         if tools or any("tool_calls" in message for message in conversation):
-            conversation = conversations.with_tools_spelt_out(conversation, tools, self.habits)
+            try:
+                conversation = conversations.with_tools_spelt_out(conversation, tools, self.habits)
+            except (TypeError, ValueError) as error:
+                raise InvalidRequestError("messages", f"a tool or an earlier call is not JSON: {error}") from None
             tools = tools if self.habits.knows_tools else ()
         conversation = conversations.with_roles_that_it_takes(conversation, self.habits)
         prefill = conversation[-1]["content"] if continue_final_message else ""

@@ -14,7 +14,7 @@ from octavo_api.http.gate import claim_of, request_id_of
 from octavo_api.http.streaming import Abandonable, id_header, json_response
 from octavo_api.threads import off_loop
 
-_OWN_NAMES = {"stop": "stop_sequences", "response_format": "output_config.format", "thinking_token_budget": "thinking"}
+_OWN_NAMES = {"stop": "stop_sequences", "response_format": "output_config.format"}
 
 
 # The replies' main fields, for `/openapi.json`.

@@ -12,6 +12,7 @@ from octavo_api.text.tools import MAX_TOOLS
 
 # Claude Code begins its system prompt with this line, which changes in every request and would spoil the prefix cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
+_FAILED = "The tool failed."
 _HOSTED = ("container", "mcp_servers")
 
 Blocks = Annotated[list[Json], Field(fail_fast=True)]
@@ -61,6 +62,10 @@ class CountBody(DialectBody):
             blocks = [{"type": "text", "text": turn.content}] if isinstance(turn.content, str) else turn.content
             (_add_assistant if turn.role == "assistant" else _add_other)(messages, turn.role, blocks)
         is_prefilled = bool(messages) and messages[-1]["role"] == "assistant"
+        if self.messages and self.messages[-1].role == "user" and self.messages[-1].content == []:
+            raise InvalidRequestError("messages", "the last turn is empty")
+        if is_prefilled and "tool_calls" in messages[-1]:
+            raise InvalidRequestError("messages", "the last turn has a tool_use, and no tool_result follows it")
         choice = self.tool_choice
         output_format = self.output_config.format or self.output_format
         chat = self.as_chat(
@@ -128,11 +133,19 @@ def _add_other(messages: list[Json], role: str, blocks: list[Json]) -> None:
             case {"type": "text", "text": str(text)}:
                 texts.append(text)
             case {"type": "tool_result", "tool_use_id": str(call_id)} if role == "user":
-                messages.append({"role": "tool", "tool_call_id": call_id, "content": block.get("content") or ""})
+                messages.append({"role": "tool", "tool_call_id": call_id, "content": _result_of(block)})
             case _:
                 raise _unknown_block(role, block)
     if texts:
         messages.append({"role": role, "content": texts})
+
+
+def _result_of(block: Json) -> object:
+    """No template has a place for `is_error`, so the text says it."""
+    content = block.get("content") or ""
+    if not block.get("is_error"):
+        return content
+    return [_FAILED, *(content if isinstance(content, list) else filter(None, [content]))]
 
 
 def _unknown_block(role: str, block: Json) -> InvalidRequestError:

@@ -4,13 +4,14 @@ import ast
 import json
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import msgspec
 
-from octavo_api.text.formats.lark import Lark, json_rule
+from octavo_api.text.formats.lark import ANY_KEY, Lark, json_rule
+from octavo_api.text.formats.schemas import is_open, properties_of, shapes_of, standalone, string_choices, types_of
 from octavo_api.text.parsers.message import Schema
 from octavo_api.text.parsers.reader import Parse, Reader, Sink, pieces_of
 
@@ -63,48 +64,6 @@ def literal_value(text: str) -> Any:
         raise ValueError from error
 
 
-def resolved(schema: object, root: Schema) -> Schema:
-    """Past one `$ref` into the root's definitions."""
-    if not isinstance(schema, dict):
-        return {}
-    *_, table, name = ["", "", *str(schema.get("$ref", "")).split("/")]
-    found = root[table].get(name) if isinstance(root.get(table), dict) else None
-    return found if isinstance(found, dict) else schema
-
-
-def types_of(schema: object, root: Schema) -> set[str]:
-    """The JSON types that it allows; none if it does not say."""
-    own = resolved(schema, root)
-    options = own.get("anyOf") or own.get("oneOf")
-    found: set[str] = set()
-    for option in [resolved(each, root) for each in options] if isinstance(options, list) else [own]:
-        declared = option.get("type")
-        listed = option.get("enum", [option["const"]] if "const" in option else None)
-        if not declared and isinstance(listed, list) and all(isinstance(each, str) for each in listed):
-            declared = "string"
-        if not declared:
-            return set()
-        found.update(map(str, declared if isinstance(declared, list) else [declared]))
-    return found
-
-
-def properties_of(schema: Schema) -> dict[str, Any]:
-    properties = resolved(schema, schema).get("properties")
-    return properties if isinstance(properties, dict) else {}
-
-
-def each_property(schema: Schema, root: Schema) -> Iterator[tuple[str, Schema, bool]]:
-    """Its name, its schema with the root's definitions, and whether it is required."""
-    own = resolved(schema, root)
-    definitions = {name: root[name] for name in ("$defs", "definitions") if name in root}
-    required = own.get("required")
-    needed = set(map(str, required)) if isinstance(required, list) else set()
-    declared = properties_of(own)
-    for name in [*declared, *sorted(needed - declared.keys())]:
-        of_value = declared.get(name)
-        yield name, (of_value if isinstance(of_value, dict) else {}) | definitions, name in needed
-
-
 def separated(lark: Lark, items: list[tuple[str, bool]], comma: str) -> str:
     """The items in their order, each with whether it is required, and with a comma between any two."""
     ways: list[str] = []
@@ -114,12 +73,6 @@ def separated(lark: Lark, items: list[tuple[str, bool]], comma: str) -> str:
         rest = lark.rule(f"({comma} {item}){'' if is_required else '?'} {rest}")
     is_optional = not any(is_required for _, is_required in items)
     return f"({' | '.join(ways)}){'?' * is_optional}" if ways else ""
-
-
-def string_choices(schema: Schema) -> list[str] | None:
-    own = resolved(schema, schema)
-    listed = own.get("enum", [own["const"]] if "const" in own else None)
-    return [each for each in listed if isinstance(each, str)] if isinstance(listed, list) else None
 
 
 class JsonArguments:
@@ -151,10 +104,11 @@ class TaggedArguments:
         return " ".join([self.before_key, self.before_text, self.before_other, self.after_value])
 
     def read(self, reader: Reader, sink: Sink, schema: Schema) -> Parse[bool]:
+        properties = properties_of(schema, root=schema)
         separator = "{"
         while (yield from reader.phrase(self.before_key)):
-            key = (yield from reader.word(_KEY_END)).strip()
-            types = types_of(properties_of(schema).get(key), schema)
+            key = (yield from reader.name(_KEY_END, known=properties)).strip()
+            types = types_of(properties.get(key, schema.get("additionalProperties")), schema)
             if (yield from reader.phrase(self.before_text)):
                 types = types if self.before_other == self.before_text else {"string"}
             elif (yield from reader.phrase(self.before_other)):
@@ -169,22 +123,37 @@ class TaggedArguments:
         return True
 
     def rule(self, lark: Lark, schema: Schema, lenient: bool) -> str:
-        parts = []
-        for key, of_value, is_required in each_property(schema, root=schema):
-            types = types_of(of_value, schema)
-            ways = []
-            if "string" in types or not types:
-                opening = self.before_key + key + self.before_text
-                if choices := string_choices(of_value):
-                    ways += [lark.literal(opening + choice + self.after_value) for choice in choices]
-                else:
-                    ways.append(f"{lark.literal(opening)} {lark.text_until(self.after_value)}")
-            if types - {"string"} and not (ways and self.before_other == self.before_text and not choices):
-                value = lark.rule(json_rule(of_value, lenient))
-                opening = self.before_key + key + self.before_other
-                ways.append(f"{lark.literal(opening)} {value} {lark.literal(self.after_value)}")
-            parts.append(f"({' | '.join(ways)}){'' if is_required else '?'}")
-        return " ".join(parts)
+        def argument(key: str | None, of_value: object) -> str:
+            return self._argument_rule(lark, key, standalone(lark, of_value, root=schema), lenient)
+
+        shapes = [
+            " ".join(argument(key, of_value) + "?" * (not is_required) for key, of_value, is_required in members)
+            for members in shapes_of(lark, schema, root=schema)
+        ]
+        ways = " | ".join(filter(None, shapes))
+        named = f"({ways}){'?' * (not all(shapes))}" if ways else ""
+        return f"{named} {argument(None, schema.get('additionalProperties'))}*" if is_open(schema, schema) else named
+
+    def _argument_rule(self, lark: Lark, key: str | None, of_value: Schema, lenient: bool) -> str:
+        """None is any key."""
+
+        def opening(after_key: str) -> str:
+            if key is None:
+                return f"{lark.literal(self.before_key)} {ANY_KEY} {lark.literal(after_key)}"
+            return lark.literal(self.before_key + key + after_key)
+
+        types = types_of(of_value, of_value)
+        choices = string_choices(of_value)
+        ways = []
+        if "string" in types or not types:
+            if choices:
+                ways += [opening(self.before_text + choice + self.after_value) for choice in choices]
+            else:
+                ways.append(f"{opening(self.before_text)} {lark.text_until(self.after_value)}")
+        if types - {"string"} and not (ways and self.before_other == self.before_text and not choices):
+            value = lark.rule(json_rule(of_value, lenient))
+            ways.append(f"{opening(self.before_other)} {value} {lark.literal(self.after_value)}")
+        return f"({' | '.join(ways)})"
 
     def _read_value(self, reader: Reader, sink: Sink, types: set[str]) -> Parse[bool]:
         """The line breaks that the template puts around a value are not part of it."""

@@ -134,7 +134,7 @@ class FramedFormat:
 
     def _read_named_call(self, reader: Reader, message: Message) -> Parse[bool]:
         yield from reader.skip_space()
-        name = yield from reader.word(_NAME_END)
+        name = yield from reader.name(_NAME_END, known=message.schemas)
         is_known = name in message.schemas
         if not name or not (is_known or (yield from self._is_followed_as_a_call(reader))):
             return False

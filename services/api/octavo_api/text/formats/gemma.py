@@ -1,18 +1,20 @@
 """Gemma's arguments: `{city:<|"|>Oslo<|"|>,days:3}`. Keys are bare, and a string lies unescaped between two marks."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from octavo_api.text.formats.arguments import (
-    each_property,
-    literal_value,
+from octavo_api.text.formats.arguments import literal_value, separated, to_json
+from octavo_api.text.formats.lark import ANY_KEY, Lark, json_rule
+from octavo_api.text.formats.schemas import (
+    is_open,
+    options_of,
+    properties_of,
     resolved,
-    separated,
+    shapes_of,
+    standalone,
     string_choices,
-    to_json,
     types_of,
 )
-from octavo_api.text.formats.lark import Lark, json_rule
 from octavo_api.text.parsers.message import Schema
 from octavo_api.text.parsers.reader import Parse, Reader, Sink
 
@@ -31,12 +33,12 @@ class GemmaArguments:
         return self.quote
 
     def read(self, reader: Reader, sink: Sink, schema: Schema) -> Parse[bool]:
-        return (yield from self._read_value(reader, sink, depth=0))
+        return (yield from self._read_value(reader, sink, schema, root=schema, depth=0))
 
     def rule(self, lark: Lark, schema: Schema, lenient: bool) -> str:
-        return self._value_rule(lark, schema, root=schema, lenient=lenient, depth=0)
+        return _Rules(lark, quote=self.quote, root=schema, lenient=lenient).value(schema, depth=0)
 
-    def _read_value(self, reader: Reader, sink: Sink, depth: int) -> Parse[bool]:
+    def _read_value(self, reader: Reader, sink: Sink, schema: object, root: Schema, depth: int) -> Parse[bool]:
         if (yield from reader.token(self.quote)):
             sink('"')
             if not (yield from reader.until(self.quote, lambda text: sink(to_json(text)[1:-1]))):
@@ -45,14 +47,23 @@ class GemmaArguments:
             return True
         for opening, closing in ("{}", "[]") if depth < _MAX_DEPTH else ():
             if (yield from reader.token(opening)):
-                return (yield from self._read_members(reader, sink, opening, closing, depth + 1))
+                return (
+                    yield from self._read_members(
+                        reader, sink, opening + closing, resolved(schema, root), root, depth + 1
+                    )
+                )
         try:
             sink(to_json(literal_value((yield from reader.word(_SCALAR_END)))))
         except ValueError:
             return False
         return True
 
-    def _read_members(self, reader: Reader, sink: Sink, opening: str, closing: str, depth: int) -> Parse[bool]:
+    def _read_members(
+        self, reader: Reader, sink: Sink, brackets: str, schema: Schema, root: Schema, depth: int
+    ) -> Parse[bool]:
+        opening, closing = brackets[0], brackets[1]
+        properties = properties_of(schema, root)
+        of_value = schema.get("items")
         sink(opening)
         separator = ""
         while not (yield from reader.token(closing)):
@@ -60,54 +71,77 @@ class GemmaArguments:
             separator = ", "
             if opening == "{":
                 yield from reader.token(self.quote)
-                key = (yield from reader.word(_KEY_END)).strip()
+                key = (yield from reader.name(_KEY_END, known=properties)).strip()
+                of_value = properties.get(key)
                 yield from reader.token(self.quote)
                 if not (yield from reader.token(":")):
                     return False
                 sink(f"{to_json(key)}: ")
-            if not (yield from self._read_value(reader, sink, depth)):
+            if not (yield from self._read_value(reader, sink, of_value, root, depth)):
                 return False
             yield from reader.token(",")
         sink(closing)
         return True
 
-    def _value_rule(self, lark: Lark, schema: Schema, root: Schema, lenient: bool, depth: int) -> str:
-        own = resolved(schema, root)
-        types = types_of(own, root)
+
+@dataclass
+class _Rules:
+    """Writes the grammar of one tool's arguments."""
+
+    lark: Lark
+    quote: str
+    root: Schema
+    lenient: bool
+    # By a schema's identity and depth. Each is kept, so that no other takes its identity.
+    _written: dict[tuple[int, int], tuple[Schema, str]] = field(default_factory=dict)
+
+    def value(self, schema: object, depth: int) -> str:
+        own = resolved(schema, self.root)
+        key = id(own), depth
+        if key not in self._written:
+            self._written[key] = own, self._new_value(own, depth)
+        return self._written[key][1]
+
+    def _new_value(self, own: Schema, depth: int) -> str:
+        types = types_of(own, self.root)
         if not types or depth > _DEEPEST_SCHEMA:
-            return self._any_value(lark)
+            return self._any_value()
+        if types != {"object"} and (options := options_of(own, self.root)):
+            return self.lark.rule(" | ".join(self.value(option, depth + 1) for option in options))
+        return self.lark.rule(" | ".join(self._of_type(kind, own, depth) for kind in sorted(types)))
 
-        def inner(of_value: object) -> str:
-            return self._value_rule(lark, resolved(of_value, root), root=root, lenient=lenient, depth=depth + 1)
-
-        if isinstance(options := own.get("anyOf") or own.get("oneOf"), list):
-            return lark.rule(" | ".join(map(inner, options)))
+    def _of_type(self, kind: str, own: Schema, depth: int) -> str:
+        lark = self.lark
+        if kind == "string":
+            choices = [lark.literal(self.quote + choice + self.quote) for choice in string_choices(own) or ()]
+            return " | ".join(choices) or self._any_text()
+        if kind == "array":
+            item = self.value(own.get("items"), depth + 1)
+            return f'"[" ({item} ("," {item})*){"" if own.get("minItems") else "?"} "]"'
+        if kind != "object":
+            return lark.rule(json_rule(standalone(lark, own, self.root) | {"type": kind}, self.lenient))
+        if is_open(own, self.root):
+            return _any_object(self.value(own.get("additionalProperties"), depth + 1))
         ways = []
-        for kind in sorted(types):
-            if kind == "string":
-                choices = [lark.literal(self.quote + choice + self.quote) for choice in string_choices(own) or ()]
-                ways += choices or [f"{lark.literal(self.quote)} {lark.text_until(self.quote)}"]
-            elif kind == "array":
-                item = inner(own.get("items"))
-                ways.append(f'"[" ({item} ("," {item})*){"" if own.get("minItems") else "?"} "]"')
-            elif kind == "object" and "properties" in own:
-                members = sorted(each_property(own, root), key=lambda member: member[0])  # as its template sorts them
-                items = [(f"{lark.literal(key + ':')} {inner(value)}", needed) for key, value, needed in members]
-                ways.append(f'"{{" {separated(lark, items, comma=lark.literal(","))} "}}"')
-            elif kind == "object":
-                ways.append(_any_object(self._any_value(lark)))
-            else:
-                ways.append(lark.rule(json_rule({**own, "type": kind}, lenient)))
-        return lark.rule(" | ".join(ways))
+        for members in shapes_of(lark, own, self.root):
+            items = [
+                (f"{lark.literal(key + ':')} {self.value(of_value, depth + 1)}", is_required)
+                for key, of_value, is_required in sorted(members, key=lambda member: member[0].lower())  # as Jinja does
+            ]
+            ways.append(f'"{{" {separated(lark, items, comma=lark.literal(","))} "}}"')
+        return " | ".join(ways)
 
-    def _any_value(self, lark: Lark) -> str:
-        scalar = lark.rule(json_rule({"type": ["number", "boolean", "null"]}, lenient=True))
-        text = f"{lark.literal(self.quote)} {lark.text_until(self.quote)}"
-        return lark.recursive_rule(
+    def _any_text(self) -> str:
+        return f"{self.lark.literal(self.quote)} {self.lark.text_until(self.quote)}"
+
+    def _any_value(self) -> str:
+        scalar = self.lark.rule(json_rule({"type": ["number", "boolean", "null"]}, lenient=True))
+        text = self._any_text()
+        return self.lark.recursive_rule(
             lambda value: f'{scalar} | {text} | "[" ({value} ("," {value})*)? "]" | {_any_object(value)}'
         )
 
 
 def _any_object(value: str) -> str:
-    member = rf'/[\w.-]+/ ":" {value}'
+    member = f'{ANY_KEY} ":" {value}'
     return f'"{{" ({member} ("," {member})*)? "}}"'

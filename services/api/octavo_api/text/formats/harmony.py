@@ -70,7 +70,12 @@ def _read_header(reader: Reader, may_lack_one: bool) -> Parse[str]:
 def _read_body(reader: Reader, message: Message, header: str, may_call: bool) -> Parse[None]:
     recipient = _RECIPIENT.search(header) if header.endswith(_BODY) else None
     if recipient and may_call and recipient[1] != "assistant":
-        message.begin_call(recipient[1])
+        known = (
+            name
+            for name in message.schemas
+            if name.startswith(recipient[1]) and header.startswith(name, recipient.start(1))
+        )
+        message.begin_call(max(known, key=len, default=recipient[1]))  # a name may have blanks
         yield from reader.before_any(_ENDS, message.arguments)
         message.end_call()
     else:

@@ -7,6 +7,9 @@ from typing import Any
 
 ID = "\0"  # in a literal, where the model writes a call's id
 _VARIABLE = rf"{ID}|(?<![\w|])\d+(?![\w|])"  # or counts its calls
+ANY_KEY = r"/[\w.-]+/"
+# References can make a small schema unfold without end, so writing stops here, before the grammar's size is known.
+MAX_WRITTEN_BYTES = 8 << 20
 
 
 def json_rule(schema: Mapping[str, Any], lenient: bool, whitespace: str | None = None) -> str:
@@ -35,6 +38,12 @@ class Lark:
             f"({'|'.join(map(re.escape, sorted(added_tokens, key=len, reverse=True))) or '(?!)'})"
         )
         self._rules: dict[str, str] = {}  # the name of each body
+        self._written = 0
+
+    def spend(self, size: int) -> None:
+        self._written += size
+        if self._written > MAX_WRITTEN_BYTES:
+            raise ValueError(f"with its references followed, it takes more than {MAX_WRITTEN_BYTES} bytes")
 
     def rule(self, body: str, lazy: bool = False) -> str:
         return self._define("rule", f"{'[lazy]' * lazy}: {body}")
@@ -47,6 +56,7 @@ class Lark:
         return self._define("TERMINAL", f": {body}")
 
     def literal(self, text: str) -> str:
+        self.spend(len(text))
         parts = self._splitter.split(text)  # the odd ones are tokens
         written = [
             f"<[{self.added_tokens[part]}]>" if index % 2 else json.dumps(part, ensure_ascii=False)
@@ -76,4 +86,5 @@ class Lark:
         return "\n".join([f"start: {start}", *(name + body for body, name in self._rules.items())])
 
     def _define(self, stem: str, definition: str) -> str:
+        self.spend(len(definition))
         return self._rules.setdefault(definition, f"{stem}_{len(self._rules)}")

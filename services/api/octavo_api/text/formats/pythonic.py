@@ -2,8 +2,9 @@
 
 import re
 
-from octavo_api.text.formats.arguments import each_property, literal_value, separated, string_choices, to_json, types_of
-from octavo_api.text.formats.lark import Lark, json_rule
+from octavo_api.text.formats.arguments import literal_value, separated, to_json
+from octavo_api.text.formats.lark import ANY_KEY, Lark, json_rule
+from octavo_api.text.formats.schemas import is_open, properties_of, shapes_of, standalone, string_choices, types_of
 from octavo_api.text.parsers.message import Schema
 from octavo_api.text.parsers.reader import Parse, Reader, Sink
 
@@ -12,7 +13,7 @@ _STRUCTURE = re.compile(r"""["'()\[\]{},]""")
 _STRING_ENDS = {quote: re.compile(rf"[{quote}\\]") for quote in "\"'"}
 _CONSTANTS = {"boolean": '"True" | "False"', "null": '"None"'}
 _QUOTED = r"""/'([^'\\\x00-\x1f]|\\['"\\nt])*'/"""
-_UNCONSTRAINED = {"type", "description", "title", "default", "$defs", "definitions"}
+_UNCONSTRAINED = {"type", "description", "title", "default"}
 
 
 class PythonicArguments:
@@ -21,9 +22,10 @@ class PythonicArguments:
     def read(self, reader: Reader, sink: Sink, schema: Schema) -> Parse[bool]:
         if not (yield from reader.token("(")):
             return False
+        properties = properties_of(schema, root=schema)
         separator = "{"
         while not (yield from reader.token(")")):
-            key = (yield from reader.word(_KEY_END)).strip()
+            key = (yield from reader.name(_KEY_END, known=properties)).strip()
             if not (yield from reader.accept("=")):
                 return False
             try:
@@ -39,8 +41,9 @@ class PythonicArguments:
     def rule(self, lark: Lark, schema: Schema, lenient: bool) -> str:
         """Values are JSON, which the reader takes as well, or Python's spelling of a simple one."""
 
-        def value(of_value: Schema) -> str:
-            types = types_of(of_value, schema)
+        def value(part: object) -> str:
+            of_value = standalone(lark, part, root=schema)
+            types = types_of(of_value, of_value)
             ways = [lark.rule(json_rule(of_value, lenient))]
             ways += [spelling for name, spelling in _CONSTANTS.items() if name in types and "enum" not in of_value]
             if choices := string_choices(of_value):
@@ -49,11 +52,15 @@ class PythonicArguments:
                 ways.append(_QUOTED)
             return f"({' | '.join(ways)})"
 
-        items = [
-            (f"{lark.literal(key + '=')} {value(of_value)}", is_required)
-            for key, of_value, is_required in each_property(schema, root=schema)
-        ]
-        return f'"(" {separated(lark, items, comma=lark.literal(", "))} ")"'
+        comma = lark.literal(", ")
+        ways = []
+        for members in shapes_of(lark, schema, root=schema):
+            items = [(f"{lark.literal(key + '=')} {value(part)}", is_required) for key, part, is_required in members]
+            if not items and is_open(schema, root=schema):
+                item = lark.rule(f'{ANY_KEY} "=" {value(schema.get("additionalProperties"))}')
+                items = [(f"{item} ({comma} {item})*", False)]
+            ways.append(f'"(" {separated(lark, items, comma=comma)} ")"')
+        return f"({' | '.join(ways)})"
 
 
 def _read_expression(reader: Reader) -> Parse[str]:

@@ -1,7 +1,7 @@
 """Parsers are generators that yield when they need more text, so how the text is split cannot change their result."""
 
 import re
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from functools import cache
 from typing import TypeVar
 
@@ -94,6 +94,13 @@ class Reader:
         pieces: list[str] = []
         yield from self._before(ending, pieces.append)
         return "".join(pieces)
+
+    def name(self, ending: re.Pattern[str], known: Iterable[str]) -> Parse[str]:
+        """As `word`, but a known name may hold such characters."""
+        for name in sorted(filter(ending.search, known), key=len, reverse=True):
+            if (yield from self.accept(name)):
+                return name + (yield from self.word(ending))
+        return (yield from self.word(ending))
 
     def phrase(self, literal: str) -> Parse[bool]:
         """`literal`, with any white space around its pieces. If it is not there, nothing is consumed."""

@@ -83,6 +83,7 @@ class AnswerFinder:
         self._reader = Reader()
         self._parse = self._skip(reasoning)
         self._is_thinking = False
+        self._is_closed = False
         self._num_tokens = 0
         self.thought_tokens = 0  # with its marks
         self.is_over = False
@@ -94,7 +95,7 @@ class AnswerFinder:
         reader.ended = is_last
         self._num_tokens += 1
         self.is_over = next(self._parse, True) is True
-        if self._is_thinking:
+        if self._is_thinking and not self._is_closed:
             self.thought_tokens = self._num_tokens
         if not (self._is_thinking or self.is_over):
             return "", ""
@@ -107,3 +108,7 @@ class AnswerFinder:
         if reasoning.state == "begun" or (yield from self._reader.token(reasoning.marks.open)):
             self._is_thinking = True
             yield from self._reader.until(reasoning.marks.close, lambda _: None)
+            self._is_closed = True
+            self.thought_tokens = self._num_tokens
+            for _ in range(MAX_NEWLINES_AFTER):  # which the answer will not have
+                yield from self._reader.accept("\n")
