@@ -205,7 +205,9 @@ def test_a_server_takes_vllms_key_and_keeps_secrets_where_they_are_needed(tiny_l
     messages = [json.loads(line)["message"] for line in server.log().splitlines()]
     assert sum("--moe-backend" in message for message in messages) == 1
     assert any(message.startswith("an API key is required") for message in messages)
-    assert not any(word in message for message in messages for word in ("hush", "tokens in,", "401"))
+    assert not [
+        message for message in messages if re.search(r"hush|tokens in,|\b401\b", message)
+    ]  # not a port's digits
 
 
 def test_a_text_log_says_that_it_is_open_and_escapes_a_request_id(tiny):

@@ -19,5 +19,5 @@ def test_headers_wait_for_the_first_event_but_not_for_long(slow):
         assert bool(sent) == slow
         yield b"event"
 
-    asyncio.run(EventStream(chunks(), {})({}, None, send))
+    asyncio.run(EventStream(chunks(), {}, ending=lambda error: b"data: [DONE]\n\n")({}, None, send))
     assert sent == ["headers", b"event", b"data: [DONE]\n\n"]
