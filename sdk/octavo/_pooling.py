@@ -52,9 +52,11 @@ def texts_of(prompts: Any, name: str, takes_tokens: bool) -> list[Any]:
     """One prompt or several. Each is a string, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
     texts = []
     for index, prompt in enumerate([prompts] if isinstance(prompts, str | Mapping) else prompts):
-        is_wrapped = isinstance(prompt, Mapping) and prompt.keys() in ({"prompt"}, {"prompt_token_ids"})
+        text = prompt
+        if isinstance(prompt, Mapping) and prompt.keys() in ({"prompt"}, {"prompt_token_ids"}):
+            (text,) = prompt.values()
         try:
-            texts.append(_TEXT.validate_python(next(iter(prompt.values())) if is_wrapped else prompt))
+            texts.append(_TEXT.validate_python(text))
         except ValidationError:
             raise ValueError(f"{name}: item {index} is neither a string nor token ids") from None
         if not (takes_tokens or isinstance(texts[-1], str)):

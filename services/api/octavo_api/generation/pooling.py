@@ -20,7 +20,7 @@ from octavo_proto import engine_pb2 as pb
 
 Text = str | list[int]
 
-_NO_OUTPUT = SamplingParams(max_tokens=0, output_kind=RequestOutputKind.FINAL_ONLY)
+_NO_OUTPUT = SamplingParams.model_validate({"max_tokens": 0, "output_kind": RequestOutputKind.FINAL_ONLY})
 
 
 class PoolingFields(BaseModel):

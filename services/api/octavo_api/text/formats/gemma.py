@@ -119,7 +119,7 @@ class _Rules:
             item = self.value(own.get("items"), depth + 1)
             return f'"[" ({item} ("," {item})*){"" if own.get("minItems") else "?"} "]"'
         if kind != "object":
-            return lark.rule(json_rule(standalone(lark, own, self.root) | {"type": kind}, self.lenient))
+            return lark.rule(json_rule({**standalone(lark, own, self.root), "type": kind}, self.lenient))
         if is_open(own, self.root):
             return _any_object(self.value(own.get("additionalProperties"), depth + 1))
         ways = []
