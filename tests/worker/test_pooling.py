@@ -49,7 +49,8 @@ def check(folder, model, mode, lengths, has_types=False, **flags):
     for vector, (tokens, types) in zip(together, prompts, strict=True):
         expected = reference_vector(model, tokens, mode, types)
         torch.testing.assert_close(torch.tensor(array("f", vector)), expected, atol=1e-4, rtol=0)
-    assert [pool(scheduler, runner, [prompt])[0] for prompt in prompts] == together
+    if flags.get("batch_invariant", True):
+        assert [pool(scheduler, runner, [prompt])[0] for prompt in prompts] == together
     assert bool(scheduler.cache.watch()) == (mode == "lasttoken")
 
 
@@ -67,15 +68,11 @@ def test_it_matches_transformers_alone_and_in_a_batch(tmp_path, case):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("case", ["bert", "bert reranker"])
-def test_it_matches_in_triton(tmp_path, case):
-    check_case(
-        tmp_path,
-        case,
-        lengths=[300 if case == "bert" else 70, 1, 17],
-        device="interpreter",
-        batch_invariant=case != "bert",
-    )
+@pytest.mark.parametrize(("case", "longest", "is_invariant"), [("bert", 270, False), ("bert reranker", 70, True)])
+def test_it_matches_in_triton(tmp_path, case, longest, is_invariant):
+    """Without --batch-invariant, a context of over 256 tokens is split."""
+    flags = {"device": "interpreter", "enforce_eager": True, "batch_invariant": is_invariant}
+    check_case(tmp_path, case, lengths=[longest, 1, 17], **flags)
 
 
 def test_a_model_with_a_recurrent_state_pools(tmp_path):

@@ -215,7 +215,7 @@ def attend(
     if not tokens:
         return
     position = positions[first]
-    end = lengths[rows[first]] if has_lengths else position + tokens
+    end = int(lengths[rows[first]]) if has_lengths else position + tokens
     group = query_heads // kv_heads
     count = tokens * group  # of queries
     padded = vectors_for(size) * LANES
