@@ -142,10 +142,10 @@ def unwritten_matrix(outputs, inputs, coding):
     return Matrix(data, outputs, inputs, scales=scales, coding=coding)
 
 
-def attend(kernels, spec, tokens, cache_dtype=None, **scales):
+def attend(kernels, spec, tokens, cache_dtype=None, **cache_options):
     heads = spec.heads
     qkv = torch.empty(tokens, spec.qkv_heads * heads.size, dtype=kernels.dtype)
-    cache = new_cache(kernels, 1, heads, cache_dtype or kernels.dtype, **scales)
+    cache = new_cache(kernels, 1, heads, cache_dtype or kernels.dtype, **cache_options)
     batch = make_batch(kernels, [0] * tokens, range(tokens), pages=[[0] * 512], tile_sizes={kernels.tile_tokens(heads)})
     kernels.rotate_and_cache(qkv, batch, spec, cache)
     kernels.attend(qkv, batch, spec, cache)
@@ -173,12 +173,9 @@ def launch_budgeted_loops():
         FASTEST.linear(activations(FASTEST, 1, 4096), unwritten_matrix(2 * 14336, 4096, coding))
         experts_layer(FASTEST, **QWEN_EXPERTS, stack=unwritten_matrix(2 * 768, 2048, coding), by_slot=False)(1)
     spec = AttentionSpec(Heads(32, 8, 128), scale=0.1)
-    phase = "tall tile"
-    attend(FASTEST, spec, tokens=8192)
-    phase = "short tile"
-    attend(FASTEST, spec, tokens=512)
-    phase = "invariant tile"
-    attend(INVARIANT, spec, tokens=8192)
+    for name, kernels, tokens in (("tall", FASTEST, 8192), ("short", FASTEST, 512), ("invariant", INVARIANT, 8192)):
+        phase = f"{name} tile"
+        attend(kernels, spec, tokens, gap=0)  # as in that model's pool, whose layers are all alike
 
 
 def serve_the_8b_shape(kernels):

@@ -64,10 +64,10 @@ def make_batch(kernels, rows, positions, history=((0,),), pages=((0,),), tile_si
     )
 
 
-def new_cache(kernels, num_pages, heads, dtype, **scales):
-    """With room between its pages, as for another layer's."""
+def new_cache(kernels, num_pages, heads, dtype, gap=256, **scales):
+    """With a gap between its pages, as for another layer's."""
     size = kernels.page_size(heads)
-    keys, values = (kernels.new_pages(num_pages, size + 256, dtype)[:, 256:] for _ in range(2))
+    keys, values = (kernels.new_pages(num_pages, size + gap, dtype)[:, gap:] for _ in range(2))
     return KVCache(keys=keys, values=values, **scales)
 
 
