@@ -13,7 +13,7 @@ from tests.support.tiny_models import NESTED, SHAPES, edit_config, random_model
 
 
 def test_every_family_has_a_shape_to_test():
-    assert {family.model_type for family in FAMILIES} == {*SHAPES, *NESTED}
+    assert {family.model_type for family in FAMILIES if not family.is_encoder} == {*SHAPES, *NESTED}
 
 
 @pytest.mark.parametrize("family", SHAPES)

@@ -10,6 +10,7 @@ from octavo_engine.scheduling.request import Request
 from octavo_engine.scheduling.scheduler import Scheduler
 from octavo_proto.steps import Sampling
 from octavo_runtime.errors import StartupError
+from octavo_worker.models.registry import FAMILIES
 from tests.support.in_process import load
 from tests.support.pooling import reference_vector, save_body, save_modules
 from tests.support.tiny_models import edit_config, random_model, save_model
@@ -22,6 +23,7 @@ CASES = {
     "xlm-roberta": ("XLMRobertaForMaskedLM", {"type_vocab_size": 1}, "cls"),
     "xlm-roberta reranker": ("XLMRobertaForSequenceClassification", ONE_LABEL, None),
     "roberta": ("RobertaModel", {"hidden_act": "gelu_new"}, "mean"),
+    "roberta reranker": ("RobertaForSequenceClassification", ONE_LABEL, None),
     "qwen3": ("Qwen3ForCausalLM", DECODER, "lasttoken"),
     "mistral by its mean": ("MistralModel", DECODER, "mean"),
 }
@@ -60,6 +62,11 @@ def check_case(folder, case, lengths, **flags):
     if mode:
         save_modules(folder, {"pooling_mode": mode})
     check(folder, model, mode, lengths, has_types=case == "bert reranker", **flags)
+
+
+def test_every_encoder_has_a_case():
+    tested = {architecture.replace("ForMaskedLM", "Model") for architecture, _, _ in CASES.values()}
+    assert {family.architecture for family in FAMILIES if family.is_encoder} <= tested
 
 
 @pytest.mark.parametrize("case", CASES)
