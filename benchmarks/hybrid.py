@@ -74,7 +74,9 @@ def steps(length, **changes):
 
 
 def measure():
-    _, _, whole, recurrent, _ = map(sum, zip(*steps(1900), strict=True))
+    prompt_steps = list(steps(1900))
+    whole = sum(seconds for _, _, seconds, _, _ in prompt_steps)
+    recurrent = sum(seconds for _, _, _, seconds, _ in prompt_steps)
     print(
         f"a prompt of 1,900 tokens takes {whole:.1f} s, of which the delta nets' kernels take {recurrent / whole:.1%}"
     )

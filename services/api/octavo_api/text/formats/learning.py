@@ -59,7 +59,8 @@ def learn_marks(render: Render, source: str) -> Marks | None:
         return THINK
     thought = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _THOUGHT)
     for message in ({"role": "assistant", "content": _ANSWER}, calling(1)):
-        before, found, after = _after_question(render([QUESTION, message | thought])).partition(_THOUGHT)
+        turn = _after_question(render([QUESTION, message | thought]))
+        before, found, after = turn.partition(_THOUGHT)
         openers = list(TAG.finditer(before))
         closer = TAG.match(after.lstrip())
         prompt = _after_question(render([QUESTION], add_generation_prompt=True, enable_thinking=False))
@@ -91,9 +92,8 @@ def _after_question(rendered: str) -> str:
 def _written_calls(render: Render, marks: Marks | None, count: int) -> str:
     """As the model would write them: without the turn's header, an empty thought, or the turn's end."""
     text = _after_question(render([QUESTION, calling(count)]))
-    header, _, ending = _after_question(render([QUESTION, {"role": "assistant", "content": _ANSWER}])).partition(
-        _ANSWER
-    )
+    plain_turn = _after_question(render([QUESTION, {"role": "assistant", "content": _ANSWER}]))
+    header, _, ending = plain_turn.partition(_ANSWER)
     prompt = _after_question(render([QUESTION], add_generation_prompt=True))
     text = text[max(len(_common_start(text, each)) for each in (header, prompt)) :]
     if marks and marks.close in text.partition(NAMES[0])[0]:
@@ -136,15 +136,17 @@ def _derive(text: str, count: int) -> FramedFormat:
     between, *_, closing = _cut(tail, NAMES[1], *values) if count == 2 else [tail + "\n" + opening, tail]
     arguments: Arguments
     if after_name.endswith("(") and before_text.startswith("="):
-        arguments, after_name, last = PythonicArguments(), after_name[:-1], ")"
+        arguments = PythonicArguments()
+        after_name = after_name.removesuffix("(")
+        last = ")"
     elif after_name.endswith("{") and TAG.fullmatch(quote := before_text.removeprefix(":")):
-        arguments, after_name, last = GemmaArguments(quote), after_name[:-1], "}"
+        arguments = GemmaArguments(quote)
+        after_name = after_name.removesuffix("{")
+        last = "}"
     elif re.search(r'\{\s*"$', after_name):
-        arguments, after_name, last = (
-            JsonArguments(),
-            after_name[: after_name.rindex("{")],
-            closing[: closing.index("}") + 1],
-        )
+        arguments = JsonArguments()
+        after_name = after_name[: after_name.rindex("{")]
+        last = closing[: closing.index("}") + 1]
     else:
         before_key = _common_end(after_name, after_text)
         last = after_text.removesuffix(before_key)
