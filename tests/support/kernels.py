@@ -78,6 +78,11 @@ def make_tiles(kernels, lengths, size):
     return Tiles(starts=integers(kernels, starts + unused), sizes=integers(kernels, sizes + unused))
 
 
+def rounds_inputs(kernels, code):
+    """To 16 bits of the largest in their group."""
+    return not is_triton(kernels) and code in (Code.UINT4, Code.UINT8)
+
+
 def is_triton(kernels):
     return type(kernels).__name__ == "TritonKernels"
 

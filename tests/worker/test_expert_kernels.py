@@ -9,7 +9,15 @@ import torch
 from octavo_worker.kernels import small_scales
 from octavo_worker.kernels.interface import Code, Coding, Quantized, RouterSpec
 from tests.support import reference
-from tests.support.kernels import FLOAT4_VALUES, activations, assert_close, is_interpreted, is_triton, make_batch
+from tests.support.kernels import (
+    FLOAT4_VALUES,
+    activations,
+    assert_close,
+    is_interpreted,
+    is_triton,
+    make_batch,
+    rounds_inputs,
+)
 
 # The interpreter warns of arithmetic on the rows of slots with no expert, which hold anything.
 pytestmark = pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered:RuntimeWarning")
@@ -207,7 +215,8 @@ def test_quantized_experts(kernels, code, columns):
     logits[4, 3] = 2
     spec = RouterSpec(top_k=2, renormalize=True, local_experts=range(1, 4))
     together = mlp(kernels, x, route(kernels, logits, spec), up, down)
-    assert_close(kernels, together, expected_mlp(x, logits, spec, up_weights, down_weights))
+    expected = expected_mlp(x, logits, spec, up_weights, down_weights)
+    assert_close(kernels, together, expected, at_least=2**-13 if rounds_inputs(kernels, code) else 0)
     assert torch.equal(mlp(kernels, x[4:].clone(), route(kernels, logits[4:].clone(), spec), up, down), together[4:])
 
 

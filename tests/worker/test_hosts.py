@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from octavo_runtime.resources import available_memory, usable_cores
-from octavo_worker.kernels.cpu.simd import HAS_AVX512
+from octavo_worker.kernels.cpu.simd import HAS_AVX2, HAS_AVX512
 
 PRODUCTS = """
 import hashlib, sys, numba, torch
@@ -19,6 +19,20 @@ kernels, x = backend.CpuKernels(threads=3), torch.randn(20, 77)
 weight = kernels.pack([torch.randn(250, 77).bfloat16()], 250, 77, None)
 products = torch.cat([kernels.linear(x[:rows], weight) for rows in range(1, 20)])
 print(numba.threading_layer(), hashlib.sha256(products.numpy().tobytes()).hexdigest())
+"""
+
+INTEGER_PRODUCTS = """
+import hashlib, torch
+from octavo_worker.checkpoint.quantization.layout import Layout
+from octavo_worker.checkpoint.quantization.rounding import rounded
+from octavo_worker.kernels.cpu import backend
+from octavo_worker.kernels.interface import Code
+torch.manual_seed(0)
+kernels, x, weight = backend.CpuKernels(threads=2), torch.randn(30, 128), torch.randn(40, 128)
+layer = rounded(weight.__getitem__, 128, slice(0, 128), Code.UINT4, x.device)
+packed = kernels.pack([Layout.of(layer).arrange(layer.read(slice(0, 40)))], 40, 128, None)
+products = torch.cat([kernels.linear(x[:rows], packed) for rows in (1, 9, 30)])
+print(hashlib.sha256(products.numpy().tobytes()).hexdigest())
 """
 
 AVX512_ASSEMBLY = """
@@ -58,6 +72,13 @@ def test_an_avx512_host_keeps_its_sums_in_512_bit_registers(cpu):
 def test_avx2_and_avx512_give_the_same_bits(tmp_path):
     avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c", "NUMBA_CACHE_DIR": str(tmp_path)}
     assert run(PRODUCTS, "6", **avx2) == run(PRODUCTS, "24", NUMBA_CACHE_DIR=str(tmp_path))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(not HAS_AVX2, reason="needs a CPU that runs both")
+def test_integer_products_give_the_same_bits_without_their_instructions(tmp_path):
+    portable = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+avx,+fma,+f16c", "NUMBA_CACHE_DIR": str(tmp_path)}
+    assert run(INTEGER_PRODUCTS, **portable) == run(INTEGER_PRODUCTS)
 
 
 def test_kernels_compile_where_numba_turns_avx_off(tmp_path):

@@ -15,6 +15,7 @@ from tests.support.kernels import (
     make_batch,
     pack,
     random_coded_layer,
+    rounds_inputs,
     stand_in_fp8_rounding,
     triton_kernels,
 )
@@ -57,7 +58,14 @@ def test_linear(kernels, code, scale_dtype, groups):
     packed, weight = random_layer(kernels, code, scale_dtype, 45, GROUPS[groups], bias)
     x = activations(kernels, 131, packed.inputs)
     together = kernels.linear(x, packed)
-    assert_close(kernels, together, x.cpu().double() @ weight.double().T + bias)
+    expected = x.cpu().double() @ weight.double().T + bias
+    if rounds_inputs(kernels, code):
+        half_steps = x.abs().amax(dim=1, keepdim=True) / 32767 / 2
+        assert ((together - expected).abs() < 3 * half_steps * weight.norm(dim=1)).all()  # over 5 deviations
+        signs = x.sign()  # which lose nothing
+        assert_close(kernels, kernels.linear(signs, packed), signs.double() @ weight.double().T + bias)
+    else:
+        assert_close(kernels, together, expected)
     for rows in (3,) if is_interpreted(kernels) else (*range(1, 15), *range(22, 32)):
         assert torch.equal(kernels.linear(x[rows : 2 * rows].clone(), packed), together[rows : 2 * rows])
 

@@ -278,7 +278,7 @@ def quantized_linear_for(kind: Code) -> Callable[..., None]:
         columns: int,
         group_size: int,
     ) -> None:
-        """`x` is what `quantized.prepare` made."""
+        """`x` is what `quantized.prepare_for(kind)` made."""
         group = at(groups, first * GROUP_COLUMNS)
         if group[FIRST_ROW] == group[END_ROW]:
             return

@@ -217,10 +217,9 @@ class MatrixKernels:
 
     def _prepare(self, x: Tensor, coding: Coding) -> Tensor:
         rows, columns = x.shape
-        out = self._new(rows, columns + columns // coding.group_size)
-        factors = quantized.place_factors(coding.code)
+        out = self._new(rows, quantized.prepared_width(coding.code, columns=columns, group_size=coding.group_size))
         self._call(
-            quantized.prepare, rows, out=out, x=x, columns=columns, group_size=coding.group_size, factors=factors
+            quantized.prepare_for(coding.code), rows, out=out, x=x, columns=columns, group_size=coding.group_size
         )
         return out
 

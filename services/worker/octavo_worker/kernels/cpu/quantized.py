@@ -1,20 +1,19 @@
 """Linear layers and embeddings on quantized weights. Words and scales lie in panels of 16 outputs, as dense weights do.
 
-A group adds scale * (sum of x * code - zero * sum of x) to an output, so a code needs only a mask and a conversion
-before its multiply-add. It is not even shifted down: `prepare` divides each x by its code's place in the word, which is
-exact. Each sum is one chain in column order, so the shape of a tile changes only the speed, never the bits.
+A group adds scale * (sum of x * code - zero * sum of x) to an output. For float codes that sum is one chain in column
+order, and for integer codes it is exact (`integers.py`). So the shape of a tile changes only the speed, never the bits.
 """
 
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from torch import Tensor
 
+from octavo_worker.kernels.cpu import integers
+from octavo_worker.kernels.cpu.integers import INPUT_SCALE, MINUS_SUM, TERMS_PER_GROUP
 from octavo_worker.kernels.cpu.jit import Pointer, intrinsic, specialized
 from octavo_worker.kernels.cpu.matmul import element
 from octavo_worker.kernels.cpu.simd import (
@@ -47,20 +46,26 @@ PANELS_PER_TASK = max(widest(TILE_ROWS), 2)
 _CONVERTED_FLOATS = 2 * MAX_GROUP_SIZE * LANES  # a block of two panels' codes
 SCRATCH_FLOATS = _CONVERTED_FLOATS + 2 * WIDENED_STRIDE
 _UINT4 = int(Code.UINT4)
+_UINT8 = int(Code.UINT8)
 _FLOAT4 = int(Code.FLOAT4)
 # Each float's bits of mantissa, and its exponent's bias.
 _FLOATS = {Code.FLOAT8: (3, 7), Code.FLOAT4: (1, 1)}
 _MANY_ROWS = 4 * TILE_ROWS  # from here it pays to convert a block of codes once, into the first-level cache
 
 
-def _place(code: Code, slot: int) -> int:
-    """By how many bits a code is too large as the tile reads it. The last one would set the sign, so it is shifted."""
-    return 0 if code in _FLOATS or (slot + 1) * code.bits == 32 else slot * code.bits
+def _factors_per_word(code: Code) -> int:
+    """The multiply-adds that a word of codes takes. An integer one takes a pair of codes."""
+    return 32 // code.bits // (1 if code in _FLOATS else 2)
 
 
-@cache
-def place_factors(code: Code) -> Tensor:
-    return torch.tensor([2.0 ** -_place(code, column % (32 // code.bits)) for column in range(LANES)])
+def prepared_width(code: Code, columns: int, group_size: int) -> int:
+    """With room for a last store of a whole vector."""
+    return columns // group_size * TERMS_PER_GROUP + columns * code.bits // 32 * _factors_per_word(code) + LANES
+
+
+def prepare_for(code: Code) -> Callable[..., None]:
+    """The kernel that makes of each row of x what a tile reads: each group's terms, and then the factors."""
+    return prepare if code in _FLOATS else integers.prepare_for(code)
 
 
 def prepare(
@@ -74,20 +79,20 @@ def prepare(
     x_stride: int,
     columns: int,
     group_size: int,
-    factors: Pointer,
 ) -> None:
-    """A row of `out` is x times the place factors, and then minus the sum of x over each group."""
+    groups = columns // group_size
     for row in range(first, last):
         source = at(x, row * x_stride)
-        target = at(out, row * out_stride)
-        for group in range(columns // group_size):
+        terms = at(out, row * out_stride)
+        factors = at(terms, groups * TERMS_PER_GROUP)
+        for group in range(groups):
             sums = splat(0)
             end = (group + 1) * group_size
             for column in range(group * group_size, end, LANES):
                 value = load_within(source, column, end)
-                store_within(target, column, end, value * load(factors, 0))
+                store_within(factors, column, end, value)
                 sums = sums + value
-            target[columns + group] = -total(sums)
+            terms[group * TERMS_PER_GROUP + MINUS_SUM] = -total(sums)
 
 
 def _offset(builder: Any, pointer: Any, *products: tuple[Any, Any]) -> Any:
@@ -116,11 +121,16 @@ def _emit_value(builder: Any, code: Code, words: Any, shift: Any) -> Any:
     return builder.bitcast(builder.or_(builder.bitcast(value, WORDS), sign), FLOATS)
 
 
-def _emit_in_place(builder: Any, code: Code, words: Any, slot: int) -> Any:
-    """The code in `slot` of each word, times its place."""
-    if place := _place(code, slot):
-        return builder.sitofp(builder.and_(words, WORDS(2**code.bits - 1 << place)), FLOATS)
-    return _emit_value(builder, code, words, WORDS(slot * code.bits))
+def _emit_operand(builder: Any, code: Code, words: Any, slot: int) -> Any:
+    """What multiplies the words' factor number `slot`."""
+    if code in _FLOATS:
+        return builder.bitcast(_emit_value(builder, code, words, WORDS(slot * code.bits)), WORDS)
+    return integers.emit_code_pairs(builder, code, words, slot)
+
+
+def _emit_add_floats(builder: Any, cell: Any, factors: Any, values: Any) -> None:
+    factor = emit_splat(builder, builder.load(factors))
+    builder.store(emit_fma(builder, factor, builder.bitcast(values, FLOATS), builder.load(cell)), cell)
 
 
 def _emit_prefetch(builder: Any, pointer: Any) -> None:
@@ -130,42 +140,51 @@ def _emit_prefetch(builder: Any, pointer: Any) -> None:
 
 
 def _emit_tile(builder: Any, code: Code, height: int, width: int, kinds: Any, args: Any) -> None:
-    out, out_stride, x, x_sums, x_stride, words, word_stride, scales, scale_stride, groups, group_words = args
-    per_word = 32 // code.bits
+    out, out_stride, x, x_terms, x_stride, words, word_stride, scales, scale_stride, groups, group_words = args
+    per_word = _factors_per_word(code)
     is_converted = kinds[5].dtype == types.float32
     dtype = kinds[7].dtype
-    sums = {(row, panel): cgutils.alloca_once(builder, FLOATS) for row in range(height) for panel in range(width)}
+    is_float = code in _FLOATS
+    sum_type = FLOATS if is_float else WORDS
+    add_product = _emit_add_floats if is_float else integers.emit_add_pairs
+    sums = {(row, panel): cgutils.alloca_once(builder, sum_type) for row in range(height) for panel in range(width)}
 
     def read_word(index: Any, panel: int) -> Callable[[int], Any]:
         source = _offset(builder, words, (panel, word_stride), (index, LANES * (per_word if is_converted else 1)))
         if is_converted:
-            return lambda slot: emit_load(builder, _offset(builder, source, (slot, LANES)))
+            return lambda slot: _emit_words(builder, _offset(builder, source, (slot, LANES)))
         _emit_prefetch(builder, _offset(builder, source, (width, word_stride)))
-        return partial(_emit_in_place, builder, code, _emit_words(builder, source))
+        return partial(_emit_operand, builder, code, _emit_words(builder, source))
 
     def add_word(index: Any) -> None:
         readers = [read_word(index, panel) for panel in range(width)]
         for slot in range(per_word):
             values = [read(slot) for read in readers]
             for row in range(height):
-                source = _offset(builder, x, (row, x_stride), (index, per_word), (slot, 1))
-                factor = emit_splat(builder, builder.load(source))
+                factors = _offset(builder, x, (row, x_stride), (index, per_word), (slot, 1))
                 for panel, value in enumerate(values):
-                    builder.store(emit_fma(builder, factor, value, builder.load(sums[row, panel])), sums[row, panel])
+                    add_product(builder, sums[row, panel], factors, value)
+
+    def input_term(row: int, group: Any, term: int) -> Any:
+        source = _offset(builder, x_terms, (row, x_stride), (group, TERMS_PER_GROUP), (term, 1))
+        return emit_splat(builder, builder.load(source))
 
     def add_group(index: Any, panel: int) -> None:
         terms = _offset(builder, scales, (panel, scale_stride), (index, 2 * LANES))
         _emit_prefetch(builder, _offset(builder, terms, (width, scale_stride)))
         scale, zero = (emit_load(builder, _offset(builder, terms, (term, LANES)), dtype) for term in range(2))
         for row in range(height):
-            minus_x = emit_splat(builder, builder.load(_offset(builder, x_sums, (row, x_stride), (index, 1))))
-            centred = emit_fma(builder, zero, minus_x, builder.load(sums[row, panel]))
+            products = builder.load(sums[row, panel])
+            minus_sum = input_term(row, index, MINUS_SUM)
+            centred = emit_fma(builder, zero, minus_sum, products if is_float else builder.sitofp(products, FLOATS))
+            if not is_float:
+                centred = builder.fmul(centred, input_term(row, index, INPUT_SCALE))
             target = _offset(builder, out, (row, out_stride), (panel, LANES))
             emit_store(builder, target, emit_fma(builder, centred, scale, emit_load(builder, target)))
 
     with cgutils.for_range(builder, groups) as group:
         for cell in sums.values():
-            builder.store(FLOATS(0.0), cell)
+            builder.store(sum_type(None), cell)
         with cgutils.for_range(builder, group_words) as word:
             add_word(builder.add(builder.mul(group.index, group_words), word.index))
         for panel in range(width):
@@ -219,8 +238,8 @@ def _convert(_: Any, code: Any, out: Any, words: Any, upcoming: Any) -> Any:
         kind = Code(code.literal_value)
         loaded = _emit_words(builder, args[2])
         _emit_prefetch(builder, args[3])
-        for slot in range(32 // kind.bits):
-            emit_store(builder, _offset(builder, args[1], (slot, LANES)), _emit_in_place(builder, kind, loaded, slot))
+        for slot in range(_factors_per_word(kind)):
+            emit_store(builder, _offset(builder, args[1], (slot, LANES)), _emit_operand(builder, kind, loaded, slot))
 
     return types.void(code, out, words, upcoming), emit
 
@@ -243,8 +262,9 @@ def multiply_codes(
     has_bias: bool,
     scratch: Pointer,
 ) -> None:
-    """One part of a product's outputs. `x` is what `prepare` made."""
+    """One part of a product's outputs. `x` is what `prepare_for(code)` made."""
     per_word = 8 if code in (_UINT4, _FLOAT4) else 4
+    factors_per_word = per_word // 2 if code in (_UINT4, _UINT8) else per_word
     first_panel = part * PANELS_PER_TASK
     panels = min(PANELS_PER_TASK, vectors_for(outputs) - first_panel)
     groups = columns // group_size
@@ -269,14 +289,14 @@ def multiply_codes(
             for side in range(width if converts else 0):
                 for word in range(count * group_words):
                     packed = at(source, side * word_stride + word * LANES)
-                    target = at(scratch, (side * MAX_GROUP_SIZE + word * per_word) * LANES)
+                    target = at(scratch, (side * MAX_GROUP_SIZE + word * factors_per_word) * LANES)
                     _convert(code, target, packed, at(packed, width * word_stride))
             for turn in range(passes):
                 row = rows * turn // passes
                 height = rows * (turn + 1) // passes - row
-                inputs = at(x, row * x_stride + group * group_size)
-                input_sums = at(x, row * x_stride + columns + group)
-                ends = (at(out, row * out_stride + panel * LANES), out_stride, inputs, input_sums, x_stride)
+                factors = at(x, row * x_stride + groups * TERMS_PER_GROUP + group * group_words * factors_per_word)
+                input_terms = at(x, row * x_stride + group * TERMS_PER_GROUP)
+                ends = (at(out, row * out_stride + panel * LANES), out_stride, factors, input_terms, x_stride)
                 if converts:
                     _tile(code, height, width, (*ends, scratch, MAX_GROUP_SIZE * LANES, *terms))
                 else:

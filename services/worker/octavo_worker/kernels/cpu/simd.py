@@ -23,6 +23,7 @@ BFLOAT16 = types.uint16
 FLOAT16 = types.int16
 FLOAT8 = types.uint8
 _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+HAS_AVX2 = "+avx2" in _FEATURES
 HAS_AVX512 = "+avx512bw" in _FEATURES
 HAS_BFLOAT16_PRODUCTS = "+avx512bf16" in _FEATURES
 
@@ -61,13 +62,13 @@ def emit_call(builder: Any, name: str, result: Any, *args: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, shape, name), args)
 
 
-def _shuffle(builder: Any, first: Any, second: Any, lanes: Sequence[int]) -> Any:
+def emit_shuffle(builder: Any, first: Any, second: Any, lanes: Sequence[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(list(lanes)))
 
 
 def emit_splat(builder: Any, value: Any) -> Any:
     first = builder.insert_element(ir.VectorType(value.type, LANES)(ir.Undefined), value, I32(0))
-    return _shuffle(builder, first, first, [0] * LANES)
+    return emit_shuffle(builder, first, first, [0] * LANES)
 
 
 def emit_fma(builder: Any, x: Any, y: Any, z: Any) -> Any:
@@ -91,14 +92,14 @@ def emit_load(builder: Any, pointer: Any, element: Any = types.float32) -> Any:
 
     if element == BFLOAT16 and HAS_AVX512:  # the load itself repeats the pairs, and one shuffle of bytes widens them
         pairs = read(_PAIRS)
-        twice = builder.bitcast(_shuffle(builder, pairs, pairs, [*range(8)] * 2), _BYTES)
+        twice = builder.bitcast(emit_shuffle(builder, pairs, pairs, [*range(8)] * 2), _BYTES)
         order = [byte for j in range(LANES) for byte in (-1, -1, j % 4 * 4 + j // 8 * 2, j % 4 * 4 + j // 8 * 2 + 1)]
         return builder.bitcast(emit_call(builder, "llvm.x86.avx512.pshuf.b.512", _BYTES, twice, _BYTES(order)), FLOATS)
     if element == BFLOAT16:
         pairs = read(_PAIRS)
         low = builder.shl(pairs, _PAIRS(16))
         high = builder.and_(pairs, _PAIRS(-65536))
-        return builder.bitcast(_shuffle(builder, low, high, range(LANES)), FLOATS)
+        return builder.bitcast(emit_shuffle(builder, low, high, range(LANES)), FLOATS)
     if element == FLOAT8:  # in a float16's places, its bits are a number that is 256 times too small
         moved = builder.and_(builder.shl(builder.sext(read(_FLOAT8S), _SHORTS), _SHORTS(7)), _SHORTS(~0x4000))
         return builder.fmul(builder.fpext(builder.bitcast(moved, _HALVES), FLOATS), FLOATS(256.0))
@@ -148,7 +149,7 @@ def _lanes_below(builder: Any, count: Any) -> Any:
 
 def _folded(builder: Any, value: Any, combine: Callable[[Any, Any, Any], Any]) -> Any:
     for width in (8, 4, 2, 1):
-        halves = (_shuffle(builder, value, value, range(start, start + width)) for start in (0, width))
+        halves = (emit_shuffle(builder, value, value, range(start, start + width)) for start in (0, width))
         value = combine(builder, *halves)
     return builder.extract_element(value, I32(0))
 
@@ -252,7 +253,7 @@ def store(_: Any, pointer: Any, offset: Any, value: Any) -> Any:
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
         narrow = _narrowed(builder, args[2], pointer.dtype)
         if pointer.dtype == BFLOAT16:
-            narrow = _shuffle(builder, narrow, narrow, [slot // 2 + slot % 2 * 8 for slot in range(LANES)])
+            narrow = emit_shuffle(builder, narrow, narrow, [slot // 2 + slot % 2 * 8 for slot in range(LANES)])
         emit_store(builder, builder.gep(args[0], [args[1]]), narrow)
 
     return types.void(pointer, types.int64, vector), emit
