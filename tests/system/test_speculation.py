@@ -1,12 +1,16 @@
 """Guessing must change nothing but the speed."""
 
+import itertools
+import json
 import random
 
 import pytest
 
 from octavo_worker.settings import SpeculativeConfig
 from octavo_worker.speculation.ngram import NgramDrafter
-from tests.support.servers import Server
+from tests.support.replicas import Replica
+from tests.support.servers import Server, events, metric
+from tests.support.tiny_models import save_model
 
 CONFIG = '{"method": "ngram", "num_speculative_tokens": 7, "prompt_lookup_min": 1, "disable_by_batch_size": 12}'
 STYLES = [
@@ -38,6 +42,32 @@ def test_the_same_tokens_at_any_temperature_also_preempted_and_at_the_edge_of_th
         assert drafted > accepted > 100
         assert guessing.metric("vllm:num_preemptions_total") > 0
         guessing.wait_until_idle()
+
+
+@pytest.mark.exhaustive
+def test_streams_move_from_a_draft_model_to_a_replica_that_does_not_guess(tmp_path):
+    model = save_model(tmp_path / "model", num_hidden_layers=6)  # or no guess would pay
+    draft = json.dumps({"model": save_model(tmp_path / "draft", num_hidden_layers=1), "quantization": "int4"})
+    guessing, plain = Replica(model), Replica(model)
+    guessing.env["OCTAVO_SPECULATIVE_CONFIG"] = draft
+    common = {"prompt": [5, 6], "max_tokens": 2000, "seed": 1, "temperature": 9, "return_token_ids": True}
+    bodies = [common | {"allowed_token_ids": [7, 8]}, common | {"guided_regex": "(a|b){1500}"}]
+
+    def tokens_of(chunks):
+        return [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]]
+
+    with guessing, Server("api", "--engine-address", guessing.address, plain.address, env=guessing.env) as api:
+        streams = [
+            filter(None, events(api.post("/v1/completions", body | {"stream": True}, stream=True))) for body in bodies
+        ]
+        openings = [list(itertools.islice(stream, 30)) for stream in streams]
+        engine = f"http://127.0.0.1:{guessing.status['engine']}"
+        assert metric(engine, "vllm:spec_decode_num_accepted_tokens_total") > 0
+        guessing.kill("worker")
+        with plain:
+            moved = [tokens_of([*opening, *stream]) for opening, stream in zip(openings, streams, strict=True)]
+            assert api.metric("octavo_requests_moved_total", reason="crash") == 2
+            assert moved == [tokens_of([api.post("/v1/completions", body).json()]) for body in bodies]
 
 
 @pytest.mark.parametrize(("right", "expected"), [(True, [2, 4, 5, 5, 5, 5, 5]), (False, [2, 1, 0, 1, 0, 0, 0])])

@@ -11,6 +11,7 @@ from octavo_runtime.errors import StartupError
 from octavo_worker.settings import SpeculativeConfig
 from octavo_worker.speculation.pacing import Acceptance
 from octavo_worker.step.results import PendingResult
+from octavo_worker.step.transfers import Event
 from tests.support import in_process, probes
 from tests.support.tiny_models import save_model
 
@@ -69,6 +70,51 @@ def test_a_model_is_always_right_about_itself(tiny_llama, guesses, kind):
     in_process.generate(worker, [([3, 4, 5], 60 if kind == "cpu" else 8, STYLES[2])])
     drafted, accepted = guesses()
     assert drafted == accepted > 3
+
+
+def test_wrong_guesses_leave_nothing_in_the_drafts_cache(tiny_llama, guesses, monkeypatch):
+    """The model guesses for itself, and the second guess of each draft is spoilt. So each first one must be right."""
+    worker = probes.load(tiny_llama, speculative_config={"model": tiny_llama})
+    speculator = worker[0]._guessing._speculator
+    counts, propose = [], speculator.propose
+
+    def spoiling(openings, room):
+        made = propose(openings, room)
+        history, _, verifier = speculator._tables
+        for (drafter, opening), count in zip(openings.items(), made, strict=True):
+            second = opening.length - int(verifier.wrong[drafter.index]) * verifier.is_ahead + 1
+            history[drafter.index, second : second + count - 1] ^= 1
+            counts.append(count)
+        return made
+
+    monkeypatch.setattr(Acceptance, "best_length", lambda _, longest, guess_cost: max(longest, 0))
+    monkeypatch.setattr(speculator, "propose", spoiling)
+    requests = [([3, 4, 5], 90, STYLES[2]), ([9], 70, STYLES[1])]
+    assert in_process.generate(worker, requests) == in_process.generate(probes.load(tiny_llama), requests)
+    assert guesses() == [sum(counts), sum(map(bool, counts))]
+    assert sum(count > 1 for count in counts) > 30
+
+
+def test_a_step_is_launched_before_the_guesses_of_the_last_are_read(tiny_llama, guesses, monkeypatch):
+    """An event that is never done stands in for a slow device."""
+    request = (list(range(3, 9)), 200, Sampling(temperature=0.1, seed=1, logprobs=1))
+    expected = in_process.generate(probes.load(tiny_llama), [request])
+    worker = with_draft(tiny_llama, tiny_llama)
+    launched, waited, launch = [], [], worker[0].launch
+
+    def watching(step):
+        launched.append(launch(step))
+        if len(launched) > 1 and launched[-2].guesses:
+            waited.append(launched[-2]._result is not None)
+        return launched[-1]
+
+    monkeypatch.setattr(Event, "is_done", lambda _: False)
+    monkeypatch.setattr(worker[0], "launch", watching)
+    assert in_process.generate(worker, [request]) == expected
+    drafted, accepted = guesses()
+    assert drafted > accepted > 20
+    assert len(waited) > 20
+    assert not any(waited[:-5])  # near its end, a request's length must be known
 
 
 def test_drafts_follow_acceptance_and_cost_and_a_pause_ends():

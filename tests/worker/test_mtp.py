@@ -71,13 +71,14 @@ def drafts(monkeypatch):
     """Each draft, after the tokens that it follows. Random heads are seldom right, so nothing shortens their drafts."""
     seen, propose = [], MtpSpeculator.propose
 
-    def recording(speculator, limits, room):
-        proposed = propose(speculator, limits, room)
-        history = speculator._inputs.tables.history
-        seen.extend(
-            (history[each.index, : each.known].tolist(), draft) for each, draft in zip(limits, proposed, strict=True)
-        )
-        return proposed
+    def recording(speculator, openings, room):
+        counts = propose(speculator, openings, room)
+        history, _, verifier = speculator._inputs.tables
+        for (drafter, opening), count in zip(openings.items(), counts, strict=True):
+            length = opening.length - int(verifier.wrong[drafter.index]) * verifier.is_ahead
+            tokens = history[drafter.index, : length + count].tolist()
+            seen.append((tokens[:length], tokens[length:]))
+        return counts
 
     monkeypatch.setattr(MtpSpeculator, "propose", recording)
     monkeypatch.setattr(Acceptance, "best_length", lambda _, longest, guess_cost: max(longest, 0))
@@ -88,7 +89,7 @@ def drafts(monkeypatch):
 def test_the_guesses_are_the_references_and_the_tokens_are_unchanged(tmp_path, drafts, family):
     reference = Reference(tmp_path, family)
     plain, guessing = probes.load(reference.folder), probes.load(reference.folder, max_num_batched_tokens=12, **MTP)
-    requests = [(PROMPT, 8, GREEDY), (PROMPT[5:8], 8, GREEDY)]
+    requests = [(PROMPT, 12, GREEDY), (PROMPT[5:8], 12, GREEDY)]
     assert in_process.generate(guessing, requests) == in_process.generate(plain, requests)
     assert sum(len(draft) == 3 for _, draft in drafts) >= 2
     for tokens, draft in drafts:

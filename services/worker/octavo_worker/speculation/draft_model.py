@@ -15,7 +15,8 @@ from octavo_proto.steps import NewRequest
 from octavo_worker.kernels.interface import PAGE, Kernels, Results
 from octavo_worker.layers.decoder import Model
 from octavo_worker.readouts.sampler import Sampler
-from octavo_worker.speculation.on_device import DeviceDrafter, guess_cost, read_guesses
+from octavo_worker.speculation.interface import Opening
+from octavo_worker.speculation.on_device import DeviceDrafter, guess_cost, share_guesses
 from octavo_worker.step.inputs import StepInputs, Tables
 from octavo_worker.step.transfers import upload
 
@@ -45,8 +46,11 @@ class ModelDrafter(DeviceDrafter):
 
 
 class DraftModelSpeculator:
-    def __init__(self, draft: Draft, kernels: Kernels, history: torch.Tensor, sampler: Sampler, longest: int) -> None:
+    reads_tokens = False
+
+    def __init__(self, draft: Draft, kernels: Kernels, tables: Tables, sampler: Sampler, longest: int) -> None:
         device = kernels.device
+        history = tables.history
         self._draft = draft
         self._kernels = kernels
         self._sampler = sampler
@@ -55,7 +59,7 @@ class DraftModelSpeculator:
         self._free_pages = list(reversed(range(POOL_PAGES)))
         shape = (len(history), math.ceil(history.shape[1] / PAGE))
         pages = [torch.zeros(shape, dtype=torch.int32, device=device) for _ in range(draft.num_groups)]
-        self._tables = Tables(history=history, pages=pages)
+        self._tables = tables._replace(pages=pages)
         self._inputs = StepInputs(
             tables=self._tables,
             max_tokens=self._pass_tokens,
@@ -71,18 +75,17 @@ class DraftModelSpeculator:
         self._sample(1)
 
     def begin(self, row_index: int, request: NewRequest) -> ModelDrafter:
-        return ModelDrafter(
-            index=row_index, known=len(request.tokens), max_length=request.max_length, free_pages=self._free_pages
-        )
+        return ModelDrafter(index=row_index, max_length=request.max_length, free_pages=self._free_pages)
 
     def observe(self, hidden: object, sampled: object) -> None:
         pass
 
-    def propose(self, limits: dict[ModelDrafter, int], room: int) -> list[list[int]]:
-        cost = guess_cost(self._draft.relative_size, num_requests=len(limits), device=self._kernels.device)
+    def propose(self, openings: dict[ModelDrafter, Opening], room: int) -> list[int]:
+        cost = guess_cost(self._draft.relative_size, num_requests=len(openings), device=self._kernels.device)
         counts = {}
-        for drafter, limit in limits.items():
-            drafter.length = drafter.known
+        for drafter, (length, limit) in openings.items():
+            drafter.known = length
+            drafter.length = length
             longest = min(self._longest, limit, room, self._draft.max_length - drafter.known)
             count = drafter.acceptance.best_length(longest, cost)
             if count and self._can_catch_up(drafter) and self._reserve(drafter, num_tokens=drafter.known + count):
@@ -91,7 +94,9 @@ class DraftModelSpeculator:
         guessing = self._run_pass(sorted(counts, key=lambda drafter: drafter.known - drafter.computed))
         while guessing := [drafter for drafter in guessing if drafter.length < drafter.known + counts[drafter]]:
             self._run_pass(guessing)
-        return read_guesses(self._tables.history, [(drafter, drafter.length - drafter.known) for drafter in limits])
+        made = {drafter: drafter.length - drafter.known for drafter in openings}
+        share_guesses(self._tables, made)
+        return list(made.values())
 
     def _can_catch_up(self, drafter: ModelDrafter) -> bool:
         """With most of the answer still to come."""

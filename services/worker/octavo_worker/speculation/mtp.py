@@ -5,9 +5,9 @@ shares cached prefixes, whose last position may have been computed with another 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +15,8 @@ from octavo_proto.steps import NewRequest
 from octavo_worker.kernels.interface import Kernels, Results
 from octavo_worker.layers.mtp import MtpLayer
 from octavo_worker.readouts.sampler import Sampler
-from octavo_worker.speculation.on_device import DeviceDrafter, guess_cost, read_guesses
+from octavo_worker.speculation.interface import Opening
+from octavo_worker.speculation.on_device import DeviceDrafter, guess_cost, share_guesses
 from octavo_worker.step.inputs import StepInputs
 from octavo_worker.step.transfers import upload
 
@@ -26,16 +27,9 @@ class MtpHead(NamedTuple):
     relative_size: float  # of a guess, to a step of the model
 
 
-@dataclass(eq=False, kw_only=True)
-class MtpDrafter(DeviceDrafter):
-    num_accepted: int = 0  # in its last step
-
-    def add(self, tokens: Sequence[int], drafted: int) -> None:
-        super().add(tokens, drafted)
-        self.num_accepted = len(tokens) - 1
-
-
 class MtpSpeculator:
+    reads_tokens = False
+
     def __init__(self, head: MtpHead, kernels: Kernels, inputs: StepInputs, sampler: Sampler, longest: int) -> None:
         """`inputs` are the runner's: they still describe its step in `observe`, and are free in `propose`."""
         self._head = head
@@ -46,24 +40,25 @@ class MtpSpeculator:
         max_requests = min(len(inputs.tables.history), inputs.max_tokens)
         self._hidden = torch.zeros(inputs.max_tokens, head.hidden_size, dtype=kernels.dtype, device=kernels.device)
         self._outputs = torch.zeros_like(self._hidden)  # for the tokens that were sampled from
-        self._first_outputs: dict[MtpDrafter, int] = {}  # of the last step
+        self._last_outputs: dict[DeviceDrafter, int] = {}  # of the last step
         self._forward = kernels.record(self._run_layer, max_rows=inputs.max_tokens)
         self._sample = kernels.record(self._run_head, max_rows=max_requests)
         self._sample(1)  # all padding, so that its kernels are compiled now
 
-    def begin(self, row_index: int, request: NewRequest) -> MtpDrafter:
-        return MtpDrafter(index=row_index, known=len(request.tokens))
+    def begin(self, row_index: int, request: NewRequest) -> DeviceDrafter:
+        return DeviceDrafter(index=row_index)
 
-    def observe(self, hidden: Tensor, sampled: Sequence[MtpDrafter | None]) -> None:
+    def observe(self, hidden: Tensor, sampled: Sequence[DeviceDrafter | None]) -> None:
         self._hidden[: len(hidden)].copy_(hidden)
         self._forward(len(hidden))
-        self._first_outputs = {drafter: index for index, drafter in reversed(list(enumerate(sampled))) if drafter}
+        self._last_outputs = {drafter: index for index, drafter in enumerate(sampled) if drafter}
 
-    def propose(self, limits: dict[MtpDrafter, int], room: int) -> list[list[int]]:
-        cost = guess_cost(self._head.relative_size, num_requests=len(limits), device=self._kernels.device)
-        counts = dict.fromkeys(limits, 0)
-        for drafter in filter(self._first_outputs.__contains__, limits):
-            counts[drafter] = drafter.acceptance.best_length(min(self._longest, limits[drafter], room), cost)
+    def propose(self, openings: dict[DeviceDrafter, Opening], room: int) -> list[int]:
+        cost = guess_cost(self._head.relative_size, num_requests=len(openings), device=self._kernels.device)
+        counts = dict.fromkeys(openings, 0)
+        for drafter in filter(self._last_outputs.__contains__, openings):
+            drafter.known, limit = openings[drafter]
+            counts[drafter] = drafter.acceptance.best_length(min(self._longest, limit, room), cost)
             room -= counts[drafter]
         # Longest first, so that those who go on keep their places in the buffers.
         drafters = sorted(filter(counts.get, counts), key=counts.__getitem__, reverse=True)
@@ -71,16 +66,17 @@ class MtpSpeculator:
             self._gather_outputs(drafters)
             for depth in range(counts[drafters[0]]):
                 self._guess([drafter for drafter in drafters if counts[drafter] > depth], depth)
-        self._first_outputs = {}
-        return read_guesses(self._inputs.tables.history, list(counts.items()))
+        self._last_outputs = {}
+        share_guesses(self._inputs.tables, counts)
+        return list(counts.values())
 
-    def _gather_outputs(self, drafters: list[MtpDrafter]) -> None:
+    def _gather_outputs(self, drafters: list[DeviceDrafter]) -> None:
         """Each one's output after its last right guess goes to the front."""
-        places = [self._first_outputs[drafter] + drafter.num_accepted for drafter in drafters]
-        index = upload(torch.empty(len(places), dtype=torch.int64, device=self._kernels.device), places)
-        self._outputs[: len(places)] = self._outputs.index_select(0, index)
+        places = np.array([(drafter.index, self._last_outputs[drafter]) for drafter in drafters])
+        rows, lasts = upload(torch.empty(places.shape, dtype=torch.int64, device=self._kernels.device), places).T
+        self._outputs[: len(places)] = self._outputs.index_select(0, lasts - self._inputs.tables.verifier.wrong[rows])
 
-    def _guess(self, drafters: list[MtpDrafter], depth: int) -> None:
+    def _guess(self, drafters: list[DeviceDrafter], depth: int) -> None:
         for drafter in drafters:
             drafter.computed = drafter.known - 2 + depth
             drafter.length = drafter.computed + 1

@@ -3,8 +3,12 @@
 from array import array
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from octavo_proto.steps import NewRequest
 from octavo_worker.settings import SpeculativeConfig
+from octavo_worker.speculation.interface import Opening
+from octavo_worker.step.transfers import upload
 
 _LONGEST_REST = 32  # steps
 
@@ -33,7 +37,8 @@ class PromptLookup:
 class NgramDrafter:
     """Paces one request's lookup: longer drafts while they are right, and longer rests while they are wrong."""
 
-    def __init__(self, config: SpeculativeConfig, tokens: Sequence[int]) -> None:
+    def __init__(self, config: SpeculativeConfig, tokens: Sequence[int], index: int = 0) -> None:
+        self.index = index
         self._lookup = PromptLookup(config)
         self._unseen = array("I", tokens)  # by the lookup, which costs nothing while it is not asked
         self._longest = config.num_speculative_tokens
@@ -70,18 +75,24 @@ class NgramDrafter:
 
 
 class NgramSpeculator:
-    def __init__(self, config: SpeculativeConfig) -> None:
+    reads_tokens = True
+
+    def __init__(self, config: SpeculativeConfig, history: Tensor) -> None:
         self._config = config
+        self._history = history
 
     def begin(self, row_index: int, request: NewRequest) -> NgramDrafter:
-        return NgramDrafter(self._config, request.tokens)
+        return NgramDrafter(self._config, request.tokens, index=row_index)
 
     def observe(self, hidden: object, sampled: object) -> None:
         pass
 
-    def propose(self, limits: dict[NgramDrafter, int], room: int) -> list[list[int]]:
-        drafts = []
-        for drafter, limit in limits.items():
-            drafts.append(drafter.draft(room=min(limit, room)))
-            room -= len(drafts[-1])
-        return drafts
+    def propose(self, openings: dict[NgramDrafter, Opening], room: int) -> list[int]:
+        counts = []
+        for drafter, (length, limit) in openings.items():
+            draft = drafter.draft(room=min(limit, room))
+            if draft:
+                upload(self._history[drafter.index, length : length + len(draft)], draft)
+            counts.append(len(draft))
+            room -= len(draft)
+        return counts

@@ -1,13 +1,16 @@
 """What speculators share whose guesses are sampled on the device, straight into the requests' histories."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
+import numpy as np
 import torch
 
 from octavo_worker.parallel import collectives
 from octavo_worker.speculation.pacing import Acceptance
-from octavo_worker.step.transfers import Download
+from octavo_worker.step.inputs import Tables
+from octavo_worker.step.transfers import upload
 
 # What one more token adds to a small step of the model, as a share of it.
 _CHECKING_COST = {"cpu": 0.08, "cuda": 0.02}
@@ -18,19 +21,22 @@ class DeviceDrafter:
     """A request as the guessing model sees it."""
 
     index: int
-    known: int  # tokens in the history, not counting guesses
+    known: int = 0  # tokens in the history before its latest guesses
     computed: int = 0
     length: int = 0
     acceptance: Acceptance = field(default_factory=Acceptance)
-    draft: Sequence[int] = ()  # it checks none
+    num_guesses: int = 0  # it checks none
 
     def add(self, tokens: Sequence[int], drafted: int) -> None:
-        self.known += len(tokens)
-        self.computed = min(self.computed, self.known - 1)
-        self.acceptance.add(accepted=len(tokens) - 1, drafted=drafted)
+        accepted = len(tokens) - 1
+        self.computed -= drafted - accepted
+        self.acceptance.add(accepted=accepted, drafted=drafted)
 
     def release(self) -> None:
         pass
+
+
+AnyDrafter = TypeVar("AnyDrafter", bound=DeviceDrafter)
 
 
 def guess_cost(relative_size: float, num_requests: int, device: torch.device) -> float:
@@ -38,10 +44,14 @@ def guess_cost(relative_size: float, num_requests: int, device: torch.device) ->
     return relative_size + num_requests * _CHECKING_COST[device.type]
 
 
-def read_guesses(history: torch.Tensor, counts: Sequence[tuple[DeviceDrafter, int]]) -> list[list[int]]:
-    if not any(count for _, count in counts):
-        return [[] for _ in counts]
-    guesses = torch.cat([history[drafter.index, drafter.known : drafter.known + count] for drafter, count in counts])
-    collectives.from_first_rank(guesses)  # ranks must agree, even on different kinds of CPU
-    (on_host,) = Download([guesses]).wait()
-    return [part.tolist() for part in on_host.split([count for _, count in counts])]
+def share_guesses(tables: Tables, counts: Mapping[AnyDrafter, int]) -> None:
+    """Ranks must agree, even on different kinds of CPU, so all take the first rank's."""
+    places = [(drafter.index, drafter.known + depth) for drafter, count in counts.items() for depth in range(count)]
+    if not places or not torch.distributed.is_initialized():
+        return
+    table = torch.empty(len(places), 2, dtype=torch.int32, device=tables.history.device)
+    rows, positions = upload(table, np.array(places)).T
+    tables.verifier.correct(rows=rows, positions=positions)
+    guesses = tables.history[rows, positions]
+    collectives.from_first_rank(guesses)
+    tables.history[rows, positions] = guesses

@@ -10,12 +10,13 @@ from torch import Tensor
 from octavo_worker.kernels.interface import Batch, Tiles
 from octavo_worker.kernels.recurrence import StateRuns
 from octavo_worker.step.transfers import upload
+from octavo_worker.step.verifier import Verifier
 
 # The buffer's lines. These have an entry for each token:
 _ROWS = 0
 _POSITIONS = 1
-_SLOTS = 2
-_NEXT_POSITIONS = 3
+_NEXT_POSITIONS = 2
+_SLOTS = 3
 # These have one for each token that is sampled from:
 _SAMPLED_ROWS = 4
 _SAMPLED_POSITIONS = 5
@@ -24,10 +25,11 @@ _FIRST_TILE_LINE = 6
 
 
 class Tables(NamedTuple):
-    """As in Batch."""
+    """What the device holds of each row. The first two are as in Batch."""
 
     history: Tensor
     pages: Sequence[Tensor]
+    verifier: Verifier
 
 
 class Progress(Protocol):
@@ -36,9 +38,7 @@ class Progress(Protocol):
     index: int
     computed: int
     length: int
-
-    @property
-    def draft(self) -> Sequence[int]: ...
+    num_guesses: int
 
 
 AnyRow = TypeVar("AnyRow", bound=Progress)
@@ -77,7 +77,7 @@ class StepInputs:
             lines[_SLOTS] += [-1] * count
             row.computed += count
             if row.computed == row.length:
-                for back in range(-1 - len(row.draft), 0):  # after its last sure token, and after each guess
+                for back in range(-1 - row.num_guesses, 0):  # after its last sure token, and after each guess
                     lines[_SLOTS][back] = len(sampled)
                     lines[_SAMPLED_ROWS].append(row.index)
                     lines[_SAMPLED_POSITIONS].append(row.length + back)
@@ -89,7 +89,16 @@ class StepInputs:
         num_tokens = len(lines[_ROWS])
         self._staged[_NEXT_POSITIONS, :num_tokens] = self._staged[_POSITIONS, :num_tokens] + 1
         upload(self._buffer, self._staged)
+        self._correct_positions(num_tokens=num_tokens, num_sampled=len(sampled))
         return num_tokens, sampled
+
+    def _correct_positions(self, num_tokens: int, num_sampled: int) -> None:
+        verifier = self.tables.verifier
+        if verifier.is_ahead:
+            tokens = self._buffer[:, :num_tokens]
+            sampled = self._buffer[:, :num_sampled]
+            verifier.correct(rows=tokens[_ROWS], positions=tokens[_POSITIONS : _NEXT_POSITIONS + 1])
+            verifier.correct(rows=sampled[_SAMPLED_ROWS], positions=sampled[_SAMPLED_POSITIONS])
 
     def tokens(self, count: int) -> Batch:
         """The first `count` tokens, for the model."""

@@ -26,23 +26,25 @@ class PendingResult:
     vectors: Download | None = None  # one for each of `pooled`
     failed: dict[int, str] = field(default_factory=dict)
     postponed: list[int] = field(default_factory=list)
-    drafted: int = 0
+    guesses: dict[int, int] = field(default_factory=dict)  # how many a row has, by its index
+    wrong: Download | None = None  # how many of them the verifier found wrong, likewise
     copied: dict[int, bool] = field(default_factory=dict)
     end: Event | None = None  # also of a step that samples nothing, or the engine would run far ahead of the device
     _result: StepResult | None = None
+    _kept: list[tuple[Row, list[int]]] = field(default_factory=list)  # the new tokens of each row with a drafter
 
     def is_ready(self) -> bool:
         return self.end is not None and self.end.is_done()
 
     def wait(self) -> StepResult:
-        """Also tells each row's guide and drafter what was sampled."""
+        """Also tells each row's guide what was sampled."""
         if self._result is None:
             scores = [each.wait() for each in self.scores]
             self._result = StepResult(
                 prompt_logprobs=scores,
                 failed=self.failed,
                 postponed=self.postponed,
-                drafted=self.drafted,
+                drafted=sum(self.guesses.values()),
                 copied=self.copied,
             )
             if self.download:
@@ -50,6 +52,15 @@ class PendingResult:
             if self.vectors:
                 self._read_vectors(self.vectors, self._result)
         return self._result
+
+    def settle(self) -> None:
+        """Take back the wrong guesses, and tell each row's drafter what was sampled."""
+        self.wait()
+        for row, tokens in self._kept:
+            assert row.drafter
+            drafted = self.guesses.get(row.index, 0)
+            row.take_back(drafted + 1 - len(tokens))
+            row.drafter.add(tokens, drafted=drafted)
 
     def _read_vectors(self, download: Download, result: StepResult) -> None:
         (vectors,) = download.wait()
@@ -68,14 +79,15 @@ class PendingResult:
         tokens, faults = draws.T.tolist()
         has_faults = any(faults)
         logprobs = read_logprobs(scores, self.logprob_counts)
+        wrong = self.wrong.wait()[0].tolist() if self.wrong else []
         index = 0
         while index < len(tokens):
             if index in self.dropped:
                 index += 1
                 continue
             row = self.sampled[index]
-            drafted = len(row.draft) if self.drafted else 0
-            accepted = _verify_draft(row, sampled=tokens[index : index + drafted]) if drafted else 0
+            drafted = self.guesses.get(row.index, 0)
+            accepted = drafted - wrong[row.index] if drafted else 0
             kept = tokens[index : index + accepted + 1]  # the token after the last right guess is sound too
             if has_faults and any(faults[index : index + len(kept)]):
                 result.failed[row.request_id] = NOT_FINITE
@@ -88,16 +100,5 @@ class PendingResult:
             if row.guide:
                 row.guide.add(kept[0])  # a row with a guide has no guesses
             if row.drafter:
-                row.drafter.add(kept, drafted=drafted)
+                self._kept.append((row, kept))
             index += drafted + 1
-
-
-def _verify_draft(row: Row, sampled: list[int]) -> int:
-    """Take back the guesses from the first wrong one on, and count the right ones.
-
-    `sampled` has the true token for each guess. The sampler has already written it over the first wrong one.
-    """
-    accepted = next((n for n, guess in enumerate(row.draft) if guess != sampled[n]), len(row.draft))
-    row.take_back(len(row.draft) - accepted)
-    row.draft = []
-    return accepted

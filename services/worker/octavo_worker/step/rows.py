@@ -14,6 +14,7 @@ from octavo_worker.readouts.guides import Guide
 from octavo_worker.speculation.interface import Drafter
 from octavo_worker.step.inputs import Tables
 from octavo_worker.step.transfers import upload
+from octavo_worker.step.verifier import Verifier
 
 
 class ImageRun(NamedTuple):
@@ -34,7 +35,7 @@ class Row:
     request_id: int
     index: int
     computed: int  # tokens whose KV is cached
-    length: int  # tokens in the history, counting any that the device is still sampling
+    length: int  # tokens in the history, counting any that the device is still sampling or checking
     first_length: int  # of the history that it came with
     # As in NewRequest and its Sampling
     prompt_length: int
@@ -52,7 +53,7 @@ class Row:
     guide: Guide | None = None
     is_waiting: bool = False  # its last token's KV is cached, and it lacks the mask for the next
     drafter: Drafter | None = None
-    draft: list[int] = field(default_factory=list)  # the guesses that end the history, until they are checked
+    num_guesses: int = 0  # that end the history, in its latest step
 
     @property
     def is_decoding(self) -> bool:
@@ -98,7 +99,7 @@ class RequestRows:
         if capacity.state_blocks:  # with rows for the snapshots that a step reads, and for those that it writes
             shape = (3 * capacity.max_num_seqs, capacity.state_blocks * self._pages_per_block)
             self.pages.append(torch.zeros(shape, dtype=torch.int32, device=device))
-        self.tables = Tables(history=self.history, pages=self.pages)
+        self.tables = Tables(history=self.history, pages=self.pages, verifier=Verifier(self.history))
         self.by_id: dict[int, Row] = {}
         self._free = list(reversed(range(capacity.max_num_seqs)))
 
@@ -160,12 +161,6 @@ class RequestRows:
     def room_for_guesses(self, row: Row) -> int:
         """Each needs a place in the row's pages, and one more token is sampled after the last."""
         return min(min(row.num_pages[: self._num_groups]) * PAGE, row.max_length - 1) - row.length
-
-    def add_draft(self, row: Row, draft: list[int]) -> None:
-        row.draft = draft
-        if draft:
-            upload(self.history[row.index, row.length : row.length + len(draft)], draft)
-            row.length += len(draft)
 
     def release(self, request_id: int) -> None:
         row = self.by_id.pop(request_id)

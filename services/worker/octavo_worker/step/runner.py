@@ -35,8 +35,8 @@ _MAX_SCORED_ROWS = 64
 class ModelRunner:
     """Runs steps: all scheduled tokens as one flat batch, then logits and sampling for the rows that need them.
 
-    A sampled token goes into its request's row on the device, where the next step reads it. So only a step with a
-    guide, or a small one under speculation, waits for the one before.
+    A sampled token goes into its request's row on the device, where the next step reads it. So a step does not
+    wait for the one before, unless a guide or a speculator needs those tokens on the host.
     """
 
     def __init__(
@@ -80,7 +80,15 @@ class ModelRunner:
         )
         self._guessing = None
         if speculation:
-            self._guessing = Guessing(speculation, draft, kernels, self._rows, self._inputs, self._sampler)
+            self._guessing = Guessing(
+                config=speculation,
+                draft=draft,
+                kernels=kernels,
+                rows=self._rows,
+                inputs=self._inputs,
+                sampler=self._sampler,
+                has_states=self._states is not None,
+            )
         # The hidden states that are sampled from: the first recording leaves them here for the second.
         self._last_hidden = torch.zeros(self._max_sampled, hidden_size, dtype=kernels.dtype, device=kernels.device)
         self._scorer = Scorer(
@@ -123,6 +131,8 @@ class ModelRunner:
         self._masking.may_postpone = may_postpone
         self._unread.clear()
         self._rows.clear()
+        if self._guessing:
+            self._guessing.reset()
         if self.copier:
             self.copier.reset()
         self.grammars.reset()
@@ -139,8 +149,10 @@ class ModelRunner:
         pending = PendingResult(copied=self.copier.run(step) if self.copier else {})
         work = self._masking.before_model(work, pending)
         if self._guessing:
-            work = self._with_drafts(work, pending, self._guessing)
+            work = self._guessing.extend(work, pending, room=self._room_for_guesses)
         if self._states:
+            if self._guessing:
+                work = [(row, row.rewind_to_state() + count) for row, count in work]
             self._states.stage(work, step)
         if self._images:
             self._images.stage(work)
@@ -168,25 +180,13 @@ class ModelRunner:
             if needs_guide(request):
                 parser = self.grammars.parser(request.grammar) if request.grammar else None
                 row.guide = Guide(request=request, parser=parser, vocab_size=self._vocab_size)
-            elif self._guessing:
+            if self._guessing:
                 self._guessing.add(row, request)
 
     def _catch_up(self) -> None:
-        """Wait for the earlier steps, so that every row's guide and drafter has seen all its tokens."""
+        """Wait for the earlier steps, so that every row's guide has seen all its tokens."""
         while self._unread:
             self._unread.popleft().wait()
-
-    def _with_drafts(self, work: Work, pending: PendingResult, guessing: Guessing) -> Work:
-        is_worthwhile = guessing.is_worthwhile(work)
-        # A guess needs the latest tokens, and a row's length is not known until its earlier guesses are checked.
-        if is_worthwhile or any(earlier.drafted for earlier in self._unread):
-            self._catch_up()
-        unfinished = [(row, count) for row, count in work if not row.is_full]  # right guesses may have ended some
-        if is_worthwhile:
-            pending.drafted = guessing.add_drafts(work, room=self._room_for_guesses(work))
-        return [
-            (row, (row.rewind_to_state() if self._states else 0) + count + len(row.draft)) for row, count in unfinished
-        ]
 
     def _room_for_guesses(self, work: Work) -> int:
         room = min(self._max_tokens - sum(count for _, count in work), self._max_sampled - len(work))
@@ -205,7 +205,10 @@ class ModelRunner:
                 pending.dropped.add(index)
             elif row.logprobs is not None:
                 pending.logprob_counts[index] = row.logprobs
-        logits, draws = self._sample(len(pending.sampled))
+        if self._guessing:
+            logits, draws = self._guessing.sample_and_check(self._sample, pending)
+        else:
+            logits, draws = self._sample(len(pending.sampled))
         results = [draws[: len(pending.sampled)]]
         if pending.logprob_counts:
             results += self._sampler.logprobs(logits, tokens=draws[:, 0], counts=pending.logprob_counts)

@@ -40,8 +40,8 @@ class StateInputs:
         first_token = 0
         for index, (row, count) in enumerate(work):
             end = row.computed + count
-            sure = end - len(row.draft)
-            own = sorted([*snapshots[row.request_id], (sure, row.index)]) + ([(end, -1)] if row.draft else [])
+            sure = end - row.num_guesses
+            own = sorted([*snapshots[row.request_id], (sure, row.index)]) + ([(end, -1)] if row.num_guesses else [])
             self._staged_runs[index] = Run(
                 first_token=first_token,
                 source=sources.get(row.request_id, row.index if row.absorbed else -1),
