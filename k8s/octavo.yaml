@@ -10,7 +10,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: api
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   podSelector:
     matchLabels:
@@ -31,7 +31,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: engine
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   podSelector:
     matchLabels:
@@ -59,7 +59,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: worker
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   podSelector:
     matchLabels:
@@ -93,7 +93,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: scaler
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   podSelector:
     matchLabels:
@@ -114,7 +114,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: api
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   maxUnavailable: 1
   unhealthyPodEvictionPolicy: AlwaysAllow
@@ -135,7 +135,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: replicas
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   maxUnavailable: 1
   unhealthyPodEvictionPolicy: AlwaysAllow
@@ -156,7 +156,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: api
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 ---
 # Source: octavo/templates/rbac.yaml
 apiVersion: v1
@@ -168,7 +168,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: scaler
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 ---
 # Source: octavo/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -180,7 +180,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: api
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
 ---
@@ -194,7 +194,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: scaler
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   - {apiGroups: [apps], resources: [statefulsets], verbs: [list, watch]}
   - {apiGroups: [apps], resources: [statefulsets/scale], resourceNames: [octavo-worker], verbs: [patch]}
@@ -210,7 +210,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: api
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: octavo-api}
 subjects:
   - {kind: ServiceAccount, name: octavo-api, namespace: "octavo"}
@@ -225,7 +225,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: scaler
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: octavo-scaler}
 subjects:
   - {kind: ServiceAccount, name: octavo-scaler, namespace: "octavo"}
@@ -240,7 +240,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: api
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   type: ClusterIP
   selector:
@@ -260,7 +260,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: engine
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   clusterIP: None
   selector:
@@ -280,7 +280,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: worker
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   clusterIP: None
   publishNotReadyAddresses: true
@@ -301,7 +301,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: api
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
   annotations: {octavo/has-count: "true"}
 spec:
   replicas: 1
@@ -346,7 +346,7 @@ spec:
         whenUnsatisfiable: ScheduleAnyway
       containers:
         - name: api
-          image: "localhost/octavo-api:0.1.0"
+          image: "localhost/octavo-api:0.2.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
@@ -408,7 +408,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: scaler
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   replicas: 1
   selector:
@@ -440,7 +440,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: scaler
-          image: "localhost/octavo-scaler:0.1.0"
+          image: "localhost/octavo-scaler:0.2.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
@@ -492,7 +492,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: engine
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
   annotations: {octavo/has-count: "true"}
 spec:
   replicas: 1
@@ -515,7 +515,7 @@ spec:
         cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: tmp
         prometheus.io/port: "9090"
         prometheus.io/scrape: "true"
-        octavo/worker-checksum: "e8bd54326318d3a4"
+        octavo/worker-checksum: "14e72eb45e6ec758"
     spec:
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 40
@@ -554,7 +554,7 @@ spec:
             weight: 100
       containers:
         - name: engine
-          image: "localhost/octavo-engine:0.1.0"
+          image: "localhost/octavo-engine:0.2.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
@@ -619,7 +619,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: worker
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
   annotations:
     octavo/nodes-per-replica: "1"
 spec:
@@ -656,7 +656,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: worker
-          image: "localhost/octavo-worker-cpu:0.1.0"
+          image: "localhost/octavo-worker-cpu:0.2.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
@@ -666,6 +666,7 @@ spec:
               - ALL
             readOnlyRootFilesystem: true
           args:
+            - --no-cpu-bfloat16
             - --device=cpu
             - --max-model-len=2k
             - --model=HuggingFaceTB/SmolLM2-135M-Instruct
