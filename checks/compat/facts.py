@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 from checks.compat.trees import Tree, on_both
 
 
-def assert_all_remain(list_facts: Callable[[Tree], Iterable[str]], such_as: str) -> None:
-    """`such_as` is a fact known of the release, which shows that the listing works."""
+def assert_all_remain(list_facts: Callable[[Tree], Iterable[str]], such_as: str, changed: Iterable[str] = ()) -> None:
+    """`such_as` is a fact known of the release, which shows that the listing works. docs/upgrading.md has `changed`."""
     old, new = on_both(lambda tree: set(list_facts(tree)))
     assert such_as in old, sorted(old)
-    if lost := sorted(old - new):
+    if lost := sorted(old - new - set(changed)):
         raise AssertionError("\n".join([f"{len(lost)} facts of the release are no longer true:", *lost]))
     print(f"{len(old)} facts remain")
 

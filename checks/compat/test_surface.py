@@ -17,7 +17,11 @@ def test_python_api():
 
 
 def test_commands_and_flags():
-    assert_all_remain(lambda tree: tree.ask("list_commands.py"), such_as="worker reads OCTAVO_BLOCK_SIZE")
+    assert_all_remain(
+        lambda tree: tree.ask("list_commands.py"),
+        such_as="worker reads OCTAVO_BLOCK_SIZE",
+        changed=[f"{command} --cpu-bfloat16 is off by default" for command in ("serve", "worker", "run-batch")],
+    )
 
 
 def enum_facts(scope: str, enums) -> Iterator[str]:

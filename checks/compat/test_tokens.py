@@ -29,6 +29,11 @@ def compare(
     assert_same(*on_both(serve), tolerance=tolerance)
 
 
+def is_quantized(case: str) -> bool:
+    config = json.loads((models() / CASES[case]["model"] / "config.json").read_text())
+    return "quantization_config" in config or "--quantization" in CASES[case]["flags"]
+
+
 def has_bfloat16_products() -> bool:
     cpu = Path("/proc/cpuinfo")
     return cpu.exists() and "avx512_bf16" in cpu.read_text()
@@ -37,7 +42,10 @@ def has_bfloat16_products() -> bool:
 @pytest.mark.parametrize("ranks", RANKS)
 @pytest.mark.parametrize("case", CASES)
 def test_cpu(case, ranks):
-    compare(case=case, ranks=ranks, workload=SAMPLING)
+    if is_quantized(case):  # integer codes multiply rounded activations, and the release's did not
+        compare(case=case, ranks=ranks, workload=BRIEF, tolerance=2e-3)
+    else:
+        compare(case=case, ranks=ranks, workload=SAMPLING, flags=("--no-cpu-bfloat16",))
 
 
 @pytest.mark.skipif(not has_bfloat16_products(), reason="this CPU lacks AVX512-BF16")
@@ -52,14 +60,17 @@ def test_interpreter(case, ranks):
 
 
 @pytest.mark.parametrize("gateway", ["old", "new"])
-def test_no_stream_moves_to_triton_kernels_that_round_differently(gateway):
+@pytest.mark.parametrize(
+    ("flags", "tokens"), [(INTERPRETER, 60), (("--quantization", "int8"), 2000)], ids=["triton", "quantized"]
+)
+def test_no_stream_moves_to_kernels_that_round_differently(gateway, flags, tokens):
     with Deployment(models() / "llama") as deployment:
-        doomed = deployment.start_replica(engine=tree("old"), worker=tree("old"), worker_flags=INTERPRETER)
+        doomed = deployment.start_replica(engine=tree("old"), worker=tree("old"), worker_flags=flags)
         client = deployment.start_gateway(tree(gateway), replicas=2, flags=["--hold-timeout", 3])
-        chunks = client.stream({"prompt": [5], "max_tokens": 60, "ignore_eos": True, "logprobs": 0})
+        chunks = client.stream({"prompt": [5], "max_tokens": tokens, "ignore_eos": True, "logprobs": 0})
         next(chunks)
         os.kill(doomed.ranks[0].pid, signal.SIGSTOP)  # or it would finish while the other replica starts
-        deployment.start_replica(engine=tree("new"), worker=tree("new"), index=1, worker_flags=INTERPRETER)
+        deployment.start_replica(engine=tree("new"), worker=tree("new"), index=1, worker_flags=flags)
         deployment.wait_until(lambda: client.metric("octavo_replicas_ready") == 2)
         doomed.engine.kill()
         with pytest.raises(AssertionError, match="has its weights"):

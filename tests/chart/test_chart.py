@@ -70,6 +70,18 @@ def test_the_commands_take_their_flags_and_find_each_other():
             assert selected.items() <= item["metadata"]["labels"].items()
 
 
+@pytest.mark.parametrize(
+    ("worker", "flag"),
+    [
+        ({}, False),
+        ({"flags": {"cpu_bfloat16": True}}, True),
+        ({"env": [{"name": "OCTAVO_CPU_BFLOAT16", "value": "true"}]}, None),
+    ],
+)
+def test_bfloat16_products_are_off_unless_they_are_asked_for(worker, flag):
+    assert settings(render(device="cpu", worker=worker), "worker").cpu_bfloat16 is flag
+
+
 def test_flags_pass_through_in_any_type():
     chat_template = "{{ messages }} costs $$ and $(POD_IP)\nline two"
     objects = render(

@@ -8,6 +8,9 @@ from octavo_runtime.errors import StartupError
 from octavo_worker.kernels.cpu.backend import CpuKernels
 from octavo_worker.kernels.cpu.simd import HAS_BFLOAT16_PRODUCTS
 from octavo_worker.kernels.interface import Heads, RouterSpec
+from octavo_worker.parallel.group import Group
+from octavo_worker.settings import WorkerSettings
+from octavo_worker.startup.devices import choose_device
 from tests.support import reference
 from tests.support.in_process import generate, load
 from tests.support.kernels import assert_close, pack
@@ -69,6 +72,18 @@ def test_a_worker_computes_otherwise_and_says_so(tiny_llama):
     plain, rounded = (generate(worker, [(range(5, 40), 1, Sampling(logprobs=1))]) for worker in workers)
     assert plain != rounded
     assert workers[0][1].dtype != workers[1][1].dtype
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("has_instructions", [False, True])
+@pytest.mark.parametrize("flag", [None, False])
+def test_it_is_the_default_where_it_can_work(monkeypatch, dtype, has_instructions, flag):
+    monkeypatch.setattr("octavo_worker.kernels.cpu.simd.HAS_BFLOAT16_PRODUCTS", has_instructions)
+    settings = WorkerSettings(model="unused", device="cpu", **({} if flag is None else {"cpu_bfloat16": flag}))
+    device = choose_device(settings, Group(settings), threads=1)
+    is_on = flag is None and has_instructions and dtype == "bfloat16"
+    assert device.kernels(getattr(torch, dtype), fp8_products=False)._bfloat16_products == is_on
+    assert device.arithmetic(getattr(torch, dtype), is_quantized=False) == (" products" if is_on else "")
 
 
 @pytest.mark.parametrize(

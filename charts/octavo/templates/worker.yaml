@@ -74,6 +74,10 @@ spec:
       {{- end }}
       {{- $flags := dict "worker-address" "0.0.0.0:8002" "status-address" "0.0.0.0:9090" "device" .Values.device
         "tensor-parallel-size" .Values.tensorParallelSize "nnodes" $nodes }}
+      {{- /* Nodes may differ in it, and a stream cannot move between two that do. */}}
+      {{- if and (ne .Values.device "cuda") (not (contains "OCTAVO_CPU_BFLOAT16" (toJson $own.env))) }}
+      {{- $_ := set $flags "cpu-bfloat16" false }}
+      {{- end }}
       args:
         {{- include "octavo.args" (append $worker (merge $flags (include "octavo.modelFlags" . | fromYaml))) | nindent 8 }}
       env:

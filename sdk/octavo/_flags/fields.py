@@ -35,7 +35,7 @@ def shown_default(field: FieldInfo) -> str:
 
 
 def is_switch(field: FieldInfo) -> bool:
-    return field.annotation is bool
+    return field.annotation in (bool, bool | None)
 
 
 def is_list(field: FieldInfo) -> bool:

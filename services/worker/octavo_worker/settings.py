@@ -129,8 +129,10 @@ class DeviceSettings(Settings):
     cpu_threads: Count | None = Field(
         None, description="Threads for each rank's CPU kernels. Default: its share of the usable cores."
     )
-    cpu_bfloat16: bool = Field(
-        False, description="On a CPU with AVX512-BF16, multiply in bfloat16 as a GPU does: faster, and less precise."
+    cpu_bfloat16: bool | None = Field(
+        None,
+        description="Multiply in bfloat16 as a GPU does: faster, and less precise. "
+        "Default: on for a bfloat16 model on a CPU with AVX512-BF16.",
     )
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1, description="The share of each GPU's memory to use.")
     enforce_eager: bool = Field(False, description="Do not use CUDA graphs.")

@@ -9,6 +9,7 @@ import torch
 
 from octavo_runtime.errors import StartupError
 from octavo_worker.kernels.interface import Kernels
+from octavo_worker.parallel import collectives
 from octavo_worker.parallel.group import Group
 from octavo_worker.settings import WorkerSettings
 from octavo_worker.startup.memory_share import MemoryShare
@@ -26,7 +27,6 @@ class Device(Protocol):
     where: torch.device
     step_tokens: int  # the default token budget
     always_invariant: bool  # whether results are batch-invariant even without the flag
-    arithmetic: str  # follows the type's name in the handshake, to tell apart kernels that round differently
     more_memory: str  # advice for when the weights do not fit
     pool_flags: str  # what to raise for a larger KV pool
 
@@ -38,6 +38,9 @@ class Device(Protocol):
 
     def kernels(self, dtype: torch.dtype, fp8_products: bool) -> Kernels:
         """`fp8_products` allows rounding activations for FP8 weights. Only some GPUs do."""
+
+    def arithmetic(self, dtype: torch.dtype, is_quantized: bool) -> str:
+        """What follows the type's name in the handshake, to tell apart kernels that round differently."""
 
     def usable_bytes(self) -> int:
         """What this rank may use, before it loads anything."""
@@ -53,11 +56,11 @@ class Cpu:
     more_memory = "use a smaller model or more memory"
     pool_flags = "--kv-cache-memory-bytes"
 
-    def __init__(self, memory: MemoryShare, threads: int, bfloat16_products: bool = False) -> None:
+    def __init__(self, memory: MemoryShare, threads: int, bfloat16_products: bool | None = False) -> None:
+        """With None, it multiplies in bfloat16 wherever it can."""
         self._memory = memory
         self._threads = threads
         self._bfloat16_products = bfloat16_products
-        self.arithmetic = " products" if bfloat16_products else ""
 
     def default_dtype(self, stored: torch.dtype) -> torch.dtype:
         return stored
@@ -67,13 +70,24 @@ class Cpu:
 
     def kernels(self, dtype: torch.dtype, fp8_products: bool) -> Kernels:
         from octavo_worker.kernels.cpu.backend import CpuKernels
+
+        return CpuKernels(threads=self._threads, bfloat16_products=self._multiplies_in_bfloat16(dtype))
+
+    def arithmetic(self, dtype: torch.dtype, is_quantized: bool) -> str:
+        products = " products" if self._multiplies_in_bfloat16(dtype) else ""
+        return products + (", with integer sums" if is_quantized else "")
+
+    def _multiplies_in_bfloat16(self, dtype: torch.dtype) -> bool:
         from octavo_worker.kernels.cpu.simd import HAS_BFLOAT16_PRODUCTS
 
+        if self._bfloat16_products is None:
+            is_possible = dtype == torch.bfloat16 and HAS_BFLOAT16_PRODUCTS
+            return bool(collectives.smallest(int(is_possible), self.where))  # a group's nodes may differ
         if self._bfloat16_products and dtype != torch.bfloat16:
             raise StartupError("--cpu-bfloat16 is for bfloat16 models, with --dtype auto or --dtype bfloat16")
         if self._bfloat16_products and not HAS_BFLOAT16_PRODUCTS:
             raise StartupError("--cpu-bfloat16 needs a CPU with AVX512-BF16, and this one lacks it")
-        return CpuKernels(threads=self._threads, bfloat16_products=self._bfloat16_products)
+        return self._bfloat16_products
 
     def usable_bytes(self) -> int:
         return self._memory.bytes_for("weights")
@@ -93,7 +107,6 @@ class Interpreter(Cpu):
         if settings.dtype == "bfloat16":
             raise StartupError("Triton's interpreter cannot multiply in bfloat16: use --dtype float16 or float32")
         self._settings = settings
-        self.arithmetic = _TRITON_ARITHMETIC
 
     def default_dtype(self, stored: torch.dtype) -> torch.dtype:
         return torch.float32
@@ -111,6 +124,9 @@ class Interpreter(Cpu):
             make_graphs=None if self._settings.enforce_eager else graphs.stand_in_graphs,
         )
 
+    def arithmetic(self, dtype: torch.dtype, is_quantized: bool) -> str:
+        return _TRITON_ARITHMETIC
+
     def pool_bytes(self, rehearse: Callable[[], object]) -> PoolBytes:
         rehearse()
         return super().pool_bytes(rehearse)
@@ -119,7 +135,6 @@ class Interpreter(Cpu):
 class Cuda:
     step_tokens = 8192
     always_invariant = False
-    arithmetic = _TRITON_ARITHMETIC
     more_memory = "raise --tensor-parallel-size or --gpu-memory-utilization, or free the GPU"
     pool_flags = "--gpu-memory-utilization or --tensor-parallel-size"
 
@@ -151,6 +166,9 @@ class Cuda:
             fp8_products=fp8_products,
             make_graphs=None if self._settings.enforce_eager else graphs.cuda_graphs,
         )
+
+    def arithmetic(self, dtype: torch.dtype, is_quantized: bool) -> str:
+        return _TRITON_ARITHMETIC
 
     def usable_bytes(self) -> int:
         return self._budget

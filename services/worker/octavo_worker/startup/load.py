@@ -122,8 +122,9 @@ def load(
 
     dtype_name = str(loaded.dtype).removeprefix("torch.")
     has_fp8_cache = settings.kv_cache_dtype == "fp8"
+    arithmetic = dtype_name + plan.device.arithmetic(loaded.dtype, is_quantized=bool(plan.quantization.name))
     if group.shard.rank == 0:
-        if settings.cpu_bfloat16:
+        if arithmetic.startswith("bfloat16 products"):
             log.info("multiplying in bfloat16")
         log.info(
             "ready on %d x %s; the KV pool holds %d tokens of every layer, in %s",
@@ -136,7 +137,7 @@ def load(
         files=files,
         weight_files=loaded.weight_files,
         # Streams move only among equals.
-        dtype=dtype_name + plan.device.arithmetic + (", with an FP8 cache" if has_fp8_cache else ""),
+        dtype=arithmetic + (", with an FP8 cache" if has_fp8_cache else ""),
         quantization=plan.quantization.name,
         vocab_size=config.vocab_size,
         capacity=capacity,
