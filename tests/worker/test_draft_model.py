@@ -117,6 +117,11 @@ def test_a_step_is_launched_before_the_guesses_of_the_last_are_read(tiny_llama, 
     assert not any(waited[:-5])  # near its end, a request's length must be known
 
 
+def test_a_start_gives_the_cpus_kernels_no_padding_token(tiny_llama):
+    speculator = with_draft(tiny_llama, tiny_llama)[0]._guessing._speculator
+    assert speculator._inputs.tokens(1).positions.tolist() == [0]
+
+
 def test_drafts_follow_acceptance_and_cost_and_a_pause_ends():
     def lengths(accepted, drafted):
         for _ in range(200):

@@ -71,7 +71,9 @@ class DraftModelSpeculator:
         self._last_hidden = torch.zeros(max_sampled, draft.hidden_size, dtype=kernels.dtype, device=device)
         self._forward = kernels.record(self._run_model, max_rows=self._pass_tokens)
         self._sample = kernels.record(self._run_head, max_rows=max_sampled)
-        self._forward(1)  # all padding, so that its kernels are compiled now
+        # So that its kernels are compiled now. A CPU's attention takes no padding, so it gets a token, in a free page.
+        self._inputs.stage([(DeviceDrafter(index=0, length=2), 1)])
+        self._forward(1)
         self._sample(1)
 
     def begin(self, row_index: int, request: NewRequest) -> ModelDrafter:
