@@ -29,9 +29,10 @@ def compare(
     assert_same(*on_both(serve), tolerance=tolerance)
 
 
-def is_quantized(case: str) -> bool:
+def has_integer_codes(case: str) -> bool:
     config = json.loads((models() / CASES[case]["model"] / "config.json").read_text())
-    return "quantization_config" in config or "--quantization" in CASES[case]["flags"]
+    is_quantized = "quantization_config" in config or "--quantization" in CASES[case]["flags"]
+    return is_quantized and "fp8" not in case
 
 
 def has_bfloat16_products() -> bool:
@@ -42,10 +43,11 @@ def has_bfloat16_products() -> bool:
 @pytest.mark.parametrize("ranks", RANKS)
 @pytest.mark.parametrize("case", CASES)
 def test_cpu(case, ranks):
-    if is_quantized(case):  # integer codes multiply rounded activations, and the release's did not
-        compare(case=case, ranks=ranks, workload=BRIEF, tolerance=2e-3)
+    flags = ("--no-cpu-bfloat16",)
+    if has_integer_codes(case):  # they multiply rounded activations, and the release's did not
+        compare(case=case, ranks=ranks, workload=BRIEF, flags=flags, tolerance=2e-3)
     else:
-        compare(case=case, ranks=ranks, workload=SAMPLING, flags=("--no-cpu-bfloat16",))
+        compare(case=case, ranks=ranks, workload=SAMPLING, flags=flags)
 
 
 @pytest.mark.skipif(not has_bfloat16_products(), reason="this CPU lacks AVX512-BF16")

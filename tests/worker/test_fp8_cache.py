@@ -80,7 +80,10 @@ def test_the_checkpoints_scales_are_used_and_the_rule_holds(tmp_path, name):
 
 def test_it_doubles_the_pool_and_sets_the_replica_apart(tmp_path):
     model = save_model(tmp_path)
-    plain, fp8 = (probes.load(model, dtype="bfloat16", kv_cache_dtype=name)[1] for name in ("auto", "fp8_e4m3"))
+    plain, fp8 = (
+        probes.load(model, dtype="bfloat16", cpu_bfloat16=False, kv_cache_dtype=name)[1]
+        for name in ("auto", "fp8_e4m3")
+    )
     assert fp8.capacity.num_blocks // 2 == plain.capacity.num_blocks
     assert (plain.dtype, fp8.dtype) == ("bfloat16", "bfloat16, with an FP8 cache")
 

@@ -45,6 +45,7 @@ class MatrixLoader:
         self._sources = Sources(weights, quantization, dtype=dtype, device=kernels.device)
         self.dtype = dtype
         self.bytes = 0  # of all matrices so far
+        self.has_integer_codes = False  # likewise
 
     def linear(self, parts: Sequence[Part], with_bias: bool, may_round: bool = True) -> list[Matrix]:
         """One matrix with the rows of all parts, or one for each run of those that are stored alike."""
@@ -156,6 +157,7 @@ class MatrixLoader:
 
     def _counted(self, matrix: Matrix) -> Matrix:
         self.bytes += matrix.data.nbytes + (0 if matrix.scales is None else matrix.scales.nbytes)
+        self.has_integer_codes |= matrix.coding is not None and matrix.coding.code in (Code.UINT4, Code.UINT8)
         return matrix
 
 

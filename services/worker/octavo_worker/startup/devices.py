@@ -39,7 +39,7 @@ class Device(Protocol):
     def kernels(self, dtype: torch.dtype, fp8_products: bool) -> Kernels:
         """`fp8_products` allows rounding activations for FP8 weights. Only some GPUs do."""
 
-    def arithmetic(self, dtype: torch.dtype, is_quantized: bool) -> str:
+    def arithmetic(self, dtype: torch.dtype, has_integer_codes: bool) -> str:
         """What follows the type's name in the handshake, to tell apart kernels that round differently."""
 
     def usable_bytes(self) -> int:
@@ -73,9 +73,9 @@ class Cpu:
 
         return CpuKernels(threads=self._threads, bfloat16_products=self._multiplies_in_bfloat16(dtype))
 
-    def arithmetic(self, dtype: torch.dtype, is_quantized: bool) -> str:
+    def arithmetic(self, dtype: torch.dtype, has_integer_codes: bool) -> str:
         products = " products" if self._multiplies_in_bfloat16(dtype) else ""
-        return products + (", with integer sums" if is_quantized else "")
+        return products + (", with integer sums" if has_integer_codes else "")
 
     def _multiplies_in_bfloat16(self, dtype: torch.dtype) -> bool:
         from octavo_worker.kernels.cpu.simd import HAS_BFLOAT16_PRODUCTS
@@ -124,7 +124,7 @@ class Interpreter(Cpu):
             make_graphs=None if self._settings.enforce_eager else graphs.stand_in_graphs,
         )
 
-    def arithmetic(self, dtype: torch.dtype, is_quantized: bool) -> str:
+    def arithmetic(self, dtype: torch.dtype, has_integer_codes: bool) -> str:
         return _TRITON_ARITHMETIC
 
     def pool_bytes(self, rehearse: Callable[[], object]) -> PoolBytes:
@@ -167,7 +167,7 @@ class Cuda:
             make_graphs=None if self._settings.enforce_eager else graphs.cuda_graphs,
         )
 
-    def arithmetic(self, dtype: torch.dtype, is_quantized: bool) -> str:
+    def arithmetic(self, dtype: torch.dtype, has_integer_codes: bool) -> str:
         return _TRITON_ARITHMETIC
 
     def usable_bytes(self) -> int:

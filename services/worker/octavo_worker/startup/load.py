@@ -73,6 +73,7 @@ class _Loaded(NamedTuple):
     model: Model
     kernels: Kernels
     dtype: torch.dtype
+    arithmetic: str  # as in Device
     weight_files: list[Path]
     extras: Extras
     draft: Draft | MtpHead | None
@@ -122,7 +123,7 @@ def load(
 
     dtype_name = str(loaded.dtype).removeprefix("torch.")
     has_fp8_cache = settings.kv_cache_dtype == "fp8"
-    arithmetic = dtype_name + plan.device.arithmetic(loaded.dtype, is_quantized=bool(plan.quantization.name))
+    arithmetic = dtype_name + loaded.arithmetic
     if group.shard.rank == 0:
         if arithmetic.startswith("bfloat16 products"):
             log.info("multiplying in bfloat16")
@@ -211,6 +212,7 @@ def _load_model(plan: _Plan, files: ModelFiles) -> _Loaded:
         model=model,
         kernels=kernels,
         dtype=dtype,
+        arithmetic=plan.device.arithmetic(dtype, has_integer_codes=matrices.has_integer_codes),
         weight_files=checkpoint.paths if checkpoint else [],
         extras=extras,
         draft=draft,
