@@ -5,8 +5,10 @@ import os
 import random
 import statistics
 import tempfile
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
+import requests
 import transformers
 
 from benchmarks import race
@@ -65,9 +67,9 @@ def start_up():
     print(f"ready after {statistics.median(seconds):.1f} s")
 
 
-def _speed(server, requests, clients):
+def _speed(server, bodies, clients):
     with ThreadPoolExecutor(clients) as pool:
-        replies, seconds = timed(lambda: list(pool.map(lambda request: server.complete(**request), requests)))
+        replies, seconds = timed(lambda: list(pool.map(lambda body: server.complete(**body), bodies)))
     return sum(reply["usage"]["completion_tokens"] for reply in replies) / seconds
 
 
@@ -77,6 +79,10 @@ def _median_ratio(rounds, work):
     for number in range(rounds):
         speeds = {side: work(side, number) for side in ((0, 1), (1, 0))[number % 2]}
         ratios.append(speeds[1] / speeds[0])
+    return _summary(ratios)
+
+
+def _summary(ratios):
     return f"{statistics.median(ratios):.3f} (rounds: {', '.join(f'{ratio:.3f}' for ratio in ratios)})"
 
 
@@ -86,11 +92,11 @@ def grammar():
         server.complete("a", **sides[1])
 
         def work(side, number):
-            requests = [
+            bodies = [
                 {"prompt": "People, as JSON:", "max_tokens": 64, "seed": 32 * number + n, **sides[side]}
                 for n in range(32)
             ]
-            return _speed(server, requests, 32)
+            return _speed(server, bodies, 32)
 
         print(f"32 clients, with a JSON schema over without: {_median_ratio(5, work)}")
 
@@ -132,8 +138,26 @@ def speculation_on_edits():
             print(f"{text[:32]}...: the same {tokens} tokens; speed with speculation over without: {ratio}")
 
 
+def _ask(url, number, temperature):
+    """The choices that answer a question, and their tokens a second."""
+    body = {
+        "messages": [{"role": "user", "content": QUESTIONS[number]}],
+        "temperature": temperature,
+        "top_k": 0,
+        "top_p": 1,
+        "min_p": 0,
+        "seed": number,
+        "max_tokens": 96,
+        "cache_salt": uuid.uuid4().hex,
+    }
+    reply, seconds = timed(lambda: requests.post(f"{url}/v1/chat/completions", json=body, timeout=600).json())
+    return reply["choices"], reply["usage"]["completion_tokens"] / seconds
+
+
 def draft_model():
+    """DRAFT_PEERS may hold the URLs of other servers that have the same two models."""
     draft = {"model": SMOL} | json.loads(os.environ.get("DRAFT_CONFIG", "{}"))
+    peers = os.environ.get("DRAFT_PEERS", "").split()
     flags = "--max-model-len", "2k", "--kv-cache-memory-bytes", "1G"
     with (
         Server("serve", LARGE, *flags) as plain,
@@ -144,18 +168,18 @@ def draft_model():
             return [guessing.metric(f"vllm:spec_decode_num_{kind}_tokens_total") for kind in ("draft", "accepted")]
 
         for temperature in (0, 0.7):
-            answers, before = {}, counts()
-
-            def work(side, number, temperature=temperature, answers=answers):
-                body = {"messages": [{"role": "user", "content": QUESTIONS[number]}], "cache_salt": str(temperature)}
-                body |= {"temperature": temperature, "seed": number, "max_tokens": 96}
-                reply, seconds = timed(lambda: (plain, guessing)[side].post("/v1/chat/completions", body).json())
-                assert answers.setdefault(number, reply["choices"]) == reply["choices"]
-                return 1 / seconds
-
-            ratio = _median_ratio(len(QUESTIONS), work)
+            before = counts()
+            ratios = {url: [] for url in (plain.url, *peers)}
+            for number in range(len(QUESTIONS)):
+                answer, speed = _ask(guessing.url, number, temperature)
+                for url, rounds in ratios.items():
+                    other_answer, other_speed = _ask(url, number, temperature)
+                    assert url in peers or other_answer == answer
+                    rounds.append(speed / other_speed)
             drafted, accepted = (now - then for now, then in zip(counts(), before, strict=True))
-            print(f"temperature {temperature}: the same tokens; {accepted / drafted:.0%} of guesses right; {ratio}")
+            print(f"temperature {temperature}: the same tokens; {accepted / drafted:.0%} of guesses right")
+            for url, rounds in ratios.items():
+                print(f"  over {url if url in peers else 'no draft'}: {_summary(rounds)}")
 
 
 def speculation_on_a_batch():
@@ -164,10 +188,8 @@ def speculation_on_a_batch():
         def work(side, number):
             chance, fields = random.Random(number), {"temperature": 0.7, "top_p": 0.95, "top_k": 40, "ignore_eos": True}
             sizes = [(chance.randint(16, 128), chance.randint(32, 128)) for _ in range(64)]
-            requests = [
-                {"prompt": token_ids(chance, n), "max_tokens": count, "seed": n, **fields} for n, count in sizes
-            ]
-            return _speed((plain, guessing)[side], requests, 32)
+            bodies = [{"prompt": token_ids(chance, n), "max_tokens": count, "seed": n, **fields} for n, count in sizes]
+            return _speed((plain, guessing)[side], bodies, 32)
 
         print(f"32 clients, with speculation over without: {_median_ratio(9, work)}")
 
