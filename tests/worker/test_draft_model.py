@@ -132,6 +132,18 @@ def test_drafts_follow_acceptance_and_cost_and_a_pause_ends():
     assert [lengths(5, 5), lengths(2, 5), lengths(0, 1), lengths(0, 0)] == [[8, 8], [4, 1], [0, 0], [4, 1]]
 
 
+def test_a_draft_too_large_to_pay_is_warned_of(tiny_llama, caplog):
+    probes.load(tiny_llama, speculative_config={"model": str(tiny_llama), "quantization": "int4"})
+    assert "will never guess" not in caplog.text
+    probes.load(tiny_llama, speculative_config={"model": str(tiny_llama)})
+    assert "will never guess, since at 100% of the model's weights" in caplog.text
+
+
+def test_a_config_that_is_not_json_is_told_so():
+    with pytest.raises(ValueError, match="it must be JSON"):
+        SpeculativeConfig.model_validate("mtp")
+
+
 def test_a_draft_that_cannot_serve_is_refused_by_name(tiny_llama, tmp_path):
     renumbered = Path(shutil.copytree(tiny_llama, tmp_path / "renumbered"))
     tokenizer = json.loads((renumbered / "tokenizer.json").read_text())

@@ -38,7 +38,10 @@ class SpeculativeConfig(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _as_vllm_takes_it(cls, given: object) -> object:
-        fields = json.loads(given) if isinstance(given, str) else given
+        try:
+            fields = json.loads(given) if isinstance(given, str) else given
+        except json.JSONDecodeError as error:
+            raise ValueError(f'it must be JSON, such as {{"method": "ngram"}} ({error})') from None
         if not isinstance(fields, dict):
             return fields
         fields = {name: value for name, value in fields.items() if value is not None}
@@ -49,7 +52,7 @@ class SpeculativeConfig(BaseModel):
         if fields["method"] not in ("ngram", "draft_model", "mtp"):
             raise ValueError(f"the method {method} is not implemented: use ngram, mtp or a draft model")
         if ("model" in fields) != (method == "draft_model"):
-            raise ValueError('give either a "method" of ngram or mtp, or a draft "model"')
+            raise ValueError('give either a "model", for draft_model, or a "method" of ngram or mtp')
         longest = fields.get("prompt_lookup_max")
         shortest = fields.get("prompt_lookup_min")
         if isinstance(longest, int) and isinstance(shortest, int) and shortest > longest:
@@ -140,7 +143,7 @@ class DeviceSettings(Settings):
         False, description="On a GPU, make a request's tokens independent of the batch. On a CPU they always are."
     )
     speculative_config: SpeculativeConfig | None = Field(
-        None, description='Speculative decoding, as JSON: `{"method": "ngram"}`, `mtp`, or `{"model": "DRAFT"}`.'
+        None, description='As JSON: `{"method": "ngram"}`, `{"method": "mtp"}` or `{"model": "DRAFT"}`.'
     )
 
 

@@ -1,5 +1,6 @@
 """Finding and loading a draft model. Every rank holds all of it, since it is small and its heads seldom divide."""
 
+import logging
 from typing import NamedTuple, Self
 
 import torch
@@ -17,12 +18,30 @@ from octavo_worker.parallel import collectives
 from octavo_worker.parallel.shard import Shard
 from octavo_worker.settings import WorkerSettings
 from octavo_worker.speculation.draft_model import POOL_PAGES, Draft
+from octavo_worker.speculation.on_device import guess_cost
+from octavo_worker.speculation.pacing import Acceptance
 from octavo_worker.startup.pool import PoolLayout
+
+log = logging.getLogger(__name__)
 
 
 def _vocabulary(files: ModelFiles) -> object:
     """Without the added tokens, in which a base model and its tunings differ."""
     return ((files.read_json("tokenizer.json") or {}).get("model") or {}).get("vocab")
+
+
+def report(draft: Draft, name: str, device: torch.device) -> None:
+    share = f"{draft.relative_size:.0%}"
+    cost = guess_cost(draft.relative_size, num_requests=1, device=device)
+    if Acceptance().best_length(longest=1, guess_cost=cost):
+        log.info("guessing with %s, whose weights add %s on each rank", name, share)
+    else:
+        log.warning(
+            "the draft model %s will never guess, since at %s of the model's weights on a rank it would cost more "
+            'than it saves: choose a smaller one, or give it a "quantization"',
+            name,
+            share,
+        )
 
 
 class DraftFiles(NamedTuple):

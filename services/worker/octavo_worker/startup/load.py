@@ -29,7 +29,7 @@ from octavo_worker.speculation.mtp import MtpHead
 from octavo_worker.startup import offloading
 from octavo_worker.startup.capacity import plan_pool, wanted_length
 from octavo_worker.startup.devices import Device, choose_device
-from octavo_worker.startup.draft import DraftFiles
+from octavo_worker.startup.draft import DraftFiles, report
 from octavo_worker.startup.extras import Extras
 from octavo_worker.startup.fit import check_fit
 from octavo_worker.startup.identity import describe
@@ -208,6 +208,8 @@ def _load_model(plan: _Plan, files: ModelFiles) -> _Loaded:
     weights.close()
     if plan.draft:
         draft = plan.draft.load(settings, kernels, dtype, max_length=plan.max_length, target_bytes=matrices.bytes)
+        if leads:
+            report(draft, name=plan.draft.files.name, device=kernels.device)
     return _Loaded(
         model=model,
         kernels=kernels,
