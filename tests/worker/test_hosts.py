@@ -12,11 +12,12 @@ from octavo_worker.kernels.cpu.simd import HAS_AVX2, HAS_AVX512
 
 PRODUCTS = """
 import hashlib, sys, numba, torch
-from octavo_worker.kernels.cpu import backend, tiles
+from octavo_worker.kernels.cpu import backend, tiles, widening
 tiles._SUMS = int(sys.argv[1])
+widening._PAYS = tiles._SUMS == 6
 torch.manual_seed(0)
-kernels, x = backend.CpuKernels(threads=3), torch.randn(20, 77)
-weight = kernels.pack([torch.randn(250, 77).bfloat16()], 250, 77, None)
+kernels, x = backend.CpuKernels(threads=3), torch.randn(20, 2077)
+weight = kernels.pack([torch.randn(250, 2077).bfloat16()], 250, 2077, torch.randn(250))
 products = torch.cat([kernels.linear(x[:rows], weight) for rows in range(1, 20)])
 print(numba.threading_layer(), hashlib.sha256(products.numpy().tobytes()).hexdigest())
 """
@@ -50,7 +51,7 @@ def run(script, *arguments, **environment):
     return subprocess.run(command, env=os.environ | environment, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def test_avx512_tiles_on_numbas_own_pool_give_the_same_bits(tmp_path):
+def test_other_tiles_widening_and_pool_give_the_same_bits(tmp_path):
     ours = run(PRODUCTS, "6", NUMBA_CACHE_DIR=str(tmp_path / "narrow")).split()
     other = run(PRODUCTS, "24", NUMBA_CACHE_DIR=str(tmp_path / "wide"), NUMBA_THREADING_LAYER="workqueue").split()
     assert other == ["workqueue", ours[1]]

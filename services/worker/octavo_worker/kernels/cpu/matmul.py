@@ -6,6 +6,7 @@ from torch import Tensor
 from octavo_worker.kernels.cpu.jit import Pointer, native
 from octavo_worker.kernels.cpu.simd import LANES, at, lane, load, store, store_within, typed_like, vectors_for
 from octavo_worker.kernels.cpu.tiles import TILE_ROWS, TILE_VECTORS, multiply
+from octavo_worker.kernels.cpu.widening import multiply_widened
 
 _INPUT_BYTES_PER_TASK = 256 * 1024  # a task's rows stay in the second-level cache while panels stream past
 _NEAR_INPUTS = 32
@@ -59,6 +60,8 @@ def multiply_panels(
     Many rows leave time to fetch all the following panels meanwhile. A few are bound by memory, which is fastest when
     it is read just ahead of its use, so they go through the inputs in short runs.
     """
+    if multiply_widened(out, out_stride, x, x_stride, rows, panels, count, inputs, accumulate, following, room):
+        return
     step = _NEAR_INPUTS if rows <= TILE_ROWS else inputs
     for start in range(0, inputs, step):
         multiply(
