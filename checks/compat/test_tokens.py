@@ -17,8 +17,20 @@ INTERPRETED = [("mistral", "one_rank"), ("qwen3-int4", "one_rank"), ("gptq-mixed
 INTERPRETER = ("--device", "interpreter", "--enforce-eager", "--max-num-batched-tokens", "8", "--max-model-len", "64")
 
 
+def without_token_ranks(value):
+    """Two tokens whose logprobs are within the tolerance of each other may change places."""
+    if isinstance(value, dict):
+        return {key: without_token_ranks(inner) for key, inner in value.items() if key != "rank"}
+    return [without_token_ranks(inner) for inner in value] if isinstance(value, list) else value
+
+
 def compare(
-    case: str, ranks: str, workload: dict[str, dict], flags: tuple[str, ...] = (), tolerance: float = 0
+    case: str,
+    ranks: str,
+    workload: dict[str, dict],
+    flags: tuple[str, ...] = (),
+    tolerance: float = 0,
+    with_token_ranks: bool = True,
 ) -> None:
     def serve(side: Tree) -> dict:
         with Deployment(models() / CASES[case]["model"]) as deployment:
@@ -26,7 +38,8 @@ def compare(
             deployment.start_replica(engine=side, worker=side, ranks=RANKS[ranks], worker_flags=worker_flags)
             return answer(deployment.start_gateway(side), workload)
 
-    assert_same(*on_both(serve), tolerance=tolerance)
+    old, new = on_both(serve)
+    assert_same(old if with_token_ranks else without_token_ranks(old), new, tolerance=tolerance)
 
 
 def has_integer_codes(case: str) -> bool:
@@ -45,7 +58,8 @@ def has_bfloat16_products() -> bool:
 def test_cpu(case, ranks):
     flags = ("--no-cpu-bfloat16",)
     if has_integer_codes(case):  # they multiply rounded activations, and the release's did not
-        compare(case=case, ranks=ranks, workload=BRIEF, flags=flags, tolerance=2e-3)
+        flags += ("--dtype", "float32")  # a bfloat16 cache would round a small difference into a large one
+        compare(case=case, ranks=ranks, workload=BRIEF, flags=flags, tolerance=2e-3, with_token_ranks=False)
     else:
         compare(case=case, ranks=ranks, workload=SAMPLING, flags=flags)
 
