@@ -1,8 +1,8 @@
 """Compiles what a worker would launch, for a chip that is not here: `python -m tests.support.compile_for_gpu 90 loops`.
 
 The real runner and backend make the launches, on host tensors. A stand-in driver names the target, and each launch
-stops after compiling. Prints a JSON line for each compilation. `loops` are the kernels that have a budget, and `all`
-is everything that a model can launch.
+stops after compiling. Prints a JSON line for each compilation. `loops` are the kernels that have a budget, `hybrids`
+those of delta nets and latents, and `all` is everything that a model can launch.
 """
 
 import json
@@ -35,7 +35,7 @@ from octavo_worker.parallel.shard import Shard
 from octavo_worker.startup import devices
 from octavo_worker.startup import load as startup
 from octavo_worker.startup.memory_share import MemoryShare
-from tests.support import sass
+from tests.support import loop_bounds, sass
 from tests.support.in_process import load
 from tests.support.kernels import activations, make_batch, new_cache
 
@@ -115,6 +115,7 @@ def compile_only(kernel, *arguments, grid, warmup, launch=triton.JITFunction.run
 def facts(compiled, constants):
     found = {"shared": compiled.metadata.shared} | sass.resources(compiled.asm["cubin"])
     found["tensor_memory"] = compiled.metadata.tmem_size or 0
+    found["lost_bounds"] = loop_bounds.count_lost_bounds(compiled)
     if compiled.name not in ("attend", "linear", "grouped_linear"):
         return found
     code = sass.disassemble(compiled.asm["cubin"])
@@ -311,4 +312,4 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(StandInDriver())
     triton.JITFunction.run = compile_only
     torch.nn.functional.linear = stand_in_cublas
-    {"loops": launch_budgeted_loops, "all": launch_all}[sys.argv[2]]()
+    {"loops": launch_budgeted_loops, "hybrids": launch_hybrids_and_latents, "all": launch_all}[sys.argv[2]]()

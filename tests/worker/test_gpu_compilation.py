@@ -103,3 +103,9 @@ def test_every_product_fetches_ahead_and_leaves_a_running_wgmma_alone(chip):
             assert compiled["tensor_cores"], compiled
             assert compiled["buffers"] >= 2, compiled
             assert compiled["hazards"] == [], compiled
+
+
+@on_chips(always={90})
+@pytest.mark.parametrize("launches", ["hybrids", "all"])
+def test_the_compiler_keeps_every_loops_bounds(chip, launches):
+    assert [compiled["kernel"] for compiled in compile_for(chip, launches) if compiled["lost_bounds"]] == []
