@@ -2,29 +2,12 @@
 
 from itertools import accumulate
 
-import numpy as np
 import torch
 
 from octavo_worker.checkpoint.quantization.layout import CodedLayer, Codes
 from octavo_worker.kernels.interface import Batch, Code, KVCache, Tiles
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-
-
-def stand_in_tensor_core(builder, a, b, sums, *_):
-    """Adds 16 exact products at a time. The interpreter's own BLAS rounds a row by where in the tile it lies."""
-    total = sums.data
-    for k in range(0, a.data.shape[1], 16):
-        total = (total + a.data[:, k : k + 16].astype(np.float64) @ b.data[k : k + 16].astype(np.float64)).astype(
-            np.float32
-        )
-    return type(sums)(total, sums.dtype)
-
-
-def stand_in_fp8_rounding(builder, source, target_type, _):
-    """The interpreter's own loses the carry when a value rounds up to a power of two."""
-    rounded = torch.from_numpy(source.data).to(torch.float8_e4m3fn)
-    return type(source)(rounded.view(torch.uint8).numpy(), target_type.scalar)
 
 
 def triton_kernels(device, dtype, **options):

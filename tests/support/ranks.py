@@ -12,7 +12,6 @@ import torch.distributed as dist
 from octavo_worker.parallel import collectives
 from octavo_worker.parallel.shard import Shard
 from tests.support import in_process, probes
-from tests.support.kernels import stand_in_tensor_core
 
 
 def on_two_ranks(jobs, folder, timeout):
@@ -30,9 +29,6 @@ def on_two_ranks(jobs, folder, timeout):
 
 
 def _run_rank(rank, folder):
-    from triton.runtime.interpreter import InterpreterBuilder
-
-    InterpreterBuilder.create_dot = stand_in_tensor_core
     os.environ["GLOO_SOCKET_IFNAME"] = collectives._interface_of("127.0.0.1")
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     collectives.connect = lambda *_: None

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from tests.support.kernels import stand_in_tensor_core, triton_kernels
+from tests.support.kernels import triton_kernels
 
 ON_GPU = bool(os.environ.get("OCTAVO_TEST_CUDA"))
 if not ON_GPU:
@@ -13,12 +13,6 @@ if not ON_GPU:
 
 # The interpreter's bfloat16 product is wrong.
 KINDS = ["triton-bfloat16", "triton-float16"] if ON_GPU else ["cpu", "triton-float32", "triton-float16"]
-
-
-@pytest.fixture(autouse=True)
-def tensor_cores(monkeypatch):
-    if not ON_GPU:
-        monkeypatch.setattr("triton.runtime.interpreter.InterpreterBuilder.create_dot", stand_in_tensor_core)
 
 
 @pytest.fixture(params=KINDS)
@@ -29,12 +23,12 @@ def kernels(request):
 
         return CpuKernels(threads=2)
     dtype = getattr(torch, request.param.removeprefix("triton-"))
-    return triton_kernels(torch.device("cuda" if ON_GPU else "cpu"), dtype, batch_invariant=True)
+    return triton_kernels(torch.device("cuda" if ON_GPU else "cpu"), dtype)
 
 
 @pytest.fixture(params=[kind for kind in KINDS if kind not in ("cpu", "triton-float32")])
-def fastest_kernels(request):
-    """Triton's as a GPU runs them by default, without batch invariance."""
+def gpu_kernels(request):
+    """Triton's in 16 bits, as a GPU runs them by default."""
     torch.manual_seed(0)
     dtype = getattr(torch, request.param.removeprefix("triton-"))
-    return triton_kernels(torch.device("cuda" if ON_GPU else "cpu"), dtype, batch_invariant=False)
+    return triton_kernels(torch.device("cuda" if ON_GPU else "cpu"), dtype)

@@ -119,7 +119,7 @@ def test_no_two_layers_of_a_group_overlap(layers, groups, unused):
     layout = PoolLayout(layers, torch.int16)
     assert len(layout.specs) == groups
     assert sum(4 * each.page_size for each in layers) >= (1 - unused) * layout.page_bytes
-    layout.allocate(SimpleNamespace(new_pages=lambda count, size, dtype: torch.zeros(count, size, dtype=dtype)), 1)
+    layout.allocate(SimpleNamespace(new_pages=lambda count, size, dtype: torch.zeros(count, size, dtype=dtype)), 1, 1)
     tensors = [tensor[each.pages.group] for each in layers for tensor in each.pages[:2]]
     for number, tensor in enumerate(tensors):
         tensor.fill_(number)

@@ -63,7 +63,7 @@ def test_the_same_tokens_and_logprobs(tmp_path, guesses, family, draft_family):
 
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("triton", marks=pytest.mark.exhaustive)])
 def test_a_model_is_always_right_about_itself(tiny_llama, guesses, kind):
-    flags = {"device": "interpreter", "enforce_eager": True, "batch_invariant": True} if kind == "triton" else {}
+    flags = {"device": "interpreter", "enforce_eager": True} if kind == "triton" else {}
     worker = probes.load(tiny_llama, speculative_config={"model": tiny_llama}, **flags)
     speculator = worker[0]._guessing._speculator
     speculator._draft = speculator._draft._replace(relative_size=0.01)

@@ -221,8 +221,8 @@ def test_quantized_experts(kernels, code, columns):
 
 
 @pytest.mark.parametrize("code", Code, ids=lambda code: code.name)
-def test_quantized_experts_without_batch_invariance(fastest_kernels, code):
-    kernels = fastest_kernels
+def test_quantized_experts_without_batch_invariance(gpu_kernels, code):
+    kernels = gpu_kernels
     width = 128 if is_interpreted(kernels) else 768
     up, up_weights = quantized_stack(kernels, code, 3, outputs=2 * width, inputs=width, columns=None)
     down, down_weights = quantized_stack(kernels, code, 3, outputs=width, inputs=width, columns=None)
@@ -267,8 +267,8 @@ def test_padding_routes_nowhere(kernels):
     assert not padded[3:].any()
 
 
-def test_the_shortest_tiles_without_batch_invariance(fastest_kernels):
-    kernels = fastest_kernels
+def test_the_shortest_tiles_without_batch_invariance(gpu_kernels):
+    kernels = gpu_kernels
     stack, weights = dense_stack(kernels, 10, 70, 136)
     x = activations(kernels, 140, 136)
     logits = activations(kernels, 140, 10)

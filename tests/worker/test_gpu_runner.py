@@ -47,7 +47,7 @@ def test_against_transformers(tmp_path, family, dtype):
 
 @pytest.mark.parametrize("family", ["llama", "qwen2_moe"])
 def test_padded_graphs_in_a_batch_give_the_bits_of_eager_steps_alone(tmp_path, family):
-    flags = FLAGS | {"batch_invariant": True, "dtype": "bfloat16" if ON_GPU else "float16"}
+    flags = FLAGS | {"dtype": "bfloat16" if ON_GPU else "float16"}
     sampling = Sampling(seed=1, temperature=1.0, top_k=50, top_p=0.9, repetition_penalty=1.2, logprobs=2)
     model = save_model(tmp_path, family)
     requests = [(prompt, NEW_TOKENS, sampling) for prompt in PROMPTS]

@@ -37,17 +37,17 @@ def test_a_long_context_gives_the_same_bits_split_over_programs_or_not(kernels, 
 
 @pytest.mark.parametrize("window", [0, 2000])
 @pytest.mark.parametrize("prompt_length", [70, 530], ids=["short tiles", "tall tiles"])
-def test_a_long_decode_beside_a_prompt(fastest_kernels, window, prompt_length):
-    paged = with_contexts(fastest_kernels, [9001, prompt_length, 5], window)
+def test_a_long_decode_beside_a_prompt(gpu_kernels, window, prompt_length):
+    paged = with_contexts(gpu_kernels, [9001, prompt_length, 5], window)
     spans = [(0, 9000, 9001), (1, 0, prompt_length), (2, 4, 5)]
     for result, span in zip(paged.step(spans), spans, strict=True):
         paged.check(result, *span)
     assert num_split_tiles(paged) >= 1
 
 
-def test_a_short_chunk_after_a_long_context(fastest_kernels, monkeypatch):
+def test_a_short_chunk_after_a_long_context(gpu_kernels, monkeypatch):
     monkeypatch.setattr("octavo_worker.kernels.triton.attention_launch._MERGE_LANES", 2)  # fewer than its parts
-    paged = with_contexts(fastest_kernels, [3040])
+    paged = with_contexts(gpu_kernels, [3040])
     paged.check(paged.step([(0, 3000, 3040)])[0], 0, 3000, 3040)
     assert num_split_tiles(paged) >= 2
 
@@ -84,8 +84,8 @@ def plan_on_an_h100(kernels, requests, heads, batch_invariant):
     return attention._plan(batch, AttentionSpec(heads, scale=1.0), attention._tile(heads, len(batch.rows)))
 
 
-def test_a_short_prompt_is_not_worth_splitting(fastest_kernels):
-    plan = plan_on_an_h100(fastest_kernels, [(1024, 1024)], Heads(32, 8, 128), batch_invariant=False)
+def test_a_short_prompt_is_not_worth_splitting(gpu_kernels):
+    plan = plan_on_an_h100(gpu_kernels, [(1024, 1024)], Heads(32, 8, 128), batch_invariant=False)
     assert not plan.merges.any()
 
 
@@ -103,10 +103,10 @@ STEPS = {
 @pytest.mark.parametrize("batch_invariant", [False, True])
 @pytest.mark.parametrize("heads", [Heads(32, 8, 128), Heads(8, 1, 128), Heads(5, 1, 64)], ids=str)
 @pytest.mark.parametrize("step", STEPS)
-def test_on_an_h100_no_program_gets_more_than_its_share_of_keys(fastest_kernels, step, heads, batch_invariant):
+def test_on_an_h100_no_program_gets_more_than_its_share_of_keys(gpu_kernels, step, heads, batch_invariant):
     from octavo_worker.kernels.triton.attention_launch import FIXED_SPAN
 
-    plan = plan_on_an_h100(fastest_kernels, STEPS[step], heads, batch_invariant=batch_invariant)
+    plan = plan_on_an_h100(gpu_kernels, STEPS[step], heads, batch_invariant=batch_invariant)
     positions = positions_of(STEPS[step])
     jobs = [job for job in plan.jobs.tolist() if job[1]]
     keys_seen = Counter()

@@ -30,7 +30,7 @@ from tests.support.tiny_models import (
 
 ON_GPU = bool(os.environ.get("OCTAVO_TEST_CUDA"))
 TRITON = {"device": "cuda" if ON_GPU else "interpreter", "enforce_eager": not ON_GPU}
-TRITON |= {"max_num_batched_tokens": 8, "batch_invariant": True}
+TRITON |= {"max_num_batched_tokens": 8}
 # A prompt, and the tokens to generate. The window is 5, and the ropes' original context 64, which the interpreter is
 # too slow to go past.
 REQUESTS = {"cpu": (list(range(3, 73)), 5), "triton": (list(range(3, 203)), 20) if ON_GPU else ([3, 4, 5, 6, 7], 2)}

@@ -118,7 +118,7 @@ def test_guesses_go_on_from_the_last_right_one(tmp_path, drafts):
 @pytest.mark.exhaustive
 def test_in_triton(tmp_path, drafts):
     reference = Reference(tmp_path, "glm4_moe")
-    worker = probes.load(reference.folder, device="interpreter", enforce_eager=True, batch_invariant=True, **MTP)
+    worker = probes.load(reference.folder, device="interpreter", enforce_eager=True, **MTP)
     in_process.generate(worker, [(PROMPT[:3], 4, GREEDY)])
     tokens, draft = drafts[0]
     assert draft == reference.guesses(tokens, 2)

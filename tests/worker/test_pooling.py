@@ -54,8 +54,7 @@ def check(folder, model, mode, lengths, has_types=False, **flags):
     for vector, (tokens, types) in zip(together, prompts, strict=True):
         expected = reference_vector(model, tokens, mode, types)
         torch.testing.assert_close(torch.tensor(array("f", vector)), expected, atol=1e-4, rtol=0)
-    if flags.get("batch_invariant", True):
-        assert [pool(scheduler, runner, [prompt])[0] for prompt in prompts] == together
+    assert [pool(scheduler, runner, [prompt])[0] for prompt in prompts] == together
     assert bool(scheduler.cache.watch()) == (mode == "lasttoken")
 
 
@@ -78,10 +77,10 @@ def test_it_matches_transformers_alone_and_in_a_batch(tmp_path, case):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("case", "longest", "is_invariant"), [("bert", 270, False), ("bert reranker", 70, True)])
-def test_it_matches_in_triton(tmp_path, case, longest, is_invariant):
-    """Without --batch-invariant, a context of over 256 tokens is split."""
-    flags = {"device": "interpreter", "enforce_eager": True, "batch_invariant": is_invariant}
+@pytest.mark.parametrize(("case", "longest"), [("bert", 270), ("bert reranker", 70)])
+def test_it_matches_in_triton(tmp_path, case, longest):
+    """A context of over 256 tokens is split."""
+    flags = {"device": "interpreter", "enforce_eager": True}
     check_case(tmp_path, case, lengths=[longest, 1, 17], **flags)
 
 

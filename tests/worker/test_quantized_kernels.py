@@ -71,8 +71,8 @@ def test_linear(kernels, code, scale_dtype, groups):
 
 
 @every_case
-def test_a_large_step_expands_the_weights_once(fastest_kernels, code, scale_dtype, groups):
-    kernels = fastest_kernels
+def test_a_large_step_expands_the_weights_once(gpu_kernels, code, scale_dtype, groups):
+    kernels = gpu_kernels
     bias = torch.randn(70).to(kernels.dtype)
     packed, weight = random_layer(kernels, code, scale_dtype, 70, GROUPS[groups], bias)
     x = activations(kernels, 513, packed.inputs)
@@ -83,8 +83,8 @@ def test_a_large_step_expands_the_weights_once(fastest_kernels, code, scale_dtyp
 @pytest.mark.parametrize(
     ("code", "group_size"), [(Code.UINT4, 32), (Code.UINT8, 64), (Code.FLOAT8, 14336), (Code.FLOAT4, 16)]
 )
-def test_a_layer_of_a_real_width_with_every_tile(fastest_kernels, code, group_size):
-    kernels = fastest_kernels
+def test_a_layer_of_a_real_width_with_every_tile(gpu_kernels, code, group_size):
+    kernels = gpu_kernels
     outputs, inputs = (128, 128) if is_interpreted(kernels) else (1024, 14336)
     packed, weight = random_layer(kernels, code, torch.float16, outputs, torch.arange(inputs) // group_size)
     for rows in (1, 64, 200, 1024):
@@ -94,8 +94,8 @@ def test_a_layer_of_a_real_width_with_every_tile(fastest_kernels, code, group_si
 
 @pytest.mark.parametrize("code", Code, ids=lambda code: code.name)
 @pytest.mark.parametrize("rows", [3, 40])
-def test_a_narrow_layer_is_split_along_its_inputs(fastest_kernels, code, rows):
-    kernels = fastest_kernels
+def test_a_narrow_layer_is_split_along_its_inputs(gpu_kernels, code, rows):
+    kernels = gpu_kernels
     bias = torch.randn(45).to(kernels.dtype)
     packed, weight = random_layer(kernels, code, torch.float16, 45, torch.arange(1696) // 32, bias)
     x = activations(kernels, rows, packed.inputs)
@@ -105,10 +105,10 @@ def test_a_narrow_layer_is_split_along_its_inputs(fastest_kernels, code, rows):
 
 
 @pytest.fixture
-def fp8_kernels(fastest_kernels, monkeypatch):
-    if is_interpreted(fastest_kernels):
+def fp8_kernels(gpu_kernels, monkeypatch):
+    if is_interpreted(gpu_kernels):
         monkeypatch.setattr("triton.runtime.interpreter.InterpreterBuilder.create_fp_to_fp", stand_in_fp8_rounding)
-    kernels = triton_kernels(fastest_kernels.device, fastest_kernels.dtype, batch_invariant=False, fp8_products=True)
+    kernels = triton_kernels(gpu_kernels.device, gpu_kernels.dtype, batch_invariant=False, fp8_products=True)
     if not kernels._chip.has_fp8:
         pytest.skip("this GPU has no FP8 products")
     return kernels
@@ -143,8 +143,8 @@ def test_activations_stay_as_they_are_where_fp8_products_do_not_fit(fp8_kernels,
     assert_close(fp8_kernels, fp8_kernels.linear(x, packed), x.cpu().double() @ weight.double().T)
 
 
-def test_batch_invariance_rules_out_fp8_products(fastest_kernels):
-    kernels = triton_kernels(fastest_kernels.device, fastest_kernels.dtype, batch_invariant=True, fp8_products=True)
+def test_batch_invariance_rules_out_fp8_products(gpu_kernels):
+    kernels = triton_kernels(gpu_kernels.device, gpu_kernels.dtype, batch_invariant=True, fp8_products=True)
     packed, _ = random_layer(kernels, Code.FLOAT8, torch.float32, 48, GROUPS["one"])
     x = activations(kernels, 70, packed.inputs)
     assert torch.equal(kernels.linear(x, packed)[:1], kernels.linear(x[:1], packed))

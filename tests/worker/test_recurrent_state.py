@@ -11,7 +11,7 @@ from tests.support import probes
 from tests.support.guided import Run, erratic_masks, mixed_requests
 from tests.support.tiny_models import save_model
 
-INTERPRETED = {"device": "interpreter", "enforce_eager": True, "batch_invariant": True, "max_num_batched_tokens": 64}
+INTERPRETED = {"device": "interpreter", "enforce_eager": True, "max_num_batched_tokens": 64}
 NGRAM = {"method": "ngram", "disable_by_batch_size": 9}
 GUESSABLE = {"temperature": 0, "allowed_tokens": [7, 8, 9], "frequency_penalty": 0.05}
 

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 # What every rank must have been told alike.
 _SHARED_SETTINGS = {
     *("tensor_parallel_size", "enable_expert_parallel", "nnodes"),
-    *("dtype", "load_format", "device", "batch_invariant", "enforce_eager"),
+    *("dtype", "load_format", "device", "enforce_eager"),
     *("max_model_len", "block_size", "max_num_seqs", "max_num_batched_tokens"),
     *("kv_cache_memory_bytes", "num_gpu_blocks_override", "speculative_config", "quantization", "cpu_bfloat16"),
     *(

@@ -94,8 +94,10 @@ class CapacitySettings(Settings):
         description="The most tokens in a request, prompt and output, such as `32k`. "
         "Default, or `auto`: the model's context, shortened to what the KV pool holds.",
     )
-    block_size: Annotated[Count, AfterValidator(_whole_pages)] = Field(
-        16, description="Tokens in a KV block: a multiple of 16."
+    block_size: Annotated[Count, AfterValidator(_whole_pages)] | None = Field(
+        None,
+        description="Tokens in a KV block: a multiple of 16. "
+        "Default: 64 on a GPU, and 16 on a CPU or with --num-gpu-blocks-override.",
     )
     kv_cache_memory_bytes: Count | None = Field(
         None,
@@ -140,7 +142,7 @@ class DeviceSettings(Settings):
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1, description="The share of each GPU's memory to use.")
     enforce_eager: bool = Field(False, description="Do not use CUDA graphs.")
     batch_invariant: bool = Field(
-        False, description="On a GPU, make a request's tokens independent of the batch. On a CPU they always are."
+        False, description="Changes nothing: a request's tokens are always independent of the batch."
     )
     speculative_config: SpeculativeConfig | None = Field(
         None, description='As JSON: `{"method": "ngram"}`, `{"method": "mtp"}` or `{"model": "DRAFT"}`.'

@@ -143,6 +143,7 @@ class KVCache(NamedTuple):
     keys: Tensor  # [pages, `page_size`]; other layers' pages may lie between
     values: Tensor  # likewise, with the same stride
     group: int = 0  # whose page table it follows
+    pages_per_block: int = 1  # a block's pages are adjacent
     key_scale: float = 1.0  # a key is this times what an FP8 cache holds
     value_scale: float = 1.0
 
@@ -278,8 +279,11 @@ class Kernels(Protocol):
     def norm_across_heads(self, qkv: Tensor, heads: Heads, squares: Tensor, ranks: int, weights: NormWeights) -> None:
         """RMSNorm of the queries and of the keys in place, given the `sum_squares` of so many ranks together."""
 
+    def state_lines(self, spec: DeltaSpec) -> int:
+        """The size of one request's state in such a layer. Its layout is the kernels' own."""
+
     def delta_net(self, qkvz: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache) -> Tensor:
-        """The convolution, the recurrence token by token in float32, and the gated norm of each value head.
+        """The convolution, the recurrence on a state in float32, and the gated norm of each value head.
 
         `ba` has each value head's logit for beta, and then each one's input to the decay.
         """

@@ -46,7 +46,6 @@ class LayerBuilder:
         kernels: Kernels,
         shard: Shard,
         *,
-        sum_in_order: bool,
         expert_parallel: bool,
         fp8_cache: bool,
         max_length: int,
@@ -63,9 +62,7 @@ class LayerBuilder:
         self._fp8_cache = fp8_cache
         self._max_length = max_length
         self._spare_rotary_rows = spare_rotary_rows
-        self.linears = Linears(
-            matrices, kernels, shard, hidden_size=config.hidden_size, in_order=sum_in_order, adapters=adapters
-        )
+        self.linears = Linears(matrices, kernels, shard, hidden_size=config.hidden_size, adapters=adapters)
         self.rotary_tables: dict[tuple[Rope, int], Tensor] = {}
 
     def decoder(

@@ -15,6 +15,7 @@ from octavo_worker.parallel.group import Group
 
 # A rank may wait here while another downloads the weights. A rank that dies is noticed by the group, and at once.
 _TIMEOUT = datetime.timedelta(hours=6)
+_MOST_GATHERED_ROWS = 512  # as many as a CUDA graph has
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # torch 2.13 renamed it
 
 
@@ -52,14 +53,22 @@ def _gathered(x: Tensor) -> Tensor:
 
 
 def sum_in_rank_order(kernels: Kernels, x: Tensor, out: Tensor) -> None:
-    """An all-reduce adds in an order that depends on where in the batch a row is. This does not."""
-    kernels.add_in_order(_gathered(x), out)
+    """An all-reduce adds in an order that depends on where in the batch a row is. This does not.
 
-
-def sum_in_any_order(x: Tensor, out: Tensor) -> None:
-    dist.all_reduce(x)
-    if out is not x:
-        out.copy_(x)
+    In a large step each rank adds up one share of the numbers, which moves the bytes of a ring all-reduce. In a small
+    one it gathers all parts, in half the messages. Every number has the same sum either way.
+    """
+    ranks = dist.get_world_size()
+    rows, width = x.shape
+    if ranks == 2 or rows <= _MOST_GATHERED_ROWS or width % ranks:  # two ranks' gather moves no more bytes
+        kernels.add_in_order(_gathered(x), out)
+        return
+    shares = x.contiguous().view(ranks, rows, width // ranks)
+    parts = torch.empty_like(shares)
+    dist.all_to_all_single(parts, shares)
+    total = torch.empty_like(parts[0])
+    kernels.add_in_order(parts, total)
+    _all_gather(out.view(-1), total.view(-1))
 
 
 def side_by_side(x: Tensor, out: Tensor) -> None:

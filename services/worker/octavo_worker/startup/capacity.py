@@ -23,6 +23,7 @@ def wanted_length(settings: WorkerSettings, model_context: int, usual: int | Non
 def plan_pool(
     settings: WorkerSettings,
     length: int,
+    block_size: int,
     groups: Sequence[CacheSpec],
     state_blocks: int,
     block_bytes: int,
@@ -43,7 +44,7 @@ def plan_pool(
         raise StartupError(f"{sizes}: lower --kv-cache-memory-bytes or --num-gpu-blocks-override")
 
     def blocks_for(length: int) -> int:
-        of_groups = sum(group.most_blocks(length, settings.block_size) for group in groups)
+        of_groups = sum(group.most_blocks(length, block_size) for group in groups)
         of_states = 2 * state_blocks  # its own, and the snapshot that it may start from
         return math.ceil((of_groups + of_states) / len(groups))
 

@@ -15,7 +15,7 @@ from octavo_worker.settings import WorkerSettings
 from octavo_worker.startup.memory_share import MemoryShare
 
 _CUDA_RESERVE = 256 << 20  # for the driver's own allocations, even at a utilization of 1
-_TRITON_ARITHMETIC = " in Triton, version 2"  # raise it with any change to the bits that those kernels give
+_TRITON_ARITHMETIC = " in Triton, version 3"  # raise it with any change to the bits that those kernels give
 
 
 class PoolBytes(NamedTuple):
@@ -26,7 +26,7 @@ class PoolBytes(NamedTuple):
 class Device(Protocol):
     where: torch.device
     step_tokens: int  # the default token budget
-    always_invariant: bool  # whether results are batch-invariant even without the flag
+    block_size: int  # the default
     more_memory: str  # advice for when the weights do not fit
     pool_flags: str  # what to raise for a larger KV pool
 
@@ -52,7 +52,7 @@ class Device(Protocol):
 class Cpu:
     where = torch.device("cpu")
     step_tokens = 512
-    always_invariant = True
+    block_size = 16
     more_memory = "use a smaller model or more memory"
     pool_flags = "--kv-cache-memory-bytes"
 
@@ -100,8 +100,6 @@ class Cpu:
 class Interpreter(Cpu):
     """The GPU path on a CPU, as far as Triton's interpreter takes it."""
 
-    always_invariant = False
-
     def __init__(self, settings: WorkerSettings, memory: MemoryShare) -> None:
         super().__init__(memory, threads=1)
         if settings.dtype == "bfloat16":
@@ -119,7 +117,6 @@ class Interpreter(Cpu):
             device=self.where,
             dtype=dtype,
             chip=chips.INTERPRETED,
-            batch_invariant=self._settings.batch_invariant,
             fp8_products=fp8_products,
             make_graphs=None if self._settings.enforce_eager else graphs.stand_in_graphs,
         )
@@ -134,7 +131,7 @@ class Interpreter(Cpu):
 
 class Cuda:
     step_tokens = 8192
-    always_invariant = False
+    block_size = 64  # a tile of attention's keys, which TMA can then fetch as one piece
     more_memory = "raise --tensor-parallel-size or --gpu-memory-utilization, or free the GPU"
     pool_flags = "--gpu-memory-utilization or --tensor-parallel-size"
 
@@ -162,7 +159,6 @@ class Cuda:
             device=self.where,
             dtype=dtype,
             chip=chips.chip_of(self.where),
-            batch_invariant=self._settings.batch_invariant,
             fp8_products=fp8_products,
             make_graphs=None if self._settings.enforce_eager else graphs.cuda_graphs,
         )

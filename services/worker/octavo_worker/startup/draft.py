@@ -94,7 +94,6 @@ class DraftFiles(NamedTuple):
             matrices,
             kernels,
             Shard(rank=0, size=1),
-            sum_in_order=True,
             expert_parallel=False,
             fp8_cache=False,
             max_length=max_length,
@@ -106,7 +105,7 @@ class DraftFiles(NamedTuple):
         layout = PoolLayout(model.caches, dtype=dtype)
         if layout.state_pages:
             raise StartupError(f"the draft model {self.files.name} has a recurrent state, which cannot go back")
-        layout.allocate(kernels, pages_for_each_group=POOL_PAGES)
+        layout.allocate(kernels, blocks_for_each_group=POOL_PAGES, pages_per_block=1)
         return Draft(
             model=model,
             hidden_size=config.hidden_size,

@@ -63,6 +63,11 @@ class _Plan(NamedTuple):
         return self.vision.longest_run if self.vision else 0
 
     @property
+    def block_size(self) -> int:
+        """A number of blocks that the user gave means the same on every device."""
+        return self.settings.block_size or (PAGE if self.settings.num_gpu_blocks_override else self.device.block_size)
+
+    @property
     def step_tokens(self) -> int:
         """An image that cannot be cut must fit beside a token of every stream."""
         least = self.longest_run + self.settings.max_num_seqs if self.longest_run else 0
@@ -186,7 +191,6 @@ def _load_model(plan: _Plan, files: ModelFiles) -> _Loaded:
         matrices,
         kernels,
         plan.shard,
-        sum_in_order=plan.device.always_invariant or settings.batch_invariant,
         expert_parallel=settings.enable_expert_parallel,
         fp8_cache=settings.kv_cache_dtype == "fp8",
         max_length=plan.max_length,
@@ -248,7 +252,7 @@ def _start_runner(plan: _Plan, loaded: _Loaded) -> _Started:
     settings = plan.settings
     device = plan.device
     speculation = settings.speculative_config
-    pages_per_block = settings.block_size // PAGE
+    pages_per_block = plan.block_size // PAGE
     layout = PoolLayout(
         loaded.model.caches + (loaded.draft.layer.decoder.caches if isinstance(loaded.draft, MtpHead) else []),
         dtype=torch.float8_e4m3fn if settings.kv_cache_dtype == "fp8" else loaded.dtype,
@@ -265,10 +269,10 @@ def _start_runner(plan: _Plan, loaded: _Loaded) -> _Started:
     step_tokens = plan.step_tokens
 
     def start(num_blocks: int, max_length: int, largest_step: bool) -> tuple[Runner, Capacity]:
-        layout.allocate(loaded.kernels, pages_for_each_group=num_blocks * pages_per_block)
+        layout.allocate(loaded.kernels, blocks_for_each_group=num_blocks, pages_per_block=pages_per_block)
         capacity = Capacity(
             num_blocks=num_blocks,
-            block_size=settings.block_size,
+            block_size=plan.block_size,
             max_model_len=max_length,
             max_num_seqs=settings.max_num_seqs,
             max_num_batched_tokens=max(step_tokens, max_length) if whole_prompts else step_tokens,
@@ -293,6 +297,7 @@ def _start_runner(plan: _Plan, loaded: _Loaded) -> _Started:
     num_blocks, max_length = plan_pool(
         settings,
         length=plan.max_length,
+        block_size=plan.block_size,
         groups=layout.specs,
         state_blocks=state_blocks,
         block_bytes=pages_per_block * layout.page_bytes,

@@ -85,6 +85,6 @@ def _identity(settings: WorkerSettings, info: WorkerInfo, blocks: Tensor, weight
         info.revision or [path.stat().st_mtime_ns for path in weight_files],
         (info.image_settings, info.image_arithmetic),
         (info.capacity.block_size, info.capacity.groups, info.capacity.state_blocks, blocks.shape[1:]),
-        (settings.tensor_parallel_size, settings.enable_expert_parallel, settings.batch_invariant),
+        (settings.tensor_parallel_size, settings.enable_expert_parallel),
     ]
     return repr(facts)

@@ -67,8 +67,8 @@ class PoolLayout:
         state_bytes = sum(state.lines for state in self._states) * LINE * torch.float32.itemsize
         return math.ceil(state_bytes / (self.page_bytes // len(self._groups)))
 
-    def allocate(self, kernels: Kernels, pages_for_each_group: int) -> None:
-        count = pages_for_each_group * len(self._groups)
+    def allocate(self, kernels: Kernels, blocks_for_each_group: int, pages_per_block: int) -> None:
+        count = blocks_for_each_group * pages_per_block * len(self._groups)
         slabs: torch.Tensor = kernels.new_pages(self._num_slabs * count, self._slab_width, self._dtype).unflatten(
             0, (-1, count)
         )
@@ -88,6 +88,7 @@ class PoolLayout:
                     keys=columns(keys, cache.page_size),
                     values=columns(values, cache.page_size),
                     group=index,
+                    pages_per_block=pages_per_block,
                     key_scale=cache.key_scale,
                     value_scale=cache.value_scale,
                 )

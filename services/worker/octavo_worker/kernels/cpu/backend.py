@@ -119,6 +119,9 @@ class CpuKernels(MatrixKernels):
             **_widths(heads),
         )
 
+    def state_lines(self, spec: DeltaSpec) -> int:
+        return spec.lines
+
     def delta_net(self, qkvz: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache) -> Tensor:
         assert batch.states
         tokens = len(qkvz)

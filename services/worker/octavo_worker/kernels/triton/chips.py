@@ -8,6 +8,13 @@ import torch
 class Chip(NamedTuple):
     capability: int  # 90 for an H100
     multiprocessors: int
+    shared_memory: int  # the most bytes that one program may have
+    is_interpreted: bool = False
+
+    @property
+    def is_hopper(self) -> bool:
+        """The tiles were measured on an H100. Other chips take those that fit them."""
+        return self.capability == 90
 
     @property
     def has_fp8(self) -> bool:
@@ -15,7 +22,7 @@ class Chip(NamedTuple):
 
     @property
     def has_wide_products(self) -> bool:
-        """Whether four warps multiply together, from shared memory, as on an H100 or a B200."""
+        """Whether four warps multiply together, from shared memory that TMA fills, as on an H100 or a B200."""
         return 90 <= self.capability < 120
 
     @property
@@ -23,16 +30,15 @@ class Chip(NamedTuple):
         """Where products keep their sums and their left operands, as on a B200."""
         return 100 <= self.capability < 120
 
-    @property
-    def has_large_shared_memory(self) -> bool:
-        """163 KB or more for a program, as in chips for data centres. The others have 99 KB."""
-        return self.capability == 80 or self.has_wide_products
-
 
 def chip_of(device: torch.device) -> Chip:
     properties = torch.cuda.get_device_properties(device)
-    return Chip(capability=10 * properties.major + properties.minor, multiprocessors=properties.multi_processor_count)
+    return Chip(
+        capability=10 * properties.major + properties.minor,
+        multiprocessors=properties.multi_processor_count,
+        shared_memory=properties.shared_memory_per_block_optin,
+    )
 
 
 # The interpreter runs one program after another. Few multiprocessors keep its grids small, and still have work split.
-INTERPRETED = Chip(capability=90, multiprocessors=4)
+INTERPRETED = Chip(capability=90, multiprocessors=4, shared_memory=227 << 10, is_interpreted=True)

@@ -1,9 +1,13 @@
 """Sampling and logprobs, a row to a program, with no sort of the vocabulary. The noise is the CPU kernels'."""
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+from triton import cdiv, next_power_of_2
 
-from octavo_worker.kernels.sampling_tables import FLOAT_COLUMNS, INTEGER_COLUMNS
+from octavo_worker.kernels.interface import Batch, TokenLogprobs
+from octavo_worker.kernels.sampling_tables import FLOAT_COLUMNS, INTEGER_COLUMNS, SamplingTables
 
 _NUM_FLOATS = tl.constexpr(len(FLOAT_COLUMNS))
 _TEMPERATURE = tl.constexpr(FLOAT_COLUMNS.index("temperature"))
@@ -27,6 +31,64 @@ _BANNED = tl.constexpr(float("-inf"))
 _INFINITE = tl.constexpr(float("inf"))
 _LARGEST = tl.constexpr(1e37)  # so that no penalty overflows, and differences stay finite
 _LIST_BLOCK = tl.constexpr(1024)  # tokens of a request's history that are handled at once
+_VOCAB_BLOCK = 8192  # logits
+
+
+def _vocab_warps(block: int) -> int:
+    return max(block // 512, 4)
+
+
+def sample(logits: Tensor, batch: Batch, tables: SamplingTables) -> Tensor:
+    rows, vocab = logits.shape
+    block = min(next_power_of_2(vocab), _VOCAB_BLOCK)
+    padded = cdiv(vocab, block) * block
+    out = logits.new_empty(rows, 2, dtype=torch.int32)
+    sample_rows[(rows,)](
+        out=out,
+        all_values=logits.new_empty(rows, padded, dtype=torch.float32),  # scratch
+        all_counts=logits.new_empty(rows, padded, dtype=torch.int32),  # scratch
+        logits=logits,
+        logits_stride=logits.stride(0),
+        rows=batch.rows,
+        positions=batch.positions,
+        history=batch.history,
+        history_stride=batch.history.stride(0),
+        all_floats=tables.floats,
+        all_integers=tables.integers,
+        bias_tokens=tables.bias_tokens,
+        bias_values=tables.bias_values,
+        stop_tokens=tables.stop_tokens,
+        masks=tables.masks,
+        MAX_BIASES=tables.bias_tokens.shape[1],
+        MAX_STOPS=tables.stop_tokens.shape[1],
+        VOCAB=vocab,
+        PADDED=padded,
+        BLOCK=block,
+        num_warps=_vocab_warps(block),
+    )
+    return out
+
+
+def logprobs(logits: Tensor, tokens: Tensor, count: int) -> TokenLogprobs:
+    rows, vocab = logits.shape
+    block = min(next_power_of_2(vocab), _VOCAB_BLOCK)
+    normalizers = logits.new_empty(rows, 1, dtype=torch.float32)
+    ranks = logits.new_empty(rows, dtype=torch.int32)
+    order_keys = logits.new_empty(rows, vocab, dtype=torch.int64)
+    normalize_and_rank[(rows,)](
+        normalizers=normalizers,
+        ranks=ranks,
+        order_keys=order_keys,
+        logits=logits,
+        tokens=tokens,
+        VOCAB=vocab,
+        BLOCK=block,
+        num_warps=_vocab_warps(block),
+    )
+    top_tokens = order_keys.topk(count).indices
+    wanted = torch.cat([tokens[:, None].long(), top_tokens], dim=1)
+    found = logits.gather(1, wanted).float() - normalizers
+    return TokenLogprobs(logprobs=found[:, 0], ranks=ranks, top_tokens=top_tokens, top_logprobs=found[:, 1:])
 
 
 @triton.jit
@@ -172,7 +234,7 @@ def _draw(
 
 
 @triton.jit
-def sample(
+def sample_rows(
     out: tl.tensor,
     all_values: tl.tensor,
     all_counts: tl.tensor,
@@ -253,7 +315,7 @@ def sample(
 
 
 @triton.jit
-def logprobs(
+def normalize_and_rank(
     normalizers: tl.tensor,
     ranks: tl.tensor,
     order_keys: tl.tensor,

@@ -1,0 +1,95 @@
+"""How every kernel is launched.
+
+From sm_90 on, that is by programmatic dependent launch: a kernel starts while the one before it still runs. So the
+first statement of every kernel is `begin_short` or `begin_long`, which waits until the earlier one's results are there.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton import knobs
+from triton.errors import TritonError
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
+
+from octavo_runtime.errors import StartupError
+from octavo_worker.kernels.triton import interpreter
+
+IS_COMPILED = tl.constexpr(not knobs.runtime.interpret)
+if knobs.runtime.interpret:
+    interpreter.correct()
+
+
+class UnfitKernelError(StartupError):
+    """Every variant of a kernel first runs at start-up, so no request meets this."""
+
+
+@cache
+def _has_dependent_launch() -> bool:
+    return bool(IS_COMPILED and cuda_capability_geq(9))
+
+
+class Kernel:
+    """Is launched as a `triton.jit` function is: `kernel[grid](...)`."""
+
+    def __init__(self, function: Callable[..., None], varying: Sequence[str]) -> None:
+        self._name = function.__name__
+        self._function = triton.jit(function, do_not_specialize=varying)
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
+        return partial(self._launch, grid)
+
+    def _launch(self, grid: tuple[int, ...], **arguments: Any) -> None:
+        try:
+            self._function[grid](launch_pdl=_has_dependent_launch(), **arguments)
+        except TritonError as error:
+            if not IS_COMPILED:
+                raise
+            raise UnfitKernelError(self._describe(error, arguments)) from error
+
+    def _describe(self, error: TritonError, arguments: dict[str, Any]) -> str:
+        sizes = [f"{name.lower()} {value}" for name, value in arguments.items() if name.isupper() and value]
+        innermost: BaseException = error
+        while innermost.__cause__:
+            innermost = innermost.__cause__
+        cause = str(innermost).strip().splitlines()[-1].partition(" Reducing")[0]
+        return f"this GPU cannot run the kernel {self._name} for this model ({', '.join(sizes)}): {cause}"
+
+
+def kernel(*varying: str) -> Callable[[Callable[..., None]], Kernel]:
+    """In place of `triton.jit`, for a function that the host launches.
+
+    `varying` names the integers that follow the batch. Triton would compile anew when one is 1 or a multiple of 16.
+    """
+    return partial(Kernel, varying=varying)
+
+
+@triton.jit
+def begin_short() -> None:
+    """For a kernel of a few microseconds: the next one may start at once."""
+    if IS_COMPILED and cuda_capability_geq(9):
+        gdc_launch_dependents()
+        gdc_wait()
+
+
+@triton.jit
+def begin_long() -> None:
+    """For a product: the next kernel starts no earlier than its work does, and so does not crowd out its programs."""
+    if IS_COMPILED and cuda_capability_geq(9):
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def is_last_to_arrive(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
+    """For one of several programs that have each stored a part. The last can read all parts, with a `.cg` load.
+
+    It saves the launch of a second kernel, and no program waits for another. The counter starts and ends as 0.
+    """
+    tl.debug_barrier()  # one thread counts, after all have stored
+    is_last = tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == programs - 1
+    tl.store(counter, 0, is_last)
+    return is_last
