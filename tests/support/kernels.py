@@ -4,8 +4,8 @@ from itertools import accumulate
 
 import torch
 
-from octavo_worker.checkpoint.quantization.layout import CodedLayer, Codes
-from octavo_worker.kernels.interface import Batch, Code, KVCache, Tiles
+from octavo_worker.checkpoint.quantization.layout import CodedLayer, Codes, Layout
+from octavo_worker.kernels.interface import Batch, Code, KVCache, Term, Tiles, Update
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -47,11 +47,11 @@ def make_batch(kernels, rows, positions, history=((0,),), pages=((0,),), tile_si
     )
 
 
-def new_cache(kernels, num_pages, heads, dtype, gap=256, **scales):
+def new_cache(kernels, num_pages, heads, dtype, gap=256, **layout):
     """With a gap between its pages, as for another layer's."""
     size = kernels.page_size(heads)
     keys, values = (kernels.new_pages(num_pages, size + gap, dtype)[:, gap:] for _ in range(2))
-    return KVCache(keys=keys, values=values, **scales)
+    return KVCache(keys=keys, values=values, **layout)
 
 
 def make_tiles(kernels, lengths, size):
@@ -59,6 +59,10 @@ def make_tiles(kernels, lengths, size):
     starts = [0, *accumulate(sizes[:-1])]
     unused = [0] * (sum(lengths) - len(sizes))
     return Tiles(starts=integers(kernels, starts + unused), sizes=integers(kernels, sizes + unused))
+
+
+def combine(kernels, slots, routing):
+    return kernels.evaluate(Update(terms=(Term(slots, routing),)))
 
 
 def rounds_inputs(kernels, code):
@@ -104,3 +108,11 @@ def random_coded_layer(code, scale_dtype, outputs, groups):
         factor = 1.0
     layer = CodedLayer(code, scale_dtype, groups, lambda rows: Codes(codes[rows], scales[rows], zeros[rows], factor))
     return layer, (values - zeros[:, groups]) * scales.float()[:, groups] * factor
+
+
+def random_layer(kernels, code, scale_dtype, outputs, groups, bias=None):
+    """The packed matrix, and its weights in float32."""
+    layer, weights = random_coded_layer(code, scale_dtype, outputs, groups)
+    layout = Layout.of(layer)
+    chunks = [layout.arrange(layer.read(slice(first, first + 21))) for first in range(0, outputs, 21)]
+    return kernels.pack(chunks, outputs, len(groups), bias), weights

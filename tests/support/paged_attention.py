@@ -11,8 +11,9 @@ class PagedAttention:
     """Sequences in scattered pages of a cache that is NaN wherever they have not written."""
 
     def __init__(
-        self, kernels, heads, dtype, lengths, rotated=True, window=0, scale=None, norms=None, sinks=None, **scales
+        self, kernels, heads, dtype, lengths, rotated=True, window=0, scale=None, norms=None, sinks=None, **layout
     ):
+        """`layout` has fields of the `KVCache`."""
         self.kernels = kernels
         self.dtype = dtype
         self.spec = AttentionSpec(
@@ -24,8 +25,10 @@ class PagedAttention:
             sinks=sinks,
         )
         self.sequences = [activations(kernels, n, (heads.query + 2 * heads.key_value) * heads.size) for n in lengths]
-        self.pages = torch.randperm(len(lengths) * -(-max(lengths) // PAGE)).view(len(lengths), -1)
-        self.cache = new_cache(kernels, self.pages.numel(), heads, dtype, **scales)
+        adjacent = layout.get("pages_per_block", 1)
+        blocks = torch.randperm(len(lengths) * -(-max(lengths) // (adjacent * PAGE)))
+        self.pages = (blocks[:, None] * adjacent + torch.arange(adjacent)).view(len(lengths), -1)
+        self.cache = new_cache(kernels, self.pages.numel(), heads, dtype, **layout)
         for tensor in self.cache[:2]:
             tensor.view(torch.uint8).fill_(0xFF)
 
@@ -42,7 +45,7 @@ class PagedAttention:
             for tensor, part in zip(self.cache[:2], parts, strict=True):
                 tensor.unflatten(1, (-1, PAGE, heads.size))[pages[places // PAGE], :, places % PAGE] = part
 
-    def step(self, spans, attend=True):
+    def step(self, spans, write=True, attend=True):
         """Run the tokens of each (row, start, end) in one batch, and return each span's result."""
         rows = [row for row, start, end in spans for _ in range(start, end)]
         positions = [position for _, start, end in spans for position in range(start, end)]
@@ -52,7 +55,8 @@ class PagedAttention:
         batch = make_batch(self.kernels, rows, positions, pages=self.pages, tile_sizes=tile_sizes, lengths=lengths)
         self.latest_batch = batch
         qkv = torch.cat([self.sequences[row][start:end] for row, start, end in spans])
-        self.kernels.rotate_and_cache(qkv, batch, self.spec, self.cache)
+        if write:
+            self.kernels.rotate_and_cache(qkv, batch, self.spec, self.cache)
         if attend:
             return self.kernels.attend(qkv, batch, self.spec, self.cache).split(lengths)
 

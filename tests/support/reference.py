@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from octavo_worker.checkpoint.quantization.rounding import GROUP_SIZES
+from octavo_worker.kernels.activations import ClampedSwiglu
 from octavo_worker.kernels.interface import Code
 
 
@@ -23,7 +24,12 @@ def norm(x, scale, shift, epsilon):
 
 def activate(x, activation, gated):
     x, factor = x.double().chunk(2, dim=1) if gated else (x.double(), 1)
-    return (F.silu(x) if activation == "silu" else F.gelu(x, approximate="tanh")) * factor
+    if isinstance(activation, ClampedSwiglu):
+        x = x.clamp(max=activation.limit)
+        return x * (activation.alpha * x).sigmoid() * (factor.clamp(-activation.limit, activation.limit) + 1)
+    if activation == "silu":
+        return F.silu(x) * factor
+    return F.gelu(x, approximate="none" if activation == "gelu" else "tanh") * factor
 
 
 def attention(qkv, spec, cache_dtype, start=0, cache_scales=(1, 1)):

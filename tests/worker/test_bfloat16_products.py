@@ -13,7 +13,7 @@ from octavo_worker.settings import WorkerSettings
 from octavo_worker.startup.devices import choose_device
 from tests.support import reference
 from tests.support.in_process import generate, load
-from tests.support.kernels import assert_close, pack
+from tests.support.kernels import assert_close, combine, pack
 from tests.support.paged_attention import PagedAttention
 
 needs_the_instructions = pytest.mark.skipif(not HAS_BFLOAT16_PRODUCTS, reason="needs AVX512-BF16")
@@ -44,7 +44,7 @@ def test_experts_round_their_input_however_many_rows_they_get(kernels):
 
     def project(rows):
         routing = kernels.route(logits[rows], None, RouterSpec(top_k=1, renormalize=True, local_experts=range(2)))
-        return kernels.combine(kernels.grouped_linear(x[rows], stack, routing, by_slot=False), routing)
+        return combine(kernels, kernels.grouped_linear(x[rows], stack, routing, by_slot=False), routing)
 
     together = project(slice(None))
     assert_close(

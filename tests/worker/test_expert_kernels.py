@@ -7,15 +7,17 @@ import pytest
 import torch
 
 from octavo_worker.kernels import small_scales
-from octavo_worker.kernels.interface import Code, Coding, Quantized, RouterSpec
+from octavo_worker.kernels.interface import Code, Coding, Quantized, RouterSpec, SigmoidScores
 from tests.support import reference
 from tests.support.kernels import (
     FLOAT4_VALUES,
     activations,
     assert_close,
+    combine,
     is_interpreted,
     is_triton,
     make_batch,
+    pack,
     rounds_inputs,
 )
 
@@ -88,7 +90,7 @@ def quantized_stack(kernels, code, count, outputs, inputs, columns=None):
 def project(kernels, x, logits, spec, stack, positions=None):
     """Experts that are one matrix each."""
     routing = route(kernels, logits, spec, positions)
-    return kernels.combine(kernels.grouped_linear(x, stack, routing, by_slot=False), routing)
+    return combine(kernels, kernels.grouped_linear(x, stack, routing, by_slot=False), routing)
 
 
 def expected_projection(x, logits, spec, weights):
@@ -96,8 +98,8 @@ def expected_projection(x, logits, spec, weights):
 
 
 def mlp(kernels, x, routing, up, down):
-    hidden = kernels.activate(kernels.grouped_linear(x, up, routing, by_slot=False), "silu", gated=True)
-    return kernels.combine(kernels.grouped_linear(hidden, down, routing, by_slot=True), routing)
+    hidden = kernels.grouped_linear(x, up, routing, by_slot=False, activation="silu", gated=True)
+    return combine(kernels, kernels.grouped_linear(hidden, down, routing, by_slot=True), routing)
 
 
 def expected_mlp(x, logits, spec, up, down):
@@ -117,6 +119,46 @@ def test_route(kernels, num_experts, top_k, renormalize):
     assert routing.experts.tolist() == experts.tolist()
     torch.testing.assert_close(routing.weights.cpu(), weights.float(), atol=1e-6, rtol=1e-5)
     assert torch.equal(route(kernels, logits[17:].clone(), spec).weights, routing.weights[17:])
+
+
+@pytest.mark.parametrize("scores", ["softmax", "softmax of all", "sigmoid"])
+def test_a_router_gives_the_same_bits_in_one_launch_and_in_two(kernels, scores):
+    weight = (torch.randn(150, 72) / 4).to(kernels.dtype)
+    bias = torch.randn(150).to(kernels.dtype)
+    matrix = pack(kernels, weight, bias)
+    sigmoid = SigmoidScores(kernels.place(torch.zeros(150))) if scores == "sigmoid" else None
+    spec = replace(router(150, 4, renormalize=scores != "softmax of all"), sigmoid=sigmoid)
+    x = activations(kernels, 20, 72)
+
+    def routed(rows):
+        return kernels.route(x[rows].clone(), make_batch(kernels, [0] * len(x[rows]), range(20)), spec, matrix)
+
+    together = routed(slice(20))
+    logits = x.cpu().double() @ weight.double().T + bias
+    chosen = logits.gather(1, together.experts.cpu().long())
+    assert_close(kernels, chosen, logits.topk(4).values)
+    if sigmoid:
+        assert_close(kernels, together.weights, chosen.sigmoid() / chosen.sigmoid().sum(1, keepdim=True))
+    for rows in (slice(19, 20), slice(3, 8), slice(0, 1)):  # the first must leave its counter at 0
+        few = routed(rows)
+        assert torch.equal(few.experts, together.experts[rows])
+        assert torch.equal(few.weights, together.weights[rows])
+
+
+def test_experts_with_biases(kernels):
+    stack, weights = dense_stack(kernels, 3, 2 * 21, 40)
+    biases = torch.randn(3, 2 * 21)
+    x = activations(kernels, 5, 40)
+    logits = activations(kernels, 5, 3)
+    routing = route(kernels, logits, router(3, 2))
+    slots = kernels.grouped_linear(x, replace(stack, bias=kernels.place(biases)), routing, False, "silu", gated=True)
+
+    def expert(index, row):
+        return reference.activate((weights[index].double() @ row + biases[index])[None], "silu", gated=True)[0]
+
+    assert_close(
+        kernels, combine(kernels, slots, routing), reference.mixture(x.cpu(), logits.cpu(), router(3, 2), expert)
+    )
 
 
 def test_ties_go_to_the_lower_index(kernels):
@@ -221,7 +263,7 @@ def test_quantized_experts(kernels, code, columns):
 
 
 @pytest.mark.parametrize("code", Code, ids=lambda code: code.name)
-def test_quantized_experts_without_batch_invariance(gpu_kernels, code):
+def test_quantized_experts_of_a_real_width(gpu_kernels, code):
     kernels = gpu_kernels
     width = 128 if is_interpreted(kernels) else 768
     up, up_weights = quantized_stack(kernels, code, 3, outputs=2 * width, inputs=width, columns=None)
@@ -267,7 +309,7 @@ def test_padding_routes_nowhere(kernels):
     assert not padded[3:].any()
 
 
-def test_the_shortest_tiles_without_batch_invariance(gpu_kernels):
+def test_one_expert_takes_many_of_the_shortest_tiles(gpu_kernels):
     kernels = gpu_kernels
     stack, weights = dense_stack(kernels, 10, 70, 136)
     x = activations(kernels, 140, 136)
@@ -291,7 +333,7 @@ def test_stack_offsets_past_32_bits(kernels):
 
 @pytest.mark.parametrize(("tokens", "top_k"), [(1, 1), (1, 2), (5, 2), (9, 1), (9, 3), (6, 4)])
 def test_a_launch_has_tiles_for_any_routing(tokens, top_k):
-    from octavo_worker.kernels.triton.experts import max_row_tiles
+    from octavo_worker.kernels.triton.products.launches import max_row_tiles
 
     routings = (
         counts for counts in combinations_with_replacement(range(tokens + 1), 3) if sum(counts) <= tokens * top_k

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from octavo_worker.kernels.interface import PAGE, HeadNorms, Heads, NormWeights
+from octavo_worker.kernels.activations import ClampedSwiglu
+from octavo_worker.kernels.interface import PAGE, HeadNorms, Heads, NormWeights, Term, Update
+from octavo_worker.layers.norm import Norm
 from tests.support import reference
 from tests.support.kernels import activations, assert_close, integers, is_triton, make_batch, new_cache, pack
 from tests.support.paged_attention import PagedAttention
@@ -44,11 +46,11 @@ def test_norm(kernels, width, centred):
     residual, update = activations(kernels, 19, width) + 3, activations(kernels, 19, width)
     scale, shift, summed = torch.randn(width), torch.randn(width) if centred else None, residual + update
     weights = NormWeights(kernels.place(scale), kernels.place(shift) if centred else None, 1e-2)
-    normed = kernels.norm(residual, update, weights)
+    normed = Norm(kernels, weights)(residual, update)
     assert torch.equal(residual, summed)
     assert_close(kernels, normed, reference.norm(summed.cpu(), scale, shift, 1e-2))
-    assert torch.equal(kernels.norm(summed[4:5].clone(), torch.zeros_like(update[:1]), weights), normed[4:5])
-    assert_close(kernels, kernels.norm(summed, None, weights), normed)
+    assert torch.equal(Norm(kernels, weights)(summed[4:5].clone(), torch.zeros_like(update[:1])), normed[4:5])
+    assert_close(kernels, Norm(kernels, weights)(summed), normed)
 
 
 def test_norm_scales_the_update(kernels):
@@ -56,9 +58,28 @@ def test_norm_scales_the_update(kernels):
     update = activations(kernels, 5, 100)
     scale = torch.randn(100)
     summed = residual.double() + 0.22 * update.double()
-    normed = kernels.norm(residual, update, NormWeights(kernels.place(scale), None, 1e-2), update_scale=0.22)
+    normed = Norm(kernels, NormWeights(kernels.place(scale), None, 1e-2))(residual, update, update_scale=0.22)
     assert_close(kernels, residual, summed)
     assert_close(kernels, normed, reference.norm(summed.cpu(), scale, None, 1e-2))
+
+
+@pytest.mark.parametrize("num_norms", [0, 3])
+def test_an_update_of_normalized_terms_and_several_norms_of_the_stream(kernels, num_norms):
+    stream, first, second = (activations(kernels, 3, 1100) for _ in range(3))
+    scales = torch.rand(6, 1100) + 0.5
+    norms = [NormWeights(kernels.place(scale), None, 1e-2) for scale in scales]
+
+    def normed(x, index):
+        return reference.norm(x.cpu(), scales[index], None, 1e-2)
+
+    expected = (stream.cpu() + 0.3 * normed(normed(first, 0) + normed(second, 1), 2)) * 0.7
+    terms = Term(first, norm=norms[0]), Term(second, norm=norms[1])
+    update = Update(terms=terms, norm=norms[2], scale=0.3, stream_scale=0.7)
+    found = kernels.add_and_norm(stream, update, norms[3 : 3 + num_norms])
+    assert_close(kernels, stream, expected)
+    assert len(found) == num_norms
+    for index, each in enumerate(found, start=3):
+        assert_close(kernels, each, normed(expected, index))
 
 
 def test_scale(kernels):
@@ -68,15 +89,13 @@ def test_scale(kernels):
     assert torch.equal(x, expected)
 
 
-def test_add_gated(kernels):
+def test_a_gated_term(kernels):
     before = activations(kernels, 5, 1030)
     x = activations(kernels, 5, 1030)
     gate = torch.tensor([[-1000.0], [-2.0], [0.0], [0.7], [1000.0]]).to(kernels.device, kernels.dtype)
-    out = before.clone()
-    kernels.add_gated(out, x, gate)
+    out = kernels.evaluate(Update(terms=(Term(before.clone()), Term(x, gate=gate))))
     assert_close(kernels, out, before.double() + gate.double().sigmoid() * x.double())
-    alone = before[3:4].clone()
-    kernels.add_gated(alone, x[3:4].clone(), gate[3:4].clone())
+    alone = kernels.evaluate(Update(terms=(Term(before[3:4].clone()), Term(x[3:4].clone(), gate=gate[3:4].clone()))))
     assert torch.equal(alone, out[3:4])
 
 
@@ -85,6 +104,23 @@ def test_activation(kernels, activation, gated):
     x = activations(kernels, 9, 2090) * torch.logspace(-3, 1.6, 9)[:, None].to(kernels.device, kernels.dtype)
     assert_close(kernels, kernels.activate(x, activation, gated), reference.activate(x, activation, gated))
     assert len(kernels.activate(torch.full_like(x, 0.7), activation, gated).float().unique()) == 1
+
+
+@pytest.mark.parametrize(
+    ("activation", "gated"),
+    [("silu", True), ("gelu_tanh", True), ("gelu", False), (ClampedSwiglu(alpha=1.702, limit=1.5), True)],
+    ids=str,
+)
+def test_a_product_with_an_activation_gives_the_bits_of_the_two_apart(kernels, activation, gated):
+    weight = (torch.randn(2 * 37, 48) / 7).to(kernels.dtype)
+    bias = torch.randn(2 * 37).to(kernels.dtype)
+    packed = pack(kernels, weight, bias)
+    for rows in (3, 70):
+        x = activations(kernels, rows, 48)
+        product = kernels.linear(x, packed)
+        fused = kernels.linear(x, packed, activation, gated)
+        assert_close(kernels, fused, reference.activate(product, activation, gated))
+        assert torch.equal(fused, kernels.activate(product, activation, gated))
 
 
 def test_scatter(kernels):
@@ -107,7 +143,7 @@ def test_parts_are_added_from_the_left(kernels):
         (Heads(2, 2, 80), {"rotated": False}),
         (Heads(7, 1, 96), {}),
         (Heads(4, 2, 128), {"window": 70}),
-        (Heads(2, 1, 256), {}),
+        (Heads(6, 1, 256), {}),
         (Heads(2, 1, 24), {}),
     ],
     ids=str,

@@ -1,6 +1,6 @@
 """Long contexts: how they are split over programs, and that this changes nothing."""
 
-from collections import Counter
+from collections import Counter, namedtuple
 
 import pytest
 import torch
@@ -17,9 +17,17 @@ def with_contexts(kernels, lengths, window=0):
     return paged
 
 
+Job = namedtuple("Job", "first_token tokens position row first_key end_key parts first_slot part")
+
+
+def jobs_of(plan):
+    return [job for job in map(Job._make, plan.jobs.tolist()) if job.tokens]
+
+
 def num_split_tiles(paged):
     (plan,) = paged.latest_batch.plans.values()
-    return int(plan.merges.any(1).sum())
+    assert not plan.arrivals.any()  # as the next layer needs them
+    return len({job.first_slot for job in jobs_of(plan) if job.parts > 1})
 
 
 @pytest.mark.parametrize("window", [0, 2000])
@@ -29,14 +37,14 @@ def test_a_long_context_gives_the_same_bits_split_over_programs_or_not(kernels, 
     paged.check(chunk, 0, 4094, 4099)
     if is_triton(kernels):
         assert num_split_tiles(paged) == 1
-        monkeypatch.setattr("octavo_worker.kernels.triton.attention_launch._SLOTS_FOR_FIXED_SPANS", 0)
+        monkeypatch.setattr("octavo_worker.kernels.triton.attention_launch._SLOTS", 0)
     for position in (4095, 4097):
         assert torch.equal(paged.step([(0, position, position + 1)])[0][0], chunk[position - 4094])
     assert not is_triton(kernels) or num_split_tiles(paged) == 0
 
 
 @pytest.mark.parametrize("window", [0, 2000])
-@pytest.mark.parametrize("prompt_length", [70, 530], ids=["short tiles", "tall tiles"])
+@pytest.mark.parametrize("prompt_length", [70, 530], ids=["small step", "large step"])
 def test_a_long_decode_beside_a_prompt(gpu_kernels, window, prompt_length):
     paged = with_contexts(gpu_kernels, [9001, prompt_length, 5], window)
     spans = [(0, 9000, 9001), (1, 0, prompt_length), (2, 4, 5)]
@@ -45,8 +53,7 @@ def test_a_long_decode_beside_a_prompt(gpu_kernels, window, prompt_length):
     assert num_split_tiles(paged) >= 1
 
 
-def test_a_short_chunk_after_a_long_context(gpu_kernels, monkeypatch):
-    monkeypatch.setattr("octavo_worker.kernels.triton.attention_launch._MERGE_LANES", 2)  # fewer than its parts
+def test_a_short_chunk_after_a_long_context(gpu_kernels):
     paged = with_contexts(gpu_kernels, [3040])
     paged.check(paged.step([(0, 3000, 3040)])[0], 0, 3000, 3040)
     assert num_split_tiles(paged) >= 2
@@ -60,19 +67,34 @@ def test_a_sink_counts_once_however_a_context_is_split(kernels, monkeypatch):
     paged.check(split, 0, 3099, 3100)
     if is_triton(kernels):
         assert num_split_tiles(paged) == 1
-        monkeypatch.setattr("octavo_worker.kernels.triton.attention_launch._SLOTS_FOR_FIXED_SPANS", 0)
+        monkeypatch.setattr("octavo_worker.kernels.triton.attention_launch._SLOTS", 0)
         assert torch.equal(paged.step([(0, 3099, 3100)])[0], split)
+
+
+@pytest.mark.parametrize("heads", [Heads(6, 1, 256), Heads(4, 2, 128)], ids=["two heights", "tma"])
+def test_the_tile_of_a_large_step_gives_the_bits_of_a_small_one(gpu_kernels, heads):
+    paged = PagedAttention(gpu_kernels, heads, gpu_kernels.dtype, [530], rotated=False, pages_per_block=4)
+    paged.write_contexts()
+    (whole,) = paged.step([(0, 0, 530)], write=False)
+    if is_interpreted(gpu_kernels):
+        ((*_, tile),) = paged.latest_batch.plans
+        assert (tile.queries, tile.uses_tma) == ((64, True) if heads.size == 128 else (128, False))
+    paged.check(whole, 0, 0, 530)
+    for start, end in ((529, 530), (250, 295)):  # the second has whole tiles of 21 tokens, cut into twos
+        assert torch.equal(paged.step([(0, start, end)], write=False)[0], whole[start:end])
 
 
 def positions_of(requests):
     return [position for context, count in requests for position in range(context - count, context)]
 
 
-def plan_on_an_h100(kernels, requests, heads, batch_invariant):
+def plan_on_an_h100(kernels, requests, heads):
     from octavo_worker.kernels.triton.attention_launch import Attention
+    from octavo_worker.kernels.triton.attention_tiles import tiles_for
     from octavo_worker.kernels.triton.chips import Chip
 
-    attention = Attention(torch.bfloat16, Chip(capability=90, multiprocessors=132), batch_invariant=batch_invariant)
+    h100 = Chip(capability=90, multiprocessors=132, shared_memory=227 << 10)
+    attention = Attention(torch.bfloat16, h100)
     batch = make_batch(
         kernels,
         rows=[row for row, (_, count) in enumerate(requests) for _ in range(count)],
@@ -81,12 +103,20 @@ def plan_on_an_h100(kernels, requests, heads, batch_invariant):
         tile_sizes={attention.tile_tokens(heads)},
         lengths=[count for _, count in requests],
     )
-    return attention._plan(batch, AttentionSpec(heads, scale=1.0), attention._tile(heads, len(batch.rows)))
+    tiles = tiles_for(heads, itemsize=2, chip=h100)
+    return attention._plan(
+        batch, AttentionSpec(heads, scale=1.0), tiles.large if len(batch.rows) > 512 else tiles.small
+    )
 
 
 def test_a_short_prompt_is_not_worth_splitting(gpu_kernels):
-    plan = plan_on_an_h100(gpu_kernels, [(1024, 1024)], Heads(32, 8, 128), batch_invariant=False)
-    assert not plan.merges.any()
+    plan = plan_on_an_h100(gpu_kernels, [(1024, 1024)], Heads(32, 8, 128))
+    assert {job.parts for job in jobs_of(plan)} == {1}
+
+
+def test_spans_grow_with_the_position(gpu_kernels):
+    jobs = jobs_of(plan_on_an_h100(gpu_kernels, [(7000, 1)], Heads(32, 8, 128)))
+    assert [job.end_key - job.first_key for job in jobs] == [256] * 4 + [512] * 6 + [1024] * 2 + [856]
 
 
 LONG = 100_000
@@ -100,22 +130,19 @@ STEPS = {
 }
 
 
-@pytest.mark.parametrize("batch_invariant", [False, True])
-@pytest.mark.parametrize("heads", [Heads(32, 8, 128), Heads(8, 1, 128), Heads(5, 1, 64)], ids=str)
+@pytest.mark.parametrize("heads", [Heads(32, 8, 128), Heads(24, 4, 256), Heads(5, 1, 64)], ids=str)
 @pytest.mark.parametrize("step", STEPS)
-def test_on_an_h100_no_program_gets_more_than_its_share_of_keys(gpu_kernels, step, heads, batch_invariant):
-    from octavo_worker.kernels.triton.attention_launch import FIXED_SPAN
-
-    plan = plan_on_an_h100(gpu_kernels, STEPS[step], heads, batch_invariant=batch_invariant)
+def test_on_an_h100_no_program_gets_more_than_its_share_of_keys(gpu_kernels, step, heads):
+    plan = plan_on_an_h100(gpu_kernels, STEPS[step], heads)
     positions = positions_of(STEPS[step])
-    jobs = [job for job in plan.jobs.tolist() if job[1]]
+    jobs = jobs_of(plan)
     keys_seen = Counter()
-    for first_token, tokens, _, _, _, first_key, end_key, _ in jobs:
-        for token in range(first_token, first_token + tokens):
-            keys_seen[token] += max(min(end_key, positions[token] + 1) - first_key, 0)
+    for job in jobs:
+        for token in range(job.first_token, job.first_token + job.tokens):
+            keys_seen[token] += max(min(job.end_key, positions[token] + 1) - job.first_key, 0)
     assert [keys_seen[token] for token in range(len(positions))] == [position + 1 for position in positions]
-    lengths = [end_key - first_key for *_, first_key, end_key, _ in jobs]
-    assert max(lengths) <= max(sum(lengths) * heads.key_value / (2 * 132) + 64, FIXED_SPAN)
-    slots = [slot for _, _, slot, *_ in jobs if slot >= 0]
+    lengths = [job.end_key - job.first_key for job in jobs]
+    assert max(lengths) <= max(sum(lengths) * heads.key_value / (2 * 132) + 64, 1024)
+    slots = [job.first_slot + job.part for job in jobs if job.parts > 1]
     assert sorted(slots) == list(range(len(slots)))
-    assert len(slots) <= plan.num_slots
+    assert len(slots) <= len(plan.arrivals)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from octavo_worker.checkpoint.matrices import MatrixLoader, Part
-from octavo_worker.kernels.interface import Kernels, Matrix, Routing
+from octavo_worker.kernels.interface import Kernels, Matrix, Routing, Term, Update
 from octavo_worker.step.transfers import upload
 
 _RANK_STEP = 16  # so that a product's bits do not depend on how much padding follows a rank
@@ -49,6 +49,11 @@ class AdapterBank:
         self._sites: list[_Site] = []
         self._routing: Routing | None = None
 
+    @property
+    def is_in_use(self) -> bool:
+        """Whether the calls that are now made add the adapters' updates."""
+        return self._routing is not None
+
     def beside(self, linear: Callable[[Tensor], Tensor], parts: Sequence[Part]) -> Callable[[Tensor], Tensor]:
         """`linear` is the product of these parts. Outside `routed`, the result makes the very same calls."""
         for part in parts:
@@ -64,8 +69,8 @@ class AdapterBank:
             out = linear(x)
             if routing := self._routing:
                 narrow = kernels.grouped_linear(x, site.down, routing, by_slot=False)
-                update = kernels.grouped_linear(narrow, site.up, routing, by_slot=True)
-                kernels.add(out, kernels.combine(update, routing))
+                slots = kernels.grouped_linear(narrow, site.up, routing, by_slot=True)
+                kernels.add_and_norm(out, Update(terms=(Term(slots, routing),)), norms=[])
             return out
 
         return adapted

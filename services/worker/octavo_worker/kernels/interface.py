@@ -60,7 +60,7 @@ Chunk = Tensor | Quantized
 class Matrix:
     """A weight of [outputs, inputs], in whatever layout the kernels that packed it like.
 
-    In a stack of experts, `data`, `scales` and the coding's `order` have one more dimension in front: the expert.
+    In a stack of experts, all these tensors and the coding's `order` have one more dimension in front: the expert.
     """
 
     data: Tensor
@@ -207,6 +207,33 @@ class Routing:
     plan: tuple[Tensor, ...]  # the slots grouped by expert, in the kernels' own form
 
 
+class Term(NamedTuple):
+    """A part of an update. What it has of these applies in this order."""
+
+    x: Tensor
+    routing: Routing | None = None  # `x` holds slots: a token takes the weighted sum of those with an expert, in order
+    norm: NormWeights | None = None
+    gate: Tensor | None = None  # [tokens, 1], whose sigmoid weighs the term. The first term has none.
+
+
+class Update(NamedTuple):
+    """What a mixer adds to the residual stream. It is handed over unevaluated, so that one kernel can do it all.
+
+    Evaluating it may overwrite its terms.
+    """
+
+    terms: tuple[Term, ...] = ()  # added from the left
+    norm: NormWeights | None = None  # of their sum
+    scale: float = 1.0  # on that
+    stream_scale: float = 1.0  # on the residual stream, once it is updated
+
+    @classmethod
+    def of(cls, update: "Tensor | Update | None") -> "Update":
+        if isinstance(update, Tensor):
+            return cls(terms=(Term(update),))
+        return update or cls()
+
+
 class TokenLogprobs(NamedTuple):
     logprobs: Tensor  # [rows]
     ranks: Tensor  # [rows]
@@ -244,16 +271,17 @@ class Kernels(Protocol):
     def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None, first_token: int = 0) -> Tensor:
         """`tokens` holds the ids from `first_token` on. Any other id embeds as zeros."""
 
-    def linear(self, x: Tensor, weight: Matrix) -> Tensor: ...
-
-    def precise_linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        """With a result in float32, which only `route` can read."""
+    def linear(self, x: Tensor, weight: Matrix, activation: Activation | None = None, gated: bool = False) -> Tensor:
+        """With an activation, the result is that of `activate` after the product, to the bit."""
 
     def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
         """Each head of `x` times its own matrix of a dense stack."""
 
-    def norm(self, residual: Tensor, update: Tensor | None, weights: NormWeights, update_scale: float = 1.0) -> Tensor:
-        """Add `update` times `update_scale` to `residual` in place, and return the sum normalized."""
+    def evaluate(self, update: Update) -> Tensor:
+        """For an update that is needed before the next norm, and has no scales."""
+
+    def add_and_norm(self, stream: Tensor, update: Update, norms: Sequence[NormWeights]) -> list[Tensor]:
+        """Add the update to `stream` in place, and return the sum under each of the norms."""
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         """If gated, the activation of the first half of each row times the second half."""
@@ -261,14 +289,8 @@ class Kernels(Protocol):
     def scale(self, x: Tensor, factor: float) -> None:
         """x *= factor"""
 
-    def add(self, out: Tensor, x: Tensor, factor: float = 1.0) -> None:
-        """out = (out + x) * factor"""
-
     def soft_cap(self, x: Tensor, cap: float) -> None:
         """x = cap * tanh(x / cap). What is not finite becomes NaN."""
-
-    def add_gated(self, out: Tensor, x: Tensor, gate: Tensor) -> None:
-        """out += sigmoid(gate) * x, where `gate` has one column."""
 
     def gate(self, x: Tensor, gates: Tensor) -> None:
         """x *= sigmoid(gates)"""
@@ -297,21 +319,27 @@ class Kernels(Protocol):
     def attend(self, qkv: Tensor, batch: Batch, spec: AttentionSpec, cache: KVCache) -> Tensor:
         """Attention of the queries at the front of `qkv` over the cache."""
 
-    def route(self, logits: Tensor, batch: Batch, spec: RouterSpec) -> Routing:
-        """From a logit for each of the model's experts. Whatever they are, NaN too, a token's experts all differ."""
+    def route(self, x: Tensor, batch: Batch, spec: RouterSpec, router: Matrix | None = None) -> Routing:
+        """From a logit for each of the model's experts: `x`, or with a `router` their product.
 
-    def grouped_linear(self, x: Tensor, stack: Matrix, routing: Routing, by_slot: bool) -> Tensor:
-        """Multiply each slot's input by its expert, and read no expert that has no slot.
+        Whatever the logits are, NaN too, a token's experts all differ. Those for sigmoids are made in float32.
+        """
+
+    def grouped_linear(
+        self,
+        x: Tensor,
+        stack: Matrix,
+        routing: Routing,
+        by_slot: bool,
+        activation: Activation | None = None,
+        gated: bool = False,
+    ) -> Tensor:
+        """As `linear`, of each slot's input and its expert. It reads no expert that has no slot.
 
         The result has a row for each slot, `top_k` times as many as tokens, in an order of the kernels' own. The rows
         of slots with no expert hold anything. `x` has such rows too if `by_slot`, and else one for each token.
+        A stack's bias is what `place` made.
         """
-
-    def add_expert_biases(self, slots: Tensor, biases: Tensor, routing: Routing) -> None:
-        """To each slot that has an expert, add that expert's row of `biases`, which `place` made."""
-
-    def combine(self, slots: Tensor, routing: Routing) -> Tensor:
-        """For each token, the weighted sum of its slots that have an expert: in slot order, and in float32."""
 
     def scatter(self, x: Tensor, slots: Tensor, out: Tensor) -> None:
         """out[slots[i]] = x[i], where the slot is not negative."""

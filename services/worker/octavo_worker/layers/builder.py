@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from octavo_worker.kernels.interface import (
     HeadNorms,
     Heads,
     Kernels,
+    Matrix,
     NormWeights,
     RouterSpec,
     SigmoidScores,
@@ -226,10 +228,7 @@ class LayerBuilder:
 
     def mlp(self, stored: StoredMlp, *, width: int, activation: Activation, gated: bool, summed: bool = True) -> Mlp:
         return Mlp(
-            kernels=self.kernels,
-            up=self.linears.column_parallel(stored.up, counts=[width, width] if gated else [width]),
-            activation=activation,
-            gated=gated,
+            up=self.linears.activated(stored.up, width=width, activation=activation, gated=gated),
             down=self.linears.row_parallel(stored.down, count=width, summed=summed),
         )
 
@@ -261,17 +260,24 @@ class LayerBuilder:
         local = range(num_experts)[of_experts.of(num_experts)]
         hidden_size = self.config.hidden_size
 
-        router = self.linears.gate(find_router(self.weights, stored), outputs=num_experts, precise=sigmoid is not None)
+        router = self.linears.gate_matrix(find_router(self.weights, stored), outputs=num_experts)
         mlps = find_experts(self.weights, stored, num_experts=num_experts, hidden_size=hidden_size)
         ups = [parts_by_output(mlp.up, hidden_size, counts=[width, width], unit=1, shard=of_width) for mlp in mlps]
         downs = [[part_by_input(mlp.down, hidden_size, count=width, unit=1, shard=of_width)] for mlp in mlps]
         up = self.matrices.experts(ups, local)
         (down,) = self.matrices.experts(downs, local)
 
-        def biases(experts: Sequence[Sequence[Part]]) -> Tensor:
-            return self.kernels.place(torch.stack([self.matrices.bias(experts[index]) for index in local]))
+        def with_biases(stacks: list[Matrix], experts: Sequence[Sequence[Part]]) -> list[Matrix]:
+            biases = torch.stack([self.matrices.bias(experts[index]) for index in local]).chunk(len(stacks), dim=1)
+            return [
+                replace(stack, bias=self.kernels.place(bias.contiguous()))
+                for stack, bias in zip(stacks, biases, strict=True)
+            ]
 
-        has_biases = mlps[0].down.bias
+        if mlps[0].down.bias:
+            up = with_biases(up, ups)
+            if of_width.rank == 0:  # the ranks add up
+                (down,) = with_biases([down], downs)
         return Experts(
             kernels=self.kernels,
             router=router,
@@ -287,10 +293,8 @@ class LayerBuilder:
             up=up,
             activation=activation,
             down=down,
-            up_biases=biases(ups) if has_biases else None,
-            down_biases=biases(downs) if has_biases and of_width.rank == 0 else None,  # the ranks add up
             shared=shared,
-            sum_over_ranks=self.linears.sum_over_ranks,
+            sum_over_ranks=self.linears.sum_update_over_ranks,
         )
 
     def sigmoid_scores(

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from octavo_worker.kernels.interface import Batch, Kernels
+from octavo_worker.kernels.interface import Batch, Term, Update
 from octavo_worker.kernels.recurrence import StateCache
 from octavo_worker.layers.attention import PagedCache
 from octavo_worker.layers.norm import Norm
@@ -31,7 +31,7 @@ class Mixer(Protocol):
     def cache(self) -> Cache | None:
         """What it keeps of earlier tokens."""
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor: ...
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor | Update: ...
 
 
 @dataclass
@@ -45,23 +45,22 @@ class NormedMixer:
     def cache(self) -> Cache | None:
         return self.mixer.cache
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.norm(self.mixer(x, batch))
+    def __call__(self, x: Tensor, batch: Batch) -> Update:
+        return Update.of(self.mixer(x, batch))._replace(norm=self.norm.weights)
 
 
 @dataclass
 class WithImagePlane:
     """One whose update also carries a plane of the images' embeddings, if they have so many."""
 
-    kernels: Kernels
     mixer: Mixer
     plane: int
     cache = None
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        update = self.mixer(x, batch)
+    def __call__(self, x: Tensor, batch: Batch) -> Update:
+        update = Update.of(self.mixer(x, batch))
         if batch.images and self.plane < len(batch.images.planes):
-            self.kernels.add(update, batch.images.planes[self.plane])
+            return update._replace(terms=(*update.terms, Term(batch.images.planes[self.plane])))
         return update
 
 

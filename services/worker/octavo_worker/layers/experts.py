@@ -9,8 +9,8 @@ from torch import Tensor
 from octavo_worker.checkpoint.loader import Checkpoint, Weights
 from octavo_worker.checkpoint.stored import Stored, StoredExperts, StoredMlp
 from octavo_worker.kernels.activations import Activation
-from octavo_worker.kernels.interface import Batch, Kernels, Matrix, RouterSpec
-from octavo_worker.layers.linear import Linear, side_by_side
+from octavo_worker.kernels.interface import Batch, Kernels, Matrix, RouterSpec, Routing, Term, Update
+from octavo_worker.layers.linear import Linear
 from octavo_worker.layers.mlp import Mlp
 
 
@@ -26,36 +26,32 @@ class Experts:
     """Every rank routes all tokens alike. It holds a share of each expert, or some whole ones, and the ranks add up."""
 
     kernels: Kernels
-    router: Linear
+    router: Matrix
     spec: RouterSpec
     up: list[Matrix]  # gates and up projections: one stack, or two if they are not stored alike
     activation: Activation
     down: Matrix
-    up_biases: Tensor | None
-    down_biases: Tensor | None
     shared: SharedExpert | None
-    sum_over_ranks: Callable[[Tensor], Tensor]
+    sum_over_ranks: Callable[[Update], Update]
     cache = None
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.mix(x, logits=self.router(x), batch=batch)
+    def __call__(self, x: Tensor, batch: Batch) -> Update:
+        return self.mix(x, router_input=x, batch=batch)
 
-    def mix(self, x: Tensor, logits: Tensor, batch: Batch) -> Tensor:
+    def mix(self, x: Tensor, router_input: Tensor, batch: Batch) -> Update:
+        routing = self.kernels.route(router_input, batch, self.spec, self.router)
+        slots = self.kernels.grouped_linear(self._activated(x, routing), self.down, routing, by_slot=True)
+        terms = [Term(slots, routing)]
+        if self.shared:
+            terms.append(Term(self.shared.mlp(x, batch), gate=self.shared.gate(x) if self.shared.gate else None))
+        return self.sum_over_ranks(Update(terms=tuple(terms)))
+
+    def _activated(self, x: Tensor, routing: Routing) -> Tensor:
         kernels = self.kernels
-        routing = kernels.route(logits, batch, self.spec)
-        slots = side_by_side(kernels, [kernels.grouped_linear(x, stack, routing, by_slot=False) for stack in self.up])
-        if self.up_biases is not None:
-            kernels.add_expert_biases(slots, self.up_biases, routing)
-        slots = kernels.activate(slots, activation=self.activation, gated=True)
-        slots = kernels.grouped_linear(slots, self.down, routing, by_slot=True)
-        if self.down_biases is not None:
-            kernels.add_expert_biases(slots, self.down_biases, routing)
-        update = kernels.combine(slots, routing)
-        if self.shared and self.shared.gate:
-            kernels.add_gated(update, self.shared.mlp(x, batch), gate=self.shared.gate(x))
-        elif self.shared:
-            kernels.add(update, self.shared.mlp(x, batch))
-        return self.sum_over_ranks(update)
+        if len(self.up) == 1:
+            return kernels.grouped_linear(x, self.up[0], routing, by_slot=False, activation=self.activation, gated=True)
+        halves = [kernels.grouped_linear(x, stack, routing, by_slot=False) for stack in self.up]
+        return kernels.activate(kernels.concatenate(halves), self.activation, gated=True)
 
 
 def find_router(weights: Weights, stored: StoredExperts) -> Stored:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from octavo_worker.kernels.interface import Batch, Kernels
+from octavo_worker.kernels.interface import Batch, Kernels, Term, Update
 from octavo_worker.layers.attention import Attention
 from octavo_worker.layers.decoder import Cache, Model
 from octavo_worker.layers.experts import Experts
@@ -19,18 +19,15 @@ from octavo_worker.layers.norm import Norm
 class ExpertsBesideMlp:
     """The experts and their router each normalize the residual stream in their own way."""
 
-    kernels: Kernels
     mlp_norm: Norm
     router_norm: Norm
     input_norm: Norm
     experts: Experts
     output_norm: Norm
 
-    def __call__(self, residual: Tensor, of_mlp: Tensor, batch: Batch) -> Tensor:
-        logits = self.experts.router(self.router_norm(residual))
-        update = self.output_norm(self.experts.mix(self.input_norm(residual), logits, batch))
-        self.kernels.add(update, self.mlp_norm(of_mlp))
-        return update
+    def __call__(self, router_input: Tensor, experts_input: Tensor, of_mlp: Tensor, batch: Batch) -> tuple[Term, Term]:
+        (of_experts,) = self.experts.mix(experts_input, router_input, batch).terms
+        return of_experts._replace(norm=self.output_norm.weights), Term(of_mlp, norm=self.mlp_norm.weights)
 
 
 @dataclass
@@ -47,12 +44,14 @@ class LayerEmbedding:
 
     def lookup(self, embedded: Tensor, batch: Batch) -> Tensor:
         x = self.embed(batch)
-        self.kernels.add(x, self.context_norm(self.context(embedded)), factor=math.sqrt(0.5))
+        context = Term(self.context(embedded), norm=self.context_norm.weights)
+        self.kernels.add_and_norm(x, Update(terms=(context,), stream_scale=math.sqrt(0.5)), norms=[])
         return x
 
-    def __call__(self, residual: Tensor, looked_up: Tensor) -> Tensor:
+    def __call__(self, residual: Tensor, looked_up: Tensor) -> Update:
         both = self.kernels.concatenate([self.gate(residual), looked_up])
-        return self.out_norm(self.out(self.kernels.activate(both, activation="gelu_tanh", gated=True)))
+        update = self.out(self.kernels.activate(both, activation="gelu_tanh", gated=True))
+        return Update(terms=(Term(update),), norm=self.out_norm.weights)
 
 
 @dataclass
@@ -68,16 +67,22 @@ class Layer:
     embedding: LayerEmbedding | None
     scalar: float
 
-    def __call__(self, residual: Tensor, looked_up: Tensor | None, batch: Batch) -> None:
-        update = self.after_attention(self.attention(self.before_attention(residual), batch))
-        update = self.mlp(self.before_mlp(residual, update), batch)
+    def __call__(self, residual: Tensor, update: Update, looked_up: Tensor | None, batch: Batch) -> Update:
+        """It adds the layer before's update, and leaves its own for the next to add."""
+        attended = self.attention(self.before_attention(residual, update), batch)
+        update = Update(terms=(Term(attended),), norm=self.after_attention.weights)
         if self.experts:
-            update = self.experts(residual, of_mlp=update, batch=batch)
-        update = self.after_mlp(update)
+            norms = [self.before_mlp.weights, self.experts.router_norm.weights, self.experts.input_norm.weights]
+            mlp_input, router_input, experts_input = self.kernels.add_and_norm(residual, update, norms)
+            terms = self.experts(router_input, experts_input, of_mlp=self.mlp(mlp_input, batch), batch=batch)
+            update = Update(terms=terms)
+        else:
+            update = Update.of(self.mlp(self.before_mlp(residual, update), batch))
+        update = update._replace(norm=self.after_mlp.weights)
         if self.embedding and looked_up is not None:
-            self.kernels.add(residual, update)
+            self.kernels.add_and_norm(residual, update, norms=[])
             update = self.embedding(residual, looked_up)
-        self.kernels.add(residual, update, factor=self.scalar)
+        return update._replace(stream_scale=self.scalar)
 
 
 @dataclass
@@ -94,6 +99,7 @@ class Gemma4Decoder(Model):
     def __call__(self, batch: Batch) -> Tensor:
         residual = self.embed(batch)
         looked_up = [layer.embedding.lookup(residual, batch) if layer.embedding else None for layer in self.layers]
+        update = Update()
         for layer, its_own in zip(self.layers, looked_up, strict=True):
-            layer(residual, looked_up=its_own, batch=batch)
-        return self.norm(residual)
+            update = layer(residual, update, looked_up=its_own, batch=batch)
+        return self.norm(residual, update)

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from octavo_worker.kernels.interface import Kernels, NormWeights
+from octavo_worker.kernels.interface import Kernels, NormWeights, Update
 
 
 @dataclass
@@ -10,6 +10,7 @@ class Norm:
     kernels: Kernels
     weights: NormWeights
 
-    def __call__(self, residual: Tensor, update: Tensor | None = None, update_scale: float = 1.0) -> Tensor:
+    def __call__(self, residual: Tensor, update: Tensor | Update | None = None, update_scale: float = 1.0) -> Tensor:
         """Adds the update to `residual` in place, and returns the sum normalized."""
-        return self.kernels.norm(residual, update, self.weights, update_scale=update_scale)
+        (normed,) = self.kernels.add_and_norm(residual, Update.of(update)._replace(scale=update_scale), [self.weights])
+        return normed

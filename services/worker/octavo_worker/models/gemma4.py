@@ -203,7 +203,6 @@ class Gemma4Text(ModelConfig):
         assert self.top_k_experts and self.moe_intermediate_size
         router_scale = layers.vector(f"{name}.router.scale", self.hidden_size) / math.sqrt(self.hidden_size)
         return layers.ExpertsBesideMlp(
-            kernels=layers.kernels,
             mlp_norm=layers.norm(f"{name}.post_feedforward_layernorm_1", self.rms_norm_eps),
             router_norm=layers.norm_with(router_scale, self.rms_norm_eps),
             input_norm=layers.norm(f"{name}.pre_feedforward_layernorm_2", self.rms_norm_eps),

@@ -37,7 +37,7 @@ class DeepStack(Qwen3):
     """What the tower's inner layers saw of an image is added after each of the first layers."""
 
     def feed_forward(self, layers: LayerCatalog, index: int) -> Mixer:
-        return layers.WithImagePlane(layers.kernels, mixer=super().feed_forward(layers, index), plane=index + 1)
+        return layers.WithImagePlane(mixer=super().feed_forward(layers, index), plane=index + 1)
 
 
 class Qwen2Vl(Qwen2, QwenVlText):

@@ -164,7 +164,8 @@ class Cuda:
         )
 
     def arithmetic(self, dtype: torch.dtype, has_integer_codes: bool) -> str:
-        return _TRITON_ARITHMETIC
+        """Chips of other kinds have other tiles and tensor cores."""
+        return _TRITON_ARITHMETIC + ", for sm_{}{}".format(*torch.cuda.get_device_capability(self.where))
 
     def usable_bytes(self) -> int:
         return self._budget

@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -15,11 +15,14 @@ from octavo_worker.kernels.interface import (
     Batch,
     Heads,
     KVCache,
+    Matrix,
     NormWeights,
     Recordable,
     RouterSpec,
     Routing,
+    Term,
     TokenLogprobs,
+    Update,
 )
 from octavo_worker.kernels.recurrence import DeltaSpec, StateCache
 from octavo_worker.kernels.sampling_tables import SamplingTables
@@ -53,7 +56,49 @@ class CpuKernels(MatrixKernels):
             self._call(rowwise.copy, len(part), out=target, x=part, width=part.shape[1])
         return out
 
-    def norm(self, residual: Tensor, update: Tensor | None, weights: NormWeights, update_scale: float = 1.0) -> Tensor:
+    def linear(self, x: Tensor, weight: Matrix, activation: Activation | None = None, gated: bool = False) -> Tensor:
+        out = self._linear(x, weight)
+        return self.activate(out, activation, gated) if activation else out
+
+    def grouped_linear(
+        self,
+        x: Tensor,
+        stack: Matrix,
+        routing: Routing,
+        by_slot: bool,
+        activation: Activation | None = None,
+        gated: bool = False,
+    ) -> Tensor:
+        slots = self._grouped_linear(x, stack, routing, by_slot)
+        if stack.bias is not None:
+            self._add_expert_biases(slots, stack.bias, routing)
+        return self.activate(slots, activation, gated) if activation else slots
+
+    def evaluate(self, update: Update) -> Tensor:
+        first, *others = update.terms
+        total = self._before_gate(first)
+        for term in others:
+            x = self._before_gate(term)
+            if term.gate is None:
+                self._add(total, x)
+            else:
+                self._call(rowwise.add_gated, len(x), out=total, x=x, gate=term.gate, width=x.shape[1])
+        return self._norm(total, None, update.norm) if update.norm else total
+
+    def _before_gate(self, term: Term) -> Tensor:
+        x = self._combine(term.x, term.routing) if term.routing else term.x
+        return self._norm(x, None, term.norm) if term.norm else x
+
+    def add_and_norm(self, stream: Tensor, update: Update, norms: Sequence[NormWeights]) -> list[Tensor]:
+        x = self.evaluate(update) if update.terms else None
+        if x is not None and (len(norms) != 1 or update.stream_scale != 1):  # or else the norm adds it, in one pass
+            if update.scale != 1:
+                self.scale(x, update.scale)
+            self._add(stream, x, factor=update.stream_scale)
+            x = None
+        return [self._norm(stream, x, weights, update_scale=update.scale) for weights in norms]
+
+    def _norm(self, residual: Tensor, update: Tensor | None, weights: NormWeights, update_scale: float = 1.0) -> Tensor:
         out = self._new(*residual.shape)
         self._call(
             rowwise.norm,
@@ -90,14 +135,11 @@ class CpuKernels(MatrixKernels):
     def scale(self, x: Tensor, factor: float) -> None:
         self._call(rowwise.scale, len(x), x=x, width=x.shape[1], factor=float(factor))
 
-    def add(self, out: Tensor, x: Tensor, factor: float = 1.0) -> None:
+    def _add(self, out: Tensor, x: Tensor, factor: float = 1.0) -> None:
         self._call(rowwise.add, len(x), out=out, x=x, width=x.shape[1], factor=float(factor))
 
     def soft_cap(self, x: Tensor, cap: float) -> None:
         self._call(rowwise.soft_cap, len(x), Tasks(rows_per_task=1), x=x, width=x.shape[1], cap=float(cap))
-
-    def add_gated(self, out: Tensor, x: Tensor, gate: Tensor) -> None:
-        self._call(rowwise.add_gated, len(x), out=out, x=x, gate=gate, width=x.shape[1])
 
     def gate(self, x: Tensor, gates: Tensor) -> None:
         self._call(rowwise.gate, len(x), x=x, gates=gates, width=x.shape[1])
@@ -211,7 +253,8 @@ class CpuKernels(MatrixKernels):
         )
         return out
 
-    def route(self, logits: Tensor, batch: Batch, spec: RouterSpec) -> Routing:
+    def route(self, x: Tensor, batch: Batch, spec: RouterSpec, router: Matrix | None = None) -> Routing:
+        logits = self._linear(x, router) if router else x
         tokens, num_experts = logits.shape
         num_local = len(spec.local_experts)
         chosen = torch.empty(tokens, spec.top_k, dtype=torch.int32)
@@ -246,7 +289,7 @@ class CpuKernels(MatrixKernels):
         )
         return Routing(experts=chosen, weights=weights, plan=(groups, places))
 
-    def add_expert_biases(self, slots: Tensor, biases: Tensor, routing: Routing) -> None:
+    def _add_expert_biases(self, slots: Tensor, biases: Tensor, routing: Routing) -> None:
         _, places = routing.plan
         self._call(
             experts.add_biases,
@@ -258,7 +301,7 @@ class CpuKernels(MatrixKernels):
             places=places,
         )
 
-    def combine(self, slots: Tensor, routing: Routing) -> Tensor:
+    def _combine(self, slots: Tensor, routing: Routing) -> Tensor:
         _, places = routing.plan
         tokens, top_k = places.shape
         out = self._new(tokens, slots.shape[1])

@@ -78,7 +78,7 @@ class MatrixKernels:
         )
         return out
 
-    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
+    def _linear(self, x: Tensor, weight: Matrix) -> Tensor:
         if weight.coding:
             return self._quantized_linear(x, weight, weight.coding)
         out = self._new(len(x), weight.outputs)
@@ -100,9 +100,6 @@ class MatrixKernels:
             factor_type=self._factor_type(weight.data),
         )
         return out
-
-    def precise_linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        return self.linear(x, weight)
 
     def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
         out = self._new(len(x), len(stack.data) * stack.outputs)
@@ -143,7 +140,7 @@ class MatrixKernels:
         )
         return out
 
-    def grouped_linear(self, x: Tensor, stack: Matrix, routing: Routing, by_slot: bool) -> Tensor:
+    def _grouped_linear(self, x: Tensor, stack: Matrix, routing: Routing, by_slot: bool) -> Tensor:
         order = stack.coding.order if stack.coding else None
         if not by_slot or order is not None:
             x = self._spread(x, routing, by_slot=by_slot, order=order)

@@ -1,6 +1,5 @@
-"""Replaying a step from a CUDA graph of the next size up. Only `cuda_graphs` needs a GPU."""
+"""Padding a step to the next of a few sizes, and replaying it from a CUDA graph. Only `cuda_graphs` needs a GPU."""
 
-import bisect
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,11 +13,21 @@ from octavo_worker.kernels.interface import Recordable, Results
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
 
 MAX_GRAPH_ROWS = 512  # a larger step keeps the device busy for longer than Python takes to launch it
+MOST_UNPADDED_ROWS = 64  # above this even an eager step is padded, since cuBLASLt is checked for each size
+
+
+def padded_size(rows: int) -> int:
+    if rows <= 4:
+        return 1 << (rows - 1).bit_length()
+    step = 8 if rows <= 128 else 16 if rows <= MAX_GRAPH_ROWS else 64
+    return rows + -rows % step
 
 
 def padded_sizes(max_rows: int) -> list[int]:
-    largest = min(max_rows, MAX_GRAPH_ROWS)
-    return [*(size for size in (1, 2, 4, *range(8, 128, 8), *range(128, largest, 16)) if size < largest), largest]
+    sizes = [1]
+    while sizes[-1] < max_rows:
+        sizes.append(min(padded_size(sizes[-1] + 1), max_rows))
+    return sizes
 
 
 def cuda_graphs() -> Capture:
@@ -53,8 +62,12 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
+def without_graphs(function: Recordable, max_rows: int) -> Recordable:
+    return lambda rows: function(rows if rows <= MOST_UNPADDED_ROWS else min(padded_size(rows), max_rows))
+
+
 def with_graphs(function: Recordable, max_rows: int, capture: Capture) -> Recordable:
-    sizes = padded_sizes(max_rows)
+    sizes = padded_sizes(min(max_rows, MAX_GRAPH_ROWS))
     shared = function(sizes[-1])  # one set of results for all sizes: logits for each would take a gigabyte
 
     def run(size: int) -> None:
@@ -65,9 +78,10 @@ def with_graphs(function: Recordable, max_rows: int, capture: Capture) -> Record
         graphs = {size: capture(partial(run, size)) for size in reversed(sizes)}
 
     def replay(rows: int) -> Results:
-        if rows > sizes[-1]:
-            return function(rows)
-        graphs[sizes[bisect.bisect_left(sizes, rows)]]()
+        size = min(padded_size(rows), max_rows)
+        if size not in graphs:
+            return function(size)
+        graphs[size]()
         return shared
 
     return replay

@@ -6,7 +6,7 @@ first statement of every kernel is `begin_short` or `begin_long`, which waits un
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import triton
 import triton.language as tl
@@ -18,6 +18,9 @@ from triton.language.target_info import cuda_capability_geq
 from octavo_runtime.errors import StartupError
 from octavo_worker.kernels.triton import interpreter
 
+AnyTuple = TypeVar("AnyTuple", bound=tuple[Any, ...])
+
+ABSENT = tl.constexpr(None)  # for a pointer in a tuple, where Triton 3.6 cannot take None
 IS_COMPILED = tl.constexpr(not knobs.runtime.interpret)
 if knobs.runtime.interpret:
     interpreter.correct()
@@ -93,3 +96,9 @@ def is_last_to_arrive(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
     is_last = tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == programs - 1
     tl.store(counter, 0, is_last)
     return is_last
+
+
+@cache
+def constants(values: AnyTuple) -> AnyTuple:
+    """A named tuple as an argument whose fields are all compiled in."""
+    return type(values)(*map(tl.constexpr, values))

@@ -1,0 +1,108 @@
+"""The loop on the FP8 tensor cores. A token has a scale of its own for every 128 inputs, in a batch of any size."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from octavo_worker.kernels.interface import Matrix
+from octavo_worker.kernels.triton import launch
+from octavo_worker.kernels.triton.products import dense, packing
+from octavo_worker.kernels.triton.products.operands import Weights
+from octavo_worker.kernels.triton.products.tiles import Tile
+
+TYPE = torch.float8_e4m3fn
+_LARGEST = tl.constexpr(torch.finfo(TYPE).max)
+_BLOCK = tl.constexpr(packing.BLOCK)
+_ROUNDED_BLOCKS = 8  # by one program
+
+
+class Rounded(NamedTuple):
+    values: Tensor  # [tokens, inputs], padded to whole blocks, with each block in the order of the weights' bytes
+    scales: Tensor  # [blocks, tokens and their padding] float32
+
+
+def stored_values(matrix: Matrix) -> Tensor:
+    """[outputs, inputs], padded and ordered as `Rounded.values`."""
+    return matrix.data.flatten(1).view(TYPE)
+
+
+def rounded(x: Tensor, padding: int = 1) -> Rounded:
+    """The scales have room for a multiple of `padding` tokens, so that a tile can read them with no mask."""
+    tokens, inputs = x.shape
+    num_blocks = triton.cdiv(inputs, packing.BLOCK)
+    values = x.new_empty(tokens, num_blocks * packing.BLOCK, dtype=TYPE)
+    scales = x.new_empty(num_blocks, tokens + -tokens % padding, dtype=torch.float32)
+    round_tokens[tokens, triton.cdiv(num_blocks, _ROUNDED_BLOCKS)](
+        out=values, scales=scales, scales_stride=scales.stride(0), x=x, inputs=inputs, BLOCKS=_ROUNDED_BLOCKS
+    )
+    return Rounded(values, scales)
+
+
+@launch.kernel("scales_stride")
+def round_tokens(
+    out: tl.tensor, scales: tl.tensor, scales_stride: int, x: tl.tensor, inputs: int, BLOCKS: tl.constexpr
+) -> None:
+    launch.begin_short()
+    token = tl.program_id(0).to(tl.int64)
+    num_blocks = tl.cdiv(inputs, _BLOCK)
+    blocks = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
+    columns = blocks * _BLOCK + tl.arange(0, _BLOCK // 2)[None, :]
+    first_plane = tl.load(x + token * inputs + columns, columns < inputs, 0.0)
+    second_plane = tl.load(x + token * inputs + columns + _BLOCK // 2, columns + _BLOCK // 2 < inputs, 0.0)
+    values = tl.interleave(first_plane, second_plane).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True) / _LARGEST, 1e-30)
+    places = (token * num_blocks + blocks) * _BLOCK + tl.arange(0, _BLOCK)[None, :]
+    tl.store(out + places, (values * (1 / scale)).to(out.dtype.element_ty), blocks < num_blocks)
+    tl.store(scales + blocks * scales_stride + token, scale, blocks < num_blocks)
+
+
+@triton.jit
+def multiply(
+    x: tl.tensor,
+    x_tiles: tl.tensor_descriptor | None,
+    x_scales: tl.tensor,
+    x_scales_stride: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    has_row: tl.tensor,
+    weights: Weights,
+    weight_tiles: tl.tensor_descriptor | None,
+    expert: tl.tensor,
+    first_line: tl.tensor,
+    lines: tl.tensor,
+    tile: Tile,
+    IS_GATED: tl.constexpr,
+) -> tl.tensor:
+    """x[rows] @ weights[lines].T in float32. Each block is summed alone, and then scaled and added."""
+    LINES_AXIS: tl.constexpr = 0 if tile.is_swapped else 1
+    num_blocks = tl.cdiv(weights.inputs, _BLOCK)
+    scales = weights.scales + expert * weights.scales_stride
+    of_first_block = tl.load(scales + lines)
+    depth = tl.arange(0, _BLOCK)[None, :]
+    data = (weights.data + expert * weights.data_stride).to(x.dtype)
+    sources = x + rows[:, None] * (num_blocks * _BLOCK) + depth
+    stored = data + lines.to(tl.int64)[:, None] * (num_blocks * _BLOCK) + depth
+    sums = tl.zeros((tile.columns, tile.rows) if tile.is_swapped else (tile.rows, tile.columns), tl.float32)
+    for block in tl.range(num_blocks, num_stages=tile.stages):
+        if x_tiles is None:
+            a = tl.load(sources + block * _BLOCK, has_row[:, None], 0.0)
+            b = tl.load(stored + block * _BLOCK)
+        else:
+            a = x_tiles.load([first_row, block * _BLOCK])
+            b = dense.load_lines(weight_tiles, first_line, block * _BLOCK, IS_GATED)
+        of_rows = tl.expand_dims(tl.load(x_scales + block * x_scales_stride + rows), LINES_AXIS)
+        of_block = scales + block * weights.outputs
+        if weights.HAS_BLOCK_SCALES:  # a thread then multiplies scales once for each row, and not for each sum
+            scale = of_rows * tl.load(of_block + first_line)
+            if IS_GATED:
+                is_gate = tl.expand_dims(tl.arange(0, tile.columns) < tile.columns // 2, 1 - LINES_AXIS)
+                scale = tl.where(is_gate, scale, of_rows * tl.load(of_block + first_line + weights.outputs // 2))
+        else:
+            of_lines = of_first_block if weights.HAS_ROW_SCALES else tl.load(of_block + lines)
+            scale = of_rows * tl.expand_dims(of_lines, 1 - LINES_AXIS)
+        part = tl.dot(b, tl.trans(a)) if tile.is_swapped else tl.dot(a, tl.trans(b))
+        sums = tl.fma(part, tl.broadcast_to(scale, part.shape), sums)
+    return tl.trans(sums) if tile.is_swapped else sums

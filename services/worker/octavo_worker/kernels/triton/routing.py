@@ -1,0 +1,242 @@
+"""Choosing each token's experts.
+
+Slot `token * top_k + n` is a token's nth choice, and has that row of a grouped result. Routing files each slot in its
+expert's bucket. A token's experts all differ, so a bucket needs room for one slot a token, and nothing is sorted.
+The order within a bucket varies from run to run, which changes no bits: a row's sum is the same anywhere in a tile.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from octavo_worker.kernels.interface import Batch, Matrix, RouterSpec, Routing
+from octavo_worker.kernels.triton import launch
+from octavo_worker.kernels.triton.activation import NO_EPILOGUE, Epilogue
+from octavo_worker.kernels.triton.launch import ABSENT
+from octavo_worker.kernels.triton.products import kernels, launches
+from octavo_worker.kernels.triton.products.operands import Buckets, Weights
+from octavo_worker.kernels.triton.products.tiles import Tile
+
+_HUGE = tl.constexpr(1e38)  # the difference of two logits within this is finite
+_FIXED_ONE = tl.constexpr(2.0**40)
+_STRUCK_OUT = tl.constexpr(-(2**31))  # below the key of any score
+
+
+class _Router(NamedTuple):
+    """A `RouterSpec`, and the tables of the `Routing` to fill."""
+
+    experts: tl.tensor
+    weights: tl.tensor
+    counts: tl.tensor
+    buckets: tl.tensor
+    positions: tl.tensor
+    scales: tl.tensor
+    biases: tl.tensor
+    HAS_SCALES: tl.constexpr
+    IS_SIGMOID: tl.constexpr
+    EXPERTS: tl.constexpr
+    FIRST_LOCAL: tl.constexpr
+    NUM_LOCAL: tl.constexpr
+    TOP_K: tl.constexpr
+    RENORMALIZE: tl.constexpr
+    GROUPS: tl.constexpr
+    TOP_GROUPS: tl.constexpr
+    TOKEN_BLOCK: tl.constexpr
+    EXPERT_BLOCK: tl.constexpr
+
+
+def _token_block(num_experts: int) -> int:
+    """Enough that a small decode step is one program, and few enough that the logits fit in registers."""
+    return min(max(2048 // int(triton.next_power_of_2(num_experts)), 1), 16)
+
+
+def _prepare(batch: Batch, spec: RouterSpec, tokens: int, num_experts: int) -> tuple[Routing, _Router]:
+    new = batch.positions.new_empty
+    buckets = Buckets(counts=new(num_experts), slots=new(len(spec.local_experts), tokens))
+    routing = Routing(
+        experts=new(tokens, spec.top_k), weights=new(tokens, spec.top_k, dtype=torch.float32), plan=buckets
+    )
+    router = _Router(
+        experts=routing.experts,
+        weights=routing.weights,
+        counts=buckets.counts,
+        buckets=buckets.slots,
+        positions=batch.positions,
+        scales=ABSENT if spec.scales is None else spec.scales,
+        biases=spec.sigmoid.biases if spec.sigmoid else ABSENT,
+        HAS_SCALES=tl.constexpr(spec.scales is not None),
+        IS_SIGMOID=tl.constexpr(spec.sigmoid is not None),
+        EXPERTS=tl.constexpr(num_experts),
+        FIRST_LOCAL=tl.constexpr(spec.local_experts.start),
+        NUM_LOCAL=tl.constexpr(len(spec.local_experts)),
+        TOP_K=tl.constexpr(spec.top_k),
+        RENORMALIZE=tl.constexpr(spec.renormalize),
+        GROUPS=tl.constexpr(spec.sigmoid.groups if spec.sigmoid else 1),
+        TOP_GROUPS=tl.constexpr(spec.sigmoid.top_groups if spec.sigmoid else 1),
+        TOKEN_BLOCK=tl.constexpr(_token_block(num_experts)),
+        EXPERT_BLOCK=tl.constexpr(triton.next_power_of_2(num_experts)),
+    )
+    return routing, router
+
+
+def route(logits: Tensor, batch: Batch, spec: RouterSpec) -> Routing:
+    tokens, num_experts = logits.shape
+    routing, router = _prepare(batch, spec, tokens=tokens, num_experts=num_experts)
+    programs = triton.cdiv(tokens, _token_block(num_experts))
+    if programs > 1:
+        router.counts.zero_()
+    route_logits[(programs,)](router=router, logits=logits, num_tokens=tokens, num_warps=8)
+    return routing
+
+
+def can_fuse(tokens: int, matrix: Matrix, tile: Tile) -> bool:
+    """Whether one program can route all the tokens, and one row of the product's tiles holds them."""
+    return tokens <= min(_token_block(matrix.outputs), tile.rows) and not matrix.coding and not tile.uses_tma
+
+
+def multiply_and_route(
+    x: Tensor, batch: Batch, spec: RouterSpec, matrix: Matrix, tile: Tile, dtype: torch.dtype, arrivals: Tensor
+) -> Routing:
+    """In one launch. `dtype` is the logits', and `arrivals` a counter at 0."""
+    routing, router = _prepare(batch, spec, tokens=len(x), num_experts=matrix.outputs)
+    route_hidden[(triton.cdiv(matrix.outputs, tile.columns),)](
+        router=router,
+        logits=x.new_empty(len(x), matrix.outputs, dtype=dtype),
+        arrivals=arrivals,
+        x=x,
+        num_tokens=len(x),
+        **launches.tile_arguments(matrix, tile, NO_EPILOGUE),
+    )
+    return routing
+
+
+@triton.jit
+def _in_best_groups(
+    scores: tl.tensor, expert: tl.tensor, SIZE: tl.constexpr, GROUPS: tl.constexpr, KEPT: tl.constexpr
+) -> tl.tensor:
+    """A group counts by its two best scores. Those of the other groups become -inf."""
+    group = expert // SIZE
+    of_group = tl.full(scores.shape, float("-inf"), tl.float32)
+    for index in range(GROUPS):
+        own = tl.where(group == index, scores, float("-inf"))
+        best, place = tl.max(own, 1, return_indices=True, keep_dims=True)
+        second = tl.max(tl.where(expert == place, float("-inf"), own), 1, keep_dims=True)
+        of_group = tl.where(group == index, best + second, of_group)
+    kept = tl.full(scores.shape, float("-inf"), tl.float32)
+    for _ in range(KEPT):
+        is_best = group == tl.argmax(of_group, 1, keep_dims=True) // SIZE
+        kept = tl.where(is_best, scores, kept)
+        of_group = tl.where(is_best, float("-inf"), of_group)
+    return kept
+
+
+@triton.jit
+def _rank_best(scores: tl.tensor, expert: tl.tensor, router: _Router) -> tl.tensor:
+    """Which of its token's choices each expert is, or -1. A warp finds the largest of its integers in one step."""
+    bits = tl.where(scores == 0, 0, scores.to(tl.int32, bitcast=True))  # -0 ties with 0
+    keys = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits)  # these order as the floats do
+    keys = tl.where(expert < router.EXPERTS, keys, _STRUCK_OUT)
+    choice = tl.full(scores.shape, -1, tl.int32)
+    for n in range(router.TOP_K):
+        is_best = keys == tl.max(keys, 1, keep_dims=True)
+        is_chosen = expert == tl.min(tl.where(is_best, expert, router.EXPERT_BLOCK), 1, keep_dims=True)
+        choice = tl.where(is_chosen, n, choice)
+        keys = tl.where(is_chosen, _STRUCK_OUT, keys)
+    return choice
+
+
+@triton.jit
+def _sum_in_any_order(shares: tl.tensor) -> tl.tensor:
+    """Of each row's numbers from 0 to 1. Two kernels route, and `tl.sum` adds floats in an order that follows each."""
+    return tl.sum((shares * _FIXED_ONE).to(tl.int64), 1, keep_dims=True).to(tl.float32) * (1 / _FIXED_ONE)
+
+
+@triton.jit
+def _route_block(router: _Router, logits: tl.tensor, num_tokens: tl.tensor, block: tl.tensor) -> None:
+    """Choose one block of tokens' experts, and file their slots. With several blocks, the counts start as zeros."""
+    token = (tl.arange(0, router.TOKEN_BLOCK) + block * router.TOKEN_BLOCK)[:, None]
+    expert = tl.arange(0, router.EXPERT_BLOCK)[None, :]
+    exists = expert < router.EXPERTS
+    inside = (token < num_tokens) & exists
+    scores = tl.load(logits + token * router.EXPERTS + expert, inside, 0.0, cache_modifier=".cg").to(tl.float32)
+    scores = tl.where(scores == scores, scores, float("-inf"))  # NaN ranks last
+    if router.IS_SIGMOID:
+        sigmoids = tl.sigmoid(tl.maximum(scores, -80.0))
+        scores = sigmoids + tl.load(router.biases + expert, exists, 0.0)
+        if router.TOP_GROUPS < router.GROUPS:
+            scores = _in_best_groups(scores, expert, router.EXPERTS // router.GROUPS, router.GROUPS, router.TOP_GROUPS)
+    choice = _rank_best(scores, expert, router)
+
+    if router.IS_SIGMOID:
+        shares = sigmoids
+        if router.RENORMALIZE:
+            shares = tl.where(choice >= 0, sigmoids, 0.0)
+            largest = tl.max(shares, 1, keep_dims=True)
+            shares /= tl.fma(_sum_in_any_order(shares / largest), largest, 1e-20)
+    else:
+        in_softmax = choice >= 0 if router.RENORMALIZE else exists
+        scores = tl.where(in_softmax, tl.minimum(tl.maximum(scores, -_HUGE), _HUGE), float("-inf"))
+        masses = tl.exp(scores - tl.max(scores, 1, keep_dims=True))
+        shares = masses / _sum_in_any_order(masses)
+    if router.HAS_SCALES:
+        shares *= tl.load(router.scales + expert, exists, 0.0)
+    chosen = (choice >= 0) & (token < num_tokens)
+    slot = token * router.TOP_K + choice
+    tl.store(router.weights + slot, shares, chosen)
+
+    bucket = expert - router.FIRST_LOCAL
+    is_local = (bucket >= 0) & (bucket < router.NUM_LOCAL)
+    is_padding = tl.load(router.positions + token, token < num_tokens, -1) < 0
+    filed = chosen & is_local & ~is_padding
+    tl.store(router.experts + slot, tl.where(filed, bucket, -1), chosen)
+
+    # Claim room in each bucket for all of this block's slots at once.
+    added = tl.sum(filed.to(tl.int32), 0, keep_dims=True)
+    if num_tokens <= router.TOKEN_BLOCK:  # which saves a small step the launch that would zero the counts
+        tl.store(router.counts + bucket, added, is_local)
+        claimed = tl.zeros_like(added)
+    else:
+        claimed = tl.atomic_add(router.counts + bucket, added, added > 0, sem="relaxed")
+    place = claimed + tl.cumsum(filed.to(tl.int32), 0) - 1
+    tl.store(router.buckets + bucket.to(tl.int64) * num_tokens + place, slot, filed)
+
+
+@launch.kernel("num_tokens")
+def route_logits(router: _Router, logits: tl.tensor, num_tokens: int) -> None:
+    launch.begin_short()
+    _route_block(router, logits, num_tokens, tl.program_id(0))
+
+
+@launch.kernel("num_tokens")
+def route_hidden(
+    router: _Router,
+    logits: tl.tensor,
+    arrivals: tl.tensor,
+    x: tl.tensor,
+    num_tokens: int,
+    weights: Weights,
+    tile: Tile,
+    epilogue: Epilogue,
+    IS_EVEN: tl.constexpr,
+) -> None:
+    """Each program writes a tile of the logits, and the last to do so routes."""
+    launch.begin_long()
+    rows = tl.arange(0, tile.rows).to(tl.int64)
+    kernels.write_tile(
+        out=logits,
+        width=weights.outputs,
+        out_rows=rows,
+        x=x,
+        rows=rows,
+        has_row=rows < num_tokens,
+        weights=weights,
+        column_tile=tl.program_id(0),
+        tile=tile,
+        epilogue=epilogue,
+        IS_EVEN=IS_EVEN,
+    )
+    if launch.is_last_to_arrive(arrivals, tl.num_programs(0)):
+        _route_block(router, logits, num_tokens, 0)
