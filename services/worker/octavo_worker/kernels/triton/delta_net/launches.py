@@ -1,0 +1,139 @@
+"""Allocates a step's scratch, chooses the scan's tile and launches the kernels."""
+
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from octavo_runtime.errors import StartupError
+from octavo_worker.kernels.interface import Batch
+from octavo_worker.kernels.recurrence import LINE, DeltaSpec, StateCache
+from octavo_worker.kernels.triton.chips import Chip
+from octavo_worker.kernels.triton.delta_net.convolution import convolve, remember
+from octavo_worker.kernels.triton.delta_net.delta_rule import gated_norm, prepare, scan
+from octavo_worker.kernels.triton.delta_net.layout import Layout, Pool, Scratch, layout_of
+from octavo_worker.kernels.triton.delta_net.runs import CHUNK, Runs, scratch_chunks
+from octavo_worker.kernels.triton.graphs import MAX_GRAPH_ROWS
+
+# The heads that one program takes.
+_CONVOLVED_HEADS = 16
+_NORMED_HEADS = 8
+
+_MAX_CHUNKS = 65_535  # CUDA's limit on a grid's second and third dimensions; a step has fewer runs than chunks
+_MAX_STATE_FLOATS = 2**31  # offsets within a state have 32 bits
+
+
+class ScanTile(NamedTuple):
+    columns: int  # of a matrix
+    warps: int
+    stages: int
+
+
+_PROMPT_TILE = ScanTile(columns=32, warps=4, stages=3)
+_DECODE_TILE = ScanTile(columns=16, warps=1, stages=1)
+_LEAN_TILE = ScanTile(columns=16, warps=4, stages=1)  # for heads so large that fetching ahead overflows shared memory
+_LARGE_HEAD_BYTES = 1024
+
+
+def scan_tile(tokens: int, block: int, itemsize: int, chip: Chip) -> ScanTile:
+    """Tiles are known to give the same bits only on Hopper, in 16 bits. Elsewhere one serves all of a model's steps."""
+    if block * itemsize >= _LARGE_HEAD_BYTES:
+        return _LEAN_TILE
+    if chip.is_hopper and itemsize == 2 and tokens <= MAX_GRAPH_ROWS:
+        return _DECODE_TILE
+    return _PROMPT_TILE
+
+
+def state_lines(spec: DeltaSpec, itemsize: int) -> int:
+    return layout_of(spec, itemsize).floats // LINE
+
+
+def delta_net(qkvz: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache, chip: Chip) -> Tensor:
+    states = batch.states
+    assert states
+    tokens, input_width = qkvz.shape
+    num_runs = min(tokens, len(states.runs))
+    run_block = next_power_of_2(len(states.runs))
+    chunks = scratch_chunks(tokens, num_runs)
+    layout = layout_of(spec, qkvz.itemsize)
+    first_float = state.first_line * LINE
+    _check_limits(tokens=tokens, num_runs=num_runs, state_floats=first_float + layout.floats)
+    shared = {
+        "scratch": _new_scratch(qkvz, chunks, layout),
+        "runs": Runs(table=states.runs, stops=states.stops, positions=batch.positions),
+        "pool": _pool(state, tables=states.pages, layout=layout),
+        "first_float": first_float,
+        "LAYOUT": layout,
+    }
+    convolve[tokens, cdiv(spec.convolved_heads, _CONVOLVED_HEADS)](
+        qkvz=qkvz,
+        weights=spec.convolution,
+        num_runs=num_runs,
+        INPUT_WIDTH=input_width,
+        RUN_BLOCK=run_block,
+        HEAD_BLOCK=_CONVOLVED_HEADS,
+        **shared,
+    )
+    prepare[spec.value_heads, chunks](
+        ba=ba, decay_terms=spec.decay_terms, num_runs=num_runs, RUN_BLOCK=run_block, num_warps=1, **shared
+    )
+    remember[spec.convolved_heads, num_runs](
+        qkvz=qkvz, INPUT_WIDTH=input_width, TAP_BLOCK=next_power_of_2(layout.taps), num_warps=1, **shared
+    )
+    scanned = qkvz.new_empty(tokens, spec.value_heads * spec.value_size)
+    tile = scan_tile(tokens, block=layout.block, itemsize=qkvz.itemsize, chip=chip)
+    columns = min(tile.columns, layout.block)
+    scan[cdiv(spec.value_size, columns), spec.value_heads, num_runs](
+        out=scanned, COLUMNS=columns, STAGES=tile.stages, num_warps=tile.warps, **shared
+    )
+    out = torch.empty_like(scanned)
+    gated_norm[tokens, cdiv(spec.value_heads, _NORMED_HEADS)](
+        out=out,
+        x=scanned,
+        qkvz=qkvz,
+        scale=spec.norm_scale,
+        epsilon=float(spec.epsilon),
+        FIRST_GATE=spec.convolution.shape[1],
+        HEADS=spec.value_heads,
+        SIZE=spec.value_size,
+        BLOCK=next_power_of_2(spec.value_size),
+        HEAD_BLOCK=_NORMED_HEADS,
+    )
+    return out
+
+
+def _check_limits(tokens: int, num_runs: int, state_floats: int) -> None:
+    """The largest step first runs at start-up, so no request meets these."""
+    if scratch_chunks(tokens, num_runs) > _MAX_CHUNKS:
+        raise StartupError(
+            f"a step of {tokens} tokens and {num_runs} requests is too large for a delta net on a GPU: "
+            "lower --max-num-batched-tokens or --max-num-seqs"
+        )
+    if state_floats > _MAX_STATE_FLOATS:
+        raise StartupError("a request's recurrent state takes over 8 GiB on one GPU: raise --tensor-parallel-size")
+
+
+def _new_scratch(like: Tensor, chunks: int, layout: Layout) -> Scratch:
+    rows = CHUNK.value
+    return Scratch(
+        vectors=like.new_empty(chunks, layout.convolved_heads, rows, layout.block),
+        gates=like.new_empty(chunks, layout.value_heads, rows, 2, dtype=torch.float32),
+        squares=like.new_empty(chunks, layout.value_heads, 2, rows, rows),
+        log_decays=like.new_empty(chunks, layout.value_heads, rows, dtype=torch.float32),
+    )
+
+
+def _pool(state: StateCache, tables: Tensor, layout: Layout) -> Pool:
+    slabs, _, row = state.pool.shape
+    is_aligned = row % layout.block == 0 and state.first_line * LINE % layout.block == 0
+    return Pool(
+        floats=state.pool,
+        tables=tables,
+        slab_stride=state.pool.stride(0),
+        table_stride=tl.constexpr(tables.stride(0)),
+        slabs=tl.constexpr(slabs),
+        row=tl.constexpr(row),
+        has_whole_vectors=tl.constexpr(is_aligned),
+    )
