@@ -1,7 +1,7 @@
 """What the kernels of a gated delta net are given.
 
 A request's state, of all layers, is a sequence of lines of 16 floats. It lies in pages of the KV pool, and fills each
-page's row of one slab after another.
+page's row of one slab after another. What a layer keeps in its lines is up to each device's kernels.
 """
 
 from dataclasses import dataclass
@@ -10,10 +10,6 @@ from typing import NamedTuple
 from torch import Tensor
 
 LINE = 16  # floats
-
-
-def lines_for(width: int) -> int:
-    return -(-width // LINE)
 
 
 class Run(NamedTuple):
@@ -41,11 +37,7 @@ class StateCache(NamedTuple):
 
 @dataclass(frozen=True)
 class DeltaSpec:
-    """Of one layer, on this rank. Its input is queries, keys, values and gates side by side, each head by head.
-
-    Its state is each head's last inputs to the convolution, oldest first, and then each value head's matrix: for each
-    16 of its columns, a line for each dimension of a key.
-    """
+    """Of one layer, on this rank. Its input is queries, keys, values and gates side by side, each head by head."""
 
     key_heads: int
     value_heads: int
@@ -59,15 +51,3 @@ class DeltaSpec:
     @property
     def convolved_heads(self) -> int:
         return 2 * self.key_heads + self.value_heads
-
-    @property
-    def lines_for_a_tap(self) -> int:
-        return lines_for(max(self.key_size, self.value_size))
-
-    @property
-    def convolution_lines(self) -> int:
-        return self.convolved_heads * len(self.convolution) * self.lines_for_a_tap
-
-    @property
-    def lines(self) -> int:
-        return self.convolution_lines + self.value_heads * lines_for(self.value_size) * self.key_size

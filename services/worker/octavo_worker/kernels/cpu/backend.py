@@ -162,7 +162,7 @@ class CpuKernels(MatrixKernels):
         )
 
     def state_lines(self, spec: DeltaSpec) -> int:
-        return spec.lines
+        return delta_net.state_lines(spec)
 
     def delta_net(self, qkvz: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache) -> Tensor:
         assert batch.states
@@ -204,7 +204,7 @@ class CpuKernels(MatrixKernels):
             norm_scale=spec.norm_scale,
             epsilon=float(spec.epsilon),
             value_heads=spec.value_heads,
-            first_line=state.first_line + spec.convolution_lines,
+            first_line=state.first_line + delta_net.convolution_lines(spec),
             **shared,
         )
         return out

@@ -1,4 +1,8 @@
-"""The gated delta net. A task takes one head of one request through all its tokens, with the state in scratch."""
+"""The gated delta net. A task takes one head of one request through all its tokens, with the state in scratch.
+
+A state is each head's last inputs to the convolution, oldest first, and then each value head's matrix: for each 16 of
+its columns, a line for each dimension of a key. A line is one vector.
+"""
 
 import numpy as np
 
@@ -25,8 +29,25 @@ _L2_EPSILON = 1e-6
 Pool = tuple[Pointer, int, int, int, Pointer, int]
 
 
+def _input_lines(spec: DeltaSpec) -> int:
+    """Of one head's last inputs to the convolution."""
+    return len(spec.convolution) * vectors_for(max(spec.key_size, spec.value_size))
+
+
+def _matrix_lines(spec: DeltaSpec) -> int:
+    return vectors_for(spec.value_size) * spec.key_size
+
+
+def convolution_lines(spec: DeltaSpec) -> int:
+    return spec.convolved_heads * _input_lines(spec)
+
+
+def state_lines(spec: DeltaSpec) -> int:
+    return convolution_lines(spec) + spec.value_heads * _matrix_lines(spec)
+
+
 def scratch_floats(spec: DeltaSpec) -> int:
-    return LANES * max(len(spec.convolution) * spec.lines_for_a_tap, vectors_for(spec.value_size) * spec.key_size)
+    return LANES * max(_input_lines(spec), _matrix_lines(spec))
 
 
 @native
