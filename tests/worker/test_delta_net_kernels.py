@@ -1,0 +1,282 @@
+"""A delta net's kernels follow the recurrence, and give a token the same bits however its request reaches them."""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch.nn import functional
+
+from octavo_runtime.errors import StartupError
+from octavo_worker.kernels.recurrence import LINE, DeltaSpec, Run, StateCache, StateRuns
+from tests.support.kernels import TOLERANCES, activations, assert_close, integers, is_interpreted, make_batch
+from tests.worker.conftest import KINDS, ON_GPU
+
+SLABS = 3
+STATES = 6
+MOST_RUNS = 5
+
+
+class Shape(NamedTuple):
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int = 4
+    row: int = 256  # a page's floats in one slab
+
+
+# On a GPU these are Qwen3.5-27B's widths, and a long step takes the scan's other tile.
+USUAL = Shape(16, 48, 128, 128, row=8192) if ON_GPU else Shape(1, 2, 16, 16)
+LONG = 700 if ON_GPU else 37
+ODD = {
+    "five taps and wider values": Shape(1, 1, 12, 40, taps=5),
+    "one tap and wider keys": Shape(2, 2, 36, 7, taps=1),
+    "three taps, and vectors that straddle pages": Shape(1, 1, 64, 24, taps=3, row=48),
+}
+
+# The interpreter is slow, and its float32 takes no path through a state that its float16 does not.
+without_interpreted_float32 = pytest.mark.parametrize(
+    "kernels", [kind for kind in KINDS if kind != "triton-float32"], indirect=True
+)
+
+
+@dataclass
+class Piece:
+    """A request's tokens in a step. `source` and `target` are rows of the page tables."""
+
+    request: tuple[torch.Tensor, torch.Tensor]
+    start: int
+    end: int
+    source: int = 0
+    target: int = 0
+    repeats: bool = False
+    guesses: int = 0  # the last tokens, which the state does not take
+    snapshots: dict[int, int] = field(default_factory=dict)  # rows, by position
+
+
+class Layer:
+    """The second of two layers, in a pool of shuffled pages where all that is unwritten is NaN."""
+
+    def __init__(self, kernels, shape):
+        self.kernels = kernels
+        self.widths = [shape.key_heads * shape.key_size] * 2 + [shape.value_heads * shape.value_size]
+        rates = torch.logspace(-2, 0.5, shape.value_heads)  # from heads that remember long to those that forget at once
+        self.spec = DeltaSpec(
+            key_heads=shape.key_heads,
+            value_heads=shape.value_heads,
+            key_size=shape.key_size,
+            value_size=shape.value_size,
+            convolution=kernels.place(torch.randn(shape.taps, sum(self.widths)) / shape.taps**0.5),
+            decay_terms=kernels.place(torch.stack([rates, torch.randn(shape.value_heads)])),
+            norm_scale=kernels.place(torch.rand(shape.value_size)),
+            epsilon=1e-5,
+        )
+        lines = kernels.state_lines(self.spec)
+        pages = -(-2 * lines * LINE // (SLABS * shape.row))
+        self.tables = integers(kernels, torch.randperm(STATES * pages).view(STATES, pages))
+        pool = torch.empty(SLABS, STATES * pages, shape.row, device=kernels.device)
+        pool.view(torch.int32).fill_(-1)  # NaN in every type
+        self.state = StateCache(pool=pool, first_line=lines)
+
+    def request(self, length):
+        qkvz = activations(self.kernels, length, sum(self.widths) + self.widths[-1])
+        return qkvz, activations(self.kernels, length, 2 * self.spec.value_heads)
+
+    def step(self, *pieces, padding=0):
+        """Each piece's outputs."""
+        runs = []
+        stops = []
+        positions = []
+        for piece in pieces:
+            own = sorted([*piece.snapshots.items(), (piece.end - piece.guesses, piece.target)])
+            if piece.guesses:
+                own.append((piece.end, -1))
+            source = piece.source if piece.start or piece.repeats else -1
+            runs.append(Run(len(positions), source, piece.repeats, len(stops), len(stops) + len(own)))
+            stops += [(len(positions) + position - piece.start, target) for position, target in own]
+            positions += range(piece.start, piece.end)
+        runs += [Run(0, 0, 0, 0, 0)] * (MOST_RUNS - len(runs))
+        positions += [-1] * padding
+        states = StateRuns(pages=self.tables, runs=integers(self.kernels, runs), stops=integers(self.kernels, stops))
+        batch = replace(make_batch(self.kernels, [0] * len(positions), positions), states=states)
+
+        def batched(part):
+            tokens = torch.cat([piece.request[part][piece.start : piece.end] for piece in pieces])
+            return functional.pad(tokens, (0, 0, 0, padding), value=torch.nan)
+
+        out = self.kernels.delta_net(batched(0), batched(1), batch, self.spec, self.state)
+        return out[: len(out) - padding].clone().split([piece.end - piece.start for piece in pieces])
+
+    def run(self, request, *cuts):
+        """Alone, in a step between each two cuts."""
+        starts = [0, *cuts]
+        ends = [*cuts, len(request[0])]
+        return torch.cat([self.step(Piece(request, start, end))[0] for start, end in zip(starts, ends, strict=True)])
+
+    def assert_follows_reference(self, outputs, request):
+        """An output is rounded several times on its way, and the norm then magnifies that."""
+        assert_close(self.kernels, outputs, self.reference(request), at_least=3 * TOLERANCES[self.kernels.dtype])
+
+    def reference(self, request):
+        """Token by token, in float64."""
+        spec = self.spec
+        qkvz, ba = (part.cpu().double() for part in request)
+        weights = spec.convolution.cpu().double()
+        rates, biases = spec.decay_terms.cpu().double()
+        qkv, z = qkvz.split([sum(self.widths), self.widths[-1]], dim=1)
+        windows = functional.pad(qkv, (0, 0, len(weights) - 1, 0)).unfold(0, len(weights), 1)
+        q, k, v = functional.silu((windows * weights.T).sum(-1)).split(self.widths, dim=1)
+
+        def unit_heads(x):
+            x = x.unflatten(1, (spec.key_heads, -1)).repeat_interleave(spec.value_heads // spec.key_heads, dim=1)
+            return x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+
+        q = unit_heads(q) / spec.key_size**0.5
+        k = unit_heads(k)
+        v = v.unflatten(1, (spec.value_heads, -1))
+        b, a = ba.chunk(2, dim=1)
+        decays = torch.exp(-rates * functional.softplus(a + biases))
+        matrix = torch.zeros(spec.value_heads, spec.key_size, spec.value_size, dtype=torch.float64)
+        out = torch.empty_like(v)
+        for token in range(len(out)):
+            matrix *= decays[token, :, None, None]
+            delta = (v[token] - torch.einsum("hk,hkv->hv", k[token], matrix)) * b[token, :, None].sigmoid()
+            matrix += k[token, :, :, None] * delta[:, None, :]
+            out[token] = torch.einsum("hk,hkv->hv", q[token], matrix)
+        out *= (out.square().mean(-1, keepdim=True) + spec.epsilon).rsqrt() * spec.norm_scale.cpu()
+        return out.flatten(1) * functional.silu(z)
+
+
+@pytest.fixture(autouse=True)
+def unwritten_scratch_is_nan(monkeypatch):
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(*arguments, **options):
+        tensor = new_empty(*arguments, **options)
+        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+
+
+@pytest.fixture
+def layer(kernels):
+    return Layer(kernels, USUAL)
+
+
+def test_a_prompt_follows_the_recurrence_and_can_be_cut_anywhere(layer):
+    request = layer.request(LONG)
+    whole = layer.run(request)
+    layer.assert_follows_reference(whole, request)
+    # Within the taps, at a chunk's end, and within a chunk.
+    assert torch.equal(layer.run(request, 2, 16, 23), whole)
+    if not is_interpreted(layer.kernels):
+        for cut in (*range(1, 35), LONG - 1):
+            assert torch.equal(layer.run(request, cut), whole), cut
+
+
+def test_decoded_tokens_have_a_prompts_bits(layer):
+    length, prompt = (18, 14) if is_interpreted(layer.kernels) else (LONG, 1)
+    request = layer.request(length)
+    assert torch.equal(layer.run(request, *range(prompt, length)), layer.run(request))
+
+
+@without_interpreted_float32
+def test_other_requests_and_padding_change_nothing(layer):
+    first, second, third = (layer.request(length) for length in (18, LONG - 20, 3))
+    (opening,) = layer.step(Piece(first, 0, 15))
+    outputs = layer.step(
+        Piece(third, 0, 3, target=2), Piece(first, 15, 18), Piece(second, 0, LONG - 20, target=1), padding=3
+    )
+    assert torch.equal(outputs[0], layer.run(third))
+    assert torch.equal(torch.cat([opening, outputs[1]]), layer.run(first))
+    assert torch.equal(outputs[2], layer.run(second))
+
+
+@without_interpreted_float32
+def test_requests_resume_from_snapshots(layer):
+    request = layer.request(LONG)
+    layer.step(Piece(request, 0, 15))
+    # The first snapshot takes inputs and a tail that the step before left in the state.
+    (rest,) = layer.step(Piece(request, 15, LONG, snapshots={16: 4, 32: 5}))
+    resumed = layer.step(
+        Piece(request, 16, 17, source=4, target=1),
+        Piece(request, 16, 19, source=4, target=2),
+        Piece(request, 32, 34, source=5, target=3),
+    )
+    resumed += layer.step(Piece(request, 17, 19, source=1, target=1), Piece(request, 34, 35, source=3, target=3))
+    for start, outputs in zip((16, 16, 32, 17, 34), resumed, strict=True):
+        assert torch.equal(outputs, rest[start - 15 :][: len(outputs)]), start
+
+
+@without_interpreted_float32
+def test_a_repeated_token_enters_the_state_once(layer):
+    request = layer.request(18)
+    whole = layer.run(request)
+    start = 0
+    for end in (1, 16, 17):  # a request's first token, a chunk's last, and a chunk's first
+        (outputs,) = layer.step(Piece(request, start, end))
+        (again,) = layer.step(Piece(request, end - 1, end, repeats=True))
+        assert torch.equal(outputs, whole[start:end]), end
+        assert torch.equal(again, whole[end - 1 : end]), end
+        start = end
+    assert torch.equal(layer.step(Piece(request, 17, 18))[0], whole[17:])
+
+
+@without_interpreted_float32
+def test_dropped_draft_tokens_leave_no_trace(layer):
+    request = layer.request(20)
+    whole = layer.run(request)
+    start = 0
+    for sure in (14, 16, 17):  # each with one right guess and two wrong ones
+        wrong = layer.request(2)
+        guessed = tuple(torch.cat([part[: sure + 1], tail]) for part, tail in zip(request, wrong, strict=True))
+        (outputs,) = layer.step(Piece(guessed, start, sure + 3, guesses=3))
+        assert torch.equal(outputs[:-2], whole[start : sure + 1]), sure
+        start = sure
+    assert torch.equal(layer.step(Piece(request, 17, 20))[0], whole[17:])
+
+
+@pytest.mark.parametrize("shape", ODD.values(), ids=ODD)
+def test_odd_shapes(kernels, shape):
+    layer = Layer(kernels, shape)
+    request = layer.request(20)
+    in_steps = layer.run(request, 15, 18)
+    layer.assert_follows_reference(in_steps, request)
+    if kernels.dtype != torch.float32:
+        assert torch.equal(in_steps, layer.run(request))
+
+
+def test_a_page_need_not_hold_whole_lines(gpu_kernels):
+    """As with one FP8 KV head of 10."""
+    layer = Layer(gpu_kernels, Shape(1, 1, 12, 20, row=40))
+    request = layer.request(19)
+    layer.assert_follows_reference(layer.run(request, 17), request)
+
+
+def test_both_tiles_of_the_scan_give_the_same_bits(gpu_kernels, monkeypatch):
+    layer = Layer(gpu_kernels, USUAL if ON_GPU else Shape(1, 1, 16, 48))
+    request = layer.request(20)
+    short = layer.run(request, 18)
+    monkeypatch.setattr("octavo_worker.kernels.triton.delta_net.launches.MAX_GRAPH_ROWS", 0)
+    assert torch.equal(layer.run(request, 18), short)
+
+
+@pytest.mark.parametrize(
+    ("capability", "itemsize", "tiles"), [(90, 2, 2), (90, 4, 1), (80, 2, 1), (89, 2, 1), (100, 2, 1), (120, 2, 1)]
+)
+def test_only_hopper_in_16_bits_has_two_tiles(capability, itemsize, tiles):
+    from octavo_worker.kernels.triton.chips import INTERPRETED
+    from octavo_worker.kernels.triton.delta_net.launches import scan_tile
+
+    chip = INTERPRETED._replace(capability=capability)
+    assert len({scan_tile(tokens, block=128, itemsize=itemsize, chip=chip) for tokens in (1, 512, 513, 8192)}) == tiles
+
+
+def test_a_step_or_a_state_too_large_is_refused(gpu_kernels):
+    layer = Layer(gpu_kernels, Shape(1, 1, 4, 1))
+    with pytest.raises(StartupError, match=r"a step of 1048576 tokens .* lower --max-num-batched-tokens"):
+        layer.run(layer.request(2**20))
+    layer.state = layer.state._replace(first_line=2**31 // LINE)
+    with pytest.raises(StartupError, match="recurrent state takes over 8 GiB"):
+        layer.run(layer.request(1))
