@@ -64,12 +64,12 @@ def test_a_stream_fails_over(released, gateway, first, second):
 
 
 @pytest.mark.parametrize("family", ["mistral", "qwen2"])
-def test_windows_with_an_engine_or_a_worker_that_knows_of_no_cache_groups(family):
+def test_windows_with_an_old_engine_or_an_old_worker(family):
     def stream(engine, worker):
         with Deployment(models() / family) as deployment:
             deployment.start_replica(engine=tree(engine), worker=tree(worker))
             return joined(deployment.start_gateway(tree("new")).stream(STREAM | {"max_tokens": 400}))
 
-    whole_tables = stream(engine="old", worker="new")
-    assert_same(whole_tables, stream(engine="new", worker="old"))
-    assert_same(whole_tables, stream(engine="new", worker="new"))
+    with_old_engine = stream(engine="old", worker="new")
+    assert_same(with_old_engine, stream(engine="new", worker="old"))
+    assert_same(with_old_engine, stream(engine="new", worker="new"))

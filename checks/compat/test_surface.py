@@ -20,7 +20,7 @@ def test_commands_and_flags():
     assert_all_remain(
         lambda tree: tree.ask("list_commands.py"),
         such_as="worker reads OCTAVO_BLOCK_SIZE",
-        changed=[f"{command} --cpu-bfloat16 is off by default" for command in ("serve", "worker", "run-batch")],
+        changed=[f"{command} --block-size is 16 by default" for command in ("serve", "worker", "run-batch")],
     )
 
 

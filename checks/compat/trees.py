@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-RELEASED_COMMIT = "1a227be812256dbf004d59ce2e4b64c5e1c3b574"
+RELEASED_COMMIT = "714506fc247b5421d88b43ab3affe35cfc1bf6b7"
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]

@@ -11,8 +11,8 @@ ON_GPU = bool(os.environ.get("OCTAVO_TEST_CUDA"))
 if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
-# The interpreter's bfloat16 product is wrong.
-KINDS = ["triton-bfloat16", "triton-float16"] if ON_GPU else ["cpu", "triton-float32", "triton-float16"]
+IN_16_BITS = ["triton-bfloat16", "triton-float16"]
+KINDS = IN_16_BITS if ON_GPU else ["cpu", "triton-float32", "triton-float16"]
 
 
 @pytest.fixture(params=KINDS)
@@ -26,7 +26,7 @@ def kernels(request):
     return triton_kernels(torch.device("cuda" if ON_GPU else "cpu"), dtype)
 
 
-@pytest.fixture(params=[kind for kind in KINDS if kind not in ("cpu", "triton-float32")])
+@pytest.fixture(params=IN_16_BITS if ON_GPU else ["triton-bfloat16"])
 def gpu_kernels(request):
     """Triton's in 16 bits, as a GPU runs them by default."""
     torch.manual_seed(0)

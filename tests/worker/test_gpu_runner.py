@@ -1,13 +1,15 @@
 """Whole models through the GPU's path: on a GPU if asked, and otherwise interpreted, with stand-in graphs."""
 
 import os
+from itertools import pairwise
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from octavo_proto.steps import Sampling
 from tests.support.in_process import generate, load
-from tests.support.tiny_models import EXPERT_FAMILIES, SHAPES, reference_logprobs, save_model
+from tests.support.tiny_models import EXPERT_FAMILIES, GEMMA4_EXPERTS, SHAPES, reference_logprobs, save_model
 
 ON_GPU = bool(os.environ.get("OCTAVO_TEST_CUDA"))
 FLAGS = {"device": "cuda" if ON_GPU else "interpreter", "kv_cache_memory_bytes": "16M", "max_num_seqs": 5}
@@ -19,7 +21,7 @@ FAMILIES = ["llama", "gpt2", "qwen2_moe"]
 if ON_GPU:
     CASES = [(family, dtype) for family in FAMILIES for dtype in ("float32", "float16", "bfloat16")]
 else:
-    CASES = [("llama", "float16"), ("gpt2", "float16"), ("qwen2_moe", "float32")]
+    CASES = [("llama", "float16"), ("gpt2", "bfloat16"), ("qwen2_moe", "float32")]
 
 # The interpreter warns of arithmetic on the experts' rows for padding, which hold anything.
 pytestmark = pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered:RuntimeWarning")
@@ -56,6 +58,40 @@ def test_padded_graphs_in_a_batch_give_the_bits_of_eager_steps_alone(tmp_path, f
     for outputs, request in zip(together, requests, strict=True):
         (alone,) = generate(eager, [request])
         assert [(o.token, o.logprobs) for o in outputs] == [(o.token, o.logprobs) for o in alone]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "most"),
+    [("llama", {}, 8), ("gpt2", {}, 8), ("qwen3_moe", {}, 9), ("gpt_oss", {}, 9), ("gemma4_text", GEMMA4_EXPERTS, 11)],
+)
+def test_the_launches_of_a_layer_for_one_token(tmp_path, monkeypatch, family, changes, most):
+    from octavo_worker.kernels.triton.launch import Kernel
+
+    model = save_model(tmp_path, family, **changes)
+    runner, _ = load(model, **FLAGS | {"dtype": "bfloat16", "enforce_eager": True, "max_num_batched_tokens": 1})
+    launched = []
+    monkeypatch.setattr(Kernel, "_launch", lambda kernel, grid, **_: launched.append(kernel._name))
+    with RecordingTorch(launched):
+        runner._forward(1)
+    once_a_step = ("plan_attention", "new_zeros")
+    launched = [name for name in launched if name not in once_a_step]
+    starts = [index for index, name in enumerate(launched) if name == "attend"]
+    print(launched[starts[0] : starts[1]])
+    assert max(end - start for start, end in pairwise(starts)) == most
+
+
+class RecordingTorch(TorchDispatchMode):
+    """Lists the operations that would launch a kernel."""
+
+    def __init__(self, launched):
+        super().__init__()
+        self._launched = launched
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        name = function.overloadpacket.__name__
+        if not (function.is_view or "empty" in name):
+            self._launched.append(name)
+        return function(*arguments, **options or {})
 
 
 if ON_GPU:

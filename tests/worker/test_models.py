@@ -30,10 +30,10 @@ from tests.support.tiny_models import (
 
 ON_GPU = bool(os.environ.get("OCTAVO_TEST_CUDA"))
 TRITON = {"device": "cuda" if ON_GPU else "interpreter", "enforce_eager": not ON_GPU}
-TRITON |= {"max_num_batched_tokens": 8}
+TRITON |= {"max_num_batched_tokens": 256 if ON_GPU else 64}
 # A prompt, and the tokens to generate. The window is 5, and the ropes' original context 64, which the interpreter is
-# too slow to go past.
-REQUESTS = {"cpu": (list(range(3, 73)), 5), "triton": (list(range(3, 203)), 20) if ON_GPU else ([3, 4, 5, 6, 7], 2)}
+# too slow to go past. Its prompt crosses two pages, and hits the cache.
+REQUESTS = {"cpu": (list(range(3, 73)), 5), "triton": (list(range(3, 203)), 20) if ON_GPU else (list(range(3, 43)), 2)}
 
 _ORIGINAL = {"original_max_position_embeddings": 64, "rope_theta": 300.0}
 ROPES = {

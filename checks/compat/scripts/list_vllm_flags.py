@@ -2,10 +2,11 @@
 
 import json
 
-from octavo import _vllm_flags
+from octavo._flags import vllm_serve
 
-arguments = [f"--{name}" for name in _vllm_flags._IDLE_SWITCHES]
-arguments += [f"--no-{name}" for name in _vllm_flags._LACKED_SWITCHES]
-arguments += [f"--{name}=1" for name in _vllm_flags._IDLE_OPTIONS]
-arguments += [f"--{name}={value}" for name, values in _vllm_flags._LACKED_OPTIONS.items() for value in values]
+arguments = [f"--{name}" for name in vllm_serve._IDLE_SWITCHES.split()]
+arguments += [f"--no-{name}" for name in vllm_serve._LACKED_SWITCHES.split()]
+arguments += [f"--{name}=1" for name in vllm_serve._IDLE_OPTIONS.split()]
+for name, values in vllm_serve._NEUTRAL_VALUES.items():
+    arguments += [f"--{name}={value}" for value in values]
 print(json.dumps(sorted(arguments)))

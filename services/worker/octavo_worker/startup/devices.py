@@ -102,8 +102,6 @@ class Interpreter(Cpu):
 
     def __init__(self, settings: WorkerSettings, memory: MemoryShare) -> None:
         super().__init__(memory, threads=1)
-        if settings.dtype == "bfloat16":
-            raise StartupError("Triton's interpreter cannot multiply in bfloat16: use --dtype float16 or float32")
         self._settings = settings
 
     def default_dtype(self, stored: torch.dtype) -> torch.dtype:

@@ -232,6 +232,7 @@ def _new_runner(plan: _Plan, loaded: _Loaded, capacity: Capacity) -> Runner:
             kernels=loaded.kernels,
             capacity=capacity,
             pooling=plan.pooling,
+            hidden_size=plan.config.hidden_size,
             vocab_size=plan.config.vocab_size,
         )
     return ModelRunner(

@@ -23,7 +23,9 @@ from octavo_worker.step.transfers import Download, Event, upload
 class PoolingRunner:
     """It stands where a ModelRunner does."""
 
-    def __init__(self, model: Model, kernels: Kernels, capacity: Capacity, pooling: Pooling, vocab_size: int) -> None:
+    def __init__(
+        self, model: Model, kernels: Kernels, capacity: Capacity, pooling: Pooling, hidden_size: int, vocab_size: int
+    ) -> None:
         self.copier: Copier | None = None  # given once the pool is final
         self._model = model
         self._kernels = kernels
@@ -44,6 +46,9 @@ class PoolingRunner:
         self._lookaheads = torch.zeros(self._max_tokens, dtype=torch.int32, device=kernels.device)
         self._token_types = torch.empty_like(self._rows.history)
         self._forward = kernels.record(self._run_model, max_rows=self._max_tokens)
+        if pooling.scores:
+            self._pooled = torch.zeros(capacity.max_num_seqs, hidden_size, dtype=kernels.dtype, device=kernels.device)
+            self._score = kernels.record(lambda count: (model.head(self._pooled[:count]),), max_rows=len(self._pooled))
 
     def warm_up(self, largest: bool = False) -> None:
         if largest:
@@ -80,7 +85,11 @@ class PoolingRunner:
     def _vectors(self, chunks: list[Tensor]) -> Tensor:
         """Each prompt is reduced alone, so that its sums do not depend on the others."""
         vectors = torch.stack([self._pool(chunk) for chunk in chunks])
-        return self._model.head(vectors.to(self._kernels.dtype)).float() if self._pooling.scores else vectors
+        if not self._pooling.scores:
+            return vectors
+        self._pooled[: len(vectors)] = vectors
+        (scores,) = self._score(len(vectors))
+        return scores[: len(vectors)].to(torch.float32, copy=True)
 
     def _pool(self, hidden: Tensor) -> Tensor:
         """Unless the last token is taken, `hidden` is of the whole prompt."""

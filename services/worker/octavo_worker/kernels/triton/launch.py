@@ -54,12 +54,15 @@ class Kernel:
             raise UnfitKernelError(self._describe(error, arguments)) from error
 
     def _describe(self, error: TritonError, arguments: dict[str, Any]) -> str:
-        sizes = [f"{name.lower()} {value}" for name, value in arguments.items() if name.isupper() and value]
+        sizes = [
+            f"{name.lower()} {value}" for name, value in arguments.items() if name.isupper() and type(value) is int
+        ]
         innermost: BaseException = error
         while innermost.__cause__:
             innermost = innermost.__cause__
-        cause = str(innermost).strip().splitlines()[-1].partition(" Reducing")[0]
-        return f"this GPU cannot run the kernel {self._name} for this model ({', '.join(sizes)}): {cause}"
+        cause = str(innermost).strip().rpartition("\n")[2].partition(" Reducing")[0]  # the rest advises its author
+        shape = f" ({', '.join(sizes)})" if sizes else ""
+        return f"this GPU cannot run the kernel {self._name} for this model{shape}: {cause}"
 
 
 def kernel(*varying: str) -> Callable[[Callable[..., None]], Kernel]:
