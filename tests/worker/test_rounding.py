@@ -1,5 +1,8 @@
+import os
+
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from octavo_proto.steps import Sampling
 from octavo_worker.checkpoint.quantization.rounding import quantize
@@ -44,3 +47,25 @@ def test_a_request_keeps_its_bits_in_a_batch_and_in_other_chunks(tiny_llama, qua
     for outputs, request in zip(together, requests, strict=True):
         (alone,) = generate(chunked, [request])
         assert [(o.token, o.logprobs) for o in outputs] == [(o.token, o.logprobs) for o in alone]
+
+
+class DividesAsCuda(TorchFunctionMode):
+    """On a GPU, torch turns a division by a number into a product with its reciprocal."""
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        if function.__name__ in ("div", "__truediv__") and not isinstance(arguments[1], torch.Tensor):
+            return arguments[0] * (1 / arguments[1])
+        return function(*arguments, **keywords or {})
+
+
+@pytest.mark.parametrize("code", [Code.UINT4, Code.UINT8, Code.FLOAT8])
+def test_a_gpu_arrives_at_the_cpus_codes(code):
+    weight = torch.randn(2048, 4096, generator=torch.Generator().manual_seed(0))
+    expected = quantize(weight, code)
+    if os.environ.get("OCTAVO_TEST_CUDA"):
+        found = quantize(weight.cuda(), code)
+    else:
+        with DividesAsCuda():
+            found = quantize(weight, code)
+    for ours, theirs in zip(found[:3], expected[:3], strict=True):
+        assert torch.equal(ours.cpu(), theirs)

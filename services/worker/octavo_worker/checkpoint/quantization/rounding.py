@@ -12,7 +12,7 @@ from torch import Tensor
 from octavo_worker.checkpoint.quantization.layout import CodedLayer, Codes
 from octavo_worker.kernels.interface import MAX_GROUP_SIZE, Code
 
-GROUP_SIZES = {Code.UINT4: 32, Code.UINT8: 64}
+GROUP_SIZES = {Code.UINT4: 32, Code.UINT8: 64}  # powers of two, so that dividing by one is exact
 _CLIPPINGS = (1.0, 0.95, 0.9, 0.85)  # shares of a group's range to start the search from
 # The range of float16, in which scales and zeros are stored.
 _SMALLEST_SCALE = 2.0**-24
@@ -34,6 +34,11 @@ def _sum(x: Tensor) -> Tensor:
     return x[0]
 
 
+def _divide(x: Tensor, divisor: int) -> Tensor:
+    """Given a plain number, torch on a GPU would multiply by its reciprocal, which rounds twice."""
+    return x / x.new_full((), divisor)
+
+
 def _nearest(x: Tensor, scale: Tensor, low: Tensor, top: int) -> Tensor:
     """The nearest codes from 0 to `top`, where a code stands for `low + code * scale`."""
     return (x - low).mul_(1 / scale).round_().clamp_(0, top)
@@ -46,7 +51,7 @@ def _search(x: Tensor, low: Tensor, high: Tensor, top: int) -> tuple[Tensor, Ten
     """
     mean = _sum(x) / len(x)
     centred = x - mean
-    best_scale = (high - low) / top
+    best_scale = _divide(high - low, top)
     best_low = low
     best_gain = torch.zeros_like(low)
     for share in _CLIPPINGS:
@@ -87,7 +92,7 @@ def quantize(weight: Tensor, code: Code) -> Codes:
     if code is Code.UINT4:
         scale, low = _search(x, low=low, high=high, top=top)
     else:
-        scale = (high - low) / top
+        scale = _divide(high - low, top)
     # The codes are chosen last, for the scale and the zero as they are stored.
     scale = scale.clamp(_SMALLEST_SCALE, _LARGEST).half()
     zero = (-low / scale).clamp_(-_LARGEST, _LARGEST).half()
