@@ -26,6 +26,8 @@ class Tower:
         self._device = device
         self._threads = threads
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # so that no step waits behind it
+        if self._stream:
+            _make_convolutions_repeatable()
         self._model = _without_values(vision, device)
         tensors = {
             name: _read(weights, name, outline.shape).to(device, dtype, copy=True)
@@ -62,6 +64,13 @@ class Tower:
             found = self._model.get_image_features(**arguments, return_dict=True)
             planes = [found.pooler_output, *(getattr(found, "deepstack_features", None) or ())]
             return torch.stack(list(map(_rows_of, planes))).cpu()
+
+
+def _make_convolutions_repeatable() -> None:
+    """These settings are the whole process's, in which only a tower calls cuDNN."""
+    torch.backends.cudnn.benchmark = False  # it picks an algorithm by timing, so replicas could differ
+    torch.backends.cudnn.deterministic = True
+    torch.backends.cudnn.allow_tf32 = False  # it keeps 10 bits of a float32's 23
 
 
 def _rows_of(features: Tensor | Sequence[Tensor]) -> Tensor:
