@@ -1,6 +1,7 @@
 """Encoders and decoders that pool, against transformers, under the real scheduler."""
 
 import json
+import os
 import random
 from array import array
 
@@ -14,10 +15,12 @@ from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
 from octavo_runtime.settings import ModelSource
 from octavo_worker.models.registry import FAMILIES
+from octavo_worker.startup.devices import Cpu, Cuda
 from tests.support.in_process import load
 from tests.support.pooling import reference_vector, save_body, save_modules
 from tests.support.tiny_models import edit_config, random_model, save_model
 
+ON_GPU = bool(os.environ.get("OCTAVO_TEST_CUDA"))
 ONE_LABEL = {"num_labels": 1}
 DECODER = {"num_key_value_heads": 1, "head_dim": 16}
 CASES = {
@@ -44,8 +47,9 @@ def pool(scheduler, runner, prompts):
     return [vectors[index] for index in range(len(prompts))]
 
 
-def check(folder, model, mode, lengths, has_types=False, **flags):
-    runner, info = load(folder, max_num_batched_tokens=64, max_num_seqs=4, num_gpu_blocks_override=99, **flags)
+def check(folder, model, mode, lengths, has_types=False, tolerance=1e-4, **flags):
+    limits = {"max_num_batched_tokens": 64, "max_num_seqs": 4, "num_gpu_blocks_override": 99}
+    runner, info = load(folder, **{"device": "cpu"} | limits | flags)
     draw = random.Random(0)
     opening = draw.choices(range(3, 200), k=max(lengths))
     prompts = [([*opening[: n - 1], n % 7 + 3], [int(at > n // 3) for at in range(n * has_types)]) for n in lengths]
@@ -53,7 +57,7 @@ def check(folder, model, mode, lengths, has_types=False, **flags):
     together = pool(scheduler, runner, prompts)
     for vector, (tokens, types) in zip(together, prompts, strict=True):
         expected = reference_vector(model, tokens, mode, types)
-        torch.testing.assert_close(torch.tensor(array("f", vector)), expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(torch.tensor(array("f", vector)), expected, atol=tolerance, rtol=0)
     assert [pool(scheduler, runner, [prompt])[0] for prompt in prompts] == together
     assert bool(scheduler.cache.watch()) == (mode == "lasttoken")
 
@@ -80,8 +84,33 @@ def test_it_matches_transformers_alone_and_in_a_batch(tmp_path, case):
 @pytest.mark.parametrize(("case", "longest"), [("bert", 270), ("bert reranker", 70)])
 def test_it_matches_in_triton(tmp_path, case, longest):
     """A context of over 256 tokens is split."""
-    flags = {"device": "interpreter", "enforce_eager": True}
+    flags = {"device": "cuda" if ON_GPU else "interpreter", "enforce_eager": not ON_GPU, "dtype": "float32"}
     check_case(tmp_path, case, lengths=[longest, 1, 17], **flags)
+
+
+if ON_GPU:
+
+    def test_it_is_close_in_triton_in_the_default_type(tmp_path):
+        """transformers itself is off by 3e-3 in float16, and by 2e-2 in bfloat16."""
+        check_case(tmp_path, "bert", lengths=[400, 1, 17, 129, 48, 49, 5], tolerance=1e-2, device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("family", "stored", "pools", "expected"),
+    [
+        ("llama", torch.float32, True, "float16"),
+        ("llama", torch.bfloat16, True, "bfloat16"),
+        ("llama", torch.float32, False, "bfloat16"),
+        ("gemma3_text", torch.float32, True, "bfloat16"),
+    ],
+)
+def test_a_gpu_pools_float32_in_float16_unless_that_overflows(tmp_path, monkeypatch, family, stored, pools, expected):
+    monkeypatch.setattr(Cpu, "default_dtype", Cuda.default_dtype)
+    save_model(tmp_path, family, dtype=stored)
+    if pools:
+        save_modules(tmp_path, {"pooling_mode": "lasttoken"})
+    _, info = load(tmp_path, device="cpu", cpu_bfloat16=False, max_model_len=64, kv_cache_memory_bytes="4M")
+    assert info.dtype == expected
 
 
 def test_a_model_with_a_recurrent_state_pools(tmp_path):

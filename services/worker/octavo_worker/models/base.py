@@ -24,6 +24,7 @@ class ModelConfig(BaseModel):
     architecture: ClassVar[str]
     model_type: ClassVar[str]
     is_encoder: ClassVar[bool] = False  # each token sees the whole prompt
+    overflows_float16: ClassVar[bool] = False  # its trained activations may pass 65,504
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt

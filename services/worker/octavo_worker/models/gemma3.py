@@ -24,6 +24,7 @@ _NORM_OFFSET = 1.0  # its norms multiply by 1 + weight
 class Gemma3Text(WindowedLlama):
     architecture = "Gemma3ForCausalLM"
     model_type = "gemma3_text"
+    overflows_float16 = True
 
     # Published configs leave out whatever is at its default.
     vocab_size: PositiveInt = 262208

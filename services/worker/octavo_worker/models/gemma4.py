@@ -43,6 +43,7 @@ class _LayerHeads(BaseModel):
 class Gemma4Text(ModelConfig):
     architecture = "Gemma4ForCausalLM"
     model_type = "gemma4_text"
+    overflows_float16 = True
 
     vocab_size: PositiveInt = 262144
     hidden_size: PositiveInt = 2304

@@ -30,8 +30,11 @@ class Device(Protocol):
     more_memory: str  # advice for when the weights do not fit
     pool_flags: str  # what to raise for a larger KV pool
 
-    def default_dtype(self, stored: torch.dtype) -> torch.dtype:
-        """What `--dtype auto` means for weights that are stored as `stored`."""
+    def default_dtype(self, stored: torch.dtype, prefers_float16: bool) -> torch.dtype:
+        """What `--dtype auto` means for weights that are stored as `stored`.
+
+        `prefers_float16` chooses between the 16-bit types, on a device that narrows float32.
+        """
 
     def weight_itemsize(self, stored: torch.dtype, dtype: torch.dtype) -> int:
         """The bytes that one dense weight takes once it is loaded."""
@@ -62,7 +65,7 @@ class Cpu:
         self._threads = threads
         self._bfloat16_products = bfloat16_products
 
-    def default_dtype(self, stored: torch.dtype) -> torch.dtype:
+    def default_dtype(self, stored: torch.dtype, prefers_float16: bool) -> torch.dtype:
         return stored
 
     def weight_itemsize(self, stored: torch.dtype, dtype: torch.dtype) -> int:
@@ -104,7 +107,7 @@ class Interpreter(Cpu):
         super().__init__(memory, threads=1)
         self._settings = settings
 
-    def default_dtype(self, stored: torch.dtype) -> torch.dtype:
+    def default_dtype(self, stored: torch.dtype, prefers_float16: bool) -> torch.dtype:
         return torch.float32
 
     def kernels(self, dtype: torch.dtype, fp8_products: bool) -> Kernels:
@@ -144,8 +147,10 @@ class Cuda:
         self._free_at_start, total = torch.cuda.mem_get_info()
         self._budget: int = min(int(total * settings.gpu_memory_utilization), self._free_at_start - _CUDA_RESERVE)
 
-    def default_dtype(self, stored: torch.dtype) -> torch.dtype:
-        return stored if stored.itemsize == 2 else torch.bfloat16
+    def default_dtype(self, stored: torch.dtype, prefers_float16: bool) -> torch.dtype:
+        if stored.itemsize == 2:
+            return stored
+        return torch.float16 if prefers_float16 else torch.bfloat16
 
     def weight_itemsize(self, stored: torch.dtype, dtype: torch.dtype) -> int:
         return dtype.itemsize

@@ -166,7 +166,9 @@ def _load_model(plan: _Plan, files: ModelFiles) -> _Loaded:
     declared = DTYPES.get(plan.config.dtype or "")
     checkpoint = None if declared or plan.is_dummy else fetch()
     stored = declared or (checkpoint.stored_dtype() if checkpoint else torch.float32)
-    dtype = DTYPES.get(settings.dtype) or plan.device.default_dtype(stored)
+    # A vector or a score shows every rounding, and float16 has three more bits than bfloat16.
+    prefers_float16 = plan.pooling is not None and not plan.config.overflows_float16
+    dtype = DTYPES.get(settings.dtype) or plan.device.default_dtype(stored, prefers_float16=prefers_float16)
     check_fit(
         config=plan.config,
         quantization=plan.quantization,
