@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.gpu_check.workload import Workload
 from octavo_runtime.model_files import ModelFiles
 from octavo_worker.checkpoint.loader import RandomWeights
+from octavo_worker.models.registry import read_config
 
 
 @torch.no_grad()
@@ -15,9 +16,10 @@ def reference_model(workload: Workload) -> Any:
     """It has the random weights that a worker makes."""
     # cuDNN's attention builds a plan for each new length, which would be most of what is timed.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    config = AutoConfig.from_pretrained(ModelFiles.open(workload.model).folder)
+    files = ModelFiles.open(workload.model)
+    config = AutoConfig.from_pretrained(files.folder)
     device = torch.device(workload.device)
-    weights = RandomWeights(tied=config.tie_word_embeddings, dtype=config.dtype, device=device)
+    weights = RandomWeights(read_config(files), dtype=config.dtype, device=device)
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, workload.dtype)).eval()
     for name, parameter in model.named_parameters():

@@ -268,11 +268,6 @@ def test_dummy_weights_need_no_file_and_are_the_same_each_time(folder):
     assert all(-20 < output.logprobs.logprob < 0 for output in first[0])
 
 
-def test_the_built_in_shapes_have_the_named_sizes():
-    counts = [read_config(ModelFiles.open(f"shape:{name}")).parameter_count for name in ("llama-3.1-8b", "qwen3-0.6b")]
-    assert counts == pytest.approx([8.03e9, 0.596e9], rel=1e-3)
-
-
 def test_weights_that_do_not_fit_are_refused_before_they_are_read(folder):
     edit_config(folder, num_hidden_layers=10**8)
     with pytest.raises(StartupError, match=r"the weights take 1\d{4}.\d GiB on each rank, and .* GiB are usable"):

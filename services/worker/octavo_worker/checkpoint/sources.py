@@ -70,8 +70,11 @@ class Sources:
         read = self.dense(stored, outputs, inputs)
         # Reading no rows checks a stored tensor, but would make a whole random one.
         stored_dtype = self._weights.dtype if isinstance(self._weights, RandomWeights) else read(slice(0)).dtype
-        if rounding is not None:
+        dummy = self._quantization.dummy_format
+        if rounding is not None and dummy is None:
             return rounded(read, inputs=inputs, columns=columns, code=rounding, device=self._device)
+        if rounding is not None and dummy and (stored.stacked or not dummy.only_experts):
+            return dummy.layer(read, inputs).columns(columns)
         dtype = min(stored_dtype, self._dtype, key=lambda dtype: dtype.itemsize)  # widening would only cost memory
         return DenseLayer(dtype=dtype, read=lambda rows: read(rows)[:, columns].to(dtype))
 

@@ -82,7 +82,7 @@ class DraftFiles(NamedTuple):
         is_dummy = settings.load_format == "dummy" or self.files.is_shape
         weights: Checkpoint | RandomWeights
         if is_dummy:
-            weights = RandomWeights(tied=config.tie_word_embeddings, dtype=dtype, device=kernels.device)
+            weights = RandomWeights(config, dtype=dtype, device=kernels.device)
         else:
             weights = Checkpoint(self.files, safetensors_only=settings.load_format == "safetensors")
         quantization = choose_quantization(self.quantization, config.quantization_config, is_dummy)

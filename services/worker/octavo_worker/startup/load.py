@@ -181,7 +181,7 @@ def _load_model(plan: _Plan, files: ModelFiles) -> _Loaded:
     if not plan.is_dummy:
         checkpoint = checkpoint or fetch()
 
-    weights = checkpoint or RandomWeights(tied=plan.config.tie_word_embeddings, dtype=stored, device=plan.device.where)
+    weights = checkpoint or RandomWeights(plan.config, dtype=stored, device=plan.device.where)
     kernels = plan.device.kernels(dtype, fp8_products=plan.quantization.has_fp8_activations)
     matrices = MatrixLoader(weights, kernels, dtype=dtype, quantization=plan.quantization)
     adapters = None

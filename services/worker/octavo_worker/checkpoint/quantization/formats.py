@@ -9,6 +9,7 @@ from typing import Any
 from octavo_runtime.errors import StartupError
 from octavo_worker.checkpoint.loader import Tensors
 from octavo_worker.checkpoint.quantization import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4
+from octavo_worker.checkpoint.quantization.dummy import DummyFormat, dummy_format
 from octavo_worker.checkpoint.quantization.layout import CodedLayer
 from octavo_worker.checkpoint.quantization.rounding import bits_per_weight
 from octavo_worker.checkpoint.quantization.schemes import Scheme
@@ -36,6 +37,7 @@ class Quantization:
     layers: Code | None = None  # what dense layers are rounded to
     tables: Code | None = None  # and the embedding and the head
     has_fp8_activations: bool = False  # a device may round them, for its products with FP8 weights
+    dummy_format: DummyFormat | None = None  # what random layers are stored as, in place of `layers`
 
     def read_layer(self, tensors: Tensors, name: str, outputs: int, inputs: int) -> CodedLayer | None:
         """None if that layer is stored dense."""
@@ -68,7 +70,14 @@ def choose_quantization(flag: str | None, scheme: Scheme | None, dummy: bool) ->
     has_fp8_activations = "fp8" in scheme.activation_types
     if dummy:  # random weights of the checkpoint's width
         name = "fp8" if has_fp8_activations and scheme.bits == 8 else f"int{scheme.bits}"
-        return Quantization(name=name, layers=_ROUNDINGS[name], has_fp8_activations=has_fp8_activations)
+        own_format = dummy_format(scheme)
+        return Quantization(
+            name="mxfp4" if scheme.quant_method == "mxfp4" else name,
+            scheme=scheme if own_format else None,
+            layers=_ROUNDINGS[name],
+            has_fp8_activations=has_fp8_activations,
+            dummy_format=own_format,
+        )
     if others := ", ".join(sorted(scheme.activation_types - {"fp8"})):
         log.info("the checkpoint also quantizes activations to %s; Octavo leaves those unrounded", others)
     return Quantization(name=scheme.quant_method, scheme=scheme, has_fp8_activations=has_fp8_activations)
