@@ -84,6 +84,8 @@ GEMMA4_SMALL = {
     "hidden_size_per_layer_input": 20,
     "vocab_size_per_layer_input": VOCAB_SIZE,
 }
+# transformers 5.17 reads only the share, and MiniMax's own files give only the count.
+_MINIMAX_ROPE = {"rotary_dim": 12, "partial_rotary_factor": 0.5}
 _MINISTRAL_ROPE = {"rope_type": "yarn", "rope_theta": 300.0, "factor": 1024.0, "original_max_position_embeddings": 4}
 _MINISTRAL_ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3, "max_position_embeddings": 4096}
 _DELTA = {
@@ -124,7 +126,7 @@ SHAPES = {
     | _LATENT
     | {"q_lora_rank": None, "rope_interleave": False, "n_shared_experts": 2},
     "glm4_moe": LLAMA | _SIGMOID | {"attention_bias": True, "use_qk_norm": True, "norm_topk_prob": False},
-    "minimax_m2": LLAMA | _EXPERTS | {"rotary_dim": 12, "num_key_value_heads": 1},
+    "minimax_m2": LLAMA | _EXPERTS | _MINIMAX_ROPE | {"num_key_value_heads": 1},
     "gpt_oss": LLAMA | _EXPERTS | {"sliding_window": 5, "swiglu_limit": 1.1, "swiglu_alpha": 1.3},
 }
 _ENCODER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -171,6 +173,10 @@ def random_model(family, top=None, **overrides):
         transformers.AutoConfig.for_model(family, **fields),
         experts_implementation="eager",  # the default wants aligned sizes
     )
+    if family == "gpt_oss":  # transformers 5.17 ignores these two fields
+        for layer in model.model.layers:
+            layer.mlp.experts.alpha = fields["swiglu_alpha"]
+            layer.mlp.experts.limit = fields["swiglu_limit"]
     # Biases start as 0 and scales as 1, which would hide a slip.
     stored = model.state_dict()
     for name, tensor in stored.items():
