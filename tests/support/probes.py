@@ -103,6 +103,11 @@ def _run(runner, scheduler, requests):
     return logprobs
 
 
+def _chunk_tokens(prompt_length, capacity):
+    """Fewer than the runner holds, so that the chunks end elsewhere than they do alone. An image stays whole."""
+    return max(min(prompt_length // 3 + 1, capacity.max_num_batched_tokens - 1), capacity.longest_run)
+
+
 def traces(model, prompt, new_tokens, allowed, every_way, flags, **loaded):
     """Of one request alone and, if `every_way`, also batched, chunked, cached, and resumed before its last token."""
     worker = load(model, **flags)
@@ -111,7 +116,7 @@ def traces(model, prompt, new_tokens, allowed, every_way, flags, **loaded):
     if every_way:
         others = [prompt[:1], prompt[: len(prompt) // 2 : -1]]
         found["batched"] = trace(worker, **request, others=others)
-        found["chunked"] = trace(worker, **request, budget=max(len(prompt) // 3 + 1, worker[1].capacity.longest_run))
+        found["chunked"] = trace(worker, **request, budget=_chunk_tokens(len(prompt), worker[1].capacity))
         if len(prompt) >= 40:
             found["cached"] = trace(worker, **request, cached=True)
         found["resumed"] = trace(worker, **request, output=found["alone"]["tokens"][len(prompt) : -1])

@@ -1,6 +1,7 @@
 """A draft model must change nothing but the number of steps."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from octavo_worker.step.transfers import Event
 from tests.support import in_process, probes
 from tests.support.tiny_models import save_model
 
+ON_GPU = bool(os.environ.get("OCTAVO_TEST_CUDA"))
 STYLES = [
     Sampling(temperature=0),
     Sampling(temperature=0.7, top_k=5, seed=1, logprobs=2),
@@ -48,12 +50,16 @@ def with_draft(model, draft, **flags):
     return worker
 
 
-@pytest.mark.parametrize(("family", "draft_family"), [("llama", None), ("gemma3_text", None), ("qwen3_next", "llama")])
-def test_the_same_tokens_and_logprobs(tmp_path, guesses, family, draft_family):
+@pytest.mark.parametrize(
+    ("family", "draft_family", "device"),
+    [("llama", None, "cpu"), ("gemma3_text", None, "cpu"), ("qwen3_next", "llama", "cpu")]
+    + [("llama", None, "cuda")] * ON_GPU,
+)
+def test_the_same_tokens_and_logprobs(tmp_path, guesses, family, draft_family, device):
     model = save_model(tmp_path / "model", family)
     draft = save_model(tmp_path / "draft", draft_family) if draft_family else model
-    expected = in_process.generate(probes.load(model), REQUESTS)
-    worker = with_draft(model, draft)
+    expected = in_process.generate(probes.load(model, device=device), REQUESTS)
+    worker = with_draft(model, draft, device=device)
     assert in_process.generate(worker, REQUESTS) == expected
     drafted, accepted = guesses()
     assert drafted > accepted >= (0 if draft_family else 20)
@@ -61,10 +67,24 @@ def test_the_same_tokens_and_logprobs(tmp_path, guesses, family, draft_family):
     assert len(set(worker[0]._guessing._speculator._free_pages)) == 2048
 
 
+@pytest.mark.parametrize("device", ["cpu"] + ["cuda"] * ON_GPU)
+def test_ngram_guesses_leave_the_same_tokens_and_logprobs(tmp_path, guesses, device):
+    """With two tokens to choose from, the text repeats itself, and half of the guesses are right."""
+    model = save_model(tmp_path)
+    styles = [Sampling(temperature=9, seed=seed, allowed_tokens=[7, 8], logprobs=2) for seed in range(2)]
+    requests = [([7, 8, 7, 7], 100, style) for style in styles]
+    expected = in_process.generate(probes.load(model, device=device), requests)
+    worker = probes.load(model, device=device, speculative_config={"method": "ngram", "prompt_lookup_min": 1})
+    assert in_process.generate(worker, requests) == expected
+    drafted, accepted = guesses()
+    assert drafted > accepted > 10
+
+
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("triton", marks=pytest.mark.exhaustive)])
-def test_a_model_is_always_right_about_itself(tiny_llama, guesses, kind):
-    flags = {"device": "interpreter", "enforce_eager": True} if kind == "triton" else {}
-    worker = probes.load(tiny_llama, speculative_config={"model": tiny_llama}, **flags)
+def test_a_model_is_always_right_about_itself(tmp_path, guesses, kind):
+    triton = {"device": "cuda" if ON_GPU else "interpreter", "enforce_eager": not ON_GPU}
+    model = save_model(tmp_path)
+    worker = probes.load(model, speculative_config={"model": model}, **triton if kind == "triton" else {})
     speculator = worker[0]._guessing._speculator
     speculator._draft = speculator._draft._replace(relative_size=0.01)
     in_process.generate(worker, [([3, 4, 5], 60 if kind == "cpu" else 8, STYLES[2])])

@@ -20,7 +20,7 @@ from tests.support.adapters import save_adapter
 from tests.support.ranks import on_two_ranks
 from tests.support.services import wait_until
 from tests.support.tiny_models import GEMMA4_SMALL, VOCAB_SIZE, edit_config, random_model
-from tests.worker.test_models import TRITON, round_in_place
+from tests.worker.test_models import ON_GPU, TRITON, round_in_place
 
 LIMITS = Limits(max_model_len=512, vocab_size=VOCAB_SIZE, max_requests=1, schedules_by_priority=False)
 IMAGE_CASES = {family: (family, {}) for family in pictures.KINDS}
@@ -114,8 +114,9 @@ def test_on_the_cpu(case, tmp_path):
 @pytest.mark.parametrize("case", ["images of gemma3", "images of qwen3_vl", "adapter on some layers"])
 def test_in_triton(case, tmp_path):
     make, name = CASES[case]
-    job, expected = make(name, tmp_path, is_short=True)
-    check(probes.traces(**job | {"flags": job["flags"] | TRITON}, every_way=True), expected)
+    job, expected = make(name, tmp_path, is_short=not ON_GPU)
+    flags = job["flags"] | TRITON | {"block_size": 16}  # so that these prompts fill some, and are cached
+    check(probes.traces(**job | {"flags": flags}, every_way=True), expected)
 
 
 def test_on_two_ranks(tmp_path_factory):

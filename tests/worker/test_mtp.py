@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 
 import pytest
 import safetensors.torch
@@ -12,9 +13,9 @@ from octavo_runtime.errors import StartupError
 from octavo_worker.speculation.mtp import MtpSpeculator
 from octavo_worker.speculation.pacing import Acceptance
 from tests.support import in_process, probes
-from tests.support.servers import Server
 from tests.support.tiny_models import random_model, save_model
 
+ON_GPU = bool(os.environ.get("OCTAVO_TEST_CUDA"))
 GREEDY = Sampling(temperature=0)
 PROMPT = list(range(3, 23))
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
@@ -85,10 +86,15 @@ def drafts(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next", "deepseek_v3", "glm4_moe", "glm4_moe_lite"])
-def test_the_guesses_are_the_references_and_the_tokens_are_unchanged(tmp_path, drafts, family):
+@pytest.mark.parametrize(
+    ("family", "device"),
+    [(family, "cpu") for family in ("qwen3_5_text", "qwen3_next", "deepseek_v3", "glm4_moe", "glm4_moe_lite")]
+    + [("qwen3_5_text", "cuda")] * ON_GPU,
+)
+def test_the_guesses_are_the_references_and_the_tokens_are_unchanged(tmp_path, drafts, family, device):
     reference = Reference(tmp_path, family)
-    plain, guessing = probes.load(reference.folder), probes.load(reference.folder, max_num_batched_tokens=12, **MTP)
+    plain = probes.load(reference.folder, device=device)
+    guessing = probes.load(reference.folder, device=device, max_num_batched_tokens=12, **MTP)
     requests = [(PROMPT, 12, GREEDY), (PROMPT[5:8], 12, GREEDY)]
     assert in_process.generate(guessing, requests) == in_process.generate(plain, requests)
     assert sum(len(draft) == 3 for _, draft in drafts) >= 2
@@ -118,7 +124,7 @@ def test_guesses_go_on_from_the_last_right_one(tmp_path, drafts):
 @pytest.mark.exhaustive
 def test_in_triton(tmp_path, drafts):
     reference = Reference(tmp_path, "glm4_moe")
-    worker = probes.load(reference.folder, device="interpreter", enforce_eager=True, **MTP)
+    worker = probes.load(reference.folder, device="cuda" if ON_GPU else "interpreter", enforce_eager=not ON_GPU, **MTP)
     in_process.generate(worker, [(PROMPT[:3], 4, GREEDY)])
     tokens, draft = drafts[0]
     assert draft == reference.guesses(tokens, 2)
@@ -135,6 +141,8 @@ def test_a_checkpoint_with_no_head_is_refused_by_name(tmp_path, family, words):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("method", ["mtp", "draft_model"])
 def test_a_server_on_two_ranks_gives_the_tokens_of_one_that_does_not_guess(tmp_path, method):
+    from tests.support.servers import Server  # here, so that gpu-check runs without the openai client
+
     model = Reference(tmp_path / "model", "glm4_moe", num_hidden_layers=6).folder  # or no guess would pay
     small = {"model": save_model(tmp_path / "draft", num_hidden_layers=1), "quantization": "int4"}
     config = json.dumps({"method": method} | (small if method == "draft_model" else {}))

@@ -1,0 +1,52 @@
+"""Blocks that leave the pool for host memory or a disk, and come back, under the real scheduler."""
+
+import os
+
+import pytest
+
+from octavo_engine.scheduling.request import Request
+from octavo_engine.scheduling.scheduler import Scheduler
+from octavo_proto.steps import Sampling
+from tests.support import probes
+from tests.support.outputs import each_output
+from tests.support.tiny_models import save_model
+
+ON_GPU = bool(os.environ.get("OCTAVO_TEST_CUDA"))
+BLOCK = 64
+PROMPTS = [[seed + 3, *range(3, 3 + 3 * BLOCK)] for seed in range(8)]
+POOL_BLOCKS = 8  # for two prompts
+BLOCK_BYTES = BLOCK * 2 * 2 * 2 * 32 * 4  # at most: layers, keys and values, KV heads, their padded size, float32
+
+
+def turn(runner, scheduler, request_id, prompt):
+    """The bits of its answer, and how many tokens were cached."""
+    sampling = Sampling(seed=1, temperature=1.0, logprobs=2)
+    request = Request(request_id, list(prompt), len(prompt), len(prompt) + 3, sampling)
+    scheduler.add(request)
+    answer = []
+    while step := scheduler.schedule():  # until the disk has caught up too
+        outputs = each_output(scheduler.update(runner.launch(step).wait()))
+        answer += [(output.token, output.logprobs) for output in outputs]
+    assert len(answer) == 3
+    return answer, request.cached_tokens
+
+
+@pytest.mark.parametrize("tier", ["host", "disk"])
+def test_evicted_prompts_come_back_with_the_same_bits(tmp_path, tier):
+    host_blocks = 64 if tier == "host" else 6  # the prompts fill 24
+    runner, info = probes.load(
+        save_model(tmp_path / "model"),
+        device="cuda" if ON_GPU else "cpu",
+        block_size=BLOCK,
+        max_model_len=4 * BLOCK,
+        kv_cache_memory_bytes=None,
+        num_gpu_blocks_override=POOL_BLOCKS,
+        kv_offloading_size=host_blocks * BLOCK_BYTES / 2**30,
+        **{"kv_offloading_dir": str(tmp_path), "kv_offloading_disk_size": 0.01} if tier == "disk" else {},
+    )
+    assert (info.capacity.host_blocks + POOL_BLOCKS < 3 * len(PROMPTS)) == (tier == "disk")
+    scheduler = Scheduler(info.capacity, prefix_caching=True)
+    turns = [turn(runner, scheduler, *each) for each in enumerate(PROMPTS * 2)]
+    answers, cached = map(list, zip(*turns, strict=True))
+    assert answers[len(PROMPTS) :] == answers[: len(PROMPTS)]
+    assert cached == [0] * len(PROMPTS) + [3 * BLOCK] * len(PROMPTS)
