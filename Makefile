@@ -63,7 +63,7 @@ gpu-check:
 	@if test -x $(BIN)/python; then python=$(BIN)/python; \
 	elif $(PYTHON) -c '$(HAS_TORCH)'; then python=$(PYTHON); \
 	else $(MAKE) install && python=$(BIN)/python; fi && \
-	$$python -m benchmarks.gpu_check $(DEVICE) --out '$(OUT)' --stages $(STAGES)
+	$$python -m benchmarks.gpu_check $(DEVICE) --out '$(OUT)' $(if $(MINUTES),--minutes $(MINUTES)) --stages $(STAGES)
 
 lint: .venv/.lint-installed
 	$(BIN)/ruff check .

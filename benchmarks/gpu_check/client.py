@@ -1,22 +1,20 @@
-"""A server on loopback, through the standard library alone, and the load that Octavo and vLLM both get."""
+"""A server on loopback, through the standard library alone."""
 
 import json
-import random
 import sys
 import threading
 import time
+import traceback
 import urllib.request
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-from benchmarks.gpu_check.record import report
-from benchmarks.gpu_check.workload import Workload, prompt
+from benchmarks.gpu_check.record import report_failure
 from tests.support.services import Service, free_port, wait_until
 
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-_START_SECONDS = 600  # the stage's own limit comes first
+_START_SECONDS = 3600  # the check's own limit comes first
 
 
 def as_arguments(flags: Mapping[str, object]) -> list[str]:
@@ -42,7 +40,11 @@ def logged(service: Service) -> Iterator[Service]:
     follower.start()
     try:
         with service:
-            yield service
+            try:
+                yield service
+            except Exception:  # now, since a server that hangs takes long to stop
+                report_failure(traceback.format_exc())
+                raise
     finally:
         has_stopped.set()
         follower.join()
@@ -84,29 +86,3 @@ class Client:
             headers={"Content-Type": "application/json"},
         )
         return _OPENER.open(request, timeout=timeout)
-
-
-def _seconds_for(client: Client, requests: list[tuple[list[int], int]]) -> float:
-    def complete(request: tuple[list[int], int]) -> None:
-        tokens, count = request
-        reply = client.post("/v1/completions", prompt=tokens, max_tokens=count, ignore_eos=True, temperature=0)
-        assert reply["usage"]["completion_tokens"] == count, reply
-
-    start = time.perf_counter()
-    with ThreadPoolExecutor(len(requests)) as pool:
-        list(pool.map(complete, requests))
-    return time.perf_counter() - start
-
-
-def measure_single_requests(client: Client, workload: Workload) -> None:
-    rng = random.Random(1)
-    count = workload.decode_tokens
-    length = workload.prompt_lengths["long"]
-    _seconds_for(client, [(prompt(rng, 1), 1)])  # a first request may pay for imports
-    report(one_client_rate=count / _seconds_for(client, [(prompt(rng, 1), count)]))
-    report(long_request_rate=length / _seconds_for(client, [(prompt(rng, length), 1)]))
-
-
-def measure_throughput(client: Client, workload: Workload) -> None:
-    requests = workload.mixed_requests()
-    report(throughput=sum(count for _, count in requests) / _seconds_for(client, requests))

@@ -1,13 +1,26 @@
 """The device's own limits: the better of reading and copying, and a large product until the clocks settle."""
 
 import sys
+import time
+from collections.abc import Callable
 from importlib.metadata import version
 
 import torch
 
 from benchmarks.gpu_check.record import report
-from benchmarks.gpu_check.timing import seconds
 from benchmarks.gpu_check.workload import WORKLOADS
+
+
+def seconds(work: Callable[[], object], device: str, repeats: int) -> float:
+    """For one run, after one that is not timed."""
+    synchronize = torch.get_device_module(device).synchronize
+    work()
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    synchronize()
+    return (time.perf_counter() - start) / repeats
 
 
 def main(device: str) -> None:
@@ -15,7 +28,9 @@ def main(device: str) -> None:
     if device == "cuda" and not torch.cuda.is_available():
         raise SystemExit(f"torch {torch.__version__} sees no GPU; DEVICE=cpu runs this check through the interpreter")
     name = torch.cuda.get_device_name() if device == "cuda" else "Triton's interpreter, at toy size: not GPU figures"
-    report(name=name, torch=torch.__version__, triton=version("triton"))
+    report(name=name, torch=torch.__version__, triton=version("triton"), transformers=version("transformers"))
+    if device == "cuda":
+        report(free_bytes=torch.cuda.mem_get_info()[0])
 
     source = torch.ones(workload.probe_bytes // 4, device=device)
     target = torch.empty_like(source)

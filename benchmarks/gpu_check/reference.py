@@ -14,7 +14,7 @@ from octavo_worker.models.registry import read_config
 @torch.no_grad()
 def reference_model(workload: Workload) -> Any:
     """It has the random weights that a worker makes."""
-    # cuDNN's attention builds a plan for each new length, which would be most of what is timed.
+    # cuDNN's attention builds a plan for each new length, which takes longer than the pass itself.
     torch.backends.cuda.enable_cudnn_sdp(False)
     files = ModelFiles.open(workload.model)
     config = AutoConfig.from_pretrained(files.folder)

@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-_FOR_THE_CHECK = ["pytest", "pytest-timeout", "triton"]
+_FOR_THE_CHECK = ["peft", "pytest", "pytest-timeout", "triton"]
 _UNUSED = {"kubernetes", "matplotlib"}  # the scaler's, and the plots'
 _REQUIREMENT = re.compile(r"([\w-]+)(?:>=([\d.]+))?")
 

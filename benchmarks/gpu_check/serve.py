@@ -60,7 +60,7 @@ def main(device: str) -> None:
         "hf_overrides": json.dumps({"eos_token_id": _END_TOKEN}),
         "speculative_config": json.dumps(_SPECULATION),
     }
-    with logged(Service("serve", workload.served_model, "--batch-invariant", *as_arguments(flags))) as server:
+    with logged(Service("serve", workload.served_model, *as_arguments(flags))) as server:
         client.wait_for(server)
         check_chat(client)
         report(chat=True)

@@ -1,17 +1,39 @@
 """What the check runs, the most telling first. A new family or feature adds its case here."""
 
+import itertools
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-_PYTEST = ["pytest", "-q", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider", "--confcutdir=tests/worker"]
-_KERNEL_TESTS = ("kernels", "long_attention", "fp8_cache", "quantized_kernels", "expert_kernels", "sampler")
+from benchmarks.gpu_check.workload import RACES, RULE_CASES
+
+_PYTEST = ["pytest", "-v", "--tb=short", "--no-summary", "--confcutdir=tests/worker", "-p", "no:cacheprovider"]
+_PYTEST += ["-p", "benchmarks.gpu_check.pytest_plugin"]  # which shows the failures
+# Each file of kernel tests, and the jobs that share it on a GPU. Compiling takes nearly all of their time.
+_KERNEL_TESTS = {
+    "products": 2,
+    "quantized_kernels": 4,
+    "expert_kernels": 4,
+    "delta_net_kernels": 2,
+    "kernels": 1,
+    "long_attention": 1,
+    "sampler": 1,
+    "fp8_cache": 1,
+}
 _HUGE = "past_32_bits"  # tests that take 8 GiB, and so share one process
-_QUANTIZED = "(int8 or int4 or fp8 or gptq or awq or compressed or modelopt or mxfp4)"
-_EXPERTS = "(moe or mixtral or oss or gemma4-experts or next or deepseek or minimax)"
-_FORMATS = {
-    "other formats": "(int8 or int4 or fp8 or modelopt or mxfp4) and not compressed",
-    "gptq and awq": "(gptq or awq)",
-    "compressed": "compressed",
+# Each small model compiles kernels of its own. Between them, these have every kind of layer and of code.
+_FAMILIES = (
+    *("qwen3_5_text", "gemma4-experts", "deepseek_v3", "gpt_oss", "gpt2"),
+    *("qwen3-int8", "gptq-8-act-order-v2", "gptq-qwen3-moe", "fp8-block-qwen3-moe", "mxfp4-gpt-oss"),
+)
+# Each feature's files, and its tests there: those that take a GPU if there is one.
+_FEATURES = {
+    "images": (["images_and_adapters"], "test_in_triton and (gemma3 or qwen3_vl)"),
+    "adapters": (["images_and_adapters"], "test_in_triton and layers"),
+    "pooling": (["pooling"], "in_triton"),
+    "drafts": (["draft_model"], "cuda or triton"),
+    "mtp": (["mtp"], "cuda or triton"),
+    "offload": (["offload"], ""),
 }
 
 
@@ -22,7 +44,8 @@ class Job(NamedTuple):
     arguments: list[str]  # of `python -m`
     part: str = ""
     peer: str = ""  # a module without which it is left out
-    time_share: float = 0.35  # of the whole run, at most, so that a job that hangs leaves some to the rest
+    gib: float = 1.5  # of the GPU's memory, at its peak and with its CUDA context
+    max_seconds: float = math.inf
 
     @property
     def title(self) -> str:
@@ -33,81 +56,90 @@ def _module(name: str, *arguments: str) -> list[str]:
     return [f"benchmarks.gpu_check.{name}", *arguments]
 
 
-def _tests(stage: str, part: str, files: Iterable[str], selection: str) -> Job:
-    return Job(stage, [*_PYTEST, *(f"tests/worker/test_{file}.py" for file in files), "-k", selection], part=part)
+def _tests(stage: str, part: str, files: Iterable[str], selection: str, *options: str, jobs: int = 1) -> list[Job]:
+    arguments = [*_PYTEST, *(f"tests/worker/test_{file}.py" for file in files), "-k", selection, *options]
+    if jobs == 1:
+        return [Job(stage, arguments, part=part)]
+    shares = (f"{index + 1}/{jobs}" for index in range(jobs))
+    return [Job(stage, [*arguments, f"--part={share}"], part=f"{part} {share}".strip()) for share in shares]
 
 
 def device_job(device: str) -> Job:
-    """It runs before any stage, and alone: the targets are shares of what it measures."""
+    """It runs before any stage, and alone: the others are planned by what it measures."""
     return Job("device", _module("limits", device))
 
 
-def _kernel_jobs(device: str) -> list[Job]:
-    dtypes = ["bfloat16", "float16"] if device == "cuda" else ["float16"]
-    jobs = [
-        _tests("kernels", f"{file} in {dtype}", files=[file], selection=f"triton-{dtype} and not {_HUGE}")
-        for dtype in dtypes
-        for file in _KERNEL_TESTS
-    ]
-    return [*jobs, _tests("kernels", "huge offsets", files=_KERNEL_TESTS, selection=f"triton-{dtypes[0]} and {_HUGE}")]
+def _rule_jobs(device: str) -> list[Job]:
+    cases = RULE_CASES[device].items()
+    return [Job("rule", _module("rule", device, name), part=name, gib=case.gib) for name, case in cases]
+
+
+def _kernel_jobs(stage: str, device: str, dtype: str) -> list[Job]:
+    jobs = []
+    for file, count in _KERNEL_TESTS.items():
+        jobs += _tests(stage, file, [file], f"triton-{dtype} and not {_HUGE}", jobs=count if device == "cuda" else 1)
+    (huge,) = _tests(stage, "huge offsets", _KERNEL_TESTS, f"triton-{dtype} and {_HUGE}")
+    return [*jobs, huge._replace(gib=12)]
 
 
 def _family_jobs(device: str) -> list[Job]:
-    selections = {"dense": f"not {_QUANTIZED}", "quantized": _QUANTIZED}
-    if device == "cuda":  # there it runs every model, which would take one process too long
-        kinds = {"dense": selections["dense"]} | _FORMATS
-        selections = {name: f"{kind} and not {_EXPERTS}" for name, kind in kinds.items()}
-        selections |= {f"{name} experts": f"{kind} and {_EXPERTS}" for name, kind in kinds.items()}
-    jobs = [
-        _tests("families", name, files=["models"], selection=f"within and triton and not ranks and {selection}")
-        for name, selection in selections.items()
-    ]
-    return jobs + [
-        _tests("families", family, files=["gpu_runner"], selection=f"transformers and {family}")
-        for family in ("llama", "gpt2", "qwen2_moe")
-    ]
+    if device == "cpu":
+        return _tests("families", "", ["models"], "triton and not ranks")
+    return _tests("families", "", ["models"], " or ".join(f"[{name}-triton" for name in _FAMILIES), jobs=5)
 
 
-def _compiling_jobs(device: str) -> list[Job]:
-    """So that Triton's cache is warm when the timings start."""
+def _feature_jobs() -> list[Job]:
+    exhaustive_too = ("-m", "")
+    return [job for name, tests in _FEATURES.items() for job in _tests(name, "", *tests, *exhaustive_too)]
+
+
+def _optional_jobs(device: str) -> list[Job]:
     return [
-        Job(job.stage, [*job.arguments, "--compile-only"], part="compiling")
-        for job in timings(device)
-        if device == "cuda" and job.arguments[0] == _module("speed")[0]
+        *_tests("all-families", "in float32", ["models"], "triton and not ranks", jobs=11 if device == "cuda" else 1),
+        *_tests("all-families", "in each type", ["gpu_runner"], "transformers", jobs=3),
+        *_kernel_jobs("float16", device, dtype="float16"),
     ]
 
 
 def checks(device: str) -> list[Job]:
     """These run side by side."""
+    large = [
+        *_rule_jobs(device),
+        Job("logits", _module("logits", device), gib=22),
+        Job("serve", _module("serve", device), gib=5),
+    ]
+    small = _kernel_jobs("kernels", device, dtype="bfloat16" if device == "cuda" else "float16")
+    # In turns, or the large ones would fill the GPU's memory and leave half of the cores idle.
+    in_turns = itertools.chain.from_iterable(itertools.zip_longest(large, small[::2], small[1::2]))
     return [
-        Job("logits", _module("logits", device)),
-        Job("serve", _module("serve", device)),
-        Job("nccl", _module("ranks", device), time_share=0.2),  # on one GPU it may well hang
-        _tests("graphs", "dense", files=["gpu_runner"], selection="not transformers and not qwen2_moe"),
-        _tests("graphs", "experts", files=["gpu_runner"], selection="not transformers and qwen2_moe"),
-        *_kernel_jobs(device),
-        *_compiling_jobs(device),
+        *filter(None, in_turns),
         *_family_jobs(device),
+        *_feature_jobs(),
+        *_tests("graphs", "dense", ["gpu_runner"], "not transformers and not qwen2_moe"),
+        *_tests("graphs", "experts", ["gpu_runner"], "not transformers and qwen2_moe"),
+        *_tests("rounding", "", ["rounding"], "a_gpu_arrives"),
+        Job("nccl", _module("ranks", device), gib=4, max_seconds=150),  # on one GPU it may well hang
+        *_optional_jobs(device),
     ]
 
 
 def timings(device: str) -> list[Job]:
     """These run one at a time."""
-
-    def speed(case: str) -> Job:
-        return Job(case, _module("speed", device, case))
-
-    return [
-        speed("speed"),
-        speed("int4"),
-        speed("fp8"),
-        speed("invariant"),
-        speed("experts"),
-        Job("transformers", _module("peers", device, "transformers")),
-        Job("vllm", _module("peers", device, "vllm"), peer="vllm"),
-        speed("int8"),
-        Job("flashinfer", _module("attention", device), peer="flashinfer"),
-    ]
+    jobs = []
+    for name in RACES[device]:
+        jobs.append(Job(f"race-{name}", _module("race", device, name, "octavo"), part="Octavo"))
+        if device == "cuda":
+            jobs.append(Job(f"race-{name}", _module("race", device, name, "vllm"), part="vLLM", peer="vllm"))
+    return jobs + [Job("profile", _module("profile", device, kind), part=kind) for kind in ("dense", "experts")]
 
 
-NAMES = list(dict.fromkeys(job.stage for job in checks("cpu") + timings("cpu")))
+_RACES = [f"race-{name}" for name in RACES["cuda"]]
+_OPTIONAL = {"all-families", "float16", "profile", *_RACES[1:]}
+NAMES = [*dict.fromkeys(job.stage for job in checks("cuda") + timings("cuda")), "races"]
+
+
+def chosen(named: list[str]) -> set[str]:
+    """By default, the stages that fit in 8 minutes on an H100."""
+    if not named:
+        return set(NAMES) - _OPTIONAL
+    return {*named, *(_RACES if "races" in named else ())}
