@@ -64,7 +64,7 @@ def facts(compiled):
     # Attention has a second, longer loop for the few keys that need a mask. ptxas unrolls a short product whole.
     loop = min(code.product_loops(), key=len, default=[])
     # Buffers for the loads that a loop fetches ahead, leaving out those for page numbers and scales.
-    buffers = re.findall(r"local_alloc +: \(\) -> !ttg.memdesc<(\d+)x\d+x\d+x(?:bf16|f8|i8)", compiled.asm["ttgir"])
+    buffers = re.findall(r"local_alloc +: \(\) -> !ttg.memdesc<(\d+)(?:x\d+){2,}x(?:bf16|f8|i8)", compiled.asm["ttgir"])
     first_access = _TOUCHES_DATA.search(compiled.asm["ptx"])[1]
     return sass.resources(compiled.asm["cubin"]) | {
         "kernel": compiled.name,

@@ -117,7 +117,8 @@ def traces(model, prompt, new_tokens, allowed, every_way, flags, **loaded):
         others = [prompt[:1], prompt[: len(prompt) // 2 : -1]]
         found["batched"] = trace(worker, **request, others=others)
         found["chunked"] = trace(worker, **request, budget=_chunk_tokens(len(prompt), worker[1].capacity))
-        if len(prompt) >= 40:
+        capacity = worker[1].capacity
+        if len(prompt) > capacity.block_size * (2 if capacity.state_blocks else 1):  # or there is nothing to hit
             found["cached"] = trace(worker, **request, cached=True)
         found["resumed"] = trace(worker, **request, output=found["alone"]["tokens"][len(prompt) : -1])
     return found
@@ -127,7 +128,7 @@ def assert_same_every_way(found):
     alone = found["alone"]
     assert found["batched"] == alone
     assert found["chunked"] == alone
-    if cached := found.get("cached"):  # the interpreter's prompts are shorter than a block
+    if cached := found.get("cached"):
         assert cached == {"tokens": alone["tokens"], "logprobs": alone["logprobs"][-len(cached["logprobs"]) :]}
     assert found["resumed"]["tokens"] == alone["tokens"]
     *of_prompt, of_last_token = found["resumed"]["logprobs"]

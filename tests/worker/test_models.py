@@ -32,8 +32,9 @@ ON_GPU = bool(os.environ.get("OCTAVO_TEST_CUDA"))
 TRITON = {"device": "cuda" if ON_GPU else "interpreter", "enforce_eager": not ON_GPU}
 TRITON |= {"max_num_batched_tokens": 256 if ON_GPU else 64}
 # A prompt, and the tokens to generate. The window is 5, and the ropes' original context 64, which the interpreter is
-# too slow to go past. Its prompt crosses two pages, and hits the cache.
-REQUESTS = {"cpu": (list(range(3, 73)), 5), "triton": (list(range(3, 203)), 20) if ON_GPU else (list(range(3, 43)), 2)}
+# too slow to go past. Every prompt crosses a page and hits the cache, for which a recurrent state needs two blocks.
+REQUESTS = {"cpu": (list(range(3, 73)), 5), "triton": (list(range(3, 203)), 20) if ON_GPU else (list(range(3, 21)), 2)}
+INTERPRETED_RECURRENT_PROMPT = list(range(3, 37))
 
 _ORIGINAL = {"original_max_position_embeddings": 64, "rope_theta": 300.0}
 ROPES = {
@@ -147,6 +148,8 @@ class Runs:
             job |= {"prompt": SAMPLE_TOKENS[:-1], "new_tokens": 2, "allowed": SAMPLE_TOKENS[-1:]}
             return job | {"model": FORMATS[name], "flags": flags}
         prompt, new_tokens = REQUESTS[kind]
+        if kind == "triton" and not ON_GPU and name.startswith(("qwen3_5", "qwen3_next")):
+            prompt = INTERPRETED_RECURRENT_PROMPT
         job |= {"prompt": prompt, "new_tokens": new_tokens, "allowed": []}
         return job | {"model": self._saved(name)[1], "flags": flags | {"quantization": RANDOM[name][2]}}
 
@@ -180,4 +183,5 @@ def test_every_position_is_within_1e_3_of_transformers(runs, name, kind, ranks):
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize(("name", "kind", "ranks"), [case for case in matrix() if runs_every_way(*case.values[:2])])
 def test_the_same_bits_alone_batched_chunked_cached_and_resumed(runs, name, kind, ranks):
+    assert "cached" in runs.traces(name, kind, ranks)
     probes.assert_same_every_way(runs.traces(name, kind, ranks))

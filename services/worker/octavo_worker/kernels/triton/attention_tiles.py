@@ -54,7 +54,12 @@ def tiles_for(heads: Heads, itemsize: int, chip: Chip) -> Tiles:
     return Tiles(small=tile, large=tile)
 
 
-def with_tma(tile: Tile, heads: Heads, cache: KVCache, chip: Chip) -> Tile:
-    """If it pays, and a tile's keys are adjacent pages that need no conversion."""
+def for_cache(large: Tile, heads: Heads, cache: KVCache, chip: Chip) -> Tile:
+    """The same arithmetic, with the loads that suit the cache."""
+    if not chip.is_hopper:
+        return large
+    if cache.keys.itemsize == 1:  # converting takes a stage, and each needs half the room
+        return large._replace(stages=5)
+    has_adjacent_keys = cache.pages_per_block * PAGE % large.keys == 0
     is_suited = heads.size == _TMA_HEAD_SIZE and not heads.latent and cache.keys.itemsize == 2
-    return tile._replace(uses_tma=is_suited and chip.is_hopper and cache.pages_per_block * PAGE % tile.keys == 0)
+    return large._replace(uses_tma=is_suited and has_adjacent_keys)

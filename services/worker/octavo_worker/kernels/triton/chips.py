@@ -36,7 +36,7 @@ def chip_of(device: torch.device) -> Chip:
     return Chip(
         capability=10 * properties.major + properties.minor,
         multiprocessors=properties.multi_processor_count,
-        shared_memory=properties.shared_memory_per_block_optin,
+        shared_memory=properties.shared_memory_per_block_optin,  # type: ignore[attr-defined]
     )
 
 

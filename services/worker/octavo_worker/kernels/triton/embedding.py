@@ -7,7 +7,7 @@ from octavo_worker.kernels.triton.products import codes
 from octavo_worker.kernels.triton.products.operands import DENSE, Weights
 
 
-@launch.kernel()
+@launch.kernel("history_stride")
 def embed(
     out: tl.tensor,
     rows: tl.tensor,

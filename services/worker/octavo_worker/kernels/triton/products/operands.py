@@ -29,7 +29,7 @@ class Buckets(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """The sizes are not compiled in, so all of a model's matrices share their kernels."""
+    """The sizes are not compiled in, so a model's matrices share their kernels."""
 
     data: tl.tensor
     scales: tl.tensor
@@ -57,6 +57,11 @@ def kind_of(matrix: Matrix) -> Hashable:
     return matrix.outputs, num_columns(matrix), matrix.bias is None, coding, fp8_scales
 
 
+def _with_known_alignment(size: int) -> int | tl.constexpr:
+    """Of a size that is not compiled in, Triton knows only whether 16 divides it. Wide loads need just 8."""
+    return size if size % 16 == 0 else tl.constexpr(size)
+
+
 def weights_of(matrix: Matrix, is_stack: bool = False) -> Weights:
     coding = matrix.coding
     return Weights(
@@ -64,8 +69,8 @@ def weights_of(matrix: Matrix, is_stack: bool = False) -> Weights:
         scales=ABSENT if matrix.scales is None else matrix.scales,
         bias=ABSENT if matrix.bias is None else matrix.bias,
         outputs=matrix.outputs,
-        inputs=num_columns(matrix),
-        data_stride=matrix.data.stride(0) if is_stack else 0,
+        inputs=_with_known_alignment(num_columns(matrix)),
+        data_stride=_with_known_alignment(matrix.data.stride(0)) if is_stack else 0,
         scales_stride=matrix.scales.stride(0) if is_stack and matrix.scales is not None else 0,
         CODE=tl.constexpr(int(coding.code)) if coding else DENSE,
         GROUP_SIZE=tl.constexpr(coding.group_size if coding else 0),

@@ -61,7 +61,7 @@ def for_linear(rows: int, matrix: Matrix, epilogue: Epilogue, itemsize: int, chi
         methods = _dense(rows, matrix.outputs)
         if epilogue.is_gated and matrix.bias is None and rows > _PERSISTENT_ROWS and matrix.outputs % 16 == 0:
             methods.insert(0, Tile(128, 256, 64, warps=8, stages=4, uses_tma=True, is_persistent=True))
-    return [_fitted(method, matrix, chip) for method in methods if _can_run(method, matrix, chip)]
+    return [_fitted(method, matrix, epilogue, chip) for method in methods if _can_run(method, matrix, chip)]
 
 
 def for_experts(slots_per_expert: float, stack: Matrix, itemsize: int, chip: Chip) -> list[Tile]:
@@ -150,10 +150,14 @@ def _can_run(method: Method, matrix: Matrix, chip: Chip) -> bool:
     return not method.is_persistent or _has_tma(matrix, chip)
 
 
-def _fitted(method: Method, matrix: Matrix, chip: Chip) -> Method:
+def _fitted(method: Method, matrix: Matrix, epilogue: Epilogue, chip: Chip) -> Method:
     if isinstance(method, Library):
         return method
-    return _with_fitting_stages(method, matrix, chip)._replace(uses_tma=method.uses_tma and _has_tma(matrix, chip))
+    # Gated weights from TMA pass through registers. As the left operand of a wide product, ptxas then overwrites them
+    # while it runs (triton-lang/triton#9433).
+    has_hazard = epilogue.is_gated and method.is_swapped and method.warps >= 4
+    uses_tma = method.uses_tma and _has_tma(matrix, chip) and not has_hazard
+    return _with_fitting_stages(method, matrix, chip)._replace(uses_tma=uses_tma)
 
 
 def _with_fitting_stages(tile: Tile, matrix: Matrix, chip: Chip) -> Tile:
