@@ -165,4 +165,7 @@ def _with_fitting_stages(tile: Tile, matrix: Matrix, chip: Chip) -> Tile:
     input_bits = 8 if isinstance(matrix, Fp8Matrix) else 16
     weight_bits = matrix.coding.code.bits + 1 if matrix.coding else 16  # with its scale
     stage_bytes = (tile.rows * input_bits + tile.columns * weight_bits) * tile.depth // 8
-    return tile._replace(stages=min(tile.stages, chip.shared_memory // stage_bytes + (not chip.has_wide_products)))
+    most_stages = chip.shared_memory // stage_bytes + (not chip.has_wide_products)
+    if most_stages < 3 and tile.rows == MOST_ROWS:  # too few to fetch ahead
+        return _with_fitting_stages(tile._replace(rows=tile.rows // 2), matrix, chip)
+    return tile._replace(stages=min(tile.stages, most_stages))
