@@ -65,14 +65,14 @@ def facts(compiled):
     loop = min(code.product_loops(), key=len, default=[])
     # Buffers for the loads that a loop fetches ahead, leaving out those for page numbers and scales.
     buffers = re.findall(r"local_alloc +: \(\) -> !ttg.memdesc<(\d+)(?:x\d+){2,}x(?:bf16|f8|i8)", compiled.asm["ttgir"])
-    first_access = _TOUCHES_DATA.search(compiled.asm["ptx"])[1]
+    first_access = _TOUCHES_DATA.findall(compiled.asm["ptx"])[:1]
     return sass.resources(compiled.asm["cubin"]) | {
         "kernel": compiled.name,
         "shared": compiled.metadata.shared,
         "tensor_memory": compiled.metadata.tmem_size or 0,
         "lost_bounds": loop_bounds.count_lost_bounds(compiled),
         "starts_early": compiled.metadata.launch_pdl,
-        "waits_first": first_access == "griddepcontrol.wait",
+        "waits_first": first_access == ["griddepcontrol.wait"],
         "tensor_cores": any(each.is_product for each in code.instructions),
         "buffers": max(map(int, buffers), default=0),
         "hazards": code.wgmma_hazards(),

@@ -118,7 +118,8 @@ def traces(model, prompt, new_tokens, allowed, every_way, flags, **loaded):
         found["batched"] = trace(worker, **request, others=others)
         found["chunked"] = trace(worker, **request, budget=_chunk_tokens(len(prompt), worker[1].capacity))
         capacity = worker[1].capacity
-        if len(prompt) > capacity.block_size * (2 if capacity.state_blocks else 1):  # or there is nothing to hit
+        # A snapshot is taken 8 tokens before the prompt's end, and not within its first 32.
+        if len(prompt) >= (max(capacity.block_size, 32) + 8 if capacity.state_blocks else capacity.block_size + 1):
             found["cached"] = trace(worker, **request, cached=True)
         found["resumed"] = trace(worker, **request, output=found["alone"]["tokens"][len(prompt) : -1])
     return found

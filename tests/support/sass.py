@@ -55,7 +55,7 @@ class Code:
         """The instructions of each loop that has tensor-core products and no such loop inside it, in order."""
         jumps = [(self._target(place), place) for place in range(len(self.instructions))]
         # A wait that spins is placed after the kernel's end, and jumps back from there. That is no loop.
-        end = max(place for place, each in enumerate(self.instructions) if each.opcode == "EXIT")
+        end = max((place for place, each in enumerate(self.instructions) if each.opcode == "EXIT"), default=0)
         loops = [range(start, place + 1) for start, place in jumps if start is not None and start < place < end]
         loops = [loop for loop in loops if any(self.instructions[place].is_product for place in loop)]
         innermost = [a for a in loops if not any(a != b and a.start <= b.start and b.stop <= a.stop for b in loops)]

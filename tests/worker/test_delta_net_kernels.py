@@ -258,7 +258,7 @@ def test_both_tiles_of_the_scan_give_the_same_bits(gpu_kernels, monkeypatch):
     layer = Layer(gpu_kernels, USUAL if ON_GPU else Shape(1, 1, 16, 48))
     request = layer.request(20)
     short = layer.run(request, 18)
-    monkeypatch.setattr("octavo_worker.kernels.triton.delta_net.launches.MAX_GRAPH_ROWS", 0)
+    monkeypatch.setattr("octavo_worker.kernels.triton.delta_net.launches.SMALL_STEP_ROWS", 0)
     assert torch.equal(layer.run(request, 18), short)
 
 

@@ -37,7 +37,7 @@ def test_a_long_context_gives_the_same_bits_split_over_programs_or_not(kernels, 
     paged.check(chunk, 0, 4094, 4099)
     if is_triton(kernels):
         assert num_split_tiles(paged) == 1
-        monkeypatch.setattr("octavo_worker.kernels.triton.attention_launch._SLOTS", 0)
+        monkeypatch.setattr("octavo_worker.kernels.triton.attention.launches._SLOTS", 0)
     for position in (4095, 4097):
         assert torch.equal(paged.step([(0, position, position + 1)])[0][0], chunk[position - 4094])
     assert not is_triton(kernels) or num_split_tiles(paged) == 0
@@ -67,7 +67,7 @@ def test_a_sink_counts_once_however_a_context_is_split(kernels, monkeypatch):
     paged.check(split, 0, 3099, 3100)
     if is_triton(kernels):
         assert num_split_tiles(paged) == 1
-        monkeypatch.setattr("octavo_worker.kernels.triton.attention_launch._SLOTS", 0)
+        monkeypatch.setattr("octavo_worker.kernels.triton.attention.launches._SLOTS", 0)
         assert torch.equal(paged.step([(0, 3099, 3100)])[0], split)
 
 
@@ -89,8 +89,8 @@ def positions_of(requests):
 
 
 def plan_on_an_h100(kernels, requests, heads):
-    from octavo_worker.kernels.triton.attention_launch import Attention
-    from octavo_worker.kernels.triton.attention_tiles import tiles_for
+    from octavo_worker.kernels.triton.attention.launches import Attention
+    from octavo_worker.kernels.triton.attention.tiles import tiles_for
     from octavo_worker.kernels.triton.chips import Chip
 
     h100 = Chip(capability=90, multiprocessors=132, shared_memory=227 << 10)

@@ -32,9 +32,9 @@ ON_GPU = bool(os.environ.get("OCTAVO_TEST_CUDA"))
 TRITON = {"device": "cuda" if ON_GPU else "interpreter", "enforce_eager": not ON_GPU}
 TRITON |= {"max_num_batched_tokens": 256 if ON_GPU else 64}
 # A prompt, and the tokens to generate. The window is 5, and the ropes' original context 64, which the interpreter is
-# too slow to go past. Every prompt crosses a page and hits the cache, for which a recurrent state needs two blocks.
+# too slow to go past. Every prompt crosses a page and hits the cache, for which a recurrent state needs 40 tokens.
 REQUESTS = {"cpu": (list(range(3, 73)), 5), "triton": (list(range(3, 203)), 20) if ON_GPU else (list(range(3, 21)), 2)}
-INTERPRETED_RECURRENT_PROMPT = list(range(3, 37))
+INTERPRETED_RECURRENT_PROMPT = list(range(3, 43))
 
 _ORIGINAL = {"original_max_position_embeddings": 64, "rope_theta": 300.0}
 ROPES = {

@@ -262,7 +262,7 @@ def test_the_vocabulary_is_read_at_most_twice(gpu_kernels, monkeypatch, shape, s
         pytest.skip("only the interpreter shows its loads")
     from triton.runtime.interpreter import InterpreterBuilder
 
-    from octavo_worker.kernels.triton.sampling_rows import SLICE
+    from octavo_worker.kernels.triton.sampling.rows import SLICE
 
     load, loaded = InterpreterBuilder.create_masked_load, []
 

@@ -15,7 +15,7 @@ from octavo_worker.parallel.group import Group
 
 # A rank may wait here while another downloads the weights. A rank that dies is noticed by the group, and at once.
 _TIMEOUT = datetime.timedelta(hours=6)
-_MOST_GATHERED_ROWS = 512  # as many as a CUDA graph has
+_MOST_GATHERED_ROWS = 512
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # torch 2.13 renamed it
 
 

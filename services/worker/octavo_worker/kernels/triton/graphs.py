@@ -8,18 +8,20 @@ from functools import partial
 import torch
 
 from octavo_worker.kernels.interface import Recordable, Results
+from octavo_worker.kernels.triton.sizes import next_power_of_2
 
 # Turns work into a quicker way to do the same work again.
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
 
-MAX_GRAPH_ROWS = 512  # a larger step keeps the device busy for longer than Python takes to launch it
+SMALL_STEP_ROWS = 512  # up to here a step mostly decodes, and takes the tiles for that
+MAX_GRAPH_ROWS = 1024  # a larger step keeps the device busy for longer than Python takes to launch it
 MOST_UNPADDED_ROWS = 64  # above this even an eager step is padded, since cuBLASLt is checked for each size
 
 
 def padded_size(rows: int) -> int:
     if rows <= 4:
-        return 1 << (rows - 1).bit_length()
-    step = 8 if rows <= 128 else 16 if rows <= MAX_GRAPH_ROWS else 64
+        return next_power_of_2(rows)
+    step = 8 if rows <= 128 else 16 if rows <= SMALL_STEP_ROWS else 64
     return rows + -rows % step
 
 

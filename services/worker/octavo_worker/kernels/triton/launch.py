@@ -5,7 +5,7 @@ first statement of every kernel is `begin_short` or `begin_long`, which waits un
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, TypeVar
 
 import triton
@@ -20,6 +20,8 @@ from octavo_worker.kernels.triton import interpreter
 
 AnyTuple = TypeVar("AnyTuple", bound=tuple[Any, ...])
 
+# For a field of a tuple that is compiled in. Triton finds its compiled kernel sooner if equal values are one object.
+constant = lru_cache(maxsize=None, typed=True)(tl.constexpr)
 ABSENT = tl.constexpr(None)  # for a pointer in a tuple, where Triton 3.6 cannot take None
 IS_COMPILED = tl.constexpr(not knobs.runtime.interpret)
 if knobs.runtime.interpret:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from octavo_worker.kernels.interface import NormWeights, Term, Update
 from octavo_worker.kernels.triton import launch, rowwise
-from octavo_worker.kernels.triton.launch import ABSENT
+from octavo_worker.kernels.triton.launch import ABSENT, constant
+from octavo_worker.kernels.triton.sizes import cdiv, next_power_of_2
 
 
 class _Norm(NamedTuple):
@@ -19,8 +20,8 @@ class _Norm(NamedTuple):
     scale: tl.tensor = ABSENT
     shift: tl.tensor = ABSENT
     epsilon: float = 0.0
-    EXISTS: tl.constexpr = tl.constexpr(False)
-    IS_CENTRED: tl.constexpr = tl.constexpr(False)
+    EXISTS: tl.constexpr = constant(False)
+    IS_CENTRED: tl.constexpr = constant(False)
 
 
 class _Term(NamedTuple):
@@ -42,8 +43,8 @@ def _norm_of(weights: NormWeights | None) -> _Norm:
         scale=weights.scale,
         shift=ABSENT if weights.shift is None else weights.shift,
         epsilon=float(weights.epsilon),
-        EXISTS=tl.constexpr(True),
-        IS_CENTRED=tl.constexpr(weights.shift is not None),
+        EXISTS=constant(True),
+        IS_CENTRED=constant(weights.shift is not None),
     )
 
 
@@ -55,8 +56,8 @@ def _term_of(term: Term) -> _Term:
         weights=routing.weights if routing else ABSENT,
         gate=ABSENT if term.gate is None else term.gate,
         norm=_norm_of(term.norm),
-        TOP_K=tl.constexpr(routing.experts.shape[1] if routing else 0),
-        IS_GATED=tl.constexpr(term.gate is not None),
+        TOP_K=constant(routing.experts.shape[1] if routing else 0),
+        IS_GATED=constant(term.gate is not None),
     )
 
 
@@ -64,9 +65,9 @@ def add_and_norm(residual: Tensor, update: Update, norms: Sequence[NormWeights],
     """If `is_new`, the stream holds nothing yet, and becomes the update."""
     tokens, width = residual.shape
     has_norm = bool(norms or update.norm or any(term.norm for term in update.terms))
-    block = triton.next_power_of_2(width) if has_norm else rowwise.ROW_BLOCK  # a norm needs its whole row
+    block = next_power_of_2(width) if has_norm else rowwise.ROW_BLOCK  # a norm needs its whole row
     outs = [torch.empty_like(residual) for _ in norms]
-    update_residual[tokens, triton.cdiv(width, block)](
+    update_residual[tokens, cdiv(width, block)](
         outs=tuple(outs),
         norms=tuple(map(_norm_of, norms)),
         residual=residual,

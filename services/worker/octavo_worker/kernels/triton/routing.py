@@ -15,12 +15,13 @@ from torch import Tensor
 from octavo_worker.kernels.interface import Batch, Matrix, RouterSpec, Routing
 from octavo_worker.kernels.triton import launch
 from octavo_worker.kernels.triton.activation import NO_EPILOGUE, Epilogue
-from octavo_worker.kernels.triton.launch import ABSENT
+from octavo_worker.kernels.triton.launch import ABSENT, constant
 from octavo_worker.kernels.triton.products import kernels, launches
 from octavo_worker.kernels.triton.products.operands import Buckets, Weights
 from octavo_worker.kernels.triton.products.tiles import Tile
+from octavo_worker.kernels.triton.sizes import cdiv, next_power_of_2
 
-_HUGE = tl.constexpr(1e38)  # the difference of two logits within this is finite
+_HUGE = constant(1e38)  # the difference of two logits within this is finite
 _FIXED_ONE = tl.constexpr(2.0**40)
 _STRUCK_OUT = tl.constexpr(-(2**31))  # below the key of any score
 
@@ -50,7 +51,7 @@ class _Router(NamedTuple):
 
 def _token_block(num_experts: int) -> int:
     """Enough that a small decode step is one program, and few enough that the logits fit in registers."""
-    return min(max(2048 // int(triton.next_power_of_2(num_experts)), 1), 16)
+    return min(max(2048 // next_power_of_2(num_experts), 1), 16)
 
 
 def _prepare(batch: Batch, spec: RouterSpec, tokens: int, num_experts: int) -> tuple[Routing, _Router]:
@@ -67,17 +68,17 @@ def _prepare(batch: Batch, spec: RouterSpec, tokens: int, num_experts: int) -> t
         positions=batch.positions,
         scales=ABSENT if spec.scales is None else spec.scales,
         biases=spec.sigmoid.biases if spec.sigmoid else ABSENT,
-        HAS_SCALES=tl.constexpr(spec.scales is not None),
-        IS_SIGMOID=tl.constexpr(spec.sigmoid is not None),
-        EXPERTS=tl.constexpr(num_experts),
-        FIRST_LOCAL=tl.constexpr(spec.local_experts.start),
-        NUM_LOCAL=tl.constexpr(len(spec.local_experts)),
-        TOP_K=tl.constexpr(spec.top_k),
-        RENORMALIZE=tl.constexpr(spec.renormalize),
-        GROUPS=tl.constexpr(spec.sigmoid.groups if spec.sigmoid else 1),
-        TOP_GROUPS=tl.constexpr(spec.sigmoid.top_groups if spec.sigmoid else 1),
-        TOKEN_BLOCK=tl.constexpr(_token_block(num_experts)),
-        EXPERT_BLOCK=tl.constexpr(triton.next_power_of_2(num_experts)),
+        HAS_SCALES=constant(spec.scales is not None),
+        IS_SIGMOID=constant(spec.sigmoid is not None),
+        EXPERTS=constant(num_experts),
+        FIRST_LOCAL=constant(spec.local_experts.start),
+        NUM_LOCAL=constant(len(spec.local_experts)),
+        TOP_K=constant(spec.top_k),
+        RENORMALIZE=constant(spec.renormalize),
+        GROUPS=constant(spec.sigmoid.groups if spec.sigmoid else 1),
+        TOP_GROUPS=constant(spec.sigmoid.top_groups if spec.sigmoid else 1),
+        TOKEN_BLOCK=constant(_token_block(num_experts)),
+        EXPERT_BLOCK=constant(next_power_of_2(num_experts)),
     )
     return routing, router
 
@@ -85,7 +86,7 @@ def _prepare(batch: Batch, spec: RouterSpec, tokens: int, num_experts: int) -> t
 def route(logits: Tensor, batch: Batch, spec: RouterSpec) -> Routing:
     tokens, num_experts = logits.shape
     routing, router = _prepare(batch, spec, tokens=tokens, num_experts=num_experts)
-    programs = triton.cdiv(tokens, _token_block(num_experts))
+    programs = cdiv(tokens, _token_block(num_experts))
     if programs > 1:
         router.counts.zero_()
     route_logits[(programs,)](router=router, logits=logits, num_tokens=tokens, num_warps=8)
@@ -102,7 +103,7 @@ def multiply_and_route(
 ) -> Routing:
     """In one launch. `dtype` is the logits', and `arrivals` a counter at 0."""
     routing, router = _prepare(batch, spec, tokens=len(x), num_experts=matrix.outputs)
-    route_hidden[(triton.cdiv(matrix.outputs, tile.columns),)](
+    route_hidden[(cdiv(matrix.outputs, tile.columns),)](
         router=router,
         logits=x.new_empty(len(x), matrix.outputs, dtype=dtype),
         arrivals=arrivals,

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from octavo_runtime.errors import StartupError
 from octavo_worker.kernels.interface import Batch
@@ -15,7 +14,8 @@ from octavo_worker.kernels.triton.delta_net.convolution import convolve, remembe
 from octavo_worker.kernels.triton.delta_net.delta_rule import gated_norm, prepare, scan
 from octavo_worker.kernels.triton.delta_net.layout import Layout, Pool, Scratch, layout_of
 from octavo_worker.kernels.triton.delta_net.runs import CHUNK, Runs, scratch_chunks
-from octavo_worker.kernels.triton.graphs import MAX_GRAPH_ROWS
+from octavo_worker.kernels.triton.graphs import SMALL_STEP_ROWS
+from octavo_worker.kernels.triton.sizes import cdiv, next_power_of_2
 
 # The heads that one program takes.
 _CONVOLVED_HEADS = 16
@@ -41,7 +41,7 @@ def scan_tile(tokens: int, block: int, itemsize: int, chip: Chip) -> ScanTile:
     """Tiles are known to give the same bits only on Hopper, in 16 bits. Elsewhere one serves all of a model's steps."""
     if block * itemsize >= _LARGE_HEAD_BYTES:
         return _LEAN_TILE
-    if chip.is_hopper and itemsize == 2 and tokens <= MAX_GRAPH_ROWS:
+    if chip.is_hopper and itemsize == 2 and tokens <= SMALL_STEP_ROWS:
         return _DECODE_TILE
     return _PROMPT_TILE
 

@@ -18,6 +18,7 @@ import triton.language as tl
 
 from octavo_worker.kernels.recurrence import LINE, DeltaSpec
 from octavo_worker.kernels.triton.delta_net.runs import CHUNK
+from octavo_worker.kernels.triton.sizes import cdiv, next_power_of_2
 
 _LINE = tl.constexpr(LINE)
 _FLOAT_BITS = tl.constexpr(32)
@@ -63,7 +64,7 @@ class Scratch(NamedTuple):
 def layout_of(spec: DeltaSpec, itemsize: int) -> Layout:
     taps = len(spec.convolution)
     numbers_in_a_float = 4 // itemsize
-    block = triton.next_power_of_2(max(spec.key_size, spec.value_size, LINE * numbers_in_a_float))
+    block = next_power_of_2(max(spec.key_size, spec.value_size, LINE * numbers_in_a_float))
     vector_floats = block // numbers_in_a_float
     tails = spec.value_heads * spec.value_size * block
     inputs = tails + (spec.key_heads + spec.value_heads) * CHUNK.value * vector_floats
@@ -81,7 +82,7 @@ def layout_of(spec: DeltaSpec, itemsize: int) -> Layout:
         tails=tails,
         inputs=inputs,
         gates=gates,
-        floats=triton.cdiv(end, block) * block,
+        floats=cdiv(end, block) * block,
     )
 
 

@@ -12,6 +12,7 @@ from octavo_worker.kernels.triton import launch
 from octavo_worker.kernels.triton.products import dense, packing
 from octavo_worker.kernels.triton.products.operands import Weights
 from octavo_worker.kernels.triton.products.tiles import Tile
+from octavo_worker.kernels.triton.sizes import cdiv
 
 TYPE = torch.float8_e4m3fn
 _LARGEST = tl.constexpr(torch.finfo(TYPE).max)
@@ -32,10 +33,10 @@ def stored_values(matrix: Matrix) -> Tensor:
 def rounded(x: Tensor, padding: int = 1) -> Rounded:
     """The scales have room for a multiple of `padding` tokens, so that a tile can read them with no mask."""
     tokens, inputs = x.shape
-    num_blocks = triton.cdiv(inputs, packing.BLOCK)
+    num_blocks = cdiv(inputs, packing.BLOCK)
     values = x.new_empty(tokens, num_blocks * packing.BLOCK, dtype=TYPE)
     scales = x.new_empty(num_blocks, tokens + -tokens % padding, dtype=torch.float32)
-    round_tokens[tokens, triton.cdiv(num_blocks, _ROUNDED_BLOCKS)](
+    round_tokens[tokens, cdiv(num_blocks, _ROUNDED_BLOCKS)](
         out=values, scales=scales, scales_stride=scales.stride(0), x=x, inputs=inputs, BLOCKS=_ROUNDED_BLOCKS
     )
     return Rounded(values, scales)

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from octavo_worker.kernels.interface import Matrix
@@ -14,6 +13,7 @@ from octavo_worker.kernels.triton.chips import Chip
 from octavo_worker.kernels.triton.products import cublas, fp8, kernels, tiles
 from octavo_worker.kernels.triton.products.operands import Buckets, Fp8Matrix, num_columns, weights_of
 from octavo_worker.kernels.triton.products.tiles import Library, Method, Tile
+from octavo_worker.kernels.triton.sizes import cdiv, next_power_of_2
 
 
 def tile_arguments(matrix: Matrix, tile: Tile, epilogue: Epilogue, is_stack: bool = False) -> dict[str, Any]:
@@ -108,7 +108,7 @@ def max_row_tiles(tokens: int, top_k: int, num_buckets: int, tile_rows: int) -> 
     """The most tiles that any routing fills. Each bucket in use may end in a tile that has a single row."""
     slots = tokens * min(top_k, num_buckets)
     empty_rows = min(slots, num_buckets) * (tile_rows - 1)
-    return min((slots + empty_rows) // tile_rows, num_buckets * int(cdiv(tokens, tile_rows)))
+    return min((slots + empty_rows) // tile_rows, num_buckets * cdiv(tokens, tile_rows))
 
 
 def _inputs(x: Tensor, matrix: Matrix) -> dict[str, Any]:

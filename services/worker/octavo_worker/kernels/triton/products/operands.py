@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from octavo_worker.kernels.interface import Matrix
-from octavo_worker.kernels.triton.launch import ABSENT
+from octavo_worker.kernels.triton.launch import ABSENT, constant
 
-DENSE = tl.constexpr(-1)  # in place of a code
+DENSE = constant(-1)  # in place of a code
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +59,7 @@ def kind_of(matrix: Matrix) -> Hashable:
 
 def _with_known_alignment(size: int) -> int | tl.constexpr:
     """Of a size that is not compiled in, Triton knows only whether 16 divides it. Wide loads need just 8."""
-    return size if size % 16 == 0 else tl.constexpr(size)
+    return size if size % 16 == 0 else constant(size)
 
 
 def weights_of(matrix: Matrix, is_stack: bool = False) -> Weights:
@@ -72,9 +72,9 @@ def weights_of(matrix: Matrix, is_stack: bool = False) -> Weights:
         inputs=_with_known_alignment(num_columns(matrix)),
         data_stride=_with_known_alignment(matrix.data.stride(0)) if is_stack else 0,
         scales_stride=matrix.scales.stride(0) if is_stack and matrix.scales is not None else 0,
-        CODE=tl.constexpr(int(coding.code)) if coding else DENSE,
-        GROUP_SIZE=tl.constexpr(coding.group_size if coding else 0),
-        HAS_BIAS=tl.constexpr(matrix.bias is not None),
-        HAS_ROW_SCALES=tl.constexpr(isinstance(matrix, Fp8Matrix) and bool(coding and coding.has_row_scales)),
-        HAS_BLOCK_SCALES=tl.constexpr(isinstance(matrix, Fp8Matrix) and matrix.block_scales is not None),
+        CODE=constant(int(coding.code)) if coding else DENSE,
+        GROUP_SIZE=constant(coding.group_size if coding else 0),
+        HAS_BIAS=constant(matrix.bias is not None),
+        HAS_ROW_SCALES=constant(isinstance(matrix, Fp8Matrix) and bool(coding and coding.has_row_scales)),
+        HAS_BLOCK_SCALES=constant(isinstance(matrix, Fp8Matrix) and matrix.block_scales is not None),
     )

@@ -63,7 +63,7 @@ class Selection(Generic[Way]):
         most_rows = max(_trial_rows(way, size) for size in sizes for way in self._ways(size))
         trial = new_trial(most_rows)
         expected = cache(lambda: trial(None, most_rows))
-        refusals: dict[str, int] = {}  # with the first size that each concerns
+        refusals: dict[str, int] = {}  # with a size that each concerns
 
         def agrees(way: Way, size: int) -> bool:
             rows = _trial_rows(way, size)
@@ -71,13 +71,13 @@ class Selection(Generic[Way]):
                 reason = find_fault(lambda: trial(way, rows), expected()[:rows])
                 self._verdicts[way, rows] = not reason
                 if reason:
-                    refusals.setdefault(f"{way.value if isinstance(way, Library) else way} {reason}", size)
+                    refusals[f"{way.value if isinstance(way, Library) else way} {reason}"] = size
             return self._verdicts[way, rows]
 
-        for size in sizes:
+        for size in reversed(sizes):  # the largest first, so that the others fit in its memory
             self._chosen[size] = next((way for way in self._ways(size) if agrees(way, size)), None)
-        for refusal, first_size in refusals.items():
-            log.info("a slower kernel serves %s, first at %d rows: %s", self._name, first_size, refusal)
+        for refusal, rows in refusals.items():
+            log.info("a slower kernel serves %s in steps such as %d rows: %s", self._name, rows, refusal)
 
 
 def _trial_rows(way: Hashable, size: int) -> int:
@@ -92,4 +92,4 @@ def find_fault(run: Callable[[], Tensor], expected: Tensor) -> str | None:
         raise
     except (UnfitKernelError, RuntimeError, ValueError) as error:  # torch refuses a shape with either of the last two
         return f"cannot run ({first_line(error)})"
-    return "gives other bits" if (found.view(torch.uint8) != expected.view(torch.uint8)).any() else None
+    return "gives other bits" if (found.view(torch.int16) != expected.view(torch.int16)).any() else None

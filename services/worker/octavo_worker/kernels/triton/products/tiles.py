@@ -6,7 +6,7 @@ from typing import NamedTuple
 from octavo_worker.kernels.interface import Matrix
 from octavo_worker.kernels.triton.activation import Epilogue
 from octavo_worker.kernels.triton.chips import Chip
-from octavo_worker.kernels.triton.graphs import MAX_GRAPH_ROWS, MOST_UNPADDED_ROWS
+from octavo_worker.kernels.triton.graphs import MOST_UNPADDED_ROWS, SMALL_STEP_ROWS
 from octavo_worker.kernels.triton.products.operands import Fp8Matrix, num_columns
 
 MOST_ROWS = 128  # of any tile
@@ -60,7 +60,8 @@ def for_linear(rows: int, matrix: Matrix, epilogue: Epilogue, itemsize: int, chi
     else:
         methods = _dense(rows, matrix.outputs)
         if epilogue.is_gated and matrix.bias is None and rows > _PERSISTENT_ROWS and matrix.outputs % 16 == 0:
-            methods.insert(0, Tile(128, 256, 64, warps=8, stages=4, uses_tma=True, is_persistent=True))
+            stages = 3 if chip.has_tensor_memory else 4  # there the sums come back through shared memory
+            methods.insert(0, Tile(128, 256, 64, warps=8, stages=stages, uses_tma=True, is_persistent=True))
     return [_fitted(method, matrix, epilogue, chip) for method in methods if _can_run(method, matrix, chip)]
 
 
@@ -86,7 +87,7 @@ def for_experts(slots_per_expert: float, stack: Matrix, itemsize: int, chip: Chi
         }
         largest = Tile(128, 256, 64, warps=8, stages=4)
     best = next((tile for most, tile in by_slots.items() if slots_per_expert <= most), largest)
-    return [_with_fitting_stages(best, stack, chip)]
+    return [_within_memory(best, stack, chip)]
 
 
 def for_heads(rows: int, stack: Matrix, itemsize: int) -> list[Tile]:
@@ -119,7 +120,7 @@ def _dense(rows: int, outputs: int) -> list[Method]:
 def _coded(rows: int, outputs: int) -> list[Method]:
     tall = Tile(128, 128, 128, warps=8, stages=3)
     wide = Tile(64, 128, 128, warps=8, stages=4)
-    if rows > MAX_GRAPH_ROWS:  # then expanding the matrix costs little beside the product, and no graph holds it
+    if rows > SMALL_STEP_ROWS:  # then expanding the matrix costs little beside the product
         return [Library.CUBLAS, tall] if outputs >= _FEW_OUTPUTS else [wide]
     if rows <= 8:
         return [Tile(8, 16, 256, warps=1, stages=5)]
@@ -131,7 +132,7 @@ def _coded(rows: int, outputs: int) -> list[Method]:
 
 
 def _fp8(rows: int, outputs: int, chip: Chip) -> list[Method]:
-    wide = Tile(64, 128, 128, warps=4, stages=4, uses_tma=True)
+    wide = Tile(64, 64 if chip.has_tensor_memory else 128, 128, warps=4, stages=4, uses_tma=True)  # or it would spill
     if rows <= 16:
         return [Tile(16, 64, 128, warps=4, stages=9, is_swapped=True)]
     if rows <= MOST_UNPADDED_ROWS:
@@ -157,15 +158,16 @@ def _fitted(method: Method, matrix: Matrix, epilogue: Epilogue, chip: Chip) -> M
     # while it runs (triton-lang/triton#9433).
     has_hazard = epilogue.is_gated and method.is_swapped and method.warps >= 4
     uses_tma = method.uses_tma and _has_tma(matrix, chip) and not has_hazard
-    return _with_fitting_stages(method, matrix, chip)._replace(uses_tma=uses_tma)
+    return _within_memory(method, matrix, chip)._replace(uses_tma=uses_tma)
 
 
-def _with_fitting_stages(tile: Tile, matrix: Matrix, chip: Chip) -> Tile:
+def _within_memory(tile: Tile, matrix: Matrix, chip: Chip) -> Tile:
     """Each stage holds a step's inputs and weights in shared memory. Without wide products, one is in registers."""
     input_bits = 8 if isinstance(matrix, Fp8Matrix) else 16
     weight_bits = matrix.coding.code.bits + 1 if matrix.coding else 16  # with its scale
     stage_bytes = (tile.rows * input_bits + tile.columns * weight_bits) * tile.depth // 8
     most_stages = chip.shared_memory // stage_bytes + (not chip.has_wide_products)
-    if most_stages < 3 and tile.rows == MOST_ROWS:  # too few to fetch ahead
-        return _with_fitting_stages(tile._replace(rows=tile.rows // 2), matrix, chip)
+    overflows = chip.has_tensor_memory and matrix.coding and not isinstance(matrix, Fp8Matrix)  # with expanded planes
+    if tile.rows == MOST_ROWS and (overflows or most_stages < 3):  # fewer stages fetch nothing ahead
+        return _within_memory(tile._replace(rows=tile.rows // 2), matrix, chip)
     return tile._replace(stages=min(tile.stages, most_stages))

@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
-from triton import next_power_of_2
-
 from octavo_worker.kernels.interface import PAGE, Heads, KVCache
 from octavo_worker.kernels.triton.chips import Chip
+from octavo_worker.kernels.triton.sizes import next_power_of_2
 
 
 class Tile(NamedTuple):
@@ -20,7 +19,7 @@ class Tile(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    small: Tile  # for a step that a CUDA graph holds
+    small: Tile  # for a small step
     large: Tile
 
 
@@ -33,7 +32,7 @@ _TMA_HEAD_SIZE = 128  # at other sizes it gains little
 
 
 def padded_size(size: int) -> int:
-    return max(int(next_power_of_2(size)), 16)
+    return max(next_power_of_2(size), 16)
 
 
 def tiles_for(heads: Heads, itemsize: int, chip: Chip) -> Tiles:

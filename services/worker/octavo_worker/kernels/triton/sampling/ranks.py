@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from octavo_worker.kernels.triton import launch
-from octavo_worker.kernels.triton.sampling_rows import BANNED, SLICE
+from octavo_worker.kernels.triton.sampling.rows import BANNED, SLICE
 
 
 @launch.kernel()

@@ -16,8 +16,8 @@ import triton
 import triton.language as tl
 
 from octavo_worker.kernels import interface
-from octavo_worker.kernels.triton import attention_plan as plan
 from octavo_worker.kernels.triton import launch
+from octavo_worker.kernels.triton.attention import plan
 from octavo_worker.kernels.triton.kv_cache import widened
 
 _PAGE = tl.constexpr(interface.PAGE)

@@ -8,16 +8,16 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from triton import cdiv
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from octavo_worker.kernels.interface import PAGE, AttentionSpec, Batch, Heads, KVCache, Tiles
-from octavo_worker.kernels.triton import attention, attention_plan
-from octavo_worker.kernels.triton.attention_plan import SHORTEST_SPAN, Plan
-from octavo_worker.kernels.triton.attention_tiles import Tile, for_cache, padded_size, tiles_for
+from octavo_worker.kernels.triton.attention.kernel import attend
+from octavo_worker.kernels.triton.attention.plan import COLUMNS, SHORTEST_SPAN, Plan, plan_attention
+from octavo_worker.kernels.triton.attention.tiles import Tile, for_cache, padded_size, tiles_for
 from octavo_worker.kernels.triton.chips import Chip
-from octavo_worker.kernels.triton.graphs import MAX_GRAPH_ROWS
+from octavo_worker.kernels.triton.graphs import SMALL_STEP_ROWS
 from octavo_worker.kernels.triton.products import selection
+from octavo_worker.kernels.triton.sizes import cdiv
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Attention:
     def attend(self, qkv: Tensor, batch: Batch, spec: AttentionSpec, cache: KVCache) -> Tensor:
         tiles = tiles_for(spec.heads, self._dtype.itemsize, self._chip)
         tile = tiles.small
-        if len(qkv) > MAX_GRAPH_ROWS:
+        if len(qkv) > SMALL_STEP_ROWS:
             large = for_cache(tiles.large, spec.heads, cache, self._chip)
             kind = spec.heads, spec.window, spec.is_causal, cache.keys.dtype, large
             if kind not in self._large_tiles:
@@ -58,7 +58,7 @@ class Attention:
         part_rows = plan.arrivals.numel() * tile.queries
         size = padded_size(heads.value_size)
         tiles = tiles_for(heads, self._dtype.itemsize, self._chip)
-        attention.attend[(len(plan.jobs) * heads.key_value,)](
+        attend[(len(plan.jobs) * heads.key_value,)](
             out=out,
             part_sums=qkv.new_empty(part_rows, heads.value_size, dtype=torch.float32),
             part_stats=qkv.new_empty(part_rows, 2, dtype=torch.float32),
@@ -66,7 +66,7 @@ class Attention:
             sinks=spec.sinks,
             qkv=qkv,
             jobs=plan.jobs,
-            is_reversed=int(len(qkv) > MAX_GRAPH_ROWS),  # a prompt's longest jobs then start first
+            is_reversed=int(len(qkv) > SMALL_STEP_ROWS),  # a prompt's longest jobs then start first
             lookaheads=None if spec.is_causal else batch.lookaheads,
             pages=batch.pages[cache.group],
             pages_stride=batch.pages[cache.group].stride(0),
@@ -108,13 +108,13 @@ class Attention:
         cuts = cdiv(batch_tile_tokens, tile.tokens(heads))
         max_jobs = min(max_tiles, max_batch_tiles * cuts) + num_slots
         # One table, so that one launch zeroes it. The jobs' part is whole 16 bytes, to keep the rest aligned.
-        jobs_size = cdiv(max_jobs, 4) * 4 * attention_plan.COLUMNS.value
+        jobs_size = cdiv(max_jobs, 4) * 4 * COLUMNS.value
         table = batch.rows.new_zeros(jobs_size + max(num_slots, 1) * heads.key_value)
         plan = Plan(
-            jobs=table[:jobs_size].view(-1, attention_plan.COLUMNS.value)[:max_jobs],
+            jobs=table[:jobs_size].view(-1, COLUMNS.value)[:max_jobs],
             arrivals=table[jobs_size:].view(-1, heads.key_value),
         )
-        attention_plan.plan_attention[(1,)](
+        plan_attention[(1,)](
             jobs=plan.jobs,
             starts=batch.tiles[batch_tile_tokens].starts,
             sizes=batch.tiles[batch_tile_tokens].sizes,

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from octavo_worker.kernels.triton import launch
-from octavo_worker.kernels.triton.sampling_rows import (
+from octavo_worker.kernels.triton.sampling.rows import (
     BANNED,
     INFINITE,
     PEAK_WEIGHT,
@@ -28,7 +28,7 @@ from octavo_worker.kernels.triton.sampling_rows import (
     row_of,
     weigh,
 )
-from octavo_worker.kernels.triton.sampling_scan import Grid, Survey, Windows, bin_of, load_grid, load_windows
+from octavo_worker.kernels.triton.sampling.scan import Grid, Survey, Windows, bin_of, load_grid, load_windows
 
 _LIST_BLOCK = tl.constexpr(2048)  # candidates that are handled at once
 

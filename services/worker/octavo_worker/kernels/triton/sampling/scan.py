@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from octavo_worker.kernels.triton import launch
-from octavo_worker.kernels.triton.sampling_rows import (
+from octavo_worker.kernels.triton.sampling.rows import (
     BANNED,
     PEAK_WEIGHT,
     TEMPERATURE,

@@ -1,0 +1,1 @@
+"""Sampling and logprobs, with many programs for each row."""
