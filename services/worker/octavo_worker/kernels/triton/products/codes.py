@@ -218,7 +218,7 @@ def multiply(
             words = tl.load(data + _word_offsets(weights, lines[:, None], stored, word[None, :]))
             for plane in tl.static_range(_BLOCK // WIDTH):
                 first = block * _BLOCK + plane * WIDTH
-                inside = has_row[None, :] if IS_EVEN else has_row[None, :] & (word < weights.inputs - first)[:, None]
+                inside = has_row[None, :] if IS_EVEN else has_row[None, :] & (word + first < weights.inputs)[:, None]
                 inputs = tl.load(sources + first, inside, 0.0)
                 expanded = _expand_plane(weights, words, scales, factors, lines, stored, plane, inputs.dtype)
                 sums = tl.dot(expanded, inputs, sums, input_precision="ieee")
