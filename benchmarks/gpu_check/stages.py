@@ -29,7 +29,7 @@ _FAMILIES = (
 # Each feature's files, and its tests there: those that take a GPU if there is one.
 _FEATURES = {
     "images": (["images_and_adapters"], "test_in_triton and (gemma3 or qwen3_vl)"),
-    "adapters": (["images_and_adapters"], "test_in_triton and layers"),
+    "adapters": (["images_and_adapters"], "test_in_triton and (layers or llama or fused)"),
     "pooling": (["pooling"], "in_triton"),
     "drafts": (["draft_model"], "cuda or triton"),
     "mtp": (["mtp"], "cuda or triton"),
@@ -75,10 +75,12 @@ def _rule_jobs(device: str) -> list[Job]:
 
 
 def _kernel_jobs(stage: str, device: str, dtype: str) -> list[Job]:
+    # The interpreter runs each test in only one of the two 16-bit types.
+    selection = f"triton-{dtype}" if device == "cuda" else "(triton-bfloat16 or triton-float16)"
     jobs = []
     for file, count in _KERNEL_TESTS.items():
-        jobs += _tests(stage, file, [file], f"triton-{dtype} and not {_HUGE}", jobs=count if device == "cuda" else 1)
-    (huge,) = _tests(stage, "huge offsets", _KERNEL_TESTS, f"triton-{dtype} and {_HUGE}")
+        jobs += _tests(stage, file, [file], f"{selection} and not {_HUGE}", jobs=count if device == "cuda" else 1)
+    (huge,) = _tests(stage, "huge offsets", _KERNEL_TESTS, f"{selection} and {_HUGE}")
     return [*jobs, huge._replace(gib=12)]
 
 
@@ -108,14 +110,14 @@ def checks(device: str) -> list[Job]:
         Job("logits", _module("logits", device), gib=22),
         Job("serve", _module("serve", device), gib=5),
     ]
-    small = _kernel_jobs("kernels", device, dtype="bfloat16" if device == "cuda" else "float16")
+    small = _kernel_jobs("kernels", device, dtype="bfloat16")
     # In turns, or the large ones would fill the GPU's memory and leave half of the cores idle.
     in_turns = itertools.chain.from_iterable(itertools.zip_longest(large, small[::2], small[1::2]))
     return [
         *filter(None, in_turns),
         *_family_jobs(device),
         *_feature_jobs(),
-        *_tests("graphs", "dense", ["gpu_runner"], "not transformers and not qwen2_moe"),
+        *_tests("graphs", "dense", ["gpu_runner"], "not transformers and not qwen2_moe and not launches_of"),
         *_tests("graphs", "experts", ["gpu_runner"], "not transformers and qwen2_moe"),
         *_tests("rounding", "", ["rounding"], "a_gpu_arrives"),
         Job("nccl", _module("ranks", device), gib=4, max_seconds=150),  # on one GPU it may well hang

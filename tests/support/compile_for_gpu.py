@@ -12,8 +12,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from octavo_worker.kernels.triton import agreement
 from octavo_worker.kernels.triton.chips import Chip
-from octavo_worker.kernels.triton.products import cublas, selection
+from octavo_worker.kernels.triton.products import cublas
 from tests.support import gpu_launches, loop_bounds, sass
 
 CHIPS = {
@@ -51,7 +52,7 @@ def stand_in_scaled_mm(mat_a, mat_b, output_dtype, **_):
     return stand_in_cublas(mat_a.view(output_dtype), mat_b.T)
 
 
-def stand_in_trial(run, expected):
+def stand_in_comparison(run, expected):
     """Nothing is computed, so whatever runs is taken to agree."""
     try:
         run()
@@ -99,8 +100,8 @@ def main(chip, launches):
     triton.JITFunction.run = compile_only
     torch.nn.functional.linear = stand_in_cublas
     cublas.scaled_mm = stand_in_scaled_mm
-    selection.find_fault = stand_in_trial
-    selection.random_rows = lambda rows, width, dtype, device: torch.empty(rows, width, dtype=dtype)
+    agreement.find_fault = stand_in_comparison
+    agreement.random_rows = lambda rows, width, dtype, device: torch.empty(rows, width, dtype=dtype)
     for name in launches:
         gpu_launches.SETS[name](worker)
 

@@ -152,7 +152,7 @@ def serve_experts(worker):
 
 
 def attend(worker, spec, cache_dtype=TYPE, **layout):
-    """In a large step, which is first checked against the tile of a small one."""
+    """In a large step, which is first compared with the tile of a small one."""
     kernels = worker.kernels
     heads = spec.heads
     worker.case = f"attention with heads of {heads.size}"

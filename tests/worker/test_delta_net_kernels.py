@@ -262,6 +262,27 @@ def test_both_tiles_of_the_scan_give_the_same_bits(gpu_kernels, monkeypatch):
     assert torch.equal(layer.run(request, 18), short)
 
 
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_the_tile_for_decoding_is_used_only_if_it_agrees(gpu_kernels, monkeypatch, is_faulty):
+    from octavo_worker.kernels.triton.delta_net import launches
+
+    used = []
+
+    def launch(*arguments, real=launches._launch):
+        used.append(arguments[-1])
+        return real(*arguments) * (1.01 if is_faulty and used[-1] == launches._DECODE_TILE else 1)
+
+    monkeypatch.setattr(launches, "_launch", launch)
+    monkeypatch.setattr(launches, "_PROBED_TOKENS", 20)
+    hopper = gpu_kernels._chip._replace(capability=90, is_interpreted=False)
+    gpu_kernels._delta_nets = launches.DeltaNets(hopper)
+    layer = Layer(gpu_kernels, USUAL if ON_GPU else Shape(1, 1, 16, 16))
+    request = layer.request(3)
+    layer.assert_follows_reference(layer.run(request, 2), request)
+    prompt, decode = launches._PROMPT_TILE, launches._DECODE_TILE
+    assert used == [prompt, decode, *[prompt if is_faulty else decode] * 2]
+
+
 @pytest.mark.parametrize(
     ("capability", "itemsize", "tiles"), [(90, 2, 2), (90, 4, 1), (80, 2, 1), (89, 2, 1), (100, 2, 1), (120, 2, 1)]
 )

@@ -119,6 +119,24 @@ def test_in_triton(case, tmp_path):
     check(probes.traces(**job | {"flags": flags}, every_way=True), expected)
 
 
+if ON_GPU:
+
+    @pytest.mark.parametrize("case", ["images of qwen3_vl", "adapter on llama"])
+    def test_in_triton_the_rule_holds_in_bfloat16(case, tmp_path):
+        make, name = CASES[case]
+        job, _ = make(name, tmp_path)
+        flags = job["flags"] | TRITON | {"block_size": 16, "dtype": "bfloat16"}
+        probes.assert_same_every_way(probes.traces(**job | {"flags": flags}, every_way=True))
+
+
+@pytest.mark.exhaustive
+def test_in_triton_a_fused_activation_has_the_bits_that_it_has_beside_an_adapter(tmp_path):
+    job, _ = adapter_case("llama", tmp_path, is_short=not ON_GPU)
+    worker = probes.load(tmp_path, **job["flags"] | TRITON | {"dtype": "bfloat16"})
+    beside = probes.trace(worker, job["prompt"], new_tokens=2, others=[[4, 5]], adapters=[None, tmp_path / "other"])
+    assert beside == probes.trace(worker, job["prompt"], new_tokens=2)
+
+
 def test_on_two_ranks(tmp_path_factory):
     names = ["images of gemma4-small", "images of qwen3_vl", "adapter on llama", "adapter on qwen3_5"]
     made = {case: CASES[case][0](CASES[case][1], tmp_path_factory.mktemp("model")) for case in names}

@@ -84,6 +84,28 @@ def test_the_tile_of_a_large_step_gives_the_bits_of_a_small_one(gpu_kernels, hea
         assert torch.equal(paged.step([(0, start, end)], write=False)[0], whole[start:end])
 
 
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_the_tile_of_a_large_step_is_used_only_if_it_agrees(gpu_kernels, monkeypatch, is_faulty):
+    from octavo_worker.kernels.triton.attention import launches
+
+    if not gpu_kernels._chip.is_hopper:
+        pytest.skip("other chips have one tile")
+    heights = []
+
+    def launch(*arguments, real=launches.Attention._launch):
+        heights.append(arguments[-1].queries)
+        return real(*arguments) * (1.01 if is_faulty and heights[-1] == 128 else 1)
+
+    monkeypatch.setattr(launches.Attention, "_launch", launch)
+    monkeypatch.setattr(launches, "_PROBED_TOKENS", 48)
+    monkeypatch.setattr(launches, "SMALL_STEP_ROWS", 2)
+    gpu_kernels._attention = launches.Attention(gpu_kernels.dtype, gpu_kernels._chip._replace(is_interpreted=False))
+    paged = PagedAttention(gpu_kernels, Heads(2, 1, 256), gpu_kernels.dtype, [3], rotated=False)
+    for _ in range(2):
+        paged.check(paged.step([(0, 0, 3)])[0], 0, 0, 3)
+    assert heights == [16, 128, *[16 if is_faulty else 128] * 2]
+
+
 def positions_of(requests):
     return [position for context, count in requests for position in range(context - count, context)]
 

@@ -1,4 +1,4 @@
-"""Triton's products: every way to multiply gives the same bits, and one that does not is never used."""
+"""Triton's products: every method of multiplying gives the same bits, and one that does not is never used."""
 
 import logging
 from dataclasses import replace
@@ -89,22 +89,22 @@ def assert_near(kernels, matrix, found, expected):
     assert_close(kernels, found, expected, at_least=1e-2 if isinstance(matrix, Fp8Matrix) and found.is_cuda else 0)
 
 
-def assert_same_bits(kernels, found, expected, way):
-    """Other GPUs may differ, and start-up then leaves that way out."""
+def assert_same_bits(kernels, found, expected, method):
+    """Other GPUs may differ, and start-up then leaves that method out."""
     if kernels._chip.is_hopper:
-        assert torch.equal(found, expected), way
+        assert torch.equal(found, expected), method
     else:
         assert_close(kernels, found, expected)
 
 
 def all_tiles(kernels, matrix, epilogue):
     """That a matrix of this kind gets at any width and in any step."""
-    ways = (
+    methods = (
         tiles.for_linear(rows, replace(matrix, outputs=outputs), epilogue, itemsize=2, chip=kernels._chip)
         for outputs in (128, 4096, 6144, 28672)
         for rows in graphs.padded_sizes(4096)
     )
-    return list(dict.fromkeys(way for each in ways for way in each if isinstance(way, Tile)))
+    return list(dict.fromkeys(method for each in methods for method in each if isinstance(method, Tile)))
 
 
 @pytest.mark.parametrize("epilogue", [NO_EPILOGUE, SILU], ids=["plain", "gated"])
@@ -114,8 +114,8 @@ def test_every_tile_gives_the_references_bits(kernels, kind, epilogue):
     matrix, weights = new_matrix(kernels, kind, max(outputs, 256 * (kind == "fp8 by block")), inputs)
     x = inputs_for(kernels, matrix, rows)
 
-    def multiply(way):
-        return launches.linear(x, matrix, way, epilogue, kernels._chip, kernels.dtype)
+    def multiply(method):
+        return launches.linear(x, matrix, method, epilogue, kernels._chip, kernels.dtype)
 
     expected = x.cpu().double() @ weights.double().T
     of_reference = multiply(None)
@@ -130,9 +130,11 @@ def test_a_persistent_program_takes_several_tiles(kernels):
     rows = 300 if is_interpreted(kernels) else 20_000
     matrix, _ = new_matrix(kernels, "dense", 2 * 136, 72)
     (tile, *_) = tiles.for_linear(4096, matrix, SILU, itemsize=2, chip=kernels._chip)
-    assert tile.is_persistent == kernels._chip.has_wide_products
+    assert tile.is_persistent == kernels._chip.has_async_mma
     x = activations(kernels, rows, 72)
-    found, expected = (launches.linear(x, matrix, way, SILU, kernels._chip, kernels.dtype) for way in (tile, None))
+    found, expected = (
+        launches.linear(x, matrix, method, SILU, kernels._chip, kernels.dtype) for method in (tile, None)
+    )
     assert_same_bits(kernels, found, expected, tile)
 
 
@@ -166,7 +168,7 @@ def test_the_library_is_given_the_same_matrix(kernels, kind, monkeypatch):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_row_has_the_same_bits_in_a_step_of_any_size(kernels, kind):
-    """On a GPU this takes the ways that start-up chooses, cuBLASLt among them."""
+    """On a GPU this takes the methods that start-up chooses, cuBLASLt among them."""
     outputs, inputs, sizes = (256, 128, (70, 1)) if is_interpreted(kernels) else (4096, 4096, (4096, 1, 33, 200, 576))
     matrix, _ = new_matrix(kernels, kind, outputs, inputs, bias=torch.randn(outputs))
     x = activations(kernels, sizes[0], inputs)
@@ -220,38 +222,38 @@ def stacked(matrices):
 
 
 class StandInProducts:
-    """The ways of a made-up GPU. Its library adds in another order at 208 rows, and cannot take 320."""
+    """The methods of a made-up GPU. Its library adds in another order at 208 rows, and cannot take 320."""
 
     SHORT, WRONG, UNFIT, TALL = (Tile(rows, 64, 64, warps=4, stages=3) for rows in (8, 16, 32, 128))
 
     def __init__(self):
         self.runs = []
 
-    def ways(self, rows):
+    def methods(self, rows):
         if rows <= 64:
             return [self.SHORT if rows <= 8 else self.WRONG if rows <= 16 else self.UNFIT]
         return [Library.CUBLAS, self.TALL]
 
-    def new_trial(self, most_rows):
+    def new_probe(self, most_rows):
         right = torch.randn(most_rows, 64).bfloat16()
 
-        def trial(way, rows):
-            self.runs.append((way, rows))
-            if way == self.UNFIT:
+        def probe(method, rows):
+            self.runs.append((method, rows))
+            if method == self.UNFIT:
                 raise UnfitKernelError("out of shared memory")
-            if (way, rows) == (Library.CUBLAS, 320):
+            if (method, rows) == (Library.CUBLAS, 320):
                 raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")
             found = right[:rows].clone()
-            if way == self.WRONG or (way, rows) == (Library.CUBLAS, 208):
+            if method == self.WRONG or (method, rows) == (Library.CUBLAS, 208):
                 found.view(torch.int16)[-1, -1] ^= 1
             return found
 
-        return trial
+        return probe
 
 
-def test_only_ways_that_agree_are_used_and_serving_tries_none(caplog):
+def test_only_methods_that_agree_are_used_and_serving_tries_none(caplog):
     products = StandInProducts()
-    selection = Selection("a matrix", products.ways, products.new_trial)
+    selection = Selection(512, 64, products.methods, products.new_probe)
     with caplog.at_level(logging.INFO):
         selection.choose(1000)
     assert len(caplog.records) == 4
@@ -268,10 +270,12 @@ def test_only_ways_that_agree_are_used_and_serving_tries_none(caplog):
     assert list(chosen) == [Library.CUBLAS]
 
 
-def test_the_trials_of_real_products_pass_and_catch_a_tile_that_splits_its_sum(gpu_kernels, monkeypatch):
+def test_the_probes_of_real_products_pass_and_catch_a_tile_that_splits_its_sum(gpu_kernels, monkeypatch):
     kernels = gpu_kernels
     kernels._chip = kernels._chip._replace(is_interpreted=False)
-    monkeypatch.setattr("octavo_worker.kernels.triton.products.selection._TILE_TRIAL_ROWS", 32)
+    if kernels.device.type == "cpu":
+        monkeypatch.setattr("octavo_worker.kernels.triton.products.selection._PROBED_OUTPUTS", 1)
+        monkeypatch.setattr("octavo_worker.kernels.triton.products.selection._FEWEST_PROBED_ROWS", 32)
     matrix, weights = new_matrix(kernels, "dense", 64, 256)
     x = activations(kernels, 2, 256)
     right = kernels.linear(x, matrix)
@@ -281,9 +285,9 @@ def test_the_trials_of_real_products_pass_and_catch_a_tile_that_splits_its_sum(g
     assert len(kernels._selections) == 3
     assert all(selection.choose(2) for selection in kernels._selections.values()) or not kernels._chip.is_hopper
 
-    def splitting_linear(x, matrix, way, *arguments, linear=launches.linear):
-        if way is None or way == tiles.reference(matrix, itemsize=2):
-            return linear(x, matrix, way, *arguments)
+    def splitting_linear(x, matrix, method, *arguments, linear=launches.linear):
+        if method is None or method == tiles.reference(matrix, itemsize=2):
+            return linear(x, matrix, method, *arguments)
         return sum((x[:, half] @ matrix.data[:, half].T) for half in (slice(128), slice(128, None)))
 
     kernels._selections.clear()

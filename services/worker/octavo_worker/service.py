@@ -72,10 +72,11 @@ def _work(settings: WorkerSettings, group: Group, vitals: Vitals) -> None:
     check_divisible(config, size=settings.tensor_parallel_size, expert_parallel=settings.enable_expert_parallel)
     group.meet(_terms(settings, files, config))
 
-    # The thread pools read these as they load, hence the late imports.
+    # The thread pools and torch read these as they load, hence the late imports.
     threads = settings.cpu_threads or max(usable_cores() // group.machine.size, 1)
     os.environ["NUMBA_NUM_THREADS"] = str(threads)
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # between steps, the gateway and the engine need the cores
+    os.environ["TORCH_BLAS_PREFER_CUBLASLT"] = "1"
     from octavo_worker.link import follow, serve_engines
     from octavo_worker.startup.load import load
 

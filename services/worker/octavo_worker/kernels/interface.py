@@ -14,7 +14,7 @@ from octavo_worker.kernels.sampling_tables import SamplingTables
 
 # Kernels see the KV cache in pages of this many tokens. The engine's block is a whole number of pages.
 PAGE = 16
-SPAN = 8 * PAGE  # attention reads no key before the start of the span in which a window begins
+SPAN = 8 * PAGE  # a window is freed in runs of this many keys: attention reads none before the run in which it begins
 MAX_GROUP_SIZE = 256  # of quantized weights; a format's larger groups are cut up
 
 Results = tuple[Tensor, ...]

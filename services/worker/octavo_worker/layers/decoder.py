@@ -46,7 +46,9 @@ class NormedMixer:
         return self.mixer.cache
 
     def __call__(self, x: Tensor, batch: Batch) -> Update:
-        return Update.of(self.mixer(x, batch))._replace(norm=self.norm.weights)
+        update = Update.of(self.mixer(x, batch))
+        assert update.norm is None
+        return update._replace(norm=self.norm.weights)
 
 
 @dataclass

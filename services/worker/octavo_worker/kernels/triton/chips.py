@@ -21,8 +21,8 @@ class Chip(NamedTuple):
         return self.capability >= 89
 
     @property
-    def has_wide_products(self) -> bool:
-        """Whether four warps multiply together, from shared memory that TMA fills, as on an H100 or a B200."""
+    def has_async_mma(self) -> bool:
+        """wgmma or tcgen05: warps multiply together, from shared memory that TMA fills, as on an H100 or a B200."""
         return 90 <= self.capability < 120
 
     @property

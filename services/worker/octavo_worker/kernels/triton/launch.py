@@ -1,7 +1,7 @@
 """How every kernel is launched.
 
 From sm_90 on, that is by programmatic dependent launch: a kernel starts while the one before it still runs. So the
-first statement of every kernel is `begin_short` or `begin_long`, which waits until the earlier one's results are there.
+first statement of every kernel is one of the `begin_` functions, which waits until the earlier one's results are there.
 """
 
 from collections.abc import Callable, Sequence
@@ -59,6 +59,8 @@ class Kernel:
         sizes = [
             f"{name.lower()} {value}" for name, value in arguments.items() if name.isupper() and type(value) is int
         ]
+        if isinstance(matrix := arguments.get("weights"), tuple):
+            sizes.insert(0, f"{int(matrix.outputs)} x {int(matrix.inputs)} weights")  # type: ignore[attr-defined]
         innermost: BaseException = error
         while innermost.__cause__:
             innermost = innermost.__cause__
@@ -89,6 +91,13 @@ def begin_long() -> None:
     if IS_COMPILED and cuda_capability_geq(9):
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def begin_before_library() -> None:
+    """For a kernel that writes weights or scales for cuBLASLt, which may read those without waiting."""
+    if IS_COMPILED and cuda_capability_geq(9):
+        gdc_wait()
 
 
 @triton.jit

@@ -11,12 +11,12 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from octavo_worker.kernels.interface import PAGE, AttentionSpec, Batch, Heads, KVCache, Tiles
+from octavo_worker.kernels.triton import agreement
 from octavo_worker.kernels.triton.attention.kernel import attend
 from octavo_worker.kernels.triton.attention.plan import COLUMNS, SHORTEST_SPAN, Plan, plan_attention
 from octavo_worker.kernels.triton.attention.tiles import Tile, for_cache, padded_size, tiles_for
 from octavo_worker.kernels.triton.chips import Chip
 from octavo_worker.kernels.triton.graphs import SMALL_STEP_ROWS
-from octavo_worker.kernels.triton.products import selection
 from octavo_worker.kernels.triton.sizes import cdiv
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ _BUSY_PROGRAMS = 2  # on each multiprocessor
 # Room for the parts of split tiles, as a multiple of the busy programs. A tile that finds none is not split.
 _SLOTS = 16  # on an H100, for contexts of 4 million tokens in all, over the number of KV heads
 _MERGED_AT_ONCE = 4096  # numbers; shared memory holds several such blocks
-_TRIAL_TOKENS = 1024  # of the prompt on which the tiles are compared
+_PROBED_TOKENS = 1024  # of the prompt on which the tiles are compared
 
 
 class Attention:
@@ -136,18 +136,18 @@ class Attention:
         if large == small or self._chip.is_interpreted:
             return True
         device = cache.keys.device
-        num_pages = _TRIAL_TOKENS // PAGE
-        random_rows = partial(selection.random_rows, dtype=self._dtype, device=device)
+        num_pages = _PROBED_TOKENS // PAGE
+        random_rows = partial(agreement.random_rows, dtype=self._dtype, device=device)
         pool = random_rows(2 * num_pages, cache.keys.stride(0))
         if cache.keys.itemsize == 1:
             pool = pool.to(torch.float8_e4m3fn).view(cache.keys.dtype)
         pages = pool[:, : cache.keys.shape[1]]
         cache = cache._replace(keys=pages[:num_pages], values=pages[num_pages:], group=0)
-        qkv = random_rows(_TRIAL_TOKENS, spec.qkv_heads * spec.heads.size)
+        qkv = random_rows(_PROBED_TOKENS, spec.qkv_heads * spec.heads.size)
         spec = replace(spec, scale=spec.heads.size**-0.5)  # so that no one key takes all the weight
         prompt = _one_prompt(batch, self.tile_tokens(spec.heads))
         expected = self._launch(qkv, prompt, spec, cache, small)
-        fault = selection.find_fault(lambda: self._launch(qkv, prompt, spec, cache, large), expected)
+        fault = agreement.find_fault(lambda: self._launch(qkv, prompt, spec, cache, large), expected)
         if fault:
             log.info(
                 "a slower kernel serves attention with heads of %d in prompts: %s %s", spec.heads.size, large, fault
@@ -163,13 +163,13 @@ def _in_tiles(pages: Tensor, heads: Heads, tile: Tile) -> TensorDescriptor | Non
 
 def _one_prompt(like: Batch, tile_tokens: int) -> Batch:
     """Its pages are in order."""
-    counting = torch.arange(_TRIAL_TOKENS, dtype=torch.int32, device=like.rows.device)
+    counting = torch.arange(_PROBED_TOKENS, dtype=torch.int32, device=like.rows.device)
     starts = counting * tile_tokens
     return Batch(
         rows=torch.zeros_like(counting),
         positions=counting,
         history=like.history,
-        pages=[counting[None, : _TRIAL_TOKENS // PAGE]],
-        tiles={tile_tokens: Tiles(starts=starts, sizes=(_TRIAL_TOKENS - starts).clamp(0, tile_tokens))},
+        pages=[counting[None, : _PROBED_TOKENS // PAGE]],
+        tiles={tile_tokens: Tiles(starts=starts, sizes=(_PROBED_TOKENS - starts).clamp(0, tile_tokens))},
         lookaheads=torch.zeros_like(counting),
     )

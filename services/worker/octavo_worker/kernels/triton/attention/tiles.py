@@ -9,7 +9,7 @@ from octavo_worker.kernels.triton.sizes import next_power_of_2
 
 class Tile(NamedTuple):
     queries: int  # a row for each of its tokens' heads, padded
-    keys: int
+    keys: int  # it divides `interface.SPAN`, so that no key is read from a block that a window has freed
     warps: int
     stages: int  # A key's address is itself loaded, from the page table. With under 5, no key is fetched ahead.
     uses_tma: bool = False
@@ -18,15 +18,15 @@ class Tile(NamedTuple):
         return self.queries // (heads.query // heads.key_value)
 
 
-class Tiles(NamedTuple):
+class TilePair(NamedTuple):
     small: Tile  # for a small step
     large: Tile
 
 
 # Measured on an H100, by the padded size of a value. Smaller heads are best served by one tile in all steps.
 _WIDE_HEADS = {
-    256: Tiles(small=Tile(16, 32, warps=4, stages=5), large=Tile(128, 32, warps=8, stages=5)),
-    512: Tiles(small=Tile(16, 32, warps=4, stages=5), large=Tile(64, 32, warps=8, stages=3)),
+    256: TilePair(small=Tile(16, 32, warps=4, stages=5), large=Tile(128, 32, warps=8, stages=5)),
+    512: TilePair(small=Tile(16, 32, warps=4, stages=5), large=Tile(64, 32, warps=8, stages=3)),
 }
 _TMA_HEAD_SIZE = 128  # at other sizes it gains little
 
@@ -35,14 +35,14 @@ def padded_size(size: int) -> int:
     return max(next_power_of_2(size), 16)
 
 
-def tiles_for(heads: Heads, itemsize: int, chip: Chip) -> Tiles:
+def tiles_for(heads: Heads, itemsize: int, chip: Chip) -> TilePair:
     group = heads.query // heads.key_value
     size = padded_size(heads.value_size)
     if chip.is_hopper and itemsize == 2 and (measured := _WIDE_HEADS.get(size)) and group <= measured.large.queries:
         return measured if group <= measured.small.queries else measured._replace(small=measured.large)
     key_bytes = size * itemsize
-    # Without wide products the warps share a tile's queries, and more keys would spill their registers.
-    tile_bytes = 16384 if chip.has_wide_products else 8192
+    # Without asynchronous MMA the warps share a tile's queries, and more keys would spill their registers.
+    tile_bytes = 16384 if chip.has_async_mma else 8192
     keys = min(max(tile_bytes // key_bytes, 16), 64)
     tile = Tile(
         queries=max(next_power_of_2(group), 64 if key_bytes <= 256 else 32 if key_bytes <= 1024 else 16),
@@ -50,7 +50,7 @@ def tiles_for(heads: Heads, itemsize: int, chip: Chip) -> Tiles:
         warps=4 if size <= 256 else 8,  # or the sums would not fit their registers
         stages=5 if keys * key_bytes <= 16384 else 3,
     )
-    return Tiles(small=tile, large=tile)
+    return TilePair(small=tile, large=tile)
 
 
 def for_cache(large: Tile, heads: Heads, cache: KVCache, chip: Chip) -> Tile:

@@ -7,6 +7,6 @@ A step launches `convolve`, `prepare`, `remember`, `scan` and `gated_norm`. Only
 and what one of their programs writes, no other program of that kernel reads.
 """
 
-from octavo_worker.kernels.triton.delta_net.launches import delta_net, state_lines
+from octavo_worker.kernels.triton.delta_net.launches import DeltaNets, state_lines
 
-__all__ = ["delta_net", "state_lines"]
+__all__ = ["DeltaNets", "state_lines"]

@@ -1,5 +1,7 @@
 """Allocates a step's scratch, chooses the scan's tile and launches the kernels."""
 
+import logging
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -8,7 +10,8 @@ from torch import Tensor
 
 from octavo_runtime.errors import StartupError
 from octavo_worker.kernels.interface import Batch
-from octavo_worker.kernels.recurrence import LINE, DeltaSpec, StateCache
+from octavo_worker.kernels.recurrence import LINE, DeltaSpec, Run, StateCache
+from octavo_worker.kernels.triton import agreement
 from octavo_worker.kernels.triton.chips import Chip
 from octavo_worker.kernels.triton.delta_net.convolution import convolve, remember
 from octavo_worker.kernels.triton.delta_net.delta_rule import gated_norm, prepare, scan
@@ -16,6 +19,10 @@ from octavo_worker.kernels.triton.delta_net.layout import Layout, Pool, Scratch,
 from octavo_worker.kernels.triton.delta_net.runs import CHUNK, Runs, scratch_chunks
 from octavo_worker.kernels.triton.graphs import SMALL_STEP_ROWS
 from octavo_worker.kernels.triton.sizes import cdiv, next_power_of_2
+
+log = logging.getLogger(__name__)
+
+_PROBED_TOKENS = 256  # of the prompt on which the scan's tiles are compared
 
 # The heads that one program takes.
 _CONVOLVED_HEADS = 16
@@ -38,7 +45,7 @@ _LARGE_HEAD_BYTES = 1024
 
 
 def scan_tile(tokens: int, block: int, itemsize: int, chip: Chip) -> ScanTile:
-    """Tiles are known to give the same bits only on Hopper, in 16 bits. Elsewhere one serves all of a model's steps."""
+    """The tile for decoding was measured only on Hopper, in 16 bits. Elsewhere one serves all of a model's steps."""
     if block * itemsize >= _LARGE_HEAD_BYTES:
         return _LEAN_TILE
     if chip.is_hopper and itemsize == 2 and tokens <= SMALL_STEP_ROWS:
@@ -46,11 +53,46 @@ def scan_tile(tokens: int, block: int, itemsize: int, chip: Chip) -> ScanTile:
     return _PROMPT_TILE
 
 
+class DeltaNets:
+    """Runs such layers, with the tile for decoding only where it gives the bits of the one for prompts."""
+
+    def __init__(self, chip: Chip) -> None:
+        self._chip = chip
+        self._may_decode: dict[Layout, bool] = {}
+
+    def run(self, qkvz: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache) -> Tensor:
+        layout = layout_of(spec, qkvz.itemsize)
+        tile = scan_tile(len(qkvz), block=layout.block, itemsize=qkvz.itemsize, chip=self._chip)
+        if tile == _DECODE_TILE and not self._chip.is_interpreted:
+            if layout not in self._may_decode:
+                self._may_decode[layout] = _tiles_agree(qkvz, ba, batch, spec, state)
+            tile = tile if self._may_decode[layout] else _PROMPT_TILE
+        return _launch(qkvz, ba, batch, spec, state, tile)
+
+
+def _tiles_agree(qkvz: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache) -> bool:
+    """On a random prompt of the given layer, which starts from zeros and writes no state."""
+    assert batch.states
+    qkvz = agreement.random_rows(_PROBED_TOKENS, qkvz.shape[1], qkvz.dtype, qkvz.device)
+    ba = agreement.random_rows(_PROBED_TOKENS, ba.shape[1], ba.dtype, ba.device)
+    runs = torch.zeros_like(batch.states.runs)
+    runs[0] = runs.new_tensor(Run(first_token=0, source=-1, repeats=0, first_stop=0, end_stop=1))
+    states = batch.states._replace(runs=runs, stops=runs.new_tensor([[_PROBED_TOKENS, -1]]))
+    prompt = replace(
+        batch, positions=torch.arange(_PROBED_TOKENS, dtype=torch.int32, device=qkvz.device), states=states
+    )
+    expected = _launch(qkvz, ba, prompt, spec, state, _PROMPT_TILE)
+    fault = agreement.find_fault(lambda: _launch(qkvz, ba, prompt, spec, state, _DECODE_TILE), expected)
+    if fault:
+        log.info("a slower kernel serves the delta net in small steps: %s %s", _DECODE_TILE, fault)
+    return not fault
+
+
 def state_lines(spec: DeltaSpec, itemsize: int) -> int:
     return layout_of(spec, itemsize).floats // LINE
 
 
-def delta_net(qkvz: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache, chip: Chip) -> Tensor:
+def _launch(qkvz: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache, tile: ScanTile) -> Tensor:
     states = batch.states
     assert states
     tokens, input_width = qkvz.shape
@@ -83,7 +125,6 @@ def delta_net(qkvz: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: St
         qkvz=qkvz, INPUT_WIDTH=input_width, TAP_BLOCK=next_power_of_2(layout.taps), num_warps=1, **shared
     )
     scanned = qkvz.new_empty(tokens, spec.value_heads * spec.value_size)
-    tile = scan_tile(tokens, block=layout.block, itemsize=qkvz.itemsize, chip=chip)
     columns = min(tile.columns, layout.block)
     scan[cdiv(spec.value_size, columns), spec.value_heads, num_runs](
         out=scanned, COLUMNS=columns, STAGES=tile.stages, num_warps=tile.warps, **shared

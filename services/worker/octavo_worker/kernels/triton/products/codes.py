@@ -95,9 +95,9 @@ def _expand(
 
 
 @triton.jit
-def _load_factors(weights: Weights, scales: tl.tensor, lines: tl.tensor) -> tl.tensor:
+def _load_factors(weights: Weights, scales: tl.tensor, channels: tl.tensor) -> tl.tensor:
     """What multiplies all the small scales of a row. Other codes have none."""
-    return tl.load(scales + lines).to(tl.float32, bitcast=True) if weights.CODE == _FLOAT4 else lines
+    return tl.load(scales + channels).to(tl.float32, bitcast=True) if weights.CODE == _FLOAT4 else channels
 
 
 @triton.jit
@@ -105,7 +105,7 @@ def _load_terms(
     weights: Weights,
     scales: tl.tensor,
     factors: tl.tensor,
-    lines: tl.tensor,
+    channels: tl.tensor,
     block: tl.tensor,
     column: tl.tensor,
     TYPE: tl.constexpr,
@@ -114,19 +114,19 @@ def _load_terms(
     SIZE: tl.constexpr = weights.GROUP_SIZE
     if weights.CODE == _FLOAT4:
         word = 1 + block * (_BLOCK // SIZE // _SCALES_A_WORD) + column // SIZE // _SCALES_A_WORD
-        octet = tl.load(scales + word * weights.outputs + lines) >> column // SIZE % _SCALES_A_WORD * 8 & 0xFF
+        octet = tl.load(scales + word * weights.outputs + channels) >> column // SIZE % _SCALES_A_WORD * 8 & 0xFF
         scale = (((octet << 20) + _SMALL_SCALE_BIAS).to(tl.float32, bitcast=True) * factors).to(TYPE)
         offset = scale  # unused
     else:
         group = block * (_BLOCK // SIZE) + column // SIZE if _BLOCK % SIZE == 0 else (block * _BLOCK + column) // SIZE
         if weights.CODE == _FLOAT8:
             UNIT: tl.constexpr = 2.0**120 if tl.bfloat16 == TYPE else 2.0**8
-            scale = (tl.load(scales + group * weights.outputs + lines) * UNIT).to(TYPE)
+            scale = (tl.load(scales + group * weights.outputs + channels) * UNIT).to(TYPE)
             offset = scale  # unused
         else:
             STORED: tl.constexpr = scales.dtype.element_ty
             BITS: tl.constexpr = tl.int32 if tl.float32 == STORED else tl.int16
-            pair = tl.load(scales.to(_pair_type(scales.dtype)) + group * weights.outputs + lines)
+            pair = tl.load(scales.to(_pair_type(scales.dtype)) + group * weights.outputs + channels)
             scale = pair.to(BITS).to(STORED, bitcast=True).to(TYPE)
             offset = (pair >> STORED.primitive_bitwidth).to(BITS).to(STORED, bitcast=True).to(TYPE)
     return scale, offset
@@ -137,33 +137,33 @@ def _load_runs(
     weights: Weights,
     scales: tl.tensor,
     factors: tl.tensor,
-    lines: tl.tensor,
+    channels: tl.tensor,
     block: tl.tensor,
     FIRST: tl.constexpr,
     STEP: tl.constexpr,
     RUNS: tl.constexpr,
     TYPE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """[line, run] scales and offsets, at columns that are STEP apart.
+    """[channel, run] scales and offsets, at columns that are STEP apart.
 
     It uses no `tl.arange`. With one, Triton would pass the expanded weights through shared memory.
     """
     if RUNS == 1:
-        scale, offset = _load_terms(weights, scales, factors, lines[:, None], block, FIRST, TYPE)
+        scale, offset = _load_terms(weights, scales, factors, channels[:, None], block, FIRST, TYPE)
     else:
-        even = _load_runs(weights, scales, factors, lines, block, FIRST, 2 * STEP, RUNS // 2, TYPE)
-        odd = _load_runs(weights, scales, factors, lines, block, FIRST + STEP, 2 * STEP, RUNS // 2, TYPE)
+        even = _load_runs(weights, scales, factors, channels, block, FIRST, 2 * STEP, RUNS // 2, TYPE)
+        odd = _load_runs(weights, scales, factors, channels, block, FIRST + STEP, 2 * STEP, RUNS // 2, TYPE)
         scale = tl.interleave(even[0], odd[0])
         offset = tl.interleave(even[1], odd[1])
     return scale, offset
 
 
 @triton.jit
-def _word_offsets(weights: Weights, lines: tl.tensor, block: tl.tensor, word: tl.tensor) -> tl.tensor:
+def _word_offsets(weights: Weights, channels: tl.tensor, block: tl.tensor, word: tl.tensor) -> tl.tensor:
     if weights.CODE == _FLOAT8:
-        place = lines * tl.cdiv(weights.inputs, _BLOCK) + block
+        place = channels * tl.cdiv(weights.inputs, _BLOCK) + block
     else:
-        place = block * weights.outputs + lines
+        place = block * weights.outputs + channels
     return place * _plane_width(weights.CODE) + word
 
 
@@ -173,17 +173,17 @@ def _expand_plane(
     words: tl.tensor,
     scales: tl.tensor,
     factors: tl.tensor,
-    lines: tl.tensor,
+    channels: tl.tensor,
     block: tl.tensor,
     PLANE: tl.constexpr,
     TYPE: tl.constexpr,
 ) -> tl.tensor:
-    """[line, column] weights of one plane, from its block's words."""
+    """[channel, column] weights of one plane, from its block's words."""
     WIDTH: tl.constexpr = words.shape[1]
     RUN: tl.constexpr = min(weights.GROUP_SIZE & -weights.GROUP_SIZE, _BLOCK)  # so many columns surely share a group
     RUNS: tl.constexpr = max(WIDTH // RUN, 1)
     # The column is spelt alike for all planes of a run, so that they share one load.
-    scale, offset = _load_runs(weights, scales, factors, lines, block, PLANE * WIDTH // RUN * RUN, RUN, RUNS, TYPE)
+    scale, offset = _load_runs(weights, scales, factors, channels, block, PLANE * WIDTH // RUN * RUN, RUN, RUNS, TYPE)
     if RUNS > 1:
         SPREAD: tl.constexpr = (words.shape[0], RUNS, RUN)
         scale = tl.reshape(tl.broadcast_to(scale[:, :, None], SPREAD), words.shape)
@@ -198,15 +198,15 @@ def multiply(
     has_row: tl.tensor,
     weights: Weights,
     expert: tl.tensor,
-    lines: tl.tensor,
+    channels: tl.tensor,
     tile: Tile,
     IS_EVEN: tl.constexpr,
 ) -> tl.tensor:
-    """x[rows] @ weights[lines].T in float32. The weights are the left operand: only that can stay in registers."""
+    """x[rows] @ weights[channels].T in float32. The weights are the left operand: only that can stay in registers."""
     WIDTH: tl.constexpr = _plane_width(weights.CODE)
     data = weights.data + expert * weights.data_stride
     scales = weights.scales + expert * weights.scales_stride
-    factors = _load_factors(weights, scales, lines[:, None])
+    factors = _load_factors(weights, scales, channels[:, None])
     num_blocks = tl.cdiv(weights.inputs, _BLOCK)
     word = tl.arange(0, WIDTH)
     sources = x + rows[None, :] * weights.inputs + word[:, None]
@@ -215,42 +215,42 @@ def multiply(
         for step in tl.static_range(tile.depth // _BLOCK):
             block = first_block + step
             stored = block if IS_EVEN else tl.minimum(block, num_blocks - 1)  # one after the last meets zeros
-            words = tl.load(data + _word_offsets(weights, lines[:, None], stored, word[None, :]))
+            words = tl.load(data + _word_offsets(weights, channels[:, None], stored, word[None, :]))
             for plane in tl.static_range(_BLOCK // WIDTH):
                 first = block * _BLOCK + plane * WIDTH
                 inside = has_row[None, :] if IS_EVEN else has_row[None, :] & (word + first < weights.inputs)[:, None]
                 inputs = tl.load(sources + first, inside, 0.0)
-                expanded = _expand_plane(weights, words, scales, factors, lines, stored, plane, inputs.dtype)
+                expanded = _expand_plane(weights, words, scales, factors, channels, stored, plane, inputs.dtype)
                 sums = tl.dot(expanded, inputs, sums, input_precision="ieee")
     return tl.trans(sums)
 
 
 @triton.jit
-def load_row(weights: Weights, line: tl.tensor, columns: tl.tensor) -> tl.tensor:
+def load_row(weights: Weights, channel: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """Some weights of one row, in float32."""
     WIDTH: tl.constexpr = _plane_width(weights.CODE)
-    lines = line + tl.zeros_like(columns)
+    channels = channel + tl.zeros_like(columns)
     block = columns // _BLOCK
-    words = tl.load(weights.data + _word_offsets(weights, lines, block, columns % WIDTH))
+    words = tl.load(weights.data + _word_offsets(weights, channels, block, columns % WIDTH))
     words = (words >> columns % _BLOCK // WIDTH * _bits(weights.CODE)).to(tl.int16)
-    factors = _load_factors(weights, weights.scales, lines)
-    scale, offset = _load_terms(weights, weights.scales, factors, lines, block, columns % _BLOCK, tl.float32)
+    factors = _load_factors(weights, weights.scales, channels)
+    scale, offset = _load_terms(weights, weights.scales, factors, channels, block, columns % _BLOCK, tl.float32)
     return _expand(words, scale, offset, 0, weights.CODE)
 
 
 @launch.kernel()
-def expand_matrix(out: tl.tensor, weights: Weights, LINES: tl.constexpr) -> None:
+def expand_matrix(out: tl.tensor, weights: Weights, CHANNELS: tl.constexpr) -> None:
     """Write one block of some rows as dense weights: the very ones that `multiply` takes."""
-    launch.begin_short()
+    launch.begin_before_library()
     WIDTH: tl.constexpr = _plane_width(weights.CODE)
-    wanted = tl.program_id(0) * LINES + tl.arange(0, LINES)
-    lines = tl.minimum(wanted, weights.outputs - 1)
+    wanted = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
+    channels = tl.minimum(wanted, weights.outputs - 1)
     block = tl.program_id(1)
     word = tl.arange(0, WIDTH)[None, :]
-    words = tl.load(weights.data + _word_offsets(weights, lines[:, None], block, word))
-    factors = _load_factors(weights, weights.scales, lines[:, None])
+    words = tl.load(weights.data + _word_offsets(weights, channels[:, None], block, word))
+    factors = _load_factors(weights, weights.scales, channels[:, None])
     for plane in tl.static_range(_BLOCK // WIDTH):
-        expanded = _expand_plane(weights, words, weights.scales, factors, lines, block, plane, out.dtype.element_ty)
+        expanded = _expand_plane(weights, words, weights.scales, factors, channels, block, plane, out.dtype.element_ty)
         columns = block * _BLOCK + plane * WIDTH + word
         inside = (wanted < weights.outputs)[:, None] & (columns < weights.inputs)
-        tl.store(out + lines.to(tl.int64)[:, None] * weights.inputs + columns, expanded, inside)
+        tl.store(out + channels.to(tl.int64)[:, None] * weights.inputs + columns, expanded, inside)

@@ -9,12 +9,13 @@ from octavo_worker.kernels.triton.products import codes, fp8, packing
 from octavo_worker.kernels.triton.products.operands import Fp8Matrix, num_columns, weights_of
 from octavo_worker.kernels.triton.sizes import cdiv
 
-_EXPANDED_LINES = 64  # by one program
+_EXPANDED_CHANNELS = 64  # by one program
 
 
 def forbid_splitting() -> None:
     """For the whole process. cuBLAS would split the sum over the inputs as the number of rows suggests."""
-    torch.backends.cuda.preferred_blas_library("cublaslt")
+    if torch.backends.cuda.preferred_blas_library().name != "Cublaslt":  # setting it prints a warning
+        torch.backends.cuda.preferred_blas_library("cublaslt")
     # The pair is whether to add in 16 bits, and whether to split.
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = (False, False)
@@ -30,14 +31,14 @@ def linear(x: Tensor, matrix: Matrix) -> Tensor:
 
 def _expanded(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     out = matrix.data.new_empty(matrix.outputs, num_columns(matrix), dtype=dtype)
-    grid = cdiv(matrix.outputs, _EXPANDED_LINES), cdiv(out.shape[1], packing.BLOCK)
-    codes.expand_matrix[grid](out=out, weights=weights_of(matrix), LINES=_EXPANDED_LINES)
+    grid = cdiv(matrix.outputs, _EXPANDED_CHANNELS), cdiv(out.shape[1], packing.BLOCK)
+    codes.expand_matrix[grid](out=out, weights=weights_of(matrix), CHANNELS=_EXPANDED_CHANNELS)
     return out
 
 
 def _in_fp8(x: Tensor, matrix: Fp8Matrix) -> Tensor:
     assert matrix.scales is not None
-    rounded = fp8.rounded(x)
+    rounded = fp8.rounded(x, is_for_library=True)
     has_blocks = matrix.block_scales is not None
     return scaled_mm(
         mat_a=rounded.values,

@@ -8,14 +8,16 @@ from octavo_worker.kernels.triton.products.tiles import Tile
 
 
 @triton.jit
-def load_lines(tiles: tl.tensor_descriptor, first_line: tl.tensor, k: tl.tensor, IS_GATED: tl.constexpr) -> tl.tensor:
+def load_channels(
+    tiles: tl.tensor_descriptor, first_channel: tl.tensor, k: tl.tensor, IS_GATED: tl.constexpr
+) -> tl.tensor:
     """By TMA. A gated matrix is described as two, so that one load has some gates and their up projections."""
     if IS_GATED:
-        halves = tiles.load([0, first_line, k])
-        lines = tl.reshape(halves, (2 * halves.shape[1], halves.shape[2]))
+        halves = tiles.load([0, first_channel, k])
+        channels = tl.reshape(halves, (2 * halves.shape[1], halves.shape[2]))
     else:
-        lines = tiles.load([first_line, k])
-    return lines
+        channels = tiles.load([first_channel, k])
+    return channels
 
 
 @triton.jit
@@ -28,21 +30,21 @@ def multiply(
     weights: Weights,
     weight_tiles: tl.tensor_descriptor | None,
     expert: tl.tensor,
-    first_line: tl.tensor,
-    lines: tl.tensor,
+    first_channel: tl.tensor,
+    channels: tl.tensor,
     tile: Tile,
     IS_GATED: tl.constexpr,
     IS_EVEN: tl.constexpr,
 ) -> tl.tensor:
-    """x[rows] @ weights[lines].T in float32."""
+    """x[rows] @ weights[channels].T in float32."""
     depth = tl.arange(0, tile.depth)[None, :]
     sources = x + rows[:, None] * weights.inputs + depth
-    stored = weights.data + expert * weights.data_stride + lines.to(tl.int64)[:, None] * weights.inputs + depth
+    stored = weights.data + expert * weights.data_stride + channels.to(tl.int64)[:, None] * weights.inputs + depth
     sums = tl.zeros((tile.columns, tile.rows) if tile.is_swapped else (tile.rows, tile.columns), tl.float32)
     for k in range(0, weights.inputs, tile.depth):
         if x_tiles is not None:
             a = x_tiles.load([first_row, k])
-            b = load_lines(weight_tiles, first_line, k, IS_GATED)
+            b = load_channels(weight_tiles, first_channel, k, IS_GATED)
         elif IS_EVEN:
             a = tl.load(sources + k, has_row[:, None], 0.0)
             b = tl.load(stored + k)

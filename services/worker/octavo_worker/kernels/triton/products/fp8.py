@@ -9,7 +9,7 @@ from torch import Tensor
 
 from octavo_worker.kernels.interface import Matrix
 from octavo_worker.kernels.triton import launch
-from octavo_worker.kernels.triton.products import dense, packing
+from octavo_worker.kernels.triton.products import dense, packing, tiles
 from octavo_worker.kernels.triton.products.operands import Weights
 from octavo_worker.kernels.triton.products.tiles import Tile
 from octavo_worker.kernels.triton.sizes import cdiv
@@ -30,23 +30,39 @@ def stored_values(matrix: Matrix) -> Tensor:
     return matrix.data.flatten(1).view(TYPE)
 
 
-def rounded(x: Tensor, padding: int = 1) -> Rounded:
-    """The scales have room for a multiple of `padding` tokens, so that a tile can read them with no mask."""
+def rounded(x: Tensor, is_for_library: bool = False) -> Rounded:
+    """For our own tiles the scales have room for whole tiles of tokens, so that they are read with no mask."""
+    padding = 1 if is_for_library else tiles.MOST_ROWS
     tokens, inputs = x.shape
     num_blocks = cdiv(inputs, packing.BLOCK)
     values = x.new_empty(tokens, num_blocks * packing.BLOCK, dtype=TYPE)
     scales = x.new_empty(num_blocks, tokens + -tokens % padding, dtype=torch.float32)
     round_tokens[tokens, cdiv(num_blocks, _ROUNDED_BLOCKS)](
-        out=values, scales=scales, scales_stride=scales.stride(0), x=x, inputs=inputs, BLOCKS=_ROUNDED_BLOCKS
+        out=values,
+        scales=scales,
+        scales_stride=scales.stride(0),
+        x=x,
+        inputs=inputs,
+        BLOCKS=_ROUNDED_BLOCKS,
+        IS_FOR_LIBRARY=is_for_library,
     )
     return Rounded(values, scales)
 
 
 @launch.kernel("scales_stride")
 def round_tokens(
-    out: tl.tensor, scales: tl.tensor, scales_stride: int, x: tl.tensor, inputs: int, BLOCKS: tl.constexpr
+    out: tl.tensor,
+    scales: tl.tensor,
+    scales_stride: int,
+    x: tl.tensor,
+    inputs: int,
+    BLOCKS: tl.constexpr,
+    IS_FOR_LIBRARY: tl.constexpr,
 ) -> None:
-    launch.begin_short()
+    if IS_FOR_LIBRARY:
+        launch.begin_before_library()
+    else:
+        launch.begin_short()
     token = tl.program_id(0).to(tl.int64)
     num_blocks = tl.cdiv(inputs, _BLOCK)
     blocks = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
@@ -72,20 +88,20 @@ def multiply(
     weights: Weights,
     weight_tiles: tl.tensor_descriptor | None,
     expert: tl.tensor,
-    first_line: tl.tensor,
-    lines: tl.tensor,
+    first_channel: tl.tensor,
+    channels: tl.tensor,
     tile: Tile,
     IS_GATED: tl.constexpr,
 ) -> tl.tensor:
-    """x[rows] @ weights[lines].T in float32. Each block is summed alone, and then scaled and added."""
-    LINES_AXIS: tl.constexpr = 0 if tile.is_swapped else 1
+    """x[rows] @ weights[channels].T in float32. Each block is summed alone, and then scaled and added."""
+    CHANNELS_AXIS: tl.constexpr = 0 if tile.is_swapped else 1
     num_blocks = tl.cdiv(weights.inputs, _BLOCK)
     scales = weights.scales + expert * weights.scales_stride
-    of_first_block = tl.load(scales + lines)
+    of_first_block = tl.load(scales + channels)
     depth = tl.arange(0, _BLOCK)[None, :]
     data = (weights.data + expert * weights.data_stride).to(x.dtype)
     sources = x + rows[:, None] * (num_blocks * _BLOCK) + depth
-    stored = data + lines.to(tl.int64)[:, None] * (num_blocks * _BLOCK) + depth
+    stored = data + channels.to(tl.int64)[:, None] * (num_blocks * _BLOCK) + depth
     sums = tl.zeros((tile.columns, tile.rows) if tile.is_swapped else (tile.rows, tile.columns), tl.float32)
     for block in tl.range(num_blocks, num_stages=tile.stages):
         if x_tiles is None:
@@ -93,17 +109,17 @@ def multiply(
             b = tl.load(stored + block * _BLOCK)
         else:
             a = x_tiles.load([first_row, block * _BLOCK])
-            b = dense.load_lines(weight_tiles, first_line, block * _BLOCK, IS_GATED)
-        of_rows = tl.expand_dims(tl.load(x_scales + block * x_scales_stride + rows), LINES_AXIS)
+            b = dense.load_channels(weight_tiles, first_channel, block * _BLOCK, IS_GATED)
+        of_rows = tl.expand_dims(tl.load(x_scales + block * x_scales_stride + rows), CHANNELS_AXIS)
         of_block = scales + block * weights.outputs
         if weights.HAS_BLOCK_SCALES:  # a thread then multiplies scales once for each row, and not for each sum
-            scale = of_rows * tl.load(of_block + first_line)
+            scale = of_rows * tl.load(of_block + first_channel)
             if IS_GATED:
-                is_gate = tl.expand_dims(tl.arange(0, tile.columns) < tile.columns // 2, 1 - LINES_AXIS)
-                scale = tl.where(is_gate, scale, of_rows * tl.load(of_block + first_line + weights.outputs // 2))
+                is_gate = tl.expand_dims(tl.arange(0, tile.columns) < tile.columns // 2, 1 - CHANNELS_AXIS)
+                scale = tl.where(is_gate, scale, of_rows * tl.load(of_block + first_channel + weights.outputs // 2))
         else:
-            of_lines = of_first_block if weights.HAS_ROW_SCALES else tl.load(of_block + lines)
-            scale = of_rows * tl.expand_dims(of_lines, 1 - LINES_AXIS)
+            of_channels = of_first_block if weights.HAS_ROW_SCALES else tl.load(of_block + channels)
+            scale = of_rows * tl.expand_dims(of_channels, 1 - CHANNELS_AXIS)
         part = tl.dot(b, tl.trans(a)) if tile.is_swapped else tl.dot(a, tl.trans(b))
         sums = tl.fma(part, tl.broadcast_to(scale, part.shape), sums)
     return tl.trans(sums) if tile.is_swapped else sums

@@ -1,6 +1,6 @@
 """The products' kernels. Each finds its tile's rows, and `write_tile` runs the loop that suits the weights.
 
-A line is a row of the weights. The tile of a gated product has some gates' lines and then their up projections'.
+A channel is a row of the weights. A gated product's tile has some gates' channels, and then their up projections'.
 """
 
 import triton
@@ -65,9 +65,10 @@ def write_tile(
     """
     TYPE: tl.constexpr = out.dtype.element_ty
     COLUMNS: tl.constexpr = tile.columns // 2 if epilogue.is_gated else tile.columns
-    first_line = column_tile * COLUMNS
+    first_channel = column_tile * COLUMNS
     lanes = tl.arange(0, tile.columns)
-    lines = tl.minimum(first_line + lanes % COLUMNS, width - 1) + lanes // COLUMNS * width  # so no load needs a mask
+    # The last channel repeats past the edge, so that no load needs a mask.
+    channels = tl.minimum(first_channel + lanes % COLUMNS, width - 1) + lanes // COLUMNS * width
     if x_scales is not None:
         sums = fp8.multiply(
             x=x,
@@ -80,8 +81,8 @@ def write_tile(
             weights=weights,
             weight_tiles=weight_tiles,
             expert=expert,
-            first_line=first_line,
-            lines=lines,
+            first_channel=first_channel,
+            channels=channels,
             tile=tile,
             IS_GATED=epilogue.is_gated,
         )
@@ -95,18 +96,18 @@ def write_tile(
             weights=weights,
             weight_tiles=weight_tiles,
             expert=expert,
-            first_line=first_line,
-            lines=lines,
+            first_channel=first_channel,
+            channels=channels,
             tile=tile,
             IS_GATED=epilogue.is_gated,
             IS_EVEN=IS_EVEN,
         )
     else:
-        sums = codes.multiply(x, rows, has_row, weights, expert, lines, tile, IS_EVEN)
+        sums = codes.multiply(x, rows, has_row, weights, expert, channels, tile, IS_EVEN)
     if weights.HAS_BIAS:  # it is added to rounded sums, as it is to cuBLASLt's
-        bias = tl.load(weights.bias + expert * weights.outputs + lines)
+        bias = tl.load(weights.bias + expert * weights.outputs + channels)
         sums = sums.to(TYPE).to(tl.float32) + bias.to(tl.float32)[None, :]
-    columns = first_line + tl.arange(0, COLUMNS)[None, :]
+    columns = first_channel + tl.arange(0, COLUMNS)[None, :]
     inside = has_row[:, None] & (columns < width)
     tl.store(out + out_rows[:, None] * width + columns, _finish(sums, epilogue, TYPE), inside)
 
@@ -174,7 +175,7 @@ def persistent_gated_linear(
         sums = tl.zeros((tile.rows, tile.columns), tl.float32)
         for step in range(tl.cdiv(inputs, tile.depth)):
             a = x_tiles.load([row_tile * tile.rows, step * tile.depth])
-            b = dense.load_lines(weight_tiles, column_tile * COLUMNS, step * tile.depth, IS_GATED=True)
+            b = dense.load_channels(weight_tiles, column_tile * COLUMNS, step * tile.depth, IS_GATED=True)
             sums = tl.dot(a, tl.trans(b), sums)
         stored += PROGRAMS
         row_tile, column_tile = _locate_tile(stored, row_tiles, column_tiles)

@@ -1,4 +1,4 @@
-"""Launches each kind of product in a given way. With none, it takes the reference tile and activates apart."""
+"""Launches each kind of product by a given method. With none, it takes the reference tile and activates apart."""
 
 from typing import Any
 
@@ -115,12 +115,12 @@ def _inputs(x: Tensor, matrix: Matrix) -> dict[str, Any]:
     """As a product takes them. The scales' stride is always a multiple of 16, so it compiles nothing anew."""
     if not isinstance(matrix, Fp8Matrix):
         return {"x": x, "x_scales": None, "x_scales_stride": 0}
-    values, scales = fp8.rounded(x, padding=tiles.MOST_ROWS)
+    values, scales = fp8.rounded(x)
     return {"x": values, "x_scales": scales, "x_scales_stride": scales.stride(0)}
 
 
 def _weight_tiles(matrix: Matrix, tile: Tile, epilogue: Epilogue) -> TensorDescriptor:
-    lines = fp8.stored_values(matrix) if isinstance(matrix, Fp8Matrix) else matrix.data
+    channels = fp8.stored_values(matrix) if isinstance(matrix, Fp8Matrix) else matrix.data
     if epilogue.is_gated:
-        return TensorDescriptor.from_tensor(lines.unflatten(0, (2, -1)), [2, tile.columns // 2, tile.depth])
-    return TensorDescriptor.from_tensor(lines, [tile.columns, tile.depth])
+        return TensorDescriptor.from_tensor(channels.unflatten(0, (2, -1)), [2, tile.columns // 2, tile.depth])
+    return TensorDescriptor.from_tensor(channels, [tile.columns, tile.depth])

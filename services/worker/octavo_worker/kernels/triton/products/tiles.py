@@ -1,4 +1,4 @@
-"""The ways to multiply a matrix, by the size of the step: the fastest on an H100 first."""
+"""The methods that multiply a matrix, by the size of the step: the fastest on an H100 first."""
 
 from enum import Enum
 from typing import NamedTuple
@@ -44,7 +44,7 @@ _CODED_FLOAT32 = Tile(32, 64, 128, warps=4, stages=2)
 
 
 def reference(matrix: Matrix, itemsize: int) -> Tile:
-    """It fits any chip and serves any size. Its bits are the right ones, which every other way must give."""
+    """It fits any chip and serves any size. Its bits are the right ones, which every other method must give."""
     if itemsize == 4:
         return _CODED_FLOAT32 if matrix.coding else _DENSE_FLOAT32
     return _FP8 if isinstance(matrix, Fp8Matrix) else _CODED if matrix.coding else _DENSE
@@ -142,7 +142,7 @@ def _fp8(rows: int, outputs: int, chip: Chip) -> list[Method]:
 
 def _has_tma(matrix: Matrix, chip: Chip) -> bool:
     """It needs rows of whole 16 bytes, which FP8's padding always gives."""
-    return chip.has_wide_products and (isinstance(matrix, Fp8Matrix) or num_columns(matrix) % 8 == 0)
+    return chip.has_async_mma and (isinstance(matrix, Fp8Matrix) or num_columns(matrix) % 8 == 0)
 
 
 def _can_run(method: Method, matrix: Matrix, chip: Chip) -> bool:
@@ -154,7 +154,7 @@ def _can_run(method: Method, matrix: Matrix, chip: Chip) -> bool:
 def _fitted(method: Method, matrix: Matrix, epilogue: Epilogue, chip: Chip) -> Method:
     if isinstance(method, Library):
         return method
-    # Gated weights from TMA pass through registers. As the left operand of a wide product, ptxas then overwrites them
+    # Gated weights from TMA pass through registers. As the left operand of a wgmma, ptxas then overwrites them
     # while it runs (triton-lang/triton#9433).
     has_hazard = epilogue.is_gated and method.is_swapped and method.warps >= 4
     uses_tma = method.uses_tma and _has_tma(matrix, chip) and not has_hazard
@@ -162,11 +162,11 @@ def _fitted(method: Method, matrix: Matrix, epilogue: Epilogue, chip: Chip) -> M
 
 
 def _within_memory(tile: Tile, matrix: Matrix, chip: Chip) -> Tile:
-    """Each stage holds a step's inputs and weights in shared memory. Without wide products, one is in registers."""
+    """Each stage holds a step's inputs and weights in shared memory. Without asynchronous MMA, one is in registers."""
     input_bits = 8 if isinstance(matrix, Fp8Matrix) else 16
     weight_bits = matrix.coding.code.bits + 1 if matrix.coding else 16  # with its scale
     stage_bytes = (tile.rows * input_bits + tile.columns * weight_bits) * tile.depth // 8
-    most_stages = chip.shared_memory // stage_bytes + (not chip.has_wide_products)
+    most_stages = chip.shared_memory // stage_bytes + (not chip.has_async_mma)
     overflows = chip.has_tensor_memory and matrix.coding and not isinstance(matrix, Fp8Matrix)  # with expanded planes
     if tile.rows == MOST_ROWS and (overflows or most_stages < 3):  # fewer stages fetch nothing ahead
         return _within_memory(tile._replace(rows=tile.rows // 2), matrix, chip)
