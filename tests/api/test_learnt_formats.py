@@ -6,7 +6,6 @@ With OCTAVO_TEST_TEMPLATES set to a folder, its `*.jinja` files take the place o
 import json
 import os
 import re
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -14,18 +13,11 @@ from llguidance import LLMatcher, LLTokenizer
 
 from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.sampling_params import StructuredOutputsParams
-from octavo_api.settings import TextSettings
 from octavo_api.text import grammars
-from octavo_api.text.chat import ChatTemplate
 from octavo_api.text.parsers.message import Message, MessageParser, blocks_of
 from octavo_api.text.parsers.reader import TAG, pieces_and_spaces
-from octavo_api.text.tokenizer import Tokenizer
 from octavo_api.text.tools import Function
-from octavo_runtime.model_files import ModelFiles
-from tests.support.templates import TEMPLATES, save_tokenizer
-
-if folder := os.environ.get("OCTAVO_TEST_TEMPLATES"):
-    TEMPLATES = {path.stem: path.read_text() for path in sorted(Path(folder).glob("*.jinja"))}
+from tests.support.templates import TEMPLATES, load_template, templates_to_try
 
 PLACE = {"type": "object", "properties": {"near": {"type": "array", "items": {"type": "string"}}}}
 PROPERTIES = {
@@ -54,12 +46,12 @@ def calling(calls, **fields):
     return {"role": "assistant", "tool_calls": made, **fields}
 
 
-@pytest.fixture(scope="module", params=TEMPLATES)
+SOURCES = templates_to_try(TEMPLATES)
+
+
+@pytest.fixture(scope="module", params=SOURCES)
 def model(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tokenizer")
-    save_tokenizer(folder, TEMPLATES[request.param])
-    tokenizer = Tokenizer(ModelFiles.open(str(folder)))
-    template = ChatTemplate(tokenizer, TextSettings(model="m"))
+    tokenizer, template = load_template(tmp_path_factory.mktemp("tokenizer"), SOURCES[request.param])
     prompt = template.render([QUESTION], tools=TOOLS, variables=THINKING)
     return SimpleNamespace(tokenizer=tokenizer, template=template, prompt=prompt.text, speaker=template.speaker(prompt))
 
@@ -243,3 +235,33 @@ def test_a_users_text_and_a_result_stay_text(model):
 
     spellings = " ".join(model.tokenizer.token_text(token) for token in model.tokenizer.special_ids)
     assert control_tokens(f"a {spellings}") == control_tokens("a")
+
+
+def chat_with(place, words):
+    """A tool loop that has the words in one place, and a letter in each of the others."""
+
+    def at(name):
+        return words if name == place else "a"
+
+    schema = {"type": "object", "properties": {at("key"): {"type": "string", "description": at("schema")}}}
+    tool = {"type": "function", "function": {"name": at("name"), "description": at("tool"), "parameters": schema}}
+    call = calling([(at("name"), {at("key"): at("value")})], content=at("preamble"), reasoning=at("thought"))
+    result = {"role": "tool", "tool_call_id": "abcdefghX", "content": "a"}
+    answer = {"role": "assistant", "content": at("answer")}
+    return [QUESTION, answer, QUESTION, call, result], [tool]
+
+
+@pytest.mark.parametrize("place", ["name", "tool", "schema", "key", "value", "preamble", "thought", "answer"])
+def test_tools_calls_and_earlier_answers_stay_text(model, place):
+    def control_tokens(words):
+        messages, tools = chat_with(place, words)
+        chat = model.template.render(messages, tools=tools)
+        encode = model.template.control_tokens.encode if chat.aliased else model.tokenizer.encode
+        return [token for token in encode(chat.aliased or chat.text, False) if token in model.tokenizer.special_ids]
+
+    marks = model.template.habits.marks
+    has_marks = place == "answer" and marks and not model.speaker.tool_format.frames_all
+    spellings = [model.tokenizer.token_text(token) for token in model.tokenizer.special_ids]
+    words = " ".join(each for each in spellings if not (has_marks and each == marks.close))
+    assert control_tokens(f"a {words}") == control_tokens("a")
+    assert control_tokens("a </s") == control_tokens("a")  # which a template's own `>` would complete

@@ -2,10 +2,16 @@
 
 # ruff: noqa: E501 (a template reads best on one line)
 
+import os
 import re
+from pathlib import Path
 
 from tokenizers import AddedToken
 
+from octavo_api.settings import TextSettings
+from octavo_api.text.chat import ChatTemplate
+from octavo_api.text.tokenizer import Tokenizer
+from octavo_runtime.model_files import ModelFiles
 from tests.support.tiny_models import sentencepiece_tokenizer
 
 _EACH = "{% for key, value in call.function.arguments.items() %}"
@@ -75,3 +81,16 @@ def save_tokenizer(folder, template, tags_are_tokens=True):
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
     return tokenizer
+
+
+def templates_to_try(own):
+    """With OCTAVO_TEST_TEMPLATES set to a folder, its `*.jinja` files take the place of our own."""
+    folder = os.environ.get("OCTAVO_TEST_TEMPLATES")
+    return {path.stem: path.read_text() for path in sorted(Path(folder).glob("*.jinja"))} if folder else own
+
+
+def load_template(folder, source):
+    """With a tokenizer that has its tags."""
+    save_tokenizer(folder, source)
+    tokenizer = Tokenizer(ModelFiles.open(str(folder)))
+    return tokenizer, ChatTemplate(tokenizer, TextSettings(model="m"))

@@ -124,7 +124,7 @@ class TextSettings(MediaSettings, AdapterSettings, ModelSource):
         "tags, and `none` leaves it in the content. Default: on if the template has marks.",
     )
     parse_control_tokens: bool = Field(
-        False, description="As in vLLM, let user and tool messages spell control tokens, and so forge turns."
+        False, description="As in vLLM, let all messages and tools spell control tokens, and so forge turns."
     )
 
     @field_validator("tool_call_parser", "reasoning_parser")

@@ -16,7 +16,7 @@ import pydantic_core
 from octavo_api.errors import InvalidRequestError
 from octavo_api.images.prompts import PromptImages
 from octavo_api.settings import TextSettings
-from octavo_api.text import conversations, image_parts, template_meter
+from octavo_api.text import conversations, image_parts, template_meter, trust
 from octavo_api.text.chat_size import checked_size
 from octavo_api.text.control_tokens import ControlTokens, RenderedChat
 from octavo_api.text.formats import named
@@ -32,7 +32,6 @@ Message = Mapping[str, Any]
 
 log = logging.getLogger(__name__)
 
-_TRUSTED_ROLES = ("system", "developer", "assistant")  # whose messages may spell control tokens
 _UNSET = (None, "auto")  # as in vLLM, a variable with such a value takes the server's default
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # and their keys
 
@@ -157,10 +156,10 @@ class ChatTemplate:
             raise InvalidRequestError("messages", "there must be at least one")
         if add_generation_prompt and continue_final_message:
             raise InvalidRequestError("continue_final_message", "it needs add_generation_prompt to be false")
-        variables = self._with_defaults(variables or {})
-        conversation = [self._normalized(message) for message in messages]
-        size = checked_size(conversation, tools, variables)
-        conversation = self._hidden(conversation)
+        inputs = trust.Inputs([self._normalized(message) for message in messages], tools, variables or {})
+        size = checked_size(inputs.conversation, tools, self._with_defaults(inputs.variables))
+        conversation, tools, variables = self._hidden(inputs, has_prefill=continue_final_message)
+        variables = self._with_defaults(variables)
         if tools or any("tool_calls" in message for message in conversation):
             try:
                 conversation = conversations.with_tools_spelt_out(conversation, tools, self.habits)
@@ -225,16 +224,11 @@ class ChatTemplate:
         defaults = {name: value for name, value in self._default_variables.items() if variables.get(name) in _UNSET}
         return {**variables, **defaults}
 
-    def _hidden(self, conversation: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """With aliases for the control tokens that users and tools spell."""
+    def _hidden(self, inputs: trust.Inputs, has_prefill: bool) -> trust.Inputs:
         if not self._hides_control_tokens:
-            return conversation
-        untrusted = [message for message in conversation if message["role"] not in _TRUSTED_ROLES]
-        try:
-            hidden = iter(self.control_tokens.hide(untrusted))
-        except RecursionError:
-            raise InvalidRequestError("messages", "they are nested too deeply") from None
-        return [message if message["role"] in _TRUSTED_ROLES else next(hidden) for message in conversation]
+            return inputs
+        marks = None if self.tool_format.frames_all else self.habits.marks  # such a format's marks also end a turn
+        return trust.hidden(inputs, self.control_tokens, marks=marks, has_prefill=has_prefill)
 
     def _normalized(self, message: Message) -> dict[str, Any]:
         """A copy of the message in the form that templates expect."""

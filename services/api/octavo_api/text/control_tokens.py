@@ -1,4 +1,4 @@
-"""Keeps a user's text from forging the chat format: where it spells a control token, that stays text.
+"""Keeps a request's text from forging the chat format: where it spells a control token, that stays text.
 
 Such spellings pass through the template under an alias. Afterwards they get their letters back, while the template's
 own control tokens take aliases, which a second tokenizer knows and no user can guess.
@@ -22,12 +22,13 @@ from octavo_api.text.tokenizer import Tokenizer
 MAX_CONTROL_TOKENS = 1 << 18  # each becomes an alias of some 30 characters
 _WINDOW = 1 << 16  # characters for one search, which holds the interpreter
 _MATCHES_NOTHING = "(?!)"
+_TAG_OPENINGS = ("<", "</")  # which a template may write just before a key
 
 
 @dataclass(frozen=True)
 class RenderedChat:
     text: str
-    aliased: str | None = None  # only if a user spelt a control token
+    aliased: str | None = None  # only if the request spelt a control token
     prefill: str = ""  # the message that the model is to continue
     images: PromptImages | None = None  # which the text has laid out
 
@@ -57,7 +58,10 @@ class ControlTokens:
         self._spellings = {token: text for text, token in self._ids.items()}
         self._spelling_pattern = re.compile(_longest_of(self._ids))
         self._longest_spelling = max(map(len, self._ids), default=0)
-        self._alias_pattern = re.compile(rf"{self._alias_prefix}(\d+)Z")
+        self._alias_pattern = re.compile(rf"{self._alias_prefix}(\d*)Z", re.IGNORECASE)  # a template may change case
+        self._seam = f"{self._alias_prefix}Z"  # the alias of no text, across which no control token is read
+        self._beginnings = {text[:end] for text in self._ids for end in range(2, len(text))}
+        self._initial_pattern = re.compile(_longest_of({text[0] for text in self._ids}))
 
     def prepare(self) -> None:
         """Build the second tokenizer before any stream runs, since that holds the interpreter for up to seconds."""
@@ -72,9 +76,10 @@ class ControlTokens:
         parts = self._alias_pattern.split(rendered)  # the odd ones are the ids in aliases
         if len(parts) == 1:
             return RenderedChat(text=rendered)
-        parts[1::2] = (self._spellings[int(token)] for token in parts[1::2])
+        parts[1::2] = (self._spellings[int(token)] if token else "" for token in parts[1::2])
         text = "".join(parts)
-        parts[::2] = self.hide(parts[::2])
+        counter = itertools.count(1)
+        parts[::2] = [self._hidden_text(part, counter) for part in parts[::2]]
         return RenderedChat(text=text, aliased="".join(parts))
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
@@ -85,7 +90,7 @@ class ControlTokens:
 
     def _hidden(self, value: Any, counter: Iterator[int]) -> Any:
         if isinstance(value, str):
-            return self._hidden_text(value, counter)
+            return self._with_seams(self._hidden_text(value, counter))
         if isinstance(value, Mapping):
             return {self._hidden(key, counter): self._hidden(item, counter) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -105,6 +110,20 @@ class ControlTokens:
                 parts += [text[copied : match.start()], self._alias(match[0])]
                 copied = match.end()
         return "".join([*parts, text[copied:]])
+
+    def _with_seams(self, text: str) -> str:
+        """A template's own text must not complete a control token, as `<{{ key }}>` would for the key `|im_end|`."""
+        if text.isidentifier():  # a template may compare such a word, or make a role's token of it
+            return text
+        end = len(text.rstrip())
+        for initial in self._initial_pattern.finditer(text, max(end - self._longest_spelling, 0)):
+            if text[initial.start() : end] in self._beginnings:
+                text = text[: initial.end()] + self._seam + text[initial.end() :]
+                break
+        head = text[: self._longest_spelling]
+        if text and any(self._spelling_pattern.match(f"{opening}{head}>") for opening in _TAG_OPENINGS):
+            return self._seam + text
+        return text
 
     def _alias(self, spelling: str) -> str:
         return f"{self._alias_prefix}{self._ids[spelling]}Z"
