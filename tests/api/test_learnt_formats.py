@@ -58,6 +58,8 @@ def model(request, tmp_path_factory):
 
 def written(model, message):
     """The template's text for this answer, from where it parts from the prompt."""
+    if "tool_calls" in message and not model.template.habits.takes_two_calls:  # a second would be another answer
+        message = message | {"tool_calls": message["tool_calls"][:1]}
     whole = model.template.render([QUESTION, message], False, tools=TOOLS, variables=THINKING).text
     prompt, answer = (pieces_and_spaces(each.rpartition(QUESTION["content"])[2]) for each in (model.prompt, whole))
     return "".join(answer[len(os.path.commonprefix([prompt, answer])) :]).removesuffix("</s>")  # noqa: RUF071

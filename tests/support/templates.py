@@ -69,6 +69,24 @@ TEMPLATES = {
     ),
 }  # fmt: skip
 
+# Each drops or refuses some conversations, as a published one does.
+STRICT_TEMPLATES = {
+    "first call only": (
+        "{{ tools|tojson if tools }}{% set last = namespace(name=none) %}{% for m in messages %}{% if m.tool_calls %}"
+        "{{ raise_exception('a thought or a text') if m.content and (m.thinking or m.reasoning_content) }}"
+        "{% if m.content or m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.content or m.thinking }}<|end|>{% endif %}"
+        "{% set call = m.tool_calls[0] %}{% set last.name = call.function.name %}"
+        "<|start|>assistant to=functions." + _NAME + "<|channel|>commentary json<|message|>" + _JSON + "<|call|>"
+        "{% elif m.role == 'tool' %}{{ raise_exception('no call') if not last.name }}"
+        "<|start|>functions.{{ last.name }}<|message|>{{ m.content }}<|end|>"
+        "{% else %}<|start|>{{ m.role }}{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>{{ m.content }}<|end|>{% endif %}"
+        "{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
+    ),
+    "its own ids": _template("<|a|>functions." + _NAME + ":{{ loop.index0 }}<|b|>" + _JSON + "<|c|>", "<|do|>", after="<|done|>").replace(
+        "{{ m.content }}", "{{ m.tool_call_id ~ ' ' if m.role == 'tool' }}{{ m.content }}"
+    ),
+}  # fmt: skip
+
 
 def save_tokenizer(folder, template, tags_are_tokens=True):
     """Tags with bars, or in capitals, are special tokens, and the thought's are added ones. The rest are text."""

@@ -8,6 +8,7 @@ import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jinja2
@@ -16,7 +17,7 @@ import pydantic_core
 from octavo_api.errors import InvalidRequestError
 from octavo_api.images.prompts import PromptImages
 from octavo_api.settings import TextSettings
-from octavo_api.text import conversations, image_parts, template_meter, trust
+from octavo_api.text import conversations, image_parts, pairing, template_meter, trust
 from octavo_api.text.chat_size import checked_size
 from octavo_api.text.control_tokens import ControlTokens, RenderedChat
 from octavo_api.text.formats import named
@@ -160,12 +161,15 @@ class ChatTemplate:
         size = checked_size(inputs.conversation, tools, self._with_defaults(inputs.variables))
         conversation, tools, variables = self._hidden(inputs, has_prefill=continue_final_message)
         variables = self._with_defaults(variables)
+        conversation, images = self._paired(conversation, images)
         if tools or any("tool_calls" in message for message in conversation):
             try:
                 conversation = conversations.with_tools_spelt_out(conversation, tools, self.habits)
             except (TypeError, ValueError) as error:
                 raise InvalidRequestError("messages", f"a tool or an earlier call is not JSON: {error}") from None
             tools = tools if self.habits.knows_tools else ()
+        if not self.habits.takes_two_calls:
+            conversation = conversations.one_call_a_message(conversation)
         conversation = conversations.with_roles_that_it_takes(conversation, self.habits)
         prefill = conversation[-1]["content"] if continue_final_message else ""
         template = self._tool_template if tools else self._template
@@ -200,7 +204,7 @@ class ChatTemplate:
                     conversation, tools = conversations.completed(conversation, tools)
                     try:
                         prompt = apply(conversation, tools)
-                    except jinja2.TemplateError:  # some templates refuse a message with several calls
+                    except jinja2.TemplateError:  # one that refused every probe may yet refuse only a second call
                         prompt = apply(conversations.one_call_a_message(conversation), tools)
         except template_meter.OverBudgetError as error:
             raise InvalidRequestError("messages", f"the chat template was stopped: {error}") from None
@@ -229,6 +233,15 @@ class ChatTemplate:
             return inputs
         marks = None if self.tool_format.frames_all else self.habits.marks  # such a format's marks also end a turn
         return trust.hidden(inputs, self.control_tokens, marks=marks, has_prefill=has_prefill)
+
+    def _paired(
+        self, conversation: Conversation, images: PromptImages | None
+    ) -> tuple[Conversation, PromptImages | None]:
+        pair = partial(pairing.paired, keeps_lone_results=self.habits.takes_lone_results)
+        if not images:
+            return pair(conversation), None
+        conversation, order = image_parts.rearranged(conversation, pair)
+        return conversation, replace(images, pictures=[images.pictures[index] for index in order])
 
     def _normalized(self, message: Message) -> dict[str, Any]:
         """A copy of the message in the form that templates expect."""

@@ -8,6 +8,7 @@ from typing import Any
 from octavo_api.text.formats import named
 from octavo_api.text.formats.arguments import to_json
 from octavo_api.text.formats.framed import FramedFormat
+from octavo_api.text.pairing import as_users_text
 from octavo_api.text.template_habits import Conversation, Habits
 
 _SYSTEM_ROLES = ("system", "developer")
@@ -45,11 +46,8 @@ def with_tools_spelt_out(conversation: Conversation, tools: Sequence[dict[str, A
     tool_format = habits.tool_format if isinstance(habits.tool_format, FramedFormat) else named.HERMES
     messages: Conversation = []
     for are_results, run in itertools.groupby(conversation, key=_is_result):
-        if (
-            are_results and not habits.writes_results
-        ):  # in one message, since some templates want the roles to alternate
-            results = "\n".join(f"Tool result: {result['content']}" for result in run)
-            messages.append({"role": "user", "content": results})
+        if are_results and not habits.writes_results:
+            messages.append(as_users_text(list(run)))
         else:
             messages += run if habits.writes_calls else (_with_calls_in_content(each, tool_format) for each in run)
     if tools and not habits.knows_tools:
@@ -85,7 +83,7 @@ def completed(conversation: Conversation, tools: Sequence[dict[str, Any]]) -> tu
             function["arguments"] if isinstance(function["arguments"], dict) else {"arguments": function["arguments"]}
         )
         names[str(call.get("id"))] = function["name"]
-        return {"type": "function", "id": "0" * 9} | call | {"function": function | {"arguments": arguments}}
+        return {"type": "function"} | call | {"function": function | {"arguments": arguments}}
 
     def whole_tool(tool: dict[str, Any]) -> dict[str, Any]:
         parameters = {"type": "object", "properties": {}, "required": []} | tool["function"].get("parameters", {})
@@ -111,7 +109,7 @@ def _message_for(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def one_call_a_message(conversation: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """For templates that take no more, as Llama 3.1's. Each call then comes just before its result."""
+    """For templates that refuse or drop a second, as Llama 3.1's and gpt-oss's. Each comes just before its result."""
     messages: list[dict[str, Any]] = []
     postponed: deque[dict[str, Any]] = deque()  # calls that were taken out of their message
     for message in conversation:
@@ -124,4 +122,4 @@ def one_call_a_message(conversation: list[dict[str, Any]]) -> list[dict[str, Any
             message = message | {"tool_calls": calls[:1]}
             postponed = deque(calls[1:])
         messages.append(message)
-    return messages
+    return [*messages, *map(_message_for, postponed)]

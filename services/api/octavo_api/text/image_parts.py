@@ -1,12 +1,30 @@
 """Images on their way through a chat template. Until the last step, a mark in a message's text stands for each."""
 
+import itertools
+import re
 import secrets
+from collections.abc import Callable
 from typing import Any
 
 from octavo_api.text.template_habits import Conversation
 
 IMAGE_PART = object()  # in a message's content, once its image has been taken out
 MARK = f"Z{secrets.token_hex(12)}IZ"  # which no user can guess
+_NUMBERED_MARK = re.compile(rf"{MARK}(\d+)Z")
+
+
+def rearranged(
+    conversation: Conversation, rearrange: Callable[[Conversation], Conversation]
+) -> tuple[Conversation, list[int]]:
+    """Also the new order of the images, which must move with their messages."""
+    numbers = itertools.count()
+
+    def numbered(message: dict[str, Any]) -> dict[str, Any]:
+        return message | {"content": re.sub(MARK, lambda _: f"{MARK}{next(numbers)}Z", message["content"])}
+
+    moved = rearrange(list(map(numbered, conversation)))
+    order = [int(number) for message in moved for number in _NUMBERED_MARK.findall(message["content"])]
+    return [message | {"content": _NUMBERED_MARK.sub(MARK, message["content"])} for message in moved], order
 
 
 def as_parts(conversation: Conversation) -> Conversation:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from octavo_api.text.formats import harmony, learning, named
 from octavo_api.text.formats.base import ToolFormat
@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 Conversation = list[dict[str, Any]]
 # From messages, tools and variables to the template's text; nothing if it refuses them.
 Try = Callable[..., str]
+# What the INDEX in an id such as `functions.NAME:INDEX` counts: the calls of the whole chat, or of one message.
+IdScope = Literal["chat", "message"]
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,9 @@ class Habits:
     writes_calls: bool = False
     writes_results: bool = False
     takes_json_text: bool = False  # a call's arguments as a string, and not as an object
-    names_calls_in_ids: bool = False  # it writes a call's id alone, which must be `functions.NAME:INDEX`
+    takes_two_calls: bool = True  # in one message
+    takes_lone_results: bool = True  # which follow no call
+    named_ids: IdScope | None = None  # for a template whose ids must be `functions.NAME:INDEX`, as Kimi's
     takes_short_ids: bool = False  # of nine letters and digits, as Mistral's insist on
     tool_format: ToolFormat | None = named.HERMES  # None if the model has one that we cannot read
     marks: Marks | None = None  # around a thought
@@ -41,8 +45,8 @@ class Habits:
         """The last step before the template."""
         if self.takes_json_text:
             conversation = [_with_json_text(message) for message in conversation]
-        if self.names_calls_in_ids:
-            conversation = _with_names_in_ids(conversation)
+        if self.named_ids:
+            conversation = _with_names_in_ids(conversation, self.named_ids)
         if self.takes_parts:
             conversation = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in conversation]
         return conversation
@@ -64,13 +68,13 @@ def find_habits(attempt: Try, source: str, tool_parser: str | None, reasoning_pa
 
     marks = harmony.MARKS if harmony.SIGN in source else learning.learn_marks(partial(render, habits=shapes), source)
     learnt = None
-    for habits in (shapes, replace(shapes, takes_json_text=True), replace(shapes, names_calls_in_ids=True)):
+    for habits in (shapes, replace(shapes, takes_json_text=True), replace(shapes, named_ids="chat")):
         if learnt := learning.learn_format(partial(render, habits=habits), marks, source):
             shapes = habits
             break
-    result = {"role": "tool", "name": learning.NAMES[0], "tool_call_id": "ProbeIdAa", "content": "probe result"}
-    history = [learning.QUESTION, learning.calling(1), result]
-    after_question = render(history, shapes).rpartition(learning.QUESTION["content"])[2]
+    result = _result(0)
+    after_question = learning.after_question(render([learning.QUESTION, learning.calling(1), result], shapes))
+    with_two_calls = render([learning.QUESTION, learning.calling(2), _result(0), _result(1)], shapes)
     tool_format = _choose_format(learnt, source, knows_tools=knows_tools, name=tool_parser)
     if reasoning_parser:
         marks = None if reasoning_parser == "none" else marks or THINK
@@ -89,10 +93,36 @@ def find_habits(attempt: Try, source: str, tool_parser: str | None, reasoning_pa
         knows_tools=knows_tools,
         writes_calls=knows_tools and ("tool_calls" in source or not is_a_guide),
         writes_results=knows_tools and (not (is_a_guide and after_question) or result["content"] in after_question),
+        takes_two_calls=not after_question or _has_both_calls(with_two_calls, after_one=after_question),
+        takes_lone_results=takes("user", "tool"),
+        named_ids=shapes.named_ids or _own_ids(partial(render, habits=shapes)),
         takes_short_ids="[TOOL_CALLS]" in (source + (tool_format.literals if tool_format else "")),
         tool_format=tool_format,
         marks=marks,
     )
+
+
+def _result(index: int) -> dict[str, Any]:
+    """Of one of the known calls."""
+    call = learning.calling(2)["tool_calls"][index]
+    return {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"], "content": "probe result"}
+
+
+def _has_both_calls(rendered: str, after_one: str) -> bool:
+    """`after_one` is the text for a single call. It lacks the arguments if the template writes no calls at all."""
+    value = learning.TEXT_VALUE
+    return bool(rendered) and learning.after_question(rendered).count(value) >= 2 * after_one.count(value)
+
+
+def _own_ids(render: learning.Render) -> IdScope | None:
+    """A template may make up its own id for a call, and yet write the client's for the result."""
+    first, second = learning.calling(2)["tool_calls"]
+    turns = [learning.calling(1) | {"tool_calls": [call]} for call in (first, second)]
+    text = learning.after_question(render([learning.QUESTION, turns[0], _result(0), turns[1], _result(1)]))
+    if text.count(second["id"]) != 1:
+        return None
+    scopes: dict[int, IdScope] = {0: "message", 1: "chat"}
+    return next((scope for index, scope in scopes.items() if _named_id(second, index) in text), None)
 
 
 def _choose_format(learnt: FramedFormat | None, source: str, knows_tools: bool, name: str | None) -> ToolFormat | None:
@@ -121,14 +151,19 @@ def _with_json_text(message: dict[str, Any]) -> dict[str, Any]:
     return message | {"tool_calls": list(map(as_text, message["tool_calls"]))} if "tool_calls" in message else message
 
 
-def _with_names_in_ids(conversation: Conversation) -> Conversation:
+def _named_id(call: dict[str, Any], index: int) -> str:
+    return f"functions.{call['function']['name']}:{index}"
+
+
+def _with_names_in_ids(conversation: Conversation, scope: IdScope) -> Conversation:
     new_ids: dict[str, str] = {}
     renamed = []
     for message in conversation:
-        calls = []
+        calls: list[dict[str, Any]] = []
         for call in message.get("tool_calls", ()):
-            new_ids[str(call.get("id"))] = f"functions.{call['function']['name']}:{len(new_ids)}"
-            calls.append(call | {"id": new_ids[str(call.get("id"))]})
+            named_id = _named_id(call, index=len(new_ids if scope == "chat" else calls))
+            new_ids[str(call["id"])] = named_id
+            calls.append(call | {"id": named_id})
         changes: dict[str, Any] = {"tool_calls": calls} if calls else {}
         if new_id := new_ids.get(str(message.get("tool_call_id"))):
             changes["tool_call_id"] = new_id

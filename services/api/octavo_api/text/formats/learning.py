@@ -25,7 +25,8 @@ Render = Callable[..., str]
 
 NAMES = ("probe_first", "probe_second")
 _IDS = ("ProbeIdAa", "ProbeIdBb")
-_ARGUMENTS = {"alpha_key": "alpha value", "beta_key": 4217}
+TEXT_VALUE = "alpha value"
+_ARGUMENTS = {"alpha_key": TEXT_VALUE, "beta_key": 4217}
 _PROPERTIES = {"alpha_key": {"type": "string", "description": "a"}, "beta_key": {"type": "integer", "description": "b"}}
 _SCHEMA = {"type": "object", "properties": _PROPERTIES, "required": list(_PROPERTIES)}
 TOOLS = [{"type": "function", "function": {"name": name, "description": "d", "parameters": _SCHEMA}} for name in NAMES]
@@ -59,11 +60,11 @@ def learn_marks(render: Render, source: str) -> Marks | None:
         return THINK
     thought = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _THOUGHT)
     for message in ({"role": "assistant", "content": _ANSWER}, calling(1)):
-        turn = _after_question(render([QUESTION, message | thought]))
+        turn = after_question(render([QUESTION, message | thought]))
         before, found, after = turn.partition(_THOUGHT)
         openers = list(TAG.finditer(before))
         closer = TAG.match(after.lstrip())
-        prompt = _after_question(render([QUESTION], add_generation_prompt=True, enable_thinking=False))
+        prompt = after_question(render([QUESTION], add_generation_prompt=True, enable_thinking=False))
         if found and openers and closer:
             marks = Marks(open=before[openers[-1].start() :].strip(), close=closer[0])
             if not prompt.rstrip().endswith(marks.open) or "think" in marks.open.lower():  # or it only names the role
@@ -85,16 +86,16 @@ def learn_format(render: Render, marks: Marks | None, source: str) -> FramedForm
     return None
 
 
-def _after_question(rendered: str) -> str:
+def after_question(rendered: str) -> str:
     return rendered.rpartition(QUESTION["content"])[2]
 
 
 def _written_calls(render: Render, marks: Marks | None, count: int) -> str:
     """As the model would write them: without the turn's header, an empty thought, or the turn's end."""
-    text = _after_question(render([QUESTION, calling(count)]))
-    plain_turn = _after_question(render([QUESTION, {"role": "assistant", "content": _ANSWER}]))
+    text = after_question(render([QUESTION, calling(count)]))
+    plain_turn = after_question(render([QUESTION, {"role": "assistant", "content": _ANSWER}]))
     header, _, ending = plain_turn.partition(_ANSWER)
-    prompt = _after_question(render([QUESTION], add_generation_prompt=True))
+    prompt = after_question(render([QUESTION], add_generation_prompt=True))
     text = text[max(len(_common_start(text, each)) for each in (header, prompt)) :]
     if marks and marks.close in text.partition(NAMES[0])[0]:
         text = text.partition(marks.close)[2]
