@@ -1,6 +1,11 @@
-"""Whatever an SDK can send reaches the prompt, under templates with the traits of published ones."""
+"""Whatever an SDK can send reaches the prompt, under templates with the traits of published ones.
+
+With OCTAVO_TEST_TEMPLATES set to a folder, random conversations go through its `*.jinja` files instead.
+"""
 
 import json
+import os
+import random
 import re
 from types import SimpleNamespace
 
@@ -8,7 +13,9 @@ import pytest
 
 from octavo_api.images.prompts import PromptImages
 from octavo_api.text.image_parts import IMAGE_PART
-from tests.support.templates import STRICT_TEMPLATES, TEMPLATES, load_template
+from octavo_api.text.parsers.message import Message, MessageParser, blocks_of
+from octavo_api.text.parsers.reader import pieces_and_spaces
+from tests.support.templates import STRICT_TEMPLATES, TEMPLATES, load_template, templates_to_try
 
 OWN = TEMPLATES | STRICT_TEMPLATES
 NAMES = ["tool_a", "tool_b", "tool_c"]
@@ -97,3 +104,101 @@ def test_images_move_with_their_results(template_of):
     chat = template_of(OWN["objects"]).render([QUESTION, calling(A, B), *results], tools=TOOLS, images=images)
     assert re.findall(r"result(\d)_picture (\d)", chat.text) == [("0", "0"), ("1", "1")]
     assert chat.images.pictures == pictures[::-1]
+
+
+@pytest.mark.parametrize("field", ["reasoning", "reasoning_content", "thinking"])
+def test_a_reply_with_a_thought_a_text_and_a_call_can_be_sent_back(render, field):
+    prompt = render("first call only", calling(A, content="Wait.", **{field: "Hm."}), result(0, "a"))
+    assert "<|channel|>analysis<|message|>Hm.\n\nWait.<|end|>" in prompt
+
+
+def says(text):
+    return {"role": "assistant", "content": text}
+
+
+@pytest.mark.parametrize(
+    ("messages", "expected"),
+    [
+        ([QUESTION, calling(A), result(0, "a"), QUESTION], "user assistant tool assistant user"),
+        ([QUESTION, calling(A), QUESTION], "user assistant assistant user"),
+        (
+            [QUESTION, says("Wait."), calling(A), result(0, "a"), says("So."), says("Yes.")],
+            "user assistant tool assistant",
+        ),
+        ([QUESTION, says(None) | {"reasoning": "Cut off"}, QUESTION], "user assistant user"),
+        ([says("Hello."), QUESTION], "user assistant user"),
+    ],
+    ids=["a text after a result", "a call is ignored", "two answers", "an empty answer", "a greeting"],
+)
+def test_turns_alternate_for_a_template_that_insists(template_of, messages, expected):
+    prompt = template_of(OWN["alternating"]).render(messages, add_generation_prompt=False, tools=TOOLS).text
+    assert re.findall(r"<\|turn\|>(\w+)", prompt) == expected.split()
+    assert all(message.get("content") in prompt for message in messages if message.get("content"))
+
+
+def random_conversation(chance):
+    """Also the tool of each call, by the number that the call and its result share."""
+    messages = [{"role": "system", "content": "Be brief."}] * chance.randrange(2) + [QUESTION]
+    names = []
+    id_of = chance.choice([lambda n, _: f"toolu_{n:024}", lambda _, place: f"call_{place}", lambda n, _: f"id{n:07}"])
+
+    def some(**fields):
+        return {name: value for name, value in fields.items() if chance.random() < 0.5}
+
+    for _ in range(chance.randint(1, 4)):
+        numbers = range(len(names), len(names) + chance.randint(1, 3))
+        names += [chance.choice(NAMES) for _ in numbers]
+        ids = {n: id_of(n, place) for place, n in enumerate(numbers)}
+        calls = [call(n, ids[n], names[n]) for n in numbers]
+        messages.append(calling(*calls, **some(content="Wait.", reasoning="Hm.")))
+        messages += [result(n, ids[n]) for n in chance.sample(numbers, len(numbers))]
+        answer = says(None) | some(content="Done.", reasoning="So.")
+        reminder = {"role": "system", "content": "Go on."}
+        messages += chance.choice([[], [QUESTION], [reminder], [answer, QUESTION], [answer, answer, QUESTION]])
+    return messages, names
+
+
+def check_pairs(prompt, names):
+    """Each is there once, the nth result answers the nth call, and any name or id beside a result is its call's."""
+    found = list(re.finditer(r"(call|result)(\d+)_", prompt))
+    numbers = {kind: [int(each[2]) for each in found if each[1] == kind] for kind in ("call", "result")}
+    assert numbers["call"] == numbers["result"] == list(range(len(names)))
+    labels = {}
+    for start, each in zip([prompt.index(QUESTION["content"]), *(each.end() for each in found)], found, strict=False):
+        number = int(each[2])
+        before = prompt[start : each.start()]
+        its_names = re.findall(r"tool_[abc]\b", before)[-1:]
+        its_ids = re.findall(r'functions\.\w+:\d+|"tool_call_id": "\d+"|(?<=\])[a-z0-9]{9}(?=\[)', before)[-1:]
+        if each[1] == "call":
+            assert its_names == [names[number]]
+            labels[number] = its_ids
+        else:
+            assert its_names in ([], [names[number]])
+            assert its_ids in ([], labels[number])
+
+
+def reply_of(template, chance, number):
+    """What the parsers make of a call in the model's own format, perhaps with a thought and a text."""
+    chat = template.render([QUESTION], tools=TOOLS)
+    whole = template.render([QUESTION, calling(call(number, "a" * 9, NAMES[0]))], False, tools=TOOLS).text
+    stages = template.tool_format.stages(thinking=None, may_call=True)
+    start = len(os.path.commonprefix([pieces_and_spaces(chat.text), pieces_and_spaces(whole)]))  # noqa: RUF071
+    output = "".join(pieces_and_spaces(whole)[start:]).removesuffix("</s>")
+    parser = MessageParser(stages, Message(dict.fromkeys(NAMES, SCHEMA), parallel_calls=True))
+    (block,) = (block for block in blocks_of(parser.feed(output, is_last=True)) if block.kind == "call")
+    made = {"id": "call_x7", "type": "function", "function": {"name": block.name, "arguments": block.text}}
+    return calling(made, content=chance.choice([None, "Wait."]), reasoning=chance.choice([None, "Hm."]))
+
+
+SOURCES = templates_to_try(OWN)
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_every_call_and_result_of_a_random_conversation_is_in_the_prompt_with_its_pair(template_of, name):
+    template = template_of(SOURCES[name])
+    for seed in range(25):
+        chance = random.Random(seed)
+        messages, names = random_conversation(chance)
+        check_pairs(template.render(messages, tools=TOOLS).text, names)
+        messages += [reply_of(template, chance, number=len(names)), result(len(names), "call_x7")]
+        check_pairs(template.render(messages, tools=TOOLS).text, [*names, NAMES[0]])

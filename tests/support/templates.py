@@ -82,6 +82,11 @@ STRICT_TEMPLATES = {
         "{% else %}<|start|>{{ m.role }}{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>{{ m.content }}<|end|>{% endif %}"
         "{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
     ),
+    "alternating": (
+        "{% set turns = namespace(n=0) %}{% for m in messages if m.role in ('user', 'assistant') and not m.tool_calls %}"
+        "{{ raise_exception('roles must alternate') if (m.role == 'user') != (turns.n is even) }}"
+        "{{ raise_exception('it is empty') if not m.content }}{% set turns.n = turns.n + 1 %}{% endfor %}"
+    ) + TEMPLATES["name, id and JSON"],
     "its own ids": _template("<|a|>functions." + _NAME + ":{{ loop.index0 }}<|b|>" + _JSON + "<|c|>", "<|do|>", after="<|done|>").replace(
         "{{ m.content }}", "{{ m.tool_call_id ~ ' ' if m.role == 'tool' }}{{ m.content }}"
     ),

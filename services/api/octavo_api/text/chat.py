@@ -171,6 +171,9 @@ class ChatTemplate:
         if not self.habits.takes_two_calls:
             conversation = conversations.one_call_a_message(conversation)
         conversation = conversations.with_roles_that_it_takes(conversation, self.habits)
+        conversation = conversations.with_turns_that_it_takes(conversation, self.habits)
+        if isinstance(self.tool_format, Harmony):
+            conversation = list(map(conversations.with_harmonys_thought, conversation))
         prefill = conversation[-1]["content"] if continue_final_message else ""
         template = self._tool_template if tools else self._template
 
@@ -264,12 +267,6 @@ class ChatTemplate:
                 _shorten_call_id(call, "id")
         if "reasoning" in fields:
             fields.setdefault("reasoning_content", fields["reasoning"])  # most templates' name for it
-        if (
-            isinstance(self.tool_format, Harmony)
-            and "reasoning_content" in fields
-            and not (calls and fields["content"])
-        ):
-            fields.setdefault("thinking", fields["reasoning_content"])  # it refuses both beside a call
         return fields
 
     def _compile(self, is_given: bool) -> None:

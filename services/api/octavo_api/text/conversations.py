@@ -12,6 +12,8 @@ from octavo_api.text.pairing import as_users_text
 from octavo_api.text.template_habits import Conversation, Habits
 
 _SYSTEM_ROLES = ("system", "developer")
+_THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_FILLER = "..."  # for a turn that a template insists on, and that nobody took
 
 
 def _joined(messages: Sequence[dict[str, Any]], role: str) -> dict[str, Any]:
@@ -35,6 +37,52 @@ def with_roles_that_it_takes(conversation: Conversation, habits: Habits) -> Conv
         messages = list(run)
         merged += [_joined(messages, role="user")] if is_user else messages
     return merged
+
+
+def with_turns_that_it_takes(conversation: Conversation, habits: Habits) -> Conversation:
+    """For templates that want the user and the assistant to alternate, and each to say something."""
+    if not habits.takes_two_answers:
+        conversation = _with_answers_merged(conversation)
+    messages: Conversation = []
+    is_first = True  # after the system's
+    is_in_tool_loop = False
+    for index, message in enumerate(conversation, start=1):
+        role = message["role"]
+        if role == "assistant" and is_first and not habits.takes_answer_first:
+            messages.append({"role": "user", "content": _FILLER})
+        if role == "user" and is_in_tool_loop and not habits.takes_user_after_result:
+            messages.append({"role": "assistant", "content": _FILLER})
+        is_first = is_first and role in _SYSTEM_ROLES
+        is_in_tool_loop = _is_result(message) or "tool_calls" in message
+        is_empty_answer = role == "assistant" and not (message["content"] or is_in_tool_loop)
+        may_be_continued = index == len(conversation)
+        if is_empty_answer and not (habits.takes_empty_answer or may_be_continued):
+            message = message | {"content": _FILLER}
+        messages.append(message)
+    return messages
+
+
+def _with_answers_merged(conversation: Conversation) -> Conversation:
+    """An assistant's text joins its next message."""
+    runs: list[Conversation] = []
+    for message in conversation:
+        previous = runs[-1][-1] if runs else {}
+        if message["role"] == previous.get("role") == "assistant" and "tool_calls" not in previous:
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    return [run[-1] | {"content": "\n\n".join(each["content"] for each in run if each["content"])} for run in runs]
+
+
+def with_harmonys_thought(message: dict[str, Any]) -> dict[str, Any]:
+    """Beside a call, its template takes a thought or a text, refuses both, and writes either as the analysis."""
+    thought = next((message[name] for name in _THOUGHT_FIELDS if message.get(name)), "")
+    if not thought:
+        return message
+    if not ("tool_calls" in message and message["content"]):
+        return {"thinking": thought} | message
+    fields = {name: value for name, value in message.items() if name not in _THOUGHT_FIELDS}
+    return fields | {"content": f"{thought}\n\n{message['content']}"}
 
 
 def _is_result(message: dict[str, Any]) -> bool:

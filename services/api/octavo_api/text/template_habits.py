@@ -30,6 +30,10 @@ class Habits:
     takes_two_systems: bool = True
     takes_late_system: bool = True
     takes_two_users: bool = True
+    takes_two_answers: bool = True
+    takes_answer_first: bool = True
+    takes_empty_answer: bool = True
+    takes_user_after_result: bool = True
     knows_tools: bool = False
     writes_calls: bool = False
     writes_results: bool = False
@@ -83,6 +87,9 @@ def find_habits(attempt: Try, source: str, tool_parser: str | None, reasoning_pa
     def takes(*roles: str) -> bool:
         return not is_a_guide or shows(*roles, habits=shapes)
 
+    question = learning.QUESTION
+    with_empty_answer = attempt(shapes.in_its_shapes([question, {"role": "assistant", "content": ""}, question]))
+    with_user_after_result = render([question, learning.calling(1), result, question], shapes)
     return replace(
         shapes,
         takes_system=takes("system", "user"),
@@ -90,6 +97,10 @@ def find_habits(attempt: Try, source: str, tool_parser: str | None, reasoning_pa
         takes_two_systems=takes("system", "system", "user"),
         takes_late_system=takes("user", "assistant", "system", "user"),
         takes_two_users=takes("user", "user"),
+        takes_two_answers=takes("user", "assistant", "assistant", "user"),
+        takes_answer_first=takes("assistant", "user"),
+        takes_empty_answer=not is_a_guide or bool(with_empty_answer),
+        takes_user_after_result=not after_question or bool(with_user_after_result),
         knows_tools=knows_tools,
         writes_calls=knows_tools and ("tool_calls" in source or not is_a_guide),
         writes_results=knows_tools and (not (is_a_guide and after_question) or result["content"] in after_question),
