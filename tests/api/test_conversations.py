@@ -136,6 +136,22 @@ def test_turns_alternate_for_a_template_that_insists(template_of, messages, expe
     assert all(message.get("content") in prompt for message in messages if message.get("content"))
 
 
+@pytest.mark.parametrize(
+    ("effort", "expected"),
+    [("high", "xhigh"), ("max", "xhigh"), ("medium", "medium"), ("minimal", "low"), ("none", "low")],
+)
+def test_an_effort_becomes_the_nearest_that_the_template_knows(template_of, effort, expected):
+    check = "{{ raise_exception('no') if reasoning_effort|default('low') not in ('low', 'medium', 'xhigh') }}"
+    template = template_of(check + "{{ reasoning_effort }}:" + OWN["objects"])
+    assert template.render([QUESTION], variables={"reasoning_effort": effort}).text.startswith(f"{expected}:")
+
+
+def test_harmony_has_three_efforts_and_other_templates_get_any(template_of):
+    for name, expected in (("harmony", "high:"), ("objects", "max:")):
+        template = template_of("{{ reasoning_effort }}:" + OWN[name])
+        assert template.render([QUESTION], variables={"reasoning_effort": "max"}).text.startswith(expected)
+
+
 def random_conversation(chance):
     """Also the tool of each call, by the number that the call and its result share."""
     messages = [{"role": "system", "content": "Be brief."}] * chance.randrange(2) + [QUESTION]

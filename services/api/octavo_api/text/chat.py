@@ -17,7 +17,7 @@ import pydantic_core
 from octavo_api.errors import InvalidRequestError
 from octavo_api.images.prompts import PromptImages
 from octavo_api.settings import TextSettings
-from octavo_api.text import conversations, image_parts, pairing, template_meter, trust
+from octavo_api.text import conversations, efforts, image_parts, pairing, template_meter, trust
 from octavo_api.text.chat_size import checked_size
 from octavo_api.text.control_tokens import ControlTokens, RenderedChat
 from octavo_api.text.formats import named
@@ -161,6 +161,8 @@ class ChatTemplate:
         size = checked_size(inputs.conversation, tools, self._with_defaults(inputs.variables))
         conversation, tools, variables = self._hidden(inputs, has_prefill=continue_final_message)
         variables = self._with_defaults(variables)
+        if "reasoning_effort" in variables:
+            variables["reasoning_effort"] = efforts.nearest(variables["reasoning_effort"], self.habits.efforts)
         conversation, images = self._paired(conversation, images)
         if tools or any("tool_calls" in message for message in conversation):
             try:

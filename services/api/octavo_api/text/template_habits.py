@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
+from octavo_api.text.efforts import LEVELS
 from octavo_api.text.formats import harmony, learning, named
 from octavo_api.text.formats.base import ToolFormat
 from octavo_api.text.formats.framed import FramedFormat
@@ -44,6 +45,7 @@ class Habits:
     takes_short_ids: bool = False  # of nine letters and digits, as Mistral's insist on
     tool_format: ToolFormat | None = named.HERMES  # None if the model has one that we cannot read
     marks: Marks | None = None  # around a thought
+    efforts: tuple[str, ...] = LEVELS  # the values of `reasoning_effort` that it knows, from the lowest
 
     def in_its_shapes(self, conversation: Conversation) -> Conversation:
         """The last step before the template."""
@@ -110,6 +112,19 @@ def find_habits(attempt: Try, source: str, tool_parser: str | None, reasoning_pa
         takes_short_ids="[TOOL_CALLS]" in (source + (tool_format.literals if tool_format else "")),
         tool_format=tool_format,
         marks=marks,
+        efforts=_known_efforts(partial(attempt, shapes.in_its_shapes([question])), source),
+    )
+
+
+def _known_efforts(attempt: Try, source: str) -> tuple[str, ...]:
+    if "reasoning_effort" not in source:
+        return LEVELS
+    if harmony.SIGN in source:  # its template writes any word into the prompt
+        return harmony.EFFORTS
+    return tuple(
+        level
+        for level in LEVELS
+        if attempt(reasoning_effort=level, enable_thinking=level != "none", add_generation_prompt=True)
     )
 
 

@@ -11,6 +11,7 @@ from octavo_api.text.parsers.reasoning import Marks, Reasoning
 
 SIGN = "<|channel|>"
 MARKS = Marks("<|channel|>analysis<|message|>", "<|end|>")
+EFFORTS = ("low", "medium", "high")
 _BODY = "<|message|>"
 _NEXT = "<|start|>assistant"
 _FINAL = "<|channel|>final<|message|>"
