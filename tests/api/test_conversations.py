@@ -7,15 +7,19 @@ import json
 import os
 import random
 import re
+import shutil
 from types import SimpleNamespace
 
 import pytest
 
+from octavo_api.generation.processor import Processor
+from octavo_api.generation.sampling_params import SamplingParams
 from octavo_api.images.prompts import PromptImages
+from octavo_api.settings import TextSettings
 from octavo_api.text.image_parts import IMAGE_PART
 from octavo_api.text.parsers.message import Message, MessageParser, blocks_of
 from octavo_api.text.parsers.reader import pieces_and_spaces
-from tests.support.templates import STRICT_TEMPLATES, TEMPLATES, load_template, templates_to_try
+from tests.support.templates import STRICT_TEMPLATES, TEMPLATES, load_template, save_tokenizer, templates_to_try
 
 OWN = TEMPLATES | STRICT_TEMPLATES
 NAMES = ["tool_a", "tool_b", "tool_c"]
@@ -150,6 +154,23 @@ def test_harmony_has_three_efforts_and_other_templates_get_any(template_of):
     for name, expected in (("harmony", "high:"), ("objects", "max:")):
         template = template_of("{{ reasoning_effort }}:" + OWN[name])
         assert template.render([QUESTION], variables={"reasoning_effort": "max"}).text.startswith(expected)
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        (OWN["first call only"], {"<|call|>"}),
+        (OWN["tags"].replace("</s>", "{{ '<|observation|>' if m.tool_calls else '</s>' }}"), {"<|observation|>"}),
+        (OWN["keys and values"], set()),
+    ],
+    ids=["harmony", "learnt", "none"],
+)
+def test_a_formats_own_end_tokens_stop_the_output(tiny_llama, tmp_path, source, expected):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    save_tokenizer(folder, source)
+    processor = Processor(TextSettings(model=str(folder)))
+    sampling = processor._writer.write(SamplingParams(), processor.tokenizer.vocab_size)
+    assert set(map(processor.tokenizer.token_text, sampling.stop_tokens)) == {"</s>", *expected}
 
 
 def random_conversation(chance):

@@ -95,7 +95,7 @@ class Processor:
         self.adapters = named_adapters(settings)
         self.sampling_defaults = sampling_defaults(files, settings)
         self._max_output_tokens = max_output_tokens(settings)
-        self._end_tokens = end_tokens(files, self.tokenizer.transformers.eos_token_id)
+        self._end_tokens = end_tokens(files, self.tokenizer.transformers.eos_token_id) | self.chat_template.end_tokens
         self._added_tokens = self.tokenizer.added_tokens()
         self._writer = SamplingWriter(
             self.tokenizer,

@@ -130,6 +130,8 @@ class ChatTemplate:
         self._added_tokens = {
             text: token for text, token in tokenizer.added_tokens().items() if text.strip() and text in spoken
         }
+        named_ends = (tokenizer.added_tokens().get(text) for text in self.habits.end_tokens)
+        self.end_tokens = tokenizer.special_ids.intersection(named_ends)
 
         self.control_tokens = ControlTokens(tokenizer, source)
         self._hides_control_tokens = not settings.parse_control_tokens

@@ -45,6 +45,7 @@ class Habits:
     takes_short_ids: bool = False  # of nine letters and digits, as Mistral's insist on
     tool_format: ToolFormat | None = named.HERMES  # None if the model has one that we cannot read
     marks: Marks | None = None  # around a thought
+    end_tokens: tuple[str, ...] = ()  # with which its format ends an output, whatever the model's files list
     efforts: tuple[str, ...] = LEVELS  # the values of `reasoning_effort` that it knows, from the lowest
 
     def in_its_shapes(self, conversation: Conversation) -> Conversation:
@@ -89,6 +90,9 @@ def find_habits(attempt: Try, source: str, tool_parser: str | None, reasoning_pa
     def takes(*roles: str) -> bool:
         return not is_a_guide or shows(*roles, habits=shapes)
 
+    end_tokens = learning.learn_call_ends(partial(render, habits=shapes), learnt, result) if learnt else ()
+    if isinstance(tool_format, harmony.Harmony):
+        end_tokens = harmony.END_TOKENS
     question = learning.QUESTION
     with_empty_answer = attempt(shapes.in_its_shapes([question, {"role": "assistant", "content": ""}, question]))
     with_user_after_result = render([question, learning.calling(1), result, question], shapes)
@@ -112,6 +116,7 @@ def find_habits(attempt: Try, source: str, tool_parser: str | None, reasoning_pa
         takes_short_ids="[TOOL_CALLS]" in (source + (tool_format.literals if tool_format else "")),
         tool_format=tool_format,
         marks=marks,
+        end_tokens=end_tokens,
         efforts=_known_efforts(partial(attempt, shapes.in_its_shapes([question])), source),
     )
 

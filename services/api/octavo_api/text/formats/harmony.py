@@ -12,6 +12,7 @@ from octavo_api.text.parsers.reasoning import Marks, Reasoning
 SIGN = "<|channel|>"
 MARKS = Marks("<|channel|>analysis<|message|>", "<|end|>")
 EFFORTS = ("low", "medium", "high")
+END_TOKENS = ("<|call|>", "<|return|>")
 _BODY = "<|message|>"
 _NEXT = "<|start|>assistant"
 _FINAL = "<|channel|>final<|message|>"

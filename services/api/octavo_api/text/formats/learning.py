@@ -86,6 +86,15 @@ def learn_format(render: Render, marks: Marks | None, source: str) -> FramedForm
     return None
 
 
+def learn_call_ends(render: Render, learnt: FramedFormat, result: Json) -> tuple[str, ...]:
+    """The tag that hands over to a tool, such as GLM's `<|observation|>`, unless it ends any answer."""
+    after_value = after_question(render([QUESTION, calling(1), result])).partition(str(_ARGUMENTS["beta_key"]))[2]
+    tags = TAG.findall(after_value.partition(result["content"])[0])
+    end = next((tag for tag in tags if tag not in learnt.literals), "")
+    after_answer = render([QUESTION, {"role": "assistant", "content": _ANSWER}, QUESTION]).partition(_ANSWER)[2]
+    return () if end in after_answer else (end,)
+
+
 def after_question(rendered: str) -> str:
     return rendered.rpartition(QUESTION["content"])[2]
 
