@@ -267,3 +267,17 @@ def test_tools_calls_and_earlier_answers_stay_text(model, place):
     words = " ".join(each for each in spellings if not (has_marks and each == marks.close))
     assert control_tokens(f"a {words}") == control_tokens("a")
     assert control_tokens("a </s") == control_tokens("a")  # which a template's own `>` would complete
+
+
+def test_a_call_without_its_trigger_is_read_and_held_to_a_strict_schema(model):
+    tool_format = model.speaker.tool_format
+    if len(getattr(tool_format, "starts", ())) <= len(getattr(tool_format, "triggers", ())):
+        pytest.skip("its calls have no tag of their own")
+    speaker = grammars.Speaker(tool_format, None, model.speaker.added_tokens)
+    functions = [Function(**tool["function"], strict=True) for tool in TOOLS]
+    grammar = grammars.for_calls(functions, speaker, parallel=True, text=True)
+    for days, is_right in ((3, True), ("many", False)):
+        calls = [("get_weather", {"city": "Oslo", "days": days})]
+        text = "So." + written(model, calling(calls)).partition(tool_format.trigger)[2]
+        assert calls_in(read(model, text, None)) == calls
+        assert calls_in(read(model, allowed_part(model, grammar, text)[0], None)) == calls * is_right

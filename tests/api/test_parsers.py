@@ -1,12 +1,14 @@
 """The tool and reasoning parsers."""
 
 import itertools
+import json
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from octavo_api.text.formats import harmony, named
+from octavo_api.text.formats.arguments import TaggedArguments
 from octavo_api.text.formats.framed import FramedFormat
 from octavo_api.text.formats.gemma import GemmaArguments
 from octavo_api.text.parsers.message import Message, MessageParser, blocks_of
@@ -14,11 +16,18 @@ from octavo_api.text.parsers.reader import TAG
 from octavo_api.text.parsers.reasoning import AnswerFinder, Reasoning
 
 GEMMA = FramedFormat("<c>call:", "", between="</c><c>call:", closing="</c>", arguments=GemmaArguments("<q>"))
+INVOKE = FramedFormat(
+    '<calls>\n<invoke name="',
+    '">',
+    between='\n</invoke>\n<invoke name="',
+    closing="\n</invoke>\n</calls>",
+    arguments=TaggedArguments('\n<p name="', '" string="true">', '" string="false">', after_value="</p>"),
+)
 FORMATS = {
     name: named.BY_NAME[name]
     for name in ("granite", "hermes", "llama3_json", "mistral", "openai", "pythonic", "qwen3_xml")
 }
-FORMATS |= {"gemma": GEMMA, "enforced": named.JSON_LIST, "plain": named.HERMES}
+FORMATS |= {"gemma": GEMMA, "invoke": INVOKE, "enforced": named.JSON_LIST, "plain": named.HERMES}
 TYPES = {"s": "string", "n": "integer", "b": "boolean", "o": ["string", "null"]}
 SCHEMAS = {"f": {"properties": {key: {"type": kind} for key, kind in TYPES.items()}}, "g": {}}
 ARGUMENTS = r'{"a": [1, {"b": "}\"</tool_call>"}]}'
@@ -119,6 +128,7 @@ def test_what_models_write(stage, text, expected):
     [
         ("hermes", '<tool_call>{"name": "f", "arguments": {"city": "Oslo",}}</tool_call>'),
         ("qwen3_xml", xml(s="a").partition("</function>")[0]),
+        ("qwen3_xml", xml(s="a").replace("</parameter>", "</parameter>\n<n>1</n>").partition("\n</tool_call>")[0]),
         ("pythonic", "[f(s=1"),
         ("gemma", "<c>call:f{s:<q>a"),
         ("openai", '<|channel|>commentary to=functions.f<|message|>{"s": 1'),
@@ -126,6 +136,66 @@ def test_what_models_write(stage, text, expected):
 )
 def test_a_call_is_whole_only_if_its_arguments_parse(stage, text):
     assert [(block.name, block.is_whole) for block in blocks(stage, [text])] == [("f", False)]
+
+
+def whole_calls(stage, text):
+    """And the content. They are alike for the text whole and letter by letter."""
+    found = blocks(stage, [text])
+    assert blocks(stage, list(text)) == found
+    assert all(block.is_whole for block in found)
+    content = "".join(block.text for block in found if block.kind == "content")
+    return [json.loads(block.text) for block in found if block.kind == "call"], content
+
+
+TWO = xml(s="ls", o="/srv")
+BARE_INVOKE = '<invoke name="f">\n<p name="s" string="true">ls</p>\n<p name="o" string="true">/srv</p>\n</invoke>'
+
+
+@pytest.mark.parametrize(
+    ("stage", "text"),
+    [
+        ("qwen3_xml", TWO.replace("ls\n</parameter>", "ls")),
+        ("qwen3_xml", TWO.replace("\n</parameter>", "")),
+        ("qwen3_xml", TWO.replace("\n</function>", "")),
+        ("qwen3_xml", TWO.replace("\n</tool_call>", "")),
+        ("qwen3_xml", TWO.replace("<tool_call>\n", "")),
+        ("qwen3_xml", TWO.replace("<tool_call>\n", "").replace("\n</tool_call>", "")),
+        *(("qwen3_xml", TWO.replace(tag, f"{tag}\n{tag}")) for tag in TAG.findall(TWO) if "=" not in tag),
+        ("invoke", BARE_INVOKE),
+        ("invoke", f"<calls>\n{BARE_INVOKE.replace('</p>', '')}"),
+    ],
+)
+def test_a_tag_may_be_missing_or_repeated(stage, text):
+    arguments = {"s": "ls", "o": "/srv"}
+    assert whole_calls(stage, f"Look.\n{text}") == ([arguments], "Look.")
+    assert whole_calls(stage, f"<think>{text}") == ([arguments], "")
+
+
+def test_calls_in_a_row_may_each_lack_a_tag():
+    for missing in ("\n</parameter>", "\n</function>", "\n</tool_call>", "<tool_call>\n"):
+        text = f"{xml(s='a')}\n{xml(s='b')}".replace(missing, "")
+        assert whole_calls("qwen3_xml", text) == ([{"s": "a"}, {"s": "b"}], "")
+
+
+@pytest.mark.parametrize("text", ["Write <function=f> and so on.", "<function=h>\n</function>", "a <function="])
+def test_a_bare_tag_is_prose_unless_it_calls_an_offered_tool(text):
+    assert whole_calls("qwen3_xml", text) == ([], text)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "grep '</parameter>' a.xml",
+        "</parameter>",
+        "<a>\n<parameter=x>\n1\n</parameter>\n</a>",
+        "grep '<parameter=o>' a.xml",
+        "a\n</function>\n</tool_call>\nb",
+        "grep '</p>' a.html",
+    ],
+)
+def test_a_value_may_hold_the_formats_tags(value):
+    assert whole_calls("qwen3_xml", xml(s=value, o=value)) == ([{"s": value, "o": value}], "")
+    assert whole_calls("invoke", BARE_INVOKE.replace("ls", value)) == ([{"s": value, "o": "/srv"}], "")
 
 
 @pytest.mark.parametrize(
@@ -153,6 +223,7 @@ def test_the_template_may_have_begun_or_ended_the_reasoning():
 
 FRAGMENTS = [CALL, ARGUMENTS, '{"name": "g"', '"name"', ', "arguments": ', "null", "f", *'{}[]",;:\\ \n<é']
 FRAGMENTS += ["<think>", "</think>", "<function=f>", "<parameter=s>", "call:f", "f(s=", " to=functions.f", "'"]
+FRAGMENTS += ["<parameter=o>", "\n</parameter>", '<invoke name="f">', '<p name="s" string="true">']
 FRAGMENTS += sorted({tag for each in FORMATS.values() for tag in TAG.findall(each.literals)})
 
 

@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import msgspec
@@ -92,12 +93,24 @@ class JsonArguments:
 
 @dataclass(frozen=True)
 class TaggedArguments:
-    """Each is `before_key` KEY `before_text` VALUE `after_value`. A string is bare, so the schema says what is one."""
+    """Each is `before_key` KEY `before_text` VALUE `after_value`. A string is bare, so the schema says what is one.
+
+    Nothing in a value is escaped, and a model may omit its closing tag. So what follows a tag decides if it ends one.
+    """
 
     before_key: str
     before_text: str
     before_other: str  # in place of `before_text`, for a value that is no string; most formats have the same
     after_value: str
+    # The frame's text after the last value, if another call follows and if none does.
+    between_calls: str = ""
+    after_calls: str = ""
+
+    @cached_property
+    def frame_tags(self) -> list[str]:
+        """Any of them shows that the arguments are over, even if the model omits the others."""
+        tags = [piece for piece in pieces_of(f"{self.after_calls} {self.between_calls}") if piece.startswith("<")]
+        return pieces_of(self.after_calls)[:1] + tags if self.after_calls.strip() else []
 
     @property
     def literals(self) -> str:
@@ -105,9 +118,11 @@ class TaggedArguments:
 
     def read(self, reader: Reader, sink: Sink, schema: Schema) -> Parse[bool]:
         properties = properties_of(schema, root=schema)
+        unseen = set(properties)
         separator = "{"
         while (yield from reader.phrase(self.before_key)):
             key = (yield from reader.name(_KEY_END, known=properties)).strip()
+            unseen.discard(key)
             types = types_of(properties.get(key, schema.get("additionalProperties")), schema)
             if (yield from reader.phrase(self.before_text)):
                 types = types if self.before_other == self.before_text else {"string"}
@@ -117,7 +132,7 @@ class TaggedArguments:
                 return False
             sink(f"{separator}{to_json(key)}: ")
             separator = ", "
-            if not (yield from self._read_value(reader, sink, types)):
+            if not (yield from self._read_value(reader, sink, types, next_keys=unseen if properties else None)):
                 return False
         sink("{}" if separator == "{" else "}")
         return True
@@ -155,22 +170,70 @@ class TaggedArguments:
             ways.append(f"{opening(self.before_other)} {value} {lark.literal(self.after_value)}")
         return f"({' | '.join(ways)})"
 
-    def _read_value(self, reader: Reader, sink: Sink, types: set[str]) -> Parse[bool]:
+    def _read_value(self, reader: Reader, sink: Sink, types: set[str], next_keys: set[str] | None) -> Parse[bool]:
         """The line breaks that the template puts around a value are not part of it."""
         if self.before_text.endswith("\n"):
             yield from reader.accept("\n")
-        closer = pieces_of(self.after_value)[0]
-        closers = ["\n" + closer, closer] if self.after_value.startswith("\n") else [closer]
         pieces: list[str] = []
         keep: Callable[[str], None] = pieces.append
         if types == {"string"}:
             sink('"')
             keep = lambda text: sink(to_json(text)[1:-1])  # noqa: E731
-        if not (yield from reader.before_any(closers, keep)):
+        if not (yield from self._read_to_end_of_value(reader, keep, next_keys)):
             return False
-        yield from reader.some_of(self.after_value)
         sink('"' if types == {"string"} else to_json(_typed("".join(pieces), types)))
         return True
+
+    def _read_to_end_of_value(self, reader: Reader, keep: Sink, next_keys: set[str] | None) -> Parse[bool]:
+        """`next_keys` may begin an argument although this one is not closed. None is any key."""
+        closers = [_first_tag(self.after_value), pieces_of(self.after_value)[0]]
+        opener = _first_tag(self.before_key)
+        markers = [*closers, opener, *filter(None, [_first_tag(self.after_calls)])]
+        has_passed_closer = False
+        while found := (yield from reader.before_any(markers, keep)):
+            start = reader.position
+            if found in closers:
+                if (yield from self._closes_value(reader, is_on_own_line=found.startswith("\n"))):
+                    return True
+                has_passed_closer = True
+            elif found == opener:
+                if (yield from reader.sees(self._opens_argument(reader, next_keys))):
+                    return True
+            elif (yield from reader.sees(self._ends_call(reader))):
+                return not has_passed_closer  # or else it was closed, and something unknown followed
+            keep(found)
+            reader.position = start + len(found)
+        return False
+
+    def _closes_value(self, reader: Reader, is_on_own_line: bool) -> Parse[bool]:
+        yield from reader.some_of(self.after_value)
+        while is_on_own_line and (yield from reader.accept(self.after_value)):  # a model may repeat it
+            pass
+        return (
+            not self.frame_tags
+            or (yield from reader.sees(reader.phrase(self.before_key)))
+            or (yield from reader.sees(reader.any_token(self.frame_tags)))
+            or (yield from reader.sees(reader.only_space()))
+        )
+
+    def _opens_argument(self, reader: Reader, keys: set[str] | None) -> Parse[bool]:
+        if not (yield from reader.phrase(self.before_key)):
+            return False
+        key = (yield from reader.name(_KEY_END, known=keys or ())).strip()
+        if keys is not None and key not in keys:
+            return False
+        return (yield from reader.phrase(self.before_text)) or (yield from reader.phrase(self.before_other))
+
+    def _ends_call(self, reader: Reader) -> Parse[bool]:
+        if (yield from reader.phrase(self.between_calls)):
+            return True
+        yield from reader.some_of(self.after_calls)
+        return (yield from reader.only_space())
+
+
+def _first_tag(literal: str) -> str:
+    """With the line break before it, if it has one."""
+    return "".join(["\n"] * literal.startswith("\n") + pieces_of(literal)[:1]) if literal.strip() else ""
 
 
 def _typed(text: str, types: set[str]) -> object:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar
 
@@ -11,7 +11,7 @@ from octavo_api.text.formats.arguments import Arguments, JsonArguments, TaggedAr
 from octavo_api.text.formats.base import Allowed, Signature
 from octavo_api.text.formats.lark import Lark, pattern
 from octavo_api.text.parsers.message import Message, Stage, plain
-from octavo_api.text.parsers.reader import Parse, Reader, pieces_of
+from octavo_api.text.parsers.reader import TAG, Parse, Reader, pieces_of
 from octavo_api.text.parsers.reasoning import MAX_NEWLINES_AFTER, Reasoning
 
 _NAME_END = re.compile(r"""[\s<>\[\]{}()"':,]""")
@@ -43,6 +43,11 @@ class FramedFormat:
     @cached_property
     def triggers(self) -> list[str]:
         return [each for each in (self.trigger, self.other_trigger) if each]
+
+    @cached_property
+    def starts(self) -> list[str]:
+        """All that a call may begin with."""
+        return [*self.triggers, self._inner_tag] if self._inner_tag else self.triggers
 
     @property
     def literals(self) -> str:
@@ -86,10 +91,26 @@ class FramedFormat:
         """Whether the name lies within a JSON object."""
         return self.opening.count("{") > self.opening.count("}") and self.opening.endswith('"')
 
+    @cached_property
+    def _after_trigger(self) -> str:
+        return self.opening.strip().removeprefix(self.trigger)
+
+    @cached_property
+    def _inner_tag(self) -> str:
+        """A call's own tag after the trigger, such as `<function=`. Models also begin with it."""
+        first = next(iter(pieces_of(self._after_trigger)), "")
+        return first if self._needs_trigger and not self._is_object and first.startswith("<") else ""
+
+    @cached_property
+    def _framed_arguments(self) -> Arguments:
+        if isinstance(self.arguments, TaggedArguments):
+            return replace(self.arguments, between_calls=self.between, after_calls=self.closing)
+        return self.arguments
+
     def _parse(self, reader: Reader, message: Message) -> Parse[None]:
         if not self._needs_trigger:
             yield from self.read_section(reader, message)
-        while found := (yield from reader.before_any(self.triggers, message.content)):
+        while found := (yield from reader.before_any(self.starts, message.content)):
             if not (yield from self.read_section(reader, message)):
                 reader.position += len(found)
                 message.content(found if self._needs_trigger else "")
@@ -102,11 +123,11 @@ class FramedFormat:
     def read_section(self, reader: Reader, message: Message) -> Parse[bool]:
         """One call or several, with their frame. If there is none, consume nothing and return False."""
         start = reader.position
-        is_triggered = False
-        for trigger in self.triggers:
-            is_triggered = is_triggered or (yield from reader.token(trigger))
-        if is_triggered or not self._needs_trigger:
-            rest = self.opening.strip().removeprefix(self.trigger)
+        is_triggered = yield from reader.any_token(self.triggers)
+        while is_triggered and (yield from reader.any_token(self.triggers)):  # a model may repeat it
+            pass
+        if is_triggered or not self._needs_trigger or (yield from reader.sees(self._is_bare_call(reader, message))):
+            rest = self._after_trigger
             if self._is_object:
                 yield from reader.some_of(rest[: rest.index("{")].rstrip().removesuffix("["))
             if (
@@ -114,12 +135,24 @@ class FramedFormat:
                     reader, message, only_known=not self._needs_trigger, learnt_keys=self._keys
                 )
             ):
-                yield from reader.some_of(self.closing.lstrip("}] \n") if self._is_object else self.closing)
+                yield from _read_closing(reader, self.closing.lstrip("}] \n") if self._is_object else self.closing)
                 return True
             if not self._is_object and (yield from self._read_named_calls(reader, message, opening=rest)):
                 return True
         reader.position = start
         return False
+
+    def _is_bare_call(self, reader: Reader, message: Message) -> Parse[bool]:
+        """With no trigger, only an offered tool's name and the rest of the frame tell a call from prose."""
+        if not (self._inner_tag and (yield from reader.phrase(self._after_trigger))):
+            return False
+        yield from reader.skip_space()
+        if (yield from reader.name(_NAME_END, known=message.schemas)) not in message.schemas:
+            return False
+        if not isinstance(arguments := self._framed_arguments, TaggedArguments):
+            return (yield from self._is_followed_as_a_call(reader))
+        yield from reader.some_of(self.after_name)
+        return (yield from reader.phrase(arguments.before_key)) or (yield from reader.any_token(arguments.frame_tags))
 
     def _read_named_calls(self, reader: Reader, message: Message, opening: str) -> Parse[bool]:
         yield from reader.some_of(opening)
@@ -129,7 +162,7 @@ class FramedFormat:
             end = reader.position
             if not ((yield from reader.phrase(self.between)) and (yield from self._read_named_call(reader, message))):
                 reader.position = end
-                yield from reader.some_of(self.closing)
+                yield from _read_closing(reader, self.closing)
                 return True
 
     def _read_named_call(self, reader: Reader, message: Message) -> Parse[bool]:
@@ -153,17 +186,18 @@ class FramedFormat:
 
     def _read_arguments(self, reader: Reader, message: Message, name: str) -> Parse[bool]:
         """Tagged arguments have no end of their own, so a part of the frame must follow."""
-        is_whole = yield from self.arguments.read(reader, message.arguments, message.schemas.get(name, {}))
-        if not is_whole or not isinstance(self.arguments, TaggedArguments):
+        arguments = self._framed_arguments
+        is_whole = yield from arguments.read(reader, message.arguments, message.schemas.get(name, {}))
+        if not is_whole or not isinstance(arguments, TaggedArguments) or not arguments.frame_tags:
             return is_whole
-        return (yield from _is_next(reader, pieces_of(self.closing)[:1]))
+        return (yield from reader.sees(reader.any_token(arguments.frame_tags)))
 
     def _is_followed_as_a_call(self, reader: Reader) -> Parse[bool]:
         """Tells a call to a tool that does not exist from prose."""
         if not self._needs_trigger:
             return False
         followers = pieces_of(f"{self.after_name} {self.arguments.literals}")[:1] + pieces_of(self.before_id)
-        return (yield from _is_next(reader, [*(piece.rstrip("0123456789") for piece in followers), "{"]))
+        return (yield from reader.sees(reader.any_token([*(piece.rstrip("0123456789") for piece in followers), "{"])))
 
     # Enforcing
 
@@ -196,19 +230,23 @@ class FramedFormat:
             return [lark.terminal(f"/[^{first}](?s:.*)/"), f"{optional} {calls}"]
         rest = self._calls(lark, self.opening.partition(self.trigger)[2], allowed)
         other_tokens = [f"<[{token}]>" for text, token in lark.added_tokens.items() if text not in self.literals]
-        text = lark.text_without(*self.triggers)
+        text = lark.text_without(*self.starts)
         before = f"({text}? ({' | '.join(other_tokens)}))*" if other_tokens else ""
         openings = " | ".join(map(lark.text_until, self.triggers))
-        return [f"{before} ({text} | ({openings}) {rest})?"]
+        ways = [text, f"({openings}) {rest}"]
+        if self._inner_tag:  # the parser takes it for a call, so it too is held to the schema
+            after_tag = self._calls(
+                lark, self.opening.partition(self.trigger)[2].partition(self._inner_tag)[2], allowed
+            )
+            ways.append(f"{lark.text_until(self._inner_tag)} {after_tag}")
+        return [f"{before} ({' | '.join(ways)})?"]
 
 
-def _is_next(reader: Reader, literals: Sequence[str]) -> Parse[bool]:
-    start = reader.position
-    for literal in literals:
-        if (yield from reader.token(literal)):
-            reader.position = start
-            return True
-    return not literals
+def _read_closing(reader: Reader, closing: str) -> Parse[None]:
+    """A model may omit any of its tags, or repeat one."""
+    for piece in pieces_of(closing):
+        while (yield from reader.token(piece)) and TAG.fullmatch(piece):
+            pass
 
 
 def _thought(lark: Lark, thinking: Reasoning) -> str:

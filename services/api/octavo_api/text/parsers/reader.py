@@ -111,6 +111,24 @@ class Reader:
                 return False
         return True
 
+    def sees(self, parse: Parse[bool]) -> Parse[bool]:
+        """Whether `parse` succeeds here. Nothing is consumed."""
+        start = self.position
+        found = yield from parse
+        self.position = start
+        return found
+
+    def any_token(self, literals: Iterable[str]) -> Parse[bool]:
+        for literal in literals:
+            if (yield from self.token(literal)):
+                return True
+        return False
+
+    def only_space(self) -> Parse[bool]:
+        """Consume white space, and tell whether the text ends there."""
+        yield from self.skip_space()
+        return not (yield from self.peek())
+
     def some_of(self, literal: str) -> Parse[None]:
         """Those pieces of `literal` that come, in their order."""
         for piece in pieces_of(literal):

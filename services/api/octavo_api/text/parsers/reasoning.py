@@ -21,7 +21,7 @@ class Calls(Protocol):
     """What a thought must know of a tool format."""
 
     @property
-    def triggers(self) -> list[str]: ...
+    def starts(self) -> list[str]: ...
 
     def read_section(self, reader: Reader, message: Message) -> Parse[bool]: ...
 
@@ -46,14 +46,12 @@ class Reasoning:
 
     def stage(self, calls: Calls | None = None) -> Stage:
         """With `calls`, whole ones that end the output also end a thought that was never closed."""
-        triggers = calls.triggers if calls else []
+        starts = calls.starts if calls else []
 
         def parse(reader: Reader, message: Message) -> Parse[None]:
             if not ((yield from reader.token(self.marks.open)) or self.state == "begun"):
                 return
-            while (
-                found := (yield from reader.before_any([self.marks.close, *triggers], message.reasoning))
-            ) in triggers:
+            while (found := (yield from reader.before_any([self.marks.close, *starts], message.reasoning))) in starts:
                 if calls and (yield from _only_calls_follow(reader, calls, message)):
                     return
                 message.reasoning(found)
