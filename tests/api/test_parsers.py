@@ -3,6 +3,7 @@
 import itertools
 import json
 
+import pydantic_core
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -126,7 +127,7 @@ def test_what_models_write(stage, text, expected):
 @pytest.mark.parametrize(
     ("stage", "text"),
     [
-        ("hermes", '<tool_call>{"name": "f", "arguments": {"city": "Oslo",}}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"city": "Os'),
         ("qwen3_xml", xml(s="a").partition("</function>")[0]),
         ("qwen3_xml", xml(s="a").replace("</parameter>", "</parameter>\n<n>1</n>").partition("\n</tool_call>")[0]),
         ("pythonic", "[f(s=1"),
@@ -196,6 +197,62 @@ def test_a_bare_tag_is_prose_unless_it_calls_an_offered_tool(text):
 def test_a_value_may_hold_the_formats_tags(value):
     assert whole_calls("qwen3_xml", xml(s=value, o=value)) == ([{"s": value, "o": value}], "")
     assert whole_calls("invoke", BARE_INVOKE.replace("ls", value)) == ([{"s": value, "o": "/srv"}], "")
+
+
+def json_calls(arguments):
+    return {
+        "hermes": f'<tool_call>{{"name": "f", "arguments": {arguments}}}</tool_call>',
+        "mistral": f"[TOOL_CALLS]f[ARGS]{arguments}",
+        "openai": f"<|channel|>commentary to=functions.f<|message|>{arguments}",
+    }.items()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ('{"s": "a,}", "z": [1, {"k": 2,} ,\n], }', {"s": "a,}", "z": [1, {"k": 2}]}),
+        ('{"s": "a\n\tb\x00"}', {"s": "a\n\tb\x00"}),
+        (r'{"s": "\d+ \u12 \ud83e\udd9c \ud83e it\'s"}', {"s": "\\d+ \\u12 \U0001f99c \\ud83e it's"}),
+        ("{'s': 'a \"b\"', b: True, o: None}", {"s": 'a "b"', "b": True, "o": None}),
+    ],
+    ids=["trailing commas", "control characters", "escapes", "Python"],
+)
+def test_arguments_are_mended(arguments, expected):
+    for stage, text in json_calls(arguments):
+        assert whole_calls(stage, text) == ([expected], "")
+    assert whole_calls("qwen3_xml", xml(z=f"[true, {arguments}]")) == ([{"z": [True, expected]}], "")
+    in_a_string = json.dumps(arguments).replace("\\n", "\n")
+    assert whole_calls("hermes", f'<tool_call>{{"name": "f", "arguments": {in_a_string}}}') == ([expected], "")
+
+
+@pytest.mark.parametrize(
+    "arguments", ['{"s": "say "hi" now"}', '{"n": 1 + 2}', '{"s": }', '{"n": NaN}', '{"z": [1,,2]}']
+)
+def test_arguments_that_cannot_be_mended_come_back_as_content(arguments):
+    for stage, text in json_calls(arguments):
+        call, content = blocks(stage, list(text))
+        assert (call.is_whole, content.kind, content.text) == (False, "content", arguments)
+        assert isinstance(pydantic_core.from_json(call.text, allow_partial=True, allow_inf_nan=False), dict)
+
+
+JSON_VALUES = st.recursive(
+    st.none() | st.booleans() | st.floats(allow_nan=False, allow_infinity=False) | st.integers(-99, 99) | st.text(),
+    lambda values: st.lists(values, max_size=3) | st.dictionaries(st.text(), values, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(JSON_VALUES, st.sampled_from([None, 1]), st.booleans())
+def test_valid_arguments_pass_unchanged(value, indent, ensure_ascii):
+    arguments = json.dumps({"z": value}, indent=indent, ensure_ascii=ensure_ascii)
+    assert parse("mistral", list(f"[TOOL_CALLS]f[ARGS]{arguments}")) == ("", "", [["f", arguments]])
+
+
+@given(st.lists(st.sampled_from([*"{}[]\",:'\\ \n1-.eu", '"k":', "true", "\\ud83e", "\\u00e9"]), max_size=12))
+def test_the_deltas_of_any_arguments_parse_as_they_come(fragments):
+    (call, *_) = blocks("openai", ["<|channel|>commentary to=functions.f<|message|>{", *fragments, ""])
+    for end in range(1, len(call.text) + 1):
+        assert isinstance(pydantic_core.from_json(call.text[:end], allow_partial=True), dict)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """How a call's arguments are written. Whatever the syntax, they are reported as JSON."""
 
 import ast
+import contextlib
 import json
 import re
 import warnings
@@ -13,6 +14,7 @@ import msgspec
 
 from octavo_api.text.formats.lark import ANY_KEY, Lark, json_rule
 from octavo_api.text.formats.schemas import is_open, properties_of, shapes_of, standalone, string_choices, types_of
+from octavo_api.text.parsers.json_mender import mended
 from octavo_api.text.parsers.message import Schema
 from octavo_api.text.parsers.reader import Parse, Reader, Sink, pieces_of
 
@@ -47,22 +49,22 @@ def read_string(reader: Reader) -> Parse[str | None]:
     pieces: list[str] = []
     yield from reader.json_value(pieces.append)
     try:
-        return msgspec.json.decode("".join(pieces), type=str)
+        return msgspec.json.decode(mended("".join(pieces)), type=str)
     except msgspec.DecodeError:
         return None
 
 
 def literal_value(text: str) -> Any:
-    """JSON, or Python's spelling of it, which some templates write. Raises ValueError if it is neither."""
-    try:
-        return msgspec.json.decode(text)
-    except (msgspec.DecodeError, RecursionError):
-        pass
-    try:
-        with warnings.catch_warnings(action="ignore"):  # of unknown escapes
-            return msgspec.json.decode(to_json(ast.literal_eval(text.strip())))
-    except (MemoryError, RecursionError, SyntaxError, TypeError, msgspec.DecodeError) as error:
-        raise ValueError from error
+    """JSON, Python's spelling of it, which some templates write, or JSON that can be mended. Else a ValueError."""
+    for as_json in (str, _from_python, mended):
+        with contextlib.suppress(MemoryError, RecursionError, SyntaxError, TypeError, ValueError, msgspec.DecodeError):
+            return msgspec.json.decode(as_json(text))
+    raise ValueError
+
+
+def _from_python(text: str) -> str:
+    with warnings.catch_warnings(action="ignore"):  # of unknown escapes
+        return to_json(ast.literal_eval(text.strip()))
 
 
 def separated(lark: Lark, items: list[tuple[str, bool]], comma: str) -> str:

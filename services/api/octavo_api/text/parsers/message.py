@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from octavo_api.text.parsers.json_mender import JsonMender
 from octavo_api.text.parsers.reader import Parse, Reader
 
 Kind = Literal["reasoning", "content", "call"]
@@ -20,7 +21,7 @@ class Begin:
 @dataclass(slots=True)
 class Text:
     kind: Kind
-    text: str  # of a call, some of its arguments as JSON
+    text: str  # of a call, some of its arguments, which join to valid JSON or to its start
 
 
 @dataclass(slots=True)
@@ -43,7 +44,8 @@ class Message:
         self._open: Kind | None = None
         self._held_space = ""  # trailing white space, until it is known whether a call follows
         self._is_skipping_call = False  # one after the first, when only one is wanted
-        self._arguments: list[str] = []
+        self._mender = JsonMender()
+        self._arguments: list[str] = []  # as mended
         self._num_whole_calls = 0
 
     @property
@@ -74,28 +76,30 @@ class Message:
 
     def begin_call(self, name: str) -> None:
         self._held_space = ""
-        self._arguments = []
         self._is_skipping_call = self.num_calls > 0 and not self._parallel_calls
         if not self._is_skipping_call:
             self._begin("call", name)
+            self._mender = JsonMender()
+            self._arguments = []
             self.num_calls += 1
 
     def arguments(self, text: str) -> None:
         if not self._is_skipping_call:
-            self._arguments.append(text)
-            self._add("call", text)
+            self._add_arguments(self._mender.add(text))
 
     def end_call(self) -> None:
         """The model has ended it."""
         if not self._is_skipping_call:
-            is_whole = _is_json_object("".join(self._arguments))
-            self._num_whole_calls += is_whole
-            self._close(is_whole)
+            self._close_call(is_ended=True)
 
     def end(self) -> None:
         if not self.num_calls:
             self.verbatim(self._held_space)
-        self._close(is_whole=self._open != "call")
+        self._close()
+
+    def _add_arguments(self, text: str) -> None:
+        self._arguments.append(text)
+        self._add("call", text)
 
     def _add(self, kind: Kind, text: str) -> None:
         if text:
@@ -104,14 +108,28 @@ class Message:
             self._events.append(Text(kind, text))
 
     def _begin(self, kind: Kind, name: str = "") -> None:
-        self._close(is_whole=self._open != "call")
+        self._close()
         self._events.append(Begin(kind, name))
         self._open = kind
 
-    def _close(self, is_whole: bool) -> None:
+    def _close(self) -> None:
+        if self._open == "call":
+            self._close_call(is_ended=False)
         if self._open:
-            self._events.append(End(is_whole))
+            self._events.append(End(is_whole=True))
         self._open = None
+
+    def _close_call(self, is_ended: bool) -> None:
+        """Arguments that cannot be mended follow as content, since the call cannot carry them."""
+        self._add_arguments(self._mender.add("", is_last=True))
+        is_object = _is_json_object("".join(self._arguments))
+        is_malformed = self._mender.has_failed or (self._mender.is_complete and not is_object)
+        is_whole = is_ended and is_object and not is_malformed
+        self._num_whole_calls += is_whole
+        self._events.append(End(is_whole))
+        self._open = None
+        if is_malformed:
+            self.verbatim(self._mender.original)
 
 
 def _is_json_object(text: str) -> bool:

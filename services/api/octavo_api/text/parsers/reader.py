@@ -92,7 +92,7 @@ class Reader:
     def word(self, ending: re.Pattern[str]) -> Parse[str]:
         """Consume up to a character that `ending` matches."""
         pieces: list[str] = []
-        yield from self._before(ending, pieces.append)
+        yield from self.before(ending, pieces.append)
         return "".join(pieces)
 
     def name(self, ending: re.Pattern[str], known: Iterable[str]) -> Parse[str]:
@@ -142,9 +142,9 @@ class Reader:
         """Pass on one value as it is written, following only its nesting. False if the end or a tag cuts it off."""
         yield from self.skip_space()
         if (yield from self.peek()) not in ("{", "[", '"'):
-            return bool((yield from self._before(_SCALAR_END, sink)))
+            return bool((yield from self.before(_SCALAR_END, sink)))
         depth = 0
-        while (mark := (yield from self._before(_STRUCTURE, sink))) not in ("", "<"):
+        while (mark := (yield from self.before(_STRUCTURE, sink))) not in ("", "<"):
             self._pass(self.position + 1, sink)
             if mark == '"':
                 yield from self._rest_of_string(sink)
@@ -157,13 +157,13 @@ class Reader:
         return False
 
     def _rest_of_string(self, sink: Sink) -> Parse[None]:
-        while mark := (yield from self._before(_QUOTE_OR_ESCAPE, sink)):
+        while mark := (yield from self.before(_QUOTE_OR_ESCAPE, sink)):
             self._pass(self.position + 1, sink)
             if mark == '"' or not (yield from self.peek()):
                 return
             self._pass(self.position + 1, sink)  # the character that is escaped
 
-    def _before(self, pattern: re.Pattern[str], sink: Sink) -> Parse[str]:
+    def before(self, pattern: re.Pattern[str], sink: Sink) -> Parse[str]:
         """Pass text on up to the next match, and return that unconsumed; nothing if the end came first."""
         while (yield from self.peek()):
             match = pattern.search(self.text, self.position)
