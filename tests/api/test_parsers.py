@@ -199,6 +199,22 @@ def test_a_value_may_hold_the_formats_tags(value):
     assert whole_calls("invoke", BARE_INVOKE.replace("ls", value)) == ([{"s": value, "o": "/srv"}], "")
 
 
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ('{"s":"ls"}', {"s": "ls"}),
+        ('{s:"echo a, b}"}', {"s": "echo a, b}"}),
+        (
+            '{ \'a:b\' : \'x < "y"\', "z": ["]", {"k": <q>"<q>}], n: 1, }',
+            {"a:b": 'x < "y"', "z": ["]", {"k": '"'}], "n": 1},
+        ),
+        ('{<q>s<q>:"a\\nb\nc"}', {"s": "a\nb\nc"}),
+    ],
+)
+def test_gemmas_keys_and_strings_may_be_in_quotes(arguments, expected):
+    assert whole_calls("gemma", f"<c>call:f{arguments}</c>") == ([expected], "")
+
+
 def json_calls(arguments):
     return {
         "hermes": f'<tool_call>{{"name": "f", "arguments": {arguments}}}</tool_call>',

@@ -1,6 +1,11 @@
-"""Gemma's arguments: `{city:<|"|>Oslo<|"|>,days:3}`. Keys are bare, and a string lies unescaped between two marks."""
+"""Gemma's arguments: `{city:<|"|>Oslo<|"|>,days:3}`. Keys are bare, and a string lies unescaped between two marks.
 
+The model also writes keys and strings in JSON's or Python's quotes.
+"""
+
+import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from octavo_api.text.formats.arguments import literal_value, separated, to_json
@@ -15,6 +20,7 @@ from octavo_api.text.formats.schemas import (
     string_choices,
     types_of,
 )
+from octavo_api.text.parsers.json_mender import QUOTES, read_quoted
 from octavo_api.text.parsers.message import Schema
 from octavo_api.text.parsers.reader import Parse, Reader, Sink
 
@@ -45,6 +51,9 @@ class GemmaArguments:
                 return False
             sink('"')
             return True
+        yield from reader.skip_space()
+        if (yield from reader.peek()) in QUOTES:
+            return (yield from read_quoted(reader, sink))
         for opening, closing in ("{}", "[]") if depth < _MAX_DEPTH else ():
             if (yield from reader.token(opening)):
                 return (
@@ -70,10 +79,8 @@ class GemmaArguments:
             sink(separator)
             separator = ", "
             if opening == "{":
-                yield from reader.token(self.quote)
-                key = (yield from reader.name(_KEY_END, known=properties)).strip()
+                key = yield from self._read_key(reader, known=properties)
                 of_value = properties.get(key)
-                yield from reader.token(self.quote)
                 if not (yield from reader.token(":")):
                     return False
                 sink(f"{to_json(key)}: ")
@@ -82,6 +89,17 @@ class GemmaArguments:
             yield from reader.token(",")
         sink(closing)
         return True
+
+    def _read_key(self, reader: Reader, known: Iterable[str]) -> Parse[str]:
+        yield from reader.skip_space()
+        if (yield from reader.peek()) in QUOTES:
+            pieces: list[str] = []
+            is_closed = yield from read_quoted(reader, pieces.append)
+            return str(json.loads("".join(pieces))) if is_closed else ""
+        yield from reader.token(self.quote)
+        key = yield from reader.name(_KEY_END, known)
+        yield from reader.token(self.quote)
+        return key.strip()
 
 
 @dataclass
