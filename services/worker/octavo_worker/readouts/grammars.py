@@ -11,10 +11,12 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from octavo_proto.steps import Compile, Compiled
 from octavo_runtime.errors import first_line
-from octavo_worker.readouts.masks import mask_words
+from octavo_worker.readouts.masks import mask_of, mask_words
 
 _COMPILERS = 8  # so that a few slow grammars keep no quick one waiting
 _STACK_BYTES = 64 << 20  # llguidance recurses along a grammar's references; the gateway has tried it with an eighth
+_TOKEN_MARKER = b"\xff"  # among the bytes that a grammar forces, it begins a token that the grammar names
+_LOOKAHEAD_BYTES = 256  # of forced text, which is enough for its first token
 
 
 class GrammarError(Exception):
@@ -23,6 +25,7 @@ class GrammarError(Exception):
 
 class CompiledGrammar(NamedTuple):
     start: LLMatcher  # only copies of it advance
+    vocabulary: LLTokenizer
     first_mask_seconds: float
 
 
@@ -47,10 +50,28 @@ class Parser:
         mask = _next_mask(self._matcher, self._vocab_size)
         if self._matcher.is_error():
             raise GrammarError(first_line(GrammarError(self._matcher.get_error())))
-        return mask
+        return self._spelt_out(mask)
 
     def is_complete(self) -> bool:
         return self._matcher.is_accepting()
+
+    def _spelt_out(self, mask: np.ndarray) -> np.ndarray:
+        """The mask, unless it forces an added token where the grammar has only that token's text.
+
+        llguidance gives forced text to the tokenizer, which finds added tokens in it. It then refuses such a token,
+        since it matches one only by its id. So the text goes in ordinary tokens instead.
+        """
+        if np.count_nonzero(mask) != 1:
+            return mask
+        word = int(mask.nonzero()[0][0])
+        token = 32 * word + int(mask.view(np.uint32)[word]).bit_length() - 1
+        vocabulary = self._grammar.result().vocabulary
+        if not vocabulary.is_special_token(token):
+            return mask
+        forced = self._matcher.compute_ff_bytes()[:_LOOKAHEAD_BYTES].partition(_TOKEN_MARKER)[0]
+        if not forced or self._matcher.validate_tokens([token]):
+            return mask
+        return mask_of(vocabulary.greedy_tokenize(forced.decode(errors="ignore"))[:1], self._vocab_size)
 
     @property
     def _matcher(self) -> LLMatcher:
@@ -113,7 +134,9 @@ class Grammars:
         # A trial, so that a grammar that is slow from its start is never taken for a quick one.
         started = time.thread_time()
         _next_mask(matcher.deep_copy(), self._vocab_size)
-        return CompiledGrammar(start=matcher, first_mask_seconds=time.thread_time() - started)
+        return CompiledGrammar(
+            start=matcher, vocabulary=vocabulary.result(), first_mask_seconds=time.thread_time() - started
+        )
 
 
 def _next_mask(matcher: LLMatcher, vocab_size: int) -> np.ndarray:
