@@ -239,3 +239,27 @@ def test_every_call_and_result_of_a_random_conversation_is_in_the_prompt_with_it
         check_pairs(template.render(messages, tools=TOOLS).text, names)
         messages += [reply_of(template, chance, number=len(names)), result(len(names), "call_x7")]
         check_pairs(template.render(messages, tools=TOOLS).text, [*names, NAMES[0]])
+
+
+TAGS = TEMPLATES["tags with types"]
+ODD_TEMPLATES = {
+    "a thought in every answer": TAGS.replace(
+        "<|turn|>{{ m",
+        "{{ raise_exception('no') if m.role == 'assistant' and m.reasoning_content is undefined }}<|turn|>{{ m",
+    ),
+    "CDATA": TAGS.replace("{{ value if", "{{ '<![CDATA[' ~ value ~ ']]>' if '<' in value|string else value if"),
+    "pythonic calls that it cannot write": (
+        "{% if tools %}List of tools: [{{ tools|tojson }}]{% endif %}"
+        "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ODD_TEMPLATES)
+def test_the_calls_in_an_odd_templates_prompt_are_read_back(template_of, name):
+    template = template_of(ODD_TEMPLATES[name])
+    made = {"id": "a", "function": {"name": NAMES[0], "arguments": '{"x": "a < b"}'}}
+    text = template.render([QUESTION, calling(made)], False, tools=TOOLS).text.partition(QUESTION["content"])[2]
+    stages = template.habits.tool_format.stages(thinking=None, may_call=True)
+    blocks = blocks_of(MessageParser(stages, Message({NAMES[0]: SCHEMA}, parallel_calls=True)).feed(text, is_last=True))
+    assert [(block.name, block.text) for block in blocks if block.kind == "call"] == [tuple(made["function"].values())]

@@ -26,6 +26,7 @@ IdScope = Literal["chat", "message"]
 @dataclass(frozen=True)
 class Habits:
     takes_parts: bool = False  # a template for images may read only lists of parts, and silently drop a string
+    needs_thoughts: bool = False  # it refuses an answer with no field for one
     takes_system: bool = True
     takes_developer: bool = False
     takes_two_systems: bool = True
@@ -50,6 +51,8 @@ class Habits:
 
     def in_its_shapes(self, conversation: Conversation) -> Conversation:
         """The last step before the template."""
+        if self.needs_thoughts:
+            conversation = [_with_a_thought(message) for message in conversation]
         if self.takes_json_text:
             conversation = [_with_json_text(message) for message in conversation]
         if self.named_ids:
@@ -66,8 +69,8 @@ def find_habits(attempt: Try, source: str, tool_parser: str | None, reasoning_pa
         return all(message["content"] in rendered for message in conversation)
 
     turns = ("user", "assistant", "user")
-    in_parts = Habits(takes_parts=True)
-    shapes = in_parts if not shows(*turns, habits=Habits()) and shows(*turns, habits=in_parts) else Habits()
+    candidates = (Habits(), Habits(takes_parts=True), Habits(needs_thoughts=True))
+    shapes = next((habits for habits in candidates if shows(*turns, habits=habits)), Habits())
     knows_tools = bool(re.search(r"{[{%][^}]*\btools\b", source))
 
     def render(conversation: Conversation, habits: Habits, **variables: object) -> str:
@@ -171,6 +174,10 @@ def _choose_format(learnt: FramedFormat | None, source: str, knows_tools: bool, 
             "the chat template's tool format is not known, so tool_choice auto is refused (see --tool-call-parser)"
         )
     return found
+
+
+def _with_a_thought(message: dict[str, Any]) -> dict[str, Any]:
+    return {"reasoning_content": ""} | message if message["role"] == "assistant" else message
 
 
 def _with_json_text(message: dict[str, Any]) -> dict[str, Any]:

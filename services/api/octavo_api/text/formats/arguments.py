@@ -19,6 +19,8 @@ from octavo_api.text.parsers.message import Schema
 from octavo_api.text.parsers.reader import Parse, Reader, Sink, pieces_of
 
 _KEY_END = re.compile(r'[<>"\[\]\n]')
+CDATA = "<![CDATA["
+_CDATA_END = "]]>"
 _PYTHON_TYPES: dict[str, type | tuple[type, ...]] = {
     "array": list,
     "boolean": bool,
@@ -104,6 +106,7 @@ class TaggedArguments:
     before_text: str
     before_other: str  # in place of `before_text`, for a value that is no string; most formats have the same
     after_value: str
+    has_cdata: bool = False  # a value that holds markup lies in a CDATA section, as in XML
     # The frame's text after the last value, if another call follows and if none does.
     between_calls: str = ""
     after_calls: str = ""
@@ -181,6 +184,8 @@ class TaggedArguments:
         if types == {"string"}:
             sink('"')
             keep = lambda text: sink(to_json(text)[1:-1])  # noqa: E731
+        if self.has_cdata and (yield from reader.accept(CDATA)):
+            yield from reader.until(_CDATA_END, keep)
         if not (yield from self._read_to_end_of_value(reader, keep, next_keys)):
             return False
         sink('"' if types == {"string"} else to_json(_typed("".join(pieces), types)))

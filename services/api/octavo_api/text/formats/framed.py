@@ -10,6 +10,7 @@ from octavo_api.text.formats import objects
 from octavo_api.text.formats.arguments import Arguments, JsonArguments, TaggedArguments, to_json
 from octavo_api.text.formats.base import Allowed, Signature
 from octavo_api.text.formats.lark import Lark, pattern
+from octavo_api.text.formats.pythonic import PythonicArguments
 from octavo_api.text.parsers.message import Message, Stage, plain
 from octavo_api.text.parsers.reader import TAG, Parse, Reader, pieces_of
 from octavo_api.text.parsers.reasoning import MAX_NEWLINES_AFTER, Reasoning
@@ -71,8 +72,9 @@ class FramedFormat:
         return thinking
 
     def written(self, calls: Sequence[tuple[str, object]]) -> str:
-        """For a template that cannot write earlier calls. Such a format's arguments are JSON."""
-        cores = (f"{name}{self.after_name}{to_json(arguments)}" for name, arguments in calls)
+        """For a template that cannot write earlier calls. Such a format's arguments are JSON or Python's."""
+        write = self.arguments.written if isinstance(self.arguments, PythonicArguments) else to_json
+        cores = (f"{name}{self.after_name}{write(arguments)}" for name, arguments in calls)
         return self.opening + self.between.join(cores) + self.closing
 
     # Reading

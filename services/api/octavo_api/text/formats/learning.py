@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from octavo_api.text.formats.arguments import Arguments, JsonArguments, TaggedArguments
+from octavo_api.text.formats.arguments import CDATA, Arguments, JsonArguments, TaggedArguments
 from octavo_api.text.formats.framed import FramedFormat
 from octavo_api.text.formats.gemma import GemmaArguments
 from octavo_api.text.formats.lark import ID
@@ -81,6 +81,8 @@ def learn_format(render: Render, marks: Marks | None, source: str) -> FramedForm
             continue
         if not learnt.trigger and "<|python_tag|>" in source:
             learnt = replace(learnt, optional_trigger="<|python_tag|>")
+        if isinstance(learnt.arguments, TaggedArguments) and CDATA in source:
+            learnt = replace(learnt, arguments=replace(learnt.arguments, has_cdata=True))
         if _reads_back(learnt, text, count):
             return learnt
     return None

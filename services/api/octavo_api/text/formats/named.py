@@ -69,4 +69,5 @@ BY_SIGN = {
     "<tool_call>": HERMES,
     "<|python_tag|>": _LLAMA,
     '"parameters": ': _LLAMA,
+    "List of tools: [": _LFM,
 }

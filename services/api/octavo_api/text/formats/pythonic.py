@@ -38,6 +38,10 @@ class PythonicArguments:
         sink("{}" if separator == "{" else "}")
         return True
 
+    def written(self, arguments: object) -> str:
+        members = arguments if isinstance(arguments, dict) else {"arguments": arguments}
+        return f"({', '.join(f'{key}={to_json(value)}' for key, value in members.items())})"
+
     def rule(self, lark: Lark, schema: Schema, lenient: bool) -> str:
         """Values are JSON, which the reader takes as well, or Python's spelling of a simple one."""
 
