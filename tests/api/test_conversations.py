@@ -3,6 +3,7 @@
 With OCTAVO_TEST_TEMPLATES set to a folder, random conversations go through its `*.jinja` files instead.
 """
 
+import itertools
 import json
 import os
 import random
@@ -16,6 +17,7 @@ from octavo_api.generation.processor import Processor
 from octavo_api.generation.sampling_params import SamplingParams
 from octavo_api.images.prompts import PromptImages
 from octavo_api.settings import TextSettings
+from octavo_api.text import template_meter
 from octavo_api.text.image_parts import IMAGE_PART
 from octavo_api.text.parsers.message import Message, MessageParser, blocks_of
 from octavo_api.text.parsers.reader import pieces_and_spaces
@@ -263,3 +265,10 @@ def test_the_calls_in_an_odd_templates_prompt_are_read_back(template_of, name):
     stages = template.habits.tool_format.stages(thinking=None, may_call=True)
     blocks = blocks_of(MessageParser(stages, Message({NAMES[0]: SCHEMA}, parallel_calls=True)).feed(text, is_last=True))
     assert [(block.name, block.text) for block in blocks if block.kind == "call"] == [tuple(made["function"].values())]
+
+
+def test_one_pause_does_not_change_what_is_learnt_of_a_template(tmp_path, monkeypatch):
+    clock = itertools.chain([0.0], itertools.repeat(1.0))
+    monkeypatch.setattr(template_meter, "time", SimpleNamespace(thread_time=lambda: next(clock)))
+    _, template = load_template(tmp_path, OWN["objects"])
+    assert template.render([QUESTION], add_generation_prompt=False).text == "<|turn|>user\nWhy?</s>"

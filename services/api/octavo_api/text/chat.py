@@ -33,6 +33,7 @@ Message = Mapping[str, Any]
 
 log = logging.getLogger(__name__)
 
+_PROBE_TRIES = 2  # a garbage collection can use up a probe's time, which must not pass for a refusal
 _UNSET = (None, "auto")  # as in vLLM, a variable with such a value takes the server's default
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # and their keys
 
@@ -223,11 +224,16 @@ class ChatTemplate:
     def _attempt(self, conversation: Conversation, tools: list[dict[str, Any]] | None = None, **variables: Any) -> str:
         """Nothing if the template refuses."""
         template = self._tool_template if tools else self._template
-        try:
-            with template_meter.metered(template, checked_size(conversation, tools)):
-                return str(self._apply(conversation, tools=tools, chat_template=template, tokenize=False, **variables))
-        except Exception:  # a template is a program, and can raise anything
-            return ""
+        for _ in range(_PROBE_TRIES):
+            try:
+                with template_meter.metered(template, checked_size(conversation, tools)):
+                    text = self._apply(conversation, tools=tools, chat_template=template, tokenize=False, **variables)
+                return str(text)
+            except template_meter.OverBudgetError:
+                continue
+            except Exception:  # a template is a program, and can raise anything
+                break
+        return ""
 
     def _with_defaults(self, variables: Mapping[str, Any]) -> dict[str, Any]:
         if clash := self._reserved & variables.keys():
