@@ -56,6 +56,7 @@ class TenantEntry(BaseModel):
 
     api_key: Keys = Field(min_length=1, repr=False)
     max_requests: int | None = Field(None, gt=0)
+    shared_cache: str | None = Field(None, min_length=1)  # tenants that give the same name share a prefix cache
 
 
 def _checked_tenants(tenants: dict[str, Any]) -> dict[str, Any]:
@@ -69,7 +70,10 @@ def _checked_tenants(tenants: dict[str, Any]) -> dict[str, Any]:
         try:
             keys = TenantEntry.model_validate(fields).api_key
         except ValidationError:
-            form = '{"api_key": one or more keys with no white space, "max_requests": an optional count above 0}'
+            form = (
+                '{"api_key": one or more keys with no white space, "max_requests": an optional count above 0, '
+                '"shared_cache": an optional name}'
+            )
             raise ValueError(f"tenant {place} must be {form}") from None
         if taken.intersection(keys):
             raise ValueError(f"tenant {place} has the key of another")

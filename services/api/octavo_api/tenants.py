@@ -1,5 +1,6 @@
 """Who sends a request, and what each sender may hold of this gateway at once."""
 
+import hashlib
 import hmac
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ class Tenant:
     name: str  # empty on a server with no keys
     max_bytes: int
     max_requests: int | None = None
+    cache_scope: bytes = b""  # only requests of the same scope share cached prefixes
     num_requests: int = 0
     num_bytes: int = 0
 
@@ -44,18 +46,29 @@ class Claim:
         self.tenant.num_bytes -= self._num_bytes
 
 
+def cache_scope_of(claim: Claim | None) -> bytes:
+    """A request that did not come over HTTP has no claim."""
+    return claim.tenant.cache_scope if claim else b""
+
+
+def _cache_scope(kind: str, name: str) -> bytes:
+    return hashlib.sha256(f"{kind} {name}".encode()).digest()
+
+
 class Tenants:
     def __init__(self, settings: HttpSettings) -> None:
         max_bytes = settings.tenant_memory_bytes
         self._by_key: dict[bytes, Tenant] = {}
         for name, fields in settings.tenants.items():
             entry = TenantEntry.model_validate(fields)
-            tenant = Tenant(name=name, max_bytes=max_bytes, max_requests=entry.max_requests)
+            scope = _cache_scope("shared", entry.shared_cache) if entry.shared_cache else _cache_scope("tenant", name)
+            tenant = Tenant(name=name, max_bytes=max_bytes, max_requests=entry.max_requests, cache_scope=scope)
             for key in entry.api_key:
                 self._by_key[key.encode()] = tenant
         # By its place, since anyone can read the metrics and could test guesses against a hash.
         for place, key in enumerate(settings.api_key, start=1):
-            self._by_key.setdefault(key.encode(), Tenant(name=f"key-{place}", max_bytes=max_bytes))
+            scope = _cache_scope("key", key)  # not its place, which another key may take while the cache lives on
+            self._by_key.setdefault(key.encode(), Tenant(name=f"key-{place}", max_bytes=max_bytes, cache_scope=scope))
         self._anyone = None if self._by_key else Tenant(name="", max_bytes=max_bytes)
 
     @property

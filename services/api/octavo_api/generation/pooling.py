@@ -10,6 +10,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from octavo_api.errors import InvalidRequestError
+from octavo_api.generation.cache_salts import scoped_salt
 from octavo_api.generation.prepared import Limits, PreparedRequest
 from octavo_api.generation.processor import MAX_SALT_CHARACTERS, Processor
 from octavo_api.generation.sampling_message import check_token_ids
@@ -42,6 +43,7 @@ class PoolingCall:
         limits: Limits,
         fields: PoolingFields,
         on_request: Callable[[PreparedRequest], None] | None = None,
+        cache_scope: bytes = b"",
     ) -> None:
         assert processor.pooling  # by `check_pools`
         if fields.priority and not limits.schedules_by_priority:
@@ -52,6 +54,7 @@ class PoolingCall:
         self._limits = limits
         self._fields = fields
         self._on_request = on_request
+        self._cache_salt = scoped_salt(cache_scope, fields.cache_salt)
         self._arrived = time.monotonic()
         self._bare = Frame(None)
         has_pairs = self._pooling.scores
@@ -131,7 +134,7 @@ class PoolingCall:
         message = pb.Request(
             prompt_tokens=tokens,
             token_types=types if any(types) else None,
-            cache_salt=self._fields.cache_salt.encode(errors="replace"),
+            cache_salt=self._cache_salt,
             priority=self._fields.priority,
         )
         request = PreparedRequest(

@@ -15,6 +15,7 @@ from typing import Any
 from octavo_api.errors import InvalidRequestError
 from octavo_api.fleet.identity import ModelIdentity
 from octavo_api.generation.adapters import named_adapters
+from octavo_api.generation.cache_salts import scoped_salt
 from octavo_api.generation.generation_config import end_tokens, max_output_tokens, sampling_defaults
 from octavo_api.generation.prepared import Limits, PreparedRequest
 from octavo_api.generation.sampling_message import SamplingWriter, check_token_ids
@@ -77,6 +78,7 @@ class RouteOptions:
     speaker: Speaker | None = None  # for a chat
     markers: str = ""  # text with the special tokens that its parsers must see
     adapter: pb.Adapter | None = None
+    cache_scope: bytes = b""  # its tenant's
     memo: _Memo = dataclasses.field(default_factory=_Memo, init=False, repr=False, compare=False)
 
 
@@ -171,7 +173,7 @@ class Processor:
             prompt_tokens=tokens,
             max_tokens=_max_tokens(params, room=limits.max_model_len - len(tokens), cap=self._max_output_tokens),
             sampling=common.sampling,
-            cache_salt=cache_salt.encode(errors="replace"),
+            cache_salt=scoped_salt(options.cache_scope, cache_salt),
             priority=params.priority,
             grammar=common.grammar,
             adapter=options.adapter,

@@ -24,7 +24,7 @@ from octavo_api.generation.sampling_params import RequestOutputKind, SamplingFie
 from octavo_api.http.json_size import MAX_VALUES, count_values, too_many_values
 from octavo_api.images.prompts import PromptImages
 from octavo_api.images.reader import take_images
-from octavo_api.tenants import Claim
+from octavo_api.tenants import Claim, cache_scope_of
 from octavo_api.text.control_tokens import RenderedChat
 from octavo_api.text.formats.named import JSON_LIST
 from octavo_api.text.parsers.message import Message, MessageParser, Stage
@@ -104,7 +104,9 @@ class Generation:
         if body.echo and body.logprobs is not None and body.prompt_logprobs != -1:  # an echoed prompt has logprobs too
             params.prompt_logprobs = max(body.logprobs, body.prompt_logprobs or 0)
         options = RouteOptions(
-            grammar=await output_grammar(body), adapter=self._processor.adapters.get(body.model or "")
+            grammar=await output_grammar(body),
+            adapter=self._processor.adapters.get(body.model or ""),
+            cache_scope=cache_scope_of(claim),
         )
         extras = {"cache_salt": body.cache_salt, "add_special_tokens": body.add_special_tokens}
         requests = []
@@ -151,7 +153,7 @@ class Generation:
         logprobs = top_logprobs if body.logprobs else None
         params = self._params(body, max_tokens=max_tokens, logprobs=logprobs)
         rendered = await self.render(body.messages, body, claim)
-        options, stages = await self._plan_answer(body, rendered)
+        options, stages = await self._plan_answer(body, rendered, claim)
         prompt = {"prompt": rendered, "cache_salt": body.cache_salt, "add_special_tokens": body.add_special_tokens}
         await take_turn(size=len(rendered.text))
         request = await self._llm.prepare(prompt, params, options)
@@ -210,7 +212,9 @@ class Generation:
         limits = await self._llm.fleet.limits()
         return bare, await self._processor.read_images(sources, "messages", limits, claim.reserve if claim else None)
 
-    async def _plan_answer(self, body: ChatBody, prompt: RenderedChat) -> tuple[RouteOptions, list[Stage]]:
+    async def _plan_answer(
+        self, body: ChatBody, prompt: RenderedChat, claim: Claim | None
+    ) -> tuple[RouteOptions, list[Stage]]:
         """What the model is held to, and the parsers that read what it writes."""
         template = self._processor.chat_template
         speaker = template.speaker(prompt)
@@ -229,6 +233,7 @@ class Generation:
             speaker=speaker,
             markers=speaker.markers(has_calls),
             adapter=self._processor.adapters.get(body.model or ""),
+            cache_scope=cache_scope_of(claim),
         )
         return options, speaker.tool_format.stages(speaker.thinking, may_call=has_calls, is_forced=is_call_forced(body))
 

@@ -12,7 +12,7 @@ from octavo_api.dialects.retrieval.schemas import EmbeddingBody, RerankBody, Ret
 from octavo_api.dialects.runs import Vectors
 from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.generation.pooling import PoolingCall, check_pools
-from octavo_api.tenants import Claim
+from octavo_api.tenants import Claim, cache_scope_of
 
 Json = dict[str, Any]
 
@@ -97,7 +97,9 @@ class Retrieval:
         with self._llm.fleet.admission(tenant=tenant):
             limits = await self._llm.fleet.limits()
             held = HeldBytes(claim, field=field, vector_size=limits.vector_size)
-            call = PoolingCall(self._llm.processor, limits, fields=body, on_request=held.add)
+            call = PoolingCall(
+                self._llm.processor, limits, fields=body, on_request=held.add, cache_scope=cache_scope_of(claim)
+            )
             await fill(call)
         run = Vectors(
             self._llm,

@@ -1,0 +1,12 @@
+"""The salt of a request's block hashes, which decides whose cached prefixes it can hit."""
+
+import hashlib
+
+# No text has this byte in UTF-8, so a client of a gateway with no keys cannot spell a tenant's salt.
+_SCOPED = b"\xff"
+
+
+def scoped_salt(scope: bytes, cache_salt: str) -> bytes:
+    """`scope` is the tenant's, and is empty where there are no keys. `cache_salt` divides it further."""
+    salt = cache_salt.encode(errors="replace")
+    return _SCOPED + hashlib.sha256(scope + salt).digest() if scope else salt
