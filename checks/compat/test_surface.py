@@ -20,7 +20,10 @@ def test_commands_and_flags():
     assert_all_remain(
         lambda tree: tree.ask("list_commands.py"),
         such_as="worker reads OCTAVO_BLOCK_SIZE",
-        changed=[f"{command} --block-size is 16 by default" for command in ("serve", "worker", "run-batch")],
+        changed=[
+            *(f"{command} --block-size is 16 by default" for command in ("serve", "worker", "run-batch")),
+            *(f"{command} --ssl-cert-reqs is 0 by default" for command in ("serve", "api")),
+        ],
     )
 
 

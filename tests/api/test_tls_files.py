@@ -1,5 +1,6 @@
 import datetime
 import re
+import ssl
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ed25519
 
+from octavo_api.http.tls import Https
+from octavo_api.settings import HttpsSettings
 from octavo_engine.links.credentials import renewed_credentials
 from octavo_runtime.errors import StartupError
 from octavo_runtime.tls import read_certificates, read_key_pair
@@ -74,3 +77,12 @@ def test_the_link_refuses_a_key_that_grpc_cannot_use(tmp_path):
     (tmp_path / "both.pem").write_bytes(certificate.public_bytes(pem) + plain)
     with pytest.raises(StartupError, match=r"--link-certfile .* only keys of RSA"):
         renewed_credentials(str(tmp_path / "both.pem"), None)
+
+
+@pytest.mark.parametrize(
+    ("flags", "mode"),
+    [({}, ssl.CERT_REQUIRED), ({"ssl_cert_reqs": 1}, ssl.CERT_OPTIONAL), ({"ssl_cert_reqs": 0}, ssl.CERT_NONE)],
+)
+def test_authorities_alone_require_a_client_certificate(files, flags, mode):
+    settings = HttpsSettings(ssl_certfile=files.certificate, ssl_keyfile=files.key, ssl_ca_certs=files.ca, **flags)
+    assert Https(settings, files.certificate).context.verify_mode == mode

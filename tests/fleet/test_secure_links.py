@@ -57,7 +57,7 @@ def test_https_with_client_certificates_and_a_renewal(replica, tiny, tmp_path):
     stranger = write_certificates(tmp_path / "stranger", "client")
     port = free_port()
     flags = ["--host", "0.0.0.0", "--port", port, "--ssl-certfile", ours.certificate, "--ssl-keyfile", ours.key]
-    flags += ["--ssl-ca-certs", client.ca, "--ssl-cert-reqs", 2]
+    flags += ["--ssl-ca-certs", client.ca]
     flags += ["--engine-address", replica.secure, "--link-ca-certs", replica.ca, "--link-server-name", "engines"]
     with Service("api", *flags, env=replica.env) as api:
         wait_until(lambda: "serving " in api.log(), 240)

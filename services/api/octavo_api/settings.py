@@ -152,7 +152,12 @@ class HttpsSettings(Settings):
     ssl_certfile: str | None = Field(None, description="Serve HTTPS with this PEM certificate, and then its chain.")
     ssl_keyfile: str | None = Field(None, description="Its private key. Default: in the certificate's file.")
     ssl_ca_certs: str | None = Field(None, description="The authorities whose client certificates are accepted.")
-    ssl_cert_reqs: int = Field(0, ge=0, le=2, description="Client certificates: 0 is none, 1 optional and 2 required.")
+    ssl_cert_reqs: int | None = Field(
+        None,
+        ge=0,
+        le=2,
+        description="Client certificates: 0 is none, 1 optional and 2 required. Default: 2 with `--ssl-ca-certs`.",
+    )
     ssl_ciphers: str | None = Field(None, description="OpenSSL's list of ciphers, for TLS 1.2.")
 
     @model_validator(mode="after")

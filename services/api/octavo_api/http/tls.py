@@ -17,6 +17,12 @@ log = logging.getLogger(__name__)
 _WATCH_SECONDS = 2
 
 
+def _verify_mode(settings: HttpsSettings) -> ssl.VerifyMode:
+    if settings.ssl_cert_reqs is not None:
+        return ssl.VerifyMode(settings.ssl_cert_reqs)
+    return ssl.CERT_REQUIRED if settings.ssl_ca_certs else ssl.CERT_NONE
+
+
 class Https:
     def __init__(self, settings: HttpsSettings, certfile: str) -> None:
         self._settings = settings
@@ -25,8 +31,6 @@ class Https:
         self.context = self._new_context()
         self._newest = self.context
         self.context.sni_callback = self._use_newest  # which is called for every handshake
-        if settings.ssl_ca_certs and not settings.ssl_cert_reqs:
-            log.warning("no client is asked for a certificate: --ssl-ca-certs needs --ssl-cert-reqs 2 for that")
 
     async def watch(self) -> NoReturn:
         while True:
@@ -52,7 +56,7 @@ class Https:
     def _new_context(self) -> ssl.SSLContext:
         settings = self._settings
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.verify_mode = ssl.VerifyMode(settings.ssl_cert_reqs)
+        context.verify_mode = _verify_mode(settings)
         if settings.ssl_ca_certs:
             authorities = tls.read_certificates(settings.ssl_ca_certs, "--ssl-ca-certs")
             context.load_verify_locations(cadata=authorities.decode())
