@@ -19,7 +19,7 @@ class Collector(trace_service_pb2_grpc.TraceServiceServicer):
         self.num_exports = 0
         self._server = grpc.server(ThreadPoolExecutor())
         trace_service_pb2_grpc.add_TraceServiceServicer_to_server(self, self._server)
-        self.endpoint = f"grpc://127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
+        self.endpoint = f"http://127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
 
     def Export(self, request, context):
         self.num_exports += 1

@@ -25,7 +25,7 @@ def _exporter(endpoint: str) -> SpanExporter:
     has_path = bool(url.path.strip("/"))
     if url.scheme != "grpc" and (has_path or protocol.startswith("http")):
         return HttpExporter(endpoint=endpoint if has_path else url._replace(path="/v1/traces").geturl())
-    return GrpcExporter(endpoint=url.netloc, insecure=url.scheme != "https")
+    return GrpcExporter(endpoint=endpoint)  # which decides on TLS by the scheme and OpenTelemetry's variables
 
 
 class Tracer:
