@@ -69,6 +69,7 @@ class StructuredOutputsParams(BaseModel):
     json_object: bool | None = None
     whitespace_pattern: str | None = None
     disable_any_whitespace: bool | None = None  # as by default
+    disable_additional_properties: bool | None = None  # as by default
     disable_fallback: bool | None = None  # there is only one back end
 
     @model_validator(mode="before")

@@ -15,6 +15,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.sampling_params import StructuredOutputsParams
 from octavo_api.text import grammar_check
+from octavo_api.text.closed_schemas import closed
 from octavo_api.text.formats.base import Allowed, Signature, ToolFormat
 from octavo_api.text.formats.lark import Lark, json_rule
 from octavo_api.text.json_schemas import Simplifier
@@ -92,6 +93,22 @@ def _from_lark_or_gbnf(grammar: str) -> str:
         raise ValueError(str(error)) from None
 
 
+@lru_cache(maxsize=64)
+def _is_refused(lark: str) -> bool:
+    return bool(grammar_check.report(lark))
+
+
+def _prepared(schema: dict[str, Any], simplifier: Simplifier, closes_combined: bool = True) -> dict[str, Any]:
+    """As llguidance should enforce it."""
+    prepared: dict[str, Any] = simplifier.simplified(closed(schema, closes_combined))
+    if not simplifier.is_loose and '"oneOf"' in json.dumps(prepared):
+        # Closing can part options that overlap as written, and an output would then match two of them.
+        as_written: dict[str, Any] = simplifier.simplified(schema)
+        if _is_refused(f"start: {json_rule(as_written, lenient=False)}"):
+            return as_written
+    return prepared
+
+
 def _output_lark(params: StructuredOutputsParams, is_loose: bool) -> str:
     if params.regex is not None:
         _check_size(params.regex)
@@ -109,7 +126,7 @@ def _output_lark(params: StructuredOutputsParams, is_loose: bool) -> str:
         schema = json.loads(schema)
     if not isinstance(schema, dict):
         raise ValueError("a schema must be a JSON object")
-    simplified = Simplifier(is_loose).simplified(schema)
+    simplified = _prepared(schema, Simplifier(is_loose))
     return f"start: {json_rule(simplified, lenient=is_loose, whitespace=params.whitespace_pattern)}"
 
 
@@ -133,7 +150,7 @@ def _arguments_schema(function: Function, simplifier: Simplifier) -> dict[str, A
     is_composed = bool(schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"})
     if "properties" in schema and not is_composed:
         schema.setdefault("additionalProperties", _requires_undeclared(schema))
-    simplified: dict[str, Any] = simplifier.simplified(schema)
+    simplified = _prepared(schema, simplifier, closes_combined=False)
     return {"type": "object"} | simplified  # its own type may have been dropped
 
 

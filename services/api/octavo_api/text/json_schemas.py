@@ -48,7 +48,7 @@ class Simplifier:
     """Drops what forbids nothing. If `is_loose`, it also drops what llguidance refuses even when it is lenient."""
 
     def __init__(self, is_loose: bool) -> None:
-        self._is_loose = is_loose
+        self.is_loose = is_loose
         self._verdicts: dict[str, bool] = {}
 
     def simplified(self, schema: Any) -> Any:
@@ -58,7 +58,7 @@ class Simplifier:
             return schema
         kept = {}
         for keyword, value in schema.items():
-            if self._forbids_nothing(keyword, schema) or (self._is_loose and self._is_beyond_us(keyword, value)):
+            if self._forbids_nothing(keyword, schema) or (self.is_loose and self._is_beyond_us(keyword, value)):
                 continue
             kept[keyword] = self._simplified_value(keyword, value)
         if schema.get("patternProperties") and "patternProperties" not in kept:

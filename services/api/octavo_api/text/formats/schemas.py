@@ -14,7 +14,7 @@ _DATA = ("const", "default", "enum", "examples")
 _BY_NAME = ("properties", "patternProperties", "dependentSchemas")
 
 
-def _target(reference: object, root: Schema) -> Any:
+def target_of(reference: object, root: Schema) -> Any:
     """None unless it is a pointer to something within the root."""
     if not isinstance(reference, str) or reference.partition("/")[0] != "#":
         return None
@@ -31,7 +31,7 @@ def resolved(schema: object, root: Schema) -> Schema:
     """Past its `$ref`s."""
     own = schema if isinstance(schema, dict) else {}
     for _ in range(_LONGEST_CHAIN):
-        if not isinstance(target := _target(own.get("$ref"), root), dict):
+        if not isinstance(target := target_of(own.get("$ref"), root), dict):
             break
         own = target
     return own
@@ -52,7 +52,7 @@ def standalone(lark: Lark, schema: object, root: Schema) -> Schema:
     def of_keyword(keyword: str, value: Any) -> Any:
         if keyword in _BY_NAME and isinstance(value, dict):
             return {name: copied(each) for name, each in value.items()}
-        if keyword == "$ref" and _target(value, root) is not None:
+        if keyword == "$ref" and target_of(value, root) is not None:
             if value not in names:
                 names[value] = f"d{len(names)}"
                 references.append(value)
@@ -65,7 +65,7 @@ def standalone(lark: Lark, schema: object, root: Schema) -> Schema:
         return copy
 
     own = charged(schema if isinstance(schema, dict) else {})
-    definitions = {names[each]: charged(_target(each, root)) for each in references}  # a list that grows meanwhile
+    definitions = {names[each]: charged(target_of(each, root)) for each in references}  # a list that grows meanwhile
     return dict(own | {"$defs": definitions} if definitions else own)
 
 

@@ -1,0 +1,81 @@
+"""An object that lists its properties gets no others."""
+
+import json
+
+import llguidance
+import pytest
+from pydantic import BaseModel
+
+from octavo_api.generation.sampling_params import StructuredOutputsParams
+from octavo_api.text import grammars
+
+BYTES = llguidance.LLTokenizer("byte")
+
+
+class Verdict(BaseModel):
+    good: bool
+
+
+class Tree(BaseModel):
+    verdict: Verdict | None
+    kids: list["Tree"]
+
+
+def having(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def lark_of(schema, **fields):
+    return grammars.for_output(StructuredOutputsParams(json=schema, **fields), "schema").lark
+
+
+def allows(schema, value):
+    matcher = llguidance.LLMatcher(BYTES, lark_of(schema), log_level=0)
+    assert not matcher.is_error(), matcher.get_error()
+    return matcher.consume_tokens(list(json.dumps(value).encode())) and matcher.is_accepting()
+
+
+A, B = having(a={"const": 1}), having(b={"const": 2})
+BASE = {"$ref": "#/$defs/base"}
+GOOD = {"good": True}
+# A schema, a value that it allows, and one with an invented key.
+CASES = {
+    "a class": (Verdict, GOOD, GOOD | {"x": 1}),
+    "nested": (Tree, {"verdict": GOOD, "kids": []}, {"verdict": GOOD | {"x": 1}, "kids": []}),
+    "recursive": (
+        Tree,
+        {"verdict": None, "kids": []},
+        {"verdict": None, "kids": [{"verdict": None, "kids": [], "x": 1}]},
+    ),
+    "either": ({"anyOf": [A, B]}, {"b": 2}, {"a": 1, "b": 2}),
+    "tagged": ({"oneOf": [having(a={"const": "x"}), having(a={"const": "y"})]}, {"a": "y"}, {"a": "y", "x": 1}),
+    "both": ({"allOf": [A, B]}, {"a": 1, "b": 2}, {"a": 1, "b": 2, "x": 1}),
+    "extended": ({"allOf": [BASE, B], "$defs": {"base": A}}, {"a": 1, "b": 2}, {"a": 1, "b": 2, "x": 1}),
+    "a member of both": (
+        {"allOf": [having(m=A), having(m=B)]},
+        {"m": {"a": 1, "b": 2}},
+        {"m": {"a": 1, "b": 2}, "x": 1},
+    ),
+    "required only": (A | {"required": ["a", "b"]}, {"a": 1, "b": 7}, {"a": 1, "b": 7, "x": 1}),
+    "a map's values": ({"additionalProperties": A}, {"k": {"a": 1}}, {"k": {"a": 1, "x": 1}}),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_no_key_is_invented(name):
+    schema, right, invented = CASES[name]
+    assert allows(schema, right)
+    assert not allows(schema, invented)
+
+
+@pytest.mark.parametrize("schema", [{"type": "object"}, A | {"additionalProperties": True}, A | {"minProperties": 2}])
+def test_an_object_that_asks_for_other_keys_gets_them(schema):
+    assert allows(schema, {"a": 1, "x": 1})
+
+
+def test_options_that_overlap_as_written_are_still_refused():
+    assert grammars._problem(lark_of({"oneOf": [A, B | {"required": []}]}))
+
+
+def test_vllms_switch_is_accepted():
+    assert lark_of(Verdict, disable_additional_properties=True) == lark_of(Verdict)
