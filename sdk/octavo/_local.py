@@ -46,7 +46,10 @@ def settings_from(model: str | os.PathLike[str] | None, flags: Mapping[str, Any]
         raise TypeError("give the model once: as the first argument, as model= or as model_path=")
     if "dtype" in values:
         values["dtype"] = str(values["dtype"]).removeprefix("torch.")
-    return _flags.from_keywords(LocalSettings, values | {"model": models[0]}, LINK_FIELDS)
+    settings = _flags.from_keywords(LocalSettings, values | {"model": models[0]}, LINK_FIELDS)
+    if settings.seed is None:  # as in vLLM, a script gives the same text each time that it runs
+        settings = settings.model_copy(update={"seed": 0})
+    return settings
 
 
 async def _serve(fleet: Fleet, launcher: Launcher) -> None:

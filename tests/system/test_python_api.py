@@ -198,3 +198,14 @@ def test_a_script_needs_no_main_guard_and_leaves_nothing(tiny_llama, tmp_path):
     result = subprocess.run([sys.executable, script, tiny_llama], capture_output=True, text=True, timeout=120)
     assert (result.returncode, len(result.stdout.split()), "Traceback" in result.stderr) == (0, 2, False), result.stderr
     wait_until(lambda: not any(psutil.pid_exists(int(pid)) for pid in result.stdout.split()))
+
+
+def test_a_script_with_no_seed_gives_the_same_text_each_time(tiny_llama):
+    def run():
+        with LLM(tiny_llama, max_model_len=64) as llm:
+            results = llm.generate(["a", "a"], SamplingParams(ignore_eos=True), use_tqdm=False)
+        return [result.outputs[0].token_ids for result in results]
+
+    first, second = run()
+    assert first != second
+    assert run() == [first, second]
