@@ -9,7 +9,7 @@ HELLO = [{"role": "user", "content": "hello"}]
 
 COMPLETIONS = [
     *(("prompt", value) for value in ([], [[]], None, 7, [1.5], [True], ["a", 1], [-1], [VOCAB_SIZE], [[2**70]])),
-    *(("max_tokens", value) for value in (-1, "many", 1.5, 127, 2**40)),
+    *(("max_tokens", value) for value in (-1, "many", 1.5, 2**40)),
     *(("temperature", value) for value in (-1, "hot", 1e300, 10**400)),
     *(("logit_bias", value) for value in ({"x": 1}, {"-1": 1}, {str(VOCAB_SIZE): 1}, {"1": "a"}, [1])),
     *(("stop_token_ids", value) for value in ([-1], [VOCAB_SIZE], [1] * 2000)),
@@ -53,7 +53,7 @@ CHATS = [
     *(("messages", value) for value in ([], "hello", [{"content": "a"}], [{"role": "user"}], [7])),
     *(("messages", [{"role": "user", "content": value}]) for value in (7, [7], [{"type": "text"}], "a" * 200)),
     ("top_logprobs", 2),
-    ("max_completion_tokens", 500),
+    ("max_completion_tokens", 0),
     ("continue_final_message", True),
     ("chat_template_kwargs", {"tokenize": True}),
     ("echo", True),

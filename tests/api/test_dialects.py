@@ -202,7 +202,7 @@ def test_one_conversation_is_the_same_tokens_in_all_three_dialects(smol):
         ({"input": []}, "input", "at least one"),
         ({"tool_choice": {"type": "function", "name": "g"}}, "tool_choice", "not among the tools"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "nope"}}}, "tools": []}, "text.format", "nope"),
-        ({"max_output_tokens": 10**6, "tools": []}, "max_output_tokens", "maximum context length"),
+        ({"input": "a" * 9000, "tools": []}, "input", "maximum context length"),
     ],
 )
 def test_a_bad_response_names_its_field(tiny, changes, param, words):

@@ -313,7 +313,8 @@ def _truncated(tokens: list[int], params: SamplingParams, context: int) -> list[
     if not keep:
         return tokens
     if keep == -1:  # all that leaves room for the output
-        keep = max(context - (params.max_tokens or 1), 1)
+        output = params.max_tokens or 1
+        keep = context - (output if output < context else 1)  # an output that can never fit is capped instead
     return tokens[:keep] if params.truncation_side == "right" else tokens[-keep:]
 
 

@@ -53,10 +53,7 @@ class MessagesRoutes:
             with under_own_names(_OWN_NAMES):
                 chat = await off_loop("texts", body.for_generation, self._llm.processor.can_limit_thinking)
                 request_id = request_id_of(http.scope, given=chat.request_id)
-                # Its clients ask for their largest output whatever the prompt's length.
-                answer = await self._generation.answer(
-                    chat, claim_of(http.scope), f"msg_{request_id}", cuts_to_fit=True
-                )
+                answer = await self._generation.answer(chat, claim_of(http.scope), f"msg_{request_id}")
                 writer = MessageWriter(answer, keeps_events=not body.stream)
                 return await respond(answer, writer, body.stream, id_header(request_id))
 

@@ -64,7 +64,7 @@ class Generation:
             if isinstance(body, ChatBody):
                 requests, reply_format = await self._chat(body, limits, claim)
             else:
-                requests, reply_format = await self._completion(body, limits, claim)
+                requests, reply_format = await self._completion(body, claim)
             await take_turn(size=len(requests) * body.n)  # for making the choices, while it still has its place
         return Reply(
             self._llm,
@@ -75,14 +75,14 @@ class Generation:
             tenant=tenant,
         )
 
-    async def answer(self, body: ChatBody, claim: Claim, reply_id: str, cuts_to_fit: bool = False) -> Answer:
+    async def answer(self, body: ChatBody, claim: Claim, reply_id: str) -> Answer:
         """For the other dialects, which turn their request into a chat. It has one choice."""
         self.check_model(body)
         self._processor.check_generates()
         with self._llm.fleet.admission(tenant=claim.tenant.name):
             limits = await self._llm.fleet.limits()
             await take_turn()
-            request, make_parser = await self._prepare_chat(body, limits, claim, cuts_to_fit)
+            request, make_parser = await self._prepare_chat(body, limits, claim)
         return Answer(
             self._llm,
             reply_id,
@@ -92,9 +92,7 @@ class Generation:
             model=self._name_in_reply(body),
         )
 
-    async def _completion(
-        self, body: CompletionBody, limits: Limits, claim: Claim | None
-    ) -> tuple[list[PreparedRequest], Format]:
+    async def _completion(self, body: CompletionBody, claim: Claim | None) -> tuple[list[PreparedRequest], Format]:
         given: Any = body.prompt
         is_one_prompt = isinstance(given, str) or not given or isinstance(given[0], int)
         prompts = [given] if is_one_prompt else given
@@ -116,8 +114,6 @@ class Generation:
             key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
             request = await self._llm.prepare({key: prompt} | extras, params, options)
             requests.append(request)
-            if "max_tokens" in body.model_fields_set:  # the default is cut to fit
-                _check_room(request, context=limits.max_model_len, field="max_tokens")
             tally.add(request)
         reply_format = CompletionFormat(
             tokenizer=self._processor.tokenizer,
@@ -129,7 +125,7 @@ class Generation:
         return requests, reply_format
 
     async def _chat(self, body: ChatBody, limits: Limits, claim: Claim | None) -> tuple[list[PreparedRequest], Format]:
-        request, make_parser = await self._prepare_chat(body, limits, claim, cuts_to_fit=False)
+        request, make_parser = await self._prepare_chat(body, limits, claim)
         reply_format = ChatFormat(
             tokenizer=self._processor.tokenizer,
             as_ids=body.return_tokens_as_token_ids,
@@ -141,7 +137,7 @@ class Generation:
         return [request], reply_format
 
     async def _prepare_chat(
-        self, body: ChatBody, limits: Limits, claim: Claim | None, cuts_to_fit: bool
+        self, body: ChatBody, limits: Limits, claim: Claim | None
     ) -> tuple[PreparedRequest, Callable[[], MessageParser]]:
         if body.echo:
             raise InvalidRequestError("echo", "Octavo supports it only for /v1/completions")
@@ -157,8 +153,6 @@ class Generation:
         prompt = {"prompt": rendered, "cache_salt": body.cache_salt, "add_special_tokens": body.add_special_tokens}
         await take_turn(size=len(rendered.text))
         request = await self._llm.prepare(prompt, params, options)
-        if not cuts_to_fit:
-            _check_room(request, context=limits.max_model_len, field=max_tokens_field)
         if max_tokens is None:  # the default is cut to fit
             longest = max(longest_output(body, logprobs), body.min_tokens)
             request.message.max_tokens = min(request.message.max_tokens, longest)
@@ -255,15 +249,6 @@ def check_model(model: str | None, names: Sequence[str], adapters: Collection[st
     if len(adapters) > _LISTED_ADAPTERS:
         problem += " and others in /v1/models"
     raise InvalidRequestError("model", problem, status=404)
-
-
-def _check_room(request: PreparedRequest, context: int, field: str) -> None:
-    """Python callers get an output cut to fit, as in vLLM. OpenAI's clients expect a refusal."""
-    prompt = len(request.prompt_tokens)
-    output = request.params.max_tokens
-    if output and prompt + output > context:
-        sizes = f"{prompt} in the prompt and {output} in the output make {prompt + output}"
-        raise InvalidRequestError(field, f"this model's maximum context length is {context} tokens, but {sizes}")
 
 
 def _call_arguments(messages: list[dict[str, Any]]) -> list[str]:

@@ -1,0 +1,24 @@
+"""Requests that reach the end of the context, which is 128 tokens."""
+
+import pytest
+
+CHAT = {"messages": [{"role": "user", "content": "a"}]}
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", {"prompt": "a", "max_tokens": 32000}),
+        ("/v1/chat/completions", CHAT | {"max_tokens": 32000}),
+        ("/v1/chat/completions", CHAT | {"max_completion_tokens": 32000}),
+        ("/v1/responses", {"input": "a", "max_output_tokens": 32000}),
+    ],
+)
+def test_an_output_is_capped_at_what_is_left(tiny, path, body):
+    reply = tiny.post(path, body | {"ignore_eos": True})
+    assert reply.status_code == 200, reply.text
+    assert reply.json()["usage"]["total_tokens"] == 128
+
+
+def test_an_output_that_can_never_fit_does_not_truncate_the_prompt(tiny):
+    assert tiny.complete([5] * 100, max_tokens=32000, truncate_prompt_tokens=-1)["usage"]["prompt_tokens"] == 100
