@@ -13,7 +13,7 @@ from tqdm import tqdm
 from octavo._batch_files import Line, Results, read_requests
 from octavo._local import LocalServer, submit
 from octavo._settings import BatchSettings
-from octavo_api.dialects.openai.errors import describe
+from octavo_api.dialects.openai.errors import describe, status_of
 from octavo_api.dialects.openai.generation import Generation
 from octavo_api.dialects.openai.schemas import ChatBody, CompletionBody
 from octavo_api.dialects.retrieval.replies import Retrieval
@@ -76,8 +76,7 @@ async def _work_through(lines: Iterator[Line], answer: Answer, results: Results,
         try:
             results.add(line, 200, await answer(_parsed(line)))
         except (InvalidRequestError, PoisonedRequestError, RequestValidationError) as error:
-            body = describe(error)
-            results.add(line, body["error"]["code"], body)
+            results.add(line, status_of(error), describe(error))
         bar.update()
 
 

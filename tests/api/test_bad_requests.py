@@ -67,7 +67,8 @@ CHATS = [
 def error_of(reply, status=400):
     assert reply.status_code == status, reply.text
     error = reply.json()["error"]
-    assert (error.keys(), error["code"]) == ({"message", "type", "param", "code"}, status)
+    code = "context_length_exceeded" if "maximum context length" in error["message"] else status
+    assert (error.keys(), error["code"]) == ({"message", "type", "param", "code"}, code)
     return error
 
 

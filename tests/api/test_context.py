@@ -22,3 +22,25 @@ def test_an_output_is_capped_at_what_is_left(tiny, path, body):
 
 def test_an_output_that_can_never_fit_does_not_truncate_the_prompt(tiny):
     assert tiny.complete([5] * 100, max_tokens=32000, truncate_prompt_tokens=-1)["usage"]["prompt_tokens"] == 100
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", {"prompt": [5] * 128}),
+        ("/v1/completions", {"prompt": "a" * 200_000}),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a" * 900}], "stream": True}),
+        ("/v1/responses", {"input": "a" * 900}),
+    ],
+)
+def test_an_overflow_has_openais_code(tiny, path, body):
+    reply = tiny.post(path, body)
+    assert (reply.status_code, reply.json()["error"]["code"]) == (400, "context_length_exceeded")
+
+
+def test_a_message_says_which_limit_ended_it(tiny):
+    def reason(max_tokens):
+        return tiny.post("/v1/messages", CHAT | {"max_tokens": max_tokens, "ignore_eos": True}).json()["stop_reason"]
+
+    room = 128 - tiny.post("/v1/messages/count_tokens", CHAT).json()["input_tokens"]
+    assert (reason(room), reason(room + 1)) == ("max_tokens", "model_context_window_exceeded")

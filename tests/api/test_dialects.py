@@ -241,7 +241,7 @@ def test_a_bad_message_gets_anthropics_shape(tiny, changes, words):
 def test_a_budget_and_a_large_max_tokens_suit_any_model_and_a_last_turn_is_continued(tiny):
     body = {"messages": [*QUESTION, {"role": "assistant", "content": "a" * 40}], "max_tokens": 32000}
     found = post(tiny, "/v1/messages", body | {"thinking": {"type": "enabled", "budget_tokens": 9}, "ignore_eos": True})
-    assert (found["stop_reason"], sum(found["usage"].values())) == ("max_tokens", 128)
+    assert (found["stop_reason"], sum(found["usage"].values())) == ("model_context_window_exceeded", 128)
 
 
 def test_a_result_that_is_an_error_says_so(smol):

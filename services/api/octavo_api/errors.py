@@ -8,6 +8,10 @@ class InvalidRequestError(ValueError):
         self.status = status
 
 
+class ContextLengthError(InvalidRequestError):
+    """The prompt does not fit the model's context. Agents compact their conversation when they are told so."""
+
+
 class EngineUnavailableError(RuntimeError):
     """No engine can run the request, or the one that ran it was lost."""
 

@@ -99,12 +99,28 @@ class Answer(Run):
     """One choice, as the events of its message."""
 
     def __init__(
-        self, llm: AsyncLLM, reply_id: str, request: PreparedRequest, tenant: str, parser: MessageParser, model: str
+        self,
+        llm: AsyncLLM,
+        reply_id: str,
+        request: PreparedRequest,
+        tenant: str,
+        parser: MessageParser,
+        model: str,
+        context: int,
     ) -> None:
         super().__init__(llm, reply_id, [request], tenant, model=model, operation="chat")
         self.finish_reason: str | None = None  # as in a chat completion
         self.stop_string: str | None = None
         self._parser = parser
+        self._context = context
+
+    @property
+    def is_out_of_context(self) -> bool:
+        """Whether the context ended it before its own `max_tokens` could."""
+        is_full = self.prompt_tokens + self.completion_tokens >= self._context
+        return (
+            self.finish_reason == "length" and is_full and self.completion_tokens != self._requests[0].params.max_tokens
+        )
 
     @property
     def may_be_refused(self) -> bool:

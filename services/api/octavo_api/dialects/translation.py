@@ -65,7 +65,7 @@ def under_own_names(names: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except InvalidRequestError as error:
-        raise InvalidRequestError(names.get(error.param or "", error.param), error.problem, error.status) from None
+        raise type(error)(names.get(error.param or "", error.param), error.problem, error.status) from None
 
 
 def add_to_turn(messages: list[Json], *, text: str = "", reasoning: str = "", call: Json | None = None) -> None:

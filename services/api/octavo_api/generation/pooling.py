@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from octavo_api.errors import InvalidRequestError
+from octavo_api.errors import ContextLengthError, InvalidRequestError
 from octavo_api.generation.cache_salts import scoped_salt
 from octavo_api.generation.prepared import Limits, PreparedRequest
 from octavo_api.generation.processor import MAX_SALT_CHARACTERS, Processor
@@ -154,7 +154,7 @@ class PoolingCall:
         problem = (
             f"this model's maximum context length is {self._limits.max_model_len} tokens, and text {index} has {size}"
         )
-        return InvalidRequestError(field, f"{problem}: shorten it, or set truncate_prompt_tokens to -1")
+        return ContextLengthError(field, f"{problem}: shorten it, or set truncate_prompt_tokens to -1")
 
 
 def check_pools(processor: Processor, to_embed: bool) -> None:

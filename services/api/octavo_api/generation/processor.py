@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
-from octavo_api.errors import InvalidRequestError
+from octavo_api.errors import ContextLengthError, InvalidRequestError
 from octavo_api.fleet.identity import ModelIdentity
 from octavo_api.generation.adapters import named_adapters
 from octavo_api.generation.cache_salts import scoped_salt
@@ -263,7 +263,7 @@ class Processor:
             raise InvalidRequestError(field, _NOT_A_PROMPT)
         num_characters = len(_text_of(text))
         if num_characters > self.max_characters(limits) and not params.truncate_prompt_tokens:
-            raise InvalidRequestError(field, _too_long(limits.max_model_len, f"{num_characters} characters"))
+            raise ContextLengthError(field, _too_long(limits.max_model_len, f"{num_characters} characters"))
         return await self.encode(text, add_special_tokens=prompt.get("add_special_tokens", True), field=field)
 
     def _hidden_tokens(self, params: SamplingParams, markers: str) -> frozenset[int]:
@@ -323,7 +323,7 @@ def _checked_prompt(ids: list[Any], limits: Limits, field: str) -> list[int]:
     if not ids:
         raise InvalidRequestError(field, "it is empty")
     if len(ids) >= limits.max_model_len:
-        raise InvalidRequestError(field, _too_long(limits.max_model_len, f"{len(ids)} tokens"))
+        raise ContextLengthError(field, _too_long(limits.max_model_len, f"{len(ids)} tokens"))
     try:
         tokens = list(map(operator.index, ids))
     except TypeError:

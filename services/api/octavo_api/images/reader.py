@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from octavo_api.errors import InvalidRequestError
+from octavo_api.errors import ContextLengthError, InvalidRequestError
 from octavo_api.images import sources
 from octavo_api.images.layouts import Layout, layouts_for
 from octavo_api.images.prompts import Picture, PromptImages
@@ -69,12 +69,14 @@ class ImageReader:
                 else:
                     files.append(await off_loop("texts", sources.file_of, source))
                     count(len(files[-1]))
-            for number, data in enumerate(files, start=1):  # noqa: B007
+            for number, data in enumerate(files, start=1):
                 pictures.append(await off_loop("images", self._picture, data))
                 num_tokens += pictures[-1].layout.num_runs * pictures[-1].layout.run_length
                 if num_tokens >= max_tokens:
                     context = f"this model's maximum context length is {max_tokens} tokens"
-                    raise ImageError(f"brings the images to {num_tokens} tokens, and {context}")
+                    raise ContextLengthError(
+                        field, f"image {number} brings the images to {num_tokens} tokens, and {context}"
+                    )
         except ImageError as error:
             raise InvalidRequestError(field, f"image {number} {error}") from None
         except InvalidRequestError:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from octavo_api.dialects.openai import errors as openai
+from octavo_api.errors import ContextLengthError
 
 _TYPES = {
     401: "authentication_error",
@@ -15,11 +16,10 @@ _TYPES = {
 
 
 def describe(error: Exception) -> dict[str, Any]:
-    problem = openai.describe(error)["error"]
-    message = problem["message"]
-    if "maximum context length" in message:  # its clients compact a conversation when they read these words
+    message = openai.describe(error)["error"]["message"]
+    if isinstance(error, ContextLengthError):  # its clients compact a conversation when they read these words
         message = f"prompt is too long: {message}"
     return {
         "type": "error",
-        "error": {"type": _TYPES.get(problem["code"], "invalid_request_error"), "message": message},
+        "error": {"type": _TYPES.get(openai.status_of(error), "invalid_request_error"), "message": message},
     }

@@ -22,7 +22,7 @@ class AssistantMessage(BaseModel):
     id: str
     type: Literal["message"]
     content: list[dict[str, Any]]
-    stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+    stop_reason: Literal["end_turn", "max_tokens", "model_context_window_exceeded", "stop_sequence", "tool_use"]
     usage: dict[str, int]
 
 

@@ -71,8 +71,9 @@ class MessageWriter:
     def _stop(self) -> Json:
         answer = self._answer
         otherwise = "stop_sequence" if answer.stop_string else "end_turn"
+        reason = _STOP_REASONS.get(answer.finish_reason or "", otherwise)
         return {
-            "stop_reason": _STOP_REASONS.get(answer.finish_reason or "", otherwise),
+            "stop_reason": "model_context_window_exceeded" if answer.is_out_of_context else reason,
             "stop_sequence": answer.stop_string,
         }
 

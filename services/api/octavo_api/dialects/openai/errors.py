@@ -11,6 +11,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from octavo_api.errors import (
+    ContextLengthError,
     EngineUnavailableError,
     InvalidRequestError,
     ModelError,
@@ -38,26 +39,34 @@ _MAX_PARAM_CHARACTERS = 100
 _QUOTATION = re.compile(r"""(?<!\w)(['"`])(?:\\.|(?!\1).)*\1?""", re.DOTALL)
 
 
+def status_of(error: Exception) -> int:
+    if isinstance(error, RequestValidationError):
+        error = _from_validation(error)
+    if isinstance(error, InvalidRequestError):
+        return error.status
+    if isinstance(error, HTTPException):
+        return error.status_code
+    return _FLEET_ERRORS[type(error)].status if type(error) in _FLEET_ERRORS else 500
+
+
 def describe(error: Exception) -> dict[str, Any]:
     param = None
     if isinstance(error, RequestValidationError):
         error = _from_validation(error)
     if isinstance(error, InvalidRequestError):
-        status = error.status
         message = str(error)
         param = error.param and _clipped(error.param, _MAX_PARAM_CHARACTERS)
     elif isinstance(error, HTTPException):
-        status = error.status_code
         message = error.detail
     elif type(error) in _FLEET_ERRORS:
-        status = _FLEET_ERRORS[type(error)].status
         message = str(error)
     else:
-        status = 500
         message = "internal error; the gateway's log has the cause"
+    status = status_of(error)
     kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"  # such as BadRequestError
+    code = "context_length_exceeded" if isinstance(error, ContextLengthError) else status
     message = _clipped(message, _MAX_MESSAGE_CHARACTERS)
-    return {"error": {"message": message, "type": kind, "param": param, "code": status}}
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 def cause_to_log(error: Exception) -> str:
@@ -108,7 +117,7 @@ def error_response(error: Exception, describe_as: Callable[[Exception], object] 
         headers = _FLEET_ERRORS[type(error)].headers
     return Response(
         msgspec.json.encode(describe_as(error)),
-        status_code=describe(error)["error"]["code"],
+        status_code=status_of(error),
         headers=headers,
         media_type="application/json",
     )

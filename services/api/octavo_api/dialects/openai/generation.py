@@ -89,6 +89,7 @@ class Generation:
             request,
             tenant=claim.tenant.name,
             parser=make_parser(),
+            context=limits.max_model_len,
             model=self._name_in_reply(body),
         )
 

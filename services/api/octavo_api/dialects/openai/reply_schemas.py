@@ -17,7 +17,7 @@ class Problem(_Reply):
     message: str
     type: str
     param: str | None
-    code: int
+    code: int | Literal["context_length_exceeded"]
 
 
 class Error(_Reply):

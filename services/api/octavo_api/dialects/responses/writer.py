@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from octavo_api.dialects.openai.errors import describe
+from octavo_api.dialects.openai.errors import describe, status_of
 from octavo_api.dialects.responses.schemas import CUSTOM_KEY, OwnTool, ResponsesBody
 from octavo_api.dialects.runs import Answer, random_code
 from octavo_api.dialects.translation import Json
@@ -61,7 +61,7 @@ class ResponseWriter:
 
     def failure(self, error: Exception) -> Json:
         problem = describe(error)["error"]
-        code = "invalid_prompt" if problem["code"] == 400 else "server_error"
+        code = "invalid_prompt" if status_of(error) == 400 else "server_error"
         return self._event(
             "failed", response=self._response("failed") | {"error": {"code": code, "message": problem["message"]}}
         )
