@@ -218,6 +218,7 @@ def test_a_bad_response_names_its_field(tiny, changes, param, words):
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages: "),
         ({"messages": [{"role": "user", "content": [{"type": "document"}]}]}, "messages: a user turn takes"),
         ({"messages": [{"role": "user", "content": "a" * 9000}]}, "prompt is too long"),
+        ({"system": "Be brief.", "messages": []}, "messages: List should have at least 1"),
         ({"system": [{"type": "image"}]}, "system: "),
         ({"tools": [{"type": "web_search_20250305", "name": "s"}]}, "tools: Octavo hosts no tools"),
         ({"tool_choice": {"type": "all"}}, "tool_choice: Input should be 'auto', 'any'"),

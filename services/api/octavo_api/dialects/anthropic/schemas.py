@@ -45,7 +45,7 @@ class OutputConfig(BaseModel):
 
 
 class CountBody(DialectBody):
-    messages: list[Turn] = Field(max_length=MAX_MESSAGES, fail_fast=True)
+    messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: str | Blocks = ""
     tools: list[Json] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Choice = Choice(type="auto")
