@@ -17,7 +17,7 @@ from octavo_api.dialects.openai.errors import describe, status_of
 from octavo_api.dialects.openai.generation import Generation
 from octavo_api.dialects.openai.schemas import ChatBody, CompletionBody
 from octavo_api.dialects.retrieval.replies import Retrieval
-from octavo_api.dialects.retrieval.schemas import EmbeddingBody, RerankBody, RetrievalBody, ScoreBody
+from octavo_api.dialects.retrieval.schemas import CohereRerankBody, EmbeddingBody, RerankBody, RetrievalBody, ScoreBody
 from octavo_api.errors import EngineUnavailableError, InvalidRequestError, OverloadedError, PoisonedRequestError
 from octavo_api.service import keep_transformers_light
 from octavo_runtime.errors import StartupError
@@ -31,6 +31,7 @@ _BODIES: dict[str, type[Body]] = {
     "/v1/embeddings": EmbeddingBody,
     "/v1/rerank": RerankBody,
     "/v1/score": ScoreBody,
+    "/v2/rerank": CohereRerankBody,
 }
 
 

@@ -29,8 +29,9 @@ class Line:
 
     @property
     def route(self) -> str:
-        """One of URLS, unless it has a problem."""
-        return _route(self.request["url"])
+        """One of URLS or Cohere's, unless it has a problem."""
+        url = self.request["url"]
+        return "/v2/rerank" if "v2/rerank" in url else _route(url)
 
 
 def _route(url: object) -> str:

@@ -151,3 +151,14 @@ def test_python_and_batch_files_give_the_same_vectors(tmp_path):
     embedded, scored, _ = (json.loads(text)["response"]["body"] for text in (tmp_path / "out").read_text().splitlines())
     assert [each["embedding"] for each in embedded["data"]] == vectors
     assert [each["score"] for each in scored["data"]] == scores
+
+
+@pytest.mark.parametrize("name", ["reranker", "embedder"])
+def test_coheres_route_truncates_long_documents(request, name):
+    def score(path, document, query=QUERY, **fields):
+        reply = post(request.getfixturevalue(name), path, query=query, documents=[document], **fields)
+        return reply["results"][0]["relevance_score"]
+
+    assert score("/v2/rerank", LONG) == score("/v1/rerank", LONG, truncate_prompt_tokens=-1)
+    assert score("/v2/rerank", LONG, max_tokens_per_doc=3) == score("/v1/rerank", "The river runs")
+    assert score("/v1/rerank", "Berlin", max_tokens_per_query=2) == score("/v1/rerank", "Berlin", query="How many")

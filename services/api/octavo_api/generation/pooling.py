@@ -66,29 +66,37 @@ class PoolingCall:
                 raise InvalidRequestError("truncate_prompt_tokens", problem)
             self._max_length = keep
 
-    async def add_texts(self, texts: Sequence[Text], field: str, dimensions: int | None = None) -> None:
+    async def add_texts(
+        self, texts: Sequence[Text], field: str, dimensions: int | None = None, max_tokens: int = 0
+    ) -> None:
         if dimensions is not None and not 0 < dimensions <= self._limits.vector_size:
             raise InvalidRequestError("dimensions", f"it must be from 1 to this model's {self._limits.vector_size}")
         for index, text in enumerate(texts):
             await take_turn(size=len(texts))
             frame = self._frame if isinstance(text, str) else self._bare
-            self._add([await self._tokens(text, field, index)], frame, field, index)
+            self._add([await self._tokens(text, field, index, max_tokens)], frame, field, index)
 
-    async def add_pairs(self, queries: Sequence[str], documents: Sequence[str], fields: tuple[str, str]) -> None:
-        """There is one query, or one for each document."""
+    async def add_pairs(
+        self,
+        queries: Sequence[str],
+        documents: Sequence[str],
+        fields: tuple[str, str],
+        max_tokens: tuple[int, int] = (0, 0),
+    ) -> None:
+        """There is one query, or one for each document. Each kind is cut to its `max_tokens`, unless that is 0."""
         if len(queries) not in (1, len(documents)):
             problem = f"there are {len(queries)} for {len(documents)} in {fields[1]}: give one, or one for each"
             raise InvalidRequestError(fields[0], problem)
         if not self._pooling.scores:
-            await self.add_texts(documents, fields[1])
-            await self.add_texts(queries, fields[0])
+            await self.add_texts(documents, fields[1], max_tokens=max_tokens[1])
+            await self.add_texts(queries, fields[0], max_tokens=max_tokens[0])
             return
         query: list[int] = []
         for index, document in enumerate(documents):
             await take_turn(size=len(documents))
             if index < len(queries):
-                query = await self._tokens(queries[index], fields[0], index)
-            tokens = await self._tokens(document, fields[1], index)
+                query = await self._tokens(queries[index], fields[0], index, max_tokens[0])
+            tokens = await self._tokens(document, fields[1], index, max_tokens[1])
             self._add([query, tokens], self._frame, fields[len(tokens) >= len(query)], index)
 
     def embedding(self, vector: bytes, dimensions: int | None) -> "array[float]":
@@ -112,14 +120,16 @@ class PoolingCall:
                 scores.append((1 + math.tanh(values[0] / 2)) / 2 if self._pooling.has_sigmoid else values[0])
         return scores
 
-    async def _tokens(self, text: Any, field: str, index: int) -> list[int]:
+    async def _tokens(self, text: Any, field: str, index: int, max_tokens: int) -> list[int]:
         """Token ids are checked once they are cut."""
         if isinstance(text, list):
             return text
-        if len(text) > self._processor.max_characters(self._limits) and self._fields.truncate_prompt_tokens is None:
+        is_cut = max_tokens > 0 or self._fields.truncate_prompt_tokens is not None
+        if len(text) > self._processor.max_characters(self._limits) and not is_cut:
             raise self._too_long(field, index, f"{len(text)} characters")
         text = text.lower() if self._pooling.lowers_case else text
-        return await self._processor.encode(text, add_special_tokens=False, field=field)
+        tokens = await self._processor.encode(text, add_special_tokens=False, field=field)
+        return tokens[: max_tokens or None]
 
     def _add(self, texts: list[list[int]], frame: Frame, field: str, index: int) -> None:
         length = sum(map(len, texts)) + frame.size

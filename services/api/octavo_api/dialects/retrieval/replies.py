@@ -58,7 +58,9 @@ class Retrieval:
             claim,
             prefix="score",
             field="text_2",
-            fill=lambda call: call.add_pairs(body.text_1, body.text_2, fields=("text_1", "text_2")),
+            fill=lambda call: call.add_pairs(
+                body.text_1, body.text_2, fields=("text_1", "text_2"), max_tokens=body.max_tokens
+            ),
         )
         scores = await call.scores(vectors, num_documents=len(body.text_2))
         data = ({"index": index, "object": "score", "score": score} for index, score in enumerate(scores))
@@ -70,7 +72,9 @@ class Retrieval:
             claim,
             prefix="rerank",
             field="documents",
-            fill=lambda call: call.add_pairs([body.query], body.documents, fields=("query", "documents")),
+            fill=lambda call: call.add_pairs(
+                [body.query], body.documents, fields=("query", "documents"), max_tokens=body.max_tokens
+            ),
         )
         scores = await call.scores(vectors, num_documents=len(body.documents))
         best_first = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)

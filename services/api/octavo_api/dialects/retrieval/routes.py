@@ -17,8 +17,8 @@ class RetrievalRoutes:
         router.post("/v1/embeddings", responses=replies(schemas.Embeddings))(self.embeddings)
         router.post("/v1/rerank", responses=replies(schemas.Ranking))(self.rerank)
         router.post("/v1/score", responses=replies(schemas.Scores))(self.score)
-        for path in ("/rerank", "/v2/rerank"):
-            router.post(path, include_in_schema=False)(self.rerank)
+        router.post("/rerank", include_in_schema=False)(self.rerank)
+        router.post("/v2/rerank", include_in_schema=False)(self.cohere_rerank)
         router.post("/score", include_in_schema=False)(self.score)
         return router
 
@@ -26,6 +26,9 @@ class RetrievalRoutes:
         return self._answer(body, http)
 
     async def rerank(self, body: schemas.RerankBody, http: Request) -> Response:
+        return self._answer(body, http)
+
+    async def cohere_rerank(self, body: schemas.CohereRerankBody, http: Request) -> Response:
         return self._answer(body, http)
 
     async def score(self, body: schemas.ScoreBody, http: Request) -> Response:

@@ -14,7 +14,6 @@ from octavo_runtime.pooling import Pooling
 _LACKING = (
     *("activation", "softmax"),
     *("chat_template", "chat_template_kwargs", "instruction", "messages"),
-    *("max_tokens_per_doc", "max_tokens_per_query"),
 )
 
 _SOME = Field(min_length=1, max_length=MAX_SEQUENCES, fail_fast=True)
@@ -78,16 +77,33 @@ class EmbeddingBody(RetrievalBody):
     endianness: Literal["native", "little"] = "little"
 
 
-class ScoreBody(RetrievalBody):
+class PairsBody(RetrievalBody):
+    # Each text is cut to its own limit first. 0 is none.
+    max_tokens_per_query: int = Field(0, ge=0)
+    max_tokens_per_doc: int = Field(0, ge=0)
+
+    @property
+    def max_tokens(self) -> tuple[int, int]:
+        return self.max_tokens_per_query, self.max_tokens_per_doc
+
+
+class ScoreBody(PairsBody):
     text_1: Texts = Field(validation_alias=AliasChoices("text_1", "queries", "data_1"))
     text_2: Texts = Field(validation_alias=AliasChoices("text_2", "documents", "items", "data_2"))
 
 
-class RerankBody(RetrievalBody):
+class RerankBody(PairsBody):
     query: str
     documents: Annotated[list[Annotated[str, BeforeValidator(_text_of, json_schema_input_type=str | Document)]], _SOME]
     top_n: int = Field(0, ge=0)
     return_documents: bool = True
+
+
+class CohereRerankBody(RerankBody):
+    """Cohere's second version truncates what is too long."""
+
+    truncate_prompt_tokens: int | None = Field(-1, ge=-1)
+    max_tokens_per_doc: int = Field(4096, ge=0)
 
 
 class _Reply(BaseModel):
