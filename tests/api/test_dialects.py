@@ -216,7 +216,8 @@ def test_a_bad_response_names_its_field(tiny, changes, param, words):
     [
         ({"max_tokens": None}, "max_tokens: Field required"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages: "),
-        ({"messages": [{"role": "user", "content": [{"type": "document"}]}]}, "messages: a user turn takes"),
+        ({"messages": [{"role": "user", "content": [{"type": "container_upload"}]}]}, "messages: a user turn takes"),
+        ({"messages": [{"role": "user", "content": [{"type": "document"}]}]}, "messages: a document needs a source"),
         ({"messages": [{"role": "user", "content": "a" * 9000}]}, "prompt is too long"),
         ({"system": "Be brief.", "messages": []}, "messages: List should have at least 1"),
         ({"system": [{"type": "image"}]}, "system: "),

@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
+from octavo_api.dialects.anthropic import documents
+from octavo_api.dialects.anthropic.tools import Toolbox
 from octavo_api.dialects.openai.schemas import MAX_MESSAGES, ChatBody
 from octavo_api.dialects.translation import DialectBody, Json, add_to_turn, tool_call
 from octavo_api.errors import InvalidRequestError
@@ -57,10 +59,14 @@ class CountBody(DialectBody):
         for name in _HOSTED:
             if (self.model_extra or {}).get(name):
                 raise InvalidRequestError(name, "Octavo hosts no tools: send them in tools, and run them yourself")
+        toolbox = Toolbox(self.tools)
         messages = self._system()
         for turn in self.messages:
             blocks = [{"type": "text", "text": turn.content}] if isinstance(turn.content, str) else turn.content
-            (_add_assistant if turn.role == "assistant" else _add_other)(messages, turn.role, blocks)
+            if turn.role == "assistant":
+                _add_assistant(messages, blocks)
+            else:
+                _add_other(messages, turn.role, blocks, toolbox)
         is_prefilled = bool(messages) and messages[-1]["role"] == "assistant"
         if self.messages and self.messages[-1].role == "user" and self.messages[-1].content == []:
             raise InvalidRequestError("messages", "the last turn is empty")
@@ -72,7 +78,7 @@ class CountBody(DialectBody):
             messages=messages,
             add_generation_prompt=not is_prefilled,
             continue_final_message=is_prefilled,
-            tools=list(map(_function, self.tools)),
+            tools=toolbox.functions(chosen=choice.name),
             tool_choice={"any": "required", "tool": {"function": {"name": choice.name}}}.get(choice.type, choice.type),
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             reasoning_effort=self.output_config.effort,
@@ -110,7 +116,7 @@ class MessagesBody(CountBody):
         )
 
 
-def _add_assistant(messages: list[Json], role: str, blocks: list[Json]) -> None:
+def _add_assistant(messages: list[Json], blocks: list[Json]) -> None:
     for block in blocks:
         match block:
             case {"type": "text", "text": str(text)}:
@@ -122,10 +128,10 @@ def _add_assistant(messages: list[Json], role: str, blocks: list[Json]) -> None:
             case {"type": "redacted_thinking"}:  # another service's, and only it can read that
                 pass
             case _:
-                raise _unknown_block(role, block)
+                raise _unknown_block("assistant", block)
 
 
-def _add_other(messages: list[Json], role: str, blocks: list[Json]) -> None:
+def _add_other(messages: list[Json], role: str, blocks: list[Json], toolbox: Toolbox) -> None:
     """Each result is a message of its own, and the turn's text follows them."""
     parts: list[object] = []
     for block in blocks:
@@ -135,31 +141,39 @@ def _add_other(messages: list[Json], role: str, blocks: list[Json]) -> None:
             case {"type": "image"} if role == "user":
                 parts.append(block)
             case {"type": "tool_result", "tool_use_id": str(call_id)} if role == "user":
-                messages.append({"role": "tool", "tool_call_id": call_id, "content": _result_of(block)})
+                messages.append({"role": "tool", "tool_call_id": call_id, "content": _result_of(block, toolbox)})
+            case {"type": "document" | "search_result"}:
+                parts += documents.parts_of(block)
+            case {"type": "tool_addition" | "tool_removal"}:
+                parts.append(toolbox.change(block))
             case _:
                 raise _unknown_block(role, block)
     if parts:
         messages.append({"role": role, "content": parts})
 
 
-def _result_of(block: Json) -> object:
+def _result_of(block: Json, toolbox: Toolbox) -> object:
     """No template has a place for `is_error`, so the text says it."""
     content = block.get("content") or ""
+    if isinstance(content, list):
+        content = [part for each in content for part in _result_parts(each, toolbox)]
     if not block.get("is_error"):
         return content
     return [_FAILED, *(content if isinstance(content, list) else filter(None, [content]))]
 
 
+def _result_parts(block: object, toolbox: Toolbox) -> list[object]:
+    match block:
+        case {"type": "tool_reference", "tool_name": str(name)}:
+            return [toolbox.load(name)]
+        case {"type": "document" | "search_result"} if isinstance(block, dict):
+            return documents.parts_of(block)
+    return [block]
+
+
 def _unknown_block(role: str, block: Json) -> InvalidRequestError:
-    known = "text, thinking and tool_use" if role == "assistant" else "text, image and tool_result"
+    known = "text, image, document, search_result, tool_result, tool_addition and tool_removal"
+    if role == "assistant":
+        known = "text, thinking and tool_use"
     problem = f"a {role} turn takes whole blocks of {known}, and one has the type {block.get('type')!r}"
     return InvalidRequestError("messages", problem)
-
-
-def _function(tool: Json) -> Json:
-    if tool.get("type") not in (None, "custom"):
-        raise InvalidRequestError(
-            "tools", f"Octavo hosts no tools, such as {tool['type']!r}: leave it out, or give it an input_schema"
-        )
-    fields = {key: tool.get(key) for key in ("name", "description", "strict")}
-    return {"type": "function", "function": fields | {"parameters": tool.get("input_schema")}}
