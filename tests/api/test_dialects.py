@@ -7,6 +7,7 @@ import pytest
 import requests
 from openai.types.responses import Response, ResponseStreamEvent
 
+from octavo_api.dialects.anthropic.schemas import CountBody
 from tests.support.dialects import typed_events
 from tests.support.reciter import CITY, QUESTION, TOOLS
 
@@ -107,6 +108,17 @@ def test_a_message_makes_a_whole_round_trip(reciter):
         "stop_sequence",
         "rai",
     )
+
+
+def test_an_omitted_thought_comes_back_by_its_signature(reciter):
+    body = MESSAGE | {"thinking": {"type": "adaptive", "display": "omitted"}}
+    thought = post(reciter, "/v1/messages", body)["content"][0]
+    assert thought["thinking"] == ""
+    events = stream(reciter, "/v1/messages", body)
+    deltas = [event["delta"] for event in events if "delta" in event and event.get("index") == 0]
+    assert deltas == [{"type": "signature_delta", "signature": thought["signature"]}]
+    chat = CountBody(messages=[*QUESTION, {"role": "assistant", "content": [thought]}, *QUESTION]).translated()
+    assert chat.messages[1]["content"] == [{"type": "thinking", "thinking": "look"}]
 
 
 def test_a_messages_events_come_in_order(reciter):

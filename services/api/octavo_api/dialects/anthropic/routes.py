@@ -54,7 +54,7 @@ class MessagesRoutes:
                 chat = await off_loop("texts", body.for_generation, self._llm.processor.can_limit_thinking)
                 request_id = request_id_of(http.scope, given=chat.request_id)
                 answer = await self._generation.answer(chat, claim_of(http.scope), f"msg_{request_id}")
-                writer = MessageWriter(answer, keeps_events=not body.stream)
+                writer = MessageWriter(answer, keeps_events=not body.stream, omits_thoughts=body.omits_thoughts)
                 return await respond(answer, writer, body.stream, id_header(request_id))
 
         return Abandonable(make)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from octavo_api.dialects.anthropic import documents
+from octavo_api.dialects.anthropic import documents, signatures
 from octavo_api.dialects.anthropic.tools import Toolbox
 from octavo_api.dialects.openai.schemas import MAX_MESSAGES, ChatBody
 from octavo_api.dialects.translation import DialectBody, Json, add_to_turn, tool_call
@@ -34,6 +34,7 @@ class Choice(BaseModel):
 class Thinking(BaseModel):
     type: Literal["enabled", "disabled", "adaptive"]
     budget_tokens: int | None = Field(None, ge=0, lt=2**32)
+    display: str | None = None
 
 
 class OutputFormat(BaseModel):
@@ -106,6 +107,10 @@ class MessagesBody(CountBody):
     max_tokens: int = Field(ge=1, lt=2**32)
     stop_sequences: list[str] = Field([], fail_fast=True)
 
+    @property
+    def omits_thoughts(self) -> bool:
+        return self.thinking is not None and self.thinking.display == "omitted"
+
     def for_generation(self, can_limit_thinking: bool) -> ChatBody:
         """Clients send a budget to any model, so one that has no thinking to limit ignores it."""
         budget = None
@@ -122,7 +127,7 @@ def _add_assistant(messages: list[Json], blocks: list[Json]) -> None:
             case {"type": "text", "text": str(text)}:
                 add_to_turn(messages, text=text)
             case {"type": "thinking", "thinking": str(thought)}:
-                add_to_turn(messages, reasoning=thought)
+                add_to_turn(messages, reasoning=thought or signatures.thought_in(block.get("signature")))
             case {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(arguments)}:
                 add_to_turn(messages, call=tool_call(call_id, name, arguments))
             case {"type": "redacted_thinking"}:  # another service's, and only it can read that

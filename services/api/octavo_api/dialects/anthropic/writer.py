@@ -2,6 +2,7 @@
 
 import msgspec
 
+from octavo_api.dialects.anthropic import signatures
 from octavo_api.dialects.anthropic.errors import describe
 from octavo_api.dialects.runs import Answer, random_code
 from octavo_api.dialects.translation import Json
@@ -14,15 +15,16 @@ _DELTAS = {
     "call": ("input_json_delta", "partial_json"),
 }
 _STOP_REASONS = {"tool_calls": "tool_use", "length": "max_tokens"}
-_SIGNATURE = "octavo"  # clients send a thought back only if it has one; it is never checked
 
 
 class MessageWriter:
-    def __init__(self, answer: Answer, keeps_events: bool) -> None:
+    def __init__(self, answer: Answer, keeps_events: bool, omits_thoughts: bool) -> None:
         self._answer = answer
         self._events: list[Event] | None = [] if keeps_events else None
         self._index = -1
         self._kind = ""
+        self._omits_thoughts = omits_thoughts
+        self._omitted: list[str] = []  # of the open block
 
     def opening(self) -> list[Json]:
         message = self._message(content=[]) | {"stop_reason": None, "stop_sequence": None}
@@ -35,21 +37,25 @@ class MessageWriter:
         if isinstance(event, Begin):
             self._index += 1
             self._kind = event.kind
-            block = _content_block(Block(event.kind, event.name))
+            self._omitted = []
+            block = self._content_block(Block(event.kind, event.name))
             return [{"type": "content_block_start", "index": self._index, "content_block": block}]
         if isinstance(event, Text):
+            if event.kind == "reasoning" and self._omits_thoughts:
+                self._omitted.append(event.text)
+                return []
             kind, key = _DELTAS[event.kind]
             return [self._delta({"type": kind, key: event.text})]
-        signature = (
-            [self._delta({"type": "signature_delta", "signature": _SIGNATURE})] if self._kind == "reasoning" else []
-        )
-        return [*signature, {"type": "content_block_stop", "index": self._index}]
+        stop = {"type": "content_block_stop", "index": self._index}
+        if self._kind != "reasoning":
+            return [stop]
+        return [self._delta({"type": "signature_delta", "signature": self._signature("".join(self._omitted))}), stop]
 
     def closing(self) -> list[Json]:
         return [{"type": "message_delta", "delta": self._stop(), "usage": self._usage()}, {"type": "message_stop"}]
 
     def whole(self) -> Json:
-        return self._message(content=list(map(_content_block, blocks_of(self._events or ())))) | self._stop()
+        return self._message(content=list(map(self._content_block, blocks_of(self._events or ())))) | self._stop()
 
     def failure(self, error: Exception) -> Json:
         return describe(error)
@@ -87,11 +93,14 @@ class MessageWriter:
             "output_tokens": answer.completion_tokens,
         }
 
+    def _signature(self, thought: str) -> str:
+        return signatures.carrying(thought) if self._omits_thoughts else signatures.SHOWN
 
-def _content_block(block: Block) -> Json:
-    if block.kind == "content":
-        return {"type": "text", "text": block.text}
-    if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE if block.is_whole else ""}
-    arguments = msgspec.json.decode(block.text) if block.is_whole else {}
-    return {"type": "tool_use", "id": f"toolu_{random_code(24)}", "name": block.name, "input": arguments}
+    def _content_block(self, block: Block) -> Json:
+        if block.kind == "content":
+            return {"type": "text", "text": block.text}
+        if block.kind == "reasoning":
+            signature = self._signature(block.text) if block.is_whole else ""
+            return {"type": "thinking", "thinking": "" if self._omits_thoughts else block.text, "signature": signature}
+        arguments = msgspec.json.decode(block.text) if block.is_whole else {}
+        return {"type": "tool_use", "id": f"toolu_{random_code(24)}", "name": block.name, "input": arguments}
