@@ -1,15 +1,15 @@
 """The request of `/v1/responses`, and the chat that it is."""
 
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, WithJsonSchema
 
 from octavo_api.dialects.openai.schemas import MAX_MESSAGES, ChatBody
+from octavo_api.dialects.responses.tools import CUSTOM_KEY, OwnTool, Toolbox, full_name
 from octavo_api.dialects.translation import DialectBody, Json, add_to_turn, tool_call
 from octavo_api.errors import InvalidRequestError
 from octavo_api.text.tools import MAX_TOOLS
 
-CUSTOM_KEY = "input"  # a custom tool takes one text, which the model writes as this argument
 _WHOLE_CONVERSATION = "gateways store nothing, so send the whole conversation in input"
 _REFUSED = {
     "previous_response_id": _WHOLE_CONVERSATION,
@@ -23,14 +23,6 @@ _ITEM = {
     "type": "object",
     "properties": {"role": {"enum": ["user", "assistant", "system", "developer"]}, "content": {"type": "string"}},
 }
-
-
-class OwnTool(NamedTuple):
-    """What a function's name stands for."""
-
-    name: str
-    namespace: str | None
-    is_custom: bool
 
 
 class ReasoningOptions(BaseModel):
@@ -58,12 +50,11 @@ class ResponsesBody(DialectBody):
         for name, advice in _REFUSED.items():
             if (self.model_extra or {}).get(name):
                 raise InvalidRequestError(name, advice)
-        own_tools: dict[str, OwnTool] = {}
-        tools = [function for tool in self.tools for function in _functions(tool, None, own_tools)]
+        toolbox = Toolbox(self.tools)
         output_format = self.text.format
         chat = self.as_chat(
             messages=self._messages(),
-            tools=tools,
+            tools=list(toolbox.functions.values()),
             tool_choice=_tool_choice(self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls,
             max_tokens=self.max_output_tokens,
@@ -71,7 +62,7 @@ class ResponsesBody(DialectBody):
             response_format=output_format
             and {name: each for name, each in output_format.items() if name != "description"},
         )
-        return chat, own_tools
+        return chat, toolbox.own_tools
 
     def _messages(self) -> list[Json]:
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
@@ -94,9 +85,9 @@ def _add_item(messages: list[Json], item: Json, index: int) -> None:
         case {"type": "reasoning"}:
             add_to_turn(messages, reasoning=_texts(item.get("content")) or _texts(item.get("summary")))
         case {"type": "function_call", "call_id": str(call_id), "name": str(name), "arguments": str(arguments)}:
-            add_to_turn(messages, call=tool_call(call_id, _full_name(name, item.get("namespace")), arguments))
+            add_to_turn(messages, call=tool_call(call_id, full_name(name, item.get("namespace")), arguments))
         case {"type": "custom_tool_call", "call_id": str(call_id), "name": str(name), "input": str(text)}:
-            add_to_turn(messages, call=tool_call(call_id, _full_name(name, item.get("namespace")), {CUSTOM_KEY: text}))
+            add_to_turn(messages, call=tool_call(call_id, full_name(name, item.get("namespace")), {CUSTOM_KEY: text}))
         case {"type": "function_call_output" | "custom_tool_call_output", "call_id": str(call_id), "output": output}:
             messages.append({"role": "tool", "tool_call_id": call_id, "content": output})
         case {"type": "item_reference"}:
@@ -111,47 +102,10 @@ def _texts(parts: object) -> str:
     return "\n".join(text for text in found if isinstance(text, str))
 
 
-def _full_name(name: str, namespace: object) -> str:
-    return f"{namespace}__{name}" if namespace else name
-
-
-def _functions(tool: object, namespace: str | None, own_tools: dict[str, OwnTool]) -> list[Json]:
-    match tool:
-        case {"type": "namespace", "name": str(name), "tools": list(members)} if namespace is None:
-            return [function for member in members for function in _functions(member, name, own_tools)]
-        case {"type": "function", "name": str(name), **others}:
-            fields = {key: others.get(key) for key in ("description", "parameters", "strict")}
-            is_custom = False
-        case {"type": "custom", "name": str(name), **others}:
-            fields = _as_function(others)
-            is_custom = True
-        case {"type": "function" | "custom" | "namespace"}:
-            raise InvalidRequestError("tools", "each needs its name beside its type, and a namespace its tools")
-        case _:
-            kind = tool.get("type") if isinstance(tool, dict) else None
-            raise InvalidRequestError(
-                "tools",
-                f"Octavo hosts no tools, such as {kind!r}: leave it out, or send a function and run it yourself",
-            )
-    own_tools[_full_name(name, namespace)] = OwnTool(name=name, namespace=namespace, is_custom=is_custom)
-    return [{"type": "function", "function": {"name": _full_name(name, namespace), **fields}}]
-
-
-def _as_function(custom: dict[Any, Any]) -> Json:
-    """Open models know only functions. The grammar of a custom tool's text is shown to the model, and not enforced."""
-    description = "The tool's whole input, as plain text."
-    match custom.get("format"):
-        case {"type": "grammar", "syntax": str(syntax), "definition": str(definition)}:
-            description += f" It must match this {syntax} grammar:\n{definition}"
-    properties = {CUSTOM_KEY: {"type": "string", "description": description}}
-    parameters = {"type": "object", "properties": properties, "required": [CUSTOM_KEY]}
-    return {"description": custom.get("description"), "parameters": parameters}
-
-
 def _tool_choice(choice: Json | str) -> object:
     match choice:
         case "none" | "auto" | "required":
             return choice
         case {"type": "function" | "custom", "name": str(name), **others}:
-            return {"function": {"name": _full_name(name, others.get("namespace"))}}
+            return {"function": {"name": full_name(name, others.get("namespace"))}}
     raise InvalidRequestError("tool_choice", 'expected "none", "auto", "required" or {"type": "function", "name": ...}')

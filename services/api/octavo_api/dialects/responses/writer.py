@@ -8,7 +8,8 @@ from typing import Any
 import msgspec
 
 from octavo_api.dialects.openai.errors import describe, status_of
-from octavo_api.dialects.responses.schemas import CUSTOM_KEY, OwnTool, ResponsesBody
+from octavo_api.dialects.responses.schemas import ResponsesBody
+from octavo_api.dialects.responses.tools import CUSTOM_KEY, OwnTool
 from octavo_api.dialects.runs import Answer, random_code
 from octavo_api.dialects.translation import Json
 from octavo_api.text.parsers.message import Begin, End, Event, Text
@@ -73,8 +74,8 @@ class ResponseWriter:
         elif event.kind == "reasoning":
             fields = {"type": "reasoning", "summary": [], "content": []}
         else:
-            tool = self._own_tools.get(event.name) or OwnTool(event.name, namespace=None, is_custom=False)
-            kind = "custom_tool_call" if tool.is_custom else "function_call"
+            tool = self._own_tools.get(event.name) or OwnTool(event.name, namespace=None, call_type="function_call")
+            kind = tool.call_type
             fields = {"type": kind, "call_id": f"call_{random_code()}", "name": tool.name, _ITEMS[kind][2]: ""}
             if tool.namespace:
                 fields["namespace"] = tool.namespace
