@@ -2,10 +2,16 @@
 
 import tracemalloc
 
+import pydantic
 import pytest
+from openai.types.responses import ResponseStreamEvent
 
 from octavo_api.dialects.responses.schemas import ResponsesBody
 from octavo_api.errors import InvalidRequestError
+from tests.support.dialects import typed_events
+from tests.support.reciter import CITY, QUESTION
+
+SEARCH = {"type": "tool_search", "execution": "client", "description": "Finds tools.", "parameters": CITY}
 
 
 def function(name, **fields):
@@ -27,3 +33,42 @@ def test_a_namespace_is_refused_before_it_is_expanded(length, words):
     finally:
         tracemalloc.stop()
     assert peak < 4 << 20
+
+
+def offered(*items, tools=()):
+    chat, _ = ResponsesBody(input=[*QUESTION, *items], tools=list(tools)).translated()
+    return [tool.function.name for tool in chat.tools]
+
+
+def test_an_item_adds_tools():
+    item = {"type": "additional_tools", "role": "developer", "tools": [namespace("sea", function("tide"))]}
+    assert offered(item, tools=[function("sky")]) == ["sky", "sea__tide"]
+
+
+def test_a_deferred_tool_is_hidden_until_a_search_finds_it():
+    sky = function("sky", defer_loading=True)
+    call = {"type": "tool_search_call", "call_id": "c", "execution": "client", "arguments": {}}
+    output = {"type": "tool_search_output", "call_id": "c", "execution": "client", "tools": [sky]}
+    assert offered(tools=[sky]) == ["sky"]
+    assert offered(tools=[SEARCH, sky]) == ["tool_search"]
+    assert offered(call, output, tools=[SEARCH, sky]) == ["tool_search", "sky"]
+    with pytest.raises(InvalidRequestError, match='the execution "client"'):
+        offered(tools=[{"type": "tool_search"}])
+
+
+def test_a_search_makes_a_whole_round_trip(smol):
+    body = {
+        "input": QUESTION,
+        "tools": [SEARCH],
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+        "temperature": 0,
+    }
+    events = list(typed_events(smol.post("/v1/responses", body | {"stream": True}, stream=True)))
+    for event in events:
+        pydantic.TypeAdapter(ResponseStreamEvent).validate_python(event)
+    (call,) = events[-1]["response"]["output"]
+    assert (call["type"], call["execution"], list(call["arguments"])) == ("tool_search_call", "client", ["city"])
+    output = {"type": "tool_search_output", "call_id": call["call_id"], "tools": [function("now")]}
+    body |= {"input": [*QUESTION, call, output], "tool_choice": {"type": "function", "name": "now"}}
+    assert [item["name"] for item in smol.post("/v1/responses", body).json()["output"]] == ["now"]

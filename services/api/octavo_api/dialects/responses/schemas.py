@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field, WithJsonSchema
 
 from octavo_api.dialects.openai.schemas import MAX_MESSAGES, ChatBody
-from octavo_api.dialects.responses.tools import CUSTOM_KEY, OwnTool, Toolbox, full_name
+from octavo_api.dialects.responses.tools import CUSTOM_KEY, SEARCH, OwnTool, Toolbox, full_name
 from octavo_api.dialects.translation import DialectBody, Json, add_to_turn, tool_call
 from octavo_api.errors import InvalidRequestError
 from octavo_api.text.tools import MAX_TOOLS
@@ -51,11 +51,13 @@ class ResponsesBody(DialectBody):
             if (self.model_extra or {}).get(name):
                 raise InvalidRequestError(name, advice)
         toolbox = Toolbox(self.tools)
+        messages = self._messages(toolbox)
+        chosen = _chosen_name(self.tool_choice)
         output_format = self.text.format
         chat = self.as_chat(
-            messages=self._messages(),
-            tools=list(toolbox.functions.values()),
-            tool_choice=_tool_choice(self.tool_choice),
+            messages=messages,
+            tools=toolbox.functions(chosen),
+            tool_choice={"function": {"name": chosen}} if chosen else self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
             max_tokens=self.max_output_tokens,
             reasoning_effort=self.reasoning.effort,
@@ -64,16 +66,16 @@ class ResponsesBody(DialectBody):
         )
         return chat, toolbox.own_tools
 
-    def _messages(self) -> list[Json]:
+    def _messages(self, toolbox: Toolbox) -> list[Json]:
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
         for index, item in enumerate(
             [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
         ):
-            _add_item(messages, item, index)
+            _add_item(messages, item, index, toolbox)
         return messages
 
 
-def _add_item(messages: list[Json], item: Json, index: int) -> None:
+def _add_item(messages: list[Json], item: Json, index: int, toolbox: Toolbox) -> None:
     match {"type": "message"} | {name: value for name, value in item.items() if value is not None}:
         case {"type": "message", "role": "assistant", "content": str(text)}:
             add_to_turn(messages, text=text)
@@ -90,10 +92,20 @@ def _add_item(messages: list[Json], item: Json, index: int) -> None:
             add_to_turn(messages, call=tool_call(call_id, full_name(name, item.get("namespace")), {CUSTOM_KEY: text}))
         case {"type": "function_call_output" | "custom_tool_call_output", "call_id": str(call_id), "output": output}:
             messages.append({"role": "tool", "tool_call_id": call_id, "content": output})
+        case {"type": "additional_tools", "tools": list(tools)}:
+            toolbox.add(tools)
+        case {"type": "tool_search_call", "call_id": str(call_id), "arguments": arguments}:
+            add_to_turn(messages, call=tool_call(call_id, SEARCH, arguments))
+        case {"type": "tool_search_output", "call_id": str(call_id), "tools": list(tools)}:
+            messages.append({"role": "tool", "tool_call_id": call_id, "content": toolbox.load(tools)})
+        case {"type": "tool_search_output", "tools": list(tools)}:  # of a search that another service ran itself
+            toolbox.load(tools)
+        case {"type": "tool_search_call", "execution": "server"}:
+            pass
         case {"type": "item_reference"}:
             raise InvalidRequestError("input", _WHOLE_CONVERSATION)
         case unknown:
-            problem = f"item {index} is no whole message, reasoning, or function or custom call or output"
+            problem = f"item {index} is no whole message, reasoning, additional_tools, or a tool's call or output"
             raise InvalidRequestError("input", f"{problem}; its type is {unknown['type']!r}")
 
 
@@ -102,10 +114,11 @@ def _texts(parts: object) -> str:
     return "\n".join(text for text in found if isinstance(text, str))
 
 
-def _tool_choice(choice: Json | str) -> object:
+def _chosen_name(choice: Json | str) -> str:
+    """Of the function that it forces; empty if it names none."""
     match choice:
         case "none" | "auto" | "required":
-            return choice
-        case {"type": "function" | "custom", "name": str(name), **others}:
-            return {"function": {"name": full_name(name, others.get("namespace"))}}
+            return ""
+        case {"type": "function" | "custom", "name": str(name), **others} if name:
+            return full_name(name, others.get("namespace"))
     raise InvalidRequestError("tool_choice", 'expected "none", "auto", "required" or {"type": "function", "name": ...}')

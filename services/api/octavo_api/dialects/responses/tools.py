@@ -1,5 +1,6 @@
 """The tools of a response, as the functions of a chat."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from octavo_api.dialects.translation import Json
@@ -7,9 +8,10 @@ from octavo_api.errors import InvalidRequestError
 from octavo_api.text.tools import MAX_TOOLS
 
 CUSTOM_KEY = "input"  # a custom tool takes one text, which the model writes as this argument
+SEARCH = "tool_search"  # the function that a search by the client is offered as
 MAX_NAME_CHARACTERS = 256  # of a chat's function
 
-CallType = Literal["function_call", "custom_tool_call"]
+CallType = Literal["function_call", "custom_tool_call", "tool_search_call"]
 
 
 class OwnTool(NamedTuple):
@@ -29,20 +31,41 @@ class Toolbox:
 
     def __init__(self, tools: list[Json]) -> None:
         self.own_tools: dict[str, OwnTool] = {}
-        self.functions: dict[str, Json] = {}
-        for tool in tools:
-            self._add(tool, namespace=None)
+        self._functions: dict[str, Json] = {}
+        self._deferred: set[str] = set()
+        self.add(tools)
 
-    def _add(self, tool: object, namespace: str | None) -> None:
+    def add(self, tools: Sequence[object]) -> list[str]:
+        """Returns the names of their functions."""
+        return [name for tool in tools for name in self._add(tool, namespace=None)]
+
+    def load(self, tools: list[object]) -> str:
+        """Offer the tools that a search found, and return its result for the model."""
+        names = self.add(tools)
+        self._deferred.difference_update(names)
+        return f"These tools are now available: {', '.join(names)}" if names else "No tools were found."
+
+    def functions(self, chosen: str) -> list[Json]:
+        """Those on offer after the last item. A deferred one is hidden only where a search could load it."""
+        can_search = any(tool.call_type == "tool_search_call" for tool in self.own_tools.values())
+        hidden = self._deferred - {chosen} if can_search else set()
+        return [function for name, function in self._functions.items() if name not in hidden]
+
+    def _add(self, tool: object, namespace: str | None) -> list[str]:
         match tool:
             case {"type": "namespace", "name": str(name), "tools": list(members)} if namespace is None:
-                for member in members:
-                    self._add(member, namespace=name)
+                return [each for member in members for each in self._add(member, namespace=name)]
             case {"type": "function", "name": str(name), **others}:
+                own = OwnTool(name, namespace, "function_call")
                 fields = {key: others.get(key) for key in ("description", "parameters", "strict")}
-                self._define(OwnTool(name, namespace, "function_call"), fields)
             case {"type": "custom", "name": str(name), **others}:
-                self._define(OwnTool(name, namespace, "custom_tool_call"), _as_function(others))
+                own = OwnTool(name, namespace, "custom_tool_call")
+                fields = _as_function(others)
+            case {"type": "tool_search", "execution": "client", **others} if namespace is None:
+                own = OwnTool(SEARCH, namespace, "tool_search_call")
+                fields = {key: others.get(key) for key in ("description", "parameters")}
+            case {"type": "tool_search"}:
+                raise InvalidRequestError("tools", 'Octavo hosts no tools: a tool_search needs the execution "client"')
             case {"type": "function" | "custom" | "namespace"}:
                 raise InvalidRequestError("tools", "each needs its name beside its type, and a namespace its tools")
             case _:
@@ -51,8 +74,9 @@ class Toolbox:
                     f"Octavo hosts no tools, such as {kind!r}: leave it out, or send a function and run it yourself"
                 )
                 raise InvalidRequestError("tools", problem)
+        return [self._define(own, fields, is_deferred=bool(others.get("defer_loading")))]
 
-    def _define(self, tool: OwnTool, fields: Json) -> None:
+    def _define(self, tool: OwnTool, fields: Json, is_deferred: bool) -> str:
         name = full_name(tool.name, tool.namespace)
         if len(name) > MAX_NAME_CHARACTERS:
             problem = f"a name, with its namespace, has {len(name)} characters, and the most is {MAX_NAME_CHARACTERS}"
@@ -61,7 +85,12 @@ class Toolbox:
             raise InvalidRequestError("tools", f"two different ones have the name {name!r}")
         if len(self.own_tools) > MAX_TOOLS:
             raise InvalidRequestError("tools", f"with the members of namespaces, there are more than {MAX_TOOLS}")
-        self.functions[name] = {"type": "function", "function": {"name": name, **fields}}
+        if is_deferred and name not in self._functions:
+            self._deferred.add(name)
+        elif not is_deferred:
+            self._deferred.discard(name)
+        self._functions[name] = {"type": "function", "function": {"name": name, **fields}}
+        return name
 
 
 def _as_function(custom: dict[Any, Any]) -> Json:

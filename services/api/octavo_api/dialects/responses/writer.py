@@ -14,12 +14,19 @@ from octavo_api.dialects.runs import Answer, random_code
 from octavo_api.dialects.translation import Json
 from octavo_api.text.parsers.message import Begin, End, Event, Text
 
-# For each type of item: its id's prefix, the name in its events of text, and the key of that text when it is done.
-_ITEMS = {
-    "message": ("msg", "output_text", "text"),
-    "reasoning": ("rs", "reasoning_text", "text"),
-    "function_call": ("fc", "function_call_arguments", "arguments"),
-    "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
+_ID_PREFIXES = {
+    "message": "msg",
+    "reasoning": "rs",
+    "function_call": "fc",
+    "custom_tool_call": "ctc",
+    "tool_search_call": "tsc",
+}
+# For each type of item that has a text: the name in its events, and the key of that text when it is done.
+_TEXTS = {
+    "message": ("output_text", "text"),
+    "reasoning": ("reasoning_text", "text"),
+    "function_call": ("function_call_arguments", "arguments"),
+    "custom_tool_call": ("custom_tool_call_input", "input"),
 }
 
 
@@ -74,12 +81,8 @@ class ResponseWriter:
         elif event.kind == "reasoning":
             fields = {"type": "reasoning", "summary": [], "content": []}
         else:
-            tool = self._own_tools.get(event.name) or OwnTool(event.name, namespace=None, call_type="function_call")
-            kind = tool.call_type
-            fields = {"type": kind, "call_id": f"call_{random_code()}", "name": tool.name, _ITEMS[kind][2]: ""}
-            if tool.namespace:
-                fields["namespace"] = tool.namespace
-        self._item = {"id": f"{_ITEMS[fields['type']][0]}_{random_code(24)}", "status": "in_progress", **fields}
+            fields = _empty_call(self._own_tools.get(event.name) or OwnTool(event.name, None, "function_call"))
+        self._item = {"id": f"{_ID_PREFIXES[fields['type']]}_{random_code(24)}", "status": "in_progress", **fields}
         self._pieces = []
         events = [self._event("output_item.added", output_index=len(self._items), item=self._item)]
         if "content" in fields:
@@ -88,28 +91,33 @@ class ResponseWriter:
 
     def _text(self, event: Text) -> list[Json]:
         self._pieces.append(event.text)
-        if self._item["type"] == "custom_tool_call":  # its text is known only once its JSON is whole
+        if self._item["type"] in ("custom_tool_call", "tool_search_call"):  # known only once its JSON is whole
             return []
-        return [self._within_item(f"{_ITEMS[self._item['type']][1]}.delta", delta=event.text)]
+        return [self._within_item(f"{_TEXTS[self._item['type']][0]}.delta", delta=event.text)]
 
     def _end(self, event: End) -> list[Json]:
-        _, name, key = _ITEMS[self._item["type"]]
         text = "".join(self._pieces)
+        done = self._item | {"status": "completed" if event.is_whole else "incomplete"}
+        if done["type"] == "tool_search_call":
+            done["arguments"] = msgspec.json.decode(text) if event.is_whole else {}
+            return [self._finish(done)]
+        name, key = _TEXTS[done["type"]]
         events = []
         if self._item["type"] == "custom_tool_call":
             text = _custom_input(text) if event.is_whole else text
             events.append(self._within_item(f"{name}.delta", delta=text))
         extra = {"name": self._item["name"]} if self._item["type"] == "function_call" else {}
         events.append(self._within_item(f"{name}.done", **{key: text}, **extra))
-        done = self._item | {"status": "completed" if event.is_whole else "incomplete"}
         if "content" in done:
             events.append(self._within_item("content_part.done", part=self._part(text)))
             done["content"] = [self._part(text)]
         else:
             done[key] = text
-        events.append(self._event("output_item.done", output_index=len(self._items), item=done))
-        self._items.append(done)
-        return events
+        return [*events, self._finish(done)]
+
+    def _finish(self, item: Json) -> Json:
+        self._items.append(item)
+        return self._event("output_item.done", output_index=len(self._items) - 1, item=item)
 
     def _part(self, text: str) -> Json:
         if self._item["type"] == "reasoning":
@@ -152,6 +160,16 @@ class ResponseWriter:
             "top_p": body.top_p,
             "truncation": body.truncation,
         }
+
+
+def _empty_call(tool: OwnTool) -> Json:
+    fields: Json = {"type": tool.call_type, "call_id": f"call_{random_code()}"}
+    if tool.call_type == "tool_search_call":
+        return fields | {"execution": "client", "arguments": {}}
+    if tool.namespace:
+        fields["namespace"] = tool.namespace
+    _, key = _TEXTS[tool.call_type]
+    return fields | {"name": tool.name, key: ""}
 
 
 def _custom_input(arguments: str) -> str:
