@@ -100,24 +100,32 @@ class Writer(Protocol):
 
 
 async def respond(answer: Answer, writer: Writer, is_streamed: bool, headers: Mapping[str, str]) -> Response:
+    has_begun = False
+
+    def opening() -> bytes:
+        """Only once. It has the cached tokens if the first output comes soon enough."""
+        nonlocal has_begun
+        events = [] if has_begun else writer.opening()
+        has_begun = True
+        return b"".join(map(typed_event, events))
+
     async def chunks() -> AsyncGenerator[bytes, None]:
         is_accepted = False
-        has_begun = False
         async with aclosing(answer.events()) as outputs:
             async for events in outputs:
                 if events is None:
-                    yield KEEP_ALIVE if is_accepted else b""
+                    yield opening() + KEEP_ALIVE if is_accepted else b""
                     is_accepted = True
-                    continue
-                written = [] if has_begun else writer.opening()  # only now are the cached tokens known
-                has_begun = True
-                written += [each for event in events for each in writer.add(event)]
-                yield b"".join(map(typed_event, written))
+                else:
+                    yield opening() + b"".join(typed_event(each) for event in events for each in writer.add(event))
         for each in writer.closing():
             yield typed_event(each)
 
+    def ending(error: Exception | None) -> bytes:
+        return typed_event(writer.failure(error)) if error else b""
+
     if is_streamed:
-        return EventStream(chunks(), headers, ending=lambda error: typed_event(writer.failure(error)) if error else b"")
+        return EventStream(chunks(), headers, ending=ending, opening=opening)
     async for events in answer.events():
         for event in events or ():
             writer.add(event)

@@ -25,6 +25,8 @@ KEEP_ALIVE = b": keep-alive\n\n"
 # A stream's headers wait this long for its first event. Go's reverse proxy, and so traefik, can drop a reply whose
 # headers come before it has noticed the end of the request's body.
 _HEADER_SECONDS = 0.25
+_VERDICT_SECONDS = 2  # the longest wait for an error that deserves its own status, such as a worker's on a grammar
+_QUIET_SECONDS = 2.5  # between checks for silence, so that none lasts over twice as long
 
 
 def json_response(content: object, headers: Mapping[str, str] | None = None) -> Response:
@@ -106,45 +108,76 @@ class Abandonable(Response):
 
 
 class EventStream(Response):
-    """Until the first of `chunks`, which may be empty, an error gets its own status."""
+    """A stream that is never silent for long. Until it is committed to a 200, an error gets its own status.
+
+    The first of `chunks`, which may be empty, commits it, and so does too long a wait for that.
+    """
 
     def __init__(
         self,
         chunks: AsyncGenerator[bytes, None],
         headers: Mapping[str, str],
         ending: Callable[[Exception | None], bytes],
+        opening: Callable[[], bytes] = bytes,
     ) -> None:
-        """`ending` gives the last bytes, after an error or after none."""
+        """`ending` gives the last bytes, after an error or after none. `opening` precedes slow `chunks`."""
         super().__init__()
         self._ending = ending
+        self._opening = opening
         all_headers = _STREAM_HEADERS | dict(headers)
         self.raw_headers = [(name.encode(), value.encode()) for name, value in all_headers.items()]
         self._chunks = chunks
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        has_body = asyncio.Event()
-        send_chunk = scope.get(DIRECT_SEND, send)  # middleware looks only at a reply's start and end
-
-        async def send_headers() -> None:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(has_body.wait(), timeout=_HEADER_SECONDS)
-            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-
-        async def write(body: bytes, more: bool = True) -> None:
-            has_body.set()
-            await sending_headers
-            await (send_chunk if more else send)({"type": "http.response.body", "body": body, "more_body": more})
-
+        wire = _Wire(scope, send, headers=self.raw_headers)
         async with aclosing(self._chunks) as chunks, AsyncExitStack() as cleanup:
-            first = await anext(chunks)
-            sending_headers = asyncio.create_task(send_headers())
-            cleanup.callback(sending_headers.cancel)
-            if first:
-                await write(first)
+            cleanup.callback(asyncio.create_task(self._fill_silences(wire)).cancel)
             ending = self._ending(None)
             try:
                 async for chunk in chunks:
-                    await write(chunk)
-            except EXPECTED as error:  # too late for a status, so it becomes the last event
-                ending = self._ending(error)
-            await write(ending, more=False)
+                    wire.committed.set()
+                    if chunk:
+                        await wire.write(chunk)
+            except EXPECTED as error:
+                if not wire.committed.is_set():
+                    raise
+                ending = self._ending(error)  # too late for a status, so it becomes the last event
+            await wire.write(ending, more=False)
+
+    async def _fill_silences(self, wire: "_Wire") -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_VERDICT_SECONDS):
+                await wire.committed.wait()
+        wire.committed.set()
+        await asyncio.sleep(_HEADER_SECONDS)
+        if not wire.num_writes:
+            await wire.write(self._opening())
+        while True:
+            num_writes = wire.num_writes
+            await asyncio.sleep(_QUIET_SECONDS)
+            if wire.num_writes == num_writes and wire.is_between_events:
+                await wire.write(KEEP_ALIVE)
+
+
+class _Wire:
+    """Sends a stream's headers before its first bytes, and the writes of two tasks in their order."""
+
+    def __init__(self, scope: Scope, send: Send, headers: list[tuple[bytes, bytes]]) -> None:
+        self.committed = asyncio.Event()
+        self.num_writes = 0
+        self.is_between_events = True  # a long event is written in pieces
+        self._send = send
+        self._send_chunk: Send = scope.get(DIRECT_SEND, send)  # middleware looks only at a reply's start and end
+        self._headers = headers
+        self._turn = asyncio.Lock()
+
+    async def write(self, body: bytes, more: bool = True) -> None:
+        is_first = not self.num_writes
+        self.num_writes += 1
+        self.is_between_events = more and (not body or body.endswith(b"\n\n"))
+        async with self._turn:
+            if is_first:
+                await self._send({"type": "http.response.start", "status": 200, "headers": self._headers})
+            if body or not more:
+                send = self._send_chunk if more else self._send
+                await send({"type": "http.response.body", "body": body, "more_body": more})

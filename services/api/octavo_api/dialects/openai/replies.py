@@ -53,7 +53,7 @@ class Reply(Run):
     async def response(self) -> Response:
         headers = id_header(self._body.request_id or "")
         if self._body.stream:
-            return EventStream(self._chunks(), headers, ending=stream_ending)
+            return EventStream(self._chunks(), headers, ending=stream_ending, opening=self._openings)
         return await long_json_response(await self._content(), headers)
 
     async def whole(self) -> Json:
@@ -90,25 +90,32 @@ class Reply(Run):
         work_since_pause = 0
         async with self._outputs() as outputs:
             # The first chunk commits the stream to a 200. Only a worker can find some faults in a grammar, and those
-            # too deserve their status, so then it waits for an output.
+            # too deserve their status, so then it waits a while for an output.
             if not self._requests[0].grammar_field:
                 yield b""
             async for item in outputs:
                 if is_plain:
-                    yield b"".join(self._events(*item)) if item else KEEP_ALIVE
+                    yield b"".join(self._events(*item)) if item else self._openings() + KEEP_ALIVE
                     continue
                 work = self._work(*item) if item else _WORK_AN_EVENT
                 if item and work > _SMALL_WORK:
                     async for piece in self._long_events(*item):
                         yield piece
                 else:
-                    yield b"".join(self._events(*item)) if item else KEEP_ALIVE
+                    yield b"".join(self._events(*item)) if item else self._openings() + KEEP_ALIVE
                 work_since_pause += work
                 if work_since_pause > _SMALL_WORK:  # neither reading nor writing waits while there is more to send
                     work_since_pause = 0
                     await asyncio.sleep(0)
         if self._body.stream_options.include_usage:
             yield event(self._envelope | {"choices": [], "usage": self._usage()})
+
+    def _openings(self) -> bytes:
+        """Each choice's first chunk, ahead of any output. One that has the prompt must wait for its result."""
+        if self._begun or self._has_prompt:
+            return b""
+        openings = filter(None, map(self._format.opening, range(self._n)))
+        return b"".join(event(self._chunk(opening["index"], None, opening)) for opening in openings)
 
     def _work(self, place: int, result: RequestOutput) -> int:
         """What the events for a result take."""
@@ -139,11 +146,11 @@ class Reply(Run):
                 async for piece in long_event(self._chunk(index, result, choice) | {"choices": _only(choice)}):
                     yield piece
 
-    def _chunk(self, index: int, result: RequestOutput, choice: Json) -> Json:
+    def _chunk(self, index: int, result: RequestOutput | None, choice: Json) -> Json:
         content = self._envelope | {"choices": [choice]}
-        if index not in self._begun:
-            self._begun.add(index)
+        if result and index not in self._begun:
             self._add_prompt(choice if self._format.prompt_in_choice else content, result)
+        self._begun.add(index)
         options = self._body.stream_options
         if options.include_usage and options.continuous_usage_stats:
             content["usage"] = self._usage()
