@@ -16,6 +16,7 @@ from octavo_api.errors import OverloadedError
 from octavo_api.http.metrics import HttpMetrics
 from octavo_api.http.streaming import DIRECT_SEND
 from octavo_api.tenants import Claim, Tenants
+from octavo_api.threads import TENANT
 from octavo_api.tracing.caller import CALLER
 from octavo_api.turns import take_turn
 
@@ -116,6 +117,7 @@ class Gate:
             if tenant is None:
                 raise HTTPException(401, "the API key is missing or wrong", headers={"www-authenticate": "Bearer"})
             visit.tenant = tenant.name
+            TENANT.set(tenant.name)
             if scope["method"] == "POST":
                 visit.claim = Claim(tenant)
         except (HTTPException, OverloadedError) as error:

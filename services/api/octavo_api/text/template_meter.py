@@ -13,6 +13,8 @@ from typing import Any
 
 from jinja2 import nodes, pass_context
 
+from octavo_api.threads import check_wanted
+
 MAX_WRITTEN = 1 << 25  # characters
 _SECONDS = 10  # of this thread's CPU time, so that a busy machine refuses nothing more
 _SHORT_CHAT = 8192  # values and characters: such a chat may be rendered on the event loop
@@ -70,6 +72,7 @@ def _filtered(value: nodes.Expr, name: str) -> nodes.Filter:
 
 @pass_context  # or else Jinja would run it once, while compiling
 def _check_time(_context: object, _value: None) -> None:
+    check_wanted()
     budget = _budget.get()
     if budget and time.thread_time() > budget.deadline:
         raise OverBudgetError(f"it takes more than the {budget.seconds:g} s allowed for a request of this size")

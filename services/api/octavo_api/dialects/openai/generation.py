@@ -34,6 +34,7 @@ from octavo_api.turns import take_turn
 
 _INLINE_BYTES = 4000  # longer conversations are rendered off the event loop
 _QUICK_BYTES = 100_000  # and ones longer still in a lane of their own
+_QUICK_MESSAGES = 256  # as are more messages, for which some templates take quadratic time
 _INLINE_PARTS = 1000
 
 _LISTED_ADAPTERS = 32  # in an error
@@ -182,7 +183,7 @@ class Generation:
         size = len(msgspec.json.encode([messages, variables, tools], enc_hook=str))
         if size <= _INLINE_BYTES:
             return render()
-        if size <= _QUICK_BYTES:
+        if size <= _QUICK_BYTES and len(messages) <= _QUICK_MESSAGES:
             return await off_loop("texts", render)
         arguments = await off_loop("long chats", _call_arguments, messages)
         if await _count_all_values(arguments) > MAX_VALUES:
