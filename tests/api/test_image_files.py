@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import zlib
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from octavo_api.images import sources
 from octavo_api.images.reader import ImageReader
 from octavo_api.settings import TextSettings
 from octavo_api.text.tokenizer import Tokenizer
-from octavo_runtime.images import decode
+from octavo_runtime.images import ImageError, decode
 from octavo_runtime.model_files import ModelFiles
 from tests.support.pictures import drawings, file_of, noise
 from tests.support.servers import SMOL_VLM
@@ -51,6 +52,46 @@ FILES = {
 def test_a_file_gives_what_a_person_sees_in_it(name):
     found = np.array(decode(FILES[name]()), float)
     assert np.abs(found - np.array(UPRIGHT)).mean() < 1
+
+
+def with_repeated_scans(side, count):
+    data = file_of(Image.new("L", (side, side)), "JPEG", progressive=True)
+    last_scan = data[data.rindex(b"\xff\xda") : -2]
+    return data[:-2] + last_scan * count + data[-2:]
+
+
+def with_empty_chunks(count):
+    data = file_of(noise(9, 9))
+    start = data.index(b"IDAT") - 4
+    return data[:start] + (bytes(4) + b"IDAT" + zlib.crc32(b"IDAT").to_bytes(4)) * count + data[start:]
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: with_repeated_scans(side=2048, count=1500), "1506 scans"),
+        (lambda: with_repeated_scans(side=8, count=20_000), "segments"),
+        (lambda: with_empty_chunks(300_000), "pieces"),
+        (lambda: file_of(Image.new("L", (1, 70_000))), "a side may have"),
+        (lambda: file_of(Image.new("L", (70_000, 1))), "a side may have"),
+    ],
+)
+def test_a_small_file_that_would_cost_much_is_refused(make, words):
+    with pytest.raises(ImageError, match=words):
+        decode(make())
+
+
+def test_what_only_looks_like_scans_is_not_counted():
+    marks = b"\xff\xda\x00\x02" * 2000
+    assert decode(file_of(Image.new("L", (2048, 2048)), "JPEG", comment=marks) + marks).size == (2048, 2048)
+
+
+def test_decoding_can_be_stopped():
+    def stop():
+        raise asyncio.CancelledError
+
+    with pytest.raises(asyncio.CancelledError):
+        decode(file_of(UPRIGHT), on_read=stop)
 
 
 def test_16_bits_are_scaled_and_not_clipped():

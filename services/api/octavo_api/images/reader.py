@@ -13,7 +13,7 @@ from octavo_api.images.prompts import Picture, PromptImages
 from octavo_api.settings import TextSettings
 from octavo_api.text.image_parts import IMAGE_PART
 from octavo_api.text.tokenizer import Tokenizer
-from octavo_api.threads import off_loop
+from octavo_api.threads import check_wanted, off_loop
 from octavo_runtime.errors import StartupError, first_line
 from octavo_runtime.image_processor import ImageProcessor
 from octavo_runtime.images import ImageError, decode
@@ -87,7 +87,7 @@ class ImageReader:
 
     def _picture(self, data: bytes) -> Picture:
         digest = hashlib.sha256(data).digest()
-        size = self._sizes.pop(digest, None) or decode(data).size
+        size = self._sizes.pop(digest, None) or decode(data, on_read=check_wanted).size
         self._sizes[digest] = size
         if len(self._sizes) > _REMEMBERED:
             del self._sizes[next(iter(self._sizes))]
