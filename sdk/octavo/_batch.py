@@ -1,6 +1,7 @@
 """`octavo run-batch`: a file of requests through the gateway's own code, with no HTTP."""
 
 import asyncio
+import logging
 import sys
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
@@ -13,7 +14,7 @@ from tqdm import tqdm
 from octavo._batch_files import Line, Results, read_requests
 from octavo._local import LocalServer, submit
 from octavo._settings import BatchSettings
-from octavo_api.dialects.openai.errors import describe, status_of
+from octavo_api.dialects.openai.errors import EXPECTED, describe, status_of
 from octavo_api.dialects.openai.generation import Generation
 from octavo_api.dialects.openai.schemas import ChatBody, CompletionBody
 from octavo_api.dialects.retrieval.replies import Retrieval
@@ -21,6 +22,8 @@ from octavo_api.dialects.retrieval.schemas import CohereRerankBody, EmbeddingBod
 from octavo_api.errors import EngineUnavailableError, InvalidRequestError, OverloadedError, PoisonedRequestError
 from octavo_api.service import keep_transformers_light
 from octavo_runtime.errors import StartupError
+
+log = logging.getLogger(__name__)
 
 Body = ChatBody | CompletionBody | RetrievalBody
 Answer = Callable[[Body], Awaitable[dict[str, Any]]]
@@ -72,12 +75,23 @@ async def _answer(generation: Generation, retrieval: Retrieval, body: Body) -> d
             await asyncio.sleep(0.1)
 
 
+def _ends_the_run(error: Exception) -> bool:
+    """Whether every other line would fail too."""
+    return isinstance(error, EngineUnavailableError) and not isinstance(error, PoisonedRequestError)
+
+
 async def _work_through(lines: Iterator[Line], answer: Answer, results: Results, bar: Any) -> None:
     for line in lines:
         try:
-            results.add(line, 200, await answer(_parsed(line)))
-        except (InvalidRequestError, PoisonedRequestError, RequestValidationError) as error:
+            reply = await answer(_parsed(line))
+        except Exception as error:
+            if _ends_the_run(error):
+                raise
+            if not isinstance(error, EXPECTED):
+                log.exception("line %d failed", line.number)
             results.add(line, status_of(error), describe(error))
+        else:
+            results.add(line, 200, reply)
         bar.update()
 
 

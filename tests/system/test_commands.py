@@ -1,14 +1,17 @@
 """`octavo chat` and `octavo run-batch`."""
 
+import asyncio
 import json
 from itertools import islice
 
 import pytest
+from tqdm import tqdm
 
 from octavo import _batch, _flags
 from octavo._batch_files import Results, read_requests
 from octavo._bench.prompts import bodies
 from octavo._settings import BatchSettings, BenchSettings
+from octavo_api.errors import ModelError
 from octavo_runtime.errors import StartupError
 from tests.support.services import assert_one_line_error, free_port, run_octavo
 
@@ -50,6 +53,19 @@ def test_a_batch_reports_each_bad_line_and_a_rerun_goes_on(tiny, tiny_llama, tmp
     again = run("1 answered, 1 skipped as answered before, and 6 failed")
     assert again[0] == records[0]
     assert [record["id"] for record in again] == [record["id"] for record in records]
+
+
+@pytest.mark.parametrize("error", [ModelError("the logits hold NaN"), KeyError("a bug")])
+def test_a_row_that_fails_as_it_runs_gets_a_record_and_the_rest_go_on(tmp_path, error):
+    async def answer(body):
+        if body.seed == 1:
+            raise error
+        return {}
+
+    (given := tmp_path / "in.jsonl").write_text("\n".join(line(str(seed), CHAT | {"seed": seed}) for seed in range(3)))
+    results = Results(str(tmp_path / "out.jsonl"))
+    asyncio.run(_batch._run_all(read_requests(str(given)), 1, answer, results, tqdm(disable=True)))
+    assert [record["response"]["status_code"] for record in results.records.values()] == [200, 500, 200]
 
 
 def test_a_rerun_onto_finished_output_skips_everything(tmp_path):
