@@ -3,7 +3,8 @@
 import asyncio
 import itertools
 import os
-from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Self, TypeVar
 
 from pydantic import TypeAdapter
@@ -35,6 +36,15 @@ def _wait_for(work: Coroutine[Any, Any, _Result]) -> _Result:
         return future.result()
     finally:
         future.cancel()  # after Ctrl-C, this aborts the requests and leaves the model ready
+
+
+@contextmanager
+def _naming_prompt(place: int, count: int) -> Iterator[None]:
+    """An error says which of several prompts it is about."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{error} (prompt {place})" if count > 1 else str(error)) from None
 
 
 class _Model:
@@ -144,17 +154,18 @@ class LLM(_Model):
         prompts: list[tuple[Prompt, RouteOptions]] = []
         offered = [tool.model_dump(exclude_none=True) for tool in TypeAdapter(Tools).validate_python(tools or [])]
         adapters = self._adapters.for_each(len(conversations), lora_request)
-        for conversation, adapter in zip(conversations, adapters, strict=True):
-            bare, sources = take_images(conversation)
-            images = _wait_for(read_images(self._llm, sources, "messages")) if sources else None
-            chat = template.render(
-                bare,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                variables=chat_template_kwargs,
-                tools=offered,
-                images=images,
-            )
+        for place, (conversation, adapter) in enumerate(zip(conversations, adapters, strict=True)):
+            with _naming_prompt(place, count=len(conversations)):
+                bare, sources = take_images(conversation)
+                images = _wait_for(read_images(self._llm, sources, "messages")) if sources else None
+                chat = template.render(
+                    bare,
+                    add_generation_prompt=add_generation_prompt,
+                    continue_final_message=continue_final_message,
+                    variables=chat_template_kwargs,
+                    tools=offered,
+                    images=images,
+                )
             options = RouteOptions(field="messages", speaker=template.speaker(chat), adapter=adapter)
             prompt: dict[str, Any] = {"prompt": chat, "add_special_tokens": add_special_tokens}
             if chat_template and chat.aliased:  # the processor knows only the aliases of the model's template
@@ -219,10 +230,8 @@ class LLM(_Model):
         shared: dict[Any, Any] = {}
         for place, ((prompt, options), each) in enumerate(zip(prompts, params, strict=True)):
             await take_turn()  # the loop also carries other threads' streams, and the engines' heartbeats
-            try:
+            with _naming_prompt(place, count=len(prompts)):
                 request = await self._llm.prepare(await with_images_laid_out(self._llm, prompt), each, options)
-            except ValueError as error:
-                raise ValueError(f"{error} (prompt {place})" if len(prompts) > 1 else str(error)) from None
             requests.append((next(self._ids), PackedRequest(request, shared)))
         results: dict[int, RequestOutput] = {}
         tokens = 0

@@ -115,6 +115,14 @@ def test_structured_output_and_tools(llm):
         llm.chat([{"role": "user", "content": "a"}], tools=[{"type": "function", "function": {"name": "f"}}])
 
 
+def test_a_bad_row_is_named_before_any_runs(llm, monkeypatch):
+    monkeypatch.delattr(type(llm._llm), "stream")
+    with pytest.raises(ValueError, match=r"maximum context length .* \(prompt 1\)"):
+        llm.generate(["a", "a" * 500, "a"], use_tqdm=False)
+    with pytest.raises(ValueError, match=r"messages: .* \(prompt 1\)"):
+        llm.chat([[{"role": "user", "content": "a"}], [{"content": "a"}]], use_tqdm=False)
+
+
 def test_output_is_cut_to_the_context(llm):
     (result,) = llm.generate({"prompt_token_ids": [5] * 60}, SEEDED)
     assert (len(result.outputs[0].token_ids), result.outputs[0].finish_reason) == (4, "length")
