@@ -16,7 +16,7 @@ from octavo_api.generation.sampling_params import StructuredOutputsParams
 from octavo_api.text import grammars
 from octavo_api.text.parsers.message import Message, MessageParser, blocks_of
 from octavo_api.text.parsers.reader import TAG, pieces_and_spaces
-from octavo_api.text.tools import Function
+from octavo_api.text.tools import Function, TextFormat, TextFunction
 from tests.support.templates import TEMPLATES, load_template, templates_to_try
 
 PLACE = {"type": "object", "properties": {"near": {"type": "array", "items": {"type": "string"}}}}
@@ -176,6 +176,45 @@ def test_odd_schemas_are_enforced_and_read_back(model, case):
         else:
             assert allowed.strip() != text.strip(), text
             assert not allowed_part(model, grammar, allowed)[1], text
+
+
+PATCH = """
+start: "*** Begin" LF line+ "*** End" LF?  // as an editor's
+line: ("+" | "-") /(.*)/ LF -> change
+%import common.LF
+"""
+SUM = """
+?start: term ("+" term)*
+term.2: NUMBER | ESCAPED_STRING | "(" start ")" | "a".."c"~2 | "pi"i
+%import common (NUMBER, ESCAPED_STRING, WS)
+%ignore WS
+"""
+# A syntax, a grammar, a text that matches it, and one that does not.
+TEXT_GRAMMARS = {
+    "lines": ("lark", PATCH, '*** Begin\n+say("\\ø")\t<\n*** End\n', "*** Begin\n+a\nb\n*** End"),
+    "recursive": ("lark", SUM, '(1.5 +\n"a") + ab + PI', "(1 + 2"),
+    "anything": ("lark", "start: SOURCE\nSOURCE: /x[\\s\\S]+/", 'x = "a"\ny', "y"),
+    "regex": ("regex", r'^\d{2}/"[^\n]"(?s:.)(?i:\tz)$', '12/"\\"\n\tZ', '12/"\n"\n\tZ'),
+}
+
+
+@pytest.mark.parametrize("case", TEXT_GRAMMARS)
+def test_a_texts_grammar_is_enforced_and_read_back(model, case):
+    syntax, definition, right, wrong = TEXT_GRAMMARS[case]
+    schema = having(input=TEXT)
+    function = TextFunction(name="f", parameters=schema, text_format=TextFormat("input", syntax, definition))
+    speaker = grammars.Speaker(model.speaker.tool_format, None, model.speaker.added_tokens)
+    grammar = grammars.for_calls([function], speaker, parallel=False)
+    assert not grammars._problem(grammar.lark)
+    marks = model.template.habits.marks
+
+    def calls_allowed(value):
+        text = written(model, calling([("f", {"input": value})])).rpartition(marks.close if marks else "\0")[2]
+        allowed, may_end = allowed_part(model, grammar, text.lstrip("\n"))
+        return calls_in(read(model, allowed, None, {"f": schema})) if may_end else []
+
+    assert calls_allowed(right) == [("f", {"input": right})]
+    assert calls_allowed(wrong) == []
 
 
 def test_references_cannot_make_a_grammar_unfold_without_end(model):

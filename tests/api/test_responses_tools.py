@@ -1,5 +1,6 @@
 """What the tools of a Responses request become in its chat."""
 
+import re
 import tracemalloc
 
 import pydantic
@@ -72,3 +73,29 @@ def test_a_search_makes_a_whole_round_trip(smol):
     output = {"type": "tool_search_output", "call_id": call["call_id"], "tools": [function("now")]}
     body |= {"input": [*QUESTION, call, output], "tool_choice": {"type": "function", "name": "now"}}
     assert [item["name"] for item in smol.post("/v1/responses", body).json()["output"]] == ["now"]
+
+
+def custom(syntax, definition):
+    return {"type": "custom", "name": "run", "format": {"type": "grammar", "syntax": syntax, "definition": definition}}
+
+
+@pytest.mark.parametrize("tool", [custom("regex", r'say\n"[0-9]"'), custom("lark", r'start: "say\n\"" /[0-9]/ "\""')])
+def test_a_custom_tools_grammar_is_enforced(smol, tool):
+    body = {"input": "Run it.", "tools": [tool], "tool_choice": {"type": "custom", "name": "run"}, "seed": 1}
+    (call,) = smol.post("/v1/responses", body | {"max_output_tokens": 60}).json()["output"]
+    assert re.fullmatch(r'say\n"[0-9]"', call["input"])
+
+
+@pytest.mark.parametrize(
+    ("tool", "words"),
+    [
+        (custom("lark", "start: other"), "in run, its grammar does not define 'other'"),
+        (custom("lark", "start: <|im_end|>"), "cannot be read at '<|im_end|>'"),
+        (custom("regex", "(a"), "in run, "),
+        (custom("ebnf", "a"), "lark or regex"),
+    ],
+)
+def test_a_wrong_grammar_is_refused_even_if_no_call_is_forced(smol, tool, words):
+    reply = smol.post("/v1/responses", {"input": "a", "tools": [tool], "max_output_tokens": 1})
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "tools")
+    assert words in reply.json()["error"]["message"]

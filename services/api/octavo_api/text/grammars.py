@@ -18,15 +18,17 @@ from octavo_api.text import grammar_check
 from octavo_api.text.closed_schemas import closed
 from octavo_api.text.formats.base import Allowed, Signature, ToolFormat
 from octavo_api.text.formats.lark import Lark, json_rule
+from octavo_api.text.formats.text_grammars import TextGrammar
 from octavo_api.text.json_schemas import Simplifier
 from octavo_api.text.parsers.reasoning import Reasoning
-from octavo_api.text.tools import Function
+from octavo_api.text.tools import Function, TextFunction
 from octavo_api.threads import pool, shared
 
 MAX_GRAMMAR_BYTES = 1 << 20
 # GBNF is converted in Python, in time that can grow as the product of these.
 MAX_GBNF_BYTES = 1 << 17
 MAX_GBNF_RULES = 1024
+MAX_TEXT_GRAMMAR_BYTES = 1 << 16  # of all custom tools, whose grammars are rewritten in Python
 _NO_ARGUMENTS = {"type": "object", "properties": {}}
 # GBNF defines its rules with ::=. The indent spans no lines, or many blank ones would take quadratic time.
 _SIGN_OF_LARK = r"(?m)^[^\S\n]*([?!]?start\s*:(?!:=)|%llguidance\b)"
@@ -77,6 +79,12 @@ def _problem(lark: str) -> str:
     return " ".join(report.split())[:_LONGEST_PROBLEM]
 
 
+def _from_regex(regex: str) -> str:
+    _check_size(regex)
+    converted = json.loads(llguidance.grammar_from("regex", regex))
+    return str(converted["grammars"][0]["lark_grammar"])
+
+
 def _from_lark_or_gbnf(grammar: str) -> str:
     _check_size(grammar)
     grammar = grammar.removeprefix("\ufeff")  # a file's byte order mark
@@ -111,9 +119,7 @@ def _prepared(schema: dict[str, Any], simplifier: Simplifier, closes_combined: b
 
 def _output_lark(params: StructuredOutputsParams, is_loose: bool) -> str:
     if params.regex is not None:
-        _check_size(params.regex)
-        converted = json.loads(llguidance.grammar_from("regex", params.regex))
-        return str(converted["grammars"][0]["lark_grammar"])
+        return _from_regex(params.regex)
     if params.choice is not None:
         _check_size(params.choice)
         return "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(each) for each in params.choice)
@@ -154,6 +160,16 @@ def _arguments_schema(function: Function, simplifier: Simplifier) -> dict[str, A
     return {"type": "object"} | simplified  # its own type may have been dropped
 
 
+def _text_grammar(function: Function) -> TextGrammar | None:
+    if not isinstance(function, TextFunction):
+        return None
+    key, syntax, definition = function.text_format
+    try:
+        return TextGrammar(key, _from_regex(definition) if syntax == "regex" else definition)
+    except ValueError as error:
+        raise ValueError(f"in {function.name}, {error}") from None
+
+
 @dataclass(frozen=True)
 class Speaker:
     """How a model writes, at this point of a chat."""
@@ -176,11 +192,15 @@ class Speaker:
 def _calls_lark(functions: Sequence[Function], speaker: Speaker, allowed: Allowed, answer: Grammar | None) -> str:
     """Each schema is a rule of its own, so that its `$ref`s keep their meaning."""
     _check_size([function.parameters for function in functions])
+    _check_size([each.text_format for each in functions if isinstance(each, TextFunction)], MAX_TEXT_GRAMMAR_BYTES)
     strict = Simplifier(is_loose=False)
     loose = Simplifier(is_loose=True)
     tools = [
         Signature(
-            function.name, _arguments_schema(function, strict if function.strict else loose), bool(function.strict)
+            function.name,
+            _arguments_schema(function, strict if function.strict else loose),
+            bool(function.strict),
+            _text_grammar(function),
         )
         for function in functions
     ]

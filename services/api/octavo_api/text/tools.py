@@ -1,6 +1,6 @@
 """Tools as OpenAI describes them."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
@@ -12,6 +12,18 @@ class Function(BaseModel):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+
+
+class TextFormat(NamedTuple):
+    key: str  # of the argument that it is for
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+class TextFunction(Function):
+    """Its one argument is a text that must match a grammar. A chat cannot ask for one, and no template sees it."""
+
+    text_format: TextFormat = Field(exclude=True)
 
 
 class Tool(BaseModel):

@@ -8,7 +8,7 @@ from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.sampling_params import StructuredOutputsParams
 from octavo_api.text import grammars, json_schemas
 from octavo_api.text.grammars import Grammar, Speaker
-from octavo_api.text.tools import NamedTool
+from octavo_api.text.tools import NamedTool, TextFunction
 from octavo_api.threads import off_loop
 
 
@@ -95,7 +95,7 @@ async def call_grammar(body: ChatBody, speaker: Speaker) -> Grammar | None:
     answer = await output_grammar(body) if choice == "auto" else None
     if answer:
         await answer.check()
-    elif choice == "auto" and not any(function.strict for function in functions):
+    elif choice == "auto" and not any(function.strict or isinstance(function, TextFunction) for function in functions):
         return None
     write = partial(
         grammars.for_calls,

@@ -64,6 +64,8 @@ class ResponsesBody(DialectBody):
             response_format=output_format
             and {name: each for name, each in output_format.items() if name != "description"},
         )
+        for tool in chat.tools:
+            tool.function = toolbox.with_grammar(tool.function)
         return chat, toolbox.own_tools
 
     def _messages(self, toolbox: Toolbox) -> list[Json]:

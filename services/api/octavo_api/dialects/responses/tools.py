@@ -1,11 +1,11 @@
 """The tools of a response, as the functions of a chat."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from octavo_api.dialects.translation import Json
 from octavo_api.errors import InvalidRequestError
-from octavo_api.text.tools import MAX_TOOLS
+from octavo_api.text.tools import MAX_TOOLS, Function, TextFormat, TextFunction
 
 CUSTOM_KEY = "input"  # a custom tool takes one text, which the model writes as this argument
 SEARCH = "tool_search"  # the function that a search by the client is offered as
@@ -32,6 +32,7 @@ class Toolbox:
     def __init__(self, tools: list[Json]) -> None:
         self.own_tools: dict[str, OwnTool] = {}
         self._functions: dict[str, Json] = {}
+        self._text_formats: dict[str, TextFormat | None] = {}
         self._deferred: set[str] = set()
         self.add(tools)
 
@@ -51,6 +52,11 @@ class Toolbox:
         hidden = self._deferred - {chosen} if can_search else set()
         return [function for name, function in self._functions.items() if name not in hidden]
 
+    def with_grammar(self, function: Function) -> Function:
+        """One of `functions`, once its chat has checked it."""
+        text_format = self._text_formats.get(function.name)
+        return TextFunction(**dict(function), text_format=text_format) if text_format else function
+
     def _add(self, tool: object, namespace: str | None) -> list[str]:
         match tool:
             case {"type": "namespace", "name": str(name), "tools": list(members)} if namespace is None:
@@ -60,7 +66,8 @@ class Toolbox:
                 fields = {key: others.get(key) for key in ("description", "parameters", "strict")}
             case {"type": "custom", "name": str(name), **others}:
                 own = OwnTool(name, namespace, "custom_tool_call")
-                fields = _as_function(others)
+                text_format = self._text_formats[full_name(name, namespace)] = _text_format(others.get("format"))
+                fields = _as_function(others.get("description"), text_format)
             case {"type": "tool_search", "execution": "client", **others} if namespace is None:
                 own = OwnTool(SEARCH, namespace, "tool_search_call")
                 fields = {key: others.get(key) for key in ("description", "parameters")}
@@ -93,12 +100,20 @@ class Toolbox:
         return name
 
 
-def _as_function(custom: dict[Any, Any]) -> Json:
-    """Open models know only functions. The grammar of a custom tool's text is shown to the model, and not enforced."""
-    description = "The tool's whole input, as plain text."
-    match custom.get("format"):
-        case {"type": "grammar", "syntax": str(syntax), "definition": str(definition)}:
-            description += f" It must match this {syntax} grammar:\n{definition}"
-    properties = {CUSTOM_KEY: {"type": "string", "description": description}}
+def _text_format(given: object) -> TextFormat | None:
+    match given:
+        case None | {"type": "text"}:
+            return None
+        case {"type": "grammar", "syntax": "lark" | "regex" as syntax, "definition": str(definition)}:
+            return TextFormat(key=CUSTOM_KEY, syntax=syntax, definition=definition)
+    raise InvalidRequestError("tools", "a custom tool's format must be text, or a grammar in lark or regex")
+
+
+def _as_function(description: object, text_format: TextFormat | None) -> Json:
+    """Open models know only functions."""
+    of_input = "The tool's whole input, as plain text."
+    if text_format:
+        of_input += f" It must match this {text_format.syntax} grammar:\n{text_format.definition}"
+    properties = {CUSTOM_KEY: {"type": "string", "description": of_input}}
     parameters = {"type": "object", "properties": properties, "required": [CUSTOM_KEY]}
-    return {"description": custom.get("description"), "parameters": parameters}
+    return {"description": description, "parameters": parameters}

@@ -14,6 +14,7 @@ import msgspec
 
 from octavo_api.text.formats.lark import ANY_KEY, Lark, json_rule
 from octavo_api.text.formats.schemas import is_open, properties_of, shapes_of, standalone, string_choices, types_of
+from octavo_api.text.formats.text_grammars import TextGrammar
 from octavo_api.text.parsers.json_mender import mended
 from octavo_api.text.parsers.message import Schema
 from octavo_api.text.parsers.reader import Parse, Reader, Sink, pieces_of
@@ -40,6 +41,9 @@ class Arguments(Protocol):
         """False if they are cut off."""
 
     def rule(self, lark: Lark, schema: Schema, lenient: bool) -> str: ...
+
+    def text_rule(self, lark: Lark, text: TextGrammar) -> str:
+        """For arguments that are one text, which has a grammar."""
 
 
 def to_json(value: object) -> str:
@@ -93,6 +97,10 @@ class JsonArguments:
 
     def rule(self, lark: Lark, schema: Schema, lenient: bool) -> str:
         return lark.rule(json_rule(schema, lenient))
+
+    def text_rule(self, lark: Lark, text: TextGrammar) -> str:
+        opening = lark.literal(f"{{{to_json(text.key)}:")
+        return f'{opening} " "? {text.quoted(lark)} "}}"'
 
 
 @dataclass(frozen=True)
@@ -153,6 +161,9 @@ class TaggedArguments:
         ways = " | ".join(filter(None, shapes))
         named = f"({ways}){'?' * (not all(shapes))}" if ways else ""
         return f"{named} {argument(None, schema.get('additionalProperties'))}*" if is_open(schema, schema) else named
+
+    def text_rule(self, lark: Lark, text: TextGrammar) -> str:
+        return f"{lark.literal(self.before_key + text.key + self.before_text)} {text.bare(lark, self.after_value)}"
 
     def _argument_rule(self, lark: Lark, key: str | None, of_value: Schema, lenient: bool) -> str:
         """None is any key."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import ClassVar, NamedTuple, Protocol
 
 from octavo_api.text.formats.lark import Lark
+from octavo_api.text.formats.text_grammars import TextGrammar
 from octavo_api.text.parsers.message import Schema, Stage
 from octavo_api.text.parsers.reasoning import Reasoning
 
@@ -14,6 +15,7 @@ class Signature(NamedTuple):
     name: str
     schema: Schema
     is_strict: bool
+    text: TextGrammar | None = None  # of its one argument, which then stands for the schema
 
 
 class Allowed(NamedTuple):

@@ -212,7 +212,10 @@ class FramedFormat:
     def _calls(self, lark: Lark, opening: str, allowed: Allowed) -> str:
         def call(tool: Signature) -> str:
             name = to_json(tool.name)[1:-1] if self._is_object else tool.name
-            arguments = self.arguments.rule(lark, tool.schema, lenient=not tool.is_strict)
+            if tool.text:
+                arguments = self.arguments.text_rule(lark, tool.text)
+            else:
+                arguments = self.arguments.rule(lark, tool.schema, lenient=not tool.is_strict)
             return lark.rule(f"{lark.literal(name)} {lark.frame(self.after_name)} {arguments}")
 
         one = lark.rule(" | ".join(map(call, allowed.tools)))

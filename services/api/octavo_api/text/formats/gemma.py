@@ -20,6 +20,7 @@ from octavo_api.text.formats.schemas import (
     string_choices,
     types_of,
 )
+from octavo_api.text.formats.text_grammars import TextGrammar
 from octavo_api.text.parsers.json_mender import QUOTES, read_quoted
 from octavo_api.text.parsers.message import Schema
 from octavo_api.text.parsers.reader import Parse, Reader, Sink
@@ -43,6 +44,10 @@ class GemmaArguments:
 
     def rule(self, lark: Lark, schema: Schema, lenient: bool) -> str:
         return _Rules(lark, quote=self.quote, root=schema, lenient=lenient).value(schema, depth=0)
+
+    def text_rule(self, lark: Lark, text: TextGrammar) -> str:
+        opening = lark.literal(f"{{{text.key}:{self.quote}")
+        return f'{opening} {text.bare(lark, self.quote)} "}}"'
 
     def _read_value(self, reader: Reader, sink: Sink, schema: object, root: Schema, depth: int) -> Parse[bool]:
         if (yield from reader.token(self.quote)):

@@ -3,6 +3,7 @@
 import re
 from typing import ClassVar
 
+from octavo_api.text.formats.arguments import JsonArguments
 from octavo_api.text.formats.base import Allowed
 from octavo_api.text.formats.lark import Lark, json_rule
 from octavo_api.text.parsers.message import Message, Stage
@@ -52,7 +53,10 @@ class Harmony:
             header = (
                 f"({lark.literal(f'{SIGN}commentary{recipient}')} | {lark.literal(f'{recipient}{SIGN}commentary')})"
             )
-            arguments = lark.rule(json_rule(tool.schema, lenient=not tool.is_strict))
+            if tool.text:
+                arguments = JsonArguments().text_rule(lark, tool.text)
+            else:
+                arguments = lark.rule(json_rule(tool.schema, lenient=not tool.is_strict))
             ways.append(f"{header} ({kind})? {lark.literal(_BODY)} {arguments}")
         return f"{asides} ({' | '.join(ways)})"
 

@@ -75,9 +75,16 @@ class Lark:
     def text_without(self, *literals: str) -> str:
         return self.terminal(f"/(?s:.+)/ & ~/(?s:.*)({'|'.join(map(pattern, literals))})(?s:.*)/")
 
-    def text_until(self, ending: str) -> str:
-        """Any text and then `ending`, which it may not spell in ordinary tokens: a parser would take that for it."""
+    def text_until(self, ending: str, matching: str = "") -> str:
+        """Any text and then `ending`, which it may not spell in ordinary tokens: a parser would take that for it.
+
+        `matching` is a terminal that the text must match too.
+        """
         first, *rest = self._splitter.split(ending)
+        if matching:
+            text = self.terminal(f"{matching} & ~/(?s:.*){pattern(first.strip() or rest[0])}(?s:.*)/")
+            lexeme = self.rule(f"{text} {json.dumps(first)}", lazy=bool(first.strip())) if first else text
+            return f"{lexeme} {self.literal(''.join(rest))}"
         if first.strip():
             return f"{self.rule(f'/(?s:.*)/ {json.dumps(first)}', lazy=True)} {self.literal(''.join(rest))}"
         return f"{self.text_without(rest[0])}? {self.literal(''.join(rest))}"

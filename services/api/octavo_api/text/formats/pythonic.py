@@ -5,6 +5,7 @@ import re
 from octavo_api.text.formats.arguments import literal_value, separated, to_json
 from octavo_api.text.formats.lark import ANY_KEY, Lark, json_rule
 from octavo_api.text.formats.schemas import is_open, properties_of, shapes_of, standalone, string_choices, types_of
+from octavo_api.text.formats.text_grammars import TextGrammar
 from octavo_api.text.parsers.message import Schema
 from octavo_api.text.parsers.reader import Parse, Reader, Sink
 
@@ -65,6 +66,9 @@ class PythonicArguments:
                 items = [(f"{item} ({comma} {item})*", False)]
             ways.append(f'"(" {separated(lark, items, comma=comma)} ")"')
         return f"({' | '.join(ways)})"
+
+    def text_rule(self, lark: Lark, text: TextGrammar) -> str:
+        return f'"(" {lark.literal(text.key + "=")} {text.quoted(lark)} ")"'
 
 
 def _read_expression(reader: Reader) -> Parse[str]:
