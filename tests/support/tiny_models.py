@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
@@ -200,6 +200,12 @@ def edit_config(folder, **changes):
     path = Path(folder) / "config.json"
     fields = json.loads(path.read_text()) | changes
     path.write_text(json.dumps({name: value for name, value in fields.items() if value is not None}))
+
+
+def edit_tensors(folder, changes, file="model.safetensors"):
+    """A tensor that is set to None is removed."""
+    tensors = load_file(Path(folder) / file) | changes
+    save_file({name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}, Path(folder) / file)
 
 
 def convert_to_bin(folder, **options):

@@ -69,9 +69,8 @@ class Vocabulary:
         table = matrices.table(tokens, *shape, rows=ids)
 
         has_own_head = _has_own_head(config, matrices, tokens=tokens, head=head)
-        if has_own_head == config.tie_word_embeddings and shard.rank == 0:
-            found = "its own" if has_own_head else "no"
-            log.warning("tie_word_embeddings is %s, but the checkpoint has %s head", config.tie_word_embeddings, found)
+        if has_own_head and config.tie_word_embeddings and shard.rank == 0:
+            log.warning("tie_word_embeddings is true, but the checkpoint has a head of its own, which is used")
         self._head = matrices.table(head, *shape, rows=ids) if has_own_head else table
 
         of_positions = None

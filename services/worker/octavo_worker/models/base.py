@@ -8,15 +8,13 @@ from __future__ import annotations
 from abc import abstractmethod
 from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import AliasChoices, BaseModel, Field, PositiveInt, model_validator
 
 from octavo_worker.checkpoint.quantization.schemes import Scheme
 
 if TYPE_CHECKING:
     from octavo_worker.layers.catalog import LayerCatalog
     from octavo_worker.layers.decoder import Model
-
-DRAFT_LAYERS = AliasChoices("num_nextn_predict_layers", "num_mtp_layers")
 
 
 class ModelConfig(BaseModel):
@@ -36,7 +34,6 @@ class ModelConfig(BaseModel):
     tie_word_embeddings: bool
     dtype: str | None = Field(None, validation_alias=AliasChoices("dtype", "torch_dtype"))
     quantization_config: Scheme | None = Field(None, discriminator="quant_method")
-    num_nextn_predict_layers: NonNegativeInt = Field(0, validation_alias=DRAFT_LAYERS)
     is_causal: Literal[True] = True
 
     @abstractmethod
@@ -50,6 +47,11 @@ class ModelConfig(BaseModel):
     def sees_ahead(self, has_window: bool) -> bool:
         """Whether a token may see later ones in such a layer: an encoder's prompt, or the rest of its image."""
         return self.is_encoder
+
+    @property
+    def spare_tensors(self) -> tuple[str, ...]:
+        """The prefixes of tensors that the family's checkpoints may have, and that its reference ignores too."""
+        return ()
 
     @property
     def expert_count(self) -> int:

@@ -115,6 +115,12 @@ class Gemma4Text(ModelConfig):
         return self.intermediate_size * (2 if self.use_double_wide_mlp and self.shares_kv(index) else 1)
 
     @property
+    def spare_tensors(self) -> tuple[str, ...]:
+        sharing = filter(self.shares_kv, range(self.num_hidden_layers))
+        parts = ("k_proj", "v_proj", "k_norm", "v_norm")
+        return tuple(f"layers.{index}.self_attn.{part}." for index in sharing for part in parts)
+
+    @property
     def kv_head_counts(self) -> set[int]:
         return {self.heads(index)[0] for index in range(self.num_hidden_layers)}
 

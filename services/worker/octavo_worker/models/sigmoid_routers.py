@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal, Self
 
-from pydantic import AliasChoices, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import AliasChoices, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from octavo_worker.checkpoint.stored import MtpNames, StoredExperts, gated_mlp
-from octavo_worker.models.base import DRAFT_LAYERS
 from octavo_worker.models.llama import Llama
 
 if TYPE_CHECKING:
@@ -27,7 +26,6 @@ class SigmoidExperts(Llama):
     routed_scaling_factor: PositiveFloat = 1.0
     norm_topk_prob: bool = True
     first_k_dense_replace: NonNegativeInt = 1
-    num_nextn_predict_layers: NonNegativeInt = Field(1, validation_alias=DRAFT_LAYERS)
     scoring_func: Literal["sigmoid"] = "sigmoid"
     topk_method: Literal["noaux_tc"] = "noaux_tc"
     moe_layer_freq: Literal[1] = 1

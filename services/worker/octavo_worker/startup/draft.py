@@ -7,6 +7,7 @@ import torch
 
 from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
+from octavo_worker.checkpoint.completeness import check_all_read, check_has_head
 from octavo_worker.checkpoint.loader import Checkpoint, RandomWeights
 from octavo_worker.checkpoint.matrices import MatrixLoader
 from octavo_worker.checkpoint.quantization.formats import choose_quantization
@@ -85,6 +86,7 @@ class DraftFiles(NamedTuple):
             weights = RandomWeights(config, dtype=dtype, device=kernels.device)
         else:
             weights = Checkpoint(self.files, safetensors_only=settings.load_format == "safetensors")
+            check_has_head(weights, self.files, config)
         quantization = choose_quantization(self.quantization, config.quantization_config, is_dummy)
         matrices = MatrixLoader(weights, kernels, dtype=dtype, quantization=quantization)
         max_length = min(max_length, config.context_length)
@@ -101,6 +103,8 @@ class DraftFiles(NamedTuple):
             adapters=None,
         )
         model = config.build(builder)
+        if isinstance(weights, Checkpoint):
+            check_all_read(weights, self.files, config)
         weights.close()
         layout = PoolLayout(model.caches, dtype=dtype)
         if layout.state_pages:

@@ -13,6 +13,7 @@ from octavo_runtime.image_processor import reason_for_no_images
 from octavo_runtime.model_files import ModelFiles
 from octavo_runtime.pooling import Pooling
 from octavo_worker.adapters.bank import AdapterBank
+from octavo_worker.checkpoint.completeness import check_all_read, check_has_head
 from octavo_worker.checkpoint.loader import DTYPES, Checkpoint, RandomWeights
 from octavo_worker.checkpoint.matrices import MatrixLoader
 from octavo_worker.checkpoint.quantization.formats import Quantization, choose_quantization
@@ -180,6 +181,7 @@ def _load_model(plan: _Plan, files: ModelFiles) -> _Loaded:
         log.info("loading %s (the first start also compiles kernels)", files.name)
     if not plan.is_dummy:
         checkpoint = checkpoint or fetch()
+        check_has_head(checkpoint, files, plan.config)
 
     weights = checkpoint or RandomWeights(plan.config, dtype=stored, device=plan.device.where)
     kernels = plan.device.kernels(dtype, fp8_products=plan.quantization.has_fp8_activations)
@@ -207,10 +209,8 @@ def _load_model(plan: _Plan, files: ModelFiles) -> _Loaded:
     if leads:
         form = plan.quantization.name or "stored"
         log.info("the weights take %.1f MiB on each rank, as %s", matrices.bytes / 2**20, form)
-        if checkpoint and (
-            unused := checkpoint.unused(plan.config.num_hidden_layers, plan.config.num_nextn_predict_layers)
-        ):
-            log.warning("config.json has no use for %d stored tensors, such as %s", len(unused), unused[0])
+        if checkpoint:
+            check_all_read(checkpoint, files, plan.config)
     weights.close()
     if plan.draft:
         draft = plan.draft.load(settings, kernels, dtype, max_length=plan.max_length, target_bytes=matrices.bytes)
