@@ -17,7 +17,7 @@ from octavo_runtime.overrides import overridden
 from octavo_runtime.settings import ModelSource
 from octavo_worker.models.registry import read_config
 from tests.support.in_process import generate, load
-from tests.support.tiny_models import edit_config, reference_logprobs
+from tests.support.tiny_models import edit_config, reference_logprobs, save_model
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
 OLD_YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
@@ -69,11 +69,23 @@ def test_either_spelling_of_rope_overrides_either(folder, overrides, expected):
     assert (rope.rope_type, rope.rope_theta) == expected
 
 
-def test_plain_fields_are_replaced_under_any_of_their_names(tiny_llama, caplog):
-    overrides = {"max_position_embeddings": 99, "torch_dtype": "float16", "hiden_size": 1}
+def test_plain_fields_are_replaced_under_any_of_their_names(tiny_llama):
+    overrides = {"max_position_embeddings": 99, "torch_dtype": "float16", "use_cache": False}
     config = read_config(files_of(tiny_llama, hf_overrides=overrides))
     assert (config.context_length, config.dtype) == (99, "float16")
-    assert "--hf-overrides has hiden_size, which" in caplog.text
+
+
+def test_a_name_that_only_a_validator_reads_may_be_overridden(tmp_path):
+    edit_config(save_model(tmp_path, "gemma3_text"), rope_parameters=None)
+    assert read_config(files_of(tmp_path, hf_overrides={"rope_local_base_freq": 77})).local_rope.rope_theta == 77
+    with pytest.raises(StartupError, match="has rope_locl_base_freq, which"):
+        read_config(files_of(tmp_path, hf_overrides={"rope_locl_base_freq": 77}))
+
+
+def test_a_stored_name_that_nothing_reads_may_only_be_repeated(tiny_llama):
+    assert read_config(files_of(tiny_llama, hf_overrides={"pretraining_tp": 1})) == read_config(files_of(tiny_llama))
+    with pytest.raises(StartupError, match="has pretraining_tp, which a LlamaForCausalLM does not read"):
+        read_config(files_of(tiny_llama, hf_overrides={"pretraining_tp": 2}))
 
 
 def test_a_config_within_the_config_is_merged_and_any_other_object_replaced():
@@ -88,6 +100,8 @@ def test_a_config_within_the_config_is_merged_and_any_other_object_replaced():
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "with its overrides.*dynamic"),
         ({"rope_scaling": YARN, "hf_overrides": {"rope_parameters": LINEAR}}, "only one of"),
         ({"hf_overrides": {"text_config": {"rope_parameters": YARN}}}, "text_config"),
+        ({"hf_overrides": {"eos_token_id": 9}}, "has eos_token_id, which"),
+        ({"hf_overrides": {"hiden_size": 1}}, "has hiden_size, which"),
         ({"hf_overrides": {"architectures": ["T5Model"]}}, "T5Model"),
         ({"hf_overrides": {"architectures": None, "model_type": "gpt2"}, "rope_scaling": YARN}, "no rope"),
     ],

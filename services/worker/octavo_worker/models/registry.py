@@ -1,14 +1,14 @@
 """From a config.json to its family, or to a refusal that names the cause."""
 
-import logging
 import re
+from dataclasses import replace
 from typing import Any
 
 from pydantic import AliasChoices, ValidationError
 
 from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
-from octavo_runtime.overrides import ROPE_FIELDS
+from octavo_runtime.overrides import ROPE_FIELDS, SUB_CONFIGS
 from octavo_worker.checkpoint.quantization.schemes import find_scheme
 from octavo_worker.models import (
     bert,
@@ -35,8 +35,6 @@ from octavo_worker.models import (
 )
 from octavo_worker.models.base import ModelConfig
 from octavo_worker.models.nested import NestedText
-
-log = logging.getLogger(__name__)
 
 FAMILIES: tuple[type[ModelConfig], ...] = (
     llama.Llama,
@@ -79,6 +77,14 @@ FAMILIES: tuple[type[ModelConfig], ...] = (
     qwen_vl.Qwen3VlMoe,
 )
 
+# Of config.json, what chooses the family or the quantization, and what the gateway reads.
+_READ_ELSEWHERE = (
+    *("architectures", "model_type", "compression_config", "quantization", *SUB_CONFIGS),
+    *("sentence_transformers", "sbert_ce_default_activation_function"),
+)
+# What changes no result of a trained model.
+_HARMLESS = ("use_cache", "attention_dropout", "initializer_range", "num_nextn_predict_layers", "num_mtp_layers")
+
 
 def read_config(files: ModelFiles) -> ModelConfig:
     fields = files.config()
@@ -88,7 +94,17 @@ def read_config(files: ModelFiles) -> ModelConfig:
     family = _find_family(fields, refusal, pools=files.pooling is not None)
     if family.is_encoder and not files.pooling:
         raise StartupError(f"{refusal}: in config.json, model_type must be {family.model_type!r}")
-    _check_overrides(files, family, refusal)
+    _check_override_names(files, family, refusal)
+    config = _parse(files, family, refusal)
+    if ignored := _ignored_overrides(files, family, config):
+        raise StartupError(
+            f"{refusal}: --hf-overrides has {', '.join(ignored)}, which a {family.architecture} does not read"
+        )
+    return config
+
+
+def _parse(files: ModelFiles, family: type[ModelConfig], refusal: str) -> ModelConfig:
+    fields = files.config() or {}
     where = "config.json with its overrides" if files.overrides else "config.json"
     if issubclass(family, NestedText):
         try:
@@ -110,25 +126,44 @@ def _spellings(family: type[ModelConfig]) -> list[set[str]]:
     return [set(map(str, alias.choices)) for alias in aliases if isinstance(alias, AliasChoices)]
 
 
-def _check_overrides(files: ModelFiles, family: type[ModelConfig], refusal: str) -> None:
-    """vLLM takes any name, so one that means nothing here is only reported."""
-    known = {"architectures", "eos_token_id", "model_type", *(files.read_json("config.json") or ())}
-    known.update(*_spellings(family))
-    if isinstance(text := (files.read_json("config.json") or {}).get("text_config"), dict):
-        known.update(text)
+def _check_override_names(files: ModelFiles, family: type[ModelConfig], refusal: str) -> None:
     for name, declared in family.model_fields.items():
         if declared.alias and declared.alias != name and name in files.overrides:
             raise StartupError(f"{refusal}: --hf-overrides has {name}, which its config.json calls {declared.alias}")
-        known.add(declared.alias or name)
+    if "rope_parameters" not in family.model_fields and files.overrides.get("rope_scaling"):
+        raise StartupError(f"{refusal}: a {family.architecture} has no rope to scale")
+
+
+def _ignored_overrides(files: ModelFiles, family: type[ModelConfig], config: ModelConfig) -> list[str]:
+    """Those that ask for a change, and make none."""
+    stored = files.read_json("config.json") or {}
+    known = {*_READ_ELSEWHERE, *_HARMLESS}
+    known.update(declared.alias or name for name, declared in family.model_fields.items())
+    known.update(*_spellings(family))
     if "rope_parameters" in family.model_fields:
         known.update(ROPE_FIELDS)
-    elif files.overrides.get("rope_scaling"):
-        raise StartupError(f"{refusal}: a {family.architecture} has no rope to scale")
-    given = set(files.overrides)
-    if isinstance(nested := files.overrides.get("text_config"), dict):
-        given |= nested.keys()
-    if unknown := sorted(given - known):
-        log.warning("--hf-overrides has %s, which a %s does not read", ", ".join(unknown), family.architecture)
+    if issubclass(family, NestedText) and "text_config" in stored:  # the tower and the gateway read the top
+        known.update(stored)
+        stored = stored["text_config"]
+    if files.read_json("generation_config.json"):  # whose end tokens the gateway takes instead
+        known.discard("eos_token_id")
+    else:
+        known.add("eos_token_id")
+    nested = files.overrides.get("text_config")
+    nested = nested if isinstance(nested, dict) else {}
+
+    def has_effect(name: str) -> bool:
+        """A family's validators may read a name that is not one of its fields."""
+        others = {key: value for key, value in files.overrides.items() if key != name}
+        if nested:
+            others["text_config"] = {key: value for key, value in nested.items() if key != name}
+        try:
+            return _parse(replace(files, overrides=others), family, refusal="") != config
+        except StartupError:
+            return True
+
+    changes = [name for name, value in (files.overrides | nested).items() if (name, value) not in stored.items()]
+    return sorted(name for name in changes if name not in known and not has_effect(name))
 
 
 def _body_of(architecture: str) -> str:
