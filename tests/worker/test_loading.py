@@ -171,6 +171,7 @@ def test_stored_tensors_decide_about_tied_embeddings(folder, tiny_llama, caplog)
         ({"rope_scaling": {"type": "yarn", "factor": 2, "llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta is 0.1"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
         ({"is_causal": False}, "is_causal is False"),
+        ({"use_bidirectional_attention": True}, "use_bidirectional_attention is True"),
         ({"model_type": "mistral", "architectures": ["MistralForCausalLM"]}, "attention_bias is True"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes'.*'gptq', 'awq', 'compressed-t"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "bits is 3.*4 or 8"),
