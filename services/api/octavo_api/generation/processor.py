@@ -89,7 +89,7 @@ class Processor:
         tokenizer_files = files
         if settings.tokenizer is not None and settings.tokenizer != settings.model:
             tokenizer_files = ModelFiles.beside_model(settings.tokenizer, settings)
-        self.tokenizer = Tokenizer(tokenizer_files)
+        self.tokenizer = Tokenizer(tokenizer_files, model=files)
         self.chat_template = ChatTemplate(self.tokenizer, settings)
         self._reason_for_no_images = reason_for_no_images(files, settings)
         self._images = None if self._reason_for_no_images else ImageReader(files, self.tokenizer, settings)

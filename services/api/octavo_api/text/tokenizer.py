@@ -5,6 +5,7 @@ from typing import Any
 from octavo_api.errors import InvalidRequestError
 from octavo_api.text import long_texts
 from octavo_api.text.frames import Frame
+from octavo_api.text.tokenizer_repairs import loading_options, restore_special_tokens
 from octavo_runtime.errors import StartupError, first_line
 from octavo_runtime.model_files import ModelFiles
 
@@ -29,17 +30,21 @@ MAX_DECODED_BYTES = 1 << 24
 class Tokenizer:
     """transformers' tokenizer, with the hot paths going straight to its Rust core."""
 
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, model: ModelFiles | None = None) -> None:
+        """`model` is the one that it serves, if that has other files."""
         from transformers import AutoTokenizer
 
         if not files.tokenizer_hash():
             raise StartupError(f"model {files.name!r} has no tokenizer files: name some with --tokenizer")
         try:
-            self.transformers: Any = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
+            self.transformers: Any = AutoTokenizer.from_pretrained(
+                files.folder, trust_remote_code=False, **loading_options(files)
+            )
             # A bare SentencePiece model does not say so, but the families that have one were trained with BOS.
             stated = files.read_json("tokenizer_config.json") or {}
             if files.has_only_sentencepiece and "add_bos_token" not in stated:
                 self.transformers.add_bos_token = True  # type: ignore[misc]
+            self._has_restored_bos = restore_special_tokens(self.transformers, files, model or files)
             # Our own copy, since transformers reconfigures its core for each call that a user makes.
             backend = self.transformers.backend_tokenizer
             self._core = type(backend).from_str(backend.to_str())
@@ -60,7 +65,11 @@ class Tokenizer:
         self._is_byte_level = decoder is not None and b"ByteLevel" in decoder.__getstate__()
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        return long_texts.encode(self._core, text, add_special_tokens)
+        tokens = long_texts.encode(self._core, text, add_special_tokens)
+        # With files that add no BOS, clients write their own.
+        if add_special_tokens and self._has_restored_bos and tokens[1:2] == tokens[:1]:
+            del tokens[0]
+        return tokens
 
     def frame(self, num_texts: int) -> Frame:
         return Frame(self._core.encode(*["a"] * num_texts))
