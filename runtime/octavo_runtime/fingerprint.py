@@ -12,4 +12,5 @@ def config_hash(files: ModelFiles) -> str:
     fields = {name: value for name, value in (files.config() or {}).items() if name not in _INCIDENTAL}
     if files.pooling:
         fields["octavo_pooling"] = asdict(files.pooling)
+        del fields["octavo_pooling"]["usage"]  # no worker acts on it
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from octavo_runtime.errors import StartupError, first_line
 from octavo_runtime.settings import ModelSource
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from octavo_runtime.model_files import ModelFiles
 
 Mode = Literal["first", "last", "mean"]
+Similarity = Literal["cosine", "dot", "euclidean", "manhattan"]
 
 _MODEL_FILE = "config_sentence_transformers.json"
 _TRANSFORMER_FILES = tuple(f"sentence_{kind}_config.json" for kind in ("bert", "roberta", "xlm-roberta"))
@@ -26,6 +27,26 @@ _MODES: dict[str, Mode] = {
     "mean_tokens": "mean",
 }
 
+# The Transformer module's settings that are read, or that change no vector of a plain text.
+_TRANSFORMER_SETTINGS = (
+    *("max_seq_length", "do_lower_case", "transformer_task", "modality_config", "module_output_name"),
+    *("unpad_inputs", "query_length", "document_length", "backend", "cache_dir"),
+)
+_LOADING_OPTIONS = ("model_args", "model_kwargs", "tokenizer_args", "processor_kwargs", "config_args", "config_kwargs")
+_HARMLESS_OPTIONS = (
+    *("model_max_length", "padding_side", "trust_remote_code"),
+    *("attn_implementation", "device_map", "dtype", "torch_dtype"),
+)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What the gateway alone does to a model's texts and vectors."""
+
+    prompt: str = ""  # before each text, or before the first of a pair that is scored whole
+    dimensions: int | None = None  # that a vector is cut to, with no second normalization
+    similarity: Similarity = "cosine"
+
 
 @dataclass(frozen=True)
 class Pooling:
@@ -37,6 +58,7 @@ class Pooling:
     has_sigmoid: bool = False  # on that logit
     max_length: int | None = None  # that the model was trained with
     lowers_case: bool = False
+    usage: Usage = field(default_factory=Usage)
 
 
 def read_pooling(files: ModelFiles, source: ModelSource) -> Pooling | None:
@@ -68,7 +90,10 @@ def _of_reranker(files: ModelFiles, config: dict[str, Any]) -> Pooling:
     if is_cross_encoder and (files.folder / "modules.json").exists():  # the modules of another type are ignored
         _module_paths(files, implemented={"Transformer"})
     transformer = _transformer_config(files)
+    if is_cross_encoder:
+        _check_transformer(files, transformer, task="sequence-classification", output="logits")
     return Pooling(
+        usage=Usage(prompt=_default_prompt(files) if is_cross_encoder else ""),
         mode="first",
         scores=True,
         has_sigmoid=_has_sigmoid(files, config),
@@ -106,12 +131,64 @@ def _of_modules(files: ModelFiles) -> Pooling:
     if mode not in _MODES:
         raise StartupError(f"{refusal}: {name} pools by {mode or 'nothing'}, and Octavo by cls, mean or lasttoken")
     transformer = _transformer_config(files)
+    _check_transformer(files, transformer, task="feature-extraction", output="last_hidden_state")
+    usage = _usage(files)
+    if usage.prompt and not pooling.get("include_prompt", True) and _MODES[mode] != "last":
+        raise StartupError(f"{refusal}: in {name}, include_prompt is false, and Octavo pools a prompt's tokens too")
     return Pooling(
+        usage=usage,
         mode=_MODES[mode],
         normalizes="Normalize" in paths,
         max_length=_max_length(files, transformer),
         lowers_case=bool(transformer.get("do_lower_case")),
     )
+
+
+def _usage(files: ModelFiles) -> Usage:
+    refusal = f"model {files.name!r} is not supported: in {_MODEL_FILE}"
+    settings = files.read_json(_MODEL_FILE) or {}
+    dimensions = settings.get("truncate_dim")
+    if dimensions is not None and not (isinstance(dimensions, int) and dimensions > 0):
+        raise StartupError(f"{refusal}, truncate_dim is {dimensions!r}")
+    similarity: Any = settings.get("similarity_fn_name") or "cosine"
+    if similarity not in get_args(Similarity):
+        known = ", ".join(get_args(Similarity))
+        raise StartupError(f"{refusal}, similarity_fn_name is {similarity!r}, and Octavo has {known}")
+    return Usage(prompt=_default_prompt(files), dimensions=dimensions, similarity=similarity)
+
+
+def _default_prompt(files: ModelFiles) -> str:
+    settings = files.read_json(_MODEL_FILE) or {}
+    name = settings.get("default_prompt_name")
+    if name is None:
+        return ""
+    prompt = _entry(settings.get("prompts"), str(name))
+    if prompt is None and name in ("query", "document"):  # which every model has, empty
+        return ""
+    if not isinstance(prompt, str):
+        problem = f"in {_MODEL_FILE}, default_prompt_name is {name!r}, which names none of its prompts"
+        raise StartupError(f"model {files.name!r} is not supported: {problem}")
+    return prompt
+
+
+def _check_transformer(files: ModelFiles, transformer: dict[str, Any], task: str, output: str) -> None:
+    """Octavo gives the model a plain text, and takes this output of its forward pass."""
+    lacked = [
+        name for name, value in transformer.items() if value and name not in _TRANSFORMER_SETTINGS + _LOADING_OPTIONS
+    ]
+    for name in _LOADING_OPTIONS:
+        lacked += [f"{name}.{option}" for option in transformer.get(name) or () if option not in _HARMLESS_OPTIONS]
+    if transformer.get("transformer_task", task) != task:
+        lacked.append(f"the transformer_task {transformer['transformer_task']}")
+    if modalities := transformer.get("modality_config"):
+        if _entry(modalities, "message"):  # every text would go through the chat template
+            lacked.append("the modality message")
+        text = _entry(modalities, "text")
+        if (_entry(text, "method"), _entry(text, "method_output_name")) != ("forward", output):
+            lacked.append(f"a modality_config whose text is {text}")
+    if lacked:
+        problem = f"its Transformer module has {lacked[0]}, which Octavo does not implement"
+        raise StartupError(f"model {files.name!r} is not supported: {problem}")
 
 
 def _module_paths(files: ModelFiles, implemented: set[str]) -> dict[str, str]:

@@ -1,7 +1,6 @@
 """From texts to the requests that embed or score them, and from the engine's vectors to results."""
 
 import math
-import operator
 import time
 from array import array
 from collections.abc import Callable, Sequence
@@ -15,6 +14,7 @@ from octavo_api.generation.prepared import Limits, PreparedRequest
 from octavo_api.generation.processor import MAX_SALT_CHARACTERS, Processor
 from octavo_api.generation.sampling_message import check_token_ids
 from octavo_api.generation.sampling_params import RequestOutputKind, SamplingParams
+from octavo_api.generation.similarities import SIMILARITIES
 from octavo_api.text.frames import Frame, cut_to_fit
 from octavo_api.turns import take_turn
 from octavo_proto import engine_pb2 as pb
@@ -74,6 +74,7 @@ class PoolingCall:
         for index, text in enumerate(texts):
             await take_turn(size=len(texts))
             frame = self._frame if isinstance(text, str) else self._bare
+            text = self._pooling.usage.prompt + text if isinstance(text, str) else text
             self._add([await self._tokens(text, field, index, max_tokens)], frame, field, index)
 
     async def add_pairs(
@@ -95,27 +96,31 @@ class PoolingCall:
         for index, document in enumerate(documents):
             await take_turn(size=len(documents))
             if index < len(queries):
-                query = await self._tokens(queries[index], fields[0], index, max_tokens[0])
+                prompted = self._pooling.usage.prompt + queries[index]
+                query = await self._tokens(prompted, fields[0], index, max_tokens[0])
             tokens = await self._tokens(document, fields[1], index, max_tokens[1])
             self._add([query, tokens], self._frame, fields[len(tokens) >= len(query)], index)
 
     def embedding(self, vector: bytes, dimensions: int | None) -> "array[float]":
         values = array("f", vector)
-        if dimensions is None or dimensions == len(values):
+        if dimensions is None:
+            return values[: self._pooling.usage.dimensions]
+        if dimensions == len(values):
             return values
         del values[dimensions:]
         norm = math.hypot(*values) if self._pooling.normalizes else 0
         return array("f", [value / norm for value in values]) if norm else values
 
     async def scores(self, vectors: Sequence[bytes], num_documents: int) -> list[float]:
-        """Of the pairs that were added. A model that only embeds scores by the cosine."""
+        """Of the pairs that were added. A model that only embeds scores by its similarity."""
         queries = vectors[num_documents:]
         scores = []
         for index, vector in enumerate(vectors[:num_documents]):
             await take_turn(size=num_documents)
-            values = array("f", vector)
+            values = self.embedding(vector, dimensions=None)
             if queries:
-                scores.append(_cosine(array("f", queries[index % len(queries)]), values))
+                query = self.embedding(queries[index % len(queries)], dimensions=None)
+                scores.append(SIMILARITIES[self._pooling.usage.similarity](query, values))
             else:
                 scores.append((1 + math.tanh(values[0] / 2)) / 2 if self._pooling.has_sigmoid else values[0])
         return scores
@@ -173,8 +178,3 @@ def check_pools(processor: Processor, to_embed: bool) -> None:
         raise InvalidRequestError("model", problem)
     if to_embed and processor.pooling.scores:
         raise InvalidRequestError("model", "this model scores pairs and has no embeddings: use /v1/rerank or LLM.score")
-
-
-def _cosine(first: Sequence[float], second: Sequence[float]) -> float:
-    norms = math.hypot(*first) * math.hypot(*second)
-    return math.fsum(map(operator.mul, first, second)) / norms if norms else 0.0
