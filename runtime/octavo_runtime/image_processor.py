@@ -55,6 +55,7 @@ class ImageProcessor:
         processor_class = getattr(transformers, f"{kind}ImageProcessorPil")
         stored = _stored_settings(files) or {}
         given = _checked_options(settings.mm_processor_kwargs, known=processor_class.valid_kwargs.__annotations__)
+        stored = _with_size(stored, given.get("size"))
         if stored.get("do_pan_and_scan"):
             raise StartupError(
                 f"model {files.name!r} has do_pan_and_scan, which Octavo lacks: use --language-model-only"
@@ -65,6 +66,17 @@ class ImageProcessor:
             raise StartupError(f"the image processor's settings are wrong: {first_line(error)}") from None
         settings_hash = hashlib.sha256(json.dumps(stored | given, sort_keys=True).encode()).hexdigest()
         return cls(kind=kind, transformers=processor, settings_hash=settings_hash)
+
+
+def _with_size(stored: dict[str, Any], size: object) -> dict[str, Any]:
+    """Qwen's processor lets `min_pixels` and `max_pixels` win over `size`, so the files' take the user's values."""
+    if not isinstance(size, dict):
+        return stored
+    result = dict(stored)
+    for name, edge in (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge")):
+        if stored.get(name) is not None:
+            result[name] = size.get(edge, size.get(name, stored[name]))
+    return result
 
 
 def _checked_options(options: dict[str, Any], known: dict[str, Any]) -> dict[str, Any]:
