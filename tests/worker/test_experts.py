@@ -170,3 +170,18 @@ def test_a_files_header_is_read_once_however_many_tensors_it_has(saved, monkeypa
 def test_dummy_experts_need_no_file(saved, tmp_path, family):
     shutil.copy(saved[family] / "config.json", tmp_path)
     assert all(-20 < logprob < 0 for logprob in next_logprobs(tmp_path, TOKENS, load_format="dummy"))
+
+
+def test_a_router_in_float32_beside_16_bit_weights_is_not_rounded(tmp_path):
+    random_model("qwen3_moe").bfloat16().save_pretrained(tmp_path)
+    name = "model.layers.0.mlp.gate.weight"
+    rounded = load_file(tmp_path / "model.safetensors")[name].float()
+
+    def logprobs(router):
+        rewrite(tmp_path, lambda tensors: tensors | {name: router})
+        return next_logprobs(tmp_path, TOKENS, dtype="auto")
+
+    exact = rounded * (1 + 2**-10)
+    assert exact.bfloat16().float().equal(rounded)
+    assert logprobs(exact) != logprobs(rounded)
+    assert load(tmp_path, dtype="auto")[1].dtype.endswith("with float32 routers")

@@ -10,7 +10,7 @@ from octavo_runtime.errors import StartupError
 from octavo_worker.checkpoint.loader import Weights
 from octavo_worker.checkpoint.quantization.formats import Quantization
 from octavo_worker.checkpoint.quantization.layout import CodedLayer, Grouping, Layout, stack_layouts
-from octavo_worker.checkpoint.sources import Source, Sources, are_alike, kind_of
+from octavo_worker.checkpoint.sources import DenseLayer, Source, Sources, are_alike, kind_of
 from octavo_worker.checkpoint.stored import Stored
 from octavo_worker.kernels.interface import Chunk, Code, Kernels, Matrix
 
@@ -38,14 +38,24 @@ def _length(span: slice) -> int:
 
 
 class MatrixLoader:
-    def __init__(self, weights: Weights, kernels: Kernels, dtype: torch.dtype, quantization: Quantization) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        kernels: Kernels,
+        dtype: torch.dtype,
+        quantization: Quantization,
+        keeps_float32_routers: bool = False,
+    ) -> None:
         self._weights = weights
         self._kernels = kernels
         self._quantization = quantization
         self._sources = Sources(weights, quantization, dtype=dtype, device=kernels.device)
+        router_dtype = torch.float32 if keeps_float32_routers else dtype
+        self._router_sources = Sources(weights, quantization, dtype=router_dtype, device=kernels.device)
         self.dtype = dtype
         self.bytes = 0  # of all matrices so far
         self.has_integer_codes = False  # likewise
+        self.has_wider_routers = False  # than `dtype`
 
     def linear(self, parts: Sequence[Part], with_bias: bool, may_round: bool = True) -> list[Matrix]:
         """One matrix with the rows of all parts, or one for each run of those that are stored alike."""
@@ -61,6 +71,16 @@ class MatrixLoader:
             return self.bias([piece.part for piece in group]) if with_bias else None
 
         return [self._pack(group, bias=bias(group)) for group in groups]
+
+    def router(self, stored: Stored, outputs: int, inputs: int) -> Matrix:
+        """Whole and never quantized: it is small, and a slight error in it picks another expert."""
+        part = Part(stored, outputs=outputs, inputs=inputs, rows=slice(0, outputs), columns=slice(0, inputs))
+        source = self._router_sources.open(stored, outputs, inputs, part.columns, rounding=None)
+        if isinstance(source, DenseLayer) and source.dtype.itemsize > self.dtype.itemsize:
+            self.has_wider_routers = True
+        else:
+            source = self._sources.open(stored, outputs, inputs, part.columns, rounding=None)
+        return self._pack([_Piece(part, source)], bias=self.bias([part]) if stored.bias else None)
 
     def experts(self, experts: Sequence[Sequence[Part]], local: range) -> list[Matrix]:
         """As `linear`, in stacks of the `local` experts. Every expert's tensors are checked, on every rank."""

@@ -260,7 +260,7 @@ class LayerBuilder:
         local = range(num_experts)[of_experts.of(num_experts)]
         hidden_size = self.config.hidden_size
 
-        router = self.linears.gate_matrix(find_router(self.weights, stored), outputs=num_experts)
+        router = self.matrices.router(find_router(self.weights, stored), outputs=num_experts, inputs=hidden_size)
         mlps = find_experts(self.weights, stored, num_experts=num_experts, hidden_size=hidden_size)
         ups = [parts_by_output(mlp.up, hidden_size, counts=[width, width], unit=1, shard=of_width) for mlp in mlps]
         downs = [[part_by_input(mlp.down, hidden_size, count=width, unit=1, shard=of_width)] for mlp in mlps]

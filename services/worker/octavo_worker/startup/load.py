@@ -29,7 +29,7 @@ from octavo_worker.speculation.draft_model import Draft
 from octavo_worker.speculation.mtp import MtpHead
 from octavo_worker.startup import offloading
 from octavo_worker.startup.capacity import plan_pool, wanted_length
-from octavo_worker.startup.devices import Device, choose_device
+from octavo_worker.startup.devices import Cpu, Device, choose_device
 from octavo_worker.startup.draft import DraftFiles, report
 from octavo_worker.startup.extras import Extras
 from octavo_worker.startup.fit import check_fit
@@ -185,7 +185,14 @@ def _load_model(plan: _Plan, files: ModelFiles) -> _Loaded:
 
     weights = checkpoint or RandomWeights(plan.config, dtype=stored, device=plan.device.where)
     kernels = plan.device.kernels(dtype, fp8_products=plan.quantization.has_fp8_activations)
-    matrices = MatrixLoader(weights, kernels, dtype=dtype, quantization=plan.quantization)
+    matrices = MatrixLoader(
+        weights,
+        kernels,
+        dtype=dtype,
+        quantization=plan.quantization,
+        # Where the model's maker left them wider than the rest. Only the CPU's products take either type.
+        keeps_float32_routers=stored != torch.float32 and isinstance(plan.device, Cpu),
+    )
     adapters = None
     if settings.enable_lora:
         adapters = AdapterBank(kernels, matrices, num_slots=settings.max_loras, max_rank=settings.max_lora_rank)
@@ -216,11 +223,14 @@ def _load_model(plan: _Plan, files: ModelFiles) -> _Loaded:
         draft = plan.draft.load(settings, kernels, dtype, max_length=plan.max_length, target_bytes=matrices.bytes)
         if leads:
             report(draft, name=plan.draft.files.name, device=kernels.device)
+    arithmetic = plan.device.arithmetic(dtype, has_integer_codes=matrices.has_integer_codes)
+    if matrices.has_wider_routers:
+        arithmetic += ", with float32 routers"
     return _Loaded(
         model=model,
         kernels=kernels,
         dtype=dtype,
-        arithmetic=plan.device.arithmetic(dtype, has_integer_codes=matrices.has_integer_codes),
+        arithmetic=arithmetic,
         weight_files=checkpoint.paths if checkpoint else [],
         extras=extras,
         draft=draft,
