@@ -7,6 +7,7 @@ from array import array
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from octavo_engine.scheduling.request import Request
 from octavo_engine.scheduling.scheduler import Scheduler
@@ -111,6 +112,17 @@ def test_a_gpu_pools_float32_in_float16_unless_that_overflows(tmp_path, monkeypa
         save_modules(tmp_path, {"pooling_mode": "lasttoken"})
     _, info = load(tmp_path, device="cpu", cpu_bfloat16=False, max_model_len=64, kv_cache_memory_bytes="4M")
     assert info.dtype == expected
+
+
+def test_norms_may_have_tensorflows_names(tmp_path):
+    model = save_body(tmp_path, "BertForMaskedLM")
+    save_modules(tmp_path, {"pooling_mode": "mean"})
+    tensors = {
+        name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): tensor.clone()
+        for name, tensor in load_file(tmp_path / "model.safetensors").items()
+    }
+    save_file(tensors, tmp_path / "model.safetensors")
+    check(tmp_path, model, "mean", lengths=[17])
 
 
 def test_a_model_with_a_recurrent_state_pools(tmp_path):
