@@ -5,6 +5,7 @@ import re
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from octavo_runtime.errors import StartupError
@@ -185,3 +186,26 @@ def test_a_router_in_float32_beside_16_bit_weights_is_not_rounded(tmp_path):
     assert exact.bfloat16().float().equal(rounded)
     assert logprobs(exact) != logprobs(rounded)
     assert load(tmp_path, dtype="auto")[1].dtype.endswith("with float32 routers")
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_fused_fp8_experts_give_the_bits_of_separate_ones(tmp_path, transposed):
+    random_model("qwen3_vl_moe", moe_intermediate_size=48).save_pretrained(tmp_path, save_original_format=False)
+    edit_config(tmp_path, quantization_config={"quant_method": "fp8", "weight_block_size": [16, 16]})
+    others = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    fused = {}
+    separate = {}
+    for name in [name for name in others if ".experts." in name]:
+        codes = (others.pop(name) * 100).to(torch.float8_e4m3fn)
+        scales = torch.rand(len(codes), *(-(-size // 16) for size in codes.shape[1:])) / 50
+        block, _, projection = name.rpartition(".")
+        parts = projection.split("_")[:-1]
+        for suffix, stack in {"": codes, "_scale_inv": scales}.items():
+            fused[name + suffix] = stack.mT.contiguous() if transposed else stack
+            for part, matrices in zip(parts, stack.chunk(len(parts), dim=1), strict=True):
+                for expert, matrix in enumerate(matrices):
+                    separate[f"{block}.{expert}.{part}_proj.weight{suffix}"] = matrix.clone()
+    rewrite(tmp_path, lambda _: others | separate)
+    expected = next_logprobs(tmp_path, TOKENS)
+    rewrite(tmp_path, lambda _: others | fused)
+    assert next_logprobs(tmp_path, TOKENS) == expected

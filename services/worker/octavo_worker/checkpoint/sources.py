@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from octavo_worker.checkpoint.loader import Checkpoint, OneExpert, RandomWeights, Weights
+from octavo_worker.checkpoint.loader import BareParameter, Checkpoint, OneExpert, RandomWeights, Tensors, Weights
 from octavo_worker.checkpoint.quantization.formats import Quantization
 from octavo_worker.checkpoint.quantization.layout import CodedLayer, Codes
 from octavo_worker.checkpoint.quantization.rounding import rounded
@@ -89,7 +89,9 @@ class Sources:
         """None if the layer is stored dense."""
         if not isinstance(self._weights, Checkpoint):
             return None
-        tensors = OneExpert(self._weights, stored.stacked) if stored.stacked else self._weights
+        tensors: Tensors = OneExpert(self._weights, stored.stacked) if stored.stacked else self._weights
+        if not stored.weight_suffix:
+            tensors = BareParameter(tensors, stored)
         return self._quantization.read_layer(tensors, stored.name, outputs, inputs)
 
     def dense(self, stored: Stored, outputs: int, inputs: int) -> Callable[[slice], Tensor]:
