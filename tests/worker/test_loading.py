@@ -215,9 +215,10 @@ def test_a_quantization_flag_that_contradicts_the_checkpoint(tiny_llama):
         load(tiny_llama, quantization="awq")
 
 
-def test_modelopt_settings_in_a_file_of_their_own(tmp_path):
+@pytest.mark.parametrize("in_config", [None, {"producer": {"name": "modelopt", "version": "0.31.0"}, "ignore": []}])
+def test_modelopt_settings_in_a_file_of_their_own(tmp_path, in_config):
     folder = shutil.copytree(SAMPLES / "modelopt-fp8", tmp_path / "model")
-    edit_config(folder, quantization_config=None)
+    edit_config(folder, quantization_config=in_config)
     settings = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
     (folder / "hf_quant_config.json").write_text(json.dumps(settings))
     assert next_logprobs(folder, [1, 2, 3]) == next_logprobs(SAMPLES / "modelopt-fp8", [1, 2, 3])

@@ -201,9 +201,18 @@ class CompressedTensors(_Exemptions):
 Scheme = Gptq | Awq | CompressedTensors | Fp8 | ModelOpt | Mxfp4
 
 
+def _is_by_modelopt(settings: dict[str, Any]) -> bool:
+    """Some of its releases name no method in config.json, only themselves."""
+    producer = settings.get("producer")
+    return isinstance(producer, dict) and producer.get("name") == "modelopt"
+
+
 def find_scheme(files: ModelFiles, config: dict[str, Any]) -> object:
     """The settings as written: in config.json, or beside it where older tools put them."""
-    if found := config.get("quantization_config") or config.get("compression_config") or config.get("quantization"):
+    found = config.get("quantization_config") or config.get("compression_config") or config.get("quantization")
+    if isinstance(found, dict) and "quant_method" not in found and _is_by_modelopt(found):
+        return {"quant_method": "modelopt"} | found | (files.read_json("hf_quant_config.json") or {})
+    if found:
         return {"quant_method": "(none)"} | found if isinstance(found, dict) else found
     for name, method in _SETTINGS_FILES.items():
         if found := files.read_json(name):
