@@ -6,6 +6,8 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from octavo_proto.steps import Sampling
 from octavo_runtime.errors import StartupError
@@ -14,7 +16,7 @@ from octavo_worker.speculation.pacing import Acceptance
 from octavo_worker.step.results import PendingResult
 from octavo_worker.step.transfers import Event
 from tests.support import in_process, probes
-from tests.support.tiny_models import save_model
+from tests.support.tiny_models import VOCAB_SIZE, edit_config, edit_tensors, save_model
 
 ON_GPU = bool(os.environ.get("OCTAVO_TEST_CUDA"))
 STYLES = [
@@ -164,13 +166,26 @@ def test_a_config_that_is_not_json_is_told_so():
         SpeculativeConfig.model_validate("mtp")
 
 
+@pytest.mark.parametrize("draft_is_padded", [True, False])
+def test_a_draft_may_have_other_padding(tiny_llama, tmp_path, guesses, draft_is_padded):
+    padded = shutil.copytree(tiny_llama, tmp_path / "padded")
+    tensors = load_file(padded / "model.safetensors")
+    tables = ("lm_head.weight", "model.embed_tokens.weight")
+    edit_tensors(padded, {name: torch.nn.functional.pad(tensors[name], (0, 0, 0, 64)) for name in tables})
+    edit_config(padded, vocab_size=VOCAB_SIZE + 64)
+    model, draft = (tiny_llama, padded) if draft_is_padded else (padded, tiny_llama)
+    expected = in_process.generate(probes.load(model), REQUESTS[:2])
+    assert in_process.generate(with_draft(model, draft), REQUESTS[:2]) == expected
+    assert guesses()[1] > 0
+
+
 def test_a_draft_that_cannot_serve_is_refused_by_name(tiny_llama, tmp_path):
     renumbered = Path(shutil.copytree(tiny_llama, tmp_path / "renumbered"))
     tokenizer = json.loads((renumbered / "tokenizer.json").read_text())
     tokenizer["model"]["vocab"]["a"] += 1
     (renumbered / "tokenizer.json").write_text(json.dumps(tokenizer))
     for draft, words in [
-        (save_model(tmp_path / "larger", vocab_size=999), "larger has another vocabulary: it has 999 tokens"),
+        (save_model(tmp_path / "smaller", vocab_size=99), "smaller has another vocabulary: it has 99 tokens"),
         (renumbered, "renumbered has another vocabulary: its tokenizer.json"),
         (save_model(tmp_path / "hybrid", "qwen3_next"), "hybrid has a recurrent state"),
         (tmp_path / "absent", "--speculative-config: .*absent"),

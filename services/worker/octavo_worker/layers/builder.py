@@ -53,8 +53,12 @@ class LayerBuilder:
         max_length: int,
         spare_rotary_rows: int = 0,
         adapters: AdapterBank | None = None,
+        vocab_size: int | None = None,
     ) -> None:
-        """`spare_rotary_rows` follow a rotary table's positions, for a step to fill."""
+        """`spare_rotary_rows` follow a rotary table's positions, for a step to fill.
+
+        A `vocab_size` other than the config's cuts the embedding and the head, or pads them with zeros.
+        """
         self.config = config
         self.weights = weights
         self.matrices = matrices
@@ -63,6 +67,7 @@ class LayerBuilder:
         self._expert_parallel = expert_parallel
         self._fp8_cache = fp8_cache
         self._max_length = max_length
+        self._vocab_size = vocab_size or config.vocab_size
         self._spare_rotary_rows = spare_rotary_rows
         self.linears = Linears(matrices, kernels, shard, hidden_size=config.hidden_size, adapters=adapters)
         self.rotary_tables: dict[tuple[Rope, int], Tensor] = {}
@@ -127,6 +132,7 @@ class LayerBuilder:
             self.kernels,
             self.linears,
             self.shard,
+            vocab_size=self._vocab_size,
             tokens=tokens,
             head=head,
             positions=positions,
@@ -137,7 +143,7 @@ class LayerBuilder:
 
     def embeddings(self, name: str, length: int, count: int, width: int, scale: float) -> list[Embedding]:
         """Several, which are stored side by side in one table."""
-        ids = self.shard.of_vocabulary(self.config.vocab_size)
+        ids = self.shard.of_vocabulary(self._vocab_size)
         return [
             Embedding(
                 kernels=self.kernels,

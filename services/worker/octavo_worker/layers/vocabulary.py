@@ -49,6 +49,7 @@ class Vocabulary:
         linears: Linears,
         shard: Shard,
         *,
+        vocab_size: int,
         tokens: str,
         head: str,
         positions: str | None,
@@ -58,10 +59,10 @@ class Vocabulary:
     ) -> None:
         self._kernels = kernels
         self._shard = shard
-        self._vocab_size = config.vocab_size
+        self._vocab_size = vocab_size
         self._logit_scale = logit_scale
         self._logit_cap = logit_cap
-        ids = shard.of_vocabulary(config.vocab_size)
+        ids = shard.of_vocabulary(vocab_size)
 
         shape = (config.vocab_size, config.hidden_size)
         if config.tie_word_embeddings and not matrices.has(tokens, *shape) and matrices.has(head, *shape):

@@ -1,6 +1,7 @@
 """Finding and loading a draft model. Every rank holds all of it, since it is small and its heads seldom divide."""
 
 import logging
+from collections.abc import Sized
 from typing import NamedTuple, Self
 
 import torch
@@ -26,9 +27,9 @@ from octavo_worker.startup.pool import PoolLayout
 log = logging.getLogger(__name__)
 
 
-def _vocabulary(files: ModelFiles) -> object:
+def _vocabulary(files: ModelFiles) -> Sized:
     """Without the added tokens, in which a base model and its tunings differ."""
-    return ((files.read_json("tokenizer.json") or {}).get("model") or {}).get("vocab")
+    return ((files.read_json("tokenizer.json") or {}).get("model") or {}).get("vocab") or ()
 
 
 def report(draft: Draft, name: str, device: torch.device) -> None:
@@ -49,6 +50,7 @@ class DraftFiles(NamedTuple):
     files: ModelFiles
     config: ModelConfig
     quantization: str | None
+    vocab_size: int  # the target's, to which the draft's tables are cut or padded
 
     @classmethod
     def of(cls, settings: WorkerSettings, target: ModelFiles, target_config: ModelConfig) -> Self | None:
@@ -68,13 +70,16 @@ class DraftFiles(NamedTuple):
             raise StartupError(f"--speculative-config: {error}") from None
         if config.is_encoder:
             raise StartupError(f"{subject} is an encoder, and generates nothing")
-        if config.vocab_size != target_config.vocab_size:
+        ours, theirs = _vocabulary(files), _vocabulary(target)
+        only_padding_may_differ = ours and theirs and config.vocab_size >= len(theirs)
+        if config.vocab_size != target_config.vocab_size and not only_padding_may_differ:
             sizes = f"{config.vocab_size} tokens, and {target.name} has {target_config.vocab_size}"
             raise StartupError(f"{subject} has another vocabulary: it has {sizes}")
-        ours, theirs = _vocabulary(files), _vocabulary(target)
         if ours and theirs and ours != theirs:
             raise StartupError(f"{subject} has another vocabulary: its tokenizer.json is not that of {target.name}")
-        return cls(files=files, config=config, quantization=speculation.quantization)
+        return cls(
+            files=files, config=config, quantization=speculation.quantization, vocab_size=target_config.vocab_size
+        )
 
     def load(
         self, settings: WorkerSettings, kernels: Kernels, dtype: torch.dtype, max_length: int, target_bytes: int
@@ -101,6 +106,7 @@ class DraftFiles(NamedTuple):
             max_length=max_length,
             spare_rotary_rows=0,
             adapters=None,
+            vocab_size=self.vocab_size,
         )
         model = config.build(builder)
         if isinstance(weights, Checkpoint):
