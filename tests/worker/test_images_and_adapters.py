@@ -19,7 +19,7 @@ from tests.support import pictures, probes
 from tests.support.adapters import save_adapter
 from tests.support.ranks import on_two_ranks
 from tests.support.services import wait_until
-from tests.support.tiny_models import GEMMA4_SMALL, VOCAB_SIZE, edit_config, random_model
+from tests.support.tiny_models import GEMMA4_SMALL, VOCAB_SIZE, edit_config, edit_tensors, random_model
 from tests.worker.test_models import ON_GPU, TRITON, round_in_place
 
 LIMITS = Limits(max_model_len=512, vocab_size=VOCAB_SIZE, max_requests=1, schedules_by_priority=False)
@@ -221,6 +221,27 @@ def test_what_an_adapter_may_not_have_is_refused_by_name(tmp_path, options, word
     save_adapter(model, tmp_path / "adapter", **{"target_modules": ["q_proj"]} | options)
     with pytest.raises(StartupError, match=words):
         probes.load(tmp_path, enable_lora=True, lora_modules=[f"a={tmp_path}/adapter"])
+
+
+def test_an_adapter_may_have_other_tensors_that_change_nothing(tmp_path):
+    model = random_model("llama", tie_word_embeddings=True)
+    model.save_pretrained(tmp_path)
+    for name in ("plain", "more"):
+        save_adapter(model, tmp_path / name, target_modules=["q_proj"])
+    table = model.lm_head.weight.detach()
+    tower = "base_model.model.model.visual.blocks.0.attn.qkv"
+    spare = {f"{tower}.lora_A.weight": torch.ones(5, 8), f"{tower}.lora_B.weight": torch.zeros(8, 5)}
+    spare |= {"base_model.model.model.embed_tokens.weight": table, "base_model.model.lm_head.weight": table}
+    edit_tensors(tmp_path / "more", spare, file="adapter_model.safetensors")
+    flags = {"enable_lora": True, "lora_modules": [f"a={tmp_path}/more"]}
+    worker = probes.load(tmp_path, **flags)
+    plain, more = (probes.trace(worker, [3, 4], new_tokens=2, adapters=[tmp_path / name]) for name in ("plain", "more"))
+    assert more == plain
+
+    for name in (f"{tower}.lora_B.weight", "base_model.model.lm_head.weight"):
+        edit_tensors(tmp_path / "more", spare | {name: spare[name] + 1}, file="adapter_model.safetensors")
+        with pytest.raises(StartupError, match=f"has the tensor {name.split('.lora')[0]}"):
+            probes.load(tmp_path, **flags)
 
 
 def test_an_adapter_of_another_model_or_in_place_of_one_says_so(tmp_path, tiny_llama):

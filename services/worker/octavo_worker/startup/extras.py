@@ -11,7 +11,7 @@ from octavo_proto.steps import Capacity, Load, LoadAdapter, LoadImage, WorkerInf
 from octavo_runtime.adapters import AdapterFiles
 from octavo_runtime.images import largest_image
 from octavo_worker.adapters.bank import AdapterBank
-from octavo_worker.adapters.reading import load_adapter, read_pairs
+from octavo_worker.adapters.reading import OpenBase, load_adapter, read_pairs
 from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.settings import WorkerSettings
 from octavo_worker.step.images import ImageInputs
@@ -27,6 +27,7 @@ class Extras:
         builder: LayerBuilder,
         vision: Vision | None,
         adapters: AdapterBank | None,
+        open_base: OpenBase,
         threads: int,
     ) -> None:
         """Once the text model is built, and while the checkpoint is still open."""
@@ -51,8 +52,8 @@ class Extras:
             for (
                 source
             ) in settings.adapter_sources.values():  # now, so that no request finds a fault or waits for the Hub
-                read_pairs(AdapterFiles.open(source, settings), adapters)
-            loaders[LoadAdapter] = partial(load_adapter, bank=adapters, settings=settings)
+                read_pairs(AdapterFiles.open(source, settings), adapters, open_base)
+            loaders[LoadAdapter] = partial(load_adapter, bank=adapters, settings=settings, open_base=open_base)
         self.loads = Loads(loaders)
 
     def image_inputs(self, num_positions: int) -> Callable[[int], ImageInputs] | None:

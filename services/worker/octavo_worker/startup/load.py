@@ -212,7 +212,14 @@ def _load_model(plan: _Plan, files: ModelFiles) -> _Loaded:
     draft: Draft | MtpHead | None = None
     if settings.speculative_config and settings.speculative_config.method == "mtp":
         draft = load_mtp_head(builder, model, model_name=files.name)
-    extras = Extras(settings, builder, vision=plan.vision, adapters=adapters, threads=plan.threads)
+    extras = Extras(
+        settings,
+        builder,
+        vision=plan.vision,
+        adapters=adapters,
+        open_base=lambda: None if plan.is_dummy else fetch(),
+        threads=plan.threads,
+    )
     if leads:
         form = plan.quantization.name or "stored"
         log.info("the weights take %.1f MiB on each rank, as %s", matrices.bytes / 2**20, form)
