@@ -1,6 +1,7 @@
 """Downloads from the Hugging Face Hub: tried again when it falters, and reported in a form that suits the log."""
 
 import logging
+import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,9 @@ _REPORT_SECONDS = 15
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 # By name, since the Hub's client has changed its HTTP library. A host that cannot be reached at all is not retried.
 _PASSING_ERRORS = ("ReadError", "ReadTimeout", "RemoteProtocolError")
+# Xet's client, which fetches the weights, tells what happened only in an error's text.
+_XET_ERROR = re.compile(r"CAS (Client|service) error|File reconstruction error", re.IGNORECASE)
+_XET_STATUS = re.compile(r"HTTP status (?:server|client) error \((\d{3})")
 
 
 class IncompleteCacheError(StartupError):
@@ -102,10 +106,14 @@ def _passing_trouble(error: Exception) -> str | None:
     """What went wrong, if a later try may well succeed."""
     for cause in _causes(error):
         status = getattr(getattr(cause, "response", None), "status_code", None)
+        if named := _XET_STATUS.search(str(cause)):
+            status = int(named[1])
         if status in _PASSING_STATUSES:
             return f"status {status}"
         if type(cause).__name__ in _PASSING_ERRORS:
             return type(cause).__name__
+        if status is None and _XET_ERROR.search(str(cause)):
+            return "a broken transfer from Xet"
     return None
 
 

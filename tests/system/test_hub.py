@@ -55,6 +55,29 @@ def test_one_failure_of_the_hub_is_retried(hub, settings, where, status, caplog)
     assert "trying again" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("trouble", "tries"),
+    [
+        ("HTTP status server error (503 Service Unavailable)", 3),
+        ("HTTP status client error (429 Too Many Requests)", 3),
+        ("error decoding response body", 3),
+        ("HTTP status client error (403 Forbidden)", 1),
+    ],
+)
+def test_a_passing_failure_of_xet_is_retried(monkeypatch, trouble, tries):
+    calls = []
+
+    def download(*arguments, **_):
+        calls.append(arguments)
+        raise RuntimeError(f"Task error: File reconstruction error: CAS Client Error: Request error: {trouble}")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(downloads, "_RETRY_SECONDS", (0, 0))
+    with pytest.raises(StartupError, match="CAS Client Error"):
+        downloads.Hub().download(NAME, None, ["model.safetensors"])
+    assert len(calls) == tries
+
+
 def test_a_hub_that_stays_down_is_given_up(hub, settings):
     hub.faults[LISTING] = [503] * 4
     with pytest.raises(StartupError, match="503"):
