@@ -75,6 +75,7 @@ NEEDS: dict[str, str] = {
 SAFE_TO_DROP: dict[str, str] = {
     "engine.EngineMessage.model_faults": "the request still fails with the cause, though as a 400",
     "steps.StepResult.model_faults": "the request still fails with the cause, though as a 400",
+    "steps.Loaded.is_model_fault": "the request still fails with the cause, though as a 400",
     "engine.Request.tenant": "an engine that skips it serves in the order of arrival",
     "engine.Request.call": "an engine that skips it serves in the order of arrival",
     "engine.EngineMessage.started_ids": "a gateway that skips it suspects every request of a crash",

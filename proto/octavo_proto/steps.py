@@ -182,6 +182,7 @@ Load = LoadImage | LoadAdapter
 class Loaded(Struct, tag=True):
     id: int
     error: str = ""
+    is_model_fault: bool = False  # the error is the server's, and not the request's
 
 
 class Attach(Struct, tag=True):

@@ -14,9 +14,10 @@ from octavo_proto.steps import Capacity, Loaded, Sampling, StepResult
 
 
 def new_loads(image_tokens):
-    seen = SimpleNamespace(sent=[], started=[], failed=[])
+    seen = SimpleNamespace(sent=[], started=[], failed=[], model_faults=[])
 
-    def fail(request_id, _):
+    def fail(request_id, _, is_model_fault):
+        seen.model_faults.append(is_model_fault)
         seen.failed.append(request_id)
         loads.release(request_id)
 
@@ -27,7 +28,7 @@ def new_loads(image_tokens):
 
     loads = Loads(image_tokens, send=seen.sent.append, start=lambda request: seen.started.append(request.id), fail=fail)
     seen.add = add
-    seen.answer = lambda error="": loads.loaded(Loaded(seen.sent[-1].id, error))
+    seen.answer = lambda error="": loads.loaded(Loaded(seen.sent[-1].id, error, is_model_fault=bool(error)))
     seen.release = loads.release
     return seen
 
@@ -70,6 +71,7 @@ def test_a_failed_image_fails_only_its_requests_and_an_abandoned_one_is_never_se
         [0, 1],
         [3, 4],
     )
+    assert loads.model_faults == [True, True]
 
 
 def test_tenants_take_turns_for_room_and_a_calls_choices_take_one():

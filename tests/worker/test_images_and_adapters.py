@@ -12,7 +12,8 @@ from octavo_api.generation.processor import Processor, RouteOptions
 from octavo_api.generation.sampling_params import SamplingParams
 from octavo_api.images.reader import take_images
 from octavo_api.settings import TextSettings
-from octavo_proto.steps import LoadAdapter
+from octavo_proto.steps import LoadAdapter, LoadImage
+from octavo_runtime.adapters import AdapterFiles
 from octavo_runtime.errors import StartupError
 from octavo_worker.step import loads
 from tests.support import pictures, probes
@@ -242,6 +243,28 @@ def test_an_adapter_may_have_other_tensors_that_change_nothing(tmp_path):
         edit_tensors(tmp_path / "more", spare | {name: spare[name] + 1}, file="adapter_model.safetensors")
         with pytest.raises(StartupError, match=f"has the tensor {name.split('.lora')[0]}"):
             probes.load(tmp_path, **flags)
+
+
+def test_a_failed_load_says_whose_fault_it_is_and_shows_no_path(tmp_path):
+    model = pictures.save_vision_model(tmp_path, "qwen3_vl")
+    save_adapter(model, tmp_path / "wide", target_modules=["q_proj"], r=17)
+    digest = AdapterFiles.open(str(tmp_path / "wide"), TextSettings(model="unused")).digest()
+    worker_loads = probes.load(tmp_path, enable_lora=True)[0].loads
+
+    def answer_to(message):
+        answers = []
+        worker_loads.load(message)
+        wait_until(lambda: answers.extend(worker_loads.take_loaded()) or answers)
+        return answers[0].error, answers[0].is_model_fault
+
+    def adapter(folder, digest):
+        return LoadAdapter(id=1, digest=digest, source=str(tmp_path / folder), revision="")
+
+    unreadable = "rank 0 of the worker could not load the adapter, and its log says why"
+    assert answer_to(adapter("gone", digest)) == answer_to(adapter("wide", b"before a change")) == (unreadable, True)
+    assert answer_to(adapter("wide", digest)) == ("the adapter has rank 17, and --max-lora-rank is 16", False)
+    image = LoadImage(id=2, data=pictures.file_of(pictures.noise(50, 40)), num_tokens=9999)
+    assert answer_to(image) == ("the worker could not encode an image, and its log says why", True)
 
 
 def test_an_adapter_of_another_model_or_in_place_of_one_says_so(tmp_path, tiny_llama):

@@ -63,14 +63,17 @@ class _Line:
 
 
 class Loads:
-    """`start` gets each request once all that it needs is loaded, and `fail` the id of one whose load failed."""
+    """`start` gets each request once all that it needs is loaded.
+
+    `fail` gets the id of one whose load failed, the cause, and whether that is the server's fault.
+    """
 
     def __init__(
         self,
         image_tokens: int,
         send: Callable[[Load], None],
         start: Callable[[Request], None],
-        fail: Callable[[int, str], None],
+        fail: Callable[[int, str, bool], None],
     ) -> None:
         self._image_tokens = image_tokens
         self._send = send
@@ -115,7 +118,7 @@ class Loads:
             self._retire(item)
         for request in list(item.users.values()):
             if answer.error:
-                self._fail(request.id, answer.error)
+                self._fail(request.id, answer.error, answer.is_model_fault)
             else:
                 self._start_if_complete(request)
         self._advance()

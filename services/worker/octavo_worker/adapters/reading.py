@@ -23,6 +23,14 @@ _COMPARED_ROWS = 1024  # at a time
 OpenBase = Callable[[], Checkpoint | None]  # the model's own weights, unless they are random
 
 
+class UnfitAdapterError(StartupError):
+    """Its files are as the gateway read them, and this model cannot run them."""
+
+    def __init__(self, subject: str, problem: str) -> None:
+        super().__init__(f"{subject} {problem}")
+        self.problem = problem
+
+
 def load_adapter(message: LoadAdapter, bank: AdapterBank, settings: ModelSource, open_base: OpenBase) -> Arranged:
     files = AdapterFiles.open(message.source, settings, revision=message.revision or None)
     if files.digest() != message.digest:
@@ -39,14 +47,14 @@ def read_pairs(adapter: AdapterFiles, bank: AdapterBank, open_base: OpenBase) ->
     halves: dict[str, dict[str, Any]] = {}
     mappers = open_checked(adapter.weights(), subject)
     if not mappers:
-        raise StartupError(f"{subject} has no tensors")
+        raise UnfitAdapterError(subject, "has no tensors")
     base = cache(open_base)
     for name, mapper in mappers.items():
         match = _TENSOR_NAME.fullmatch(name)
         if match and bare_name(match["module"]) in bank.shapes:
             halves.setdefault(match["module"], {})[match["half"]] = mapper()
         elif not _changes_nothing(name, mappers, base):
-            raise StartupError(f"{subject} has the tensor {name}, and {_why_not(name)}")
+            raise UnfitAdapterError(subject, f"has the tensor {name}, and {_why_not(name)}")
 
     pairs = {}
     for module, tensors in halves.items():
@@ -55,13 +63,13 @@ def read_pairs(adapter: AdapterFiles, bank: AdapterBank, open_base: OpenBase) ->
         rank = shapes[0][0] if shapes[0] else 0
         if not rank or shapes != [[rank, inputs], [outputs, rank]]:
             sizes = f"{module} has matrices of {shapes[0]} and {shapes[1]}, for a layer of {[outputs, inputs]}"
-            raise StartupError(f"{subject} was made for another model, or is incomplete: {sizes}")
+            raise UnfitAdapterError(subject, f"was made for another model, or is incomplete: {sizes}")
         if rank > bank.max_rank:
-            raise StartupError(f"{subject} has rank {rank}, and --max-lora-rank is {bank.max_rank}")
+            raise UnfitAdapterError(subject, f"has rank {rank}, and --max-lora-rank is {bank.max_rank}")
         try:
             scale = _scale(adapter.config, module, rank)
         except (AttributeError, TypeError, ValueError, re.error):
-            raise StartupError(f"{subject} has a lora_alpha or an alpha_pattern that is malformed") from None
+            raise UnfitAdapterError(subject, "has a lora_alpha or an alpha_pattern that is malformed") from None
         pairs[bare_name(module)] = Pair(down=tensors["A"], up=tensors["B"], scale=scale)
     return pairs
 

@@ -8,25 +8,44 @@ from typing import Any
 
 from octavo_proto.steps import Load, LoadAdapter, Loaded
 from octavo_runtime.errors import first_line
+from octavo_worker.adapters.reading import UnfitAdapterError
 from octavo_worker.parallel.agreement import Agreement
 
 log = logging.getLogger(__name__)
 
 
+class _AdapterFilesError(RuntimeError):
+    """Some rank found them missing, changed or damaged."""
+
+
 def _on_all_ranks(loader: Callable[[Load], Any], agreement: Agreement, message: Load) -> Any:
     """It fails on every rank if it does on any, since the engine hears from rank 0 alone."""
     loaded = None
-    problem = ""
+    problem = None
     try:
         loaded = loader(message)
     except Exception as error:  # the other ranks wait for an answer, whatever happened
-        problem = first_line(error)
-        log.warning("rank %d could not load an adapter: %s", agreement.rank, problem)
+        problem = error
+        log.warning("rank %d could not load an adapter: %s", agreement.rank, first_line(error))
     (failed_rank,) = agreement.highest([agreement.rank if problem else -1])
     if failed_rank < 0:
         return loaded
     del loaded  # or the traceback would keep it
-    raise RuntimeError(problem or f"rank {failed_rank} of the worker could not load the adapter, and its log says why")
+    if isinstance(problem, UnfitAdapterError):
+        raise problem
+    raise _AdapterFilesError(f"rank {failed_rank} of the worker could not load the adapter, and its log says why")
+
+
+def _answer(load_id: int, error: BaseException | None) -> Loaded:
+    """A client reads it, so it has no path and none of a library's words."""
+    if error is None:
+        return Loaded(id=load_id)
+    if isinstance(error, UnfitAdapterError):
+        return Loaded(id=load_id, error=f"the adapter {error.problem}")
+    if isinstance(error, _AdapterFilesError):
+        return Loaded(id=load_id, error=str(error), is_model_fault=True)
+    log.warning("could not encode an image: %s", first_line(error))
+    return Loaded(id=load_id, error="the worker could not encode an image, and its log says why", is_model_fault=True)
 
 
 class Loads:
@@ -59,7 +78,7 @@ class Loads:
             if error := self._loaded[finished].exception():
                 del self._loaded[finished]
                 self._adapters.discard(finished)
-            answers.append(Loaded(id=finished, error=first_line(error) if error else ""))
+            answers.append(_answer(finished, error))
         return answers
 
     def get(self, load_id: int) -> Any:
