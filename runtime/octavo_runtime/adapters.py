@@ -29,6 +29,10 @@ _LACKED = {
 _BASE_CHANGING_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 
 
+class AbsentAdapterError(StartupError):
+    """Its files cannot be found or fetched."""
+
+
 @dataclass(frozen=True)
 class AdapterFiles:
     files: ModelFiles
@@ -41,9 +45,9 @@ class AdapterFiles:
             files = ModelFiles.open(name, revision, download_dir=settings.download_dir, token=settings.hf_token)
             config = files.read_json(_CONFIG)
         except StartupError as error:
-            raise StartupError(str(error).replace(f"model {name!r}", f"adapter {name!r}")) from None
+            raise AbsentAdapterError(str(error).replace(f"model {name!r}", f"adapter {name!r}")) from None
         if config is None:
-            raise StartupError(f"adapter {name!r} has no {_CONFIG}")
+            raise AbsentAdapterError(f"adapter {name!r} has no {_CONFIG}")
         if problem := _problem_with(config):
             raise StartupError(f"adapter {name!r} is not supported: in {_CONFIG}, {problem}")
         return cls(files, config)
@@ -70,10 +74,13 @@ class AdapterFiles:
         files = self.files
         for name in _WEIGHT_FILES:
             if files.commit and not (files.folder / name).exists():
-                files.hub.download(files.name, files.commit, [name, _CONFIG])
+                try:
+                    files.hub.download(files.name, files.commit, [name, _CONFIG])
+                except StartupError as error:
+                    raise AbsentAdapterError(str(error)) from None
             if (files.folder / name).exists():
                 return files.folder / name
-        raise StartupError(f"adapter {files.name!r} has no {' or '.join(_WEIGHT_FILES)}")
+        raise AbsentAdapterError(f"adapter {files.name!r} has no {' or '.join(_WEIGHT_FILES)}")
 
 
 def _problem_with(config: dict[str, Any]) -> str | None:

@@ -21,6 +21,7 @@ from octavo_runtime.logs import logs_json, printable
 SUPERVISOR_VARIABLE = "_OCTAVO_SUPERVISOR"
 # "1/4" tells a worker that it is the second of four on this machine.
 REPLICA_VARIABLE = "_OCTAVO_REPLICA"
+RESTART_VARIABLE = "_OCTAVO_RESTART"  # set for a child whose predecessor was ready
 # A file that also gets a failure's one line, such as a pod's /dev/termination-log.
 _TERMINATION_LOG_VARIABLE = "OCTAVO_TERMINATION_LOG"
 

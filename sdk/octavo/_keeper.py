@@ -6,9 +6,8 @@ import subprocess
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from functools import partial
 
-from octavo_runtime.process import Children
+from octavo_runtime.process import RESTART_VARIABLE, Children
 from octavo_runtime.status import probe
 
 log = logging.getLogger(__name__)
@@ -31,7 +30,8 @@ class Keeper:
         stall_timeout: float,
     ) -> None:
         self._children, self._name, self._status_path, self._stall_timeout = children, name, status_path, stall_timeout
-        self._start = partial(children.start, name, command, environment)
+        self._command = command
+        self._environment = environment
         self.was_ready = False
         self.gave_up_because: str | None = None
         self._stopping, self._starting = threading.Event(), threading.Lock()
@@ -47,6 +47,10 @@ class Keeper:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(seconds)
         return self._process.returncode is not None
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        restart = {RESTART_VARIABLE: "1"} if self.was_ready else {}
+        return self._children.start(self._name, self._command, {**self._environment, **restart})
 
     def _keep(self) -> None:
         failures = 0

@@ -33,3 +33,19 @@ def test_the_restart_limit_resets_after_healthy_running(monkeypatch, healthy_sec
     finally:
         keeper.terminate()
         children.kill()
+
+
+def test_a_child_is_told_that_its_predecessor_was_ready():
+    children = Children()
+    path, starts = str(children.folder / "s"), children.folder / "s.starts"
+    service = SERVICE.replace("print(", "import os; print(os.environ.get('_OCTAVO_RESTART'), ")
+    service = service.replace("time.sleep(0.35)\nsys.exit(3)", "time.sleep(60)")
+    keeper = _keeper.Keeper(children, "test", [sys.executable, "-c", service, path], os.environ, path, 10)
+    try:
+        wait_until(lambda: keeper.was_ready and starts.exists() and starts.read_text())
+        keeper._process.kill()
+        wait_until(lambda: len(starts.read_text().split()) == 2)
+        assert starts.read_text().split() == ["None", "1"]
+    finally:
+        keeper.terminate()
+        children.kill()

@@ -267,6 +267,19 @@ def test_a_failed_load_says_whose_fault_it_is_and_shows_no_path(tmp_path):
     assert answer_to(image) == ("the worker could not encode an image, and its log says why", True)
 
 
+def test_an_adapter_that_is_gone_or_was_damaged_since_does_not_stop_a_worker(tiny_llama, tmp_path, monkeypatch, caplog):
+    assert "adapters" in probes.load(tiny_llama, enable_lora=True, lora_modules=[f"a={tmp_path}/gone"])[1].features
+    assert "gone' is not a folder; its requests fail" in caplog.text
+
+    (tmp_path / "adapter_config.json").write_text("{}")
+    (tmp_path / "adapter_model.safetensors").write_bytes(b"cut off")
+    flags = {"enable_lora": True, "lora_modules": [f"a={tmp_path}"]}
+    with pytest.raises(StartupError, match="cannot read adapter_model"):
+        probes.load(tiny_llama, **flags)
+    monkeypatch.setenv("_OCTAVO_RESTART", "1")
+    assert "adapters" in probes.load(tiny_llama, **flags)[1].features
+
+
 def test_an_adapter_of_another_model_or_in_place_of_one_says_so(tmp_path, tiny_llama):
     save_adapter(random_model("llama", intermediate_size=90), tmp_path)
     with pytest.raises(StartupError, match=r"was made for another model.*down_proj"):

@@ -1,5 +1,7 @@
 """What a worker has beside its model if the model and the flags ask for it: a vision tower, and room for adapters."""
 
+import logging
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,8 +10,10 @@ from msgspec.structs import replace
 
 from octavo_proto import features
 from octavo_proto.steps import Capacity, Load, LoadAdapter, LoadImage, WorkerInfo
-from octavo_runtime.adapters import AdapterFiles
+from octavo_runtime.adapters import AbsentAdapterError, AdapterFiles
+from octavo_runtime.errors import StartupError
 from octavo_runtime.images import largest_image
+from octavo_runtime.process import RESTART_VARIABLE
 from octavo_worker.adapters.bank import AdapterBank
 from octavo_worker.adapters.reading import OpenBase, load_adapter, read_pairs
 from octavo_worker.layers.builder import LayerBuilder
@@ -18,6 +22,22 @@ from octavo_worker.step.images import ImageInputs
 from octavo_worker.step.loads import Loads
 from octavo_worker.vision.description import Vision
 from octavo_worker.vision.tower import Tower
+
+log = logging.getLogger(__name__)
+
+
+def _check_adapter(source: str, settings: WorkerSettings, bank: AdapterBank, open_base: OpenBase) -> None:
+    """At the start, so that no request finds a fault or waits for the Hub.
+
+    What has happened to one adapter's files must not keep the model and the others from being served. So an adapter
+    refuses only a first start, and only if its files are here: whether they exist is for the gateway to check.
+    """
+    try:
+        read_pairs(AdapterFiles.open(source, settings), bank, open_base)
+    except StartupError as error:
+        if not (isinstance(error, AbsentAdapterError) or os.environ.get(RESTART_VARIABLE)):
+            raise
+        log.error("%s; its requests fail until that is mended", error)
 
 
 class Extras:
@@ -49,10 +69,8 @@ class Extras:
             )
             loaders[LoadImage] = self._tower.load
         if adapters:
-            for (
-                source
-            ) in settings.adapter_sources.values():  # now, so that no request finds a fault or waits for the Hub
-                read_pairs(AdapterFiles.open(source, settings), adapters, open_base)
+            for source in settings.adapter_sources.values():
+                _check_adapter(source, settings, adapters, open_base)
             loaders[LoadAdapter] = partial(load_adapter, bank=adapters, settings=settings, open_base=open_base)
         self.loads = Loads(loaders)
 
