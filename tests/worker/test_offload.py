@@ -1,12 +1,14 @@
 """Blocks that leave the pool for host memory or a disk, and come back, under the real scheduler."""
 
 import os
+import threading
 
 import pytest
 
 from octavo_engine.scheduling.request import Request
 from octavo_engine.scheduling.scheduler import Scheduler
 from octavo_proto.steps import Sampling
+from octavo_worker.startup import offloading
 from tests.support import probes
 from tests.support.outputs import each_output
 from tests.support.tiny_models import save_model
@@ -50,3 +52,20 @@ def test_evicted_prompts_come_back_with_the_same_bits(tmp_path, tier):
     answers, cached = map(list, zip(*turns, strict=True))
     assert answers[len(PROMPTS) :] == answers[: len(PROMPTS)]
     assert cached == [0] * len(PROMPTS) + [3 * BLOCK] * len(PROMPTS)
+
+
+@pytest.mark.parametrize("fault", ["no lane", "no folder for the rank", "hangs"])
+def test_a_worker_runs_without_a_folder_that_it_cannot_use(tiny_llama, tmp_path, monkeypatch, caplog, fault):
+    answers = threading.Event()
+    if fault == "hangs":
+        monkeypatch.setattr(offloading, "claim_lane", lambda _: answers.wait())
+        monkeypatch.setattr(offloading, "_CLAIM_SECONDS", 0)
+    else:  # a file in a folder's place stops root too
+        in_the_way = tmp_path / ("octavo-kv-0" if fault == "no lane" else "octavo-kv-0/0")
+        in_the_way.parent.mkdir(exist_ok=True)
+        in_the_way.touch()
+    runner, info = probes.load(tiny_llama, kv_offloading_size=0.001, kv_offloading_dir=str(tmp_path))
+    answers.set()
+    assert info.capacity.host_blocks and not info.capacity.disk_blocks
+    assert "running without the disk tier" in caplog.text
+    assert turn(runner, Scheduler(info.capacity, prefix_caching=True), 0, PROMPTS[0])[1] == 0

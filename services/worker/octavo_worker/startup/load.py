@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 
 from octavo_proto.steps import Capacity, WorkerInfo
 from octavo_runtime.errors import StartupError, first_line
@@ -21,6 +22,7 @@ from octavo_worker.kernels.interface import PAGE, Kernels
 from octavo_worker.layers.catalog import LayerCatalog
 from octavo_worker.layers.decoder import Model
 from octavo_worker.models.base import ModelConfig
+from octavo_worker.offload.copier import Copier
 from octavo_worker.parallel import collectives, rdma
 from octavo_worker.parallel.group import Group
 from octavo_worker.parallel.shard import Shard
@@ -150,9 +152,13 @@ def load(
         capacity=capacity,
     )
     info = loaded.extras.in_info(info)
-    started.runner.copier = offloading.make_copier(
+    disk = offloading.open_disk(
         settings, info, blocks=started.blocks, shard=group.shard, weight_files=loaded.weight_files
     )
+    if disk is None:
+        info = replace(info, capacity=replace(capacity, disk_blocks=0))
+    if capacity.host_blocks:
+        started.runner.copier = Copier(started.blocks, num_slots=capacity.host_blocks, disk=disk)
     return started.runner, info
 
 

@@ -2,8 +2,13 @@
 
 import hashlib
 import importlib.metadata
-from collections.abc import Sequence
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from msgspec.structs import replace
@@ -13,12 +18,16 @@ import octavo_worker
 from octavo_proto.steps import Capacity, WorkerInfo
 from octavo_runtime.errors import StartupError
 from octavo_runtime.resources import available_memory
-from octavo_worker.offload.copier import Copier
 from octavo_worker.offload.disk import DIGEST_BYTES, DiskTier, claim_lane, remove_higher_ranks
 from octavo_worker.parallel import collectives
 from octavo_worker.parallel.shard import Shard
 from octavo_worker.settings import WorkerSettings
 
+log = logging.getLogger(__name__)
+_T = TypeVar("_T")
+
+_CLAIM_SECONDS = 10
+_OPEN_SECONDS = 120  # to list a full lane, or to delete another identity's files
 _FETCHED_BYTES = 64 << 20  # in one step
 _LIBRARIES = ("torch", "numba", "llvmlite", "triton", "transformers")  # that compute what is cached
 _FILE_BYTES = 4096  # that a file system rounds a file's size up to
@@ -49,27 +58,56 @@ def with_tiers(capacity: Capacity, settings: WorkerSettings, block_bytes: int, r
     )
 
 
-def make_copier(
+def open_disk(
     settings: WorkerSettings, info: WorkerInfo, blocks: Tensor, shard: Shard, weight_files: Sequence[Path]
-) -> Copier | None:
-    capacity = info.capacity
-    if not capacity.host_blocks:
+) -> DiskTier | None:
+    """None on every rank if any cannot use the folder. It is only a cache, so that stops no worker."""
+    if not (info.capacity.disk_blocks and settings.kv_offloading_dir):
         return None
-    disk = None
-    if settings.kv_offloading_dir:
-        folder = Path(settings.kv_offloading_dir).expanduser()
-        lane = torch.tensor([claim_lane(folder) if shard.rank == 0 else 0], device=blocks.device)
-        collectives.from_first_rank(lane)
-        disk = DiskTier(
+    folder = Path(settings.kv_offloading_dir).expanduser()
+    claimed = _unless_it_fails(partial(claim_lane, folder), _CLAIM_SECONDS) if shard.rank == 0 else 0
+    shared = torch.tensor([-1 if claimed is None else claimed], device=blocks.device)
+    collectives.from_first_rank(shared)
+    lane = int(shared)
+    if lane < 0:
+        return None
+    identity = _identity(settings, info, blocks, weight_files)
+
+    def open_tier() -> DiskTier:
+        tier = DiskTier(
             folder,
-            lane=int(lane),
+            lane=lane,
             rank=shard.rank,
-            identity=_identity(settings, info, blocks, weight_files),
-            max_blocks=capacity.disk_blocks,
+            identity=identity,
+            max_blocks=info.capacity.disk_blocks,
             block_bytes=blocks[0].numel(),
         )
-        remove_higher_ranks(folder, lane=int(lane), num_ranks=shard.size)
-    return Copier(blocks, num_slots=capacity.host_blocks, disk=disk)
+        remove_higher_ranks(folder, lane=lane, num_ranks=shard.size)
+        return tier
+
+    disk = _unless_it_fails(open_tier, _OPEN_SECONDS)
+    return disk if collectives.smallest(int(disk is not None), blocks.device) else None
+
+
+def _unless_it_fails(work: Callable[[], _T], seconds: float) -> _T | None:
+    """On a thread that is left behind if the disk hangs."""
+    outcome: Future[_T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="kv-open", daemon=True).start()
+    try:
+        return outcome.result(timeout=seconds)
+    except TimeoutError:
+        problem = f"--kv-offloading-dir has not answered in {seconds:g} s"
+    except (OSError, StartupError) as error:
+        problem = str(error)
+    log.error("%s; running without the disk tier", problem)
+    return None
 
 
 def _identity(settings: WorkerSettings, info: WorkerInfo, blocks: Tensor, weight_files: Sequence[Path]) -> str:
