@@ -2,15 +2,19 @@
 
 import os
 import threading
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from octavo_engine.scheduling.request import Request
 from octavo_engine.scheduling.scheduler import Scheduler
-from octavo_proto.steps import Sampling
+from octavo_proto.steps import Copy, Sampling, Step
+from octavo_worker.offload.copier import Copier
 from octavo_worker.startup import offloading
 from tests.support import probes
 from tests.support.outputs import each_output
+from tests.support.services import wait_until
 from tests.support.tiny_models import save_model
 
 ON_GPU = bool(os.environ.get("OCTAVO_TEST_CUDA"))
@@ -69,3 +73,38 @@ def test_a_worker_runs_without_a_folder_that_it_cannot_use(tiny_llama, tmp_path,
     assert info.capacity.host_blocks and not info.capacity.disk_blocks
     assert "running without the disk tier" in caplog.text
     assert turn(runner, Scheduler(info.capacity, prefix_caching=True), 0, PROMPTS[0])[1] == 0
+
+
+@pytest.mark.parametrize("kind", ["read", "write"])
+def test_a_disk_that_hangs_is_set_aside_and_tried_again_later(monkeypatch, caplog, kind):
+    answers = threading.Event()
+    calls = []
+
+    def call(key, *_):
+        calls.append(key)
+        answers.wait()
+        return bytearray(4)
+
+    copier = Copier(torch.zeros(1, 1, 4, dtype=torch.uint8), num_slots=1, disk=SimpleNamespace(read=call, write=call))
+
+    def start(number):
+        return copier.run(Step(copies=[Copy(kind, key=bytes([number]), id=number)]))
+
+    try:
+        with monkeypatch.context() as patch:
+            patch.setattr("octavo_worker.offload.copier._READ_SECONDS", 0.05)
+            if kind == "write":
+                patch.setattr("octavo_worker.offload.breaker._HUNG_SECONDS", 0.05)
+            ended = start(1)
+            wait_until(lambda: ended.update(copier.run(Step())) or ended)
+        assert ended == {1: False}
+        assert start(2) == {2: False}
+        assert "set aside" in caplog.text
+    finally:
+        answers.set()
+    monkeypatch.setattr("octavo_worker.offload.breaker._PAUSE_SECONDS", 0)
+    wait_until(copier._breaker.allows_calls)
+    ended = start(3)
+    wait_until(lambda: ended.update(copier.run(Step())) or ended)
+    assert ended == {3: True}
+    assert b"\x02" not in calls

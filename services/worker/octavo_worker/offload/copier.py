@@ -1,5 +1,6 @@
 """Carries out a step's copies. Each rank keeps its share of a block, and all agree on what the disk has done."""
 
+import threading
 import time
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from octavo_proto.steps import Copy, Step
+from octavo_worker.offload.breaker import Breaker
 from octavo_worker.offload.disk import DiskTier
 from octavo_worker.parallel.agreement import Agreement
 from octavo_worker.step.transfers import Event, upload
@@ -32,13 +34,21 @@ class _Status(IntEnum):
 class _Transfer(NamedTuple):
     copy: Copy
     outcome: Future[object]  # falsy if it failed
+    given_up: threading.Event  # its slot or block is the engine's again
     deadline: float = float("inf")  # by time.monotonic
 
-    @property
-    def status(self) -> _Status:
+    def give_up(self) -> None:
+        self.given_up.set()
+        self.outcome.cancel()
+
+    def status(self, may_wait: bool) -> _Status:
         if self.outcome.done():
             return _Status.DONE if self.outcome.result() else _Status.FAILED
-        return _Status.FAILED if time.monotonic() > self.deadline else _Status.RUNNING
+        return _Status.RUNNING if may_wait else _Status.FAILED
+
+    @property
+    def is_late(self) -> bool:
+        return not self.outcome.done() and time.monotonic() > self.deadline
 
 
 def _host_slots(count: int, like: Tensor) -> list[Tensor]:
@@ -60,13 +70,12 @@ class Copier:
         self._reader = ThreadPoolExecutor(max_workers=1, thread_name_prefix="kv-read")
         self._writes: dict[int, _Transfer] = {}  # by id
         self._reads: dict[int, _Transfer] = {}
-        self._num_resets = 0
+        self._breaker = Breaker()
 
     def reset(self) -> None:
-        self._num_resets += 1
         for transfers in (self._writes, self._reads):
             while transfers:
-                transfers.popitem()[1].outcome.cancel()
+                transfers.popitem()[1].give_up()
 
     def run(self, step: Step) -> dict[int, bool]:
         """Returns the step's `copied`."""
@@ -83,7 +92,10 @@ class Copier:
             return {}
         if not step.counts:
             futures.wait([transfer.outcome for transfer in self._reads.values() or asked], timeout=_IDLE_SECONDS)
-        statuses = self._agreement.highest([transfer.status for transfer in asked])
+        if any(transfer.is_late for transfer in self._reads.values()):
+            self._breaker.trip()
+        may_wait = self._breaker.allows_calls()
+        statuses = self._agreement.highest([transfer.status(may_wait) for transfer in asked])
         return {
             transfer.copy.id: self._end(transfer, succeeded=status == _Status.DONE)
             for transfer, status in zip(asked, statuses, strict=True)
@@ -92,21 +104,35 @@ class Copier:
 
     def _start_transfers(self, step: Step, disk: DiskTier) -> None:
         saved = Event(self._blocks.device) if step.copies else None
+        is_usable = self._breaker.allows_calls()
         for copy in step.copies:
+            if copy.kind not in ("write", "read"):
+                continue
+            assert saved
+            given_up = threading.Event()
+            outcome: Future[object] = Future()
+            if not is_usable:
+                outcome.set_result(None)
+            elif copy.kind == "write":
+                outcome = self._writer.submit(self._write, disk, copy, saved, given_up)
+            else:
+                outcome = self._reader.submit(self._read, disk, copy)
             if copy.kind == "write":
-                assert saved
-                self._writes[copy.id] = _Transfer(
-                    copy, self._writer.submit(self._write, disk, copy, saved, self._num_resets)
-                )
-            elif copy.kind == "read":
-                outcome: Future[object] = self._reader.submit(disk.read, copy.key)
-                self._reads[copy.id] = _Transfer(copy, outcome, deadline=time.monotonic() + _READ_SECONDS)
+                self._writes[copy.id] = _Transfer(copy, outcome, given_up)
+            else:
+                self._reads[copy.id] = _Transfer(copy, outcome, given_up, deadline=time.monotonic() + _READ_SECONDS)
 
-    def _write(self, disk: DiskTier, copy: Copy, saved: Event, num_resets: int) -> bool:
+    def _write(self, disk: DiskTier, copy: Copy, saved: Event, given_up: threading.Event) -> bool:
         saved.wait()
         data = self._slots[copy.slot].numpy().tobytes()
-        is_ours = num_resets == self._num_resets  # or another engine may have reused the slot
-        return is_ours and disk.write(copy.key, data)
+        if given_up.is_set():  # the slot may hold another block by now
+            return False
+        with self._breaker.watching():
+            return disk.write(copy.key, data)
+
+    def _read(self, disk: DiskTier, copy: Copy) -> bytearray | None:
+        with self._breaker.watching():
+            return disk.read(copy.key)
 
     def _end(self, transfer: _Transfer, succeeded: bool) -> bool:
         copy = transfer.copy
@@ -114,5 +140,5 @@ class Copier:
         if succeeded and copy.kind == "read":
             block = self._blocks[copy.block]
             upload(block, torch.frombuffer(transfer.outcome.result(), dtype=torch.uint8).view(block.shape))
-        transfer.outcome.cancel()
+        transfer.give_up()
         return succeeded
