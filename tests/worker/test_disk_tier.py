@@ -83,3 +83,22 @@ def test_replicas_that_share_a_folder_get_a_lane_each(tmp_path):
     assert [claim_lane(tmp_path), claim_lane(tmp_path)] == [0, 1]
     with pytest.raises(StartupError, match=r"--kv-offloading-dir: cannot write to .*: Not a directory"):
         claim_lane(tmp_path / "octavo-kv-0/lock")
+
+
+def test_a_file_that_a_trim_removed_is_no_alarm(tmp_path, caplog):
+    tier = open_tier(tmp_path, max_blocks=1)
+    fill(tier, [1, 2])
+    assert tier.read(b"\x01") is None
+    assert not caplog.messages
+
+
+def test_a_lane_that_no_worker_holds_is_emptied_once_its_room_is_needed(tmp_path):
+    assert [claim_lane(tmp_path), claim_lane(tmp_path)] == [0, 1]
+    for lane in (1, 2):
+        fill(DiskTier(tmp_path, lane=lane, rank=0, identity="", max_blocks=3, block_bytes=BYTES), [10 + lane])
+    (tmp_path / "octavo-kv-2/lock").touch()
+    tier = open_tier(tmp_path)
+    fill(tier, [1])
+    assert files(tmp_path).keys() == {"01", "0b", "0c"}
+    fill(tier, [2, 3])
+    assert files(tmp_path).keys() == {"01", "02", "03", "0b"}

@@ -17,6 +17,7 @@ from collections import OrderedDict
 from pathlib import Path
 
 from octavo_runtime.errors import StartupError
+from octavo_worker.offload.idle_lanes import IdleLanes
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +55,7 @@ class DiskTier:
         self._folder = folder / f"octavo-kv-{lane}" / str(rank) / self._identity.hex()
         self._max_blocks = max_blocks
         self._block_bytes = block_bytes
+        self._idle_lanes = IdleLanes(folder, ours=lane) if rank == 0 else None
         self._next_complaint = 0.0  # by time.monotonic
         self._lock = threading.Lock()
         self._keys: OrderedDict[bytes, None] = OrderedDict()  # least recently written first
@@ -74,6 +76,7 @@ class DiskTier:
                 path.touch()
             else:
                 self._trim(self._max_blocks - 1)
+                self._make_room_in_the_folder()
                 self._make_folder()  # someone may have cleared the cache
                 with path.open("wb") as file:
                     file.write(self._digest(key, data))
@@ -99,8 +102,11 @@ class DiskTier:
             is_whole = False
         if is_whole and digest == self._digest(key, data):
             return data
-        self._drop(key)
-        self._complain(f"a file in {self._folder.parents[2]} is missing or damaged, so its tokens are computed again")
+        if key in self._keys:  # or a trim removed it before the engine could know
+            self._drop(key)
+            self._complain(
+                f"a file in {self._folder.parents[2]} is missing or damaged, so its tokens are computed again"
+            )
         return None
 
     def _open(self) -> None:
@@ -116,6 +122,10 @@ class DiskTier:
     def _make_folder(self) -> None:
         self._folder.parents[1].mkdir(mode=0o700, parents=True, exist_ok=True)  # keys and values reveal their prompts
         self._folder.mkdir(parents=True, exist_ok=True)
+
+    def _make_room_in_the_folder(self) -> None:
+        if self._idle_lanes:
+            self._idle_lanes.fit_in((self._max_blocks - len(self._keys) - 1) * self._block_bytes)
 
     def _trim(self, count: int) -> None:
         with self._lock:
