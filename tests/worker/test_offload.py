@@ -1,6 +1,7 @@
 """Blocks that leave the pool for host memory or a disk, and come back, under the real scheduler."""
 
 import os
+import shutil
 import threading
 from types import SimpleNamespace
 
@@ -108,3 +109,21 @@ def test_a_disk_that_hangs_is_set_aside_and_tried_again_later(monkeypatch, caplo
     wait_until(lambda: ended.update(copier.run(Step())) or ended)
     assert ended == {3: True}
     assert b"\x02" not in calls
+
+
+def test_weights_that_change_between_the_samples_have_another_identity_on_disk(tiny_llama, tmp_path):
+    weights = shutil.copytree(tiny_llama, tmp_path / "model") / "model.safetensors"
+
+    def identity(folder):
+        info = probes.load(weights.parent, kv_offloading_size=0.001, kv_offloading_dir=str(folder))[1]
+        return info.weights_hash, next(folder.glob("octavo-kv-0/0/*")).name
+
+    before = identity(tmp_path / "before")
+    times = weights.stat()
+    content = bytearray(weights.read_bytes())
+    content[(len(content) // 1024 * 500 - 8) // 4 * 4] ^= 1
+    weights.write_bytes(content)
+    os.utime(weights, ns=(times.st_atime_ns, times.st_mtime_ns))
+    after = identity(tmp_path / "after")
+    assert after[0] == before[0]
+    assert after[1] != before[1]

@@ -119,8 +119,8 @@ def _identity(settings: WorkerSettings, info: WorkerInfo, blocks: Tensor, weight
         [each.version for name in _LIBRARIES for each in importlib.metadata.distributions(name=name)],
         torch.cuda.get_device_name(blocks.device) if blocks.is_cuda else torch.backends.cpu.get_cpu_capability(),
         (info.config_hash, info.weights_hash, info.dtype, info.quantization),
-        # The hash of the weights only samples them.
-        info.revision or [path.stat().st_mtime_ns for path in weight_files],
+        # The hash of the weights only samples them. A tool can keep a file's mtime, but not its ctime.
+        info.revision or [(path.stat().st_mtime_ns, path.stat().st_ctime_ns) for path in weight_files],
         (info.image_settings, info.image_arithmetic),
         (info.capacity.block_size, info.capacity.groups, info.capacity.state_blocks, blocks.shape[1:]),
         (settings.tensor_parallel_size, settings.enable_expert_parallel),
