@@ -14,7 +14,7 @@ _EXPANDED_CHANNELS = 64  # by one program
 
 def forbid_splitting() -> None:
     """For the whole process. cuBLAS would split the sum over the inputs as the number of rows suggests."""
-    if torch.backends.cuda.preferred_blas_library().name != "Cublaslt":  # setting it prints a warning
+    if torch.backends.cuda.preferred_blas_library() != torch._C._BlasBackend.Cublaslt:  # setting it prints a warning
         torch.backends.cuda.preferred_blas_library("cublaslt")
     # The pair is whether to add in 16 bits, and whether to split.
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
