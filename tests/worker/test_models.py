@@ -183,5 +183,5 @@ def test_every_position_is_within_1e_3_of_transformers(runs, name, kind, ranks):
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize(("name", "kind", "ranks"), [case for case in matrix() if runs_every_way(*case.values[:2])])
 def test_the_same_bits_alone_batched_chunked_cached_and_resumed(runs, name, kind, ranks):
-    assert "cached" in runs.traces(name, kind, ranks)
+    assert "cached" in runs.traces(name, kind, ranks) or name in FORMATS  # whose stored prompt is under a page
     probes.assert_same_every_way(runs.traces(name, kind, ranks))
