@@ -114,5 +114,6 @@ def test_a_node_with_another_secret_is_turned_away_and_one_with_other_flags_is_n
         assert_one_line_error(
             worker(tiny_llama, *flags, "--node-rank", 1, "--link-secret", "wrong"), "OCTAVO_LINK_SECRET"
         )
-        assert_one_line_error(worker(tiny_llama, *flags, "--node-rank", 1, "--block-size", 32), "--block-size 32", "16")
+        other = worker(tiny_llama, *flags, "--node-rank", 1, "--block-size", 32)
+        assert_one_line_error(other, "--block-size 32", "rank 0 has unset")
         assert leader.process.wait(20) == 1

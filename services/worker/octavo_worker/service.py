@@ -55,7 +55,7 @@ def _terms(settings: WorkerSettings, files: ModelFiles, config: ModelConfig) -> 
         "torch": importlib.metadata.version("torch"),
     }
     for name, value in settings.model_dump(include=_SHARED_SETTINGS).items():
-        terms[f"--{name.replace('_', '-')}"] = str(value)
+        terms[f"--{name.replace('_', '-')}"] = "unset" if value is None else str(value)
     has_weights = settings.load_format != "dummy" and not files.is_shape
     if settings.nnodes > 1 and has_weights and not files.commit:  # a commit stands for its weights
         stored = files.fetch_weights(safetensors_only=settings.load_format == "safetensors")
