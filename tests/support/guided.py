@@ -20,6 +20,7 @@ from octavo_proto.steps import Compile, Sampling, ThinkingBudget
 from octavo_worker.parallel import collectives
 from octavo_worker.parallel.shard import Shard
 from octavo_worker.readouts.grammars import Parser
+from octavo_worker.step import masking
 from tests.support import in_process, probes
 from tests.support.outputs import each_output
 from tests.support.tiny_models import TOKENIZER_SIZE
@@ -91,9 +92,11 @@ class Run:
 def erratic_masks(seed):
     """A stand-in for `Parser.next_mask` on a busy machine: one mask in four is late."""
     chance = random.Random(seed)
+    # Longer than a step waits even when it has no other work, as when the pool holds only one request.
+    delay = 2 * (masking._PATIENCE_SECONDS + masking._IDLE_SECONDS)
 
     def next_mask(parser, next_mask=Parser.next_mask):
-        time.sleep(0.012 * (chance.random() < 0.25))
+        time.sleep(delay * (chance.random() < 0.25))
         return next_mask(parser)
 
     return next_mask
