@@ -10,6 +10,8 @@ from pathlib import Path
 import grpc
 import pytest
 import requests
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from octavo_proto import SECRET_METADATA_KEY
 from octavo_proto import engine_pb2 as pb
@@ -166,6 +168,11 @@ def test_a_bad_grpc_message_ends_only_its_own_stream(apart, secret, fields, code
     assert api.client.completions.create(model="", prompt="a").choices
 
 
+def peak_kibibytes(replica):
+    status = Path(f"/proc/{replica.services['engine'].process.pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0])
+
+
 @pytest.mark.parametrize(
     ("method", "mebibytes", "code"),
     [
@@ -175,15 +182,56 @@ def test_a_bad_grpc_message_ends_only_its_own_stream(apart, secret, fields, code
     ],
 )
 def test_a_huge_message_with_no_secret_is_refused_unread(apart, method, mebibytes, code):
-    def peak_kibibytes():
-        status = Path(f"/proc/{apart[1].services['engine'].process.pid}/status").read_text()
-        return int(status.partition("VmHWM:")[2].split()[0])
-
-    before = peak_kibibytes()
+    before = peak_kibibytes(apart[1])
     with grpc.insecure_channel(apart[1].address) as channel, pytest.raises(grpc.RpcError) as error:
         channel.unary_unary(method)(bytes(mebibytes << 20), timeout=20)
     assert error.value.code() == code
-    assert peak_kibibytes() - before < mebibytes << 9
+    assert peak_kibibytes(apart[1]) - before < mebibytes << 9
+
+
+@pytest.mark.parametrize(
+    ("compression", "code", "mebibytes"),
+    [
+        (grpc.Compression.Gzip, grpc.StatusCode.UNIMPLEMENTED, 15),
+        (grpc.Compression.NoCompression, grpc.StatusCode.RESOURCE_EXHAUSTED, 150),
+    ],
+)
+def test_long_names_in_health_calls_are_not_kept(apart, compression, code, mebibytes):
+    before = peak_kibibytes(apart[1])
+    request = HealthCheckRequest(service="a" * (30 << 20))
+    with grpc.insecure_channel(apart[1].address) as channel:
+        calls = [HealthStub(channel).Watch(request, timeout=60, compression=compression) for _ in range(8)]
+        for call in calls:
+            with pytest.raises(grpc.RpcError) as error:
+                next(call)
+            assert error.value.code() == code
+    assert peak_kibibytes(apart[1]) - before < mebibytes << 10
+    assert apart[1].grpc_health() == [True, True]
+
+
+def test_watchers_are_counted_and_crowd_out_no_probe(apart):
+    with grpc.insecure_channel(apart[1].address) as channel:
+
+        def watch():
+            call = HealthStub(channel).Watch(HealthCheckRequest(service="readiness"), timeout=60)
+            try:
+                return call if next(call).status == HealthCheckResponse.SERVING else None
+            except grpc.RpcError as error:
+                assert error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+        calls = [watch() for _ in range(33)]
+        assert [call is not None for call in calls] == [True] * 32 + [False]
+        assert apart[1].grpc_health() == [True, True]
+        calls[0].cancel()
+        wait_until(watch)
+
+
+def test_a_health_call_that_sends_nothing_is_ended(apart):
+    silence = queue.Queue()
+    with grpc.insecure_channel(apart[1].address) as channel, pytest.raises(grpc.RpcError) as error:
+        channel.stream_unary("/grpc.health.v1.Health/Check")(iter(silence.get, None), timeout=20)
+    silence.put(None)
+    assert error.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
 
 
 def test_an_engine_starts_nothing_beside_a_trial_and_a_suspect_only_once_confirmed(apart):

@@ -9,10 +9,9 @@ from typing import Any, NoReturn
 
 import grpc
 import uvloop
-from grpc_health.v1 import health, health_pb2_grpc
-from grpc_health.v1.health_pb2 import HealthCheckResponse
 
 from octavo_engine.core import EngineCore, ReplicaGoneError
+from octavo_engine.links import health
 from octavo_engine.links.credentials import renewed_credentials
 from octavo_engine.links.gateways import Gateway
 from octavo_engine.links.secret import RequireSecret
@@ -32,10 +31,11 @@ _MAX_MESSAGE_BYTES = 64 << 20  # a larger one is refused by its header
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
-def _server_options(stall_timeout: float) -> list[tuple[str, int]]:
+def _server_options(stall_timeout: float, max_message_bytes: int) -> list[tuple[str, int]]:
     return [
         ("grpc.so_reuseport", 0),
-        ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
+        ("grpc.max_receive_message_length", max_message_bytes),
+        ("grpc.compression_enabled_algorithms_bitset", 1),  # none, since a small message could unpack to the limit
         ("grpc.http2.bdp_probe", 0),  # its pings would wake both processes a second time for each step
         # A gateway that is stopped or cut off closes nothing, and only a ping reveals it.
         ("grpc.keepalive_time_ms", int(stall_timeout * 500)),
@@ -85,27 +85,28 @@ class EngineServicer:
             gateway.outbox.put(error)
 
 
-async def _publish_health(core: EngineCore, checks: Any) -> NoReturn:
+async def _publish_health(core: EngineCore, checks: health.Health) -> NoReturn:
     """The event loop answers these, so a stuck one fails both."""
-    await checks.set("liveness", HealthCheckResponse.SERVING)
+    await checks.set("liveness", is_serving=True)
     while True:
         is_ready = core.is_ready()
-        status = HealthCheckResponse.SERVING if is_ready else HealthCheckResponse.NOT_SERVING
         for name in ("", "readiness"):  # the empty name stands for the whole server
-            await checks.set(name, status)
+            await checks.set(name, is_serving=is_ready)
         if is_ready:
             await core.until(lambda: not core.is_ready())
         else:
             await core.until(core.is_ready)
 
 
-def _servers(settings: EngineSettings, engine: EngineServicer, checks: Any) -> list[grpc.aio.Server]:
+def _servers(settings: EngineSettings, engine: EngineServicer, checks: health.Health) -> list[grpc.aio.Server]:
     """TLS has a port of its own: a kubelet's probes cannot use it, and nor can a gateway that is yet to be upgraded."""
 
     def new_server(serves_gateways: bool) -> grpc.aio.Server:
         guards = [RequireSecret(settings.link_secret)] if settings.link_secret else []
-        server = grpc.aio.server(interceptors=guards, options=_server_options(settings.stall_timeout))
-        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+        max_message_bytes = _MAX_MESSAGE_BYTES if serves_gateways else health.MAX_REQUEST_BYTES
+        options = _server_options(settings.stall_timeout, max_message_bytes)
+        server = grpc.aio.server(interceptors=guards, options=options)
+        checks.add_to(server)
         if serves_gateways:
             engine_pb2_grpc.add_EngineServicer_to_server(engine, server)
         return server
@@ -129,7 +130,7 @@ async def _serve(settings: EngineSettings) -> None:
     core = EngineCore(settings, metrics)
     serve_status(settings.status_listening, pulse.is_live, core.is_ready, metrics.text)
 
-    checks = health.aio.HealthServicer()
+    checks = health.Health()
     servers = _servers(settings, EngineServicer(core, metrics), checks)
     for server in servers:
         await server.start()

@@ -4,9 +4,8 @@ from typing import Any
 
 import grpc
 
+from octavo_engine.links import health
 from octavo_proto import SECRET_METADATA_KEY
-
-_OPEN_PREFIX = "/grpc.health.v1.Health/"  # a kubelet has no secret
 
 
 async def _refuse(_: object, context: "grpc.aio.ServicerContext[Any, Any]") -> None:
@@ -24,6 +23,6 @@ class RequireSecret(grpc.aio.ServerInterceptor):
     ) -> Any:
         offered = next((value for key, value in details.invocation_metadata if key == SECRET_METADATA_KEY), b"")
         is_right = isinstance(offered, bytes) and hmac.compare_digest(offered, self._secret)
-        if is_right or details.method.startswith(_OPEN_PREFIX):
+        if is_right or details.method.startswith(f"/{health.SERVICE}/"):
             return await continuation(details)
         return grpc.stream_stream_rpc_method_handler(_refuse)
