@@ -12,8 +12,8 @@ from octavo_runtime.status import probe
 
 log = logging.getLogger(__name__)
 
-MAX_RESTARTS = 10
-_HEALTHY_SECONDS = 10  # of being ready, after which earlier failures are forgotten
+MAX_RESTARTS = 10  # in a row that never became ready; a child that did may have been crashed by a request
+_HEALTHY_SECONDS = 10  # of being ready, after which the backoff starts afresh
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.1, 10.0
 _POLL_SECONDS = 0.1
 _LOADING_PATIENCE = 120  # seconds; loading libraries can keep a process from answering
@@ -54,18 +54,20 @@ class Keeper:
 
     def _keep(self) -> None:
         failures = 0
+        failed_starts = 0
         while (ready_seconds := self._watch()) is not None:
             reason, status = self._children.ending(self._name), self._process.returncode
             failures = (0 if ready_seconds >= _HEALTHY_SECONDS else failures) + bool(status)
+            failed_starts = 0 if ready_seconds else failed_starts + bool(status)
             if not self.was_ready and status > 0:  # it refused to start, and would again
                 self.gave_up_because = reason
                 return
-            if failures > MAX_RESTARTS:
+            if failed_starts > MAX_RESTARTS:
                 self.gave_up_because = f"{reason}; giving up after {MAX_RESTARTS} restarts"
                 log.error("%s", self.gave_up_because)
                 return
             log.warning("%s; restarting it", reason)
-            self._stopping.wait(min(_FIRST_BACKOFF * 2 ** (failures - 1), _LONGEST_BACKOFF))
+            self._stopping.wait(min(_FIRST_BACKOFF * 2 ** min(failures - 1, MAX_RESTARTS), _LONGEST_BACKOFF))
             with self._starting:
                 try:
                     self._process = self._process if self._stopping.is_set() else self._start()

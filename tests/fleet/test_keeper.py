@@ -19,17 +19,18 @@ sys.exit(3)
 """
 
 
-@pytest.mark.parametrize("healthy_seconds", [60, 0.05])
-def test_the_restart_limit_resets_after_healthy_running(monkeypatch, healthy_seconds):
+@pytest.mark.parametrize("is_ready_again", [False, True])
+def test_only_a_child_that_no_longer_becomes_ready_is_given_up(monkeypatch, is_ready_again):
     monkeypatch.setattr(_keeper, "MAX_RESTARTS", 1)
-    monkeypatch.setattr(_keeper, "_HEALTHY_SECONDS", healthy_seconds)
+    is_ready = f"{is_ready_again} or '_OCTAVO_RESTART' not in __import__('os').environ"
+    service = SERVICE.replace("lambda: True)", f"lambda: {is_ready})")
     children = Children()
     path, starts = str(children.folder / "s"), children.folder / "s.starts"
-    keeper = _keeper.Keeper(children, "test", [sys.executable, "-c", SERVICE, path], os.environ, path, 10)
+    keeper = _keeper.Keeper(children, "test", [sys.executable, "-c", service, path], os.environ, path, 10)
     try:
-        wait_until(lambda: keeper.gave_up_because or (starts.exists() and len(starts.read_text()) > 2))
+        wait_until(lambda: keeper.gave_up_because or (starts.exists() and len(starts.read_text()) > 3))
         given_up = "the test process exited with status 3; giving up after 1 restarts"
-        assert keeper.gave_up_because == (given_up if healthy_seconds == 60 else None)
+        assert keeper.gave_up_because == (None if is_ready_again else given_up)
     finally:
         keeper.terminate()
         children.kill()
