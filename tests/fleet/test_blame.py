@@ -9,7 +9,7 @@ import pytest
 from octavo_api.errors import OverloadedError, PoisonedRequestError
 from octavo_api.text.tokenizer import Tokenizer
 from octavo_runtime.model_files import ModelFiles
-from tests.support.simulated_fleet import CRASHES_A_WORKER, CRASHES_AN_ENGINE, Simulation
+from tests.support.simulated_fleet import CRASHES_A_SIXTH_STEP, CRASHES_A_WORKER, CRASHES_AN_ENGINE, Simulation
 
 
 @pytest.fixture(scope="module")
@@ -110,6 +110,37 @@ def test_a_poisoned_call_is_found_by_halves(tokenizer, poison, neighbours, resta
     asyncio.run(run())
 
 
+@pytest.mark.parametrize("replicas", [1, 3])
+@pytest.mark.parametrize(("neighbours", "restarts"), [(0, 4), (7, 5), (255, 8)])
+def test_a_call_that_gains_tokens_between_its_crashes_is_found(tokenizer, replicas, neighbours, restarts):
+    async def run():
+        simulation = Simulation(tokenizer, replicas=replicas, max_num_seqs=256)
+        tasks = start(simulation, neighbours, max_tokens=100)
+        for _ in range(20):
+            await simulation.turn()
+        tasks.append(asyncio.create_task(simulation.call([[CRASHES_A_SIXTH_STEP]], max_tokens=400)))
+        await simulation.finish(tasks)
+        assert [type(task.exception()) for task in tasks] == [type(None)] * neighbours + [PoisonedRequestError]
+        assert simulation.num_poisoned_replicas <= restarts
+
+    asyncio.run(run())
+
+
+def test_a_stream_survives_a_kill_after_every_tenth_token_that_its_reader_gets(tokenizer):
+    async def run():
+        simulation = Simulation(tokenizer, replicas=1)
+        tasks, kills = start(simulation, 1, max_tokens=200), 0
+        while not tasks[0].done():
+            await simulation.turn()
+            if any(len(job.choice.tokens) - job.resumed_at >= 10 for job in simulation.links[0].replica.jobs.values()):
+                simulation.engines[0].is_alive = False
+                kills += 1
+        tasks[0].result()
+        assert kills > 10
+
+    asyncio.run(run())
+
+
 def test_a_deep_queue_is_not_suspected_and_loses_only_a_few_steps_to_each_crash(tokenizer):
     async def run(kills):
         simulation = Simulation(tokenizer, replicas=1, max_num_seqs=32)
@@ -133,8 +164,8 @@ def test_an_outage_of_all_replicas_counts_once(tokenizer):
     async def run():
         simulation = Simulation(tokenizer, replicas=5)
         tasks = start(simulation, 1, max_tokens=200)
-        for _ in range(4):
-            for _ in range(8):
+        for turns in (8, 20, 8, 14):
+            for _ in range(turns):
                 await simulation.turn()
             (job,) = [job for link in simulation.links for job in link.replica.jobs.values()]
             for engine in simulation.engines:

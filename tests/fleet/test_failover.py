@@ -149,6 +149,15 @@ def test_a_poisoned_request_fails_alone(pair):
     assert pair.log().count("exited with status 70") <= 3
 
 
+def test_a_request_that_crashes_an_engine_after_some_tokens_fails_alone(pair):
+    expected = pair.complete("a", n=4, **LONG)["choices"]
+    with ThreadPoolExecutor() as pool:
+        neighbour = pool.submit(pair.complete, "a", n=4, **LONG)
+        reply = pair.post("/v1/completions", {"prompt": [68] * 5, "max_tokens": 1000, "ignore_eos": True})
+    assert (reply.status_code, reply.headers["x-should-retry"]) == (500, "false")
+    assert neighbour.result()["choices"] == expected
+
+
 def test_a_hung_step_is_noticed_and_its_request_moved(pair):
     assert pair.complete([77] * 5, seed=1)["choices"] == pair.complete([77] * 5, seed=1)["choices"]
     wait_until(lambda: "a step made no progress for 3 s" in pair.log())

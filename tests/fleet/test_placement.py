@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from octavo_api.errors import EngineUnavailableError, OverloadedError, PoisonedRequestError
+from octavo_api.errors import EngineUnavailableError, ModelError, OverloadedError, PoisonedRequestError
 from octavo_api.fleet.fleet import Fleet, fixed
 from octavo_api.fleet.identity import ModelIdentity
 from octavo_api.fleet.job import Job, JobState, Siblings
@@ -36,9 +36,10 @@ def make_fleet(size, settings=None, **info):
 def submit(tiny_llama):
     tokenizer = Tokenizer(ModelFiles.open(tiny_llama))
 
-    def submit(fleet, prompt, n=1, max_tokens=9):
+    def submit(fleet, prompt, n=1, max_tokens=9, needs=(), **params):
         message, siblings = pb.Request(prompt_tokens=prompt, max_tokens=max_tokens), Siblings()
-        request = PreparedRequest(None, prompt, SamplingParams(n=n), message, [0] * n, frozenset(), 0)
+        request = PreparedRequest(None, prompt, SamplingParams(n=n, **params), message, [0] * n, frozenset(), 0)
+        request.needs = frozenset(needs)
         jobs = [Job("id", Choice(index, request, tokenizer, lambda: None), siblings) for index in range(n)]
         fleet.submit(jobs)
         return jobs
@@ -54,6 +55,35 @@ def test_a_poisoned_request_with_many_choices_costs_three_replicas(submit):
             fleet.replicas[address].disconnected("it crashed")
     assert fleet.num_ready == 5
     assert any(isinstance(job.choice.error, PoisonedRequestError) for job in jobs)
+
+
+def test_withheld_tokens_reach_their_choice_up_to_its_stop_string(submit, tiny_llama):
+    a, b, c = (Tokenizer(ModelFiles.open(tiny_llama)).encode(text, add_special_tokens=False)[0] for text in "abc")
+    fleet = make_fleet(3)
+    (job,) = submit(fleet, [5], max_tokens=99, stop=["c"])
+
+    def send(*tokens):
+        fleet.replicas[job.address].received(pb.EngineMessage(ids=[job.wire_id] * len(tokens), tokens=tokens))
+
+    for _ in range(2):
+        send(a, a, a)
+        fleet.replicas[job.address].disconnected("it crashed")
+    send(b, c, b, b, b)
+    assert job.choice.tokens == [a] * 6
+    send(b)
+    assert (job.choice.tokens, job.choice.finish_reason, job.state) == ([a] * 6 + [b, c], "stop", JobState.ENDED)
+
+
+@pytest.mark.parametrize(("needs", "tries"), [([features.ADAPTERS], 3), ([features.IMAGES], 3), ([], 1)])
+def test_what_one_replica_cannot_load_is_tried_on_each_other_once(submit, needs, tries):
+    fleet, tried = make_fleet(3, features=needs), []
+    (job,) = submit(fleet, [5], needs=needs)
+    while job.is_on_replica:
+        tried.append(job.address)
+        fault = pb.EngineMessage(failed={job.wire_id: "it failed"}, model_faults=[job.wire_id])
+        fleet.replicas[job.address].received(fault)
+    assert len(tried) == len(set(tried)) == tries
+    assert isinstance(job.choice.error, ModelError)
 
 
 def test_a_long_shared_prefix_does_not_keep_a_replica_idle(submit):

@@ -1,7 +1,7 @@
 """Real fleets and engine cores in one process. The links and the workers are stand-ins, which a test moves by hand."""
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from types import SimpleNamespace
 
 from octavo_api.fleet.fleet import Fleet
@@ -19,7 +19,7 @@ from octavo_proto import engine_pb2 as pb
 from octavo_proto.steps import Capacity, StepResult, WorkerInfo
 
 # A prompt that begins with one of these is poisoned.
-CRASHES_AN_ENGINE, CRASHES_A_WORKER = 66, 67
+CRASHES_AN_ENGINE, CRASHES_A_WORKER, CRASHES_A_SIXTH_STEP = 66, 67, 68
 
 
 class Crash(Exception):
@@ -40,6 +40,7 @@ def expected_tokens(prompt, seed, count):
 class StandInWorker:
     def __init__(self):
         self.steps, self.rows, self.is_alive = deque(), {}, True
+        self.num_steps = Counter()
         self.send = self.steps.append
 
     def run_step(self):
@@ -47,7 +48,10 @@ class StandInWorker:
         self.rows |= {new.id: new for new in step.new}
         for request_id, count in step.counts.items():
             row = self.rows[request_id]
+            self.num_steps[request_id] += 1
             if row.tokens[0] == CRASHES_A_WORKER:
+                raise Crash
+            if row.tokens[0] == CRASHES_A_SIXTH_STEP and self.num_steps[request_id] == 6:
                 raise Crash
             row.computed += count
             if row.computed == len(row.tokens):

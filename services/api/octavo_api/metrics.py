@@ -47,7 +47,7 @@ class GatewayMetrics:
             return Histogram(name, meaning, ["model_name"], registry=registry, buckets=buckets).labels(model_name)
 
         self.moved = counters(
-            "octavo_requests_moved", "Requests taken off a replica.", label="reason", values=["crash", "drain"]
+            "octavo_requests_moved", "Requests taken off a replica.", label="reason", values=["crash", "drain", "load"]
         )
         self.refused = counters(
             "octavo_requests_refused",

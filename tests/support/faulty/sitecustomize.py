@@ -3,8 +3,10 @@
 import os
 import sys
 import time
+from collections import Counter
 
 CRASHES_AN_ENGINE, CRASHES_A_WORKER, HANGS_A_STEP_ONCE = [66] * 5, [67] * 5, [77] * 5
+CRASHES_A_SIXTH_STEP = [68] * 5
 
 if "engine" in sys.orig_argv:
     from octavo_engine.scheduling.scheduler import Scheduler
@@ -14,7 +16,16 @@ if "engine" in sys.orig_argv:
             os._exit(70)
         add(self, request)
 
+    def update(self, result, update=Scheduler.update, steps=Counter()):  # noqa: B006
+        for request_id in result.ids:
+            steps[request_id] += 1
+            request = self.requests.get(request_id)
+            if request and steps[request_id] == 6 and request.tokens[:5] == CRASHES_A_SIXTH_STEP:
+                os._exit(72)
+        return update(self, result)
+
     Scheduler.add = add
+    Scheduler.update = update
 
 if "worker" in sys.orig_argv:
     from octavo_worker.step.rows import RequestRows

@@ -7,6 +7,7 @@ from octavo_api.fleet.job import Activity, Job, Siblings, Trial
 
 _CRASHES_BEFORE_TRIAL = 2  # most crashes are nobody's fault, so after one all the suspects simply start again
 _FEW_CALLS = 8  # are tried one by one, since a trial that passes costs far less than a restart
+_TOKENS_IN_FLIGHT = 2  # a crash can lose so many on their way to the gateway
 
 
 def judge(jobs: Sequence[Job]) -> list[Job]:
@@ -15,6 +16,7 @@ def judge(jobs: Sequence[Job]) -> list[Job]:
     suspected_calls = {job.siblings for job in involved if job.is_suspect}
     accused: defaultdict[Trial | None, list[Job]] = defaultdict(list)
     for job in involved:
+        _compare_runs(job)
         job.suspect()
         if job.crashes >= _CRASHES_BEFORE_TRIAL:
             accused[job.trial].append(job)
@@ -23,6 +25,22 @@ def judge(jobs: Sequence[Job]) -> list[Job]:
             return members
         _split(members, depth=trial.depth + 1 if trial else 0)
     return []
+
+
+def _compare_runs(job: Job) -> None:
+    """A bug may strike some steps after each start, and the job then gains tokens between its crashes.
+
+    Two runs of one length suggest that. The job's next tokens are withheld until it is past that length.
+    So each further run is a replay, in which its own crash recurs at the same token and another's does not.
+    """
+    run = len(job.choice.tokens) - job.resumed_at + len(job.withheld)
+    if not run:
+        return
+    if job.last_run is not None and abs(run - job.last_run) <= _TOKENS_IN_FLIGHT:
+        job.probation = max(run, job.last_run) + _TOKENS_IN_FLIGHT
+    else:
+        job.acquit()
+    job.last_run = run
 
 
 def _split(jobs: Sequence[Job], depth: int) -> None:

@@ -33,8 +33,11 @@ async def fixed(addresses: Collection[str]) -> AsyncIterator[Collection[str]]:
 
 
 def _interrupted_first(jobs: Collection[Job]) -> list[Job]:
-    """Those that were running go before those that were only queued, which could else take all the places."""
-    return sorted(jobs, key=lambda job: (not job.choice.tokens, not job.is_suspect))
+    """Those that were running go before those that were only queued, which could else take all the places.
+
+    Trials go before both, so that no stream which could crash the replica runs beside them.
+    """
+    return sorted(jobs, key=lambda job: (not job.trial, not job.choice.tokens, not job.is_suspect))
 
 
 class Fleet:
@@ -252,6 +255,14 @@ class Fleet:
         for job in _interrupted_first(jobs):
             if not job.siblings.failed:
                 self._move(job, kind="crash" if crashed else "drain", reason=reason)
+
+    def try_elsewhere(self, job: Job) -> bool:
+        """Move a job whose adapter or images a replica could not load. False if none is left to try."""
+        others = [replica for replica in self._ready if replica.address not in job.siblings.unable]
+        if not any(replica.can_take(job) for replica in others):
+            return False
+        self._move(job, kind="load", reason="a replica could not load its adapter or an image")
+        return True
 
     def _num_held(self) -> int:
         """Until the first engine has greeted, requests wait in `limits`, before they are jobs."""

@@ -5,6 +5,7 @@ from enum import Enum, auto
 from typing import Protocol
 
 from octavo_api.generation.choice import Choice
+from octavo_proto import engine_pb2 as pb
 
 _numbers = itertools.count(1)
 
@@ -12,8 +13,8 @@ _numbers = itertools.count(1)
 class JobState(Enum):
     UNPLACED = auto()  # it is new, or has just left a replica, and is about to be submitted or held
     HELD = auto()  # no replica can take it now, so the fleet keeps it
-    SUBMITTED = auto()  # it is on a replica that has not yet sent it a token
-    STREAMING = auto()  # it is on a replica that has
+    SUBMITTED = auto()  # it is on a replica, and its choice has had no token from there
+    STREAMING = auto()  # it is on a replica, and its choice has had one
     PAUSED = auto()  # its reader fell behind, so it left its replica until the reader catches up
     ENDED = auto()  # it finished, failed or was aborted
 
@@ -42,6 +43,7 @@ class Siblings:
     is_single: bool = False  # the call has just one job
     number: int = field(default_factory=_numbers.__next__)
     suspects: dict["Job", None] = field(default_factory=dict)  # an ordered set
+    unable: set[str] = field(default_factory=set)  # the addresses that could not load its adapter or its images
     failed: bool = False
     trace: Trace | None = None
 
@@ -69,6 +71,8 @@ class Job:
     behind_since: float = 0.0  # 0 unless it is past `max_unread`
     crashes: int = 0  # that it took part in since its last token
     trial: Trial | None = None
+    last_run: int | None = None  # the tokens that it had gained on the last replica that crashed under it
+    probation: int = 0  # for a suspect, the tokens to withhold, since they are no proof of innocence
     weights: str = ""  # of the replica that made its tokens
     held_since: float = 0.0
 
@@ -77,6 +81,8 @@ class Job:
     wire_id: int = 0  # its id on the stream to that replica
     uncached_tokens: int = 0  # what it adds to that replica's backlog while it is SUBMITTED
     activity: Activity = Activity.ACTIVE
+    resumed_at: int = 0  # the tokens that it came with
+    withheld: list[tuple[int, pb.Logprobs | None]] = field(default_factory=list)  # on probation
 
     @property
     def needs(self) -> frozenset[str]:
@@ -99,4 +105,5 @@ class Job:
     def acquit(self) -> None:
         self.crashes = 0
         self.trial = None
+        self.probation = 0
         self.siblings.suspects.pop(self, None)

@@ -13,12 +13,14 @@ from octavo_proto import features
 
 _FINISH_REASONS = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length"}
 _REQUEST_OVERHEAD_BYTES = 2048  # an engine takes about as long over any request as over this much of a prompt
+_LOADED_FEATURES = {features.ADAPTERS, features.IMAGES}
 _CATCH_UP_SECONDS = 0.25  # a reader is slow only if it stays behind: one message can bring many steps' tokens
 
 
 class Drawbacks(NamedTuple):
     """Reasons to prefer another replica for a job. They compare as a tuple, so the gravest comes first."""
 
+    could_not_load: bool
     cuts_output_short: bool
     has_trial: bool
     is_full: bool
@@ -36,6 +38,8 @@ class Owner(Protocol):
     def hold(self, job: Job) -> None: ...
 
     def rescue(self, jobs: list[Job], crashed: bool, reason: str) -> None: ...
+
+    def try_elsewhere(self, job: Job) -> bool: ...
 
 
 class Replica:
@@ -101,6 +105,7 @@ class Replica:
     def drawbacks(self, job: Job) -> Drawbacks:
         request = job.choice.request
         return Drawbacks(
+            could_not_load=self.address in job.siblings.unable,
             cuts_output_short=len(request.prompt_tokens) + request.max_tokens > self.info.max_model_len,
             has_trial=bool(self._on_trial),
             is_full=self.num_requests >= self.info.max_requests,
@@ -117,6 +122,8 @@ class Replica:
         job.wire_id = next(self._wire_ids)
         job.weights = self._weights_for(job)
         job.uncached_tokens = uncached_tokens
+        job.resumed_at = len(job.choice.tokens)
+        job.withheld = []
         self.jobs[job.wire_id] = job
         self._own_backlog += uncached_tokens
         is_announced_first = job.is_suspect and features.BLAME in self.features
@@ -168,11 +175,7 @@ class Replica:
                 job.choice.vector = vector
         for wire_id, reason in message.failed.items():
             if job := self.jobs.get(wire_id):
-                self._remove(job, JobState.ENDED)
-                if wire_id in message.model_faults:
-                    job.choice.fail(ModelError(reason))
-                else:
-                    job.choice.fail(InvalidRequestError(job.choice.prepared.grammar_field, reason))
+                self._note_failed(job, reason, is_model_fault=wire_id in message.model_faults)
         if message.ids:
             self._deliver(message)
         if self._has_freed_suspects:  # a held job may have been waiting for that
@@ -218,6 +221,19 @@ class Replica:
             self.connection.next_message().confirmed_ids.append(job.wire_id)
         job.activity = Activity.ACTIVE
 
+    def _note_failed(self, job: Job, reason: str, is_model_fault: bool) -> None:
+        may_load_elsewhere = is_model_fault and job.state is JobState.SUBMITTED and job.needs & _LOADED_FEATURES
+        self._remove(job, JobState.UNPLACED)
+        if may_load_elsewhere:
+            job.siblings.unable.add(self.address)
+            if self._owner.try_elsewhere(job):
+                return
+        job.state = JobState.ENDED
+        if is_model_fault:
+            job.choice.fail(ModelError(reason))
+        else:
+            job.choice.fail(InvalidRequestError(job.choice.prepared.grammar_field, reason))
+
     def _update(self, status: pb.Status) -> None:
         for wire_id in status.waiting_ids:
             if job := self.jobs.get(wire_id):
@@ -248,10 +264,16 @@ class Replica:
             job = self.jobs.get(wire_id)
             if job is None:
                 continue
-            if job.state is submitted:
-                self._start_streaming(job)
             choice = job.choice
             is_last = wire_id in finished and last_index[wire_id] == index
+            if job.state is submitted:
+                if len(job.withheld) < job.probation and not is_last:
+                    job.withheld.append((token, logprobs.get(index)))
+                    continue
+                num_delivered += self._start_streaming(job, now)
+                if choice.finish_reason:  # by a stop string among the withheld tokens
+                    self.withdraw(job, JobState.ENDED)
+                    continue
             finish_reason = _FINISH_REASONS[finished[wire_id]] if is_last else None
             choice.add(token, logprobs.get(index), finish_reason)
             self._metrics.note_token(job, now)
@@ -270,11 +292,18 @@ class Replica:
         if now - job.behind_since >= _CATCH_UP_SECONDS:
             self.withdraw(job, JobState.PAUSED)
 
-    def _start_streaming(self, job: Job) -> None:
-        """A token is progress, which clears the job of suspicion."""
+    def _start_streaming(self, job: Job, now: float) -> int:
+        """A token is progress, which clears the job of suspicion. Returns how many withheld ones its choice took."""
         self._uncount_submitted(job)
         job.state = JobState.STREAMING
         job.acquit()
+        choice = job.choice
+        for token, logprobs in job.withheld:
+            if not choice.finish_reason:
+                choice.add(token, logprobs, engine_finish=None)
+                self._metrics.note_token(job, now)
+        job.withheld = []
+        return len(choice.tokens) - job.resumed_at
 
     def _uncount_submitted(self, job: Job) -> None:
         """Only a SUBMITTED job counts towards the backlog, or can be a suspect."""
