@@ -50,13 +50,14 @@ def test_gateway_engine_worker(released, gateway, engine, worker):
 @pytest.mark.parametrize(("first", "second"), list(itertools.permutations(AGES)))
 @pytest.mark.parametrize("gateway", AGES)
 def test_a_stream_fails_over(released, gateway, first, second):
+    """Between engines of both ages. The workers are of one, since the release's hash of the weights is another."""
     with Deployment(models() / "llama") as deployment:
         doomed = deployment.start_replica(engine=tree(first), worker=tree(first), index=0)
         client = deployment.start_gateway(tree(gateway), replicas=2)
         chunks = client.stream(STREAM)
         opening = next(chunks)
         os.kill(doomed.ranks[0].pid, signal.SIGSTOP)  # or it would finish while the other replica starts
-        deployment.start_replica(engine=tree(second), worker=tree(second), index=1)
+        deployment.start_replica(engine=tree(second), worker=tree(first), index=1)
         deployment.wait_until(lambda: client.metric("octavo_replicas_ready") == 2)
         doomed.engine.kill()
         assert_same(released["stream"], joined([opening, *chunks]))

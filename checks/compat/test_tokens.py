@@ -53,7 +53,8 @@ def test_interpreter(case, ranks):
 
 
 @pytest.mark.parametrize("gateway", ["old", "new"])
-def test_no_stream_moves_to_kernels_that_round_differently(gateway):
+def test_no_stream_moves_from_the_releases_worker(gateway):
+    """Its Triton kernels round differently, and its hash of the weights only samples them."""
     with Deployment(models() / "llama") as deployment:
         doomed = deployment.start_replica(engine=tree("old"), worker=tree("old"), worker_flags=INTERPRETER)
         client = deployment.start_gateway(tree(gateway), replicas=2, flags=["--hold-timeout", 3])

@@ -18,7 +18,7 @@ def start_node(model, flags, rank):
 def fine_tuned(tiny_llama, tmp_path_factory):
     folder = shutil.copytree(tiny_llama, tmp_path_factory.mktemp("tuned") / "model")
     tensors = load_file(folder / "model.safetensors")
-    tensors["model.layers.1.self_attn.q_proj.weight"] = tensors["model.layers.1.self_attn.q_proj.weight"] + 0.01
+    tensors["model.layers.1.self_attn.q_proj.weight"][3, 5] += 0.01
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     return folder
 
@@ -26,7 +26,7 @@ def fine_tuned(tiny_llama, tmp_path_factory):
 def test_a_node_with_the_same_config_and_other_weights_is_refused(tiny_llama, fine_tuned):
     flags = node_flags(free_port())
     with start_node(tiny_llama, flags, rank=0) as leader:
-        assert_one_line_error(worker(fine_tuned, *flags, "--node-rank", 1), "rank 1 has weights", "rank 0 has")
+        assert_one_line_error(worker(fine_tuned, *flags, "--node-rank", 1), "node 1 has weights", "node 0 has")
         assert leader.process.wait(20) == 1
 
 

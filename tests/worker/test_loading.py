@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from octavo_proto.steps import Sampling
 from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
+from octavo_worker.checkpoint import checksum
 from octavo_worker.models.registry import read_config
 from tests.support.in_process import generate, load
 from tests.support.probes import next_logprobs
@@ -133,6 +134,21 @@ def test_a_missing_shard_is_named(tmp_path):
     (shard := next(tmp_path.glob("model-00002*"))).unlink()
     with pytest.raises(StartupError, match=f"has no {shard.name}"):
         load(tmp_path)
+
+
+def test_every_byte_of_every_file_counts_in_the_checksum(tmp_path, monkeypatch):
+    monkeypatch.setattr(checksum, "_PIECE_BYTES", 16)
+    monkeypatch.setattr(checksum, "_READ_BYTES", 4)
+    paths = [tmp_path / "first", tmp_path / "second"]
+
+    def of(content, threads=2):
+        paths[0].write_bytes(content[:32])
+        paths[1].write_bytes(content[32:])
+        return checksum.Checksum(paths, threads).wait()
+
+    changed = {of(bytes(place) + b"\x01" + bytes(69 - place)) for place in range(70)}
+    assert len(changed | {of(bytes(70))}) == 71
+    assert of(bytes(70), threads=1) == of(bytes(70))
 
 
 def test_a_worker_names_its_weights_and_their_quantization(folder, tmp_path):

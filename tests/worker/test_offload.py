@@ -111,7 +111,7 @@ def test_a_disk_that_hangs_is_set_aside_and_tried_again_later(monkeypatch, caplo
     assert b"\x02" not in calls
 
 
-def test_weights_that_change_between_the_samples_have_another_identity_on_disk(tiny_llama, tmp_path):
+def test_weights_that_differ_in_one_bit_have_another_identity_and_a_copy_has_the_same(tiny_llama, tmp_path):
     weights = shutil.copytree(tiny_llama, tmp_path / "model") / "model.safetensors"
 
     def identity(folder):
@@ -119,11 +119,13 @@ def test_weights_that_change_between_the_samples_have_another_identity_on_disk(t
         return info.weights_hash, next(folder.glob("octavo-kv-0/0/*")).name
 
     before = identity(tmp_path / "before")
+    shutil.copyfile(f"{tiny_llama}/{weights.name}", weights)
+    assert identity(tmp_path / "copied") == before
     times = weights.stat()
     content = bytearray(weights.read_bytes())
     content[(len(content) // 1024 * 500 - 8) // 4 * 4] ^= 1
     weights.write_bytes(content)
     os.utime(weights, ns=(times.st_atime_ns, times.st_mtime_ns))
     after = identity(tmp_path / "after")
-    assert after[0] == before[0]
+    assert after[0] != before[0]
     assert after[1] != before[1]

@@ -21,7 +21,6 @@ from octavo_worker.models.registry import read_config
 from octavo_worker.parallel.group import Group
 from octavo_worker.parallel.shard import check_divisible
 from octavo_worker.settings import WorkerSettings
-from octavo_worker.startup.identity import weights_hash
 from octavo_worker.vitals import Vitals
 
 log = logging.getLogger(__name__)
@@ -56,10 +55,6 @@ def _terms(settings: WorkerSettings, files: ModelFiles, config: ModelConfig) -> 
     }
     for name, value in settings.model_dump(include=_SHARED_SETTINGS).items():
         terms[f"--{name.replace('_', '-')}"] = "unset" if value is None else str(value)
-    has_weights = settings.load_format != "dummy" and not files.is_shape
-    if settings.nnodes > 1 and has_weights and not files.commit:  # a commit stands for its weights
-        stored = files.fetch_weights(safetensors_only=settings.load_format == "safetensors")
-        terms["weights"] = weights_hash([path for path in stored.paths if path.exists()])[:12]
     return terms
 
 

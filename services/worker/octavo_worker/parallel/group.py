@@ -74,7 +74,7 @@ def _announce(listener: socket.socket, settings: WorkerSettings) -> None:
 
 def _difference(hello: _Hello, terms: dict[str, str]) -> str | None:
     for name, ours in terms.items():
-        theirs = hello.terms.get(name, ours)  # an earlier release states fewer
+        theirs = hello.terms.get(name)
         if theirs != ours:
             return f"rank {hello.rank} has {name} {theirs}, and rank 0 has {ours}"
     return None

@@ -1,35 +1,32 @@
 """What a worker tells its engine about the model that it loaded."""
 
 import hashlib
-from collections.abc import Sequence
-from pathlib import Path
+
+import torch
 
 from octavo_proto import PROTOCOL_VERSION, features
 from octavo_proto.steps import Capacity, WorkerInfo
+from octavo_runtime.errors import StartupError
 from octavo_runtime.fingerprint import config_hash
 from octavo_runtime.model_files import ModelFiles
+from octavo_worker.checkpoint.checksum import Checksum
+from octavo_worker.parallel import collectives
 
-_SAMPLES_A_FILE = 1024
-_SAMPLE_BYTES = 256
 
-
-def weights_hash(paths: Sequence[Path]) -> str:
-    """Of evenly spaced samples, since reading a large model a second time would take minutes."""
-    digest = hashlib.sha256()
-    for path in paths:
-        size = path.stat().st_size
-        stride = max(size // _SAMPLES_A_FILE, _SAMPLE_BYTES)
-        with path.open("rb", buffering=0) as file:
-            for offset in range(0, size, stride):
-                file.seek(offset)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()
+def agreed_weights_hash(checksum: Checksum | None, node: int, device: torch.device) -> str:
+    """Node 0's, on every rank. Only the first rank of each node has a checksum, which is of that node's files."""
+    own = checksum.wait() if checksum else bytes(hashlib.sha256().digest_size)
+    shared = torch.tensor(list(own), dtype=torch.uint8, device=device)
+    collectives.from_first_rank(shared)
+    first = bytes(shared.tolist())
+    if checksum and own != first:
+        raise StartupError(f"node {node} has weights {own.hex()[:12]}, and node 0 has {first.hex()[:12]}")
+    return first.hex()
 
 
 def describe(
-    files: ModelFiles, weight_files: Sequence[Path], dtype: str, quantization: str, vocab_size: int, capacity: Capacity
+    files: ModelFiles, weights_hash: str, dtype: str, quantization: str, vocab_size: int, capacity: Capacity
 ) -> WorkerInfo:
-    """`weight_files` are those that were read: none, for random weights."""
     return WorkerInfo(
         protocol=PROTOCOL_VERSION,
         model=files.name,
@@ -39,7 +36,7 @@ def describe(
         vocab_size=vocab_size,
         capacity=capacity,
         config_hash=config_hash(files),
-        weights_hash=weights_hash(weight_files) if weight_files else "dummy",
+        weights_hash=weights_hash,
         quantization=quantization,
         features=features.supported(),
     )

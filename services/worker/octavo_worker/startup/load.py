@@ -2,7 +2,6 @@
 
 import logging
 import math
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from octavo_runtime.image_processor import reason_for_no_images
 from octavo_runtime.model_files import ModelFiles
 from octavo_runtime.pooling import Pooling
 from octavo_worker.adapters.bank import AdapterBank
+from octavo_worker.checkpoint.checksum import Checksum
 from octavo_worker.checkpoint.completeness import check_all_read, check_has_head
 from octavo_worker.checkpoint.loader import DTYPES, Checkpoint, RandomWeights
 from octavo_worker.checkpoint.matrices import MatrixLoader
@@ -35,7 +35,7 @@ from octavo_worker.startup.devices import Cpu, Device, choose_device
 from octavo_worker.startup.draft import DraftFiles, report
 from octavo_worker.startup.extras import Extras
 from octavo_worker.startup.fit import check_fit
-from octavo_worker.startup.identity import describe
+from octavo_worker.startup.identity import agreed_weights_hash, describe
 from octavo_worker.startup.mtp import load_mtp_head
 from octavo_worker.startup.pool import PoolLayout
 from octavo_worker.step.pooling_runner import PoolingRunner
@@ -82,7 +82,7 @@ class _Loaded(NamedTuple):
     kernels: Kernels
     dtype: torch.dtype
     arithmetic: str  # as in Device
-    weight_files: list[Path]
+    checksum: Checksum | None  # on the first rank of each node
     extras: Extras
     draft: Draft | MtpHead | None
 
@@ -120,7 +120,7 @@ def load(
         collectives.connect(group, plan.device.where)
     torch.set_num_threads(1)  # its pool would compete with the kernels'
     try:
-        loaded = _load_model(plan, files)
+        loaded = _load_model(plan, files, group)
         started = _start_runner(plan, loaded)
         capacity = offloading.with_tiers(
             started.capacity, settings, block_bytes=started.blocks[0].numel(), ranks_here=group.machine.size
@@ -129,6 +129,7 @@ def load(
         cause = ". ".join(first_line(error).split(". ")[:3])
         raise StartupError(f"{cause}: lower --max-num-batched-tokens, or {plan.device.more_memory}") from None
 
+    weights_hash = "dummy" if is_dummy else agreed_weights_hash(loaded.checksum, settings.node_rank, plan.device.where)
     dtype_name = str(loaded.dtype).removeprefix("torch.")
     has_fp8_cache = settings.kv_cache_dtype == "fp8"
     arithmetic = dtype_name + loaded.arithmetic
@@ -144,7 +145,7 @@ def load(
         )
     info = describe(
         files=files,
-        weight_files=loaded.weight_files,
+        weights_hash=weights_hash,
         # Streams move only among equals.
         dtype=arithmetic + (", with an FP8 cache" if has_fp8_cache else ""),
         quantization=plan.quantization.name,
@@ -152,9 +153,7 @@ def load(
         capacity=capacity,
     )
     info = loaded.extras.in_info(info)
-    disk = offloading.open_disk(
-        settings, info, blocks=started.blocks, shard=group.shard, weight_files=loaded.weight_files
-    )
+    disk = offloading.open_disk(settings, info, blocks=started.blocks, shard=group.shard)
     if disk is None:
         info = replace(info, capacity=replace(capacity, disk_blocks=0))
     if capacity.host_blocks:
@@ -162,7 +161,7 @@ def load(
     return started.runner, info
 
 
-def _load_model(plan: _Plan, files: ModelFiles) -> _Loaded:
+def _load_model(plan: _Plan, files: ModelFiles, group: Group) -> _Loaded:
     settings = plan.settings
     leads = plan.shard.rank == 0
 
@@ -185,9 +184,12 @@ def _load_model(plan: _Plan, files: ModelFiles) -> _Loaded:
     )
     if leads:
         log.info("loading %s (the first start also compiles kernels)", files.name)
+    checksum = None
     if not plan.is_dummy:
         checkpoint = checkpoint or fetch()
         check_has_head(checkpoint, files, plan.config)
+        if group.local_rank == 0:
+            checksum = Checksum(checkpoint.paths, threads=plan.threads * group.local_size)
 
     weights = checkpoint or RandomWeights(plan.config, dtype=stored, device=plan.device.where)
     kernels = plan.device.kernels(dtype, fp8_products=plan.quantization.has_fp8_activations)
@@ -244,7 +246,7 @@ def _load_model(plan: _Plan, files: ModelFiles) -> _Loaded:
         kernels=kernels,
         dtype=dtype,
         arithmetic=arithmetic,
-        weight_files=checkpoint.paths if checkpoint else [],
+        checksum=checksum,
         extras=extras,
         draft=draft,
     )

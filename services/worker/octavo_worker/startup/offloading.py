@@ -4,7 +4,7 @@ import hashlib
 import importlib.metadata
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -58,9 +58,7 @@ def with_tiers(capacity: Capacity, settings: WorkerSettings, block_bytes: int, r
     )
 
 
-def open_disk(
-    settings: WorkerSettings, info: WorkerInfo, blocks: Tensor, shard: Shard, weight_files: Sequence[Path]
-) -> DiskTier | None:
+def open_disk(settings: WorkerSettings, info: WorkerInfo, blocks: Tensor, shard: Shard) -> DiskTier | None:
     """None on every rank if any cannot use the folder. It is only a cache, so that stops no worker."""
     if not (info.capacity.disk_blocks and settings.kv_offloading_dir):
         return None
@@ -71,7 +69,7 @@ def open_disk(
     lane = int(shared)
     if lane < 0:
         return None
-    identity = _identity(settings, info, blocks, weight_files)
+    identity = _identity(settings, info, blocks)
 
     def open_tier() -> DiskTier:
         tier = DiskTier(
@@ -110,7 +108,7 @@ def _unless_it_fails(work: Callable[[], _T], seconds: float) -> _T | None:
     return None
 
 
-def _identity(settings: WorkerSettings, info: WorkerInfo, blocks: Tensor, weight_files: Sequence[Path]) -> str:
+def _identity(settings: WorkerSettings, info: WorkerInfo, blocks: Tensor) -> str:
     code = hashlib.sha256()
     for source in sorted(Path(octavo_worker.__file__).parent.rglob("*.py")):
         code.update(source.read_bytes())
@@ -119,8 +117,6 @@ def _identity(settings: WorkerSettings, info: WorkerInfo, blocks: Tensor, weight
         [each.version for name in _LIBRARIES for each in importlib.metadata.distributions(name=name)],
         torch.cuda.get_device_name(blocks.device) if blocks.is_cuda else torch.backends.cpu.get_cpu_capability(),
         (info.config_hash, info.weights_hash, info.dtype, info.quantization),
-        # The hash of the weights only samples them. A tool can keep a file's mtime, but not its ctime.
-        info.revision or [(path.stat().st_mtime_ns, path.stat().st_ctime_ns) for path in weight_files],
         (info.image_settings, info.image_arithmetic),
         (info.capacity.block_size, info.capacity.groups, info.capacity.state_blocks, blocks.shape[1:]),
         (settings.tensor_parallel_size, settings.enable_expert_parallel),
