@@ -31,8 +31,16 @@ _VLLM_SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "kv_cache_memory_bytes": ("VLLM_CPU_KVCACHE_SPACE", _gibibytes),
     "log_level": ("VLLM_LOGGING_LEVEL", _log_level),
 }
-# To ignore these would serve other weights than were meant.
-_LACKED = ("VLLM_MODEL_REDIRECT_PATH", "VLLM_USE_MODELSCOPE")
+# To ignore these would serve other weights than were meant, or requests that were meant to be refused.
+_LACKED = (
+    "VLLM_MODEL_REDIRECT_PATH",
+    "VLLM_USE_MODELSCOPE",
+    "VLLM_MAX_BAD_WORDS_TOTAL_TOKENS",
+    "VLLM_MAX_COMPLETION_PROMPTS",
+    "VLLM_MAX_NUM_BAD_WORDS",
+    "VLLM_MAX_N_SEQUENCES",
+    "VLLM_MAX_STOP_STRINGS",
+)
 _UNHEEDED = (
     "VLLM_ALLOW_LONG_MAX_MODEL_LEN",
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING",
@@ -41,11 +49,6 @@ _UNHEEDED = (
     "VLLM_HOST_IP",
     "VLLM_LOGGING_CONFIG_PATH",
     "VLLM_LORA_RESOLVER_CACHE_DIR",
-    "VLLM_MAX_BAD_WORDS_TOTAL_TOKENS",
-    "VLLM_MAX_COMPLETION_PROMPTS",
-    "VLLM_MAX_NUM_BAD_WORDS",
-    "VLLM_MAX_N_SEQUENCES",
-    "VLLM_MAX_STOP_STRINGS",
     "VLLM_PLUGINS",
     "VLLM_SERVER_DEV_MODE",
 )

@@ -169,7 +169,10 @@ def _draft_length(value: object, given: Values) -> Values:
     return {"speculative_config.num_speculative_tokens": dotted.json_or_text(str(value))}
 
 
-_STRUCTURED_OUTPUTS = {"backend": ignored, "disable_any_whitespace": ignored, "reasoning_parser": _reasoning_parser}
+_STRUCTURED_OUTPUTS = {
+    **dict.fromkeys(("backend", "disable_any_whitespace", "disable_additional_properties"), ignored),
+    "reasoning_parser": _reasoning_parser,
+}
 _LOGGING = {"log_level": log_level, "formatter": same_as("log_format"), "configure_logging": ignored}
 
 SERVE: Table = {
