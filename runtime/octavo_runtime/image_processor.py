@@ -2,15 +2,12 @@
 
 import hashlib
 import json
-import logging
 from dataclasses import dataclass
 from typing import Any, Self
 
 from octavo_runtime.errors import StartupError, first_line
 from octavo_runtime.model_files import ModelFiles
 from octavo_runtime.settings import ImageSettings
-
-log = logging.getLogger(__name__)
 
 # By model_type, the models whose images Octavo takes.
 _KINDS = {
@@ -20,6 +17,8 @@ _KINDS = {
     **dict.fromkeys(("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), "Qwen2VL"),
 }
 _SIZE_OPTIONS = ("size", "min_pixels", "max_pixels", "do_image_splitting", "max_soft_tokens")
+# They are for videos, which Octavo does not take, or choose among transformers' implementations.
+_HARMLESS_OPTIONS = ("fps", "num_frames", "min_frames", "max_frames", "do_sample_frames", "use_fast", "device")
 
 
 def reason_for_no_images(files: ModelFiles, settings: ImageSettings) -> str | None:
@@ -54,7 +53,8 @@ class ImageProcessor:
         kind = _KINDS[(files.config() or {})["model_type"]]
         processor_class = getattr(transformers, f"{kind}ImageProcessorPil")
         stored = _stored_settings(files) or {}
-        given = _checked_options(settings.mm_processor_kwargs, known=processor_class.valid_kwargs.__annotations__)
+        usable = [name for name in _SIZE_OPTIONS if name in processor_class.valid_kwargs.__annotations__]
+        given = {name: value for name, value in settings.mm_processor_kwargs.items() if name in usable}
         stored = _with_size(stored, given.get("size"))
         if stored.get("do_pan_and_scan"):
             raise StartupError(
@@ -64,6 +64,7 @@ class ImageProcessor:
             processor = processor_class.from_dict(stored | given)
         except Exception as error:  # it checks nothing by name
             raise StartupError(f"the image processor's settings are wrong: {first_line(error)}") from None
+        _check_options(settings.mm_processor_kwargs, usable, processor)
         settings_hash = hashlib.sha256(json.dumps(stored | given, sort_keys=True).encode()).hexdigest()
         return cls(kind=kind, transformers=processor, settings_hash=settings_hash)
 
@@ -79,11 +80,9 @@ def _with_size(stored: dict[str, Any], size: object) -> dict[str, Any]:
     return result
 
 
-def _checked_options(options: dict[str, Any], known: dict[str, Any]) -> dict[str, Any]:
+def _check_options(options: dict[str, Any], usable: list[str], processor: Any) -> None:
+    """Any other option may only repeat what the processor does anyway."""
     for name, value in options.items():
-        if name not in known:
-            log.warning("--mm-processor-kwargs has %s, which this model's image processor does not read", name)
-        elif name not in _SIZE_OPTIONS and value:
-            usable = ", ".join(name for name in _SIZE_OPTIONS if name in known)
-            raise StartupError(f"--mm-processor-kwargs has {name}, and Octavo supports only {usable}")
-    return {name: value for name, value in options.items() if name in known and name in _SIZE_OPTIONS}
+        repeats = hasattr(processor, name) and (value or None) == (getattr(processor, name) or None)
+        if not (name in usable or name in _HARMLESS_OPTIONS or repeats):
+            raise StartupError(f"--mm-processor-kwargs has {name}, and Octavo supports only {', '.join(usable)}")

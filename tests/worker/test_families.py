@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
 from octavo_worker.models.registry import FAMILIES, read_config
 from tests.support.tiny_models import NESTED, SHAPES, edit_config, random_model
@@ -49,7 +50,10 @@ def test_no_field_of_a_second_base_is_lost(family):
 
 
 @pytest.mark.parametrize("family", ["mixtral", "phi3", "qwen3_moe"])
-def test_layer_types_are_ignored_where_transformers_ignores_them(tmp_path, family):
+def test_a_family_with_one_window_for_all_layers_refuses_other_layer_types(tmp_path, family):
     random_model(family).config.save_pretrained(tmp_path)
-    edit_config(tmp_path, layer_types=["full_attention", "sliding_attention"])
+    edit_config(tmp_path, layer_types=["sliding_attention", "sliding_attention"])
     assert read_config(ModelFiles.open(str(tmp_path))).window(0) == 5
+    edit_config(tmp_path, layer_types=["full_attention", "sliding_attention"])
+    with pytest.raises(StartupError, match="layer_types"):
+        read_config(ModelFiles.open(str(tmp_path)))

@@ -5,17 +5,22 @@ import json
 import shutil
 
 import pytest
+import transformers
 
+from octavo._flags import variables
+from octavo._flags.report import Report
 from octavo_api.fleet.identity import ModelIdentity
 from octavo_proto import PROTOCOL_VERSION
 from octavo_proto import engine_pb2 as pb
 from octavo_proto.steps import Sampling
 from octavo_runtime.errors import StartupError
 from octavo_runtime.fingerprint import config_hash
+from octavo_runtime.image_processor import ImageProcessor
 from octavo_runtime.model_files import ModelFiles
 from octavo_runtime.overrides import overridden
-from octavo_runtime.settings import ModelSource
+from octavo_runtime.settings import ImageSettings, ModelSource
 from octavo_worker.models.registry import read_config
+from octavo_worker.vision.description import Vision
 from tests.support.in_process import generate, load
 from tests.support.tiny_models import edit_config, reference_logprobs, save_model
 
@@ -78,7 +83,7 @@ def test_plain_fields_are_replaced_under_any_of_their_names(tiny_llama):
 def test_a_name_that_only_a_validator_reads_may_be_overridden(tmp_path):
     edit_config(save_model(tmp_path, "gemma3_text"), rope_parameters=None)
     assert read_config(files_of(tmp_path, hf_overrides={"rope_local_base_freq": 77})).local_rope.rope_theta == 77
-    with pytest.raises(StartupError, match="has rope_locl_base_freq, which"):
+    with pytest.raises(StartupError, match="rope_locl_base_freq is 77, which"):
         read_config(files_of(tmp_path, hf_overrides={"rope_locl_base_freq": 77}))
 
 
@@ -126,3 +131,45 @@ def test_a_gateway_refuses_an_engine_with_other_overrides(folder):
     assert "config.json" in objection(scaled, released_hash)
     assert "config.json" in objection(plain, config_hash(scaled))
     assert objection(scaled, config_hash(files_of(folder, hf_overrides={"rope_parameters": YARN}))) is None
+
+
+def test_a_tower_takes_the_overrides_that_it_reads_and_refuses_the_others(tmp_path):
+    transformers.AutoConfig.for_model("gemma3").save_pretrained(tmp_path)
+
+    def tower_config(**changes):
+        files = files_of(tmp_path, hf_overrides={"vision_config": changes})
+        return Vision.of(files, read_config(files), ImageSettings()).config.vision_config
+
+    assert tower_config(layer_norm_eps=0.5).layer_norm_eps == 0.5
+    with pytest.raises(StartupError, match=r"has vision_config\.rms_norm_eps, which"):
+        tower_config(rms_norm_eps=0.5)
+
+
+@pytest.mark.parametrize(
+    ("options", "refused"),
+    [
+        ({"max_pixel": 5000}, "max_pixel"),
+        ({"do_image_splitting": False}, "do_image_splitting"),
+        ({"do_resize": False}, "do_resize"),
+        ({"patch_size": 7}, "patch_size"),
+        ({"do_resize": True, "patch_size": 14, "fps": 2}, None),
+    ],
+)
+def test_an_image_option_that_would_not_apply_is_refused(tmp_path, options, refused):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen2_5_vl"}))
+
+    def settings_hash(options):
+        return ImageProcessor.open(files_of(tmp_path), ImageSettings(mm_processor_kwargs=options)).settings_hash
+
+    if refused:
+        with pytest.raises(StartupError, match=f"has {refused}, and Octavo supports only size, min_pixels, max_pixels"):
+            settings_hash(options)
+    else:
+        assert settings_hash(options) == settings_hash({})
+
+
+def test_a_limit_of_vllms_that_would_not_hold_refuses_the_start(monkeypatch):
+    monkeypatch.setenv("VLLM_MAX_N_SEQUENCES", "4")
+    variables.read(ModelSource.model_fields, report := Report())
+    with pytest.raises(StartupError, match="does not support vLLM's VLLM_MAX_N_SEQUENCES"):
+        report.raise_problems()

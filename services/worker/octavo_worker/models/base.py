@@ -6,7 +6,7 @@ A field that would change the arithmetic is declared with the values that we sup
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveInt, model_validator
 
@@ -23,6 +23,7 @@ class ModelConfig(BaseModel):
     model_type: ClassVar[str]
     is_encoder: ClassVar[bool] = False  # each token sees the whole prompt
     overflows_float16: ClassVar[bool] = False  # its trained activations may pass 65,504
+    rope_keys: ClassVar[tuple[str, ...]] = ()  # of config.json, from which its ropes are gathered
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
@@ -97,15 +98,6 @@ class ModelConfig(BaseModel):
     def parameter_count(self) -> int:
         """Of the matrices, which is nearly all."""
         return self.layer_parameters + self.table_parameters
-
-    @model_validator(mode="before")
-    @classmethod
-    def _attends_as_declared(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        """Embedders set this on any decoder. A family that implements some value of it declares the field."""
-        name = "use_bidirectional_attention"
-        if fields.get(name) and not cls.is_encoder and name not in cls.model_fields:
-            raise ValueError(f"{name} is {fields[name]!r}, and Octavo runs this family only causally")
-        return fields
 
     @model_validator(mode="after")
     def _whole_groups(self) -> Self:

@@ -28,6 +28,7 @@ class Bert(ModelConfig):
     layer_norm_eps: float = 1e-12
     position_embedding_type: Literal["absolute"] = "absolute"
     is_decoder: Literal[False] = False
+    add_cross_attention: Literal[False] = False
 
     @property
     def first_position(self) -> int:

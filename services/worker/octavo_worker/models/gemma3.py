@@ -25,6 +25,7 @@ class Gemma3Text(WindowedLlama):
     architecture = "Gemma3ForCausalLM"
     model_type = "gemma3_text"
     overflows_float16 = True
+    rope_keys = (*WindowedLlama.rope_keys, "rope_local_base_freq")
 
     # Published configs leave out whatever is at its default.
     vocab_size: PositiveInt = 262208

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from octavo_runtime.overrides import ROPE_FIELDS
 from octavo_worker.checkpoint.stored import MtpNames, Stored, gated_mlp
 from octavo_worker.models.base import ModelConfig
 from octavo_worker.models.rope import QueryGrowth, Rope, gather_rope
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 class Llama(ModelConfig):
     architecture = "LlamaForCausalLM"
     model_type = "llama"
+    rope_keys: ClassVar[tuple[str, ...]] = ROPE_FIELDS
     default_rope_theta: ClassVar[float] = 10000.0
     norm_offset: ClassVar[float] = 0.0  # its norms multiply by this plus their weight
     default_rotary_share: ClassVar[float | None] = None
@@ -34,6 +36,8 @@ class Llama(ModelConfig):
     mlp_bias: bool = False
     rope_parameters: Rope = Field(discriminator="rope_type")
     rope_interleaved: Literal[False] = False
+    use_rope: Literal[True] = True
+    position_embedding_type: Literal["rope", "rotary"] | None = None
 
     @property
     def feed_forward_parameters(self) -> int:

@@ -19,6 +19,7 @@ class MiniMaxM2(Mixtral):
     model_type = "minimax_m2"
     default_rope_theta = 5e6
     default_rotary_share = 1.0
+    rope_keys = (*Mixtral.rope_keys, "rotary_dim")
 
     head_dim: PositiveInt | None = 128
     max_position_embeddings: PositiveInt = 196608

@@ -1,6 +1,8 @@
 """From a config.json to its family, or to a refusal that names the cause."""
 
+import json
 import re
+import reprlib
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +10,7 @@ from pydantic import AliasChoices, ValidationError
 
 from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
-from octavo_runtime.overrides import ROPE_FIELDS, SUB_CONFIGS
+from octavo_runtime.overrides import SUB_CONFIGS
 from octavo_worker.checkpoint.quantization.schemes import find_scheme
 from octavo_worker.models import (
     bert,
@@ -35,6 +37,7 @@ from octavo_worker.models import (
 )
 from octavo_worker.models.base import ModelConfig
 from octavo_worker.models.nested import NestedText
+from octavo_worker.models.unread_keys import unread_arithmetic
 
 FAMILIES: tuple[type[ModelConfig], ...] = (
     llama.Llama,
@@ -115,9 +118,22 @@ def _parse(files: ModelFiles, family: type[ModelConfig], refusal: str) -> ModelC
         if overridden := names & files.overrides.keys():  # the file's other name for it must not win
             fields = {name: value for name, value in fields.items() if name not in names - overridden}
     try:
-        return family.model_validate(fields | {"quantization_config": find_scheme(files, fields)})
+        config = family.model_validate(fields | {"quantization_config": find_scheme(files, fields)})
     except ValidationError as error:
         raise StartupError(f"{refusal}: in {where}, {_describe(error)}") from None
+    if unread := unread_arithmetic(fields, read=_names_read(family), config=config):
+        found = " and ".join(f"{name} is {reprlib.repr(fields[name])}" for name in unread)
+        raise StartupError(
+            f"{refusal}: in {where}, {found}, which Octavo does not implement for a {family.architecture}. "
+            f"Only if the model was trained without that, give --hf-overrides '{json.dumps(dict.fromkeys(unread))}'"
+        )
+    return config
+
+
+def _names_read(family: type[ModelConfig]) -> set[str]:
+    names = {*_READ_ELSEWHERE, *_HARMLESS, *family.rope_keys}
+    names.update(declared.alias or name for name, declared in family.model_fields.items())
+    return names.union(*_spellings(family))
 
 
 def _spellings(family: type[ModelConfig]) -> list[set[str]]:
@@ -130,18 +146,14 @@ def _check_override_names(files: ModelFiles, family: type[ModelConfig], refusal:
     for name, declared in family.model_fields.items():
         if declared.alias and declared.alias != name and name in files.overrides:
             raise StartupError(f"{refusal}: --hf-overrides has {name}, which its config.json calls {declared.alias}")
-    if "rope_parameters" not in family.model_fields and files.overrides.get("rope_scaling"):
+    if not family.rope_keys and files.overrides.get("rope_scaling"):
         raise StartupError(f"{refusal}: a {family.architecture} has no rope to scale")
 
 
 def _ignored_overrides(files: ModelFiles, family: type[ModelConfig], config: ModelConfig) -> list[str]:
     """Those that ask for a change, and make none."""
     stored = files.read_json("config.json") or {}
-    known = {*_READ_ELSEWHERE, *_HARMLESS}
-    known.update(declared.alias or name for name, declared in family.model_fields.items())
-    known.update(*_spellings(family))
-    if "rope_parameters" in family.model_fields:
-        known.update(ROPE_FIELDS)
+    known = _names_read(family)
     if issubclass(family, NestedText) and "text_config" in stored:  # the tower and the gateway read the top
         known.update(stored)
         stored = stored["text_config"]

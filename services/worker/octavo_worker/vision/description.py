@@ -13,6 +13,14 @@ from octavo_worker.models.nested import NestedText, VisionWiring
 TEXT_ALONE = "use --language-model-only to serve its text alone"
 
 
+def _check_overrides(files: ModelFiles, defaults: Any) -> None:
+    """transformers keeps any key that it is given, but a tower reads only those that have a default."""
+    stored = (files.read_json("config.json") or {})["vision_config"] or {}
+    changes = [name for name, value in files.overrides.get("vision_config", {}).items() if value != stored.get(name)]
+    if unread := [f"vision_config.{name}" for name in changes if not hasattr(defaults, name)]:
+        raise StartupError(f"--hf-overrides has {', '.join(unread)}, which this model's vision tower does not read")
+
+
 @dataclass(frozen=True)
 class Vision:
     wiring: VisionWiring
@@ -30,6 +38,7 @@ class Vision:
             config = AutoConfig.for_model(**fields)
         except Exception as error:  # its checks raise anything
             raise StartupError(f"transformers cannot read config.json ({first_line(error)}): {TEXT_ALONE}") from None
+        _check_overrides(files, type(config.vision_config)())
         return cls(
             wiring=text.vision,
             processor=ImageProcessor.open(files, settings),
