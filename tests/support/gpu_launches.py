@@ -151,6 +151,20 @@ def serve_experts(worker):
     serve("int8 experts with act-order", 8, kernels.unwritten(2048, 768, reordered, count=128), by_slot=True)
 
 
+def serve_float32_router(worker):
+    """With the widths of Kimi K2, whose 384 experts' terms are more outputs than any plain router has."""
+    kernels = worker.kernels
+    batch = make_batch(kernels, [0] * 8192, range(8192))
+    router = kernels.pack_float32_router(torch.empty(384, 7168), bias=None)
+    spec = RouterSpec(8, renormalize=True, local_experts=range(384), sigmoid=SigmoidScores(biases=torch.empty(384)))
+
+    def layer(tokens):
+        positions = batch.positions[:tokens]
+        return (kernels.route(rows(tokens, 7168), replace(batch, positions=positions), spec, router).weights,)
+
+    worker.serve_layer("float32 router", layer)
+
+
 def attend(worker, spec, cache_dtype=TYPE, **layout):
     """In a large step, which is first compared with the tile of a small one."""
     kernels = worker.kernels
@@ -233,6 +247,7 @@ SETS = {
     "8b": serve_the_8b_shape,
     "quantized": serve_quantized,
     "experts": serve_experts,
+    "router": serve_float32_router,
     "attention": launch_attention,
     "delta_net": launch_delta_net,
     "rest": launch_the_rest,

@@ -145,6 +145,42 @@ def test_a_router_gives_the_same_bits_in_one_launch_and_in_two(kernels, scores):
         assert torch.equal(few.weights, together.weights[rows])
 
 
+@pytest.mark.parametrize("scores", ["softmax", "sigmoid"])
+def test_a_float32_router_is_not_rounded_in_one_launch_or_in_two(gpu_kernels, scores):
+    """The experts are all alike in 16 bits."""
+    kernels = gpu_kernels
+    weight = (torch.randn(72) / 8).bfloat16().half().float() * (1 + (torch.rand(150, 72) - 0.5) * 2**-12)
+    bias = 1 + torch.rand(150) * 2**-14
+    assert len(weight.to(kernels.dtype).unique(dim=0)) == 1
+    matrix = kernels.pack_float32_router(weight, bias)
+    sigmoid = SigmoidScores(kernels.place(torch.zeros(150))) if scores == "sigmoid" else None
+    spec = replace(router(150, 4, renormalize=False), sigmoid=sigmoid)
+    x = activations(kernels, 20, 72)
+
+    def routed(rows):
+        return kernels.route(x[rows].clone(), make_batch(kernels, [0] * len(x[rows]), range(20)), spec, matrix)
+
+    together = routed(slice(20))
+    logits = x.cpu().double() @ weight.double().T + bias
+    shares = logits.sigmoid() if sigmoid else logits.softmax(1)
+    best = shares.topk(4).values
+    torch.testing.assert_close(shares.gather(1, together.experts.cpu().long()), best, atol=0, rtol=3e-6)
+    torch.testing.assert_close(together.weights.cpu().double(), best, atol=0, rtol=3e-6)
+    for rows in (slice(19, 20), slice(3, 8)):
+        few = routed(rows)
+        assert torch.equal(few.experts, together.experts[rows])
+        assert torch.equal(few.weights, together.weights[rows])
+
+
+@pytest.mark.parametrize(("dtype", "lost"), [(torch.bfloat16, 0), (torch.float16, 2**-46)])
+def test_a_float32_routers_terms_add_up_to_it(dtype, lost):
+    from octavo_worker.kernels.triton import routing
+
+    weight = torch.randn(64, 64) * torch.logspace(-8, 3, 64)
+    first, second, third = routing.split(weight, dtype).double().chunk(3)
+    assert (first + second / 2**11 + third / 2**22 - weight).abs().max() <= lost
+
+
 def test_experts_with_biases(kernels):
     stack, weights = dense_stack(kernels, 3, 2 * 21, 40)
     biases = torch.randn(3, 2 * 21)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from octavo_proto.steps import Sampling
 from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
 from octavo_worker.checkpoint import weight_files
@@ -15,6 +16,7 @@ from octavo_worker.checkpoint.stored import Stored
 from octavo_worker.layers.linear import part_by_input
 from octavo_worker.models.registry import read_config
 from octavo_worker.parallel.shard import Shard, check_divisible
+from tests.support.in_process import generate
 from tests.support.probes import load, next_logprobs
 from tests.support.tiny_models import EXPERT_FAMILIES, convert_to_bin, edit_config, random_model
 
@@ -173,19 +175,26 @@ def test_dummy_experts_need_no_file(saved, tmp_path, family):
     assert all(-20 < logprob < 0 for logprob in next_logprobs(tmp_path, TOKENS, load_format="dummy"))
 
 
-def test_a_router_in_float32_beside_16_bit_weights_is_not_rounded(tmp_path):
+@pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered:RuntimeWarning")  # in rows of padding
+@pytest.mark.parametrize("device", ["cpu", "interpreter"])
+def test_a_router_in_float32_beside_16_bit_weights_is_not_rounded(tmp_path, device):
+    flags = {"device": device, "dtype": "bfloat16", "enforce_eager": True, "max_num_batched_tokens": 4}
     random_model("qwen3_moe").bfloat16().save_pretrained(tmp_path)
     name = "model.layers.0.mlp.gate.weight"
     rounded = load_file(tmp_path / "model.safetensors")[name].float()
 
     def logprobs(router):
         rewrite(tmp_path, lambda tensors: tensors | {name: router})
-        return next_logprobs(tmp_path, TOKENS, dtype="auto")
+        worker = load(tmp_path, **flags)
+        assert worker[1].dtype.endswith("with float32 routers")
+        ((output,),) = generate(worker, [(TOKENS[:4], 1, Sampling(temperature=0, logprobs=5))])
+        assert all(-20 < logprob < 0 for logprob in output.logprobs.top_logprobs)
+        return output.logprobs
 
-    exact = rounded * (1 + 2**-10)
-    assert exact.bfloat16().float().equal(rounded)
-    assert logprobs(exact) != logprobs(rounded)
-    assert load(tmp_path, dtype="auto")[1].dtype.endswith("with float32 routers")
+    tied = rounded[:1].repeat(len(rounded), 1)
+    exact = tied * (1 + (torch.rand(tied.shape, generator=torch.Generator().manual_seed(0)) - 0.5) * 2**-10)
+    assert exact.bfloat16().float().equal(tied)
+    assert logprobs(exact) != logprobs(tied)
 
 
 @pytest.mark.parametrize("transposed", [False, True])

@@ -76,11 +76,11 @@ class MatrixLoader:
         """Whole and never quantized: it is small, and a slight error in it picks another expert."""
         part = Part(stored, outputs=outputs, inputs=inputs, rows=slice(0, outputs), columns=slice(0, inputs))
         source = self._router_sources.open(stored, outputs, inputs, part.columns, rounding=None)
+        bias = self.bias([part]) if stored.bias else None
         if isinstance(source, DenseLayer) and source.dtype.itemsize > self.dtype.itemsize:
             self.has_wider_routers = True
-        else:
-            source = self._sources.open(stored, outputs, inputs, part.columns, rounding=None)
-        return self._pack([_Piece(part, source)], bias=self.bias([part]) if stored.bias else None)
+            return self._counted(self._kernels.pack_float32_router(source.read(part.rows), bias))
+        return self._pack(self._open([part], rounding=None), bias=bias)
 
     def experts(self, experts: Sequence[Sequence[Part]], local: range) -> list[Matrix]:
         """As `linear`, in stacks of the `local` experts. Every expert's tensors are checked, on every rank."""

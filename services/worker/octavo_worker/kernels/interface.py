@@ -250,6 +250,9 @@ class Kernels(Protocol):
     def pack(self, chunks: Iterable[Chunk], outputs: int, inputs: int, bias: Tensor | None) -> Matrix:
         """Take a weight from the host, some rows at a time and all of one kind. Rows after the last chunk are zeros."""
 
+    def pack_float32_router(self, weight: Tensor, bias: Tensor | None) -> Matrix:
+        """For `route` alone, which then rounds neither these nor the logits to the model's type."""
+
     def pack_experts(self, experts: Iterable[Iterable[Chunk]], count: int, outputs: int, inputs: int) -> Matrix:
         """As `pack`, for a stack of `count` weights. Quantized chunks all carry the whole stack's coding."""
 

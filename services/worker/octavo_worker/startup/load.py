@@ -31,7 +31,7 @@ from octavo_worker.speculation.draft_model import Draft
 from octavo_worker.speculation.mtp import MtpHead
 from octavo_worker.startup import offloading
 from octavo_worker.startup.capacity import plan_pool, wanted_length
-from octavo_worker.startup.devices import Cpu, Device, choose_device
+from octavo_worker.startup.devices import Device, choose_device
 from octavo_worker.startup.draft import DraftFiles, report
 from octavo_worker.startup.extras import Extras
 from octavo_worker.startup.fit import check_fit
@@ -198,8 +198,7 @@ def _load_model(plan: _Plan, files: ModelFiles, group: Group) -> _Loaded:
         kernels,
         dtype=dtype,
         quantization=plan.quantization,
-        # Where the model's maker left them wider than the rest. Only the CPU's products take either type.
-        keeps_float32_routers=stored != torch.float32 and isinstance(plan.device, Cpu),
+        keeps_float32_routers=stored != torch.float32,  # where the model's maker left them wider than the rest
     )
     adapters = None
     if settings.enable_lora:

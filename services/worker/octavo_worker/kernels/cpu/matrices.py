@@ -40,6 +40,9 @@ class MatrixKernels:
             bias=None if bias is None else torch.nn.functional.pad(bias.float(), (0, -outputs % LANES)),
         )
 
+    def pack_float32_router(self, weight: Tensor, bias: Tensor | None) -> Matrix:
+        return self.pack([weight], outputs=weight.shape[0], inputs=weight.shape[1], bias=bias)
+
     def pack_experts(self, experts: Iterable[Iterable[Chunk]], count: int, outputs: int, inputs: int) -> Matrix:
         tables: list[Tensor] = []
         coding = None

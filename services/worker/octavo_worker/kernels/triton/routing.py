@@ -5,6 +5,7 @@ expert's bucket. A token's experts all differ, so a bucket needs room for one sl
 The order within a bucket varies from run to run, which changes no bits: a row's sum is the same anywhere in a tile.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,29 @@ from octavo_worker.kernels.triton.sizes import cdiv, next_power_of_2
 _HUGE = constant(1e38)  # the difference of two logits within this is finite
 _FIXED_ONE = tl.constexpr(2.0**40)
 _STRUCK_OUT = tl.constexpr(-(2**31))  # below the key of any score
+_TERM_RATIO = tl.constexpr(2.0**11)  # as float16's precision, so that no term falls below its range
+_TERMS = 3  # of 16 bits, which hold all 24 bits of a float32's significand
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitRouter(Matrix):
+    """A float32 router as 16-bit terms, each with an output for every expert. Their logits add up to its own.
+
+    So it runs on the tensor cores, in the loop of any dense matrix. They take float32 only as TF32, which rounds.
+    """
+
+
+def split(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """The terms' rows, one term after another. Each is what the earlier ones left, scaled up."""
+    terms = []
+    for _ in range(_TERMS):
+        terms.append(values.to(dtype))
+        values = (values - terms[-1].float()) * _TERM_RATIO.value
+    return torch.cat(terms)
+
+
+def terms_of(matrix: Matrix) -> int:
+    return _TERMS if isinstance(matrix, SplitRouter) else 1
 
 
 class _Router(NamedTuple):
@@ -38,6 +62,7 @@ class _Router(NamedTuple):
     biases: tl.tensor
     HAS_SCALES: tl.constexpr
     IS_SIGMOID: tl.constexpr
+    TERMS: tl.constexpr
     EXPERTS: tl.constexpr
     FIRST_LOCAL: tl.constexpr
     NUM_LOCAL: tl.constexpr
@@ -54,7 +79,7 @@ def _token_block(num_experts: int) -> int:
     return min(max(2048 // next_power_of_2(num_experts), 1), 16)
 
 
-def _prepare(batch: Batch, spec: RouterSpec, tokens: int, num_experts: int) -> tuple[Routing, _Router]:
+def _prepare(batch: Batch, spec: RouterSpec, tokens: int, num_experts: int, terms: int) -> tuple[Routing, _Router]:
     new = batch.positions.new_empty
     buckets = Buckets(counts=new(num_experts), slots=new(len(spec.local_experts), tokens))
     routing = Routing(
@@ -70,6 +95,7 @@ def _prepare(batch: Batch, spec: RouterSpec, tokens: int, num_experts: int) -> t
         biases=spec.sigmoid.biases if spec.sigmoid else ABSENT,
         HAS_SCALES=constant(spec.scales is not None),
         IS_SIGMOID=constant(spec.sigmoid is not None),
+        TERMS=constant(terms),
         EXPERTS=constant(num_experts),
         FIRST_LOCAL=constant(spec.local_experts.start),
         NUM_LOCAL=constant(len(spec.local_experts)),
@@ -83,9 +109,10 @@ def _prepare(batch: Batch, spec: RouterSpec, tokens: int, num_experts: int) -> t
     return routing, router
 
 
-def route(logits: Tensor, batch: Batch, spec: RouterSpec) -> Routing:
-    tokens, num_experts = logits.shape
-    routing, router = _prepare(batch, spec, tokens=tokens, num_experts=num_experts)
+def route(logits: Tensor, batch: Batch, spec: RouterSpec, terms: int = 1) -> Routing:
+    tokens = len(logits)
+    num_experts = logits.shape[1] // terms
+    routing, router = _prepare(batch, spec, tokens=tokens, num_experts=num_experts, terms=terms)
     programs = cdiv(tokens, _token_block(num_experts))
     if programs > 1:
         router.counts.zero_()
@@ -95,14 +122,16 @@ def route(logits: Tensor, batch: Batch, spec: RouterSpec) -> Routing:
 
 def can_fuse(tokens: int, matrix: Matrix, tile: Tile) -> bool:
     """Whether one program can route all the tokens, and one row of the product's tiles holds them."""
-    return tokens <= min(_token_block(matrix.outputs), tile.rows) and not matrix.coding and not tile.uses_tma
+    num_experts = matrix.outputs // terms_of(matrix)
+    return tokens <= min(_token_block(num_experts), tile.rows) and not matrix.coding and not tile.uses_tma
 
 
 def multiply_and_route(
     x: Tensor, batch: Batch, spec: RouterSpec, matrix: Matrix, tile: Tile, dtype: torch.dtype, arrivals: Tensor
 ) -> Routing:
     """In one launch. `dtype` is the logits', and `arrivals` a counter at 0."""
-    routing, router = _prepare(batch, spec, tokens=len(x), num_experts=matrix.outputs)
+    terms = terms_of(matrix)
+    routing, router = _prepare(batch, spec, tokens=len(x), num_experts=matrix.outputs // terms, terms=terms)
     route_hidden[(cdiv(matrix.outputs, tile.columns),)](
         router=router,
         logits=x.new_empty(len(x), matrix.outputs, dtype=dtype),
@@ -162,7 +191,11 @@ def _route_block(router: _Router, logits: tl.tensor, num_tokens: tl.tensor, bloc
     expert = tl.arange(0, router.EXPERT_BLOCK)[None, :]
     exists = expert < router.EXPERTS
     inside = (token < num_tokens) & exists
-    scores = tl.load(logits + token * router.EXPERTS + expert, inside, 0.0, cache_modifier=".cg").to(tl.float32)
+    last_term = logits + ((token + 1) * router.TERMS - 1) * router.EXPERTS + expert
+    scores = tl.load(last_term, inside, 0.0, cache_modifier=".cg").to(tl.float32)
+    for back in tl.static_range(1, router.TERMS):  # the ratio scales exactly, so a fused add has the same bits
+        term = tl.load(last_term - back * router.EXPERTS, inside, 0.0, cache_modifier=".cg")
+        scores = term + scores * (1 / _TERM_RATIO)
     scores = tl.where(scores == scores, scores, float("-inf"))  # NaN ranks last
     if router.IS_SIGMOID:
         sigmoids = tl.sigmoid(tl.maximum(scores, -80.0))
