@@ -147,6 +147,8 @@ def _of_modules(files: ModelFiles) -> Pooling:
 def _usage(files: ModelFiles) -> Usage:
     refusal = f"model {files.name!r} is not supported: in {_MODEL_FILE}"
     settings = files.read_json(_MODEL_FILE) or {}
+    if (kind := settings.get("model_type") or "SentenceTransformer") != "SentenceTransformer":
+        raise StartupError(f"{refusal}, model_type is {kind!r}, and Octavo makes one dense vector of a text")
     dimensions = settings.get("truncate_dim")
     if dimensions is not None and not (isinstance(dimensions, int) and dimensions > 0):
         raise StartupError(f"{refusal}, truncate_dim is {dimensions!r}")

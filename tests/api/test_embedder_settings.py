@@ -69,6 +69,7 @@ def test_a_gateway_takes_workers_that_know_nothing_of_these(tmp_path):
     ("settings", "transformer", "cause"),
     [
         ({"similarity_fn_name": "maxsim"}, {}, "similarity_fn_name is 'maxsim'"),
+        ({"model_type": "ColBERT"}, {}, "model_type is 'ColBERT'"),
         ({"truncate_dim": 0}, {}, "truncate_dim is 0"),
         ({"default_prompt_name": "absent"}, {}, "default_prompt_name is 'absent'"),
         (PROMPTED, {}, "include_prompt is false"),

@@ -39,7 +39,7 @@ def submit(tiny_llama):
     def submit(fleet, prompt, n=1, max_tokens=9, needs=(), **params):
         message, siblings = pb.Request(prompt_tokens=prompt, max_tokens=max_tokens), Siblings()
         request = PreparedRequest(None, prompt, SamplingParams(n=n, **params), message, [0] * n, frozenset(), 0)
-        request.needs = frozenset(needs)
+        request.needs |= frozenset(needs)
         jobs = [Job("id", Choice(index, request, tokenizer, lambda: None), siblings) for index in range(n)]
         fleet.submit(jobs)
         return jobs

@@ -44,12 +44,19 @@ def test_a_layer_is_left_out_only_by_an_override(tmp_path, family):
         load(tmp_path)
 
 
-def test_a_tower_that_runs_needs_all_its_layers(tmp_path):
+@pytest.mark.parametrize("part", ["blocks.1.norm1", "blocks.0.attn.q_norm", "post_projection"])
+def test_a_tower_that_runs_uses_all_its_tensors(tmp_path, part):
     pictures.save_vision_model(tmp_path, "qwen3_vl")
-    edit_tensors(tmp_path, {"model.visual.blocks.1.norm1.weight": torch.ones(16)})
-    with pytest.raises(StartupError, match=r"does not use: visual\.blocks\.1\.norm1"):
+    edit_tensors(tmp_path, {f"model.visual.{part}.weight": torch.ones(16)})
+    with pytest.raises(StartupError, match=f"does not use: visual.{part}"):
         load(tmp_path)
     assert "images" not in load(tmp_path, language_model_only=True)[1].features
+
+
+def test_a_scale_that_is_beside_no_weight_is_part_of_the_model(folder):
+    edit_tensors(folder, {"model.layers.0.mlp.output_scale": torch.ones(1)})
+    with pytest.raises(StartupError, match=r"does not use: layers\.0\.mlp\.output_scale"):
+        load(folder)
 
 
 def test_harmless_tensors_change_nothing(folder, tiny_llama):

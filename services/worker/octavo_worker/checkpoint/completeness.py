@@ -15,17 +15,20 @@ _HARMLESS = re.compile(
             # Tables and masks that follow from the config.
             r"[._](inv_freq|cos_cached|sin_cached|position_ids|token_type_ids)$",
             r"\.attn\.(masked_)?bias$",
-            # What only quantized activations or a quantized cache need, and quantizers' own records.
-            r"[._](input|output|activation|q|k|v|kv|prob)_(global_)?(scale|zero_point)$",
+            # What only a quantized cache needs, and quantizers' own records.
+            r"[._](q|k|v|kv|prob)_(global_)?(scale|zero_point)$",
             r"[._](weight_shape|amax|extra_state)$",
             # An MTP head, which only guesses, and the value head of reinforcement learning.
             r"^(mtp|v_head)\.",
         )
     )
 )
+# Beside a layer's weights, this is for quantized activations. Anywhere else it is a part of the model.
+_ACTIVATION_SCALE = re.compile(r"[._](input|output|activation)_(global_)?(scale|zero_point)$")
 _TRAINING_HEADS = ("pooler.", "cls.", "lm_head.")  # which a model embeds or scores without
 _OFFSETS = (".bias", "_zero_point")  # quantizers write these as zeros for layers that have none
 _TOWER = re.compile(r"(visual|(vision|audio)_(tower|model)|embed_(vision|audio)|multi_modal_projector|connector)\.")
+_TOWER_HEAD = re.compile(r"\.head\.")  # SigLIP's, which pools for contrastive training
 _LAYER = re.compile(r"(?:layers|h|encoder\.layer)\.(?P<index>\d+)\.(?P<part>[^.]+)")
 _MTP_PARTS = ("eh_proj", "enorm", "hnorm", "shared_head")
 _LAYER_COUNTS = ("num_hidden_layers", "n_layer")
@@ -60,13 +63,17 @@ def _unused(checkpoint: Checkpoint, files: ModelFiles, config: ModelConfig) -> I
     spare = (*config.spare_tensors, *_spare_layers(checkpoint, files, config))
     if files.pooling:
         spare += _TRAINING_HEADS
-    read_kinds = {_without_indices(name) for name in checkpoint.names if name not in checkpoint.unread}
+    read = [name for name in checkpoint.names if name not in checkpoint.unread]
+    running_towers = {tower[0] for tower in map(_TOWER.match, read) if tower}
+    weighted = {_module_of(name) for name in checkpoint.names if not _ACTIVATION_SCALE.search(name)}
     for name in checkpoint.unread:
         if name.startswith(spare) or _HARMLESS.search(name):
             continue
-        if _TOWER.match(name):
-            # A tower may be left out, or have parts that its model never runs. One that runs needs all its layers.
-            is_harmless = _without_indices(name) not in read_kinds or "vision_config" in files.overrides
+        if _ACTIVATION_SCALE.search(name) and _module_of(name) in weighted:
+            continue
+        if tower := _TOWER.match(name):
+            is_left_out = tower[0] not in running_towers or _TOWER_HEAD.search(name) is not None
+            is_harmless = is_left_out or "vision_config" in files.overrides
         else:
             is_harmless = name.endswith(_OFFSETS) and checkpoint.is_all_zeros(name)
         if not is_harmless:
@@ -84,8 +91,8 @@ def _spare_layers(checkpoint: Checkpoint, files: ModelFiles, config: ModelConfig
     }
 
 
-def _without_indices(name: str) -> str:
-    return re.sub(r"\.\d+\.", ".", name)
+def _module_of(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
 def _text_config(config: dict[str, Any]) -> dict[str, Any]:
