@@ -193,14 +193,14 @@ def test_a_huge_message_with_no_secret_is_refused_unread(apart, method, mebibyte
     ("compression", "code", "mebibytes"),
     [
         (grpc.Compression.Gzip, grpc.StatusCode.UNIMPLEMENTED, 15),
-        (grpc.Compression.NoCompression, grpc.StatusCode.RESOURCE_EXHAUSTED, 150),
+        (grpc.Compression.NoCompression, grpc.StatusCode.RESOURCE_EXHAUSTED, 240),  # half of what is sent
     ],
 )
 def test_long_names_in_health_calls_are_not_kept(apart, compression, code, mebibytes):
     before = peak_kibibytes(apart[1])
     request = HealthCheckRequest(service="a" * (30 << 20))
     with grpc.insecure_channel(apart[1].address) as channel:
-        calls = [HealthStub(channel).Watch(request, timeout=60, compression=compression) for _ in range(8)]
+        calls = [HealthStub(channel).Watch(request, timeout=60, compression=compression) for _ in range(16)]
         for call in calls:
             with pytest.raises(grpc.RpcError) as error:
                 next(call)
