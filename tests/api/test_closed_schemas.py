@@ -56,6 +56,31 @@ CASES = {
         {"m": {"a": 1, "b": 2}},
         {"m": {"a": 1, "b": 2}, "x": 1},
     ),
+    "within a member of both": (
+        {"allOf": [having(m=A), having(m=B)]},
+        {"m": {"a": 1, "b": 2}},
+        {"m": {"a": 1, "b": 2, "x": 1}},
+    ),
+    "within the items of both": (
+        {"allOf": [having(m={"type": "array", "items": A}), having(m={"items": B})]},
+        {"m": [{"a": 1, "b": 2}]},
+        {"m": [{"a": 1, "b": 2, "x": 1}]},
+    ),
+    "a base that is also used alone": (
+        having(p=BASE, q={"allOf": [BASE, B]}) | {"$defs": {"base": A}},
+        {"p": {"a": 1}, "q": {"a": 1, "b": 2}},
+        {"p": {"a": 1, "b": 2}, "q": {"a": 1, "b": 2}},
+    ),
+    "a recursive base": (
+        {"allOf": [BASE, B], "$defs": {"base": having(kids={"type": "array", "items": BASE})}},
+        {"kids": [{"kids": []}], "b": 2},
+        {"kids": [{"kids": [], "b": 2}], "b": 2},
+    ),
+    "recursive options": (
+        A | {"anyOf": [having(next={"$ref": "#"}), having(next={"type": "null"})]},
+        {"a": 1, "next": {"a": 1, "next": None}},
+        {"a": 1, "next": {"a": 1, "next": None, "x": 1}},
+    ),
     "required only": (A | {"required": ["a", "b"]}, {"a": 1, "b": 7}, {"a": 1, "b": 7, "x": 1}),
     "a map's values": ({"additionalProperties": A}, {"k": {"a": 1}}, {"k": {"a": 1, "x": 1}}),
 }

@@ -1,6 +1,6 @@
 """Closes the objects of a schema that list their properties and are silent on others, which a model would invent.
 
-Closing only narrows a schema. An object that several schemas describe together is closed once, around them all, since
+Closing only narrows a schema. An object that several schemas describe together gets one fence around them all, since
 each would else forbid the others' properties.
 """
 
@@ -9,11 +9,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from octavo_api.text.formats.schemas import target_of
+from octavo_api.text.formats.schemas import FENCE, target_of
 
 Schema = dict[str, Any]
 
 MAX_STEPS = 1 << 20  # references can make the work quadratic
+_DEEPEST_FENCE = 8
+_CLOSED = "closed-copy-"
+_OF_A_ROOT = ("$defs", "definitions", "$id", "$anchor", "$schema")
 _COMBINING = ("allOf", "anyOf", "oneOf")
 _OF_MEMBERS = ("properties", "required", "items", "prefixItems", "minProperties")
 # With one of these, a schema has its own say on which properties there may be.
@@ -23,10 +26,10 @@ _OF_OTHERS = (
 )
 
 
-def closed(schema: Schema, closes_combined: bool = True) -> Schema:
-    """A copy. Closing a combined object adds names with no type to it, which only a grammar of JSON can combine."""
+def closed(schema: Schema) -> Schema:
+    """A copy."""
     root: Schema = json.loads(json.dumps(schema))
-    _Closer(root).close(closes_combined)
+    _Closer(root).close()
     return root
 
 
@@ -34,11 +37,14 @@ class _Closer:
     def __init__(self, root: Schema) -> None:
         self._root = root
         self._steps = 0
+        self._shared: set[int] = (
+            set()
+        )  # the schemas that describe a value together with others, and so stay as they are
 
-    def close(self, closes_combined: bool) -> None:
+    def close(self) -> None:
         objects: list[list[Schema]] = []  # the parts of each, the outermost first
-        stay_open: set[int] = set()
         contested: list[Schema] = []  # of members that several parts describe
+        references: list[Schema] = []
         seen: set[int] = set()
         pending = [self._root]
         while pending:
@@ -48,20 +54,59 @@ class _Closer:
             seen.add(id(schema))
             if _only_delegates(schema):
                 pending += self._operands(schema)
+                references.append(schema)
                 continue
             parts = self._reachable([schema], with_members=False)
             objects.append(parts)
-            stay_open.update(map(id, parts[1:]))
-            for described in _by_member(parts):
-                (pending if len(described) == 1 else contested).extend(described)
-        stay_open.update(map(id, self._reachable(contested, with_members=True)))
-        closable = [
-            parts for parts in objects if id(parts[0]) not in stay_open and (closes_combined or len(parts) == 1)
-        ]
-        for schema, names in [(parts[0], self._names(parts)) for parts in closable]:
-            if names:
-                schema["properties"] = {name: _declared(schema).get(name, {}) for name in names}
+            self._shared.update(map(id, parts[1:]))
+            options = self._options_by_member(schema)
+            for described in _by_member(parts).values():
+                their_options = [option for each in described for option in options.get(id(each), [None])]
+                are_alternatives = None not in their_options and len(set(their_options)) == len(their_options)
+                (pending if len(described) == 1 or are_alternatives else contested).extend(described)
+        self._shared.update(map(id, self._reachable(contested, with_members=True)))
+        fences = [(parts, self._fence(parts, outermost=parts[0], depth=0)) for parts in objects]
+        copies = {}  # of shared schemas, for the references that use one alone
+        for (schema, *others), fence in fences:
+            if fence and id(schema) in self._shared:
+                copies[id(schema)] = {key: value for key, value in schema.items() if key not in _OF_A_ROOT}
+            schema = copies.get(id(schema), schema)
+            if fence and (others or any(fence.get("properties", {}).values()) or "items" in fence):
+                schema["allOf"] = [*_listed(schema, "allOf"), fence]
+            elif fence:
+                schema["properties"] = {name: _declared(schema).get(name, {}) for name in fence["properties"]}
                 schema["additionalProperties"] = False
+        targets = [(each, id(target_of(each.get("$ref"), self._root))) for each in references]
+        names = {target: f"{_CLOSED}{index}" for index, target in enumerate(copies)}
+        for reference, target in targets:
+            if target in copies and id(reference) not in self._shared:
+                self._root["$defs"] = _declared(self._root, "$defs")
+                self._root["$defs"][names[target]] = copies[target]
+                reference["$ref"] = f"#/$defs/{names[target]}"
+
+    def _options_by_member(self, schema: Schema) -> dict[int, list[int | None]]:
+        """In which of its alternatives each member is, by that member's identity."""
+        options = defaultdict[int, list[int | None]](list)
+        for index, option in enumerate(_listed(schema, "anyOf") or _listed(schema, "oneOf")):
+            for part in self._reachable([option] if isinstance(option, dict) else [], with_members=False):
+                for _, member in _members(part):
+                    options[id(member)].append(index)
+        return options
+
+    def _fence(self, parts: list[Schema], outermost: Schema, depth: int) -> Schema:
+        """Allows only the names that the parts have, also within the members that cannot be closed themselves."""
+        inner: dict[str | None, Schema] = {}
+        for name, described in _by_member(parts).items():
+            if depth < _DEEPEST_FENCE and all(id(each) in self._shared for each in described):
+                is_recursive = any(each is outermost for each in self._reachable(described, with_members=True))
+                if not is_recursive:  # llguidance cannot combine a schema with one that it is still reading
+                    inner[name] = self._fence(self._reachable(described, with_members=False), outermost, depth + 1)
+        fence: Schema = {}
+        if names := self._names(parts):
+            fence = {"properties": {name: inner.get(name, {}) for name in names}, "additionalProperties": False}
+        elif inner.get(None) and not any(_declared(part) or part.get("prefixItems") for part in parts):
+            fence = {"items": inner[None]}
+        return fence and {"$comment": FENCE} | fence
 
     def _operands(self, schema: Schema) -> list[Schema]:
         """The schemas that describe the same value."""
@@ -132,15 +177,15 @@ def _members(schema: Schema) -> Iterator[tuple[str | None, Schema]]:
     yield from ((None, each) for each in unnamed if isinstance(each, dict))
 
 
-def _by_member(parts: list[Schema]) -> list[list[Schema]]:
-    """The parts' members, with those together that may describe the same value."""
+def _by_member(parts: list[Schema]) -> dict[Any, list[Schema]]:
+    """The parts' members, with those together that may describe the same value: by name, or all under None."""
     members = [member for part in parts for member in _members(part)]
     has_patterns = any(_declared(part, "patternProperties") for part in parts)
-    if len(parts) == 1 and not has_patterns:
-        return [[schema] for _, schema in members]
+    if len(parts) == 1 and not has_patterns and len(members) > 1:
+        return {index if name is None else name: [schema] for index, (name, schema) in enumerate(members)}
     if any(name is None for name, _ in members):
-        return [[schema for _, schema in members]]
+        return {None: [schema for _, schema in members]}
     by_name = defaultdict(list)
     for name, schema in members:
         by_name[name].append(schema)
-    return list(by_name.values())
+    return by_name

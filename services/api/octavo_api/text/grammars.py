@@ -106,9 +106,9 @@ def _is_refused(lark: str) -> bool:
     return bool(grammar_check.report(lark))
 
 
-def _prepared(schema: dict[str, Any], simplifier: Simplifier, closes_combined: bool = True) -> dict[str, Any]:
+def _prepared(schema: dict[str, Any], simplifier: Simplifier) -> dict[str, Any]:
     """As llguidance should enforce it."""
-    prepared: dict[str, Any] = simplifier.simplified(closed(schema, closes_combined))
+    prepared: dict[str, Any] = simplifier.simplified(closed(schema))
     if not simplifier.is_loose and '"oneOf"' in json.dumps(prepared):
         # Closing can part options that overlap as written, and an output would then match two of them.
         as_written: dict[str, Any] = simplifier.simplified(schema)
@@ -156,7 +156,7 @@ def _arguments_schema(function: Function, simplifier: Simplifier) -> dict[str, A
     is_composed = bool(schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"})
     if "properties" in schema and not is_composed:
         schema.setdefault("additionalProperties", _requires_undeclared(schema))
-    simplified = _prepared(schema, simplifier, closes_combined=False)
+    simplified = _prepared(schema, simplifier)
     return {"type": "object"} | simplified  # its own type may have been dropped
 
 

@@ -9,8 +9,10 @@ from octavo_api.text.formats.lark import Lark
 from octavo_api.text.parsers.message import Schema
 
 _LONGEST_CHAIN = 8  # of `$ref`s, which may form a loop
+_MOST_PARTS = 64  # of one object, past which `allOf` is followed no deeper
 _TABLES = ("$defs", "definitions")
 _DATA = ("const", "default", "enum", "examples")
+FENCE = "fence"  # the `$comment` of a schema that only lists the names which others describe
 _BY_NAME = ("properties", "patternProperties", "dependentSchemas")
 
 
@@ -95,7 +97,7 @@ def types_of(schema: object, root: Schema) -> set[str]:
     """The JSON types that it allows; none if it does not say."""
     own = resolved(schema, root)
     each = [_own_types(option) for option in options_of(own, root) or [own]]
-    return set().union(*each) if all(each) else _own_types(own)
+    return set().union(*each) if all(each) else next(filter(None, map(_own_types, _all_of(own, root))), set())
 
 
 def string_choices(schema: Schema) -> list[str] | None:
@@ -112,14 +114,26 @@ def string_choices(schema: Schema) -> list[str] | None:
 
 def _declared(schema: Schema) -> dict[str, Any]:
     properties = schema.get("properties")
-    return properties if isinstance(properties, dict) else {}
+    return properties if isinstance(properties, dict) and schema.get("$comment") != FENCE else {}
+
+
+def _all_of(schema: Schema, root: Schema) -> list[Schema]:
+    """It and the schemas that it extends, however deeply."""
+    found: dict[int, Schema] = {}
+    pending = [schema]
+    while pending:
+        part = pending.pop()
+        if id(part) not in found and len(found) < _MOST_PARTS:
+            pending += reversed(_listed(part, "allOf", root))
+        found[id(part)] = part
+    return list(found.values())
 
 
 def properties_of(schema: object, root: Schema) -> dict[str, Any]:
     """Those that any shape of the object has. Where shapes differ, a property may be as in any of them."""
     own = resolved(schema, root)
     found: dict[str, list[Any]] = {}
-    parts = [own, *_listed(own, "allOf", root), *options_of(own, root)]
+    parts = [*_all_of(own, root), *options_of(own, root)]
     for part in {id(part): part for part in parts}.values():
         for name, of_value in _declared(part).items():
             found.setdefault(name, []).append(of_value)
@@ -133,7 +147,7 @@ Member = tuple[str, Any, bool]
 def shapes_of(lark: Lark, schema: Schema, root: Schema) -> Iterator[list[Member]]:
     """An object's members, once for each of its alternatives."""
     own = resolved(schema, root)
-    common = [own, *_listed(own, "allOf", root)]
+    common = _all_of(own, root)
     for option in options_of(own, root) or [{}]:
         declared: dict[str, Any] = {}
         needed: set[str] = set()
