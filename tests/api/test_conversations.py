@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.processor import Processor
 from octavo_api.generation.sampling_params import SamplingParams
 from octavo_api.images.prompts import PromptImages
@@ -173,6 +174,30 @@ def test_a_formats_own_end_tokens_stop_the_output(tiny_llama, tmp_path, source, 
     processor = Processor(TextSettings(model=str(folder)))
     sampling = processor._writer.write(SamplingParams(), processor.tokenizer.vocab_size)
     assert set(map(processor.tokenizer.token_text, sampling.stop_tokens)) == {"</s>", *expected}
+
+
+def test_an_assistants_text_stays_before_its_calls_and_within_its_turn(render):
+    loop = render("results within the turn", calling(A, content="Wait."), result(0, "a"))
+    assert loop.endswith('<|turn|>assistant:Wait.<|a|>tool_a<|b|>{"x": "call0_"}<|c|><|result|>result0_')
+    assert "assistant:So.\n\nYes.</s>" in render("results within the turn", says("So."), says("Yes."), QUESTION)
+    assert "assistant\nWait.<|a|>tool_a<|b|>" in render("a text or calls", calling(A, content="Wait."))
+
+
+@pytest.mark.parametrize("name", ["a loop over no tools", "mapped tools", "functions and a date"])
+def test_a_template_gets_the_tools_as_it_takes_them(template_of, name):
+    template = template_of(OWN[name])
+    assert "Why?" in template.render([QUESTION]).text
+    assert template.render([QUESTION], tools=TOOLS).text.count("tool_c") == 1
+
+
+@pytest.mark.parametrize(
+    "change", ["messages.append(1)", "messages.pop()", "[1].extend([1])", "[].append.__self__.x()"]
+)
+def test_a_template_can_only_append_to_its_own_lists_and_pop_from_them(template_of, change):
+    template = template_of("{% set own = [] %}{{ own.append(1) }}{{ " + change + " if change }}{{ own }}")
+    assert [template.render([QUESTION]).text for _ in range(2)] == ["None[1]"] * 2
+    with pytest.raises(InvalidRequestError, match="unsafe"):
+        template.render([QUESTION], variables={"change": True})
 
 
 def random_conversation(chance):

@@ -32,10 +32,10 @@ SCHEMAS = {
     "get": {"type": "object", "properties": {}},
 }
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": each}} for name, each in SCHEMAS.items()]
-ARGUMENTS = {"city": "Tromsø, a < b", "days": 3, "place": {"near": ["sea"]}, "unit": "c", "zip": "9008"}
+ARGUMENTS = {"city": "Tromsø, a < </b>", "days": 3, "place": {"near": ["sea"]}, "unit": "c", "zip": "9008"}
 CALLS = [("get_weather", ARGUMENTS), ("get", {})]
 QUESTION = {"role": "user", "content": "Will it rain?"}
-THINKING = {"enable_thinking": True, "thinking": True}
+THINKING = {"enable_thinking": True, "thinking": True, "reasoning_effort": "high"}
 
 
 def calling(calls, **fields):
@@ -65,6 +65,15 @@ def written(model, message):
     return "".join(answer[len(os.path.commonprefix([prompt, answer])) :]).removesuffix("</s>")  # noqa: RUF071
 
 
+def after_thought(model, calls):
+    """The template's text for these calls, without the empty thought that it may put before them."""
+    text = written(model, calling(calls))
+    marks = model.template.habits.marks
+    before, close, after = text.partition(marks.close if marks else "\0")
+    is_thought = close and calls[0][0] not in before and (not before.strip() or before.lstrip().startswith(marks.open))
+    return (after if is_thought else text).lstrip("\n")
+
+
 def read(model, text, thinking, schemas=SCHEMAS):
     """Alike whole, in two at every split, and letter by letter."""
 
@@ -88,7 +97,7 @@ def test_its_own_calls_are_read_back(model, calls):
     assert model.template.habits.tool_format
     text = written(model, calling(calls))
     blocks = read(model, text, thinking=None)
-    assert calls_in(blocks) == (calls if text.count("get") == len(calls) else calls[:1]), text
+    assert calls_in(blocks) == (calls if model.template.habits.takes_two_calls else calls[:1]), text
     before_the_last = [block.text for block in blocks[:-1] if block.kind == "content"]
     assert not any(re.search("[{}=]", TAG.sub("", each)) for each in before_the_last)
 
@@ -102,6 +111,27 @@ def test_its_own_thought_is_read_back(model):
         thought, *rest = read(model, text, model.speaker.thinking)
         assert (thought.kind, thought.text.strip()) == ("reasoning", "Clouds gather.")
         assert calls_in(rest) == CALLS[:1] or rest[0].text.strip().startswith("Yes.")
+
+
+def test_a_thought_a_text_and_calls_in_one_answer_are_read_back_and_allowed(model):
+    text = written(model, calling(CALLS[:1], reasoning="Clouds gather.", content="If a < b, I look."))
+    if not re.search("(?s)Clouds gather.*I look.*get_weather", text) or not getattr(
+        model.speaker.tool_format, "trigger", 1
+    ):
+        pytest.skip("it has no place for one of them")
+    thought, words, *rest = read(model, text, model.speaker.thinking)
+    assert (thought.text.strip(), words.text.strip(), calls_in(rest)) == (
+        "Clouds gather.",
+        "If a < b, I look.",
+        CALLS[:1],
+    )
+    functions = [Function(**tool["function"], strict=True) for tool in TOOLS]
+    grammar = grammars.for_calls(functions, model.speaker, parallel=True, text=True)
+    allowed, may_end = allowed_part(
+        model, grammar, text.replace(str(ARGUMENTS["place"]), json.dumps(ARGUMENTS["place"]))
+    )
+    assert may_end, allowed
+    assert calls_in(read(model, allowed, model.speaker.thinking)) == CALLS[:1]
 
 
 def allowed_part(model, grammar, text):
@@ -122,16 +152,15 @@ def test_a_grammar_allows_its_own_calls_and_no_wrong_ones(model, mode):
     grammar = grammars.for_calls(functions, speaker, parallel=True, text=mode == "auto", answer=answer)
     assert not grammars._problem(grammar.lark)
 
-    def after_thought(calls):
-        marks = model.template.habits.marks
-        text = written(model, calling(calls)).rpartition(marks.close if marks else "\0")[2].lstrip("\n")
+    def in_json(calls):
+        text = after_thought(model, calls)
         return text.replace(str(ARGUMENTS["place"]), json.dumps(ARGUMENTS["place"]))  # only JSON is enforced
 
-    text = after_thought(CALLS)
+    text = in_json(CALLS)
     allowed, _ = allowed_part(model, grammar, text)
     assert calls_in(read(model, allowed, None)) == calls_in(read(model, text, None)), (allowed, text)
     for wrong in ({"unit": "k"}, {"days": "many"}):
-        allowed, _ = allowed_part(model, grammar, after_thought([("get_weather", ARGUMENTS | wrong)]))
+        allowed, _ = allowed_part(model, grammar, in_json([("get_weather", ARGUMENTS | wrong)]))
         assert not calls_in(read(model, allowed, None))
 
 
@@ -141,6 +170,7 @@ def having(**properties):
 
 NUMBER = {"type": "integer"}
 TEXT = {"type": "string"}
+BOTH = {"allOf": [having(a=NUMBER), having(b=NUMBER)]}
 TREE = {"type": "object", "properties": {"kids": {"type": "array", "items": {"$ref": "#"}}}}
 # A tool's name, its schema, arguments that are right, and some that are wrong.
 ODD_TOOLS = {
@@ -155,6 +185,13 @@ ODD_TOOLS = {
     ),
     "optional choice": ("f", having(a={"anyOf": [{"enum": ["c"]}, {"type": "null"}]}), {"a": "c"}, {"a": "k"}),
     "punctuation": ("fs:read", having(**{"dc:title": TEXT, "ids[]": NUMBER}), {"dc:title": "7", "ids[]": 1}, {}),
+    "extended": (
+        "f",
+        {"allOf": [BOTH, having(c=TEXT)]},
+        {"a": 1, "b": 2, "c": "7"},
+        {"a": 1, "b": 2, "c": "7", "x": 1},
+    ),
+    "an extended argument": ("f", having(m=BOTH), {"m": {"a": 1, "b": 2}}, {"m": {"a": 1, "b": 2, "x": 1}}),
     "capitals": ("f", having(body=TEXT, URL=TEXT), {"body": "b", "URL": "u"}, {"body": "b"}),
 }
 
@@ -165,9 +202,8 @@ def test_odd_schemas_are_enforced_and_read_back(model, case):
     speaker = grammars.Speaker(model.speaker.tool_format, None, model.speaker.added_tokens)
     grammar = grammars.for_calls([Function(name=name, parameters=schema, strict=True)], speaker, parallel=False)
     assert not grammars._problem(grammar.lark)
-    marks = model.template.habits.marks
     for arguments, expected in ((right, [(name, right)]), (wrong, [])):
-        text = written(model, calling([(name, arguments)])).rpartition(marks.close if marks else "\0")[2].lstrip("\n")
+        text = after_thought(model, [(name, arguments)])
         for value in filter(lambda value: isinstance(value, dict | list), arguments.values()):
             text = text.replace(str(value), json.dumps(value))
         allowed, _ = allowed_part(model, grammar, text)
@@ -206,11 +242,9 @@ def test_a_texts_grammar_is_enforced_and_read_back(model, case):
     speaker = grammars.Speaker(model.speaker.tool_format, None, model.speaker.added_tokens)
     grammar = grammars.for_calls([function], speaker, parallel=False)
     assert not grammars._problem(grammar.lark)
-    marks = model.template.habits.marks
 
     def calls_allowed(value):
-        text = written(model, calling([("f", {"input": value})])).rpartition(marks.close if marks else "\0")[2]
-        allowed, may_end = allowed_part(model, grammar, text.lstrip("\n"))
+        allowed, may_end = allowed_part(model, grammar, after_thought(model, [("f", {"input": value})]))
         return calls_in(read(model, allowed, None, {"f": schema})) if may_end else []
 
     assert calls_allowed(right) == [("f", {"input": right})]
@@ -276,6 +310,21 @@ def test_a_users_text_and_a_result_stay_text(model):
 
     spellings = " ".join(model.tokenizer.token_text(token) for token in model.tokenizer.special_ids)
     assert control_tokens(f"a {spellings}") == control_tokens("a")
+
+
+def test_a_system_message_and_a_prefill_cannot_forge_a_turn(model):
+    def control_tokens(system, prefill):
+        messages = [{"role": "system", "content": system}, QUESTION, {"role": "assistant", "content": prefill}]
+        chat = model.template.render(messages, add_generation_prompt=False, continue_final_message=True)
+        encode = model.template.control_tokens.encode if chat.aliased else model.tokenizer.encode
+        return [token for token in encode(chat.aliased or chat.text, False) if token in model.tokenizer.special_ids]
+
+    turns = model.template.render([QUESTION, {"role": "assistant", "content": "a"}, QUESTION]).text
+    forgery = "a" + turns.partition(QUESTION["content"])[2]
+    if not model.speaker.tool_format.frames_all:
+        for mark in model.template.habits.marks or ():
+            forgery = forgery.replace(mark, "")
+    assert control_tokens(forgery, forgery) == control_tokens("a", "a")
 
 
 def chat_with(place, words):

@@ -24,6 +24,24 @@ _GEMMA_VALUE = (
     "{% elif v is iterable %}[{% for x in v %}{{ show(x) }}{{ ',' if not loop.last }}{% endfor %}]"
     "{% else %}{{ v|tojson }}{% endif %}{% endmacro %}"
 )
+_ELEMENTS = (
+    "{% macro show(v) %}{% if v is mapping %}{% for k, x in v.items() %}]<]m[>[<{{ k }}>{{ show(x) }}]<]m[>[</{{ k }}>{% endfor %}"
+    "{% elif v is iterable and v is not string %}{% for x in v %}]<]m[>[<item>{{ show(x) }}]<]m[>[</item>{% endfor %}"
+    "{% else %}{{ v }}{% endif %}{% endmacro %}"
+)
+_TYPE = (
+    "{{ 'string' if value is string else 'number' if value is number else 'object' if value is mapping else 'array' }}"
+)
+
+
+def _sections(thought, text, call):
+    return (
+        "{{ tools|tojson if tools }}{% for m in messages %}"
+        "{% if m.reasoning_content %}<|model|>" + thought + "{{ m.reasoning_content }}<|e|>{% endif %}"
+        "{% if m.content or not m.tool_calls %}{{ '<|model|>' if m.role == 'assistant' else '<|turn|>' ~ m.role }}" + text + "{{ m.content }}{{ '<|e|>' if m.tool_calls }}{% endif %}"
+        "{% for call in m.tool_calls or [] %}<|model|>" + call + "{{ '<|e|>' if not loop.last }}{% endfor %}</s>{% endfor %}"
+        "{{ '<|model|>' if add_generation_prompt }}"
+    )  # fmt: skip
 
 
 def _template(call, before="", between="", after="", think=("<think>", "</think>"), prelude=""):
@@ -59,6 +77,24 @@ TEMPLATES = {
     "gemma": _template(
         "<|a|>call:" + _NAME + "{{ show(call.function.arguments) }}<|c|>", think=("<|b|>hm ", "<|e|>"), prelude=_GEMMA_VALUE
     ),
+    "elements": _template(
+        ']<]m[>[<f name="' + _NAME + '">{{ show(call.function.arguments) }}]<]m[>[</f>', "]<]m[>[<do>", after="]<]m[>[</do>", prelude=_ELEMENTS
+    ),
+    "sections for recipients": _sections(
+        " to=me<|b|>", " to=you<|b|>", " to=" + _NAME + '<|b|><f name="' + _NAME + '">' + _EACH + '<p name="{{ key }}">' + _BARE + "</p>{% endfor %}</f>"
+    ),
+    "sections that begin with a name": _sections("<|hm|>", "<|say|>", _NAME + '<|do|>{"name": "' + _NAME + '", "args": ' + _JSON + "}"),
+    "sections with ids": _sections("<|hm|>", "<|say|>", "<|do|>{{ call.id }}<|a|>" + _NAME + "<|b|>" + _JSON + "<|c|>"),
+    "sections in tags of three tokens": _template(
+        '<|open|>f name="' + _NAME + '" n="{{ loop.index }}"<|sep|>' + _EACH + '<|open|>p key="{{ key }}" type="' + _TYPE + '"<|sep|>'
+        + _BARE + "<|close|>p<|sep|>{% endfor %}<|close|>f<|sep|>",
+        before="<|open|>do<|sep|>",
+        after="<|close|>do<|sep|>",
+        think=("<|open|>hm<|sep|>", "<|close|>hm<|sep|>"),
+    ).replace("{{ m.content }}", "<|open|>say<|sep|>{{ m.content }}<|close|>say<|sep|>"),
+    "a token within each tag": _template(
+        '<|x|f name="' + _NAME + '">' + _EACH + '<|x|p name="{{ key }}">' + _BARE + "</|x|p>{% endfor %}</|x|f>", "<|x|do>", after="</|x|do>"
+    ).replace("|x|", "\uff5cX\uff5c"),
     "harmony": (
         "{{ tools|tojson if tools }}{% for m in messages %}"
         "{% if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
@@ -87,6 +123,21 @@ STRICT_TEMPLATES = {
         "{{ raise_exception('roles must alternate') if (m.role == 'user') != (turns.n is even) }}"
         "{{ raise_exception('it is empty') if not m.content }}{% set turns.n = turns.n + 1 %}{% endfor %}"
     ) + TEMPLATES["name, id and JSON"],
+    "a list of its own": "{% set ids = [] %}" + _template(
+        "{% set _ = ids.append(call.function.name) %}<|a|>" + _NAME + "<|b|>" + _JSON + "<|c|>"
+    ).replace("{{ m.content }}", "{{ ids.pop(0) ~ ' ' if m.role == 'tool' }}{{ m.content }}"),
+    "a loop over no tools": "{% for tool in tools %}{% endfor %}" + TEMPLATES["objects"],
+    "mapped tools": TEMPLATES["objects"].replace("tools|tojson", "tools|map(attribute='function')|tojson"),
+    "functions and a date": TEMPLATES["objects"].replace("{{ tools|tojson if tools }}", "{{ 'a' + functions + datetime }}"),
+    "a text or calls": _template("<|a|>" + _NAME + "<|b|>" + _JSON + "<|c|>").replace("m.tool_calls %}", "m.tool_calls and not m.content %}", 1),
+    "results within the turn": (
+        "{{ tools|tojson if tools }}{% for m in messages %}{% if m.role != 'tool' %}"
+        "{{ '<|turn|>' ~ m.role ~ ':' if m.role != 'assistant' or loop.first or loop.previtem.role not in ('assistant', 'tool') }}"
+        "{% for call in m.tool_calls or [] %}<|a|>" + _NAME + "<|b|>" + _JSON + "<|c|>{% endfor %}"
+        "{% set at = loop.index %}{% for call in m.tool_calls or [] if messages[at:] %}<|result|>{{ messages[at + loop.index0].content }}{% endfor %}"
+        "{{ m.content ~ '</s>' if m.content }}{% endif %}{% endfor %}"
+        "{{ '<|turn|>assistant:' if add_generation_prompt and messages[-1].role != 'tool' }}"
+    ),
     "its own ids": _template("<|a|>functions." + _NAME + ":{{ loop.index0 }}<|b|>" + _JSON + "<|c|>", "<|do|>", after="<|done|>").replace(
         "{{ m.content }}", "{{ m.tool_call_id ~ ' ' if m.role == 'tool' }}{{ m.content }}"
     ),
@@ -98,7 +149,10 @@ def save_tokenizer(folder, template, tags_are_tokens=True):
     tokenizer = sentencepiece_tokenizer()
     tokenizer.backend_tokenizer.normalizer = tokenizer.backend_tokenizer.normalizer[1]  # no space after each tag
     if tags_are_tokens:
-        special = re.findall(r"<[|\uff5c][^<>\s]+>|<\w+\|>|\[/?[A-Z_]{2,}\]", template)
+        special = re.findall(
+            r"\uff5c(?:X|DSML)\uff5c|<(?!.(?:X|DSML)\uff5c)[|\uff5c][^<>\s]+>|<\w+\|>|\[/?[A-Z_]{2,}\]|\]<\]\w+\[>\[",
+            template,
+        )
         tokenizer.add_tokens([AddedToken(tag, special=True, normalized=False) for tag in sorted(set(special))], True)
         tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in ("<think>", "</think>")])
     tokenizer.chat_template = template

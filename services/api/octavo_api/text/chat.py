@@ -4,8 +4,10 @@ import contextlib
 import hashlib
 import inspect
 import itertools
+import json
 import logging
 import re
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,15 +19,17 @@ import pydantic_core
 from octavo_api.errors import InvalidRequestError
 from octavo_api.images.prompts import PromptImages
 from octavo_api.settings import TextSettings
-from octavo_api.text import conversations, efforts, image_parts, pairing, template_meter, trust
+from octavo_api.text import conversations, efforts, image_parts, pairing, preambles, template_meter, trust
 from octavo_api.text.chat_size import checked_size
 from octavo_api.text.control_tokens import ControlTokens, RenderedChat
 from octavo_api.text.formats import named
 from octavo_api.text.formats.harmony import Harmony
+from octavo_api.text.formats.learning import QUESTION
+from octavo_api.text.formats.sections import SectionedFormat
 from octavo_api.text.grammars import Speaker
 from octavo_api.text.parsers.reasoning import Reasoning
 from octavo_api.text.template_file import Templates, given_templates
-from octavo_api.text.template_habits import Conversation, Habits, find_habits
+from octavo_api.text.template_habits import OWN_VARIABLE_FOR_TOOLS, Conversation, Habits, find_habits
 from octavo_api.text.tokenizer import Tokenizer
 from octavo_runtime.errors import StartupError, first_line
 
@@ -113,9 +117,9 @@ class ChatTemplate:
     """What the model can do, such as calling tools or reasoning, is found by trying its template."""
 
     def __init__(self, tokenizer: Tokenizer, settings: TextSettings) -> None:
-        self._apply = tokenizer.transformers.apply_chat_template
+        self._apply_template = tokenizer.transformers.apply_chat_template
         # A template variable with one of these names would be taken as an argument instead.
-        self._reserved = set(inspect.signature(self._apply).parameters) | {"messages", "conversations"}
+        self._reserved = set(inspect.signature(self._apply_template).parameters) | {"messages", "conversations"}
         self._default_variables = settings.default_chat_template_kwargs
         if clash := self._reserved & self._default_variables.keys():
             raise StartupError(f"--default-chat-template-kwargs: {min(clash)!r} is not a template variable")
@@ -123,8 +127,12 @@ class ChatTemplate:
         self._template, self._tool_template = _split_templates(given or tokenizer.transformers.chat_template or "")
         source = self._template + self._tool_template
         self.habits = Habits()
+        self._takes_functions = bool(re.search(OWN_VARIABLE_FOR_TOOLS, source))
+        self._no_tools: list[dict[str, Any]] | None = None
         if self._template:
             self._compile(is_given=bool(given))
+            if not self._attempt([QUESTION]) and self._attempt([QUESTION], tools=[]):  # it loops over them regardless
+                self._no_tools = []
             self.habits = find_habits(self._attempt, source, settings.tool_call_parser, settings.reasoning_parser)
         self.tool_format = self.habits.tool_format or named.JSON_LIST
         spoken = " ".join([source, self.tool_format.literals, *(self.habits.marks or ())])
@@ -135,13 +143,15 @@ class ChatTemplate:
         self.end_tokens = tokenizer.special_ids.intersection(named_ends)
 
         self.control_tokens = ControlTokens(tokenizer, source)
-        self._hides_control_tokens = not settings.parse_control_tokens
-        if self._template and self._hides_control_tokens:
+        self._trust = None
+        if self._template and not settings.parse_control_tokens:
+            self._trust = trust.Trust(self.control_tokens, self.habits, self._attempt, source)
             self.control_tokens.prepare()
 
     def speaker(self, chat: RenderedChat) -> Speaker:
         marks = self.habits.marks
-        thinking = Reasoning.after(chat.text, chat.prefill, marks) if marks else None
+        after = self.tool_format.thinking_after if isinstance(self.tool_format, SectionedFormat) else Reasoning.after
+        thinking = after(chat.text, chat.prefill, marks) if marks else None
         return Speaker(tool_format=self.tool_format, thinking=thinking, added_tokens=self._added_tokens)
 
     def render(
@@ -162,7 +172,7 @@ class ChatTemplate:
             raise InvalidRequestError("continue_final_message", "it needs add_generation_prompt to be false")
         inputs = trust.Inputs([self._normalized(message) for message in messages], tools, variables or {})
         size = checked_size(inputs.conversation, tools, self._with_defaults(inputs.variables))
-        conversation, tools, variables = self._hidden(inputs, has_prefill=continue_final_message)
+        conversation, tools, variables = self._trust.hidden(inputs, continue_final_message) if self._trust else inputs
         variables = self._with_defaults(variables)
         if "reasoning_effort" in variables:
             variables["reasoning_effort"] = efforts.nearest(variables["reasoning_effort"], self.habits.efforts)
@@ -183,18 +193,17 @@ class ChatTemplate:
         template = self._tool_template if tools else self._template
 
         def render(shaped: Conversation, tools: Sequence[dict[str, Any]]) -> str:
-            prompt: str = self._apply(
-                shaped,
-                tools=list(tools) or None,
-                chat_template=template,
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                **variables,
-            )
-            return prompt
+            ending = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
+            return self._apply(template, shaped, list(tools) or None, variables | ending)
 
         def apply(conversation: Conversation, tools: Sequence[dict[str, Any]]) -> str:
+            if self.habits.opening_after_preamble:
+                return preambles.rendered(
+                    conversation, partial(lay_out, tools=tools), self.habits.opening_after_preamble
+                )
+            return lay_out(conversation, tools)
+
+        def lay_out(conversation: Conversation, tools: Sequence[dict[str, Any]]) -> str:
             shaped = self.habits.in_its_shapes(conversation)
             if not images:
                 return render(shaped, tools)
@@ -221,14 +230,22 @@ class ChatTemplate:
         prompt = images.laid_out(prompt) if images else prompt
         return replace(self.control_tokens.reveal(prompt), prefill=prefill, images=images)
 
+    def _apply(
+        self, template: str, conversation: Conversation, tools: list[dict[str, Any]] | None, variables: dict[str, Any]
+    ) -> str:
+        if self._takes_functions:  # the day alone, so that prompts share a prefix
+            functions = json.dumps([tool["function"] for tool in tools or ()], indent=4, ensure_ascii=False)
+            variables = {"functions": functions, "datetime": time.strftime("%b %d %Y")} | variables
+        tools = self._no_tools if tools is None else tools
+        return str(self._apply_template(conversation, tools=tools, chat_template=template, tokenize=False, **variables))
+
     def _attempt(self, conversation: Conversation, tools: list[dict[str, Any]] | None = None, **variables: Any) -> str:
         """Nothing if the template refuses."""
         template = self._tool_template if tools else self._template
         for _ in range(_PROBE_TRIES):
             try:
                 with template_meter.metered(template, checked_size(conversation, tools)):
-                    text = self._apply(conversation, tools=tools, chat_template=template, tokenize=False, **variables)
-                return str(text)
+                    return self._apply(template, conversation, tools, variables)
             except template_meter.OverBudgetError:
                 continue
             except Exception:  # a template is a program, and can raise anything
@@ -240,12 +257,6 @@ class ChatTemplate:
             raise InvalidRequestError("chat_template_kwargs", f"{min(clash)!r} is not a template variable")
         defaults = {name: value for name, value in self._default_variables.items() if variables.get(name) in _UNSET}
         return {**variables, **defaults}
-
-    def _hidden(self, inputs: trust.Inputs, has_prefill: bool) -> trust.Inputs:
-        if not self._hides_control_tokens:
-            return inputs
-        marks = None if self.tool_format.frames_all else self.habits.marks  # such a format's marks also end a turn
-        return trust.hidden(inputs, self.control_tokens, marks=marks, has_prefill=has_prefill)
 
     def _paired(
         self, conversation: Conversation, images: PromptImages | None

@@ -33,6 +33,14 @@ class RenderedChat:
     images: PromptImages | None = None  # which the text has laid out
 
 
+@dataclass(frozen=True)
+class Trusted:
+    """A text in which some control tokens are what they spell."""
+
+    text: str
+    spellings: frozenset[str]
+
+
 def _longest_of(words: Iterable[str]) -> str:
     """A pattern that is a tree of their letters, so that a search costs the same for a thousand words as for one."""
     ordered = sorted(words)
@@ -67,6 +75,9 @@ class ControlTokens:
         """Build the second tokenizer before any stream runs, since that holds the interpreter for up to seconds."""
         _ = self._second_tokenizer
 
+    def spelt_in(self, text: str) -> frozenset[str]:
+        return frozenset(self._spelling_pattern.findall(text))
+
     def hide(self, value: Any) -> Any:
         """Replace every control token in a JSON value by its alias."""
         return self._hidden(value, counter=itertools.count(1))
@@ -91,13 +102,15 @@ class ControlTokens:
     def _hidden(self, value: Any, counter: Iterator[int]) -> Any:
         if isinstance(value, str):
             return self._with_seams(self._hidden_text(value, counter))
+        if isinstance(value, Trusted):
+            return self._with_seams(self._hidden_text(value.text, counter, kept=value.spellings))
         if isinstance(value, Mapping):
             return {self._hidden(key, counter): self._hidden(item, counter) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self._hidden(item, counter) for item in value]
         return value
 
-    def _hidden_text(self, text: str, counter: Iterator[int]) -> str:
+    def _hidden_text(self, text: str, counter: Iterator[int], kept: frozenset[str] = frozenset()) -> str:
         parts = []
         copied = 0
         for start in range(0, len(text), _WINDOW):
@@ -107,7 +120,7 @@ class ControlTokens:
                     break
                 if next(counter) > MAX_CONTROL_TOKENS:
                     raise InvalidRequestError("messages", f"they spell more than {MAX_CONTROL_TOKENS} control tokens")
-                parts += [text[copied : match.start()], self._alias(match[0])]
+                parts += [text[copied : match.start()], match[0] if match[0] in kept else self._alias(match[0])]
                 copied = match.end()
         return "".join([*parts, text[copied:]])
 

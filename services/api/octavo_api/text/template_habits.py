@@ -12,6 +12,7 @@ from octavo_api.text.efforts import LEVELS
 from octavo_api.text.formats import harmony, learning, named
 from octavo_api.text.formats.base import ToolFormat
 from octavo_api.text.formats.framed import FramedFormat
+from octavo_api.text.parsers.reader import TAG
 from octavo_api.text.parsers.reasoning import THINK, Marks
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,8 @@ Conversation = list[dict[str, Any]]
 Try = Callable[..., str]
 # What the INDEX in an id such as `functions.NAME:INDEX` counts: the calls of the whole chat, or of one message.
 IdScope = Literal["chat", "message"]
+# FireFunction's template writes the tools from a text of JSON, in `functions`, and the date from `datetime`.
+OWN_VARIABLE_FOR_TOOLS = r"(?:{{-?|[+~])\s*functions\s*(?:-?[}%]}|[+~])"
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,9 @@ class Habits:
     writes_results: bool = False
     takes_json_text: bool = False  # a call's arguments as a string, and not as an object
     takes_two_calls: bool = True  # in one message
+    opening_after_preamble: str = (
+        ""  # of calls, if it writes the text beside them after their results or in their place
+    )
     takes_lone_results: bool = True  # which follow no call
     named_ids: IdScope | None = None  # for a template whose ids must be `functions.NAME:INDEX`, as Kimi's
     takes_short_ids: bool = False  # of nine letters and digits, as Mistral's insist on
@@ -71,7 +77,7 @@ def find_habits(attempt: Try, source: str, tool_parser: str | None, reasoning_pa
     turns = ("user", "assistant", "user")
     candidates = (Habits(), Habits(takes_parts=True), Habits(needs_thoughts=True))
     shapes = next((habits for habits in candidates if shows(*turns, habits=habits)), Habits())
-    knows_tools = bool(re.search(r"{[{%][^}]*\btools\b", source))
+    knows_tools = bool(re.search(rf"{{[{{%][^}}]*\btools\b|{OWN_VARIABLE_FOR_TOOLS}", source))
 
     def render(conversation: Conversation, habits: Habits, **variables: object) -> str:
         return attempt(habits.in_its_shapes(conversation), tools=learning.TOOLS, **variables)
@@ -96,6 +102,7 @@ def find_habits(attempt: Try, source: str, tool_parser: str | None, reasoning_pa
     end_tokens = learning.learn_call_ends(partial(render, habits=shapes), learnt, result) if learnt else ()
     if isinstance(tool_format, harmony.Harmony):
         end_tokens = harmony.END_TOKENS
+    opening = learnt.opening if isinstance(learnt, FramedFormat) else ""
     question = learning.QUESTION
     with_empty_answer = attempt(shapes.in_its_shapes([question, {"role": "assistant", "content": ""}, question]))
     with_user_after_result = render([question, learning.calling(1), result, question], shapes)
@@ -106,7 +113,7 @@ def find_habits(attempt: Try, source: str, tool_parser: str | None, reasoning_pa
         takes_two_systems=takes("system", "system", "user"),
         takes_late_system=takes("user", "assistant", "system", "user"),
         takes_two_users=takes("user", "user"),
-        takes_two_answers=takes("user", "assistant", "assistant", "user"),
+        takes_two_answers=takes("user", "assistant", "assistant", "user") and _opens_each_answer(attempt, shapes),
         takes_answer_first=takes("assistant", "user"),
         takes_empty_answer=not is_a_guide or bool(with_empty_answer),
         takes_user_after_result=not after_question or bool(with_user_after_result),
@@ -114,6 +121,7 @@ def find_habits(attempt: Try, source: str, tool_parser: str | None, reasoning_pa
         writes_calls=knows_tools and ("tool_calls" in source or not is_a_guide),
         writes_results=knows_tools and (not (is_a_guide and after_question) or result["content"] in after_question),
         takes_two_calls=not after_question or _has_both_calls(with_two_calls, after_one=after_question),
+        opening_after_preamble=opening if _misplaces_preambles(partial(render, habits=shapes)) else "",
         takes_lone_results=takes("user", "tool"),
         named_ids=shapes.named_ids or _own_ids(partial(render, habits=shapes)),
         takes_short_ids="[TOOL_CALLS]" in (source + (tool_format.literals if tool_format else "")),
@@ -148,6 +156,28 @@ def _has_both_calls(rendered: str, after_one: str) -> bool:
     return bool(rendered) and learning.after_question(rendered).count(value) >= 2 * after_one.count(value)
 
 
+def _opens_each_answer(attempt: Try, shapes: Habits) -> bool:
+    """Gemma 4's template ends the turn after one answer, and writes a second outside any turn."""
+    question, answer = learning.QUESTION, {"role": "assistant", "content": "probe answer"}
+
+    def after_answer(*following: dict[str, Any]) -> str:
+        text = attempt(shapes.in_its_shapes([question, answer, *following, question]))
+        return text.partition(answer["content"])[2].partition("probe")[0]
+
+    asked = shapes.in_its_shapes([question])
+    has_header = attempt(asked, add_generation_prompt=True) != attempt(asked)
+    between_answers = after_answer(answer)
+    return not (has_header and TAG.search(between_answers) and after_answer().startswith(between_answers))
+
+
+def _misplaces_preambles(render: learning.Render) -> bool:
+    preamble = "probe preamble"
+    text = learning.after_question(render([learning.QUESTION, learning.calling(1) | {"content": preamble}, _result(0)]))
+    return preamble in text and (
+        learning.TEXT_VALUE not in text or preamble in text.partition(_result(0)["content"])[2]
+    )
+
+
 def _own_ids(render: learning.Render) -> IdScope | None:
     """A template may make up its own id for a call, and yet write the client's for the result."""
     first, second = learning.calling(2)["tool_calls"]
@@ -159,7 +189,9 @@ def _own_ids(render: learning.Render) -> IdScope | None:
     return next((scope for index, scope in scopes.items() if _named_id(second, index) in text), None)
 
 
-def _choose_format(learnt: FramedFormat | None, source: str, knows_tools: bool, name: str | None) -> ToolFormat | None:
+def _choose_format(
+    learnt: learning.Learnt | None, source: str, knows_tools: bool, name: str | None
+) -> ToolFormat | None:
     """A name decides only against a template that shows nothing, or another trigger: the template knows the details."""
     given = named.BY_NAME.get(name or "")
     if given and not (learnt and isinstance(given, FramedFormat) and given.trigger == learnt.trigger):

@@ -13,6 +13,7 @@ from typing import Any
 
 from jinja2 import nodes, pass_context
 
+from octavo_api.text import template_dialect
 from octavo_api.threads import check_wanted
 
 MAX_WRITTEN = 1 << 25  # characters
@@ -56,7 +57,7 @@ def install(source: str) -> None:
         return
     environment = template.environment
     environment.filters |= {"check_time": _check_time, "count_written": _count_written}
-    tree = environment.parse(source)
+    tree = template_dialect.widened(environment.parse(source), environment)
     for node in list(tree.find_all((nodes.For, nodes.Macro, nodes.Output))):
         if isinstance(node, nodes.Output):
             node.nodes = [_filtered(child, "count_written") for child in node.nodes]

@@ -1,15 +1,21 @@
-"""Which parts of a chat may spell control tokens. All others pass through the template under aliases."""
+"""Which parts of a chat may spell which control tokens. All others pass through the template under aliases.
+
+No part may spell a token with which the template frames a turn or a result.
+"""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from octavo_api.errors import InvalidRequestError
-from octavo_api.text.control_tokens import ControlTokens
-from octavo_api.text.parsers.reasoning import Marks
-from octavo_api.text.template_habits import Conversation
+from octavo_api.text.control_tokens import ControlTokens, Trusted
+from octavo_api.text.formats.learning import QUESTION
+from octavo_api.text.parsers.reasoning import THINK
+from octavo_api.text.template_habits import Conversation, Habits, Try
 
-_TRUSTED_ROLES = ("system", "developer")
+_SYSTEM_ROLES = ("system", "developer")
+# Their makers tell users to write these in a system message: Gemma 4's switch for thinking, and two lists of tools.
+_SWITCHES = (("<|think|>",), ("<|tool|>", "<|/tool|>"), ("<|tool_list_start|>", "<|tool_list_end|>"))
 
 
 class Inputs(NamedTuple):
@@ -20,33 +26,64 @@ class Inputs(NamedTuple):
     variables: Mapping[str, Any]
 
 
-def hidden(inputs: Inputs, control_tokens: ControlTokens, marks: Marks | None, has_prefill: bool) -> Inputs:
-    """`marks` stay around a thought in an assistant's text, since templates look for them to drop or to move it."""
-    last = len(inputs.conversation) - 1
-    contents = [
-        _pieces(message, marks, is_prefill=has_prefill and index == last)
-        for index, message in enumerate(inputs.conversation)
-    ]
-    fields = [message | {"content": ""} for message in inputs.conversation]
-    untrusted = [pieces[::2] for pieces in contents]
-    try:  # all at once, since one limit counts them all
-        fields, untrusted, tools, variables = control_tokens.hide([fields, untrusted, inputs.tools, inputs.variables])
-    except RecursionError:
-        raise InvalidRequestError("messages", "they or the tools are nested too deeply") from None
-    for message, pieces, texts in zip(fields, contents, untrusted, strict=True):
-        pieces[::2] = texts
-        message["content"] = "".join(pieces)
-    return Inputs(conversation=fields, tools=tools, variables=variables)
+class Trust:
+    def __init__(self, control_tokens: ControlTokens, habits: Habits, attempt: Try, source: str) -> None:
+        def render(system: str) -> str:
+            answer = {"role": "assistant", "content": "a"}
+            chat = [{"role": "system", "content": system}] * habits.takes_system + [QUESTION, answer, QUESTION]
+            return attempt(habits.in_its_shapes(chat))
 
+        def is_read(token: str) -> bool:
+            """Whether the template looks for it in a system message. Lengths are compared, as it may write the time."""
+            return len(render(f"a {token} b")) != len(turns.replace("a probe b", f"a {token} b"))
 
-def _pieces(message: dict[str, Any], marks: Marks | None, is_prefill: bool) -> list[str]:
-    """Of its content. The odd ones are trusted."""
-    content: str = message["content"]
-    is_assistant = message["role"] == "assistant"
-    if message["role"] in _TRUSTED_ROLES or (is_assistant and is_prefill):
-        return ["", content]
-    if not (is_assistant and marks) or message.get("reasoning_content"):
-        return [content]
-    opening = re.match(rf"\s*{re.escape(marks.open)}", content)  # a prompt may have had it in the answer's place
-    start = opening.end() if opening else 0
-    return ["", content[:start], *content[start:].partition(marks.close)]
+        self._control_tokens = control_tokens
+        turns = render("a probe b")
+        frames_all = habits.tool_format and habits.tool_format.frames_all  # then its marks also end a turn
+        self._marks = None if frames_all else habits.marks
+        literals = habits.tool_format.literals if habits.tool_format and not frames_all else ""
+        # The template's own text may show calls to the model, so only its frames around the last turns count.
+        frames = control_tokens.spelt_in(" ".join([turns.partition(QUESTION["content"])[2], *habits.end_tokens]))
+
+        def beside_frames(texts: Iterable[str]) -> frozenset[str]:
+            return control_tokens.spelt_in(" ".join(texts)) - frames
+
+        of_thoughts = control_tokens.spelt_in(" ".join([*(self._marks or ()), *THINK]))
+        self._in_prefill = of_thoughts | beside_frames([literals])
+        switches = [each for group in _SWITCHES if group[-1] in source for each in group]
+        switches += filter(is_read, beside_frames([source]))
+        self._in_system = self._in_prefill | beside_frames([] if frames_all else switches)
+
+    def hidden(self, inputs: Inputs, has_prefill: bool) -> Inputs:
+        last = len(inputs.conversation) - 1
+        contents = [
+            self._pieces(message, is_prefill=has_prefill and index == last)
+            for index, message in enumerate(inputs.conversation)
+        ]
+        fields = [message | {"content": ""} for message in inputs.conversation]
+        untrusted = [pieces[::2] for pieces in contents]
+        try:  # all at once, since one limit counts them all
+            all_of_them = [fields, untrusted, inputs.tools, inputs.variables]
+            fields, untrusted, tools, variables = self._control_tokens.hide(all_of_them)
+        except RecursionError:
+            raise InvalidRequestError("messages", "they or the tools are nested too deeply") from None
+        for message, pieces, texts in zip(fields, contents, untrusted, strict=True):
+            pieces[::2] = texts
+            message["content"] = "".join(pieces)
+        return Inputs(conversation=fields, tools=tools, variables=variables)
+
+    def _pieces(self, message: dict[str, Any], is_prefill: bool) -> list[Any]:
+        """Of its content. The odd ones are the marks around an earlier thought, which templates look for."""
+        content: str = message["content"]
+        if message["role"] in _SYSTEM_ROLES:
+            return [Trusted(content, self._in_system)]
+        if message["role"] != "assistant":
+            return [content]
+        if is_prefill:
+            return [Trusted(content, self._in_prefill)]
+        if not self._marks or message.get("reasoning_content"):
+            return [content]
+        # A prompt may have had the opening mark in the answer's place.
+        opening = re.match(rf"\s*{re.escape(self._marks.open)}", content)
+        start = opening.end() if opening else 0
+        return ["", content[:start], *content[start:].partition(self._marks.close)]

@@ -17,7 +17,7 @@ from octavo_api.text.formats.schemas import is_open, properties_of, shapes_of, s
 from octavo_api.text.formats.text_grammars import TextGrammar
 from octavo_api.text.parsers.json_mender import mended
 from octavo_api.text.parsers.message import Schema
-from octavo_api.text.parsers.reader import Parse, Reader, Sink, pieces_of
+from octavo_api.text.parsers.reader import TYPE, Parse, Reader, Sink, pieces_of
 
 _KEY_END = re.compile(r'[<>"\[\]\n]')
 CDATA = "<![CDATA["
@@ -169,9 +169,11 @@ class TaggedArguments:
         """None is any key."""
 
         def opening(after_key: str) -> str:
+            start, _, end = after_key.partition(TYPE) if after_key == self.before_other else (after_key, "", "")
+            rest = f"/{'|'.join(_PYTHON_TYPES)}/ {lark.literal(end)}" if end else ""
             if key is None:
-                return f"{lark.literal(self.before_key)} {ANY_KEY} {lark.literal(after_key)}"
-            return lark.literal(self.before_key + key + after_key)
+                return f"{lark.literal(self.before_key)} {ANY_KEY} {lark.literal(start)} {rest}"
+            return f"{lark.literal(self.before_key + key + start)} {rest}"
 
         types = types_of(of_value, of_value)
         choices = string_choices(of_value)
@@ -199,7 +201,7 @@ class TaggedArguments:
             yield from reader.until(_CDATA_END, keep)
         if not (yield from self._read_to_end_of_value(reader, keep, next_keys)):
             return False
-        sink('"' if types == {"string"} else to_json(_typed("".join(pieces), types)))
+        sink('"' if types == {"string"} else to_json(typed("".join(pieces), types)))
         return True
 
     def _read_to_end_of_value(self, reader: Reader, keep: Sink, next_keys: set[str] | None) -> Parse[bool]:
@@ -254,7 +256,7 @@ def _first_tag(literal: str) -> str:
     return "".join(["\n"] * literal.startswith("\n") + pieces_of(literal)[:1]) if literal.strip() else ""
 
 
-def _typed(text: str, types: set[str]) -> object:
+def typed(text: str, types: set[str]) -> object:
     try:
         value = literal_value(text)
     except ValueError:

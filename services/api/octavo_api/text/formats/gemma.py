@@ -6,29 +6,25 @@ The model also writes keys and strings in JSON's or Python's quotes.
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from octavo_api.text.formats.arguments import literal_value, separated, to_json
 from octavo_api.text.formats.lark import ANY_KEY, Lark, json_rule
 from octavo_api.text.formats.schemas import (
     is_open,
-    options_of,
     properties_of,
     resolved,
     shapes_of,
-    standalone,
     string_choices,
-    types_of,
 )
 from octavo_api.text.formats.text_grammars import TextGrammar
+from octavo_api.text.formats.value_rules import MAX_DEPTH, ValueRules
 from octavo_api.text.parsers.json_mender import QUOTES, read_quoted
 from octavo_api.text.parsers.message import Schema
 from octavo_api.text.parsers.reader import Parse, Reader, Sink
 
 _KEY_END = re.compile(r"[:{}<]")
 _SCALAR_END = re.compile(r"[,}\]<]")
-_MAX_DEPTH = 100
-_DEEPEST_SCHEMA = 6  # below this, a grammar allows any value; a schema may refer to itself
 
 
 @dataclass(frozen=True)
@@ -43,7 +39,7 @@ class GemmaArguments:
         return (yield from self._read_value(reader, sink, schema, root=schema, depth=0))
 
     def rule(self, lark: Lark, schema: Schema, lenient: bool) -> str:
-        return _Rules(lark, quote=self.quote, root=schema, lenient=lenient).value(schema, depth=0)
+        return _Rules(lark, self.quote, root=schema, lenient=lenient).value(schema, depth=0)
 
     def text_rule(self, lark: Lark, text: TextGrammar) -> str:
         opening = lark.literal(f"{{{text.key}:{self.quote}")
@@ -59,7 +55,7 @@ class GemmaArguments:
         yield from reader.skip_space()
         if (yield from reader.peek()) in QUOTES:
             return (yield from read_quoted(reader, sink))
-        for opening, closing in ("{}", "[]") if depth < _MAX_DEPTH else ():
+        for opening, closing in ("{}", "[]") if depth < MAX_DEPTH else ():
             if (yield from reader.token(opening)):
                 return (
                     yield from self._read_members(
@@ -107,42 +103,17 @@ class GemmaArguments:
         return key.strip()
 
 
-@dataclass
-class _Rules:
-    """Writes the grammar of one tool's arguments."""
-
-    lark: Lark
-    quote: str
-    root: Schema
-    lenient: bool
-    # By a schema's identity and depth. Each is kept, so that no other takes its identity.
-    _written: dict[tuple[int, int], tuple[Schema, str]] = field(default_factory=dict)
-
-    def value(self, schema: object, depth: int) -> str:
-        own = resolved(schema, self.root)
-        key = id(own), depth
-        if key not in self._written:
-            self._written[key] = own, self._new_value(own, depth)
-        return self._written[key][1]
-
-    def _new_value(self, own: Schema, depth: int) -> str:
-        types = types_of(own, self.root)
-        if not types or depth > _DEEPEST_SCHEMA:
-            return self._any_value()
-        if types != {"object"} and (options := options_of(own, self.root)):
-            return self.lark.rule(" | ".join(self.value(option, depth + 1) for option in options))
-        return self.lark.rule(" | ".join(self._of_type(kind, own, depth) for kind in sorted(types)))
-
+class _Rules(ValueRules):
     def _of_type(self, kind: str, own: Schema, depth: int) -> str:
         lark = self.lark
         if kind == "string":
-            choices = [lark.literal(self.quote + choice + self.quote) for choice in string_choices(own) or ()]
+            choices = [lark.literal(self.mark + choice + self.mark) for choice in string_choices(own) or ()]
             return " | ".join(choices) or self._any_text()
         if kind == "array":
             item = self.value(own.get("items"), depth + 1)
             return f'"[" ({item} ("," {item})*){"" if own.get("minItems") else "?"} "]"'
         if kind != "object":
-            return lark.rule(json_rule({**standalone(lark, own, self.root), "type": kind}, self.lenient))
+            return self._scalar(kind, own)
         if is_open(own, self.root):
             return _any_object(self.value(own.get("additionalProperties"), depth + 1))
         ways = []
@@ -155,7 +126,7 @@ class _Rules:
         return " | ".join(ways)
 
     def _any_text(self) -> str:
-        return f"{self.lark.literal(self.quote)} {self.lark.text_until(self.quote)}"
+        return f"{self.lark.literal(self.mark)} {self.lark.text_until(self.mark)}"
 
     def _any_value(self) -> str:
         scalar = self.lark.rule(json_rule({"type": ["number", "boolean", "null"]}, lenient=True))

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-ID = "\0"  # in a literal, where the model writes a call's id
-_VARIABLE = rf"{ID}|(?<![\w|])\d+(?![\w|])"  # or counts its calls
+from octavo_api.text.parsers.reader import ID, VARIABLE
+
 ANY_KEY = r"/[\w.-]+/"
 # References can make a small schema unfold without end, so writing stops here, before the grammar's size is known.
 MAX_WRITTEN_BYTES = 8 << 20
@@ -27,6 +27,10 @@ def json_rule(schema: Mapping[str, Any], lenient: bool, whitespace: str | None =
 def pattern(literal: str) -> str:
     """For use within a regular expression."""
     return "".join(each if each.isalnum() else f"\\x{{{ord(each):x}}}" for each in literal)
+
+
+def _lacking(*literals: str) -> str:
+    return f"~/(?s:.*)({'|'.join(map(pattern, literals))})(?s:.*)/"
 
 
 class Lark:
@@ -67,13 +71,13 @@ class Lark:
 
     def frame(self, text: str) -> str:
         """A template's own text, in which ids and counts may vary."""
-        parts = re.split(f"({_VARIABLE})", text)
+        parts = VARIABLE.split(text)
         parts[1::2] = ["/[A-Za-z0-9]{9}/" if part == ID else "/[0-9]{1,4}/" for part in parts[1::2]]
         parts[::2] = map(self.literal, parts[::2])
         return " ".join(parts)
 
     def text_without(self, *literals: str) -> str:
-        return self.terminal(f"/(?s:.+)/ & ~/(?s:.*)({'|'.join(map(pattern, literals))})(?s:.*)/")
+        return self.terminal(f"/(?s:.+)/ & {_lacking(*literals)}")
 
     def text_until(self, ending: str, matching: str = "") -> str:
         """Any text and then `ending`, which it may not spell in ordinary tokens: a parser would take that for it.
@@ -81,13 +85,14 @@ class Lark:
         `matching` is a terminal that the text must match too.
         """
         first, *rest = self._splitter.split(ending)
-        if matching:
-            text = self.terminal(f"{matching} & ~/(?s:.*){pattern(first.strip() or rest[0])}(?s:.*)/")
-            lexeme = self.rule(f"{text} {json.dumps(first)}", lazy=bool(first.strip())) if first else text
-            return f"{lexeme} {self.literal(''.join(rest))}"
-        if first.strip():
-            return f"{self.rule(f'/(?s:.*)/ {json.dumps(first)}', lazy=True)} {self.literal(''.join(rest))}"
-        return f"{self.text_without(rest[0])}? {self.literal(''.join(rest))}"
+        if not rest:
+            text = self.terminal(f"{matching} & {_lacking(first.strip())}") if matching else "/(?s:.*)/"
+            return self.rule(f"{text} {json.dumps(first)}", lazy=True)
+        # Only the token ends the text, and not the letters before it, which may be as common as `</`.
+        if not (first or matching):
+            return f"{self.text_without(rest[0])}? {self.literal(ending)}"
+        text = self.terminal(f"{matching or '/(?s:.*)/'} & {_lacking(first.strip() + rest[0])}")
+        return f"{self.terminal(f'{text} {self.literal(first)}')} {self.literal(''.join(rest))}"
 
     def with_start(self, start: str) -> str:
         return "\n".join([f"start: {start}", *(name + body for body, name in self._rules.items())])

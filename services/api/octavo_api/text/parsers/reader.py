@@ -12,8 +12,13 @@ Sink = Callable[[str], None]
 _STRUCTURE = re.compile(r'["{}\[\]<]')  # `<` is no JSON, so it begins a tag that cuts the value off
 _QUOTE_OR_ESCAPE = re.compile(r'["\\]')
 _SCALAR_END = re.compile(r"[,}\]\s]")
-TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
-_PIECE = re.compile(rf"{TAG.pattern}|\s+|\S[^\s<\[]*")
+# The first two are Kimi K3's, each of which is three tokens, and MiniMax M3's mark.
+TAG = re.compile(r"<\|(?:open|close)\|>\w+<\|sep\|>|\]<\]\w+\[>\[|<[^<>\s]+>|\[/?[A-Z_]+\]")
+_PIECE = re.compile(rf"{TAG.pattern}|\s+|\S(?:(?!\]<\])[^\s<\[])*")
+ID = "\0"  # in a template's own text, where the model writes a call's id
+TYPE = "\1"  # or names a value's type
+VARIABLE = re.compile(rf"({ID}|{TYPE}|(?<![\w|])\d+(?![\w|]))")  # or counts its calls
+_VARIABLE_END = re.compile(r"[^\w-]")
 
 
 def pieces_and_spaces(literal: str) -> list[str]:
@@ -106,10 +111,21 @@ class Reader:
         """`literal`, with any white space around its pieces. If it is not there, nothing is consumed."""
         start = self.position
         for piece in pieces_of(literal):
-            if not (yield from self.token(piece)):
+            if not (yield from self._piece(piece)):
                 self.position = start
                 return False
         return True
+
+    def _piece(self, piece: str) -> Parse[bool]:
+        """As `token`, with any word in the place of a variable."""
+        start = self.position
+        first, *rest = VARIABLE.split(piece)
+        found = yield from self.token(first)
+        for fixed in rest[1::2]:
+            found = found and bool((yield from self.word(_VARIABLE_END))) and (yield from self.accept(fixed))
+        if not found:
+            self.position = start
+        return found
 
     def sees(self, parse: Parse[bool]) -> Parse[bool]:
         """Whether `parse` succeeds here. Nothing is consumed."""
@@ -132,7 +148,7 @@ class Reader:
     def some_of(self, literal: str) -> Parse[None]:
         """Those pieces of `literal` that come, in their order."""
         for piece in pieces_of(literal):
-            yield from self.token(piece)
+            yield from self._piece(piece)
 
     def rest(self, sink: Sink) -> Parse[None]:
         while (yield from self.peek()):

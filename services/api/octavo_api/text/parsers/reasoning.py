@@ -50,6 +50,7 @@ class Reasoning:
 
         def parse(reader: Reader, message: Message) -> Parse[None]:
             if not ((yield from reader.token(self.marks.open)) or self.state == "begun"):
+                yield from reader.token(self.marks.close)  # with which some models decline to think
                 return
             while (found := (yield from reader.before_any([self.marks.close, *starts], message.reasoning))) in starts:
                 if calls and (yield from _only_calls_follow(reader, calls, message)):
