@@ -292,6 +292,16 @@ def test_the_calls_in_an_odd_templates_prompt_are_read_back(template_of, name):
     assert [(block.name, block.text) for block in blocks if block.kind == "call"] == [tuple(made["function"].values())]
 
 
+def test_a_format_is_not_guessed_from_a_sign_if_the_templates_calls_look_otherwise(template_of):
+    odd = TEMPLATES["objects"].replace("<use>{", "<tool_call>{").replace("arguments|tojson", "arguments.values()|join")
+    assert template_of(odd).habits.tool_format is None
+
+
+def test_a_models_broken_template_is_named_as_the_cause(template_of):
+    with pytest.raises(InvalidRequestError, match=r"template is broken at line 2.*--chat-template"):
+        template_of("a\n{% if %}").render([QUESTION])
+
+
 def test_one_pause_does_not_change_what_is_learnt_of_a_template(tmp_path, monkeypatch):
     clock = itertools.chain([0.0], itertools.repeat(1.0))
     monkeypatch.setattr(template_meter, "time", SimpleNamespace(thread_time=lambda: next(clock)))

@@ -14,6 +14,7 @@ from llguidance import LLMatcher, LLTokenizer
 from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.sampling_params import StructuredOutputsParams
 from octavo_api.text import grammars
+from octavo_api.text.formats.sections import SectionedFormat
 from octavo_api.text.parsers.message import Message, MessageParser, blocks_of
 from octavo_api.text.parsers.reader import TAG, pieces_and_spaces
 from octavo_api.text.tools import Function, TextFormat, TextFunction
@@ -115,9 +116,9 @@ def test_its_own_thought_is_read_back(model):
 
 def test_a_thought_a_text_and_calls_in_one_answer_are_read_back_and_allowed(model):
     text = written(model, calling(CALLS[:1], reasoning="Clouds gather.", content="If a < b, I look."))
-    if not re.search("(?s)Clouds gather.*I look.*get_weather", text) or not getattr(
-        model.speaker.tool_format, "trigger", 1
-    ):
+    tool_format = model.speaker.tool_format
+    has_preambles = isinstance(tool_format, SectionedFormat) or getattr(tool_format, "trigger", "")
+    if not (has_preambles and re.search("(?s)Clouds gather.*I look.*get_weather", text)):
         pytest.skip("it has no place for one of them")
     thought, words, *rest = read(model, text, model.speaker.thinking)
     assert (thought.text.strip(), words.text.strip(), calls_in(rest)) == (

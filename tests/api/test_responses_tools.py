@@ -93,6 +93,9 @@ def test_a_custom_tools_grammar_is_enforced(smol, tool):
         (custom("lark", "start: <|im_end|>"), "cannot be read at '<|im_end|>'"),
         (custom("regex", "(a"), "in run, "),
         (custom("ebnf", "a"), "lark or regex"),
+        (custom("lark", f'start: {"(" * 3000}"a" start?{")" * 3000}'), "too deeply nested"),
+        (custom("regex", f"{'(' * 3000}a{')' * 3000}"), "nested"),
+        (custom("lark", "start: r0\n" + "".join(f"r{n}: r{n + 1}\n" for n in range(4000)) + "r4000: start"), "a chain"),
     ],
 )
 def test_a_wrong_grammar_is_refused_even_if_no_call_is_forced(smol, tool, words):

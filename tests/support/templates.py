@@ -64,7 +64,7 @@ TEMPLATES = {
     "name, id and JSON": _template("[USE]" + _NAME + "[ID]{{ call.id }}[WITH]" + _JSON, think=("[HM]", "[/HM]")),
     "the name in the id": _template("<|a|>{{ call.id }}<|b|>" + _JSON + "<|c|>", "<|do|>", after="<|done|>"),
     "arguments as text": _template("<|a|>" + _NAME + "<|b|>{{ '' + call.function.arguments }}<|c|>"),
-    "tags": _template("<use>\n<f=" + _NAME + ">\n" + _EACH + "<p={{ key }}>\n" + _BARE + "\n</p>\n{% endfor %}</f>\n</use>"),
+    "tags": _template("<use>\n<f=" + _NAME + ">\n" + _EACH + "<p={{ key }}>\n" + _BARE + "\n</p>\n{% endfor %}</f>\n</use>\n"),
     "tags with types": _template(
         '<f name="' + _NAME + '">' + _EACH + '<p name="{{ key }}" text="{{ value is string }}">' + _BARE + "</p>{% endfor %}</f>",
         before="<|do|>",

@@ -113,6 +113,10 @@ def _shorten_call_id(holder: dict[str, Any], key: str) -> None:
         holder[key] = hashlib.sha256(ascii(holder[key]).encode()).hexdigest()[:9]
 
 
+def _broken(error: jinja2.TemplateSyntaxError) -> str:
+    return f"the model's chat template is broken at line {error.lineno}: {error.message}"
+
+
 class ChatTemplate:
     """What the model can do, such as calling tools or reasoning, is found by trying its template."""
 
@@ -225,6 +229,8 @@ class ChatTemplate:
                         prompt = apply(conversations.one_call_a_message(conversation), tools)
         except template_meter.OverBudgetError as error:
             raise InvalidRequestError("messages", f"the chat template was stopped: {error}") from None
+        except jinja2.TemplateSyntaxError as error:
+            raise InvalidRequestError("messages", f"{_broken(error)}; give another with --chat-template") from None
         except Exception as error:  # a template is a program, and can raise anything
             raise InvalidRequestError("messages", f"the chat template refused them: {first_line(error)}") from None
         prompt = images.laid_out(prompt) if images else prompt
@@ -298,4 +304,4 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             if is_given:
                 raise StartupError(f"--chat-template, line {error.lineno}: {error.message}") from None
-            log.warning("the model's chat template is broken at line %d: %s", error.lineno, error.message)
+            log.warning("%s, so chats that need it are refused", _broken(error))

@@ -133,12 +133,15 @@ def completed(conversation: Conversation, tools: Sequence[dict[str, Any]]) -> tu
         names[str(call.get("id"))] = function["name"]
         return {"type": "function"} | call | {"function": function | {"arguments": arguments}}
 
+    def whole_property(schema: dict[str, Any]) -> dict[str, Any]:
+        of_objects = {"additionalProperties": "properties" not in schema} if schema.get("type") == "object" else {}
+        return {"type": "string", "description": ""} | of_objects | schema
+
     def whole_tool(tool: dict[str, Any]) -> dict[str, Any]:
         parameters = {"type": "object", "properties": {}, "required": []} | tool["function"].get("parameters", {})
         if isinstance(properties := parameters["properties"], dict):
-            usual = {"type": "string", "description": ""}
             parameters["properties"] = {
-                key: usual | each if isinstance(each, dict) else usual for key, each in properties.items()
+                key: whole_property(each if isinstance(each, dict) else {}) for key, each in properties.items()
             }
         return tool | {"function": {"description": ""} | tool["function"] | {"parameters": parameters}}
 

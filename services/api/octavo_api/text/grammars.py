@@ -33,6 +33,7 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}}
 # GBNF defines its rules with ::=. The indent spans no lines, or many blank ones would take quadratic time.
 _SIGN_OF_LARK = r"(?m)^[^\S\n]*([?!]?start\s*:(?!:=)|%llguidance\b)"
 _LONGEST_PROBLEM = 500  # characters
+_LONGEST_WORD = 80
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def _grammar(write_lark: Callable[[], str], field: str) -> Grammar:
         lark = write_lark()
         _check_size(lark)
     except (RecursionError, TypeError, ValueError) as error:
-        raise InvalidRequestError(field, str(error).partition("\n")[0][:_LONGEST_PROBLEM]) from None
+        raise InvalidRequestError(field, _brief(str(error).partition("\n")[0])) from None
     return Grammar(lark=lark, field=field)
 
 
@@ -76,7 +77,14 @@ def _problem(lark: str) -> str:
     report = grammar_check.report(lark)
     # Drop the quotation of a grammar that the caller may never have seen, and advice that it cannot follow.
     report = re.sub(r"(?m)^at \d+\(\d+\): |^ *\d+ \| .*|Enable 'coerce_one_of'.*", "", report)
-    return " ".join(report.split())[:_LONGEST_PROBLEM]
+    return _brief(report)
+
+
+def _brief(problem: str) -> str:
+    """A long quotation must leave room for the reason, which follows it."""
+    return " ".join(word if len(word) <= _LONGEST_WORD else f"{word[:_LONGEST_WORD]}..." for word in problem.split())[
+        :_LONGEST_PROBLEM
+    ]
 
 
 def _from_regex(regex: str) -> str:

@@ -91,7 +91,8 @@ def find_habits(attempt: Try, source: str, tool_parser: str | None, reasoning_pa
     result = _result(0)
     after_question = learning.after_question(render([learning.QUESTION, learning.calling(1), result], shapes))
     with_two_calls = render([learning.QUESTION, learning.calling(2), _result(0), _result(1)], shapes)
-    tool_format = _choose_format(learnt, source, knows_tools=knows_tools, name=tool_parser)
+    fits = partial(learning.fits, render=partial(render, habits=shapes), marks=marks)
+    tool_format = _choose_format(learnt, source, fits, knows_tools=knows_tools, name=tool_parser)
     if reasoning_parser:
         marks = None if reasoning_parser == "none" else marks or THINK
     is_a_guide = shows(*turns, habits=shapes)
@@ -190,7 +191,11 @@ def _own_ids(render: learning.Render) -> IdScope | None:
 
 
 def _choose_format(
-    learnt: learning.Learnt | None, source: str, knows_tools: bool, name: str | None
+    learnt: learning.Learnt | None,
+    source: str,
+    fits: Callable[[FramedFormat], bool],
+    knows_tools: bool,
+    name: str | None,
 ) -> ToolFormat | None:
     """A name decides only against a template that shows nothing, or another trigger: the template knows the details."""
     given = named.BY_NAME.get(name or "")
@@ -200,7 +205,7 @@ def _choose_format(
         return harmony.Harmony()
     if learnt or not knows_tools:
         return learnt or named.HERMES
-    found = next((each for sign, each in named.BY_SIGN.items() if sign in source), None)
+    found = next((each for sign, each in named.BY_SIGN.items() if sign in source and fits(each)), None)
     if found is None:
         log.warning(
             "the chat template's tool format is not known, so tool_choice auto is refused (see --tool-call-parser)"

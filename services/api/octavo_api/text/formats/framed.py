@@ -33,6 +33,7 @@ class FramedFormat:
     arguments: Arguments = field(default_factory=JsonArguments)
     optional_trigger: str = ""  # which may come before calls that need none
     other_trigger: str = ""  # another spelling of the trigger, which the model also uses
+    space_after: str = ""  # which the template writes after the last call, so it must not commit the model to another
     before_id: str = ""  # which some releases of a model write after the name
 
     @cached_property
@@ -220,7 +221,10 @@ class FramedFormat:
 
         one = lark.rule(" | ".join(map(call, allowed.tools)))
         more = f"({lark.frame(self.between)} {one})*" if allowed.parallel else ""
-        return f"{lark.frame(opening)} {one} {more} {lark.frame(self.closing)}"
+        closing = lark.frame(self.closing)
+        if self.space_after:
+            closing = f"({closing} | {lark.frame(self.closing + self.space_after)})" if closing else ""
+        return f"{lark.frame(opening)} {one} {more} {closing}"
 
     def _only_calls(self, lark: Lark, allowed: Allowed) -> list[str]:
         others = [self.opening.replace(self.trigger, self.other_trigger)] if self.other_trigger else []

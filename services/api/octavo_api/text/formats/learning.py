@@ -130,9 +130,10 @@ def _learn_sections(render: Render, marks: Marks, source: str) -> SectionedForma
 
 def _learn_calls(written_calls: Callable[[int], str], source: str) -> FramedFormat | None:
     for count in (2, 1):
-        text = written_calls(count)
+        written = written_calls(count)
+        text = written.rstrip()
         try:
-            learnt = _derive(text, count)
+            learnt = replace(_derive(text, count), space_after=written.removeprefix(text))
         except ValueError:  # a known part is missing
             continue
         if not learnt.trigger and "<|python_tag|>" in source:
@@ -140,7 +141,7 @@ def _learn_calls(written_calls: Callable[[int], str], source: str) -> FramedForm
         if isinstance(learnt.arguments, TaggedArguments) and CDATA in source:
             learnt = replace(learnt, arguments=replace(learnt.arguments, has_cdata=True))
         is_general = not any(known in learnt.literals for known in (*NAMES, *_ARGUMENTS))
-        if is_general and _reads_back(learnt, text, count):
+        if is_general and _calls_in(learnt, text) == [(name, _ARGUMENTS) for name in NAMES[:count]]:
             return learnt
     return None
 
@@ -151,6 +152,12 @@ def learn_call_ends(render: Render, learnt: Learnt, result: Json) -> tuple[str, 
     tags = TAG.findall(after_value.partition(result["content"])[0])
     end = next((tag for tag in tags if tag not in learnt.literals), "")
     return () if end in _after_earlier_answer(render) else (end,)
+
+
+def fits(guess: FramedFormat, render: Render, marks: Marks | None) -> bool:
+    """Whether it reads the call that the template writes, if that writes any."""
+    text = _written_calls(render, marks, count=1)
+    return TEXT_VALUE not in text or _calls_in(guess, text).count((NAMES[0], _ARGUMENTS)) == 1
 
 
 def _after_earlier_answer(render: Render) -> str:
@@ -179,7 +186,7 @@ def _written_calls(render: Render, marks: Marks | None, count: int) -> str:
     tags = TAG.findall(text[last_value:])
     if tags and re.search("response|result|observation|eom", tags[-1]) and render([QUESTION, calling(1), result]):
         text = text.rpartition(tags[-1])[0]
-    return text.strip()
+    return text.lstrip()
 
 
 def _common_start(first: str, second: str) -> str:
@@ -246,8 +253,8 @@ def _derive(text: str, count: int) -> FramedFormat:
     )
 
 
-def _reads_back(learnt: FramedFormat, text: str, count: int) -> bool:
+def _calls_in(learnt: FramedFormat, text: str) -> list[tuple[str, Json] | None]:
+    """None for any other block."""
     message = Message(dict.fromkeys(NAMES, _SCHEMA), parallel_calls=True)
     blocks = blocks_of(MessageParser(learnt.stages(thinking=None, may_call=True), message).feed(text, is_last=True))
-    found = [(block.name, json.loads(block.text)) if block.is_whole and block.name else None for block in blocks]
-    return found == [(name, _ARGUMENTS) for name in NAMES[:count]]
+    return [(block.name, json.loads(block.text)) if block.is_whole and block.name else None for block in blocks]
