@@ -61,7 +61,7 @@ def install(source: str) -> None:
     for node in list(tree.find_all((nodes.For, nodes.Macro, nodes.Output))):
         if isinstance(node, nodes.Output):
             node.nodes = [_filtered(child, "count_written") for child in node.nodes]
-        else:
+        elif isinstance(node, nodes.For | nodes.Macro):
             node.body.insert(0, nodes.ExprStmt(_filtered(nodes.Const(None), "check_time")).set_lineno(node.lineno))
     template.root_render_func = environment.from_string(tree.set_environment(environment)).root_render_func
     template.is_metered = True

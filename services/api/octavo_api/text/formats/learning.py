@@ -116,8 +116,10 @@ def _learn_sections(render: Render, marks: Marks, source: str) -> SectionedForma
         calls = _learn_calls(lambda _: one_call[header.end() :].removesuffix(marks.close), source)
     else:
         calls = _learn_calls(written_calls, source)
+    if calls is None:
+        return None
     aside, _, after_aside = turn(calling(1) | _ANSWERING).removeprefix(lead).partition(_ANSWER)
-    return calls and SectionedFormat(
+    return SectionedFormat(
         thought=marks._replace(open=opened.removeprefix(lead).partition(marks.open)[0] + marks.open),
         text=text,
         calls=calls,
