@@ -6,8 +6,13 @@ import llguidance
 import pytest
 from pydantic import BaseModel
 
+from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.sampling_params import StructuredOutputsParams
-from octavo_api.text import grammars
+from octavo_api.text import closed_schemas, grammars
+from octavo_api.text.formats import named
+from octavo_api.text.tools import Function, TextFormat, TextFunction
+
+HERMES = grammars.Speaker(named.HERMES, None, {})
 
 BYTES = llguidance.LLTokenizer("byte")
 
@@ -81,6 +86,16 @@ CASES = {
         {"a": 1, "next": {"a": 1, "next": None}},
         {"a": 1, "next": {"a": 1, "next": None, "x": 1}},
     ),
+    "an anchor": (
+        having(p={"$ref": "#a"}) | {"$defs": {"a": A | {"$anchor": "a"}}},
+        {"p": {"a": 1}},
+        {"p": {"a": 1, "x": 1}},
+    ),
+    "an id": (
+        having(p={"$ref": "https://example.com/a"}) | {"$defs": {"a": A | {"$id": "https://example.com/a"}}},
+        {"p": {"a": 1}},
+        {"p": {"a": 1, "x": 1}},
+    ),
     "required only": (A | {"required": ["a", "b"]}, {"a": 1, "b": 7}, {"a": 1, "b": 7, "x": 1}),
     "a map's values": ({"additionalProperties": A}, {"k": {"a": 1}}, {"k": {"a": 1, "x": 1}}),
 }
@@ -100,6 +115,34 @@ def test_an_object_that_asks_for_other_keys_gets_them(schema):
 
 def test_options_that_overlap_as_written_are_still_refused():
     assert grammars._problem(lark_of({"oneOf": [A, B | {"required": []}]}))
+
+
+def extending(base, times):
+    return having(**{f"k{index}": BASE | {"required": []} for index in range(times)}) | {"$defs": {"base": base}}
+
+
+def test_a_long_name_is_not_copied_into_every_reference():
+    with pytest.raises(InvalidRequestError, match="repeat more than 1048576 characters"):
+        lark_of(extending(having(**{"n" * 200_000: {}}), times=2000))
+
+
+def test_a_requests_tools_share_one_budget(monkeypatch):
+    monkeypatch.setattr(closed_schemas, "MAX_STEPS", 5000)
+    tools = [Function(name=f"f{index}", parameters=extending(A, times=50)) for index in range(30)]
+    assert grammars.for_calls(tools[:1], HERMES, parallel=True)
+    with pytest.raises(InvalidRequestError, match="more than 5000 parts"):
+        grammars.for_calls(tools, HERMES, parallel=True)
+
+
+def test_a_schema_within_its_limit_may_outgrow_it_by_being_closed():
+    schema = {"properties": {f"k{index}": {"properties": {"a": {}}} for index in range(31_000)}}
+    assert len(lark_of(schema)) > grammars.MAX_GRAMMAR_BYTES
+
+
+def test_a_custom_tools_classes_are_counted_before_they_are_compiled():
+    regex = "".join(f"[^{chr(0x4E00 + index)}]" for index in range(513))
+    with pytest.raises(InvalidRequestError, match="more than 512 different classes"):
+        grammars.for_calls([TextFunction(name="f", text_format=TextFormat("input", "regex", regex))], HERMES, True)
 
 
 def test_vllms_switch_is_accepted():

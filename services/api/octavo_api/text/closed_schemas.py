@@ -10,10 +10,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from octavo_api.text.formats.schemas import FENCE, target_of
+from octavo_api.threads import check_wanted
 
 Schema = dict[str, Any]
 
-MAX_STEPS = 1 << 20  # references can make the work quadratic
+# References can make the work, and the names that it copies, quadratic.
+MAX_STEPS = 1 << 20
+MAX_COPIED_CHARACTERS = 1 << 20
 _DEEPEST_FENCE = 8
 _CLOSED = "closed-copy-"
 _OF_A_ROOT = ("$defs", "definitions", "$id", "$anchor", "$schema")
@@ -26,20 +29,37 @@ _OF_OTHERS = (
 )
 
 
-def closed(schema: Schema) -> Schema:
+class Budget:
+    """For all the schemas of one request."""
+
+    def __init__(self) -> None:
+        self._steps = 0
+        self._copied = 0
+
+    def spend(self, steps: int = 0, copied: int = 0) -> None:
+        check_wanted()
+        self._steps += steps
+        self._copied += copied
+        if self._steps > MAX_STEPS:
+            raise ValueError(f"with its references followed, it has more than {MAX_STEPS} parts")
+        if self._copied > MAX_COPIED_CHARACTERS:
+            raise ValueError(f"its combined objects repeat more than {MAX_COPIED_CHARACTERS} characters of it")
+
+
+def closed(schema: Schema, budget: Budget) -> Schema:
     """A copy."""
     root: Schema = json.loads(json.dumps(schema))
-    _Closer(root).close()
+    _Closer(root, budget).close()
     return root
 
 
 class _Closer:
-    def __init__(self, root: Schema) -> None:
+    def __init__(self, root: Schema, budget: Budget) -> None:
         self._root = root
-        self._steps = 0
-        self._shared: set[int] = (
-            set()
-        )  # the schemas that describe a value together with others, and so stay as they are
+        self._budget = budget
+        self._named = _by_anchor_and_id(root)
+        # The schemas that describe a value together with others, and so stay as they are.
+        self._shared: set[int] = set()
 
     def close(self) -> None:
         objects: list[list[Schema]] = []  # the parts of each, the outermost first
@@ -76,11 +96,13 @@ class _Closer:
             elif fence:
                 schema["properties"] = {name: _declared(schema).get(name, {}) for name in fence["properties"]}
                 schema["additionalProperties"] = False
-        targets = [(each, id(target_of(each.get("$ref"), self._root))) for each in references]
+        targets = [(each, id(self._target(each))) for each in references]
         names = {target: f"{_CLOSED}{index}" for index, target in enumerate(copies)}
         for reference, target in targets:
             if target in copies and id(reference) not in self._shared:
                 self._root["$defs"] = _declared(self._root, "$defs")
+                if names[target] not in self._root["$defs"]:
+                    self._budget.spend(copied=len(json.dumps(copies[target])))
                 self._root["$defs"][names[target]] = copies[target]
                 reference["$ref"] = f"#/$defs/{names[target]}"
 
@@ -103,14 +125,25 @@ class _Closer:
                     inner[name] = self._fence(self._reachable(described, with_members=False), outermost, depth + 1)
         fence: Schema = {}
         if names := self._names(parts):
+            self._budget.spend(copied=sum(map(len, names)) if len(parts) > 1 or depth else 0)
             fence = {"properties": {name: inner.get(name, {}) for name in names}, "additionalProperties": False}
         elif inner.get(None) and not any(_declared(part) or part.get("prefixItems") for part in parts):
             fence = {"items": inner[None]}
         return fence and {"$comment": FENCE} | fence
 
+    def _target(self, schema: Schema) -> Any:
+        """Of its `$ref`; None if it has none, or one that leads outside the root."""
+        if not isinstance(reference := schema.get("$ref"), str):
+            return None
+        uri, _, fragment = reference.partition("#")
+        base = self._named.get(uri) if uri else self._root
+        if base is None or (fragment and not fragment.startswith("/")):
+            return self._named.get(f"#{fragment}") if base is self._root else None
+        return target_of(f"#{fragment}", base)
+
     def _operands(self, schema: Schema) -> list[Schema]:
         """The schemas that describe the same value."""
-        found = [target_of(schema.get("$ref"), self._root)]
+        found = [self._target(schema)]
         for keyword in _COMBINING:
             found += _listed(schema, keyword)
         return [each for each in found if isinstance(each, dict)]
@@ -125,14 +158,10 @@ class _Closer:
             found[id(schema)] = schema
             operands = self._operands(schema)
             members = [member for _, member in _members(schema)]
-            self._spend(1 + len(operands) + len(members) + len(_declared(schema)) + len(_listed(schema, "required")))
+            num_names = len(_declared(schema)) + len(_listed(schema, "required"))
+            self._budget.spend(steps=1 + len(operands) + len(members) + num_names)
             pending += reversed(operands + members if with_members else operands)
         return list(found.values())
-
-    def _spend(self, steps: int) -> None:
-        self._steps += steps
-        if self._steps > MAX_STEPS:
-            raise ValueError(f"with its references followed, it has more than {MAX_STEPS} parts")
 
     def _names(self, parts: list[Schema]) -> list[str]:
         """All the properties that an object may have; none if it must stay open."""
@@ -142,11 +171,21 @@ class _Closer:
         names |= dict.fromkeys(name for part in parts for name in _listed(part, "required") if isinstance(name, str))
         for part in parts:
             speaks_of_others = any(part.get(keyword) is not None for keyword in _OF_OTHERS)
-            has_unknown_part = part.get("$ref") is not None and target_of(part["$ref"], self._root) is None
+            has_unknown_part = part.get("$ref") is not None and self._target(part) is None
             fewest = part.get("minProperties")
             if speaks_of_others or has_unknown_part or (isinstance(fewest, int | float) and fewest > len(names)):
                 return []
         return list(names)
+
+
+def _by_anchor_and_id(root: Schema) -> dict[str, Schema]:
+    """The root and its definitions, by what a `$ref` may call them in place of a pointer."""
+    named = {}
+    for schema in (root, *_declared(root, "$defs").values(), *_declared(root, "definitions").values()):
+        for keyword, prefix in (("$anchor", "#"), ("$id", "")):
+            if isinstance(schema, dict) and isinstance(name := schema.get(keyword), str):
+                named[prefix + name] = schema
+    return named
 
 
 def _listed(schema: Schema, keyword: str) -> list[Any]:

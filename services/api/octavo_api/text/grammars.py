@@ -15,8 +15,9 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.sampling_params import StructuredOutputsParams
 from octavo_api.text import grammar_check
-from octavo_api.text.closed_schemas import closed
+from octavo_api.text.closed_schemas import Budget, closed
 from octavo_api.text.formats.base import Allowed, Signature, ToolFormat
+from octavo_api.text.formats.json_escapes import check_classes
 from octavo_api.text.formats.lark import Lark, json_rule
 from octavo_api.text.formats.text_grammars import TextGrammar
 from octavo_api.text.json_schemas import Simplifier
@@ -25,6 +26,7 @@ from octavo_api.text.tools import Function, TextFunction
 from octavo_api.threads import pool, shared
 
 MAX_GRAMMAR_BYTES = 1 << 20
+_MAX_LARK_BYTES = 3 << 20  # closing its objects can more than double a schema
 # GBNF is converted in Python, in time that can grow as the product of these.
 MAX_GBNF_BYTES = 1 << 17
 MAX_GBNF_RULES = 1024
@@ -60,7 +62,7 @@ def _check_size(source: object, limit: int = MAX_GRAMMAR_BYTES) -> None:
 def _grammar(write_lark: Callable[[], str], field: str) -> Grammar:
     try:
         lark = write_lark()
-        _check_size(lark)
+        _check_size(lark, _MAX_LARK_BYTES)
     except (RecursionError, TypeError, ValueError) as error:
         raise InvalidRequestError(field, _brief(str(error).partition("\n")[0])) from None
     return Grammar(lark=lark, field=field)
@@ -114,9 +116,9 @@ def _is_refused(lark: str) -> bool:
     return bool(grammar_check.report(lark))
 
 
-def _prepared(schema: dict[str, Any], simplifier: Simplifier) -> dict[str, Any]:
+def _prepared(schema: dict[str, Any], simplifier: Simplifier, budget: Budget) -> dict[str, Any]:
     """As llguidance should enforce it."""
-    prepared: dict[str, Any] = simplifier.simplified(closed(schema))
+    prepared: dict[str, Any] = simplifier.simplified(closed(schema, budget))
     if not simplifier.is_loose and '"oneOf"' in json.dumps(prepared):
         # Closing can part options that overlap as written, and an output would then match two of them.
         as_written: dict[str, Any] = simplifier.simplified(schema)
@@ -140,7 +142,7 @@ def _output_lark(params: StructuredOutputsParams, is_loose: bool) -> str:
         schema = json.loads(schema)
     if not isinstance(schema, dict):
         raise ValueError("a schema must be a JSON object")
-    simplified = _prepared(schema, Simplifier(is_loose))
+    simplified = _prepared(schema, Simplifier(is_loose), Budget())
     return f"start: {json_rule(simplified, lenient=is_loose, whitespace=params.whitespace_pattern)}"
 
 
@@ -158,13 +160,13 @@ def _requires_undeclared(schema: Mapping[str, Any]) -> bool:
     return any(str(name) not in declared for name in required)
 
 
-def _arguments_schema(function: Function, simplifier: Simplifier) -> dict[str, Any]:
+def _arguments_schema(function: Function, simplifier: Simplifier, budget: Budget) -> dict[str, Any]:
     """Closed to other properties where that is safe, since a model would make some up."""
     schema: dict[str, Any] = {"type": "object"} | (function.parameters or _NO_ARGUMENTS)
     is_composed = bool(schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"})
     if "properties" in schema and not is_composed:
         schema.setdefault("additionalProperties", _requires_undeclared(schema))
-    simplified = _prepared(schema, simplifier)
+    simplified = _prepared(schema, simplifier, budget)
     return {"type": "object"} | simplified  # its own type may have been dropped
 
 
@@ -203,15 +205,17 @@ def _calls_lark(functions: Sequence[Function], speaker: Speaker, allowed: Allowe
     _check_size([each.text_format for each in functions if isinstance(each, TextFunction)], MAX_TEXT_GRAMMAR_BYTES)
     strict = Simplifier(is_loose=False)
     loose = Simplifier(is_loose=True)
+    budget = Budget()
     tools = [
         Signature(
             function.name,
-            _arguments_schema(function, strict if function.strict else loose),
+            _arguments_schema(function, strict if function.strict else loose, budget),
             bool(function.strict),
             _text_grammar(function),
         )
         for function in functions
     ]
+    check_classes(regex for tool in tools if tool.text for regex in tool.text.regexes)
     lark = Lark(speaker.added_tokens)
     of_answer = lark.rule(answer.lark.removeprefix("start: ")) if answer else ""
     return lark.with_start(

@@ -49,7 +49,8 @@ class Parser:
     def next_mask(self) -> np.ndarray:
         mask = _next_mask(self._matcher, self._vocab_size)
         if self._matcher.is_error():
-            raise GrammarError(first_line(GrammarError(self._matcher.get_error())))
+            problem = first_line(GrammarError(self._matcher.get_error()))
+            raise GrammarError(problem.replace("NoExtensionBias", "the grammar allows no next token"))
         return self._spelt_out(mask)
 
     def is_complete(self) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from functools import cache, lru_cache
 
 from llguidance import LLMatcher, LLTokenizer
@@ -9,6 +10,7 @@ from llguidance import LLMatcher, LLTokenizer
 from octavo_api.text.formats.lark import pattern
 from octavo_api.threads import check_wanted
 
+MAX_CLASSES = 512  # in one request; each takes llguidance about a millisecond
 _NEED_ESCAPES = [*map(chr, range(0x20)), '"', "\\"]
 _PLAIN = r'[^"\\\x00-\x1f]'
 _PIECE = re.compile(
@@ -21,6 +23,12 @@ _PIECE = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
+
+
+def check_classes(regexes: Iterable[str]) -> None:
+    pieces = {match[0] for regex in regexes for match in _PIECE.finditer(regex) if not match["syntax"]}
+    if sum(len(piece) > 1 for piece in pieces) > MAX_CLASSES:
+        raise ValueError(f"its grammars have more than {MAX_CLASSES} different classes and escapes of characters")
 
 
 def escaped(regex: str) -> str:

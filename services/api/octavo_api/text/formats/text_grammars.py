@@ -78,6 +78,10 @@ class TextGrammar:
         except graphlib.CycleError:
             self._order = None
 
+    @property
+    def regexes(self) -> list[str]:
+        return [token.text for body in self._definitions.values() for token in body if token.kind == "regex"]
+
     def quoted(self, lark: Lark) -> str:
         """As a JSON string."""
         if self._order is None:
