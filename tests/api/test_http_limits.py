@@ -184,6 +184,21 @@ def test_pipelining_works_within_its_limit(server):
     )
 
 
+def test_a_hang_up_ends_a_request_that_has_another_pipelined_behind_it(server):
+    body = json.dumps({"prompt": "a"})
+    head = f"POST /v1/completions HTTP/1.1\r\nx-api-key: {KEYS['ann']}\r\ncontent-length: {len(body)}\r\n\r\n"
+    (worker,) = server.children("worker")
+    worker.suspend()
+    try:
+        with socket.create_connection(("127.0.0.1", server.port)) as connection:
+            connection.sendall((head + body).encode())
+            wait_until(lambda: server.metric("octavo_requests_in_flight") == 1)
+            connection.sendall(b"GET /livez HTTP/1.1\r\n\r\n")
+        wait_until(lambda: server.metric("octavo_requests_in_flight") == 0, seconds=10)
+    finally:
+        worker.resume()
+
+
 def test_scrapes_at_once_share_a_page_that_is_no_older_than_they(server):
     before = server.metric("octavo_http_responses_total")
     post(server, {"prompt": "a"})

@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
+import select
 from http import HTTPStatus
 from typing import Any
 
 from starlette.exceptions import HTTPException
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from octavo_api.dialects.openai.errors import error_response
 from octavo_api.http.metrics import HttpMetrics
@@ -18,6 +19,8 @@ MAX_HEAD_BYTES = 64 << 10
 HEAD_SECONDS = 30.0
 MAX_PIPELINED = 128
 _SLICE_BYTES = 8 << 10  # parsed at once; as tiny requests or chunks, these take some milliseconds
+_WATCH_SECONDS = 0.25
+_PEER_CLOSED = getattr(select, "POLLRDHUP", select.POLLHUP)  # the first is only on Linux
 
 
 class BoundedConnection(HttpToolsProtocol):
@@ -30,6 +33,8 @@ class BoundedConnection(HttpToolsProtocol):
         self._head_bytes = 0  # since the parser last gave anything, so a body's trailers count too
         self._is_in_head = False
         self._deadline: asyncio.TimerHandle | None = None
+        self._unanswered: list[RequestResponseCycle] = []
+        self._is_watching = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -38,6 +43,10 @@ class BoundedConnection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        for cycle in self._unanswered:  # uvicorn tells only the last of pipelined requests, and the first one runs
+            cycle.disconnected = not cycle.response_complete
+            cycle.message_event.set()
+        self._unanswered = []
         self._note_progress()
         if self._waiting_for_turn:
             self._waiting_for_turn.cancel()
@@ -58,6 +67,10 @@ class BoundedConnection(HttpToolsProtocol):
         self._is_in_head = False
         self._note_progress()
         super().on_headers_complete()
+        self._unanswered = [cycle for cycle in (*self._unanswered, self.cycle) if cycle and not cycle.response_complete]
+        if self.pipeline and not self._is_watching:
+            self._is_watching = True
+            self.loop.call_later(_WATCH_SECONDS, self._watch_for_hang_up)
 
     def on_body(self, body: bytes) -> None:
         self._note_progress()
@@ -66,6 +79,18 @@ class BoundedConnection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         self._note_progress()
         super().on_message_complete()
+
+    def _watch_for_hang_up(self) -> None:
+        """While requests are pipelined, nothing is read, and so the end of the input would go unnoticed."""
+        self._is_watching = bool(self.pipeline) and not self.transport.is_closing()
+        if not self._is_watching:
+            return
+        poller = select.poll()
+        poller.register(self.transport.get_extra_info("socket").fileno(), _PEER_CLOSED)
+        if poller.poll(0):
+            self.transport.close()
+        else:
+            self.loop.call_later(_WATCH_SECONDS, self._watch_for_hang_up)
 
     def _note_progress(self) -> None:
         self._head_bytes = 0

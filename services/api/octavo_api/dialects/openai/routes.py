@@ -78,12 +78,15 @@ class Routes:
         )
 
     async def detokenize(self, body: DetokenizeBody, http: Request) -> Response:
+        return Abandonable(partial(self._detokenize, body, claim_of(http.scope)))
+
+    async def _detokenize(self, body: DetokenizeBody, claim: Claim) -> Response:
         self._generation.check_model(body)
         await take_turn(size=len(body.tokens))
         check_token_ids("tokens", body.tokens, self._tokenizer.vocab_size)
         lane: Lane = "texts" if len(body.tokens) <= _QUICK_TOKENS else "long texts"
         text = await off_loop(lane, self._tokenizer.decode, body.tokens)
-        claim_of(http.scope).reserve(2 * len(text))
+        claim.reserve(2 * len(text))
         await take_turn(size=len(text))
         return json_response({"prompt": text})
 
