@@ -1,7 +1,9 @@
 import asyncio
+import json
 
 import pytest
 
+from octavo_api.dialects.openai.errors import stream_ending
 from octavo_api.errors import InvalidRequestError
 from octavo_api.http import streaming
 from octavo_api.http.streaming import KEEP_ALIVE, EventStream
@@ -67,3 +69,19 @@ def test_no_comment_comes_within_an_event():
             await asyncio.sleep(0.001)
 
     assert sent_by(chunks)[:4] == ["headers", b"data: a", b"b\n\n", KEEP_ALIVE]
+
+
+def test_a_bug_within_a_stream_is_its_last_event_and_only_the_log_has_its_words(caplog):
+    sent = []
+
+    async def send(message):
+        sent.append(message.get("body"))
+
+    async def chunks():
+        yield b"data: a\n\n"
+        raise OSError("/some/path")
+
+    asyncio.run(EventStream(chunks(), {}, ending=stream_ending)({}, None, send))
+    error = json.loads(sent[-1].removeprefix(b"data: ").removesuffix(b"data: [DONE]\n\n"))["error"]
+    assert (error["code"], error["message"]) == (500, "internal error; the gateway's log has the cause")
+    assert "/some/path" in caplog.text

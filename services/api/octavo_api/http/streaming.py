@@ -1,6 +1,7 @@
 """Responses that take a while, and stop their work when the client hangs up."""
 
 import asyncio
+import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, aclosing, suppress
 from typing import Any
@@ -12,6 +13,8 @@ from starlette.types import Receive, Scope, Send
 
 from octavo_api.dialects.openai.errors import EXPECTED
 from octavo_api.http.json_pieces import encode, encode_in_turns
+
+log = logging.getLogger("octavo_api.requests")
 
 DIRECT_SEND = "octavo.send"  # the scope's key for the server's own `send`, past the middleware that wraps it
 _MAX_BUFFERED_BYTES = 1 << 20
@@ -138,10 +141,14 @@ class EventStream(Response):
                     wire.committed.set()
                     if chunk:
                         await wire.write(chunk)
-            except EXPECTED as error:
+            except Exception as error:
                 if not wire.committed.is_set():
                     raise
+                if not isinstance(error, EXPECTED):
+                    log.exception("a stream failed")
                 ending = self._ending(error)  # too late for a status, so it becomes the last event
+                if not wire.is_between_events:
+                    ending = b"\n\n" + ending
             await wire.write(ending, more=False)
 
     async def _fill_silences(self, wire: "_Wire") -> None:
