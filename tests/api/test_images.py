@@ -95,6 +95,11 @@ def test_a_repeated_image_hits_the_cache_and_another_of_its_size_does_not(server
     assert again["choices"] == first["choices"] != other["choices"]
 
 
+def test_a_salt_changes_no_token(server):
+    fields = {"messages": asking(PICTURE), "guided_regex": "[a-z]{3}"}
+    assert answer(server, **fields, cache_salt="s") == answer(server, **fields)
+
+
 def test_all_dialects_see_the_same_picture(server):
     expected = chat(server, asking("look", PICTURE))
     text = expected["choices"][0]["message"]["content"]

@@ -1,7 +1,16 @@
+import asyncio
+from unittest.mock import AsyncMock, MagicMock
+
 import pytest
 
-from octavo_api.settings import HttpSettings
-from octavo_api.tenants import Tenants
+from octavo_api.dialects.openai.generation import Generation
+from octavo_api.dialects.openai.schemas import ChatBody
+from octavo_api.generation.async_llm import AsyncLLM
+from octavo_api.generation.prepared import Limits
+from octavo_api.generation.processor import Processor
+from octavo_api.settings import HttpSettings, TextSettings
+from octavo_api.tenants import Claim, Tenants
+from tests.support import pictures
 
 
 @pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions"])
@@ -23,3 +32,21 @@ def test_a_keys_cache_follows_the_key_and_not_its_place():
     first, second = scopes("a", "b")
     assert first != second
     assert scopes("b", "a") == [second, first]
+
+
+def test_replicas_know_a_tenants_image_and_grammar_by_keys_of_its_own(tmp_path):
+    pictures.save_vision_model(tmp_path, "qwen3_vl")
+    limits = Limits(max_model_len=512, vocab_size=4096, max_requests=1, schedules_by_priority=False)
+    stand_in_fleet = MagicMock(limits=AsyncMock(return_value=limits))
+    generation = Generation(AsyncLLM(Processor(TextSettings(model=str(tmp_path))), stand_in_fleet), names=["m"])
+    entries = {name: {"api_key": name, "shared_cache": "team"} for name in ("ann", "bob")} | {"eve": {"api_key": "eve"}}
+    tenants = Tenants(HttpSettings(tenants=entries))
+
+    def sent(key, **fields):
+        body = ChatBody(messages=pictures.asking(pictures.noise(40, 40)), guided_regex="a", **fields)
+        (request,) = asyncio.run(generation.reply(body, Claim(tenants.find(f"Bearer {key}"))))._requests
+        return request.message
+
+    messages = [sent("ann"), sent("bob"), sent("eve"), sent("eve", cache_salt="s")]
+    for keys in ([each.images[0].digest for each in messages], [each.grammar for each in messages]):
+        assert list(map(keys.index, keys)) == [0, 0, 2, 3]

@@ -1,12 +1,16 @@
 """Tenants take turns at the gateway's threads, and work ends with its request."""
 
 import asyncio
+import signal
+import subprocess
 import threading
 
 import pytest
 
-from octavo_api.text import template_meter
+from octavo_api.errors import InvalidRequestError
+from octavo_api.text import grammar_check, template_meter
 from octavo_api.threads import TENANT, Abandoned, off_loop
+from tests.support.services import wait_until
 
 
 def start(tenant, lane, function, *arguments):
@@ -72,3 +76,47 @@ def test_a_rendering_ends_with_its_request():
 
     asyncio.run(main())
     assert endings == [Abandoned]
+
+
+def chain(count):
+    """A grammar that is checked in a process of its own."""
+    return "\n".join(["start: r0", *(f'r{n}: r{n + 1} "a"' for n in range(count)), f'r{count}: "a"'])
+
+
+def test_a_grammars_checker_is_killed_with_its_request_and_another_request_still_gets_its_verdict(monkeypatch):
+    checkers = []
+
+    class Stopped(subprocess.Popen):
+        """The first stands for a check that takes long."""
+
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            if not checkers:
+                self.send_signal(signal.SIGSTOP)
+            checkers.append(self)
+
+    async def main():
+        lark = chain(700) + " missing"
+        first = asyncio.create_task(grammar_check.check(lark, "first"))
+        await asyncio.to_thread(wait_until, lambda: checkers)
+        second = asyncio.create_task(grammar_check.check(lark, "second"))
+        first.cancel()
+        with pytest.raises(InvalidRequestError, match=r"second: .*missing"):
+            await second
+
+    monkeypatch.setattr(subprocess, "Popen", Stopped)
+    asyncio.run(main())
+    assert wait_until(lambda: checkers[0].returncode, seconds=10) == -signal.SIGKILL
+
+
+def test_a_grammar_is_checked_once_for_each_tenant(monkeypatch):
+    checked_for = []
+    monkeypatch.setattr(grammar_check, "_validate", lambda _: checked_for.append(TENANT.get()) or "")
+
+    async def main():
+        for tenant in "aabab":
+            TENANT.set(tenant)
+            await grammar_check.check('start: "once for each"', "grammar")
+
+    asyncio.run(main())
+    assert checked_for == ["a", "b"]

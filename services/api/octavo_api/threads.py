@@ -5,14 +5,14 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import cache, partial
 from typing import Any, Literal, NamedTuple, TypeVar
 
 T = TypeVar("T")
 Lane = Literal["texts", "long texts", "long chats", "long replies", "grammars", "large grammars", "images"]
 
-# The name of the tenant whose request this task serves.
+# The name of the tenant whose request this task, or this work of `off_loop`, serves.
 TENANT: ContextVar[str] = ContextVar("tenant", default="")
 # On a lane's thread: set once nobody waits for the work that it runs.
 _ABANDONED: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
@@ -103,14 +103,11 @@ async def off_loop(lane: Lane, function: Callable[..., T], *arguments: object) -
     abandoned = threading.Event()
 
     def run() -> T:
-        token = _ABANDONED.set(abandoned)
-        try:
-            return function(*arguments)
-        finally:
-            _ABANDONED.reset(token)
+        _ABANDONED.set(abandoned)
+        return function(*arguments)
 
     try:
-        return await asyncio.wrap_future(pool(lane).submit(run))
+        return await asyncio.wrap_future(pool(lane).submit(copy_context().run, run))
     finally:
         abandoned.set()
 

@@ -15,7 +15,7 @@ from typing import Any
 from octavo_api.errors import ContextLengthError, InvalidRequestError
 from octavo_api.fleet.identity import ModelIdentity
 from octavo_api.generation.adapters import named_adapters
-from octavo_api.generation.cache_salts import scoped_salt
+from octavo_api.generation.cache_salts import salted_grammar, scoped_salt
 from octavo_api.generation.generation_config import end_tokens, max_output_tokens, sampling_defaults
 from octavo_api.generation.prepared import Limits, PreparedRequest
 from octavo_api.generation.sampling_message import SamplingWriter, check_token_ids
@@ -23,7 +23,7 @@ from octavo_api.generation.sampling_params import SamplingParams
 from octavo_api.images.prompts import PromptImages
 from octavo_api.images.reader import ImageReader
 from octavo_api.settings import TextSettings
-from octavo_api.text import grammars
+from octavo_api.text import grammar_check, grammars
 from octavo_api.text.chat import ChatTemplate
 from octavo_api.text.control_tokens import RenderedChat
 from octavo_api.text.grammars import Grammar, Speaker
@@ -118,11 +118,18 @@ class Processor:
             raise InvalidRequestError("model", f"this model {work} text and generates none: use {instead}")
 
     async def read_images(
-        self, sources: Sequence[object], field: str, limits: Limits, reserve: Callable[[int], None] | None = None
+        self,
+        sources: Sequence[object],
+        field: str,
+        limits: Limits,
+        reserve: Callable[[int], None] | None = None,
+        salt: bytes = b"",
     ) -> PromptImages:
         if not self._images:
             raise InvalidRequestError(field, f"there is an image, and {self._reason_for_no_images}")
-        return await self._images.read(sources, field=field, max_tokens=limits.max_model_len, reserve=reserve)
+        return await self._images.read(
+            sources, field=field, max_tokens=limits.max_model_len, reserve=reserve, salt=salt
+        )
 
     async def encode(self, prompt: str | RenderedChat, add_special_tokens: bool, field: str) -> list[int]:
         tokens = await self._encode_text(prompt, add_special_tokens, field)
@@ -169,13 +176,14 @@ class Processor:
             raise InvalidRequestError("truncate_prompt_tokens", "a prompt with images cannot be truncated")
         has_its_text = given.get("prompt") is not None and len(tokens) == len(all_tokens)
 
+        salt = scoped_salt(options.cache_scope, cache_salt)
         message = pb.Request(
             prompt_tokens=tokens,
             max_tokens=_max_tokens(params, room=limits.max_model_len - len(tokens), cap=self._max_output_tokens),
             sampling=common.sampling,
-            cache_salt=scoped_salt(options.cache_scope, cache_salt),
+            cache_salt=salt,
             priority=params.priority,
-            grammar=common.grammar,
+            grammar=salted_grammar(common.grammar, salt),
             adapter=options.adapter,
         )
         if images:
@@ -218,12 +226,14 @@ class Processor:
         in_force = params.model_copy(update=_NO_OTHER_ENDS) if grammar and not grammar.has_free_text else params
         write = partial(self._writer.write, in_force, limits.vocab_size)
         sampling = write() if self._writer.is_quick(params) else await off_loop("texts", write)
+        for_worker = ""
         if grammar:
-            await grammar.check()
+            await grammar_check.check(grammar.lark, grammar.field)
+            for_worker = grammars.for_worker(grammar, options.speaker if options.markers else None)
         common = _Common(
             params=in_force,
             sampling=sampling,
-            grammar=grammars.for_worker(grammar, options.speaker if options.markers else None) if grammar else "",
+            grammar=for_worker,
             field_to_blame=grammar.field if grammar else "bad_words" if params.bad_words else "",
             hidden_tokens=self._hidden_tokens(params, options.markers),
         )

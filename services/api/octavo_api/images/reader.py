@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import hmac
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -37,13 +38,21 @@ class ImageReader:
         except Exception as error:  # transformers checks few of its settings by name
             problem = f"the tokenizer or the image processor cannot lay out an image ({first_line(error)})"
             raise StartupError(f"{problem}: check --mm-processor-kwargs, or use --language-model-only") from None
-        self._layout_of_size = lru_cache(maxsize=_REMEMBERED)(self._layouts.of)
+        self._layout_of_size = lru_cache(maxsize=_REMEMBERED)(lambda _salt, size: self._layouts.of(*size))
         self._sizes: dict[bytes, tuple[int, int]] = {}  # by digest, oldest first. Only the images' thread uses it.
 
     async def read(
-        self, given: Sequence[object], field: str, max_tokens: int, reserve: Callable[[int], None] | None = None
+        self,
+        given: Sequence[object],
+        field: str,
+        max_tokens: int,
+        reserve: Callable[[int], None] | None = None,
+        salt: bytes = b"",
     ) -> PromptImages:
-        """`reserve` is told of the bytes that are fetched, and may refuse them."""
+        """`reserve` is told of the bytes that are fetched, and may refuse them.
+
+        `salt` enters the digests, by which every cache knows an image, here and in the replicas.
+        """
         if len(given) > self._max_images:
             problem = f"it has {len(given)} images, and the most is {self._max_images} (--limit-mm-per-prompt)"
             raise InvalidRequestError(field, problem)
@@ -70,7 +79,7 @@ class ImageReader:
                     files.append(await off_loop("texts", sources.file_of, source))
                     count(len(files[-1]))
             for number, data in enumerate(files, start=1):
-                pictures.append(await off_loop("images", self._picture, data))
+                pictures.append(await off_loop("images", self._picture, data, salt))
                 num_tokens += pictures[-1].layout.num_runs * pictures[-1].layout.run_length
                 if num_tokens >= max_tokens:
                     context = f"this model's maximum context length is {max_tokens} tokens"
@@ -85,13 +94,13 @@ class ImageReader:
             raise InvalidRequestError(field, f"image {number} cannot be used: {first_line(error)}") from None
         return PromptImages(pictures=pictures, layouts=self._layouts, token_id=self._token_id, field=field)
 
-    def _picture(self, data: bytes) -> Picture:
-        digest = hashlib.sha256(data).digest()
+    def _picture(self, data: bytes, salt: bytes) -> Picture:
+        digest = hmac.digest(salt, data, "sha256") if salt else hashlib.sha256(data).digest()
         size = self._sizes.pop(digest, None) or decode(data, on_read=check_wanted).size
         self._sizes[digest] = size
         if len(self._sizes) > _REMEMBERED:
             del self._sizes[next(iter(self._sizes))]
-        layout: Layout = self._layout_of_size(*size)
+        layout: Layout = self._layout_of_size(salt, size)
         return Picture(data=data, digest=digest, layout=layout)
 
 

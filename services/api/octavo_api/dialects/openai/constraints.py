@@ -6,7 +6,7 @@ from typing import Any
 from octavo_api.dialects.openai.schemas import ChatBody, GenerationBody, ResponseFormat
 from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.sampling_params import StructuredOutputsParams
-from octavo_api.text import grammars, json_schemas
+from octavo_api.text import grammar_check, grammars, json_schemas
 from octavo_api.text.grammars import Grammar, Speaker
 from octavo_api.text.tools import NamedTool, TextFunction
 from octavo_api.threads import off_loop
@@ -94,7 +94,7 @@ async def call_grammar(body: ChatBody, speaker: Speaker) -> Grammar | None:
         raise InvalidRequestError("tool_choice", "it is required, and there are no tools")
     answer = await output_grammar(body) if choice == "auto" else None
     if answer:
-        await answer.check()
+        await grammar_check.check(answer.lark, answer.field)
     elif choice == "auto" and not any(function.strict or isinstance(function, TextFunction) for function in functions):
         return None
     write = partial(
@@ -107,7 +107,7 @@ async def call_grammar(body: ChatBody, speaker: Speaker) -> Grammar | None:
     )
     grammar = await off_loop("grammars", write)
     try:
-        await grammar.check()
+        await grammar_check.check(grammar.lark, grammar.field)
     except InvalidRequestError:
         await off_loop("large grammars", grammars.check_each_call, functions, speaker)  # to name the one at fault
         raise

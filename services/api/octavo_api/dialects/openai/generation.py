@@ -17,6 +17,7 @@ from octavo_api.dialects.openai.sizes import MAX_SEQUENCES, Tally, longest_outpu
 from octavo_api.dialects.runs import Answer
 from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.async_llm import AsyncLLM
+from octavo_api.generation.cache_salts import scoped_salt
 from octavo_api.generation.logprobs import PackingParams
 from octavo_api.generation.prepared import Limits, PreparedRequest
 from octavo_api.generation.processor import RouteOptions
@@ -206,7 +207,9 @@ class Generation:
                 "mm_processor_kwargs", "only the server's --mm-processor-kwargs can resize images"
             )
         limits = await self._llm.fleet.limits()
-        return bare, await self._processor.read_images(sources, "messages", limits, claim.reserve if claim else None)
+        salt = scoped_salt(cache_scope_of(claim), body.cache_salt or "")
+        reserve = claim.reserve if claim else None
+        return bare, await self._processor.read_images(sources, "messages", limits, reserve=reserve, salt=salt)
 
     async def _plan_answer(
         self, body: ChatBody, prompt: RenderedChat, claim: Claim | None

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, WithJsonSchema, mo
 
 from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.foreign_fields import screened
+from octavo_api.generation.processor import MAX_SALT_CHARACTERS
 from octavo_api.generation.sampling_params import Alternatives, SamplingFields
 from octavo_api.text.tools import ToolChoice, Tools
 
@@ -33,6 +34,7 @@ _MESSAGE = {
     "required": ["role"],
 }
 
+CacheSalt = Annotated[str | None, Field(max_length=MAX_SALT_CHARACTERS)]
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 Messages = Annotated[
     list[Annotated[dict[str, Any], WithJsonSchema(_MESSAGE)]], Field(max_length=MAX_MESSAGES, fail_fast=True)
@@ -50,6 +52,8 @@ class Body(BaseModel):
         """Drop the nulls, and refuse what Octavo would otherwise ignore although it changes the output."""
         if not isinstance(fields, dict):
             raise InvalidRequestError(None, "the body must be a JSON object")
+        if isinstance(by_medium := fields.get("media_io_kwargs"), dict) and by_medium.get("image"):
+            raise InvalidRequestError("media_io_kwargs", "Octavo has no options for reading an image")
         return {name: value for name, value in screened(fields).items() if value is not None}
 
 
@@ -77,7 +81,7 @@ class GenerationBody(Body, SamplingFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     request_id: str | None = Field(None, max_length=256)
-    cache_salt: str | None = None
+    cache_salt: CacheSalt = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     echo: bool = False
@@ -95,6 +99,7 @@ class ChatFields(BaseModel):
     chat_template_kwargs: dict[str, Any] = {}
     tools: Tools = []
     reasoning_effort: str | None = None
+    cache_salt: CacheSalt = None
     mm_processor_kwargs: Any = None  # refused beside an image
 
 
