@@ -212,6 +212,11 @@ def test_one_conversation_is_the_same_tokens_in_all_three_dialects(smol):
             "only text",
         ),
         ({"input": []}, "input", "at least one"),
+        ({"include": ["message.output_text.logprobs"]}, "include", "/v1/chat/completions"),
+        ({"top_logprobs": 2}, "top_logprobs", "/v1/chat/completions"),
+        ({"n": 2}, "n", "/v1/chat/completions"),
+        ({"moderation": {"model": "m"}}, "moderation", "does not support"),
+        ({"media_io_kwargs": {"image": {"rgba_background_color": [0, 0, 0]}}}, "media_io_kwargs", "no options"),
         ({"tool_choice": {"type": "function", "name": "g"}}, "tool_choice", "not among the tools"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "nope"}}}, "tools": []}, "text.format", "nope"),
         ({"input": "a" * 9000, "tools": []}, "input", "maximum context length"),
@@ -240,6 +245,8 @@ def test_a_bad_response_names_its_field(tiny, changes, param, words):
         ({"tools": [{"input_schema": {}}]}, "tools: the name of a tool"),
         ({"thinking_token_budget": -5}, "thinking_token_budget: "),
         ({"stop_sequences": [5]}, "stop_sequences: "),
+        ({"chat_template": "{{ messages }}"}, "chat_template: Octavo does not support"),
+        ({"add_generation_prompt": False}, "add_generation_prompt: this route does not have it"),
     ],
 )
 def test_a_bad_message_gets_anthropics_shape(tiny, changes, words):
@@ -256,6 +263,16 @@ def test_a_budget_and_a_large_max_tokens_suit_any_model_and_a_last_turn_is_conti
     body = {"messages": [*QUESTION, {"role": "assistant", "content": "a" * 40}], "max_tokens": 32000}
     found = post(tiny, "/v1/messages", body | {"thinking": {"type": "enabled", "budget_tokens": 9}, "ignore_eos": True})
     assert (found["stop_reason"], sum(found["usage"].values())) == ("model_context_window_exceeded", 128)
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [{"guided_regex": "7"}, {"response_format": {"type": "json_schema", "json_schema": {"schema": {"const": 7}}}}],
+)
+def test_a_chats_constraint_holds_in_the_other_dialects(tiny, constraint):
+    response = post(tiny, "/v1/responses", {"input": "a", "max_tokens": 9, "n": 1} | constraint)
+    message = post(tiny, "/v1/messages", {"messages": QUESTION, "max_tokens": 9} | constraint)
+    assert response["output"][0]["content"][0]["text"] == message["content"][0]["text"] == "7"
 
 
 def test_a_result_that_is_an_error_says_so(smol):

@@ -46,6 +46,14 @@ def test_an_item_adds_tools():
     assert offered(item, tools=[function("sky")]) == ["sky", "sea__tide"]
 
 
+def test_a_namespaces_description_is_told_once_by_a_member_on_offer():
+    members = function("depth", defer_loading=True), function("tide", description="High or low."), function("wave")
+    tools = [SEARCH, namespace("sea", *members) | {"description": "Times are in UTC."}]
+    chat, _ = ResponsesBody(input="a", tools=tools).translated()
+    descriptions = [tool.function.description for tool in chat.tools[1:]]
+    assert descriptions == ["About the tools of sea: Times are in UTC.\n\nHigh or low.", None]
+
+
 def test_a_deferred_tool_is_hidden_until_a_search_finds_it():
     sky = function("sky", defer_loading=True)
     call = {"type": "tool_search_call", "call_id": "c", "execution": "client", "arguments": {}}

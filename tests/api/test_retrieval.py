@@ -108,6 +108,7 @@ def test_scores_match_transformers_on_two_ranks(reranker):
         ("reranker", "/v1/score", {"text_1": ["a", "b"], "text_2": "c"}, "give one, or one for each"),
         ("reranker", "/v1/rerank", {"query": LONG, "documents": ["a"]}, "query: "),
         ("tiny", "/v1/embeddings", {"input": "a"}, "this model generates text"),
+        ("tiny", "/v1/rerank", {"query": "a", "documents": ["a"], "rank_fields": ["title"]}, "rank_fields"),
         ("tiny", "/v1/rerank", {"query": "a", "documents": ["a"]}, "this model generates text"),
     ],
 )

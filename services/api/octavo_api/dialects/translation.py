@@ -10,15 +10,33 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from octavo_api.dialects.openai.schemas import ChatBody
 from octavo_api.dialects.runs import Answer
 from octavo_api.errors import InvalidRequestError
+from octavo_api.generation.foreign_fields import FOREIGN_FIELDS
 from octavo_api.generation.sampling_params import SamplingFields
 from octavo_api.http.streaming import KEEP_ALIVE, EventStream, long_json_response, typed_event
 from octavo_api.text.parsers.message import Event
 
 Json = dict[str, Any]
 
-# vLLM's additions to a chat, which every dialect takes under the same names.
-_EXTRAS = {*SamplingFields.model_fields, "cache_salt", "chat_template_kwargs", "request_id"}
-_EXTRAS -= {"n", "max_tokens", "prompt_logprobs"}
+# A chat's fields that every dialect honours or refuses as a chat does. Where the dialect has its own, that one wins.
+_EXTRAS = {
+    *SamplingFields.model_fields,
+    *FOREIGN_FIELDS,
+    *(name for name in ChatBody.model_fields if name.startswith("guided_")),
+    *("cache_salt", "chat_template_kwargs", "mm_processor_kwargs", "reasoning_effort", "request_id", "response_format"),
+}
+# Those that only a chat has, with the value that asks for nothing.
+_ONLY_IN_A_CHAT = {
+    "add_generation_prompt": True,
+    "add_special_tokens": False,
+    "continue_final_message": False,
+    "echo": False,
+    "logprobs": False,
+    "max_completion_tokens": None,
+    "n": 1,
+    "prompt_logprobs": None,
+    "return_token_ids": False,
+    "top_logprobs": 0,
+}
 
 
 class DialectBody(BaseModel):
@@ -39,7 +57,11 @@ class DialectBody(BaseModel):
         return {name: value for name, value in fields.items() if value is not None}
 
     def as_chat(self, **fields: object) -> ChatBody:
-        extras = {name: value for name, value in (self.model_extra or {}).items() if name in _EXTRAS}
+        given = self.model_extra or {}
+        for name, neutral in _ONLY_IN_A_CHAT.items():
+            if given.get(name, neutral) != neutral:
+                raise InvalidRequestError(name, "this route does not have it: use /v1/chat/completions")
+        extras = {name: value for name, value in given.items() if name in _EXTRAS}
         shared = {"model": self.model, "stream": self.stream, "temperature": self.temperature, "top_p": self.top_p}
         try:
             return ChatBody.model_validate(

@@ -17,7 +17,6 @@ _REFUSED = {
     "background": "gateways store nothing, so wait for the reply or set stream",
     "prompt": "gateways store nothing, so send the prompt's text in instructions",
     "context_management": "Octavo does not compact, so shorten the input yourself",
-    "top_logprobs": "use /v1/chat/completions for logprobs",
 }
 _ITEM = {
     "type": "object",
@@ -45,11 +44,14 @@ class ResponsesBody(DialectBody):
     text: TextOptions = TextOptions()
     truncation: Literal["disabled"] = "disabled"
     metadata: dict[str, str] = Field({})
+    include: list[str] = Field([], fail_fast=True)
 
     def translated(self) -> tuple[ChatBody, dict[str, OwnTool]]:
         for name, advice in _REFUSED.items():
             if (self.model_extra or {}).get(name):
                 raise InvalidRequestError(name, advice)
+        if "message.output_text.logprobs" in self.include:
+            raise InvalidRequestError("include", "this route gives no logprobs: use /v1/chat/completions")
         toolbox = Toolbox(self.tools)
         messages = self._messages(toolbox)
         chosen = _chosen_name(self.tool_choice)

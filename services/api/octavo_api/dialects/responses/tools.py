@@ -34,6 +34,7 @@ class Toolbox:
         self._functions: dict[str, Json] = {}
         self._text_formats: dict[str, TextFormat | None] = {}
         self._deferred: set[str] = set()
+        self._namespace_descriptions: dict[str | None, str] = {}
         self.add(tools)
 
     def add(self, tools: Sequence[object]) -> list[str]:
@@ -50,7 +51,12 @@ class Toolbox:
         """Those on offer after the last item. A deferred one is hidden only where a search could load it."""
         can_search = any(tool.call_type == "tool_search_call" for tool in self.own_tools.values())
         hidden = self._deferred - {chosen} if can_search else set()
-        return [function for name, function in self._functions.items() if name not in hidden]
+        untold = dict(self._namespace_descriptions)  # each is told once, by its first member
+        return [
+            _with_preface(function, untold.pop(self.own_tools[name].namespace, ""))
+            for name, function in self._functions.items()
+            if name not in hidden
+        ]
 
     def with_grammar(self, function: Function) -> Function:
         """One of `functions`, once its chat has checked it."""
@@ -59,7 +65,9 @@ class Toolbox:
 
     def _add(self, tool: object, namespace: str | None) -> list[str]:
         match tool:
-            case {"type": "namespace", "name": str(name), "tools": list(members)} if namespace is None:
+            case {"type": "namespace", "name": str(name), "tools": list(members), **others} if namespace is None:
+                if (description := others.get("description")) and isinstance(description, str):
+                    self._namespace_descriptions[name] = f"About the tools of {name}: {description}"
                 return [each for member in members for each in self._add(member, namespace=name)]
             case {"type": "function", "name": str(name), **others}:
                 own = OwnTool(name, namespace, "function_call")
@@ -98,6 +106,14 @@ class Toolbox:
             self._deferred.discard(name)
         self._functions[name] = {"type": "function", "function": {"name": name, **fields}}
         return name
+
+
+def _with_preface(tool: Json, preface: str) -> Json:
+    """A description that is no text is left for the chat to refuse."""
+    description = tool["function"]["description"] or ""
+    if not preface or not isinstance(description, str):
+        return tool
+    return tool | {"function": tool["function"] | {"description": f"{preface}\n\n{description}".rstrip()}}
 
 
 def _text_format(given: object) -> TextFormat | None:

@@ -97,6 +97,7 @@ class RerankBody(PairsBody):
     documents: Annotated[list[Annotated[str, BeforeValidator(_text_of, json_schema_input_type=str | Document)]], _SOME]
     top_n: int = Field(0, ge=0)
     return_documents: bool = True
+    rank_fields: list[Literal["text"]] = Field([], fail_fast=True)  # Cohere's; a document's other keys are not read
 
 
 class CohereRerankBody(RerankBody):
