@@ -51,7 +51,11 @@ bench: install
 race: install
 	$(BIN)/python -m benchmarks.race $(ARGS)
 
-clients: $(CLIENTS)/.installed
+$(CLIENTS)/.agents-installed: $(CLIENTS)/.installed Makefile
+	npm install --prefix $(CLIENTS) --no-save @openai/codex@0.177.4 opencode-ai@1.19.5
+	touch $@
+
+clients: $(CLIENTS)/.agents-installed
 	$(CLIENTS)/bin/python -m pytest checks/clients -rP --timeout 900 $(ARGS)
 
 # It reads engine.proto with protoc, which comes with the lint tools.
