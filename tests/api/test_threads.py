@@ -21,7 +21,7 @@ def start(tenant, lane, function, *arguments):
     return asyncio.create_task(run())
 
 
-@pytest.mark.parametrize("lane", ["texts", "long chats", "long replies", "grammars", "large grammars"])
+@pytest.mark.parametrize("lane", ["texts", "chats", "long chats", "long replies", "grammars", "large grammars"])
 def test_one_tenant_cannot_hold_all_the_threads(lane):
     async def main():
         release = threading.Event()

@@ -10,7 +10,7 @@ from functools import cache, partial
 from typing import Any, Literal, NamedTuple, TypeVar
 
 T = TypeVar("T")
-Lane = Literal["texts", "long texts", "long chats", "long replies", "grammars", "large grammars", "images"]
+Lane = Literal["texts", "long texts", "chats", "long chats", "long replies", "grammars", "large grammars", "images"]
 
 # The name of the tenant whose request this task, or this work of `off_loop`, serves.
 TENANT: ContextVar[str] = ContextVar("tenant", default="")
@@ -28,6 +28,7 @@ class _Size(NamedTuple):
 _SIZES = {
     "texts": _Size(threads=4, spare=4),
     "long texts": _Size(threads=1, spare=0),
+    "chats": _Size(threads=1, spare=3),
     "long chats": _Size(threads=1, spare=2),
     "long replies": _Size(threads=1, spare=1),
     "grammars": _Size(threads=8, spare=4),

@@ -185,7 +185,7 @@ class Generation:
         if size <= _INLINE_BYTES:
             return render()
         if size <= _QUICK_BYTES and len(messages) <= _QUICK_MESSAGES:
-            return await off_loop("texts", render)
+            return await off_loop("chats", render)
         arguments = await off_loop("long chats", _call_arguments, messages)
         if await _count_all_values(arguments) > MAX_VALUES:
             raise InvalidRequestError("messages", too_many_values("the arguments of their tool calls have"))
