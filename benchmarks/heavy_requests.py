@@ -4,32 +4,40 @@ import json
 import math
 import random
 
+from PIL import Image
+
 from benchmarks.common import token_ids
+from octavo_runtime.images import MAX_PIXELS, MAX_SCANNED_PIXELS, MAX_SIDE
 from tests.support import pictures
 
 CHAT = "/v1/chat/completions"
 SLOW_GRAMMAR = "start: e\ne: e e | /[a-zA-Z ]/"
 HEAVY = {}  # by name
 WITH_IMAGES = {}  # likewise, for a model that takes them
+# These come from a tenant of their own.
+WITH_TILES = {}  # for a model that shrinks an image of any shape, so that decoding is the cost
+WITH_SLOW_TEMPLATE = {}
+HEAVY_KEY = "heavy"
 
 
 class Unread(bytes):
     """A request whose client never reads the reply."""
 
 
-def heavy(function):
-    HEAVY[function.__name__] = function
-    return function
+def _listed_in(loads):
+    return lambda function: loads.setdefault(function.__name__, function)
 
 
-def with_images(function):
-    WITH_IMAGES[function.__name__] = function
-    return function
+heavy = _listed_in(HEAVY)
+with_images = _listed_in(WITH_IMAGES)
+with_tiles = _listed_in(WITH_TILES)
+with_slow_template = _listed_in(WITH_SLOW_TEMPLATE)
 
 
 def post(body, path="/v1/completions"):
     data = body if isinstance(body, bytes) else json.dumps(body, separators=(",", ":"), ensure_ascii=False).encode()
-    return f"POST {path} HTTP/1.1\r\nconnection: close\r\ncontent-length: {len(data)}\r\n\r\n".encode() + data
+    headers = f"connection: close\r\nx-api-key: {HEAVY_KEY}\r\ncontent-length: {len(data)}"
+    return f"POST {path} HTTP/1.1\r\n{headers}\r\n\r\n".encode() + data
 
 
 def part(count, share):
@@ -304,6 +312,41 @@ def tools_2k(share):
     return [chat(tools=tools(part(2048, share), schema(20, description="what it is")))] * 4
 
 
+def namespace(name, num_members):
+    members = [{"type": "function", "name": f"f{index}"} for index in range(num_members)]
+    return post({"input": "a", "tools": [{"type": "namespace", "name": name, "tools": members}]}, "/v1/responses")
+
+
+@heavy
+def namespace_of_10k_members(share):
+    return [namespace("n" * part(100_000, share), part(10_000, share))] * 4
+
+
+@heavy
+def namespace_at_the_limit(share):
+    return [namespace("n" * 249, part(2048, share))] * 4
+
+
+def conversation(num_messages):
+    return chat(messages=[{"role": ("user", "assistant")[index % 2], "content": "a"} for index in range(num_messages)])
+
+
+@with_slow_template
+def quadratic_chats_of_2k_messages(share):
+    return [conversation(part(2000, share))] * 4
+
+
+@with_slow_template
+def quadratic_chats_at_the_limit(share):
+    return [conversation(part(16384, share))] * 4
+
+
+@with_slow_template
+def quadratic_chats_on_200_connections(share):
+    """Each is the longest that is still rendered among the short chats."""
+    return [conversation(256)] * part(200, share)
+
+
 @heavy
 def parts_of_one_message(share):
     return [chat(messages=[{"role": "user", "content": [{"type": "text", "text": "a"}] * part(75_000, share)}])] * 4
@@ -347,3 +390,36 @@ def image_of_67m_pixels(share):
 @with_images
 def images_256(share):
     return [chat(messages=pictures.asking(*(pictures.noise(170, 170, seed) for seed in range(part(256, share)))))]
+
+
+def progressive_jpeg(side, num_scans):
+    return chat(messages=pictures.asking(pictures.with_repeated_scans(side, count=max(num_scans - 6, 0))))
+
+
+@with_tiles
+def jpeg_of_1500_scans(share):
+    return [progressive_jpeg(side=4096, num_scans=part(1500, share))]
+
+
+@with_tiles
+def jpeg_scans_at_the_limit(share):
+    return [progressive_jpeg(math.isqrt(MAX_PIXELS), num_scans=part(MAX_SCANNED_PIXELS // MAX_PIXELS, share))]
+
+
+@with_tiles
+def jpeg_of_1500_scans_at_the_limit(share):
+    return [progressive_jpeg(side=math.isqrt(MAX_SCANNED_PIXELS // 1500), num_scans=part(1500, share))]
+
+
+def blank_png(width, height):
+    return chat(messages=pictures.asking(Image.new("L", (width, height))))
+
+
+@with_tiles
+def png_of_1_by_24m(share):
+    return [blank_png(1, part(24_000_000, share))]
+
+
+@with_tiles
+def png_side_at_the_limit(share):
+    return [blank_png(width, part(MAX_SIDE, share)) for width in (1, MAX_PIXELS // MAX_SIDE)]

@@ -15,17 +15,30 @@ import tempfile
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import grpc
 import psutil
 import requests
 import transformers
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from benchmarks.common import cpu_seconds
-from benchmarks.heavy_requests import HEAVY, WITH_IMAGES, Unread, ids, part
+from benchmarks.heavy_requests import (
+    CHAT,
+    HEAVY,
+    HEAVY_KEY,
+    WITH_IMAGES,
+    WITH_SLOW_TEMPLATE,
+    WITH_TILES,
+    Unread,
+    ids,
+    part,
+)
 from octavo_runtime.resources import allow_many_connections
-from tests.support.pictures import save_vision_model
+from tests.support.pictures import asking, noise, save_vision_model
 from tests.support.servers import SMOL, Server
 from tests.support.services import wait_until
 from tests.support.tiny_models import random_model
@@ -33,19 +46,25 @@ from tests.support.tiny_models import random_model
 ROLES = ("api", "engine", "worker")
 SHARES = (0.1, 1)
 CONTEXT = 32768
-HUGE_MESSAGE = "huge_grpc_message"
 PYTHON_BATCH = "generate_50k_prompts"
 HEAVY_SECONDS = 3  # after which the heavy client hangs up
 IMAGE_SECONDS = 300  # or, with images, so long that they are encoded and answered
 PROMISED_SECONDS = 0.5
+BYSTANDER = {"x-api-key": "bystander"}  # a server with no keys ignores it
+# As Gemma 4's, it searches the earlier messages for each message.
+QUADRATIC_TEMPLATE = (
+    "{% for m in messages %}{% set previous = namespace(role=none) %}{% for index in range(loop.index0 - 1, -1, -1) %}"
+    "{% if not previous.role and messages[index].role != 'tool' %}{% set previous.role = messages[index].role %}"
+    "{% endif %}{% endfor %}{{ m.role if m.role != previous.role }}:{{ m.content }}{% endfor %}"
+)
 _forks = multiprocessing.get_context("fork")
 
 
 @contextlib.contextmanager
-def tiny_model():
+def tiny_model(**tokenizer_options):
     """With a real tokenizer, since grammars and allowed ids cost by the vocabulary."""
     transformers.logging.disable_progress_bar()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL, **tokenizer_options)
     shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 16}
     heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
     model = random_model("llama", vocab_size=len(tokenizer), max_position_embeddings=CONTEXT, **shape, **heads)
@@ -56,16 +75,29 @@ def tiny_model():
 
 
 @contextlib.contextmanager
-def tiny_vision_model():
+def tiny_vision_model(family):
     with tempfile.TemporaryDirectory() as folder:
-        save_vision_model(folder, "qwen3_vl", max_position_embeddings=CONTEXT, num_hidden_layers=1)
+        save_vision_model(folder, family, max_position_embeddings=CONTEXT, num_hidden_layers=1)
         yield folder
+
+
+def short_prompt():
+    return "/v1/completions", {"prompt": "b"}
+
+
+def long_chat():
+    """Long enough to be rendered and tokenized on the threads."""
+    return CHAT, {"messages": [{"role": "user", "content": " international" * 300}]}
+
+
+def new_image():
+    return CHAT, {"messages": asking(noise(32, 32, seed=None))}
 
 
 class Watch:
     """Threads that stand for the other clients, and one that samples memory."""
 
-    def __init__(self, processes, server=None):
+    def __init__(self, processes, server=None, newcomer=short_prompt):
         self.pause = 0  # the longest between two tokens of a stream
         self.wait = 0  # the longest for a new client's first token
         self.probe = 0  # the longest for /livez, which needs the gateway's loop and no step
@@ -74,6 +106,7 @@ class Watch:
         self.errors = []
         self._processes = processes
         self._server = server
+        self._newcomer = newcomer
         self._is_streaming = threading.Event()
         self._is_over = threading.Event()
         clients = [self._stream, self._stream_under_a_grammar, self._arrive, self._ask_livez]
@@ -109,7 +142,8 @@ class Watch:
 
     def _stream(self, **fields):
         last = None
-        with contextlib.closing(self._server.stream("a", max_tokens=CONTEXT - 9, ignore_eos=True, **fields)) as events:
+        events = self._server.stream("a", BYSTANDER, max_tokens=CONTEXT - 9, ignore_eos=True, **fields)
+        with contextlib.closing(events):
             for event in filter(None, events):
                 assert "error" not in event, event
                 now = time.monotonic()
@@ -120,8 +154,9 @@ class Watch:
                     return
 
     def _arrive(self):
+        path, body = self._newcomer()
         start = time.monotonic()
-        self.refusals += not self._server.post("/v1/completions", {"prompt": "b", "max_tokens": 1}).ok
+        self.refusals += not self._server.post(path, body | {"max_tokens": 1}, headers=BYSTANDER).ok
         self.wait = max(self.wait, time.monotonic() - start)
         time.sleep(0.1)
 
@@ -155,18 +190,21 @@ async def _exchange(port, data, seconds):
     return status.decode() or "closed"
 
 
-def over_http(port, make, share, seconds=HEAVY_SECONDS):
+def _counted(outcomes):
+    counts = Counter(outcomes)
+    return ", ".join(f"{count} x {name}" if counts.total() > 1 else name for name, count in counts.items())
+
+
+def over_http(port, make, seconds, share):
     connections = make(share)
 
     async def exchange_all():
-        outcomes = Counter(await asyncio.gather(*(_exchange(port, data, seconds) for data in connections)))
-        return ", ".join(f"{count} x {name}" if len(connections) > 1 else name for name, count in outcomes.items())
+        return _counted(await asyncio.gather(*(_exchange(port, data, seconds) for data in connections)))
 
     return lambda: asyncio.run(exchange_all())
 
 
-def to_engine(address, share):
-    """A huge message, from a peer that lacks the secret."""
+def huge_grpc_message(address, share):
     message = bytes(part(1 << 30, share))
 
     def send():
@@ -175,6 +213,38 @@ def to_engine(address, share):
             return call.code().name
 
     return send
+
+
+def _health_watches(address, num_calls, name_bytes, compression=None):
+    request = health_pb2.HealthCheckRequest(service="a" * name_bytes)
+
+    def send():
+        with grpc.insecure_channel(address, compression=compression) as channel:
+            watch = health_pb2_grpc.HealthStub(channel).Watch
+            calls = [watch(request, timeout=HEAVY_SECONDS) for _ in range(num_calls)]
+            return _counted(call.code().name for call in calls)
+
+    return send
+
+
+def health_watch_of_30_mib(address, share):
+    return _health_watches(address, num_calls=8, name_bytes=part(30 << 20, share), compression=grpc.Compression.Gzip)
+
+
+def health_watch_at_the_limit(address, share):
+    """The largest messages that the gateways' port takes."""
+    return _health_watches(address, num_calls=8, name_bytes=part((64 << 20) - 16, share))
+
+
+def health_watch_1k_calls(address, share):
+    return _health_watches(address, num_calls=part(1000, share), name_bytes=1000)
+
+
+# From a peer that lacks the secret
+TO_ENGINE = {
+    load.__name__: load
+    for load in (huge_grpc_message, health_watch_of_30_mib, health_watch_at_the_limit, health_watch_1k_calls)
+}
 
 
 def _heavy_client(pipe, prepare, arguments):
@@ -187,7 +257,8 @@ def _heavy_client(pipe, prepare, arguments):
 class Bench:
     """One server, beside which each heavy client is watched in turn."""
 
-    def __init__(self, server):
+    def __init__(self, server, newcomer):
+        self._newcomer = newcomer
         self.long_pauses = []
         self.failures = []
         self._server = server
@@ -205,7 +276,7 @@ class Bench:
         client.start()
         its_pipe.close()
         pipe.recv()
-        with Watch(self._processes, self._server) as watch:
+        with Watch(self._processes, self._server, self._newcomer) as watch:
             pipe.send("go")
             notes = [pipe.recv()]
             client.join()
@@ -238,24 +309,47 @@ class Bench:
 
 
 def _print_row(label, cells, note):
-    print(f"{label:40}{''.join(f'{cell:>7}' for cell in cells)}  {note}", flush=True)
+    print(f"{label:44}{''.join(f'{cell:>7}' for cell in cells)}  {note}", flush=True)
 
 
-def beside_a_server(model, names, *more_flags):
+class Setup(NamedTuple):
+    """A server, and the loads that it takes."""
+
+    loads: dict
+    make_model: Callable
+    flags: tuple = ()
+    newcomer: Callable = short_prompt
+    seconds: float = HEAVY_SECONDS
+
+
+_KEYS = "--api-key", HEAVY_KEY, BYSTANDER["x-api-key"]
+_AS_PUBLISHED = "--mm-processor-kwargs.max_pixels", 1 << 24
+SETUPS = [
+    Setup(HEAVY | TO_ENGINE, tiny_model),
+    Setup(WITH_SLOW_TEMPLATE, partial(tiny_model, chat_template=QUADRATIC_TEMPLATE), _KEYS, long_chat),
+    Setup(WITH_IMAGES, partial(tiny_vision_model, "qwen3_vl"), _AS_PUBLISHED, seconds=IMAGE_SECONDS),
+    Setup(WITH_TILES, partial(tiny_vision_model, "idefics3"), _KEYS, new_image, IMAGE_SECONDS),
+]
+
+
+def beside_a_server(setup, names):
     """Returns what failed."""
     environment = os.environ | {"OCTAVO_LINK_SECRET": secrets.token_hex()}
     flags = "--max-num-batched-tokens", 512, "--cpu-threads", 1, "--kv-cache-memory-bytes", "256M"
-    with Server("serve", model, *flags, *more_flags, env=environment) as server:
-        server.complete("a", guided_regex="a", logprobs=1, echo=True)  # whatever is loaded at its first use
-        bench = Bench(server)
+    with setup.make_model() as model, Server("serve", model, *flags, *setup.flags, env=environment) as server:
+        first_uses = "/v1/completions", {"prompt": "a", "guided_regex": "a", "logprobs": 1, "echo": True}
+        for path, body in (first_uses, setup.newcomer()):  # whatever is loaded at its first use
+            server.post(path, body | {"max_tokens": 2}, headers=BYSTANDER).raise_for_status()
+        bench = Bench(server, setup.newcomer)
         _print_row("", cells=[], note=f"{'longest, s':>19}{'peak memory, MiB':>21}")
         _print_row("", cells=["pause", "wait", "probe", *ROLES], note="the heavy client got")
         bench.measure("nothing", lambda: lambda: time.sleep(2) or "")
         for name in names:
+            load = setup.loads[name]
+            sender = (
+                (load, bench.engine_address) if name in TO_ENGINE else (over_http, server.port, load, setup.seconds)
+            )
             for share in SHARES:
-                sender = (over_http, server.port, HEAVY[name]) if name in HEAVY else (to_engine, bench.engine_address)
-                if name in WITH_IMAGES:
-                    sender = partial(over_http, seconds=IMAGE_SECONDS), server.port, WITH_IMAGES[name]
                 bench.measure(f"{name} x {share}", *sender, share)
     print(f"pauses of over {PROMISED_SECONDS} s, a step included: {', '.join(bench.long_pauses) or 'none'}")
     return bench.failures
@@ -292,7 +386,7 @@ def python_batch(model, share):
 
 
 def _selected(patterns):
-    names = [*HEAVY, *WITH_IMAGES, HUGE_MESSAGE, PYTHON_BATCH]
+    names = [*(name for setup in SETUPS for name in setup.loads), PYTHON_BATCH]
     for pattern in patterns:
         if not fnmatch.filter(names, pattern):
             raise SystemExit(f"{pattern} is not one of {', '.join(names)}")
@@ -303,15 +397,13 @@ def main():
     names = _selected(sys.argv[1:])
     allow_many_connections()
     failures = []
-    with tiny_model() as model:
-        if served := [name for name in names if name not in (PYTHON_BATCH, *WITH_IMAGES)]:
-            failures += beside_a_server(model, served)
-        if PYTHON_BATCH in names:
+    for setup in SETUPS:
+        if served := [name for name in names if name in setup.loads]:
+            failures += beside_a_server(setup, served)
+    if PYTHON_BATCH in names:
+        with tiny_model() as model:
             for share in SHARES:
                 failures += python_batch(model, share)
-    if served := [name for name in names if name in WITH_IMAGES]:
-        with tiny_vision_model() as model:
-            failures += beside_a_server(model, served, "--mm-processor-kwargs.max_pixels", 1 << 24)  # as published
     if failures:
         raise SystemExit("\n".join(failures))
     print("no process restarted, and no bystander's stream broke")

@@ -16,7 +16,7 @@ from octavo_api.settings import TextSettings
 from octavo_api.text.tokenizer import Tokenizer
 from octavo_runtime.images import ImageError, decode
 from octavo_runtime.model_files import ModelFiles
-from tests.support.pictures import drawings, file_of, noise
+from tests.support.pictures import drawings, file_of, noise, with_repeated_scans
 from tests.support.servers import SMOL_VLM
 
 UPRIGHT = drawings()[1]
@@ -52,12 +52,6 @@ FILES = {
 def test_a_file_gives_what_a_person_sees_in_it(name):
     found = np.array(decode(FILES[name]()), float)
     assert np.abs(found - np.array(UPRIGHT)).mean() < 1
-
-
-def with_repeated_scans(side, count):
-    data = file_of(Image.new("L", (side, side)), "JPEG", progressive=True)
-    last_scan = data[data.rindex(b"\xff\xda") : -2]
-    return data[:-2] + last_scan * count + data[-2:]
 
 
 def with_empty_chunks(count):

@@ -100,6 +100,13 @@ def file_of(image, kind="PNG", **options):
     return file.getvalue()
 
 
+def with_repeated_scans(side, count):
+    """A progressive JPEG with this many scans beyond its own six."""
+    data = file_of(Image.new("L", (side, side)), "JPEG", progressive=True)
+    last_scan = data[data.rindex(b"\xff\xda") : -2]
+    return data[:-2] + last_scan * count + data[-2:]
+
+
 def data_url(image):
     data = image if isinstance(image, bytes) else file_of(image)
     return f"data:image/png;base64,{base64.b64encode(data).decode()}"
