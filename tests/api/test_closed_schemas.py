@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.sampling_params import StructuredOutputsParams
-from octavo_api.text import closed_schemas, grammars
+from octavo_api.text import closed_schemas, grammar_check, grammars
 from octavo_api.text.formats import named
 from octavo_api.text.tools import Function, TextFormat, TextFunction
 
@@ -114,7 +114,7 @@ def test_an_object_that_asks_for_other_keys_gets_them(schema):
 
 
 def test_options_that_overlap_as_written_are_still_refused():
-    assert grammars._problem(lark_of({"oneOf": [A, B | {"required": []}]}))
+    assert grammar_check.report(lark_of({"oneOf": [A, B | {"required": []}]}))
 
 
 def extending(base, times):

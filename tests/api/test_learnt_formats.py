@@ -13,7 +13,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.sampling_params import StructuredOutputsParams
-from octavo_api.text import grammars
+from octavo_api.text import grammar_check, grammars
 from octavo_api.text.formats.sections import SectionedFormat
 from octavo_api.text.parsers.message import Message, MessageParser, blocks_of
 from octavo_api.text.parsers.reader import TAG, pieces_and_spaces
@@ -151,7 +151,7 @@ def test_a_grammar_allows_its_own_calls_and_no_wrong_ones(model, mode):
     answer = grammars.for_output(StructuredOutputsParams(json_object=True), "f") if mode == "or JSON" else None
     speaker = grammars.Speaker(model.speaker.tool_format, None, model.speaker.added_tokens)
     grammar = grammars.for_calls(functions, speaker, parallel=True, text=mode == "auto", answer=answer)
-    assert not grammars._problem(grammar.lark)
+    assert not grammar_check.report(grammar.lark)
 
     def in_json(calls):
         text = after_thought(model, calls)
@@ -202,7 +202,7 @@ def test_odd_schemas_are_enforced_and_read_back(model, case):
     name, schema, right, wrong = ODD_TOOLS[case]
     speaker = grammars.Speaker(model.speaker.tool_format, None, model.speaker.added_tokens)
     grammar = grammars.for_calls([Function(name=name, parameters=schema, strict=True)], speaker, parallel=False)
-    assert not grammars._problem(grammar.lark)
+    assert not grammar_check.report(grammar.lark)
     for arguments, expected in ((right, [(name, right)]), (wrong, [])):
         text = after_thought(model, [(name, arguments)])
         for value in filter(lambda value: isinstance(value, dict | list), arguments.values()):
@@ -242,7 +242,7 @@ def test_a_texts_grammar_is_enforced_and_read_back(model, case):
     function = TextFunction(name="f", parameters=schema, text_format=TextFormat("input", syntax, definition))
     speaker = grammars.Speaker(model.speaker.tool_format, None, model.speaker.added_tokens)
     grammar = grammars.for_calls([function], speaker, parallel=False)
-    assert not grammars._problem(grammar.lark)
+    assert not grammar_check.report(grammar.lark)
 
     def calls_allowed(value):
         allowed, may_end = allowed_part(model, grammar, after_thought(model, [("f", {"input": value})]))

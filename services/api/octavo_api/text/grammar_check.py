@@ -18,7 +18,8 @@ from llguidance import LLMatcher
 from octavo_api.errors import InvalidRequestError
 from octavo_api.threads import TENANT, check_wanted, off_loop
 
-LONGEST_PROBLEM = 500  # characters
+_LONGEST_PROBLEM = 500  # characters
+_LONGEST_WORD = 80
 _SAFE_CHARACTERS = 8192  # a link of a chain takes at least 6 of them, and 3 KB of stack
 _STACK_BYTES = 8 << 20  # a worker's threads have far more, so what passes here passes there
 _MAX_SECONDS = 30
@@ -52,12 +53,18 @@ def report(lark: str) -> str:
     found = _validate_apart(lark) if is_large(lark) else _validate(lark)
     # Drop the quotation of a grammar that the caller may never have seen, and advice that it cannot follow.
     found = re.sub(r"(?m)^at \d+\(\d+\): |^ *\d+ \| .*|Enable 'coerce_one_of'.*", "", found)
-    problem = " ".join(found.split())[:LONGEST_PROBLEM]
+    problem = brief(found)
     with _reports_lock:
         _reports[key] = problem
         if len(_reports) > _REMEMBERED:
             del _reports[next(iter(_reports))]
     return problem
+
+
+def brief(problem: str) -> str:
+    """A long quotation must leave room for the reason, which follows it."""
+    words = (word if len(word) <= _LONGEST_WORD else f"{word[:_LONGEST_WORD]}..." for word in problem.split())
+    return " ".join(words)[:_LONGEST_PROBLEM]
 
 
 def _validate_apart(lark: str) -> str:

@@ -3,9 +3,8 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import llguidance
@@ -23,7 +22,6 @@ from octavo_api.text.formats.text_grammars import TextGrammar
 from octavo_api.text.json_schemas import Simplifier
 from octavo_api.text.parsers.reasoning import Reasoning
 from octavo_api.text.tools import Function, TextFunction
-from octavo_api.threads import pool, shared
 
 MAX_GRAMMAR_BYTES = 1 << 20
 _MAX_LARK_BYTES = 3 << 20  # closing its objects can more than double a schema
@@ -34,8 +32,6 @@ MAX_TEXT_GRAMMAR_BYTES = 1 << 16  # of all custom tools, whose grammars are rewr
 _NO_ARGUMENTS = {"type": "object", "properties": {}}
 # GBNF defines its rules with ::=. The indent spans no lines, or many blank ones would take quadratic time.
 _SIGN_OF_LARK = r"(?m)^[^\S\n]*([?!]?start\s*:(?!:=)|%llguidance\b)"
-_LONGEST_PROBLEM = 500  # characters
-_LONGEST_WORD = 80
 
 
 @dataclass(frozen=True)
@@ -46,10 +42,6 @@ class Grammar:
     field: str  # the caller's name for it, for error messages
     is_whole: bool = False  # it covers a thought too, and not only the answer
     has_free_text: bool = False  # so that the request's other ends still apply
-
-    async def check(self) -> None:
-        if problem := await shared(_checking(self.lark)):
-            raise InvalidRequestError(self.field, problem)
 
 
 def _check_size(source: object, limit: int = MAX_GRAMMAR_BYTES) -> None:
@@ -64,29 +56,8 @@ def _grammar(write_lark: Callable[[], str], field: str) -> Grammar:
         lark = write_lark()
         _check_size(lark, _MAX_LARK_BYTES)
     except (RecursionError, TypeError, ValueError) as error:
-        raise InvalidRequestError(field, _brief(str(error).partition("\n")[0])) from None
+        raise InvalidRequestError(field, grammar_check.brief(str(error).partition("\n")[0])) from None
     return Grammar(lark=lark, field=field)
-
-
-@lru_cache(maxsize=64)
-def _checking(lark: str) -> Future[str]:
-    """The future is what is cached, so requests that arrive together share one check."""
-    return pool("large grammars" if grammar_check.is_large(lark) else "grammars").submit(_problem, lark)
-
-
-def _problem(lark: str) -> str:
-    """What is wrong with the grammar, or nothing."""
-    report = grammar_check.report(lark)
-    # Drop the quotation of a grammar that the caller may never have seen, and advice that it cannot follow.
-    report = re.sub(r"(?m)^at \d+\(\d+\): |^ *\d+ \| .*|Enable 'coerce_one_of'.*", "", report)
-    return _brief(report)
-
-
-def _brief(problem: str) -> str:
-    """A long quotation must leave room for the reason, which follows it."""
-    return " ".join(word if len(word) <= _LONGEST_WORD else f"{word[:_LONGEST_WORD]}..." for word in problem.split())[
-        :_LONGEST_PROBLEM
-    ]
 
 
 def _from_regex(regex: str) -> str:
@@ -111,18 +82,13 @@ def _from_lark_or_gbnf(grammar: str) -> str:
         raise ValueError(str(error)) from None
 
 
-@lru_cache(maxsize=64)
-def _is_refused(lark: str) -> bool:
-    return bool(grammar_check.report(lark))
-
-
 def _prepared(schema: dict[str, Any], simplifier: Simplifier, budget: Budget) -> dict[str, Any]:
     """As llguidance should enforce it."""
     prepared: dict[str, Any] = simplifier.simplified(closed(schema, budget))
     if not simplifier.is_loose and '"oneOf"' in json.dumps(prepared):
         # Closing can part options that overlap as written, and an output would then match two of them.
         as_written: dict[str, Any] = simplifier.simplified(schema)
-        if _is_refused(f"start: {json_rule(as_written, lenient=False)}"):
+        if grammar_check.report(f"start: {json_rule(as_written, lenient=False)}"):
             return as_written
     return prepared
 
@@ -234,7 +200,7 @@ def for_calls(
 def check_each_call(functions: Sequence[Function], speaker: Speaker) -> None:
     """Refuse the first function whose schema is wrong, by its name."""
     for function in functions:
-        if problem := _problem(for_calls([function], speaker, parallel=False).lark):
+        if problem := grammar_check.report(for_calls([function], speaker, parallel=False).lark):
             raise InvalidRequestError("tools", f"in {function.name}, {problem}")
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from octavo_api.errors import InvalidRequestError
+from octavo_api.threads import check_wanted
 
 MAX_BYTES = 12 << 20
 MAX_TOKENS = 1 << 21
@@ -29,5 +30,6 @@ def _check_count(core: Any, text: str) -> None:
 
 
 def _encoding(core: Any, text: str, add_special_tokens: bool) -> Any:
+    check_wanted()
     # Only the batch call releases the GIL.
     return core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
