@@ -41,7 +41,7 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - ports: [{port: 9090}]
-    - ports: [{port: 8001}]
+    - ports: [{port: 8001}, {port: 8003}]
       from:
         - podSelector:
             matchLabels:
@@ -269,6 +269,7 @@ spec:
     app.kubernetes.io/component: engine
   ports:
     - {name: grpc, port: 8001, targetPort: grpc}
+    - {name: grpc-tls, port: 8003, targetPort: grpc-tls}
 ---
 # Source: octavo/templates/worker.yaml
 apiVersion: v1
@@ -344,6 +345,132 @@ spec:
         maxSkew: 1
         topologyKey: kubernetes.io/hostname
         whenUnsatisfiable: ScheduleAnyway
+      initContainers:
+        - name: link-certificate
+          image: "localhost/octavo-api:0.2.0"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop:
+              - ALL
+            readOnlyRootFilesystem: true
+          command:
+            - python
+            - -c
+            - |
+              """Writes ca.crt, or an engine's tls.crt and tls.key, to a folder. Arguments: the folder, and for an engine its name.
+              The authority's key is derived from the link secret, so all pods agree on it and no manifest holds it.
+              The derivation must never change, since pods of two releases meet in an upgrade.
+              """
+              import datetime
+              import hashlib
+              import os
+              import sys
+              from pathlib import Path
+              from cryptography import x509
+              from cryptography.hazmat.primitives import hashes
+              from cryptography.hazmat.primitives.asymmetric import ec
+              from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+              AUTHORITY = x509.Name.from_rfc4514_string("CN=octavo-link")
+              # scrypt, since anyone who sees a certificate can test guesses of the secret against it.
+              seed = hashlib.scrypt(os.environb[b"OCTAVO_LINK_SECRET"], salt=b"octavo link authority", n=1 << 14, r=8, p=1, dklen=31)
+              authority_key = ec.derive_private_key(int.from_bytes(seed) + 1, ec.SECP256R1())
+              def certificate(subject: x509.Name, key: ec.EllipticCurvePrivateKey, extension: x509.ExtensionType) -> bytes:
+                  builder = x509.CertificateBuilder(
+                      issuer_name=AUTHORITY,
+                      subject_name=subject,
+                      public_key=key.public_key(),
+                      serial_number=x509.random_serial_number(),
+                      not_valid_before=datetime.datetime(2000, 1, 1),
+                      not_valid_after=datetime.datetime(9999, 12, 31, 23, 59, 59),  # RFC 5280's date for no expiry
+                  )
+                  signed = builder.add_extension(extension, critical=True).sign(authority_key, hashes.SHA256())
+                  return signed.public_bytes(Encoding.PEM)
+              folder = Path(sys.argv[1])
+              if names := sys.argv[2:]:
+                  key = ec.generate_private_key(ec.SECP256R1())
+                  subject = x509.Name.from_rfc4514_string("CN=octavo-engine")
+                  hosts = x509.SubjectAlternativeName(map(x509.DNSName, names))
+                  (folder / "tls.crt").write_bytes(certificate(subject, key, hosts))
+                  (folder / "tls.key").write_bytes(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
+              else:
+                  is_authority = x509.BasicConstraints(ca=True, path_length=0)
+                  (folder / "ca.crt").write_bytes(certificate(AUTHORITY, authority_key, is_authority))
+          args: [/tls/link]
+          env:
+            - name: OCTAVO_LINK_SECRET
+              valueFrom:
+                secretKeyRef: {name: "octavo-link", key: "link-secret"}
+          resources:
+            requests:
+              cpu: 100m
+              memory: 256Mi
+          volumeMounts:
+            - {name: tls-link, mountPath: /tls/link}
+        - name: await-link-tls
+          image: "localhost/octavo-api:0.2.0"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop:
+              - ALL
+            readOnlyRootFilesystem: true
+          command:
+            - python
+            - -c
+            - |
+              """Waits until every engine has a TLS port. Arguments: the folder of a service account, and the engines' Service.
+              A gateway that uses TLS cannot reach the other engines, so the old gateways must serve until then.
+              """
+              import http.client
+              import json
+              import os
+              import ssl
+              import sys
+              import time
+              from pathlib import Path
+              account = Path(sys.argv[1])
+              def plain_engines() -> list[str]:
+                  api = http.client.HTTPSConnection(
+                      os.environ["KUBERNETES_SERVICE_HOST"],
+                      int(os.environ["KUBERNETES_SERVICE_PORT"]),
+                      timeout=5,
+                      context=ssl.create_default_context(cafile=account / "ca.crt"),
+                  )
+                  path = f"/apis/discovery.k8s.io/v1/namespaces/{(account / 'namespace').read_text()}/endpointslices"
+                  headers = {"Authorization": f"Bearer {(account / 'token').read_text()}"}
+                  api.request("GET", f"{path}?labelSelector=kubernetes.io/service-name={sys.argv[2]}", headers=headers)
+                  reply = api.getresponse()
+                  if reply.status != 200:
+                      raise OSError(f"{reply.status} {reply.reason}")
+                  return sorted(
+                      endpoint["addresses"][0]
+                      for item in json.load(reply)["items"]
+                      if not any(port.get("name") == "grpc-tls" for port in item.get("ports") or ())
+                      for endpoint in item.get("endpoints") or ()
+                      if not endpoint["conditions"].get("terminating")
+                  )
+              awaited: list[str] = []
+              while True:
+                  # With no answer the last one stands, which at first is to go on: a service mesh may cut an init container off.
+                  try:
+                      if (found := plain_engines()) != awaited:
+                          print("engines with no TLS port yet:", *found or ["none"], flush=True)
+                      awaited = found
+                  except (OSError, ValueError, http.client.HTTPException) as error:
+                      print("cannot list the engines:", error, flush=True)
+                  if not awaited:
+                      break
+                  time.sleep(1)
+          args: [/var/run/secrets/kubernetes.io/serviceaccount, octavo-engine]
+          resources:
+            requests:
+              cpu: 100m
+              memory: 256Mi
       containers:
         - name: api
           image: "localhost/octavo-api:0.2.0"
@@ -357,7 +484,10 @@ spec:
             readOnlyRootFilesystem: true
           args:
             - --engine-service=octavo-engine
+            - --hold-timeout=600
             - --host=0.0.0.0
+            - --link-ca-certs=/tls/link/ca.crt
+            - --link-server-name=octavo-engine
             - --model=HuggingFaceTB/SmolLM2-135M-Instruct
             - --port=8000
             - --served-model-name=HuggingFaceTB/SmolLM2-135M-Instruct
@@ -395,8 +525,11 @@ spec:
               memory: 256Mi
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
+            - {name: tls-link, mountPath: /tls/link, readOnly: true}
       volumes:
         - {name: tmp, emptyDir: {}}
+        - name: tls-link
+          emptyDir: {medium: Memory}
 ---
 # Source: octavo/templates/scaler.yaml
 apiVersion: apps/v1
@@ -552,6 +685,70 @@ spec:
               - apps.kubernetes.io/pod-index
               topologyKey: topology.kubernetes.io/zone
             weight: 100
+      initContainers:
+        - name: link-certificate
+          image: "localhost/octavo-engine:0.2.0"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop:
+              - ALL
+            readOnlyRootFilesystem: true
+          command:
+            - python
+            - -c
+            - |
+              """Writes ca.crt, or an engine's tls.crt and tls.key, to a folder. Arguments: the folder, and for an engine its name.
+              The authority's key is derived from the link secret, so all pods agree on it and no manifest holds it.
+              The derivation must never change, since pods of two releases meet in an upgrade.
+              """
+              import datetime
+              import hashlib
+              import os
+              import sys
+              from pathlib import Path
+              from cryptography import x509
+              from cryptography.hazmat.primitives import hashes
+              from cryptography.hazmat.primitives.asymmetric import ec
+              from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+              AUTHORITY = x509.Name.from_rfc4514_string("CN=octavo-link")
+              # scrypt, since anyone who sees a certificate can test guesses of the secret against it.
+              seed = hashlib.scrypt(os.environb[b"OCTAVO_LINK_SECRET"], salt=b"octavo link authority", n=1 << 14, r=8, p=1, dklen=31)
+              authority_key = ec.derive_private_key(int.from_bytes(seed) + 1, ec.SECP256R1())
+              def certificate(subject: x509.Name, key: ec.EllipticCurvePrivateKey, extension: x509.ExtensionType) -> bytes:
+                  builder = x509.CertificateBuilder(
+                      issuer_name=AUTHORITY,
+                      subject_name=subject,
+                      public_key=key.public_key(),
+                      serial_number=x509.random_serial_number(),
+                      not_valid_before=datetime.datetime(2000, 1, 1),
+                      not_valid_after=datetime.datetime(9999, 12, 31, 23, 59, 59),  # RFC 5280's date for no expiry
+                  )
+                  signed = builder.add_extension(extension, critical=True).sign(authority_key, hashes.SHA256())
+                  return signed.public_bytes(Encoding.PEM)
+              folder = Path(sys.argv[1])
+              if names := sys.argv[2:]:
+                  key = ec.generate_private_key(ec.SECP256R1())
+                  subject = x509.Name.from_rfc4514_string("CN=octavo-engine")
+                  hosts = x509.SubjectAlternativeName(map(x509.DNSName, names))
+                  (folder / "tls.crt").write_bytes(certificate(subject, key, hosts))
+                  (folder / "tls.key").write_bytes(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
+              else:
+                  is_authority = x509.BasicConstraints(ca=True, path_length=0)
+                  (folder / "ca.crt").write_bytes(certificate(AUTHORITY, authority_key, is_authority))
+          args: [/tls/link, octavo-engine]
+          env:
+            - name: OCTAVO_LINK_SECRET
+              valueFrom:
+                secretKeyRef: {name: "octavo-link", key: "link-secret"}
+          resources:
+            requests:
+              cpu: 100m
+              memory: 128Mi
+          volumeMounts:
+            - {name: tls-link, mountPath: /tls/link}
       containers:
         - name: engine
           image: "localhost/octavo-engine:0.2.0"
@@ -570,6 +767,9 @@ spec:
             - sh
           args:
             - --engine-address=0.0.0.0:8001
+            - --engine-tls-address=0.0.0.0:8003
+            - --link-certfile=/tls/link/tls.crt
+            - --link-keyfile=/tls/link/tls.key
             - --served-model-name=HuggingFaceTB/SmolLM2-135M-Instruct
             - --status-address=0.0.0.0:9090
           env:
@@ -585,6 +785,7 @@ spec:
           ports:
             - {name: grpc, containerPort: 8001}
             - {name: metrics, containerPort: 9090}
+            - {name: grpc-tls, containerPort: 8003}
           startupProbe:
             grpc: {port: 8001, service: liveness}
             periodSeconds: 2
@@ -606,8 +807,11 @@ spec:
               memory: 128Mi
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
+            - {name: tls-link, mountPath: /tls/link, readOnly: true}
       volumes:
         - {name: tmp, emptyDir: {}}
+        - name: tls-link
+          emptyDir: {medium: Memory}
 ---
 # Source: octavo/templates/worker.yaml
 apiVersion: apps/v1

@@ -6,4 +6,4 @@ echo '# Rendered from charts/octavo by `make manifests`. Patch it in kustomizati
 manifests=$("${HELM:-helm}" template octavo "$here/../charts/octavo" --namespace octavo --kube-version 1.31.0 \
     --skip-tests --set secrets.link.name=octavo-link "$@")
 # Releases of Helm differ in their blank lines.
-printf '%s\n' "$manifests" | sed '/^$/d'
+printf '%s\n' "$manifests" | sed '/^ *$/d'

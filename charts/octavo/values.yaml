@@ -57,8 +57,8 @@ tls:
   link:
     # Between gateways and engines. Each is a safe upgrade from its neighbours, and so is enabled from disabled.
     #   disabled   offered (engines take TLS too)   enabled (gateways use it)   required (engines take nothing else)
-    mode: disabled
-    # With tls.crt, tls.key and ca.crt, for the name of the engines' Service. Default: generated once, as the link's is.
+    mode: enabled
+    # With tls.crt, tls.key and ca.crt, for the name of the engines' Service. Default: derived from the link secret.
     secretName: ""
 
 # Keys of existing Secrets in the release's namespace.

@@ -49,6 +49,7 @@ def test_pods_are_restricted_probed_and_given_time_to_drain(service):
         "readOnlyRootFilesystem": True,
         "capabilities": {"drop": ["ALL"]},
     }
+    assert all(step["securityContext"] == main["securityContext"] for step in spec.get("initContainers", ()))
     assert ("serviceAccountName" in spec) == spec.get("automountServiceAccountToken", True)
     assert all(main[f"{kind}Probe"]["timeoutSeconds"] > 1 for kind in ("startup", "liveness", "readiness"))
     assert "/tmp" in volumes(objects, service)
@@ -80,6 +81,19 @@ def test_the_commands_take_their_flags_and_find_each_other():
 )
 def test_bfloat16_products_are_off_unless_they_are_asked_for(worker, flag):
     assert settings(render(device="cpu", worker=worker), "worker").cpu_bfloat16 is flag
+
+
+@pytest.mark.parametrize(
+    ("values", "flags"),
+    [
+        ({}, ["--hold-timeout=600"]),
+        ({"scaleToZero": {"enabled": True}}, ["--hold-timeout=3600"]),
+        ({"api": {"flags": {"hold_timeout": 5}}}, ["--hold-timeout=5"]),
+        ({"api": {"env": [{"name": "OCTAVO_HOLD_TIMEOUT", "value": "5"}]}}, []),
+    ],
+)
+def test_requests_wait_out_a_model_load(values, flags):
+    assert [word for word in command_line(render(**values), "api") if "hold-timeout" in word] == flags
 
 
 def test_flags_pass_through_in_any_type():
@@ -129,9 +143,10 @@ def test_a_model_on_a_volume_keeps_its_name(key, value):
     objects = render(model={"name": "mine", key: value, "subPath": "v2"})
     for service in ("api", "worker"):
         assert value in volumes(objects, service)[settings(objects, service).model][key].values()
-        assert container(objects, service)["volumeMounts"][-1]["subPath"] == "v2"
+        (mount,) = (mount for mount in container(objects, service)["volumeMounts"] if mount["name"] == "model")
+        assert mount["subPath"] == "v2"
     assert settings(objects, "api").served_model_name == ["mine"]
-    assert list(volumes(objects, "engine")) == ["/tmp"]
+    assert list(volumes(objects, "engine")) == ["/tmp", "/tls/link"]
 
 
 def test_existing_secrets_reach_only_those_who_need_them():
@@ -197,6 +212,7 @@ def test_the_ingress_has_tls_and_no_route_to_the_metrics():
     [
         ("api", 8000, {"anyone"}),
         ("engine", 8001, {"api"}),
+        ("engine", 8003, {"api"}),
         ("worker", 8002, {"engine", "worker"}),
         ("worker", 29501, {"worker"}),
         ("engine", 9090, {"anyone"}),

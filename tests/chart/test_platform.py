@@ -18,7 +18,9 @@ def test_a_plain_install_needs_no_custom_resource():
 
 
 def test_values_from_before_these_features_still_render():
-    assert render(tls=None, httpRoute=None, scaleToZero=None).keys() == render().keys()
+    objects = render(tls=None, httpRoute=None, scaleToZero=None)
+    assert objects.keys() == render().keys()
+    assert pod(objects, "api") == pod(render(), "api")
 
 
 def test_the_route_is_untimed_hides_the_metrics_and_shares_by_weight():
@@ -36,6 +38,7 @@ def test_the_route_is_untimed_hides_the_metrics_and_shares_by_weight():
 @pytest.mark.parametrize(
     ("mode", "is_offered", "is_used", "is_required"),
     [
+        (None, True, True, False),
         ("disabled", False, False, False),
         ("offered", True, False, False),
         ("enabled", True, True, False),
@@ -43,12 +46,12 @@ def test_the_route_is_untimed_hides_the_metrics_and_shares_by_weight():
     ],
 )
 def test_the_links_modes(mode, is_offered, is_used, is_required):
-    objects = render(tls={"link": {"mode": mode}})
-    assert ("Secret/octavo-link-tls" in objects) == is_offered
+    objects = render(tls={"link": {"mode": mode}}) if mode else render()
+    assert ("initContainers" in pod(objects, "engine")) == is_offered
+    assert ("initContainers" in pod(objects, "api")) == is_used
     assert ("--engine-tls-address" in flag_names(objects, "engine")) == is_offered
     assert ("--link-ca-certs" in flag_names(objects, "api")) == is_used
     assert ("--require-link-tls" in flag_names(objects, "engine")) == is_required
-    assert "tls.key" not in str(pod(objects, "api"))
     assert pod(objects, "worker") == pod(render(), "worker")  # so no weights are reloaded
 
 

@@ -93,6 +93,10 @@ readinessProbe:
     secretKeyRef: {name: {{ index . 1 | quote }}, key: {{ index . 2 | quote }}}
 {{- end }}
 
+{{- define "octavo.linkSecretVariable" -}}
+{{ include "octavo.secretVariable" (list "OCTAVO_LINK_SECRET" (include "octavo.linkSecret" .) .Values.secrets.link.key) }}
+{{- end }}
+
 {{/* Empty for a service that downloads nothing. A gateway's flags may name other repositories than the model's. */}}
 {{- define "octavo.usesHub" -}}
 {{- $model := (first .).Values.model }}{{ $flags := include "octavo.flags" . | fromJson -}}
@@ -109,7 +113,7 @@ readinessProbe:
 {{- /* A variable, since an older image would refuse the flag. */}}
 - {name: OCTAVO_DUAL_STACK, value: "true"}
 {{- if ne $service "scaler" }}
-{{ include "octavo.secretVariable" (list "OCTAVO_LINK_SECRET" (include "octavo.linkSecret" $root) $secrets.link.key) }}
+{{ include "octavo.linkSecretVariable" $root }}
 {{- end }}
 {{- if and (eq $service "api") $secrets.apiKey.name }}
 {{ include "octavo.secretVariable" (list "OCTAVO_API_KEY" $secrets.apiKey.name $secrets.apiKey.key) }}
@@ -165,12 +169,16 @@ readinessProbe:
 {{- end }}
 {{- range $name, $volume := include "octavo.tlsVolumes" . | fromJson }}
 - name: tls-{{ $name }}
+  {{- if $volume.secret }}
   secret:
     secretName: {{ quote $volume.secret }}
     items:
       {{- range get $volume "keys" }}
       - {key: {{ . }}, path: {{ . }}}
       {{- end }}
+  {{- else }}
+  emptyDir: {medium: Memory}
+  {{- end }}
 {{- end }}
 {{- with (get (first .).Values (last .)).volumes }}
 {{ toYaml . }}

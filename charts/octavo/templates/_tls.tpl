@@ -2,11 +2,15 @@
 
 {{/* Empty if the engines have no TLS port. */}}
 {{- define "octavo.linkMode" -}}
-{{- ((.Values.tls).link).mode | default "" | trimPrefix "disabled" -}}
+{{- ((.Values.tls).link).mode | default "enabled" | trimPrefix "disabled" -}}
 {{- end }}
 
+{{/* Empty if the pods derive the link's certificates. One that 0.2.0 generated stays, since running gateways trust it. */}}
 {{- define "octavo.linkTLSSecret" -}}
-{{- .Values.tls.link.secretName | default (printf "%s-link-tls" (include "octavo.name" .)) -}}
+{{- $generated := printf "%s-link-tls" (include "octavo.name" .) -}}
+{{- with ((.Values.tls).link).secretName }}{{ . }}
+{{- else }}{{ if lookup "v1" "Secret" .Release.Namespace $generated }}{{ $generated }}{{ end }}
+{{- end -}}
 {{- end }}
 
 {{/* Empty unless the gateways have a port for probes and metrics beside the API's. */}}
@@ -14,7 +18,7 @@
 {{- if or ((.Values.tls).api).secretName (.Values.scaleToZero).enabled }}true{{ end -}}
 {{- end }}
 
-{{/* A service's TLS Secrets by volume name, as JSON. Each is mounted at /tls/NAME with only those keys. */}}
+{{/* A service's TLS files by volume name, as JSON. Each is mounted at /tls/NAME with only those keys of its Secret. */}}
 {{- define "octavo.tlsVolumes" -}}
 {{- $root := first . }}{{ $service := last . }}{{ $mode := include "octavo.linkMode" $root -}}
 {{- $volumes := dict }}{{ $pair := list "tls.crt" "tls.key" }}{{ $authority := list "ca.crt" -}}
@@ -30,7 +34,39 @@
 {{- toJson $volumes -}}
 {{- end }}
 
-{{/* The flags that name those files. */}}
+{{/* What a gateway or an engine runs first. The scripts are in the chart, so that they suit an older image too. */}}
+{{- define "octavo.linkInitContainers" -}}
+{{- $root := first . }}{{ $isGateway := eq (last .) "api" }}{{ $engines := printf "%s-engine" (include "octavo.name" $root) -}}
+{{- $resources := (get $root.Values (last .)).resources | default dict -}}
+{{- $link := (include "octavo.tlsVolumes" . | fromJson).link -}}
+{{- if and $link (or $isGateway (not $link.secret)) -}}
+initContainers:
+  {{- if not $link.secret }}
+  - name: link-certificate
+    {{- include "octavo.containerBasics" . | nindent 4 }}
+    command:
+      {{- list "python" "-c" ($root.Files.Get "files/link_certificate.py") | toYaml | nindent 6 }}
+    args: [/tls/link{{ if not $isGateway }}, {{ $engines }}{{ end }}]
+    env:
+      {{- include "octavo.linkSecretVariable" $root | nindent 6 }}
+    resources:
+      {{- toYaml $resources | nindent 6 }}
+    volumeMounts:
+      - {name: tls-link, mountPath: /tls/link}
+  {{- end }}
+  {{- if $isGateway }}
+  - name: await-link-tls
+    {{- include "octavo.containerBasics" . | nindent 4 }}
+    command:
+      {{- list "python" "-c" ($root.Files.Get "files/await_link_tls.py") | toYaml | nindent 6 }}
+    args: [/var/run/secrets/kubernetes.io/serviceaccount, {{ $engines }}]
+    resources:
+      {{- toYaml $resources | nindent 6 }}
+  {{- end }}
+{{- end -}}
+{{- end }}
+
+{{/* The flags that name the TLS files. */}}
 {{- define "octavo.tlsFlags" -}}
 {{- $root := first . }}{{ $volumes := include "octavo.tlsVolumes" . | fromJson -}}
 {{- if and $volumes.link (eq (last .) "engine") }}

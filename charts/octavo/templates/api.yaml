@@ -11,6 +11,13 @@ spec:
   {{- with $replicas }}
   replicas: {{ . }}
   {{- end }}
+  {{- $engines := lookup "apps/v1" "StatefulSet" .Release.Namespace (printf "%s-engine" $name) }}
+  {{- if and $engines (include "octavo.tlsVolumes" $api | fromJson).link }}
+  {{- /* New gateways wait until every engine has TLS, which can take a model load for each. 600 is the default. */}}
+  {{- if not (contains "grpc-tls" (toJson $engines.spec.template.spec.containers)) }}
+  progressDeadlineSeconds: {{ add 600 (mul $engines.spec.replicas .Values.worker.startupTimeoutSeconds) }}
+  {{- end }}
+  {{- end }}
   strategy:
     rollingUpdate: {maxUnavailable: 0, maxSurge: 25%}
   selector:
@@ -29,6 +36,9 @@ spec:
       {{- $spread := dict "maxSkew" 1 "topologyKey" "kubernetes.io/hostname" "whenUnsatisfiable" "ScheduleAnyway"
         "labelSelector" (dict "matchLabels" (include "octavo.selector" $api | fromYaml)) }}
       {{- include "octavo.placement" (append $api (dict "topologySpreadConstraints" (list $spread))) | trim | nindent 6 }}
+      {{- with include "octavo.linkInitContainers" $api }}
+      {{- nindent 6 . }}
+      {{- end }}
       containers:
         - name: api
           {{- include "octavo.containerBasics" $api | nindent 10 }}
@@ -38,6 +48,9 @@ spec:
           {{- if $hasStatusPort }}{{ $_ := set $flags "status-address" "0.0.0.0:9090" }}{{ end }}
           {{- if (.Values.scaleToZero).enabled }}
           {{- $flags = merge $flags (dict "scale-to-zero" true "hold-timeout" .Values.worker.startupTimeoutSeconds) }}
+          {{- else if not (contains "OCTAVO_HOLD_TIMEOUT" (toJson .Values.api.env)) }}
+          {{- /* A lone replica's upgrade takes a model load. OpenAI's and Anthropic's clients wait this long. */}}
+          {{- $_ := set $flags "hold-timeout" 600 }}
           {{- end }}
           args:
             {{- include "octavo.args" (append $api (merge $flags (include "octavo.modelFlags" . | fromYaml))) | nindent 12 }}

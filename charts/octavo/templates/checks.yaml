@@ -56,7 +56,7 @@
 {{- /* A Secret that is not there yet may be on its way, from cert-manager. */ -}}
 {{- range $service := list "api" "engine" -}}
 {{- range $volume := include "octavo.tlsVolumes" (list $ $service) | fromJson -}}
-{{- $live := lookup "v1" "Secret" $.Release.Namespace $volume.secret -}}
+{{- $live := and $volume.secret (lookup "v1" "Secret" $.Release.Namespace $volume.secret) -}}
 {{- range $key := get $volume "keys" -}}
 {{- if and $live (not (dig "data" $key "" $live)) -}}
 {{- fail (printf "the Secret %s, which the value tls names, has no %s" $volume.secret $key) -}}

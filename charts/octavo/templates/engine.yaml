@@ -32,6 +32,9 @@ spec:
       terminationGracePeriodSeconds: {{ include "octavo.graceSeconds" $engine }}
       {{- include "octavo.podBasics" . | nindent 6 }}
       {{- include "octavo.placement" (append $engine (include "octavo.nearWorkers" . | fromYaml)) | trim | nindent 6 }}
+      {{- with include "octavo.linkInitContainers" $engine }}
+      {{- nindent 6 . }}
+      {{- end }}
       containers:
         - name: engine
           {{- include "octavo.containerBasics" $engine | nindent 10 }}

@@ -8,14 +8,8 @@ metadata:
 data:
   {{ quote $key }}: {{ dig "data" $key (randAlphaNum 48 | b64enc) $live | quote }}
 {{- end }}
-{{- if and (include "octavo.linkMode" .) (not .Values.tls.link.secretName) }}
-{{- $data := (lookup "v1" "Secret" .Release.Namespace (include "octavo.linkTLSSecret" .)).data }}
-{{- if not $data }}
-{{- $engines := printf "%s-engine" (include "octavo.name" .) }}{{ $days := 3650 }}
-{{- $authority := genCA "octavo-link" $days }}
-{{- $own := genSignedCert $engines nil (list $engines) $days $authority }}
-{{- $data = dict "ca.crt" (b64enc $authority.Cert) "tls.crt" (b64enc $own.Cert) "tls.key" (b64enc $own.Key) }}
-{{- end }}
+{{- $generated := include "octavo.linkTLSSecret" . }}
+{{- if and $generated (include "octavo.linkMode" .) (not ((.Values.tls).link).secretName) }}
 ---
 apiVersion: v1
 kind: Secret
@@ -23,5 +17,5 @@ metadata:
   {{- include "octavo.metadata" (list . "link-tls") | nindent 2 }}
 type: kubernetes.io/tls
 data:
-  {{- toYaml $data | nindent 2 }}
+  {{- (lookup "v1" "Secret" .Release.Namespace $generated).data | toYaml | nindent 2 }}
 {{- end }}
