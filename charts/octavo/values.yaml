@@ -65,7 +65,7 @@ tls:
 secrets:
   # Shared by the services. With no name it is generated once, which needs a Helm that talks to the cluster.
   link: {name: "", key: link-secret}
-  # The bearer tokens that clients must send, separated by spaces. With neither this nor tenants the API is open.
+  # The bearer tokens that clients must send, separated by spaces. An API that is published needs these or tenants.
   apiKey: {name: "", key: api-key}
   # The JSON of --tenants: keys with names, and caps on requests in flight.
   tenants: {name: "", key: tenants}
@@ -145,6 +145,8 @@ podSecurityContext:
 #   priorityClassName, podAnnotations, podLabels    as in a pod
 api:
   replicas: 2
+  # An Ingress, an HTTPRoute, or a NodePort or LoadBalancer Service needs keys or client certificates, unless this is set.
+  allowUnauthenticated: false
   autoscaling:
     # An HPA for the gateways. It needs metrics-server.
     enabled: false

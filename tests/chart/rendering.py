@@ -13,6 +13,7 @@ import yaml
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "charts/octavo"
+KEYS = {"apiKey": {"name": "llm"}}  # as `secrets`
 
 
 def tool(name):

@@ -4,7 +4,7 @@ import pytest
 
 from octavo import _flags
 from octavo._cli import COMMANDS
-from tests.chart.rendering import CHART, ROOT, command_line, container, pod, render, template, tool, workload
+from tests.chart.rendering import CHART, KEYS, ROOT, command_line, container, pod, render, template, tool, workload
 
 SERVICES = ("api", "engine", "worker", "scaler")
 
@@ -200,7 +200,8 @@ def test_keda_and_the_pod_monitor():
 
 
 def test_the_ingress_has_tls_and_no_route_to_the_metrics():
-    ingress = render(ingress={"enabled": True, "host": "llm.example.test", "tlsSecret": "tls"})["Ingress/octavo-api"]
+    values = {"enabled": True, "host": "llm.example.test", "tlsSecret": "tls"}
+    ingress = render(ingress=values, secrets=KEYS)["Ingress/octavo-api"]
     assert ingress["spec"]["tls"] == [{"hosts": ["llm.example.test"], "secretName": "tls"}]
     assert ingress["metadata"]["annotations"]["nginx.ingress.kubernetes.io/proxy-buffering"] == "off"
     paths = [route["path"] for route in ingress["spec"]["rules"][0]["http"]["paths"]]

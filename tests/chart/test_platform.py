@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.chart.rendering import command_line, container, pod, render, template, workload
+from tests.chart.rendering import KEYS, command_line, container, pod, render, template, workload
 
 PARENTS = [{"name": "web"}]
 KEDA = {"keda": {"enabled": True, "prometheusAddress": "http://p"}}
@@ -25,14 +25,15 @@ def test_values_from_before_these_features_still_render():
 
 def test_the_route_is_untimed_hides_the_metrics_and_shares_by_weight():
     route = {"enabled": True, "parentRefs": PARENTS, "weight": 0, "otherReleases": [{"release": "next", "weight": 5}]}
-    (rule,) = render(httpRoute=route)["HTTPRoute/octavo-api"]["spec"]["rules"]
-    assert set(rule["timeouts"].values()) == {"0s"}
-    assert not any("/metrics".startswith(match["path"]["value"]) for match in rule["matches"])
+    rules = render(httpRoute=route, secrets=KEYS)["HTTPRoute/octavo-api"]["spec"]["rules"]
     (theirs,) = (name for name in render(release="next") if name.startswith("Service/") and name.endswith("-api"))
-    assert {f"Service/{each['name']}": each["weight"] for each in rule["backendRefs"]} == {
-        "Service/octavo-api": 0,
-        theirs: 5,
-    }
+    assert rules
+    for rule in rules:
+        assert set(rule["timeouts"].values()) == {"0s"}
+        assert len(rule["matches"]) <= 8  # the Gateway API's limit before 1.2
+        assert not any("/metrics".startswith(match["path"]["value"]) for match in rule["matches"])
+        weights = {f"Service/{each['name']}": each["weight"] for each in rule["backendRefs"]}
+        assert weights == {"Service/octavo-api": 0, theirs: 5}
 
 
 @pytest.mark.parametrize(

@@ -39,8 +39,3 @@ labels:
 {{- define "octavo.linkSecret" -}}
 {{- .Values.secrets.link.name | default (printf "%s-link" (include "octavo.name" .)) -}}
 {{- end }}
-
-{{/* Not "/", since the gateway's port also has /metrics, which no key guards. */}}
-{{- define "octavo.publicPaths" -}}
-/v1 /tokenize /detokenize /health /ping /version
-{{- end }}

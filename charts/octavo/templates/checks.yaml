@@ -79,3 +79,4 @@
 {{- end -}}
 {{- end -}}
 {{- end -}}
+{{- include "octavo.checkAccess" . -}}
