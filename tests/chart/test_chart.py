@@ -181,7 +181,7 @@ def test_an_autoscaled_count_is_left_to_the_autoscaler():
     assert [workload(render(replicas=0), service)["spec"].get("replicas") for service in SERVICES] == [2, 0, None, 1]
     objects = render(autoscaling={"enabled": True, "targetRequestsInFlight": 9}, api={"autoscaling": {"enabled": True}})
     assert [workload(objects, service)["spec"].get("replicas") for service in SERVICES] == [None, None, None, 1]
-    engines, gateways = (objects[f"HorizontalPodAutoscaler/octavo-{service}"]["spec"] for service in ("engine", "api"))
+    engines, gateways = (objects[f"HorizontalPodAutoscaler/octavo-{name}"]["spec"] for name in ("replicas", "api"))
     assert engines["scaleTargetRef"]["name"] == "octavo-engine"
     assert engines["metrics"][0]["pods"]["target"]["averageValue"] == "9"
     assert gateways["metrics"][0]["resource"]["name"] == "cpu"

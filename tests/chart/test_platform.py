@@ -73,6 +73,22 @@ def test_one_party_scales_to_zero(autoscaling):
     assert "replicas" not in workload(objects, "engine")["spec"]  # or an upgrade would wake it
 
 
+def test_under_an_hpa_the_scaler_lifts_a_count_of_zero():
+    objects = render(autoscaling={"enabled": True, "minReplicas": 2})
+    assert "--wake-replicas=2" in command_line(objects, "scaler")
+    assert "--scale-to-zero-after" not in flag_names(objects, "scaler")
+    assert "octavo-engine" in str(objects["Role/octavo-scaler"]["rules"])
+    assert "octavo-engine" not in str(render()["Role/octavo-scaler"]["rules"])
+
+
+def test_the_charts_hpa_and_kedas_can_stand_side_by_side():
+    (hpa,) = (item for name, item in render(autoscaling={"enabled": True}).items() if name.startswith("Horizontal"))
+    config = render(autoscaling=KEDA)["ScaledObject/octavo-engine"]["spec"]["advanced"]["horizontalPodAutoscalerConfig"]
+    assert config == {"behavior": hpa["spec"]["behavior"]}  # so KEDA chooses the name
+    assert hpa["metadata"]["name"] not in ("keda-hpa-octavo-engine", "octavo-engine")  # under 0.2.0 it took the second
+    assert hpa["metadata"]["annotations"] == {"validations.keda.sh/hpa-ownership": "false"}
+
+
 @pytest.mark.parametrize(
     ("values", "words"),
     [

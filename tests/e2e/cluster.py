@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import threading
 import time
@@ -124,6 +125,11 @@ class Release:
     def log(self, pod, *options):
         return self.namespace.kubectl("logs", f"{self.name}-{pod}", *options).stdout
 
+    def engine_ports(self):
+        """Those at which the gateways have met engines."""
+        logs = "".join(self.log(gateway) for gateway in self.pods("api"))
+        return set(re.findall(r"using the engine at \S+:(\d+)", logs))
+
     def metric(self, pod, name):
         """The sum of a pod's series of that name."""
         port = 8000 if pod.startswith("api") else 9090
@@ -132,13 +138,13 @@ class Release:
         return sum(sample.value for family in families for sample in family.samples if sample.name == name)
 
     @contextlib.contextmanager
-    def history(self):
-        """Collects the engine and worker pods about once a second."""
+    def history(self, *services):
+        """Collects their pods about once a second."""
         seen, done = [], threading.Event()
 
         def sample():
             while not done.wait(0.7):
-                seen.append(self.pods("engine", "worker"))
+                seen.append(self.pods(*services))
 
         thread = threading.Thread(target=sample)
         thread.start()

@@ -59,6 +59,12 @@ def assert_token_by_token(release):
     assert len(times) >= 90 and apart >= 75
 
 
+def assert_routes_retrieval(release):
+    """Only the gateway asks for a key. The controller answers a path that it does not route with a 404."""
+    assert [status(release, path) for path in ("/rerank", "/v2/rerank", "/score")] == [401] * 3
+    assert [status(release, path) for path in ("/metrics", "/livez", "/readyz")] == [404] * 3
+
+
 def undisturbed_texts(release):
     with client_of(release) as client:
         texts = [stream(release, client, case)[0] for case in range(len(_TOPICS))]

@@ -1,13 +1,14 @@
-"""Installs that never come to serve: GPU pods, the plain manifests, and a mistake."""
+"""Installs that never come to serve: GPU pods, the plain manifests, what the chart looks up, and a mistake."""
 
 import json
 import os
 
 import pytest
 
-from tests.e2e.cluster import CHART, ROOT, Release, run, wait_for
+from tests.e2e.cluster import CHART, RELEASED_CHART, ROOT, Release, run, wait_for
 
 GPU = "nvidia.com/gpu"
+NO_REPLICAS = {"replicas": 0, "api": {"replicas": 0}}
 
 
 def scheduling(pod):
@@ -56,6 +57,51 @@ def test_the_plain_manifests_are_accepted(namespace, tmp_path):
     (tmp_path / "kustomization.yaml").write_text(json.dumps(overlay))
     applied = namespace.kubectl("apply", "--dry-run=server", "--warnings-as-errors", "--kustomize", tmp_path).stdout
     assert "statefulset.apps/octavo-worker" in applied
+
+
+def test_no_route_leads_to_another_release_that_has_no_key(namespace):
+    route = {"enabled": True, "parentRefs": [{"name": "web"}], "otherReleases": [{"release": "octavo-b", "weight": 1}]}
+    ours = json.dumps({"model": {"name": "m"}, "secrets": {"apiKey": {"name": "keys"}}, "httpRoute": route})
+    with Release(namespace, "octavo-b", "cpu.yaml", NO_REPLICAS).installed(wait=False):
+        command = "helm", "template", "octavo-a", CHART, "-n", namespace.name, "--dry-run=server", "--values", "-"
+        assert "would publish the release octavo-b with no key" in run(*command, text=ours, check=False).stderr
+
+
+@pytest.mark.skipif(not RELEASED_CHART, reason="E2E_RELEASED names no chart")
+def test_a_certificate_that_the_last_release_generated_stays(namespace):
+    release = Release(namespace, "octavo-kept", "cpu.yaml", NO_REPLICAS | {"tls": {"link": {"mode": "required"}}})
+    release.chart = RELEASED_CHART
+    with release.installed(wait=False):
+        generated = namespace.get("secret", "octavo-kept-link-tls")["data"]
+        release.chart = CHART
+        release.apply("upgrade", wait=False)
+        assert namespace.get("secret", "octavo-kept-link-tls")["data"] == generated
+        for workload in ("deployment/octavo-kept-api", "statefulset/octavo-kept-engine"):
+            assert "octavo-kept-link-tls" in str(namespace.get(workload)["spec"]["template"]["spec"]["volumes"])
+
+
+def test_going_back_from_keda_leaves_an_hpa(namespace):
+    def autoscalers():
+        return [item["metadata"] for item in namespace.get("hpa")["items"] if "octavo-back" in item["metadata"]["name"]]
+
+    values = NO_REPLICAS | {"image": {"tag": "never-built"}}
+    with Release(namespace, "octavo-back", "cpu.yaml", values).installed(wait=False) as release:
+        # A stand-in for KEDA, which copies Helm's marks from a ScaledObject to its HPA. A ConfigMap plays the owner.
+        namespace.kubectl("create", "configmap", "scaled-object")
+        owner = {"apiVersion": "v1", "kind": "ConfigMap", "name": "scaled-object"}
+        owner["uid"] = namespace.get("configmap", "scaled-object")["metadata"]["uid"]
+        engines = namespace.get("statefulset", "octavo-back-engine")["metadata"]
+        target = {"apiVersion": "apps/v1", "kind": "StatefulSet", "name": engines["name"]}
+        for name in (engines["name"], f"keda-hpa-{engines['name']}"):
+            metadata = {key: engines[key] for key in ("labels", "annotations")} | {"ownerReferences": [owner]}
+            hpa = {"apiVersion": "autoscaling/v2", "kind": "HorizontalPodAutoscaler"}
+            hpa |= {"metadata": metadata | {"name": name}, "spec": {"scaleTargetRef": target, "maxReplicas": 4}}
+            namespace.kubectl("create", "--filename", "-", text=json.dumps(hpa))
+
+        release.apply("upgrade", {"autoscaling": {"enabled": True}}, wait=False)
+        namespace.kubectl("delete", "configmap", "scaled-object")
+        wait_for("KEDA's are collected", lambda: not any("ownerReferences" in each for each in autoscalers()), 120)
+        assert len(autoscalers()) == 1
 
 
 def test_a_wrong_model_name_is_one_line_in_the_log_and_the_termination_message(cpu_release):

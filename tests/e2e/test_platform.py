@@ -4,8 +4,17 @@ import time
 
 import pytest
 
-from tests.e2e.cluster import CHART, GATEWAY, IMAGES, RELEASED_CHART, RELEASED_TAG, SMOL_VALUE, uids, wait_for
-from tests.e2e.load import Load, assert_token_by_token, await_ingress, client_of, status, stream, undisturbed_texts
+from tests.e2e.cluster import CHART, GATEWAY, IMAGES, RELEASED_CHART, RELEASED_TAG, SMOL_VALUE, is_ready, uids, wait_for
+from tests.e2e.load import (
+    Load,
+    assert_routes_retrieval,
+    assert_token_by_token,
+    await_ingress,
+    client_of,
+    status,
+    stream,
+    undisturbed_texts,
+)
 
 
 def upgrade_under(load, release, changes, replaced):
@@ -16,24 +25,29 @@ def upgrade_under(load, release, changes, replaced):
 
 
 @pytest.mark.skipif(not RELEASED_CHART, reason="E2E_RELEASED names no chart")
-def test_an_upgrade_from_the_last_release_and_then_to_tls_changes_no_stream(cpu_release):
+def test_an_upgrade_from_the_last_release_turns_tls_on_and_changes_no_stream(cpu_release):
     release = cpu_release("octavo-old", {"model": SMOL_VALUE, "replicas": 2, "image": {"tag": RELEASED_TAG}})
     release.chart = RELEASED_CHART
     with release.installed():
         wait_for("two replicas are ready", lambda: release.has_ready(2, 2))
         await_ingress(release)
         expected = undisturbed_texts(release)
+        assert release.engine_ports() == {"8001"}
         release.chart = CHART
-        with Load(release, expected, 4) as load:
+        with Load(release, expected, 4) as load, release.history("api", "engine") as history:
             load.await_round()
             upgrade_under(load, release, {"image": IMAGES}, replaced=("api", "engine", "worker", "scaler"))
-        workers = uids(release.pods("worker"))
+        assert release.engine_ports() == {"8003"}
+        for pods in history:
+            staying = [pod for pod in pods.values() if "deletionTimestamp" not in pod["metadata"]]
+            has_new_gateway = any(is_ready(pod) and "--link-ca-certs" in str(pod["spec"]) for pod in staying)
+            plain = [pod for pod in staying if "--engine-address" in str(pod) and "grpc-tls" not in str(pod["spec"])]
+            assert not (has_new_gateway and plain), "a gateway took requests before it could reach every engine"
+
+        kept = uids(release.pods("api", "worker"))
         with Load(release, expected, 4) as load:
-            upgrade_under(load, release, {"tls": {"link": {"mode": "enabled"}}}, replaced=("api", "engine"))
             upgrade_under(load, release, {"tls": {"link": {"mode": "required"}}}, replaced=("engine",))
-        (gateway,) = release.pods("api")
-        assert all(line.endswith(":8003") for line in release.log(gateway).splitlines() if "using the engine" in line)
-        assert uids(release.pods("worker")) == workers
+        assert uids(release.pods("api", "worker")) == kept
 
 
 @pytest.mark.skipif(not GATEWAY, reason="E2E_GATEWAY names no Gateway")
@@ -57,7 +71,7 @@ def test_a_route_streams_and_moves_traffic_by_weight(cpu_release):
     with blue.installed(), green.installed():
         await_ingress(blue)
         assert_token_by_token(blue)
-        assert status(blue, "/metrics") == 404
+        assert_routes_retrieval(blue)
         assert greens_share() == 0
         with Load(blue, undisturbed_texts(blue), 2) as load:
             for weight in (25, 100):
@@ -89,3 +103,6 @@ def test_it_sleeps_wakes_for_a_request_and_sleeps_again(cpu_release):
         assert text == expected
         wait_for("no replica is left", lambda: release.has_ready(0, 0))
         print(f"  zero to one to zero, with 15 s of quiet: {time.monotonic() - started:.0f} s")
+
+        release.apply("upgrade", {"scaleToZero": {"enabled": False}})
+        wait_for("the replica is back once sleeping is off", lambda: release.has_ready(1, 1))

@@ -8,7 +8,15 @@ import openai
 import pytest
 
 from tests.e2e.cluster import INGRESS, SMOL, SMOL_VALUE, is_ready, run, uids, wait_for
-from tests.e2e.load import Load, assert_token_by_token, await_ingress, client_of, status, undisturbed_texts
+from tests.e2e.load import (
+    Load,
+    assert_routes_retrieval,
+    assert_token_by_token,
+    await_ingress,
+    client_of,
+    status,
+    undisturbed_texts,
+)
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +68,14 @@ def test_the_ingress_needs_the_key_and_hides_the_metrics(release):
     assert client_of(release, "another").models.list().data[0].id == SMOL
     assert status(release, "/metrics") == 404
     assert release.metric(next(iter(release.pods("api"))), "octavo_replicas_ready") == 1
+
+
+def test_the_ingress_routes_the_paths_outside_v1(release):
+    assert_routes_retrieval(release)
+
+
+def test_the_link_has_tls_by_default(release):
+    assert release.engine_ports() == {"8003"}
 
 
 def test_images_run_unprivileged_and_only_the_workers_has_torch(release):
@@ -114,7 +130,7 @@ def test_an_upgrade_of_all_tiers_changes_no_stream(pair, expected):
 
     old, old_secret = uids(pair.pods()), secret()
     changes = {service: {"flags": {"log-format": "json"}} for service in ("api", "engine", "worker", "scaler")}
-    with Load(pair, expected, 6) as load, pair.history() as history:
+    with Load(pair, expected, 6) as load, pair.history("engine", "worker") as history:
         load.await_round()
         pair.apply("upgrade", changes)
         assert not old & uids(pair.pods("engine", "worker")), "helm returned before the workers were replaced"
@@ -150,8 +166,8 @@ def test_the_hpa_adds_a_replica_under_load_and_removes_it(release, expected):
     def count():
         return release.namespace.get("statefulset", f"{release.name}-engine")["spec"]["replicas"]
 
-    def is_active(service):
-        conditions = release.namespace.get("hpa", f"{release.name}-{service}")["status"].get("conditions", ())
+    def is_active(name):
+        conditions = release.namespace.get("hpa", f"{release.name}-{name}")["status"].get("conditions", ())
         return any(c["type"] == "ScalingActive" and c["status"] == "True" for c in conditions)
 
     window = {"scaleDown": {"stabilizationWindowSeconds": 20}}
@@ -160,10 +176,10 @@ def test_the_hpa_adds_a_replica_under_load_and_removes_it(release, expected):
     before = count()
     release.apply("upgrade", {"autoscaling": replicas, "api": {"autoscaling": gateways}}, wait=False)
     assert count() == before
-    wait_for("both HPAs have their metrics", lambda: is_active("engine") and is_active("api"))
+    wait_for("both HPAs have their metrics", lambda: is_active("replicas") and is_active("api"))
     wait_for("one replica is left while idle", lambda: release.has_ready(1, 1))
 
-    with Load(release, expected, 7) as load, release.history() as history:
+    with Load(release, expected, 7) as load, release.history("engine", "worker") as history:
         wait_for("the HPA asks for two replicas", lambda: count() == 2)
         wait_for("both are ready", lambda: release.has_ready(2, 2))
         wait_for("the new one serves", lambda: release.metric("engine-1", "vllm:request_queue_time_seconds_count") > 7)

@@ -69,6 +69,10 @@ def test_it_scales_upgrades_and_rides_out_an_outage(api):
         assert deleted()[:2] == ["uid-worker-2", "uid-worker-3"]
         api.remove("pods", "engine-1")
         wait_until(lambda: workers() == 2)
+
+        api.remove("pods", "engine-0")
+        api.put("statefulsets", stateful_set("engine", 0))
+        wait_until(lambda: workers() == 0)  # with no --wake-replicas, zero stays
     assert scaler.process.returncode == 0
     assert "Traceback" not in scaler.log()
 
@@ -108,6 +112,13 @@ def test_a_real_gateway_sleeps_and_its_request_wakes_the_replicas(api, tiny_llam
             pool.submit(requests.post, f"{server.url}/v1/completions", json={"prompt": "a"}, timeout=60)
             wait_until(lambda: engines() == 3)
             server.process.kill()
+
+
+def test_replicas_that_may_no_longer_sleep_are_woken(api):
+    api.put("statefulsets", stateful_set("engine", 0))
+    api.put("statefulsets", stateful_set("worker", 0))
+    with Service("scaler", "--selector", "a=b", "--wake-replicas", 1):
+        wait_until(lambda: [item["spec"]["replicas"] for item in api.objects["statefulsets"].values()] == [1, 2], 120)
 
 
 def test_only_a_dead_nodes_pod_that_writes_to_no_claim_is_forgotten():

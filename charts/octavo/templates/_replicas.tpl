@@ -19,7 +19,7 @@ a count that disappears to 1, so a workload that once had a fixed count goes on 
 {{- .Values.scaleToZero.quietSeconds | default 900 | int -}}
 {{- end }}
 
-{{/* Empty unless it is our scaler that takes the replicas to zero and back. */}}
-{{- define "octavo.scalerSleeps" -}}
-{{- if and (.Values.scaleToZero).enabled (not .Values.autoscaling.keda.enabled) }}true{{ end -}}
+{{/* Empty unless it is our scaler that brings the replicas back from zero, where an HPA would leave them. */}}
+{{- define "octavo.scalerWakes" -}}
+{{- if and (or (.Values.scaleToZero).enabled .Values.autoscaling.enabled) (not .Values.autoscaling.keda.enabled) }}true{{ end -}}
 {{- end }}

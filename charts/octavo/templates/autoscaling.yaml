@@ -2,11 +2,6 @@
 {{- with .Values.autoscaling }}
 {{- if .keda.enabled }}
 {{- $sleeps := ($.Values.scaleToZero).enabled }}
-{{- /* KEDA's webhook refuses a workload that has an HPA, unless it is told to take that one over. */}}
-{{- $takesOver := lookup "autoscaling/v2" "HorizontalPodAutoscaler" $.Release.Namespace (printf "%s-engine" $name) }}
-{{- $hpa := dict }}
-{{- with .behavior }}{{ $_ := set $hpa "behavior" . }}{{ end }}
-{{- if $takesOver }}{{ $_ := set $hpa "name" (printf "%s-engine" $name) }}{{ end }}
 {{- $load := printf `sum(max by (pod) (octavo_requests_in_flight{namespace="%s",pod=~"%s-engine-[0-9]+"}))` $.Release.Namespace $name }}
 {{- $triggers := list (dict "query" $load "threshold" .targetRequestsInFlight) }}
 {{- if $sleeps }}
@@ -21,9 +16,6 @@ apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:
   {{- include "octavo.metadata" (list $ "engine") | nindent 2 }}
-  {{- if $takesOver }}
-  annotations: {scaledobject.keda.sh/transfer-hpa-ownership: "true"}
-  {{- end }}
 spec:
   scaleTargetRef: {apiVersion: apps/v1, kind: StatefulSet, name: {{ $name }}-engine}
   minReplicaCount: {{ .minReplicas }}
@@ -33,10 +25,11 @@ spec:
   pollingInterval: 5
   cooldownPeriod: 30
   {{- end }}
-  {{- with $hpa }}
+  {{- with .behavior }}
   advanced:
     horizontalPodAutoscalerConfig:
-      {{- toYaml . | nindent 6 }}
+      behavior:
+        {{- toYaml . | nindent 8 }}
   {{- end }}
   triggers:
     {{- $keda := .keda }}
@@ -61,8 +54,9 @@ spec:
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
-  {{- include "octavo.metadata" (list $ "engine") | nindent 2 }}
-  {{- /* So that a tool which cannot see the cluster can also change to KEDA in one upgrade. */}}
+  {{- /* No HPA of KEDA's has ever had this name. Helm would adopt one that had, and it would go with its ScaledObject. */}}
+  {{- include "octavo.metadata" (list $ "replicas") | nindent 2 }}
+  {{- /* In a change to KEDA the ScaledObject comes before this goes, and KEDA's webhook would else refuse it. */}}
   annotations: {validations.keda.sh/hpa-ownership: "false"}
 spec:
   scaleTargetRef: {apiVersion: apps/v1, kind: StatefulSet, name: {{ $name }}-engine}

@@ -16,7 +16,7 @@ rules:
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   {{- else }}
   - {apiGroups: [apps], resources: [statefulsets], verbs: [list, watch]}
-  - {apiGroups: [apps], resources: [statefulsets/scale], resourceNames: [{{ $name }}-worker{{ if include "octavo.scalerSleeps" $ }}, {{ $name }}-engine{{ end }}], verbs: [patch]}
+  - {apiGroups: [apps], resources: [statefulsets/scale], resourceNames: [{{ $name }}-worker{{ if include "octavo.scalerWakes" $ }}, {{ $name }}-engine{{ end }}], verbs: [patch]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
   {{- end }}
 ---

@@ -26,9 +26,10 @@ spec:
           {{- include "octavo.containerBasics" $scaler | nindent 10 }}
           {{- $selector := printf "app.kubernetes.io/name=octavo,app.kubernetes.io/instance=%s" .Release.Name }}
           {{- $flags := dict "selector" $selector "status-address" "0.0.0.0:9090" }}
-          {{- if include "octavo.scalerSleeps" . }}
+          {{- if include "octavo.scalerWakes" . }}
           {{- $onWaking := ternary .Values.autoscaling.minReplicas (max .Values.replicas 1) .Values.autoscaling.enabled }}
-          {{- $flags = merge $flags (dict "scale-to-zero-after" (include "octavo.quietSeconds" .) "wake-replicas" $onWaking) }}
+          {{- $_ := set $flags "wake-replicas" $onWaking }}
+          {{- if (.Values.scaleToZero).enabled }}{{ $_ := set $flags "scale-to-zero-after" (include "octavo.quietSeconds" .) }}{{ end }}
           {{- end }}
           args:
             {{- include "octavo.args" (append $scaler $flags) | nindent 12 }}

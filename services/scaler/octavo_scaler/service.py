@@ -97,7 +97,9 @@ class Scaler:
     async def _engine_count(self, release: plan.Release) -> int:
         settings = self._settings
         if settings.scale_to_zero_after is None:
-            return release.engines.replicas
+            # They may have been asleep when sleeping was turned off, and an HPA leaves a count of zero alone.
+            may_wake = "wake_replicas" in settings.model_fields_set
+            return release.engines.replicas or (settings.wake_replicas if may_wake else 0)
         gateways = await ask_gateways(self._gateway_hosts, settings.gateway_status_port)
         return plan.engine_count(
             release, gateways, quiet_seconds=settings.scale_to_zero_after, on_waking=settings.wake_replicas
