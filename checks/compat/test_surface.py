@@ -74,4 +74,5 @@ def test_chart_values():
         yield from schema_facts("values", schema, document=schema)
         yield from default_facts("values", yaml.safe_load((chart / "values.yaml").read_text()))
 
-    assert_all_remain(facts, such_as="values.device may be 'cpu'")
+    changed = ["values.tls.link.mode is 'disabled' by default"]
+    assert_all_remain(facts, such_as="values.device may be 'cpu'", changed=changed)

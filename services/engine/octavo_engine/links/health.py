@@ -31,7 +31,7 @@ class Health:
     def add_to(self, server: grpc.aio.Server) -> None:
         """As streams, since gRPC reads a unary call's whole message before its handler can count it."""
         serialize = HealthCheckResponse.SerializeToString
-        methods = {
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "Check": grpc.stream_unary_rpc_method_handler(self._check, response_serializer=serialize),
             "Watch": grpc.stream_stream_rpc_method_handler(self._watch, response_serializer=serialize),
         }
