@@ -102,3 +102,12 @@ def test_every_query_reads_metrics_that_a_service_declares():
 
 def test_alerts_fire_when_they_should():
     promtool("test", "rules", ROOT / "tests/chart/alerts_test.yaml")
+
+
+def test_pip_may_take_no_transformers_that_is_older_than_the_tested_one():
+    """Older releases tokenize some models wrongly, with no error."""
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    (required,) = (each for each in map(Requirement, dependencies) if each.name == "transformers")
+    major, minor = re.search(r"(?m)^transformers==(\d+)\.(\d+)", (ROOT / "constraints.txt").read_text()).groups()
+    assert f"{major}.{minor}" in required.specifier
+    assert f"{major}.{int(minor) - 1}" not in required.specifier
