@@ -29,6 +29,7 @@ NAMES = ["tool_a", "tool_b", "tool_c"]
 SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "description": "d"}}, "required": ["x"]}
 TOOLS = [{"type": "function", "function": {"name": name, "description": "d", "parameters": SCHEMA}} for name in NAMES]
 QUESTION = {"role": "user", "content": "Why?"}
+MENTION = "The tag </think> ends it."
 
 
 def call(number, call_id, name=None):
@@ -134,8 +135,9 @@ def says(text):
         ),
         ([QUESTION, says(None) | {"reasoning": "Cut off"}, QUESTION], "user assistant user"),
         ([says("Hello."), QUESTION], "user assistant user"),
+        ([result(0, "gone"), says("So."), QUESTION], "user tool assistant user"),
     ],
-    ids=["a text after a result", "a call is ignored", "two answers", "an empty answer", "a greeting"],
+    ids=["a text after a result", "a call is ignored", "two answers", "an empty answer", "a greeting", "trimmed"],
 )
 def test_turns_alternate_for_a_template_that_insists(template_of, messages, expected):
     prompt = template_of(OWN["alternating"]).render(messages, add_generation_prompt=False, tools=TOOLS).text
@@ -176,6 +178,37 @@ def test_a_formats_own_end_tokens_stop_the_output(tiny_llama, tmp_path, source, 
     assert set(map(processor.tokenizer.token_text, sampling.stop_tokens)) == {"</s>", *expected}
 
 
+@pytest.mark.parametrize("name", ["tools in the first message", "a user's query"])
+@pytest.mark.parametrize("rest", [[], [says("Hello.")], [calling(A), result(0, "a")]])
+def test_a_template_that_needs_a_users_turn_gets_one(template_of, name, rest):
+    def render(*messages):
+        return template_of(OWN[name]).render(messages, tools=TOOLS).text
+
+    system = [] if rest else [{"role": "system", "content": "Be brief."}]
+    assert render(*system, *rest) == render(*system, {"role": "user", "content": "..."}, *rest)
+
+
+def test_a_legacy_call_and_its_result_are_a_tools(render):
+    legacy = {"role": "assistant", "function_call": A["function"]}
+    prompt = render("objects", legacy, {"role": "function", "name": NAMES[0], "content": None})
+    assert prompt == render("objects", calling(A), result(0, "a", content=""))
+    with pytest.raises(InvalidRequestError, match="with a name"):
+        render("objects", legacy | {"function_call": "auto"})
+
+
+def test_a_template_that_refuses_every_probe_gets_one_call_a_message(template_of):
+    check = "{{ raise_exception('no') if messages[0].role != 'system' or messages[2].tool_calls|length > 1 }}"
+    messages = [{"role": "system", "content": "a"}, QUESTION, calling(A, B), result(0, "a"), result(1, "b")]
+    prompt = template_of(check + OWN["objects"]).render(messages, tools=TOOLS).text
+    assert in_order(prompt) == "call0 result0 call1 result1"
+
+
+@pytest.mark.parametrize("role", ["user", "system"])
+def test_a_turn_that_holds_results_is_closed_before_the_next(render, role):
+    prompt = render("results within the turn", calling(A), result(0, "a"), {"role": role, "content": "Stop."})
+    assert f"<|result|>result0_</s><|turn|>{role}:Stop." in prompt
+
+
 def test_an_assistants_text_stays_before_its_calls_and_within_its_turn(render):
     loop = render("results within the turn", calling(A, content="Wait."), result(0, "a"))
     assert loop.endswith('<|turn|>assistant:Wait.<|a|>tool_a<|b|>{"x": "call0_"}<|c|><|result|>result0_')
@@ -202,7 +235,9 @@ def test_a_template_can_only_append_to_its_own_lists_and_pop_from_them(template_
 
 def random_conversation(chance):
     """Also the tool of each call, by the number that the call and its result share."""
-    messages = [{"role": "system", "content": "Be brief."}] * chance.randrange(2) + [QUESTION]
+    messages = [{"role": "system", "content": "Be brief."}] * chance.randrange(2)
+    lone = {"role": "tool", "tool_call_id": "gone", "content": "Left over."}
+    messages += chance.choice([[QUESTION], [QUESTION], [], [lone], [lone, says("Hello."), QUESTION]])
     names = []
     id_of = chance.choice([lambda n, _: f"toolu_{n:024}", lambda _, place: f"call_{place}", lambda n, _: f"id{n:07}"])
 
@@ -214,9 +249,13 @@ def random_conversation(chance):
         names += [chance.choice(NAMES) for _ in numbers]
         ids = {n: id_of(n, place) for place, n in enumerate(numbers)}
         calls = [call(n, ids[n], names[n]) for n in numbers]
-        messages.append(calling(*calls, **some(content="Wait.", reasoning="Hm.")))
-        messages += [result(n, ids[n]) for n in chance.sample(numbers, len(numbers))]
-        answer = says(None) | some(content="Done.", reasoning="So.")
+        if len(calls) == 1 and chance.random() < 0.5:
+            messages.append({"role": "assistant", "function_call": calls[0]["function"]})
+            messages.append({"role": "function", "name": names[-1], "content": f"result{numbers[0]}_"})
+        else:
+            messages.append(calling(*calls, **some(content="Wait.", reasoning="Hm.")))
+            messages += [result(n, ids[n]) for n in chance.sample(numbers, len(numbers))]
+        answer = says(None) | some(content=MENTION, reasoning="So.")
         reminder = {"role": "system", "content": "Go on."}
         messages += chance.choice([[], [QUESTION], [reminder], [answer, QUESTION], [answer, answer, QUESTION]])
     return messages, names
@@ -228,7 +267,7 @@ def check_pairs(prompt, names):
     numbers = {kind: [int(each[2]) for each in found if each[1] == kind] for kind in ("call", "result")}
     assert numbers["call"] == numbers["result"] == list(range(len(names)))
     labels = {}
-    for start, each in zip([prompt.index(QUESTION["content"]), *(each.end() for each in found)], found, strict=False):
+    for start, each in zip([0, *(each.end() for each in found)], found, strict=False):
         number = int(each[2])
         before = prompt[start : each.start()]
         its_names = re.findall(r"tool_[abc]\b", before)[-1:]
@@ -255,6 +294,16 @@ def reply_of(template, chance, number):
 
 
 SOURCES = templates_to_try(OWN)
+ODD_TYPES = {"x": {"type": ["string", "null"]}, "y": {"type": "null"}, "z": {"type": "float"}}
+ODD_TOOL = {
+    "type": "function",
+    "function": {"name": "odd", "description": "d", "parameters": {"properties": ODD_TYPES}},
+}
+
+
+def test_a_type_that_a_template_does_not_know_is_not_a_list_of_types(template_of):
+    prompt = template_of(OWN["recursive types"]).render([QUESTION], tools=[ODD_TOOL]).text
+    assert prompt.startswith("(string,any,)(any)(any)" + json.dumps([ODD_TOOL]))
 
 
 @pytest.mark.parametrize("name", SOURCES)
@@ -263,7 +312,10 @@ def test_every_call_and_result_of_a_random_conversation_is_in_the_prompt_with_it
     for seed in range(25):
         chance = random.Random(seed)
         messages, names = random_conversation(chance)
-        check_pairs(template.render(messages, tools=TOOLS).text, names)
+        prompt = template.render(messages, tools=chance.choice([TOOLS, [*TOOLS, ODD_TOOL]])).text
+        check_pairs(prompt, names)
+        for text in ("Left over.", "Hello.", MENTION):
+            assert prompt.count(text) == sum(message.get("content") == text for message in messages)
         messages += [reply_of(template, chance, number=len(names)), result(len(names), "call_x7")]
         check_pairs(template.render(messages, tools=TOOLS).text, [*names, NAMES[0]])
 

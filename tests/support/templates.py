@@ -123,6 +123,13 @@ STRICT_TEMPLATES = {
         "{{ raise_exception('roles must alternate') if (m.role == 'user') != (turns.n is even) }}"
         "{{ raise_exception('it is empty') if not m.content }}{% set turns.n = turns.n + 1 %}{% endfor %}"
     ) + TEMPLATES["name, id and JSON"],
+    "tools in the first message": "{% if tools %}<|turn|>user {{ messages[0].content }}</s>{% set messages = messages[1:] %}{% endif %}" + TEMPLATES["objects"],
+    "a user's query": "{{ raise_exception('no query') if 'user' not in messages|map(attribute='role') }}" + TEMPLATES["tags"],
+    "recursive types": (
+        "{% macro name(s) %}{% if s.type in ('string', 'integer') %}{{ s.type }}{% elif s.type is iterable %}"
+        "{% for each in s.type %}{{ name({'type': each}) }},{% endfor %}{% else %}any{% endif %}{% endmacro %}"
+        "{% for tool in tools or [] %}{% for s in tool.function.parameters.properties.values() %}({{ name(s) }}){% endfor %}{% endfor %}"
+    ) + TEMPLATES["objects"],
     "a list of its own": "{% set ids = [] %}" + _template(
         "{% set _ = ids.append(call.function.name) %}<|a|>" + _NAME + "<|b|>" + _JSON + "<|c|>"
     ).replace("{{ m.content }}", "{{ ids.pop(0) ~ ' ' if m.role == 'tool' }}{{ m.content }}"),
@@ -135,7 +142,7 @@ STRICT_TEMPLATES = {
         "{{ '<|turn|>' ~ m.role ~ ':' if m.role != 'assistant' or loop.first or loop.previtem.role not in ('assistant', 'tool') }}"
         "{% for call in m.tool_calls or [] %}<|a|>" + _NAME + "<|b|>" + _JSON + "<|c|>{% endfor %}"
         "{% set at = loop.index %}{% for call in m.tool_calls or [] if messages[at:] %}<|result|>{{ messages[at + loop.index0].content }}{% endfor %}"
-        "{{ m.content ~ '</s>' if m.content }}{% endif %}{% endfor %}"
+        "{{ m.content ~ '</s>' if m.content or not m.tool_calls }}{% endif %}{% endfor %}"
         "{{ '<|turn|>assistant:' if add_generation_prompt and messages[-1].role != 'tool' }}"
     ),
     "its own ids": _template("<|a|>functions." + _NAME + ":{{ loop.index0 }}<|b|>" + _JSON + "<|c|>", "<|do|>", after="<|done|>").replace(

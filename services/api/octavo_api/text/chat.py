@@ -190,7 +190,7 @@ class ChatTemplate:
         if not self.habits.takes_two_calls:
             conversation = conversations.one_call_a_message(conversation)
         conversation = conversations.with_roles_that_it_takes(conversation, self.habits)
-        conversation = conversations.with_turns_that_it_takes(conversation, self.habits)
+        conversation = conversations.with_turns_that_it_takes(conversation, self.habits, has_tools=bool(tools))
         if isinstance(self.tool_format, Harmony):
             conversation = list(map(conversations.with_harmonys_thought, conversation))
         prefill = conversation[-1]["content"] if continue_final_message else ""
@@ -222,11 +222,7 @@ class ChatTemplate:
                 try:
                     prompt = apply(conversation, tools)
                 except (jinja2.TemplateError, TypeError):
-                    conversation, tools = conversations.completed(conversation, tools)
-                    try:
-                        prompt = apply(conversation, tools)
-                    except jinja2.TemplateError:  # one that refused every probe may yet refuse only a second call
-                        prompt = apply(conversations.one_call_a_message(conversation), tools)
+                    prompt = apply(*conversations.completed(conversation, tools))
         except template_meter.OverBudgetError as error:
             raise InvalidRequestError("messages", f"the chat template was stopped: {error}") from None
         except jinja2.TemplateSyntaxError as error:
@@ -278,11 +274,15 @@ class ChatTemplate:
         role = message.get("role") if isinstance(message, Mapping) else None
         if not isinstance(role, str):
             raise InvalidRequestError("messages", "each must be an object with a role")
-        if message.get("content") is None and role != "assistant":
+        if message.get("content") is None and role not in ("assistant", "function"):
             raise InvalidRequestError("messages", f"a {role} message has no content")
         fields = {name: value for name, value in message.items() if value is not None}
         if role == "developer" and not self.habits.takes_developer:
             fields["role"] = "system"
+        if role == "function":  # this and `function_call` are OpenAI's older form, in which only names make pairs
+            fields["role"] = "tool"
+        if (function := fields.pop("function_call", None)) and not fields.get("tool_calls"):
+            fields["tool_calls"] = [{"type": "function", "function": function}]
         thought, fields["content"] = _thought_and_text(message.get("content"))
         if thought:
             fields.setdefault("reasoning", thought)

@@ -17,12 +17,17 @@ from typing import Any
 from octavo_api.errors import InvalidRequestError
 from octavo_api.images.prompts import PromptImages
 from octavo_api.text import long_texts
+from octavo_api.text.efforts import LEVELS
 from octavo_api.text.tokenizer import Tokenizer
 
 MAX_CONTROL_TOKENS = 1 << 18  # each becomes an alias of some 30 characters
 _WINDOW = 1 << 16  # characters for one search, which holds the interpreter
 _MATCHES_NOTHING = "(?!)"
-_TAG_OPENINGS = ("<", "</")  # which a template may write just before a key
+_BETWEEN_VALUES = re.compile(r"""[^\s'"{}%]+""")  # in a template's source, a text beside which it may write a value
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "observation")
+# Templates compare these, or mean to make a control token of them, as with `<|{{ role }}|>`.
+_KEYWORDS = {"role": _ROLES, "type": ("function",), "reasoning_effort": LEVELS}
+_WITH_FIELDS = ("tool_calls", "function")  # whose keys, like a message's, templates look up and do not write
 
 
 @dataclass(frozen=True)
@@ -66,10 +71,13 @@ class ControlTokens:
         self._spellings = {token: text for text, token in self._ids.items()}
         self._spelling_pattern = re.compile(_longest_of(self._ids))
         self._longest_spelling = max(map(len, self._ids), default=0)
-        self._alias_pattern = re.compile(rf"{self._alias_prefix}(\d*)Z", re.IGNORECASE)  # a template may change case
-        self._seam = f"{self._alias_prefix}Z"  # the alias of no text, across which no control token is read
-        self._beginnings = {text[:end] for text in self._ids for end in range(2, len(text))}
+        # No control token is read across a seam. It sorts before any letter, so that keys keep their order.
+        self._seam = f"!{self._alias_prefix}Z"
+        self._alias_pattern = re.compile(rf"(?i){self._seam}|{self._alias_prefix}(\d+)Z")  # a template may change case
+        self._beginnings = {text[:end] for text in self._ids for end in range(1, len(text))}
         self._initial_pattern = re.compile(_longest_of({text[0] for text in self._ids}))
+        rests, self._parts_of_rests = self._continuations(template)
+        self._rest_pattern = re.compile(_longest_of(rests))
 
     def prepare(self) -> None:
         """Build the second tokenizer before any stream runs, since that holds the interpreter for up to seconds."""
@@ -99,16 +107,21 @@ class ControlTokens:
         tokens = long_texts.encode(core, text, add_special_tokens)
         return [original_ids.get(token, token) for token in tokens]
 
-    def _hidden(self, value: Any, counter: Iterator[int]) -> Any:
+    def _hidden(self, value: Any, counter: Iterator[int], has_fields: bool = True) -> Any:
         if isinstance(value, str):
             return self._with_seams(self._hidden_text(value, counter))
         if isinstance(value, Trusted):
             return self._with_seams(self._hidden_text(value.text, counter, kept=value.spellings))
         if isinstance(value, Mapping):
-            return {self._hidden(key, counter): self._hidden(item, counter) for key, item in value.items()}
+            return dict(self._hidden_item(key, item, counter, has_fields) for key, item in value.items())
         if isinstance(value, list | tuple):
-            return [self._hidden(item, counter) for item in value]
+            return [self._hidden(item, counter, has_fields) for item in value]
         return value
+
+    def _hidden_item(self, key: Any, item: Any, counter: Iterator[int], is_field: bool) -> tuple[Any, Any]:
+        if not (is_field and str(key).isidentifier()):
+            return self._hidden(key, counter), self._hidden(item, counter, has_fields=False)
+        return key, item if item in _KEYWORDS.get(key, ()) else self._hidden(item, counter, key in _WITH_FIELDS)
 
     def _hidden_text(self, text: str, counter: Iterator[int], kept: frozenset[str] = frozenset()) -> str:
         parts = []
@@ -124,19 +137,30 @@ class ControlTokens:
                 copied = match.end()
         return "".join([*parts, text[copied:]])
 
+    def _continuations(self, template: str) -> tuple[set[str], set[str]]:
+        """The rests of the tokens that it may begin before a value, as `<{{ key }}>` does, and their beginnings."""
+        texts = set(_BETWEEN_VALUES.findall(self._spelling_pattern.sub(" ", template).lower()))
+        lengths = range(1, self._longest_spelling)
+        openings = {text[-length:] for text in texts for length in lengths}
+        closings = {text[:length] for text in texts for length in lengths}
+        rests = {text[n:] for text in map(str.lower, self._ids) for n in range(1, len(text)) if text[:n] in openings}
+        cuts = [(rest[:n], rest[n:]) for rest in rests for n in range(1, len(rest))]
+        # Half a name counts only if the template has the other half, or `object` would for `<|object_ref_start|>`.
+        return rests, {part for part, end in cuts if end in closings or not (part + end[0]).isidentifier()}
+
     def _with_seams(self, text: str) -> str:
-        """A template's own text must not complete a control token, as `<{{ key }}>` would for the key `|im_end|`."""
-        if text.isidentifier():  # a template may compare such a word, or make a role's token of it
-            return text
+        """It must neither begin a control token at its end, nor go on with one that the template has begun."""
+        start = len(text) - len(text.lstrip())
         end = len(text.rstrip())
-        for initial in self._initial_pattern.finditer(text, max(end - self._longest_spelling, 0)):
-            if text[initial.start() : end] in self._beginnings:
-                text = text[: initial.end()] + self._seam + text[initial.end() :]
-                break
-        head = text[: self._longest_spelling]
-        if text and any(self._spelling_pattern.match(f"{opening}{head}>") for opening in _TAG_OPENINGS):
-            return self._seam + text
-        return text
+        tail = self._initial_pattern.finditer(text, max(end - self._longest_spelling, 0))
+        places = [initial.end() for initial in tail if text[initial.start() : end] in self._beginnings]
+        places = [] if text.isidentifier() else places  # a template may compare such a word
+        head = text[start : min(end, start + self._longest_spelling)].lower()
+        if self._rest_pattern.match(head):
+            places.insert(0, start)
+        elif head in self._parts_of_rests:
+            places.append(end)
+        return self._seam.join(text[a:b] for a, b in itertools.pairwise([0, *places, len(text)]))
 
     def _alias(self, spelling: str) -> str:
         return f"{self._alias_prefix}{self._ids[spelling]}Z"

@@ -39,20 +39,33 @@ def with_roles_that_it_takes(conversation: Conversation, habits: Habits) -> Conv
     return merged
 
 
-def with_turns_that_it_takes(conversation: Conversation, habits: Habits) -> Conversation:
+def _with_a_user_first(conversation: Conversation, habits: Habits, has_tools: bool) -> Conversation:
+    """After the system's messages. A history that was trimmed can begin anywhere, and have no user's turn left."""
+    roles = [message["role"] for message in conversation]
+    start = next((index for index, role in enumerate(roles) if role not in _SYSTEM_ROLES), len(roles))
+    first = roles[start] if start < len(roles) else None
+    if habits.takes_answer_first:
+        is_needed = first != "user" and has_tools and not habits.takes_call_first
+    else:
+        is_needed = first in ("assistant", "tool")
+    if not is_needed and ("user" in roles or habits.takes_no_user):
+        return conversation
+    return [*conversation[:start], {"role": "user", "content": _FILLER}, *conversation[start:]]
+
+
+def with_turns_that_it_takes(conversation: Conversation, habits: Habits, has_tools: bool) -> Conversation:
     """For templates that want the user and the assistant to alternate, and each to say something."""
     if not habits.takes_two_answers:
         conversation = _with_answers_merged(conversation)
+    conversation = _with_a_user_first(conversation, habits, has_tools)
     messages: Conversation = []
-    is_first = True  # after the system's
     is_in_tool_loop = False
     for index, message in enumerate(conversation, start=1):
         role = message["role"]
-        if role == "assistant" and is_first and not habits.takes_answer_first:
-            messages.append({"role": "user", "content": _FILLER})
         if role == "user" and is_in_tool_loop and not habits.takes_user_after_result:
             messages.append({"role": "assistant", "content": _FILLER})
-        is_first = is_first and role in _SYSTEM_ROLES
+        elif role not in ("assistant", "tool") and is_in_tool_loop and habits.leaves_turn_open:
+            messages.append({"role": "assistant", "content": ""})
         is_in_tool_loop = _is_result(message) or "tool_calls" in message
         is_empty_answer = role == "assistant" and not (message["content"] or is_in_tool_loop)
         may_be_continued = index == len(conversation)

@@ -1,6 +1,6 @@
 """What templates that were written for llama.cpp's Jinja count on, and transformers' sandbox lacks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jinja2 import nodes, pass_context
@@ -27,6 +27,11 @@ def widened(tree: nodes.Template, environment: SandboxedEnvironment) -> nodes.Te
         return to_json(list(value) if isinstance(value, Iterator) else value, *args, **options)
 
     environment.filters["tojson"] = iterators_to_json
+    # Hermes 3's asks this of a type that it does not know, such as `null`, and would recurse on its letters for ever.
+    for test in tree.find_all(nodes.Test):
+        if test.name == "iterable" and isinstance(test.node, nodes.Getattr) and test.node.attr == "type":
+            test.name = "iterable_type"
+    environment.tests["iterable_type"] = lambda value: isinstance(value, Iterable) and not isinstance(value, str)
     if any(node.attr in _CHANGES for node in tree.find_all(nodes.Getattr)):
         is_safe = environment.is_safe_attribute
 

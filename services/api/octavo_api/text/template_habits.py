@@ -24,6 +24,7 @@ Try = Callable[..., str]
 IdScope = Literal["chat", "message"]
 # FireFunction's template writes the tools from a text of JSON, in `functions`, and the date from `datetime`.
 OWN_VARIABLE_FOR_TOOLS = r"(?:{{-?|[+~])\s*functions\s*(?:-?[}%]}|[+~])"
+_ANSWER = {"role": "assistant", "content": "probe answer"}
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,11 @@ class Habits:
     takes_two_users: bool = True
     takes_two_answers: bool = True
     takes_answer_first: bool = True
+    takes_call_first: bool = True  # Llama 3.1's puts the tools in the first message, and takes that for a user's
+    takes_no_user: bool = True
     takes_empty_answer: bool = True
     takes_user_after_result: bool = True
+    leaves_turn_open: bool = False  # after results, which it writes within the assistant's turn, until an answer comes
     knows_tools: bool = False
     writes_calls: bool = False
     writes_results: bool = False
@@ -107,6 +111,7 @@ def find_habits(attempt: Try, source: str, tool_parser: str | None, reasoning_pa
     question = learning.QUESTION
     with_empty_answer = attempt(shapes.in_its_shapes([question, {"role": "assistant", "content": ""}, question]))
     with_user_after_result = render([question, learning.calling(1), result, question], shapes)
+    with_call_first = render([learning.calling(1), result, _ANSWER, question], shapes)
     return replace(
         shapes,
         takes_system=takes("system", "user"),
@@ -116,12 +121,15 @@ def find_habits(attempt: Try, source: str, tool_parser: str | None, reasoning_pa
         takes_two_users=takes("user", "user"),
         takes_two_answers=takes("user", "assistant", "assistant", "user") and _opens_each_answer(attempt, shapes),
         takes_answer_first=takes("assistant", "user"),
+        takes_call_first=learning.TEXT_VALUE not in after_question or learning.TEXT_VALUE in with_call_first,
+        takes_no_user=takes("system") or not takes("system", "user"),
         takes_empty_answer=not is_a_guide or bool(with_empty_answer),
         takes_user_after_result=not after_question or bool(with_user_after_result),
+        leaves_turn_open=_leaves_turn_open(partial(render, habits=shapes)),
         knows_tools=knows_tools,
         writes_calls=knows_tools and ("tool_calls" in source or not is_a_guide),
         writes_results=knows_tools and (not (is_a_guide and after_question) or result["content"] in after_question),
-        takes_two_calls=not after_question or _has_both_calls(with_two_calls, after_one=after_question),
+        takes_two_calls=_has_both_calls(with_two_calls, after_one=after_question),
         opening_after_preamble=opening if _misplaces_preambles(partial(render, habits=shapes)) else "",
         takes_lone_results=takes("user", "tool"),
         named_ids=shapes.named_ids or _own_ids(partial(render, habits=shapes)),
@@ -159,7 +167,7 @@ def _has_both_calls(rendered: str, after_one: str) -> bool:
 
 def _opens_each_answer(attempt: Try, shapes: Habits) -> bool:
     """Gemma 4's template ends the turn after one answer, and writes a second outside any turn."""
-    question, answer = learning.QUESTION, {"role": "assistant", "content": "probe answer"}
+    question, answer = learning.QUESTION, _ANSWER
 
     def after_answer(*following: dict[str, Any]) -> str:
         text = attempt(shapes.in_its_shapes([question, answer, *following, question]))
@@ -169,6 +177,16 @@ def _opens_each_answer(attempt: Try, shapes: Habits) -> bool:
     has_header = attempt(asked, add_generation_prompt=True) != attempt(asked)
     between_answers = after_answer(answer)
     return not (has_header and TAG.search(between_answers) and after_answer().startswith(between_answers))
+
+
+def _leaves_turn_open(render: learning.Render) -> bool:
+    """Whether the tag that ends both a question and an answer is missing between a call and the next question."""
+    question = learning.QUESTION
+    header, _, after_answer = learning.after_question(render([question, _ANSWER])).partition(_ANSWER["content"])
+    end = TAG.match(header.lstrip())
+    after_call = render([question, learning.calling(1), _result(0), question]).partition(learning.TEXT_VALUE)[2]
+    between, found, _ = after_call.partition(question["content"])
+    return bool(end and found and end[0] in after_answer and end[0] not in between)
 
 
 def _misplaces_preambles(render: learning.Render) -> bool:

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 from octavo_api.errors import InvalidRequestError
 from octavo_api.text.control_tokens import ControlTokens, Trusted
 from octavo_api.text.formats.learning import QUESTION
-from octavo_api.text.parsers.reasoning import THINK
+from octavo_api.text.parsers.reasoning import THINK, Marks
 from octavo_api.text.template_habits import Conversation, Habits, Try
 
 _SYSTEM_ROLES = ("system", "developer")
 # Their makers tell users to write these in a system message: Gemma 4's switch for thinking, and two lists of tools.
 _SWITCHES = (("<|think|>",), ("<|tool|>", "<|/tool|>"), ("<|tool_list_start|>", "<|tool_list_end|>"))
+_THINKING = {"enable_thinking": True, "thinking": True}
 
 
 class Inputs(NamedTuple):
@@ -24,6 +25,13 @@ class Inputs(NamedTuple):
     conversation: Conversation
     tools: Sequence[dict[str, Any]]
     variables: Mapping[str, Any]
+
+
+def _closes_a_thought(before: str, after: str, marks: Marks) -> bool:
+    """From the texts around a closing mark. One that is only mentioned is in a sentence, in quotes or in code."""
+    in_sentence = before.endswith(" ") or after.startswith(tuple(" .,;:)"))
+    in_quotes = before.endswith(tuple("\"'*")) and after.startswith(before[-1])
+    return not (in_sentence or in_quotes or before.count("`") % 2 or marks.open in before)
 
 
 class Trust:
@@ -41,6 +49,8 @@ class Trust:
         turns = render("a probe b")
         frames_all = habits.tool_format and habits.tool_format.frames_all  # then its marks also end a turn
         self._marks = None if frames_all else habits.marks
+        asked = attempt(habits.in_its_shapes([QUESTION]), add_generation_prompt=True, **_THINKING)
+        self._opens_thoughts = bool(self._marks and asked.rstrip().endswith(self._marks.open))
         literals = habits.tool_format.literals if habits.tool_format and not frames_all else ""
         # The template's own text may show calls to the model, so only its frames around the last turns count.
         frames = control_tokens.spelt_in(" ".join([turns.partition(QUESTION["content"])[2], *habits.end_tokens]))
@@ -83,7 +93,10 @@ class Trust:
             return [Trusted(content, self._in_prefill)]
         if not self._marks or message.get("reasoning_content"):
             return [content]
-        # A prompt may have had the opening mark in the answer's place.
         opening = re.match(rf"\s*{re.escape(self._marks.open)}", content)
         start = opening.end() if opening else 0
-        return ["", content[:start], *content[start:].partition(self._marks.close)]
+        thought, close, answer = content[start:].partition(self._marks.close)
+        # The prompt may have had the opening mark in the answer's place.
+        if opening or not thought.strip() or (self._opens_thoughts and _closes_a_thought(thought, answer, self._marks)):
+            return ["", content[:start], thought, close, answer]
+        return [content]
