@@ -147,8 +147,10 @@ def test_a_body_with_too_many_values_is_refused_before_it_is_parsed(server, make
 def test_json_within_a_string_counts_only_where_it_is_parsed(server):
     text = "[" + "[1]," * 300_000 + "[1]]"
     assert post(server, {"prompt": "a", "user": text}).status_code == 200
-    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": text}}]}
-    assert "2097152 JSON values" in error_of(post(server, {"messages": [*HELLO, call]}, CHAT), 400)["message"]
+    function = {"name": "f", "arguments": text}
+    for call in ({"tool_calls": [{"function": function}]}, {"function_call": function}):
+        body = {"messages": [*HELLO, {"role": "assistant"} | call]}
+        assert "2097152 JSON values" in error_of(post(server, body, CHAT), 400)["message"]
 
 
 def test_an_object_with_very_many_keys_is_refused_before_it_is_validated(server):

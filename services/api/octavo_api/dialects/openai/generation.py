@@ -261,7 +261,8 @@ def _call_arguments(messages: list[dict[str, Any]]) -> list[str]:
     found = []
     for message in messages:
         calls = message.get("tool_calls")
-        for call in calls if isinstance(calls, list) else ():
+        legacy = {"function": message.get("function_call")}
+        for call in [*(calls if isinstance(calls, list) else ()), legacy]:
             match call:
                 case {"function": {"arguments": str(arguments)}}:
                     found.append(arguments)
