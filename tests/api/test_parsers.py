@@ -3,11 +3,13 @@
 import itertools
 import json
 
+import llguidance
 import pydantic_core
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from octavo_api.text import grammars
 from octavo_api.text.formats import harmony, named
 from octavo_api.text.formats.arguments import TaggedArguments
 from octavo_api.text.formats.framed import FramedFormat
@@ -15,6 +17,7 @@ from octavo_api.text.formats.gemma import GemmaArguments
 from octavo_api.text.parsers.message import Message, MessageParser, blocks_of
 from octavo_api.text.parsers.reader import TAG
 from octavo_api.text.parsers.reasoning import AnswerFinder, Reasoning
+from octavo_api.text.tools import Function
 
 GEMMA = FramedFormat("<c>call:", "", between="</c><c>call:", closing="</c>", arguments=GemmaArguments("<q>"))
 INVOKE = FramedFormat(
@@ -36,12 +39,20 @@ CALL = f'{{"name": "f", "arguments": {ARGUMENTS}}}'
 BOTH = [["f", ARGUMENTS], ["g", "{}"]]
 
 
-def blocks(stage, pieces, thinking="possible"):
+def blocks(stage, pieces, thinking="possible", is_stopped=False):
     stages = FORMATS[stage].stages(Reasoning(thinking), may_call=stage != "plain", is_forced=stage == "enforced")
     parser = MessageParser(stages, Message(SCHEMAS, parallel_calls=True))
-    return blocks_of(
-        event for n, piece in enumerate(pieces, 1) for event in parser.feed(piece, is_last=n == len(pieces))
-    )
+    *first, last = pieces
+    events = [event for piece in first for event in parser.feed(piece, is_last=False)]
+    return blocks_of(events + parser.feed(last, is_last=True, is_stopped=is_stopped))
+
+
+def stopped(stage, text):
+    """The blocks of an output that the model ended. They are alike in two at every split, and letter by letter."""
+    found = blocks(stage, [text], is_stopped=True)
+    for pieces in ([*text, ""], *([text[:cut], text[cut:]] for cut in range(len(text)))):
+        assert blocks(stage, pieces, is_stopped=True) == found
+    return found
 
 
 def parse(stage, pieces, thinking="possible"):
@@ -77,7 +88,7 @@ def xml(**arguments):
         (
             "hermes",
             f'<tool_call>{{"name": "g", "arguments": {{</tool_call><tool_call>{CALL}',
-            ("", "", [["g", "{"], BOTH[0]]),
+            ("", '{"name": "g", "arguments": {', [["g", "{"], BOTH[0]]),
         ),
         ("mistral", "[TOOL_CALLS]weather[CALL_ID]abc123XYZ[ARGS]{}", ("", "", [["weather", "{}"]])),
         ("hermes", f"<think>Look.<tool_call>{CALL}</tool_call>\n", ("Look.", "", BOTH[:1])),
@@ -129,20 +140,22 @@ def test_what_models_write(stage, text, expected):
     [
         ("hermes", '<tool_call>{"name": "f", "arguments": {"city": "Os'),
         ("qwen3_xml", xml(s="a").partition("</function>")[0]),
-        ("qwen3_xml", xml(s="a").replace("</parameter>", "</parameter>\n<n>1</n>").partition("\n</tool_call>")[0]),
+        ("mistral", '[TOOL_CALLS]f[ARGS]{"b": tru'),
         ("pythonic", "[f(s=1"),
         ("gemma", "<c>call:f{s:<q>a"),
         ("openai", '<|channel|>commentary to=functions.f<|message|>{"s": 1'),
     ],
 )
-def test_a_call_is_whole_only_if_its_arguments_parse(stage, text):
+def test_a_call_that_is_cut_off_is_not_whole_and_is_content_only_if_the_model_stopped(stage, text):
     assert [(block.name, block.is_whole) for block in blocks(stage, [text])] == [("f", False)]
+    call, content = blocks(stage, [text], is_stopped=True)
+    assert (call, content.kind) == (blocks(stage, [text])[0], "content")
+    assert text.strip().endswith(content.text)
 
 
 def whole_calls(stage, text):
-    """And the content. They are alike for the text whole and letter by letter."""
-    found = blocks(stage, [text])
-    assert blocks(stage, list(text)) == found
+    """And the content."""
+    found = stopped(stage, text)
     assert all(block.is_whole for block in found)
     content = "".join(block.text for block in found if block.kind == "content")
     return [json.loads(block.text) for block in found if block.kind == "call"], content
@@ -162,6 +175,10 @@ BARE_INVOKE = '<invoke name="f">\n<p name="s" string="true">ls</p>\n<p name="o" 
         ("qwen3_xml", TWO.replace("<tool_call>\n", "")),
         ("qwen3_xml", TWO.replace("<tool_call>\n", "").replace("\n</tool_call>", "")),
         *(("qwen3_xml", TWO.replace(tag, f"{tag}\n{tag}")) for tag in TAG.findall(TWO) if "=" not in tag),
+        ("qwen3_xml", TWO.replace("\n</parameter>", "</parameter></parameter>")),
+        ("qwen3_xml", TWO.replace("</parameter>", "</parameter></parameter>")),
+        ("qwen3_xml", TWO.replace("\n</parameter>\n</function>", "")),
+        ("invoke", BARE_INVOKE.replace("</p>", "</p></p>")),
         ("invoke", BARE_INVOKE),
         ("invoke", f"<calls>\n{BARE_INVOKE.replace('</p>', '')}"),
     ],
@@ -178,6 +195,51 @@ def test_calls_in_a_row_may_each_lack_a_tag():
         assert whole_calls("qwen3_xml", text) == ([{"s": "a"}, {"s": "b"}], "")
 
 
+def test_an_unclosed_value_ends_with_its_call():
+    first, second = (xml(s=value).replace("\n</parameter>", "") for value in "ab")
+    for between, content in (("\n</tool_call>\nNext.\n<tool_call>", "\nNext."), ("", "")):
+        text = f"{first}\n{second}".replace("\n</tool_call>\n<tool_call>", between)
+        assert whole_calls("qwen3_xml", text) == ([{"s": "a"}, {"s": "b"}], content)
+    for text in (first, first.removesuffix("\n</tool_call>")):
+        assert whole_calls("qwen3_xml", f"{text}\nDone.") == ([{"s": "a"}], "\nDone.")
+    (cut_off,) = blocks("qwen3_xml", [first.replace("</tool_call>", "and so")])  # the tag may be the value's own
+    assert not cut_off.is_whole
+
+
+BARE = xml(s="rm x").removeprefix("<tool_call>\n").removesuffix("\n</tool_call>")
+
+
+@pytest.mark.parametrize(
+    "quoting", ["```\n{}\n```", "As in ```xml\n{}\n```", "````\n```\n{}\n```\n````", "~~~\n{}\n~~~", "`{}", "`` `{}"]
+)
+def test_a_bare_call_within_code_is_an_example(quoting):
+    for stage, call in (("qwen3_xml", BARE), ("invoke", BARE_INVOKE)):
+        text = f"Example:\n{quoting.format(call)}\nShall I?"
+        assert whole_calls(stage, text) == ([], text)
+        calls, content = whole_calls(stage, f"{text}\nWith `rm`: {call}")
+        assert (len(calls), content) == (1, f"{text}\nWith `rm`:")
+
+
+BYTES = llguidance.LLTokenizer("byte")
+PROSE = ["`", "```", "```\n", "````\n", "~~~\n", "\n", " ", "a", "<function=f>\n</function>"]
+
+
+@given(st.lists(st.sampled_from(PROSE), max_size=8))
+def test_a_grammar_holds_just_the_bare_calls_that_the_parser_reads(fragments):
+    def allows(text):
+        matcher = llguidance.LLMatcher(BYTES, grammar, log_level=0)
+        return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
+    functions = [Function(name="f", parameters=SCHEMAS["f"], strict=True)]
+    speaker = grammars.Speaker(FORMATS["qwen3_xml"], None, {})
+    grammar = grammars.for_calls(functions, speaker, parallel=True, text=True).lark
+    wrong = "".join(fragments) + BARE.replace("=s>", "=n>")
+    assert allows(wrong) == (not parse("qwen3_xml", [wrong])[2])
+    assert not allows(f"{wrong}\n{xml(n=1)}") or allows(wrong)
+    if not parse("qwen3_xml", ["".join(fragments)])[2]:
+        assert allows("".join(fragments) + xml(n=1))
+
+
 @pytest.mark.parametrize("text", ["Write <function=f> and so on.", "<function=h>\n</function>", "a <function="])
 def test_a_bare_tag_is_prose_unless_it_calls_an_offered_tool(text):
     assert whole_calls("qwen3_xml", text) == ([], text)
@@ -192,6 +254,10 @@ def test_a_bare_tag_is_prose_unless_it_calls_an_offered_tool(text):
         "grep '<parameter=o>' a.xml",
         "a\n</function>\n</tool_call>\nb",
         "grep '</p>' a.html",
+        "grep -c </p>",
+        "<p>a</p>",
+        "<parameter>a</parameter>",
+        xml(x=1),
     ],
 )
 def test_a_value_may_hold_the_formats_tags(value):
@@ -230,8 +296,9 @@ def json_calls(arguments):
         ('{"s": "a\n\tb\x00"}', {"s": "a\n\tb\x00"}),
         (r'{"s": "\d+ \u12 \ud83e\udd9c \ud83e it\'s"}', {"s": "\\d+ \\u12 \U0001f99c \\ud83e it's"}),
         ("{'s': 'a \"b\"', b: True, o: None}", {"s": 'a "b"', "b": True, "o": None}),
+        ("{'s': 'a < b }', 'o': '\"]'}", {"s": "a < b }", "o": '"]'}),
     ],
-    ids=["trailing commas", "control characters", "escapes", "Python"],
+    ids=["trailing commas", "control characters", "escapes", "Python", "marks in single quotes"],
 )
 def test_arguments_are_mended(arguments, expected):
     for stage, text in json_calls(arguments):
@@ -241,14 +308,65 @@ def test_arguments_are_mended(arguments, expected):
     assert whole_calls("hermes", f'<tool_call>{{"name": "f", "arguments": {in_a_string}}}') == ([expected], "")
 
 
+def test_a_whole_call_may_be_in_single_quotes():
+    assert whole_calls("hermes", "<tool_call>{'name': 'f', 'arguments': {'s': 'ls'}}</tool_call>") == (
+        [{"s": "ls"}],
+        "",
+    )
+
+
+UNMENDABLE = ['{"s": "say "hi" now"}', '{"n": 1 + 2}', '{"s": }', '{"n": NaN}', '{"z": [1,,2]}', '"ls"', '{"z": [1']
+
+
 @pytest.mark.parametrize(
-    "arguments", ['{"s": "say "hi" now"}', '{"n": 1 + 2}', '{"s": }', '{"n": NaN}', '{"z": [1,,2]}']
+    ("stage", "text", "written"),
+    [
+        *((stage, text, arguments) for arguments in UNMENDABLE for stage, text in json_calls(arguments)),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"s": "ls"\n</tool_call>', '{"s": "ls"'),
+        ("hermes", '<tool_call>{"name": "f", "args": {"s": "ls"}}</tool_call>', '{"s": "ls"}'),
+        ("hermes", '<tool_call>{"s": "ls", "name": "f"}</tool_call>', '"s": "ls"'),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {}, "s": "ls"}</tool_call>', '"s": "ls"'),
+        ("gemma", "<c>call:f{s:ls -l}</c>", "{s:ls -l}"),
+        ("pythonic", "[f(n=1, s=ls -l)]", "(n=1, s=ls -l)"),
+        ("qwen3_xml", TWO.replace("ls\n</parameter>", "ls\n</parameter>,"), "ls\n</parameter>,\n<parameter=o>\n/srv"),
+        ("qwen3_xml", xml(s="ls", z=5).replace("ls\n</parameter>", "ls"), "ls\n<parameter=z>\n5"),
+        ("qwen3_xml", xml(s="ls", z=5).replace("ls\n</parameter>", "ls\n</parameter>,"), ",\n<parameter=z>\n5"),
+        ("qwen3_xml", xml(s="a").replace("</parameter>", "</parameter>\n<n>1</n>"), "a\n</parameter>\n<n>1</n>"),
+    ],
 )
-def test_arguments_that_cannot_be_mended_come_back_as_content(arguments):
-    for stage, text in json_calls(arguments):
-        call, content = blocks(stage, list(text))
-        assert (call.is_whole, content.kind, content.text) == (False, "content", arguments)
-        assert isinstance(pydantic_core.from_json(call.text, allow_partial=True, allow_inf_nan=False), dict)
+def test_arguments_that_cannot_be_mended_come_back_as_content(stage, text, written):
+    call, content = stopped(stage, text)
+    assert (call.is_whole, content.kind) == (False, "content")
+    assert written in content.text
+    assert isinstance(pydantic_core.from_json(call.text or "{", allow_partial=True, allow_inf_nan=False), dict)
+
+
+def test_a_malformed_call_takes_nothing_from_the_next():
+    found = stopped("mistral", '[TOOL_CALLS]f[ARGS]ls[TOOL_CALLS]g[ARGS]{"n": 1}')
+    assert [(each.text, each.is_whole) for each in found] == [("", False), ("ls", True), ('{"n": 1}', True)]
+
+
+FRAMES = {
+    "gemma": "<c>call:f{%s</c>",
+    "hermes": '<tool_call>{"name": "f", "arguments": {%s</tool_call>',
+    "mistral": "[TOOL_CALLS]f[ARGS]{%s",
+    "openai": "<|channel|>commentary to=functions.f<|message|>{%s",
+    "pythonic": "[f(%s",
+    "qwen3_xml": "<tool_call>\n<function=f>\n<parameter=s>\n%s",
+}
+MARKS = [*"{}[])\",:' \n<", '"s": ', "s:", "s=", "<q>", "\n</parameter>", "\n<parameter=o>\n", "\n</function>"]
+
+
+@pytest.mark.parametrize("stage", FRAMES)
+@given(st.lists(st.sampled_from([*MARKS, "Z", '"Z"', "'Z'"]), max_size=8))
+def test_what_the_model_wrote_is_in_a_whole_call_or_in_the_content(stage, fragments):
+    text = FRAMES[stage] % "".join(fragments)
+    found = blocks(stage, [*text, ""], is_stopped=True)
+    assert found == blocks(stage, [text], is_stopped=True)
+    assert sum(block.text.count("Z") for block in found if block.is_whole) == text.count("Z")
+    for call in (block for block in found if block.kind == "call"):
+        for end in range(1, len(call.text) + 1):
+            assert isinstance(pydantic_core.from_json(call.text[:end], allow_partial=True), dict)
 
 
 JSON_VALUES = st.recursive(

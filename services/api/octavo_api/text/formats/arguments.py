@@ -15,7 +15,7 @@ import msgspec
 from octavo_api.text.formats.lark import ANY_KEY, Lark, json_rule
 from octavo_api.text.formats.schemas import is_open, properties_of, shapes_of, standalone, string_choices, types_of
 from octavo_api.text.formats.text_grammars import TextGrammar
-from octavo_api.text.parsers.json_mender import mended
+from octavo_api.text.parsers.json_mender import QUOTES, mended, read_value
 from octavo_api.text.parsers.message import Schema
 from octavo_api.text.parsers.reader import TYPE, Parse, Reader, Sink, pieces_of
 
@@ -53,9 +53,9 @@ def to_json(value: object) -> str:
 def read_string(reader: Reader) -> Parse[str | None]:
     """Consume a JSON value, and return it if it is a string."""
     pieces: list[str] = []
-    yield from reader.json_value(pieces.append)
+    yield from read_value(reader, pieces.append)
     try:
-        return msgspec.json.decode(mended("".join(pieces)), type=str)
+        return msgspec.json.decode("".join(pieces), type=str)
     except msgspec.DecodeError:
         return None
 
@@ -89,11 +89,11 @@ class JsonArguments:
 
     def read(self, reader: Reader, sink: Sink, schema: Schema) -> Parse[bool]:
         yield from reader.skip_space()
-        if (yield from reader.peek()) == "{":
-            return (yield from reader.json_value(sink))
-        text = yield from read_string(reader)  # some models write the JSON as a string
-        sink(text or "")
-        return bool(text)
+        if (first := (yield from reader.peek())) not in QUOTES:
+            return first == "{" and (yield from read_value(reader, sink))
+        text = mended((yield from read_string(reader)) or "").lstrip()  # some models write the JSON as a string
+        sink(text if text.startswith("{") else "")
+        return text.startswith("{")
 
     def rule(self, lark: Lark, schema: Schema, lenient: bool) -> str:
         return lark.rule(json_rule(schema, lenient))
@@ -124,6 +124,12 @@ class TaggedArguments:
         """Any of them shows that the arguments are over, even if the model omits the others."""
         tags = [piece for piece in pieces_of(f"{self.after_calls} {self.between_calls}") if piece.startswith("<")]
         return pieces_of(self.after_calls)[:1] + tags if self.after_calls.strip() else []
+
+    @cached_property
+    def _call_ends(self) -> list[str]:
+        """The frame's tags after the last value, each with the line break before it, if it has one."""
+        tags = (tag for tag in self.frame_tags if tag in self.after_calls)
+        return ["\n" * (f"\n{tag}" in self.after_calls) + tag for tag in tags]
 
     @property
     def literals(self) -> str:
@@ -205,30 +211,41 @@ class TaggedArguments:
         return True
 
     def _read_to_end_of_value(self, reader: Reader, keep: Sink, next_keys: set[str] | None) -> Parse[bool]:
-        """`next_keys` may begin an argument although this one is not closed. None is any key."""
+        """`next_keys` may begin an argument although this one is not closed. None is any key.
+
+        A value that holds an argument's tags must be closed, or else they may be the call's own, in a wrong place.
+        """
         closers = [_first_tag(self.after_value), pieces_of(self.after_value)[0]]
         opener = _first_tag(self.before_key)
-        markers = [*closers, opener, *filter(None, [_first_tag(self.after_calls)])]
-        has_passed_closer = False
-        while found := (yield from reader.before_any(markers, keep)):
+        value_start = reader.position
+        has_tags = False
+        is_in_example = False  # of an argument, which takes the next closing tag
+        while found := (yield from reader.before_any([*closers, opener, *self._call_ends], keep)):
             start = reader.position
             if found in closers:
-                if (yield from self._closes_value(reader, is_on_own_line=found.startswith("\n"))):
+                if not is_in_example and (yield from self._closes_value(reader, reader.text[value_start:start])):
                     return True
-                has_passed_closer = True
+                has_tags = True
+                is_in_example = False
             elif found == opener:
                 if (yield from reader.sees(self._opens_argument(reader, next_keys))):
-                    return True
-            elif (yield from reader.sees(self._ends_call(reader))):
-                return not has_passed_closer  # or else it was closed, and something unknown followed
+                    return not has_tags
+                if (yield from reader.sees(self._opens_argument(reader, keys=None))):
+                    has_tags = is_in_example = True
+            elif (yield from reader.sees(self._ends_call(reader, closers, opener))):
+                return not has_tags
             keep(found)
             reader.position = start + len(found)
         return False
 
-    def _closes_value(self, reader: Reader, is_on_own_line: bool) -> Parse[bool]:
-        yield from reader.some_of(self.after_value)
-        while is_on_own_line and (yield from reader.accept(self.after_value)):  # a model may repeat it
-            pass
+    def _closes_value(self, reader: Reader, value: str) -> Parse[bool]:
+        """A model may repeat the tag. But the first is the value's if it closes an element there, or stands apart."""
+        tag = self.after_value.strip()
+        is_on_own_line = yield from reader.accept("\n")
+        yield from reader.some_of(tag)
+        if value.count(tag.replace("/", "").rstrip(">")) <= value.count(tag) and (is_on_own_line or value[-1:].strip()):
+            while (yield from (reader.token(tag) if is_on_own_line else reader.accept(tag))):
+                pass
         return (
             not self.frame_tags
             or (yield from reader.sees(reader.phrase(self.before_key)))
@@ -244,11 +261,16 @@ class TaggedArguments:
             return False
         return (yield from reader.phrase(self.before_text)) or (yield from reader.phrase(self.before_other))
 
-    def _ends_call(self, reader: Reader) -> Parse[bool]:
+    def _ends_call(self, reader: Reader, closers: list[str], opener: str) -> Parse[bool]:
+        """Unless the value is closed later on, or may yet have been when the output was cut off."""
         if (yield from reader.phrase(self.between_calls)):
             return True
+        is_certain = yield from reader.sees(reader.phrase(self.after_calls))
         yield from reader.some_of(self.after_calls)
-        return (yield from reader.only_space())
+        if (yield from reader.sees(reader.only_space())):
+            return True
+        found = yield from reader.before_any([*closers, opener], lambda _: None)
+        return found == opener if found else is_certain or reader.is_stopped
 
 
 def _first_tag(literal: str) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple, Protocol
 
+from octavo_api.text.formats.arguments import Arguments
 from octavo_api.text.formats.lark import Lark
 from octavo_api.text.formats.text_grammars import TextGrammar
 from octavo_api.text.parsers.message import Schema, Stage
@@ -16,6 +17,12 @@ class Signature(NamedTuple):
     schema: Schema
     is_strict: bool
     text: TextGrammar | None = None  # of its one argument, which then stands for the schema
+
+    def rule(self, lark: Lark, syntax: Arguments) -> str:
+        """For its arguments."""
+        if self.text:
+            return syntax.text_rule(lark, self.text)
+        return syntax.rule(lark, self.schema, lenient=not self.is_strict)
 
 
 class Allowed(NamedTuple):

@@ -16,7 +16,6 @@ from octavo_api.text.parsers.reader import TAG, Parse, Reader, pieces_of
 from octavo_api.text.parsers.reasoning import MAX_NEWLINES_AFTER, Reasoning
 
 _NAME_END = re.compile(r"""[\s<>\[\]{}()"':,]""")
-_BRACE = re.compile("{")
 _KEY = re.compile(r'"(\w+)"\s*:\s*"?$')
 
 
@@ -105,6 +104,10 @@ class FramedFormat:
         return first if self._needs_trigger and not self._is_object and first.startswith("<") else ""
 
     @cached_property
+    def _call_ends(self) -> list[str]:
+        return [*TAG.findall(self.closing), *self.starts]
+
+    @cached_property
     def _framed_arguments(self) -> Arguments:
         if isinstance(self.arguments, TaggedArguments):
             return replace(self.arguments, between_calls=self.between, after_calls=self.closing)
@@ -123,7 +126,7 @@ class FramedFormat:
         while (yield from self.read_section(reader, message)):
             pass
 
-    def read_section(self, reader: Reader, message: Message) -> Parse[bool]:
+    def read_section(self, reader: Reader, message: Message, outer_ends: Sequence[str] = ()) -> Parse[bool]:
         """One call or several, with their frame. If there is none, consume nothing and return False."""
         start = reader.position
         is_triggered = yield from reader.any_token(self.triggers)
@@ -133,21 +136,22 @@ class FramedFormat:
             rest = self._after_trigger
             if self._is_object:
                 yield from reader.some_of(rest[: rest.index("{")].rstrip().removesuffix("["))
-            if (
-                yield from objects.read_calls(
-                    reader, message, only_known=not self._needs_trigger, learnt_keys=self._keys
-                )
+            only_known = not self._needs_trigger
+            if (yield from objects.read_calls(reader, message, only_known, learnt_keys=self._keys)) or (
+                not self._is_object and (yield from self._read_named_calls(reader, message, opening=rest))
             ):
+                yield from message.recover(reader, ends=[*self._call_ends, *outer_ends])
                 yield from _read_closing(reader, self.closing.lstrip("}] \n") if self._is_object else self.closing)
-                return True
-            if not self._is_object and (yield from self._read_named_calls(reader, message, opening=rest)):
                 return True
         reader.position = start
         return False
 
     def _is_bare_call(self, reader: Reader, message: Message) -> Parse[bool]:
-        """With no trigger, only an offered tool's name and the rest of the frame tell a call from prose."""
-        if not (self._inner_tag and (yield from reader.phrase(self._after_trigger))):
+        """With no trigger, only an offered tool's name and the rest of the frame tell a call from prose.
+
+        Within code it is an example.
+        """
+        if not (self._inner_tag and (yield from reader.phrase(self._after_trigger))) or message.code.is_open:
             return False
         yield from reader.skip_space()
         if (yield from reader.name(_NAME_END, known=message.schemas)) not in message.schemas:
@@ -159,33 +163,35 @@ class FramedFormat:
 
     def _read_named_calls(self, reader: Reader, message: Message, opening: str) -> Parse[bool]:
         yield from reader.some_of(opening)
-        if not (yield from self._read_named_call(reader, message)):
+        if (is_whole := (yield from self._read_named_call(reader, message))) is None:
             return False
-        while True:
+        while is_whole:
             end = reader.position
-            if not ((yield from reader.phrase(self.between)) and (yield from self._read_named_call(reader, message))):
+            is_whole = (
+                (yield from self._read_named_call(reader, message))
+                if (yield from reader.phrase(self.between))
+                else None
+            )
+            if is_whole is None:
                 reader.position = end
-                yield from _read_closing(reader, self.closing)
-                return True
+        return True
 
-    def _read_named_call(self, reader: Reader, message: Message) -> Parse[bool]:
+    def _read_named_call(self, reader: Reader, message: Message) -> Parse[bool | None]:
+        """Whether it is whole. None if it is no call."""
         yield from reader.skip_space()
         name = yield from reader.name(_NAME_END, known=message.schemas)
         is_known = name in message.schemas
         if not name or not (is_known or (yield from self._is_followed_as_a_call(reader))):
-            return False
+            return None
         if not self._needs_trigger and (yield from reader.peek()) != "(":
-            return False
+            return None
         if not (yield from reader.peek()):  # the name itself may be cut off
-            return False
-        message.begin_call(name)
+            return None
+        yield from reader.some_of(self.after_name)
+        message.begin_call(name, reader.position)
         if isinstance(self.arguments, JsonArguments):  # an id or a count may come first
-            yield from reader.word(_BRACE)
-        else:
-            yield from reader.some_of(self.after_name)
-        if (yield from self._read_arguments(reader, message, name)):
-            message.end_call()
-        return True
+            yield from reader.before_any(["{", '"', *self._call_ends], lambda _: None)
+        return (yield from self._read_arguments(reader, message, name)) and message.end_call()
 
     def _read_arguments(self, reader: Reader, message: Message, name: str) -> Parse[bool]:
         """Tagged arguments have no end of their own, so a part of the frame must follow."""
@@ -213,11 +219,7 @@ class FramedFormat:
     def _calls(self, lark: Lark, opening: str, allowed: Allowed) -> str:
         def call(tool: Signature) -> str:
             name = to_json(tool.name)[1:-1] if self._is_object else tool.name
-            if tool.text:
-                arguments = self.arguments.text_rule(lark, tool.text)
-            else:
-                arguments = self.arguments.rule(lark, tool.schema, lenient=not tool.is_strict)
-            return lark.rule(f"{lark.literal(name)} {lark.frame(self.after_name)} {arguments}")
+            return lark.rule(f"{lark.literal(name)} {lark.frame(self.after_name)} {tool.rule(lark, self.arguments)}")
 
         one = lark.rule(" | ".join(map(call, allowed.tools)))
         more = f"({lark.frame(self.between)} {one})*" if allowed.parallel else ""
@@ -237,18 +239,28 @@ class FramedFormat:
             calls = self._calls(lark, self.opening.lstrip(), allowed)
             optional = f"({lark.literal(self.trigger)})?" if self.trigger else ""
             return [lark.terminal(f"/[^{first}](?s:.*)/"), f"{optional} {calls}"]
-        rest = self._calls(lark, self.opening.partition(self.trigger)[2], allowed)
-        other_tokens = [f"<[{token}]>" for text, token in lark.added_tokens.items() if text not in self.literals]
-        text = lark.text_without(*self.starts)
-        before = f"({text}? ({' | '.join(other_tokens)}))*" if other_tokens else ""
-        openings = " | ".join(map(lark.text_until, self.triggers))
-        ways = [text, f"({openings}) {rest}"]
-        if self._inner_tag:  # the parser takes it for a call, so it too is held to the schema
-            after_tag = self._calls(
-                lark, self.opening.partition(self.trigger)[2].partition(self._inner_tag)[2], allowed
-            )
-            ways.append(f"{lark.text_until(self._inner_tag)} {after_tag}")
-        return [f"{before} ({' | '.join(ways)})?"]
+        after_trigger = self.opening.partition(self.trigger)[2]
+        rest = self._calls(lark, after_trigger, allowed)
+
+        def text_and_calls(outside_code: str) -> tuple[str, str]:
+            """Free text, and all that may end the output. `outside_code` is the text that a bare call may follow."""
+            text = lark.text_without(*self.triggers)
+            bare, before_trigger = [], ""
+            if tag := self._inner_tag:  # the parser takes it for a call, so it too is held to the schema
+                text = lark.terminal(f"{text} & ~({outside_code} /{pattern(tag)}(?s:.*)/)")
+                before_trigger = lark.terminal(f"{text}?")
+                after_tag = self._calls(lark, after_trigger.partition(tag)[2], allowed)
+                bare = [f"{lark.text_until(tag, matching=outside_code)} {after_tag}"]
+            openings = " | ".join(lark.text_until(trigger, matching=before_trigger) for trigger in self.triggers)
+            return text, f"({' | '.join([text, f'({openings}) {rest}', *bare])})?"
+
+        first_text, only_part = text_and_calls(lark.text_outside_code() if self._inner_tag else "")
+        others = " | ".join(f"<[{token}]>" for text, token in lark.added_tokens.items() if text not in self.literals)
+        if not others:
+            return [only_part]
+        # An added token ends a lexeme, which alone knows where code is. So after one, any bare call is held.
+        text, last_part = text_and_calls("/(?s:.*)/")
+        return [only_part, f"{first_text}? ({others}) ({text}? ({others}))* {last_part}"]
 
 
 def _read_closing(reader: Reader, closing: str) -> Parse[None]:

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from octavo_api.text.formats.arguments import JsonArguments
 from octavo_api.text.formats.base import Allowed
-from octavo_api.text.formats.lark import Lark, json_rule
+from octavo_api.text.formats.lark import Lark
 from octavo_api.text.parsers.message import Message, Stage
 from octavo_api.text.parsers.reader import Parse, Reader
 from octavo_api.text.parsers.reasoning import Marks, Reasoning
@@ -53,11 +53,7 @@ class Harmony:
             header = (
                 f"({lark.literal(f'{SIGN}commentary{recipient}')} | {lark.literal(f'{recipient}{SIGN}commentary')})"
             )
-            if tool.text:
-                arguments = JsonArguments().text_rule(lark, tool.text)
-            else:
-                arguments = lark.rule(json_rule(tool.schema, lenient=not tool.is_strict))
-            ways.append(f"{header} ({kind})? {lark.literal(_BODY)} {arguments}")
+            ways.append(f"{header} ({kind})? {lark.literal(_BODY)} {tool.rule(lark, JsonArguments())}")
         return f"{asides} ({' | '.join(ways)})"
 
 
@@ -81,8 +77,10 @@ def _read_body(reader: Reader, message: Message, header: str, may_call: bool) ->
             for name in message.schemas
             if name.startswith(recipient[1]) and header.startswith(name, recipient.start(1))
         )
-        message.begin_call(max(known, key=len, default=recipient[1]))  # a name may have blanks
-        yield from reader.before_any(_ENDS, message.arguments)
-        message.end_call()
+        message.begin_call(max(known, key=len, default=recipient[1]), reader.position)  # a name may have blanks
+        is_whole = yield from JsonArguments().read(reader, message.arguments, schema={})
+        if is_whole and ((yield from reader.only_space()) or (yield from reader.sees(reader.any_token(_ENDS)))):
+            message.end_call()
+        yield from message.recover(reader, _ENDS)
     else:
         yield from reader.before_any(_ENDS, message.reasoning if f"{SIGN}analysis" in header else message.content)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from octavo_api.text.parsers.markdown import CLOSED_SPANS, FENCES
 from octavo_api.text.parsers.reader import ID, VARIABLE
 
 ANY_KEY = r"/[\w.-]+/"
@@ -78,6 +79,12 @@ class Lark:
 
     def text_without(self, *literals: str) -> str:
         return self.terminal(f"/(?s:.+)/ & {_lacking(*literals)}")
+
+    def text_outside_code(self) -> str:
+        """Any text at whose end no code is open, as `CodeTracker` tells it."""
+        line = r"/[^\n]*\n/"
+        fences = [rf"/{opener}\n/ ({line} & ~/{closer}\n/)* /{closer}\n/" for opener, closer in FENCES.items()]
+        return self.terminal(rf"(({line} & ~/({'|'.join(FENCES)})\n/) | {' | '.join(fences)})* /{CLOSED_SPANS}/")
 
     def text_until(self, ending: str, matching: str = "") -> str:
         """Any text and then `ending`, which it may not spell in ordinary tokens: a parser would take that for it.

@@ -80,7 +80,7 @@ class SectionedFormat:
         is_text = yield from reader.any_token(self._headers[1:])
         is_addressed = not is_text and (yield from self._read_recipient(reader, message))
         is_announced = is_addressed or (not is_text and bool(self.trigger))
-        if may_call and is_announced and (yield from self.calls.read_section(reader, message)):
+        if may_call and is_announced and (yield from self.calls.read_section(reader, message, self._ends)):
             return
         starts = self.calls.starts if may_call else []
         found = yield from reader.before_any([*self._ends, *self._headers, *starts], content)

@@ -25,44 +25,18 @@ _CLOSERS = {"{": "}", "[": "]"}
 _Wanted = Literal["value", "key", "colon", "comma"]
 
 
-class JsonMender:
-    """What it has given is always the start of valid JSON. It gives nothing more after a fault that it cannot mend."""
-
-    def __init__(self) -> None:
-        self._reader = Reader()
-        self._mended: list[str] = []
-        self._parse = self._read()
-        self.is_complete = False  # its value is whole
-        self.has_failed = False
-
-    def add(self, text: str, is_last: bool = False) -> str:
-        reader = self._reader
-        reader.text += text
-        reader.ended = is_last
-        next(self._parse, None)
-        mended = "".join(self._mended)
-        self._mended.clear()
-        return mended
-
-    @property
-    def original(self) -> str:
-        return self._reader.text
-
-    def _read(self) -> Parse[None]:
-        reader = self._reader
-        self.is_complete = yield from _read_value(reader, self._mended.append)
-        self.has_failed = not (yield from reader.only_space())
-
-
 def mended(text: str) -> str:
-    """Nothing if it cannot be."""
-    mender = JsonMender()
-    result = mender.add(text, is_last=True)
-    return "" if mender.has_failed else result
+    """Nothing if it has a fault that cannot be mended. If it is cut off, so is the result."""
+    reader = Reader()
+    reader.text = text
+    reader.ended = True
+    pieces: list[str] = []
+    next(read_value(reader, pieces.append), None)
+    return "" if text[reader.position :].strip() else "".join(pieces)
 
 
-def _read_value(reader: Reader, sink: Sink) -> Parse[bool]:
-    """False at a fault, or if the text ends first."""
+def read_value(reader: Reader, sink: Sink) -> Parse[bool]:
+    """What `sink` has got is always the start of valid JSON. False at a fault, or if the text ends first."""
     closers: list[str] = []
     wanted: _Wanted = "value"
     held = ""  # a comma and white space, until it is known that the comma is not the last

@@ -1,11 +1,11 @@
 import itertools
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import msgspec
 
-from octavo_api.text.parsers.json_mender import JsonMender
+from octavo_api.text.parsers.markdown import CodeTracker
 from octavo_api.text.parsers.reader import Parse, Reader
 
 Kind = Literal["reasoning", "content", "call"]
@@ -44,9 +44,10 @@ class Message:
         self._open: Kind | None = None
         self._held_space = ""  # trailing white space, until it is known whether a call follows
         self._is_skipping_call = False  # one after the first, when only one is wanted
-        self._mender = JsonMender()
-        self._arguments: list[str] = []  # as mended
+        self._call_start: int | None = None  # in the text, of a call that is not yet whole
+        self._arguments: list[str] = []
         self._num_whole_calls = 0
+        self.code = CodeTracker()  # of the content
 
     @property
     def has_whole_calls(self) -> bool:
@@ -69,37 +70,52 @@ class Message:
         self._add("content", text)
 
     def content(self, text: str) -> None:
+        self.code.add(text)
         text = self._held_space + text
         words = text.rstrip()
         self._add("content", words)
         self._held_space = text[len(words) :]
 
-    def begin_call(self, name: str) -> None:
+    def begin_call(self, name: str, start: int) -> None:
+        """`start` is the reader's position before any of its arguments."""
         self._held_space = ""
+        self._call_start = start
+        self._arguments = []
         self._is_skipping_call = self.num_calls > 0 and not self._parallel_calls
         if not self._is_skipping_call:
             self._begin("call", name)
-            self._mender = JsonMender()
-            self._arguments = []
             self.num_calls += 1
 
     def arguments(self, text: str) -> None:
+        self._arguments.append(text)
         if not self._is_skipping_call:
-            self._add_arguments(self._mender.add(text))
+            self._add("call", text)
 
-    def end_call(self) -> None:
-        """The model has ended it."""
-        if not self._is_skipping_call:
-            self._close_call(is_ended=True)
+    def end_call(self) -> bool:
+        """The model has ended it. False if its arguments are no object."""
+        if not _is_json_object("".join(self._arguments)):
+            return False
+        self._call_start = None
+        self._num_whole_calls += not self._is_skipping_call
+        self._close()
+        return True
+
+    def recover(self, reader: Reader, ends: Sequence[str]) -> Parse[None]:
+        """A call that did not end well follows as content, up to one of `ends`, unless it is only cut off."""
+        if self._call_start is None:
+            return
+        is_cut_off = (yield from reader.only_space()) and not reader.is_stopped
+        yield from reader.before_any(ends, lambda _: None)
+        written = reader.text[self._call_start : reader.position].strip()
+        self._close()
+        self._call_start = None
+        if not (is_cut_off or self._is_skipping_call):
+            self.verbatim(written)
 
     def end(self) -> None:
         if not self.num_calls:
             self.verbatim(self._held_space)
         self._close()
-
-    def _add_arguments(self, text: str) -> None:
-        self._arguments.append(text)
-        self._add("call", text)
 
     def _add(self, kind: Kind, text: str) -> None:
         if text:
@@ -113,23 +129,9 @@ class Message:
         self._open = kind
 
     def _close(self) -> None:
-        if self._open == "call":
-            self._close_call(is_ended=False)
         if self._open:
-            self._events.append(End(is_whole=True))
+            self._events.append(End(is_whole=self._open != "call" or self._call_start is None))
         self._open = None
-
-    def _close_call(self, is_ended: bool) -> None:
-        """Arguments that cannot be mended follow as content, since the call cannot carry them."""
-        self._add_arguments(self._mender.add("", is_last=True))
-        is_object = _is_json_object("".join(self._arguments))
-        is_malformed = self._mender.has_failed or (self._mender.is_complete and not is_object)
-        is_whole = is_ended and is_object and not is_malformed
-        self._num_whole_calls += is_whole
-        self._events.append(End(is_whole))
-        self._open = None
-        if is_malformed:
-            self.verbatim(self._mender.original)
 
 
 def _is_json_object(text: str) -> bool:
@@ -156,9 +158,11 @@ class MessageParser:
         self.message = message
         self._parse = (pause for stage in stages for pause in stage(reader, message))
 
-    def feed(self, text: str, is_last: bool) -> list[Event]:
+    def feed(self, text: str, is_last: bool, is_stopped: bool = False) -> list[Event]:
+        """`is_stopped` is for an output that the model itself ends here."""
         self._reader.text += text
         self._reader.ended = is_last
+        self._reader.is_stopped = is_stopped
         next(self._parse, None)  # which runs until it needs more text
         if is_last:
             self.message.end()

@@ -9,9 +9,6 @@ T = TypeVar("T")
 Parse = Generator[None, None, T]
 Sink = Callable[[str], None]
 
-_STRUCTURE = re.compile(r'["{}\[\]<]')  # `<` is no JSON, so it begins a tag that cuts the value off
-_QUOTE_OR_ESCAPE = re.compile(r'["\\]')
-_SCALAR_END = re.compile(r"[,}\]\s]")
 # The first two are Kimi K3's, each of which is three tokens, and MiniMax M3's mark.
 TAG = re.compile(r"<\|(?:open|close)\|>\w+<\|sep\|>|\]<\]\w+\[>\[|<[^<>\s]+>|\[/?[A-Z_]+\]")
 _PIECE = re.compile(rf"{TAG.pattern}|\s+|\S(?:(?!\]<\])[^\s<\[])*")
@@ -41,6 +38,7 @@ class Reader:
         self.text = ""  # all of it so far, so that a parser can go back
         self.position = 0
         self.ended = False  # no more text will come
+        self.is_stopped = False  # the model ended the text, and no limit on its length did
 
     def peek(self) -> Parse[str]:
         """The next character, or nothing at the end."""
@@ -153,31 +151,6 @@ class Reader:
     def rest(self, sink: Sink) -> Parse[None]:
         while (yield from self.peek()):
             self._pass(len(self.text), sink)
-
-    def json_value(self, sink: Sink) -> Parse[bool]:
-        """Pass on one value as it is written, following only its nesting. False if the end or a tag cuts it off."""
-        yield from self.skip_space()
-        if (yield from self.peek()) not in ("{", "[", '"'):
-            return bool((yield from self.before(_SCALAR_END, sink)))
-        depth = 0
-        while (mark := (yield from self.before(_STRUCTURE, sink))) not in ("", "<"):
-            self._pass(self.position + 1, sink)
-            if mark == '"':
-                yield from self._rest_of_string(sink)
-            elif mark in "{[":
-                depth += 1
-            else:
-                depth -= 1
-            if not depth:
-                return True
-        return False
-
-    def _rest_of_string(self, sink: Sink) -> Parse[None]:
-        while mark := (yield from self.before(_QUOTE_OR_ESCAPE, sink)):
-            self._pass(self.position + 1, sink)
-            if mark == '"' or not (yield from self.peek()):
-                return
-            self._pass(self.position + 1, sink)  # the character that is escaped
 
     def before(self, pattern: re.Pattern[str], sink: Sink) -> Parse[str]:
         """Pass text on up to the next match, and return that unconsumed; nothing if the end came first."""
