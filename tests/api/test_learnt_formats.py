@@ -14,6 +14,7 @@ from llguidance import LLMatcher, LLTokenizer
 from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.sampling_params import StructuredOutputsParams
 from octavo_api.text import grammar_check, grammars
+from octavo_api.text.formats.framed import FramedFormat
 from octavo_api.text.formats.sections import SectionedFormat
 from octavo_api.text.parsers.message import Message, MessageParser, blocks_of
 from octavo_api.text.parsers.reader import TAG, pieces_and_spaces
@@ -47,7 +48,12 @@ def calling(calls, **fields):
     return {"role": "assistant", "tool_calls": made, **fields}
 
 
-SOURCES = templates_to_try(TEMPLATES)
+STYLES = {
+    "indented": TEMPLATES["objects"].replace("arguments|tojson", "arguments|tojson(indent=4)"),
+    "sorted keys": TEMPLATES["objects"].replace("arguments|tojson", "arguments|tojson(sort_keys=true)"),
+    "a blank first": TEMPLATES["the name as a key"].replace("<|do|>", " <|do|>"),
+}
+SOURCES = templates_to_try(TEMPLATES | STYLES)
 
 
 @pytest.fixture(scope="module", params=SOURCES)
@@ -63,7 +69,10 @@ def written(model, message):
         message = message | {"tool_calls": message["tool_calls"][:1]}
     whole = model.template.render([QUESTION, message], False, tools=TOOLS, variables=THINKING).text
     prompt, answer = (pieces_and_spaces(each.rpartition(QUESTION["content"])[2]) for each in (model.prompt, whole))
-    return "".join(answer[len(os.path.commonprefix([prompt, answer])) :]).removesuffix("</s>")  # noqa: RUF071
+    shared = len(os.path.commonprefix([prompt, answer]))  # noqa: RUF071
+    if prompt[shared:] and answer[shared : shared + 1] == prompt[-1:]:  # a turn of instructions precedes its header
+        shared += 1
+    return "".join(answer[shared:]).removesuffix("</s>")
 
 
 def after_thought(model, calls):
@@ -163,6 +172,24 @@ def test_a_grammar_allows_its_own_calls_and_no_wrong_ones(model, mode):
     for wrong in ({"unit": "k"}, {"days": "many"}):
         allowed, _ = allowed_part(model, grammar, in_json([("get_weather", ARGUMENTS | wrong)]))
         assert not calls_in(read(model, allowed, None))
+
+
+def test_a_bare_call_within_code_is_text_for_the_parser_and_the_grammar(model):
+    tool_format = model.speaker.tool_format
+    if not (isinstance(tool_format, FramedFormat) and tool_format.starts != tool_format.triggers):
+        pytest.skip("it has no bare calls")
+    tag = tool_format.starts[-1]
+    call = after_thought(model, CALLS[:1]).replace(str(ARGUMENTS["place"]), json.dumps(ARGUMENTS["place"]))
+    example = f"As in:\n```\n{tag}{call.partition(tag)[2]}\n```\n"
+    assert bool(calls_in(read(model, example, None))) == (tool_format.trigger in example)  # some put it in each tag
+    speaker = grammars.Speaker(tool_format, None, model.speaker.added_tokens)
+    functions = [Function(**tool["function"], strict=True) for tool in TOOLS]
+    grammar = grammars.for_calls(functions, speaker, parallel=True, text=True)
+    is_spelt = not any(token in tag for token in speaker.added_tokens)  # or else only a call may have its token
+    prose = f"As in `{tag if is_spelt else 'ls'}`.\n"
+    allowed, may_end = allowed_part(model, grammar, prose + call)
+    assert (calls_in(read(model, allowed, None)), may_end) == (CALLS[:1], True)
+    assert "many" not in allowed_part(model, grammar, prose + tag + call.partition(tag)[2].replace("3", "many"))[0]
 
 
 def having(**properties):

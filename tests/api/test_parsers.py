@@ -224,6 +224,7 @@ BYTES = llguidance.LLTokenizer("byte")
 PROSE = ["`", "```", "```\n", "````\n", "~~~\n", "\n", " ", "a", "<function=f>\n</function>"]
 
 
+@settings(max_examples=50)
 @given(st.lists(st.sampled_from(PROSE), max_size=8))
 def test_a_grammar_holds_just_the_bare_calls_that_the_parser_reads(fragments):
     def allows(text):

@@ -139,11 +139,12 @@ class Answer(Run):
         (output,) = result.outputs
         self._count(place, result, output)
         is_last = output.finish_reason is not None
+        is_stopped = output.finish_reason == "stop"
         if len(output.token_ids) > LONG_TOKENS:
-            events = await off_loop("long replies", self._parser.feed, output.text, is_last)
+            events = await off_loop("long replies", self._parser.feed, output.text, is_last, is_stopped)
         else:
-            events = self._parser.feed(output.text, is_last)
-        has_calls = output.finish_reason == "stop" and self._parser.message.has_whole_calls
+            events = self._parser.feed(output.text, is_last, is_stopped)
+        has_calls = is_stopped and self._parser.message.has_whole_calls
         self.finish_reason = "tool_calls" if has_calls else output.finish_reason
         self.stop_string = output.stop_reason if isinstance(output.stop_reason, str) else None
         return events

@@ -153,9 +153,10 @@ class ChatFormat(_TokenNames):
     def chunk(self, index: int, result: RequestOutput, output: CompletionOutput) -> Json:
         parser = self._parsers[index]
         first_call = parser.message.num_calls
-        delta = self._delta(parser.feed(output.text, is_last=output.finish_reason is not None), first_call)
+        is_stopped = output.finish_reason == "stop"
+        delta = self._delta(parser.feed(output.text, output.finish_reason is not None, is_stopped), first_call)
         choice = {"delta": delta, "logprobs": None if output.logprobs is None else self._logprobs(output)}
-        if output.finish_reason == "stop" and parser.message.has_whole_calls:
+        if is_stopped and parser.message.has_whole_calls:
             return choice | {"finish_reason": self._reason_after_calls}
         return choice
 

@@ -20,6 +20,7 @@ from octavo_api.text.parsers.message import Schema
 from octavo_api.text.parsers.reader import TYPE, Parse, Reader, Sink, pieces_of
 
 _KEY_END = re.compile(r'[<>"\[\]\n]')
+_INDENT = r"[ \n]{1,64}"
 CDATA = "<![CDATA["
 _CDATA_END = "]]>"
 _PYTHON_TYPES: dict[str, type | tuple[type, ...]] = {
@@ -84,7 +85,10 @@ def separated(lark: Lark, items: list[tuple[str, bool]], comma: str) -> str:
     return f"({' | '.join(ways)}){'?' * is_optional}" if ways else ""
 
 
+@dataclass(frozen=True)
 class JsonArguments:
+    is_indented: bool = False
+    sorts_keys: bool = False
     literals = ""
 
     def read(self, reader: Reader, sink: Sink, schema: Schema) -> Parse[bool]:
@@ -96,11 +100,11 @@ class JsonArguments:
         return text.startswith("{")
 
     def rule(self, lark: Lark, schema: Schema, lenient: bool) -> str:
-        return lark.rule(json_rule(schema, lenient))
+        return lark.rule(json_rule(schema, lenient, _INDENT if self.is_indented else None, self.sorts_keys))
 
     def text_rule(self, lark: Lark, text: TextGrammar) -> str:
-        opening = lark.literal(f"{{{to_json(text.key)}:")
-        return f'{opening} " "? {text.quoted(lark)} "}}"'
+        indent = f"/{_INDENT}/?" * self.is_indented
+        return f'"{{" {indent} {lark.literal(f"{to_json(text.key)}:")} " "? {text.quoted(lark)} {indent} "}}"'
 
 
 @dataclass(frozen=True)

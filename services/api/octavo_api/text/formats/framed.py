@@ -33,6 +33,7 @@ class FramedFormat:
     optional_trigger: str = ""  # which may come before calls that need none
     other_trigger: str = ""  # another spelling of the trigger, which the model also uses
     space_after: str = ""  # which the template writes after the last call, so it must not commit the model to another
+    has_blank_before: bool = False  # the first call, as the template writes it
     before_id: str = ""  # which some releases of a model write after the name
 
     @cached_property
@@ -230,7 +231,8 @@ class FramedFormat:
 
     def _only_calls(self, lark: Lark, allowed: Allowed) -> list[str]:
         others = [self.opening.replace(self.trigger, self.other_trigger)] if self.other_trigger else []
-        return [self._calls(lark, opening, allowed) for opening in (self.opening, *others)]
+        blank = '" "? ' * self.has_blank_before
+        return [blank + self._calls(lark, opening, allowed) for opening in (self.opening, *others)]
 
     def _with_text(self, lark: Lark, allowed: Allowed) -> list[str]:
         """Text is free until a call begins."""

@@ -13,7 +13,7 @@ ANY_KEY = r"/[\w.-]+/"
 MAX_WRITTEN_BYTES = 8 << 20
 
 
-def json_rule(schema: Mapping[str, Any], lenient: bool, whitespace: str | None = None) -> str:
+def json_rule(schema: Mapping[str, Any], lenient: bool, whitespace: str | None = None, sort_keys: bool = False) -> str:
     """By default the only white space is one optional blank after a comma or colon, so a model cannot dawdle."""
     options: dict[str, Any]
     if whitespace:
@@ -22,7 +22,9 @@ def json_rule(schema: Mapping[str, Any], lenient: bool, whitespace: str | None =
         options = {"whitespace_flexible": False, "item_separator": ",[ ]?", "key_separator": ":[ ]?"}
     options["lenient"] = lenient
     options["coerce_one_of"] = lenient
-    return "%json " + json.dumps({**schema, "x-guidance": options})
+    return "%json " + json.dumps(
+        {**schema, "x-guidance": options}, sort_keys=sort_keys
+    )  # properties come in their order
 
 
 def pattern(literal: str) -> str:

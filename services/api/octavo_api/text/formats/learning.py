@@ -133,15 +133,18 @@ def _learn_sections(render: Render, marks: Marks, source: str) -> SectionedForma
 def _learn_calls(written_calls: Callable[[int], str], source: str) -> FramedFormat | None:
     for count in (2, 1):
         written = written_calls(count)
-        text = written.rstrip()
+        text = written.strip()
+        space_after = written[len(written.rstrip()) :]
         try:
-            learnt = replace(_derive(text, count), space_after=written.removeprefix(text))
+            learnt = replace(_derive(text, count), space_after=space_after, has_blank_before=f" {text}" in written)
         except ValueError:  # a known part is missing
             continue
         if not learnt.trigger and "<|python_tag|>" in source:
             learnt = replace(learnt, optional_trigger="<|python_tag|>")
         if isinstance(learnt.arguments, TaggedArguments) and CDATA in source:
             learnt = replace(learnt, arguments=replace(learnt.arguments, has_cdata=True))
+        if isinstance(learnt.arguments, JsonArguments) and "sort_keys=true" in source.lower():
+            learnt = replace(learnt, arguments=replace(learnt.arguments, sorts_keys=True))
         is_general = not any(known in learnt.literals for known in (*NAMES, *_ARGUMENTS))
         if is_general and _calls_in(learnt, text) == [(name, _ARGUMENTS) for name in NAMES[:count]]:
             return learnt
@@ -158,7 +161,7 @@ def learn_call_ends(render: Render, learnt: Learnt, result: Json) -> tuple[str, 
 
 def fits(guess: FramedFormat, render: Render, marks: Marks | None) -> bool:
     """Whether it reads the call that the template writes, if that writes any."""
-    text = _written_calls(render, marks, count=1)
+    text = _written_calls(render, marks, count=1).lstrip()
     return TEXT_VALUE not in text or _calls_in(guess, text).count((NAMES[0], _ARGUMENTS)) == 1
 
 
@@ -188,7 +191,7 @@ def _written_calls(render: Render, marks: Marks | None, count: int) -> str:
     tags = TAG.findall(text[last_value:])
     if tags and re.search("response|result|observation|eom", tags[-1]) and render([QUESTION, calling(1), result]):
         text = text.rpartition(tags[-1])[0]
-    return text.lstrip()
+    return text
 
 
 def _common_start(first: str, second: str) -> str:
@@ -226,7 +229,7 @@ def _derive(text: str, count: int) -> FramedFormat:
         after_name = after_name.removesuffix("{")
         last = "}"
     elif re.search(r'\{\s*"$', after_name):
-        arguments = JsonArguments()
+        arguments = JsonArguments(is_indented="\n" in after_text)
         after_name = after_name[: after_name.rindex("{")]
         last = closing[: closing.index("}") + 1]
     elif TAG.fullmatch(mark := after_text.partition("</alpha_key>")[0]):
