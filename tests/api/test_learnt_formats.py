@@ -51,6 +51,7 @@ def calling(calls, **fields):
 STYLES = {
     "indented": TEMPLATES["objects"].replace("arguments|tojson", "arguments|tojson(indent=4)"),
     "sorted keys": TEMPLATES["objects"].replace("arguments|tojson", "arguments|tojson(sort_keys=true)"),
+    "a blank in a header": TEMPLATES["harmony"].replace("<|constrain|>", "<|constrain|> "),
     "a blank first": TEMPLATES["the name as a key"].replace("<|do|>", " <|do|>"),
 }
 SOURCES = templates_to_try(TEMPLATES | STYLES)

@@ -44,7 +44,7 @@ class Harmony:
         """A call ends the output, with the end token `<|call|>`, so there is never a second."""
         aside = f"{lark.text_until(MARKS.close)} {lark.literal(_NEXT)}"
         asides = f"({lark.literal(MARKS.open)} {aside})? ({lark.literal(f'{SIGN}commentary{_BODY}')} {aside})?"
-        kind = f'(" " {lark.literal("<|constrain|>")} | " ")? "json"'
+        kind = f'(" " {lark.literal("<|constrain|>")} " "? | " ")? "json"'
         ways = [f"{lark.literal(_FINAL)} {allowed.answer}"] if allowed.answer else []
         if allowed.text:
             ways.append(f"{lark.literal(_FINAL)} {lark.text_without(MARKS.close)}?")
