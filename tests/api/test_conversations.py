@@ -233,6 +233,12 @@ def test_a_template_can_only_append_to_its_own_lists_and_pop_from_them(template_
         template.render([QUESTION], variables={"change": True})
 
 
+def test_a_loop_that_feeds_itself_runs_out_of_time(template_of):
+    template = template_of("{% set own = [1] %}{% for each in own if change and own.append(each) %}{% endfor %}.")
+    with pytest.raises(InvalidRequestError, match="takes more than"):
+        template.render([QUESTION], variables={"change": True})
+
+
 def random_conversation(chance):
     """Also the tool of each call, by the number that the call and its result share."""
     messages = [{"role": "system", "content": "Be brief."}] * chance.randrange(2)

@@ -226,10 +226,12 @@ def test_watchers_are_counted_and_crowd_out_no_probe(apart):
         wait_until(watch)
 
 
-def test_a_health_call_that_sends_nothing_is_ended(apart):
+@pytest.mark.parametrize("sent", [[], [b"\xff\xff"]])
+def test_a_health_call_that_sends_no_request_is_ended(apart, sent):
     silence = queue.Queue()
+    messages = itertools.chain(sent, iter(silence.get, None))
     with grpc.insecure_channel(apart[1].address) as channel, pytest.raises(grpc.RpcError) as error:
-        channel.stream_unary("/grpc.health.v1.Health/Check")(iter(silence.get, None), timeout=20)
+        channel.stream_unary("/grpc.health.v1.Health/Check")(messages, timeout=20)
     silence.put(None)
     assert error.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
 

@@ -75,6 +75,12 @@ def test_keys_that_ask_for_nothing_are_skipped(tmp_path, keys):
     assert config_with(tmp_path, "llama", **keys) == config_with(tmp_path, "llama")
 
 
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+def test_qwen3_coders_keys_say_what_its_family_does_anyway(tmp_path, family):
+    keys = {"use_qk_norm": True, "qkv_bias": False}
+    assert config_with(tmp_path, family, **keys).head_size == config_with(tmp_path, family).head_size
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
 def test_the_refusal_gives_the_override_that_clears_a_leftover(tmp_path, family):
     with pytest.raises(StartupError) as refusal:

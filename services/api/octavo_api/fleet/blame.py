@@ -22,6 +22,8 @@ def judge(jobs: Sequence[Job]) -> list[Job]:
             accused[job.trial].append(job)
     for trial, members in accused.items():
         if trial and trial.num_calls == 1 and len(suspected_calls) == 1:
+            for job in jobs:  # the others' runs were equal only because of these
+                job.probation = 0
             return members
         _split(members, depth=trial.depth + 1 if trial else 0)
     return []

@@ -228,6 +228,8 @@ class Fleet:
             if self._place([job]):
                 del self._held[job]
                 request_log.debug("offering a held request to %s", job.address, extra={"request_id": job.request_id})
+            elif self._awaits_its_trial(job):  # a replica may crash again before the next tick sees it
+                job.held_since = time.monotonic()
         for replica in self.replicas.values():
             if replica.draining:
                 self._evacuate(replica)
@@ -258,8 +260,7 @@ class Fleet:
 
     def try_elsewhere(self, job: Job) -> bool:
         """Move a job whose adapter or images a replica could not load. False if none is left to try."""
-        others = [replica for replica in self._ready if replica.address not in job.siblings.unable]
-        if not any(replica.can_take(job) for replica in others):
+        if not any(replica.suits(job) for replica in self._ready):
             return False
         self._move(job, kind="load", reason="a replica could not load its adapter or an image")
         return True
@@ -348,9 +349,7 @@ class Fleet:
             await asyncio.sleep(_TICK_SECONDS)
             now = time.monotonic()
             for job in list(self._held):
-                if self._awaits_its_trial(job):  # that is a queue, which moves
-                    job.held_since = now
-                elif now - job.held_since > timeout:
+                if now - job.held_since > timeout and not self._awaits_its_trial(job):  # that is a queue, which moves
                     problem = f"{self._obstacle(job)} after {timeout:g} s (--hold-timeout)"
                     self._fail(job, EngineUnavailableError(problem))
                 job.choice.wake()  # its reader keeps the connection alive

@@ -20,7 +20,6 @@ _CATCH_UP_SECONDS = 0.25  # a reader is slow only if it stays behind: one messag
 class Drawbacks(NamedTuple):
     """Reasons to prefer another replica for a job. They compare as a tuple, so the gravest comes first."""
 
-    could_not_load: bool
     cuts_output_short: bool
     has_trial: bool
     is_full: bool
@@ -96,7 +95,8 @@ class Replica:
         has_its_weights = not choice.has_begun or job.weights == self._weights_for(job)
         next_token = 0 if self.info.vector_size else 1
         fits_context = len(choice.request.prompt_tokens) + len(choice.tokens) + next_token <= self.info.max_model_len
-        return self.is_ready and has_its_weights and fits_context and job.needs <= self.features
+        has_its_needs = job.needs <= self.features and self.address not in job.siblings.unable
+        return self.is_ready and has_its_weights and fits_context and has_its_needs
 
     def can_take(self, job: Job) -> bool:
         """Whether the job may start here now. After a crash, it may have to wait even for a replica that suits it."""
@@ -105,7 +105,6 @@ class Replica:
     def drawbacks(self, job: Job) -> Drawbacks:
         request = job.choice.request
         return Drawbacks(
-            could_not_load=self.address in job.siblings.unable,
             cuts_output_short=len(request.prompt_tokens) + request.max_tokens > self.info.max_model_len,
             has_trial=bool(self._on_trial),
             is_full=self.num_requests >= self.info.max_requests,

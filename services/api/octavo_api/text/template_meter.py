@@ -63,6 +63,8 @@ def install(source: str) -> None:
             node.nodes = [_filtered(child, "count_written") for child in node.nodes]
         elif isinstance(node, nodes.For | nodes.Macro):
             node.body.insert(0, nodes.ExprStmt(_filtered(nodes.Const(None), "check_time")).set_lineno(node.lineno))
+        if isinstance(node, nodes.For) and node.test:  # which may skip the body for ever, if it appends to the list
+            node.test = _filtered(node.test, "check_time")
     template.root_render_func = environment.from_string(tree.set_environment(environment)).root_render_func
     template.is_metered = True
 
@@ -72,11 +74,12 @@ def _filtered(value: nodes.Expr, name: str) -> nodes.Filter:
 
 
 @pass_context  # or else Jinja would run it once, while compiling
-def _check_time(_context: object, _value: None) -> None:
+def _check_time(_context: object, value: Any) -> Any:
     check_wanted()
     budget = _budget.get()
     if budget and time.thread_time() > budget.deadline:
         raise OverBudgetError(f"it takes more than the {budget.seconds:g} s allowed for a request of this size")
+    return value
 
 
 @pass_context

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
 import grpc
+from google.protobuf.message import DecodeError
 from grpc_health.v1 import health
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
@@ -63,13 +64,13 @@ class Health:
 
 
 async def _read(context: Context) -> HealthCheckRequest:
-    with contextlib.suppress(TimeoutError):
+    with contextlib.suppress(DecodeError, TimeoutError):
         async with asyncio.timeout(_READ_SECONDS):
             data = await context.read()
         if isinstance(data, bytes) and len(data) <= MAX_REQUEST_BYTES:
             return HealthCheckRequest.FromString(data)
         del data  # the exception's traceback would keep it
-    await _refuse(context, f"a request may have {MAX_REQUEST_BYTES} bytes, and must come with its headers")
+    await _refuse(context, f"expected a HealthCheckRequest of at most {MAX_REQUEST_BYTES} bytes with the headers")
 
 
 async def _refuse(context: Context, reason: str) -> NoReturn:

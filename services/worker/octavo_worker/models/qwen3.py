@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import PositiveInt
 
@@ -18,6 +18,7 @@ class Qwen3(Qwen):
     model_type = "qwen3"
 
     head_dim: PositiveInt | None = 128
+    use_qk_norm: Literal[True] = True  # Qwen3-Coder's config says so
 
     def head_norms(self, layers: LayerCatalog, name: str) -> HeadNorms:
         return layers.head_norms(
