@@ -63,7 +63,8 @@ def install(source: str) -> None:
             node.nodes = [_filtered(child, "count_written") for child in node.nodes]
         elif isinstance(node, nodes.For | nodes.Macro):
             node.body.insert(0, nodes.ExprStmt(_filtered(nodes.Const(None), "check_time")).set_lineno(node.lineno))
-        if isinstance(node, nodes.For) and node.test:  # which may skip the body for ever, if it appends to the list
+        # A loop's filter may skip the body for ever, if it appends to the list.
+        if isinstance(node, nodes.For) and isinstance(node.test, nodes.Expr):
             node.test = _filtered(node.test, "check_time")
     template.root_render_func = environment.from_string(tree.set_environment(environment)).root_render_func
     template.is_metered = True
