@@ -122,7 +122,9 @@ def _run_rank(rank, model, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = collectives._interface_of("127.0.0.1")
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     collectives.connect = lambda *_: None
-    stand_in = SimpleNamespace(shard=Shard(rank, 2), machine=Shard(rank, 2), lasting_folder=None)
+    stand_in = SimpleNamespace(
+        shard=Shard(rank, 2), machine=Shard(rank, 2), local_rank=rank, local_size=2, lasting_folder=None
+    )
     in_process.Group = lambda _: stand_in
     worker = probes.load(model, cpu_threads=1, max_num_seqs=4)
     in_time = mixed_requests(Run(worker, model, may_postpone=False)).finish()

@@ -32,7 +32,9 @@ def _run_rank(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = collectives._interface_of("127.0.0.1")
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     collectives.connect = lambda *_: None
-    stand_in_group = SimpleNamespace(shard=Shard(rank, 2), machine=Shard(rank, 2), lasting_folder=None)
+    stand_in_group = SimpleNamespace(
+        shard=Shard(rank, 2), machine=Shard(rank, 2), local_rank=rank, local_size=2, lasting_folder=None
+    )
     in_process.Group = lambda _: stand_in_group
     results = {}
     for name, job in json.loads((folder / "jobs").read_text()).items():
