@@ -74,7 +74,8 @@ class Server(Service):
 
     def wait_until_idle(self):
         """No request is left, and no block is held."""
-        wait_until(lambda: self.metric("octavo_requests_in_flight") == self.metric("vllm:kv_cache_usage_perc") == 0)
+        gauges = "octavo_requests_in_flight", "vllm:kv_cache_usage_perc"
+        wait_until(lambda: all(self.metric(gauge) == 0 for gauge in gauges), seconds=90)
 
     def child(self, role, replica):
         (found,) = [
