@@ -11,10 +11,10 @@ from safetensors.torch import load_file
 
 from octavo_proto.steps import Sampling
 from octavo_runtime.errors import StartupError
+from octavo_worker.kernels.transfers import Event
 from octavo_worker.settings import SpeculativeConfig
 from octavo_worker.speculation.pacing import Acceptance
 from octavo_worker.step.results import PendingResult
-from octavo_worker.step.transfers import Event
 from tests.support import in_process, probes
 from tests.support.tiny_models import VOCAB_SIZE, edit_config, edit_tensors, save_model
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from octavo_proto.steps import Copy, Step
+from octavo_worker.kernels.transfers import Event, upload
 from octavo_worker.offload.breaker import Breaker
 from octavo_worker.offload.disk import DiskTier
 from octavo_worker.parallel.agreement import Agreement
-from octavo_worker.step.transfers import Event, upload
 
 _READ_SECONDS = 5  # after which computing the tokens again is the better bet
 # A step that does nothing else waits this long for the disk, or the engine would send step after step.

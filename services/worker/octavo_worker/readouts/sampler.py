@@ -9,9 +9,9 @@ from octavo_proto.sampling import PARAMETERS
 from octavo_proto.steps import Logprobs, NewRequest, Sampling
 from octavo_worker.kernels.interface import Batch, Kernels, TokenLogprobs
 from octavo_worker.kernels.sampling_tables import FLOAT_COLUMNS, INTEGER_COLUMNS, SamplingTables
+from octavo_worker.kernels.transfers import upload
 from octavo_worker.readouts.guides import needs_guide
 from octavo_worker.readouts.masks import mask_of, mask_words
-from octavo_worker.step.transfers import upload
 
 _GREEDY_BELOW = 1e-5  # a temperature
 # Parameters come as float64, and the kernels divide by them in float32. These are well inside its range.

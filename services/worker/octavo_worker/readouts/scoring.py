@@ -7,9 +7,9 @@ from torch import Tensor
 
 from octavo_proto.steps import PromptLogprobs
 from octavo_worker.kernels.interface import Kernels
+from octavo_worker.kernels.transfers import Download
 from octavo_worker.readouts.sampler import read_logprobs
 from octavo_worker.step.rows import Row
-from octavo_worker.step.transfers import Download
 
 
 @dataclass

@@ -13,12 +13,12 @@ import torch
 
 from octavo_proto.steps import NewRequest
 from octavo_worker.kernels.interface import PAGE, Kernels, Results
+from octavo_worker.kernels.transfers import upload
 from octavo_worker.layers.decoder import Model
 from octavo_worker.readouts.sampler import Sampler
 from octavo_worker.speculation.interface import Opening
 from octavo_worker.speculation.on_device import DeviceDrafter, guess_cost, share_guesses
 from octavo_worker.step.inputs import StepInputs, Tables
-from octavo_worker.step.transfers import upload
 
 POOL_PAGES = 32768 // PAGE  # of each cache group. A request that finds no room goes without guesses.
 # The most tokens in one pass. A long prompt is read over several steps, so that no stream pauses for it.

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from octavo_proto.steps import NewRequest
 from octavo_worker.kernels.interface import Kernels, Results
+from octavo_worker.kernels.transfers import upload
 from octavo_worker.layers.mtp import MtpLayer
 from octavo_worker.readouts.sampler import Sampler
 from octavo_worker.speculation.interface import Opening
 from octavo_worker.speculation.on_device import DeviceDrafter, guess_cost, share_guesses
 from octavo_worker.step.inputs import StepInputs
-from octavo_worker.step.transfers import upload
 
 
 class MtpHead(NamedTuple):

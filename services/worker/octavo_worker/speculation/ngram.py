@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from octavo_proto.steps import NewRequest
+from octavo_worker.kernels.transfers import upload
 from octavo_worker.settings import SpeculativeConfig
 from octavo_worker.speculation.interface import Opening
-from octavo_worker.step.transfers import upload
 
 _LONGEST_REST = 32  # steps
 

@@ -7,10 +7,10 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from octavo_worker.kernels.transfers import upload
 from octavo_worker.parallel import collectives
 from octavo_worker.speculation.pacing import Acceptance
 from octavo_worker.step.inputs import Tables
-from octavo_worker.step.transfers import upload
 
 # What one more token adds to a small step of the model, as a share of it.
 _CHECKING_COST = {"cpu": 0.08, "cuda": 0.02}

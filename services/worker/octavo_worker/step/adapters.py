@@ -7,9 +7,9 @@ import torch
 
 from octavo_worker.adapters.bank import AdapterBank
 from octavo_worker.kernels.interface import Batch, Kernels, RouterSpec
+from octavo_worker.kernels.transfers import upload
 from octavo_worker.step.loads import Loads
 from octavo_worker.step.rows import RequestRows, Work
-from octavo_worker.step.transfers import upload
 
 
 class AdapterInputs:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from octavo_proto.steps import NewRequest
 from octavo_worker.kernels.interface import Kernels, Results
+from octavo_worker.kernels.transfers import Download
 from octavo_worker.readouts.sampler import Sampler
 from octavo_worker.settings import SpeculativeConfig
 from octavo_worker.speculation.draft_model import Draft, DraftModelSpeculator
@@ -17,7 +18,6 @@ from octavo_worker.speculation.ngram import NgramSpeculator
 from octavo_worker.step.inputs import StepInputs
 from octavo_worker.step.results import PendingResult
 from octavo_worker.step.rows import RequestRows, Row, Work
-from octavo_worker.step.transfers import Download
 from octavo_worker.step.verifier import Guessed
 
 # From this many tokens in a step, a guess costs about as much as it can save.

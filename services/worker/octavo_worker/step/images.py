@@ -12,10 +12,10 @@ from torch import Tensor
 
 from octavo_proto.steps import NewRequest
 from octavo_worker.kernels.interface import Batch, ImageRows, Kernels
+from octavo_worker.kernels.transfers import upload
 from octavo_worker.parallel import collectives
 from octavo_worker.step.loads import Loads
 from octavo_worker.step.rows import ImageRun, Row, Work
-from octavo_worker.step.transfers import upload
 from octavo_worker.vision.description import Vision
 
 # The buffer's lines

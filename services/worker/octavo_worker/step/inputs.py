@@ -9,7 +9,7 @@ from torch import Tensor
 
 from octavo_worker.kernels.interface import Batch, Tiles
 from octavo_worker.kernels.recurrence import StateRuns
-from octavo_worker.step.transfers import upload
+from octavo_worker.kernels.transfers import upload
 from octavo_worker.step.verifier import Verifier
 
 # The buffer's lines. These have an entry for each token:

@@ -9,6 +9,7 @@ from torch import Tensor
 from octavo_proto.steps import Capacity, NewRequest, Sampling, Step
 from octavo_runtime.pooling import Pooling
 from octavo_worker.kernels.interface import Kernels, Results
+from octavo_worker.kernels.transfers import Download, Event, upload
 from octavo_worker.layers.decoder import Model
 from octavo_worker.offload.copier import Copier
 from octavo_worker.readouts.grammars import Grammars
@@ -17,7 +18,6 @@ from octavo_worker.step.loads import Loads
 from octavo_worker.step.results import PendingResult
 from octavo_worker.step.rows import RequestRows
 from octavo_worker.step.states import StateInputs
-from octavo_worker.step.transfers import Download, Event, upload
 
 
 class PoolingRunner:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 
 from octavo_proto.steps import StepResult
+from octavo_worker.kernels.transfers import Download, Event
 from octavo_worker.readouts.sampler import read_logprobs
 from octavo_worker.readouts.scoring import PendingScores
 from octavo_worker.step.rows import Row
-from octavo_worker.step.transfers import Download, Event
 
 _CAUSES = "its weights are damaged, or its activations overflow its --dtype"
 NOT_FINITE = f"the model computed logits that are NaN or infinite: {_CAUSES}"

@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike
 
 from octavo_proto.steps import Capacity, NewRequest, Step
 from octavo_worker.kernels.interface import PAGE
+from octavo_worker.kernels.transfers import upload
 from octavo_worker.readouts.guides import Guide
 from octavo_worker.speculation.interface import Drafter
 from octavo_worker.step.inputs import Tables
-from octavo_worker.step.transfers import upload
 from octavo_worker.step.verifier import Verifier
 
 

@@ -8,6 +8,7 @@ import torch
 from octavo_proto.steps import Capacity, NewRequest, Sampling, Step
 from octavo_worker.adapters.bank import AdapterBank
 from octavo_worker.kernels.interface import Kernels, Results
+from octavo_worker.kernels.transfers import Download, Event
 from octavo_worker.layers.decoder import Model
 from octavo_worker.offload.copier import Copier
 from octavo_worker.readouts.grammars import Grammars
@@ -27,7 +28,6 @@ from octavo_worker.step.pooling_runner import PoolingRunner
 from octavo_worker.step.results import PendingResult
 from octavo_worker.step.rows import RequestRows, Work
 from octavo_worker.step.states import StateInputs
-from octavo_worker.step.transfers import Download, Event
 
 _MAX_SCORED_ROWS = 64
 

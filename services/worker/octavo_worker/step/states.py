@@ -12,8 +12,8 @@ import torch
 from octavo_proto.steps import Capacity, Snapshot, Step
 from octavo_worker.kernels.interface import PAGE
 from octavo_worker.kernels.recurrence import Run, StateRuns
+from octavo_worker.kernels.transfers import upload
 from octavo_worker.step.rows import RequestRows, Work, pages_of
-from octavo_worker.step.transfers import upload
 
 
 class StateInputs:

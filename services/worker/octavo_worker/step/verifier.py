@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from octavo_worker.kernels.interface import Batch
-from octavo_worker.step.transfers import upload
+from octavo_worker.kernels.transfers import upload
 
 
 class Guessed(NamedTuple):
