@@ -1,7 +1,7 @@
 """The messages between Octavo's processes, and the limits that all of them agree on."""
 
-# Raised only by a change that the previous release cannot talk to.
-PROTOCOL_VERSION = 1
+# Both links refuse a peer with any other. Raise it with every change to engine.proto or steps.py.
+PROTOCOL_VERSION = 2
 
 SECRET_METADATA_KEY = "octavo-secret-bin"
 

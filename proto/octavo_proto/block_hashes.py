@@ -42,6 +42,6 @@ def short_hash(block_hash: bytes) -> int:
     return int.from_bytes(block_hash[:8], "little")
 
 
-def fork_hash(block_hash: bytes) -> bytes:
+def snapshot_hash(block_hash: bytes) -> bytes:
     """What an engine reports if it has the window, or the recurrent state, for a start after this block."""
     return block_hash[::-1]

@@ -180,7 +180,7 @@ class ThinkingBudget(_message.Message):
     def __init__(self, max_tokens: _Optional[int] = ..., open_tokens: _Optional[_Iterable[int]] = ..., close_tokens: _Optional[_Iterable[int]] = ..., starts_open: _Optional[bool] = ...) -> None: ...
 
 class EngineMessage(_message.Message):
-    __slots__ = ("replica", "ids", "tokens", "logprobs", "cached_tokens", "finished", "status", "deferred_ids", "failed", "prompt_logprobs", "model_faults", "started_ids", "vectors", "prompt_seconds")
+    __slots__ = ("replica", "ids", "tokens", "logprobs", "cached_tokens", "finished", "status", "failed", "prompt_logprobs", "model_faults", "started_ids", "vectors", "prompt_seconds")
     class LogprobsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -237,7 +237,6 @@ class EngineMessage(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
-    DEFERRED_IDS_FIELD_NUMBER: _ClassVar[int]
     FAILED_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FAULTS_FIELD_NUMBER: _ClassVar[int]
@@ -251,14 +250,13 @@ class EngineMessage(_message.Message):
     cached_tokens: _containers.ScalarMap[int, int]
     finished: _containers.ScalarMap[int, FinishReason]
     status: Status
-    deferred_ids: _containers.RepeatedScalarFieldContainer[int]
     failed: _containers.ScalarMap[int, str]
     prompt_logprobs: _containers.MessageMap[int, PromptLogprobs]
     model_faults: _containers.RepeatedScalarFieldContainer[int]
     started_ids: _containers.RepeatedScalarFieldContainer[int]
     vectors: _containers.ScalarMap[int, bytes]
     prompt_seconds: _containers.ScalarMap[int, float]
-    def __init__(self, replica: _Optional[_Union[Replica, _Mapping]] = ..., ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ..., cached_tokens: _Optional[_Mapping[int, int]] = ..., finished: _Optional[_Mapping[int, FinishReason]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., deferred_ids: _Optional[_Iterable[int]] = ..., failed: _Optional[_Mapping[int, str]] = ..., prompt_logprobs: _Optional[_Mapping[int, PromptLogprobs]] = ..., model_faults: _Optional[_Iterable[int]] = ..., started_ids: _Optional[_Iterable[int]] = ..., vectors: _Optional[_Mapping[int, bytes]] = ..., prompt_seconds: _Optional[_Mapping[int, float]] = ...) -> None: ...
+    def __init__(self, replica: _Optional[_Union[Replica, _Mapping]] = ..., ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ..., cached_tokens: _Optional[_Mapping[int, int]] = ..., finished: _Optional[_Mapping[int, FinishReason]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., failed: _Optional[_Mapping[int, str]] = ..., prompt_logprobs: _Optional[_Mapping[int, PromptLogprobs]] = ..., model_faults: _Optional[_Iterable[int]] = ..., started_ids: _Optional[_Iterable[int]] = ..., vectors: _Optional[_Mapping[int, bytes]] = ..., prompt_seconds: _Optional[_Mapping[int, float]] = ...) -> None: ...
 
 class PromptLogprobs(_message.Message):
     __slots__ = ("tokens",)
@@ -297,7 +295,7 @@ class Logprobs(_message.Message):
     def __init__(self, logprob: _Optional[float] = ..., rank: _Optional[int] = ..., top_tokens: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Replica(_message.Message):
-    __slots__ = ("protocol", "model", "revision", "tokenizer_hash", "dtype", "vocab_size", "max_model_len", "config_hash", "weights_hash", "quantization", "block_size", "max_requests", "schedules_by_priority", "features", "max_running", "resumes_at_forks", "vector_size", "image_settings", "image_arithmetic")
+    __slots__ = ("protocol", "model", "revision", "tokenizer_hash", "dtype", "vocab_size", "max_model_len", "config_hash", "weights_hash", "quantization", "block_size", "max_requests", "schedules_by_priority", "max_running", "resumes_at_snapshots", "vector_size", "image_settings", "image_arithmetic", "takes_adapters")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
@@ -311,12 +309,12 @@ class Replica(_message.Message):
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     SCHEDULES_BY_PRIORITY_FIELD_NUMBER: _ClassVar[int]
-    FEATURES_FIELD_NUMBER: _ClassVar[int]
     MAX_RUNNING_FIELD_NUMBER: _ClassVar[int]
-    RESUMES_AT_FORKS_FIELD_NUMBER: _ClassVar[int]
+    RESUMES_AT_SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     VECTOR_SIZE_FIELD_NUMBER: _ClassVar[int]
     IMAGE_SETTINGS_FIELD_NUMBER: _ClassVar[int]
     IMAGE_ARITHMETIC_FIELD_NUMBER: _ClassVar[int]
+    TAKES_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     model: str
     revision: str
@@ -330,10 +328,10 @@ class Replica(_message.Message):
     block_size: int
     max_requests: int
     schedules_by_priority: bool
-    features: _containers.RepeatedScalarFieldContainer[str]
     max_running: int
-    resumes_at_forks: bool
+    resumes_at_snapshots: bool
     vector_size: int
     image_settings: str
     image_arithmetic: str
-    def __init__(self, protocol: _Optional[int] = ..., model: _Optional[str] = ..., revision: _Optional[str] = ..., tokenizer_hash: _Optional[str] = ..., dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., config_hash: _Optional[str] = ..., weights_hash: _Optional[str] = ..., quantization: _Optional[str] = ..., block_size: _Optional[int] = ..., max_requests: _Optional[int] = ..., schedules_by_priority: _Optional[bool] = ..., features: _Optional[_Iterable[str]] = ..., max_running: _Optional[int] = ..., resumes_at_forks: _Optional[bool] = ..., vector_size: _Optional[int] = ..., image_settings: _Optional[str] = ..., image_arithmetic: _Optional[str] = ...) -> None: ...
+    takes_adapters: bool
+    def __init__(self, protocol: _Optional[int] = ..., model: _Optional[str] = ..., revision: _Optional[str] = ..., tokenizer_hash: _Optional[str] = ..., dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., config_hash: _Optional[str] = ..., weights_hash: _Optional[str] = ..., quantization: _Optional[str] = ..., block_size: _Optional[int] = ..., max_requests: _Optional[int] = ..., schedules_by_priority: _Optional[bool] = ..., max_running: _Optional[int] = ..., resumes_at_snapshots: _Optional[bool] = ..., vector_size: _Optional[int] = ..., image_settings: _Optional[str] = ..., image_arithmetic: _Optional[str] = ..., takes_adapters: _Optional[bool] = ...) -> None: ...

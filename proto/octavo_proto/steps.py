@@ -1,14 +1,12 @@
 """The link between an engine and its worker: MessagePack over ZeroMQ.
 
-Adjacent releases must interoperate. Unknown fields are skipped, so add fields with defaults, and declare each in
-features.py.
+Both ends must have the same PROTOCOL_VERSION, so raise it with any change to these messages.
 """
 
 import math
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct, defstruct
-from msgspec.structs import replace
 
 from octavo_proto.sampling import PARAMETERS
 
@@ -21,12 +19,12 @@ else:
 
 
 class ThinkingBudget(Struct):
-    """As in engine.proto."""
+    """Once a thought has `max_tokens` tokens, `close_tokens` are forced."""
 
     max_tokens: int
     open_tokens: list[int]
     close_tokens: list[int]
-    starts_open: bool
+    starts_open: bool  # the prompt ends inside a thought
 
 
 class Sampling(_Parameters, Struct, omit_defaults=True):
@@ -45,12 +43,12 @@ class Sampling(_Parameters, Struct, omit_defaults=True):
 
 
 class Image(Struct):
-    """As in engine.proto."""
+    """Its embeddings take the place of some runs of the prompt's tokens."""
 
     id: int  # of one that has been loaded
     starts: list[int]
     run_length: int
-    columns: int
+    columns: int  # of the grid that a run fills; 0 if the model has no positions on a grid
 
 
 class NewRequest(Struct, omit_defaults=True):
@@ -60,17 +58,15 @@ class NewRequest(Struct, omit_defaults=True):
     tokens: list[int]  # the prompt, then any output
     prompt_length: int
     computed: int  # how many of `tokens` are already in `blocks`
-    blocks: list[int]  # of the first cache group
+    blocks: list[list[int]]  # by cache group
     sampling: Sampling
     max_length: int = 0  # of `tokens`; speculation must not pass it
-    grammar: int = 0  # the id of one that has been compiled
+    grammar: int = 0  # the id of one that has been loaded
     scored: int = 0  # prompt tokens that need no logprobs
     # Whose turn its masks take
     tenant: str = ""
     call: int = 0
-    # The other groups' blocks. An engine that knows of no groups sends none: its blocks span all layers.
-    more_blocks: list[list[int]] = []
-    token_types: list[int] = []  # as in engine.proto
+    token_types: list[int] = []  # for a model that pools: which text of a pair each token belongs to
     images: list[Image] = []
     adapter: int = 0  # the id of one that has been loaded
 
@@ -102,9 +98,8 @@ class Step(Struct, tag=True, omit_defaults=True):
 
     released: list[int] = []  # finished, aborted or preempted
     new: list[NewRequest] = []
-    new_blocks: dict[int, list[int]] = {}
+    new_blocks: dict[int, list[list[int]]] = {}  # by request, then by cache group
     counts: dict[int, int] = {}  # tokens to compute for each request
-    more_blocks: dict[int, list[list[int]]] = {}  # as `new_blocks`, for the cache groups after the first
     restores: list[Snapshot] = []  # the states that new requests start from
     snapshots: list[Snapshot] = []  # to take among this step's tokens; at most `max_num_seqs`
     copies: list[Copy] = []  # in order
@@ -124,7 +119,7 @@ class PromptLogprobs(Struct):
 
 
 class StepResult(Struct, tag=True, omit_defaults=True):
-    """tokens[i] continues request ids[i]. A request inside its prompt has none, and one that guessed right several."""
+    """tokens[i] continues request ids[i]. One inside its prompt has none, and one with accepted drafts several."""
 
     ids: list[int] = []
     tokens: list[int] = []
@@ -137,46 +132,38 @@ class StepResult(Struct, tag=True, omit_defaults=True):
     postponed: list[int] = []
     drafted: int = 0
     accepted: int = 0
-    vectors: dict[int, bytes] = {}  # as in engine.proto
+    vectors: dict[int, bytes] = {}  # from a model that pools: float32. Each ends its request, which gets no token.
     copied: dict[int, bool] = {}  # by id: the writes and reads that have ended, and whether each succeeded
 
 
-class Compile(Struct, tag=True, omit_defaults=True):
-    """Answered with Compiled, whenever that is done."""
-
-    id: int
-    grammar: str
+class GrammarSource(Struct, tag=True, omit_defaults=True):
+    grammar: str  # in llguidance's format
     vocabulary_key: bytes
-    tokenizer: bytes = b""  # with `end_tokens`, as in engine.proto; sent only with a key's first use
-    end_tokens: list[int] = []
-    forget: list[int] = []  # earlier grammars
+    # The vocabulary is sent only with its key's first use.
+    tokenizer: bytes = b""  # a tokenizer.json, compressed with zlib
+    end_tokens: list[int] = []  # allowed once the grammar is satisfied
 
 
-class Compiled(Struct, tag=True):
-    id: int
-    error: str = ""
-
-
-class LoadImage(Struct, tag=True):
-    """Answered with Loaded, whenever that is done."""
-
-    id: int
-    data: bytes
+class ImageSource(Struct, tag=True):
+    data: bytes  # the file
     num_tokens: int
-    forget: list[int] = []  # earlier images and adapters
 
 
-class LoadAdapter(Struct, tag=True):
-    """As LoadImage. The other fields are as in engine.proto."""
-
-    id: int
-    digest: bytes
-    source: str
-    revision: str
-    forget: list[int] = []
+class AdapterSource(Struct, tag=True):
+    digest: bytes  # of its content; a worker that finds other content refuses it
+    source: str  # a folder or a Hub id
+    revision: str  # the Hub commit; empty for a folder
 
 
-Load = LoadImage | LoadAdapter
+Resource = GrammarSource | ImageSource | AdapterSource
+
+
+class Load(Struct, tag=True):
+    """Has the worker prepare what a request needs before it can run. Answered with Loaded, whenever that is done."""
+
+    id: int  # never 0, and never used twice in one attachment
+    resource: Resource
+    forget: list[int] = []  # the ids of earlier resources, of any kind
 
 
 class Loaded(Struct, tag=True):
@@ -186,10 +173,9 @@ class Loaded(Struct, tag=True):
 
 
 class Attach(Struct, tag=True):
-    """An engine's first message. The worker forgets all requests and answers with WorkerInfo."""
+    """An engine's first message. The worker forgets all requests and answers with WorkerInfo, or else with Busy."""
 
     protocol: int
-    features: frozenset[str] = frozenset()  # the engine's
 
 
 class CacheSpec(Struct, frozen=True):
@@ -211,20 +197,17 @@ class Capacity(Struct, frozen=True):
     max_num_seqs: int
     max_num_batched_tokens: int
     max_draft_tokens: int = 0
-    groups: tuple[CacheSpec, ...] = ()  # none is one group, with no window
+    groups: tuple[CacheSpec, ...] = (CacheSpec(),)
     state_blocks: int = 0  # of a request's recurrent state, which is one more group after those
-    vector_size: int = 0  # as in engine.proto
+    vector_size: int = 0  # if not 0, the model pools: it answers each prompt with so many numbers
     whole_prompts: bool = False  # a prompt is computed in one step, and so shares no block
     image_tokens: int = 0  # whose embeddings the worker has room to keep
     longest_run: int = 0  # if an image's tokens see each other: a run of them, of at most so many, goes in one step
-    max_adapters: int = 0  # among the running requests
-    host_blocks: int = 0  # room for evicted blocks, each of one group
-    disk_blocks: int = 0  # likewise
+    max_adapters: int = 0  # among the running requests; 0 if it takes none
+    # Room for evicted blocks, each of one group
+    host_blocks: int = 0
+    disk_blocks: int = 0
     fetched_blocks: int = 0  # the most to bring back in one step, so that it stays short
-
-    def without_groups(self) -> Self:
-        """For an engine that knows of none. Its windows free nothing, so a shorter context may be all that fits."""
-        return replace(self, groups=(), max_model_len=min(self.max_model_len, self.num_blocks * self.block_size))
 
 
 class WorkerInfo(Struct, tag=True):
@@ -238,9 +221,9 @@ class WorkerInfo(Struct, tag=True):
     config_hash: str = ""
     weights_hash: str = ""
     quantization: str = ""
-    features: frozenset[str] = frozenset()  # the worker's
-    image_settings: str = ""  # these two as in engine.proto
-    image_arithmetic: str = ""
+    # These two are only compared, and are empty if the worker takes no images.
+    image_settings: str = ""  # how it resizes them
+    image_arithmetic: str = ""  # what else decides their embeddings' bits
     on_disk: list[bytes] = []  # the keys of the disk tier, least recently written first
 
 
@@ -256,5 +239,5 @@ class Presence(Struct, tag=True):
     draining: bool = False
 
 
-ToWorker = Attach | Step | Compile | LoadImage | LoadAdapter
-ToEngine = WorkerInfo | StepResult | Busy | Presence | Compiled | Loaded
+ToWorker = Attach | Step | Load
+ToEngine = WorkerInfo | StepResult | Busy | Presence | Loaded
