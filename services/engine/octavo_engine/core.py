@@ -18,7 +18,7 @@ from octavo_engine.scheduling.scheduler import STEPS_IN_FLIGHT, Scheduler
 from octavo_engine.settings import EngineSettings
 from octavo_proto import HEARTBEAT_SECONDS
 from octavo_proto import engine_pb2 as pb
-from octavo_proto.steps import Compiled, Loaded, PromptLogprobs, Step, StepResult, WorkerInfo
+from octavo_proto.steps import Loaded, PromptLogprobs, Step, StepResult, WorkerInfo
 
 log = logging.getLogger(__name__)
 
@@ -160,10 +160,12 @@ class EngineCore:
             totals=self._metrics.totals,
             on_disk=worker.on_disk,
         )
-        self._grammars = Grammars(send=self._connection.send)
+        ids = itertools.count(1)
+        self._grammars = Grammars(send=self._connection.send, ids=ids)
         self._loads = Loads(
             image_tokens=worker.capacity.image_tokens,
             send=self._connection.send,
+            ids=ids,
             start=self._scheduler.add,
             fail=self._fail,
         )
@@ -192,8 +194,6 @@ class EngineCore:
                 self._fail(request_id, reason, is_model_fault=request_id in result.model_faults)
         outputs = self._scheduler.update(result)
         self._dispatch()  # before delivering, so that the worker is never kept waiting
-        if result.vectors:
-            self._gateways.send_vectors(result.vectors)
         for request_id in outputs.begun:
             self._gateways.send_timing(request_id, prompt_seconds=self._metrics.note_begun(request_id))
         self._gateways.deliver(outputs)
@@ -205,7 +205,7 @@ class EngineCore:
             self._dispatch()
         self._note_progress()
 
-    def grammar_compiled(self, answer: Compiled) -> None:
+    def grammar_compiled(self, answer: Loaded) -> None:
         for request in self._grammars.compiled(answer):
             if answer.error:
                 self._fail(request.id, answer.error)
@@ -215,6 +215,9 @@ class EngineCore:
         self._note_progress()
 
     def loaded(self, answer: Loaded) -> None:
+        if answer.id in self._grammars._by_id:
+            self.grammar_compiled(answer)
+            return
         self._loads.loaded(answer)
         self._dispatch()
         self._note_progress()

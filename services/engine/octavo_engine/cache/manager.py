@@ -7,8 +7,8 @@ from octavo_engine.cache.groups import CacheGroup, FullGroup, StateGroup, Window
 from octavo_engine.cache.snapshots import Snapshots
 from octavo_engine.cache.tiers import Tiers
 from octavo_engine.scheduling.request import BlockTable, Request
-from octavo_proto.block_hashes import HASH_BYTES, extend_hashes, fork_hash
-from octavo_proto.steps import CacheSpec, Capacity, Step
+from octavo_proto.block_hashes import HASH_BYTES, extend_hashes, snapshot_hash
+from octavo_proto.steps import Capacity, Step
 
 # For each group, the blocks that were appended to a request's table.
 Added = list[list[int]]
@@ -31,7 +31,7 @@ class KVCacheManager:
     """Gives each request a table of blocks for each group, from one pool, sharing the blocks of a common prefix."""
 
     def __init__(self, capacity: Capacity, prefix_caching: bool, on_disk: Iterable[bytes] = ()) -> None:
-        specs = capacity.groups or (CacheSpec(),)
+        specs = capacity.groups
         self.pool = BlockPool(capacity.num_blocks * len(specs))
         self.block_size = capacity.block_size
         self._capacity = capacity
@@ -167,7 +167,7 @@ class KVCacheManager:
             if len(key) == HASH_BYTES:
                 routed[key] = is_held
             elif key[HASH_BYTES:] == self._groups[-1].tag:
-                routed[fork_hash(key[:HASH_BYTES])] = is_held
+                routed[snapshot_hash(key[:HASH_BYTES])] = is_held
         return routed
 
     def _blocks_for(self, length: int) -> int:

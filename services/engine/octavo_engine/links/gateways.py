@@ -113,6 +113,12 @@ class Gateways:
     def deliver(self, outputs: Outputs) -> None:
         """Send each gateway its share of a step's tokens."""
         owners = list(map(self._owners.__getitem__, outputs.ids))
+        for request_id, vector in outputs.vectors.items():
+            gateway_id = self._gateway_ids[request_id]
+            message = pb.EngineMessage(vectors={gateway_id: vector}, finished={gateway_id: pb.FINISH_REASON_LENGTH})
+            if cached := outputs.begun[request_id]:
+                message.cached_tokens[gateway_id] = cached
+            self._owners[request_id].outbox.put(message)
         if len(set(owners)) == 1:  # the usual case, with nothing to split
             owners[0].outbox.put(outputs.renamed(self._gateway_ids))
         else:

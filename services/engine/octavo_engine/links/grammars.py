@@ -4,15 +4,14 @@ The worker cannot interrupt a compilation, and a compiled grammar takes up to 20
 grammars queue here, each tenant's apart from the others', and its large ones apart from its small.
 """
 
-import itertools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from hashlib import sha256
 
 from octavo_engine.scheduling.request import Request
 from octavo_proto import engine_pb2 as pb
-from octavo_proto.steps import Compile, Compiled
+from octavo_proto.steps import GrammarSource, Load, Loaded
 
 _LARGE_CHARACTERS = 16 << 10
 # For each queue
@@ -35,7 +34,7 @@ class _Grammar:
 
 @dataclass
 class _Queue:
-    waiting: dict[_Grammar, tuple[Compile, pb.Vocabulary]] = field(default_factory=dict)  # oldest first
+    waiting: dict[_Grammar, tuple[GrammarSource, pb.Vocabulary]] = field(default_factory=dict)  # oldest first
     num_compiling: int = 0
     characters: int = 0  # of its grammars that are compiling or in use
 
@@ -43,9 +42,9 @@ class _Queue:
 class Grammars:
     """The grammars that one worker has compiled or is to compile, and the requests that use each."""
 
-    def __init__(self, send: Callable[[Compile], None]) -> None:
+    def __init__(self, send: Callable[[Load], None], ids: Iterator[int]) -> None:
         self._send = send
-        self._ids = itertools.count(1)  # 0 means no grammar
+        self._ids = ids  # 0 means no grammar
         self._by_key: dict[bytes, _Grammar] = {}
         self._by_id: dict[int, _Grammar] = {}
         self._by_request: dict[int, _Grammar] = {}
@@ -62,7 +61,7 @@ class Grammars:
             grammar = _Grammar(id=next(self._ids), key=key, size=len(text), queue=queue)
             self._by_key[key] = grammar
             self._by_id[grammar.id] = grammar
-            queue.waiting[grammar] = Compile(id=grammar.id, grammar=text, vocabulary_key=vocabulary_key), vocabulary
+            queue.waiting[grammar] = GrammarSource(grammar=text, vocabulary_key=vocabulary_key), vocabulary
         elif grammar in self._spares:
             del self._spares[grammar]
             grammar.queue = queue
@@ -73,7 +72,7 @@ class Grammars:
         self._advance(queue)
         return grammar.is_compiled
 
-    def compiled(self, answer: Compiled) -> list[Request]:
+    def compiled(self, answer: Loaded) -> list[Request]:
         """The requests that were waiting for this answer."""
         grammar = self._by_id[answer.id]
         grammar.is_compiled = True
@@ -109,12 +108,11 @@ class Grammars:
             message, vocabulary = queue.waiting.pop(grammar)
             queue.num_compiling += 1
             queue.characters += grammar.size
-            message.forget = self._evict()
             if message.vocabulary_key not in self._sent_vocabularies:
                 self._sent_vocabularies.add(message.vocabulary_key)
                 message.tokenizer = vocabulary.tokenizer
                 message.end_tokens = list(vocabulary.end_tokens)
-            self._send(message)
+            self._send(Load(grammar.id, message, self._evict()))
 
     def _evict(self) -> list[int]:
         """Drop the spares but for the most recent, and return their ids."""

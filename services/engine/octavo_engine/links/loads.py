@@ -4,14 +4,13 @@ The worker keeps a request's images until it ends, since a preempted request com
 while its room for images is taken. It encodes one image at a time. Tenants take turns at both.
 """
 
-import itertools
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from octavo_engine.scheduling.request import Request
 from octavo_proto import engine_pb2 as pb
-from octavo_proto.steps import Image, Load, LoadAdapter, Loaded, LoadImage
+from octavo_proto.steps import AdapterSource, Image, ImageSource, Load, Loaded
 
 _SPARE_ADAPTERS = 16  # that stay loaded although no request uses them
 
@@ -72,6 +71,7 @@ class Loads:
         self,
         image_tokens: int,
         send: Callable[[Load], None],
+        ids: Iterator[int],
         start: Callable[[Request], None],
         fail: Callable[[int, str, bool], None],
     ) -> None:
@@ -79,7 +79,7 @@ class Loads:
         self._send = send
         self._start = start
         self._fail = fail
-        self._ids = itertools.count(1)  # 0 means no adapter
+        self._ids = ids  # 0 means no adapter
         self._by_key: dict[_Key, _Item] = {}
         self._loading: dict[int, _Item] = {}  # by id
         self._spares: dict[_Item, None] = {}  # loaded and unused, least recently used first
@@ -155,7 +155,7 @@ class Loads:
         for image in message.images:
             item, is_new = self._use(request, _key_of(image))
             if is_new:
-                item.unsent = LoadImage(id=item.id, data=image.data, num_tokens=item.tokens)
+                item.unsent = Load(item.id, ImageSource(data=image.data, num_tokens=item.tokens))
             placed = Image(id=item.id, starts=list(image.starts), run_length=image.run_length, columns=image.columns)
             request.images.append(placed)
         if message.HasField("adapter"):
@@ -163,9 +163,7 @@ class Loads:
             item, is_new = self._use(request, (adapter.digest, 0))
             request.adapter = item.id
             if is_new:  # it takes no turn, since it need not wait for any image
-                item.unsent = LoadAdapter(
-                    id=item.id, digest=adapter.digest, source=adapter.source, revision=adapter.revision
-                )
+                item.unsent = Load(item.id, AdapterSource(adapter.digest, adapter.source, adapter.revision))
                 self._load(item)
         if self._next_unsent(request):
             self._line_for_encoding.join(request)

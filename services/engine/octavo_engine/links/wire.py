@@ -9,7 +9,7 @@ from msgspec.structs import asdict, replace
 from octavo_engine.scheduling.outputs import Outputs
 from octavo_engine.scheduling.request import Request
 from octavo_engine.settings import SchedulingSettings
-from octavo_proto import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, PROTOCOL_VERSION, features
+from octavo_proto import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, PROTOCOL_VERSION
 from octavo_proto import engine_pb2 as pb
 from octavo_proto.block_hashes import HASH_BYTES, marks_of
 from octavo_proto.sampling import PARAMETERS
@@ -38,18 +38,14 @@ def greeting(worker: WorkerInfo, settings: SchedulingSettings) -> pb.EngineMessa
         block_size=worker.capacity.block_size,
         max_requests=settings.max_num_queued_reqs,
         schedules_by_priority=settings.scheduling_policy == "priority",
-        features=sorted(_features_with(worker)),
         max_running=worker.capacity.max_num_seqs,
-        resumes_at_forks=bool(worker.capacity.state_blocks) or len(worker.capacity.groups) > 1,
+        resumes_at_snapshots=bool(worker.capacity.state_blocks) or len(worker.capacity.groups) > 1,
         vector_size=worker.capacity.vector_size,
         image_settings=worker.image_settings,
         image_arithmetic=worker.image_arithmetic,
+        takes_adapters=worker.capacity.max_adapters > 0,
     )
     return pb.EngineMessage(replica=replica)
-
-
-def _features_with(worker: WorkerInfo) -> frozenset[str]:
-    return (worker.features | features.ENGINE_ONLY) & features.supported()
 
 
 @dataclass
@@ -65,12 +61,13 @@ class RequestReader:
 
     def __init__(self, worker: WorkerInfo) -> None:
         self._worker = worker
-        self._lacking = features.supported() - _features_with(worker)
         self._shared: WeakValueDictionary[bytes, _Common] = WeakValueDictionary()
 
     def read(self, message: pb.Request, request_id: int) -> Request:
-        if self._lacking and (missing := features.needed_by(message) & self._lacking):
-            raise MalformedError(f"request {message.id} needs {features.describe(missing)}, which the worker lacks")
+        if message.images and not self._worker.image_settings:
+            raise MalformedError(f"request {message.id} has images, and the worker takes none")
+        if message.HasField("adapter") and not self._worker.capacity.max_adapters:
+            raise MalformedError(f"request {message.id} has an adapter, and the worker takes none")
         common = self._common(message)
         output = message.output_tokens[:]
         prompt_length = len(common.prompt)

@@ -7,8 +7,8 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from octavo_engine.settings import EngineSettings
-from octavo_proto import PROTOCOL_VERSION, features
-from octavo_proto.steps import Attach, Busy, Compiled, Loaded, Presence, StepResult, ToEngine, ToWorker, WorkerInfo
+from octavo_proto import PROTOCOL_VERSION
+from octavo_proto.steps import Attach, Busy, Loaded, Presence, StepResult, ToEngine, ToWorker, WorkerInfo
 from octavo_runtime import zmq_link
 
 log = logging.getLogger(__name__)
@@ -23,8 +23,6 @@ class Listener(Protocol):
     def worker_attached(self, worker: WorkerInfo) -> None: ...
 
     def step_done(self, result: StepResult) -> None: ...
-
-    def grammar_compiled(self, answer: Compiled) -> None: ...
 
     def loaded(self, answer: Loaded) -> None: ...
 
@@ -53,7 +51,7 @@ class WorkerConnection:
         self._loop.add_reader(self._socket.fileno(), self._receive)
         self._loop.add_reader(self._monitor.fileno(), self._check_monitor)
         self._check_monitor()  # an edge-triggered descriptor fires only once its socket has been polled
-        self.send(Attach(protocol=PROTOCOL_VERSION, features=features.supported()))
+        self.send(Attach(protocol=PROTOCOL_VERSION))
 
     def send(self, message: ToWorker) -> None:
         if self.lost.done():  # ending its requests frees room for grammars that were waiting
@@ -92,8 +90,6 @@ class WorkerConnection:
         message = self._decoder.decode(frame)
         if isinstance(message, StepResult):
             self._listener.step_done(message)
-        elif isinstance(message, Compiled):
-            self._listener.grammar_compiled(message)
         elif isinstance(message, Loaded):
             self._listener.loaded(message)
         elif isinstance(message, Presence):

@@ -15,6 +15,7 @@ class Outputs:
     begun: dict[int, int] = field(default_factory=dict)  # requests with their first token here, and their cached tokens
     finished: dict[int, Literal["stop", "length"]] = field(default_factory=dict)  # those with their last, and why
     started: list[int] = field(default_factory=list)  # as `started_ids` in engine.proto
+    vectors: dict[int, bytes] = field(default_factory=dict)  # from a model that pools, in place of tokens
 
     def select(self, indices: list[int]) -> "Outputs":
         """Only the tokens at `indices`."""

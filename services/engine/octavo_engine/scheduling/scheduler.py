@@ -105,7 +105,15 @@ class Scheduler:
             if is_stop_token or length >= request.max_length:
                 outputs.finished[request.id] = "stop" if is_stop_token else "length"
                 self._remove(request)
-        return outputs.drop(unwanted) if unwanted else outputs
+        if unwanted:
+            outputs = outputs.drop(unwanted)
+        for request_id, vector in result.vectors.items():
+            if request := self.requests.get(request_id):
+                outputs.vectors[request_id] = vector
+                outputs.begun[request_id] = request.cached_tokens or 0
+                outputs.finished[request_id] = "length"
+                self._remove(request)
+        return outputs
 
     def _has_free_row(self) -> bool:
         return len(self.running) + self.cache.tiers.num_fetching < self.capacity.max_num_seqs
@@ -179,7 +187,6 @@ class Scheduler:
         if step.counts.pop(request.id, None):  # from `_continue_decoding`
             request.awaited -= 1
         step.new_blocks.pop(request.id, None)
-        step.more_blocks.pop(request.id, None)
         self._release(request)
         self.waiting.wait(request)
         self._totals.preemptions += 1
@@ -256,10 +263,8 @@ class Scheduler:
 
 def _add_blocks(step: Step, request: Request, added: Added) -> None:
     """A request may get blocks twice in one step."""
-    first, *more = added
-    if first:
-        step.new_blocks.setdefault(request.id, []).extend(first)
-    if any(more):
-        earlier = step.more_blocks.setdefault(request.id, [[] for _ in more])
-        for blocks, new in zip(earlier, more, strict=True):
-            blocks += new
+    if request.id in step.new_blocks:
+        for earlier, blocks in zip(step.new_blocks[request.id], added, strict=True):
+            earlier += blocks
+    elif any(added):
+        step.new_blocks[request.id] = added
