@@ -2,8 +2,7 @@
 
 From this table come the gateway's validation and defaults, the copy into `engine.proto`'s Sampling, the engine's
 checks, the fields of the step message and the columns of the worker's sampler. A new parameter is a row here, a
-field in `engine.proto` with its feature (features.py), a line in `SamplingParams`, and its arithmetic in the two
-sampling kernels.
+field in `engine.proto`, a line in `SamplingParams`, and its arithmetic in the two sampling kernels.
 """
 
 import math

@@ -83,12 +83,12 @@ class Copy(Struct, omit_defaults=True):
     """Moves one block's content between tiers, before the step computes anything.
 
     `save` is from a block to a slot in host memory and `restore` is back; both are done with their step. `write` is
-    from a slot to the disk and `read` from there to a block. These two end in some later step's `copied`.
+    from a host slot to the disk and `read` from there to a block. These two end in some later step's `copied`.
     """
 
     kind: Literal["save", "restore", "write", "read"]
     block: int = 0
-    slot: int = 0
+    slot: int = 0  # in host memory
     key: bytes = b""  # on the disk
     id: int = 0
 
@@ -119,7 +119,7 @@ class PromptLogprobs(Struct):
 
 
 class StepResult(Struct, tag=True, omit_defaults=True):
-    """tokens[i] continues request ids[i]. One inside its prompt has none, and one with accepted drafts several."""
+    """tokens[i] continues request ids[i]. One inside its prompt has none, and one with accepted draft tokens more."""
 
     ids: list[int] = []
     tokens: list[int] = []

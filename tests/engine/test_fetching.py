@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from octavo_engine.scheduling.request import Request
+from octavo_engine.request import Request
 from octavo_engine.scheduling.scheduler import Scheduler
 from octavo_proto.steps import Capacity, Sampling, StepResult
 

@@ -1,6 +1,6 @@
-from octavo_engine.scheduling.request import Request
+from octavo_engine.request import Request
 from octavo_engine.scheduling.scheduler import Scheduler
-from octavo_proto.block_hashes import extend_hashes, fork_hash
+from octavo_proto.block_hashes import extend_hashes, snapshot_hash
 from octavo_proto.steps import Capacity, Sampling, StepResult
 
 
@@ -63,7 +63,7 @@ def test_the_least_recently_used_prefix_is_evicted_tail_first():
 
 def test_used_blocks_are_handed_out_before_untouched_ones():
     scheduler = make_scheduler()
-    assert {block for token in range(20) for block in run_alone(scheduler, [token] * 3).blocks} == {0}
+    assert {block for token in range(20) for block in run_alone(scheduler, [token] * 3).blocks[0]} == {0}
 
 
 def test_a_block_is_shared_only_after_the_same_prefix_and_salt():
@@ -82,6 +82,19 @@ def test_priority_then_moved_requests_go_first_and_are_preempted_last():
     assert scheduler.schedule().released == [0, 1]
 
 
+def test_a_vector_ends_its_request_with_no_token_and_leaves_all_its_blocks_cached():
+    scheduler = make_scheduler()
+    add(scheduler, 1, range(8), max_tokens=0)
+    add(scheduler, 2, [9], max_tokens=0)
+    assert scheduler.schedule().counts == {1: 8, 2: 1}
+    assert scheduler.schedule() is None
+    scheduler.abort(2)
+    outputs = scheduler.update(StepResult(vectors={1: b"one", 2: b"two"}))
+    assert (outputs.tokens, outputs.vectors, outputs.finished) == ([], {1: b"one"}, {1: "length"})
+    assert not scheduler.requests
+    assert run_alone(scheduler, range(9)).computed == 8
+
+
 def test_gateways_hear_of_a_snapshot_and_of_its_eviction():
     scheduler = Scheduler(Capacity(24, 4, 64, 8, 100, state_blocks=3), prefix_caching=True)
     scheduler.cache.watch()
@@ -89,7 +102,7 @@ def test_gateways_hear_of_a_snapshot_and_of_its_eviction():
     extend_hashes(hashes, 12, [1] * 50, 4, b"")
     run_alone(scheduler, [1] * 50)
     changes = scheduler.cache.take_changes()
-    assert changes[fork_hash(hashes[9])]
+    assert changes[snapshot_hash(hashes[9])]
     assert all(changes[block_hash] for block_hash in hashes)
     run_alone(scheduler, [2] * 50)
-    assert not scheduler.cache.take_changes()[fork_hash(hashes[9])]
+    assert not scheduler.cache.take_changes()[snapshot_hash(hashes[9])]

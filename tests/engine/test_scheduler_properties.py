@@ -8,8 +8,8 @@ from unittest.mock import patch
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
-from octavo_engine.cache.snapshots import Snapshots
-from octavo_engine.scheduling.request import Request
+from octavo_engine.cache.snapshots import StateGroup
+from octavo_engine.request import Request
 from octavo_engine.scheduling.scheduler import Scheduler
 from octavo_proto.steps import CacheSpec, Capacity, Image, Sampling, StepResult
 from tests.support.outputs import each_output
@@ -27,7 +27,7 @@ class StandInWorker:
 
     def __init__(self, capacity, postponing):
         self.capacity, self.rows, self.slots = capacity, {}, {}
-        self.groups = capacity.groups or [CacheSpec()]
+        self.groups = capacity.groups
         self.states = {}  # by block: the tokens that it has taken in, and which part of the state it is
         self.postpones = cycle(postponing)
         self.host, self.disk, self.transfers = {}, {}, deque()
@@ -72,12 +72,10 @@ class StandInWorker:
             del self.rows[request_id]
         for new in step.new:
             assert new.id not in self.rows
-            tables = [list(blocks) for blocks in (new.blocks, *new.more_blocks)]
+            tables = [list(blocks) for blocks in new.blocks]
             self.rows[new.id] = SimpleNamespace(tokens=list(new.tokens), computed=new.computed, tables=tables, new=new)
-        for request_id, blocks in step.new_blocks.items():
-            self.rows[request_id].tables[0] += blocks
-        for request_id, more_blocks in step.more_blocks.items():
-            for table, blocks in zip(self.rows[request_id].tables[1:], more_blocks, strict=True):
+        for request_id, new_blocks in step.new_blocks.items():
+            for table, blocks in zip(self.rows[request_id].tables, new_blocks, strict=True):
                 table += blocks
         assert len(self.rows) <= self.capacity.max_num_seqs
         assert all(step.counts.values()) and sum(step.counts.values()) <= self.capacity.max_num_batched_tokens
@@ -172,7 +170,9 @@ def check_references(scheduler, being_read):
 
 
 windows = st.builds(CacheSpec, window=st.integers(1, 6), span=st.sampled_from([1, 2, 4]))
-layouts = st.one_of(st.just([]), st.lists(st.one_of(st.just(CacheSpec()), windows, windows), min_size=1, max_size=3))
+layouts = st.one_of(
+    st.just([CacheSpec()]), st.lists(st.one_of(st.just(CacheSpec()), windows, windows), min_size=1, max_size=3)
+)
 
 
 @st.composite
@@ -180,7 +180,7 @@ def capacities(draw):
     block_size = draw(st.sampled_from([1, 2, 4]))
     groups = draw(layouts)
     state_blocks = draw(st.sampled_from([0, 0, 1, 2]))
-    alone = [group.most_blocks(MAX_LENGTH, block_size) for group in groups or [CacheSpec()]]
+    alone = [group.most_blocks(MAX_LENGTH, block_size) for group in groups]
     budget = draw(st.sampled_from([1, 3, 8, 64]))
     has_room_for_runs = budget > 6 + RUN - 1 and all(group.span >= RUN for group in groups if group.window)
     host_blocks, disk_blocks = draw(st.sampled_from([(0, 0), (0, 0), (40, 0), (4, 0), (2, 9), (8, 90)]))
@@ -212,7 +212,7 @@ actions = st.one_of(
 postponings = st.sampled_from([[False], [False], [False, True, True, False, False]])
 
 
-@patch.object(Snapshots, "least_gain", 1)
+@patch.object(StateGroup, "least_gain", 1)
 @settings(max_examples=1000)
 @given(capacities(), st.booleans(), st.integers(1, 3), postponings, st.lists(actions, min_size=8, max_size=30))
 def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(capacity, prefix_caching, depth, postponing, script):

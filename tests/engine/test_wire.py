@@ -1,11 +1,12 @@
 import pytest
+from msgspec.structs import replace
 
 from octavo_engine.links import wire
+from octavo_proto import PROTOCOL_VERSION
 from octavo_proto import engine_pb2 as pb
-from octavo_proto import features
 from octavo_proto.steps import Capacity, WorkerInfo
 
-WORKER = WorkerInfo(1, "m", "", "", "float32", 50_000, Capacity(9, 16, 9000, 9, 9), features=features.supported())
+WORKER = WorkerInfo(PROTOCOL_VERSION, "m", "", "", "float32", 50_000, Capacity(9, 16, 9000, 9, 9))
 
 
 def message(seed=0, allowed=range(30_000), **fields):
@@ -39,3 +40,17 @@ def test_a_sibling_is_still_checked(name, fields):
     first = reader.read(message(), request_id=0)
     with pytest.raises(wire.MalformedError, match=f"invalid {name}"):
         reader.read(message(**fields), request_id=first.id + 1)
+
+
+@pytest.mark.parametrize(
+    ("fields", "able_worker"),
+    [
+        ({"images": [{"digest": bytes(32), "starts": [0], "run_length": 4}]}, replace(WORKER, image_settings="any")),
+        ({"adapter": {"digest": bytes(32)}}, replace(WORKER, capacity=replace(WORKER.capacity, max_adapters=1))),
+    ],
+    ids=["images", "adapter"],
+)
+def test_what_the_worker_does_not_take_is_refused(fields, able_worker):
+    assert wire.RequestReader(able_worker).read(message(**fields), request_id=0).marks
+    with pytest.raises(wire.MalformedError, match="the worker takes none"):
+        wire.RequestReader(WORKER).read(message(**fields), request_id=0)

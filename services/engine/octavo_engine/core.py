@@ -3,17 +3,14 @@ import itertools
 import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import NoReturn
 
+from octavo_engine.admission.pipeline import Admission
+from octavo_engine.admission.quarantine import Arrival
 from octavo_engine.links import wire
 from octavo_engine.links.gateways import Gateway, Gateways
-from octavo_engine.links.grammars import Grammars
-from octavo_engine.links.loads import Loads
-from octavo_engine.links.quarantine import Arrival, Quarantine
 from octavo_engine.links.worker import WorkerConnection
 from octavo_engine.metrics import EngineMetrics
-from octavo_engine.scheduling.request import Request
 from octavo_engine.scheduling.scheduler import STEPS_IN_FLIGHT, Scheduler
 from octavo_engine.settings import EngineSettings
 from octavo_proto import HEARTBEAT_SECONDS
@@ -41,16 +38,13 @@ class EngineCore:
         self._is_draining = False
         self._is_worker_draining = False
         self._request_ids = itertools.count()
-        self._gateways = Gateways()
-        self._steps_in_flight: deque[Callable[[], None] | None] = deque()  # for a probe, what is waiting for it
+        self._gateways = Gateways(metrics)
+        self._steps_in_flight: deque[list[int] | None] = deque()  # for a probe, the suspects that wait for it
         self._next_report: asyncio.TimerHandle | None = None
         # These are made anew for each worker.
         self._connection: WorkerConnection
         self._scheduler: Scheduler
-        self._grammars: Grammars
-        self._loads: Loads
-        self._after_grammar: dict[int, pb.Request] = {}  # by request id: what it came with, while it waits for one
-        self._quarantine: Quarantine
+        self._admission: Admission
         self._reader: wire.RequestReader
         self._worker: WorkerInfo
 
@@ -66,17 +60,18 @@ class EngineCore:
 
     async def keep_worker(self) -> NoReturn:
         """Serve with whichever worker answers at the address."""
-        last_reason = None
+        logged: set[str] = set()  # since a worker was last attached
         while True:
             self._connection = WorkerConnection(self._settings, listener=self)
             try:
                 reason = await self._connection.lost
             finally:
                 self._connection.close()
-            is_news = self._is_attached or reason != last_reason
-            if is_news:
+            if self._is_attached:
+                logged.clear()
+            if reason not in logged:
+                logged.add(reason)
                 log.warning("no worker at %s: %s", self._settings.worker_address, reason)
-            last_reason = reason
             self.dismiss_gateways(f"the engine lost its worker: {reason}")
             await asyncio.sleep(_RETRY_SECONDS)
 
@@ -89,17 +84,17 @@ class EngineCore:
         """Ask the gateways to take their requests elsewhere, and finish those that they leave."""
         self._is_draining = True
         self._announce()
-        return self.until(lambda: not self._gateways.num_requests)
+        return self.until(lambda: not self._gateways.requests)
 
     def dismiss_gateways(self, reason: str) -> None:
         """End every stream, so that the gateways resume their requests elsewhere."""
         if self._is_attached:  # they should know exactly which requests had no part in it
-            idle = self._scheduler.waiting.ids | self._quarantine.held_ids
+            idle = self._scheduler.waiting.ids | self._admission.quarantine.held.keys()
             self._gateways.report_to_all(draining=self._is_leaving, cache_changes={}, waiting=idle)
         self._is_attached = False
         self._is_worker_draining = False
         self._metrics.scheduler = None
-        for gateway in self._gateways:
+        for gateway in list(self._gateways.connected):
             self.disconnect(gateway)
             gateway.outbox.put(ReplicaGoneError(reason))
         self._announce()
@@ -116,11 +111,10 @@ class EngineCore:
 
     def disconnect(self, gateway: Gateway) -> None:
         self._gateways.connected.discard(gateway)
-        self._quarantine.forget_gateway(gateway)
+        self._admission.quarantine.end_trials_of(gateway)
         for request_id in list(gateway.engine_ids.values()):
             self._abort(request_id)
-        self._dispatch()
-        self._note_progress()
+        self._advance()
 
     def receive(self, gateway: Gateway, message: pb.GatewayMessage) -> None:
         if gateway not in self._gateways.connected:  # it was dismissed while this was on its way
@@ -131,22 +125,20 @@ class EngineCore:
             self._gateways.report(gateway, draining=not self.is_ready(), cache_changes=whole_cache)
         gateway.wants_timings |= message.report_timings
         if message.HasField("vocabulary"):
-            gateway.vocabulary = message.vocabulary
-            gateway.vocabulary_key = wire.vocabulary_key(message.vocabulary)
+            gateway.vocabulary = wire.read_vocabulary(message.vocabulary)
         for submitted in message.requests:
             self._add(gateway, submitted)
         for gateway_id in message.aborted_ids:
             if gateway_id in gateway.engine_ids:
                 self._abort(gateway.engine_ids[gateway_id])
         for gateway_id in message.tried_ids:
-            self._quarantine.end_trial(gateway, gateway_id)
+            self._admission.quarantine.end_trial(gateway, gateway_id)
         for gateway_id in message.confirmed_ids:
             if gateway_id in gateway.engine_ids:
-                self._quarantine.confirm(gateway.engine_ids[gateway_id])
-        self._dispatch()
+                self._admission.quarantine.confirm(gateway.engine_ids[gateway_id])
+        self._advance()
         if message.confirmed_ids:  # those that must wait for a place are no longer at risk
             self._report()
-        self._note_progress()
 
     # What the worker's connection calls
 
@@ -160,18 +152,7 @@ class EngineCore:
             totals=self._metrics.totals,
             on_disk=worker.on_disk,
         )
-        ids = itertools.count(1)
-        self._grammars = Grammars(send=self._connection.send, ids=ids)
-        self._loads = Loads(
-            image_tokens=worker.capacity.image_tokens,
-            send=self._connection.send,
-            ids=ids,
-            start=self._scheduler.add,
-            fail=self._fail,
-        )
-        self._quarantine = Quarantine(
-            turns=self._scheduler.waiting, after_probe=self._probe, announce=self._gateways.send_started
-        )
+        self._admission = Admission(self._scheduler)
         self._reader = wire.RequestReader(worker)
         self._metrics.scheduler = self._scheduler
         self._metrics.model_name = next(iter(self._settings.served_model_name), worker.model)
@@ -185,104 +166,72 @@ class EngineCore:
         self._note_progress()
 
     def step_done(self, result: StepResult) -> None:
-        if probed := self._steps_in_flight.popleft():
-            probed()
+        for suspect in self._steps_in_flight.popleft() or ():
+            self._gateways.send_started(suspect)
         for scores in result.prompt_logprobs:
             self._send_prompt_logprobs(scores)
         for request_id, reason in result.failed.items():
             if request_id in self._scheduler.requests:
                 self._fail(request_id, reason, is_model_fault=request_id in result.model_faults)
         outputs = self._scheduler.update(result)
-        self._dispatch()  # before delivering, so that the worker is never kept waiting
-        for request_id in outputs.begun:
-            self._gateways.send_timing(request_id, prompt_seconds=self._metrics.note_begun(request_id))
-        self._gateways.deliver(outputs)
         for request_id in outputs.finished:
-            self._metrics.note_finished(request_id)
-            self._grammars.release(request_id)
-            self._loads.release(request_id)
-        if outputs.finished:  # which may have made room for another's images
-            self._dispatch()
-        self._note_progress()
-
-    def grammar_compiled(self, answer: Loaded) -> None:
-        for request in self._grammars.compiled(answer):
-            if answer.error:
-                self._fail(request.id, answer.error)
-            else:
-                self._loads.add(request, self._after_grammar.pop(request.id))
-        self._dispatch()
+            self._admission.resources.release(request_id)
+        if outputs.finished or result.failed:  # others may have been waiting for their resources' room
+            self._admit()
+        self._send_steps()  # before delivering, so that the worker is never kept waiting
+        self._gateways.deliver(outputs)
         self._note_progress()
 
     def loaded(self, answer: Loaded) -> None:
-        if answer.id in self._grammars._by_id:
-            self.grammar_compiled(answer)
-            return
-        self._loads.loaded(answer)
-        self._dispatch()
-        self._note_progress()
+        for request_id in self._admission.resources.loaded(answer):
+            self._fail(request_id, answer.error, answer.is_model_fault)
+        self._advance()
 
     # Requests
 
     def _add(self, gateway: Gateway, submitted: pb.Request) -> None:
         if submitted.id in gateway.engine_ids:
             raise wire.MalformedError(f"request id {submitted.id} is in use")
-        if submitted.grammar and not gateway.vocabulary_key:
-            raise wire.MalformedError(f"request {submitted.id} has a grammar, and no vocabulary came before it")
+        needs = wire.read_needs(submitted, gateway.vocabulary)
         request = self._reader.read(submitted, request_id=next(self._request_ids))
         if self._settings.scheduling_policy != "priority":
             request.priority = 0
         if submitted.call:
             request.call = gateway, submitted.tenant, submitted.call
-        self._gateways.adopt(gateway, submitted, request.id)
-        self._metrics.note_arrived(request.id)
-        start = partial(self._start, request, submitted, gateway)
-        arrival = Arrival(
-            gateway=gateway,
-            gateway_id=submitted.id,
-            is_suspect=submitted.is_suspect,
-            trial=submitted.trial,
-            start=start,
-        )
-        self._quarantine.add(request.id, arrival)
+        self._gateways.adopt(gateway, submitted, request)
+        arrival = Arrival(request, needs, gateway, submitted.id, is_suspect=submitted.is_suspect, trial=submitted.trial)
+        self._admission.quarantine.add(arrival)
 
-    def _start(self, request: Request, submitted: pb.Request, gateway: Gateway) -> None:
-        """It waits for its grammar, then for its images and its adapter, and then for its turn."""
-        grammar = submitted.grammar
-        if grammar and not self._grammars.add(request, grammar, gateway.vocabulary, gateway.vocabulary_key):
-            self._after_grammar[request.id] = submitted
-        else:
-            self._loads.add(request, submitted)
-
-    def _fail(self, request_id: int, reason: str, is_model_fault: bool = False) -> None:
+    def _fail(self, request_id: int, reason: str, is_model_fault: bool) -> None:
         self._gateways.send_failure(request_id, reason, is_model_fault)
         self._abort(request_id)
 
     def _abort(self, request_id: int) -> None:
         self._gateways.forget(request_id)
-        self._metrics.note_aborted(request_id)
-        self._quarantine.forget(request_id)
-        self._grammars.release(request_id)
-        self._after_grammar.pop(request_id, None)
-        self._loads.release(request_id)
-        self._scheduler.abort(request_id)
+        self._admission.remove(request_id)
 
-    def _dispatch(self) -> None:
-        """Send the worker as many steps as it may have."""
-        if not self._is_attached:
-            return
-        self._quarantine.advance()
+    def _advance(self) -> None:
+        """Do all that a change in the requests has made possible."""
+        if self._is_attached:
+            self._admit()
+            self._send_steps()
+        self._note_progress()
+
+    def _admit(self) -> None:
+        self._admission.advance()
+        for load in self._admission.resources.take_loads():
+            self._connection.send(load)
+        if suspects := self._admission.quarantine.open_round():
+            self._connection.send(Step())  # a probe: its result shows that the worker has survived all before it
+            self._steps_in_flight.append(suspects)
+
+    def _send_steps(self) -> None:
+        """As many as the worker may have."""
         while len(self._steps_in_flight) < STEPS_IN_FLIGHT and (step := self._scheduler.schedule()):
             self._connection.send(step)
             self._steps_in_flight.append(None)
             for request in step.new:
-                self._metrics.note_scheduled(request.id)
                 self._gateways.note_scheduled(request.id)
-
-    def _probe(self, probed: Callable[[], None]) -> None:
-        """An empty step, whose result shows that the worker is alive and has survived all before it."""
-        self._connection.send(Step())
-        self._steps_in_flight.append(probed)
 
     def _send_prompt_logprobs(self, scores: PromptLogprobs) -> None:
         request = self._scheduler.requests.get(scores.request_id)
@@ -303,7 +252,7 @@ class EngineCore:
         """The load may have changed: have the gateways told soon, and end a drain that has nothing left."""
         if not self._next_report and self._gateways.want_fresh_status:
             self._next_report = asyncio.get_running_loop().call_later(_REPORT_SECONDS, self._report)
-        if not self._gateways.num_requests:
+        if not self._gateways.requests:
             if self._is_worker_draining:
                 self._connection.give_up("it has drained")
             if self._is_draining:
@@ -323,5 +272,5 @@ class EngineCore:
             self._gateways.report_to_all(
                 draining=self._is_leaving,
                 cache_changes=self._scheduler.cache.take_changes(),
-                waiting=self._scheduler.waiting.ids | self._quarantine.bystander_ids,
+                waiting=self._scheduler.waiting.ids | self._admission.quarantine.bystander_ids,
             )

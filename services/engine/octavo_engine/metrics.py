@@ -1,6 +1,5 @@
 """What only an engine knows. Gateways count tokens and latencies, so that no series is on both."""
 
-import time
 from collections.abc import Callable, Iterator
 from functools import cache
 
@@ -21,49 +20,15 @@ class EngineMetrics(Collector):
         self.scheduler: Scheduler | None = None  # None while no worker is attached
         self._registry = CollectorRegistry()
         self._registry.register(self)
-        self._queue_time = self._histogram("vllm:request_queue_time_seconds", "From arriving to being scheduled.")
-        self._prefill_time = self._histogram("vllm:request_prefill_time_seconds", "From then to the first token.")
-        self._inference_time = self._histogram("vllm:request_inference_time_seconds", "From then to the last token.")
-        # By request id
-        self._arrival_times: dict[int, float] = {}  # until it is first scheduled
-        self._start_times: dict[int, float] = {}
-
-    def note_arrived(self, request_id: int) -> None:
-        self._arrival_times[request_id] = time.monotonic()
-
-    def note_scheduled(self, request_id: int) -> None:
-        if arrived := self._arrival_times.pop(request_id, None):
-            now = time.monotonic()
-            self._start_times[request_id] = now
-            self._queue_time(self.model_name).observe(now - arrived)
-
-    def note_begun(self, request_id: int) -> float:
-        """Returns the seconds that its prompt took."""
-        seconds = time.monotonic() - self._start_times[request_id]
-        self._prefill_time(self.model_name).observe(seconds)
-        return seconds
-
-    def note_finished(self, request_id: int) -> None:
-        self._inference_time(self.model_name).observe(time.monotonic() - self._start_times.pop(request_id))
-
-    def note_aborted(self, request_id: int) -> None:
-        self._arrival_times.pop(request_id, None)
-        self._start_times.pop(request_id, None)
+        # Each takes the seconds of one request.
+        self.queue_time = self._histogram("vllm:request_queue_time_seconds", "From arriving to being scheduled.")
+        self.prefill_time = self._histogram("vllm:request_prefill_time_seconds", "From then to the first token.")
+        self.inference_time = self._histogram("vllm:request_inference_time_seconds", "From then to the last token.")
 
     def text(self) -> bytes:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._load()
-        yield from self._counters()
-        if scheduler := self.scheduler:
-            capacity = scheduler.capacity
-            labels = ["model_name", "block_size", "num_gpu_blocks"]
-            info = GaugeMetricFamily("vllm:cache_config_info", "The KV pool.", labels=labels)
-            info.add_metric([self.model_name, str(capacity.block_size), str(capacity.num_blocks)], 1)
-            yield info
-
-    def _load(self) -> Iterator[Metric]:
         scheduler = self.scheduler  # read once, since a scrape may run on another thread
         running = len(scheduler.running) if scheduler else 0
         waiting = len(scheduler.waiting) if scheduler else 0
@@ -72,23 +37,25 @@ class EngineMetrics(Collector):
         yield self._gauge("vllm:num_requests_waiting", "Requests waiting to run.", waiting)
         yield self._gauge("octavo_requests_in_flight", "Requests running or waiting.", running + waiting)
         yield self._gauge("vllm:kv_cache_usage_perc", "The share of KV blocks that requests hold, 0 to 1.", usage)
-
-    def _counters(self) -> Iterator[Metric]:
         totals = self.totals
         yield self._counter("vllm:num_preemptions", "Requests that lost their blocks to others.", totals.preemptions)
         yield self._counter("vllm:prefix_cache_queries", "Tokens looked up.", totals.prefix_cache_queries)
         yield self._counter("vllm:prefix_cache_hits", "Tokens found in the prefix cache.", totals.prefix_cache_hits)
-        yield self._counter("vllm:spec_decode_num_draft_tokens", "Tokens guessed.", totals.draft_tokens)
-        yield self._counter("vllm:spec_decode_num_accepted_tokens", "Guesses that were right.", totals.accepted_tokens)
+        yield self._counter("vllm:spec_decode_num_draft_tokens", "Draft tokens proposed.", totals.draft_tokens)
+        yield self._counter("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted.", totals.accepted_tokens)
+        if scheduler:
+            sizes = {"block_size": scheduler.capacity.block_size, "num_gpu_blocks": scheduler.capacity.num_blocks}
+            yield self._gauge("vllm:cache_config_info", "The KV pool.", 1, **sizes)
 
-    def _histogram(self, name: str, meaning: str) -> Callable[[str], Histogram]:
-        """Gives the series for a model's name, which is known only once a worker is attached."""
+    def _histogram(self, name: str, meaning: str) -> Callable[[float], None]:
+        """Its series is looked up when it is used, since the model's name is known only once a worker is attached."""
         family = Histogram(name, meaning, labelnames=["model_name"], buckets=REQUEST_SECONDS, registry=self._registry)
-        return cache(family.labels)
+        series = cache(family.labels)
+        return lambda seconds: series(self.model_name).observe(seconds)
 
-    def _gauge(self, name: str, meaning: str, value: float) -> Metric:
-        family = GaugeMetricFamily(name, meaning, labels=["model_name"])
-        family.add_metric([self.model_name], value)
+    def _gauge(self, name: str, meaning: str, value: float, **labels: int) -> Metric:
+        family = GaugeMetricFamily(name, meaning, labels=["model_name", *labels])
+        family.add_metric([self.model_name, *map(str, labels.values())], value)
         return family
 
     def _counter(self, name: str, meaning: str, value: float) -> Metric:

@@ -5,16 +5,15 @@ import contextlib
 import logging
 import signal
 from collections.abc import AsyncIterator
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import grpc
 import uvloop
 
 from octavo_engine.core import EngineCore, ReplicaGoneError
 from octavo_engine.links import health
-from octavo_engine.links.credentials import renewed_credentials
+from octavo_engine.links.credentials import RequireSecret, renewed_credentials
 from octavo_engine.links.gateways import Gateway
-from octavo_engine.links.secret import RequireSecret
 from octavo_engine.metrics import EngineMetrics
 from octavo_engine.settings import EngineSettings
 from octavo_proto import engine_pb2 as pb
@@ -27,8 +26,6 @@ log = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 0.3  # for the last tokens to leave
 _MAX_MESSAGE_BYTES = 64 << 20  # a larger one is refused by its header
-
-Context = grpc.aio.ServicerContext[Any, Any]
 
 
 def _server_options(stall_timeout: float, max_message_bytes: int) -> list[tuple[str, int]]:
@@ -51,7 +48,7 @@ class EngineServicer:
         self._core = core
         self._metrics = metrics
 
-    async def Generate(self, messages: AsyncIterator[pb.GatewayMessage], context: Context) -> None:
+    async def Generate(self, messages: AsyncIterator[pb.GatewayMessage], context: health.Context) -> None:
         gateway = await self._core.connect()
         reader = asyncio.create_task(self._read(gateway, messages))
         try:
@@ -65,10 +62,10 @@ class EngineServicer:
         code = grpc.StatusCode.UNAVAILABLE if is_our_fault else grpc.StatusCode.INVALID_ARGUMENT
         await context.abort(code, str(ending))
 
-    async def Metrics(self, _: pb.MetricsRequest, context: Context) -> pb.MetricsReply:
+    async def Metrics(self, _: pb.MetricsRequest, context: health.Context) -> pb.MetricsReply:
         return pb.MetricsReply(text=self._metrics.text().decode())
 
-    async def _write(self, gateway: Gateway, context: Context) -> Exception:
+    async def _write(self, gateway: Gateway, context: health.Context) -> Exception:
         """Send the gateway's messages, and return the exception that ends them."""
         while True:
             item = await gateway.outbox.get()
@@ -99,7 +96,7 @@ async def _publish_health(core: EngineCore, checks: health.Health) -> NoReturn:
 
 
 def _servers(settings: EngineSettings, engine: EngineServicer, checks: health.Health) -> list[grpc.aio.Server]:
-    """TLS has a port of its own: a kubelet's probes cannot use it, and nor can a gateway that is yet to be upgraded."""
+    """TLS has a port of its own: a kubelet's probes cannot use it, and nor can a gateway that has no TLS yet."""
 
     def new_server(serves_gateways: bool) -> grpc.aio.Server:
         guards = [RequireSecret(settings.link_secret)] if settings.link_secret else []

@@ -11,7 +11,7 @@ class BlockPool:
         self._references: dict[int, int] = {}  # only for blocks that are in use
         self._blank: list[int] = []  # free, with nothing worth keeping
         self._evictable: OrderedDict[int, None] = OrderedDict()  # free and cached, least recently used first
-        self._expendable: OrderedDict[int, None] = OrderedDict()  # likewise, but unlikely to be asked for
+        self._expendable: OrderedDict[int, None] = OrderedDict()  # free and cached, but unlikely to be asked for
         self._first_untouched = 0  # blocks from here up have never been used, so the worker has no memory behind them
         self._block_by_hash: dict[bytes, int] = {}
         self._hash_by_block: dict[int, bytes] = {}

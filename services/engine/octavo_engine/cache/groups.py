@@ -1,13 +1,11 @@
 """Cache groups: layers that share a block table. A group's kind decides which blocks a request must hold."""
 
 import math
-import sys
 from collections.abc import Container
 from typing import Protocol
 
 from octavo_engine.cache.block_pool import BlockPool
-from octavo_engine.cache.snapshots import Snapshots
-from octavo_engine.scheduling.request import BlockTable
+from octavo_engine.request import BlockTable
 from octavo_proto.steps import CacheSpec
 
 
@@ -34,6 +32,7 @@ class CacheGroup(Protocol):
 
     def first_block(self, position: int) -> int:
         """The first entry that a token at `position` reads."""
+        return 0
 
     def publish(self, table: BlockTable, hashes: list[bytes], filled: range) -> None:
         """Offer some newly filled blocks to other requests."""
@@ -42,7 +41,7 @@ class CacheGroup(Protocol):
         """Count as just used what a start after `count` blocks needs, and the request itself no longer holds."""
 
 
-class FullGroup:
+class FullGroup(CacheGroup):
     """Keeps every token. A prompt gets all its blocks at once, so that none is started which cannot be finished."""
 
     def __init__(self, pool: BlockPool, index: int, spec: CacheSpec, block_size: int) -> None:
@@ -71,15 +70,9 @@ class FullGroup:
     def room(self, table: BlockTable) -> int:
         return len(table.blocks) * self._block_size
 
-    def first_block(self, position: int) -> int:
-        return 0
-
     def publish(self, table: BlockTable, hashes: list[bytes], filled: range) -> None:
         for index in range(max(filled.start, table.first), filled.stop):
             self._pool.publish(table.blocks[index], hashes[index] + self.tag)
-
-    def refresh(self, hashes: list[bytes], count: int) -> None:
-        pass
 
 
 class WindowGroup(FullGroup):
@@ -105,40 +98,3 @@ class WindowGroup(FullGroup):
     def refresh(self, hashes: list[bytes], count: int) -> None:
         for index in reversed(range(self.first_block(count * self._block_size), count)):
             self._pool.refresh(hashes[index] + self.tag)
-
-
-class StateGroup:
-    """A recurrent state: as many blocks at any length, all private. Only its snapshots are shared."""
-
-    def __init__(self, size: int, snapshots: Snapshots) -> None:
-        self._size = size
-        self._snapshots = snapshots
-        self.tag = snapshots.tag
-
-    def resumable(self, hashes: list[bytes], limit: int, cached: Container[bytes]) -> int:
-        counts = range(limit, 0, -1)
-        return next((count for count in counts if self._snapshots.is_in(cached, hashes[count - 1])), 0)
-
-    def keys(self, hashes: list[bytes], count: int) -> list[bytes]:
-        return self._snapshots.keys(hashes[count - 1]) if count else []
-
-    def cached(self, hashes: list[bytes], count: int) -> BlockTable:
-        return BlockTable()
-
-    def peak(self, table: BlockTable, length: int) -> int:
-        return self._size
-
-    def secured(self, computed: int, length: int) -> int:
-        return self._size
-
-    def room(self, table: BlockTable) -> int:
-        return sys.maxsize
-
-    def first_block(self, position: int) -> int:
-        return 0
-
-    def publish(self, table: BlockTable, hashes: list[bytes], filled: range) -> None:
-        pass
-
-    def refresh(self, hashes: list[bytes], count: int) -> None:
-        self._snapshots.refresh(hashes[count - 1])

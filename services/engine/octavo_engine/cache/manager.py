@@ -2,11 +2,10 @@ from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from octavo_engine.cache.block_pool import BlockPool
-from octavo_engine.cache.forks import Forks
-from octavo_engine.cache.groups import CacheGroup, FullGroup, StateGroup, WindowGroup
-from octavo_engine.cache.snapshots import Snapshots
+from octavo_engine.cache.groups import CacheGroup, FullGroup, WindowGroup
+from octavo_engine.cache.snapshots import StateGroup, snapshot_positions
 from octavo_engine.cache.tiers import Tiers
-from octavo_engine.scheduling.request import BlockTable, Request
+from octavo_engine.request import BlockTable, Request
 from octavo_proto.block_hashes import HASH_BYTES, extend_hashes, snapshot_hash
 from octavo_proto.steps import Capacity, Step
 
@@ -31,17 +30,16 @@ class KVCacheManager:
     """Gives each request a table of blocks for each group, from one pool, sharing the blocks of a common prefix."""
 
     def __init__(self, capacity: Capacity, prefix_caching: bool, on_disk: Iterable[bytes] = ()) -> None:
-        specs = capacity.groups
-        self.pool = BlockPool(capacity.num_blocks * len(specs))
+        self.pool = BlockPool(capacity.num_blocks * len(capacity.groups))
         self.block_size = capacity.block_size
         self._capacity = capacity
-        self._snapshots = Snapshots(self.pool, capacity)
+        self._state = StateGroup(self.pool, capacity)
         self._groups: list[CacheGroup] = [
             (WindowGroup if spec.window else FullGroup)(self.pool, index, spec, self.block_size)
-            for index, spec in enumerate(specs)
+            for index, spec in enumerate(capacity.groups)
         ]
         if capacity.state_blocks:
-            self._groups.append(StateGroup(capacity.state_blocks, self._snapshots))
+            self._groups.append(self._state)
         self._prefix_caching = prefix_caching
         self._offloads = prefix_caching and capacity.host_blocks > 0
         self.tiers = Tiers(self.pool, capacity, on_disk if self._offloads else ())
@@ -81,11 +79,13 @@ class KVCacheManager:
         for table in hit.tables:
             for block in table.held:
                 self.pool.share(block)
-        self._snapshots.restore(request, position=cached, blocks=hit.snapshot)
+        self._state.restore(request, position=cached, blocks=hit.snapshot)
         request.tables = hit.tables
         request.num_fetches = 0
         request.published_blocks = hit.num_blocks
-        request.forks = Forks(self._capacity, request.prompt_length, cached=hit.num_blocks, shared=hit.num_shared)
+        request.snapshot_positions = snapshot_positions(
+            self._capacity, request.prompt_length, cached=hit.num_blocks, shared=hit.num_shared
+        )
         self._append(request, self._missing(request, computed=cached, length=len(request.tokens)))
         return cached
 
@@ -106,11 +106,11 @@ class KVCacheManager:
         """The step that is being planned computes the last `count` of the request's computed tokens."""
         self.publish(request)
         if self._prefix_caching:
-            self._snapshots.take(request, start=request.computed - count, end=request.computed)
+            self._state.take(request, start=request.computed - count, end=request.computed)
 
     def seal(self, step: Step, requests: list[Request]) -> None:
         """The step is planned, so what only it reads is free for the next. `requests` may have moved by a chunk."""
-        self._snapshots.seal(step)
+        self._state.seal(step)
         for request in requests:
             if request.is_running:
                 self._trim(request)
@@ -124,8 +124,8 @@ class KVCacheManager:
         if not self._prefix_caching:
             request.publish_at = request.max_length + 1  # never
             return
-        # The last token of all is sampled but never computed, so it has no keys.
-        num_filled = min(request.computed, len(request.tokens), request.max_length - 1)
+        # The last token of an output is sampled but never computed, so it has no keys.
+        num_filled = min(request.computed, len(request.tokens), max(request.max_length - 1, request.prompt_length))
         num_full_blocks = num_filled // self.block_size
         if request.published_blocks < num_full_blocks:
             hashes = self._hashes(request)
@@ -135,13 +135,13 @@ class KVCacheManager:
         request.publish_at = (num_full_blocks + 1) * self.block_size
 
     def free(self, request: Request) -> None:
-        """Tail first, and what each fork needs along with the blocks there. So a prefix is evicted by degrees."""
-        for fork in sorted([0, *request.forks.within(0, request.published_blocks)], reverse=True):
+        """Tail first, and what each snapshot needs along with the blocks there. So a prefix is evicted by degrees."""
+        for count in sorted([0, *request.snapshot_positions.within(0, request.published_blocks)], reverse=True):
             for table in reversed(request.tables):
-                while len(table.blocks) > max(fork, table.first):
+                while len(table.blocks) > max(count, table.first):
                     self.pool.release(table.blocks.pop())
-            for group in self._groups if fork else ():
-                group.refresh(request.block_hashes, fork)
+            for group in self._groups if count else ():
+                group.refresh(request.block_hashes, count)
         request.tables = []
         request.room = 0
 
@@ -153,8 +153,8 @@ class KVCacheManager:
             first = group.first_block(position)
             if first <= table.first:
                 continue
-            forks = request.forks.within(table.first, position // self.block_size)
-            likely = [range(group.first_block(fork * self.block_size), fork) for fork in forks]
+            snapshots = request.snapshot_positions.within(table.first, position // self.block_size)
+            likely = [range(group.first_block(count * self.block_size), count) for count in snapshots]
             for index in range(table.first, first):
                 self.pool.release(table.blocks[index], is_likely_reused=any(index in each for each in likely))
             table.first = first
@@ -192,7 +192,7 @@ class KVCacheManager:
         if request is self._refused and num_free <= self._free_at_refusal:
             return None
         hit = self._cached_prefix(request)
-        if hit.snapshot and self._snapshots.is_being_taken(request.block_hashes[hit.num_blocks - 1]):
+        if hit.snapshot and self._state.is_being_taken(request.block_hashes[hit.num_blocks - 1]):
             return None  # waiting one step costs less than computing the same tokens again
         needed = sum(not self.pool.references(block) for block in hit.snapshot)
         for group, table in zip(self._groups, hit.tables, strict=True):
@@ -214,7 +214,7 @@ class KVCacheManager:
             num_blocks=count,
             num_shared=num_shared,
             tables=[group.cached(hashes, count) for group in self._groups],
-            snapshot=self._snapshots.blocks(hashes[count - 1]) if count else [],
+            snapshot=list(map(self.pool.find, self._state.keys(hashes, count))),
         )
 
     def _resumable(self, request: Request, cached: Container[bytes]) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """Tiers behind the pool: evicted blocks go to host memory and on to a disk, and come back by their keys.
 
 The scheduler only plans the copies. Steps run in order, so a copy to or from host memory needs no answer. The disk
-takes its time, so a slot that it writes from, or a block that it reads into, is held until the worker says so.
+takes its time, so a host slot that it writes from, or a block that it reads into, is held until the worker says so.
 What comes back is an ordinary cached block: no request holds it, and losing it means only computing it again.
 """
 
@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from octavo_engine.cache.block_pool import BlockPool
-from octavo_engine.scheduling.request import Request
+from octavo_engine.request import Request
 from octavo_proto.steps import Capacity, Copy, Step
 
 
@@ -26,7 +26,7 @@ class Tiers:
     def __init__(self, pool: BlockPool, capacity: Capacity, on_disk: Iterable[bytes]) -> None:
         self._pool = pool
         self._capacity = capacity
-        self._slots: OrderedDict[bytes, int] = OrderedDict()  # least recently used first
+        self._host_slots: OrderedDict[bytes, int] = OrderedDict()  # least recently used first
         self._on_disk = OrderedDict.fromkeys(on_disk)  # a mirror of the worker's, which drops the oldest
         self._ids = itertools.count(1)
         self._under_way: dict[int, Copy] = {}  # by id
@@ -39,7 +39,7 @@ class Tiers:
 
     def __contains__(self, key: object) -> bool:
         """In any tier, the pool included."""
-        return key in self._pool or key in self._slots or key in self._on_disk
+        return key in self._pool or key in self._host_slots or key in self._on_disk
 
     @property
     def num_fetching(self) -> int:
@@ -51,26 +51,26 @@ class Tiers:
         return sum(fetch.room for fetch in self._fetches.values())
 
     def keys(self) -> Iterable[bytes]:
-        return itertools.chain(self._slots, self._on_disk)
+        return itertools.chain(self._host_slots, self._on_disk)
 
     def save(self, key: bytes, block: int) -> None:
         """For a block that the pool has just evicted."""
-        if key in self._slots:
-            self._slots.move_to_end(key)
+        if key in self._host_slots:
+            self._host_slots.move_to_end(key)
         else:
-            self._slots[key] = self._free_slot()
-            self._copies.append(Copy("save", block=block, slot=self._slots[key]))
+            self._host_slots[key] = self._free_host_slot()
+            self._copies.append(Copy("save", block=block, slot=self._host_slots[key]))
         has_backlog = len(self._writing) >= self._capacity.host_blocks // 2  # a slow disk just misses some
         if self._capacity.disk_blocks and not has_backlog and key not in self._writing:
             self._writing.add(key)
-            self._start(Copy("write", slot=self._slots[key], key=key))
+            self._start(Copy("write", slot=self._host_slots[key], key=key))
 
     def fetch(self, request: Request, keys: list[bytes], room: int) -> bool:
         """Begin to bring these into the pool. True if they are there already for the step that is being planned."""
         for key in reversed(keys):  # so that making room for one does not cost another
             self._pool.refresh(key)
-            if key in self._slots:
-                self._slots.move_to_end(key)
+            if key in self._host_slots:
+                self._host_slots.move_to_end(key)
         fetch = _Fetch(deque(key for key in keys if key not in self._pool), room=room)
         if self._advance(fetch):
             return True
@@ -103,12 +103,12 @@ class Tiers:
             else:
                 self._end_read(copy.key, copy.block, succeeded)
 
-    def _free_slot(self) -> int:
-        if len(self._slots) < self._capacity.host_blocks:
-            return len(self._slots)
-        oldest = next(key for key in self._slots if key not in self._writing)
+    def _free_host_slot(self) -> int:
+        if len(self._host_slots) < self._capacity.host_blocks:
+            return len(self._host_slots)
+        oldest = next(key for key in self._host_slots if key not in self._writing)
         self._pool.note_change(oldest)
-        return self._slots.pop(oldest)
+        return self._host_slots.pop(oldest)
 
     def _start(self, copy: Copy) -> None:
         copy.id = next(self._ids)
@@ -132,14 +132,14 @@ class Tiers:
         """False if the disk has enough to do for now."""
         if key in self._pool or key in self._reading:
             return True
-        if key in self._slots:
-            self._slots.move_to_end(key)
+        if key in self._host_slots:
+            self._host_slots.move_to_end(key)
         elif len(self._reading) >= self._capacity.fetched_blocks:
             return False
         self._quota -= 1
-        block = self._pool.allocate()  # whose old content may take a slot, even this key's
-        if key in self._slots:
-            self._copies.append(Copy("restore", block=block, slot=self._slots[key]))
+        block = self._pool.allocate()  # whose old content may take a host slot, even this key's
+        if key in self._host_slots:
+            self._copies.append(Copy("restore", block=block, slot=self._host_slots[key]))
             self._pool.publish(block, key)
             self._pool.release(block)
         elif key in self._on_disk:

@@ -1,15 +1,40 @@
-"""The engine's side of TLS on the link."""
+"""What guards the link to the gateways: the shared secret, and the engine's side of TLS."""
 
+import hmac
 import logging
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 import grpc
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from octavo_engine.links import health
+from octavo_proto import SECRET_METADATA_KEY
 from octavo_runtime import tls
 from octavo_runtime.errors import StartupError
 
 log = logging.getLogger(__name__)
+
+
+async def _refuse(_: object, context: health.Context) -> None:
+    await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the link secret is missing or wrong")
+
+
+class RequireSecret(grpc.aio.ServerInterceptor):
+    """Refuses a call by its headers. A servicer would get a unary call only once its whole message had been read."""
+
+    def __init__(self, secret: str) -> None:
+        self._secret = secret.encode()
+
+    async def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
+    ) -> Any:
+        offered = next((value for key, value in details.invocation_metadata if key == SECRET_METADATA_KEY), b"")
+        is_right = isinstance(offered, bytes) and hmac.compare_digest(offered, self._secret)
+        if is_right or details.method.startswith(f"/{health.SERVICE}/"):
+            return await continuation(details)
+        return grpc.stream_stream_rpc_method_handler(_refuse)
 
 
 def _suits_grpc(certificate: x509.Certificate) -> bool:

@@ -1,16 +1,21 @@
 """The gateways that are connected: which requests are whose, and what each is told about the rest."""
 
 import asyncio
+import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Hashable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 
-from octavo_engine.links import wire
-from octavo_engine.scheduling.outputs import Outputs
+from msgspec.structs import asdict
+
+from octavo_engine.metrics import EngineMetrics
+from octavo_engine.request import Request
+from octavo_engine.scheduling.scheduler import Outputs
 from octavo_proto import engine_pb2 as pb
 from octavo_proto.block_hashes import short_hash
-from octavo_proto.steps import Logprobs
+from octavo_proto.steps import GrammarSource, Logprobs
 
+_FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 _MAX_MERGED_TOKENS = 8192
 
 
@@ -18,23 +23,35 @@ class Outbox:
     """What is to be sent to a gateway. If it falls behind, the tokens of several steps go in one message."""
 
     def __init__(self) -> None:
-        self._items: deque[pb.EngineMessage | Outputs | Exception] = deque()
+        self._items: deque[pb.EngineMessage | Exception] = deque()
         self._has_items = asyncio.Event()
+        self._open: pb.EngineMessage | None = None  # the last item, while more may be added to it
 
-    def put(self, item: pb.EngineMessage | Outputs | Exception) -> None:
-        last = self._items[-1] if self._items else None
-        if isinstance(item, Outputs) and isinstance(last, Outputs) and len(last.ids) < _MAX_MERGED_TOKENS:
-            last.extend(item)
-        else:
-            self._items.append(item)
-            self._has_items.set()
+    def put(self, item: pb.EngineMessage | Exception) -> None:
+        self._items.append(item)
+        self._has_items.set()
+        self._open = None
+
+    def open_message(self) -> pb.EngineMessage:
+        """The message to add a step's outputs to."""
+        if self._open is None:
+            message = pb.EngineMessage()
+            self.put(message)
+            self._open = message
+        return self._open
+
+    def close_if_full(self) -> None:
+        """Only between steps, since a request's end must be in the message that has its last token."""
+        if self._open and (len(self._open.ids) >= _MAX_MERGED_TOKENS or self._open.vectors):
+            self._open = None
 
     async def get(self) -> pb.EngineMessage | Exception:
         while not self._items:
             self._has_items.clear()
             await self._has_items.wait()
-        item = self._items.popleft()
-        return wire.write_outputs(item) if isinstance(item, Outputs) else item
+        if len(self._items) == 1:
+            self._open = None
+        return self._items.popleft()
 
 
 @dataclass(eq=False)
@@ -44,122 +61,101 @@ class Gateway:
     outbox: Outbox = field(default_factory=Outbox)
     engine_ids: dict[int, int] = field(default_factory=dict)  # by the gateway's own id for the request
     backlog: int = 0  # its estimate of the tokens to compute before all its requests have an output
-    call_sizes: Counter[int] = field(default_factory=Counter)  # how many requests each of its calls has here
-    num_siblings: int = 0  # requests that are not the first of their call
+    call_sizes: Counter[Hashable] = field(default_factory=Counter)  # how many requests each of its calls has here
     watches_cache: bool = False
     wants_timings: bool = False
-    vocabulary: pb.Vocabulary = field(default_factory=pb.Vocabulary)
-    vocabulary_key: bytes = b""  # empty until it has sent its vocabulary
+    vocabulary: GrammarSource | None = None  # all of a grammar's source but its text
+
+
+@dataclass(slots=True)
+class _RequestState:
+    gateway: Gateway
+    gateway_id: int
+    call: Hashable
+    uncached_tokens: int  # its part of the gateway's backlog
+    arrival_time: float
+    start_time: float = 0.0  # of its first step
 
 
 class Gateways:
     """Each gateway numbers its own requests, so a request has two ids. `request_id` is always the engine's."""
 
-    def __init__(self) -> None:
+    def __init__(self, metrics: EngineMetrics) -> None:
         self.connected: set[Gateway] = set()
-        # All by request id
-        self._owners: dict[int, Gateway] = {}
-        self._gateway_ids: dict[int, int] = {}
-        self._calls: dict[int, int] = {}  # for those that have siblings
-        self._uncached_tokens: dict[int, int] = {}  # until the first token
+        self.requests: dict[int, _RequestState] = {}  # by request id
         self._told_waiting: set[int] = set()
-
-    def __iter__(self) -> Iterator[Gateway]:
-        return iter(list(self.connected))  # a copy, so that the caller may disconnect them
-
-    @property
-    def num_requests(self) -> int:
-        return len(self._owners)
+        self._metrics = metrics
 
     @property
     def want_fresh_status(self) -> bool:
         """Whether any gateway routes by what it is told here: the others' load, or the cache's content."""
         return len(self.connected) > 1 or any(gateway.watches_cache for gateway in self.connected)
 
-    def adopt(self, gateway: Gateway, submitted: pb.Request, request_id: int) -> None:
-        gateway.engine_ids[submitted.id] = request_id
-        self._owners[request_id] = gateway
-        self._gateway_ids[request_id] = submitted.id
-        self._uncached_tokens[request_id] = submitted.uncached_tokens
-        gateway.backlog += submitted.uncached_tokens
-        if call := submitted.call:
-            self._calls[request_id] = call
-            gateway.num_siblings += call in gateway.call_sizes
-            gateway.call_sizes[call] += 1
+    def adopt(self, gateway: Gateway, submitted: pb.Request, request: Request) -> None:
+        state = _RequestState(gateway, submitted.id, request.call, submitted.uncached_tokens, time.monotonic())
+        self.requests[request.id] = state
+        gateway.engine_ids[state.gateway_id] = request.id
+        gateway.backlog += state.uncached_tokens
+        gateway.call_sizes[state.call] += 1
 
     def forget(self, request_id: int) -> None:
-        self._note_answered(request_id)
         self._told_waiting.discard(request_id)
-        gateway = self._owners.pop(request_id)
-        gateway_id = self._gateway_ids.pop(request_id)
-        del gateway.engine_ids[gateway_id]
-        if call := self._calls.pop(request_id, 0):
-            gateway.call_sizes[call] -= 1
-            if gateway.call_sizes[call]:
-                gateway.num_siblings -= 1
-            else:
-                del gateway.call_sizes[call]
+        state = self.requests.pop(request_id)
+        gateway = state.gateway
+        del gateway.engine_ids[state.gateway_id]
+        gateway.backlog -= state.uncached_tokens
+        gateway.call_sizes[state.call] -= 1
+        if not gateway.call_sizes[state.call]:
+            del gateway.call_sizes[state.call]
 
     def note_scheduled(self, request_id: int) -> None:
+        state = self.requests[request_id]
+        if not state.start_time:
+            state.start_time = time.monotonic()
+            self._metrics.queue_time(state.start_time - state.arrival_time)
         if request_id in self._told_waiting:
             self._told_waiting.remove(request_id)
-            self.send_started([request_id])
+            self.send_started(request_id)
 
-    def send_started(self, request_ids: Iterable[int]) -> None:
-        for request_id in request_ids:
-            started = [self._gateway_ids[request_id]]
-            self._owners[request_id].outbox.put(Outputs(ids=[], tokens=[], logprobs={}, started=started))
+    def send_started(self, request_id: int) -> None:
+        if state := self.requests.get(request_id):
+            state.gateway.outbox.open_message().started_ids.append(state.gateway_id)
 
     def deliver(self, outputs: Outputs) -> None:
-        """Send each gateway its share of a step's tokens."""
-        owners = list(map(self._owners.__getitem__, outputs.ids))
+        """Send each gateway its share of a step's outputs, and forget the requests that they finish."""
+        if outputs.ids:
+            for gateway, share in self._split(outputs):
+                self._write_tokens(share, gateway.outbox.open_message())
         for request_id, vector in outputs.vectors.items():
-            gateway_id = self._gateway_ids[request_id]
-            message = pb.EngineMessage(vectors={gateway_id: vector}, finished={gateway_id: pb.FINISH_REASON_LENGTH})
-            if cached := outputs.begun[request_id]:
-                message.cached_tokens[gateway_id] = cached
-            self._owners[request_id].outbox.put(message)
-        if len(set(owners)) == 1:  # the usual case, with nothing to split
-            owners[0].outbox.put(outputs.renamed(self._gateway_ids))
-        else:
-            shares: defaultdict[Gateway, list[int]] = defaultdict(list)
-            for index, gateway in enumerate(owners):
-                shares[gateway].append(index)
-            for gateway, indices in shares.items():
-                gateway.outbox.put(outputs.select(indices).renamed(self._gateway_ids))
-        for request_id in outputs.begun:
-            self._note_answered(request_id)
-        for request_id in outputs.finished:
+            state = self.requests[request_id]
+            state.gateway.outbox.open_message().vectors[state.gateway_id] = vector
+        for request_id, cached_tokens in outputs.begun.items():
+            self._write_beginning(self.requests[request_id], cached_tokens)
+        for request_id, reason in outputs.finished.items():
+            state = self.requests[request_id]
+            state.gateway.outbox.open_message().finished[state.gateway_id] = _FINISH_REASONS[reason]
+            self._metrics.inference_time(time.monotonic() - state.start_time)
             self.forget(request_id)
+        for gateway in self.connected:
+            gateway.outbox.close_if_full()
 
     def send_failure(self, request_id: int, reason: str, is_model_fault: bool) -> None:
-        gateway_id = self._gateway_ids[request_id]
-        message = pb.EngineMessage(failed={gateway_id: reason}, model_faults=[gateway_id] if is_model_fault else [])
-        self._owners[request_id].outbox.put(message)
+        state = self.requests[request_id]
+        model_faults = [state.gateway_id] if is_model_fault else []
+        state.gateway.outbox.put(pb.EngineMessage(failed={state.gateway_id: reason}, model_faults=model_faults))
 
     def send_prompt_logprobs(self, request_id: int, tokens: list[Logprobs]) -> None:
-        scores = pb.PromptLogprobs(tokens=map(wire.write_logprobs, tokens))
-        message = pb.EngineMessage(prompt_logprobs={self._gateway_ids[request_id]: scores})
-        self._owners[request_id].outbox.put(message)
-
-    def send_timing(self, request_id: int, prompt_seconds: float) -> None:
-        gateway = self._owners[request_id]
-        if gateway.wants_timings:
-            gateway.outbox.put(pb.EngineMessage(prompt_seconds={self._gateway_ids[request_id]: prompt_seconds}))
-
-    def send_vectors(self, vectors: Mapping[int, bytes]) -> None:
-        messages: defaultdict[Gateway, pb.EngineMessage] = defaultdict(pb.EngineMessage)
-        for request_id in vectors.keys() & self._owners.keys():
-            messages[self._owners[request_id]].vectors[self._gateway_ids[request_id]] = vectors[request_id]
-        for gateway, message in messages.items():
-            gateway.outbox.put(message)
+        state = self.requests[request_id]
+        scores = pb.PromptLogprobs(tokens=map(_write_logprobs, tokens))
+        state.gateway.outbox.put(pb.EngineMessage(prompt_logprobs={state.gateway_id: scores}))
 
     def report_to_all(self, draining: bool, cache_changes: Mapping[bytes, bool], waiting: Set[int]) -> None:
         """Most requests start before the next report, so that saying which ones wait costs a step nothing."""
         newly_waiting: defaultdict[Gateway, list[int]] = defaultdict(list)
         for request_id in waiting - self._told_waiting:
             self._told_waiting.add(request_id)
-            newly_waiting[self._owners[request_id]].append(self._gateway_ids[request_id])
+            state = self.requests[request_id]
+            newly_waiting[state.gateway].append(state.gateway_id)
         for gateway in self.connected:
             self.report(gateway, draining, cache_changes, waiting_ids=newly_waiting[gateway])
 
@@ -170,8 +166,8 @@ class Gateways:
         others = self.connected - {gateway}
         status = pb.Status(
             draining=draining,
-            other_requests=self.num_requests - len(gateway.engine_ids),
-            other_siblings=sum(other.num_siblings for other in others),
+            other_requests=len(self.requests) - len(gateway.engine_ids),
+            other_siblings=sum(len(other.engine_ids) - len(other.call_sizes) for other in others),
             other_backlog=sum(other.backlog for other in others),
             waiting_ids=waiting_ids,
         )
@@ -181,5 +177,33 @@ class Gateways:
             status.evicted_blocks.extend(short_hash(block_hash) for block_hash, is_held in changes if not is_held)
         gateway.outbox.put(pb.EngineMessage(status=status))
 
-    def _note_answered(self, request_id: int) -> None:
-        self._owners[request_id].backlog -= self._uncached_tokens.pop(request_id, 0)
+    def _split(self, outputs: Outputs) -> list[tuple[Gateway, Outputs]]:
+        if len(self.connected) == 1:  # the usual case, with nothing to split
+            return [(gateway, outputs) for gateway in self.connected]
+        shares: defaultdict[Gateway, list[int]] = defaultdict(list)
+        for index, request_id in enumerate(outputs.ids):
+            shares[self.requests[request_id].gateway].append(index)
+        return [(gateway, outputs.select(indices)) for gateway, indices in shares.items()]
+
+    def _write_tokens(self, outputs: Outputs, message: pb.EngineMessage) -> None:
+        for index, logprobs in outputs.logprobs.items():
+            message.logprobs[len(message.ids) + index].MergeFrom(_write_logprobs(logprobs))
+        requests = self.requests
+        message.ids.extend([requests[request_id].gateway_id for request_id in outputs.ids])
+        message.tokens.extend(outputs.tokens)
+
+    def _write_beginning(self, state: _RequestState, cached_tokens: int) -> None:
+        """What goes with a request's first output."""
+        gateway = state.gateway
+        gateway.backlog -= state.uncached_tokens
+        state.uncached_tokens = 0
+        prompt_seconds = time.monotonic() - state.start_time
+        self._metrics.prefill_time(prompt_seconds)
+        if gateway.wants_timings:
+            gateway.outbox.open_message().prompt_seconds[state.gateway_id] = prompt_seconds
+        if cached_tokens:
+            gateway.outbox.open_message().cached_tokens[state.gateway_id] = cached_tokens
+
+
+def _write_logprobs(logprobs: Logprobs) -> pb.Logprobs:
+    return pb.Logprobs(**asdict(logprobs))

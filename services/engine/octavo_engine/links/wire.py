@@ -1,21 +1,21 @@
-"""Between engine.proto and the scheduler's records. Nothing unchecked gets past here to the worker."""
+"""From engine.proto to the engine's records. Nothing unchecked gets past here to the worker."""
 
 from dataclasses import dataclass
 from hashlib import sha256
 from weakref import WeakValueDictionary
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
-from octavo_engine.scheduling.outputs import Outputs
-from octavo_engine.scheduling.request import Request
+from octavo_engine.admission.resource_cache import Key, Need
+from octavo_engine.admission.resources import Needs
+from octavo_engine.request import Request
 from octavo_engine.settings import SchedulingSettings
 from octavo_proto import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, PROTOCOL_VERSION
 from octavo_proto import engine_pb2 as pb
 from octavo_proto.block_hashes import HASH_BYTES, marks_of
 from octavo_proto.sampling import PARAMETERS
-from octavo_proto.steps import Logprobs, Sampling, ThinkingBudget, WorkerInfo
+from octavo_proto.steps import AdapterSource, GrammarSource, Image, ImageSource, Sampling, ThinkingBudget, WorkerInfo
 
-_FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 _SHARED_FROM_BYTES = 4096  # for a smaller request, looking for its siblings would cost more than it saves
 
 
@@ -88,8 +88,9 @@ class RequestReader:
             id=request_id,
             tokens=common.prompt + output,
             prompt_length=prompt_length,
-            max_length=max_length + pools,  # for the token that ends it
+            max_length=max_length,
             token_types=message.token_types[:],
+            images=[Image(0, each.starts[:], each.run_length, each.columns) for each in message.images],
             sampling=replace(common.sampling, seed=message.sampling.seed),
             cache_salt=message.cache_salt,
             marks=marks_of(message),
@@ -197,23 +198,23 @@ def _parameter_checks(sampling: Sampling, vocab_size: int) -> dict[str, bool]:
     return checks
 
 
-def vocabulary_key(vocabulary: pb.Vocabulary) -> bytes:
-    return sha256(vocabulary.SerializeToString()).digest()
+def read_vocabulary(message: pb.Vocabulary) -> GrammarSource:
+    key = sha256(message.SerializeToString()).digest()
+    return GrammarSource(grammar="", vocabulary_key=key, tokenizer=message.tokenizer, end_tokens=message.end_tokens[:])
 
 
-def write_logprobs(logprobs: Logprobs) -> pb.Logprobs:
-    return pb.Logprobs(**asdict(logprobs))
-
-
-def write_outputs(outputs: Outputs) -> pb.EngineMessage:
-    message = pb.EngineMessage(ids=outputs.ids, tokens=outputs.tokens)
-    if outputs.started:
-        message.started_ids.extend(outputs.started)
-    for index, logprobs in outputs.logprobs.items():
-        message.logprobs[index].MergeFrom(write_logprobs(logprobs))
-    for request_id, cached_tokens in outputs.begun.items():
-        if cached_tokens:
-            message.cached_tokens[request_id] = cached_tokens
-    for request_id, reason in outputs.finished.items():
-        message.finished[request_id] = _FINISH_REASONS[reason]
-    return message
+def read_needs(message: pb.Request, vocabulary: GrammarSource | None) -> Needs:
+    needs = Needs(grammar=[], adapter=[], images=[])
+    if text := message.grammar:
+        if vocabulary is None:
+            raise MalformedError(f"request {message.id} has a grammar, and no vocabulary came before it")
+        digest = sha256(vocabulary.vocabulary_key + text.encode()).digest()
+        needs.grammar.append(Need(Key(digest, size=len(text)), replace(vocabulary, grammar=text)))
+    if message.HasField("adapter"):
+        adapter = message.adapter
+        source = AdapterSource(digest=adapter.digest, source=adapter.source, revision=adapter.revision)
+        needs.adapter.append(Need(Key(adapter.digest, size=0), source))
+    for image in message.images:
+        num_tokens = len(image.starts) * image.run_length
+        needs.images.append(Need(Key(image.digest, size=num_tokens), ImageSource(image.data, num_tokens)))
+    return needs

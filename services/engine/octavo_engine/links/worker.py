@@ -19,6 +19,12 @@ _NOBLOCK = int(zmq.NOBLOCK)
 _REFUSALS = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 
 
+class _Version(msgspec.Struct):
+    """All that can be read of the WorkerInfo of another protocol. The other answer to Attach, Busy, has no version."""
+
+    protocol: int = PROTOCOL_VERSION
+
+
 class Listener(Protocol):
     def worker_attached(self, worker: WorkerInfo) -> None: ...
 
@@ -37,6 +43,7 @@ class WorkerConnection:
 
     def __init__(self, settings: EngineSettings, listener: Listener) -> None:
         self._listener = listener
+        self._is_attached = False
         self._is_receive_scheduled = False
         self._loop = asyncio.get_running_loop()
         self.lost: asyncio.Future[str] = self._loop.create_future()  # its result says why
@@ -54,7 +61,7 @@ class WorkerConnection:
         self.send(Attach(protocol=PROTOCOL_VERSION))
 
     def send(self, message: ToWorker) -> None:
-        if self.lost.done():  # ending its requests frees room for grammars that were waiting
+        if self.lost.done():  # the engine may act before it hears of the loss
             return
         self._socket.send(self._encoder.encode(message), _NOBLOCK)
         # The descriptor is edge-triggered, and sending can swallow the edge of a message that has just arrived.
@@ -87,6 +94,11 @@ class WorkerConnection:
             self.give_up(f"its message could not be handled ({error})")
 
     def _handle(self, frame: bytes) -> None:
+        if not self._is_attached:
+            protocol = msgspec.msgpack.decode(frame, type=_Version).protocol
+            if protocol != PROTOCOL_VERSION:
+                self.give_up(f"it speaks protocol {protocol}, and this engine {PROTOCOL_VERSION}")
+                return
         message = self._decoder.decode(frame)
         if isinstance(message, StepResult):
             self._listener.step_done(message)
@@ -97,10 +109,9 @@ class WorkerConnection:
                 self._listener.worker_draining()
         elif isinstance(message, Busy):
             self.give_up(message.reason)
-        elif message.protocol == PROTOCOL_VERSION:
-            self._listener.worker_attached(message)
         else:
-            self.give_up(f"it speaks protocol {message.protocol}, and this engine {PROTOCOL_VERSION}")
+            self._is_attached = True
+            self._listener.worker_attached(message)
 
     def _check_monitor(self) -> None:
         """Every event that the monitor reports is the end of the connection."""

@@ -1,14 +1,14 @@
 import bisect
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 from octavo_engine.cache.manager import Added, KVCacheManager
-from octavo_engine.scheduling.outputs import Outputs
-from octavo_engine.scheduling.request import Request
-from octavo_engine.scheduling.seats import Seats
-from octavo_engine.scheduling.turns import Turns
-from octavo_proto.steps import Capacity, Step, StepResult
+from octavo_engine.request import Request
+from octavo_engine.scheduling.fair_queue import FairQueue
+from octavo_engine.scheduling.lora_slots import LoraSlots
+from octavo_proto.steps import Capacity, Logprobs, Step, StepResult
 
 # With two, the worker finds the next step waiting whenever it finishes one.
 STEPS_IN_FLIGHT = 2
@@ -28,6 +28,35 @@ class Totals:
     accepted_tokens: int = 0
 
 
+@dataclass(slots=True)
+class Outputs:
+    """A step's tokens, in columns, so that the usual token costs no object of its own. tokens[i] continues ids[i]."""
+
+    ids: list[int]
+    tokens: list[int]
+    logprobs: dict[int, Logprobs]  # by index into `tokens`
+    # By request id
+    vectors: dict[int, bytes] = field(default_factory=dict)  # from a model that pools, in place of tokens
+    begun: dict[int, int] = field(default_factory=dict)  # those with their first output here: their cached tokens
+    finished: dict[int, Literal["stop", "length"]] = field(default_factory=dict)  # those with their last: why
+
+    def select(self, indices: list[int]) -> "Outputs":
+        """The tokens at `indices` with their logprobs, and nothing else."""
+        logprobs = {}
+        if self.logprobs:
+            logprobs = {new: self.logprobs[old] for new, old in enumerate(indices) if old in self.logprobs}
+        return Outputs([self.ids[index] for index in indices], [self.tokens[index] for index in indices], logprobs)
+
+    def drop(self, indices: list[int]) -> None:
+        """Remove the tokens at `indices`, which ascend."""
+        if self.logprobs:
+            kept = set(range(len(self.ids))).difference(indices)
+            self.logprobs = self.select(sorted(kept)).logprobs
+        for index in reversed(indices):
+            del self.ids[index]
+            del self.tokens[index]
+
+
 class Scheduler:
     """Continuous batching under one token budget. There are no phases, only tokens not yet computed.
 
@@ -40,12 +69,12 @@ class Scheduler:
     ) -> None:
         self._totals = totals or Totals()
         self.capacity = capacity
-        # Spare slots after a request's tokens, in which the worker may check its guesses.
+        # Spare KV slots after a request's tokens, in which the worker may check its draft tokens.
         self._lookahead = STEPS_IN_FLIGHT * capacity.max_draft_tokens
         self.cache = KVCacheManager(capacity, prefix_caching and not capacity.whole_prompts, on_disk)
         self.requests: dict[int, Request] = {}
-        self.waiting = Turns()
-        self._seats = Seats(capacity.max_adapters, self.waiting)
+        self.waiting = FairQueue()
+        self._lora_slots = LoraSlots(capacity.max_adapters, self.waiting)
         self.running: list[Request] = []  # by precedence
         self._released: list[int] = []  # not yet told to the worker
 
@@ -75,7 +104,7 @@ class Scheduler:
         return step
 
     def update(self, result: StepResult) -> Outputs:
-        """Take in a step's tokens, end the requests that they finish, and return what the gateways should see."""
+        """Take in a step's outputs, end the requests that they finish, and return what the gateways should see."""
         self._totals.draft_tokens += result.drafted
         self._totals.accepted_tokens += result.accepted
         self.cache.tiers.update(result.copied)
@@ -91,7 +120,7 @@ class Scheduler:
                 continue
             if request is not previous:  # the one token that the step was asked for
                 request.awaited -= 1
-            elif request.is_running:  # a further one, after a right guess that the worker computed in the lookahead
+            elif request.is_running:  # a further one, after a draft token that was accepted and so is computed
                 request.computed += 1
             previous = request
             request.tokens.append(token)
@@ -106,8 +135,8 @@ class Scheduler:
                 outputs.finished[request.id] = "stop" if is_stop_token else "length"
                 self._remove(request)
         if unwanted:
-            outputs = outputs.drop(unwanted)
-        for request_id, vector in result.vectors.items():
+            outputs.drop(unwanted)
+        for request_id, vector in result.vectors.items():  # each ends its request, with no token
             if request := self.requests.get(request_id):
                 outputs.vectors[request_id] = vector
                 outputs.begun[request_id] = request.cached_tokens or 0
@@ -127,7 +156,7 @@ class Scheduler:
 
     def _displace(self, step: Step) -> None:
         """Make a place for the next request, at the cost of a call that has more than its share."""
-        while (newcomer := self._seats.first()) and (victim := self.waiting.to_displace(newcomer)):
+        while (newcomer := self._lora_slots.first()) and (victim := self.waiting.to_displace(newcomer)):
             if self._has_free_row() and self.cache.fits(newcomer):
                 return
             self._preempt(step, victim)
@@ -195,7 +224,7 @@ class Scheduler:
         admitted = []
         size = 0
         while budget and size < _MAX_ADMITTED_SIZE and self._has_free_row():
-            request = self._seats.first()
+            request = self._lora_slots.first()
             if request is None or request.awaited:  # once preempted, it resumes only when all its tokens are known
                 break
             if self.capacity.whole_prompts and len(request.tokens) > budget:
@@ -207,7 +236,7 @@ class Scheduler:
             if cached is None:
                 break
             self.waiting.run(request)
-            self._seats.take(request)
+            self._lora_slots.take(request)
             bisect.insort(self.running, request, key=Request.precedence)
             request.computed = cached
             is_first_admission = request.cached_tokens is None
@@ -248,13 +277,13 @@ class Scheduler:
         # A step in flight may still write these blocks, but it runs before any step that reuses them.
         self.cache.free(request)
         self.running.remove(request)
-        self._seats.leave(request)
+        self._lora_slots.leave(request)
         request.computed = 0
         self._released.append(request.id)
 
     def _remove(self, request: Request) -> None:
         del self.requests[request.id]
-        self._seats.abandon(request)
+        self._lora_slots.abandon(request)
         self.cache.tiers.abandon(request)
         self.waiting.leave(request)
         if request.is_running:

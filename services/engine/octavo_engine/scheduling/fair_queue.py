@@ -1,35 +1,62 @@
-"""Whose turn it is: which waiting request is admitted next, and which running one gives way.
+"""Whose turn it is: which waiting request goes next, and which running one gives way.
 
 Priority comes first. Then the tenant with the fewest requests running goes next, and within it the call with the
 fewest. Equals go in the order of their last turns. So one tenant's single requests are first come, first served.
 """
 
-import itertools
+import bisect
 from collections.abc import Hashable, Iterable, Iterator, KeysView
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
-from octavo_engine.scheduling.line import Line
-from octavo_engine.scheduling.request import Request
+from octavo_engine.request import Request
+
+T = TypeVar("T", bound=Hashable)
+
+
+class _Line(Generic[T]):
+    """Members in the order of their keys, which may change. No two have the same key."""
+
+    def __init__(self) -> None:
+        self._keys: dict[T, tuple[int, ...]] = {}
+        self._members: list[T] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._members)
+
+    def first(self) -> T:
+        return self._members[0]
+
+    def put(self, member: T, key: tuple[int, ...]) -> None:
+        """Add a member, or move it."""
+        self.discard(member)
+        self._keys[member] = key
+        bisect.insort(self._members, member, key=self._keys.__getitem__)
+
+    def discard(self, member: T) -> None:
+        if member in self._keys:
+            del self._members[bisect.bisect_left(self._members, self._keys[member], key=self._keys.__getitem__)]
+            del self._keys[member]
 
 
 @dataclass(slots=True, eq=False)
 class _Tenant:
-    calls: "Line[_Call]" = field(default_factory=Line)  # those with a request waiting
+    last_turn: int  # its number
+    calls: "_Line[_Call]" = field(default_factory=_Line)  # those with a request waiting
     num_calls: int = 0
     num_running: int = 0
-    last_turn: int = 0  # its number; 0 before the first
 
 
 @dataclass(slots=True, eq=False)
 class _Call:
     tenant: _Tenant
-    waiting: Line[Request] = field(default_factory=Line)
+    waiting: _Line[Request] = field(default_factory=_Line)
     running: set[Request] = field(default_factory=set)
     num_aside: int = 0
     last_turn: tuple[int, int] = (0, 0)  # the newest request's id at that time, and its number
 
 
-class Turns:
+class FairQueue:
     """The waiting requests, which is what its length and its iterator cover, and who has how many running."""
 
     def __init__(self) -> None:
@@ -38,10 +65,10 @@ class Turns:
         self._aside: set[Request] = set()  # those of the waiting that get no turn for now
         self._tenants: dict[str, _Tenant] = {}
         self._calls: dict[Hashable, _Call] = {}
-        self._line: Line[_Tenant] = Line()  # those with a request waiting
+        self._line: _Line[_Tenant] = _Line()  # those with a request waiting
         self._crowded: set[_Call] = set()  # those with several running
         self._newest_id = 0  # stands in for a clock, since ids are in the order of arrival
-        self._turn_numbers = itertools.count(1)
+        self._num_turns = 0
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -82,18 +109,23 @@ class Turns:
         call.waiting.put(request, request.precedence())
         self._line_up(call)
 
+    def end_turn(self, request: Request) -> None:
+        """Send its call and its tenant behind their equals."""
+        call = self._calls[request.call]
+        self._num_turns += 1
+        call.last_turn = self._newest_id, self._num_turns
+        call.tenant.last_turn = self._num_turns
+        self._line_up(call)
+
     def run(self, request: Request) -> None:
         call = self._calls[request.call]
         del self._waiting[request.id]
         call.waiting.discard(request)
         call.running.add(request)
-        turn = next(self._turn_numbers)
-        call.last_turn = self._newest_id, turn
         call.tenant.num_running += 1
-        call.tenant.last_turn = turn
         if len(call.running) > 1:
             self._crowded.add(call)
-        self._line_up(call)
+        self.end_turn(request)
 
     def leave(self, request: Request) -> None:
         self.recall(request)
@@ -135,7 +167,8 @@ class Turns:
         return self.to_preempt(candidates) if candidates else None
 
     def _open_call(self, request: Request) -> _Call:
-        tenant = self._tenants.get(request.tenant) or _Tenant()
+        # A new tenant passes only the one that had the last turn, or a run of new ones would starve the rest.
+        tenant = self._tenants.get(request.tenant) or _Tenant(last_turn=self._num_turns - 1)
         tenant.num_calls += 1
         call = _Call(tenant)
         self._tenants[request.tenant] = tenant
