@@ -36,9 +36,11 @@ class CacheGroup(Protocol):
 
     def publish(self, table: BlockTable, hashes: list[bytes], filled: range) -> None:
         """Offer some newly filled blocks to other requests."""
+        return
 
     def refresh(self, hashes: list[bytes], count: int) -> None:
         """Count as just used what a start after `count` blocks needs, and the request itself no longer holds."""
+        return
 
 
 class FullGroup(CacheGroup):
