@@ -12,16 +12,16 @@ from octavo_api.fleet.job import Job, JobState, Siblings
 from octavo_api.fleet.replica import Replica
 from octavo_api.fleet.routing import by_cache
 from octavo_api.generation.choice import Choice
-from octavo_api.generation.prepared import PreparedRequest
+from octavo_api.generation.prepared import ADAPTERS, IMAGES, PreparedRequest
 from octavo_api.generation.sampling_params import SamplingParams
 from octavo_api.settings import FleetSettings
 from octavo_api.text.tokenizer import Tokenizer
-from octavo_proto import PROTOCOL_VERSION, features
+from octavo_proto import PROTOCOL_VERSION
 from octavo_proto import engine_pb2 as pb
-from octavo_proto.block_hashes import extend_hashes, fork_hash, short_hash
+from octavo_proto.block_hashes import extend_hashes, short_hash, snapshot_hash
 from octavo_runtime.model_files import ModelFiles
 
-INFO = {"protocol": PROTOCOL_VERSION, "block_size": 16, "max_model_len": 9000, "max_requests": 64}
+INFO = {"protocol": PROTOCOL_VERSION, "block_size": 16, "max_model_len": 9000, "max_requests": 64, "max_running": 32}
 
 
 def make_fleet(size, settings=None, **info):
@@ -74,9 +74,9 @@ def test_withheld_tokens_reach_their_choice_up_to_its_stop_string(submit, tiny_l
     assert (job.choice.tokens, job.choice.finish_reason, job.state) == ([a] * 6 + [b, c], "stop", JobState.ENDED)
 
 
-@pytest.mark.parametrize(("needs", "tries"), [([features.ADAPTERS], 3), ([features.IMAGES], 3), ([], 1)])
+@pytest.mark.parametrize(("needs", "tries"), [([ADAPTERS], 3), ([IMAGES], 3), ([], 1)])
 def test_what_one_replica_cannot_load_is_tried_on_each_other_once(submit, needs, tries):
-    fleet, tried = make_fleet(3, features=needs), []
+    fleet, tried = make_fleet(3, takes_adapters=True, image_settings="any"), []
     (job,) = submit(fleet, [5], needs=needs)
     while job.is_on_replica:
         tried.append(job.address)
@@ -187,6 +187,32 @@ def test_a_gateway_that_refuses_every_engine_is_not_ready_and_says_why():
     assert fleet.is_accepting  # that one may come back
 
 
+def test_a_gateway_refuses_an_engine_of_another_protocol():
+    fleet = make_fleet(1, protocol=PROTOCOL_VERSION - 1)
+    with pytest.raises(EngineUnavailableError, match=f"it speaks protocol {PROTOCOL_VERSION - 1}"):
+        fleet.check_accepting()
+
+
+def test_a_new_request_that_no_ready_replica_takes_is_refused_by_name():
+    fleet = make_fleet(2, takes_adapters=True)
+    fleet.check_needs(frozenset({ADAPTERS}))
+    with pytest.raises(EngineUnavailableError, match="no ready replica takes images: the workers have other flags"):
+        fleet.check_needs(frozenset({ADAPTERS, IMAGES}))
+
+
+def test_a_vector_ends_its_job_with_no_token_and_clears_it_of_suspicion(submit):
+    fleet = make_fleet(2, vector_size=1)
+    (job,) = submit(fleet, [5, 6], max_tokens=0)
+    fleet.replicas[job.address].disconnected("it crashed")
+    replica = fleet.replicas[job.address]
+    finished = {job.wire_id: pb.FINISH_REASON_LENGTH}
+    replica.received(
+        pb.EngineMessage(vectors={job.wire_id: b"four"}, finished=finished, cached_tokens={job.wire_id: 1})
+    )
+    assert (job.state, job.is_suspect, replica.jobs, replica.backlog) == (JobState.ENDED, False, {}, 0)
+    assert (job.choice.vector, job.choice.tokens, job.choice.cached_tokens) == (b"four", [], 1)
+
+
 def test_a_held_job_that_is_withdrawn_does_not_go_to_the_next_replica(submit):
     fleet = make_fleet(1)
     replica = fleet.replicas["0"]
@@ -197,12 +223,11 @@ def test_a_held_job_that_is_withdrawn_does_not_go_to_the_next_replica(submit):
     assert (job.state, replica.jobs) == (JobState.ENDED, {})
 
 
-def test_a_job_fails_over_only_to_a_replica_with_its_feature_and_times_out_naming_it(submit, monkeypatch):
-    monkeypatch.setitem(features.NEEDS, "engine.Request.prompt_tokens", "stand_in")
+def test_a_job_fails_over_only_to_a_replica_that_takes_adapters_and_times_out_naming_them(submit):
     fleet = make_fleet(4, settings=FleetSettings(hold_timeout=0))
     for address in ("1", "3"):
-        fleet.replicas[address].greeted(pb.Replica(**INFO, features=["stand_in"]))
-    (job,) = submit(fleet, [5])
+        fleet.replicas[address].greeted(pb.Replica(**INFO, takes_adapters=True))
+    (job,) = submit(fleet, [5], needs=[ADAPTERS])
     places = set()
     while job.is_on_replica:
         places.add(job.address)
@@ -216,13 +241,13 @@ def test_a_job_fails_over_only_to_a_replica_with_its_feature_and_times_out_namin
         running.cancel()
 
     asyncio.run(run_until_it_ends())
-    assert "no ready replica has the feature 'stand_in'" in str(job.choice.error)
+    assert "no ready replica takes LoRA adapters" in str(job.choice.error)
 
 
-@pytest.mark.parametrize(("forks", "uncached"), [([], 1001), ([9, 39], 361)])
-def test_a_prefix_counts_only_as_far_as_it_can_be_resumed(forks, uncached):
-    fleet, prompt, hashes = make_fleet(1, resumes_at_forks=True), [5] * 1000, []
+@pytest.mark.parametrize(("snapshots", "uncached"), [([], 1001), ([9, 39], 361)])
+def test_a_prefix_counts_only_as_far_as_it_can_be_resumed(snapshots, uncached):
+    fleet, prompt, hashes = make_fleet(1, resumes_at_snapshots=True), [5] * 1000, []
     extend_hashes(hashes, 62, prompt, 16, b"")
-    cached = hashes + [fork_hash(hashes[index]) for index in forks]
+    cached = hashes + [snapshot_hash(hashes[index]) for index in snapshots]
     fleet.replicas["0"].received(pb.EngineMessage(status={"cached_blocks": map(short_hash, cached)}))
     assert by_cache(list(fleet.replicas.values()), pb.Request(prompt_tokens=[*prompt, 6]))[1] == uncached

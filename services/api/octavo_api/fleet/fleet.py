@@ -16,7 +16,6 @@ from octavo_api.generation.prepared import Limits
 from octavo_api.metrics import GatewayMetrics
 from octavo_api.settings import FleetSettings
 from octavo_proto import engine_pb2 as pb
-from octavo_proto import features
 
 log = logging.getLogger(__name__)
 request_log = logging.getLogger("octavo_api.requests")
@@ -122,13 +121,11 @@ class Fleet:
         if objection := self._objection_to_all():
             raise EngineUnavailableError(objection)
 
-    def check_features(self, needs: frozenset[str]) -> None:
-        """Refuse a new request that no ready replica can serve: holding it would be waiting for an upgrade."""
-        if problem := self._missing_features(needs):
+    def check_needs(self, needs: frozenset[str]) -> None:
+        """Refuse a new request that no ready replica can serve: holding it would be waiting for new flags."""
+        if problem := self._unmet(needs):
             self.metrics.refused["unavailable"].inc()
-            raise EngineUnavailableError(
-                f"{problem}: an engine or its worker is older than this gateway, or has other flags"
-            )
+            raise EngineUnavailableError(f"{problem}: the workers have other flags than this gateway")
 
     def _idle_seconds(self) -> float:
         is_loading = self._waking_since is not None and bool(self.replicas)
@@ -177,7 +174,7 @@ class Fleet:
         """Jobs with one prompt. They go to one replica, which then computes it once."""
         if not self._place(jobs):
             for job in jobs:
-                self.hold(job)
+                self._hold(job)
 
     def withdraw(self, job: Job) -> None:
         """End a job, wherever it is."""
@@ -212,8 +209,8 @@ class Fleet:
             vector_size=infos[0].vector_size,
         )
         self._limits_settled.set()
-        # Twice the batch, so that an engine always has the next requests at hand. An old one does not tell its batch.
-        window_jobs = sum(2 * info.max_running or info.max_requests for info in infos)
+        # Twice the batch, so that an engine always has the next requests at hand.
+        window_jobs = sum(2 * info.max_running for info in infos)
         self._window = Window(jobs=window_jobs, size=_WINDOW_BYTES * len(infos))
         if len(self.replicas) > 1 and self._settings.routing == "cache":
             for replica in self._ready:
@@ -233,16 +230,6 @@ class Fleet:
         for replica in self.replicas.values():
             if replica.draining:
                 self._evacuate(replica)
-
-    def hold(self, job: Job) -> None:
-        if self._closed_because or not self._settings.failover:
-            self._fail(job, EngineUnavailableError(self._closed_because or _NONE_READY))
-            return
-        job.state = JobState.HELD
-        self._held[job] = None
-        job.held_since = time.monotonic()
-        if not job.siblings.suspects:  # such a wait is a short one, and its move has been logged
-            request_log.info("holding a request, since %s", self._obstacle(job), extra={"request_id": job.request_id})
 
     def rescue(self, jobs: list[Job], crashed: bool, reason: str) -> None:
         """Move the jobs of a replica that has gone. Failures come first, since one ends its siblings too."""
@@ -264,6 +251,16 @@ class Fleet:
             return False
         self._move(job, kind="load", reason="a replica could not load its adapter or an image")
         return True
+
+    def _hold(self, job: Job) -> None:
+        if self._closed_because or not self._settings.failover:
+            self._fail(job, EngineUnavailableError(self._closed_because or _NONE_READY))
+            return
+        job.state = JobState.HELD
+        self._held[job] = None
+        job.held_since = time.monotonic()
+        if not job.siblings.suspects:  # such a wait is a short one, and its move has been logged
+            request_log.info("holding a request, since %s", self._obstacle(job), extra={"request_id": job.request_id})
 
     def _num_held(self) -> int:
         """Until the first engine has greeted, requests wait in `limits`, before they are jobs."""
@@ -327,12 +324,12 @@ class Fleet:
             return "no replica is ready"
         if self._awaits_its_trial(job):
             return "the suspects of a crash must be tried first"
-        return self._missing_features(job.needs) or "no ready replica has its weights and context length"
+        return self._unmet(job.needs) or "no ready replica has its weights and context length"
 
-    def _missing_features(self, needs: frozenset[str]) -> str | None:
-        """If replicas are ready and none has all of `needs`, what the nearest lacks, in words."""
-        missing = min((needs - replica.features for replica in self._ready), key=len, default=None)
-        return f"no ready replica has {features.describe(missing)} that the request needs" if missing else None
+    def _unmet(self, needs: frozenset[str]) -> str | None:
+        """If replicas are ready and none takes all of `needs`, what the nearest lacks, in words."""
+        missing = min((needs - replica.takes for replica in self._ready), key=len, default=None)
+        return f"no ready replica takes {' and '.join(sorted(missing))}" if missing else None
 
     def _fail(self, job: Job, error: Exception, kind: str = "unavailable") -> None:
         self.withdraw(job)

@@ -15,7 +15,7 @@ class ModelIdentity:
     from_hub: bool
     config_hash: str
     tokenizer_hash: str
-    image_settings: str = ""  # as in engine.proto
+    image_settings: str = ""  # how images are resized; empty if it takes none
 
     @classmethod
     def of(cls, files: ModelFiles, image_settings: str = "") -> Self:

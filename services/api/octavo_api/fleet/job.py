@@ -67,7 +67,7 @@ class Job:
     max_unread: float = math.inf  # tokens; if it stays past this, it is paused
     state: JobState = JobState.UNPLACED
     last_token_time: float = 0.0  # 0 before its first
-    prompt_seconds: float | None = None  # from its first step to its first token, if it is traced and the engine says
+    prompt_seconds: float | None = None  # from its first step to its first token, if it is traced
     behind_since: float = 0.0  # 0 unless it is past `max_unread`
     crashes: int = 0  # that it took part in since its last token
     trial: Trial | None = None
@@ -86,7 +86,7 @@ class Job:
 
     @property
     def needs(self) -> frozenset[str]:
-        """The features that its replica must have."""
+        """What its replica's worker must take: images or adapters."""
         return self.choice.prepared.needs
 
     @property

@@ -6,14 +6,13 @@ from octavo_api.errors import InvalidRequestError, ModelError
 from octavo_api.fleet import blame
 from octavo_api.fleet.connection import Connection, LinkTls
 from octavo_api.fleet.job import Activity, Job, JobState, Trial
+from octavo_api.generation.prepared import ADAPTERS, IMAGES
 from octavo_api.metrics import GatewayMetrics
 from octavo_api.settings import FleetSettings
 from octavo_proto import engine_pb2 as pb
-from octavo_proto import features
 
 _FINISH_REASONS = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length"}
 _REQUEST_OVERHEAD_BYTES = 2048  # an engine takes about as long over any request as over this much of a prompt
-_LOADED_FEATURES = {features.ADAPTERS, features.IMAGES}
 _CATCH_UP_SECONDS = 0.25  # a reader is slow only if it stays behind: one message can bring many steps' tokens
 
 
@@ -33,8 +32,6 @@ class Owner(Protocol):
     def replicas_changed(self) -> None: ...
 
     def retry_held(self) -> None: ...
-
-    def hold(self, job: Job) -> None: ...
 
     def rescue(self, jobs: list[Job], crashed: bool, reason: str) -> None: ...
 
@@ -59,7 +56,7 @@ class Replica:
         """Forget all that belongs to one stream."""
         self.info = pb.Replica()
         self.weights = ""  # equal on two replicas only if they would give the same tokens
-        self.features: frozenset[str] = frozenset()
+        self.takes: frozenset[str] = frozenset()  # of IMAGES and ADAPTERS
         self.is_ready = False
         self.draining = False
         self.jobs: dict[int, Job] = {}  # by wire id
@@ -95,7 +92,7 @@ class Replica:
         has_its_weights = not choice.has_begun or job.weights == self._weights_for(job)
         next_token = 0 if self.info.vector_size else 1
         fits_context = len(choice.request.prompt_tokens) + len(choice.tokens) + next_token <= self.info.max_model_len
-        has_its_needs = job.needs <= self.features and self.address not in job.siblings.unable
+        has_its_needs = job.needs <= self.takes and self.address not in job.siblings.unable
         return self.is_ready and has_its_weights and fits_context and has_its_needs
 
     def can_take(self, job: Job) -> bool:
@@ -125,8 +122,7 @@ class Replica:
         job.withheld = []
         self.jobs[job.wire_id] = job
         self._own_backlog += uncached_tokens
-        is_announced_first = job.is_suspect and features.BLAME in self.features
-        job.activity = Activity.UNANNOUNCED if is_announced_first else Activity.ACTIVE
+        job.activity = Activity.UNANNOUNCED if job.is_suspect else Activity.ACTIVE
         if job.trial:
             self._on_trial[job] = job.trial
         self._send(job)
@@ -143,7 +139,8 @@ class Replica:
         if self.objection:
             return self.objection
         self.info = replica
-        self.features = frozenset(replica.features)
+        offers = {IMAGES: bool(replica.image_settings), ADAPTERS: replica.takes_adapters}
+        self.takes = frozenset(need for need, is_offered in offers.items() if is_offered)
         self.is_ready = True
         self.weights = f"{replica.weights_hash} {replica.dtype} {replica.quantization}"
         self._owner.replicas_changed()
@@ -169,26 +166,25 @@ class Replica:
         for wire_id, seconds in message.prompt_seconds.items():
             if (job := self.jobs.get(wire_id)) and not job.choice.first_token_time:
                 job.prompt_seconds = seconds
+        for wire_id, cached in message.cached_tokens.items():
+            if (job := self.jobs.get(wire_id)) and not job.choice.tokens:  # a moved job keeps its first figure
+                job.choice.cached_tokens = cached
         for wire_id, vector in message.vectors.items():
             if job := self.jobs.get(wire_id):
-                job.choice.vector = vector
+                self._deliver_vector(job, vector)
         for wire_id, reason in message.failed.items():
             if job := self.jobs.get(wire_id):
                 self._note_failed(job, reason, is_model_fault=wire_id in message.model_faults)
         if message.ids:
-            self._deliver(message)
+            self._deliver_tokens(message)
         if self._has_freed_suspects:  # a held job may have been waiting for that
             self._has_freed_suspects = False
             self._owner.retry_held()
-        for wire_id in message.deferred_ids:
-            if job := self.jobs.get(wire_id):
-                self._remove(job, JobState.UNPLACED)
-                self._owner.hold(job)
         if message.HasField("status"):
             self._update(message.status)
 
     def _weights_for(self, job: Job) -> str:
-        return f"{self.weights} {self.info.image_arithmetic}" if features.IMAGES in job.needs else self.weights
+        return f"{self.weights} {self.info.image_arithmetic}" if IMAGES in job.needs else self.weights
 
     def _send(self, job: Job) -> None:
         size = _REQUEST_OVERHEAD_BYTES + job.choice.prepared.size + 3 * len(job.choice.tokens)
@@ -206,8 +202,7 @@ class Replica:
         if not job.siblings.is_single:
             request.call = job.siblings.number
         if job.is_suspect:
-            request.crashes = 1  # given more, an engine without BLAME would hold a trial of its own
-        if job.activity is Activity.UNANNOUNCED:
+            request.crashes = 1
             request.is_suspect = True
             request.trial = job.trial.number if job.trial else 0
         request.uncached_tokens = job.uncached_tokens
@@ -221,7 +216,7 @@ class Replica:
         job.activity = Activity.ACTIVE
 
     def _note_failed(self, job: Job, reason: str, is_model_fault: bool) -> None:
-        may_load_elsewhere = is_model_fault and job.state is JobState.SUBMITTED and job.needs & _LOADED_FEATURES
+        may_load_elsewhere = is_model_fault and job.state is JobState.SUBMITTED and job.needs
         self._remove(job, JobState.UNPLACED)
         if may_load_elsewhere:
             job.siblings.unable.add(self.address)
@@ -247,12 +242,8 @@ class Replica:
             self.is_ready = False
             self._owner.replicas_changed()
 
-    def _deliver(self, message: pb.EngineMessage) -> None:
+    def _deliver_tokens(self, message: pb.EngineMessage) -> None:
         """Hand each token to its choice. The loop runs for every token, so its look-ups are made before it."""
-        for wire_id, cached in message.cached_tokens.items():
-            job = self.jobs.get(wire_id)
-            if job and not job.choice.tokens:  # a job that has moved keeps its first replica's figure
-                job.choice.cached_tokens = cached
         logprobs = dict(message.logprobs)
         finished = dict(message.finished)
         last_index = {wire_id: index for index, wire_id in enumerate(message.ids)} if finished else {}
@@ -283,8 +274,15 @@ class Replica:
                 self.withdraw(job, JobState.ENDED)
             elif choice.unread > job.max_unread:
                 self._note_behind(job, now)
-        if not self.info.vector_size:
-            self._metrics.generation_tokens.inc(num_delivered)
+        self._metrics.generation_tokens.inc(num_delivered)
+
+    def _deliver_vector(self, job: Job, vector: bytes) -> None:
+        """It is the whole answer of a model that pools."""
+        self._remove(job, JobState.ENDED)
+        job.acquit()
+        self._metrics.note_token(job, time.monotonic())
+        job.choice.vector = vector
+        job.choice.finish("length")
 
     def _note_behind(self, job: Job, now: float) -> None:
         job.behind_since = job.behind_since or now
@@ -309,7 +307,7 @@ class Replica:
         self._own_backlog -= job.uncached_tokens
         if job.is_suspect:
             self._has_freed_suspects = True
-            if self._on_trial.pop(job, None) and features.BLAME in self.features:
+            if self._on_trial.pop(job, None):
                 self.connection.next_message().tried_ids.append(job.wire_id)
 
     def _remove(self, job: Job, new_state: JobState) -> None:

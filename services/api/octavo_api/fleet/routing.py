@@ -7,7 +7,7 @@ from hashlib import blake2b
 
 from octavo_api.fleet.replica import Replica
 from octavo_proto import engine_pb2 as pb
-from octavo_proto.block_hashes import extend_hashes, fork_hash, marks_of, short_hash
+from octavo_proto.block_hashes import extend_hashes, marks_of, short_hash, snapshot_hash
 
 # Gives the replica, and how many prompt tokens it will have to compute.
 Router = Callable[[Sequence[Replica], pb.Request], tuple[Replica, int]]
@@ -41,10 +41,9 @@ def _uncached_tokens(replica: Replica, request: pb.Request, known_hashes: dict[i
         if short_hash(hashes[hits]) not in replica.cached_blocks:
             break
         hits += 1
-    while (
-        replica.info.resumes_at_forks and hits and short_hash(fork_hash(hashes[hits - 1])) not in replica.cached_blocks
-    ):
-        hits -= 1
+    if replica.info.resumes_at_snapshots:
+        while hits and short_hash(snapshot_hash(hashes[hits - 1])) not in replica.cached_blocks:
+            hits -= 1
     return len(tokens) - hits * block_size
 
 
@@ -66,9 +65,9 @@ def by_cache(replicas: Sequence[Replica], request: pb.Request) -> tuple[Replica,
 
 
 def round_robin() -> Router:
-    turns = itertools.count()
+    counter = itertools.count()
 
     def route(replicas: Sequence[Replica], request: pb.Request) -> tuple[Replica, int]:
-        return replicas[next(turns) % len(replicas)], len(request.prompt_tokens)
+        return replicas[next(counter) % len(replicas)], len(request.prompt_tokens)
 
     return route

@@ -37,7 +37,7 @@ class AsyncLLM:
         self.processor.check_generates()
         limits = await self.fleet.limits()
         request = await self.processor.prepare(prompt, params, limits, options or RouteOptions())
-        self.fleet.check_features(request.needs)
+        self.fleet.check_needs(request.needs)
         return request
 
     def stream(
@@ -69,7 +69,7 @@ class Outputs:
         num_choices = sum(request.params.n for _, request in requests)
         self._siblings = Siblings(tenant=tenant, is_single=num_choices == 1, trace=trace)
         self._max_unread = max(_MAX_UNREAD_TOKENS / max(num_choices, 1), _MIN_UNREAD_TOKENS_A_CHOICE)
-        self._groups: dict[int, list[Job]] = {}  # the choices of each request that is under way, by its place
+        self._jobs_by_place: dict[int, list[Job]] = {}  # the choices of each request that is under way, by its place
         self.vectors: dict[int, bytes] = {}  # from a model that pools: of the finished requests, by place
         self._feeder = Feeder(llm.fleet, groups=self._new_groups())
 
@@ -77,7 +77,7 @@ class Outputs:
         for place in self._unfinished:
             if self._requests[place][0] != request_id:
                 continue
-            for job in self._groups.get(place) or self._make_jobs(place):
+            for job in self._jobs_by_place.get(place) or self._make_jobs(place):
                 if not job.choice.finish_reason:
                     self._llm.fleet.withdraw(job)
                     job.choice.finish("abort")
@@ -92,7 +92,7 @@ class Outputs:
         self._llm.open_streams.discard(self)
         self._llm.fleet.calls.close(self._siblings)
         self._feeder.stop()
-        for place in list(self._groups):
+        for place in list(self._jobs_by_place):
             self._end(place)
 
     def __aiter__(self) -> Self:
@@ -113,7 +113,7 @@ class Outputs:
     def _new_groups(self) -> Iterator[list[Job]]:
         by_priority = sorted(range(len(self._requests)), key=lambda place: self._requests[place][1].params.priority)
         for place in by_priority:
-            was_aborted = place in self._groups or place not in self._unfinished
+            was_aborted = place in self._jobs_by_place or place not in self._unfinished
             if not was_aborted:
                 yield self._make_jobs(place)
 
@@ -127,13 +127,13 @@ class Outputs:
         for index in range(request.params.n):
             choice = Choice(index=index, prepared=request, tokenizer=self._llm.processor.tokenizer, wake=wake)
             jobs.append(Job(request_id=request_id, choice=choice, siblings=self._siblings, max_unread=max_unread))
-        self._groups[place] = jobs
+        self._jobs_by_place[place] = jobs
         return jobs
 
     def _end(self, place: int) -> None:
         """Jobs refer back to this, so any that stayed would wait for the garbage collector."""
         self._unfinished.discard(place)
-        for job in self._groups.pop(place):
+        for job in self._jobs_by_place.pop(place):
             self._llm.fleet.withdraw(job)
             self._llm.fleet.metrics.note_end(job)
             if self._siblings.trace:
@@ -147,7 +147,7 @@ class Outputs:
     def _read(self, place: int) -> RequestOutput | None:
         """One request's next result, if it has one. Its paused jobs go on, since their reader is back."""
         request_id, request = self._requests[place]
-        jobs = self._groups[place]
+        jobs = self._jobs_by_place[place]
         finished = True
         has_news = False
         for job in jobs:

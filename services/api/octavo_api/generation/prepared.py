@@ -4,7 +4,10 @@ from functools import cached_property
 from octavo_api.generation.sampling_params import SamplingParams
 from octavo_api.text.parsers.reasoning import Reasoning
 from octavo_proto import engine_pb2 as pb
-from octavo_proto import features
+
+# A worker takes these only if its model and its flags allow.
+IMAGES = "images"
+ADAPTERS = "LoRA adapters"
 
 
 @dataclass(frozen=True)
@@ -40,5 +43,6 @@ class PreparedRequest:
 
     @cached_property
     def needs(self) -> frozenset[str]:
-        """The features that a replica must have to serve it. Read this only once `message` is complete."""
-        return features.needed_by(self.message)
+        """What only some workers take: IMAGES or ADAPTERS. Read this only once `message` is complete."""
+        in_use = {IMAGES: bool(self.message.images), ADAPTERS: self.message.HasField("adapter")}
+        return frozenset(need for need, is_used in in_use.items() if is_used)
