@@ -32,6 +32,12 @@ def make_fleet(size, settings=None, **info):
     return fleet
 
 
+def crash(replica):
+    """With all its jobs in a step."""
+    replica.received(pb.EngineMessage(started_ids=replica.jobs))
+    replica.disconnected("it crashed")
+
+
 @pytest.fixture(scope="module")
 def submit(tiny_llama):
     tokenizer = Tokenizer(ModelFiles.open(tiny_llama))
@@ -52,7 +58,7 @@ def test_a_poisoned_request_with_many_choices_costs_three_replicas(submit):
     jobs = submit(fleet, [5], n=8)
     while struck := {job.address for job in jobs} - {""}:
         for address in struck:
-            fleet.replicas[address].disconnected("it crashed")
+            crash(fleet.replicas[address])
     assert fleet.num_ready == 5
     assert any(isinstance(job.choice.error, PoisonedRequestError) for job in jobs)
 
@@ -67,7 +73,7 @@ def test_withheld_tokens_reach_their_choice_up_to_its_stop_string(submit, tiny_l
 
     for _ in range(2):
         send(a, a, a)
-        fleet.replicas[job.address].disconnected("it crashed")
+        crash(fleet.replicas[job.address])
     send(b, c, b, b, b)
     assert job.choice.tokens == [a] * 6
     send(b)
