@@ -1,17 +1,25 @@
-"""A public surface as a set of sentences. The release's must all still be true; new ones are welcome."""
+"""A public surface as a set of sentences. Those in released/ must all still be true; new ones are welcome.
 
-from collections.abc import Callable, Iterable, Iterator
+At a release, run this folder's tests with OCTAVO_TEST_RECORD=1, which adds the new sentences. A sentence is removed
+only by hand, with a step in docs/upgrading.md.
+"""
 
-from checks.compat.trees import Tree, on_both
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+RELEASED = Path(__file__).with_name("released")
 
 
-def assert_all_remain(list_facts: Callable[[Tree], Iterable[str]], such_as: str, changed: Iterable[str] = ()) -> None:
-    """`such_as` is a fact known of the release, which shows that the listing works. docs/upgrading.md has `changed`."""
-    old, new = on_both(lambda tree: set(list_facts(tree)))
-    assert such_as in old, sorted(old)
-    if lost := sorted(old - new - set(changed)):
-        raise AssertionError("\n".join([f"{len(lost)} facts of the release are no longer true:", *lost]))
-    print(f"{len(old)} facts remain")
+def assert_all_remain(name: str, facts: Iterable[str]) -> None:
+    path = RELEASED / f"{name}.txt"
+    current = set(facts)
+    released = set(path.read_text().splitlines())
+    if os.environ.get("OCTAVO_TEST_RECORD"):
+        path.write_text("".join(f"{fact}\n" for fact in sorted(released | current)))
+    assert released, f"{path} is empty"
+    lost = sorted(released - current)
+    assert not lost, "\n".join(["These facts of the release are no longer true:", *lost])
 
 
 def schema_facts(place: str, schema: object, document: dict, within: tuple[str, ...] = ()) -> Iterator[str]:

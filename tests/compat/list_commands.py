@@ -8,6 +8,7 @@ import re
 import runpy
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from unittest import mock
 
 # A command given this reads all its settings, refuses this one, and so starts nothing.
@@ -55,6 +56,9 @@ def facts() -> Iterator[str]:
     for command in re.findall(r"^  (\S+)", octavo("--help"), flags=re.MULTILINE):
         yield from flag_facts(command)
         yield from variable_facts(command)
+    flags = (Path(__file__).with_name("released") / "vllm_flags.txt").read_text().split()
+    if octavo("serve", "a-model", *flags, *_REFUSED) == octavo("serve", "a-model", *_REFUSED):
+        yield "serve accepts vllm_flags.txt, which --help hides"
     for flag in ("-v", "--version"):
         if re.match(r"\d+\.\d+", octavo(flag)):
             yield f"{flag} prints the version"

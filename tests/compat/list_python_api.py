@@ -1,10 +1,9 @@
-"""Prints a line of JSON: every fact about `octavo` and its public submodules that a caller may rely on."""
+"""Every fact about `octavo` and its public submodules that a caller may rely on."""
 
 import dataclasses
 import enum
 import importlib
 import inspect
-import json
 import pkgutil
 from collections.abc import Iterator
 
@@ -71,7 +70,3 @@ def facts() -> Iterator[str]:
                 yield from class_facts(name, value)
             elif inspect.isfunction(value):
                 yield from function_facts(name, value)
-
-
-if __name__ == "__main__":
-    print(json.dumps(list(facts())))
