@@ -18,7 +18,7 @@ import torch
 from octavo_engine.scheduling.request import Request
 from octavo_engine.scheduling.scheduler import Scheduler
 from octavo_proto.steps import Sampling
-from tests.support import probes
+from tests.support import in_process, probes
 from tests.support.pooling import save_body, save_modules
 from tests.support.tiny_models import (
     EXPERT_SAMPLES,
@@ -56,6 +56,11 @@ POOLERS = {
     "xlm-roberta-reranker": ("XLMRobertaForSequenceClassification", {"num_labels": 1}, None),
     "qwen3-embedder": ("Qwen3ForCausalLM", {"num_key_value_heads": 1, "head_dim": 16}, "lasttoken"),
 }
+_PARAMETERS = {"temperature": 0.6, "top_k": 5, "top_p": 0.5, "min_p": 0.2, "logit_bias": {4: 5.0}}
+_PARAMETERS |= {"repetition_penalty": 1.7, "frequency_penalty": 0.8, "presence_penalty": 1.5}
+# Each parameter is also alone, since among the others a filter may never bind.
+SAMPLING = {"plain": {}, "greedy": {"temperature": 0.0}, "all": _PARAMETERS}
+SAMPLING |= {name: {name: value} for name, value in _PARAMETERS.items()}
 
 
 def digest(data):
@@ -119,3 +124,17 @@ def test_a_model_that_pools_gives_the_recorded_bits(tmp_path, name):
     scheduler = Scheduler(info.capacity, prefix_caching=False)
     scheduler.add(Request(1, list(range(3, 43)), 40, 41, Sampling()))
     assert_recorded(name, digest(runner.launch(scheduler.schedule()).wait().vectors[1]))
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    save_with_fixed_weights(random_model("llama"), folder)
+    return probes.load(folder)
+
+
+@pytest.mark.parametrize("name", SAMPLING)
+def test_a_seed_gives_the_recorded_tokens(llama, name):
+    sampling = Sampling(**{"seed": 7, "temperature": 1.0} | SAMPLING[name])
+    (outputs,) = in_process.generate(llama, [([3, 9, 27], 24, sampling)])
+    assert_recorded(f"sampling, {name}", digest(json.dumps([output.token for output in outputs]).encode()))
