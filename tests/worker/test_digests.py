@@ -79,7 +79,9 @@ def assert_recorded(name, found):
 def same_math_library():
     """Rotary tables and decay rates come from torch, whose last bits depend on its build and on the CPU."""
     x = torch.arange(1, 4097) / 64
-    results = torch.cat([x.cos(), x.sin(), (-x).exp(), x.log1p(), 300.0 ** (x / 64)])
+    # Short ones too, since what is left after the last whole vector takes other code.
+    powers = [theta ** (torch.arange(size) / size) for theta in (40.0, 300.0, 900.0, 1e4) for size in range(1, 65)]
+    results = torch.cat([x.cos(), x.sin(), (-x).exp(), x.log1p(), *powers])
     try:
         assert_recorded("torch", digest(results.numpy().tobytes()))
     except AssertionError:
