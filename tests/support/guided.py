@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from octavo_engine.scheduling.request import Request
 from octavo_engine.scheduling.scheduler import Scheduler
-from octavo_proto.steps import Compile, Sampling, ThinkingBudget
+from octavo_proto.steps import GrammarSource, Load, Sampling, ThinkingBudget
 from octavo_worker.parallel import collectives
 from octavo_worker.parallel.shard import Shard
 from octavo_worker.readouts.grammars import Parser
@@ -35,7 +35,7 @@ class Run:
 
     def __init__(self, worker, model, may_postpone=True, **capacity):
         self.runner, info = worker
-        self.runner.reset(may_postpone=may_postpone)
+        self.runner.reset()
         self.scheduler = Scheduler(msgspec.structs.replace(info.capacity, **capacity), prefix_caching=True)
         self.tokens = defaultdict(list)
         self.logprobs = defaultdict(list)
@@ -82,8 +82,8 @@ class Run:
         if lark not in self._grammars:
             self._grammars[lark] = len(self._grammars) + 1
             text = json.dumps({"grammars": [{"lark_grammar": lark}]})
-            self.runner.grammars.compile(Compile(self._grammars[lark], text, b"key", self._tokenizer, [END]))
-            while not (answers := self.runner.grammars.take_compiled()):
+            self.runner.resources.load(Load(self._grammars[lark], GrammarSource(text, b"key", self._tokenizer, [END])))
+            while not (answers := self.runner.resources.take_loaded()):
                 time.sleep(0.001)
             assert not answers[0].error
         return self._grammars[lark]

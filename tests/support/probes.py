@@ -8,7 +8,7 @@ import msgspec
 
 from octavo_engine.scheduling.request import Request
 from octavo_engine.scheduling.scheduler import Scheduler
-from octavo_proto.steps import Image, LoadAdapter, LoadImage, Sampling
+from octavo_proto.steps import AdapterSource, Image, ImageSource, Load, Sampling
 from octavo_runtime.adapters import AdapterFiles
 from octavo_runtime.settings import ModelSource
 from tests.support import in_process
@@ -33,9 +33,9 @@ def next_logprobs(model, tokens, **flags):
 
 
 def _load(runner, message):
-    runner.loads.load(message)
-    while runner.loads.unreported:
-        assert not [answer.error for answer in runner.loads.take_loaded() if answer.error]
+    runner.resources.load(message)
+    while runner.resources.unreported:
+        assert not [answer.error for answer in runner.resources.take_loaded() if answer.error]
         time.sleep(0.001)
     return message.id
 
@@ -45,7 +45,7 @@ def _load_images(runner, images):
     placed = []
     for number, image in enumerate(images, start=100):
         size = len(image["starts"]) * image["run_length"]
-        _load(runner, LoadImage(id=number, data=Path(image["path"]).read_bytes(), num_tokens=size))
+        _load(runner, Load(number, ImageSource(data=Path(image["path"]).read_bytes(), num_tokens=size)))
         placed.append(
             Image(id=number, starts=image["starts"], run_length=image["run_length"], columns=image["columns"])
         )
@@ -56,7 +56,7 @@ def _load_adapter(runner, number, folder):
     if folder is None:
         return 0
     digest = AdapterFiles.open(str(folder), ModelSource(model="unused")).digest()
-    return _load(runner, LoadAdapter(id=number, digest=digest, source=str(folder), revision=""))
+    return _load(runner, Load(number, AdapterSource(digest=digest, source=str(folder), revision="")))
 
 
 def trace(

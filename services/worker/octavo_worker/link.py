@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 import msgspec
 import zmq
 
-from octavo_proto import features
-from octavo_proto.steps import Attach, Busy, Compile, Presence, Step, StepResult, ToEngine, ToWorker, WorkerInfo
+from octavo_proto import PROTOCOL_VERSION
+from octavo_proto.steps import Attach, Busy, Load, Presence, Step, StepResult, ToEngine, ToWorker, WorkerInfo
 from octavo_runtime import zmq_link
 from octavo_runtime.settings import Service
 from octavo_worker.step.results import PendingResult
@@ -19,9 +19,9 @@ from octavo_worker.vitals import Vitals
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 5e-5  # between looks at the device, while a step runs there
-# How long to wait for a message while no step runs. A compiled grammar or a load is reported only once the wait ends.
+# How long to wait for a message while no step runs. A loaded resource is reported only once the wait ends.
 _IDLE_MILLISECONDS = 200
-_COMPILING_MILLISECONDS = 2
+_LOADING_MILLISECONDS = 2
 _SECONDS_BETWEEN_COMPLAINTS = 60  # a broken model fails every request
 _MORE_AT_ONCE = int(zmq.SNDMORE | zmq.NOBLOCK)
 
@@ -82,7 +82,7 @@ class _EngineLoop:
                 is_engine_there = self._link.send(Presence(draining=True))
                 if not is_engine_there:
                     return
-            for answer in self._runner.grammars.take_compiled() + self._runner.loads.take_loaded():
+            for answer in self._runner.resources.take_loaded():
                 self._link.send(answer)
             received = self._link.receive(self._patience())
             if received:
@@ -111,8 +111,7 @@ class _EngineLoop:
         """In milliseconds."""
         if self._pending:
             return 0
-        is_preparing = self._runner.grammars.unreported or self._runner.loads.unreported
-        return _COMPILING_MILLISECONDS if is_preparing else _IDLE_MILLISECONDS
+        return _LOADING_MILLISECONDS if self._runner.resources.unreported else _IDLE_MILLISECONDS
 
     def _handle(self, sender: bytes, frame: bytes) -> None:
         link = self._link
@@ -128,40 +127,33 @@ class _EngineLoop:
             if reason := self._reason_to_refuse(sender, message):
                 link.send(Busy(reason), peer=sender)
             else:
-                self._attach(sender, message, frame)
+                self._attach(sender, frame)
         elif sender == link.engine:
             self._relay(frame)
-            if isinstance(message, Compile):
-                self._runner.grammars.compile(message)
-            elif isinstance(message, Step):
+            if isinstance(message, Step):
                 self._pending.append(self._runner.launch(message))
             else:
-                self._runner.loads.load(message)
+                self._runner.resources.load(message)
 
     def _reason_to_refuse(self, sender: bytes, attach: Attach) -> str | None:
+        if attach.protocol != PROTOCOL_VERSION:
+            versions = f"it speaks protocol {PROTOCOL_VERSION}, and this engine speaks {attach.protocol}"
+            return f"{versions}: run the same release of Octavo in both"
         if self._vitals.draining:
             return "it is draining"
         if sender != self._link.engine and self._link.send(Presence()):
             return "another engine is attached to it"
-        # An engine that skipped part of the model's description would schedule it wrongly.
-        if missing := features.needed_by(self._info_for(attach)) - attach.features:
-            return f"its model needs {features.describe(missing)}, which this engine lacks"
         return None
 
-    def _attach(self, engine: bytes, attach: Attach, frame: bytes) -> None:
+    def _attach(self, engine: bytes, frame: bytes) -> None:
         self._link.engine = engine
         self._relay(frame)
         self._pending.clear()
-        self._runner.reset(may_postpone=features.POSTPONING in attach.features)
-        info = self._info_for(attach)
+        self._runner.reset()
+        info = self._info
         if (copier := self._runner.copier) and copier.disk:
             info = msgspec.structs.replace(info, on_disk=copier.disk.keys())
         self._link.send(info)
-
-    def _info_for(self, attach: Attach) -> WorkerInfo:
-        if features.CACHE_GROUPS in attach.features:
-            return self._info
-        return msgspec.structs.replace(self._info, capacity=self._info.capacity.without_groups())
 
 
 def serve_engines(
@@ -182,11 +174,9 @@ def follow(frames: Iterable[bytes], runner: Runner) -> None:
     """Every rank has all the logits and samples the same tokens, so only rank 0 need report them."""
     for message in map(_decode, frames):
         if isinstance(message, Attach):
-            runner.reset(may_postpone=features.POSTPONING in message.features)
-        elif isinstance(message, Compile):
-            runner.grammars.take_compiled()  # which drops those that failed
-            runner.grammars.compile(message)
-        elif isinstance(message, Step):
-            runner.launch(message)
+            runner.reset()
+        elif isinstance(message, Load):
+            runner.resources.take_loaded()  # which drops those that failed
+            runner.resources.load(message)
         else:
-            runner.loads.load(message)
+            runner.launch(message)

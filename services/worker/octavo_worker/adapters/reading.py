@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from octavo_proto.steps import LoadAdapter
+from octavo_proto.steps import AdapterSource
 from octavo_runtime.adapters import AdapterFiles
 from octavo_runtime.errors import StartupError
 from octavo_runtime.settings import ModelSource
@@ -31,7 +31,7 @@ class UnfitAdapterError(StartupError):
         self.problem = problem
 
 
-def load_adapter(message: LoadAdapter, bank: AdapterBank, settings: ModelSource, open_base: OpenBase) -> Arranged:
+def load_adapter(message: AdapterSource, bank: AdapterBank, settings: ModelSource, open_base: OpenBase) -> Arranged:
     files = AdapterFiles.open(message.source, settings, revision=message.revision or None)
     if files.digest() != message.digest:
         raise StartupError(

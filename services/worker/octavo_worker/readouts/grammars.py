@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from octavo_proto.steps import Compile, Compiled
+from octavo_proto.steps import GrammarSource
 from octavo_runtime.errors import first_line
 from octavo_worker.readouts.masks import mask_of, mask_words
 
@@ -81,52 +81,23 @@ class Parser:
         return self._own_copy
 
 
-class Grammars:
-    """The engine's grammars, by id. They compile on other threads, so that no step waits for one."""
-
+class GrammarCompiler:
     def __init__(self, vocab_size: int) -> None:
         self._vocab_size = vocab_size
         threading.stack_size(_STACK_BYTES)  # for all later threads, those for masks too
         self._threads = ThreadPoolExecutor(max_workers=_COMPILERS, thread_name_prefix="grammar")
         self._vocabularies: dict[bytes, Future[LLTokenizer]] = {}
-        self._compiled: dict[int, Future[CompiledGrammar]] = {}
-        self.unreported: set[int] = set()  # those whose outcome the engine is waiting for
 
-    def compile(self, message: Compile) -> None:
-        for grammar in message.forget:
-            self._compiled.pop(grammar, None)
-            self.unreported.discard(grammar)
-        if message.vocabulary_key not in self._vocabularies:
-            self._vocabularies[message.vocabulary_key] = self._threads.submit(self._load_vocabulary, message)
-        vocabulary = self._vocabularies[message.vocabulary_key]
-        self._compiled[message.id] = self._threads.submit(self._compile, vocabulary, message.grammar)
-        self.unreported.add(message.id)
+    def start(self, source: GrammarSource) -> Future[CompiledGrammar]:
+        if source.vocabulary_key not in self._vocabularies:
+            self._vocabularies[source.vocabulary_key] = self._threads.submit(self._load_vocabulary, source)
+        return self._threads.submit(self._compile, self._vocabularies[source.vocabulary_key], source.grammar)
 
-    def take_compiled(self) -> list[Compiled]:
-        """The outcomes that are new since the last call."""
-        finished = [grammar for grammar in self.unreported if self._compiled[grammar].done()]
-        answers = []
-        for grammar in finished:
-            self.unreported.remove(grammar)
-            if error := self._compiled[grammar].exception():
-                del self._compiled[grammar]
-            answers.append(Compiled(id=grammar, error=first_line(error) if error else ""))
-        return answers
-
-    def parser(self, grammar: int) -> Parser:
-        return Parser(grammar=self._compiled[grammar], vocab_size=self._vocab_size)
-
-    def reset(self) -> None:
-        for grammar in self._compiled.values():
-            grammar.cancel()
-        self._compiled.clear()
-        self.unreported.clear()
-
-    def _load_vocabulary(self, message: Compile) -> LLTokenizer:
-        text = zlib.decompress(message.tokenizer).decode()
+    def _load_vocabulary(self, source: GrammarSource) -> LLTokenizer:
+        text = zlib.decompress(source.tokenizer).decode()
         if not text.startswith("{"):  # llguidance would take it for a name or a path
             raise GrammarError("the vocabulary is not a tokenizer.json")
-        return LLTokenizer(text, n_vocab=self._vocab_size, eos_token=message.end_tokens)
+        return LLTokenizer(text, n_vocab=self._vocab_size, eos_token=source.end_tokens)
 
     def _compile(self, vocabulary: Future[LLTokenizer], grammar: str) -> CompiledGrammar:
         matcher = LLMatcher(vocabulary.result(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))

@@ -43,7 +43,7 @@ class Guide:
         sampling = request.sampling
         self.request_id = request.id
         self.tenant = request.tenant
-        self.call = request.call or request.grammar  # an older engine names no call
+        self.call = request.call
         self.mask: np.ndarray | None = None  # the tokens that may come next, once they are known
         self.failure = ""  # why the request cannot go on
         self.is_started = False  # it has been handed over for its next mask

@@ -3,13 +3,12 @@
 import logging
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
 
 from msgspec.structs import replace
 
-from octavo_proto import features
-from octavo_proto.steps import Capacity, Load, LoadAdapter, LoadImage, WorkerInfo
+from octavo_proto.steps import AdapterSource, Capacity, ImageSource, WorkerInfo
 from octavo_runtime.adapters import AbsentAdapterError, AdapterFiles
 from octavo_runtime.errors import StartupError
 from octavo_runtime.images import largest_image
@@ -17,9 +16,11 @@ from octavo_runtime.process import RESTART_VARIABLE
 from octavo_worker.adapters.bank import AdapterBank
 from octavo_worker.adapters.reading import OpenBase, load_adapter, read_pairs
 from octavo_worker.layers.builder import LayerBuilder
+from octavo_worker.parallel.agreement import Agreement
 from octavo_worker.settings import WorkerSettings
-from octavo_worker.step.images import ImageInputs
-from octavo_worker.step.loads import Loads
+from octavo_worker.step.adapters import on_all_ranks
+from octavo_worker.step.images import ImageInputs, encode_image
+from octavo_worker.step.resources import Loader, Resources
 from octavo_worker.vision.description import Vision
 from octavo_worker.vision.tower import Tower
 
@@ -58,7 +59,7 @@ class Extras:
         self._rotary_tables = list(builder.rotary_tables.values())
         self._vision = vision
         self._tower = None
-        loaders: dict[type[Load], Callable[[Any], Any]] = {}
+        self.loads = Resources()
         if vision and builder.shard.rank == 0:
             self._tower = Tower(
                 vision,
@@ -67,12 +68,13 @@ class Extras:
                 dtype=self._kernels.dtype,
                 threads=max(threads // 2, 1),  # the other cores keep the streams going
             )
-            loaders[LoadImage] = self._tower.load
+            self.loads.loaders[ImageSource] = Loader(partial(ThreadPoolExecutor(1).submit, encode_image, self._tower))
         if adapters:
             for source in settings.adapter_sources.values():
                 _check_adapter(source, settings, adapters, open_base)
-            loaders[LoadAdapter] = partial(load_adapter, bank=adapters, settings=settings, open_base=open_base)
-        self.loads = Loads(loaders)
+            load = partial(load_adapter, bank=adapters, settings=settings, open_base=open_base)
+            start = partial(ThreadPoolExecutor(1).submit, on_all_ranks, load, Agreement(thread="adapters"))
+            self.loads.loaders[AdapterSource] = Loader(start, may_cancel=False)
 
     def image_inputs(self, num_positions: int) -> Callable[[int], ImageInputs] | None:
         if not self._vision:
@@ -102,10 +104,8 @@ class Extras:
         return capacity
 
     def in_info(self, info: WorkerInfo) -> WorkerInfo:
-        if not self.adapters:
-            info = replace(info, features=info.features - {features.ADAPTERS})
         if not (self._vision and self._tower):
-            return replace(info, features=info.features - {features.IMAGES})
+            return info
         return replace(
             info, image_settings=self._vision.processor.settings_hash, image_arithmetic=self._tower.arithmetic
         )

@@ -4,7 +4,7 @@ import hashlib
 
 import torch
 
-from octavo_proto import PROTOCOL_VERSION, features
+from octavo_proto import PROTOCOL_VERSION
 from octavo_proto.steps import Capacity, WorkerInfo
 from octavo_runtime.errors import StartupError
 from octavo_runtime.fingerprint import config_hash
@@ -38,5 +38,4 @@ def describe(
         config_hash=config_hash(files),
         weights_hash=weights_hash,
         quantization=quantization,
-        features=features.supported(),
     )

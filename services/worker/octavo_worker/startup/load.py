@@ -304,7 +304,7 @@ def _start_runner(plan: _Plan, loaded: _Loaded) -> _Started:
             max_num_seqs=settings.max_num_seqs,
             max_num_batched_tokens=max(step_tokens, max_length) if whole_prompts else step_tokens,
             max_draft_tokens=speculation.num_speculative_tokens if speculation else 0,
-            groups=layout.specs if has_windows else (),
+            groups=layout.specs,
             state_blocks=state_blocks,
             vector_size=(1 if pooling.scores else plan.config.hidden_size) if pooling else 0,
             whole_prompts=whole_prompts,

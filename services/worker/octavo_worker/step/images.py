@@ -4,23 +4,36 @@ With M-RoPE, an image's token has three positions, and its angles are put togeth
 An image takes up fewer positions than tokens, so all text after it is shifted.
 """
 
+import logging
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from octavo_proto.steps import NewRequest
+from octavo_proto.steps import ImageSource, NewRequest
+from octavo_runtime.errors import first_line
 from octavo_worker.kernels.interface import Batch, ImageRows, Kernels
 from octavo_worker.kernels.transfers import upload
 from octavo_worker.parallel import collectives
-from octavo_worker.step.loads import Loads
+from octavo_worker.step.resources import Resources, ServerFaultError
 from octavo_worker.step.rows import ImageRun, Row, Work
 from octavo_worker.vision.description import Vision
+from octavo_worker.vision.tower import Tower
+
+log = logging.getLogger(__name__)
 
 # The buffer's lines
 _SLOTS, _LOOKAHEADS, _SHIFTS = range(3)
 _NO_IMAGES = np.array([[-1], [0], [0]], np.int32)
+
+
+def encode_image(tower: Tower, source: ImageSource) -> Tensor:
+    try:
+        return tower.load(source)
+    except Exception as error:  # whose words are a library's, and not for a client
+        log.warning("could not encode an image: %s", first_line(error))
+        raise ServerFaultError("the worker could not encode an image, and its log says why") from None
 
 
 class _Grid:
@@ -43,7 +56,7 @@ class ImageInputs:
         self,
         vision: Vision,
         kernels: Kernels,
-        loads: Loads,
+        loads: Resources,
         max_tokens: int,
         hidden_size: int,
         rotary_table: Tensor,
@@ -66,7 +79,7 @@ class ImageInputs:
     def add(self, row: Row, request: NewRequest, history: Tensor) -> None:
         shift = 0
         for image in request.images:
-            planes = self._loads.get(image.id)
+            planes = self._loads[image.id].result() if ImageSource in self._loads.loaders else None
             for index, start in enumerate(image.starts):
                 length = image.run_length
                 positions_taken = max(image.columns, length // image.columns) if image.columns else length

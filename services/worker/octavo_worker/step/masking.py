@@ -14,9 +14,6 @@ _PATIENCE_SECONDS = 0.005
 _PATIENCE_SECONDS_A_MASK = 0.0003
 # A step that would otherwise do nothing waits for its first mask, or the engine would send step after step.
 _IDLE_SECONDS = 0.02
-# For an engine that cannot postpone, a step waits for all its masks, but not until it is taken for hung.
-_LONGEST_WAIT_SECONDS = 3.0
-_TOO_LATE = f"the grammar is too slow: the masks of one step may take {_LONGEST_WAIT_SECONDS:g} s together"
 
 
 class _Status(IntEnum):
@@ -34,7 +31,6 @@ class Masking:
     """
 
     def __init__(self, sampler: Sampler) -> None:
-        self.may_postpone = False  # whether the engine knows of it
         self._sampler = sampler
         self._threads = MaskThreads()
         self._agreement = Agreement()
@@ -63,13 +59,10 @@ class Masking:
             return
         quick = [guide for guide in tries if not guide.is_slow]
         self._threads.start(tries)
-        if self.may_postpone:
-            patience = _PATIENCE_SECONDS + _PATIENCE_SECONDS_A_MASK * len(quick)
-            self._threads.wait(quick, count=len(quick), seconds=patience)
-            if len(tries) == len(work):
-                self._threads.wait_idle(tries, count=1, seconds=_IDLE_SECONDS)
-        else:
-            self._threads.wait_idle(tries, count=len(tries), seconds=_LONGEST_WAIT_SECONDS)
+        patience = _PATIENCE_SECONDS + _PATIENCE_SECONDS_A_MASK * len(quick)
+        self._threads.wait(quick, count=len(quick), seconds=patience)
+        if len(tries) == len(work):
+            self._threads.wait_idle(tries, count=1, seconds=_IDLE_SECONDS)
         self._decide(tries, pending)
         for row in tries.values():
             if row.is_waiting:  # it is sampled with the others, and its token is dropped
@@ -86,11 +79,8 @@ class Masking:
             elif status == _Status.FAILED:
                 # Only time can fail one rank and not another.
                 pending.failed[row.request_id] = guide.failure or OVER_BUDGET
-            elif self.may_postpone:
-                pending.postponed.append(row.request_id)
             else:
-                pending.failed[row.request_id] = _TOO_LATE
-                guide.abandon()
+                pending.postponed.append(row.request_id)
         self._sampler.set_masks(masks)
 
 

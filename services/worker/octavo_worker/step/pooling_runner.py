@@ -12,9 +12,8 @@ from octavo_worker.kernels.interface import Kernels, Results
 from octavo_worker.kernels.transfers import Download, Event, upload
 from octavo_worker.layers.decoder import Model
 from octavo_worker.offload.copier import Copier
-from octavo_worker.readouts.grammars import Grammars
 from octavo_worker.step.inputs import StepInputs
-from octavo_worker.step.loads import Loads
+from octavo_worker.step.resources import Resources
 from octavo_worker.step.results import PendingResult
 from octavo_worker.step.rows import RequestRows
 from octavo_worker.step.states import StateInputs
@@ -32,9 +31,7 @@ class PoolingRunner:
         self._pooling = pooling
         self._max_tokens = capacity.max_num_batched_tokens
         self._rows = RequestRows(capacity, kernels.device)
-        # The link asks about these, though no request has any.
-        self.grammars = Grammars(vocab_size)
-        self.loads = Loads({})
+        self.resources = Resources()
         self._states = StateInputs(self._rows, capacity, kernels.device) if capacity.state_blocks else None
         self._inputs = StepInputs(
             tables=self._rows.tables,
@@ -53,14 +50,16 @@ class PoolingRunner:
     def warm_up(self, largest: bool = False) -> None:
         if largest:
             self._forward(self._max_tokens)  # all padding
-        request = NewRequest(id=0, tokens=[0], prompt_length=1, computed=0, blocks=[0], sampling=Sampling())
+        request = NewRequest(
+            id=0, tokens=[0], prompt_length=1, computed=0, blocks=[[0]] * self._rows._num_groups, sampling=Sampling()
+        )
         self.launch(Step(new=[request], counts={0: 1})).wait()
         self.reset()
 
     def progress(self) -> int | None:
         return self._kernels.progress()
 
-    def reset(self, may_postpone: bool = False) -> None:
+    def reset(self) -> None:
         self._rows.clear()
         if self.copier:
             self.copier.reset()

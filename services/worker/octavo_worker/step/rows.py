@@ -45,7 +45,6 @@ class Row:
     prompt_logprobs: int | None
 
     num_pages: list[int]  # in each group's table
-    has_whole_blocks: bool  # its engine knows of no groups
     absorbed: int  # tokens in its recurrent state, if the model has one
 
     adapter: int = 0
@@ -91,8 +90,7 @@ class RequestRows:
         max_blocks = math.ceil(capacity.max_model_len / capacity.block_size)
         max_pages = max_blocks * self._pages_per_block
         self.history = torch.empty(capacity.max_num_seqs, capacity.max_model_len, dtype=torch.int32, device=device)
-        self._num_blocks = capacity.num_blocks
-        self._num_groups = num_groups = len(capacity.groups) or 1
+        self._num_groups = num_groups = len(capacity.groups)
         self.pages = [
             torch.empty(capacity.max_num_seqs, max_pages, dtype=torch.int32, device=device) for _ in range(num_groups)
         ]
@@ -110,8 +108,6 @@ class RequestRows:
         new = [(self.add(request), request) for request in step.new]
         for request_id, blocks in step.new_blocks.items():
             self.extend(request_id, blocks)
-        for request_id, more_blocks in step.more_blocks.items():
-            self.extend_more(request_id, more_blocks)
         return new
 
     def clear(self) -> None:
@@ -133,22 +129,14 @@ class RequestRows:
             num_pages=[0] * len(self.pages),
             absorbed=request.computed,
             adapter=request.adapter,
-            has_whole_blocks=not request.more_blocks,
         )
         self.by_id[request.id] = row
         upload(self.history[row.index, : row.length], request.tokens)
         self.extend(request.id, request.blocks)
-        self.extend_more(request.id, request.more_blocks)
         return row
 
-    def extend(self, request_id: int, blocks: list[int]) -> None:
-        """Append to the first group's table. A whole block stands for one of the pool's in each group."""
-        row = self.by_id[request_id]
-        for group in range(self._num_groups if row.has_whole_blocks else 1):
-            self._append(row, group, np.add(blocks, group * self._num_blocks))
-
-    def extend_more(self, request_id: int, more_blocks: list[list[int]]) -> None:
-        for group, blocks in enumerate(more_blocks, start=1):
+    def extend(self, request_id: int, blocks_by_group: list[list[int]]) -> None:
+        for group, blocks in enumerate(blocks_by_group):
             if blocks:
                 self._append(self.by_id[request_id], group, blocks)
 

@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 import torch
 
-from octavo_proto.steps import Capacity, NewRequest, Sampling, Step
+from octavo_proto.steps import Capacity, GrammarSource, NewRequest, Sampling, Step
 from octavo_worker.adapters.bank import AdapterBank
 from octavo_worker.kernels.interface import Kernels, Results
 from octavo_worker.kernels.transfers import Download, Event
 from octavo_worker.layers.decoder import Model
 from octavo_worker.offload.copier import Copier
-from octavo_worker.readouts.grammars import Grammars
+from octavo_worker.readouts.grammars import GrammarCompiler, Parser
 from octavo_worker.readouts.guides import Guide, needs_guide
 from octavo_worker.readouts.sampler import Sampler
 from octavo_worker.readouts.scoring import Scorer
@@ -22,9 +22,9 @@ from octavo_worker.step.adapters import AdapterInputs
 from octavo_worker.step.guessing import Guessing
 from octavo_worker.step.images import ImageInputs
 from octavo_worker.step.inputs import StepInputs
-from octavo_worker.step.loads import Loads
 from octavo_worker.step.masking import Masking
 from octavo_worker.step.pooling_runner import PoolingRunner
+from octavo_worker.step.resources import Loader, Resources
 from octavo_worker.step.results import PendingResult
 from octavo_worker.step.rows import RequestRows, Work
 from octavo_worker.step.states import StateInputs
@@ -46,14 +46,14 @@ class ModelRunner:
         capacity: Capacity,
         hidden_size: int,
         vocab_size: int,
-        loads: Loads,
+        loads: Resources,
         speculation: SpeculativeConfig | None = None,
         draft: Draft | MtpHead | None = None,
         adapters: AdapterBank | None = None,
         make_images: Callable[[int], ImageInputs] | None = None,
     ) -> None:
         """`make_images` is given the most tokens in a step."""
-        self.loads = loads
+        self.resources = loads
         self.copier: Copier | None = None  # given once the pool is final
         self._model = model
         self._kernels = kernels
@@ -63,7 +63,7 @@ class ModelRunner:
         self._rows = RequestRows(capacity, kernels.device)
         self._sampler = Sampler(kernels, capacity.max_num_seqs, vocab_size)
         self._vocab_size = vocab_size
-        self.grammars = Grammars(vocab_size)
+        loads.loaders[GrammarSource] = Loader(GrammarCompiler(vocab_size).start)
         self._masking = Masking(self._sampler)
         self._states = StateInputs(self._rows, capacity, kernels.device) if capacity.state_blocks else None
         # Right guesses that are computed again come on top of the engine's budget.
@@ -114,7 +114,7 @@ class ModelRunner:
                 tokens=[0],
                 prompt_length=1,
                 computed=0,
-                blocks=[0],
+                blocks=[[0]] * self._rows._num_groups,
                 sampling=Sampling(logprobs=1),
                 max_length=2,
             )
@@ -126,17 +126,14 @@ class ModelRunner:
     def progress(self) -> int | None:
         return self._kernels.progress()
 
-    def reset(self, may_postpone: bool = False) -> None:
-        """Forget all requests. `may_postpone` is whether the next ones' engine reads `StepResult.postponed`."""
-        self._masking.may_postpone = may_postpone
+    def reset(self) -> None:
         self._unread.clear()
         self._rows.clear()
         if self._guessing:
             self._guessing.reset()
         if self.copier:
             self.copier.reset()
-        self.grammars.reset()
-        self.loads.reset()
+        self.resources.reset()
         if self._adapters:
             self._adapters.reset()
 
@@ -178,7 +175,7 @@ class ModelRunner:
             if self._images:
                 self._images.add(row, request, history=self._rows.history)
             if needs_guide(request):
-                parser = self.grammars.parser(request.grammar) if request.grammar else None
+                parser = Parser(self.resources[request.grammar], self._vocab_size) if request.grammar else None
                 row.guide = Guide(request=request, parser=parser, vocab_size=self._vocab_size)
             if self._guessing:
                 self._guessing.add(row, request)

@@ -10,7 +10,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from octavo_proto.steps import LoadImage
+from octavo_proto.steps import ImageSource
 from octavo_runtime import images
 from octavo_runtime.errors import StartupError
 from octavo_worker.checkpoint.loader import Weights
@@ -45,7 +45,7 @@ class Tower:
             return ", ".join([*versions, torch.cuda.get_device_name(self._device)])
         return ", ".join([*versions, torch.backends.cpu.get_cpu_capability(), f"{self._threads} threads"])
 
-    def load(self, message: LoadImage) -> Tensor:
+    def load(self, message: ImageSource) -> Tensor:
         """As `encode`. It is for one thread, which is not the steps'."""
         torch.set_num_threads(self._threads)
         planes = self.encode(images.decode(message.data))
