@@ -1,6 +1,7 @@
 """Which grammars, adapters and images the engine has its worker load and keep. The worker is a stand-in."""
 
 import cProfile
+import random
 from collections import deque
 
 import pytest
@@ -205,3 +206,36 @@ def test_requests_that_wait_for_an_adapter_take_linear_time():
             engine.release(request_id)
     assert sum(entry.callcount for entry in profile.getstats()) < 200 * 1000
     assert engine.answer_all() == [999]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_under_random_arrivals_aborts_and_failures_no_request_is_stuck_or_loses_a_resource(seed):
+    draw = random.Random(seed)
+    engine = Engine(image_tokens=30)
+    live = {}
+    for request_id in range(200):
+        live[request_id] = engine.add(
+            request_id,
+            images=draw.choices("abcdefgh", k=draw.randrange(4)),
+            grammar=draw.choice(["", str(draw.randrange(50))]),
+            adapter=draw.choice([None, str(draw.randrange(30))]),
+            tenant=draw.choice("xyz"),
+            moved=draw.random() < 0.1,
+        )
+        while engine.unanswered and draw.random() < 0.7:
+            engine.answer(error=draw.choices(["", "no"], weights=[9, 1])[0])
+        loaded = {load.id for load in engine.sent} - {load.id for load in engine.unanswered}
+        loaded -= {forgotten for load in engine.sent for forgotten in load.forget}
+        running = [live[each] for each in engine.started if each in live]
+        for request in running:
+            assert {request.grammar, request.adapter, *(image.id for image in request.images)} - {0} <= loaded
+        for ending in [*(request.id for request in running if draw.random() < 0.3), draw.randrange(200)]:
+            engine.release(ending)
+            live.pop(ending, None)
+    running = engine.started
+    while running or engine.unanswered:
+        live = {request_id: request for request_id, request in live.items() if request_id not in running}
+        engine.started = []
+        engine.release(*running)
+        running = engine.started + engine.answer_all()
+    assert set(live) <= set(engine.failed)
