@@ -12,7 +12,7 @@ from octavo_proto import PROTOCOL_VERSION
 from octavo_proto.steps import Attach, Busy, Load, Presence, Step, StepResult, ToEngine, ToWorker, WorkerInfo
 from octavo_runtime import zmq_link
 from octavo_runtime.settings import Service
-from octavo_worker.step.results import PendingResult
+from octavo_worker.step.parts import PendingResult
 from octavo_worker.step.runner import Runner
 from octavo_worker.vitals import Vitals
 
@@ -150,10 +150,7 @@ class _EngineLoop:
         self._relay(frame)
         self._pending.clear()
         self._runner.reset()
-        info = self._info
-        if (copier := self._runner.copier) and copier.disk:
-            info = msgspec.structs.replace(info, on_disk=copier.disk.keys())
-        self._link.send(info)
+        self._link.send(self._runner.describe(self._info))
 
 
 def serve_engines(

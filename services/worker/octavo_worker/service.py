@@ -10,16 +10,15 @@ import signal
 import threading
 import time
 
+from pydantic import BaseModel
+
 from octavo_runtime import __version__
 from octavo_runtime.addresses import check_free, check_link
 from octavo_runtime.errors import StartupError, first_line
 from octavo_runtime.model_files import ModelFiles
 from octavo_runtime.resources import usable_cores
 from octavo_runtime.status import serve_status
-from octavo_worker.models.base import ModelConfig
-from octavo_worker.models.registry import read_config
 from octavo_worker.parallel.group import Group
-from octavo_worker.parallel.shard import check_divisible
 from octavo_worker.settings import WorkerSettings
 from octavo_worker.vitals import Vitals
 
@@ -31,20 +30,13 @@ _SHARED_SETTINGS = {
     *("dtype", "load_format", "device", "enforce_eager"),
     *("max_model_len", "block_size", "max_num_seqs", "max_num_batched_tokens"),
     *("kv_cache_memory_bytes", "num_gpu_blocks_override", "speculative_config", "quantization", "cpu_bfloat16"),
-    *(
-        "kv_cache_dtype",
-        "enable_lora",
-        "max_loras",
-        "max_lora_rank",
-        "language_model_only",
-        "limit_mm_per_prompt",
-        "mm_processor_kwargs",
-    ),
+    *("kv_cache_dtype", "enable_lora", "max_loras", "max_lora_rank"),
+    *("language_model_only", "limit_mm_per_prompt", "mm_processor_kwargs"),
     *("kv_offloading_size", "kv_offloading_dir", "kv_offloading_disk_size"),
 }
 
 
-def _terms(settings: WorkerSettings, files: ModelFiles, config: ModelConfig) -> dict[str, str]:
+def _terms(settings: WorkerSettings, files: ModelFiles, config: BaseModel) -> dict[str, str]:
     terms = {
         "Octavo": __version__,
         "--hf-overrides": json.dumps(files.overrides, sort_keys=True),
@@ -62,25 +54,28 @@ def _work(settings: WorkerSettings, group: Group, vitals: Vitals) -> None:
     if group.shard.rank == 0:
         check_link(settings.worker_address, settings.link_secret)
         check_free(settings.listening(settings.worker_address))
-    files = ModelFiles.of_model(settings)
-    config = read_config(files)
-    check_divisible(config, size=settings.tensor_parallel_size, expert_parallel=settings.enable_expert_parallel)
-    group.meet(_terms(settings, files, config))
 
-    # The thread pools and torch read these as they load, hence the late imports.
+    # Numba and torch read these as they load. They also take seconds, for which the health port must not wait.
     threads = settings.cpu_threads or max(usable_cores() // group.machine.size, 1)
     os.environ["NUMBA_NUM_THREADS"] = str(threads)
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # between steps, the gateway and the engine need the cores
     os.environ["TORCH_BLAS_PREFER_CUBLASLT"] = "1"
     from octavo_worker.link import follow, serve_engines
+    from octavo_worker.models.registry import read_config
+    from octavo_worker.parallel.shard import check_divisible
     from octavo_worker.startup.load import load
 
+    files = ModelFiles.of_model(settings)
+    config = read_config(files)
+    check_divisible(config, size=settings.tensor_parallel_size, expert_parallel=settings.enable_expert_parallel)
+    group.meet(_terms(settings, files, config))
     runner, info = load(settings, files, config, group, threads)
     gc.freeze()
     vitals.loaded = True
     leads = group.shard.rank == 0
     # Every rank takes part in every step, so rank 0's progress speaks for all.
-    threading.Thread(target=vitals.watch, args=[runner.progress if leads else None, group.end], daemon=True).start()
+    progress = runner.context.kernels.progress if leads else None
+    threading.Thread(target=vitals.watch, args=[progress, group.end], daemon=True).start()
     if leads:
         serve_engines(
             settings.listening(settings.worker_address), settings.link_secret, runner, info, group.relay, vitals

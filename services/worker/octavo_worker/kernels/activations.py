@@ -1,4 +1,4 @@
-"""The activations that the kernels know. A family names them, so this needs no torch."""
+"""The activations that the kernels know."""
 
 import math
 from typing import Literal, NamedTuple

@@ -141,7 +141,7 @@ class KVCache(NamedTuple):
     """One layer's. The layout within a page is the kernels' own."""
 
     keys: Tensor  # [pages, `page_size`]; other layers' pages may lie between
-    values: Tensor  # likewise, with the same stride
+    values: Tensor  # of the same shape and stride
     group: int = 0  # whose page table it follows
     pages_per_block: int = 1  # a block's pages are adjacent
     key_scale: float = 1.0  # a key is this times what an FP8 cache holds
@@ -159,7 +159,7 @@ class ImageRows(NamedTuple):
     """What images give a batch's tokens."""
 
     slots: Tensor  # [tokens] int32: a token's own index if it is an image's, and else -1
-    planes: Tensor  # [planes, tokens, hidden]: its embedding, and what is added after each first layer; else zeros
+    planes: Tensor  # [1 + DeepStack features, tokens, hidden]: its embedding, then what each first layer adds; or 0
 
 
 @dataclass(frozen=True)
@@ -175,7 +175,7 @@ class Batch:
     lookaheads: Tensor | None = None  # [tokens] int32: how many of the next tokens each sees; they are in the batch
     rotary_shifts: Tensor | None = None  # [tokens] int32: from each one's position to its row of a rotary table
     images: ImageRows | None = None
-    token_types: Tensor | None = None  # for an encoder, as `history`
+    token_types: Tensor | None = None  # [rows, max_model_len] int32, for an encoder: each token's segment
     plans: dict[Hashable, Any] = field(default_factory=dict, init=False)  # what kernels derive once for all layers
 
 
@@ -254,7 +254,7 @@ class Kernels(Protocol):
         """For `route` alone, which then rounds neither these nor the logits to the model's type."""
 
     def pack_experts(self, experts: Iterable[Iterable[Chunk]], count: int, outputs: int, inputs: int) -> Matrix:
-        """As `pack`, for a stack of `count` weights. Quantized chunks all carry the whole stack's coding."""
+        """Take a stack of `count` weights from the host. Quantized chunks all carry the whole stack's coding."""
 
     def replace_expert(self, stack: Matrix, index: int, weight: Tensor) -> None:
         """Take new values from the host for one matrix of a dense stack, after the work that is under way."""
@@ -337,7 +337,7 @@ class Kernels(Protocol):
         activation: Activation | None = None,
         gated: bool = False,
     ) -> Tensor:
-        """As `linear`, of each slot's input and its expert. It reads no expert that has no slot.
+        """The product of each slot's input and its expert. It reads no expert that has no slot.
 
         The result has a row for each slot, `top_k` times as many as tokens, in an order of the kernels' own. The rows
         of slots with no expert hold anything. `x` has such rows too if `by_slot`, and else one for each token.

@@ -1,10 +1,15 @@
 """What the sampling kernels know of each request."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor
 
 from octavo_proto.sampling import PARAMETERS
+
+_WORD_BITS = 32  # in a mask, token t is bit t % 32 of word t // 32
 
 # The columns of SamplingTables.floats and .integers. Each parameter has one, under its own name.
 FLOAT_COLUMNS = tuple(name for name, parameter in PARAMETERS.items() if parameter.kind is float)
@@ -14,7 +19,7 @@ INTEGER_COLUMNS = (
     "prompt_length",
     "min_length",  # stop tokens are banned until the request has this many tokens
     "num_biases",  # how much of its row of `bias_tokens` and `bias_values` is in use
-    "num_stops",  # and of `stop_tokens`
+    "num_stops",  # how much of its row of `stop_tokens` is in use
     "vocab_limit",  # no token from here up is sampled; 0 for no limit
     "is_masked",  # whether its row of `masks` applies
 )
@@ -30,3 +35,18 @@ class SamplingTables:
     bias_values: Tensor  # float32
     stop_tokens: Tensor  # int32
     masks: Tensor  # int32: a bit for each token, set if it is allowed. A guide rewrites its row for every step.
+
+
+def mask_words(vocab_size: int) -> int:
+    return math.ceil(vocab_size / _WORD_BITS)
+
+
+def mask_of(tokens: Sequence[int] | slice, vocab_size: int) -> np.ndarray:
+    bits = np.zeros(mask_words(vocab_size) * _WORD_BITS, np.bool_)
+    bits[tokens if isinstance(tokens, slice) else list(tokens)] = True
+    return np.packbits(bits, bitorder="little").view(np.int32)
+
+
+def has_token(mask: np.ndarray, token: int) -> bool:
+    word, bit = divmod(token, _WORD_BITS)
+    return bool(int(mask[word]) >> bit & 1)

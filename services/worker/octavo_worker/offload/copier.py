@@ -8,13 +8,15 @@ from enum import IntEnum
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
-from octavo_proto.steps import Copy, Step
+from octavo_proto.steps import Copy, Step, WorkerInfo
 from octavo_worker.kernels.transfers import Event, upload
 from octavo_worker.offload.breaker import Breaker
 from octavo_worker.offload.disk import DiskTier
-from octavo_worker.parallel.agreement import Agreement
+from octavo_worker.parallel.collectives import Agreement
+from octavo_worker.step.parts import PendingResult, StepPart, Work
 
 _READ_SECONDS = 5  # after which computing the tokens again is the better bet
 # A step that does nothing else waits this long for the disk, or the engine would send step after step.
@@ -59,12 +61,12 @@ def _host_slots(count: int, like: Tensor) -> list[Tensor]:
     return [slot for piece in pieces for slot in piece]
 
 
-class Copier:
+class Copier(StepPart):
     def __init__(self, blocks: Tensor, num_slots: int, disk: DiskTier | None) -> None:
         """`blocks` is the pool, as bytes: [blocks, slabs, bytes]."""
-        self.disk = disk
+        self._disk = disk
         self._blocks = blocks
-        self._slots = _host_slots(num_slots, like=blocks[0])
+        self._host_slots = _host_slots(num_slots, like=blocks[0])
         self._agreement = Agreement()
         self._writer = ThreadPoolExecutor(max_workers=1, thread_name_prefix="kv-write")
         self._reader = ThreadPoolExecutor(max_workers=1, thread_name_prefix="kv-read")
@@ -77,16 +79,22 @@ class Copier:
             while transfers:
                 transfers.popitem()[1].give_up()
 
+    def describe(self, info: WorkerInfo) -> WorkerInfo:
+        return replace(info, on_disk=self._disk.keys()) if self._disk else info
+
+    def prepare(self, step: Step, work: Work, pending: PendingResult) -> None:
+        pending.result.copied = self.run(step)
+
     def run(self, step: Step) -> dict[int, bool]:
         """Returns the step's `copied`."""
         for copy in step.copies:
             if copy.kind == "save":
-                self._slots[copy.slot].copy_(self._blocks[copy.block], non_blocking=True)
+                self._host_slots[copy.slot].copy_(self._blocks[copy.block], non_blocking=True)
             elif copy.kind == "restore":
-                self._blocks[copy.block].copy_(self._slots[copy.slot], non_blocking=True)
-        if not self.disk:
+                self._blocks[copy.block].copy_(self._host_slots[copy.slot], non_blocking=True)
+        if not self._disk:
             return {}
-        self._start_transfers(step, self.disk)
+        self._start_transfers(step, self._disk)
         asked = [*self._reads.values(), *list(self._writes.values())[:_MOST_ASKED]]
         if not asked:
             return {}
@@ -124,7 +132,7 @@ class Copier:
 
     def _write(self, disk: DiskTier, copy: Copy, saved: Event, given_up: threading.Event) -> bool:
         saved.wait()
-        data = self._slots[copy.slot].numpy().tobytes()
+        data = self._host_slots[copy.slot].numpy().tobytes()
         if given_up.is_set():  # the slot may hold another block by now
             return False
         with self._breaker.watching():

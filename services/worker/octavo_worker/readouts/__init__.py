@@ -1,1 +1,1 @@
-"""What is read out of the model's hidden states: sampled tokens, under a grammar or not, and logprobs."""
+"""What is read out of the model's hidden states: tokens, under a grammar or not, logprobs and vectors."""

@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from octavo_proto.steps import GrammarSource
 from octavo_runtime.errors import first_line
-from octavo_worker.readouts.masks import mask_of, mask_words
+from octavo_worker.kernels.sampling_tables import mask_of, mask_words
 
 _COMPILERS = 8  # so that a few slow grammars keep no quick one waiting
 _STACK_BYTES = 64 << 20  # llguidance recurses along a grammar's references; the gateway has tried it with an eighth

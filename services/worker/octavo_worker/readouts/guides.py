@@ -1,18 +1,20 @@
 """Which tokens may come next in a request that has a grammar, bad words or a thinking budget."""
 
 import logging
+import resource
+import threading
 import time
 from array import array
+from collections import defaultdict
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from octavo_proto.steps import NewRequest
 from octavo_runtime.errors import first_line
-from octavo_worker.readouts import mask_memory
-from octavo_worker.readouts.bad_words import BadWords
+from octavo_worker.kernels.sampling_tables import has_token, mask_of
 from octavo_worker.readouts.grammars import GrammarError, Parser
-from octavo_worker.readouts.masks import has_token, mask_of
-from octavo_worker.readouts.thinking import Thought
+from octavo_worker.readouts.word_rules import BadWords, Thought
 
 log = logging.getLogger(__name__)
 
@@ -23,10 +25,34 @@ OVER_BUDGET = (
     f"the grammar is too slow: finding the tokens that it allows may take {SECONDS_A_TOKEN:g} s a token on average, "
     f"and {SECONDS_SAVED:g} s at once. Make it less ambiguous, or match more of it with regular expressions"
 )
+# The budget in memory. llguidance has no limit for parsers together, and one can take 150 MB.
+MAX_BYTES_A_TENANT = 1 << 30
+_SMALL_BYTES = 4 << 20  # a parser that holds less is never failed
+TOO_LARGE = (
+    f"the grammar takes too much memory: those of a tenant may take {MAX_BYTES_A_TENANT >> 20} MiB as they run. "
+    "Shorten the text that it prescribes, or send fewer such requests at once"
+)
 
 _SLICE_SECONDS = 0.002  # of reading a resumed request's output, before others have their turn
 _SLOW_SECONDS = 0.0015  # JSON's masks take a tenth of this on average
 _NEWEST_SHARE = 0.2  # of the running average
+
+_lock = threading.Lock()
+_holdings: defaultdict[str, WeakKeyDictionary[object, int]] = defaultdict(WeakKeyDictionary)
+
+
+def touched_bytes() -> int:
+    """All memory that this thread was the first to touch. What it reuses does not grow the process."""
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt * resource.getpagesize()
+
+
+def may_hold(tenant: str, holder: object, num_bytes: int) -> bool:
+    """The bytes count against the tenant for as long as the holder exists."""
+    if num_bytes < _SMALL_BYTES:
+        return True
+    with _lock:
+        _holdings[tenant][holder] = num_bytes
+        return sum(_holdings[tenant].values()) <= MAX_BYTES_A_TENANT
 
 
 def needs_guide(request: NewRequest) -> bool:
@@ -83,7 +109,7 @@ class Guide:
         if self.failure:
             return 0.0
         started = time.thread_time()
-        touched_before = mask_memory.touched_bytes()
+        touched_before = touched_bytes()
         mask = None
         try:
             if self._read_output(until=started + _SLICE_SECONDS):
@@ -97,12 +123,12 @@ class Guide:
         spent = time.thread_time() - started
         self.usual_seconds += _NEWEST_SHARE * (spent - self.usual_seconds)
         self._seconds_left -= spent
-        new_bytes = mask_memory.touched_bytes() - touched_before
+        new_bytes = touched_bytes() - touched_before
         self._num_bytes += new_bytes
         if self._seconds_left < 0:
             self.failure = OVER_BUDGET
-        elif new_bytes and not mask_memory.may_hold(self.tenant, holder=self, num_bytes=self._num_bytes):
-            self.failure = mask_memory.TOO_LARGE
+        elif new_bytes and not may_hold(self.tenant, holder=self, num_bytes=self._num_bytes):
+            self.failure = TOO_LARGE
         else:
             self.mask = mask
         return spent

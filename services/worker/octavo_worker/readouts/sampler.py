@@ -1,3 +1,5 @@
+"""Each request's sampling parameters on the device, and the kernels that use them."""
+
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -8,10 +10,9 @@ from octavo_proto import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
 from octavo_proto.sampling import PARAMETERS
 from octavo_proto.steps import Logprobs, NewRequest, Sampling
 from octavo_worker.kernels.interface import Batch, Kernels, TokenLogprobs
-from octavo_worker.kernels.sampling_tables import FLOAT_COLUMNS, INTEGER_COLUMNS, SamplingTables
+from octavo_worker.kernels.sampling_tables import FLOAT_COLUMNS, INTEGER_COLUMNS, SamplingTables, mask_of, mask_words
 from octavo_worker.kernels.transfers import upload
 from octavo_worker.readouts.guides import needs_guide
-from octavo_worker.readouts.masks import mask_of, mask_words
 
 _GREEDY_BELOW = 1e-5  # a temperature
 # Parameters come as float64, and the kernels divide by them in float32. These are well inside its range.

@@ -1,108 +1,193 @@
-"""Guessing with a small model. It reads the requests' own histories, and samples with their own parameters and noise.
+"""Drafting with a small model. It reads the requests' own histories, and samples with their own parameters and noise.
 
-Its KV pool is its own, and it computes a request's tokens only once it is asked for guesses. So under load, when
-nothing is guessed, it costs nothing.
+Every rank holds all of it, since it is small and its heads seldom divide. It computes a request's tokens only once it
+is asked for a draft, so under load it costs no time. Its KV pool is its own for the same reason: in the target's, it
+would take a share of every request's blocks, although only a few requests ever draft at once.
 """
 
+import logging
 import math
+from collections.abc import Sized
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from octavo_proto.steps import NewRequest
-from octavo_worker.kernels.interface import PAGE, Kernels, Results
+from octavo_runtime.errors import StartupError
+from octavo_runtime.model_files import ModelFiles
+from octavo_worker.checkpoint.completeness import check_all_read, check_has_head
+from octavo_worker.checkpoint.loader import Checkpoint, RandomWeights
+from octavo_worker.checkpoint.matrices import MatrixLoader
+from octavo_worker.checkpoint.quantization.formats import choose_quantization
+from octavo_worker.kernels.interface import PAGE, Results
 from octavo_worker.kernels.transfers import upload
+from octavo_worker.layers.catalog import LayerCatalog
 from octavo_worker.layers.decoder import Model
-from octavo_worker.readouts.sampler import Sampler
-from octavo_worker.speculation.interface import Opening
-from octavo_worker.speculation.on_device import DeviceDrafter, guess_cost, share_guesses
-from octavo_worker.step.inputs import StepInputs, Tables
+from octavo_worker.models.base import ModelConfig
+from octavo_worker.models.registry import read_config
+from octavo_worker.parallel import collectives
+from octavo_worker.parallel.shard import Shard
+from octavo_worker.settings import SpeculativeConfig, WorkerSettings
+from octavo_worker.speculation.interface import DraftContext, LoadedSpeculator, Opening, Target
+from octavo_worker.speculation.on_device import Acceptance, DeviceDrafter, DeviceSpeculator, token_cost
+from octavo_worker.step.inputs import StepInputs
+from octavo_worker.step.kv_pool import PoolLayout
 
-POOL_PAGES = 32768 // PAGE  # of each cache group. A request that finds no room goes without guesses.
+log = logging.getLogger(__name__)
+
+_POOL_PAGES = 32768 // PAGE  # of each cache group. A request that finds no room goes without drafts.
 # The most tokens in one pass. A long prompt is read over several steps, so that no stream pauses for it.
 _PASS_TOKENS = {"cpu": 64, "cuda": 1024}
 
 
-class Draft(NamedTuple):
-    """A loaded draft model, whose pool is allocated."""
+class _DraftModel(NamedTuple):
+    """Its pool is allocated."""
 
     model: Model
     hidden_size: int
-    num_groups: int
+    num_cache_groups: int
     max_length: int
-    relative_size: float  # of its weights on a rank, to the large model's
+    relative_size: float  # of its weights on a rank, to the target's
+
+
+def _open(settings: WorkerSettings, speculation: SpeculativeConfig) -> tuple[ModelFiles, ModelConfig]:
+    assert speculation.model is not None
+    try:
+        files = ModelFiles.open(
+            speculation.model,
+            revision=speculation.revision,
+            download_dir=settings.download_dir,
+            token=settings.hf_token,
+        )
+        return files, read_config(files)
+    except StartupError as error:
+        raise StartupError(f"--speculative-config: {error}") from None
+
+
+def _vocabulary(files: ModelFiles) -> Sized:
+    """Without the added tokens, in which a base model and its tunings differ."""
+    return ((files.read_json("tokenizer.json") or {}).get("model") or {}).get("vocab") or ()
+
+
+def check_draft_model(
+    settings: WorkerSettings, speculation: SpeculativeConfig, target: ModelFiles, target_config: ModelConfig
+) -> None:
+    files, config = _open(settings, speculation)
+    subject = f"the draft model {speculation.model}"
+    if config.is_encoder:
+        raise StartupError(f"{subject} is an encoder, and generates nothing")
+    ours, theirs = _vocabulary(files), _vocabulary(target)
+    only_padding_may_differ = ours and theirs and config.vocab_size >= len(theirs)
+    if config.vocab_size != target_config.vocab_size and not only_padding_may_differ:
+        sizes = f"{config.vocab_size} tokens, and {target.name} has {target_config.vocab_size}"
+        raise StartupError(f"{subject} has another vocabulary: it has {sizes}")
+    if ours and theirs and ours != theirs:
+        raise StartupError(f"{subject} has another vocabulary: its tokenizer.json is not that of {target.name}")
+
+
+def load_draft_model(settings: WorkerSettings, speculation: SpeculativeConfig, target: Target) -> LoadedSpeculator:
+    files, config = _open(settings, speculation)
+    kernels = target.builder.kernels
+    is_dummy = settings.load_format == "dummy" or files.is_shape
+    checkpoint = None if is_dummy else Checkpoint(files, safetensors_only=settings.load_format == "safetensors")
+    if checkpoint:
+        check_has_head(checkpoint, files, config)
+    weights = checkpoint or RandomWeights(config, dtype=target.dtype, device=kernels.device)
+    quantization = choose_quantization(speculation.quantization, config.quantization_config, is_dummy)
+    matrices = MatrixLoader(weights, kernels, dtype=target.dtype, quantization=quantization)
+    max_length = min(target.max_length, config.context_length)
+    builder = LayerCatalog(
+        config,
+        weights,
+        matrices,
+        kernels,
+        Shard(),
+        expert_parallel=False,
+        fp8_cache=False,
+        max_length=max_length,
+        vocab_size=target.builder.config.vocab_size,  # to which its tables are cut or padded
+    )
+    model = config.build(builder)
+    if checkpoint:
+        check_all_read(checkpoint, files, config)
+    weights.close()
+
+    layout = PoolLayout(model.caches, dtype=target.dtype)
+    if layout.state_pages:
+        raise StartupError(f"the draft model {files.name} has a recurrent state, which cannot go back")
+    layout.allocate(kernels, blocks_for_each_group=_POOL_PAGES, pages_per_block=1)
+    relative_size = collectives.smallest(1000 * matrices.bytes // target.weight_bytes, kernels.device) / 1000
+    if target.builder.shard.rank == 0:
+        _report(files.name, relative_size, kernels.device)
+    draft = _DraftModel(model, config.hidden_size, len(layout.specs), max_length, relative_size)
+    return LoadedSpeculator(partial(DraftModelSpeculator, draft))
+
+
+def _report(name: str, relative_size: float, device: torch.device) -> None:
+    share = f"{relative_size:.0%}"
+    if Acceptance().best_length(longest=1, token_cost=token_cost(relative_size, num_requests=1, device=device)):
+        log.info("speculating with %s, whose weights add %s on each rank", name, share)
+    else:
+        log.warning(
+            "the draft model %s will never draft, since at %s of the model's weights on a rank it would cost more "
+            'than it saves: choose a smaller one, or give it a "quantization"',
+            name,
+            share,
+        )
 
 
 @dataclass(eq=False, kw_only=True)
 class ModelDrafter(DeviceDrafter):
     max_length: int
-    free_pages: list[int]  # the speculator's
     pages: list[int] = field(default_factory=list)
 
-    def release(self) -> None:
-        self.free_pages += self.pages
 
-
-class DraftModelSpeculator:
-    reads_tokens = False
-
-    def __init__(self, draft: Draft, kernels: Kernels, tables: Tables, sampler: Sampler, longest: int) -> None:
-        device = kernels.device
-        history = tables.history
-        self._draft = draft
-        self._kernels = kernels
-        self._sampler = sampler
-        self._longest = longest
-        self._pass_tokens = _PASS_TOKENS[device.type]
-        self._free_pages = list(reversed(range(POOL_PAGES)))
+class DraftModelSpeculator(DeviceSpeculator[ModelDrafter]):
+    def __init__(self, draft: _DraftModel, context: DraftContext) -> None:
+        kernels = context.step.kernels
+        history = context.step.rows.history
         shape = (len(history), math.ceil(history.shape[1] / PAGE))
-        pages = [torch.zeros(shape, dtype=torch.int32, device=device) for _ in range(draft.num_groups)]
-        self._tables = tables._replace(pages=pages)
-        self._inputs = StepInputs(
-            tables=self._tables,
-            max_tokens=self._pass_tokens,
-            tile_sizes=draft.model.tile_sizes,
-            states=None,
-            device=device,
-        )
-        max_sampled = min(len(history), self._pass_tokens)
-        self._last_hidden = torch.zeros(max_sampled, draft.hidden_size, dtype=kernels.dtype, device=device)
-        self._forward = kernels.record(self._run_model, max_rows=self._pass_tokens)
+        self._page_tables = [history.new_zeros(shape) for _ in range(draft.num_cache_groups)]
+        inputs = StepInputs(history, self._page_tables, _PASS_TOKENS[kernels.device.type], draft.model.tile_sizes)
+        super().__init__(context, inputs, draft.relative_size)
+        self._draft = draft
+        self._free_pages = list(reversed(range(_POOL_PAGES)))
+        max_sampled = min(len(history), inputs.max_tokens)
+        self._last_hidden = torch.zeros(max_sampled, draft.hidden_size, dtype=kernels.dtype, device=kernels.device)
+        self._forward = kernels.record(self._run_model, max_rows=inputs.max_tokens)
         self._sample = kernels.record(self._run_head, max_rows=max_sampled)
         # So that its kernels are compiled now. A CPU's attention takes no padding, so it gets a token, in a free page.
-        self._inputs.stage([(DeviceDrafter(index=0, length=2), 1)])
+        self._stage({ModelDrafter(index=0, length=2, max_length=2): 1})
         self._forward(1)
         self._sample(1)
 
     def begin(self, row_index: int, request: NewRequest) -> ModelDrafter:
-        return ModelDrafter(index=row_index, max_length=request.max_length, free_pages=self._free_pages)
+        return ModelDrafter(index=row_index, max_length=request.max_length)
 
-    def observe(self, hidden: object, sampled: object) -> None:
-        pass
+    def release(self, drafter: ModelDrafter) -> None:
+        self._free_pages += drafter.pages
 
     def propose(self, openings: dict[ModelDrafter, Opening], room: int) -> list[int]:
-        cost = guess_cost(self._draft.relative_size, num_requests=len(openings), device=self._kernels.device)
-        counts = {}
+        wanted = {}
         for drafter, (length, limit) in openings.items():
             drafter.known = length
             drafter.length = length
-            longest = min(self._longest, limit, room, self._draft.max_length - drafter.known)
-            count = drafter.acceptance.best_length(longest, cost)
-            if count and self._can_catch_up(drafter) and self._reserve(drafter, num_tokens=drafter.known + count):
-                counts[drafter] = count
+            longest = min(limit, room, self._draft.max_length - length)
+            count = self._best_length(drafter, longest, num_requests=len(openings))
+            if count and self._can_catch_up(drafter) and self._reserve(drafter, num_tokens=length + count):
+                wanted[drafter] = count
                 room -= count
-        guessing = self._run_pass(sorted(counts, key=lambda drafter: drafter.known - drafter.computed))
-        while guessing := [drafter for drafter in guessing if drafter.length < drafter.known + counts[drafter]]:
-            self._run_pass(guessing)
-        made = {drafter: drafter.length - drafter.known for drafter in openings}
-        share_guesses(self._tables, made)
-        return list(made.values())
+        drafting = self._run_pass(sorted(wanted, key=lambda drafter: drafter.known - drafter.computed))
+        while drafting := [drafter for drafter in drafting if drafter.length < drafter.known + wanted[drafter]]:
+            self._run_pass(drafting)
+        return self._share({drafter: drafter.length - drafter.known for drafter in openings})
 
     def _can_catch_up(self, drafter: ModelDrafter) -> bool:
         """With most of the answer still to come."""
-        steps = (drafter.known - drafter.computed) // self._pass_tokens
+        steps = (drafter.known - drafter.computed) // self._inputs.max_tokens
         return 4 * steps <= drafter.max_length - drafter.known
 
     def _reserve(self, drafter: ModelDrafter, num_tokens: int) -> bool:
@@ -112,29 +197,30 @@ class DraftModelSpeculator:
             return False
         if end > first:
             drafter.pages += [self._free_pages.pop() for _ in range(end - first)]
-            for group, table in enumerate(self._tables.pages):
-                upload(table[drafter.index, first:end], np.add(drafter.pages[first:], group * POOL_PAGES))
+            for cache_group, table in enumerate(self._page_tables):
+                upload(table[drafter.index, first:end], np.add(drafter.pages[first:], cache_group * _POOL_PAGES))
         return True
 
     def _run_pass(self, drafters: list[ModelDrafter]) -> list[ModelDrafter]:
         """Returns those that got to their last token, and so have one more in their history."""
-        budget = self._pass_tokens
-        work = []
+        budget = self._inputs.max_tokens
+        work = {}
         for drafter in drafters:
             if count := min(drafter.length - drafter.computed, budget):
-                work.append((drafter, count))
+                work[drafter] = count
                 budget -= count
         if not work:
             return []
-        num_tokens, sampled = self._inputs.stage(work)
-        self._forward(num_tokens)
-        if sampled:
-            self._sample(len(sampled))
-        return sampled
+        plan = self._stage(work)
+        self._forward(plan.num_tokens)
+        if plan.sampled:
+            self._sample(len(plan.sampled))
+        plan.advance()
+        return plan.sampled
 
     def _run_model(self, count: int) -> Results:
         hidden = self._draft.model(self._inputs.tokens(count))
-        self._kernels.scatter(hidden, slots=self._inputs.slots(count), out=self._last_hidden)
+        self._kernels.scatter(hidden, self._inputs.sample_indices(count), out=self._last_hidden)
         return (hidden,)
 
     def _run_head(self, count: int) -> Results:

@@ -1,41 +1,76 @@
-"""Speculative decoding. A guess is kept only if it is the very token that is sampled at its position, and noise
-depends on the position alone, so guessing changes the speed and nothing else.
-"""
+"""What each method of speculation implements."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from octavo_proto.steps import NewRequest
+from octavo_worker.layers.catalog import LayerCatalog
+from octavo_worker.layers.decoder import Cache, Model
+from octavo_worker.readouts.sampler import Sampler
+from octavo_worker.settings import SpeculativeConfig
+from octavo_worker.speculation.verifier import Verifier
+from octavo_worker.step.runner import StepContext
+
+
+class Target(NamedTuple):
+    """The model that is served, while its checkpoint is still open."""
+
+    name: str
+    model: Model
+    builder: LayerCatalog
+    dtype: torch.dtype
+    max_length: int
+    weight_bytes: int  # on this rank
+
+
+class DraftContext(NamedTuple):
+    """What a speculator shares with the runner."""
+
+    step: StepContext
+    config: SpeculativeConfig
+    sampler: Sampler
+    verifier: Verifier
 
 
 class Opening(NamedTuple):
-    """Where a request's guesses go. Its length may still count wrong ones, which `Verifier` takes off on the device."""
+    """Where a request's draft goes. Its length may still count rejected tokens, which `Verifier` takes off."""
 
     length: int
-    limit: int  # the most guesses
+    limit: int  # the most draft tokens
 
 
-class Drafter(Protocol):
+class Drafter(ABC):
     """What a speculator keeps of one request."""
 
+    @abstractmethod
     def add(self, tokens: Sequence[int], drafted: int) -> None:
-        """Take a step's tokens: the right guesses, and one more. They may come a step late."""
-
-    def release(self) -> None: ...
+        """Take a step's tokens: the accepted draft tokens, and one more. They may come a step late."""
 
 
 OwnDrafter = TypeVar("OwnDrafter", bound=Drafter)
 
 
-class Speculator(Protocol[OwnDrafter]):
-    reads_tokens: bool  # on the host, so that it must wait for the step before
+class Speculator(ABC, Generic[OwnDrafter]):
+    reads_tokens = False  # on the host, so that it must wait for the step before
 
+    @abstractmethod
     def begin(self, row_index: int, request: NewRequest) -> OwnDrafter: ...
+
+    @abstractmethod
+    def propose(self, openings: dict[OwnDrafter, Opening], room: int) -> list[int]:
+        """Write up to `room` draft tokens into these requests' histories, alike on all ranks. Count each one's."""
 
     def observe(self, hidden: Tensor, sampled: Sequence[OwnDrafter | None]) -> None:
         """After each step has sampled: all its tokens' hidden states, and whose each sample was."""
 
-    def propose(self, openings: dict[OwnDrafter, Opening], room: int) -> list[int]:
-        """Write up to `room` guesses into these requests' histories, the same on every rank, and count each one's."""
+    def release(self, drafter: OwnDrafter) -> None:
+        """Its request has ended or been preempted."""
+
+
+class LoadedSpeculator(NamedTuple):
+    start: Callable[[DraftContext], Speculator[Any]]  # once the KV pool is allocated
+    caches: Sequence[Cache] = ()  # that join the pool, beside the target's

@@ -1,20 +1,18 @@
-"""Guessing that a text repeats itself."""
+"""Drafting by prompt lookup: expecting that a text repeats itself."""
 
 from array import array
 from collections.abc import Sequence
 
-from torch import Tensor
-
 from octavo_proto.steps import NewRequest
 from octavo_worker.kernels.transfers import upload
 from octavo_worker.settings import SpeculativeConfig
-from octavo_worker.speculation.interface import Opening
+from octavo_worker.speculation.interface import DraftContext, Drafter, Opening, Speculator
 
 _LONGEST_REST = 32  # steps
 
 
 class PromptLookup:
-    """Finds the last few tokens earlier in the request, and guesses that what followed them follows again."""
+    """Finds the last few tokens earlier in the request, and proposes what followed them there."""
 
     def __init__(self, config: SpeculativeConfig) -> None:
         self._lengths = range(config.prompt_lookup_max, config.prompt_lookup_min - 1, -1)  # longest first
@@ -29,13 +27,13 @@ class PromptLookup:
             start = text.rfind(text[-length:], 0, len(text) - 1)  # short of the end, where it would find itself
             if start >= 0:
                 followers = text[start + length : start + length + count]
-                repeated = followers * count  # too few follow a match near the end, so guess that the text loops
+                repeated = followers * count  # too few follow a match near the end, so suppose that the text loops
                 return [ord(token) for token in repeated[:count]]
         return []
 
 
-class NgramDrafter:
-    """Paces one request's lookup: longer drafts while they are right, and longer rests while they are wrong."""
+class NgramDrafter(Drafter):
+    """Paces one request's lookup: longer drafts while they are accepted, and longer rests while they are not."""
 
     def __init__(self, config: SpeculativeConfig, tokens: Sequence[int], index: int = 0) -> None:
         self.index = index
@@ -44,10 +42,10 @@ class NgramDrafter:
         self._longest = config.num_speculative_tokens
         self._length = min(2, self._longest)  # of the next draft
         self._rest = 0  # steps to go with no draft
-        self._next_rest = 0  # the rest that follows the next draft, if all of it is wrong
+        self._next_rest = 0  # the rest that follows the next draft, if all of it is rejected
 
     def draft(self, room: int) -> list[int]:
-        """Up to `room` guesses for this step."""
+        """Up to `room` draft tokens for this step."""
         self._rest -= 1
         if self._rest >= 0 or room <= 0:
             return []
@@ -56,7 +54,6 @@ class NgramDrafter:
         return self._lookup.propose(min(self._length, room))
 
     def add(self, tokens: Sequence[int], drafted: int) -> None:
-        """Take a step's tokens: the right guesses, and one more."""
         self._unseen.extend(tokens)
         if not drafted:
             return
@@ -70,22 +67,16 @@ class NgramDrafter:
             self._rest = self._next_rest
             self._next_rest = min(2 * self._next_rest + 1, _LONGEST_REST)
 
-    def release(self) -> None:
-        pass
 
-
-class NgramSpeculator:
+class NgramSpeculator(Speculator[NgramDrafter]):
     reads_tokens = True
 
-    def __init__(self, config: SpeculativeConfig, history: Tensor) -> None:
-        self._config = config
-        self._history = history
+    def __init__(self, context: DraftContext) -> None:
+        self._config = context.config
+        self._history = context.step.rows.history
 
     def begin(self, row_index: int, request: NewRequest) -> NgramDrafter:
         return NgramDrafter(self._config, request.tokens, index=row_index)
-
-    def observe(self, hidden: object, sampled: object) -> None:
-        pass
 
     def propose(self, openings: dict[NgramDrafter, Opening], room: int) -> list[int]:
         counts = []

@@ -12,15 +12,40 @@ from octavo_worker.kernels.interface import Kernels
 from octavo_worker.parallel import collectives
 from octavo_worker.parallel.group import Group
 from octavo_worker.settings import WorkerSettings
-from octavo_worker.startup.memory_share import MemoryShare
+from octavo_worker.startup.memory import MemoryShare
 
 _CUDA_RESERVE = 256 << 20  # for the driver's own allocations, even at a utilization of 1
-_TRITON_ARITHMETIC = " in Triton, version 3"  # raise it with any change to the bits that those kernels give
+_TRITON_ARITHMETIC = "Triton, version 3"  # raise it with any change to the bits that those kernels give
 
 
 class PoolBytes(NamedTuple):
     default: int  # the KV pool's size if no flag sets it
     limit: int  # the most that a flag may ask for
+
+
+class Numerics(NamedTuple):
+    """What decides a model's bits, besides its weights. Streams move only among workers that describe it alike."""
+
+    dtype: torch.dtype
+    bfloat16_products: bool = False
+    integer_sums: bool = False
+    gpu_kernels: str = ""
+    float32_routers: bool = False
+    fp8_cache: bool = False
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    def __str__(self) -> str:
+        remarks = [
+            (self.bfloat16_products, " products"),
+            (self.integer_sums, ", with integer sums"),
+            (self.gpu_kernels, f" in {self.gpu_kernels}"),
+            (self.float32_routers, ", with float32 routers"),
+            (self.fp8_cache, ", with an FP8 cache"),
+        ]
+        return self.dtype_name + "".join(words for applies, words in remarks if applies)
 
 
 class Device(Protocol):
@@ -42,8 +67,8 @@ class Device(Protocol):
     def kernels(self, dtype: torch.dtype, fp8_products: bool) -> Kernels:
         """`fp8_products` allows rounding activations for FP8 weights. Only some GPUs do."""
 
-    def arithmetic(self, dtype: torch.dtype, has_integer_codes: bool) -> str:
-        """What follows the type's name in the handshake, to tell apart kernels that round differently."""
+    def numerics(self, dtype: torch.dtype, has_integer_codes: bool) -> Numerics:
+        """How its kernels round. All ranks must ask together."""
 
     def usable_bytes(self) -> int:
         """What this rank may use, before it loads anything."""
@@ -76,9 +101,8 @@ class Cpu:
 
         return CpuKernels(threads=self._threads, bfloat16_products=self._multiplies_in_bfloat16(dtype))
 
-    def arithmetic(self, dtype: torch.dtype, has_integer_codes: bool) -> str:
-        products = " products" if self._multiplies_in_bfloat16(dtype) else ""
-        return products + (", with integer sums" if has_integer_codes else "")
+    def numerics(self, dtype: torch.dtype, has_integer_codes: bool) -> Numerics:
+        return Numerics(dtype, bfloat16_products=self._multiplies_in_bfloat16(dtype), integer_sums=has_integer_codes)
 
     def _multiplies_in_bfloat16(self, dtype: torch.dtype) -> bool:
         from octavo_worker.kernels.cpu.simd import HAS_BFLOAT16_PRODUCTS
@@ -122,8 +146,8 @@ class Interpreter(Cpu):
             make_graphs=None if self._settings.enforce_eager else graphs.stand_in_graphs,
         )
 
-    def arithmetic(self, dtype: torch.dtype, has_integer_codes: bool) -> str:
-        return _TRITON_ARITHMETIC
+    def numerics(self, dtype: torch.dtype, has_integer_codes: bool) -> Numerics:
+        return Numerics(dtype, gpu_kernels=_TRITON_ARITHMETIC)
 
     def pool_bytes(self, rehearse: Callable[[], object]) -> PoolBytes:
         rehearse()
@@ -166,9 +190,10 @@ class Cuda:
             make_graphs=None if self._settings.enforce_eager else graphs.cuda_graphs,
         )
 
-    def arithmetic(self, dtype: torch.dtype, has_integer_codes: bool) -> str:
+    def numerics(self, dtype: torch.dtype, has_integer_codes: bool) -> Numerics:
         """Chips of other kinds have other tiles and tensor cores."""
-        return _TRITON_ARITHMETIC + ", for sm_{}{}".format(*torch.cuda.get_device_capability(self.where))
+        major, minor = torch.cuda.get_device_capability(self.where)
+        return Numerics(dtype, gpu_kernels=f"{_TRITON_ARITHMETIC}, for sm_{major}{minor}")
 
     def usable_bytes(self) -> int:
         return self._budget

@@ -1,1 +1,1 @@
-"""Running the engine's steps: each request's row, a step's inputs, and its result."""
+"""Running the engine's steps: the runner, each request's row, and the parts that prepare the model's inputs."""

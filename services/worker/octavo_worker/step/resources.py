@@ -24,9 +24,15 @@ class _Entry(NamedTuple):
     may_cancel: bool
 
 
+def _refuse(resource: Resource) -> Future[Any]:
+    outcome: Future[Any] = Future()
+    outcome.set_exception(ValueError(f"this worker takes no {type(resource).__name__}"))
+    return outcome
+
+
 class Resources:
     def __init__(self) -> None:
-        self.loaders: dict[type[Resource], Loader] = {}  # this rank skips a kind that has none
+        self.loaders: dict[type[Resource], Loader] = {}  # the parts add their own
         self.unreported: set[int] = set()  # the ids whose outcome the engine is waiting for
         self._entries: dict[int, _Entry] = {}
 
@@ -34,9 +40,9 @@ class Resources:
         for forgotten in message.forget:
             self._entries.pop(forgotten, None)
             self.unreported.discard(forgotten)
-        if loader := self.loaders.get(type(message.resource)):
-            self._entries[message.id] = _Entry(loader.start(message.resource), may_cancel=loader.may_cancel)
-            self.unreported.add(message.id)
+        loader = self.loaders.get(type(message.resource), Loader(_refuse))
+        self._entries[message.id] = _Entry(loader.start(message.resource), may_cancel=loader.may_cancel)
+        self.unreported.add(message.id)
 
     def take_loaded(self) -> list[Loaded]:
         """The outcomes that are new since the last call. A resource that failed is forgotten."""

@@ -1,73 +1,27 @@
-"""What the worker remembers of each running request."""
+"""What the worker remembers of each running request, and which of its tokens a step computes."""
 
 import math
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from octavo_proto.steps import Capacity, NewRequest, Step
+from octavo_proto.steps import Capacity, NewRequest
 from octavo_worker.kernels.interface import PAGE
 from octavo_worker.kernels.transfers import upload
-from octavo_worker.readouts.guides import Guide
-from octavo_worker.speculation.interface import Drafter
-from octavo_worker.step.inputs import Tables
-from octavo_worker.step.verifier import Verifier
 
 
-class ImageRun(NamedTuple):
-    """Adjacent tokens of one image."""
+@dataclass(eq=False, slots=True, kw_only=True)
+class Progress:
+    """How far a model is with a request, whose tokens and pages are only on the device."""
 
-    start: int
-    end: int
-    planes: torch.Tensor | None  # their embeddings, which only rank 0 has
-    columns: int  # as in engine.proto
-    shift_before: int  # of the text's rotary positions
-    shift_after: int
-
-
-@dataclass(slots=True)
-class Row:
-    """The host's side of a request. Its tokens, pages and lists are only on the device, in row `index` of tables."""
-
-    request_id: int
-    index: int
-    computed: int  # tokens whose KV is cached
-    length: int  # tokens in the history, counting any that the device is still sampling or checking
-    first_length: int  # of the history that it came with
-    # As in NewRequest and its Sampling
-    prompt_length: int
-    max_length: int
-    scored: int
-    logprobs: int | None
-    prompt_logprobs: int | None
-
-    num_pages: list[int]  # in each group's table
-    absorbed: int  # tokens in its recurrent state, if the model has one
-
-    adapter: int = 0
-    image_runs: list[ImageRun] = field(default_factory=list)
-    guide: Guide | None = None
-    is_waiting: bool = False  # its last token's KV is cached, and it lacks the mask for the next
-    drafter: Drafter | None = None
-    num_guesses: int = 0  # that end the history, in its latest step
-
-    @property
-    def is_decoding(self) -> bool:
-        """Whether all that is left to compute is one token, and this worker sampled it."""
-        return self.computed + 1 == self.length and self.length != self.first_length
-
-    @property
-    def is_full(self) -> bool:
-        return self.length >= self.max_length
-
-    def rewind_to_state(self) -> int:
-        """Go back before the right guesses, which a recurrent state lacks. Returns how many tokens that is."""
-        behind = max(self.computed - self.absorbed, 0)
-        self.computed -= behind
-        return behind
+    index: int  # of its row in the device's tables
+    computed: int = 0  # tokens whose KV is cached
+    length: int = 0  # tokens in the history, counting any that the device is still sampling or checking
+    num_tentative: int = 0  # tokens at the history's end that its latest step may take back
 
     def take_back(self, count: int) -> None:
         """Forget the last tokens. What they left in the history and the cache will be overwritten."""
@@ -75,7 +29,53 @@ class Row:
         self.computed -= count
 
 
-Work = list[tuple[Row, int]]  # a step's rows, and how many tokens of each it computes
+@dataclass(eq=False, slots=True, kw_only=True)
+class Row(Progress):
+    """A running request. Whatever else a part of the step needs of it, that part keeps."""
+
+    request_id: int
+    prompt_length: int
+    max_length: int
+    num_pages: list[int]  # in each cache group's table
+
+
+AnyRow = TypeVar("AnyRow", bound=Progress)
+
+
+class StepPlan(NamedTuple, Generic[AnyRow]):
+    """The tokens of one forward pass, in the batch's order: `counts[i]` of `rows[i]`, from position `starts[i]`."""
+
+    rows: list[AnyRow]
+    starts: list[int]
+    counts: list[int]
+    num_tokens: int
+    # The row of each sample. A row that reaches its end has one, and one more for each tentative token.
+    sampled: list[AnyRow]
+
+    def chunks(self) -> Iterator[tuple[AnyRow, int, slice]]:
+        """Each row, with its first position and the place of its tokens in the batch."""
+        first = 0
+        for row, start, count in zip(self.rows, self.starts, self.counts, strict=True):
+            yield row, start, slice(first, first + count)
+            first += count
+
+    def advance(self) -> None:
+        """Count the tokens as computed, and the next one of each row that samples as known."""
+        for row, count in zip(self.rows, self.counts, strict=True):
+            row.computed += count
+        for row in set(self.sampled):
+            row.length += 1
+
+
+def plan_step(work: Mapping[AnyRow, int]) -> StepPlan[AnyRow]:
+    """`work` has how many more tokens to compute of each row."""
+    sampled = []
+    for row, count in work.items():
+        if row.computed + count == row.length:
+            sampled += [row] * (1 + row.num_tentative)
+    counts = list(work.values())
+    starts = [row.computed for row in work]
+    return StepPlan(rows=list(work), starts=starts, counts=counts, num_tokens=sum(counts), sampled=sampled)
 
 
 def pages_of(blocks: ArrayLike, pages_per_block: int) -> np.ndarray:
@@ -86,49 +86,26 @@ class RequestRows:
     """Every running request keeps one row of the tables from arrival to release, so a step sends only changes."""
 
     def __init__(self, capacity: Capacity, device: torch.device) -> None:
+        num_rows = capacity.max_num_seqs
         self._pages_per_block = capacity.block_size // PAGE
-        max_blocks = math.ceil(capacity.max_model_len / capacity.block_size)
-        max_pages = max_blocks * self._pages_per_block
-        self.history = torch.empty(capacity.max_num_seqs, capacity.max_model_len, dtype=torch.int32, device=device)
-        self._num_groups = num_groups = len(capacity.groups)
-        self.pages = [
-            torch.empty(capacity.max_num_seqs, max_pages, dtype=torch.int32, device=device) for _ in range(num_groups)
-        ]
+        max_pages = math.ceil(capacity.max_model_len / capacity.block_size) * self._pages_per_block
+        self.history = torch.empty(num_rows, capacity.max_model_len, dtype=torch.int32, device=device)
+        self.pages = [torch.empty(num_rows, max_pages, dtype=torch.int32, device=device) for _ in capacity.groups]
         if capacity.state_blocks:  # with rows for the snapshots that a step reads, and for those that it writes
-            shape = (3 * capacity.max_num_seqs, capacity.state_blocks * self._pages_per_block)
+            shape = (3 * num_rows, capacity.state_blocks * self._pages_per_block)
             self.pages.append(torch.zeros(shape, dtype=torch.int32, device=device))
-        self.tables = Tables(history=self.history, pages=self.pages, verifier=Verifier(self.history))
         self.by_id: dict[int, Row] = {}
-        self._free = list(reversed(range(capacity.max_num_seqs)))
-
-    def update(self, step: Step) -> list[tuple[Row, NewRequest]]:
-        """Apply a step's changes, and return its new rows."""
-        for request_id in step.released:
-            self.release(request_id)
-        new = [(self.add(request), request) for request in step.new]
-        for request_id, blocks in step.new_blocks.items():
-            self.extend(request_id, blocks)
-        return new
-
-    def clear(self) -> None:
-        for request_id in list(self.by_id):
-            self.release(request_id)
+        self._free = list(reversed(range(num_rows)))
 
     def add(self, request: NewRequest) -> Row:
         row = Row(
-            request_id=request.id,
             index=self._free.pop(),
             computed=request.computed,
             length=len(request.tokens),
-            first_length=len(request.tokens),
+            request_id=request.id,
             prompt_length=request.prompt_length,
             max_length=request.max_length,
-            scored=request.scored,
-            logprobs=request.sampling.logprobs,
-            prompt_logprobs=request.sampling.prompt_logprobs,
             num_pages=[0] * len(self.pages),
-            absorbed=request.computed,
-            adapter=request.adapter,
         )
         self.by_id[request.id] = row
         upload(self.history[row.index, : row.length], request.tokens)
@@ -136,24 +113,15 @@ class RequestRows:
         return row
 
     def extend(self, request_id: int, blocks_by_group: list[list[int]]) -> None:
-        for group, blocks in enumerate(blocks_by_group):
+        row = self.by_id[request_id]
+        for cache_group, blocks in enumerate(blocks_by_group):
             if blocks:
-                self._append(self.by_id[request_id], group, blocks)
+                pages = pages_of(blocks, self._pages_per_block)
+                start = row.num_pages[cache_group]
+                upload(self.pages[cache_group][row.index, start : start + len(pages)], pages)
+                row.num_pages[cache_group] += len(pages)
 
-    def _append(self, row: Row, group: int, blocks: ArrayLike) -> None:
-        pages = pages_of(blocks, self._pages_per_block)
-        start = row.num_pages[group]
-        upload(self.pages[group][row.index, start : start + len(pages)], pages)
-        row.num_pages[group] += len(pages)
-
-    def room_for_guesses(self, row: Row) -> int:
-        """Each needs a place in the row's pages, and one more token is sampled after the last."""
-        return min(min(row.num_pages[: self._num_groups]) * PAGE, row.max_length - 1) - row.length
-
-    def release(self, request_id: int) -> None:
+    def release(self, request_id: int) -> Row:
         row = self.by_id.pop(request_id)
         self._free.append(row.index)
-        if row.guide:
-            row.guide.abandon()
-        if row.drafter:
-            row.drafter.release()
+        return row

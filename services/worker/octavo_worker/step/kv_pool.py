@@ -72,7 +72,9 @@ class PoolLayout:
         slabs: torch.Tensor = kernels.new_pages(self._num_slabs * count, self._slab_width, self._dtype).unflatten(
             0, (-1, count)
         )
-        self._slabs = slabs
+        bytes_in_a_slab = pages_per_block * self._slab_width * self._dtype.itemsize
+        # The same memory as [blocks, slabs, bytes]
+        self.blocks = slabs.view(torch.uint8).view(self._num_slabs, -1, bytes_in_a_slab).transpose(0, 1)
         first_line = 0
         for state in self._states:
             state.place = StateCache(pool=slabs.view(torch.float32), first_line=first_line)
@@ -92,11 +94,6 @@ class PoolLayout:
                     key_scale=cache.key_scale,
                     value_scale=cache.value_scale,
                 )
-
-    def as_blocks(self, pages_per_block: int) -> torch.Tensor:
-        """The pool that was allocated last, as bytes: [blocks, slabs, bytes]."""
-        bytes_in_a_slab = pages_per_block * self._slab_width * self._dtype.itemsize
-        return self._slabs.view(torch.uint8).view(self._num_slabs, -1, bytes_in_a_slab).transpose(0, 1)
 
     def _cut(self, caches: Sequence[PagedCache], page_size: float) -> list[list[_Place]]:
         groups: list[list[_Place]] = []

@@ -1,15 +1,50 @@
-"""How large the KV pool is, and so how long a request can be."""
+"""What fits in memory: a rank's share of it, the weights, the KV pool, and so the longest request."""
 
 import bisect
+import contextlib
 import logging
 import math
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
 
 from octavo_proto.steps import CacheSpec
 from octavo_runtime.errors import StartupError
+from octavo_runtime.resources import available_memory
+from octavo_worker.checkpoint.quantization.formats import Quantization, choose_quantization
+from octavo_worker.models.base import ModelConfig
+from octavo_worker.parallel.shard import Shard, legal_sizes
 from octavo_worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
+
+_ROUNDINGS = ("int8", "int4")  # the more exact first
+
+
+class MemoryShare:
+    """A rank's share of a machine's memory, which stays its own when it is restarted.
+
+    By the time of a restart the other replicas have filled their pools, and what is free is this rank's alone.
+    Dividing that again would shrink its pool, or refuse it. So each figure is measured once and kept in `folder`.
+    """
+
+    def __init__(self, machine: Shard, folder: Path | None) -> None:
+        self._machine = machine
+        self._folder = folder
+
+    def bytes_for(self, purpose: Literal["weights", "pool"]) -> int:
+        if self._folder is None:
+            return self._measure()
+        note = self._folder / f"memory-for-{purpose}-{self._machine.rank}"
+        with contextlib.suppress(OSError, ValueError):
+            return int(note.read_text())
+        share = self._measure()
+        with contextlib.suppress(OSError):
+            note.write_text(str(share))
+        return share
+
+    def _measure(self) -> int:
+        return available_memory() // self._machine.size
 
 
 def wanted_length(settings: WorkerSettings, model_context: int, usual: int | None = None) -> int:
@@ -70,3 +105,38 @@ def _flag_that_sized_the_pool(settings: WorkerSettings) -> str | None:
     if settings.kv_cache_memory_bytes:
         return "--kv-cache-memory-bytes"
     return None
+
+
+def check_fit(
+    config: ModelConfig,
+    quantization: Quantization,
+    itemsize: int,
+    ranks: int,
+    usable: int,
+    on_gpu: bool,
+    more_memory: str,
+) -> None:
+    """Refuse weights that do not fit, before they are downloaded, and say what would make them fit."""
+
+    def size(form: Quantization, ranks: int) -> int:
+        return form.weight_bytes(config, itemsize) // ranks
+
+    needed = size(quantization, ranks)
+    if needed <= usable:
+        return
+
+    options = {}
+    if config.quantization_config is None:
+        for name in _ROUNDINGS:
+            options[f"--quantization {name}"] = size(choose_quantization(name, scheme=None, dummy=False), ranks)
+    if on_gpu:  # a CPU's ranks share its memory
+        fitting_ranks = (more for more in legal_sizes(config) if size(quantization, more) <= usable)
+        if more := next(fitting_ranks, None):
+            options[f"--tensor-parallel-size {more}"] = size(quantization, more)
+    fitting = [f"{flag} ({_gib(size)})" for flag, size in options.items() if size <= usable]
+    advice = f"they would fit with {' or '.join(fitting)}" if fitting else more_memory
+    raise StartupError(f"the weights take {_gib(needed)} on each rank, and {_gib(usable)} are usable: {advice}")
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB"

@@ -18,10 +18,13 @@ import octavo_worker
 from octavo_proto.steps import Capacity, WorkerInfo
 from octavo_runtime.errors import StartupError
 from octavo_runtime.resources import available_memory
+from octavo_worker.offload.copier import Copier
 from octavo_worker.offload.disk import DIGEST_BYTES, DiskTier, claim_lane, remove_higher_ranks
 from octavo_worker.parallel import collectives
+from octavo_worker.parallel.group import Group
 from octavo_worker.parallel.shard import Shard
 from octavo_worker.settings import WorkerSettings
+from octavo_worker.step.runner import Runner
 
 log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -38,9 +41,18 @@ def host_bytes(settings: WorkerSettings) -> int:
     return int((settings.kv_offloading_size or 0) * 2**30) // settings.tensor_parallel_size
 
 
-def with_tiers(capacity: Capacity, settings: WorkerSettings, block_bytes: int, ranks_here: int) -> Capacity:
+def add_tiers(runner: Runner, info: WorkerInfo, settings: WorkerSettings, group: Group, blocks: Tensor) -> WorkerInfo:
+    """Once the pool is final. `blocks` is the pool, as bytes: [blocks, slabs, bytes]."""
     if not settings.kv_offloading_size:
-        return capacity
+        return info
+    capacity = _with_tiers(info.capacity, settings, block_bytes=blocks[0].numel(), ranks_here=group.machine.size)
+    disk = _open_disk(settings, replace(info, capacity=capacity), blocks, group.shard)
+    # First, so that a block is saved before any other part writes to it.
+    runner.parts.insert(0, Copier(blocks, num_slots=capacity.host_blocks, disk=disk))
+    return replace(info, capacity=capacity if disk else replace(capacity, disk_blocks=0))
+
+
+def _with_tiers(capacity: Capacity, settings: WorkerSettings, block_bytes: int, ranks_here: int) -> Capacity:
     size = f"--kv-offloading-size is {settings.kv_offloading_size:g} GiB"
     if host_bytes(settings) < 2 * block_bytes:
         raise StartupError(f"{size}, which holds fewer than two blocks of {block_bytes} bytes on each rank")
@@ -58,7 +70,7 @@ def with_tiers(capacity: Capacity, settings: WorkerSettings, block_bytes: int, r
     )
 
 
-def open_disk(settings: WorkerSettings, info: WorkerInfo, blocks: Tensor, shard: Shard) -> DiskTier | None:
+def _open_disk(settings: WorkerSettings, info: WorkerInfo, blocks: Tensor, shard: Shard) -> DiskTier | None:
     """None on every rank if any cannot use the folder. It is only a cache, so that stops no worker."""
     if not (info.capacity.disk_blocks and settings.kv_offloading_dir):
         return None
