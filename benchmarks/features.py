@@ -122,14 +122,14 @@ def adapters():
 
 
 def speculation_on_edits():
-    with Server("serve", EDITOR) as plain, Server("serve", EDITOR, *NGRAM) as guessing:
+    with Server("serve", EDITOR) as plain, Server("serve", EDITOR, *NGRAM) as speculating:
         for text in EDITS:
             answers = set()
 
             def work(side, number, text=text, answers=answers):
                 body = {"messages": [{"role": "user", "content": text}], "cache_salt": str(number)}
                 body |= {"temperature": 0.2, "seed": 0, "max_tokens": 200}
-                reply, seconds = timed(lambda: (plain, guessing)[side].post("/v1/chat/completions", body).json())
+                reply, seconds = timed(lambda: (plain, speculating)[side].post("/v1/chat/completions", body).json())
                 answers.add((reply["choices"][0]["message"]["content"], reply["usage"]["completion_tokens"]))
                 return 1 / seconds
 
@@ -161,35 +161,35 @@ def draft_model():
     flags = "--max-model-len", "2k", "--kv-cache-memory-bytes", "1G"
     with (
         Server("serve", LARGE, *flags) as plain,
-        Server("serve", LARGE, *flags, "--speculative-config", json.dumps(draft)) as guessing,
+        Server("serve", LARGE, *flags, "--speculative-config", json.dumps(draft)) as speculating,
     ):
 
         def counts():
-            return [guessing.metric(f"vllm:spec_decode_num_{kind}_tokens_total") for kind in ("draft", "accepted")]
+            return [speculating.metric(f"vllm:spec_decode_num_{kind}_tokens_total") for kind in ("draft", "accepted")]
 
         for temperature in (0, 0.7):
             before = counts()
             ratios = {url: [] for url in (plain.url, *peers)}
             for number in range(len(QUESTIONS)):
-                answer, speed = _ask(guessing.url, number, temperature)
+                answer, speed = _ask(speculating.url, number, temperature)
                 for url, rounds in ratios.items():
                     other_answer, other_speed = _ask(url, number, temperature)
                     assert url in peers or other_answer == answer
                     rounds.append(speed / other_speed)
             drafted, accepted = (now - then for now, then in zip(counts(), before, strict=True))
-            print(f"temperature {temperature}: the same tokens; {accepted / drafted:.0%} of guesses right")
+            print(f"temperature {temperature}: the same tokens; {accepted / drafted:.0%} of draft tokens accepted")
             for url, rounds in ratios.items():
                 print(f"  over {url if url in peers else 'no draft'}: {_summary(rounds)}")
 
 
 def speculation_on_a_batch():
-    with Server("serve", SMOL) as plain, Server("serve", SMOL, *NGRAM) as guessing:
+    with Server("serve", SMOL) as plain, Server("serve", SMOL, *NGRAM) as speculating:
 
         def work(side, number):
             chance, fields = random.Random(number), {"temperature": 0.7, "top_p": 0.95, "top_k": 40, "ignore_eos": True}
             sizes = [(chance.randint(16, 128), chance.randint(32, 128)) for _ in range(64)]
             bodies = [{"prompt": token_ids(chance, n), "max_tokens": count, "seed": n, **fields} for n, count in sizes]
-            return _speed((plain, guessing)[side], bodies, 32)
+            return _speed((plain, speculating)[side], bodies, 32)
 
         print(f"32 clients, with speculation over without: {_median_ratio(9, work)}")
 

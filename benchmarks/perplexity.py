@@ -21,7 +21,7 @@ WINDOW = 512
 def perplexity(model: str, quantization: str | None, windows: torch.Tensor) -> float:
     flags = {"kv_cache_dtype": "fp8"} if quantization == "fp8-cache" else {"quantization": quantization}
     runner, _ = load(model, **flags, max_model_len=WINDOW, kv_cache_memory_bytes="1G")
-    decoder, kernels = runner._model, runner._kernels
+    decoder, kernels = runner.context.model, runner.context.kernels
     losses = []
     for tokens in windows:
         batch = make_batch(

@@ -32,7 +32,7 @@ def check_grammar(client: Client) -> None:
 
 def check_speculation(client: Client, count: int) -> None:
     body = {"prompt": [1, 2, 1, 1], "allowed_token_ids": [1, 2], "seed": 1, "max_tokens": count}
-    without = token_ids(client, **body, bad_words=["z"])  # a request with a guide gets no guesses
+    without = token_ids(client, **body, bad_words=["z"])  # a request with a guide gets no drafts
     assert not client.metric("vllm:spec_decode_num_draft_tokens_total")
     assert token_ids(client, **body) == without
     assert client.metric("vllm:spec_decode_num_draft_tokens_total")

@@ -1,15 +1,14 @@
 """Requests with grammars through a runner and the real scheduler, in this process or as one of two ranks."""
 
+import contextlib
 import json
-import os
+import math
 import random
-import subprocess
-import sys
 import time
 import zlib
 from collections import Counter, defaultdict, deque
 from pathlib import Path
-from types import SimpleNamespace
+from unittest.mock import patch
 
 import msgspec
 import torch.distributed as dist
@@ -17,11 +16,9 @@ import torch.distributed as dist
 from octavo_engine.scheduling.request import Request
 from octavo_engine.scheduling.scheduler import Scheduler
 from octavo_proto.steps import GrammarSource, Load, Sampling, ThinkingBudget
-from octavo_worker.parallel import collectives
-from octavo_worker.parallel.shard import Shard
+from octavo_worker.readouts import guides, masking
 from octavo_worker.readouts.grammars import Parser
-from octavo_worker.step import masking
-from tests.support import in_process, probes
+from tests.support import probes
 from tests.support.outputs import each_output
 from tests.support.tiny_models import TOKENIZER_SIZE
 
@@ -33,7 +30,7 @@ WORDS = "start: /[a-z ]{300}/"
 class Run:
     """An engine's part, with two steps in flight and the prefix cache on."""
 
-    def __init__(self, worker, model, may_postpone=True, **capacity):
+    def __init__(self, worker, model, **capacity):
         self.runner, info = worker
         self.runner.reset()
         self.scheduler = Scheduler(msgspec.structs.replace(info.capacity, **capacity), prefix_caching=True)
@@ -107,33 +104,18 @@ def mixed_requests(run):
     return run.add(3, 20, thinking=ThinkingBudget(5, [7], [8, 9], starts_open=True))
 
 
-def on_two_ranks(model, folder):
-    """Each rank's tokens for `mixed_requests`, with masks in time and then with masks that are late on it alone."""
-    ranks = [subprocess.Popen([sys.executable, "-m", __name__, str(rank), model, folder]) for rank in range(2)]
-    try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    return [json.loads((folder / f"results-{rank}").read_text()) for rank in range(2)]
+@contextlib.contextmanager
+def masks_in_time():
+    """Meanwhile every step waits for all its masks, however busy the machine is."""
+    with patch.object(masking, "_PATIENCE_SECONDS", 60), patch.object(guides, "_SLOW_SECONDS", math.inf):
+        yield
 
 
-def _run_rank(rank, model, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = collectives._interface_of("127.0.0.1")
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    collectives.connect = lambda *_: None
-    stand_in = SimpleNamespace(
-        shard=Shard(rank, 2), machine=Shard(rank, 2), local_rank=rank, local_size=2, lasting_folder=None
-    )
-    in_process.Group = lambda _: stand_in
+def with_late_masks(model):
+    """For each of two ranks: its tokens with masks in time, and then with masks that are late on it alone."""
     worker = probes.load(model, cpu_threads=1, max_num_seqs=4)
-    in_time = mixed_requests(Run(worker, model, may_postpone=False)).finish()
-    Parser.next_mask = erratic_masks(seed=rank)
-    late = mixed_requests(Run(worker, model)).finish()
-    results = {"in time": in_time.tokens, "late": late.tokens, "postponed": late.postponed}
-    (folder / f"results-{rank}").write_text(json.dumps(results))
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    _run_rank(int(sys.argv[1]), sys.argv[2], Path(sys.argv[3]))
+    with masks_in_time():
+        in_time = mixed_requests(Run(worker, model)).finish()
+    with patch.object(Parser, "next_mask", erratic_masks(seed=dist.get_rank())):
+        late = mixed_requests(Run(worker, model)).finish()
+    return {"in time": in_time.tokens, "late": late.tokens, "postponed": late.postponed}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pkgutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +16,7 @@ from tests.support import in_process, probes
 
 
 def on_two_ranks(jobs, folder, timeout):
-    """`probes.traces` for each name's arguments."""
+    """`probes.traces` for each name's arguments, or else the function that they name as `call`. Both must agree."""
     (folder / "jobs").write_text(json.dumps(jobs, default=str))
     ranks = [subprocess.Popen([sys.executable, "-m", "tests.support.ranks", str(rank), folder]) for rank in range(2)]
     try:
@@ -38,7 +39,10 @@ def _run_rank(rank, folder):
     in_process.Group = lambda _: stand_in_group
     results = {}
     for name, job in json.loads((folder / "jobs").read_text()).items():
-        results[name] = probes.traces(**job | {"flags": job["flags"] | {"cpu_threads": 1}})
+        if "call" in job:
+            results[name] = pkgutil.resolve_name(job.pop("call"))(**job)
+        else:
+            results[name] = probes.traces(**job | {"flags": job["flags"] | {"cpu_threads": 1}})
     (folder / f"results-{rank}").write_text(json.dumps(results))
     dist.destroy_process_group()
 

@@ -8,11 +8,11 @@ import torch
 
 from octavo_engine.scheduling.request import Request
 from octavo_engine.scheduling.scheduler import Scheduler, Totals
-from octavo_proto.steps import Capacity, Sampling, StepResult
+from octavo_proto.steps import CacheSpec, Capacity, Sampling, StepResult
 from octavo_runtime.errors import StartupError
 from octavo_worker.kernels.interface import PAGE
 from octavo_worker.layers.attention import PagedCache
-from octavo_worker.startup.pool import PoolLayout
+from octavo_worker.step.kv_pool import PoolLayout
 from tests.support import probes
 from tests.support.guided import Run
 from tests.support.tiny_models import GEMMA4_SMALL, reference_logprobs, save_model
@@ -32,11 +32,11 @@ def prompt(seed, length=900):
 
 @pytest.fixture(scope="module", params=MODELS)
 def served(request, tmp_path_factory):
-    """With what three requests give when every layer keeps all its blocks, as for an engine that knows of no groups."""
+    """With what three requests give when every layer keeps all its blocks."""
     model = save_model(tmp_path_factory.mktemp("model"), **MODELS[request.param])
     _, info = worker = probes.load(model, num_gpu_blocks_override=256, max_num_batched_tokens=200)
-    expected = three_requests(Run(worker, model, groups=()))
-    return SimpleNamespace(model=model, worker=worker, expected=expected, groups=info.capacity.groups)
+    expected = three_requests(Run(worker, model, groups=(CacheSpec(),) * len(info.capacity.groups)))
+    return SimpleNamespace(model=model, worker=worker, expected=expected)
 
 
 def three_requests(run):
@@ -65,7 +65,7 @@ def test_a_preempted_request_gets_the_same_bits(served):
     run.add(1, NEW_TOKENS, prompt=prompt(1), call="two")
     while len(run.tokens[1]) < NEW_TOKENS // 2:
         run.step()
-    run.add(2, NEW_TOKENS, prompt=prompt(2)).add(3, 1, prompt=[5]).finish()  # three seats, so one must give way
+    run.add(2, NEW_TOKENS, prompt=prompt(2)).add(3, 1, prompt=[5]).finish()  # three rows, so one must give way
     assert run.scheduler._totals.preemptions
     assert {index: run.logprobs[index] for index in range(3)} == served.expected.logprobs
 
@@ -77,21 +77,20 @@ def test_a_request_resumes_from_the_cache_with_the_same_bits(served):
     assert run.logprobs[1] == served.expected.logprobs[0][150:]
 
 
-def test_guesses_past_the_window_change_no_token(served):
+def test_drafts_past_the_window_change_no_token(served):
     def greedy(worker):
         run = Run(worker, served.model, num_blocks=50)
         return run.add(0, 400, prompt=prompt(0, 20), temperature=0, allowed_tokens=[7, 8]).finish()
 
-    guessing = greedy(probes.load(served.model, speculative_config={"method": "ngram"}))
-    assert guessing.accepted
-    assert guessing.logprobs == greedy(served.worker).logprobs
+    speculating = greedy(probes.load(served.model, speculative_config={"method": "ngram"}))
+    assert speculating.accepted
+    assert speculating.logprobs == greedy(served.worker).logprobs
 
 
 def test_the_context_is_what_the_pool_holds_with_its_windows_freed(tmp_path):
     model = save_model(tmp_path, "gpt_oss")
     capacity = probes.load(model, num_gpu_blocks_override=50)[1].capacity
     assert capacity.max_model_len == (2 * 50 - 18) * PAGE  # the window's group needs 18 blocks
-    assert capacity.without_groups().max_model_len == 50 * PAGE
     with pytest.raises(StartupError, match="holds 1312 tokens, too few for a context of 2000, which needs 72 blocks"):
         probes.load(model, num_gpu_blocks_override=50, max_model_len=2000)
 

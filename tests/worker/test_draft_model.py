@@ -13,8 +13,8 @@ from octavo_proto.steps import Sampling
 from octavo_runtime.errors import StartupError
 from octavo_worker.kernels.transfers import Event
 from octavo_worker.settings import SpeculativeConfig
-from octavo_worker.speculation.pacing import Acceptance
-from octavo_worker.step.results import PendingResult
+from octavo_worker.speculation.on_device import Acceptance
+from octavo_worker.step.parts import PendingResult
 from tests.support import in_process, probes
 from tests.support.tiny_models import VOCAB_SIZE, edit_config, edit_tensors, save_model
 
@@ -31,8 +31,8 @@ REQUESTS += [(list(range(3, 200)), 40, STYLES[0])]
 
 
 @pytest.fixture
-def guesses(monkeypatch):
-    """For each step, how many were made and how many were right."""
+def draft_tokens(monkeypatch):
+    """How many were proposed, and how many accepted."""
     counts, wait = {}, PendingResult.wait
 
     def counting(pending):
@@ -47,8 +47,8 @@ def guesses(monkeypatch):
 def with_draft(model, draft, **flags):
     """The draft is as large as its model, so it is said to be small, or it would never pay."""
     worker = probes.load(model, speculative_config={"model": str(draft), "quantization": "int4"}, **flags)
-    speculator = worker[0]._guessing._speculator
-    speculator._draft = speculator._draft._replace(relative_size=0.01)
+    speculator = worker[0].readout._speculator
+    speculator._relative_size = 0.01
     return worker
 
 
@@ -57,67 +57,67 @@ def with_draft(model, draft, **flags):
     [("llama", None, "cpu"), ("gemma3_text", None, "cpu"), ("qwen3_next", "llama", "cpu")]
     + [("llama", None, "cuda")] * ON_GPU,
 )
-def test_the_same_tokens_and_logprobs(tmp_path, guesses, family, draft_family, device):
+def test_the_same_tokens_and_logprobs(tmp_path, draft_tokens, family, draft_family, device):
     model = save_model(tmp_path / "model", family)
     draft = save_model(tmp_path / "draft", draft_family) if draft_family else model
     expected = in_process.generate(probes.load(model, device=device), REQUESTS)
     worker = with_draft(model, draft, device=device)
     assert in_process.generate(worker, REQUESTS) == expected
-    drafted, accepted = guesses()
+    drafted, accepted = draft_tokens()
     assert drafted > accepted >= (0 if draft_family else 20)
     worker[0].reset()
-    assert len(set(worker[0]._guessing._speculator._free_pages)) == 2048
+    assert len(set(worker[0].readout._speculator._free_pages)) == 2048
 
 
 @pytest.mark.parametrize("device", ["cpu"] + ["cuda"] * ON_GPU)
-def test_ngram_guesses_leave_the_same_tokens_and_logprobs(tmp_path, guesses, device):
-    """With two tokens to choose from, the text repeats itself, and half of the guesses are right."""
+def test_ngram_drafts_leave_the_same_tokens_and_logprobs(tmp_path, draft_tokens, device):
+    """With two tokens to choose from, the text repeats itself, and half of the draft tokens are accepted."""
     model = save_model(tmp_path)
     styles = [Sampling(temperature=9, seed=seed, allowed_tokens=[7, 8], logprobs=2) for seed in range(2)]
     requests = [([7, 8, 7, 7], 100, style) for style in styles]
     expected = in_process.generate(probes.load(model, device=device), requests)
     worker = probes.load(model, device=device, speculative_config={"method": "ngram", "prompt_lookup_min": 1})
     assert in_process.generate(worker, requests) == expected
-    drafted, accepted = guesses()
+    drafted, accepted = draft_tokens()
     assert drafted > accepted > 10
 
 
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("triton", marks=pytest.mark.exhaustive)])
-def test_a_model_is_always_right_about_itself(tmp_path, guesses, kind):
+def test_a_model_is_always_right_about_itself(tmp_path, draft_tokens, kind):
     triton = {"device": "cuda" if ON_GPU else "interpreter", "enforce_eager": not ON_GPU}
     model = save_model(tmp_path)
     worker = probes.load(model, speculative_config={"model": model}, **triton if kind == "triton" else {})
-    speculator = worker[0]._guessing._speculator
-    speculator._draft = speculator._draft._replace(relative_size=0.01)
+    speculator = worker[0].readout._speculator
+    speculator._relative_size = 0.01
     in_process.generate(worker, [([3, 4, 5], 60 if kind == "cpu" else 8, STYLES[2])])
-    drafted, accepted = guesses()
+    drafted, accepted = draft_tokens()
     assert drafted == accepted > 3
 
 
-def test_wrong_guesses_leave_nothing_in_the_drafts_cache(tiny_llama, guesses, monkeypatch):
-    """The model guesses for itself, and the second guess of each draft is spoilt. So each first one must be right."""
+def test_rejected_tokens_leave_nothing_in_the_drafts_cache(tiny_llama, draft_tokens, monkeypatch):
+    """The model drafts for itself, and each draft's second token is spoilt. So each first one must be accepted."""
     worker = probes.load(tiny_llama, speculative_config={"model": tiny_llama})
-    speculator = worker[0]._guessing._speculator
+    speculator = worker[0].readout._speculator
     counts, propose = [], speculator.propose
 
     def spoiling(openings, room):
         made = propose(openings, room)
-        history, _, verifier = speculator._tables
+        history, verifier = speculator._history, speculator._verifier
         for (drafter, opening), count in zip(openings.items(), made, strict=True):
-            second = opening.length - int(verifier.wrong[drafter.index]) * verifier.is_ahead + 1
+            second = opening.length - int(verifier.num_rejected[drafter.index]) * verifier.is_ahead + 1
             history[drafter.index, second : second + count - 1] ^= 1
             counts.append(count)
         return made
 
-    monkeypatch.setattr(Acceptance, "best_length", lambda _, longest, guess_cost: max(longest, 0))
+    monkeypatch.setattr(Acceptance, "best_length", lambda _, longest, token_cost: max(longest, 0))
     monkeypatch.setattr(speculator, "propose", spoiling)
     requests = [([3, 4, 5], 90, STYLES[2]), ([9], 70, STYLES[1])]
     assert in_process.generate(worker, requests) == in_process.generate(probes.load(tiny_llama), requests)
-    assert guesses() == [sum(counts), sum(map(bool, counts))]
+    assert draft_tokens() == [sum(counts), sum(map(bool, counts))]
     assert sum(count > 1 for count in counts) > 30
 
 
-def test_a_step_is_launched_before_the_guesses_of_the_last_are_read(tiny_llama, guesses, monkeypatch):
+def test_a_step_is_launched_before_the_drafts_of_the_last_are_read(tiny_llama, draft_tokens, monkeypatch):
     """An event that is never done stands in for a slow device."""
     request = (list(range(3, 9)), 200, Sampling(temperature=0.1, seed=1, logprobs=1))
     expected = in_process.generate(probes.load(tiny_llama), [request])
@@ -126,21 +126,21 @@ def test_a_step_is_launched_before_the_guesses_of_the_last_are_read(tiny_llama, 
 
     def watching(step):
         launched.append(launch(step))
-        if len(launched) > 1 and launched[-2].guesses:
-            waited.append(launched[-2]._result is not None)
+        if len(launched) > 1 and launched[-2].result.drafted:
+            waited.append(not launched[-2].readers)
         return launched[-1]
 
     monkeypatch.setattr(Event, "is_done", lambda _: False)
     monkeypatch.setattr(worker[0], "launch", watching)
     assert in_process.generate(worker, [request]) == expected
-    drafted, accepted = guesses()
+    drafted, accepted = draft_tokens()
     assert drafted > accepted > 20
     assert len(waited) > 20
     assert not any(waited[:-5])  # near its end, a request's length must be known
 
 
 def test_a_start_gives_the_cpus_kernels_no_padding_token(tiny_llama):
-    speculator = with_draft(tiny_llama, tiny_llama)[0]._guessing._speculator
+    speculator = with_draft(tiny_llama, tiny_llama)[0].readout._speculator
     assert speculator._inputs.tokens(1).positions.tolist() == [0]
 
 
@@ -148,7 +148,7 @@ def test_drafts_follow_acceptance_and_cost_and_a_pause_ends():
     def lengths(accepted, drafted):
         for _ in range(200):
             acceptance.add(accepted=accepted, drafted=drafted)
-        return [acceptance.best_length(longest=8, guess_cost=cost) for cost in (0.1, 0.4)]
+        return [acceptance.best_length(longest=8, token_cost=cost) for cost in (0.1, 0.4)]
 
     acceptance = Acceptance()
     assert [lengths(5, 5), lengths(2, 5), lengths(0, 1), lengths(0, 0)] == [[8, 8], [4, 1], [0, 0], [4, 1]]
@@ -156,9 +156,9 @@ def test_drafts_follow_acceptance_and_cost_and_a_pause_ends():
 
 def test_a_draft_too_large_to_pay_is_warned_of(tiny_llama, caplog):
     probes.load(tiny_llama, speculative_config={"model": str(tiny_llama), "quantization": "int4"})
-    assert "will never guess" not in caplog.text
+    assert "will never draft" not in caplog.text
     probes.load(tiny_llama, speculative_config={"model": str(tiny_llama)})
-    assert "will never guess, since at 100% of the model's weights" in caplog.text
+    assert "will never draft, since at 100% of the model's weights" in caplog.text
 
 
 def test_a_config_that_is_not_json_is_told_so():
@@ -167,7 +167,7 @@ def test_a_config_that_is_not_json_is_told_so():
 
 
 @pytest.mark.parametrize("draft_is_padded", [True, False])
-def test_a_draft_may_have_other_padding(tiny_llama, tmp_path, guesses, draft_is_padded):
+def test_a_draft_may_have_other_padding(tiny_llama, tmp_path, draft_tokens, draft_is_padded):
     padded = shutil.copytree(tiny_llama, tmp_path / "padded")
     tensors = load_file(padded / "model.safetensors")
     tables = ("lm_head.weight", "model.embed_tokens.weight")
@@ -176,7 +176,7 @@ def test_a_draft_may_have_other_padding(tiny_llama, tmp_path, guesses, draft_is_
     model, draft = (tiny_llama, padded) if draft_is_padded else (padded, tiny_llama)
     expected = in_process.generate(probes.load(model), REQUESTS[:2])
     assert in_process.generate(with_draft(model, draft), REQUESTS[:2]) == expected
-    assert guesses()[1] > 0
+    assert draft_tokens()[1] > 0
 
 
 def test_a_draft_that_cannot_serve_is_refused_by_name(tiny_llama, tmp_path):

@@ -1,16 +1,13 @@
 """What a worker advises when a model is too large."""
 
-from types import SimpleNamespace
-
 import pytest
-import torch
 
 from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
 from octavo_worker.checkpoint.quantization.formats import Quantization
 from octavo_worker.checkpoint.quantization.schemes import ModelOpt
 from octavo_worker.models.registry import read_config
-from octavo_worker.startup.fit import check_fit
+from octavo_worker.startup.memory import check_fit
 
 
 @pytest.mark.parametrize(
@@ -22,10 +19,10 @@ from octavo_worker.startup.fit import check_fit
     ],
 )
 def test_the_refusal_gives_both_sizes_and_what_would_fit(kind, gib, advice):
-    stand_in = SimpleNamespace(where=torch.device(kind), usable_bytes=lambda: gib << 30, more_memory="find more memory")
+    device = {"usable": gib << 30, "on_gpu": kind == "cuda", "more_memory": "find more memory"}
     config = read_config(ModelFiles.open("shape:llama-3.1-8b"))
     with pytest.raises(StartupError) as refusal:
-        check_fit(config=config, quantization=Quantization(), itemsize=2, ranks=1, device=stand_in)
+        check_fit(config=config, quantization=Quantization(), itemsize=2, ranks=1, **device)
     assert str(refusal.value) == f"the weights take 15.0 GiB on each rank, and {gib:.1f} GiB are usable: {advice}"
 
 

@@ -2,16 +2,15 @@
 
 import json
 import random
-import time
 import zlib
 
 import numpy as np
 import pytest
 from tokenizers import AddedToken, Tokenizer
 
-from octavo_proto.steps import Compile
+from octavo_proto.steps import GrammarSource
 from octavo_runtime.model_files import ModelFiles
-from octavo_worker.readouts.grammars import Grammars
+from octavo_worker.readouts.grammars import GrammarCompiler, Parser
 from tests.support.servers import SMOL
 from tests.support.tiny_models import sentencepiece_tokenizer
 
@@ -28,15 +27,12 @@ def generate(request):
     tokenizer.add_special_tokens(["<filename>", "<|im_end|>", "[INST]"])
     tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ("<think>", "</think>", "<\uff5cend\uff5c>")])
     packed = zlib.compress(tokenizer.to_str().encode(), level=1)
-    grammars = Grammars(tokenizer.get_vocab_size())
+    compiler = GrammarCompiler(tokenizer.get_vocab_size())
     chance = random.Random(0)
 
     def generate(lark):
-        grammars.compile(Compile(1, json.dumps({"grammars": [{"lark_grammar": lark}]}), b"key", packed, [END]))
-        while not (answers := grammars.take_compiled()):
-            time.sleep(0.001)
-        assert not answers[0].error
-        parser = grammars.parser(1)
+        source = GrammarSource(json.dumps({"grammars": [{"lark_grammar": lark}]}), b"key", packed, [END])
+        parser = Parser(compiler.start(source), tokenizer.get_vocab_size())
         tokens = []
         while not parser.is_complete():
             allowed = np.unpackbits(parser.next_mask().view(np.uint8), bitorder="little").nonzero()[0]

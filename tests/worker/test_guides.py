@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import pytest
 
 from octavo_proto.steps import Step, StepResult, ThinkingBudget
-from octavo_worker.readouts import guides, mask_memory
+from octavo_worker.readouts import guides, masking
 from octavo_worker.readouts.grammars import Parser
-from octavo_worker.readouts.mask_queue import MaskQueue
-from octavo_worker.step import masking
+from octavo_worker.readouts.mask_threads import MaskQueue
 from tests.support import probes
-from tests.support.guided import AMBIGUOUS, END, WORDS, Run, erratic_masks, mixed_requests, on_two_ranks
+from tests.support.guided import AMBIGUOUS, END, WORDS, Run, erratic_masks, masks_in_time, mixed_requests
+from tests.support.ranks import on_two_ranks
 
 DIGITS = "start: /[0-9]{300}/"
 A, B, C = 260, 261, 262
@@ -57,7 +57,8 @@ def test_an_empty_step_has_an_empty_result(start):
 
 @pytest.mark.parametrize("capacity", [{}, {"num_blocks": 5}, {"max_num_batched_tokens": 3}], ids=str)
 def test_late_masks_change_no_token_or_logprob(start, monkeypatch, capacity):
-    in_time = mixed_requests(start(may_postpone=False)).finish()
+    with masks_in_time():
+        in_time = mixed_requests(start()).finish()
     monkeypatch.setattr(Parser, "next_mask", erratic_masks(seed=0))
     late = mixed_requests(start(**capacity)).finish()
     assert late.postponed[0]
@@ -66,10 +67,10 @@ def test_late_masks_change_no_token_or_logprob(start, monkeypatch, capacity):
 
 
 def test_ranks_agree_although_their_masks_are_late_at_different_times(tiny_llama, tmp_path):
-    first, second = on_two_ranks(tiny_llama, tmp_path)
-    assert first == second
-    assert first["postponed"]
-    assert first["late"] == first["in time"]
+    job = {"call": "tests.support.guided:with_late_masks", "model": tiny_llama}
+    found = on_two_ranks({"masks": job}, tmp_path, timeout=300)["masks"]
+    assert found["postponed"]
+    assert found["late"] == found["in time"]
 
 
 def test_others_finish_while_the_masks_of_many_choices_are_stuck(start, release):
@@ -89,10 +90,10 @@ def test_a_tenants_stuck_calls_leave_another_tenant_a_thread(start, release):
     assert len(run.add(21, 30, DIGITS, tenant="light").finish(21).tokens[21]) == 30
 
 
-def served(guides, turns):
+def served(stand_ins, turns):
     """Each guide comes back for its next mask at once."""
     queue = MaskQueue(max_threads=1)
-    for guide in guides:
+    for guide in stand_ins:
         queue.put(guide)
     names = []
     for _ in range(turns):
@@ -121,17 +122,17 @@ def test_tenants_take_turns_at_masks_however_many_calls_each_has():
 
 def test_a_tenants_parsers_share_a_limit_on_memory(start, monkeypatch):
     counter = itertools.count(step=5 << 20)  # a stand-in, by which every mask takes 5 MiB
-    monkeypatch.setattr(mask_memory, "touched_bytes", lambda: next(counter))
-    monkeypatch.setattr(mask_memory, "MAX_BYTES_A_TENANT", 200 << 20)
+    monkeypatch.setattr(guides, "touched_bytes", lambda: next(counter))
+    monkeypatch.setattr(guides, "MAX_BYTES_A_TENANT", 200 << 20)
     run = start().add(1, 100, WORDS, tenant="heavy").add(2, 5, DIGITS, tenant="light").finish()
-    assert run.failed == {1: mask_memory.TOO_LARGE}
+    assert run.failed == {1: guides.TOO_LARGE}
 
 
 def test_a_threads_new_memory_is_counted():
-    before = mask_memory.touched_bytes()
+    before = guides.touched_bytes()
     with mmap.mmap(-1, 8 << 20) as memory:
         memory.write(bytes(8 << 20))
-    assert mask_memory.touched_bytes() - before >= 8 << 20
+    assert guides.touched_bytes() - before >= 8 << 20
 
 
 def test_the_blocks_of_a_postponed_request_can_be_shared(start, release):
@@ -171,13 +172,6 @@ def test_an_ambiguous_grammar_fails_past_its_budget_and_alone(start, monkeypatch
     assert [run.tokens[n], run.tokens[n + 1]] == [alone.tokens[n], alone.tokens[n + 1]]
 
 
-def test_an_engine_that_cannot_postpone_is_kept_waiting_only_so_long(start, release, monkeypatch):
-    monkeypatch.setattr(masking, "_LONGEST_WAIT_SECONDS", 0.05)
-    run = start(may_postpone=False).add(0, 5, WORDS).add(1, 5).finish()
-    assert "too slow" in run.failed[0]
-    assert (len(run.tokens[1]), run.postponed) == (5, {})
-
-
 def test_a_long_output_is_read_again_in_slices(start, monkeypatch):
     whole = start().add(0, 200, WORDS).finish().tokens[0]
     monkeypatch.setattr(guides, "_SLICE_SECONDS", 0)
@@ -189,7 +183,7 @@ def test_bad_words_never_appear_and_all_else_does(start):
     fields["temperature"] = 100.0  # so that every pair is about as likely
     run = start().add(0, 300, **fields).add(1, 300, allowed_tokens=[A], prompt=[A] * 9).finish()
     tokens = run.tokens[0]
-    assert run.accepted  # the other request's guesses shared its steps
+    assert run.accepted  # the other request's drafts shared its steps
     assert set(itertools.pairwise(tokens)) == set(itertools.product([A, B, C], repeat=2)) - {(A, B)}
     assert [C, C, C] not in [tokens[index : index + 3] for index in range(300)]
     for length in range(1, 12):

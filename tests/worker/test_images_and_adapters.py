@@ -12,10 +12,11 @@ from octavo_api.generation.processor import Processor, RouteOptions
 from octavo_api.generation.sampling_params import SamplingParams
 from octavo_api.images.reader import take_images
 from octavo_api.settings import TextSettings
-from octavo_proto.steps import LoadAdapter, LoadImage
+from octavo_proto.steps import AdapterSource, ImageSource, Load
 from octavo_runtime.adapters import AdapterFiles
 from octavo_runtime.errors import StartupError
-from octavo_worker.step import loads
+from octavo_worker.step import adapters as step_adapters
+from octavo_worker.step.resources import Resources
 from tests.support import pictures, probes
 from tests.support.adapters import save_adapter
 from tests.support.ranks import on_two_ranks
@@ -155,7 +156,7 @@ def test_a_request_with_no_adapter_has_the_base_models_bits_beside_one(tmp_path)
     assert beside == plain
 
 
-def test_an_adapter_leaves_nothing_in_its_slot_for_the_next(tmp_path):
+def test_an_adapter_leaves_nothing_in_its_lora_slot_for_the_next(tmp_path):
     job, _ = adapter_case("llama", tmp_path)
     save_adapter(random_model("llama"), tmp_path / "narrow", target_modules=["q_proj"])
     worker = probes.load(tmp_path, **job["flags"] | {"max_loras": 1})
@@ -170,7 +171,7 @@ def test_an_adapter_that_another_rank_cannot_load_is_reported_by_rank_0(monkeypa
     barrier = threading.Barrier(2, timeout=10)
     said = []
 
-    class Agreement:
+    class StandInAgreement:
         def __init__(self, thread):
             self.rank = len(said)
             said.append(None)
@@ -186,15 +187,14 @@ def test_an_adapter_that_another_rank_cannot_load_is_reported_by_rank_0(monkeypa
         if message.source == "lost":
             raise OSError("no such folder")
 
-    monkeypatch.setattr(loads, "Agreement", Agreement)
-    first = loads.Loads({LoadAdapter: lambda _: None})
-    second = loads.Loads({LoadAdapter: lacks_one})
-    for rank in (first, second):  # the first is reset before the second has begun
-        rank.load(LoadAdapter(id=1, digest=b"", source="found", revision=""))
-        rank.load(LoadAdapter(id=2, digest=b"", source="found", revision=""))
-        rank.reset()
-        rank.load(LoadAdapter(id=1, digest=b"", source="lost", revision=""))
-        rank.load(LoadAdapter(id=2, digest=b"", source="found", revision=""))
+    monkeypatch.setattr(step_adapters, "Agreement", StandInAgreement)
+    first, second = Resources(), Resources()
+    for rank, read in ((first, lambda _: None), (second, lacks_one)):  # the first is reset before the second has begun
+        rank.loaders[AdapterSource] = step_adapters.adapter_loader(read)
+        for sources in (["found", "found"], ["lost", "found"]):
+            rank.reset()
+            for number, source in enumerate(sources, start=1):
+                rank.load(Load(number, AdapterSource(digest=b"", source=source, revision="")))
     errors = {}
 
     def has_both():
@@ -249,26 +249,26 @@ def test_a_failed_load_says_whose_fault_it_is_and_shows_no_path(tmp_path):
     model = pictures.save_vision_model(tmp_path, "qwen3_vl")
     save_adapter(model, tmp_path / "wide", target_modules=["q_proj"], r=17)
     digest = AdapterFiles.open(str(tmp_path / "wide"), TextSettings(model="unused")).digest()
-    worker_loads = probes.load(tmp_path, enable_lora=True)[0].loads
+    resources = probes.load(tmp_path, enable_lora=True)[0].resources
 
-    def answer_to(message):
+    def answer_to(source):
         answers = []
-        worker_loads.load(message)
-        wait_until(lambda: answers.extend(worker_loads.take_loaded()) or answers)
+        resources.load(Load(1, source))
+        wait_until(lambda: answers.extend(resources.take_loaded()) or answers)
         return answers[0].error, answers[0].is_model_fault
 
     def adapter(folder, digest):
-        return LoadAdapter(id=1, digest=digest, source=str(tmp_path / folder), revision="")
+        return AdapterSource(digest=digest, source=str(tmp_path / folder), revision="")
 
     unreadable = "rank 0 of the worker could not load the adapter, and its log says why"
     assert answer_to(adapter("gone", digest)) == answer_to(adapter("wide", b"before a change")) == (unreadable, True)
     assert answer_to(adapter("wide", digest)) == ("the adapter has rank 17, and --max-lora-rank is 16", False)
-    image = LoadImage(id=2, data=pictures.file_of(pictures.noise(50, 40)), num_tokens=9999)
+    image = ImageSource(data=pictures.file_of(pictures.noise(50, 40)), num_tokens=9999)
     assert answer_to(image) == ("the worker could not encode an image, and its log says why", True)
 
 
 def test_an_adapter_that_is_gone_or_was_damaged_since_does_not_stop_a_worker(tiny_llama, tmp_path, monkeypatch, caplog):
-    assert "adapters" in probes.load(tiny_llama, enable_lora=True, lora_modules=[f"a={tmp_path}/gone"])[1].features
+    assert probes.load(tiny_llama, enable_lora=True, lora_modules=[f"a={tmp_path}/gone"])[1].capacity.max_adapters
     assert "gone' is not a folder; its requests fail" in caplog.text
 
     (tmp_path / "adapter_config.json").write_text("{}")
@@ -277,7 +277,7 @@ def test_an_adapter_that_is_gone_or_was_damaged_since_does_not_stop_a_worker(tin
     with pytest.raises(StartupError, match="cannot read adapter_model"):
         probes.load(tiny_llama, **flags)
     monkeypatch.setenv("_OCTAVO_RESTART", "1")
-    assert "adapters" in probes.load(tiny_llama, **flags)[1].features
+    assert probes.load(tiny_llama, **flags)[1].capacity.max_adapters
 
 
 def test_an_adapter_of_another_model_or_in_place_of_one_says_so(tmp_path, tiny_llama):
@@ -294,4 +294,7 @@ def test_a_tower_that_cannot_load_names_the_flag_that_skips_it(tmp_path):
     with pytest.raises(StartupError, match=r"lacks the tensor visual.blocks.1.*--language-model-only"):
         probes.load(tmp_path)
     for flags in ({"language_model_only": True}, {"limit_mm_per_prompt": {"image": 0}}):
-        assert "images" not in probes.load(tmp_path, **flags)[1].features
+        runner, info = probes.load(tmp_path, **flags)
+        assert not info.image_settings
+    runner.resources.load(Load(1, ImageSource(data=b"", num_tokens=1)))
+    assert [answer.error for answer in runner.resources.take_loaded()] == ["this worker takes no ImageSource"]

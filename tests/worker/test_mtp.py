@@ -11,7 +11,7 @@ import torch
 from octavo_proto.steps import Sampling
 from octavo_runtime.errors import StartupError
 from octavo_worker.speculation.mtp import MtpSpeculator
-from octavo_worker.speculation.pacing import Acceptance
+from octavo_worker.speculation.on_device import Acceptance
 from tests.support import in_process, probes
 from tests.support.tiny_models import random_model, save_model
 
@@ -49,22 +49,22 @@ class Reference:
         safetensors.torch.save_file(stored | head, folder / "model.safetensors")
 
     @torch.no_grad()
-    def guesses(self, tokens, count):
+    def draft(self, tokens, count):
         body = self.model.model
         embedding_norm, hidden_norm, norm = self.norms
         layer, given = body.layers[self.copied], {}
         hook = layer.register_forward_pre_hook(lambda _, __, fields: given.update(fields), with_kwargs=True)
         hidden = body(torch.tensor([tokens[:-1]]), use_cache=False).last_hidden_state
-        guessed = []
+        drafted = []
         for _ in range(count):
-            following = torch.tensor([tokens[1:] + guessed])
+            following = torch.tensor([tokens[1:] + drafted])
             body(following, use_cache=False)  # for the mask and the rotation of that length
             joined = torch.cat([embedding_norm(body.embed_tokens(following)), hidden_norm(hidden)], dim=-1)
             output = norm(layer(joined @ self.projection.T, **given))[:, -1:]
-            guessed.append(int(self.model.lm_head(output).argmax()))
+            drafted.append(int(self.model.lm_head(output).argmax()))
             hidden = torch.cat([hidden, output], dim=1)
         hook.remove()
-        return guessed
+        return drafted
 
 
 @pytest.fixture
@@ -74,15 +74,15 @@ def drafts(monkeypatch):
 
     def recording(speculator, openings, room):
         counts = propose(speculator, openings, room)
-        history, _, verifier = speculator._inputs.tables
+        history, verifier = speculator._history, speculator._verifier
         for (drafter, opening), count in zip(openings.items(), counts, strict=True):
-            length = opening.length - int(verifier.wrong[drafter.index]) * verifier.is_ahead
+            length = opening.length - int(verifier.num_rejected[drafter.index]) * verifier.is_ahead
             tokens = history[drafter.index, : length + count].tolist()
             seen.append((tokens[:length], tokens[length:]))
         return counts
 
     monkeypatch.setattr(MtpSpeculator, "propose", recording)
-    monkeypatch.setattr(Acceptance, "best_length", lambda _, longest, guess_cost: max(longest, 0))
+    monkeypatch.setattr(Acceptance, "best_length", lambda _, longest, token_cost: max(longest, 0))
     return seen
 
 
@@ -91,24 +91,24 @@ def drafts(monkeypatch):
     [(family, "cpu") for family in ("qwen3_5_text", "qwen3_next", "deepseek_v3", "glm4_moe", "glm4_moe_lite")]
     + [("qwen3_5_text", "cuda")] * ON_GPU,
 )
-def test_the_guesses_are_the_references_and_the_tokens_are_unchanged(tmp_path, drafts, family, device):
+def test_the_drafts_are_the_references_and_the_tokens_are_unchanged(tmp_path, drafts, family, device):
     reference = Reference(tmp_path, family)
     plain = probes.load(reference.folder, device=device)
-    guessing = probes.load(reference.folder, device=device, max_num_batched_tokens=12, **MTP)
+    speculating = probes.load(reference.folder, device=device, max_num_batched_tokens=12, **MTP)
     requests = [(PROMPT, 12, GREEDY), (PROMPT[5:8], 12, GREEDY)]
-    assert in_process.generate(guessing, requests) == in_process.generate(plain, requests)
+    assert in_process.generate(speculating, requests) == in_process.generate(plain, requests)
     assert sum(len(draft) == 3 for _, draft in drafts) >= 2
     for tokens, draft in drafts:
-        assert draft == reference.guesses(tokens, len(draft))
+        assert draft == reference.draft(tokens, len(draft))
 
-    # With two tokens to choose from, half of the guesses are right.
+    # With two tokens to choose from, half of the draft tokens are accepted.
     requests = [(PROMPT, 40, Sampling(temperature=2, seed=seed, allowed_tokens=[7, 8])) for seed in range(2)]
     drafts.clear()
-    assert in_process.generate(guessing, requests) == in_process.generate(plain, requests)
+    assert in_process.generate(speculating, requests) == in_process.generate(plain, requests)
     assert len(drafts) < 70
 
 
-def test_guesses_go_on_from_the_last_right_one(tmp_path, drafts):
+def test_a_draft_goes_on_from_the_last_accepted_token(tmp_path, drafts):
     reference = Reference(tmp_path, "glm4_moe")
     reference.model.lm_head.register_forward_hook(
         lambda _, __, logits: logits + 1e4 * (torch.arange(logits.shape[-1]) < 3)
@@ -118,7 +118,7 @@ def test_guesses_go_on_from_the_last_right_one(tmp_path, drafts):
     )
     assert 0 < len(drafts) < 28
     for tokens, draft in drafts:
-        assert draft == reference.guesses(tokens, len(draft))
+        assert draft == reference.draft(tokens, len(draft))
 
 
 @pytest.mark.exhaustive
@@ -127,7 +127,7 @@ def test_in_triton(tmp_path, drafts):
     worker = probes.load(reference.folder, device="cuda" if ON_GPU else "interpreter", enforce_eager=not ON_GPU, **MTP)
     in_process.generate(worker, [(PROMPT[:3], 4, GREEDY)])
     tokens, draft = drafts[0]
-    assert draft == reference.guesses(tokens, 2)
+    assert draft == reference.draft(tokens, 2)
 
 
 @pytest.mark.parametrize(
@@ -140,10 +140,10 @@ def test_a_checkpoint_with_no_head_is_refused_by_name(tmp_path, family, words):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("method", ["mtp", "draft_model"])
-def test_a_server_on_two_ranks_gives_the_tokens_of_one_that_does_not_guess(tmp_path, method):
+def test_a_server_on_two_ranks_gives_the_tokens_of_one_that_does_not_speculate(tmp_path, method):
     from tests.support.servers import Server  # here, so that gpu-check runs without the openai client
 
-    model = Reference(tmp_path / "model", "glm4_moe", num_hidden_layers=6).folder  # or no guess would pay
+    model = Reference(tmp_path / "model", "glm4_moe", num_hidden_layers=6).folder  # or no draft would pay
     small = {"model": save_model(tmp_path / "draft", num_hidden_layers=1), "quantization": "int4"}
     config = json.dumps({"method": method} | (small if method == "draft_model" else {}))
     body = {"max_tokens": 60, "seed": 1, "temperature": 9, "allowed_token_ids": [7, 8], "n": 2}

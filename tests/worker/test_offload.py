@@ -11,8 +11,8 @@ import torch
 from octavo_engine.scheduling.request import Request
 from octavo_engine.scheduling.scheduler import Scheduler
 from octavo_proto.steps import Copy, Sampling, Step
+from octavo_worker.offload import tiers
 from octavo_worker.offload.copier import Copier
-from octavo_worker.startup import offloading
 from tests.support import probes
 from tests.support.outputs import each_output
 from tests.support.services import wait_until
@@ -63,8 +63,8 @@ def test_evicted_prompts_come_back_with_the_same_bits(tmp_path, tier):
 def test_a_worker_runs_without_a_folder_that_it_cannot_use(tiny_llama, tmp_path, monkeypatch, caplog, fault):
     answers = threading.Event()
     if fault == "hangs":
-        monkeypatch.setattr(offloading, "claim_lane", lambda _: answers.wait())
-        monkeypatch.setattr(offloading, "_CLAIM_SECONDS", 0)
+        monkeypatch.setattr(tiers, "claim_lane", lambda _: answers.wait())
+        monkeypatch.setattr(tiers, "_CLAIM_SECONDS", 0)
     else:  # a file in a folder's place stops root too
         in_the_way = tmp_path / ("octavo-kv-0" if fault == "no lane" else "octavo-kv-0/0")
         in_the_way.parent.mkdir(exist_ok=True)

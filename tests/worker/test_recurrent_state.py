@@ -1,4 +1,4 @@
-"""A delta net's state gives the same bits however its request is cut, resumed, postponed or guessed at."""
+"""A delta net's state gives the same bits however its request is cut, resumed, postponed or speculated on."""
 
 from types import SimpleNamespace
 
@@ -8,12 +8,12 @@ import pytest
 from octavo_runtime.errors import StartupError
 from octavo_worker.readouts.grammars import Parser
 from tests.support import probes
-from tests.support.guided import Run, erratic_masks, mixed_requests
+from tests.support.guided import Run, erratic_masks, masks_in_time, mixed_requests
 from tests.support.tiny_models import save_model
 
 INTERPRETED = {"device": "interpreter", "enforce_eager": True, "max_num_batched_tokens": 64}
 NGRAM = {"method": "ngram", "disable_by_batch_size": 9}
-GUESSABLE = {"temperature": 0, "allowed_tokens": [7, 8, 9], "frequency_penalty": 0.05}
+REPETITIVE = {"temperature": 0, "allowed_tokens": [7, 8, 9], "frequency_penalty": 0.05}
 
 
 def prompt(seed, length=150):
@@ -74,7 +74,8 @@ def test_a_shared_opening_gets_a_snapshot_where_two_prompts_part(served):
 
 
 def test_a_token_that_is_tried_again_enters_the_state_once(served, monkeypatch):
-    in_time = mixed_requests(Run(served.worker, served.model, may_postpone=False)).finish()
+    with masks_in_time():
+        in_time = mixed_requests(Run(served.worker, served.model)).finish()
     monkeypatch.setattr(Parser, "next_mask", erratic_masks(seed=0))
     late = mixed_requests(Run(served.worker, served.model)).finish()
     assert late.postponed
@@ -82,29 +83,29 @@ def test_a_token_that_is_tried_again_enters_the_state_once(served, monkeypatch):
 
 
 @pytest.mark.parametrize("budget", [7, 512])
-def test_a_rejected_guess_leaves_no_trace(served, budget):
+def test_a_rejected_draft_leaves_no_trace(served, budget):
     def run(worker):
-        run = Run(worker, served.model).add(0, 150, **GUESSABLE).add(1, 90, prompt=[5, 6], **GUESSABLE)
+        run = Run(worker, served.model).add(0, 150, **REPETITIVE).add(1, 90, prompt=[5, 6], **REPETITIVE)
         while len(run.tokens[0]) < 40:
             run.step()
-        return run.add(2, 5, prompt=prompt(2)).finish()  # a step that is full, after one with right guesses
+        return run.add(2, 5, prompt=prompt(2)).finish()  # a step that is full, after one with accepted draft tokens
 
-    guessing = run(probes.load(served.model, speculative_config=NGRAM, max_num_batched_tokens=budget))
-    assert 0 < guessing.accepted < guessing.scheduler._totals.draft_tokens
-    assert guessing.logprobs == run(served.worker).logprobs
+    speculating = run(probes.load(served.model, speculative_config=NGRAM, max_num_batched_tokens=budget))
+    assert 0 < speculating.accepted < speculating.scheduler._totals.draft_tokens
+    assert speculating.logprobs == run(served.worker).logprobs
 
 
 @pytest.mark.exhaustive
-def test_snapshots_and_guesses_in_triton(tmp_path):
+def test_snapshots_and_drafts_in_triton(tmp_path):
     model = save_model(
         tmp_path, "qwen3_5_text", num_hidden_layers=2, layer_types=["linear_attention", "full_attention"]
     )
-    request = {"prompt": [7, 8, 9, 7, 7, 8, 8, 9] * 5, "seed": 0, **GUESSABLE}
+    request = {"prompt": [7, 8, 9, 7, 7, 8, 8, 9] * 5, "seed": 0, **REPETITIVE}
     plain = Run(probes.load(model, **INTERPRETED), model).add(0, 8, **request).finish().add(1, 8, **request).finish()
     assert plain.scheduler._totals.prefix_cache_hits == 32
-    guessing = Run(probes.load(model, **INTERPRETED, speculative_config=NGRAM), model).add(0, 8, **request).finish()
-    assert guessing.scheduler._totals.draft_tokens
-    assert plain.logprobs[0] == plain.logprobs[1] == guessing.logprobs[0]
+    speculating = Run(probes.load(model, **INTERPRETED, speculative_config=NGRAM), model).add(0, 8, **request).finish()
+    assert speculating.scheduler._totals.draft_tokens
+    assert plain.logprobs[0] == plain.logprobs[1] == speculating.logprobs[0]
 
 
 def test_a_pool_too_small_for_a_state_is_refused(served):

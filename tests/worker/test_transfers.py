@@ -3,11 +3,11 @@
 import pytest
 
 from octavo_proto.steps import NewRequest, Sampling, Step
+from octavo_worker.kernels.sampling_tables import mask_words
 from octavo_worker.readouts import sampler
-from octavo_worker.readouts.masks import mask_words
 from octavo_worker.step import runner as runner_module
 from tests.support import probes
-from tests.support.guided import WORDS, Run
+from tests.support.guided import WORDS, Run, masks_in_time
 
 
 class LateEvent:
@@ -31,16 +31,16 @@ def test_a_step_that_samples_nothing_is_not_done_before_the_device_is(worker, mo
     monkeypatch.setattr(runner_module, "Event", LateEvent)
     runner, _ = worker
     runner.reset()
-    request = NewRequest(id=0, tokens=[1] * 9, prompt_length=9, computed=0, blocks=[0], sampling=Sampling())
+    request = NewRequest(id=0, tokens=[1] * 9, prompt_length=9, computed=0, blocks=[[0]], sampling=Sampling())
     pending = runner.launch(Step(new=[request], counts={0: 4}))
-    assert not pending.sampled
+    assert not pending.readers
     assert not pending.is_ready()
     monkeypatch.setattr(LateEvent, "has_happened", True)
     assert pending.is_ready()
 
 
 def test_the_masks_of_a_step_go_up_in_one_copy(worker, tiny_llama, monkeypatch):
-    run = Run(worker, tiny_llama, may_postpone=False)
+    run = Run(worker, tiny_llama)
     for request_id in range(5):
         run.add(request_id, 3, WORDS)
     shapes = []
@@ -50,6 +50,7 @@ def test_the_masks_of_a_step_go_up_in_one_copy(worker, tiny_llama, monkeypatch):
         return upload(target, values)
 
     monkeypatch.setattr(sampler, "upload", upload)
-    run.finish()
+    with masks_in_time():
+        run.finish()
     words = mask_words(worker[1].vocab_size)
     assert [shape[0] for shape in shapes if shape[-1] >= words and len(shape) == 2] == [5, 5, 5]

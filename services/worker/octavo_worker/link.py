@@ -11,7 +11,7 @@ import zmq
 from octavo_proto import PROTOCOL_VERSION
 from octavo_proto.steps import Attach, Busy, Load, Presence, Step, StepResult, ToEngine, ToWorker, WorkerInfo
 from octavo_runtime import zmq_link
-from octavo_runtime.settings import Service
+from octavo_worker.settings import WorkerSettings
 from octavo_worker.step.parts import PendingResult
 from octavo_worker.step.runner import Runner
 from octavo_worker.vitals import Vitals
@@ -32,11 +32,12 @@ _encode = msgspec.msgpack.Encoder().encode
 class _EngineSocket:
     """Talks to one engine at a time."""
 
-    def __init__(self, address: str, secret: str | None, stall_timeout: float) -> None:
+    def __init__(self, settings: WorkerSettings) -> None:
         self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
         self.socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
         self.socket.setsockopt(zmq.SNDHWM, 0)  # nothing may be dropped, and an engine asks for all that it gets
-        zmq_link.listen(self.socket, address, secret, stall_timeout)
+        address = settings.listening(settings.worker_address)
+        zmq_link.listen(self.socket, address, settings.link_secret, settings.stall_timeout)
         self.engine = b""  # ZeroMQ's name for the engine that is attached; empty if none is
 
     def send(self, message: ToEngine, peer: bytes | None = None) -> bool:
@@ -58,13 +59,14 @@ class _EngineSocket:
         return sender, frame
 
 
-class _EngineLoop:
-    """Runs an engine's steps. A step is launched while the one before it is still running."""
+class EngineLoop:
+    """Serves one engine after another. A step is launched while the one before it is still running."""
 
     def __init__(
-        self, link: _EngineSocket, runner: Runner, info: WorkerInfo, relay: Callable[[bytes], None], vitals: Vitals
+        self, settings: WorkerSettings, runner: Runner, info: WorkerInfo, relay: Callable[[bytes], None], vitals: Vitals
     ) -> None:
-        self._link = link
+        """`relay` passes each message on to the other ranks."""
+        self._link = _EngineSocket(settings)
         self._runner = runner
         self._info = info
         self._relay = relay
@@ -151,20 +153,6 @@ class _EngineLoop:
         self._pending.clear()
         self._runner.reset()
         self._link.send(self._runner.describe(self._info))
-
-
-def serve_engines(
-    address: str,
-    secret: str | None,
-    runner: Runner,
-    info: WorkerInfo,
-    relay: Callable[[bytes], None],
-    vitals: Vitals | None = None,
-) -> None:
-    """Serve one engine after another, until drained. `relay` passes each message on to the other ranks."""
-    vitals = vitals or Vitals(Service.model_construct())
-    link = _EngineSocket(address, secret, stall_timeout=vitals.settings.stall_timeout)
-    _EngineLoop(link, runner, info, relay, vitals).run()
 
 
 def follow(frames: Iterable[bytes], runner: Runner) -> None:

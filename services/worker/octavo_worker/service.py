@@ -60,7 +60,7 @@ def _work(settings: WorkerSettings, group: Group, vitals: Vitals) -> None:
     os.environ["NUMBA_NUM_THREADS"] = str(threads)
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # between steps, the gateway and the engine need the cores
     os.environ["TORCH_BLAS_PREFER_CUBLASLT"] = "1"
-    from octavo_worker.link import follow, serve_engines
+    from octavo_worker.link import EngineLoop, follow
     from octavo_worker.models.registry import read_config
     from octavo_worker.parallel.shard import check_divisible
     from octavo_worker.startup.load import load
@@ -77,9 +77,7 @@ def _work(settings: WorkerSettings, group: Group, vitals: Vitals) -> None:
     progress = runner.context.kernels.progress if leads else None
     threading.Thread(target=vitals.watch, args=[progress, group.end], daemon=True).start()
     if leads:
-        serve_engines(
-            settings.listening(settings.worker_address), settings.link_secret, runner, info, group.relay, vitals
-        )
+        EngineLoop(settings, runner, info, group.relay, vitals).run()
     else:
         follow(group.relayed(), runner)
     group.end("the worker has drained", status=0)

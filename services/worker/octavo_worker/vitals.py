@@ -17,8 +17,9 @@ class Vitals:
     """The serving loop counts its `turns`; other threads read."""
 
     def __init__(self, settings: Service) -> None:
-        self.settings = settings
-        self.loaded = self.hung = False
+        self._settings = settings
+        self.loaded = False
+        self.hung = False
         self.turns = 0
         self._drain_deadline: float | None = None
 
@@ -33,14 +34,14 @@ class Vitals:
         return self.loaded and not (self.draining or self.hung)
 
     def drain(self) -> None:
-        self._drain_deadline = self._drain_deadline or time.monotonic() + self.settings.drain_seconds
+        self._drain_deadline = self._drain_deadline or time.monotonic() + self._settings.drain_seconds
 
     def watch(self, progress: Callable[[], int | None] | None, end: Callable[[str, int], NoReturn]) -> None:
         """End the worker when its drain runs out of time or, given `progress`, when neither it nor the loop moves.
 
         Time is counted in ticks, so that a pause of the whole machine is not taken for a hang.
         """
-        limit = self.settings.stall_timeout
+        limit = self._settings.stall_timeout
         if progress and progress() is None:
             limit = max(limit, _OPAQUE_STEP_SECONDS)
         last = None
@@ -53,7 +54,8 @@ class Vitals:
                 end("the worker was told to stop", 0)
             if progress:
                 now = self.turns, progress()
-                last, still = now, still + _TICK_SECONDS if now == last else 0
+                still = still + _TICK_SECONDS if now == last else 0
+                last = now
                 if still >= limit:
                     self.hung = True
                     end(f"a step made no progress for {limit:g} s", 1)
