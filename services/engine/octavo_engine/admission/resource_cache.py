@@ -98,9 +98,11 @@ class ResourceCache:
                 self._retire_if_idle(entry)
 
     def loaded(self, answer: Loaded) -> list[int]:
-        """The ids of the requests that this answer fails, which must be released. A later request then tries again."""
+        """The ids of the requests that this answer fails, which must be released."""
         entry = self.loading.pop(answer.id)
         entry.is_loaded = not answer.error
+        if answer.error:
+            del self._entries[entry.key]  # so that a later request tries again
         entry.lane.num_loading -= 1
         self._changed_lanes[entry.lane] = None
         self._retire_if_idle(entry)
@@ -158,13 +160,13 @@ class ResourceCache:
     def _retire_if_idle(self, entry: _Entry) -> None:
         if entry.users or entry.id in self.loading:
             return
-        if not entry.unsent:
-            entry.lane.size -= entry.key.size
-            self._changed_lanes[entry.lane] = None
+        if entry.unsent:
+            del self._entries[entry.key]
+            return
+        entry.lane.size -= entry.key.size
+        self._changed_lanes[entry.lane] = None
         if entry.is_loaded:
             self._spares[entry.key] = entry
-        else:
-            del self._entries[entry.key]
 
     def _evict(self) -> list[int]:
         """Drop the oldest spares that there is no room for, and return their ids."""
