@@ -73,14 +73,14 @@ class Engine:
             WorkerInfo(PROTOCOL_VERSION, "m", "", "", "float32", 100, Capacity(4000, 16, 512, max_num_seqs, 2048))
         )
         self.scheduler = self.core._scheduler
-        add = self.core._loads.add
+        add = self.scheduler.add
 
-        def add_or_crash(request, submitted):
+        def add_or_crash(request):
             if request.tokens[0] == CRASHES_AN_ENGINE:
                 raise Crash
-            add(request, submitted)
+            add(request)
 
-        self.core._loads.add = add_or_crash
+        self.scheduler.add = add_or_crash
 
     @property
     def is_whole(self):
