@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19octavo_proto/engine.proto\x12\toctavo.v1\"\x10\n\x0eMetricsRequest\"\x1c\n\x0cMetricsReply\x12\x0c\n\x04text\x18\x01 \x01(\t\"\xcd\x01\n\x0eGatewayMessage\x12$\n\x08requests\x18\x01 \x03(\x0b\x32\x12.octavo.v1.Request\x12\x13\n\x0b\x61\x62orted_ids\x18\x02 \x03(\x04\x12\x13\n\x0bwatch_cache\x18\x03 \x01(\x08\x12)\n\nvocabulary\x18\x04 \x01(\x0b\x32\x15.octavo.v1.Vocabulary\x12\x15\n\rconfirmed_ids\x18\x05 \x03(\x04\x12\x11\n\ttried_ids\x18\x06 \x03(\x04\x12\x16\n\x0ereport_timings\x18\x07 \x01(\x08\"3\n\nVocabulary\x12\x11\n\ttokenizer\x18\x01 \x01(\x0c\x12\x12\n\nend_tokens\x18\x02 \x03(\r\"\x93\x03\n\x07Request\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x15\n\rprompt_tokens\x18\x02 \x03(\r\x12\x15\n\routput_tokens\x18\x03 \x03(\r\x12\x12\n\nmax_tokens\x18\x04 \x01(\r\x12%\n\x08sampling\x18\x05 \x01(\x0b\x32\x13.octavo.v1.Sampling\x12\x12\n\ncache_salt\x18\x06 \x01(\x0c\x12\x10\n\x08priority\x18\x07 \x01(\x12\x12\x0f\n\x07\x63rashes\x18\x08 \x01(\r\x12\x17\n\x0funcached_tokens\x18\t \x01(\r\x12\x0f\n\x07grammar\x18\n \x01(\t\x12\x15\n\rscored_tokens\x18\x0b \x01(\r\x12\x0e\n\x06tenant\x18\x0c \x01(\t\x12\x0c\n\x04\x63\x61ll\x18\r \x01(\x04\x12\x12\n\nis_suspect\x18\x0e \x01(\x08\x12\r\n\x05trial\x18\x0f \x01(\x04\x12\x13\n\x0btoken_types\x18\x10 \x03(\r\x12 \n\x06images\x18\x11 \x03(\x0b\x32\x10.octavo.v1.Image\x12#\n\x07\x61\x64\x61pter\x18\x12 \x01(\x0b\x32\x12.octavo.v1.Adapter\"Z\n\x05Image\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0e\n\x06starts\x18\x03 \x03(\r\x12\x12\n\nrun_length\x18\x04 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x05 \x01(\r\";\n\x07\x41\x64\x61pter\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\t\"\xbf\x04\n\x08Sampling\x12\x0c\n\x04seed\x18\x01 \x01(\x04\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05min_p\x18\x05 \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x01\x12\x36\n\nlogit_bias\x18\t \x03(\x0b\x32\".octavo.v1.Sampling.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\n \x01(\r\x12\x13\n\x0bstop_tokens\x18\x0b \x03(\r\x12\x15\n\x08logprobs\x18\x0c \x01(\rH\x02\x88\x01\x01\x12\x13\n\x0bvocab_limit\x18\r \x01(\r\x12\x16\n\x0e\x61llowed_tokens\x18\x0e \x03(\r\x12\x1c\n\x0fprompt_logprobs\x18\x0f \x01(\rH\x03\x88\x01\x01\x12$\n\tbad_words\x18\x10 \x03(\x0b\x32\x11.octavo.v1.Tokens\x12+\n\x08thinking\x18\x11 \x01(\x0b\x32\x19.octavo.v1.ThinkingBudget\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x08\n\x06_top_pB\x15\n\x13_repetition_penaltyB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"\x15\n\x06Tokens\x12\x0b\n\x03ids\x18\x01 \x03(\r\"d\n\x0eThinkingBudget\x12\x12\n\nmax_tokens\x18\x01 \x01(\r\x12\x13\n\x0bopen_tokens\x18\x02 \x03(\r\x12\x14\n\x0c\x63lose_tokens\x18\x03 \x03(\r\x12\x13\n\x0bstarts_open\x18\x04 \x01(\x08\"\x82\x08\n\rEngineMessage\x12#\n\x07replica\x18\x01 \x01(\x0b\x32\x12.octavo.v1.Replica\x12\x0b\n\x03ids\x18\x02 \x03(\x04\x12\x0e\n\x06tokens\x18\x03 \x03(\r\x12\x38\n\x08logprobs\x18\x04 \x03(\x0b\x32&.octavo.v1.EngineMessage.LogprobsEntry\x12\x41\n\rcached_tokens\x18\x05 \x03(\x0b\x32*.octavo.v1.EngineMessage.CachedTokensEntry\x12\x38\n\x08\x66inished\x18\x06 \x03(\x0b\x32&.octavo.v1.EngineMessage.FinishedEntry\x12!\n\x06status\x18\x07 \x01(\x0b\x32\x11.octavo.v1.Status\x12\x34\n\x06\x66\x61iled\x18\t \x03(\x0b\x32$.octavo.v1.EngineMessage.FailedEntry\x12\x45\n\x0fprompt_logprobs\x18\n \x03(\x0b\x32,.octavo.v1.EngineMessage.PromptLogprobsEntry\x12\x14\n\x0cmodel_faults\x18\x0b \x03(\x04\x12\x13\n\x0bstarted_ids\x18\x0c \x03(\x04\x12\x36\n\x07vectors\x18\r \x03(\x0b\x32%.octavo.v1.EngineMessage.VectorsEntry\x12\x43\n\x0eprompt_seconds\x18\x0e \x03(\x0b\x32+.octavo.v1.EngineMessage.PromptSecondsEntry\x1a\x44\n\rLogprobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.octavo.v1.Logprobs:\x02\x38\x01\x1a\x33\n\x11\x43\x61\x63hedTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1aH\n\rFinishedEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12&\n\x05value\x18\x02 \x01(\x0e\x32\x17.octavo.v1.FinishReason:\x02\x38\x01\x1a-\n\x0b\x46\x61iledEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1aP\n\x13PromptLogprobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.octavo.v1.PromptLogprobs:\x02\x38\x01\x1a.\n\x0cVectorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x1a\x34\n\x12PromptSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01J\x04\x08\x08\x10\t\"5\n\x0ePromptLogprobs\x12#\n\x06tokens\x18\x01 \x03(\x0b\x32\x13.octavo.v1.Logprobs\"\xa5\x01\n\x06Status\x12\x10\n\x08\x64raining\x18\x01 \x01(\x08\x12\x16\n\x0eother_requests\x18\x02 \x01(\r\x12\x15\n\rother_backlog\x18\x03 \x01(\x04\x12\x15\n\rcached_blocks\x18\x04 \x03(\x06\x12\x16\n\x0e\x65victed_blocks\x18\x05 \x03(\x06\x12\x13\n\x0bwaiting_ids\x18\x06 \x03(\x04\x12\x16\n\x0eother_siblings\x18\x07 \x01(\r\"S\n\x08Logprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x12\n\ntop_tokens\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\"\xb0\x03\n\x07Replica\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\r\n\x05model\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\t\x12\x16\n\x0etokenizer_hash\x18\x04 \x01(\t\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x12\n\nvocab_size\x18\x06 \x01(\r\x12\x15\n\rmax_model_len\x18\x07 \x01(\r\x12\x13\n\x0b\x63onfig_hash\x18\x08 \x01(\t\x12\x14\n\x0cweights_hash\x18\t \x01(\t\x12\x14\n\x0cquantization\x18\n \x01(\t\x12\x12\n\nblock_size\x18\x0b \x01(\r\x12\x14\n\x0cmax_requests\x18\x0c \x01(\r\x12\x1d\n\x15schedules_by_priority\x18\r \x01(\x08\x12\x13\n\x0bmax_running\x18\x0f \x01(\r\x12\x1c\n\x14resumes_at_snapshots\x18\x10 \x01(\x08\x12\x13\n\x0bvector_size\x18\x11 \x01(\r\x12\x16\n\x0eimage_settings\x18\x12 \x01(\t\x12\x18\n\x10image_arithmetic\x18\x13 \x01(\t\x12\x16\n\x0etakes_adapters\x18\x14 \x01(\x08J\x04\x08\x0e\x10\x0f*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\x8c\x01\n\x06\x45ngine\x12\x43\n\x08Generate\x12\x19.octavo.v1.GatewayMessage\x1a\x18.octavo.v1.EngineMessage(\x01\x30\x01\x12=\n\x07Metrics\x12\x19.octavo.v1.MetricsRequest\x1a\x17.octavo.v1.MetricsReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19octavo_proto/engine.proto\x12\toctavo.v1\"\x10\n\x0eMetricsRequest\"\x1c\n\x0cMetricsReply\x12\x0c\n\x04text\x18\x01 \x01(\t\"\xcd\x01\n\x0eGatewayMessage\x12$\n\x08requests\x18\x01 \x03(\x0b\x32\x12.octavo.v1.Request\x12\x13\n\x0b\x61\x62orted_ids\x18\x02 \x03(\x04\x12\x13\n\x0bwatch_cache\x18\x03 \x01(\x08\x12)\n\nvocabulary\x18\x04 \x01(\x0b\x32\x15.octavo.v1.Vocabulary\x12\x15\n\rconfirmed_ids\x18\x05 \x03(\x04\x12\x11\n\ttried_ids\x18\x06 \x03(\x04\x12\x16\n\x0ereport_timings\x18\x07 \x01(\x08\"3\n\nVocabulary\x12\x11\n\ttokenizer\x18\x01 \x01(\x0c\x12\x12\n\nend_tokens\x18\x02 \x03(\r\"\x88\x03\n\x07Request\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x15\n\rprompt_tokens\x18\x02 \x03(\r\x12\x15\n\routput_tokens\x18\x03 \x03(\r\x12\x12\n\nmax_tokens\x18\x04 \x01(\r\x12%\n\x08sampling\x18\x05 \x01(\x0b\x32\x13.octavo.v1.Sampling\x12\x12\n\ncache_salt\x18\x06 \x01(\x0c\x12\x10\n\x08priority\x18\x07 \x01(\x12\x12\x17\n\x0funcached_tokens\x18\t \x01(\r\x12\x0f\n\x07grammar\x18\n \x01(\t\x12\x15\n\rscored_tokens\x18\x0b \x01(\r\x12\x0e\n\x06tenant\x18\x0c \x01(\t\x12\x0c\n\x04\x63\x61ll\x18\r \x01(\x04\x12\x12\n\nis_suspect\x18\x0e \x01(\x08\x12\r\n\x05trial\x18\x0f \x01(\x04\x12\x13\n\x0btoken_types\x18\x10 \x03(\r\x12 \n\x06images\x18\x11 \x03(\x0b\x32\x10.octavo.v1.Image\x12#\n\x07\x61\x64\x61pter\x18\x12 \x01(\x0b\x32\x12.octavo.v1.AdapterJ\x04\x08\x08\x10\t\"Z\n\x05Image\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0e\n\x06starts\x18\x03 \x03(\r\x12\x12\n\nrun_length\x18\x04 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x05 \x01(\r\";\n\x07\x41\x64\x61pter\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\t\"\xbf\x04\n\x08Sampling\x12\x0c\n\x04seed\x18\x01 \x01(\x04\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05min_p\x18\x05 \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x01\x12\x36\n\nlogit_bias\x18\t \x03(\x0b\x32\".octavo.v1.Sampling.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\n \x01(\r\x12\x13\n\x0bstop_tokens\x18\x0b \x03(\r\x12\x15\n\x08logprobs\x18\x0c \x01(\rH\x02\x88\x01\x01\x12\x13\n\x0bvocab_limit\x18\r \x01(\r\x12\x16\n\x0e\x61llowed_tokens\x18\x0e \x03(\r\x12\x1c\n\x0fprompt_logprobs\x18\x0f \x01(\rH\x03\x88\x01\x01\x12$\n\tbad_words\x18\x10 \x03(\x0b\x32\x11.octavo.v1.Tokens\x12+\n\x08thinking\x18\x11 \x01(\x0b\x32\x19.octavo.v1.ThinkingBudget\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x08\n\x06_top_pB\x15\n\x13_repetition_penaltyB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"\x15\n\x06Tokens\x12\x0b\n\x03ids\x18\x01 \x03(\r\"d\n\x0eThinkingBudget\x12\x12\n\nmax_tokens\x18\x01 \x01(\r\x12\x13\n\x0bopen_tokens\x18\x02 \x03(\r\x12\x14\n\x0c\x63lose_tokens\x18\x03 \x03(\r\x12\x13\n\x0bstarts_open\x18\x04 \x01(\x08\"\x82\x08\n\rEngineMessage\x12#\n\x07replica\x18\x01 \x01(\x0b\x32\x12.octavo.v1.Replica\x12\x0b\n\x03ids\x18\x02 \x03(\x04\x12\x0e\n\x06tokens\x18\x03 \x03(\r\x12\x38\n\x08logprobs\x18\x04 \x03(\x0b\x32&.octavo.v1.EngineMessage.LogprobsEntry\x12\x41\n\rcached_tokens\x18\x05 \x03(\x0b\x32*.octavo.v1.EngineMessage.CachedTokensEntry\x12\x38\n\x08\x66inished\x18\x06 \x03(\x0b\x32&.octavo.v1.EngineMessage.FinishedEntry\x12!\n\x06status\x18\x07 \x01(\x0b\x32\x11.octavo.v1.Status\x12\x34\n\x06\x66\x61iled\x18\t \x03(\x0b\x32$.octavo.v1.EngineMessage.FailedEntry\x12\x45\n\x0fprompt_logprobs\x18\n \x03(\x0b\x32,.octavo.v1.EngineMessage.PromptLogprobsEntry\x12\x14\n\x0cmodel_faults\x18\x0b \x03(\x04\x12\x13\n\x0bstarted_ids\x18\x0c \x03(\x04\x12\x36\n\x07vectors\x18\r \x03(\x0b\x32%.octavo.v1.EngineMessage.VectorsEntry\x12\x43\n\x0eprompt_seconds\x18\x0e \x03(\x0b\x32+.octavo.v1.EngineMessage.PromptSecondsEntry\x1a\x44\n\rLogprobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.octavo.v1.Logprobs:\x02\x38\x01\x1a\x33\n\x11\x43\x61\x63hedTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1aH\n\rFinishedEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12&\n\x05value\x18\x02 \x01(\x0e\x32\x17.octavo.v1.FinishReason:\x02\x38\x01\x1a-\n\x0b\x46\x61iledEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1aP\n\x13PromptLogprobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.octavo.v1.PromptLogprobs:\x02\x38\x01\x1a.\n\x0cVectorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x1a\x34\n\x12PromptSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01J\x04\x08\x08\x10\t\"5\n\x0ePromptLogprobs\x12#\n\x06tokens\x18\x01 \x03(\x0b\x32\x13.octavo.v1.Logprobs\"\xa5\x01\n\x06Status\x12\x10\n\x08\x64raining\x18\x01 \x01(\x08\x12\x16\n\x0eother_requests\x18\x02 \x01(\r\x12\x15\n\rother_backlog\x18\x03 \x01(\x04\x12\x15\n\rcached_blocks\x18\x04 \x03(\x06\x12\x16\n\x0e\x65victed_blocks\x18\x05 \x03(\x06\x12\x13\n\x0bwaiting_ids\x18\x06 \x03(\x04\x12\x16\n\x0eother_siblings\x18\x07 \x01(\r\"S\n\x08Logprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x12\n\ntop_tokens\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\"\xb0\x03\n\x07Replica\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\r\n\x05model\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\t\x12\x16\n\x0etokenizer_hash\x18\x04 \x01(\t\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x12\n\nvocab_size\x18\x06 \x01(\r\x12\x15\n\rmax_model_len\x18\x07 \x01(\r\x12\x13\n\x0b\x63onfig_hash\x18\x08 \x01(\t\x12\x14\n\x0cweights_hash\x18\t \x01(\t\x12\x14\n\x0cquantization\x18\n \x01(\t\x12\x12\n\nblock_size\x18\x0b \x01(\r\x12\x14\n\x0cmax_requests\x18\x0c \x01(\r\x12\x1d\n\x15schedules_by_priority\x18\r \x01(\x08\x12\x13\n\x0bmax_running\x18\x0f \x01(\r\x12\x1c\n\x14resumes_at_snapshots\x18\x10 \x01(\x08\x12\x13\n\x0bvector_size\x18\x11 \x01(\r\x12\x16\n\x0eimage_settings\x18\x12 \x01(\t\x12\x18\n\x10image_arithmetic\x18\x13 \x01(\t\x12\x16\n\x0etakes_adapters\x18\x14 \x01(\x08J\x04\x08\x0e\x10\x0f*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\x8c\x01\n\x06\x45ngine\x12\x43\n\x08Generate\x12\x19.octavo.v1.GatewayMessage\x1a\x18.octavo.v1.EngineMessage(\x01\x30\x01\x12=\n\x07Metrics\x12\x19.octavo.v1.MetricsRequest\x1a\x17.octavo.v1.MetricsReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -47,8 +47,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ENGINEMESSAGE_VECTORSENTRY']._serialized_options = b'8\001'
   _globals['_ENGINEMESSAGE_PROMPTSECONDSENTRY']._loaded_options = None
   _globals['_ENGINEMESSAGE_PROMPTSECONDSENTRY']._serialized_options = b'8\001'
-  _globals['_FINISHREASON']._serialized_start=3383
-  _globals['_FINISHREASON']._serialized_end=3478
+  _globals['_FINISHREASON']._serialized_start=3372
+  _globals['_FINISHREASON']._serialized_end=3467
   _globals['_METRICSREQUEST']._serialized_start=40
   _globals['_METRICSREQUEST']._serialized_end=56
   _globals['_METRICSREPLY']._serialized_start=58
@@ -58,43 +58,43 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_VOCABULARY']._serialized_start=296
   _globals['_VOCABULARY']._serialized_end=347
   _globals['_REQUEST']._serialized_start=350
-  _globals['_REQUEST']._serialized_end=753
-  _globals['_IMAGE']._serialized_start=755
-  _globals['_IMAGE']._serialized_end=845
-  _globals['_ADAPTER']._serialized_start=847
-  _globals['_ADAPTER']._serialized_end=906
-  _globals['_SAMPLING']._serialized_start=909
-  _globals['_SAMPLING']._serialized_end=1484
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1370
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1418
-  _globals['_TOKENS']._serialized_start=1486
-  _globals['_TOKENS']._serialized_end=1507
-  _globals['_THINKINGBUDGET']._serialized_start=1509
-  _globals['_THINKINGBUDGET']._serialized_end=1609
-  _globals['_ENGINEMESSAGE']._serialized_start=1612
-  _globals['_ENGINEMESSAGE']._serialized_end=2638
-  _globals['_ENGINEMESSAGE_LOGPROBSENTRY']._serialized_start=2206
-  _globals['_ENGINEMESSAGE_LOGPROBSENTRY']._serialized_end=2274
-  _globals['_ENGINEMESSAGE_CACHEDTOKENSENTRY']._serialized_start=2276
-  _globals['_ENGINEMESSAGE_CACHEDTOKENSENTRY']._serialized_end=2327
-  _globals['_ENGINEMESSAGE_FINISHEDENTRY']._serialized_start=2329
-  _globals['_ENGINEMESSAGE_FINISHEDENTRY']._serialized_end=2401
-  _globals['_ENGINEMESSAGE_FAILEDENTRY']._serialized_start=2403
-  _globals['_ENGINEMESSAGE_FAILEDENTRY']._serialized_end=2448
-  _globals['_ENGINEMESSAGE_PROMPTLOGPROBSENTRY']._serialized_start=2450
-  _globals['_ENGINEMESSAGE_PROMPTLOGPROBSENTRY']._serialized_end=2530
-  _globals['_ENGINEMESSAGE_VECTORSENTRY']._serialized_start=2532
-  _globals['_ENGINEMESSAGE_VECTORSENTRY']._serialized_end=2578
-  _globals['_ENGINEMESSAGE_PROMPTSECONDSENTRY']._serialized_start=2580
-  _globals['_ENGINEMESSAGE_PROMPTSECONDSENTRY']._serialized_end=2632
-  _globals['_PROMPTLOGPROBS']._serialized_start=2640
-  _globals['_PROMPTLOGPROBS']._serialized_end=2693
-  _globals['_STATUS']._serialized_start=2696
-  _globals['_STATUS']._serialized_end=2861
-  _globals['_LOGPROBS']._serialized_start=2863
-  _globals['_LOGPROBS']._serialized_end=2946
-  _globals['_REPLICA']._serialized_start=2949
-  _globals['_REPLICA']._serialized_end=3381
-  _globals['_ENGINE']._serialized_start=3481
-  _globals['_ENGINE']._serialized_end=3621
+  _globals['_REQUEST']._serialized_end=742
+  _globals['_IMAGE']._serialized_start=744
+  _globals['_IMAGE']._serialized_end=834
+  _globals['_ADAPTER']._serialized_start=836
+  _globals['_ADAPTER']._serialized_end=895
+  _globals['_SAMPLING']._serialized_start=898
+  _globals['_SAMPLING']._serialized_end=1473
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1359
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1407
+  _globals['_TOKENS']._serialized_start=1475
+  _globals['_TOKENS']._serialized_end=1496
+  _globals['_THINKINGBUDGET']._serialized_start=1498
+  _globals['_THINKINGBUDGET']._serialized_end=1598
+  _globals['_ENGINEMESSAGE']._serialized_start=1601
+  _globals['_ENGINEMESSAGE']._serialized_end=2627
+  _globals['_ENGINEMESSAGE_LOGPROBSENTRY']._serialized_start=2195
+  _globals['_ENGINEMESSAGE_LOGPROBSENTRY']._serialized_end=2263
+  _globals['_ENGINEMESSAGE_CACHEDTOKENSENTRY']._serialized_start=2265
+  _globals['_ENGINEMESSAGE_CACHEDTOKENSENTRY']._serialized_end=2316
+  _globals['_ENGINEMESSAGE_FINISHEDENTRY']._serialized_start=2318
+  _globals['_ENGINEMESSAGE_FINISHEDENTRY']._serialized_end=2390
+  _globals['_ENGINEMESSAGE_FAILEDENTRY']._serialized_start=2392
+  _globals['_ENGINEMESSAGE_FAILEDENTRY']._serialized_end=2437
+  _globals['_ENGINEMESSAGE_PROMPTLOGPROBSENTRY']._serialized_start=2439
+  _globals['_ENGINEMESSAGE_PROMPTLOGPROBSENTRY']._serialized_end=2519
+  _globals['_ENGINEMESSAGE_VECTORSENTRY']._serialized_start=2521
+  _globals['_ENGINEMESSAGE_VECTORSENTRY']._serialized_end=2567
+  _globals['_ENGINEMESSAGE_PROMPTSECONDSENTRY']._serialized_start=2569
+  _globals['_ENGINEMESSAGE_PROMPTSECONDSENTRY']._serialized_end=2621
+  _globals['_PROMPTLOGPROBS']._serialized_start=2629
+  _globals['_PROMPTLOGPROBS']._serialized_end=2682
+  _globals['_STATUS']._serialized_start=2685
+  _globals['_STATUS']._serialized_end=2850
+  _globals['_LOGPROBS']._serialized_start=2852
+  _globals['_LOGPROBS']._serialized_end=2935
+  _globals['_REPLICA']._serialized_start=2938
+  _globals['_REPLICA']._serialized_end=3370
+  _globals['_ENGINE']._serialized_start=3470
+  _globals['_ENGINE']._serialized_end=3610
 # @@protoc_insertion_point(module_scope)

@@ -53,7 +53,7 @@ class Vocabulary(_message.Message):
     def __init__(self, tokenizer: _Optional[bytes] = ..., end_tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("id", "prompt_tokens", "output_tokens", "max_tokens", "sampling", "cache_salt", "priority", "crashes", "uncached_tokens", "grammar", "scored_tokens", "tenant", "call", "is_suspect", "trial", "token_types", "images", "adapter")
+    __slots__ = ("id", "prompt_tokens", "output_tokens", "max_tokens", "sampling", "cache_salt", "priority", "uncached_tokens", "grammar", "scored_tokens", "tenant", "call", "is_suspect", "trial", "token_types", "images", "adapter")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -61,7 +61,6 @@ class Request(_message.Message):
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
-    CRASHES_FIELD_NUMBER: _ClassVar[int]
     UNCACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     SCORED_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -79,7 +78,6 @@ class Request(_message.Message):
     sampling: Sampling
     cache_salt: bytes
     priority: int
-    crashes: int
     uncached_tokens: int
     grammar: str
     scored_tokens: int
@@ -90,7 +88,7 @@ class Request(_message.Message):
     token_types: _containers.RepeatedScalarFieldContainer[int]
     images: _containers.RepeatedCompositeFieldContainer[Image]
     adapter: Adapter
-    def __init__(self, id: _Optional[int] = ..., prompt_tokens: _Optional[_Iterable[int]] = ..., output_tokens: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_salt: _Optional[bytes] = ..., priority: _Optional[int] = ..., crashes: _Optional[int] = ..., uncached_tokens: _Optional[int] = ..., grammar: _Optional[str] = ..., scored_tokens: _Optional[int] = ..., tenant: _Optional[str] = ..., call: _Optional[int] = ..., is_suspect: _Optional[bool] = ..., trial: _Optional[int] = ..., token_types: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., adapter: _Optional[_Union[Adapter, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., prompt_tokens: _Optional[_Iterable[int]] = ..., output_tokens: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_salt: _Optional[bytes] = ..., priority: _Optional[int] = ..., uncached_tokens: _Optional[int] = ..., grammar: _Optional[str] = ..., scored_tokens: _Optional[int] = ..., tenant: _Optional[str] = ..., call: _Optional[int] = ..., is_suspect: _Optional[bool] = ..., trial: _Optional[int] = ..., token_types: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., adapter: _Optional[_Union[Adapter, _Mapping]] = ...) -> None: ...
 
 class Image(_message.Message):
     __slots__ = ("digest", "data", "starts", "run_length", "columns")

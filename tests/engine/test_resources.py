@@ -24,11 +24,11 @@ class Engine:
         self.sent, self.started, self.failed = [], [], []
         self.unanswered = deque()
 
-    def add(self, request_id, images="", grammar="", adapter=None, **fields):
+    def add(self, request_id, images="", grammar="", adapter=None, is_on_trial=False, **fields):
         files = [{"digest": name.encode(), "data": name.encode(), "starts": [0], "run_length": 10} for name in images]
         message = pb.Request(images=files, grammar=grammar, adapter=adapter and {"digest": adapter.encode()})
         request = Request(request_id, [0], 1, 2, Sampling(), images=[Image(0, [0], 10, 0) for _ in images], **fields)
-        self.resources.acquire(request, wire.read_needs(message, VOCABULARY))
+        self.resources.acquire(request, wire.read_needs(message, VOCABULARY), is_on_trial)
         self.advance()
         return request
 
@@ -78,6 +78,12 @@ def test_large_grammars_keep_no_small_one_and_no_other_tenant_waiting(crowded):
     crowded.add(42, grammar="large".ljust(MIB), tenant="other")
     crowded.add(43, grammar="40".ljust(MIB), tenant="other")
     assert crowded.grammars == ["1", "2", "small", "large", "40"]
+
+
+def test_a_trial_does_not_wait_for_the_room_of_the_requests_that_it_keeps_from_starting(crowded):
+    assert crowded.answer_all() == [1, 2, 3, 4]
+    crowded.add(41, grammar="40".ljust(MIB), is_on_trial=True)
+    assert 41 in crowded.answer_all()
 
 
 def test_a_grammar_whose_requests_have_left_is_not_compiled(crowded):

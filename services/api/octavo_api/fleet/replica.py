@@ -202,7 +202,6 @@ class Replica:
         if not job.siblings.is_single:
             request.call = job.siblings.number
         if job.is_suspect:
-            request.crashes = 1
             request.is_suspect = True
             request.trial = job.trial.number if job.trial else 0
         request.uncached_tokens = job.uncached_tokens

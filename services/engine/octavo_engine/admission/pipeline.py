@@ -17,7 +17,7 @@ class Admission:
     def advance(self) -> None:
         for arrival in self.quarantine.take_cleared():
             if any(arrival.needs):
-                self.resources.acquire(arrival.request, arrival.needs)
+                self.resources.acquire(arrival.request, arrival.needs, is_on_trial=bool(arrival.trial))
             else:
                 self._scheduler.add(arrival.request)
         for request in self.resources.take_ready():

@@ -38,11 +38,12 @@ class Resources:
         self._needs: dict[int, Needs] = {}  # by request id, until it asks for its images
         self._sent_vocabularies: set[bytes] = set()
 
-    def acquire(self, request: Request, needs: Needs) -> None:
+    def acquire(self, request: Request, needs: Needs, is_on_trial: bool = False) -> None:
         """`take_ready` hands the request back once all is loaded. It holds its resources until `release`."""
         self._needs[request.id] = needs
         is_large = any(need.key.size > _LARGE_GRAMMAR for need in needs.grammar)
-        self._grammars.acquire(request, needs.grammar, lane_name=(request.tenant, is_large))
+        # A trial keeps all other requests from starting, so it must not wait for the room that they hold.
+        self._grammars.acquire(request, needs.grammar, lane_name=(request.tenant, is_large, is_on_trial))
 
     def release(self, request_id: int) -> None:
         self._needs.pop(request_id, None)

@@ -95,7 +95,7 @@ class RequestReader:
             cache_salt=message.cache_salt,
             marks=marks_of(message),
             priority=message.priority,
-            moved=bool(output or message.crashes),
+            moved=bool(output or message.is_suspect),
             tenant=message.tenant,
             shared=common,
         )
