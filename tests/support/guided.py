@@ -1,9 +1,9 @@
 """Requests with grammars through a runner and the real scheduler, in this process or as one of two ranks."""
 
 import contextlib
+import itertools
 import json
 import math
-import random
 import time
 import zlib
 from collections import Counter, defaultdict, deque
@@ -86,21 +86,21 @@ class Run:
         return self._grammars[lark]
 
 
-def erratic_masks(seed):
-    """A stand-in for `Parser.next_mask` on a busy machine: one mask in four is late."""
-    chance = random.Random(seed)
+def erratic_masks(offset):
+    """A stand-in for `Parser.next_mask` on a busy machine: every fourth mask of a request is late."""
+    counts = defaultdict(lambda: itertools.count(offset))
     # Longer than a step waits even when it has no other work, as when the pool holds only one request.
     delay = 2 * (masking._PATIENCE_SECONDS + masking._IDLE_SECONDS)
 
     def next_mask(parser, next_mask=Parser.next_mask):
-        time.sleep(delay * (chance.random() < 0.25))
+        time.sleep(delay * (next(counts[parser]) % 4 == 2))
         return next_mask(parser)
 
     return next_mask
 
 
 def mixed_requests(run):
-    run.add(0, 40, WORDS).add(1, 40, WORDS, bad_words=[[291], [292, 293]]).add(2, 40)
+    run.add(0, 20, WORDS).add(1, 20, WORDS, bad_words=[[291], [292, 293]]).add(2, 20)
     return run.add(3, 20, thinking=ThinkingBudget(5, [7], [8, 9], starts_open=True))
 
 
@@ -113,9 +113,9 @@ def masks_in_time():
 
 def with_late_masks(model):
     """For each of two ranks: its tokens with masks in time, and then with masks that are late on it alone."""
-    worker = probes.load(model, cpu_threads=1, max_num_seqs=4)
+    worker = probes.load(model, max_num_seqs=4)
     with masks_in_time():
         in_time = mixed_requests(Run(worker, model)).finish()
-    with patch.object(Parser, "next_mask", erratic_masks(seed=dist.get_rank())):
+    with patch.object(Parser, "next_mask", erratic_masks(offset=dist.get_rank())):
         late = mixed_requests(Run(worker, model)).finish()
     return {"in time": in_time.tokens, "late": late.tokens, "postponed": late.postponed}

@@ -18,7 +18,8 @@ FLAGS = {"device": "cpu", "dtype": "float32", "kv_cache_memory_bytes": "4M", "ma
 
 
 def load(model, **flags):
-    return in_process.load(model, **FLAGS | flags)
+    """On one thread, since a tiny model's second mostly spins."""
+    return in_process.load(model, **FLAGS | {"cpu_threads": 1} | flags)
 
 
 def by_token_id(logprobs):
@@ -110,7 +111,7 @@ def _chunk_tokens(prompt_length, capacity):
 
 def traces(model, prompt, new_tokens, allowed, every_way, flags, **loaded):
     """Of one request alone and, if `every_way`, also batched, chunked, cached, and resumed before its last token."""
-    worker = load(model, **flags)
+    worker = load(model, **{"cpu_threads": 2} | flags)
     request = {"prompt": prompt, "new_tokens": new_tokens, "allowed": allowed, **loaded}
     found = {"alone": trace(worker, **request)}
     if every_way:

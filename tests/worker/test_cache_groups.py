@@ -23,7 +23,7 @@ MODELS = {
     "gpt_oss": {"family": "gpt_oss", "sliding_window": 128},
     "gemma4": {"family": "gemma4_text", "sliding_window": 70, **GEMMA4_SMALL},
 }
-NEW_TOKENS = 200
+NEW_TOKENS = 130  # so that decoding crosses a span
 
 
 def prompt(seed, length=900):
@@ -32,11 +32,12 @@ def prompt(seed, length=900):
 
 @pytest.fixture(scope="module", params=MODELS)
 def served(request, tmp_path_factory):
-    """With what three requests give when every layer keeps all its blocks."""
+    """With what three requests give when every layer keeps all its blocks, and in a pool that must free them."""
     model = save_model(tmp_path_factory.mktemp("model"), **MODELS[request.param])
     _, info = worker = probes.load(model, num_gpu_blocks_override=256, max_num_batched_tokens=200)
     expected = three_requests(Run(worker, model, groups=(CacheSpec(),) * len(info.capacity.groups)))
-    return SimpleNamespace(model=model, worker=worker, expected=expected)
+    freed = three_requests(Run(worker, model, num_blocks=50))
+    return SimpleNamespace(model=model, worker=worker, expected=expected, freed=freed)
 
 
 def three_requests(run):
@@ -46,16 +47,15 @@ def three_requests(run):
 
 
 def test_far_past_the_window_it_is_within_1e_3_of_transformers(served):
-    run = Run(served.worker, served.model).add(0, NEW_TOKENS, prompt=prompt(0)).finish()
+    run = served.freed
     (expected,) = reference_logprobs(served.model, [prompt(0) + run.tokens[0]])
     chosen = expected[-NEW_TOKENS - 1 : -1].gather(1, torch.tensor(run.tokens[0])[:, None])
     np.testing.assert_allclose(run.logprobs[0], chosen.flatten(), atol=1e-3, rtol=0)
 
 
 def test_a_pool_too_small_for_one_request_whole_serves_three_with_the_same_bits(served):
-    run = Run(served.worker, served.model, num_blocks=50)
-    assert len(prompt(0)) > 50 * PAGE
-    three_requests(run)
+    run = served.freed
+    assert len(prompt(0)) > run.scheduler.capacity.num_blocks * PAGE
     assert (run.tokens, run.logprobs) == (served.expected.tokens, served.expected.logprobs)
     assert run.scheduler.cache.pool.num_free == run.scheduler.cache.pool.size
 
@@ -72,15 +72,15 @@ def test_a_preempted_request_gets_the_same_bits(served):
 
 def test_a_request_resumes_from_the_cache_with_the_same_bits(served):
     run = Run(served.worker, served.model).add(0, NEW_TOKENS, prompt=prompt(0)).finish()
-    run.add(1, NEW_TOKENS, prompt=prompt(0), output=run.tokens[0][:150], seed=0).finish()
-    assert run.scheduler._totals.prefix_cache_hits == (900 + 150 - 1) // PAGE * PAGE
-    assert run.logprobs[1] == served.expected.logprobs[0][150:]
+    run.add(1, NEW_TOKENS, prompt=prompt(0), output=run.tokens[0][:100], seed=0).finish()
+    assert run.scheduler._totals.prefix_cache_hits == (900 + 100 - 1) // PAGE * PAGE
+    assert run.logprobs[1] == served.expected.logprobs[0][100:]
 
 
 def test_drafts_past_the_window_change_no_token(served):
     def greedy(worker):
         run = Run(worker, served.model, num_blocks=50)
-        return run.add(0, 400, prompt=prompt(0, 20), temperature=0, allowed_tokens=[7, 8]).finish()
+        return run.add(0, 320, prompt=prompt(0, 20), temperature=0, allowed_tokens=[7, 8]).finish()
 
     speculating = greedy(probes.load(served.model, speculative_config={"method": "ngram"}))
     assert speculating.accepted

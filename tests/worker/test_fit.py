@@ -10,6 +10,11 @@ from octavo_worker.models.registry import read_config
 from octavo_worker.startup.memory import check_fit
 
 
+@pytest.fixture(scope="module")
+def config():
+    return read_config(ModelFiles.open("shape:llama-3.1-8b"))
+
+
 @pytest.mark.parametrize(
     ("kind", "gib", "advice"),
     [
@@ -18,9 +23,8 @@ from octavo_worker.startup.memory import check_fit
         ("cpu", 2, "find more memory"),
     ],
 )
-def test_the_refusal_gives_both_sizes_and_what_would_fit(kind, gib, advice):
+def test_the_refusal_gives_both_sizes_and_what_would_fit(config, kind, gib, advice):
     device = {"usable": gib << 30, "on_gpu": kind == "cuda", "more_memory": "find more memory"}
-    config = read_config(ModelFiles.open("shape:llama-3.1-8b"))
     with pytest.raises(StartupError) as refusal:
         check_fit(config=config, quantization=Quantization(), itemsize=2, ranks=1, **device)
     assert str(refusal.value) == f"the weights take 15.0 GiB on each rank, and {gib:.1f} GiB are usable: {advice}"
@@ -36,7 +40,6 @@ def test_the_refusal_gives_both_sizes_and_what_would_fit(kind, gib, advice):
         ({"modules_to_not_convert": ["model.layers.*.self_attn"]}, 7.2),
     ],
 )
-def test_attention_that_a_checkpoint_leaves_dense_counts_so(exempt, gib):
+def test_attention_that_a_checkpoint_leaves_dense_counts_so(config, exempt, gib):
     scheme = ModelOpt.model_validate({"quant_method": "modelopt", "quant_algo": "NVFP4"} | exempt)
-    config = read_config(ModelFiles.open("shape:llama-3.1-8b"))
     assert round(Quantization(scheme=scheme).weight_bytes(config, itemsize=2) / 2**30, 1) == gib

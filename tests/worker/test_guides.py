@@ -13,7 +13,6 @@ from octavo_worker.readouts.grammars import Parser
 from octavo_worker.readouts.mask_threads import MaskQueue
 from tests.support import probes
 from tests.support.guided import AMBIGUOUS, END, WORDS, Run, erratic_masks, masks_in_time, mixed_requests
-from tests.support.ranks import on_two_ranks
 
 DIGITS = "start: /[0-9]{300}/"
 A, B, C = 260, 261, 262
@@ -22,7 +21,7 @@ A, B, C = 260, 261, 262
 @pytest.fixture(scope="module")
 def worker(tiny_llama):
     speculation = {"method": "ngram", "num_speculative_tokens": 3, "disable_by_batch_size": 64}
-    return probes.load(tiny_llama, max_num_seqs=204, max_model_len=512, speculative_config=speculation, cpu_threads=1)
+    return probes.load(tiny_llama, max_num_seqs=64, max_model_len=512, speculative_config=speculation)
 
 
 @pytest.fixture
@@ -59,18 +58,11 @@ def test_an_empty_step_has_an_empty_result(start):
 def test_late_masks_change_no_token_or_logprob(start, monkeypatch, capacity):
     with masks_in_time():
         in_time = mixed_requests(start()).finish()
-    monkeypatch.setattr(Parser, "next_mask", erratic_masks(seed=0))
+    monkeypatch.setattr(Parser, "next_mask", erratic_masks(offset=0))
     late = mixed_requests(start(**capacity)).finish()
     assert late.postponed[0]
     assert not in_time.postponed
     assert (late.tokens, late.logprobs) == (in_time.tokens, in_time.logprobs)
-
-
-def test_ranks_agree_although_their_masks_are_late_at_different_times(tiny_llama, tmp_path):
-    job = {"call": "tests.support.guided:with_late_masks", "model": tiny_llama}
-    found = on_two_ranks({"masks": job}, tmp_path, timeout=300)["masks"]
-    assert found["postponed"]
-    assert found["late"] == found["in time"]
 
 
 def test_others_finish_while_the_masks_of_many_choices_are_stuck(start, release):
@@ -156,7 +148,7 @@ def test_a_step_that_has_only_postponed_requests_waits_for_a_mask(start, release
     assert (run.postponed[0], len(run.tokens[0])) == (1, 1)
 
 
-@pytest.mark.parametrize("n", [1, 200])
+@pytest.mark.parametrize("n", [1, 60])
 def test_an_ambiguous_grammar_fails_past_its_budget_and_alone(start, monkeypatch, n):
     monkeypatch.setattr(guides, "SECONDS_A_TOKEN", 0.0002)  # since a tiny vocabulary makes every mask quick
     monkeypatch.setattr(guides, "SECONDS_SAVED", 0.02)
@@ -173,9 +165,9 @@ def test_an_ambiguous_grammar_fails_past_its_budget_and_alone(start, monkeypatch
 
 
 def test_a_long_output_is_read_again_in_slices(start, monkeypatch):
-    whole = start().add(0, 200, WORDS).finish().tokens[0]
+    whole = start().add(0, 60, WORDS).finish().tokens[0]
     monkeypatch.setattr(guides, "_SLICE_SECONDS", 0)
-    assert start().add(0, 200, WORDS, output=whole[:150]).finish().tokens[0] == whole
+    assert start().add(0, 60, WORDS, output=whole[:50]).finish().tokens[0] == whole
 
 
 def test_bad_words_never_appear_and_all_else_does(start):

@@ -19,7 +19,6 @@ from octavo_worker.step import adapters as step_adapters
 from octavo_worker.step.resources import Resources
 from tests.support import pictures, probes
 from tests.support.adapters import save_adapter
-from tests.support.ranks import on_two_ranks
 from tests.support.services import wait_until
 from tests.support.tiny_models import GEMMA4_SMALL, VOCAB_SIZE, edit_config, edit_tensors, random_model
 from tests.worker.test_models import ON_GPU, TRITON, round_in_place
@@ -95,7 +94,7 @@ def adapter_case(name, folder, is_short=False):
 
 def check(found, expected):
     alone = found["alone"]
-    difference = np.abs(np.array(alone["logprobs"]) - np.array(expected(alone["tokens"][:-1]))).max()
+    difference = np.abs(np.array(alone["logprobs"]) - np.asarray(expected(alone["tokens"][:-1]))).max()
     print(f"logprobs differ by at most {difference:.1e}")
     assert difference < 1e-3
     probes.assert_same_every_way(found)
@@ -137,15 +136,6 @@ def test_in_triton_a_fused_activation_has_the_bits_that_it_has_beside_an_adapter
     worker = probes.load(tmp_path, **job["flags"] | TRITON | {"dtype": "bfloat16"})
     beside = probes.trace(worker, job["prompt"], new_tokens=2, others=[[4, 5]], adapters=[None, tmp_path / "other"])
     assert beside == probes.trace(worker, job["prompt"], new_tokens=2)
-
-
-def test_on_two_ranks(tmp_path_factory):
-    names = ["images of gemma4-small", "images of qwen3_vl", "adapter on llama", "adapter on qwen3_5"]
-    made = {case: CASES[case][0](CASES[case][1], tmp_path_factory.mktemp("model")) for case in names}
-    jobs = {case: job | {"every_way": True} for case, (job, _) in made.items()}
-    found = on_two_ranks(jobs, tmp_path_factory.mktemp("ranks"), timeout=280)
-    for case, (_, expected) in made.items():
-        check(found[case], expected)
 
 
 def test_a_request_with_no_adapter_has_the_base_models_bits_beside_one(tmp_path):

@@ -52,13 +52,13 @@ def test_the_sampler_marks_each_row_with_nan_or_infinity(kernels, settings):
 )
 def test_no_layer_hides_a_weight_that_is_nan(tiny_llama, tmp_path, name):
     model = with_nan(tiny_llama, tmp_path, f"{name}.weight")
-    run = Run(probes.load(model, cpu_threads=1), model).add(0, 5).finish()
+    run = Run(probes.load(model), model).add(0, 5).finish()
     assert (run.model_faults, run.tokens[0]) == ([0], [])
 
 
 def test_one_requests_nan_harms_no_other_now_or_in_its_blocks_later(tiny_llama, tmp_path):
     model = with_nan(tiny_llama, tmp_path, "model.embed_tokens.weight")
-    worker = probes.load(model, cpu_threads=1)
+    worker = probes.load(model)
     sound = {"allowed_tokens": range(10, 300), "prompt": [1, 9]}
     alone = Run(worker, model).add(1, 40, **sound).finish()
     run = Run(worker, model, num_blocks=4).add(0, 5, prompt=[5] * 30).add(1, 40, **sound).finish()

@@ -76,7 +76,7 @@ def test_a_shared_opening_gets_a_snapshot_where_two_prompts_part(served):
 def test_a_token_that_is_tried_again_enters_the_state_once(served, monkeypatch):
     with masks_in_time():
         in_time = mixed_requests(Run(served.worker, served.model)).finish()
-    monkeypatch.setattr(Parser, "next_mask", erratic_masks(seed=0))
+    monkeypatch.setattr(Parser, "next_mask", erratic_masks(offset=0))
     late = mixed_requests(Run(served.worker, served.model)).finish()
     assert late.postponed
     assert late.logprobs == in_time.logprobs

@@ -24,7 +24,7 @@ class LateEvent:
 
 @pytest.fixture(scope="module")
 def worker(tiny_llama):
-    return probes.load(tiny_llama, max_num_seqs=8, max_model_len=512, cpu_threads=1)
+    return probes.load(tiny_llama, max_num_seqs=8, max_model_len=512)
 
 
 def test_a_step_that_samples_nothing_is_not_done_before_the_device_is(worker, monkeypatch):
