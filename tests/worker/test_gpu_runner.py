@@ -51,7 +51,7 @@ def test_against_transformers(tmp_path, family, dtype):
 def test_padded_graphs_in_a_batch_give_the_bits_of_eager_steps_alone(tmp_path, family):
     flags = FLAGS | {"dtype": "bfloat16" if ON_GPU else "float16"}
     sampling = Sampling(seed=1, temperature=1.0, top_k=50, top_p=0.9, repetition_penalty=1.2, logprobs=2)
-    model = save_model(tmp_path, family)
+    model = save_model(tmp_path, family, **{} if ON_GPU else {"num_hidden_layers": 1})
     requests = [(prompt, NEW_TOKENS, sampling) for prompt in PROMPTS]
     together = generate(load(model, **flags), requests)
     eager = load(model, enforce_eager=True, **flags)

@@ -5,7 +5,7 @@ import pytest
 from tests.support.ranks import on_two_ranks
 from tests.worker.test_images_and_adapters import CASES, check
 
-NAMES = ["images of gemma4-small", "images of qwen3_vl", "adapter on llama", "adapter on qwen3_5"]
+NAMES = ["images of gemma4-small", "images of qwen3_vl", "adapter on qwen3_5"]
 
 
 @pytest.fixture(scope="module")

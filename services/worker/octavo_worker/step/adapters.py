@@ -92,10 +92,10 @@ class AdapterInputs(StepPart):
         self._adapters.pop(row, None)
 
     def stage(self, step: Step, plan: StepPlan[Row]) -> None:
-        adapters = [self._adapters.get(row, 0) for row in plan.rows]
-        self._is_in_step = any(adapters)
+        self._is_in_step = not self._adapters.keys().isdisjoint(plan.rows)
         if not self._is_in_step:
             return
+        adapters = [self._adapters.get(row, 0) for row in plan.rows]
         for adapter in dict.fromkeys(filter(None, adapters)):
             if adapter not in self._lora_slots:
                 self._lora_slots[adapter] = self._install(adapter)
