@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from octavo_worker.checkpoint.matrices import MatrixLoader, Part
+from octavo_worker.checkpoint.matrices import MatrixLoader
+from octavo_worker.checkpoint.stored import Part
 from octavo_worker.kernels.interface import Kernels, Matrix, Routing, Term, Update
 from octavo_worker.kernels.transfers import upload
 
@@ -22,15 +24,29 @@ class Pair(NamedTuple):
     scale: float
 
 
-class _Site(NamedTuple):
-    """One product. If it fuses several stored layers, their ranks lie side by side."""
+@dataclass
+class LoraLayer:
+    """Every LoRA slot's matrices for one product. If it fuses several stored layers, their ranks lie side by side."""
 
+    kernels: Kernels
     parts: Sequence[Part]
     down: Matrix
     up: Matrix
+    current_routing: Callable[[], Routing | None]
+
+    @property
+    def is_in_use(self) -> bool:
+        return self.current_routing() is not None
+
+    def add(self, x: Tensor, out: Tensor) -> None:
+        """Adds each token's adapter's update to the product `out` of `x`. Outside `routed`, it calls no kernel."""
+        if routing := self.current_routing():
+            narrow = self.kernels.grouped_linear(x, self.down, routing, by_slot=False)
+            updates = self.kernels.grouped_linear(narrow, self.up, routing, by_slot=True)
+            self.kernels.add_and_norm(out, Update(terms=(Term(updates, routing),)), norms=[])
 
 
-# For each site that an adapter changes, by its index: the two matrices as this rank takes them.
+# For each layer that an adapter changes, by its index: the two matrices as this rank takes them.
 Arranged = dict[int, tuple[Tensor, Tensor]]
 
 
@@ -46,38 +62,23 @@ class AdapterBank:
         self._kernels = kernels
         self._matrices = matrices
         self._padded_rank = max_rank + -max_rank % _RANK_STEP
-        self._sites: list[_Site] = []
+        self._layers: list[LoraLayer] = []
         self._routing: Routing | None = None
 
-    @property
-    def is_in_use(self) -> bool:
-        """Whether the calls that are now made add the adapters' updates."""
-        return self._routing is not None
-
-    def beside(self, linear: Callable[[Tensor], Tensor], parts: Sequence[Part]) -> Callable[[Tensor], Tensor]:
-        """`linear` is the product of these parts. Outside `routed`, the result makes the very same calls."""
-        for part in parts:
-            self.shapes[part.stored.name] = part.outputs * (1 if part.stored.parity is None else 2), part.inputs
+    def beside(self, parts: Sequence[Part]) -> LoraLayer:
+        """Makes room beside the product of these parts."""
+        self.shapes |= {part.stored.name: (part.stored_outputs, part.inputs) for part in parts}
         ranks = self._padded_rank * len(_names_of(parts))
         inputs = len(range(parts[0].inputs)[parts[0].columns])
         outputs = sum(len(range(part.outputs)[part.rows]) for part in parts)
-        site = _Site(parts=parts, down=self._stack(ranks, inputs), up=self._stack(outputs, ranks))
-        self._sites.append(site)
-        kernels = self._kernels
-
-        def adapted(x: Tensor) -> Tensor:
-            out = linear(x)
-            if routing := self._routing:
-                narrow = kernels.grouped_linear(x, site.down, routing, by_slot=False)
-                slots = kernels.grouped_linear(narrow, site.up, routing, by_slot=True)
-                kernels.add_and_norm(out, Update(terms=(Term(slots, routing),)), norms=[])
-            return out
-
-        return adapted
+        down = self._stack(ranks, inputs)
+        up = self._stack(outputs, ranks)
+        self._layers.append(LoraLayer(self._kernels, parts, down, up, current_routing=lambda: self._routing))
+        return self._layers[-1]
 
     @contextmanager
     def routed(self, routing: Routing) -> Iterator[None]:
-        """Meanwhile each token takes the adapter in the slot that is its expert."""
+        """Meanwhile each token takes the adapter in the LoRA slot that is its expert."""
         self._routing = routing
         try:
             yield
@@ -87,15 +88,15 @@ class AdapterBank:
     def arrange(self, pairs: Mapping[str, Pair]) -> Arranged:
         """On the host, and on any thread."""
         return {
-            index: self._arrange_site(site, pairs)
-            for index, site in enumerate(self._sites)
-            if pairs.keys() & _names_of(site.parts)
+            index: self._arrange_layer(layer, pairs)
+            for index, layer in enumerate(self._layers)
+            if pairs.keys() & _names_of(layer.parts)
         }
 
     def install(self, slot: int, adapter: Arranged) -> None:
         """Within a step, so the host must not wait for the device."""
-        for index, site in enumerate(self._sites):
-            stacks = site.down, site.up
+        for index, layer in enumerate(self._layers):
+            stacks = layer.down, layer.up
             if index not in adapter:
                 for stack in stacks:
                     stack.data[slot].zero_()  # the same in any layout
@@ -108,13 +109,13 @@ class AdapterBank:
         zeros = torch.zeros(outputs, inputs, dtype=self._matrices.dtype)
         return self._matrices.stack(zeros.expand(self.num_slots, -1, -1))
 
-    def _arrange_site(self, site: _Site, pairs: Mapping[str, Pair]) -> tuple[Tensor, Tensor]:
+    def _arrange_layer(self, layer: LoraLayer, pairs: Mapping[str, Pair]) -> tuple[Tensor, Tensor]:
         dtype = self._matrices.dtype
-        down = torch.zeros(site.down.outputs, site.down.inputs, dtype=dtype)
-        up = torch.zeros(site.up.outputs, site.up.inputs, dtype=dtype)
-        names = _names_of(site.parts)
+        down = torch.zeros(layer.down.outputs, layer.down.inputs, dtype=dtype)
+        up = torch.zeros(layer.up.outputs, layer.up.inputs, dtype=dtype)
+        names = _names_of(layer.parts)
         first_row = 0
-        for part in site.parts:
+        for part in layer.parts:
             num_rows = len(range(part.outputs)[part.rows])
             if pair := pairs.get(part.stored.name):
                 first_rank = names.index(part.stored.name) * self._padded_rank

@@ -1,31 +1,23 @@
 """From a checkpoint's layers to the kernels' matrices, a few rows at a time so that loading needs little memory."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from octavo_runtime.errors import StartupError
-from octavo_worker.checkpoint.loader import Weights
+from octavo_worker.checkpoint.loader import Weights, find_experts
 from octavo_worker.checkpoint.quantization.formats import Quantization
 from octavo_worker.checkpoint.quantization.layout import CodedLayer, Grouping, Layout, stack_layouts
 from octavo_worker.checkpoint.sources import DenseLayer, Source, Sources, are_alike, kind_of
-from octavo_worker.checkpoint.stored import Stored
+from octavo_worker.checkpoint.stored import Part, Stored, StoredExperts, part_by_input, parts_by_output
 from octavo_worker.kernels.interface import Chunk, Code, Kernels, Matrix
+from octavo_worker.parallel.shard import Shard
 
 # Weights in a chunk. Rounding one stays in a CPU's cache, and on a GPU is worth its launches.
 _CHUNK = {"cpu": 1 << 18, "cuda": 1 << 24}
-
-
-class Part(NamedTuple):
-    """Some rows and columns of a stored layer."""
-
-    stored: Stored
-    outputs: int  # of the whole layer
-    inputs: int
-    rows: slice
-    columns: slice
 
 
 class _Piece(NamedTuple):
@@ -54,64 +46,57 @@ class MatrixLoader:
         self._router_sources = Sources(weights, quantization, dtype=router_dtype, device=kernels.device)
         self.dtype = dtype
         self.bytes = 0  # of all matrices so far
-        self.has_integer_codes = False  # likewise
+        self.has_integer_codes = False  # in any matrix so far
         self.has_wider_routers = False  # than `dtype`
 
     def linear(self, parts: Sequence[Part], with_bias: bool, may_round: bool = True) -> list[Matrix]:
         """One matrix with the rows of all parts, or one for each run of those that are stored alike."""
         pieces = self._open(parts, rounding=self._quantization.layers if may_round else None)
-        groups: list[list[_Piece]] = []
+        runs: list[list[_Piece]] = []
         for piece in pieces:
-            if groups and are_alike(groups[-1][0].source, piece.source):
-                groups[-1].append(piece)
+            if runs and are_alike(runs[-1][0].source, piece.source):
+                runs[-1].append(piece)
             else:
-                groups.append([piece])
+                runs.append([piece])
+        return [self._pack(run, bias=self._bias([part for part, _ in run]) if with_bias else None) for run in runs]
 
-        def bias(group: Sequence[_Piece]) -> Tensor | None:
-            return self.bias([piece.part for piece in group]) if with_bias else None
-
-        return [self._pack(group, bias=bias(group)) for group in groups]
-
-    def router(self, stored: Stored, outputs: int, inputs: int) -> Matrix:
+    def router(self, experts: StoredExperts, outputs: int, inputs: int) -> Matrix:
         """Whole and never quantized: it is small, and a slight error in it picks another expert."""
+        names = [f"{block}.{router}" for block in experts.blocks for router in experts.routers]
+        # Failing all, the usual name, for the error to give.
+        stored = Stored(next(filter(self._weights.has_layer, names), names[0]), bias=experts.router_bias)
         part = Part(stored, outputs=outputs, inputs=inputs, rows=slice(0, outputs), columns=slice(0, inputs))
         source = self._router_sources.open(stored, outputs, inputs, part.columns, rounding=None)
-        bias = self.bias([part]) if stored.bias else None
+        bias = self._bias([part]) if stored.bias else None
         if isinstance(source, DenseLayer) and source.dtype.itemsize > self.dtype.itemsize:
             self.has_wider_routers = True
             return self._counted(self._kernels.pack_float32_router(source.read(part.rows), bias))
         return self._pack(self._open([part], rounding=None), bias=bias)
 
-    def experts(self, experts: Sequence[Sequence[Part]], local: range) -> list[Matrix]:
-        """As `linear`, in stacks of the `local` experts. Every expert's tensors are checked, on every rank."""
-        # Sources are opened again when their turn comes: together they would hold a whole layer's files in memory.
-        kinds: list[str] = []
-        fused = True
-        for parts in experts:
-            pieces = self._open(parts, rounding=self._quantization.layers)
-            kinds = kinds or [kind_of(piece.source) for piece in pieces]
-            _check_kinds(pieces, kinds, first=experts[0])
-            fused = fused and _can_fuse(pieces)
-        ours = [experts[index] for index in local]
-        if fused:
-            return [self._pack_experts(ours)]
-        return [self._pack_experts([[part] for part in same_parts]) for same_parts in zip(*ours, strict=True)]
+    def experts(
+        self, stored: StoredExperts, count: int, hidden_size: int, width: int, local: range, of_width: Shard
+    ) -> tuple[list[Matrix], Matrix]:
+        """Stacks of the `local` ones: gates and up projections, in two if not stored alike, and down projections."""
+        mlps = find_experts(self._weights, stored, num_experts=count, hidden_size=hidden_size)
+        ups = [parts_by_output(mlp.up, hidden_size, counts=[width, width], unit=1, shard=of_width) for mlp in mlps]
+        downs = [[part_by_input(mlp.down, hidden_size, count=width, unit=1, shard=of_width)] for mlp in mlps]
+        has_bias = mlps[0].down.bias
+        up = self._stacks(ups, local, with_bias=has_bias)
+        (down,) = self._stacks(downs, local, with_bias=has_bias and of_width.rank == 0)  # the ranks add up
+        return up, down
 
-    def expanded(self, part: Part) -> Tensor:
-        """A small layer's weights as numbers, however they are stored."""
+    def derived_pair(self, part: Part, derive: Callable[[Tensor], tuple[Tensor, Tensor]]) -> tuple[Matrix, Matrix]:
+        """Two dense stacks that `derive` makes from a small layer's weights, however those are stored."""
         ((_, source),) = self._open([part], rounding=None)
-        if isinstance(source, CodedLayer):
-            return source.weights(part.rows).to(self.dtype)
-        return source.read(part.rows)
+        weights = source.weights(part.rows).to(self.dtype) if isinstance(source, CodedLayer) else source.read(part.rows)
+        first, second = derive(weights)
+        return self.stack(first), self.stack(second)
 
     def stack(self, weights: Tensor) -> Matrix:
         """Of dense matrices that a layer has made from stored ones."""
         count, outputs, inputs = weights.shape
         chunks = ([matrix] for matrix in weights)
         return self._counted(self._kernels.pack_experts(chunks, count=count, outputs=outputs, inputs=inputs))
-
-    def bias(self, parts: Sequence[Part]) -> Tensor:
-        return torch.cat([self._sources.bias(part.stored, part.outputs)[part.rows] for part in parts])
 
     def table(
         self, name: str, length: int, width: int, rows: slice, columns: slice | None = None, may_round: bool = True
@@ -134,6 +119,30 @@ class MatrixLoader:
             _Piece(part, self._sources.open(part.stored, part.outputs, part.inputs, part.columns, rounding))
             for part in parts
         ]
+
+    def _bias(self, parts: Sequence[Part]) -> Tensor:
+        return torch.cat([self._sources.bias(part.stored, part.outputs)[part.rows] for part in parts])
+
+    def _stacks(self, experts: Sequence[Sequence[Part]], local: range, with_bias: bool) -> list[Matrix]:
+        """Every expert's tensors are checked, on every rank."""
+        # Sources are opened again when their turn comes: together they would hold a whole layer's files in memory.
+        kinds: list[str] = []
+        fused = True
+        for parts in experts:
+            pieces = self._open(parts, rounding=self._quantization.layers)
+            kinds = kinds or [kind_of(piece.source) for piece in pieces]
+            _check_kinds(pieces, kinds, first=experts[0])
+            fused = fused and _can_fuse(pieces)
+        ours = [experts[index] for index in local]
+        if fused:
+            stacks = [self._pack_experts(ours)]
+        else:
+            stacks = [self._pack_experts([[part] for part in same_parts]) for same_parts in zip(*ours, strict=True)]
+        if not with_bias:
+            return stacks
+        biases = torch.stack(list(map(self._bias, ours))).chunk(len(stacks), dim=1)
+        place = self._kernels.place
+        return [replace(stack, bias=place(bias.contiguous())) for stack, bias in zip(stacks, biases, strict=True)]
 
     def _pack(self, pieces: Sequence[_Piece], bias: Tensor | None) -> Matrix:
         part, source = pieces[0]

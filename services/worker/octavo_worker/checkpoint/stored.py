@@ -1,7 +1,11 @@
-"""How a family says where its layers lie in a checkpoint."""
+"""Where a family's layers lie in a checkpoint, and which of their rows and columns a rank takes."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+from octavo_runtime.errors import StartupError
+from octavo_worker.parallel.shard import Shard
 
 
 class Stacked(NamedTuple):
@@ -25,6 +29,12 @@ class Stored:
     @property
     def bias_name(self) -> str:
         return f"{self.name}.bias" if self.weight_suffix else f"{self.name}_bias"
+
+
+@dataclass(frozen=True)
+class StoredAttention:
+    qkv: list[Stored]  # three layers, or one that holds queries, keys and values side by side
+    out: Stored
 
 
 @dataclass(frozen=True)
@@ -80,13 +90,12 @@ class StoredExperts:
     experts: tuple[ExpertNames, ...] = (ONE_BY_ONE, FUSED)
 
 
-class MtpNames(NamedTuple):
-    """Of what a multi-token prediction head has beside its layer."""
-
-    embedding_norm: str
-    hidden_norm: str
-    projection: str
-    norm: str
+def qkvo(name: str, qkv_bias: bool = False, out_bias: bool = False) -> StoredAttention:
+    """With Llama's names, which most families keep."""
+    return StoredAttention(
+        qkv=[Stored(f"{name}.{part}_proj", bias=qkv_bias) for part in "qkv"],
+        out=Stored(f"{name}.o_proj", bias=out_bias),
+    )
 
 
 def gated_mlp(name: str, bias: bool = False) -> StoredMlp:
@@ -95,3 +104,58 @@ def gated_mlp(name: str, bias: bool = False) -> StoredMlp:
         up=[Stored(f"{name}.gate_proj", bias=bias), Stored(f"{name}.up_proj", bias=bias)],
         down=Stored(f"{name}.down_proj", bias=bias),
     )
+
+
+class Part(NamedTuple):
+    """Some rows and columns of a stored layer."""
+
+    stored: Stored
+    outputs: int  # of the whole layer
+    inputs: int
+    rows: slice
+    columns: slice
+
+    @property
+    def stored_outputs(self) -> int:
+        """With the rows of the other parity too."""
+        return self.outputs if self.stored.parity is None else 2 * self.outputs
+
+
+def parts_by_output(
+    stored: Sequence[Stored], inputs: int, counts: Sequence[int], unit: int, shard: Shard
+) -> list[Part]:
+    """A shard's rows of several projections, each with `count` things of `unit` outputs, such as heads.
+
+    `stored` has a layer for each projection, or one that holds them all end to end.
+    """
+    is_fused = len(stored) == 1
+    parts = []
+    start = 0
+    for index, count in enumerate(counts):
+        share = shard.of(count, unit)
+        part = Part(
+            stored=stored[0 if is_fused else index],
+            outputs=(sum(counts) if is_fused else count) * unit,
+            inputs=inputs,
+            rows=slice(start + share.start, start + share.stop),
+            columns=slice(0, inputs),
+        )
+        parts.append(part)
+        start += count * unit if is_fused else 0
+    return parts
+
+
+def part_by_input(stored: Stored, outputs: int, count: int, unit: int, shard: Shard) -> Part:
+    """A shard's columns of a layer whose inputs are `count` things, each `unit` wide."""
+    if count < shard.size:  # ranks would share a column, and the sum would count it twice
+        raise StartupError(
+            f"{stored.name} has {count} input(s), too few for {shard.size} ranks: lower --tensor-parallel-size"
+        )
+    return Part(stored, outputs=outputs, inputs=count * unit, rows=slice(0, outputs), columns=shard.of(count, unit))
+
+
+def rows_of(stored: Stored, outputs: int, inputs: int, spans: Iterable[tuple[int, int]]) -> list[Part]:
+    """Each span is a first row and a count."""
+    return [
+        Part(stored, outputs, inputs, rows=slice(row, row + count), columns=slice(0, inputs)) for row, count in spans
+    ]

@@ -1,1 +1,1 @@
-"""What model files are wired from. Layers know the kernels and the checkpoint, so that models need not."""
+"""What families are built from. A layer reads its share of the weights as it is made, and then only calls kernels."""

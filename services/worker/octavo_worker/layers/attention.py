@@ -1,36 +1,77 @@
-from dataclasses import dataclass, field
+"""Grouped-query attention over the paged KV cache. Ranks divide its heads."""
+
+import math
+from collections.abc import Sequence
 
 from torch import Tensor
 
-from octavo_worker.kernels.interface import AttentionSpec, Batch, Kernels, KVCache
-from octavo_worker.layers.linear import Linear
+from octavo_worker.checkpoint.cache_scales import cache_scale
+from octavo_worker.checkpoint.stored import Part, StoredAttention, parts_by_output
+from octavo_worker.kernels.interface import AttentionSpec, Batch, HeadNorms, Heads
+from octavo_worker.layers.builder import LayerBuilder
+from octavo_worker.layers.decoder import Cache, PagedCache
+from octavo_worker.layers.linear import Linear, RowParallelLinear
+from octavo_worker.layers.rotary import QueryGrowth, Rope
+
+__all__ = ["Attention", "PagedCache", "paged_cache"]  # SHIM
 
 
-@dataclass(eq=False)
-class PagedCache:
-    """One layer's keys and values, as the KV pool needs to know them."""
-
-    page_size: int
-    window: int
-    tile_tokens: int
-    key_scale: float
-    value_scale: float
-    has_values: bool = True  # or else they are within the keys
-    pages: KVCache = field(init=False)  # given once the pool's size is known
-
-
-@dataclass
 class Attention:
-    kernels: Kernels
-    spec: AttentionSpec
-    qkv: Linear
-    out: Linear
-    cache: PagedCache
+    def __init__(
+        self,
+        builder: LayerBuilder,
+        stored: StoredAttention,
+        heads: Heads,  # of the whole model
+        *,
+        rope: Rope | None = None,
+        window: int = 0,  # the keys that a token sees; 0 is all
+        scale: float | None = None,  # by default, one over the square root of a head's size
+        norms: HeadNorms | None = None,
+        query_growth: QueryGrowth | None = None,
+        sinks: str | None = None,  # the name of their tensor
+        is_causal: bool = True,
+        borrowed_cache: PagedCache | None = None,  # an earlier layer's; this one then projects only queries
+        qkv_parts: Sequence[Part] | None = None,  # this rank's, if the stored layers hold other rows too
+    ) -> None:
+        shard = builder.shard
+        self.kernels = builder.kernels
+        self.spec = AttentionSpec(
+            heads=Heads(heads.query // shard.size, max(heads.key_value // shard.size, 1), heads.size),
+            scale=1 / math.sqrt(heads.size) if scale is None else scale,
+            window=window if window < builder.max_length else 0,
+            rotary=builder.rotary(rope, rope.turning_size(heads.size)) if rope else None,
+            query_factors=self.kernels.place(query_growth.factors(builder.max_length)) if query_growth else None,
+            norms=norms,
+            sinks=builder.for_our_heads(sinks, heads.query) if sinks else None,
+            borrows_cache=borrowed_cache is not None,
+            is_causal=is_causal,
+        )
+        counts = [heads.query] if borrowed_cache else [heads.query, heads.key_value, heads.key_value]
+        parts = qkv_parts or parts_by_output(stored.qkv, builder.hidden_size, counts, heads.size, shard)
+        self.qkv = Linear(builder, parts)
+        self.out = RowParallelLinear(builder, stored.out, count=heads.query, unit=heads.size)
+        self.cache = borrowed_cache or paged_cache(builder, self.spec, name=stored.out.name.rpartition(".")[0])
+        self.caches: list[Cache] = [] if borrowed_cache else [self.cache]
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.out(self.attend(x, batch))
+        return self.out(self.attend(self.qkv(x), batch))
 
-    def attend(self, x: Tensor, batch: Batch) -> Tensor:
-        qkv = self.qkv(x)
+    def attend(self, qkv: Tensor, batch: Batch) -> Tensor:
         self.kernels.rotate_and_cache(qkv, batch, self.spec, self.cache.pages)
         return self.kernels.attend(qkv, batch, self.spec, self.cache.pages)
+
+
+def paged_cache(builder: LayerBuilder, spec: AttentionSpec, name: str) -> PagedCache:
+    """`name` is the attention layer's, under which a checkpoint may have scales for an FP8 cache."""
+
+    def scale(part: str) -> float:
+        return cache_scale(builder.weights, name, part) if builder.fp8_cache else 1.0
+
+    return PagedCache(
+        page_size=builder.kernels.page_size(spec.heads),
+        window=spec.window,
+        tile_tokens=builder.kernels.tile_tokens(spec.heads),
+        key_scale=scale("k"),
+        value_scale=scale("k" if spec.heads.latent else "v"),
+        has_values=not spec.heads.latent,
+    )

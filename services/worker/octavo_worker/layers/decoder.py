@@ -1,16 +1,27 @@
-"""The pre-norm transformer that most families are. A family chooses the sublayers."""
+"""A model is an embedding, blocks that each update the residual stream, and a head."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from torch import Tensor
 
-from octavo_worker.kernels.interface import Batch, Term, Update
+from octavo_worker.kernels.interface import Batch, KVCache, Update
 from octavo_worker.kernels.recurrence import StateCache
-from octavo_worker.layers.attention import PagedCache
 from octavo_worker.layers.norm import Norm
+
+
+@dataclass(eq=False)
+class PagedCache:
+    """One layer's keys and values, as the KV pool needs to know them."""
+
+    page_size: int
+    window: int
+    tile_tokens: int
+    key_scale: float
+    value_scale: float
+    has_values: bool = True  # or else they are within the keys
+    pages: KVCache = field(init=False)  # given once the pool's size is known
 
 
 @dataclass(eq=False)
@@ -24,90 +35,93 @@ class RecurrentState:
 Cache = PagedCache | RecurrentState
 
 
-class Mixer(Protocol):
-    """Attention, a delta net, an MLP or experts: from normalized hidden states to an update of the residual stream."""
-
-    @property
-    def cache(self) -> Cache | None:
-        """What it keeps of earlier tokens."""
-
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor | Update: ...
-
-
 @dataclass
-class NormedMixer:
-    """One whose update is normalized before it is added."""
+class Stream:
+    """What passes from block to block. An update waits in it for the next norm, whose kernel also does the adding."""
 
-    mixer: Mixer
-    norm: Norm
+    residual: Tensor
+    others: list[Tensor] = field(default_factory=list)  # a family's own: more residuals, or inputs for later blocks
+    pending: Update | None = None
 
-    @property
-    def cache(self) -> Cache | None:
-        return self.mixer.cache
+    def add(self, update: Tensor | Update, norm: Norm | None = None, scale: float = 1.0) -> None:
+        """residual += scale * norm(update)"""
+        assert self.pending is None
+        self.pending = Update.of(update)._replace(norm=norm.weights if norm else None, scale=scale)
 
-    def __call__(self, x: Tensor, batch: Batch) -> Update:
-        update = Update.of(self.mixer(x, batch))
-        assert update.norm is None
-        return update._replace(norm=self.norm.weights)
-
-
-@dataclass
-class WithImagePlane:
-    """One whose update also carries a plane of the images' embeddings, if they have so many."""
-
-    mixer: Mixer
-    plane: int
-    cache = None
-
-    def __call__(self, x: Tensor, batch: Batch) -> Update:
-        update = Update.of(self.mixer(x, batch))
-        if batch.images and self.plane < len(batch.images.planes):
-            return update._replace(terms=(*update.terms, Term(batch.images.planes[self.plane])))
+    def take_pending(self) -> Update:
+        """For the caller to add to the residual."""
+        update = Update.of(self.pending)
+        self.pending = None
         return update
 
-
-class Sublayer(NamedTuple):
-    norm: Norm
-    mixer: Mixer
+    def normed(self, norm: Norm) -> Tensor:
+        return norm(self.residual, self.take_pending())
 
 
-class Model(ABC):
+class Block(Protocol):
+    """One layer of a model."""
+
+    caches: list[Cache]  # all that it keeps of earlier tokens
+
+    def __call__(self, stream: Stream, batch: Batch) -> Stream: ...
+
+
+class Mixer(Protocol):
+    """What lets a token see others, such as attention or a delta net."""
+
+    caches: list[Cache]
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor: ...
+
+
+FeedForward = Callable[[Tensor, Batch], Tensor | Update]  # an MLP, or experts
+
+
+@dataclass
+class PreNormBlock:
+    """The block of most families."""
+
+    attention_norm: Norm
+    attention: Mixer
+    mlp_norm: Norm
+    mlp: FeedForward
+    update_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        self.caches = self.attention.caches
+
+    def __call__(self, stream: Stream, batch: Batch) -> Stream:
+        stream.add(self.attention(stream.normed(self.attention_norm), batch), scale=self.update_scale)
+        stream.add(self.mlp(stream.normed(self.mlp_norm), batch), scale=self.update_scale)
+        return stream
+
+
+@dataclass
+class Model:
     """What a runner runs."""
 
+    embed: Callable[[Batch], Stream]
+    blocks: Sequence[Block]
+    norm: Norm | None  # None if each block ends in one
     head: Callable[[Tensor], Tensor]  # from hidden states to logits
 
     @property
-    @abstractmethod
-    def caches(self) -> list[Cache]: ...
+    def caches(self) -> list[Cache]:
+        return [cache for block in self.blocks for cache in block.caches]
 
     @property
     def tile_sizes(self) -> set[int]:
         """What a batch's `tiles` must hold."""
         return {cache.tile_tokens for cache in self.caches if isinstance(cache, PagedCache)}
 
-    @abstractmethod
     def __call__(self, batch: Batch) -> Tensor:
         """The final hidden state of every token."""
+        return self.run_blocks(self.embed(batch), batch)
+
+    def run_blocks(self, stream: Stream, batch: Batch) -> Tensor:
+        for block in self.blocks:
+            stream = block(stream, batch)
+        return stream.normed(self.norm) if self.norm else stream.residual
 
 
-@dataclass
-class Decoder(Model):
-    embed: Callable[[Batch], Tensor]
-    sublayers: list[Sublayer]
-    norm: Norm
-    head: Callable[[Tensor], Tensor]
-    update_scale: float = 1.0
-
-    @property
-    def caches(self) -> list[Cache]:
-        return [sublayer.mixer.cache for sublayer in self.sublayers if sublayer.mixer.cache]
-
-    def __call__(self, batch: Batch) -> Tensor:
-        return self.from_residual(self.embed(batch), batch)
-
-    def from_residual(self, residual: Tensor, batch: Batch) -> Tensor:
-        """Each update is added by the next norm, which does both in one pass."""
-        update = None
-        for norm, mixer in self.sublayers:
-            update = mixer(norm(residual, update, self.update_scale), batch)
-        return self.norm(residual, update, self.update_scale)
+Decoder = Model  # SHIM

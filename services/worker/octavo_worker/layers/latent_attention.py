@@ -5,90 +5,92 @@ for values comes after the attention.
 """
 
 from dataclasses import replace
+from functools import partial
 
 import torch
+from torch import Tensor
 
-from octavo_worker.checkpoint.stored import Stored
-from octavo_worker.kernels.interface import AttentionSpec, Heads, Matrix
-from octavo_worker.layers.attention import Attention
+from octavo_worker.checkpoint.stored import Part, Stored, parts_by_output, rows_of
+from octavo_worker.kernels.interface import AttentionSpec, Batch, Heads
+from octavo_worker.layers.attention import paged_cache
 from octavo_worker.layers.builder import LayerBuilder
-from octavo_worker.layers.linear import Linear, parts_by_output, rows_of
-from octavo_worker.models.latent import LatentAttention
+from octavo_worker.layers.decoder import Cache
+from octavo_worker.layers.linear import Linear, RowParallelLinear, replicated_linear
+from octavo_worker.layers.norm import rms_norm
+from octavo_worker.layers.rotary import Rope
 
 _MOST_HEADS_TOGETHER = 16  # that share one reading of the cache; their sums must fit a GPU's registers
 _EPSILON = 1e-6  # of the two inner norms, whatever the config says
 
 
-def latent_attention(layers: LayerBuilder, config: LatentAttention, name: str) -> Attention:
-    kernels = layers.kernels
-    count = config.num_attention_heads // layers.shard.size
-    heads = Heads(
-        query=count,
-        key_value=next(
-            groups for groups in range(1, count + 1) if count % groups == 0 and count // groups <= _MOST_HEADS_TOGETHER
-        ),
-        size=config.qk_rope_head_dim + config.kv_lora_rank,
-        latent=config.kv_lora_rank,
-    )
-    spec = AttentionSpec(
-        heads=heads, scale=config.attention_scale, rotary=layers.rotary(config.rope_parameters, config.qk_rope_head_dim)
-    )
-    queries = _queries(layers, config, name)
-    latent, rotary_key = _latent_and_rotary_key(layers, config, name)
-    for_keys, for_values = _head_matrices(layers, config, name)
-    stored_out = Stored(f"{name}.o_proj", bias=config.attention_bias)
-    out = layers.linears.row_parallel(stored_out, count=config.num_attention_heads, unit=config.v_head_dim)
-    return Attention(
-        kernels=kernels,
-        spec=spec,
-        qkv=lambda x: kernels.concatenate([kernels.linear_by_head(queries(x), for_keys), rotary_key(x), latent(x)]),
-        out=lambda attended: out(kernels.linear_by_head(attended, for_values)),
-        cache=layers.cache(spec, name),
-    )
+class LatentAttention:
+    def __init__(
+        self,
+        builder: LayerBuilder,
+        name: str,
+        *,
+        num_heads: int,
+        q_rank: int | None,  # None if the queries come straight from the hidden state
+        kv_rank: int,
+        nope_size: int,  # the dimensions of a query or a key that do not turn
+        rope_size: int,
+        value_size: int,
+        rope: Rope,
+        interleaved: bool,  # rope pairs neighbouring dimensions
+        scale: float,
+        bias: bool,
+    ) -> None:
+        hidden_size = builder.hidden_size
+        ours = num_heads // builder.shard.size
+        head_groups = next(n for n in range(1, ours + 1) if ours % n == 0 and ours // n <= _MOST_HEADS_TOGETHER)
+        heads = Heads(query=ours, key_value=head_groups, size=rope_size + kv_rank, latent=kv_rank)
+        self.kernels = builder.kernels
+        self.spec = AttentionSpec(heads=heads, scale=scale, rotary=builder.rotary(rope, rope_size))
+
+        def our_heads(part: str, inputs: int, size: int) -> list[Part]:
+            return parts_by_output([Stored(f"{name}.{part}")], inputs, [num_heads], size, builder.shard)
+
+        self.q_down = None
+        if q_rank:
+            self.q_down = replicated_linear(builder, Stored(f"{name}.q_a_proj", bias=bias), q_rank, hidden_size)
+            self.q_norm = rms_norm(builder, f"{name}.q_a_layernorm", _EPSILON, size=q_rank)
+        q_parts = our_heads("q_b_proj" if q_rank else "q_proj", q_rank or hidden_size, nope_size + rope_size)
+        self.q_proj = Linear(builder, q_parts)
+
+        kv_a = Stored(f"{name}.kv_a_proj_with_mqa", bias=bias)
+        self.kv_down = Linear(builder, rows_of(kv_a, kv_rank + rope_size, hidden_size, spans=[(0, kv_rank)]))
+        self.kv_norm = rms_norm(builder, f"{name}.kv_a_layernorm", _EPSILON, size=kv_rank)
+        # If interleaved, the even dimensions and then the odd ones, which is how the kernels pair them.
+        sources = [replace(kv_a, parity=0), replace(kv_a, parity=1)] if interleaved else [kv_a]
+        first, count = kv_rank // len(sources), rope_size // len(sources)
+        rope_parts = [part for each in sources for part in rows_of(each, first + count, hidden_size, [(first, count)])]
+        self.k_rope = Linear(builder, rope_parts)
+
+        (kv_b,) = our_heads("kv_b_proj", kv_rank, nope_size + value_size)
+        absorb = partial(_absorb, num_heads=ours, nope_size=nope_size, rope_size=rope_size, interleaved=interleaved)
+        self.w_uk, self.w_uv = builder.matrices.derived_pair(kv_b, absorb)
+        self.out = RowParallelLinear(builder, Stored(f"{name}.o_proj", bias=bias), count=num_heads, unit=value_size)
+        self.cache = paged_cache(builder, self.spec, name)
+        self.caches: list[Cache] = [self.cache]
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.out(self.kernels.linear_by_head(self._attend(self._qkv(x), batch), self.w_uv))
+
+    def _qkv(self, x: Tensor) -> Tensor:
+        q_input = self.q_norm(self.q_down(x)) if self.q_down else x
+        q = self.kernels.linear_by_head(self.q_proj(q_input), self.w_uk)
+        return self.kernels.concatenate([q, self.k_rope(x), self.kv_norm(self.kv_down(x))])
+
+    def _attend(self, qkv: Tensor, batch: Batch) -> Tensor:
+        self.kernels.rotate_and_cache(qkv, batch, self.spec, self.cache.pages)
+        return self.kernels.attend(qkv, batch, self.spec, self.cache.pages)
 
 
-def _queries(layers: LayerBuilder, config: LatentAttention, name: str) -> Linear:
-    def by_head(stored: Stored, inputs: int) -> Linear:
-        size = config.qk_nope_head_dim + config.qk_rope_head_dim
-        return layers.linears.of_parts(
-            parts_by_output([stored], inputs, [config.num_attention_heads], size, layers.shard)
-        )
-
-    rank = config.q_lora_rank
-    if rank is None:
-        return by_head(Stored(f"{name}.q_proj"), inputs=config.hidden_size)
-    down = layers.linears.replicated(Stored(f"{name}.q_a_proj", bias=config.attention_bias), rank, config.hidden_size)
-    norm = layers.norm_with(layers.vector(f"{name}.q_a_layernorm.weight", rank), _EPSILON)
-    up = by_head(Stored(f"{name}.q_b_proj"), inputs=rank)
-    return lambda x: up(norm(down(x)))
-
-
-def _latent_and_rotary_key(layers: LayerBuilder, config: LatentAttention, name: str) -> tuple[Linear, Linear]:
-    stored = Stored(f"{name}.kv_a_proj_with_mqa", bias=config.attention_bias)
-    rank = config.kv_lora_rank
-    size = config.qk_rope_head_dim
-    down = layers.linears.replicated(stored, outputs=rank + size, inputs=config.hidden_size, rows=slice(0, rank))
-    norm = layers.norm_with(layers.vector(f"{name}.kv_a_layernorm.weight", rank), _EPSILON)
-    if config.rope_interleave:  # the even dimensions and then the odd ones, which is how the kernels pair them
-        halves = [replace(stored, parity=parity) for parity in range(2)]
-        spans = [(rank // 2, size // 2)]
-        parts = [part for half in halves for part in rows_of(half, (rank + size) // 2, config.hidden_size, spans)]
-    else:
-        parts = rows_of(stored, rank + size, config.hidden_size, spans=[(rank, size)])
-    return lambda x: norm(down(x)), layers.linears.of_parts(parts)
-
-
-def _head_matrices(layers: LayerBuilder, config: LatentAttention, name: str) -> tuple[Matrix, Matrix]:
-    """The first also carries a query's rotary part to the front, in the order of the key's."""
-    plain = config.qk_nope_head_dim
-    turning = config.qk_rope_head_dim
-    size = plain + config.v_head_dim
-    (part,) = parts_by_output(
-        [Stored(f"{name}.kv_b_proj")], config.kv_lora_rank, [config.num_attention_heads], unit=size, shard=layers.shard
-    )
-    by_head = layers.matrices.expanded(part).unflatten(0, (-1, size))
-    order = [*range(0, turning, 2), *range(1, turning, 2)] if config.rope_interleave else list(range(turning))
-    for_keys = by_head.new_zeros(len(by_head), turning + config.kv_lora_rank, plain + turning)
-    for_keys[:, :turning, plain:] = torch.eye(turning)[order]
-    for_keys[:, turning:, :plain] = by_head[:, :plain].mT
-    return layers.matrices.stack(for_keys), layers.matrices.stack(by_head[:, plain:])
+def _absorb(kv_b: Tensor, num_heads: int, nope_size: int, rope_size: int, interleaved: bool) -> tuple[Tensor, Tensor]:
+    """Each head's matrix for keys, and for values. The first also carries a query's rotary part to the front."""
+    by_head = kv_b.unflatten(0, (num_heads, -1))
+    order = [*range(0, rope_size, 2), *range(1, rope_size, 2)] if interleaved else list(range(rope_size))
+    for_keys = by_head.new_zeros(num_heads, rope_size + kv_b.shape[1], nope_size + rope_size)
+    for_keys[:, :rope_size, nope_size:] = torch.eye(rope_size)[order]
+    for_keys[:, rope_size:, :nope_size] = by_head[:, :nope_size].mT
+    return for_keys, by_head[:, nope_size:]

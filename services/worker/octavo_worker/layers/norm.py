@@ -1,8 +1,12 @@
+"""RMSNorm and LayerNorm. Either also adds an update to what it normalizes, in the same kernel."""
+
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from octavo_worker.kernels.interface import Kernels, NormWeights, Update
+from octavo_worker.kernels.interface import HeadNorms, Kernels, NormWeights, Update
+from octavo_worker.layers.builder import LayerBuilder
 
 
 @dataclass
@@ -12,5 +16,30 @@ class Norm:
 
     def __call__(self, residual: Tensor, update: Tensor | Update | None = None, update_scale: float = 1.0) -> Tensor:
         """Adds the update to `residual` in place, and returns the sum normalized."""
-        (normed,) = self.kernels.add_and_norm(residual, Update.of(update)._replace(scale=update_scale), [self.weights])
+        if update_scale != 1:  # SHIM: the parameter and this branch
+            update = Update.of(update)._replace(scale=update_scale)
+        (normed,) = self.kernels.add_and_norm(residual, Update.of(update), [self.weights])
         return normed
+
+
+def norm_with(builder: LayerBuilder, scale: Tensor, epsilon: float, shift: Tensor | None = None) -> Norm:
+    place = builder.kernels.place
+    return Norm(builder.kernels, NormWeights(place(scale), None if shift is None else place(shift), epsilon))
+
+
+def rms_norm(builder: LayerBuilder, name: str, epsilon: float, offset: float = 0.0, size: int | None = None) -> Norm:
+    """It multiplies by `offset` plus its stored weight."""
+    return norm_with(builder, builder.vector(f"{name}.weight", size or builder.hidden_size) + offset, epsilon)
+
+
+def layer_norm(builder: LayerBuilder, name: str, epsilon: float) -> Norm:
+    shift = builder.vector(f"{name}.bias", builder.hidden_size)
+    return norm_with(builder, builder.vector(f"{name}.weight", builder.hidden_size), epsilon, shift=shift)
+
+
+def qk_norms(
+    builder: LayerBuilder, attention: str, head_size: int, epsilon: float, offset: float = 0.0, keys: str = "k_norm"
+) -> HeadNorms:
+    """RMSNorm over each query head and each key head of the layer named `attention`."""
+    scales = [builder.vector(f"{attention}.{part}.weight", head_size) + offset for part in ("q_norm", keys)]
+    return HeadNorms(scales=builder.kernels.place(torch.stack(scales)), epsilon=epsilon)

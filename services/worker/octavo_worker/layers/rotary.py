@@ -1,61 +1,145 @@
-"""The rotary table. A scaling slows each frequency by some share of its factor: all, none, or a blend between."""
+"""The rope types of config.json, and their tables.
+
+A scaling slows each frequency by some share of its factor: all, none, or a blend between. A field that is not declared
+here is refused, since any could change the angles.
+"""
 
 import math
+from typing import Literal, Self
 
 import torch
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
-from octavo_worker.models.rope import LinearRope, Llama3Rope, ProportionalRope, QueryGrowth, Rope, YarnRope
+
+class _Rope(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    rope_theta: float = Field(10000.0, gt=1)
+    partial_rotary_factor: float = Field(1.0, gt=0, le=1.0)
+
+    def turning_size(self, head_size: int) -> int:
+        """The dimensions that the table is for, which are a head's first."""
+        return int(head_size * self.partial_rotary_factor)
+
+    def context_length(self, declared: int) -> int:
+        """From max_position_embeddings, by vLLM's rules."""
+        return declared
+
+    def scaled(self, frequencies: Tensor) -> Tensor:
+        return frequencies
 
 
-def _llama3_share(rope: Llama3Rope, frequencies: Tensor) -> Tensor:
-    turns = rope.original_max_position_embeddings * frequencies / (2 * math.pi)
-    return ((rope.high_freq_factor - turns) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
+class PlainRope(_Rope):
+    rope_type: Literal["default"] = "default"
 
 
-def _yarn_share(rope: YarnRope, head_size: int) -> Tensor:
-    def pair_that_makes(turns: float) -> float:
-        """In the original context."""
-        return head_size / 2 * math.log(rope.original_max_position_embeddings / (2 * math.pi * turns), rope.rope_theta)
+class LinearRope(_Rope):
+    rope_type: Literal["linear"]
+    factor: PositiveFloat
 
-    first = pair_that_makes(rope.beta_fast)
-    last = pair_that_makes(rope.beta_slow)
-    if rope.truncate:
-        first = math.floor(first)
-        last = math.ceil(last)
-    first = max(first, 0)
-    last = min(last, head_size - 1)
-    return ((torch.arange(head_size // 2) - first) / (last - first or 0.001)).clamp(0, 1)
+    def context_length(self, declared: int) -> int:
+        return int(declared * self.factor)
+
+    def scaled(self, frequencies: Tensor) -> Tensor:
+        return frequencies / self.factor
 
 
-def _yarn_amplitude(rope: YarnRope) -> float:
-    def amplitude(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(rope.factor, 1))
+class Llama3Rope(_Rope):
+    rope_type: Literal["llama3"]
+    factor: PositiveFloat
+    low_freq_factor: PositiveFloat
+    high_freq_factor: PositiveFloat
+    original_max_position_embeddings: PositiveInt
 
-    if rope.attention_factor is not None:
-        return rope.attention_factor
-    return (
-        amplitude(rope.mscale) / amplitude(rope.mscale_all_dim) if rope.mscale and rope.mscale_all_dim else amplitude(1)
-    )
+    def scaled(self, frequencies: Tensor) -> Tensor:
+        turns = self.original_max_position_embeddings * frequencies / (2 * math.pi)
+        share = ((self.high_freq_factor - turns) / (self.high_freq_factor - self.low_freq_factor)).clamp(0, 1)
+        return frequencies / self.factor * share + frequencies * (1 - share)
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise ValueError("high_freq_factor must be above low_freq_factor")
+        return self
+
+
+class YarnRope(_Rope):
+    rope_type: Literal["yarn"]
+    factor: PositiveFloat
+    original_max_position_embeddings: PositiveInt
+    attention_factor: PositiveFloat | None = None
+    beta_fast: PositiveFloat = 32
+    beta_slow: PositiveFloat = 1
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool = True
+    finetuned: bool = False  # only a note
+
+    def context_length(self, declared: int) -> int:
+        return max(declared, int(self.original_max_position_embeddings * self.factor))
+
+    def scaled(self, frequencies: Tensor) -> Tensor:
+        pairs = len(frequencies)
+        # The pairs that make so many turns in the original context.
+        first, last = (
+            pairs * math.log(self.original_max_position_embeddings / (2 * math.pi * turns), self.rope_theta)
+            for turns in (self.beta_fast, self.beta_slow)
+        )
+        if self.truncate:
+            first = math.floor(first)
+            last = math.ceil(last)
+        first = max(first, 0)
+        last = min(last, 2 * pairs - 1)
+        share = ((torch.arange(pairs) - first) / (last - first or 0.001)).clamp(0, 1)
+        return frequencies / self.factor * share + frequencies * (1 - share)
+
+    def gain(self, mscale: float) -> float:
+        return 1 + 0.1 * mscale * math.log(max(self.factor, 1))
+
+    @property
+    def amplitude(self) -> float:
+        if self.attention_factor is not None:
+            return self.attention_factor
+        if self.mscale and self.mscale_all_dim:
+            return self.gain(self.mscale) / self.gain(self.mscale_all_dim)
+        return self.gain(1)
+
+
+class ProportionalRope(_Rope):
+    """A whole head's frequencies, of which only the highest turn."""
+
+    rope_type: Literal["proportional"]
+    factor: PositiveFloat = 1.0
+
+    def turning_size(self, head_size: int) -> int:
+        return head_size
+
+    def scaled(self, frequencies: Tensor) -> Tensor:
+        frequencies = frequencies / self.factor
+        frequencies[int(self.partial_rotary_factor * len(frequencies)) :] = 0
+        return frequencies
+
+
+Rope = PlainRope | LinearRope | Llama3Rope | YarnRope | ProportionalRope
 
 
 def rotary_table(rope: Rope, head_size: int, length: int) -> Tensor:
     """[position, cosines then sines], in float32 throughout, as the models were trained."""
     frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
-    if isinstance(rope, LinearRope):
-        frequencies = frequencies / rope.factor
-    elif isinstance(rope, ProportionalRope):
-        frequencies = frequencies / rope.factor
-        frequencies[int(rope.partial_rotary_factor * head_size // 2) :] = 0
-    elif isinstance(rope, Llama3Rope | YarnRope):
-        share = _yarn_share(rope, head_size) if isinstance(rope, YarnRope) else _llama3_share(rope, frequencies)
-        frequencies = frequencies / rope.factor * share + frequencies * (1 - share)
-    angles = torch.outer(torch.arange(length, dtype=torch.float32), frequencies)
+    angles = torch.outer(torch.arange(length, dtype=torch.float32), rope.scaled(frequencies))
     table = torch.cat([angles.cos(), angles.sin()], dim=1)
-    return table.mul_(_yarn_amplitude(rope)) if isinstance(rope, YarnRope) else table
+    return table.mul_(rope.amplitude) if isinstance(rope, YarnRope) else table
 
 
-def query_factors(growth: QueryGrowth, length: int) -> Tensor:
-    """For each position."""
-    contexts = torch.arange(length) // growth.original_max_position_embeddings
-    return 1 + growth.llama_4_scaling_beta * torch.log1p(contexts)
+class QueryGrowth(BaseModel):
+    """Queries are multiplied by 1 + beta * ln(1 + the whole original contexts before their position)."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    llama_4_scaling_beta: float
+    original_max_position_embeddings: PositiveInt
+
+    def factors(self, length: int) -> Tensor:
+        contexts = torch.arange(length) // self.original_max_position_embeddings
+        return 1 + self.llama_4_scaling_beta * torch.log1p(contexts)

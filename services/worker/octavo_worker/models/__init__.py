@@ -1,4 +1,1 @@
-"""Model families. Each is one file: its config.json, its size, and the names of its layers' tensors.
-
-Nothing here imports torch or transformers, so that a model that we cannot run is refused at once.
-"""
+"""Model families. Each is one file: the fields of its config.json, and how its model is built from layers."""

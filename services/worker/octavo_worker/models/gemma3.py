@@ -1,31 +1,56 @@
-"""Gemma 3: a norm after each sublayer as well as before it, and local layers with a window and a rope of their own."""
-
-from __future__ import annotations
+"""Gemma 3: a norm after attention and the MLP as well as before, and local layers with their own window and rope."""
 
 import math
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from octavo_worker.checkpoint.stored import gated_mlp
-from octavo_worker.models.nested import NestedText, VisionWiring
-from octavo_worker.models.rope import Rope, gather_gemma_ropes
-from octavo_worker.models.windows import WindowedLlama
+from octavo_worker.checkpoint.stored import gated_mlp, qkvo
+from octavo_worker.kernels.interface import Batch
+from octavo_worker.layers.attention import Attention
+from octavo_worker.layers.builder import LayerBuilder
+from octavo_worker.layers.decoder import Model, Stream
+from octavo_worker.layers.feed_forward import Mlp
+from octavo_worker.layers.norm import qk_norms
+from octavo_worker.layers.rotary import Rope
+from octavo_worker.layers.vocabulary import embedding_and_head
+from octavo_worker.models.base import LayerTypes, VisionWiring, is_sliding
+from octavo_worker.models.llama import Llama
+from octavo_worker.models.rope import gather_gemma_ropes
 
-if TYPE_CHECKING:
-    from octavo_worker.kernels.interface import HeadNorms
-    from octavo_worker.layers.catalog import LayerCatalog
-    from octavo_worker.layers.decoder import Decoder, Mixer, Sublayer
-    from octavo_worker.layers.norm import Norm
 
-_NORM_OFFSET = 1.0  # its norms multiply by 1 + weight
+class _SandwichBlock:
+    def __init__(self, builder: LayerBuilder, config: "Gemma3Text", index: int) -> None:
+        name = f"layers.{index}"
+        self.before_attention = config.norm(builder, f"{name}.input_layernorm")
+        self.attention = Attention(
+            builder,
+            qkvo(f"{name}.self_attn", qkv_bias=config.attention_bias, out_bias=config.attention_bias),
+            config.heads,
+            rope=config.local_rope if config.slides(index) else config.rope_parameters,
+            window=config.window(index),
+            scale=1 / math.sqrt(config.query_pre_attn_scalar),
+            norms=qk_norms(builder, f"{name}.self_attn", config.heads.size, config.rms_norm_eps, config.norm_offset),
+            is_causal=not config.image_tokens_see_ahead,
+        )
+        self.after_attention = config.norm(builder, f"{name}.post_attention_layernorm")
+        self.before_mlp = config.norm(builder, f"{name}.pre_feedforward_layernorm")
+        self.mlp = Mlp(builder, gated_mlp(f"{name}.mlp"), config.intermediate_size, activation="gelu_tanh")
+        self.after_mlp = config.norm(builder, f"{name}.post_feedforward_layernorm")
+        self.caches = self.attention.caches
+
+    def __call__(self, stream: Stream, batch: Batch) -> Stream:
+        stream.add(self.attention(stream.normed(self.before_attention), batch), norm=self.after_attention)
+        stream.add(self.mlp(stream.normed(self.before_mlp), batch), norm=self.after_mlp)
+        return stream
 
 
-class Gemma3Text(WindowedLlama):
+class Gemma3Text(Llama):
     architecture = "Gemma3ForCausalLM"
     model_type = "gemma3_text"
     overflows_float16 = True
-    rope_keys = (*WindowedLlama.rope_keys, "rope_local_base_freq")
+    rope_keys = (*Llama.rope_keys, "rope_local_base_freq")
+    norm_offset = 1.0
 
     # Published configs leave out whatever is at its default.
     vocab_size: PositiveInt = 262208
@@ -39,76 +64,44 @@ class Gemma3Text(WindowedLlama):
     tie_word_embeddings: bool = True
     hidden_activation: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
     hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"  # type: ignore[assignment]
+    mlp_bias: Literal[False] = False
     query_pre_attn_scalar: PositiveFloat = 256
+    sliding_window: NonNegativeInt | None = 4096
+    layer_types: LayerTypes = None
     sliding_window_pattern: PositiveInt = 6  # every so many layers are global
     local_rope: Rope = Field(discriminator="rope_type")
     attn_logit_softcapping: None = None
     final_logit_softcapping: None = None
     use_bidirectional_attention: Literal[False] | None = False
 
+    def build(self, builder: LayerBuilder) -> Model:
+        blocks = [_SandwichBlock(builder, self, index) for index in range(self.num_hidden_layers)]
+        scale = builder.rounded(math.sqrt(self.hidden_size))
+        embed, head = embedding_and_head(builder, self.vocab_size, self.tie_word_embeddings, embedding_scale=scale)
+        return Model(embed, blocks, self.norm(builder, "norm"), head)
+
+    def slides(self, index: int) -> bool:
+        return is_sliding(self.layer_types, index, by_default=(index + 1) % self.sliding_window_pattern != 0)
+
+    def window(self, index: int) -> int:
+        return (self.sliding_window or 0) if self.slides(index) else 0
+
     @property
     def context_length(self) -> int:
         """Its config gives the length with the rope's scaling already."""
         return self.max_position_embeddings
 
-    @property
-    def attention_scale(self) -> float:
-        return 1 / math.sqrt(self.query_pre_attn_scalar)
-
-    def build(self, layers: LayerCatalog) -> Decoder:
-        return layers.decoder(
-            sublayers=self.sublayers(layers),
-            norm=self._norm(layers, "norm"),
-            tokens="embed_tokens",
-            head="lm_head",
-            embedding_scale=layers.rounded(math.sqrt(self.hidden_size)),
-        )
-
-    def sublayers(self, layers: LayerCatalog) -> list[Sublayer]:
-        def between_norms(index: int, before: str, mixer: Mixer, after: str) -> Sublayer:
-            normed = layers.then_norm(mixer, self._norm(layers, f"layers.{index}.{after}_layernorm"))
-            return layers.sublayer(self._norm(layers, f"layers.{index}.{before}_layernorm"), normed)
-
-        sublayers = []
-        for index in range(self.num_hidden_layers):
-            attention = self.attention(layers, index)
-            sublayers.append(between_norms(index, before="input", mixer=attention, after="post_attention"))
-            mlp = self.feed_forward(layers, index)
-            sublayers.append(between_norms(index, before="pre_feedforward", mixer=mlp, after="post_feedforward"))
-        return sublayers
-
-    def slides_by_default(self, index: int) -> bool:
-        return (index + 1) % self.sliding_window_pattern != 0
-
-    def rope(self, index: int) -> Rope:
-        return self.local_rope if self.slides(index) else self.rope_parameters
-
-    def head_norms(self, layers: LayerCatalog, name: str) -> HeadNorms:
-        return layers.head_norms(
-            queries=f"{name}.q_norm",
-            keys=f"{name}.k_norm",
-            head_size=self.head_size,
-            epsilon=self.rms_norm_eps,
-            offset=_NORM_OFFSET,
-        )
-
-    def feed_forward(self, layers: LayerCatalog, index: int) -> Mixer:
-        stored = gated_mlp(f"layers.{index}.mlp")
-        return layers.mlp(stored, width=self.intermediate_size, activation="gelu_tanh", gated=True)
-
-    def _norm(self, layers: LayerCatalog, name: str) -> Norm:
-        return layers.norm(name, self.rms_norm_eps, offset=_NORM_OFFSET)
-
     @classmethod
-    def read_ropes(cls, fields: dict[str, Any]) -> dict[str, object]:
-        return gather_gemma_ropes(fields, max_positions=cls.declared_positions(fields))
+    def read_ropes(cls, fields: dict[str, Any], max_positions: object) -> dict[str, object]:
+        return gather_gemma_ropes(fields, max_positions)
 
 
-class Gemma3(Gemma3Text, NestedText):
+class Gemma3(Gemma3Text):
     architecture = "Gemma3ForConditionalGeneration"
     model_type = "gemma3"
     text_model_type = Gemma3Text.model_type
     vision = VisionWiring(modules=("vision_tower", "multi_modal_projector"))
 
-    def sees_ahead(self, has_window: bool) -> bool:
+    @property
+    def image_tokens_see_ahead(self) -> bool:
         return True

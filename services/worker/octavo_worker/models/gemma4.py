@@ -1,9 +1,8 @@
 """Gemma 4: global layers with heads of their own, and by size experts, embeddings for each layer or shared KV."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, Any, Literal, Self
+from dataclasses import dataclass
+from typing import Any, Literal, Self
 
 from pydantic import (
     AliasChoices,
@@ -15,20 +14,29 @@ from pydantic import (
     PositiveInt,
     model_validator,
 )
+from torch import Tensor
 
-from octavo_worker.checkpoint.stored import FUSED, ONE_BY_ONE, Stored, StoredExperts, gated_mlp
-from octavo_worker.models.base import ModelConfig
-from octavo_worker.models.nested import NestedText, VisionWiring
-from octavo_worker.models.rope import Rope, gather_gemma_ropes
+from octavo_worker.checkpoint.stored import (
+    FUSED,
+    ONE_BY_ONE,
+    Stored,
+    StoredAttention,
+    StoredExperts,
+    gated_mlp,
+    rows_of,
+)
+from octavo_worker.kernels.interface import Batch, Heads, Term, Update
+from octavo_worker.layers.attention import Attention
+from octavo_worker.layers.builder import LayerBuilder
+from octavo_worker.layers.decoder import Model, PagedCache, Stream
+from octavo_worker.layers.feed_forward import Experts, Mlp
+from octavo_worker.layers.linear import Linear, replicated_linear
+from octavo_worker.layers.norm import Norm, norm_with, qk_norms, rms_norm
+from octavo_worker.layers.rotary import Rope
+from octavo_worker.layers.vocabulary import Embedding, embedding_and_head
+from octavo_worker.models.base import LayerTypes, ModelConfig, VisionWiring, is_sliding
+from octavo_worker.models.rope import gather_gemma_ropes
 
-if TYPE_CHECKING:
-    from octavo_worker.layers import gemma4
-    from octavo_worker.layers.attention import Attention
-    from octavo_worker.layers.catalog import LayerCatalog
-    from octavo_worker.layers.decoder import Model
-    from octavo_worker.layers.vocabulary import Embedding
-
-_LayerType = Literal["full_attention", "sliding_attention"]
 _GLOBAL_EVERY = 6  # layers, without `layer_types`
 _DEFAULT_ROPES = {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}}
 
@@ -62,7 +70,7 @@ class Gemma4Text(ModelConfig):
     use_double_wide_mlp: bool = False  # in the layers that share KV
 
     sliding_window: PositiveInt = 512
-    layer_types: list[_LayerType] | None = None
+    layer_types: LayerTypes = None
     rope_parameters: Rope = Field(discriminator="rope_type")  # of the global layers
     local_rope: Rope = Field(discriminator="rope_type")
     # The global layers' heads. Newer releases of transformers write them for each layer.
@@ -82,37 +90,43 @@ class Gemma4Text(ModelConfig):
         None, validation_alias=AliasChoices("moe_intermediate_size", "expert_intermediate_size")
     )
 
-    # Shapes
+    def build(self, builder: LayerBuilder) -> Model:
+        indices = range(self.num_hidden_layers)
+        per_layer = [_LayerEmbedding(builder, self, index) for index in indices if self.hidden_size_per_layer_input]
+        blocks = []
+        caches: dict[bool, PagedCache] = {}  # of the last local layer and the last global one
+        for index in indices:
+            borrowed = caches[self.slides(index)] if self.shares_kv(index) else None
+            blocks.append(_Block(builder, self, index, borrowed))
+            caches[self.slides(index)] = blocks[-1].attention.cache
+        embed, head = embedding_and_head(
+            builder,
+            self.vocab_size,
+            self.tie_word_embeddings,
+            embedding_scale=builder.rounded(math.sqrt(self.hidden_size)),
+            logit_cap=self.final_logit_softcapping,
+        )
+        return Model(_Embeddings(embed, per_layer), blocks, rms_norm(builder, "norm", self.rms_norm_eps), head)
 
     def slides(self, index: int) -> bool:
         if index == self.num_hidden_layers - 1:  # transformers makes the last one global, whatever the config says
             return False
-        return self.layer_types[index] == "sliding_attention" if self.layer_types else (index + 1) % _GLOBAL_EVERY != 0
+        return is_sliding(self.layer_types, index, by_default=(index + 1) % _GLOBAL_EVERY != 0)
 
     def window(self, index: int) -> int:
         return self.sliding_window if self.slides(index) else 0
 
-    def heads(self, index: int) -> tuple[int, int]:
-        """A layer's KV heads, and their size."""
+    def layer_heads(self, index: int) -> Heads:
         own = _LayerHeads()
         if self.per_layer_config is not None:
             own = self.per_layer_config.get(index, own)
         elif not self.slides(index):
             count = self.num_global_key_value_heads if self.attention_k_eq_v else None
             own = _LayerHeads(head_dim=self.global_head_dim, num_key_value_heads=count)
-        return own.num_key_value_heads or self.kv_heads, own.head_dim or self.head_size
+        return Heads(self.heads.query, own.num_key_value_heads or self.heads.key_value, own.head_dim or self.heads.size)
 
     def shares_kv(self, index: int) -> bool:
         return index >= self.num_hidden_layers - self.num_kv_shared_layers
-
-    def projections(self, index: int) -> str:
-        """The stored layers that give its queries, keys and values."""
-        if self.shares_kv(index):
-            return "q"
-        return "qkk" if self.attention_k_eq_v and not self.slides(index) else "qkv"
-
-    def mlp_width(self, index: int) -> int:
-        return self.intermediate_size * (2 if self.use_double_wide_mlp and self.shares_kv(index) else 1)
 
     @property
     def spare_tensors(self) -> tuple[str, ...]:
@@ -121,148 +135,12 @@ class Gemma4Text(ModelConfig):
         return tuple(f"layers.{index}.self_attn.{part}." for index in sharing for part in parts)
 
     @property
-    def kv_head_counts(self) -> set[int]:
-        return {self.heads(index)[0] for index in range(self.num_hidden_layers)}
+    def head_counts(self) -> tuple[set[int], set[int]]:
+        return {self.heads.query}, {self.layer_heads(index).key_value for index in range(self.num_hidden_layers)}
 
     @property
     def expert_count(self) -> int:
         return (self.num_experts or 0) if self.enable_moe_block else 0
-
-    @property
-    def attention_parameters(self) -> int:
-        def outputs(index: int) -> int:
-            kv_heads, size = self.heads(index)
-            num_kv_projections = len(set(self.projections(index))) - 1
-            return size * (2 * self.num_attention_heads + num_kv_projections * kv_heads)
-
-        return self.hidden_size * sum(map(outputs, range(self.num_hidden_layers)))
-
-    @property
-    def feed_forward_parameters(self) -> int:
-        beside_mlp = self.expert_count * (self.moe_intermediate_size or 0) + self.hidden_size_per_layer_input
-        return sum(3 * self.hidden_size * (self.mlp_width(i) + beside_mlp) for i in range(self.num_hidden_layers))
-
-    @property
-    def table_parameters(self) -> int:
-        per_layer = self.vocab_size_per_layer_input * self.hidden_size_per_layer_input
-        return super().table_parameters + self.num_hidden_layers * per_layer
-
-    # Building
-
-    def build(self, layers: LayerCatalog) -> Model:
-        tables = self._layer_tables(layers)
-        latest: dict[bool, Attention] = {}  # the last layer of each type that has its own keys and values
-        built = []
-        for index in range(self.num_hidden_layers):
-            name = f"layers.{index}"
-            if self.shares_kv(index):
-                attention = self._attention(layers, index, lender=latest[self.slides(index)])
-            else:
-                attention = latest[self.slides(index)] = self._attention(layers, index, lender=None)
-            layer = layers.Gemma4Layer(
-                kernels=layers.kernels,
-                before_attention=layers.norm(f"{name}.input_layernorm", self.rms_norm_eps),
-                attention=attention,
-                after_attention=layers.norm(f"{name}.post_attention_layernorm", self.rms_norm_eps),
-                before_mlp=layers.norm(f"{name}.pre_feedforward_layernorm", self.rms_norm_eps),
-                mlp=layers.mlp(
-                    gated_mlp(f"{name}.mlp"), width=self.mlp_width(index), activation="gelu_tanh", gated=True
-                ),
-                experts=self._experts(layers, name) if self.enable_moe_block else None,
-                after_mlp=layers.norm(f"{name}.post_feedforward_layernorm", self.rms_norm_eps),
-                embedding=self._embedding(layers, index, embed=tables[index]) if tables else None,
-                scalar=layers.vector(f"{name}.layer_scalar", 1).item(),
-            )
-            built.append(layer)
-        vocabulary = layers.vocabulary(
-            tokens="embed_tokens",
-            head="lm_head",
-            embedding_scale=layers.rounded(math.sqrt(self.hidden_size)),
-            logit_cap=self.final_logit_softcapping,
-        )
-        return layers.Gemma4Decoder(
-            embed=vocabulary.embed, layers=built, norm=layers.norm("norm", self.rms_norm_eps), head=vocabulary.logits
-        )
-
-    def _attention(self, layers: LayerCatalog, index: int, lender: Attention | None) -> Attention:
-        name = f"layers.{index}.self_attn"
-        kv_heads, head_size = self.heads(index)
-        norms = layers.head_norms(
-            queries=f"{name}.q_norm",
-            keys=f"{name}.q_norm" if lender else f"{name}.k_norm",
-            head_size=head_size,
-            epsilon=self.rms_norm_eps,
-        )
-        return layers.attention(
-            qkv=[Stored(f"{name}.{part}_proj", bias=self.attention_bias) for part in self.projections(index)],
-            out=Stored(f"{name}.o_proj", bias=self.attention_bias),
-            query_heads=self.num_attention_heads,
-            kv_heads=kv_heads,
-            head_size=head_size,
-            scale=1.0,
-            window=self.window(index),
-            rope=self.local_rope if self.slides(index) else self.rope_parameters,
-            norms=norms._replace(on_values=True),
-            lender=lender,
-        )
-
-    def _experts(self, layers: LayerCatalog, name: str) -> gemma4.ExpertsBesideMlp:
-        assert self.top_k_experts and self.moe_intermediate_size
-        router_scale = layers.vector(f"{name}.router.scale", self.hidden_size) / math.sqrt(self.hidden_size)
-        return layers.ExpertsBesideMlp(
-            mlp_norm=layers.norm(f"{name}.post_feedforward_layernorm_1", self.rms_norm_eps),
-            router_norm=layers.norm_with(router_scale, self.rms_norm_eps),
-            input_norm=layers.norm(f"{name}.pre_feedforward_layernorm_2", self.rms_norm_eps),
-            experts=layers.experts(
-                StoredExperts(blocks=(name,), routers=("router.proj",), experts=(FUSED, ONE_BY_ONE)),
-                num_experts=self.expert_count,
-                top_k=self.top_k_experts,
-                renormalize=True,
-                width=self.moe_intermediate_size,
-                activation="gelu_tanh",
-                scales=layers.vector(f"{name}.router.per_expert_scale", self.expert_count),
-            ),
-            output_norm=layers.norm(f"{name}.post_feedforward_layernorm_2", self.rms_norm_eps),
-        )
-
-    def _layer_tables(self, layers: LayerCatalog) -> list[Embedding]:
-        width = self.hidden_size_per_layer_input
-        if not width:
-            return []
-        return layers.embeddings(
-            "embed_tokens_per_layer",
-            length=self.vocab_size_per_layer_input,
-            count=self.num_hidden_layers,
-            width=width,
-            scale=layers.rounded(math.sqrt(width)),
-        )
-
-    def _embedding(self, layers: LayerCatalog, index: int, embed: Embedding) -> gemma4.LayerEmbedding:
-        name = f"layers.{index}"
-        width = self.hidden_size_per_layer_input
-        context = layers.linears.replicated(
-            Stored("per_layer_model_projection"),
-            outputs=self.num_hidden_layers * width,
-            inputs=self.hidden_size,
-            rows=slice(index * width, (index + 1) * width),
-        )
-        # The model divides the context by the root of the hidden size. Before a norm, that is a larger epsilon.
-        context_epsilon = self.rms_norm_eps * self.hidden_size
-        return layers.LayerEmbedding(
-            kernels=layers.kernels,
-            embed=embed,
-            context=context,
-            context_norm=layers.norm_with(layers.vector("per_layer_projection_norm.weight", width), context_epsilon),
-            gate=layers.linears.replicated(
-                Stored(f"{name}.per_layer_input_gate"), outputs=width, inputs=self.hidden_size
-            ),
-            out=layers.linears.replicated(
-                Stored(f"{name}.per_layer_projection"), outputs=self.hidden_size, inputs=width
-            ),
-            out_norm=layers.norm(f"{name}.post_per_layer_input_norm", self.rms_norm_eps),
-        )
-
-    # Checks
 
     @model_validator(mode="before")
     @classmethod
@@ -273,16 +151,15 @@ class Gemma4Text(ModelConfig):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
-            raise ValueError(f"layer_types has {len(self.layer_types)} entries for {self.num_hidden_layers} layers")
-        lent: dict[bool, tuple[int, int]] = {}
+        lent: dict[bool, Heads] = {}
         for index in range(self.num_hidden_layers):
-            kv_heads, size = self.heads(index)
-            if self.num_attention_heads % kv_heads or size % 2:
-                raise ValueError(f"layer {index} has {kv_heads} KV heads of {size}, which do not suit its query heads")
+            heads = self.layer_heads(index)
+            if heads.query % heads.key_value or heads.size % 2:
+                found = f"layer {index} has {heads.key_value} KV heads of {heads.size}"
+                raise ValueError(f"{found}, which do not suit its query heads")
             if not self.shares_kv(index):
-                lent[self.slides(index)] = kv_heads, size
-            elif lent.get(self.slides(index)) != (kv_heads, size):
+                lent[self.slides(index)] = heads
+            elif lent.get(self.slides(index)) != heads:
                 raise ValueError(
                     f"num_kv_shared_layers leaves layer {index} no earlier layer of its kind to share with"
                 )
@@ -295,11 +172,150 @@ class Gemma4Text(ModelConfig):
         return self
 
 
-class Gemma4(Gemma4Text, NestedText):
+class Gemma4(Gemma4Text):
     architecture = "Gemma4ForConditionalGeneration"
     model_type = "gemma4"
     text_model_type = Gemma4Text.model_type
     vision = VisionWiring(modules=("vision_tower", "embed_vision"), reads_as_padding=True)
 
-    def sees_ahead(self, has_window: bool) -> bool:
-        return has_window and self.use_bidirectional_attention == "vision"
+    @property
+    def image_tokens_see_ahead(self) -> bool:
+        return self.use_bidirectional_attention == "vision"
+
+
+class _Block:
+    def __init__(self, builder: LayerBuilder, config: Gemma4Text, index: int, borrowed: PagedCache | None) -> None:
+        name = f"layers.{index}"
+        epsilon = config.rms_norm_eps
+        width = config.intermediate_size * (2 if config.use_double_wide_mlp and borrowed else 1)
+        self.kernels = builder.kernels
+        self.before_attention = rms_norm(builder, f"{name}.input_layernorm", epsilon)
+        self.attention = _attention(builder, config, index, borrowed)
+        self.after_attention = rms_norm(builder, f"{name}.post_attention_layernorm", epsilon)
+        self.before_mlp = rms_norm(builder, f"{name}.pre_feedforward_layernorm", epsilon)
+        self.mlp = Mlp(builder, gated_mlp(f"{name}.mlp"), width, activation="gelu_tanh")
+        self.experts = _ExpertsBesideMlp(builder, config, name) if config.enable_moe_block else None
+        self.after_mlp = rms_norm(builder, f"{name}.post_feedforward_layernorm", epsilon)
+        self.layer_input = _LayerInput(builder, config, index) if config.hidden_size_per_layer_input else None
+        self.scalar = builder.vector(f"{name}.layer_scalar", 1).item()
+        self.caches = self.attention.caches
+
+    def __call__(self, stream: Stream, batch: Batch) -> Stream:
+        stream.add(self.attention(stream.normed(self.before_attention), batch), norm=self.after_attention)
+        if self.experts:
+            stream.add(self.experts(stream, self.before_mlp, self.mlp, batch), norm=self.after_mlp)
+        else:
+            stream.add(self.mlp(stream.normed(self.before_mlp), batch), norm=self.after_mlp)
+        if self.layer_input:
+            self.kernels.add_and_norm(stream.residual, stream.take_pending(), norms=[])
+            stream.add(self.layer_input(stream), norm=self.layer_input.norm)
+        stream.pending = stream.take_pending()._replace(stream_scale=self.scalar)
+        return stream
+
+
+def _attention(builder: LayerBuilder, config: Gemma4Text, index: int, borrowed: PagedCache | None) -> Attention:
+    name = f"layers.{index}.self_attn"
+    heads = config.layer_heads(index)
+    is_local = config.slides(index)
+    projections = "qkk" if config.attention_k_eq_v and not is_local else "qkv"
+    qkv = [Stored(f"{name}.{part}_proj", bias=config.attention_bias) for part in ("q" if borrowed else projections)]
+    norms = qk_norms(builder, name, heads.size, config.rms_norm_eps, keys="q_norm" if borrowed else "k_norm")
+    return Attention(
+        builder,
+        StoredAttention(qkv, out=Stored(f"{name}.o_proj", bias=config.attention_bias)),
+        heads,
+        rope=config.local_rope if is_local else config.rope_parameters,
+        window=config.window(index),
+        scale=1.0,
+        norms=norms._replace(on_values=True),
+        is_causal=not (is_local and config.image_tokens_see_ahead),
+        borrowed_cache=borrowed,
+    )
+
+
+class _ExpertsBesideMlp:
+    """The MLP, the experts and their router each normalize the residual stream in their own way."""
+
+    def __init__(self, builder: LayerBuilder, config: Gemma4Text, name: str) -> None:
+        assert config.top_k_experts and config.moe_intermediate_size
+        epsilon = config.rms_norm_eps
+        router_scale = builder.vector(f"{name}.router.scale", config.hidden_size) / math.sqrt(config.hidden_size)
+        self.kernels = builder.kernels
+        self.after_mlp = rms_norm(builder, f"{name}.post_feedforward_layernorm_1", epsilon)
+        self.before_router = norm_with(builder, router_scale, epsilon)
+        self.before_experts = rms_norm(builder, f"{name}.pre_feedforward_layernorm_2", epsilon)
+        self.experts = Experts(
+            builder,
+            StoredExperts(blocks=(name,), routers=("router.proj",), experts=(FUSED, ONE_BY_ONE)),
+            count=config.expert_count,
+            top_k=config.top_k_experts,
+            width=config.moe_intermediate_size,
+            activation="gelu_tanh",
+            scales=builder.vector(f"{name}.router.per_expert_scale", config.expert_count),
+        )
+        self.after_experts = rms_norm(builder, f"{name}.post_feedforward_layernorm_2", epsilon)
+
+    def __call__(self, stream: Stream, before_mlp: Norm, mlp: Mlp, batch: Batch) -> Update:
+        norms = [before_mlp.weights, self.before_router.weights, self.before_experts.weights]
+        for_mlp, for_router, for_experts = self.kernels.add_and_norm(stream.residual, stream.take_pending(), norms)
+        of_mlp = Term(mlp(for_mlp, batch), norm=self.after_mlp.weights)
+        (of_experts,) = self.experts(for_experts, batch, router_input=for_router).terms
+        return Update(terms=(of_experts._replace(norm=self.after_experts.weights), of_mlp))
+
+
+class _LayerEmbedding:
+    """Of the E2B and E4B sizes: one layer's small embedding of a token, mixed with a projection of the main one."""
+
+    def __init__(self, builder: LayerBuilder, config: Gemma4Text, index: int) -> None:
+        width = config.hidden_size_per_layer_input
+        all_widths = config.num_hidden_layers * width  # the layers' lie side by side
+        start = index * width
+        self.kernels = builder.kernels
+        self.embed = Embedding(
+            builder,
+            "embed_tokens_per_layer",
+            shape=(config.vocab_size_per_layer_input, all_widths),
+            scale=builder.rounded(math.sqrt(width)),
+            columns=slice(start, start + width),
+            vocab_size=config.vocab_size,
+        )
+        projection = Stored("per_layer_model_projection")
+        self.projection = Linear(builder, rows_of(projection, all_widths, config.hidden_size, spans=[(start, width)]))
+        # The model divides the projection by the root of the hidden size. Before a norm, that is a larger epsilon.
+        self.norm = rms_norm(builder, "per_layer_projection_norm", config.rms_norm_eps * config.hidden_size, size=width)
+
+    def __call__(self, embedded: Tensor, batch: Batch) -> Tensor:
+        x = self.embed.look_up(batch)
+        projected = Term(self.projection(embedded), norm=self.norm.weights)
+        self.kernels.add_and_norm(x, Update(terms=(projected,), stream_scale=math.sqrt(0.5)), norms=[])
+        return x
+
+
+@dataclass
+class _Embeddings:
+    """The layers' own are made at the start, since the first block overwrites the main one."""
+
+    main: Embedding
+    per_layer: list[_LayerEmbedding]
+
+    def __call__(self, batch: Batch) -> Stream:
+        stream = self.main(batch)
+        stream.others = [embed(stream.residual, batch) for embed in self.per_layer]
+        return stream
+
+
+class _LayerInput:
+    """A block's update from its own embedding, which the residual stream gates."""
+
+    def __init__(self, builder: LayerBuilder, config: Gemma4Text, index: int) -> None:
+        name = f"layers.{index}"
+        width = config.hidden_size_per_layer_input
+        self.kernels = builder.kernels
+        self.index = index
+        self.gate = replicated_linear(builder, Stored(f"{name}.per_layer_input_gate"), width, config.hidden_size)
+        self.out = replicated_linear(builder, Stored(f"{name}.per_layer_projection"), config.hidden_size, width)
+        self.norm = rms_norm(builder, f"{name}.post_per_layer_input_norm", config.rms_norm_eps)
+
+    def __call__(self, stream: Stream) -> Tensor:
+        both = self.kernels.concatenate([self.gate(stream.residual), stream.others[self.index]])
+        return self.out(self.kernels.activate(both, activation="gelu_tanh", gated=True))

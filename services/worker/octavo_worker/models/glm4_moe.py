@@ -1,24 +1,22 @@
-"""GLM-4.5 to 4.7, which turn half of each head, and GLM-4.7-Flash, which has latent attention."""
+"""GLM-4.5 to 4.7, which turn half of each head and have DeepSeek's experts. GLM-4.7-Flash is a small DeepSeek-V3."""
 
-from __future__ import annotations
+from typing import Literal
 
-from typing import TYPE_CHECKING, Literal, Self
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
-
-from octavo_worker.checkpoint.stored import Stored
-from octavo_worker.models.latent import LatentAttention
-from octavo_worker.models.sigmoid_routers import ROUTED_EXPERTS, SigmoidExperts
-
-if TYPE_CHECKING:
-    from octavo_worker.kernels.interface import HeadNorms
-    from octavo_worker.layers.catalog import LayerCatalog
+from octavo_worker.checkpoint.stored import qkvo
+from octavo_worker.layers.attention import Attention
+from octavo_worker.layers.builder import LayerBuilder
+from octavo_worker.layers.decoder import Block
+from octavo_worker.layers.norm import qk_norms
+from octavo_worker.models.deepseek_v3 import ROUTED_EXPERTS, DeepseekMoe, DeepseekV3
+from octavo_worker.models.rope import RopeDefaults
 
 
-class Glm4Moe(SigmoidExperts):
+class Glm4Moe(DeepseekMoe):
     architecture = "Glm4MoeForCausalLM"
     model_type = "glm4_moe"
-    default_rotary_share = 0.5
+    rope_defaults = RopeDefaults(theta=1e4, share=0.5)
 
     num_key_value_heads: PositiveInt | None = 8
     max_position_embeddings: PositiveInt = 131072
@@ -26,21 +24,23 @@ class Glm4Moe(SigmoidExperts):
     use_qk_norm: bool = False
     n_routed_experts: PositiveInt = Field(128, validation_alias=ROUTED_EXPERTS)
     moe_intermediate_size: PositiveInt = 1408
+    n_group: PositiveInt = 1
+    topk_group: PositiveInt = 1
+    routed_scaling_factor: PositiveFloat = 1.0
+    first_k_dense_replace: NonNegativeInt = 1
 
-    def stored_out(self, name: str) -> Stored:
-        return Stored(f"{name}.o_proj")
-
-    def head_norms(self, layers: LayerCatalog, name: str) -> HeadNorms | None:
-        if not self.use_qk_norm:
-            return None
-        return layers.head_norms(
-            f"{name}.q_norm", f"{name}.k_norm", head_size=self.head_size, epsilon=self.rms_norm_eps
-        )
+    def block(self, builder: LayerBuilder, index: int) -> Block:
+        name = f"layers.{index}"
+        stored = qkvo(f"{name}.self_attn", qkv_bias=self.attention_bias)
+        norms = qk_norms(builder, f"{name}.self_attn", self.heads.size, self.rms_norm_eps) if self.use_qk_norm else None
+        attention = Attention(builder, stored, self.heads, rope=self.rope_parameters, norms=norms)
+        return self.pre_norm_block(builder, name, attention, self.feed_forward(builder, index))
 
 
-class Glm4MoeLite(SigmoidExperts, LatentAttention):
+class Glm4MoeLite(DeepseekV3):
     architecture = "Glm4MoeLiteForCausalLM"
     model_type = "glm4_moe_lite"
+    per_layer_keys = ("mlp_layer_types",)
 
     max_position_embeddings: PositiveInt = 202752
     rms_norm_eps: float = 1e-5
@@ -50,18 +50,13 @@ class Glm4MoeLite(SigmoidExperts, LatentAttention):
     n_routed_experts: PositiveInt = Field(64, validation_alias=ROUTED_EXPERTS)
     num_experts_per_tok: PositiveInt = 4
     moe_intermediate_size: PositiveInt = 1536
+    n_group: PositiveInt = 1
+    topk_group: PositiveInt = 1
     routed_scaling_factor: PositiveFloat = 1.8
+    first_k_dense_replace: NonNegativeInt = 1
     mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
 
     def has_experts(self, index: int) -> bool:
         if self.mlp_layer_types and index < self.num_hidden_layers:
             return self.mlp_layer_types[index] == "sparse"
         return super().has_experts(index)
-
-    @model_validator(mode="after")
-    def _a_type_for_each_layer(self) -> Self:
-        if self.mlp_layer_types and len(self.mlp_layer_types) != self.num_hidden_layers:
-            raise ValueError(
-                f"mlp_layer_types has {len(self.mlp_layer_types)} entries for {self.num_hidden_layers} layers"
-            )
-        return self

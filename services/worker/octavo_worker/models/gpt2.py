@@ -1,18 +1,17 @@
 """GPT-2: learned positions, LayerNorm and GELU, with every matrix stored transposed."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field, PositiveInt
 
-from octavo_worker.checkpoint.stored import Stored, StoredMlp
+from octavo_worker.checkpoint.stored import Stored, StoredAttention, StoredMlp
+from octavo_worker.layers.attention import Attention
+from octavo_worker.layers.builder import LayerBuilder
+from octavo_worker.layers.decoder import Block, Model, PreNormBlock
+from octavo_worker.layers.feed_forward import Mlp
+from octavo_worker.layers.norm import layer_norm
+from octavo_worker.layers.vocabulary import embedding_and_head
 from octavo_worker.models.base import ModelConfig
-
-if TYPE_CHECKING:
-    from octavo_worker.layers.catalog import LayerCatalog
-    from octavo_worker.layers.decoder import Decoder, Sublayer
-    from octavo_worker.layers.norm import Norm
 
 
 class GPT2(ModelConfig):
@@ -33,47 +32,25 @@ class GPT2(ModelConfig):
     add_cross_attention: Literal[False] = False
     pruned_heads: dict[str, Any] = Field({}, max_length=0)
 
-    @property
-    def intermediate_size(self) -> int:
-        return self.n_inner or 4 * self.hidden_size
+    def build(self, builder: LayerBuilder) -> Model:
+        blocks = [self.block(builder, f"h.{index}") for index in range(self.num_hidden_layers)]
+        positions = None
+        if builder.shard.rank == 0:  # the ranks' embeddings are summed, so only one adds these
+            length = self.max_position_embeddings
+            positions = builder.matrices.table("wpe", length, self.hidden_size, rows=slice(0, length), may_round=False)
+        tied = self.tie_word_embeddings
+        embed, head = embedding_and_head(builder, self.vocab_size, tied, name="wte", positions=positions)
+        return Model(embed, blocks, layer_norm(builder, "ln_f", self.layer_norm_epsilon), head)
 
-    @property
-    def feed_forward_parameters(self) -> int:
-        return self.num_hidden_layers * 2 * self.hidden_size * self.intermediate_size
-
-    def build(self, layers: LayerCatalog) -> Decoder:
-        sublayers = []
-        for index in range(self.num_hidden_layers):
-            sublayers += self._block(layers, f"h.{index}")
-        return layers.decoder(
-            sublayers=sublayers,
-            norm=self._norm(layers, "ln_f"),
-            tokens="wte",
-            head="lm_head",
-            positions="wpe",
-        )
-
-    def _block(self, layers: LayerCatalog, name: str) -> list[Sublayer]:
+    def block(self, builder: LayerBuilder, name: str) -> Block:
         def stored(part: str) -> Stored:
             return Stored(f"{name}.{part}", bias=True, transposed=True)
 
-        attention = layers.attention(
-            qkv=[stored("attn.c_attn")],
-            out=stored("attn.c_proj"),
-            query_heads=self.num_attention_heads,
-            kv_heads=self.kv_heads,
-            head_size=self.head_size,
+        attention = StoredAttention(qkv=[stored("attn.c_attn")], out=stored("attn.c_proj"))
+        mlp = StoredMlp(up=[stored("mlp.c_fc")], down=stored("mlp.c_proj"))
+        return PreNormBlock(
+            attention_norm=layer_norm(builder, f"{name}.ln_1", self.layer_norm_epsilon),
+            attention=Attention(builder, attention, self.heads),
+            mlp_norm=layer_norm(builder, f"{name}.ln_2", self.layer_norm_epsilon),
+            mlp=Mlp(builder, mlp, self.n_inner or 4 * self.hidden_size, activation="gelu_tanh", gated=False),
         )
-        mlp = layers.mlp(
-            StoredMlp(up=[stored("mlp.c_fc")], down=stored("mlp.c_proj")),
-            width=self.intermediate_size,
-            activation="gelu_tanh",
-            gated=False,
-        )
-        return [
-            layers.sublayer(self._norm(layers, f"{name}.ln_1"), attention),
-            layers.sublayer(self._norm(layers, f"{name}.ln_2"), mlp),
-        ]
-
-    def _norm(self, layers: LayerCatalog, name: str) -> Norm:
-        return layers.norm(name, self.layer_norm_epsilon, centred=True)

@@ -1,56 +1,63 @@
 """gpt-oss: experts with biases and a clamped activation, a sink for each head, and a window in every other layer."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from octavo_worker.checkpoint.stored import ExpertNames, StoredExperts
-from octavo_worker.kernels.activations import Activation, ClampedSwiglu
-from octavo_worker.models.routers import NUM_EXPERTS, ExpertsInEveryLayer
-from octavo_worker.models.windows import WindowedLlama
+from octavo_worker.checkpoint.stored import FUSED_TRANSPOSED, StoredExperts, qkvo
+from octavo_worker.kernels.activations import ClampedSwiglu
+from octavo_worker.layers.attention import Attention
+from octavo_worker.layers.builder import LayerBuilder
+from octavo_worker.layers.decoder import Block
+from octavo_worker.layers.feed_forward import Experts
+from octavo_worker.models.base import LayerTypes, is_sliding
+from octavo_worker.models.llama import Llama
+from octavo_worker.models.rope import RopeDefaults
+from octavo_worker.models.softmax_router import NUM_EXPERTS, SoftmaxRouter
 
-_EXPERT_NAMES = ExpertNames(
-    up=("experts.gate_up_proj",),
-    down="experts.down_proj",
-    weight_suffix="",
-    transposed=True,
-    interleaved=True,
-    bias=True,
-)
+_EXPERT_NAMES = replace(FUSED_TRANSPOSED, interleaved=True, bias=True)
 _DEFAULT_SCALING = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 
 
-class GptOss(ExpertsInEveryLayer, WindowedLlama):
+class GptOss(Llama):
     architecture = "GptOssForCausalLM"
     model_type = "gpt_oss"
-    default_rope_theta = 150000.0
+    rope_defaults = RopeDefaults(theta=1.5e5, scaling=_DEFAULT_SCALING)
+    guard = SoftmaxRouter
 
     num_key_value_heads: PositiveInt | None = 8
     head_dim: PositiveInt | None = 64
     max_position_embeddings: PositiveInt = 131072
     rms_norm_eps: float = 1e-5
     attention_bias: bool = True
+    mlp_bias: Literal[False] = False
     sliding_window: PositiveInt | None = 128
+    layer_types: LayerTypes = None
     num_experts: PositiveInt = Field(128, validation_alias=NUM_EXPERTS)
     num_experts_per_tok: PositiveInt = 4
     swiglu_alpha: PositiveFloat = 1.702
-    swiglu_limit: PositiveFloat = 7.0  # type: ignore[assignment]
+    swiglu_limit: PositiveFloat = 7.0
 
-    @property
-    def expert_activation(self) -> Activation:
-        return ClampedSwiglu(alpha=self.swiglu_alpha, limit=self.swiglu_limit)
+    def window(self, index: int) -> int:
+        return (self.sliding_window or 0) if is_sliding(self.layer_types, index, by_default=index % 2 == 0) else 0
 
-    def stored_experts(self, index: int) -> StoredExperts:
-        block = f"layers.{index}.mlp"
-        return StoredExperts(blocks=(block,), routers=("router",), router_bias=True, experts=(_EXPERT_NAMES,))
-
-    def stored_sinks(self, name: str) -> str:
-        return f"{name}.sinks"
-
-    def slides_by_default(self, index: int) -> bool:
-        return index % 2 == 0
-
-    @classmethod
-    def read_ropes(cls, fields: dict[str, Any]) -> dict[str, object]:
-        has_rope = fields.get("rope_parameters") or fields.get("rope_scaling")
-        return super().read_ropes(fields if has_rope else fields | {"rope_scaling": _DEFAULT_SCALING})
+    def block(self, builder: LayerBuilder, index: int) -> Block:
+        name = f"layers.{index}"
+        attention = Attention(
+            builder,
+            qkvo(f"{name}.self_attn", qkv_bias=self.attention_bias, out_bias=self.attention_bias),
+            self.heads,
+            rope=self.rope_parameters,
+            window=self.window(index),
+            sinks=f"{name}.self_attn.sinks",
+        )
+        experts = Experts(
+            builder,
+            StoredExperts(blocks=(f"{name}.mlp",), routers=("router",), router_bias=True, experts=(_EXPERT_NAMES,)),
+            count=self.num_experts,
+            top_k=self.num_experts_per_tok,
+            width=self.intermediate_size,
+            activation=ClampedSwiglu(alpha=self.swiglu_alpha, limit=self.swiglu_limit),
+        )
+        return self.pre_norm_block(builder, name, attention, experts)

@@ -1,16 +1,19 @@
 """Granite: Llama with a scalar each on the embedding, attention, the residual stream's updates and the logits."""
 
-from __future__ import annotations
+from typing import Literal
 
-from typing import TYPE_CHECKING
+from pydantic import Field, FiniteFloat, PositiveInt
 
-from pydantic import Field, FiniteFloat
-
+from octavo_worker.checkpoint.stored import FUSED, ONE_BY_ONE, ExpertNames, StoredExperts, gated_mlp, qkvo
+from octavo_worker.layers.attention import Attention
+from octavo_worker.layers.builder import LayerBuilder
+from octavo_worker.layers.decoder import Block, FeedForward, Model
+from octavo_worker.layers.feed_forward import Experts, Mlp
+from octavo_worker.layers.vocabulary import embedding_and_head
 from octavo_worker.models.llama import Llama
+from octavo_worker.models.softmax_router import NUM_EXPERTS, SoftmaxRouter
 
-if TYPE_CHECKING:
-    from octavo_worker.layers.catalog import LayerCatalog
-    from octavo_worker.layers.decoder import Decoder
+_PARALLEL_LINEARS = ExpertNames(up=("input_linear",), down="output_linear")
 
 
 class Granite(Llama):
@@ -22,17 +25,41 @@ class Granite(Llama):
     residual_multiplier: FiniteFloat = 1.0
     logits_scaling: FiniteFloat = Field(1.0, gt=0)  # divides
 
-    @property
-    def attention_scale(self) -> float:
-        return self.attention_multiplier
-
-    def build(self, layers: LayerCatalog) -> Decoder:
-        return layers.decoder(
-            sublayers=self.sublayers(layers),
-            norm=layers.norm("norm", self.rms_norm_eps),
-            tokens="embed_tokens",
-            head="lm_head",
+    def build(self, builder: LayerBuilder) -> Model:
+        blocks = [self.block(builder, index) for index in range(self.num_hidden_layers)]
+        embed, head = embedding_and_head(
+            builder,
+            self.vocab_size,
+            self.tie_word_embeddings,
             embedding_scale=self.embedding_multiplier,
-            update_scale=self.residual_multiplier,
             logit_scale=1 / self.logits_scaling,
         )
+        return Model(embed, blocks, self.norm(builder, "norm"), head)
+
+    def block(self, builder: LayerBuilder, index: int) -> Block:
+        name = f"layers.{index}"
+        stored = qkvo(f"{name}.self_attn", qkv_bias=self.attention_bias, out_bias=self.attention_bias)
+        attention = Attention(builder, stored, self.heads, rope=self.rope_parameters, scale=self.attention_multiplier)
+        mlp = self.feed_forward(builder, name)
+        return self.pre_norm_block(builder, name, attention, mlp, update_scale=self.residual_multiplier)
+
+    def feed_forward(self, builder: LayerBuilder, name: str) -> FeedForward:
+        return Mlp(builder, gated_mlp(f"{name}.mlp", bias=self.mlp_bias), self.intermediate_size)
+
+
+class GraniteMoe(Granite):
+    architecture = "GraniteMoeForCausalLM"
+    model_type = "granitemoe"
+    guard = SoftmaxRouter
+
+    mlp_bias: Literal[False] = False
+    num_experts: PositiveInt = Field(8, validation_alias=NUM_EXPERTS)
+    num_experts_per_tok: PositiveInt = 2
+
+    def feed_forward(self, builder: LayerBuilder, name: str) -> FeedForward:
+        stored = StoredExperts(
+            blocks=(f"{name}.block_sparse_moe",),
+            routers=("router.layer", "router"),
+            experts=(_PARALLEL_LINEARS, FUSED, ONE_BY_ONE),
+        )
+        return Experts(builder, stored, self.num_experts, self.num_experts_per_tok, self.intermediate_size)

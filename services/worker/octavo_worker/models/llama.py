@@ -1,31 +1,30 @@
-"""Llama. The families that descend from it override the parts in which they differ."""
+"""Llama. A family that is like it derives from it, declares the fields that differ, and writes its own `block`."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from functools import partial
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
 from octavo_runtime.overrides import ROPE_FIELDS
-from octavo_worker.checkpoint.stored import MtpNames, Stored, gated_mlp
-from octavo_worker.models.base import ModelConfig
-from octavo_worker.models.rope import QueryGrowth, Rope, gather_rope
-
-if TYPE_CHECKING:
-    from octavo_worker.kernels.interface import HeadNorms
-    from octavo_worker.layers.catalog import LayerCatalog
-    from octavo_worker.layers.decoder import Decoder, Mixer, Sublayer
-    from octavo_worker.layers.mtp import MtpLayer
-    from octavo_worker.layers.norm import Norm
+from octavo_worker.checkpoint.stored import gated_mlp, qkvo
+from octavo_worker.layers.attention import Attention
+from octavo_worker.layers.builder import LayerBuilder
+from octavo_worker.layers.decoder import Block, FeedForward, Mixer, Model, PreNormBlock
+from octavo_worker.layers.feed_forward import Mlp
+from octavo_worker.layers.mtp import MtpLayer, MtpNames
+from octavo_worker.layers.norm import Norm, rms_norm
+from octavo_worker.layers.rotary import Rope
+from octavo_worker.layers.vocabulary import embedding_and_head
+from octavo_worker.models.base import ModelConfig, VisionWiring
+from octavo_worker.models.rope import RopeDefaults, gather_rope
 
 
 class Llama(ModelConfig):
     architecture = "LlamaForCausalLM"
     model_type = "llama"
     rope_keys: ClassVar[tuple[str, ...]] = ROPE_FIELDS
-    default_rope_theta: ClassVar[float] = 10000.0
+    rope_defaults: ClassVar[RopeDefaults] = RopeDefaults(theta=1e4)
     norm_offset: ClassVar[float] = 0.0  # its norms multiply by this plus their weight
-    default_rotary_share: ClassVar[float | None] = None
 
     intermediate_size: PositiveInt
     max_position_embeddings: PositiveInt = 2048
@@ -39,126 +38,65 @@ class Llama(ModelConfig):
     use_rope: Literal[True] = True
     position_embedding_type: Literal["rope", "rotary"] | None = None
 
+    def build(self, builder: LayerBuilder) -> Model:
+        blocks = [self.block(builder, index) for index in range(self.num_hidden_layers)]
+        embed, head = embedding_and_head(builder, self.vocab_size, self.tie_word_embeddings)
+        return Model(embed, blocks, self.norm(builder, "norm"), head)
+
+    def block(self, builder: LayerBuilder, index: int) -> Block:
+        name = f"layers.{index}"
+        stored = qkvo(f"{name}.self_attn", qkv_bias=self.attention_bias, out_bias=self.attention_bias)
+        attention = Attention(builder, stored, self.heads, rope=self.rope_parameters, window=self.window(index))
+        mlp = Mlp(builder, gated_mlp(f"{name}.mlp", bias=self.mlp_bias), self.intermediate_size)
+        return self.pre_norm_block(builder, name, attention, mlp)
+
+    def pre_norm_block(
+        self, builder: LayerBuilder, name: str, attention: Mixer, mlp: FeedForward, update_scale: float = 1.0
+    ) -> PreNormBlock:
+        """Puts Llama's norm before each of the two."""
+        attention_norm = self.norm(builder, f"{name}.input_layernorm")
+        mlp_norm = self.norm(builder, f"{name}.post_attention_layernorm")
+        return PreNormBlock(attention_norm, attention, mlp_norm, mlp, update_scale)
+
+    def norm(self, builder: LayerBuilder, name: str) -> Norm:
+        return rms_norm(builder, name, self.rms_norm_eps, offset=self.norm_offset)
+
     @property
-    def feed_forward_parameters(self) -> int:
-        return self.num_hidden_layers * 3 * self.hidden_size * self.intermediate_size
+    def mtp_names(self) -> MtpNames | None:
+        """If the family's checkpoints may have an MTP head. Its block's index follows the last."""
+        return None
+
+    def build_mtp(self, builder: LayerBuilder, model: Model, names: MtpNames) -> MtpLayer:
+        block = self.block(builder, index=self.num_hidden_layers)
+        return MtpLayer(builder, model, block, names, read_norm=partial(self.norm, builder))
 
     @property
     def context_length(self) -> int:
         return self.rope_parameters.context_length(self.max_position_embeddings)
 
-    @property
-    def attention_scale(self) -> float | None:
-        """None is the usual one over the square root of a head's size."""
-        return None
-
-    @property
-    def query_growth(self) -> QueryGrowth | None:
-        return None
-
-    @property
-    def mtp_names(self) -> MtpNames | None:
-        """If the family's checkpoints may have an MTP head. Its layer's index follows the last."""
-        return None
-
-    def build(self, layers: LayerCatalog) -> Decoder:
-        return layers.decoder(
-            sublayers=self.sublayers(layers),
-            norm=layers.norm("norm", self.rms_norm_eps, offset=self.norm_offset),
-            tokens="embed_tokens",
-            head="lm_head",
-        )
-
-    def build_mtp(self, layers: LayerCatalog, model: Decoder, names: MtpNames) -> MtpLayer:
-        def norm(name: str) -> Norm:
-            return layers.norm(name, self.rms_norm_eps, offset=self.norm_offset)
-
-        return layers.mtp_layer(
-            model,
-            embedding_norm=norm(names.embedding_norm),
-            hidden_norm=norm(names.hidden_norm),
-            projection=Stored(names.projection),
-            sublayers=self.layer(layers, index=self.num_hidden_layers),
-            norm=norm(names.norm),
-        )
-
-    def sublayers(self, layers: LayerCatalog) -> list[Sublayer]:
-        return [sublayer for index in range(self.num_hidden_layers) for sublayer in self.layer(layers, index)]
-
-    def layer(self, layers: LayerCatalog, index: int) -> list[Sublayer]:
-        def norm(name: str) -> Norm:
-            return layers.norm(f"{self.layer_name(index)}.{name}", self.rms_norm_eps, offset=self.norm_offset)
-
-        return [
-            layers.sublayer(norm("input_layernorm"), self.attention(layers, index)),
-            layers.sublayer(norm("post_attention_layernorm"), self.feed_forward(layers, index)),
-        ]
-
-    def layer_name(self, index: int) -> str:
-        return f"layers.{index}"
-
-    def attention(self, layers: LayerCatalog, index: int) -> Mixer:
-        name = f"{self.layer_name(index)}.self_attn"
-        return layers.attention(
-            qkv=self.stored_qkv(name),
-            out=self.stored_out(name),
-            query_heads=self.num_attention_heads,
-            kv_heads=self.kv_heads,
-            head_size=self.head_size,
-            scale=self.attention_scale,
-            window=self.window(index),
-            rope=self.rope(index),
-            query_growth=self.query_growth,
-            norms=self.head_norms(layers, name),
-            sinks=self.stored_sinks(name),
-        )
-
-    def stored_qkv(self, name: str) -> list[Stored]:
-        return [Stored(f"{name}.{part}_proj", bias=self.attention_bias) for part in "qkv"]
-
-    def stored_out(self, name: str) -> Stored:
-        return Stored(f"{name}.o_proj", bias=self.attention_bias)
-
-    def stored_sinks(self, name: str) -> str | None:
-        return None
-
-    def window(self, index: int) -> int:
-        """The keys that a token sees in this layer; 0 is all."""
-        return 0
-
-    def rope(self, index: int) -> Rope | None:
-        return self.rope_parameters
-
-    def head_norms(self, layers: LayerCatalog, name: str) -> HeadNorms | None:
-        return None
-
-    def feed_forward(self, layers: LayerCatalog, index: int) -> Mixer:
-        stored = gated_mlp(f"{self.layer_name(index)}.mlp", bias=self.mlp_bias)
-        return layers.mlp(stored, width=self.intermediate_size, activation="silu", gated=True)
-
-    @classmethod
-    def declared_positions(cls, fields: dict[str, Any]) -> object:
-        return fields.get("max_position_embeddings", cls.model_fields["max_position_embeddings"].default)
-
-    @classmethod
-    def read_ropes(cls, fields: dict[str, Any]) -> dict[str, object]:
-        """The values for the fields that hold a rope, from config.json."""
-        rope = gather_rope(
-            fields,
-            max_positions=cls.declared_positions(fields),
-            default_theta=cls.default_rope_theta,
-            default_share=cls.default_rotary_share,
-        )
-        return {"rope_parameters": rope}
-
     @model_validator(mode="before")
     @classmethod
     def _gather_ropes(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        return fields | cls.read_ropes(fields)
+        positions = fields.get("max_position_embeddings", cls.model_fields["max_position_embeddings"].default)
+        return fields | cls.read_ropes(fields, positions)
+
+    @classmethod
+    def read_ropes(cls, fields: dict[str, Any], max_positions: object) -> dict[str, object]:
+        """The values for the fields that hold a rope, from config.json."""
+        return {"rope_parameters": gather_rope(fields, max_positions, cls.rope_defaults)}
 
     @model_validator(mode="after")
     def _pairs_to_rotate(self) -> Self:
-        turning = self.rope_parameters.turning_size(self.head_size)
+        turning = self.rope_parameters.turning_size(self.heads.size)
         if turning % 2 or not turning:
             raise ValueError(f"a head has {turning} dimensions to turn, and rope needs an even number")
         return self
+
+
+class Idefics3(Llama):
+    """And SmolVLM."""
+
+    architecture = "Idefics3ForConditionalGeneration"
+    model_type = "idefics3"
+    text_model_type = "llama"
+    vision = VisionWiring(modules=("vision_model", "connector"))

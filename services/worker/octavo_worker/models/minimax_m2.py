@@ -1,67 +1,80 @@
 """MiniMax-M2: Mixtral with a sigmoid router, a partial rope, and query and key norms that span all heads."""
 
-from __future__ import annotations
+from typing import Any, Literal
 
-from typing import TYPE_CHECKING, Any, Literal
-
+import torch
 from pydantic import Field, PositiveInt
+from torch import Tensor
 
-from octavo_worker.models.mixtral import Mixtral
-from octavo_worker.models.routers import NUM_EXPERTS
+from octavo_worker.checkpoint.stored import qkvo
+from octavo_worker.kernels.interface import Batch, Heads
+from octavo_worker.layers.attention import Attention
+from octavo_worker.layers.builder import LayerBuilder
+from octavo_worker.layers.decoder import Block
+from octavo_worker.layers.feed_forward import Experts, sigmoid_scores
+from octavo_worker.layers.norm import norm_with
+from octavo_worker.layers.rotary import Rope
+from octavo_worker.models.llama import Llama
+from octavo_worker.models.mixtral import mixtral_experts
+from octavo_worker.models.rope import RopeDefaults
+from octavo_worker.models.softmax_router import NUM_EXPERTS, SoftmaxRouter
 
-if TYPE_CHECKING:
-    from octavo_worker.layers.catalog import LayerCatalog
-    from octavo_worker.layers.decoder import Mixer
+
+class _AttentionWithNormsAcrossHeads(Attention):
+    """The ranks add up their squares. A KV head that several of them hold counts as often in the mean."""
+
+    def __init__(self, builder: LayerBuilder, name: str, heads: Heads, rope: Rope, epsilon: float) -> None:
+        super().__init__(builder, qkvo(name), heads, rope=rope)
+        scales = [
+            builder.vector(f"{name}.{part}_norm.weight", count * heads.size)[builder.shard.of(count, heads.size)]
+            for part, count in (("q", heads.query), ("k", heads.key_value))
+        ]
+        self.norm = norm_with(builder, torch.cat(scales), epsilon).weights
+        self.ranks = builder.shard.size
+        self.sum_over_ranks = builder.sum_over_ranks
+
+    def attend(self, qkv: Tensor, batch: Batch) -> Tensor:
+        squares = self.sum_over_ranks(self.kernels.sum_squares(qkv, self.spec.heads))
+        self.kernels.norm_across_heads(qkv, self.spec.heads, squares=squares, ranks=self.ranks, weights=self.norm)
+        return super().attend(qkv, batch)
 
 
-class MiniMaxM2(Mixtral):
+class MiniMaxM2(Llama):
     architecture = "MiniMaxM2ForCausalLM"
     model_type = "minimax_m2"
-    default_rope_theta = 5e6
-    default_rotary_share = 1.0
-    rope_keys = (*Mixtral.rope_keys, "rotary_dim")
+    rope_defaults = RopeDefaults(theta=5e6, share=1.0)
+    rope_keys = (*Llama.rope_keys, "rotary_dim")
+    guard = SoftmaxRouter
 
+    num_key_value_heads: PositiveInt | None = 8
     head_dim: PositiveInt | None = 128
     max_position_embeddings: PositiveInt = 196608
-    rms_norm_eps: float = 1e-6
+    attention_bias: Literal[False] = False
+    mlp_bias: Literal[False] = False
     num_experts: PositiveInt = Field(256, validation_alias=NUM_EXPERTS)
     num_experts_per_tok: PositiveInt = 8
     sliding_window: None = None
     attn_type_list: list[Literal[1]] | None = None  # 1 is full attention
     use_qk_norm: Literal[True] = True
     qk_norm_type: Literal["per_layer"] = "per_layer"
-    scoring_func: Literal["sigmoid"] = "sigmoid"  # type: ignore[assignment]
-    use_routing_bias: Literal[True] = True  # type: ignore[assignment]
+    scoring_func: Literal["sigmoid"] = "sigmoid"
+    use_routing_bias: Literal[True] = True
 
-    def attention(self, layers: LayerCatalog, index: int) -> Mixer:
-        name = f"layers.{index}.self_attn"
-        attention = layers.attention(
-            qkv=self.stored_qkv(name),
-            out=self.stored_out(name),
-            query_heads=self.num_attention_heads,
-            kv_heads=self.kv_heads,
-            head_size=self.head_size,
-            rope=self.rope_parameters,
+    def block(self, builder: LayerBuilder, index: int) -> Block:
+        name = f"layers.{index}"
+        attention = _AttentionWithNormsAcrossHeads(
+            builder, f"{name}.self_attn", self.heads, self.rope_parameters, self.rms_norm_eps
         )
-        return layers.with_norms_across_heads(attention, name, epsilon=self.rms_norm_eps)
-
-    def feed_forward(self, layers: LayerCatalog, index: int) -> Mixer:
-        stored = self.stored_experts(index)
-        biases = [f"{block}.e_score_correction_bias" for block in stored.blocks]
-        return layers.experts(
-            stored,
-            num_experts=self.num_experts,
-            top_k=self.num_experts_per_tok,
-            renormalize=True,
-            width=self.intermediate_size,
-            activation="silu",
-            sigmoid=layers.sigmoid_scores(biases, num_experts=self.num_experts),
-        )
+        stored = mixtral_experts(name)
+        count = self.num_experts
+        scores = sigmoid_scores(builder, [f"{block}.e_score_correction_bias" for block in stored.blocks], count)
+        experts = Experts(builder, stored, count, self.num_experts_per_tok, self.intermediate_size, sigmoid=scores)
+        return self.pre_norm_block(builder, name, attention, experts)
 
     @classmethod
-    def read_ropes(cls, fields: dict[str, Any]) -> dict[str, object]:
+    def read_ropes(cls, fields: dict[str, Any], max_positions: object) -> dict[str, object]:
         turning = fields.get("rotary_dim")
         size = fields.get("head_dim", cls.model_fields["head_dim"].default)
         if isinstance(turning, int) and isinstance(size, int) and size:
             fields = {"partial_rotary_factor": turning / size} | fields
-        return super().read_ropes(fields)
+        return super().read_ropes(fields, max_positions)

@@ -4,9 +4,15 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from octavo_worker.models.nested import NestedText
-from octavo_worker.models.rope import QueryGrowth
-from octavo_worker.models.windows import WindowedLlama
+from octavo_worker.checkpoint.stored import gated_mlp, qkvo
+from octavo_worker.layers.attention import Attention
+from octavo_worker.layers.builder import LayerBuilder
+from octavo_worker.layers.decoder import Block
+from octavo_worker.layers.feed_forward import Mlp
+from octavo_worker.layers.rotary import QueryGrowth
+from octavo_worker.models.base import LayerTypes, is_sliding
+from octavo_worker.models.llama import Llama
+from octavo_worker.models.rope import RopeDefaults
 
 _MINISTRAL_SCALING = {
     "rope_type": "yarn",
@@ -18,13 +24,19 @@ _MINISTRAL_SCALING = {
 }
 
 
-class Mistral(WindowedLlama):
+class Mistral(Llama):
     architecture = "MistralForCausalLM"
     model_type = "mistral"
 
     num_key_value_heads: PositiveInt | None = 8
     max_position_embeddings: PositiveInt = 131072
     attention_bias: Literal[False] = False
+    mlp_bias: Literal[False] = False
+    sliding_window: NonNegativeInt | None = 4096
+    layer_types: LayerTypes = None
+
+    def window(self, index: int) -> int:
+        return (self.sliding_window or 0) if is_sliding(self.layer_types, index, by_default=True) else 0
 
 
 class Ministral3(Mistral):
@@ -32,7 +44,7 @@ class Ministral3(Mistral):
 
     architecture = "Ministral3ForCausalLM"
     model_type = "ministral3"
-    default_rope_theta = 1e6
+    rope_defaults = RopeDefaults(theta=1e6, scaling=_MINISTRAL_SCALING)
 
     head_dim: PositiveInt | None = 128
     max_position_embeddings: PositiveInt = 262144
@@ -40,14 +52,18 @@ class Ministral3(Mistral):
     sliding_window: NonNegativeInt | None = None
     growth: QueryGrowth
 
-    @property
-    def query_growth(self) -> QueryGrowth:
-        return self.growth
+    def block(self, builder: LayerBuilder, index: int) -> Block:
+        name = f"layers.{index}"
+        stored = qkvo(f"{name}.self_attn")
+        attention = Attention(
+            builder, stored, self.heads, rope=self.rope_parameters, window=self.window(index), query_growth=self.growth
+        )
+        mlp = Mlp(builder, gated_mlp(f"{name}.mlp"), self.intermediate_size)
+        return self.pre_norm_block(builder, name, attention, mlp)
 
     @classmethod
-    def read_ropes(cls, fields: dict[str, Any]) -> dict[str, object]:
-        has_rope = fields.get("rope_parameters") or fields.get("rope_scaling")
-        found = super().read_ropes(fields if has_rope else fields | {"rope_scaling": _MINISTRAL_SCALING})
+    def read_ropes(cls, fields: dict[str, Any], max_positions: object) -> dict[str, object]:
+        found = super().read_ropes(fields, max_positions)
         rope = found["rope_parameters"]
         if not isinstance(rope, dict):
             return found
@@ -57,7 +73,7 @@ class Ministral3(Mistral):
         return found | {"growth": growth}
 
 
-class Mistral3(Mistral, NestedText):
+class Mistral3(Mistral):
     architecture = "Mistral3ForConditionalGeneration"
     model_type = "mistral3"
     text_model_type = Mistral.model_type
@@ -65,7 +81,7 @@ class Mistral3(Mistral, NestedText):
     tie_word_embeddings: bool = True
 
 
-class NestedMinistral3(Ministral3, NestedText):
+class NestedMinistral3(Ministral3):
     architecture = Mistral3.architecture
     model_type = Mistral3.model_type
     text_model_type = Ministral3.model_type

@@ -2,30 +2,46 @@
 
 from typing import Literal
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
-from octavo_worker.checkpoint.stored import FUSED, ONE_BY_ONE, ExpertNames, StoredExperts
-from octavo_worker.models.routers import ExpertsInEveryLayer
+from octavo_worker.checkpoint.stored import FUSED, ONE_BY_ONE, ExpertNames, StoredExperts, qkvo
+from octavo_worker.layers.attention import Attention
+from octavo_worker.layers.builder import LayerBuilder
+from octavo_worker.layers.decoder import Block
+from octavo_worker.layers.feed_forward import Experts
+from octavo_worker.models.llama import Llama
+from octavo_worker.models.rope import RopeDefaults
+from octavo_worker.models.softmax_router import NUM_EXPERTS, SoftmaxRouter
 
 _NUMBERED = ExpertNames(up=("experts.{expert}.w1", "experts.{expert}.w3"), down="experts.{expert}.w2")
 
 
-class Mixtral(ExpertsInEveryLayer):
+def mixtral_experts(layer: str) -> StoredExperts:
+    return StoredExperts(blocks=(f"{layer}.block_sparse_moe", f"{layer}.mlp"), experts=(_NUMBERED, ONE_BY_ONE, FUSED))
+
+
+class Mixtral(Llama):
     architecture = "MixtralForCausalLM"
     model_type = "mixtral"
-    default_rope_theta = 1e6
+    rope_defaults = RopeDefaults(theta=1e6)
+    guard = SoftmaxRouter
 
     num_key_value_heads: PositiveInt | None = 8
     max_position_embeddings: PositiveInt = 131072
     rms_norm_eps: float = 1e-5
     sliding_window: NonNegativeInt | None = None
     attention_bias: Literal[False] = False
+    mlp_bias: Literal[False] = False
+    num_experts: PositiveInt = Field(8, validation_alias=NUM_EXPERTS)
+    num_experts_per_tok: PositiveInt = 2
 
     def window(self, index: int) -> int:
         return self.sliding_window or 0
 
-    def stored_experts(self, index: int) -> StoredExperts:
-        return StoredExperts(
-            blocks=(f"layers.{index}.block_sparse_moe", f"layers.{index}.mlp"),
-            experts=(_NUMBERED, ONE_BY_ONE, FUSED),
-        )
+    def block(self, builder: LayerBuilder, index: int) -> Block:
+        name = f"layers.{index}"
+        stored = qkvo(f"{name}.self_attn")
+        attention = Attention(builder, stored, self.heads, rope=self.rope_parameters, window=self.window(index))
+        top_k = self.num_experts_per_tok
+        experts = Experts(builder, mixtral_experts(name), self.num_experts, top_k, self.intermediate_size)
+        return self.pre_norm_block(builder, name, attention, experts)

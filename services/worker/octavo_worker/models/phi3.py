@@ -1,17 +1,15 @@
 """Phi-3 and Phi-4: Llama with its projections fused in the file, and an optional sliding window."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from octavo_worker.checkpoint.stored import Stored, StoredMlp
+from octavo_worker.checkpoint.stored import Stored, StoredAttention, StoredMlp
+from octavo_worker.layers.attention import Attention
+from octavo_worker.layers.builder import LayerBuilder
+from octavo_worker.layers.decoder import Block
+from octavo_worker.layers.feed_forward import Mlp
 from octavo_worker.models.llama import Llama
-
-if TYPE_CHECKING:
-    from octavo_worker.layers.catalog import LayerCatalog
-    from octavo_worker.layers.decoder import Mixer
 
 
 class Phi3(Llama):
@@ -27,10 +25,9 @@ class Phi3(Llama):
     def window(self, index: int) -> int:
         return self.sliding_window or 0
 
-    def stored_qkv(self, name: str) -> list[Stored]:
-        return [Stored(f"{name}.qkv_proj")]
-
-    def feed_forward(self, layers: LayerCatalog, index: int) -> Mixer:
-        name = f"layers.{index}.mlp"
-        stored = StoredMlp(up=[Stored(f"{name}.gate_up_proj")], down=Stored(f"{name}.down_proj"))
-        return layers.mlp(stored, width=self.intermediate_size, activation="silu", gated=True)
+    def block(self, builder: LayerBuilder, index: int) -> Block:
+        name = f"layers.{index}"
+        stored = StoredAttention(qkv=[Stored(f"{name}.self_attn.qkv_proj")], out=Stored(f"{name}.self_attn.o_proj"))
+        attention = Attention(builder, stored, self.heads, rope=self.rope_parameters, window=self.window(index))
+        stored_mlp = StoredMlp(up=[Stored(f"{name}.mlp.gate_up_proj")], down=Stored(f"{name}.mlp.down_proj"))
+        return self.pre_norm_block(builder, name, attention, Mlp(builder, stored_mlp, self.intermediate_size))

@@ -2,38 +2,51 @@
 
 from typing import Literal
 
-from pydantic import NonNegativeInt, PositiveInt, field_validator
+from pydantic import NonNegativeInt, PositiveInt
 
-from octavo_worker.checkpoint.stored import Stored
-from octavo_worker.models.windows import WindowedLlama
+from octavo_worker.checkpoint.stored import gated_mlp, qkvo
+from octavo_worker.layers.attention import Attention
+from octavo_worker.layers.builder import LayerBuilder
+from octavo_worker.layers.decoder import Block
+from octavo_worker.layers.feed_forward import Mlp
+from octavo_worker.models.base import LayerTypes, VisionWiring, is_sliding
+from octavo_worker.models.llama import Llama
+from octavo_worker.models.rope import RopeDefaults
 
 
-class Qwen(WindowedLlama):
-    """What all generations share."""
+class Qwen2(Llama):
+    architecture = "Qwen2ForCausalLM"
+    model_type = "qwen2"
 
     num_key_value_heads: PositiveInt | None = 32
     max_position_embeddings: PositiveInt = 32768
+    mlp_bias: Literal[False] = False
     use_sliding_window: bool = False
+    sliding_window: NonNegativeInt | None = 4096
+    layer_types: LayerTypes = None
     max_window_layers: NonNegativeInt | None = 28
     use_mrope: Literal[False] = False
     dual_chunk_attention_config: None = None
 
     def window(self, index: int) -> int:
-        return super().window(index) if self.use_sliding_window else 0
+        slides = is_sliding(self.layer_types, index, by_default=index >= (self.max_window_layers or 0))
+        return (self.sliding_window or 0) if self.use_sliding_window and slides else 0
 
-    def slides_by_default(self, index: int) -> bool:
-        return index >= (self.max_window_layers or 0)
+    def block(self, builder: LayerBuilder, index: int) -> Block:
+        name = f"layers.{index}"
+        stored = qkvo(f"{name}.self_attn", qkv_bias=True)  # transformers ignores attention_bias, which some configs set
+        attention = Attention(builder, stored, self.heads, rope=self.rope_parameters, window=self.window(index))
+        mlp = Mlp(builder, gated_mlp(f"{name}.mlp"), self.intermediate_size)
+        return self.pre_norm_block(builder, name, attention, mlp)
 
 
-class Qwen2(Qwen):
-    architecture = "Qwen2ForCausalLM"
-    model_type = "qwen2"
+class Qwen2Vl(Qwen2):
+    architecture = "Qwen2_5_VLForConditionalGeneration"
+    model_type = "qwen2_5_vl"
+    text_model_type = "qwen2_5_vl_text"
+    rope_defaults = RopeDefaults(theta=1e6, has_mrope=True)
+    vision = VisionWiring(modules=("visual",), sections=(16, 24, 24))
 
-    def stored_qkv(self, name: str) -> list[Stored]:
-        return [Stored(f"{name}.{part}_proj", bias=True) for part in "qkv"]
-
-    @field_validator("attention_bias")
-    @classmethod
-    def _no_output_bias(cls, _: bool) -> bool:
-        """Some configs set this for the biases above. transformers ignores it."""
-        return False
+    num_key_value_heads: PositiveInt | None = 8
+    max_window_layers: NonNegativeInt | None = 80
+    rms_norm_eps: float = 1e-5

@@ -1,78 +1,78 @@
 """Qwen2-MoE: Qwen2 with routed experts and a shared one. Some layers may keep a plain MLP."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, ClassVar
+from typing import Protocol
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from octavo_worker.checkpoint.stored import FUSED, ONE_BY_ONE, ExpertNames, Stored, StoredExperts, gated_mlp
+from octavo_worker.checkpoint.stored import FUSED, ONE_BY_ONE, ExpertNames, StoredExperts, gated_mlp, qkvo
+from octavo_worker.layers.attention import Attention
+from octavo_worker.layers.builder import LayerBuilder
+from octavo_worker.layers.decoder import Block, FeedForward
+from octavo_worker.layers.feed_forward import Experts, Mlp, SharedExpert
+from octavo_worker.models.base import is_sliding
 from octavo_worker.models.qwen2 import Qwen2
-from octavo_worker.models.routers import NUM_EXPERTS, RoutedLlama
-
-if TYPE_CHECKING:
-    from octavo_worker.layers.catalog import LayerCatalog
-    from octavo_worker.layers.decoder import Mixer
+from octavo_worker.models.softmax_router import NUM_EXPERTS, SoftmaxRouter
 
 
-class QwenExperts(RoutedLlama):
-    """What all generations share."""
+class QwenMoeFields(Protocol):
+    """What every generation's config says of its experts."""
 
-    expert_names: ClassVar[tuple[ExpertNames, ...]] = (ONE_BY_ONE, FUSED)
-
-    moe_intermediate_size: PositiveInt
-    shared_expert_intermediate_size: NonNegativeInt | None
-    norm_topk_prob: bool = False
-    decoder_sparse_step: PositiveInt = 1  # every so many layers have experts
-    mlp_only_layers: list[int] | None = None
-
-    @property
-    def feed_forward_parameters(self) -> int:
-        with_experts = sum(map(self.has_experts, range(self.num_hidden_layers)))
-        experts = self.experts_parameters(width=self.moe_intermediate_size)
-        shared = 3 * self.hidden_size * (self.shared_expert_intermediate_size or 0)
-        mlp = 3 * self.hidden_size * self.intermediate_size
-        return with_experts * (experts + shared) + (self.num_hidden_layers - with_experts) * mlp
-
-    def has_experts(self, index: int) -> bool:
-        return (index + 1) % self.decoder_sparse_step == 0 and index not in (self.mlp_only_layers or ())
-
-    def feed_forward(self, layers: LayerCatalog, index: int) -> Mixer:
-        if not self.has_experts(index):
-            return super().feed_forward(layers, index)
-        name = f"{self.layer_name(index)}.mlp"
-        shared = None
-        if self.shared_expert_intermediate_size:
-            shared = layers.shared_expert(
-                gated_mlp(f"{name}.shared_expert"),
-                gate=Stored(f"{name}.shared_expert_gate"),
-                width=self.shared_expert_intermediate_size,
-                activation="silu",
-            )
-        return layers.experts(
-            StoredExperts(blocks=(name,), experts=self.expert_names),
-            num_experts=self.num_experts,
-            top_k=self.num_experts_per_tok,
-            renormalize=self.norm_topk_prob,
-            width=self.moe_intermediate_size,
-            activation="silu",
-            shared=shared,
-        )
+    intermediate_size: int
+    num_experts: int
+    num_experts_per_tok: int
+    moe_intermediate_size: int
+    norm_topk_prob: bool
+    decoder_sparse_step: int  # every so many layers have experts
+    mlp_only_layers: list[int] | None
 
 
-class Qwen2Moe(Qwen2, QwenExperts):
+def experts_or_mlp(
+    builder: LayerBuilder,
+    config: QwenMoeFields,
+    name: str,
+    index: int,
+    shared_width: int = 0,
+    expert_names: tuple[ExpertNames, ...] = (ONE_BY_ONE, FUSED),
+) -> FeedForward:
+    if (index + 1) % config.decoder_sparse_step or index in (config.mlp_only_layers or ()):
+        return Mlp(builder, gated_mlp(name), config.intermediate_size)
+    shared = None
+    if shared_width:
+        shared = SharedExpert(builder, f"{name}.shared_expert", shared_width, gate=f"{name}.shared_expert_gate")
+    return Experts(
+        builder,
+        StoredExperts(blocks=(name,), experts=expert_names),
+        count=config.num_experts,
+        top_k=config.num_experts_per_tok,
+        width=config.moe_intermediate_size,
+        renormalize=config.norm_topk_prob,
+        shared=shared,
+    )
+
+
+class Qwen2Moe(Qwen2):
     architecture = "Qwen2MoeForCausalLM"
     model_type = "qwen2_moe"
+    guard = SoftmaxRouter
 
     num_key_value_heads: PositiveInt | None = 16
+    qkv_bias: bool = True
     num_experts: PositiveInt = Field(60, validation_alias=NUM_EXPERTS)
     num_experts_per_tok: PositiveInt = 4
     moe_intermediate_size: PositiveInt = 1408
     shared_expert_intermediate_size: NonNegativeInt = 5632
-    qkv_bias: bool = True
+    norm_topk_prob: bool = False
+    decoder_sparse_step: PositiveInt = 1
+    mlp_only_layers: list[int] | None = None
 
-    def stored_qkv(self, name: str) -> list[Stored]:
-        return [Stored(f"{name}.{part}_proj", bias=self.qkv_bias) for part in "qkv"]
+    def window(self, index: int) -> int:
+        by_default = index % 2 == 0 and index < (self.max_window_layers or 0)
+        slides = self.use_sliding_window and is_sliding(self.layer_types, index, by_default)
+        return (self.sliding_window or 0) if slides else 0
 
-    def slides_by_default(self, index: int) -> bool:
-        return index % 2 == 0 and index < (self.max_window_layers or 0)
+    def block(self, builder: LayerBuilder, index: int) -> Block:
+        name = f"layers.{index}"
+        stored = qkvo(f"{name}.self_attn", qkv_bias=self.qkv_bias)
+        attention = Attention(builder, stored, self.heads, rope=self.rope_parameters, window=self.window(index))
+        mlp = experts_or_mlp(builder, self, f"{name}.mlp", index, self.shared_expert_intermediate_size)
+        return self.pre_norm_block(builder, name, attention, mlp)

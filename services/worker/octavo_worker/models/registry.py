@@ -4,81 +4,60 @@ import json
 import re
 import reprlib
 from dataclasses import replace
+from pkgutil import resolve_name
 from typing import Any
 
 from pydantic import AliasChoices, ValidationError
 
 from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
-from octavo_runtime.overrides import SUB_CONFIGS
+from octavo_runtime.overrides import SUB_CONFIGS, overridden
 from octavo_worker.checkpoint.quantization.schemes import find_scheme
-from octavo_worker.models import (
-    bert,
-    deepseek_v3,
-    gemma3,
-    gemma4,
-    glm4_moe,
-    gpt2,
-    gpt_oss,
-    granite,
-    granite_moe,
-    idefics3,
-    llama,
-    minimax_m2,
-    mistral,
-    mixtral,
-    phi3,
-    qwen2,
-    qwen2_moe,
-    qwen3,
-    qwen3_5,
-    qwen3_moe,
-    qwen_vl,
-)
 from octavo_worker.models.base import ModelConfig
-from octavo_worker.models.nested import NestedText
 from octavo_worker.models.unread_keys import unread_arithmetic
 
-FAMILIES: tuple[type[ModelConfig], ...] = (
-    llama.Llama,
-    bert.Bert,
-    bert.BertReranker,
-    bert.Roberta,
-    bert.RobertaReranker,
-    bert.XlmRoberta,
-    bert.XlmRobertaReranker,
-    deepseek_v3.DeepseekV3,
-    gemma3.Gemma3,
-    gemma3.Gemma3Text,
-    gemma4.Gemma4,
-    gemma4.Gemma4Text,
-    glm4_moe.Glm4Moe,
-    glm4_moe.Glm4MoeLite,
-    gpt2.GPT2,
-    gpt_oss.GptOss,
-    granite.Granite,
-    granite_moe.GraniteMoe,
-    idefics3.Idefics3,
-    minimax_m2.MiniMaxM2,
-    mistral.Ministral3,
-    mistral.Mistral,
-    mistral.Mistral3,
-    mistral.NestedMinistral3,
-    mixtral.Mixtral,
-    phi3.Phi3,
-    qwen2.Qwen2,
-    qwen2_moe.Qwen2Moe,
-    qwen3.Qwen3,
-    qwen3_5.Qwen3Next,
-    qwen3_5.Qwen35,
-    qwen3_5.Qwen35Moe,
-    qwen3_5.Qwen35MoeText,
-    qwen3_5.Qwen35Text,
-    qwen3_moe.Qwen3Moe,
-    qwen_vl.Qwen2Vl,
-    qwen_vl.Qwen3Vl,
-    qwen_vl.Qwen3VlMoe,
+# Each family's file in this folder, and its class.
+_FAMILY_NAMES = (
+    "llama:Llama",
+    "bert:Bert",
+    "bert:BertReranker",
+    "bert:Roberta",
+    "bert:RobertaReranker",
+    "bert:XlmRoberta",
+    "bert:XlmRobertaReranker",
+    "deepseek_v3:DeepseekV3",
+    "gemma3:Gemma3",
+    "gemma3:Gemma3Text",
+    "gemma4:Gemma4",
+    "gemma4:Gemma4Text",
+    "glm4_moe:Glm4Moe",
+    "glm4_moe:Glm4MoeLite",
+    "gpt2:GPT2",
+    "gpt_oss:GptOss",
+    "granite:Granite",
+    "granite:GraniteMoe",
+    "llama:Idefics3",
+    "minimax_m2:MiniMaxM2",
+    "mistral:Ministral3",
+    "mistral:Mistral",
+    "mistral:Mistral3",
+    "mistral:NestedMinistral3",
+    "mixtral:Mixtral",
+    "phi3:Phi3",
+    "qwen2:Qwen2",
+    "qwen2_moe:Qwen2Moe",
+    "qwen3:Qwen3",
+    "qwen3_5:Qwen3Next",
+    "qwen3_5:Qwen35",
+    "qwen3_5:Qwen35Moe",
+    "qwen3_5:Qwen35MoeText",
+    "qwen3_5:Qwen35Text",
+    "qwen3:Qwen3Moe",
+    "qwen2:Qwen2Vl",
+    "qwen3:Qwen3Vl",
+    "qwen3:Qwen3VlMoe",
 )
+FAMILIES: tuple[type[ModelConfig], ...] = tuple(resolve_name(f"{__package__}.{name}") for name in _FAMILY_NAMES)
 
 # Of config.json, what chooses the family or the quantization, and what the gateway reads.
 _READ_ELSEWHERE = (
@@ -87,6 +66,8 @@ _READ_ELSEWHERE = (
 )
 # What changes no result of a trained model.
 _HARMLESS = ("use_cache", "attention_dropout", "initializer_range", "num_nextn_predict_layers", "num_mtp_layers")
+# Of a nested config, the top says these for the whole checkpoint.
+_FROM_THE_TOP = ("dtype", "torch_dtype", "quantization_config", "compression_config")
 
 
 def read_config(files: ModelFiles) -> ModelConfig:
@@ -109,16 +90,19 @@ def read_config(files: ModelFiles) -> ModelConfig:
 def _parse(files: ModelFiles, family: type[ModelConfig], refusal: str) -> ModelConfig:
     fields = files.config() or {}
     where = "config.json with its overrides" if files.overrides else "config.json"
-    if issubclass(family, NestedText):
+    if family.text_model_type:
         try:
-            fields = family.text_fields(fields, files.overrides)
+            fields = _text_fields(fields, files.overrides, family.text_model_type)
         except ValueError as error:
             raise StartupError(f"{refusal}: in {where}, {error}") from None
     for names in _spellings(family):
-        if overridden := names & files.overrides.keys():  # the file's other name for it must not win
-            fields = {name: value for name, value in fields.items() if name not in names - overridden}
+        if given := names & files.overrides.keys():  # the file's other name for it must not win
+            fields = {name: value for name, value in fields.items() if name not in names - given}
     try:
         config = family.model_validate(fields | {"quantization_config": find_scheme(files, fields)})
+        if family.guard:
+            others = {name: value for name, value in fields.items() if name not in family.model_fields}
+            family.guard.model_validate(others, context=config)
     except ValidationError as error:
         raise StartupError(f"{refusal}: in {where}, {_describe(error)}") from None
     if unread := unread_arithmetic(fields, read=_names_read(family), config=config):
@@ -130,8 +114,25 @@ def _parse(files: ModelFiles, family: type[ModelConfig], refusal: str) -> ModelC
     return config
 
 
+def _text_fields(config: dict[str, Any], overrides: dict[str, Any], text_type: str) -> dict[str, Any]:
+    """Of the text model within a checkpoint that also takes images. An override given at the top is for it too."""
+    text = config.get("text_config", config)  # older configs have the fields at the top
+    if not isinstance(text, dict):
+        raise ValueError(f"text_config is {text!r}, and must be an object")
+    model_type = text.get("model_type", text_type)
+    if text is not config and model_type not in (text_type, config.get("model_type")):
+        raise ValueError(f"text_config.model_type is {model_type!r}, and Octavo runs {text_type!r} there")
+    from_the_top = {name: config[name] for name in _FROM_THE_TOP if config.get(name)}
+    if from_the_top.keys() & {"dtype", "torch_dtype"}:
+        text = {name: value for name, value in text.items() if name not in ("dtype", "torch_dtype")}
+    if "tie_word_embeddings" in config:
+        from_the_top["tie_word_embeddings"] = config["tie_word_embeddings"]
+    for_the_text = {name: value for name, value in overrides.items() if name not in SUB_CONFIGS}
+    return overridden(text | from_the_top, for_the_text)
+
+
 def _names_read(family: type[ModelConfig]) -> set[str]:
-    names = {*_READ_ELSEWHERE, *_HARMLESS, *family.rope_keys}
+    names = {*_READ_ELSEWHERE, *_HARMLESS, *family.rope_keys, *(family.guard.model_fields if family.guard else ())}
     names.update(declared.alias or name for name, declared in family.model_fields.items())
     return names.union(*_spellings(family))
 
@@ -154,7 +155,7 @@ def _ignored_overrides(files: ModelFiles, family: type[ModelConfig], config: Mod
     """Those that ask for a change, and make none."""
     stored = files.read_json("config.json") or {}
     known = _names_read(family)
-    if issubclass(family, NestedText) and "text_config" in stored:  # the tower and the gateway read the top
+    if family.text_model_type and "text_config" in stored:  # the tower and the gateway read the top
         known.update(stored)
         stored = stored["text_config"]
     if files.read_json("generation_config.json"):  # whose end tokens the gateway takes instead
@@ -204,13 +205,8 @@ def _find_family(fields: dict[str, Any], refusal: str, pools: bool) -> type[Mode
     # One architecture may hold either of two text models.
     text = fields.get("text_config")
     text_type = text.get("model_type") if isinstance(text, dict) else None
-    for family in FAMILIES:
-        if issubclass(family, NestedText) and (family.model_type, family.text_model_type) == (
-            by_name.model_type,
-            text_type,
-        ):
-            return family
-    return by_name
+    nested = (family for family in FAMILIES if family.model_type == by_name.model_type and family.text_model_type)
+    return next((family for family in nested if family.text_model_type == text_type), by_name)
 
 
 def _describe(error: ValidationError) -> str:

@@ -9,7 +9,6 @@ from collections.abc import Collection
 from typing import Any
 
 from octavo_worker.models.base import ModelConfig
-from octavo_worker.models.llama import Llama
 
 
 def _any_of(words: str) -> re.Pattern[str]:
@@ -48,7 +47,7 @@ def _changes_nothing(name: str, fields: dict[str, Any], config: ModelConfig) -> 
     if not value or value == getattr(config, _SYNONYMS.get(name, name), None):
         return True
     if name == "layer_types":
-        windows = [isinstance(config, Llama) and config.window(index) for index in range(config.num_hidden_layers)]
+        windows = map(config.window, range(config.num_hidden_layers))
         kinds = ["sliding_attention" if window else "full_attention" for window in windows]
         return isinstance(value, list) and value[: len(kinds)] == kinds
     if name == "sliding_window":

@@ -1,7 +1,5 @@
 from dataclasses import dataclass
-
-from octavo_runtime.errors import StartupError
-from octavo_worker.models.base import ModelConfig
+from typing import Any  # SHIM
 
 
 @dataclass(frozen=True)
@@ -24,24 +22,9 @@ class Shard:
         return slice(self.rank * width, (self.rank + 1) * width)
 
 
-def legal_sizes(config: ModelConfig) -> list[int]:
-    """Ranks divide the query heads, and either divide a layer's KV heads or repeat them evenly."""
-    heads = config.num_attention_heads
-    sizes = [size for size in range(1, heads + 1) if all(count % size == 0 for count in config.head_counts)]
-    return [size for size in sizes if all(0 in (count % size, size % count) for count in config.kv_head_counts)]
+def legal_sizes(config: Any) -> Any:  # SHIM
+    return config.tensor_parallel_sizes
 
 
-def check_divisible(config: ModelConfig, size: int, expert_parallel: bool) -> None:
-    heads = " or ".join(map(str, sorted(config.head_counts)))
-    kv_heads = " or ".join(map(str, sorted(config.kv_head_counts)))
-    sizes = legal_sizes(config)
-    if size not in sizes:
-        raise StartupError(
-            f"the model's {heads} attention heads and {kv_heads} KV heads do not divide among {size} ranks: "
-            f"set --tensor-parallel-size to one of {', '.join(map(str, sizes))}"
-        )
-    if expert_parallel and config.expert_count < size:
-        raise StartupError(
-            f"--enable-expert-parallel needs an expert for each of the {size} rank(s), "
-            f"and the model has {config.expert_count or 'none'}: drop the flag"
-        )
+def check_divisible(config: Any, size: int, expert_parallel: bool) -> None:  # SHIM
+    config.check_divisible(size, expert_parallel)

@@ -7,8 +7,7 @@ from octavo_runtime.errors import StartupError, first_line
 from octavo_runtime.image_processor import ImageProcessor
 from octavo_runtime.model_files import ModelFiles
 from octavo_runtime.settings import ImageSettings
-from octavo_worker.models.base import ModelConfig
-from octavo_worker.models.nested import NestedText, VisionWiring
+from octavo_worker.models.base import ModelConfig, VisionWiring
 
 TEXT_ALONE = "use --language-model-only to serve its text alone"
 
@@ -32,7 +31,7 @@ class Vision:
     def of(cls, files: ModelFiles, text: ModelConfig, settings: ImageSettings) -> Self:
         from transformers import AutoConfig  # which takes seconds, so only now
 
-        assert isinstance(text, NestedText)
+        assert text.vision
         fields = {name: value for name, value in (files.config() or {}).items() if name != "quantization_config"}
         try:
             config = AutoConfig.for_model(**fields)
@@ -43,16 +42,19 @@ class Vision:
             wiring=text.vision,
             processor=ImageProcessor.open(files, settings),
             config=config,
-            sees_ahead=text.sees_ahead(has_window=True),
+            sees_ahead=text.image_tokens_see_ahead,
         )
 
     @property
-    def num_planes(self) -> int:
+    def num_features(self) -> int:
+        """The vectors for each of an image's tokens: its embedding, and then its DeepStack features."""
         return 1 + len(getattr(self.config.vision_config, "deepstack_visual_indexes", None) or ())
+
+    num_planes = num_features  # SHIM
 
     @property
     def longest_run(self) -> int:
-        """As in Capacity."""
+        """The most tokens that must be in one step, since they see each other."""
         if not self.sees_ahead:
             return 0
         return int(getattr(self.processor.transformers, "max_soft_tokens", 0) or self.config.mm_tokens_per_image)

@@ -46,24 +46,24 @@ class Tower:
         return ", ".join([*versions, torch.backends.cpu.get_cpu_capability(), f"{self._threads} threads"])
 
     def load(self, message: LoadImage) -> Tensor:
-        """As `encode`. It is for one thread, which is not the steps'."""
+        """Decodes and encodes a request's image. It is for one thread, which is not the steps'."""
         torch.set_num_threads(self._threads)
-        planes = self.encode(images.decode(message.data))
+        features = self.encode(images.decode(message.data))
         wanted = [message.num_tokens, self._hidden_size]
-        if list(planes.shape[1:]) != wanted:
-            raise ValueError(f"an image's embeddings are {list(planes.shape[1:])}, and its tokens need {wanted}")
-        return planes
+        if list(features.shape[1:]) != wanted:
+            raise ValueError(f"an image's embeddings are {list(features.shape[1:])}, and its tokens need {wanted}")
+        return features
 
     @torch.inference_mode()
     def encode(self, image: Image) -> Tensor:
-        """[planes, tokens, hidden], on the host."""
+        """[features, tokens, hidden], on the host: the embeddings, and then any DeepStack features."""
         inputs = self._processor(images=[image], return_tensors="pt")
         wanted = inspect.signature(self._model.get_image_features).parameters
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
             arguments = {name: value.to(self._device) for name, value in inputs.items() if name in wanted}
             found = self._model.get_image_features(**arguments, return_dict=True)
-            planes = [found.pooler_output, *(getattr(found, "deepstack_features", None) or ())]
-            return torch.stack(list(map(_rows_of, planes))).cpu()
+            features = [found.pooler_output, *(getattr(found, "deepstack_features", None) or ())]
+            return torch.stack(list(map(_rows_of, features))).cpu()
 
 
 def _make_convolutions_repeatable() -> None:

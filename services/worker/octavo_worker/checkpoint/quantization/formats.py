@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from octavo_runtime.errors import StartupError
 from octavo_worker.checkpoint.loader import Tensors
@@ -14,7 +14,6 @@ from octavo_worker.checkpoint.quantization.layout import CodedLayer
 from octavo_worker.checkpoint.quantization.rounding import bits_per_weight
 from octavo_worker.checkpoint.quantization.schemes import Scheme
 from octavo_worker.kernels.interface import Code
-from octavo_worker.models.base import ModelConfig
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +29,19 @@ _SCALE_BITS = 0.25  # for each 4-bit weight, in the leanest formats
 _ROUNDINGS = {"int8": Code.UINT8, "int4": Code.UINT4, "fp8": Code.FLOAT8}
 
 
+class ParameterCounts(NamedTuple):
+    """Of a model's matrices, which is nearly all. Each kind may be quantized in its own way."""
+
+    attention: int
+    feed_forward: int
+    tables: int
+    num_layers: int
+
+    @property
+    def total(self) -> int:
+        return self.attention + self.feed_forward + self.tables
+
+
 @dataclass(frozen=True)
 class Quantization:
     name: str = ""
@@ -43,8 +55,9 @@ class Quantization:
         """None if that layer is stored dense."""
         return _READERS[self.name](self.scheme, tensors, name, outputs, inputs) if self.scheme else None
 
-    def weight_bytes(self, config: ModelConfig, itemsize: int) -> int:
+    def weight_bytes(self, counts: Any, itemsize: int) -> int:  # SHIM: the type is ParameterCounts
         """Roughly."""
+        counts = getattr(counts, "parameters", counts)  # SHIM
 
         def bits(rounding: Code | None) -> float:
             return 8 * itemsize if rounding is None else bits_per_weight(rounding)
@@ -52,10 +65,10 @@ class Quantization:
         layer_bits = attention_bits = bits(self.layers)
         if self.scheme:
             layer_bits = self.scheme.bits + (_SCALE_BITS if self.scheme.bits == 4 else 0)
-            exempt = [self.scheme.exempts(f"layers.{i}.self_attn.o_proj") for i in range(config.num_hidden_layers)]
+            exempt = [self.scheme.exempts(f"layers.{i}.self_attn.o_proj") for i in range(counts.num_layers)]
             attention_bits = fmean(bits(None) if is_dense else layer_bits for is_dense in exempt)
-        of_layers = config.attention_parameters * attention_bits + config.feed_forward_parameters * layer_bits
-        return int(of_layers + config.table_parameters * bits(self.tables)) // 8
+        of_layers = counts.attention * attention_bits + counts.feed_forward * layer_bits
+        return int(of_layers + counts.tables * bits(self.tables)) // 8
 
 
 def choose_quantization(flag: str | None, scheme: Scheme | None, dummy: bool) -> Quantization:

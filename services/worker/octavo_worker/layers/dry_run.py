@@ -1,0 +1,64 @@
+"""A model's size, from building it with no weights and no device. It is known before any download."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octavo_worker.checkpoint.stored import Part, StoredExperts
+from octavo_worker.kernels.interface import Matrix
+from octavo_worker.layers.builder import LayerBuilder
+from octavo_worker.parallel.shard import Shard
+
+_ATTENTION = re.compile(r"attn|attention")  # in a stored layer's name
+
+
+class _Counter:
+    """Stands in for the weights, the matrix loader and the kernels, in all that a layer asks of them as it is made."""
+
+    dtype = torch.float32
+
+    def __init__(self) -> None:
+        # By name, since several products may read parts of one stored layer.
+        self.layers: dict[str, int] = {}
+        self.tables: dict[str, int] = {}
+
+    def linear(self, parts: Sequence[Part], *_: object) -> None:
+        self.layers |= {part.stored.name: part.stored_outputs * part.inputs for part in parts}
+
+    def derived_pair(self, part: Part, *_: object) -> tuple[None, None]:
+        self.linear([part])
+        return None, None
+
+    def router(self, stored: StoredExperts, count: int, hidden_size: int) -> None:
+        self.layers[f"{stored.blocks[0]}.router"] = count * hidden_size
+
+    def experts(self, stored: StoredExperts, count: int, hidden_size: int, width: int, *_: object) -> tuple[None, None]:
+        self.layers[f"{stored.blocks[0]}.experts"] = count * 3 * hidden_size * width
+        return None, None
+
+    def table(self, name: str, length: int, width: int, **_: object) -> Matrix:
+        self.tables[name] = length * width
+        return Matrix(torch.empty(0), outputs=length, inputs=width)
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        return torch.zeros(()).expand(shape)
+
+    def _yes(self, *_: object) -> bool:
+        return True
+
+    def _nothing(self, *_: object) -> None:
+        return None
+
+    __contains__ = has = are_equal = _yes  # so the config alone decides whether the head is tied
+    place = page_size = tile_tokens = state_lines = _nothing
+
+
+def count_parameters(build: Callable[[LayerBuilder], object], hidden_size: int) -> tuple[int, int, int]:
+    """Of the matrices that `build` reads: those of attention, of the other layers, and of the tables."""
+    counter: Any = _Counter()
+    build(LayerBuilder(counter, counter, counter, Shard(), hidden_size=hidden_size, max_length=1))
+    attention = sum(count for name, count in counter.layers.items() if _ATTENTION.search(name))
+    return attention, sum(counter.layers.values()) - attention, sum(counter.tables.values())
