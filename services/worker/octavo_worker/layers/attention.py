@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from octavo_worker.checkpoint.cache_scales import cache_scale
+from octavo_worker.checkpoint.loader import cache_scale
 from octavo_worker.checkpoint.stored import Part, StoredAttention, parts_by_output
 from octavo_worker.kernels.interface import AttentionSpec, Batch, HeadNorms, Heads
 from octavo_worker.layers.builder import LayerBuilder

@@ -46,6 +46,9 @@ class _Counter:
     def read(self, name: str, *shape: int) -> Tensor:
         return torch.zeros(()).expand(shape)
 
+    def place(self, values: Tensor) -> Tensor:
+        return values
+
     def _yes(self, *_: object) -> bool:
         return True
 
@@ -53,7 +56,7 @@ class _Counter:
         return None
 
     __contains__ = has = are_equal = _yes  # so the config alone decides whether the head is tied
-    place = page_size = tile_tokens = state_lines = _nothing
+    page_size = tile_tokens = state_lines = _nothing
 
 
 def count_parameters(build: Callable[[LayerBuilder], object], hidden_size: int) -> tuple[int, int, int]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from octavo_runtime.errors import StartupError
 from octavo_worker.checkpoint.loader import Tensors
-from octavo_worker.checkpoint.quantization import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4
+from octavo_worker.checkpoint.quantization import awq, compressed_tensors, floats, gptq
 from octavo_worker.checkpoint.quantization.dummy import DummyFormat, dummy_format
 from octavo_worker.checkpoint.quantization.layout import CodedLayer
 from octavo_worker.checkpoint.quantization.rounding import bits_per_weight
@@ -21,9 +21,9 @@ _READERS: dict[str, Callable[[Any, Tensors, str, int, int], CodedLayer | None]] 
     "gptq": gptq.read_layer,
     "awq": awq.read_layer,
     "compressed-tensors": compressed_tensors.read_layer,
-    "fp8": fp8.read_layer,
-    "modelopt": modelopt.read_layer,
-    "mxfp4": mxfp4.read_layer,
+    "fp8": floats.read_fp8_layer,
+    "modelopt": floats.read_modelopt_layer,
+    "mxfp4": floats.read_mxfp4_layer,
 }
 _SCALE_BITS = 0.25  # for each 4-bit weight, in the leanest formats
 _ROUNDINGS = {"int8": Code.UINT8, "int4": Code.UINT4, "fp8": Code.FLOAT8}
