@@ -50,7 +50,7 @@ def test_a_tower_that_runs_uses_all_its_tensors(tmp_path, part):
     edit_tensors(tmp_path, {f"model.visual.{part}.weight": torch.ones(16)})
     with pytest.raises(StartupError, match=f"does not use: visual.{part}"):
         load(tmp_path)
-    assert "images" not in load(tmp_path, language_model_only=True)[1].features
+    assert not load(tmp_path, language_model_only=True)[1].image_settings
 
 
 def test_a_scale_that_is_beside_no_weight_is_part_of_the_model(folder):

@@ -11,11 +11,9 @@ from safetensors.torch import load_file, save_file
 from octavo_proto.steps import Sampling
 from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
-from octavo_worker.checkpoint import weight_files
-from octavo_worker.checkpoint.stored import Stored
-from octavo_worker.layers.linear import part_by_input
+from octavo_worker.checkpoint.stored import Stored, part_by_input
 from octavo_worker.models.registry import read_config
-from octavo_worker.parallel.shard import Shard, check_divisible
+from octavo_worker.parallel.shard import Shard
 from tests.support.in_process import generate
 from tests.support.probes import load, next_logprobs
 from tests.support.tiny_models import EXPERT_FAMILIES, convert_to_bin, edit_config, random_model
@@ -149,24 +147,16 @@ def test_other_routers_settings_are_accepted_at_their_harmless_values(saved, tmp
 
 def test_expert_parallelism_needs_an_expert_for_each_rank(saved, tiny_llama, tmp_path):
     with pytest.raises(StartupError, match=r"--enable-expert-parallel.*has none"):
-        check_divisible(read_config(ModelFiles.open(tiny_llama)), size=2, expert_parallel=True)
+        read_config(ModelFiles.open(tiny_llama)).check_divisible(size=2, expert_parallel=True)
     shutil.copy(saved["mixtral"] / "config.json", tmp_path)
     edit_config(tmp_path, num_local_experts=4)
     with pytest.raises(StartupError, match=r"each of the 6 rank.*has 4"):
-        check_divisible(read_config(ModelFiles.open(str(tmp_path))), size=6, expert_parallel=True)
+        read_config(ModelFiles.open(str(tmp_path))).check_divisible(size=6, expert_parallel=True)
 
 
 def test_a_layer_narrower_than_the_ranks_is_refused():
     with pytest.raises(StartupError, match=r"experts\.0\.w2 has 1 input.*2 ranks"):
         part_by_input(Stored("experts.0.w2"), outputs=8, count=1, unit=1, shard=Shard(rank=1, size=2))
-
-
-def test_a_files_header_is_read_once_however_many_tensors_it_has(saved, monkeypatch):
-    opened = []
-    safe_open = weight_files.safe_open
-    monkeypatch.setattr(weight_files, "safe_open", lambda path, *rest: opened.append(path) or safe_open(path, *rest))
-    load(saved["qwen3_moe"])
-    assert opened == [saved["qwen3_moe"] / "model.safetensors"]
 
 
 @pytest.mark.parametrize("family", EXPERT_FAMILIES)
@@ -179,7 +169,7 @@ def test_dummy_experts_need_no_file(saved, tmp_path, family):
 @pytest.mark.parametrize("device", ["cpu", "interpreter"])
 def test_a_router_in_float32_beside_16_bit_weights_is_not_rounded(tmp_path, device):
     flags = {"device": device, "dtype": "bfloat16", "enforce_eager": True, "max_num_batched_tokens": 4}
-    random_model("qwen3_moe").bfloat16().save_pretrained(tmp_path)
+    random_model("qwen3_moe", num_hidden_layers=1).bfloat16().save_pretrained(tmp_path)
     name = "model.layers.0.mlp.gate.weight"
     rounded = load_file(tmp_path / "model.safetensors")[name].float()
 

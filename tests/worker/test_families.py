@@ -1,16 +1,14 @@
 """What each family makes of its config.json."""
 
-import inspect
 import json
 
 import pytest
-import torch
 import transformers
 
 from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
 from octavo_worker.models.registry import FAMILIES, read_config
-from tests.support.tiny_models import NESTED, SHAPES, edit_config, random_model
+from tests.support.tiny_models import GEMMA4_EXPERTS, GEMMA4_SMALL, NESTED, SHAPES, edit_config, random_model
 
 
 def test_every_family_has_a_shape_to_test():
@@ -28,30 +26,28 @@ def test_a_config_with_only_its_sizes_has_transformers_defaults(tmp_path, family
         windows = [config.window(index) for index in range(3)] if sizes else []
         spelt_two_ways = {"sliding_window", "layer_types", "head_dim", "num_key_value_heads", "mlp_only_layers"}
         spelt_two_ways |= {"per_layer_config", "mlp_layer_types"}
-        configs.append((config.model_dump(exclude=spelt_two_ways), windows, config.head_size, config.kv_heads))
+        configs.append((config.model_dump(exclude=spelt_two_ways), windows, config.heads))
     assert configs[0] == configs[1]
 
 
-@pytest.mark.parametrize("family", SHAPES)
-def test_a_family_counts_its_matrices(tmp_path, family):
-    model = random_model(family)
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [*((family, {}) for family in SHAPES), ("gemma4_text", GEMMA4_EXPERTS), ("gemma4_text", GEMMA4_SMALL)],
+)
+def test_a_dry_run_counts_the_matrices_that_transformers_has(tmp_path, family, changes):
+    model = random_model(family, **changes)
     model.config.save_pretrained(tmp_path)
-    small = ("wpe.weight", "shared_expert_gate.weight", "_bias", "conv1d.weight")
-    matrices = [weight for name, weight in model.named_parameters() if weight.dim() > 1 and not name.endswith(small)]
-    assert read_config(ModelFiles.open(str(tmp_path))).parameter_count == sum(map(torch.numel, matrices))
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_no_field_of_a_second_base_is_lost(family):
-    """pydantic takes a field from the first base, even one that only inherited it."""
-    for name, field in family.model_fields.items():
-        declared = next(base for base in family.__mro__ if name in inspect.get_annotations(base)).model_fields[name]
-        assert (field.annotation, field.default) == (declared.annotation, declared.default), name
+    counts = {"attention": 0, "feed_forward": 0, "tables": 0}
+    for name, weight in model.named_parameters():
+        if weight.dim() > 1 and not name.endswith(("_bias", "conv1d.weight")):
+            is_table = any(part in name for part in ("embed_tokens", "lm_head", "wte", "wpe"))
+            counts["tables" if is_table else "attention" if "attn." in name else "feed_forward"] += weight.numel()
+    assert read_config(ModelFiles.open(str(tmp_path))).parameters[:3] == tuple(counts.values())
 
 
 @pytest.mark.parametrize("family", ["mixtral", "phi3", "qwen3_moe"])
 def test_a_family_with_one_window_for_all_layers_refuses_other_layer_types(tmp_path, family):
-    random_model(family).config.save_pretrained(tmp_path)
+    transformers.AutoConfig.for_model(family, **SHAPES[family]).save_pretrained(tmp_path)
     edit_config(tmp_path, layer_types=["sliding_attention", "sliding_attention"])
     assert read_config(ModelFiles.open(str(tmp_path))).window(0) == 5
     edit_config(tmp_path, layer_types=["full_attention", "sliding_attention"])

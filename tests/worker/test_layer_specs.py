@@ -8,14 +8,19 @@ from tests.support import probes
 from tests.support.tiny_models import LLAMA, save_model
 
 GROUP = LLAMA["num_attention_heads"] // LLAMA["num_key_value_heads"]
+BUILT = []
 
 
 class UnevenLlama(Llama):
     """A stand-in family, whose second layer has a KV head for each query head."""
 
-    def attention(self, layers, index):
+    def block(self, builder, index):
         shape = self.model_copy(update={"num_key_value_heads": None}) if index == 1 else self
-        return Llama.attention(shape, layers, index)
+        return Llama.block(shape, builder, index)
+
+    def build(self, builder):
+        BUILT.append(super().build(builder))
+        return BUILT[-1]
 
 
 def test_layers_with_other_heads_get_their_own_cache_and_tiles(tmp_path, monkeypatch):
@@ -30,6 +35,6 @@ def test_layers_with_other_heads_get_their_own_cache_and_tiles(tmp_path, monkeyp
     save_file(tensors, tmp_path / "model.safetensors")
     monkeypatch.setattr(registry, "FAMILIES", (UnevenLlama,))
 
-    assert len(probes.load(tmp_path)[0]._model.tile_sizes) == 2
     found = probes.traces(tmp_path, **request)
+    assert len(BUILT[-1].tile_sizes) == 2
     assert found["alone"] == found["batched"] == found["chunked"] == expected

@@ -11,6 +11,7 @@ from octavo_proto.steps import Sampling
 from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
 from octavo_worker.kernels.cpu.backend import CpuKernels
+from octavo_worker.kernels.interface import Heads
 from octavo_worker.models.registry import read_config
 from octavo_worker.settings import WorkerSettings
 from tests.support.in_process import generate, load
@@ -55,7 +56,8 @@ def test_fused_experts_are_read_either_way_round(tmp_path, width):
 def test_an_older_config_has_the_text_models_fields_at_the_top(tmp_path):
     rope = {"rope_theta": 777.0, "rope_scaling": {"type": "mrope", "mrope_section": [4, 4, 4]}}
     config = config_of(tmp_path, SIZES | rope | {"model_type": "qwen2_5_vl", "vision_config": {"hidden_size": 8}})
-    assert (config.hidden_size, config.rope(0).rope_type, config.rope(0).rope_theta) == (72, "default", 777)
+    found = config.rope_parameters
+    assert (config.hidden_size, found.rope_type, found.rope_theta) == (72, "default", 777)
 
 
 def test_the_top_of_the_config_speaks_for_the_whole_checkpoint(tmp_path):
@@ -115,8 +117,8 @@ GEMMA_ROPES = {
 def test_gemmas_scaling_is_for_its_global_layers_alone(tmp_path, spelling, flags, factor):
     config = config_of(tmp_path, {"model_type": "gemma3", "text_config": GEMMA_ROPES[spelling]}, **flags)
     assert [config.window(index) for index in (4, 5, 6)] == [4096, 0, 4096]
-    assert (config.rope(4).rope_type, config.rope(4).rope_theta) == ("default", 40)
-    assert (config.rope(5).factor, config.rope(5).rope_theta) == (factor, 900)
+    assert (config.local_rope.rope_type, config.local_rope.rope_theta) == ("default", 40)
+    assert (config.rope_parameters.factor, config.rope_parameters.rope_theta) == (factor, 900)
     assert config.context_length == 131072
 
 
@@ -132,12 +134,12 @@ def test_gemmas_embedding_scale_is_rounded_to_the_models_type(tmp_path, dtype, s
 def test_mistral_3_may_hold_a_ministral(tmp_path):
     text = SIZES | SHAPES["ministral3"] | {"model_type": "ministral3"}
     config = config_of(tmp_path, {"model_type": "mistral3", "text_config": text})
-    assert (config.query_growth.llama_4_scaling_beta, config.window(0)) == (0.3, 0)
+    assert (config.growth.llama_4_scaling_beta, config.window(0)) == (0.3, 0)
 
 
 @pytest.mark.parametrize(("same_projection", "heads"), [(True, 2), (False, 4)])
 def test_gemma_4s_global_heads_as_published_configs_spell_them(tmp_path, same_projection, heads):
     text = {"global_head_dim": 384, "num_global_key_value_heads": 2, "attention_k_eq_v": same_projection}
     config = config_of(tmp_path, {"model_type": "gemma4", "text_config": text})
-    assert [config.heads(index) for index in (4, 5)] == [(4, 256), (heads, 384)]
+    assert [config.layer_heads(index) for index in (4, 5)] == [Heads(8, 4, 256), Heads(8, heads, 384)]
     assert (config.rope_parameters.rope_type, config.rope_parameters.rope_theta) == ("proportional", 1e6)

@@ -25,8 +25,8 @@ def test_a_restart_beside_a_full_replica_gets_the_same_pool_and_context(tiny_lla
 def test_each_shards_header_is_read_once(tmp_path, monkeypatch):
     save_model(tmp_path, max_shard_size="100KB")
     opened = []
-    open_safetensors = weight_files._open_safetensors
-    monkeypatch.setattr(weight_files, "_open_safetensors", lambda path: opened.append(path) or open_safetensors(path))
+    safe_open = weight_files.safe_open
+    monkeypatch.setattr(weight_files, "safe_open", lambda path, *rest: opened.append(path) or safe_open(path, *rest))
     load(tmp_path, quantization="int8")
     assert len(opened) > 3
     assert opened == sorted(tmp_path.glob("*.safetensors"))

@@ -1,11 +1,13 @@
 """The built-in shapes, and the random weights that they run with."""
 
+from dataclasses import replace
+from functools import cache
+
 import pytest
 import torch
 
 from octavo_proto.steps import Sampling
 from octavo_runtime.model_files import ModelFiles
-from octavo_runtime.settings import ModelSource
 from octavo_worker.checkpoint.loader import RandomWeights
 from octavo_worker.checkpoint.quantization.formats import choose_quantization
 from octavo_worker.checkpoint.sources import DenseLayer, Sources
@@ -18,8 +20,14 @@ CPU = torch.device("cpu")
 GPTQ = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128}}
 
 
+@cache
+def files_of(shape):
+    """Opening a shape writes its whole tokenizer."""
+    return ModelFiles.open(f"shape:{shape}")
+
+
 def config_of(shape, **overrides):
-    return read_config(ModelFiles.of_model(ModelSource(model=f"shape:{shape}", hf_overrides=overrides)))
+    return read_config(replace(files_of(shape), overrides=overrides))
 
 
 def open_layer(config, stored, outputs=256, inputs=384):
@@ -43,7 +51,7 @@ def open_layer(config, stored, outputs=256, inputs=384):
     ],
 )
 def test_a_shape_has_the_named_models_size(shape, billions):
-    assert config_of(shape).parameter_count == pytest.approx(billions * 1e9, rel=1e-3)
+    assert config_of(shape).parameters.total == pytest.approx(billions * 1e9, rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -101,6 +109,7 @@ def test_the_embedding_is_wide_before_experts_unless_it_is_the_head(shape, is_wi
 )
 def test_a_narrowed_shape_generates(shape, narrower):
     sizes = {"num_hidden_layers": 4, "vocab_size": 300, "hidden_size": 160, "intermediate_size": 96}
-    worker = probes.load(f"shape:{shape}", hf_overrides=sizes | narrower, max_model_len=32, kv_cache_memory_bytes="32M")
+    flags = {"load_format": "dummy", "max_model_len": 32, "kv_cache_memory_bytes": "32M"}
+    worker = probes.load(files_of(shape).folder, hf_overrides=sizes | narrower, **flags)
     (outputs,) = in_process.generate(worker, [([3, 4, 5], 3, Sampling(logprobs=0))])
     assert [-20 < output.logprobs.logprob < 0 for output in outputs] == [True] * 3

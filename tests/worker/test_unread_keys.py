@@ -31,7 +31,7 @@ def test_a_family_reads_every_key_that_transformers_declares_for_it(family):
     def declared(config_class):
         return {field.name for field in dataclasses.fields(config_class)}
 
-    theirs = declared(transformers.CONFIG_MAPPING[getattr(family, "text_model_type", family.model_type)])
+    theirs = declared(transformers.CONFIG_MAPPING[family.text_model_type or family.model_type])
     unread = theirs - declared(transformers.PreTrainedConfig) - registry._names_read(family)
     assert [name for name in unread if not IDLE_IN_TRANSFORMERS.fullmatch(name)] == []
 
@@ -78,7 +78,7 @@ def test_keys_that_ask_for_nothing_are_skipped(tmp_path, keys):
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
 def test_qwen3_coders_keys_say_what_its_family_does_anyway(tmp_path, family):
     keys = {"use_qk_norm": True, "qkv_bias": False}
-    assert config_with(tmp_path, family, **keys).head_size == config_with(tmp_path, family).head_size
+    assert config_with(tmp_path, family, **keys) == config_with(tmp_path, family)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3"])

@@ -51,7 +51,11 @@ def open_weights(path: Path) -> Mappers:
 
 
 def _open_safetensors(path: Path) -> Mappers:
-    """The library checks the file. Its own tensors share one mapping, which would keep every page that was read."""
+    """The library only checks the file.
+
+    Its own tensors share one mapping, which keeps every page that was read and cannot be larger than the memory.
+    Opening it anew for each read would parse the header each time.
+    """
     with safe_open(path, "numpy") as checked:
         names = checked.keys()
     with path.open("rb") as file:

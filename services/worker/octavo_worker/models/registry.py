@@ -4,7 +4,7 @@ import json
 import re
 import reprlib
 from dataclasses import replace
-from pkgutil import resolve_name
+from importlib import import_module
 from typing import Any
 
 from pydantic import AliasChoices, ValidationError
@@ -16,48 +16,36 @@ from octavo_worker.checkpoint.quantization.schemes import find_scheme
 from octavo_worker.models.base import ModelConfig
 from octavo_worker.models.unread_keys import unread_arithmetic
 
-# Each family's file in this folder, and its class.
-_FAMILY_NAMES = (
-    "llama:Llama",
-    "bert:Bert",
-    "bert:BertReranker",
-    "bert:Roberta",
-    "bert:RobertaReranker",
-    "bert:XlmRoberta",
-    "bert:XlmRobertaReranker",
-    "deepseek_v3:DeepseekV3",
-    "gemma3:Gemma3",
-    "gemma3:Gemma3Text",
-    "gemma4:Gemma4",
-    "gemma4:Gemma4Text",
-    "glm4_moe:Glm4Moe",
-    "glm4_moe:Glm4MoeLite",
-    "gpt2:GPT2",
-    "gpt_oss:GptOss",
-    "granite:Granite",
-    "granite:GraniteMoe",
-    "llama:Idefics3",
-    "minimax_m2:MiniMaxM2",
-    "mistral:Ministral3",
-    "mistral:Mistral",
-    "mistral:Mistral3",
-    "mistral:NestedMinistral3",
-    "mixtral:Mixtral",
-    "phi3:Phi3",
-    "qwen2:Qwen2",
-    "qwen2_moe:Qwen2Moe",
-    "qwen3:Qwen3",
-    "qwen3_5:Qwen3Next",
-    "qwen3_5:Qwen35",
-    "qwen3_5:Qwen35Moe",
-    "qwen3_5:Qwen35MoeText",
-    "qwen3_5:Qwen35Text",
-    "qwen3:Qwen3Moe",
-    "qwen2:Qwen2Vl",
-    "qwen3:Qwen3Vl",
-    "qwen3:Qwen3VlMoe",
+# The families' files, in this folder.
+_FILES = (
+    "llama",
+    "bert",
+    "deepseek_v3",
+    "gemma3",
+    "gemma4",
+    "glm4_moe",
+    "gpt2",
+    "gpt_oss",
+    "granite",
+    "minimax_m2",
+    "mistral",
+    "mixtral",
+    "phi3",
+    "qwen2",
+    "qwen2_moe",
+    "qwen3",
+    "qwen3_5",
 )
-FAMILIES: tuple[type[ModelConfig], ...] = tuple(resolve_name(f"{__package__}.{name}") for name in _FAMILY_NAMES)
+
+
+def _families_in(file: str) -> list[type[ModelConfig]]:
+    """The classes that it defines and that name an architecture."""
+    module = import_module(f"{__package__}.{file}")
+    own = (each for each in vars(module).values() if isinstance(each, type) and each.__module__ == module.__name__)
+    return [each for each in own if "architecture" in vars(each)]
+
+
+FAMILIES = tuple(family for file in _FILES for family in _families_in(file))
 
 # Of config.json, what chooses the family or the quantization, and what the gateway reads.
 _READ_ELSEWHERE = (
