@@ -1,4 +1,4 @@
-"""A quantized checkpoint's settings, read from its small files so that one we cannot run is refused before any download.
+"""A quantized checkpoint's settings, read first so that one we cannot run is refused before any download.
 
 A field whose type allows one value, such as `adapter: None`, is there to refuse every other value by name.
 """
