@@ -65,20 +65,19 @@ class AdapterFiles:
                 with path.open("rb") as file:
                     digest.update(hashlib.file_digest(file, "sha256").digest())
             except OSError as error:
-                raise StartupError(
-                    f"cannot read {path.name} of adapter {self.files.name!r}: {error.strerror}"
-                ) from None
+                problem = f"cannot read {path.name} of adapter {self.files.name!r}"
+                raise StartupError(f"{problem}: {error.strerror}") from None
         return digest.digest()
 
     def weights(self) -> Path:
         files = self.files
         for name in _WEIGHT_FILES:
-            if files.commit and not (files.folder / name).exists():
+            if files.commit and not files.has(name):
                 try:
                     files.hub.download(files.name, files.commit, [name, _CONFIG])
                 except StartupError as error:
                     raise AbsentAdapterError(str(error)) from None
-            if (files.folder / name).exists():
+            if files.has(name):
                 return files.folder / name
         raise AbsentAdapterError(f"adapter {files.name!r} has no {' or '.join(_WEIGHT_FILES)}")
 

@@ -96,3 +96,11 @@ def check_free(address: str) -> None:
     with socket.socket(socket.AF_UNIX) as probe:
         if probe.connect_ex(path) == 0:
             raise StartupError(f"cannot listen on {address}: Address already in use")
+
+
+def listen(address: str) -> socket.socket:
+    if (path := socket_path(address)) is None:
+        return bind(*host_and_port(address))
+    check_free(address)
+    Path(path).unlink(missing_ok=True)
+    return socket.create_server(path, family=socket.AF_UNIX)

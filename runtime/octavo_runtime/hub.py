@@ -1,4 +1,8 @@
-"""Downloads from the Hugging Face Hub: tried again when it falters, and reported in a form that suits the log."""
+"""Downloads from the Hugging Face Hub: tried again when it falters, and reported in a form that suits the log.
+
+The Hub's client tries again by itself only while it fetches a file's metadata or body. It gives up at the first failure
+to resolve a revision, and at the first 5xx for a file, so the whole download is repeated here.
+"""
 
 import logging
 import re
@@ -17,8 +21,6 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = (1, 2, 4, 8, 15)
 _REPORT_SECONDS = 15
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
-# By name, since the Hub's client has changed its HTTP library. A host that cannot be reached at all is not retried.
-_PASSING_ERRORS = ("ReadError", "ReadTimeout", "RemoteProtocolError")
 # Xet's client, which fetches the weights, tells what happened only in an error's text.
 _XET_ERROR = re.compile(r"CAS (Client|service) error|File reconstruction error", re.IGNORECASE)
 _XET_STATUS = re.compile(r"HTTP status (?:server|client) error \((\d{3})")
@@ -104,13 +106,17 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def _passing_trouble(error: Exception) -> str | None:
     """What went wrong, if a later try may well succeed."""
+    # Whichever HTTP library this release of the client uses.
+    from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
+
     for cause in _causes(error):
         status = getattr(getattr(cause, "response", None), "status_code", None)
         if named := _XET_STATUS.search(str(cause)):
             status = int(named[1])
         if status in _PASSING_STATUSES:
             return f"status {status}"
-        if type(cause).__name__ in _PASSING_ERRORS:
+        # A host that cannot be reached at all is not tried again.
+        if isinstance(cause, httpx.ReadError | httpx.ReadTimeout | httpx.RemoteProtocolError):
             return type(cause).__name__
         if status is None and _XET_ERROR.search(str(cause)):
             return "a broken transfer from Xet"

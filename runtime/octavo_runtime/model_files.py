@@ -3,14 +3,15 @@
 import hashlib
 import json
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from octavo_runtime import shapes
-from octavo_runtime.errors import StartupError, first_line
+from octavo_runtime.errors import StartupError
 from octavo_runtime.hub import Hub, IncompleteCacheError
-from octavo_runtime.overrides import overridden, overrides_of
+from octavo_runtime.model_folder import ModelFolder
+from octavo_runtime.overrides import overrides_of
 from octavo_runtime.pooling import POOLING_FILES, Pooling, read_pooling
 from octavo_runtime.settings import ModelSource
 
@@ -35,6 +36,7 @@ _SMALL_FILES = (
     "tokenizer_config.json",
 )
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # the better first; each may be shards with an index
+_INCIDENTAL_FIELDS = ("transformers_version", "_name_or_path")
 
 
 class WeightFiles(NamedTuple):
@@ -46,12 +48,9 @@ class WeightFiles(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ModelFiles:
-    name: str
-    folder: Path
+class ModelFiles(ModelFolder):
     commit: str = ""  # empty for a local folder
     hub: Hub = field(default_factory=Hub)
-    overrides: dict[str, Any] = field(default_factory=dict)  # of config.json
     pooling: Pooling | None = None  # None if it generates
 
     @classmethod
@@ -78,9 +77,7 @@ class ModelFiles:
     @classmethod
     def of_model(cls, source: ModelSource) -> Self:
         overrides = overrides_of(source)
-        files = cls.open(
-            source.model, revision=source.revision, download_dir=source.download_dir, token=source.hf_token
-        )
+        files = cls.open(source.model, source.revision, download_dir=source.download_dir, token=source.hf_token)
         if files.config() is None and (adapter := files.read_json("adapter_config.json")):
             base = adapter.get("base_model_name_or_path") or "its base model"
             flags = f"--enable-lora --lora-modules NAME={files.name}"
@@ -96,10 +93,6 @@ class ModelFiles:
     @property
     def is_shape(self) -> bool:
         return self.name.startswith(shapes.PREFIX)
-
-    @property
-    def has_only_sentencepiece(self) -> bool:
-        return (self.folder / "tokenizer.model").exists() and not (self.folder / "tokenizer.json").exists()
 
     def fetch_weights(self, safetensors_only: bool = False) -> WeightFiles:
         """The files of the best format that the model has, downloading no other, and none if some are cached."""
@@ -130,7 +123,7 @@ class ModelFiles:
         """Small files that change nothing here, and that another tool may have left out of the cache."""
         spare = set(_INDEX_FILES)  # they matter only with the weights
         spare.add("adapter_config.json")
-        if (self.folder / "tokenizer.json").exists():
+        if self.has("tokenizer.json"):
             spare.update(_VOCABULARY_FILES)
         if (self.config() or {}).get("quantization_config"):
             spare.update(_QUANTIZATION_FILES)
@@ -146,22 +139,13 @@ class ModelFiles:
         shard_of = {tensor: self.folder / shard for tensor, shard in shards.items()}
         return WeightFiles(sorted(set(shard_of.values())) or [self.folder / name], shard_of)
 
-    def config(self) -> dict[str, Any] | None:
-        """config.json, with the overrides."""
-        stored = self.read_json("config.json")
-        return None if stored is None else overridden(stored, self.overrides)
-
-    def read_json(self, name: str) -> dict[str, Any] | None:
-        try:
-            content = json.loads((self.folder / name).read_bytes())
-        except FileNotFoundError:
-            return None
-        except (OSError, ValueError) as error:
-            raise StartupError(f"cannot read {name} of model {self.name!r}: {first_line(error)}") from None
-        if not isinstance(content, dict):
-            raise StartupError(f"{name} of model {self.name!r} does not hold a JSON object")
-        return content
+    def config_hash(self) -> str:
+        """By which a gateway knows that an engine has its model, under whatever name, overrides and pooling."""
+        fields = {name: value for name, value in (self.config() or {}).items() if name not in _INCIDENTAL_FIELDS}
+        if self.pooling:
+            fields["octavo_pooling"] = asdict(self.pooling)
+        return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
     def tokenizer_hash(self) -> str:
-        path = next((self.folder / name for name in _VOCABULARY_FILES if (self.folder / name).exists()), None)
+        path = next((self.folder / name for name in _VOCABULARY_FILES if self.has(name)), None)
         return hashlib.sha256(path.read_bytes()).hexdigest() if path else ""

@@ -1,21 +1,18 @@
 """Whether a model embeds or scores texts, and how. Its sentence-transformers files say so, if it has them."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import Any, Literal, get_args
 
 from octavo_runtime.errors import StartupError, first_line
+from octavo_runtime.model_folder import ModelFolder
 from octavo_runtime.settings import ModelSource
-
-if TYPE_CHECKING:
-    from octavo_runtime.model_files import ModelFiles
 
 Mode = Literal["first", "last", "mean"]
 Similarity = Literal["cosine", "dot", "euclidean", "manhattan"]
 
 _MODEL_FILE = "config_sentence_transformers.json"
+_IN_FILE = f"in {_MODEL_FILE}"
 _TRANSFORMER_FILES = tuple(f"sentence_{kind}_config.json" for kind in ("bert", "roberta", "xlm-roberta"))
 POOLING_FILES = ("modules.json", "*Pooling/config.json", _MODEL_FILE, *_TRANSFORMER_FILES)
 _ENCODERS = ("bert", "roberta", "xlm-roberta")
@@ -61,7 +58,7 @@ class Pooling:
     usage: Usage = field(default_factory=Usage)
 
 
-def read_pooling(files: ModelFiles, source: ModelSource) -> Pooling | None:
+def read_pooling(files: ModelFolder, source: ModelSource) -> Pooling | None:
     """None for a model that generates."""
     config = files.config() or {}
     architectures = config.get("architectures")
@@ -77,7 +74,7 @@ def read_pooling(files: ModelFiles, source: ModelSource) -> Pooling | None:
         return None
     if architecture.endswith("ForSequenceClassification"):
         return _of_reranker(files, config)
-    if (files.folder / "modules.json").exists():
+    if files.has("modules.json"):
         return _of_modules(files)
     has_no_head = architecture.endswith("Model") and not architecture.endswith("LMHeadModel")
     if told_to_pool or is_encoder or has_no_head:
@@ -85,9 +82,9 @@ def read_pooling(files: ModelFiles, source: ModelSource) -> Pooling | None:
     return None
 
 
-def _of_reranker(files: ModelFiles, config: dict[str, Any]) -> Pooling:
+def _of_reranker(files: ModelFolder, config: dict[str, Any]) -> Pooling:
     is_cross_encoder = _entry(files.read_json(_MODEL_FILE), "model_type") == "CrossEncoder"
-    if is_cross_encoder and (files.folder / "modules.json").exists():  # the modules of another type are ignored
+    if is_cross_encoder and files.has("modules.json"):  # the modules of another type are ignored
         _module_paths(files, implemented={"Transformer"})
     transformer = _transformer_config(files)
     if is_cross_encoder:
@@ -102,7 +99,7 @@ def _of_reranker(files: ModelFiles, config: dict[str, Any]) -> Pooling:
     )
 
 
-def _has_sigmoid(files: ModelFiles, config: dict[str, Any]) -> bool:
+def _has_sigmoid(files: ModelFolder, config: dict[str, Any]) -> bool:
     # Newest first, since saving a model again leaves the older entries in its config.json.
     names = (
         _entry(files.read_json(_MODEL_FILE), "activation_fn"),
@@ -111,13 +108,11 @@ def _has_sigmoid(files: ModelFiles, config: dict[str, Any]) -> bool:
     )
     activation = next((str(name).rpartition(".")[2] for name in names if name), "Sigmoid")
     if activation not in ("Sigmoid", "Identity"):
-        problem = f"its activation is {activation}, and Octavo has Sigmoid and Identity"
-        raise StartupError(f"model {files.name!r} is not supported: {problem}")
+        raise files.unsupported(f"its activation is {activation}, and Octavo has Sigmoid and Identity")
     return activation == "Sigmoid"
 
 
-def _of_modules(files: ModelFiles) -> Pooling:
-    refusal = f"model {files.name!r} is not supported"
+def _of_modules(files: ModelFolder) -> Pooling:
     paths = _module_paths(files, implemented={"Transformer", "Pooling", "Normalize"})
     name = f"{paths.get('Pooling', '1_Pooling')}/config.json"
     pooling = files.read_json(name)
@@ -129,12 +124,12 @@ def _of_modules(files: ModelFiles) -> Pooling:
     ]
     mode = " and ".join(map(str, named)) if isinstance(named, list) else str(named)
     if mode not in _MODES:
-        raise StartupError(f"{refusal}: {name} pools by {mode or 'nothing'}, and Octavo by cls, mean or lasttoken")
+        raise files.unsupported(f"{name} pools by {mode or 'nothing'}, and Octavo by cls, mean or lasttoken")
     transformer = _transformer_config(files)
     _check_transformer(files, transformer, task="feature-extraction", output="last_hidden_state")
     usage = _usage(files)
     if usage.prompt and not pooling.get("include_prompt", True) and _MODES[mode] != "last":
-        raise StartupError(f"{refusal}: in {name}, include_prompt is false, and Octavo pools a prompt's tokens too")
+        raise files.unsupported(f"in {name}, include_prompt is false, and Octavo pools a prompt's tokens too")
     return Pooling(
         usage=usage,
         mode=_MODES[mode],
@@ -144,22 +139,21 @@ def _of_modules(files: ModelFiles) -> Pooling:
     )
 
 
-def _usage(files: ModelFiles) -> Usage:
-    refusal = f"model {files.name!r} is not supported: in {_MODEL_FILE}"
+def _usage(files: ModelFolder) -> Usage:
     settings = files.read_json(_MODEL_FILE) or {}
     if (kind := settings.get("model_type") or "SentenceTransformer") != "SentenceTransformer":
-        raise StartupError(f"{refusal}, model_type is {kind!r}, and Octavo makes one dense vector of a text")
+        raise files.unsupported(f"{_IN_FILE}, model_type is {kind!r}, and Octavo makes one dense vector of a text")
     dimensions = settings.get("truncate_dim")
     if dimensions is not None and not (isinstance(dimensions, int) and dimensions > 0):
-        raise StartupError(f"{refusal}, truncate_dim is {dimensions!r}")
+        raise files.unsupported(f"{_IN_FILE}, truncate_dim is {dimensions!r}")
     similarity: Any = settings.get("similarity_fn_name") or "cosine"
     if similarity not in get_args(Similarity):
         known = ", ".join(get_args(Similarity))
-        raise StartupError(f"{refusal}, similarity_fn_name is {similarity!r}, and Octavo has {known}")
+        raise files.unsupported(f"{_IN_FILE}, similarity_fn_name is {similarity!r}, and Octavo has {known}")
     return Usage(prompt=_default_prompt(files), dimensions=dimensions, similarity=similarity)
 
 
-def _default_prompt(files: ModelFiles) -> str:
+def _default_prompt(files: ModelFolder) -> str:
     settings = files.read_json(_MODEL_FILE) or {}
     name = settings.get("default_prompt_name")
     if name is None:
@@ -168,16 +162,14 @@ def _default_prompt(files: ModelFiles) -> str:
     if prompt is None and name in ("query", "document"):  # which every model has, empty
         return ""
     if not isinstance(prompt, str):
-        problem = f"in {_MODEL_FILE}, default_prompt_name is {name!r}, which names none of its prompts"
-        raise StartupError(f"model {files.name!r} is not supported: {problem}")
+        raise files.unsupported(f"{_IN_FILE}, default_prompt_name is {name!r}, which names none of its prompts")
     return prompt
 
 
-def _check_transformer(files: ModelFiles, transformer: dict[str, Any], task: str, output: str) -> None:
+def _check_transformer(files: ModelFolder, transformer: dict[str, Any], task: str, output: str) -> None:
     """Octavo gives the model a plain text, and takes this output of its forward pass."""
-    lacked = [
-        name for name, value in transformer.items() if value and name not in _TRANSFORMER_SETTINGS + _LOADING_OPTIONS
-    ]
+    known = _TRANSFORMER_SETTINGS + _LOADING_OPTIONS
+    lacked = [name for name, value in transformer.items() if value and name not in known]
     for name in _LOADING_OPTIONS:
         lacked += [f"{name}.{option}" for option in transformer.get(name) or () if option not in _HARMLESS_OPTIONS]
     if transformer.get("transformer_task", task) != task:
@@ -189,27 +181,25 @@ def _check_transformer(files: ModelFiles, transformer: dict[str, Any], task: str
         if (_entry(text, "method"), _entry(text, "method_output_name")) != ("forward", output):
             lacked.append(f"a modality_config whose text is {text}")
     if lacked:
-        problem = f"its Transformer module has {lacked[0]}, which Octavo does not implement"
-        raise StartupError(f"model {files.name!r} is not supported: {problem}")
+        raise files.unsupported(f"its Transformer module has {lacked[0]}, which Octavo does not implement")
 
 
-def _module_paths(files: ModelFiles, implemented: set[str]) -> dict[str, str]:
+def _module_paths(files: ModelFolder, implemented: set[str]) -> dict[str, str]:
     try:
         modules = json.loads((files.folder / "modules.json").read_bytes())
         paths = {module["type"].rpartition(".")[2]: str(module["path"]) for module in modules}
     except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
         raise StartupError(f"cannot read modules.json of model {files.name!r}: {first_line(error)}") from None
     if others := sorted(paths.keys() - implemented):
-        problem = f"modules.json has a {others[0]} module, which Octavo does not implement"
-        raise StartupError(f"model {files.name!r} is not supported: {problem}")
+        raise files.unsupported(f"modules.json has a {others[0]} module, which Octavo does not implement")
     return paths
 
 
-def _transformer_config(files: ModelFiles) -> dict[str, Any]:
+def _transformer_config(files: ModelFolder) -> dict[str, Any]:
     return next(filter(None, map(files.read_json, _TRANSFORMER_FILES)), {})
 
 
-def _max_length(files: ModelFiles, transformer: dict[str, Any]) -> int | None:
+def _max_length(files: ModelFolder, transformer: dict[str, Any]) -> int | None:
     """In sentence-transformers' order. Its newer releases save only the tokenizer's."""
     tokenizer_options = transformer.get("tokenizer_args") or transformer.get("processor_kwargs")
     length = _entry(tokenizer_options, "model_max_length") or transformer.get("max_seq_length")
@@ -217,7 +207,7 @@ def _max_length(files: ModelFiles, transformer: dict[str, Any]) -> int | None:
         length = _entry(files.read_json("tokenizer_config.json"), "model_max_length")
         return length if isinstance(length, int) and length > 0 else None  # 1e30 stands for no limit
     if not (isinstance(length, int) and length > 0):
-        raise StartupError(f"model {files.name!r} is not supported: its max_seq_length is {length!r}")
+        raise files.unsupported(f"its max_seq_length is {length!r}")
     return length
 
 

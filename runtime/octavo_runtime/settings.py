@@ -34,7 +34,7 @@ def _from_json(value: object) -> object:
 
 
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_from_json)]
-# As in vLLM, 32k is 32,000 and 32K is 32,768.
+# vLLM's suffixes: 32k is 32,000 and 32K is 32,768.
 Count = Annotated[int, Field(gt=0), BeforeValidator(_expand_suffix)]
 OneOrMore = BeforeValidator(_as_list)
 Words = Annotated[list[str], OneOrMore]
@@ -44,7 +44,9 @@ LowerCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str
 class Settings(BaseModel):
     """A field with `repr=False` is a secret: it is never shown, and reaches a child only as a variable."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
+    )
 
     log_level: Annotated[Literal["debug", "info", "warning", "error"], LowerCase] = Field(
         "info", description="The least severe messages to log."
@@ -81,9 +83,7 @@ MAX_IMAGES = 256
 
 def _checked_media_limits(limits: dict[str, Any]) -> dict[str, Any]:
     """vLLM takes a count, or an object with one."""
-    counts = {
-        kind: limit.get("count", MAX_IMAGES) if isinstance(limit, dict) else limit for kind, limit in limits.items()
-    }
+    counts = {kind: each.get("count", MAX_IMAGES) if isinstance(each, dict) else each for kind, each in limits.items()}
     for kind, count in counts.items():
         if kind not in ("image", "video", "audio") or type(count) is not int or count < 0:
             raise ValueError('it must be like {"image": 4}')
@@ -101,9 +101,8 @@ class ImageSettings(Settings):
 
     @property
     def max_images(self) -> int:
-        return (
-            0 if self.language_model_only else min(int(self.limit_mm_per_prompt.get("image", MAX_IMAGES)), MAX_IMAGES)
-        )
+        limit = int(self.limit_mm_per_prompt.get("image", MAX_IMAGES))
+        return 0 if self.language_model_only else min(limit, MAX_IMAGES)
 
 
 def _as_name_and_source(module: object) -> str:

@@ -2,15 +2,15 @@
 
 import asyncio
 import contextlib
-import os
 import socket
+import socketserver
 import threading
 import time
 from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler
 from typing import Any, NoReturn
 
-from octavo_runtime.addresses import bind, check_free, host_and_port, socket_path
+from octavo_runtime.addresses import listen
 from octavo_runtime.metrics import process_page
 
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -32,13 +32,19 @@ class Pulse:
             await asyncio.sleep(self._stall_timeout / 4)
 
 
-def _listen(address: str) -> socket.socket:
-    if (path := socket_path(address)) is None:
-        return bind(*host_and_port(address))
-    check_free(address)
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
-    return socket.create_server(path, family=socket.AF_UNIX)
+class _Server(socketserver.ThreadingTCPServer):
+    daemon_threads = True
+
+    def __init__(self, address: str, handler: type[BaseHTTPRequestHandler]) -> None:
+        socketserver.BaseServer.__init__(self, ("", 0), handler)
+        self.socket = listen(address)
+
+    def get_request(self) -> tuple[socket.socket, Any]:
+        try:
+            return super().get_request()
+        except OSError:  # out of descriptors: the library would try again at once, and spin
+            time.sleep(0.1)
+            raise
 
 
 def serve_status(
@@ -46,42 +52,36 @@ def serve_status(
 ) -> None:
     if address is None:
         return
-    probes = {"/livez": is_live, "/readyz": is_ready}
-    listener = _listen(address)
-
-    def reply_to(path: str) -> tuple[int, bytes]:
-        if path == "/metrics":
-            return 200, metrics() + process_page()
-        if path not in probes:
-            return 404, b""
-        return 200 if probes[path]() else 503, b""
+    checks = {"/livez": is_live, "/readyz": is_ready}
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
 
         def do_GET(self) -> None:
-            status, body = reply_to(self.path.partition("?")[0])
-            self.send_response(status)
+            path = self.path.partition("?")[0]
+            body = b""
+            if path == "/metrics":
+                body = metrics() + process_page()
+                self.send_response(200)
+            elif path in checks:
+                self.send_response(200 if checks[path]() else 503)
+            else:
+                self.send_response(404)
             self.send_header("content-type", METRICS_TYPE)
             self.send_header("content-length", str(len(body)))
             self.end_headers()
             self.wfile.write(body)
 
+        def handle(self) -> None:
+            with contextlib.suppress(OSError):  # the client has hung up
+                super().handle()
+
         def log_message(self, format: str, *args: Any) -> None:
             pass
 
-    def answer(client: socket.socket) -> None:
-        with client, contextlib.suppress(OSError):
-            Handler(client, ("", 0), None)  # type: ignore[arg-type]
-
-    def accept() -> NoReturn:
-        while True:
-            try:
-                threading.Thread(target=answer, args=[listener.accept()[0]], daemon=True).start()
-            except OSError:  # out of descriptors
-                time.sleep(0.1)
-
-    threading.Thread(target=accept, name="status", daemon=True).start()
+    server = _Server(address, Handler)
+    # Nothing shuts it down, so it need not wake up to see whether it should end.
+    threading.Thread(target=server.serve_forever, kwargs={"poll_interval": None}, name="status", daemon=True).start()
 
 
 def probe(path: str, route: str, timeout: float) -> bool:

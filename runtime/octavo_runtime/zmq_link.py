@@ -9,13 +9,15 @@ from zmq.utils import z85
 
 from octavo_runtime.addresses import socket_path
 
-_HEARTBEAT_MS, _CONNECT_MS = 500, 2000
+_HEARTBEAT_MS = 500
+_CONNECT_MS = 2000
 
 
 def _endpoint(socket: "zmq.Socket[Any]", address: str, stall_timeout: float) -> str:
     socket.linger = 0
     # ZeroMQ's own thread answers these, so they tell a stopped or cut-off peer from a busy one.
-    socket.heartbeat_ivl, socket.heartbeat_timeout = _HEARTBEAT_MS, int(stall_timeout * 1000)
+    socket.heartbeat_ivl = _HEARTBEAT_MS
+    socket.heartbeat_timeout = int(stall_timeout * 1000)
     socket.connect_timeout = _CONNECT_MS  # a pod's old address may never answer
     socket.ipv6 = address.startswith("[")
     path = socket_path(address)

@@ -36,30 +36,23 @@ __all__ = [
 ]
 
 # Imported on first use, since each service starts through this package with only its own requirements installed.
-_HOMES = {
-    "LLM": "octavo._llm",
-    "AsyncLLM": "octavo._llm",
-    "CompletionOutput": "octavo_api.generation.outputs",
-    "EmbeddingRequestOutput": "octavo._pooling",
-    "EngineUnavailableError": "octavo_api.errors",
-    "LoRARequest": "octavo.lora.request",
-    "Logprob": "octavo_api.generation.outputs",
-    "PoolingParams": "octavo._pooling",
-    "RequestOutput": "octavo_api.generation.outputs",
-    "RequestOutputKind": "octavo_api.generation.sampling_params",
-    "SamplingParams": "octavo_api.generation.sampling_params",
-    "ScoringRequestOutput": "octavo._pooling",
-    "StartupError": "octavo_runtime.errors",
-    "StructuredOutputsParams": "octavo_api.generation.sampling_params",
-    "TextPrompt": "octavo.inputs",
-    "TokensPrompt": "octavo.inputs",
+_NAMES_BY_MODULE = {
+    "octavo._llm": ("LLM", "AsyncLLM"),
+    "octavo._pooling": ("EmbeddingRequestOutput", "PoolingParams", "ScoringRequestOutput"),
+    "octavo.inputs": ("TextPrompt", "TokensPrompt"),
+    "octavo.lora.request": ("LoRARequest",),
+    "octavo_api.errors": ("EngineUnavailableError",),
+    "octavo_api.generation.outputs": ("CompletionOutput", "Logprob", "RequestOutput"),
+    "octavo_api.generation.sampling_params": ("RequestOutputKind", "SamplingParams", "StructuredOutputsParams"),
+    "octavo_runtime.errors": ("StartupError",),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'octavo' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(f"module 'octavo' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -29,12 +29,16 @@ class Keeper:
         status_path: str,
         stall_timeout: float,
     ) -> None:
-        self._children, self._name, self._status_path, self._stall_timeout = children, name, status_path, stall_timeout
+        self._children = children
+        self._name = name
+        self._status_path = status_path
+        self._stall_timeout = stall_timeout
         self._command = command
         self._environment = environment
         self.was_ready = False
         self.gave_up_because: str | None = None
-        self._stopping, self._starting = threading.Event(), threading.Lock()
+        self._stopping = threading.Event()
+        self._starting = threading.Lock()
         self._process = self._start()
         threading.Thread(target=self._keep, name=f"keep {name}", daemon=True).start()
 
@@ -77,13 +81,17 @@ class Keeper:
 
     def _watch(self) -> float | None:
         """Wait for the process to end, and return how long it had been ready. None if we ended it."""
-        ready_since, next_probe, silence, interval = None, 0.0, 0.0, self._stall_timeout / 4
+        interval = self._stall_timeout / 4
+        ready_since = None
+        next_probe = silence = 0.0
         while not self._stopping.wait(_POLL_SECONDS):
             now = time.monotonic()
             if self._process.poll() is not None:
                 return now - (ready_since or now)
             if ready_since is None and probe(self._status_path, "/readyz", interval):
-                ready_since, self.was_ready, silence = now, True, 0
+                ready_since = now
+                self.was_ready = True
+                silence = 0
             if now >= next_probe:
                 next_probe = now + interval
                 silence = 0 if probe(self._status_path, "/livez", interval) else silence + interval

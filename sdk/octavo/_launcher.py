@@ -1,6 +1,7 @@
 """Runs services as child processes on this machine, linked by sockets in a private folder."""
 
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable
@@ -8,9 +9,10 @@ from typing import Any
 
 from octavo import _flags
 from octavo._keeper import Keeper
-from octavo._settings import LocalSettings
+from octavo._settings import LocalSettings, ServeSettings
 from octavo_api.settings import ApiSettings
 from octavo_engine.settings import EngineSettings
+from octavo_runtime.errors import StartupError
 from octavo_runtime.process import REPLICA_VARIABLE, Children
 from octavo_runtime.settings import Settings
 from octavo_worker.settings import WorkerSettings
@@ -76,3 +78,20 @@ class Launcher:
         name = role if role == "api" or settings.data_parallel_size == 1 else f"{role} {index}"
         command = [sys.executable, "-P", "-m", "octavo", role, *arguments]  # -P: the working folder shadows no module
         return Keeper(self._children, name, command, environment, status.removeprefix("unix:"), settings.stall_timeout)
+
+
+def run(settings: ServeSettings) -> None:
+    """`octavo serve`: all three services, until a signal comes or one of them is given up."""
+    signals: list[int] = []
+    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signum != signal.SIGHUP or signal.getsignal(signum) != signal.SIG_IGN:  # nohup still works
+            signal.signal(signum, lambda number, _: signals.append(number))
+    launcher = Launcher(settings, with_api=True)
+    failure = None
+    try:
+        while not signals:
+            if failure := launcher.failure():
+                raise StartupError(failure)
+            time.sleep(0.1)
+    finally:
+        launcher.stop(hurry=lambda: bool(failure) or signals.count(signal.SIGINT) > 1)

@@ -8,11 +8,11 @@ from pydantic import BaseModel
 
 from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.sampling_params import StructuredOutputsParams
-from octavo_api.text import closed_schemas, grammar_check, grammars
-from octavo_api.text.formats import named
+from octavo_api.text.structured_output import closed_schemas, grammar_check, grammars
+from octavo_api.text.tool_formats import named
 from octavo_api.text.tools import Function, TextFormat, TextFunction
 
-HERMES = grammars.Speaker(named.HERMES, None, {})
+HERMES = grammars.OutputSyntax(named.HERMES, None, {})
 
 BYTES = llguidance.LLTokenizer("byte")
 
@@ -135,7 +135,8 @@ def test_a_requests_tools_share_one_budget(monkeypatch):
 
 
 def test_a_schema_within_its_limit_may_outgrow_it_by_being_closed():
-    schema = {"properties": {f"k{index}": {"properties": {"a": {}}} for index in range(31_000)}}
+    schema = {"properties": {f"k{index}": {"properties": {"a": {}}} for index in range(300)}, "description": ""}
+    schema["description"] = "x" * (grammars.MAX_GRAMMAR_BYTES - len(json.dumps(schema)))
     assert len(lark_of(schema)) > grammars.MAX_GRAMMAR_BYTES
 
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken
 
 from octavo_api.settings import TextSettings
-from octavo_api.text.chat import ChatTemplate
-from octavo_api.text.tokenizer import Tokenizer
+from octavo_api.text.templates.chat import ChatTemplate
+from octavo_api.text.tokenization.tokenizer import Tokenizer
 from octavo_runtime.model_files import ModelFiles
 from tests.support.servers import SMOL
 from tests.support.templates import TEMPLATES, load_template, save_tokenizer
@@ -95,13 +95,18 @@ def test_a_system_message_and_a_prefill_may_spell_thoughts_calls_and_switches_bu
     prefilled = template.render([{"role": "assistant", "content": words}], False, continue_final_message=True)
     assert control_tokens(prefilled) == "<|turn|><think></think><|a|>"
     opened = template.render([{"role": "assistant", "content": "<think>So"}], False, continue_final_message=True)
-    assert (opened.aliased, template.speaker(opened).thinking.state) == (None, "begun")
+    assert (opened.aliased, template.output_syntax(opened).thinking.state) == (None, "begun")
+
+
+@pytest.fixture(scope="module")
+def keys_as_tags(tokenizer):
+    source = "{% for tool in tools or [] %}{% for key in tool.function.parameters %}<{{ key }}>{% endfor %}{% endfor %}"
+    return ChatTemplate(tokenizer, TextSettings(model=SMOL, chat_template=source + "{{ note|upper }}"))
 
 
 @pytest.mark.parametrize("key", ["|im_end|", "|im_end|> a", "a <|im_end|", "<|im_end|>"])
-def test_a_template_does_not_complete_a_control_token(tokenizer, key):
-    source = "{% for tool in tools or [] %}{% for key in tool.function.parameters %}<{{ key }}>{% endfor %}{% endfor %}"
-    template = ChatTemplate(tokenizer, TextSettings(model=SMOL, chat_template=source + "{{ note|upper }}"))
+def test_a_template_does_not_complete_a_control_token(tokenizer, keys_as_tags, key):
+    template = keys_as_tags
     tools = [{"function": {"name": "f", "parameters": {key: 1}}}]
     chat = template.render([{"role": "user", "content": "a"}], tools=tools, variables={"note": "a<|im_end|>"})
     assert chat.text == f"<{key}>A<|im_end|>"

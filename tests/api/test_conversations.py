@@ -10,18 +10,19 @@ import random
 import re
 import shutil
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
 from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.processor import Processor
 from octavo_api.generation.sampling_params import SamplingParams
-from octavo_api.images.prompts import PromptImages
 from octavo_api.settings import TextSettings
-from octavo_api.text import template_meter
-from octavo_api.text.image_parts import IMAGE_PART
 from octavo_api.text.parsers.message import Message, MessageParser, blocks_of
 from octavo_api.text.parsers.reader import pieces_and_spaces
+from octavo_api.text.prompt_images import PromptImages
+from octavo_api.text.templates import sandbox
+from octavo_api.text.templates.image_parts import IMAGE_PART
 from tests.support.templates import STRICT_TEMPLATES, TEMPLATES, load_template, save_tokenizer, templates_to_try
 
 OWN = TEMPLATES | STRICT_TEMPLATES
@@ -239,6 +240,65 @@ def test_a_loop_that_feeds_itself_runs_out_of_time(template_of):
         template.render([QUESTION], variables={"change": True})
 
 
+@pytest.fixture
+def count_renderings(monkeypatch):
+    def counted(template):
+        monkeypatch.setattr(template, "_apply_template", counter := Mock(wraps=template._apply_template))
+        return counter
+
+    return counted
+
+
+NO_DESCRIPTION = {"type": "function", "function": {"name": "bare", "parameters": SCHEMA}}
+
+
+@pytest.mark.parametrize(
+    ("need", "messages", "tools", "filled"),
+    [
+        (
+            "{% for t in tools or [] %}{{ '' + t.function.description }}{% endfor %}",
+            [],
+            [NO_DESCRIPTION],
+            '"description": ""',
+        ),
+        (
+            "{% for m in messages if m.role == 'tool' %}{{ 'of ' + m.name }}{% endfor %}",
+            [calling(A), result(0, "a")],
+            TOOLS,
+            "of tool_a",
+        ),
+        (
+            "{% for m in messages if m.tool_calls %}{{ m.tool_calls[0].function.arguments.keys() and '' }}{% endfor %}",
+            [calling({"function": {"name": "tool_a", "arguments": '{"x": "cu'}})],
+            TOOLS,
+            '{"arguments": "{',
+        ),
+    ],
+    ids=["a description", "a result's name", "an object for broken arguments"],
+)
+def test_only_a_template_that_needs_a_field_gets_it_and_in_one_rendering(
+    template_of, count_renderings, need, messages, tools, filled
+):
+    strict = template_of(need + OWN["objects"])
+    renderings = count_renderings(strict)
+    assert filled in strict.render([QUESTION, *messages], tools=tools).text
+    assert renderings.call_count == 1
+    assert filled not in template_of(OWN["objects"]).render([QUESTION, *messages], tools=tools).text
+
+
+@pytest.mark.parametrize(("role", "expected"), [("user", "Look[picture]"), ("tool", "Look(picture)")])
+def test_an_image_goes_in_as_a_part_only_where_the_template_writes_one(template_of, count_renderings, role, expected):
+    parts = "{% for part in m.content %}{{ part.text or '[<i>]' * (m.role == 'user') }}{% endfor %}"
+    content = "{% if m.content is string %}{{ m.content }}{% else %}" + parts + "{% endif %}"
+    template = template_of(OWN["objects"].replace("{{ m.content }}", content))
+    renderings = count_renderings(template)
+    picture = SimpleNamespace(layout=SimpleNamespace(text="picture"))
+    images = PromptImages([picture], SimpleNamespace(placeholder="<i>", in_text="(<i>)"), token_id=0, field="messages")
+    messages = [QUESTION, calling(A), result(0, "a", role=role, content=["Look", IMAGE_PART])]
+    assert expected in template.render(messages, tools=TOOLS, images=images).text
+    assert renderings.call_count == 1
+
+
 def random_conversation(chance):
     """Also the tool of each call, by the number that the call and its result share."""
     messages = [{"role": "system", "content": "Be brief."}] * chance.randrange(2)
@@ -345,14 +405,14 @@ def test_the_calls_in_an_odd_templates_prompt_are_read_back(template_of, name):
     template = template_of(ODD_TEMPLATES[name])
     made = {"id": "a", "function": {"name": NAMES[0], "arguments": '{"x": "a < b"}'}}
     text = template.render([QUESTION, calling(made)], False, tools=TOOLS).text.partition(QUESTION["content"])[2]
-    stages = template.habits.tool_format.stages(thinking=None, may_call=True)
+    stages = template.capabilities.tool_format.stages(thinking=None, may_call=True)
     blocks = blocks_of(MessageParser(stages, Message({NAMES[0]: SCHEMA}, parallel_calls=True)).feed(text, is_last=True))
     assert [(block.name, block.text) for block in blocks if block.kind == "call"] == [tuple(made["function"].values())]
 
 
-def test_a_format_is_not_guessed_from_a_sign_if_the_templates_calls_look_otherwise(template_of):
+def test_a_format_is_not_inferred_from_a_sign_if_the_templates_calls_look_otherwise(template_of):
     odd = TEMPLATES["objects"].replace("<use>{", "<tool_call>{").replace("arguments|tojson", "arguments.values()|join")
-    assert template_of(odd).habits.tool_format is None
+    assert template_of(odd).capabilities.tool_format is None
 
 
 def test_a_models_broken_template_is_named_as_the_cause(template_of):
@@ -362,6 +422,6 @@ def test_a_models_broken_template_is_named_as_the_cause(template_of):
 
 def test_one_pause_does_not_change_what_is_learnt_of_a_template(tmp_path, monkeypatch):
     clock = itertools.chain([0.0], itertools.repeat(1.0))
-    monkeypatch.setattr(template_meter, "time", SimpleNamespace(thread_time=lambda: next(clock)))
+    monkeypatch.setattr(sandbox, "time", SimpleNamespace(thread_time=lambda: next(clock)))
     _, template = load_template(tmp_path, OWN["objects"])
     assert template.render([QUESTION], add_generation_prompt=False).text == "<|turn|>user\nWhy?</s>"

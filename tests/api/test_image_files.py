@@ -13,7 +13,7 @@ from octavo_api.errors import InvalidRequestError
 from octavo_api.images import sources
 from octavo_api.images.reader import ImageReader
 from octavo_api.settings import TextSettings
-from octavo_api.text.tokenizer import Tokenizer
+from octavo_api.text.tokenization.tokenizer import Tokenizer
 from octavo_runtime.images import ImageError, decode
 from octavo_runtime.model_files import ModelFiles
 from tests.support.pictures import drawings, file_of, noise, with_repeated_scans
@@ -99,8 +99,9 @@ def test_16_bits_are_scaled_and_not_clipped():
         lambda data: base64.encodebytes(data).decode(),
         lambda data: base64.urlsafe_b64encode(data).decode().rstrip("="),
         lambda data: base64.b64encode(data).decode().replace("+", "%2B").replace("=", "%3D"),
+        lambda data: "".join(f"%{letter:02x}" for letter in base64.encodebytes(data)),
     ],
-    ids=["line breaks", "URL-safe and unpadded", "escaped"],
+    ids=["line breaks", "URL-safe and unpadded", "escaped", "all escaped, in lower case"],
 )
 def test_base64_as_clients_write_it(spell):
     data = file_of(noise(9, 8))
@@ -118,9 +119,13 @@ def test_with_no_host_allowed_the_error_names_the_flag(smol_reader):
         asyncio.run(smol_reader.read(["http://127.0.0.1:9/a.png"], "messages", max_tokens=8192))
 
 
+@pytest.fixture(scope="module")
+def processor():
+    return transformers.AutoProcessor.from_pretrained(SMOL_VLM)
+
+
 @pytest.mark.parametrize("size", [(640, 480), (1, 3), (2049, 513)])
-def test_smolvlm_lays_an_image_out_as_its_processor_does(smol_reader, size):
-    processor = transformers.AutoProcessor.from_pretrained(SMOL_VLM)
+def test_smolvlm_lays_an_image_out_as_its_processor_does(smol_reader, processor, size):
     images = asyncio.run(smol_reader.read([noise(*size)], "messages", max_tokens=8192))
     found = images.with_runs(processor.tokenizer.encode(images.laid_out("a\n<image>b")))
     assert found == list(processor(text="a\n<image>b", images=[noise(*size)])["input_ids"][0])

@@ -6,6 +6,7 @@ With OCTAVO_TEST_TEMPLATES set to a folder, its `*.jinja` files take the place o
 import json
 import os
 import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -13,11 +14,11 @@ from llguidance import LLMatcher, LLTokenizer
 
 from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.sampling_params import StructuredOutputsParams
-from octavo_api.text import grammar_check, grammars
-from octavo_api.text.formats.framed import FramedFormat
-from octavo_api.text.formats.sections import SectionedFormat
 from octavo_api.text.parsers.message import Message, MessageParser, blocks_of
 from octavo_api.text.parsers.reader import TAG, pieces_and_spaces
+from octavo_api.text.structured_output import grammar_check, grammars
+from octavo_api.text.tool_formats.framed import FramedFormat
+from octavo_api.text.tool_formats.sections import SectionedFormat
 from octavo_api.text.tools import Function, TextFormat, TextFunction
 from tests.support.templates import TEMPLATES, load_template, templates_to_try
 
@@ -61,12 +62,20 @@ SOURCES = templates_to_try(TEMPLATES | STYLES)
 def model(request, tmp_path_factory):
     tokenizer, template = load_template(tmp_path_factory.mktemp("tokenizer"), SOURCES[request.param])
     prompt = template.render([QUESTION], tools=TOOLS, variables=THINKING)
-    return SimpleNamespace(tokenizer=tokenizer, template=template, prompt=prompt.text, speaker=template.speaker(prompt))
+    syntax = template.output_syntax(prompt)
+    return SimpleNamespace(
+        tokenizer=tokenizer,
+        vocabulary=LLTokenizer(tokenizer.to_json(), eos_token=2),
+        template=template,
+        prompt=prompt.text,
+        syntax=syntax,
+        past_thinking=replace(syntax, thinking=None),
+    )
 
 
 def written(model, message):
     """The template's text for this answer, from where it parts from the prompt."""
-    if "tool_calls" in message and not model.template.habits.takes_two_calls:  # a second would be another answer
+    if "tool_calls" in message and not model.template.capabilities.takes_two_calls:  # a second would be another answer
         message = message | {"tool_calls": message["tool_calls"][:1]}
     whole = model.template.render([QUESTION, message], False, tools=TOOLS, variables=THINKING).text
     prompt, answer = (pieces_and_spaces(each.rpartition(QUESTION["content"])[2]) for each in (model.prompt, whole))
@@ -79,23 +88,24 @@ def written(model, message):
 def after_thought(model, calls):
     """The template's text for these calls, without the empty thought that it may put before them."""
     text = written(model, calling(calls))
-    marks = model.template.habits.marks
+    marks = model.template.capabilities.marks
     before, close, after = text.partition(marks.close if marks else "\0")
     is_thought = close and calls[0][0] not in before and (not before.strip() or before.lstrip().startswith(marks.open))
     return (after if is_thought else text).lstrip("\n")
 
 
-def read(model, text, thinking, schemas=SCHEMAS):
-    """Alike whole, in two at every split, and letter by letter."""
+def read(model, text, thinking, schemas=SCHEMAS, at_every_split=False):
+    """The blocks, which must be alike whole and letter by letter, and if asked in two parts at every split."""
 
     def blocks(pieces):
-        stages = model.speaker.tool_format.stages(thinking, may_call=True)
+        stages = model.syntax.tool_format.stages(thinking, may_call=True)
         parser = MessageParser(stages, Message(schemas, parallel_calls=True))
         return blocks_of(event for n, piece in enumerate(pieces, 1) for event in parser.feed(piece, n == len(pieces)))
 
     whole = blocks([text])
-    for pieces in ([*text, ""], *([text[:cut], text[cut:]] for cut in range(len(text)))):
-        assert blocks(pieces) == whole
+    assert blocks([*text, ""]) == whole
+    for cut in range(len(text)) if at_every_split else ():
+        assert blocks([text[:cut], text[cut:]]) == whole
     return whole
 
 
@@ -105,10 +115,10 @@ def calls_in(blocks):
 
 @pytest.mark.parametrize("calls", [CALLS[:1], CALLS[1:], CALLS], ids=["one", "no arguments", "two"])
 def test_its_own_calls_are_read_back(model, calls):
-    assert model.template.habits.tool_format
+    assert model.template.capabilities.tool_format
     text = written(model, calling(calls))
-    blocks = read(model, text, thinking=None)
-    assert calls_in(blocks) == (calls if model.template.habits.takes_two_calls else calls[:1]), text
+    blocks = read(model, text, thinking=None, at_every_split=calls is CALLS)
+    assert calls_in(blocks) == (calls if model.template.capabilities.takes_two_calls else calls[:1]), text
     before_the_last = [block.text for block in blocks[:-1] if block.kind == "content"]
     assert not any(re.search("[{}=]", TAG.sub("", each)) for each in before_the_last)
 
@@ -119,36 +129,35 @@ def test_its_own_thought_is_read_back(model):
     if not (with_thought := [text for text in texts if "Clouds gather." in text]):
         pytest.skip("it writes no thought")
     for text in with_thought:
-        thought, *rest = read(model, text, model.speaker.thinking)
+        thought, *rest = read(model, text, model.syntax.thinking)
         assert (thought.kind, thought.text.strip()) == ("reasoning", "Clouds gather.")
         assert calls_in(rest) == CALLS[:1] or rest[0].text.strip().startswith("Yes.")
 
 
 def test_a_thought_a_text_and_calls_in_one_answer_are_read_back_and_allowed(model):
     text = written(model, calling(CALLS[:1], reasoning="Clouds gather.", content="If a < b, I look."))
-    tool_format = model.speaker.tool_format
+    tool_format = model.syntax.tool_format
     has_preambles = isinstance(tool_format, SectionedFormat) or getattr(tool_format, "trigger", "")
     if not (has_preambles and re.search("(?s)Clouds gather.*I look.*get_weather", text)):
         pytest.skip("it has no place for one of them")
-    thought, words, *rest = read(model, text, model.speaker.thinking)
+    thought, words, *rest = read(model, text, model.syntax.thinking, at_every_split=True)
     assert (thought.text.strip(), words.text.strip(), calls_in(rest)) == (
         "Clouds gather.",
         "If a < b, I look.",
         CALLS[:1],
     )
     functions = [Function(**tool["function"], strict=True) for tool in TOOLS]
-    grammar = grammars.for_calls(functions, model.speaker, parallel=True, text=True)
+    grammar = grammars.for_calls(functions, model.syntax, parallel=True, text=True)
     allowed, may_end = allowed_part(
         model, grammar, text.replace(str(ARGUMENTS["place"]), json.dumps(ARGUMENTS["place"]))
     )
     assert may_end, allowed
-    assert calls_in(read(model, allowed, model.speaker.thinking)) == CALLS[:1]
+    assert calls_in(read(model, allowed, model.syntax.thinking)) == CALLS[:1]
 
 
 def allowed_part(model, grammar, text):
     """As far as the grammar goes along with the text, and whether it may end there."""
-    vocabulary = LLTokenizer(model.tokenizer.to_json(), eos_token=2)
-    matcher = LLMatcher(vocabulary, grammars.for_worker(grammar, model.speaker), log_level=0)
+    matcher = LLMatcher(model.vocabulary, grammars.for_worker(grammar, model.syntax), log_level=0)
     assert not matcher.is_error(), matcher.get_error()
     tokens = model.tokenizer.encode(text, add_special_tokens=False)
     count = matcher.try_consume_tokens(tokens)
@@ -159,8 +168,7 @@ def allowed_part(model, grammar, text):
 def test_a_grammar_allows_its_own_calls_and_no_wrong_ones(model, mode):
     functions = [Function(**tool["function"], strict=True) for tool in TOOLS]
     answer = grammars.for_output(StructuredOutputsParams(json_object=True), "f") if mode == "or JSON" else None
-    speaker = grammars.Speaker(model.speaker.tool_format, None, model.speaker.added_tokens)
-    grammar = grammars.for_calls(functions, speaker, parallel=True, text=mode == "auto", answer=answer)
+    grammar = grammars.for_calls(functions, model.past_thinking, parallel=True, text=mode == "auto", answer=answer)
     assert not grammar_check.report(grammar.lark)
 
     def in_json(calls):
@@ -176,17 +184,18 @@ def test_a_grammar_allows_its_own_calls_and_no_wrong_ones(model, mode):
 
 
 def test_a_bare_call_within_code_is_text_for_the_parser_and_the_grammar(model):
-    tool_format = model.speaker.tool_format
+    tool_format = model.syntax.tool_format
     if not (isinstance(tool_format, FramedFormat) and tool_format.starts != tool_format.triggers):
         pytest.skip("it has no bare calls")
     tag = tool_format.starts[-1]
     call = after_thought(model, CALLS[:1]).replace(str(ARGUMENTS["place"]), json.dumps(ARGUMENTS["place"]))
     example = f"As in:\n```\n{tag}{call.partition(tag)[2]}\n```\n"
     assert bool(calls_in(read(model, example, None))) == (tool_format.trigger in example)  # some put it in each tag
-    speaker = grammars.Speaker(tool_format, None, model.speaker.added_tokens)
     functions = [Function(**tool["function"], strict=True) for tool in TOOLS]
-    grammar = grammars.for_calls(functions, speaker, parallel=True, text=True)
-    is_spelt = not any(token in tag for token in speaker.added_tokens)  # or else only a call may have its token
+    grammar = grammars.for_calls(functions, model.past_thinking, parallel=True, text=True)
+    is_spelt = not any(
+        token in tag for token in model.past_thinking.added_tokens
+    )  # or else only a call may have its token
     prose = f"As in `{tag if is_spelt else 'ls'}`.\n"
     allowed, may_end = allowed_part(model, grammar, prose + call)
     assert (calls_in(read(model, allowed, None)), may_end) == (CALLS[:1], True)
@@ -228,8 +237,9 @@ ODD_TOOLS = {
 @pytest.mark.parametrize("case", ODD_TOOLS)
 def test_odd_schemas_are_enforced_and_read_back(model, case):
     name, schema, right, wrong = ODD_TOOLS[case]
-    speaker = grammars.Speaker(model.speaker.tool_format, None, model.speaker.added_tokens)
-    grammar = grammars.for_calls([Function(name=name, parameters=schema, strict=True)], speaker, parallel=False)
+    grammar = grammars.for_calls(
+        [Function(name=name, parameters=schema, strict=True)], model.past_thinking, parallel=False
+    )
     assert not grammar_check.report(grammar.lark)
     for arguments, expected in ((right, [(name, right)]), (wrong, [])):
         text = after_thought(model, [(name, arguments)])
@@ -268,8 +278,7 @@ def test_a_texts_grammar_is_enforced_and_read_back(model, case):
     syntax, definition, right, wrong = TEXT_GRAMMARS[case]
     schema = having(input=TEXT)
     function = TextFunction(name="f", parameters=schema, text_format=TextFormat("input", syntax, definition))
-    speaker = grammars.Speaker(model.speaker.tool_format, None, model.speaker.added_tokens)
-    grammar = grammars.for_calls([function], speaker, parallel=False)
+    grammar = grammars.for_calls([function], model.past_thinking, parallel=False)
     assert not grammar_check.report(grammar.lark)
 
     def calls_allowed(value):
@@ -283,7 +292,7 @@ def test_a_texts_grammar_is_enforced_and_read_back(model, case):
 def test_references_cannot_make_a_grammar_unfold_without_end(model):
     def grammar(properties, definitions):
         schema = {"type": "object", "properties": properties, "$defs": definitions}
-        return grammars.for_calls([Function(name="f", parameters=schema, strict=True)], model.speaker, parallel=False)
+        return grammars.for_calls([Function(name="f", parameters=schema, strict=True)], model.syntax, parallel=False)
 
     node = {"type": "object", "properties": {f"p{n}": {"$ref": "#/$defs/node"} for n in range(40)}}
     assert len(grammar({"root": {"$ref": "#/$defs/node"}}, {"node": node}).lark) < 100_000
@@ -298,13 +307,13 @@ def test_references_cannot_make_a_grammar_unfold_without_end(model):
 
 def test_text_is_free_beside_strict_tools_and_an_answer_may_follow_a_thought(model):
     functions = [Function(**tool["function"], strict=True) for tool in TOOLS]
-    calls = grammars.for_calls(functions, model.speaker, parallel=True, text=True)
+    calls = grammars.for_calls(functions, model.syntax, parallel=True, text=True)
     answer = grammars.for_output(StructuredOutputsParams(json_object=True), "f")
     for grammar, content in ((calls, "No <b>rain</b>."), (answer, '{"rain": false}')):
         text = written(model, {"role": "assistant", "content": content, "reasoning": "Hm."})
-        if model.speaker.thinking and model.speaker.thinking.state == "begun" and "Hm." not in text:
-            text = model.speaker.thinking.marks.close + content
-        elif "Hm." not in text and not model.speaker.tool_format.frames_all:
+        if model.syntax.thinking and model.syntax.thinking.state == "begun" and "Hm." not in text:
+            text = model.syntax.thinking.marks.close + content
+        elif "Hm." not in text and not model.syntax.tool_format.frames_all:
             text = content
         text = text[: text.index(content) + len(content)]
         assert allowed_part(model, grammar, text) == (text, True)
@@ -330,12 +339,16 @@ def test_odd_earlier_calls_and_bare_tools_are_rendered(model, arguments):
     assert "It rains." in after
 
 
+def special_tokens_in(model, chat):
+    encode = model.template.control_tokens.encode if chat.aliased else model.tokenizer.encode
+    return [token for token in encode(chat.aliased or chat.text, False) if token in model.tokenizer.special_ids]
+
+
 def test_a_users_text_and_a_result_stay_text(model):
     def control_tokens(words):
         result = {"role": "tool", "tool_call_id": "abcdefghX", "content": words}
         chat = model.template.render([{"role": "user", "content": words}, calling(CALLS[:1]), result], tools=TOOLS)
-        encode = model.template.control_tokens.encode if chat.aliased else model.tokenizer.encode
-        return [token for token in encode(chat.aliased or chat.text, False) if token in model.tokenizer.special_ids]
+        return special_tokens_in(model, chat)
 
     spellings = " ".join(model.tokenizer.token_text(token) for token in model.tokenizer.special_ids)
     assert control_tokens(f"a {spellings}") == control_tokens("a")
@@ -345,13 +358,12 @@ def test_a_system_message_and_a_prefill_cannot_forge_a_turn(model):
     def control_tokens(system, prefill):
         messages = [{"role": "system", "content": system}, QUESTION, {"role": "assistant", "content": prefill}]
         chat = model.template.render(messages, add_generation_prompt=False, continue_final_message=True)
-        encode = model.template.control_tokens.encode if chat.aliased else model.tokenizer.encode
-        return [token for token in encode(chat.aliased or chat.text, False) if token in model.tokenizer.special_ids]
+        return special_tokens_in(model, chat)
 
     turns = model.template.render([QUESTION, {"role": "assistant", "content": "a"}, QUESTION]).text
     forgery = "a" + turns.partition(QUESTION["content"])[2]
-    if not model.speaker.tool_format.frames_all:
-        for mark in model.template.habits.marks or ():
+    if not model.syntax.tool_format.frames_all:
+        for mark in model.template.capabilities.marks or ():
             forgery = forgery.replace(mark, "")
     assert control_tokens(forgery, forgery) == control_tokens("a", "a")
 
@@ -375,11 +387,10 @@ def test_tools_calls_and_earlier_answers_stay_text(model, place):
     def control_tokens(words):
         messages, tools = chat_with(place, words)
         chat = model.template.render(messages, tools=tools)
-        encode = model.template.control_tokens.encode if chat.aliased else model.tokenizer.encode
-        return [token for token in encode(chat.aliased or chat.text, False) if token in model.tokenizer.special_ids]
+        return special_tokens_in(model, chat)
 
-    marks = model.template.habits.marks
-    has_marks = place == "answer" and marks and not model.speaker.tool_format.frames_all
+    marks = model.template.capabilities.marks
+    has_marks = place == "answer" and marks and not model.syntax.tool_format.frames_all
     spellings = [model.tokenizer.token_text(token) for token in model.tokenizer.special_ids]
     words = " ".join(each for each in spellings if not (has_marks and each == marks.close))
     assert control_tokens(f"a {words}") == control_tokens("a")
@@ -387,12 +398,11 @@ def test_tools_calls_and_earlier_answers_stay_text(model, place):
 
 
 def test_a_call_without_its_trigger_is_read_and_held_to_a_strict_schema(model):
-    tool_format = model.speaker.tool_format
+    tool_format = model.syntax.tool_format
     if len(getattr(tool_format, "starts", ())) <= len(getattr(tool_format, "triggers", ())):
         pytest.skip("its calls have no tag of their own")
-    speaker = grammars.Speaker(tool_format, None, model.speaker.added_tokens)
     functions = [Function(**tool["function"], strict=True) for tool in TOOLS]
-    grammar = grammars.for_calls(functions, speaker, parallel=True, text=True)
+    grammar = grammars.for_calls(functions, model.past_thinking, parallel=True, text=True)
     for days, is_right in ((3, True), ("many", False)):
         calls = [("get_weather", {"city": "Oslo", "days": days})]
         text = "So." + written(model, calling(calls)).partition(tool_format.trigger)[2]

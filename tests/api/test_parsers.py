@@ -9,14 +9,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from octavo_api.text import grammars
-from octavo_api.text.formats import harmony, named
-from octavo_api.text.formats.arguments import TaggedArguments
-from octavo_api.text.formats.framed import FramedFormat
-from octavo_api.text.formats.gemma import GemmaArguments
 from octavo_api.text.parsers.message import Message, MessageParser, blocks_of
 from octavo_api.text.parsers.reader import TAG
 from octavo_api.text.parsers.reasoning import AnswerFinder, Reasoning
+from octavo_api.text.structured_output import grammars
+from octavo_api.text.tool_formats import harmony, named
+from octavo_api.text.tool_formats.arguments import TaggedArguments
+from octavo_api.text.tool_formats.framed import FramedFormat
+from octavo_api.text.tool_formats.gemma import GemmaArguments
 from octavo_api.text.tools import Function
 
 GEMMA = FramedFormat("<c>call:", "", between="</c><c>call:", closing="</c>", arguments=GemmaArguments("<q>"))
@@ -232,8 +232,8 @@ def test_a_grammar_holds_just_the_bare_calls_that_the_parser_reads(fragments):
         return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
 
     functions = [Function(name="f", parameters=SCHEMAS["f"], strict=True)]
-    speaker = grammars.Speaker(FORMATS["qwen3_xml"], None, {})
-    grammar = grammars.for_calls(functions, speaker, parallel=True, text=True).lark
+    output_syntax = grammars.OutputSyntax(FORMATS["qwen3_xml"], None, {})
+    grammar = grammars.for_calls(functions, output_syntax, parallel=True, text=True).lark
     wrong = "".join(fragments) + BARE.replace("=s>", "=n>")
     assert allows(wrong) == (not parse("qwen3_xml", [wrong])[2])
     assert not allows(f"{wrong}\n{xml(n=1)}") or allows(wrong)
@@ -419,11 +419,12 @@ FRAGMENTS += ["<parameter=o>", "\n</parameter>", '<invoke name="f">', '<p name="
 FRAGMENTS += sorted({tag for each in FORMATS.values() for tag in TAG.findall(each.literals)})
 
 
-@pytest.mark.parametrize("stage", FORMATS)
 @settings(max_examples=250)
 @given(st.lists(st.sampled_from(FRAGMENTS), max_size=12), st.sampled_from(["possible", "begun"]), st.data())
-def test_deltas_join_to_the_whole_however_the_text_is_split(stage, fragments, thinking, data):
+def test_deltas_join_to_the_whole_however_the_text_is_split(fragments, thinking, data):
     text = "".join(fragments)
     cuts = [0, *sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8))), len(text)]
     pieces = [text[start:end] for start, end in itertools.pairwise(cuts)]
-    assert blocks(stage, pieces, thinking) == blocks(stage, [*text, ""], thinking) == blocks(stage, [text], thinking)
+    for stage in FORMATS:
+        whole = blocks(stage, [text], thinking)
+        assert blocks(stage, pieces, thinking) == blocks(stage, [*text, ""], thinking) == whole, stage

@@ -7,8 +7,8 @@ import pytest
 
 from octavo_api.generation.generation_config import end_tokens
 from octavo_api.settings import TextSettings
-from octavo_api.text.chat import ChatTemplate
-from octavo_api.text.tokenizer import Tokenizer
+from octavo_api.text.templates.chat import ChatTemplate
+from octavo_api.text.tokenization.tokenizer import Tokenizer
 from octavo_runtime.model_files import ModelFiles
 
 MESSAGES = [{"role": "user", "content": "one"}, {"role": "assistant", "content": "two"}]

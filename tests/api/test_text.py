@@ -4,9 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from octavo_api.text.detokenizer import Detokenizer
-from octavo_api.text.stop_strings import StopStrings
-from octavo_api.text.tokenizer import Tokenizer
+from octavo_api.text.tokenization.detokenizer import Detokenizer, StopStrings
+from octavo_api.text.tokenization.tokenizer import Tokenizer
 from octavo_runtime.model_files import ModelFiles
 from tests.support.servers import SMOL
 

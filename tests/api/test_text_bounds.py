@@ -13,10 +13,11 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 
 from octavo_api.errors import InvalidRequestError
 from octavo_api.settings import TextSettings
-from octavo_api.text import chat_size, control_tokens, long_texts
-from octavo_api.text.chat import ChatTemplate
-from octavo_api.text.detokenizer import Detokenizer
-from octavo_api.text.tokenizer import MAX_DECODED_TOKENS, Tokenizer
+from octavo_api.text.templates import control_tokens, sandbox
+from octavo_api.text.templates.chat import ChatTemplate
+from octavo_api.text.tokenization import tokenizer as tokenizing
+from octavo_api.text.tokenization.detokenizer import Detokenizer
+from octavo_api.text.tokenization.tokenizer import MAX_DECODED_TOKENS, Tokenizer
 from octavo_runtime.model_files import ModelFiles
 from tests.support.servers import SMOL
 
@@ -73,8 +74,8 @@ def test_a_run_of_unfinished_characters_is_not_held_back(tokenizers):
 
 @pytest.mark.parametrize("kind", ["byte-level", "sentencepiece", "metaspace"])
 def test_a_long_text_that_is_counted_first_gives_the_same_tokens(tokenizers, kind, monkeypatch):
-    monkeypatch.setattr(long_texts, "_PIECE", 600)
-    monkeypatch.setattr(long_texts, "MAX_TOKENS", 11_000)
+    monkeypatch.setattr(tokenizing, "_COUNTED_AT_ONCE", 600)
+    monkeypatch.setattr(tokenizing, "MAX_ENCODED_TOKENS", 11_000)
     text = "ab" * 300 + " a" * 6000 + "=" * 900 + "_. 龘"
     tokenizer = tokenizers[kind]
     for special in (False, True):
@@ -86,7 +87,7 @@ def test_a_text_that_is_too_large_is_refused_before_it_is_tokenized_whole(tokeni
         tokenizers["byte-level"].encode("🦜" * (4 << 20), False)
     core = Mock(wraps=tokenizers["byte-level"].transformers.backend_tokenizer)
     with pytest.raises(InvalidRequestError, match="at most 2097152 tokens"):
-        long_texts.encode(core, "𓀀" * (3 << 20), False)
+        tokenizing.encode_within_limits(core, "𓀀" * (3 << 20), False)
     assert sum(len(call.args[0][0]) for call in core.encode_batch_fast.call_args_list) < 1 << 20
 
 
@@ -132,7 +133,7 @@ def call_with(arguments):
     return {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
 
 
-TOO_MANY = chat_size.MAX_VALUES + 1
+TOO_MANY = sandbox.MAX_VALUES + 1
 
 
 @pytest.mark.parametrize(
@@ -140,7 +141,7 @@ TOO_MANY = chat_size.MAX_VALUES + 1
     [
         (lambda: {"messages": [call_with("[" + "1," * TOO_MANY + "1]")]}, "JSON values"),
         (lambda: {"tools": [{"function": {"enum": [1] * TOO_MANY}}]}, "JSON values"),
-        (lambda: {"variables": {"a": "x" * chat_size.MAX_CHARACTERS}}, "characters"),
+        (lambda: {"variables": {"a": "x" * sandbox.MAX_CHARACTERS}}, "characters"),
         (lambda: {"variables": {"a": json.loads("[" * 150 + "1," * 150_000 + "1" + "]" * 150)}}, "characters"),
         (lambda: {"messages": [{"role": "user", "content": "<s>" * 150_000}] * 2}, "control tokens"),
     ],

@@ -8,7 +8,7 @@ import transformers
 from tokenizers import Regex, models, pre_tokenizers
 from tokenizers import Tokenizer as Core
 
-from octavo_api.text.tokenizer import Tokenizer
+from octavo_api.text.tokenization.tokenizer import Tokenizer
 from octavo_runtime.model_files import ModelFiles
 from octavo_runtime.settings import ModelSource
 from tests.support.tiny_models import sentencepiece_tokenizer
@@ -35,8 +35,8 @@ def test_an_embedder_gets_the_eos_that_only_its_settings_ask_for(tmp_path, adds_
     opening = [BOS] * adds_bos
     embedder = open_tokenizer(tmp_path, {"model_type": "mistral"}, runner="pooling")
     text = embedder.encode("a day", add_special_tokens=False)
-    assert embedder.frame(1).around([text])[0] == [*opening, *text, EOS]
-    assert embedder.frame(2).around([[7], [8]])[0] == [*opening, 7, EOS, *opening, 8, EOS]
+    assert embedder.input_template(1).around([text])[0] == [*opening, *text, EOS]
+    assert embedder.input_template(2).around([[7], [8]])[0] == [*opening, 7, EOS, *opening, 8, EOS]
     assert open_tokenizer(tmp_path, {"model_type": "mistral"}).encode("a day", True) == [*opening, *text]
 
 

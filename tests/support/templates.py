@@ -9,8 +9,8 @@ from pathlib import Path
 from tokenizers import AddedToken
 
 from octavo_api.settings import TextSettings
-from octavo_api.text.chat import ChatTemplate
-from octavo_api.text.tokenizer import Tokenizer
+from octavo_api.text.templates.chat import ChatTemplate
+from octavo_api.text.tokenization.tokenizer import Tokenizer
 from octavo_runtime.model_files import ModelFiles
 from tests.support.tiny_models import sentencepiece_tokenizer
 

@@ -8,8 +8,8 @@ import huggingface_hub
 import pytest
 
 from octavo_api.settings import TextSettings
-from octavo_api.text.chat import ChatTemplate
-from octavo_api.text.tokenizer import Tokenizer
+from octavo_api.text.templates.chat import ChatTemplate
+from octavo_api.text.tokenization.tokenizer import Tokenizer
 from octavo_runtime import hub as downloads
 from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
-from octavo._text_files import as_array, numbered_lines, read_utf8
 from octavo_runtime.errors import StartupError
+from octavo_runtime.text_files import as_array, numbered_lines, read_utf8
 
 Body = dict[str, Any]
 
-_CHARACTERS_A_TOKEN = 4  # a guess, since a client has no tokenizer
+_CHARACTERS_A_TOKEN = 4  # an estimate, since a client has no tokenizer
 # The ShareGPT conversations that vLLM's benchmark keeps.
 _MIN_TOKENS = 4
 _MAX_PROMPT_TOKENS = 1024

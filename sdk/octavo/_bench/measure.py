@@ -41,12 +41,17 @@ class Result:
 
 
 async def time_request(client: Client, body: Body) -> Timing:
-    start, first, chunks, finished, usage = time.perf_counter(), None, 0, False, dict[str, Any]()
+    start = time.perf_counter()
+    first = None
+    chunks = 0
+    finished = False
+    usage: dict[str, Any] = {}
     async for event in client.stream("/chat/completions" if "messages" in body else "/completions", body):
         usage = event.get("usage") or usage
         for choice in event.get("choices") or ():
             said = choice.get("text") or any(v for name, v in (choice.get("delta") or {}).items() if name != "role")
-            chunks, finished = chunks + bool(said), finished or bool(choice.get("finish_reason"))
+            chunks += bool(said)
+            finished |= bool(choice.get("finish_reason"))
             if said or finished:
                 first = first or time.perf_counter()
     if first is None or not finished:
@@ -64,11 +69,12 @@ async def measure(
     client: Client, bodies: Sequence[Body], concurrency: int | None, rate: float | None, on_done: Callable[[], object]
 ) -> Result:
     timings, errors = list[Timing](), Counter[str]()
-    seats, gaps = asyncio.Semaphore(concurrency or len(bodies)), random.Random(0)
+    in_flight = asyncio.Semaphore(concurrency or len(bodies))
+    gaps = random.Random(0)
 
     async def send(body: Body, delay: float) -> None:
         await asyncio.sleep(delay)
-        async with seats:
+        async with in_flight:
             try:
                 timings.append(await time_request(client, body))
             except ServerError as error:

@@ -1,5 +1,6 @@
 """A YAML file of flags. It is read as nodes, since YAML would make a number of a key or a revision such as 0123456."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -55,11 +56,11 @@ def _entries(root: yaml.MappingNode, path: str, fields: Fields, table: Table, re
             if field and holds_keys(field):
                 entries.append((name, None))
         elif field and (is_text(field) or is_secret(field)):
-            entries.append((name + dot + keys, _as_typed(node)))
+            entries.append((name + dot + keys, _value(node, lambda scalar: scalar.value)))
         elif field and not is_object(field):
             entries.append((name + dot + keys, SafeConstructor().construct_object(node, deep=True)))
         else:
-            entries.append((name + dot + keys, _as_json(node)))
+            entries.append((name + dot + keys, _value(node, _as_json)))
     return entries
 
 
@@ -68,21 +69,17 @@ def _members(node: yaml.MappingNode) -> dict[str, yaml.Node]:
     return {str(key.value): value for key, value in node.value}
 
 
-def _as_typed(node: yaml.Node) -> Any:
+def _value(node: yaml.Node, scalar: Callable[[yaml.Node], Any]) -> Any:
     if isinstance(node, yaml.MappingNode):
-        return {key: _as_typed(value) for key, value in _members(node).items()}
+        return {key: _value(member, scalar) for key, member in _members(node).items()}
     if isinstance(node, yaml.SequenceNode):
-        return [_as_typed(item) for item in node.value]
-    return None if node.tag == _NULL else node.value
+        return [_value(item, scalar) for item in node.value]
+    return None if node.tag == _NULL else scalar(node)
 
 
 def _as_json(node: yaml.Node) -> Any:
     """Numbers are JSON's: 1e6 is one, while a date or 0123 is text."""
-    if isinstance(node, yaml.MappingNode):
-        return {key: _as_json(value) for key, value in _members(node).items()}
-    if isinstance(node, yaml.SequenceNode):
-        return [_as_json(item) for item in node.value]
-    if node.tag in (_NULL, _BOOLEAN):
+    if node.tag == _BOOLEAN:
         return SafeConstructor().construct_object(node)
     is_quoted = getattr(node, "style", None)
     return node.value if is_quoted else dotted.json_or_text(node.value)

@@ -3,21 +3,8 @@
 import os
 import time
 
-from octavo._flags import dotted
-from octavo._flags.foreign import (
-    Foreign,
-    LackingError,
-    Meaning,
-    Table,
-    Takes,
-    Values,
-    each,
-    ignored,
-    is_on,
-    lacking,
-    only,
-    same_as,
-)
+from octavo._flags import dotted, foreign
+from octavo._flags.foreign import LackingError, Meaning, Table, Takes, Values, each, ignored, is_on, lacking, only
 
 _CHAT = "/chat/completions"
 _COMPLETIONS = "/completions"
@@ -112,7 +99,7 @@ BENCH: Table = {
     **each("endpoint", Takes.ONE, _endpoint),
     **each("backend", Takes.ONE, _backend),
     **each("model", Takes.ONE, _model),
-    **each("served-model-name", Takes.ONE, same_as("model_name")),
+    **each("served-model-name", Takes.ONE, foreign.same_as("model_name")),
     **each("dataset-name", Takes.ONE, _dataset_name),
     **each("dataset-path", Takes.ONE, _dataset_path),
     **each("random-input-len", Takes.ONE, _if_dataset_is("random", "input_len")),
@@ -121,5 +108,5 @@ BENCH: Table = {
     **each("custom-output-len", Takes.ONE, _if_dataset_is("custom", "output_len")),
     **each("save-result", Takes.NOTHING, _result_file),
     **each("result-dir result-filename", Takes.ONE, _result_file),
-    **{name: Foreign(Takes.ONE, _in_body(name)) for name in _BODY_FIELDS},
+    **{name: foreign.Foreign(Takes.ONE, _in_body(name)) for name in _BODY_FIELDS},
 }

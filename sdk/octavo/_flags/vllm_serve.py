@@ -1,21 +1,7 @@
 """Every flag of `vllm serve` that is not a setting of ours, with some that its older releases had."""
 
-from octavo._flags import dotted
-from octavo._flags.foreign import (
-    Foreign,
-    LackingError,
-    Meaning,
-    Table,
-    Takes,
-    Values,
-    by_key,
-    each,
-    ignored,
-    is_on,
-    lacking,
-    only,
-    same_as,
-)
+from octavo._flags import dotted, foreign
+from octavo._flags.foreign import LackingError, Meaning, Table, Takes, Values, each, ignored, is_on, lacking, only
 
 SHORT_FLAGS = {
     "-O": "optimization_level",
@@ -173,7 +159,7 @@ _STRUCTURED_OUTPUTS = {
     **dict.fromkeys(("backend", "disable_any_whitespace", "disable_additional_properties"), ignored),
     "reasoning_parser": _reasoning_parser,
 }
-_LOGGING = {"log_level": log_level, "formatter": same_as("log_format"), "configure_logging": ignored}
+_LOGGING = {"log_level": log_level, "formatter": foreign.same_as("log_format"), "configure_logging": ignored}
 
 SERVE: Table = {
     **each(_IDLE_SWITCHES, Takes.NOTHING, ignored),
@@ -182,21 +168,21 @@ SERVE: Table = {
     **each(_LACKED_SWITCHES, Takes.NOTHING, lacking),
     **each(_LACKED_OPTIONS, Takes.ONE, lacking),
     **each(_LACKED_LISTS, Takes.SEVERAL, lacking),
-    **{name: Foreign(Takes.ONE, only(*values)) for name, values in _NEUTRAL_VALUES.items()},
+    **{name: foreign.Foreign(Takes.ONE, only(*values)) for name, values in _NEUTRAL_VALUES.items()},
     **each("device-ids", Takes.SEVERAL, only()),
     **each("headless", Takes.NOTHING, _headless),
     **each("data-parallel-size-local", Takes.ONE, _if_equal_to("data_parallel_size", 1)),
     **each("tokenizer-revision", Takes.ONE, _if_equal_to("revision", "main")),
-    **each("attention-config", Takes.ONE, by_key({"use_non_causal": lacking}, otherwise=ignored)),
+    **each("attention-config", Takes.ONE, foreign.by_key({"use_non_causal": lacking}, otherwise=ignored)),
     # Other ways to give a setting of ours.
-    **each("device-memory-utilization", Takes.ONE, same_as("gpu_memory_utilization")),
-    **each("kv-cache-memory", Takes.ONE, same_as("kv_cache_memory_bytes")),
+    **each("device-memory-utilization", Takes.ONE, foreign.same_as("gpu_memory_utilization")),
+    **each("kv-cache-memory", Takes.ONE, foreign.same_as("kv_cache_memory_bytes")),
     **each("disable-log-requests", Takes.NOTHING, lambda value, given: {"enable_log_requests": not is_on(value)}),
-    **each("logging-config", Takes.ONE, by_key(_LOGGING)),
-    **each("reasoning-config", Takes.ONE, by_key({"reasoning_parser": _reasoning_parser})),
-    **each("structured-outputs-config", Takes.ONE, by_key(_STRUCTURED_OUTPUTS)),
-    **each("spec-method", Takes.ONE, same_as("speculative_config.method")),
-    **each("spec-model", Takes.ONE, same_as("speculative_config.model")),
+    **each("logging-config", Takes.ONE, foreign.by_key(_LOGGING)),
+    **each("reasoning-config", Takes.ONE, foreign.by_key({"reasoning_parser": _reasoning_parser})),
+    **each("structured-outputs-config", Takes.ONE, foreign.by_key(_STRUCTURED_OUTPUTS)),
+    **each("spec-method", Takes.ONE, foreign.same_as("speculative_config.method")),
+    **each("spec-model", Takes.ONE, foreign.same_as("speculative_config.model")),
     **each("spec-tokens", Takes.ONE, _draft_length),
     # Settings of ours, with more values.
     **each("async-scheduling", Takes.AS_OURS, _only_a_matter_of_speed("async_scheduling")),

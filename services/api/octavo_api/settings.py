@@ -3,19 +3,8 @@ import re
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from octavo_api.text.formats.vllm_names import REASONING_PARSERS, TOOL_PARSERS
 from octavo_runtime.addresses import Address, default_address
 from octavo_runtime.settings import (
     AdapterSettings,
@@ -31,6 +20,30 @@ from octavo_runtime.settings import (
     Settings,
     StatusPort,
 )
+
+# vLLM's names. One that has no format in `text/tool_formats/named.py` leaves the choice to the chat template.
+_TOOL_PARSERS = """
+    apertus cohere_command3 cohere_command4 deepseek_v3 deepseek_v31 deepseek_v32 deepseek_v4 deepseek_v41 dots
+    ernie45 functiongemma gemma4 gigachat3 glm45 glm47 granite granite-20b-fc granite4 hermes hf hunyuan_a13b
+    hy_v3 hy_v4 inkling internlm jamba k2_horizon kimi_k2 kimi_k3 lfm2 ling3 llama3_json llama4_json
+    llama4_pythonic longcat mimo minicpm5 minimax_m2 minimax_m3 mistral muse_glimmer olmo3 openai phi4_mini_json
+    plamo3 poolside_v1 pythonic qwen3_coder qwen3_json qwen3_xml seed_oss step3 step3p5 xlam
+"""
+_REASONING_PARSERS = """
+    cohere_command3 cohere_command4 deepseek_r1 deepseek_v3 deepseek_v4 deepseek_v41 ernie45 gemma4 glm45 glm47
+    granite granite_thinking_parser hf holo2 hunyuan_a13b hy_v3 hy_v4 inkling k2_horizon kimi_k2 kimi_k3 ling3
+    mimo minicpmv minimax_m2 minimax_m2_append_think minimax_m3 mistral muse_glimmer nemotron_v3 olmo3
+    openai_gptoss plamo3 poolside_v1 qwen3 seed_oss step3 step3p5
+"""
+
+
+def _one_of(names: str) -> AfterValidator:
+    def check(name: str | None) -> str | None:
+        if name and name not in names.split():
+            raise ValueError(f"it must be one of {', '.join(names.split())}")
+        return name
+
+    return AfterValidator(check)
 
 
 def _one_word(key: str) -> str:
@@ -118,11 +131,11 @@ class TextSettings(MediaSettings, AdapterSettings, ModelSource):
     )
     max_logprobs: int = Field(20, ge=-1, description="The most top logprobs that a request may ask for; -1 is any.")
     seed: int | None = Field(None, description="Makes the seeds of requests that give none repeat from run to run.")
-    tool_call_parser: str | None = Field(
+    tool_call_parser: Annotated[str | None, _one_of(_TOOL_PARSERS)] = Field(
         None,
         description="One of vLLM's names, for a template that does not show its format. Default: the template's.",
     )
-    reasoning_parser: str | None = Field(
+    reasoning_parser: Annotated[str | None, _one_of(f"none {_REASONING_PARSERS}")] = Field(
         None,
         description="Any of vLLM's names returns a thought as `reasoning`, between the template's marks or else think "
         "tags, and `none` leaves it in the content. Default: on if the template has marks.",
@@ -130,14 +143,6 @@ class TextSettings(MediaSettings, AdapterSettings, ModelSource):
     parse_control_tokens: bool = Field(
         False, description="As in vLLM, let all messages and tools spell control tokens, and so forge turns."
     )
-
-    @field_validator("tool_call_parser", "reasoning_parser")
-    @classmethod
-    def _known_name(cls, name: str | None, info: ValidationInfo) -> str | None:
-        known = TOOL_PARSERS if info.field_name == "tool_call_parser" else ("none", *REASONING_PARSERS)
-        if name and name not in known:
-            raise ValueError(f"it must be one of {', '.join(known)}")
-        return name
 
 
 class FleetSettings(Link, Service, ServedName, RequestLog):
@@ -171,11 +176,8 @@ class HttpsSettings(Settings):
 
 def _collector(endpoint: str) -> str:
     url = urlsplit(endpoint if "://" in endpoint else f"grpc://{endpoint}")
-    if (
-        url.scheme not in ("grpc", "http", "https")
-        or not re.fullmatch(r"[\w.:-]+", url.hostname or "")
-        or url.port == 0
-    ):
+    has_host = re.fullmatch(r"[\w.:-]+", url.hostname or "")
+    if url.scheme not in ("grpc", "http", "https") or not has_host or url.port == 0:
         raise ValueError("it must be like grpc://HOST:4317, https://HOST:4317 or http://HOST:4318/v1/traces")
     return url.geturl()
 

@@ -2,9 +2,11 @@ from enum import Enum
 from functools import cache
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from octavo_api.generation.foreign_fields import screened
+from octavo_api.text.structured_output.params import Alternatives as Alternatives  # SHIM
+from octavo_api.text.structured_output.params import StructuredOutputsParams as StructuredOutputsParams
 from octavo_proto import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
 from octavo_proto.sampling import PARAMETERS
 
@@ -13,14 +15,12 @@ MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
 MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_LENGTH = 256
-MAX_ALTERNATIVES = 1 << 17  # of a `choice`
 _FLOAT32_MAX = 3.4e38
 
 TokenId = Annotated[int, Field(ge=0, lt=2**32)]
 TokenCount = Annotated[int, Field(ge=0, lt=2**32)]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 BadWord = Annotated[str, Field(min_length=1, max_length=MAX_BAD_WORD_LENGTH)]
-Alternatives = Annotated[list[str], Field(min_length=1, max_length=MAX_ALTERNATIVES, fail_fast=True)]
 
 
 def _parameter(name: str) -> Any:
@@ -55,43 +55,6 @@ class RequestOutputKind(Enum):
     CUMULATIVE = 0  # everything so far
     DELTA = 1  # only what is new
     FINAL_ONLY = 2  # everything, once, at the end
-
-
-class StructuredOutputsParams(BaseModel):
-    """What the output must match. Give exactly one of `json`, `regex`, `choice`, `grammar` and `json_object`."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, serialize_by_alias=True)
-
-    json_schema: dict[str, Any] | str | None = Field(None, alias="json")
-    regex: str | None = None
-    choice: Alternatives | None = None
-    grammar: str | None = None
-    json_object: bool | None = None
-    whitespace_pattern: str | None = None
-    disable_any_whitespace: bool | None = None  # as by default
-    disable_additional_properties: bool | None = None  # as by default
-    disable_fallback: bool | None = None  # there is only one back end
-
-    @model_validator(mode="before")
-    @classmethod
-    def _unset_is_absent(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        return {name: value for name, value in fields.items() if value is not None and value is not False}
-
-    @field_validator("json_schema", mode="before")
-    @classmethod
-    def _from_model_class(cls, schema: object) -> object:
-        if isinstance(schema, type) and issubclass(schema, BaseModel):
-            return schema.model_json_schema()
-        return schema
-
-    @model_validator(mode="after")
-    def _exactly_one(self) -> Self:
-        kinds = self.json_schema, self.regex, self.choice, self.grammar, self.json_object or None
-        if sum(kind is not None for kind in kinds) != 1:
-            raise ValueError("give exactly one of json, regex, choice, grammar and json_object")
-        return self
 
 
 class SamplingFields(BaseModel):

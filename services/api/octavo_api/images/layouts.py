@@ -1,25 +1,11 @@
 """What stands for an image in each kind of prompt. It follows from the image's size alone."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 from PIL import Image
 
+from octavo_api.text.prompt_images import Layout, Layouts
 from octavo_runtime.image_processor import ImageProcessor
-
-
-class Layout(NamedTuple):
-    text: str  # replaces the placeholder. It has the image token once for each run.
-    num_runs: int
-    run_length: int
-    columns: int = 0  # as in engine.proto
-
-
-class Layouts(Protocol):
-    placeholder: str  # the token that a template writes for an image
-    in_text: str  # all that it writes
-    token: str  # that an embedding replaces
-
-    def of(self, width: int, height: int) -> Layout: ...
 
 
 class _Idefics3:

@@ -9,11 +9,11 @@ from typing import Any
 
 from octavo_api.errors import ContextLengthError, InvalidRequestError
 from octavo_api.images import sources
-from octavo_api.images.layouts import Layout, layouts_for
-from octavo_api.images.prompts import Picture, PromptImages
+from octavo_api.images.layouts import layouts_for
 from octavo_api.settings import TextSettings
-from octavo_api.text.image_parts import IMAGE_PART
-from octavo_api.text.tokenizer import Tokenizer
+from octavo_api.text.prompt_images import Layout, Picture, PromptImages
+from octavo_api.text.templates.image_parts import IMAGE_PART
+from octavo_api.text.tokenization.tokenizer import Tokenizer
 from octavo_api.threads import check_wanted, off_loop
 from octavo_runtime.errors import StartupError, first_line
 from octavo_runtime.image_processor import ImageProcessor
@@ -82,10 +82,8 @@ class ImageReader:
                 pictures.append(await off_loop("images", self._picture, data, salt))
                 num_tokens += pictures[-1].layout.num_runs * pictures[-1].layout.run_length
                 if num_tokens >= max_tokens:
-                    context = f"this model's maximum context length is {max_tokens} tokens"
-                    raise ContextLengthError(
-                        field, f"image {number} brings the images to {num_tokens} tokens, and {context}"
-                    )
+                    problem = f"image {number} brings the images to {num_tokens} tokens, and this model's"
+                    raise ContextLengthError(field, f"{problem} maximum context length is {max_tokens} tokens")
         except ImageError as error:
             raise InvalidRequestError(field, f"image {number} {error}") from None
         except InvalidRequestError:
@@ -109,13 +107,10 @@ def take_images(messages: Sequence[Any]) -> tuple[list[Any], list[object]]:
     found: list[object] = []
 
     def bare(part: object) -> object:
-        if (
-            not isinstance(part, Mapping)
-            or part.get("type", "image_url" if "image_url" in part else "") not in _PART_TYPES
-        ):
-            return part
-        found.append(_source_of(part))
-        return IMAGE_PART
+        if isinstance(part, Mapping) and part.get("type", "image_url" if "image_url" in part else "") in _PART_TYPES:
+            found.append(_source_of(part))
+            return IMAGE_PART
+        return part
 
     def without(message: Any) -> Any:
         content = message.get("content") if isinstance(message, Mapping) else None

@@ -5,7 +5,6 @@ import base64
 import binascii
 import io
 from collections.abc import Callable, Collection
-from urllib.parse import unquote_to_bytes
 
 import aiohttp
 import numpy as np
@@ -47,9 +46,8 @@ def _from_data_url(url: str) -> bytes:
     if not header.lower().endswith(";base64"):
         raise ImageError("must be a data URL of the form data:image/png;base64,...")
     try:
-        plain = payload.encode("ascii")
-        for escape in (b"%2B", b"%2F", b"%3D", b"%0A", b"%0D"):
-            plain = plain.replace(escape, unquote_to_bytes(escape))
+        # Quoted-printable has a URL's escapes with another sign. `unquote_to_bytes` takes seconds for millions of them.
+        plain = binascii.a2b_qp(payload.encode("ascii").replace(b"=", b"=3D").replace(b"%", b"="))
         return base64.urlsafe_b64decode(plain + b"==")  # which takes both alphabets, line breaks and lost padding
     except (binascii.Error, UnicodeEncodeError):
         raise ImageError("is not valid base64") from None

@@ -1,15 +1,26 @@
+"""A message as ordered events, and the parser that writes them."""
+
 import itertools
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import msgspec
 
-from octavo_api.text.parsers.markdown import CodeTracker
 from octavo_api.text.parsers.reader import Parse, Reader
 
 Kind = Literal["reasoning", "content", "call"]
 Schema = Mapping[str, Any]
+
+# Markdown's code. Python and llguidance read these patterns alike, so grammars share them.
+# The line that opens each kind of fence, and the line that closes it. No line opens two kinds.
+FENCES = {
+    r"[^`\n]*```[^`\n]*": r"[^\n]*```[ \r]*",
+    r"[^`\n]*````+[^`\n]*": r"[^\n]*````[ \r]*",
+    r" *~~~[^`\n]*": r" *~~~+[ \r]*",
+}
+CLOSED_SPANS = r"(?:[^`\n]|`[^`\n]+`|``[^`\n]+``)*"  # the start of a line, with no inline code left open
 
 
 @dataclass(slots=True)
@@ -31,6 +42,26 @@ class End:
 
 # A message is a row of blocks, each of which is a Begin, any number of Text, and an End.
 Event = Begin | Text | End
+
+
+class CodeTracker:
+    """Whether a text ends within Markdown's code."""
+
+    def __init__(self) -> None:
+        self._closer = ""  # of the open fence
+        self._line = ""
+
+    def add(self, text: str) -> None:
+        *lines, self._line = (self._line + text).split("\n")
+        for line in lines:
+            if not self._closer:
+                self._closer = next((closer for opener, closer in FENCES.items() if re.fullmatch(opener, line)), "")
+            elif re.fullmatch(self._closer, line):
+                self._closer = ""
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._closer) or not re.fullmatch(CLOSED_SPANS, self._line)
 
 
 class Message:

@@ -99,7 +99,7 @@ class Reader:
         return "".join(pieces)
 
     def name(self, ending: re.Pattern[str], known: Iterable[str]) -> Parse[str]:
-        """As `word`, but a known name may hold such characters."""
+        """Consume up to a character that `ending` matches, and that is not within a known name."""
         for name in sorted(filter(ending.search, known), key=len, reverse=True):
             if (yield from self.accept(name)):
                 return name + (yield from self.word(ending))
@@ -115,7 +115,7 @@ class Reader:
         return True
 
     def _piece(self, piece: str) -> Parse[bool]:
-        """As `token`, with any word in the place of a variable."""
+        """`piece` after any white space, with any word in the place of a variable."""
         start = self.position
         first, *rest = VARIABLE.split(piece)
         found = yield from self.token(first)

@@ -1,0 +1,1 @@
+"""From a chat to a prompt. `chat.py` leads through the steps."""
