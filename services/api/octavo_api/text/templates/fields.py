@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from octavo_api.text.templates.capabilities import Conversation, IdScope, Json, TemplateCapabilities
 
 _LABEL = f"Z{secrets.token_hex(12)}"  # which no user can guess
+_KINDS: dict[type, str] = {str: "broken JSON", list: "a list"}  # of arguments, each of which a template may refuse
 
 
 class Completed:
@@ -35,8 +36,7 @@ class Completed:
         function = call["function"]
         self._names[str(call.get("id"))] = function["name"]
         if not isinstance(arguments := function["arguments"], dict):
-            kind = {str: "broken JSON", list: "a list"}.get(type(arguments), "a scalar")
-            self.missing.add(f"an object in place of {kind}")
+            self.missing.add(f"an object in place of {_KINDS.get(type(arguments), 'a scalar')}")
             function = function | {"arguments": {"arguments": arguments}}
         return self._filled("call", {"type": "function"}, call) | {"function": function}
 
