@@ -22,9 +22,9 @@ from octavo_api.generation.outputs import RequestOutput
 from octavo_api.generation.processor import Prompt, RouteOptions
 from octavo_api.generation.sampling_params import SamplingParams
 from octavo_api.images.reader import take_images
+from octavo_api.loop_budget import yield_if_busy
 from octavo_api.text.chat import ChatTemplate, Message
 from octavo_api.text.tools import Tools
-from octavo_api.turns import take_turn
 from octavo_runtime.errors import StartupError
 
 _Result = TypeVar("_Result")
@@ -229,7 +229,7 @@ class LLM(_Model):
         requests: list[tuple[str, PackedRequest]] = []
         shared: dict[Any, Any] = {}
         for place, ((prompt, options), each) in enumerate(zip(prompts, params, strict=True)):
-            await take_turn()  # the loop also carries other threads' streams, and the engines' heartbeats
+            await yield_if_busy()  # the loop also carries other threads' streams, and the engines' heartbeats
             with _naming_prompt(place, count=len(prompts)):
                 request = await self._llm.prepare(await with_images_laid_out(self._llm, prompt), each, options)
             requests.append((next(self._ids), PackedRequest(request, shared)))

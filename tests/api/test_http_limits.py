@@ -17,7 +17,7 @@ from prometheus_client import CollectorRegistry
 from pydantic import ValidationError
 from starlette.requests import ClientDisconnect
 
-from octavo_api import turns
+from octavo_api import loop_budget
 from octavo_api.errors import OverloadedError
 from octavo_api.http import bodies
 from octavo_api.http.bodies import _ParsedRequest
@@ -243,7 +243,7 @@ def test_large_bodies_that_come_together_are_not_parsed_in_one_pass_of_the_loop(
 
     def slow_parser(data, name):  # a stand-in that uses up a round
         order.append("parsed")
-        time.sleep(turns._ROUND_SECONDS)
+        time.sleep(loop_budget._ROUND_SECONDS)
 
     async def parse():
         messages = asyncio.Queue()

@@ -10,9 +10,9 @@ from contextlib import asynccontextmanager
 from octavo_api.generation.async_llm import AsyncLLM, Outputs
 from octavo_api.generation.outputs import CompletionOutput, RequestOutput
 from octavo_api.generation.prepared import PreparedRequest
+from octavo_api.loop_budget import yield_if_busy
 from octavo_api.text.parsers.message import Event, MessageParser
 from octavo_api.threads import off_loop
-from octavo_api.turns import take_turn
 
 log = logging.getLogger("octavo_api.requests")
 
@@ -62,7 +62,7 @@ class Run:
                     yield outputs
                 finally:
                     if num_choices > 1:  # each is ended on leaving, and a client can hang up on many requests at once
-                        await take_turn(size=num_choices)
+                        await yield_if_busy(size=num_choices)
             outcome = "finished"
         finally:
             self._log(outcome)
@@ -158,5 +158,5 @@ class Vectors(Run):
             async for item in outputs:
                 if item:
                     self._count(*item, item[1].outputs[0])
-                    await take_turn(size=len(self._requests))
+                    await yield_if_busy(size=len(self._requests))
         return [outputs.vectors[place] for place in range(len(self._requests))]

@@ -14,8 +14,8 @@ from starlette.requests import ClientDisconnect
 
 from octavo_api.errors import InvalidRequestError
 from octavo_api.http.gate import claim_of
-from octavo_api.http.json_size import MAX_VALUES, count_values, too_many_values
-from octavo_api.turns import take_turn
+from octavo_api.json_size import MAX_VALUES, count_values, too_many_values
+from octavo_api.loop_budget import yield_if_busy
 
 MAX_BODY_BYTES = 32 << 20
 BODY_SECONDS = 300
@@ -61,30 +61,30 @@ class _ParsedRequest(Request):
         if num_values > MAX_VALUES:
             raise InvalidRequestError(None, too_many_values("the body has"), status=413)
         claim_of(self.scope).reserve(len(body) + num_values * _BYTES_A_VALUE)
-        async with self._watching_for_hang_up(size=len(body)) as take_turn_or_give_up:
-            await take_turn_or_give_up()
+        async with self._watching_for_hang_up(size=len(body)) as yield_or_give_up:
+            await yield_or_give_up()
             # Starlette's own caches, from which FastAPI then reads.
             self._body = body
             self._json = parse_json(body, "the body")
             _check_keys(self._json)
-            await take_turn_or_give_up()  # for the validation
+            await yield_or_give_up()  # for the validation
 
     @asynccontextmanager
     async def _watching_for_hang_up(self, size: int) -> AsyncIterator[Callable[[], Awaitable[None]]]:
         """A task watches, since asking would yield to the loop, and so let several bodies share one turn."""
         if size <= _QUICK_BYTES:
-            yield partial(take_turn, size=size)
+            yield partial(yield_if_busy, size=size)
             return
         hang_up = asyncio.ensure_future(self.receive())  # after the body, no other message can come
 
-        async def take_turn_or_give_up() -> None:
-            await take_turn(size=size)
+        async def yield_or_give_up() -> None:
+            await yield_if_busy(size=size)
             if hang_up.done():
                 raise ClientDisconnect
 
         try:
             await asyncio.sleep(0)  # its client may have gone already
-            yield take_turn_or_give_up
+            yield yield_or_give_up
         finally:
             hang_up.cancel()
 
@@ -98,7 +98,7 @@ class _ParsedRequest(Request):
             _check_size(len(body) + len(chunk))
             claim.reserve(len(chunk))
             body += chunk
-        await take_turn(size=len(body))
+        await yield_if_busy(size=len(body))
         return bytes(body)
 
 

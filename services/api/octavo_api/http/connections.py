@@ -11,7 +11,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 
 from octavo_api.dialects.openai.errors import error_response
 from octavo_api.http.metrics import HttpMetrics
-from octavo_api.turns import has_turn, take_turn
+from octavo_api.loop_budget import has_budget, yield_if_busy
 
 log = logging.getLogger("octavo_api.requests")
 
@@ -29,7 +29,7 @@ class BoundedConnection(HttpToolsProtocol):
         self._metrics = metrics
         self._head_seconds = head_seconds
         self._unparsed = bytearray()
-        self._waiting_for_turn: asyncio.Task[None] | None = None
+        self._deferred_parse: asyncio.Task[None] | None = None
         self._head_bytes = 0  # since the parser last gave anything, so a body's trailers count too
         self._is_in_head = False
         self._deadline: asyncio.TimerHandle | None = None
@@ -48,13 +48,13 @@ class BoundedConnection(HttpToolsProtocol):
             cycle.message_event.set()
         self._unanswered = []
         self._note_progress()
-        if self._waiting_for_turn:
-            self._waiting_for_turn.cancel()
+        if self._deferred_parse:
+            self._deferred_parse.cancel()
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
         self._unparsed += data
-        if self._waiting_for_turn:
+        if self._deferred_parse:
             self.flow.pause_reading()
         else:
             self._parse()
@@ -100,9 +100,9 @@ class BoundedConnection(HttpToolsProtocol):
 
     def _parse(self) -> None:
         while self._unparsed and not self.transport.is_closing():
-            if not has_turn():
+            if not has_budget():
                 self.flow.pause_reading()
-                self._waiting_for_turn = self.loop.create_task(self._parse_in_turn())
+                self._deferred_parse = self.loop.create_task(self._parse_later())
                 return
             data = bytes(self._unparsed[:_SLICE_BYTES])
             del self._unparsed[:_SLICE_BYTES]
@@ -115,9 +115,9 @@ class BoundedConnection(HttpToolsProtocol):
             elif (self._is_in_head or self._head_bytes) and not self._deadline:
                 self._deadline = self.loop.call_later(self._head_seconds, self._time_out)
 
-    async def _parse_in_turn(self) -> None:
-        await take_turn(size=len(self._unparsed))
-        self._waiting_for_turn = None
+    async def _parse_later(self) -> None:
+        await yield_if_busy(size=len(self._unparsed))
+        self._deferred_parse = None
         if not self.transport.is_closing():
             self.flow.resume_reading()
             self._parse()

@@ -15,10 +15,10 @@ from octavo_api.dialects.openai.errors import cause_to_log
 from octavo_api.errors import OverloadedError
 from octavo_api.http.metrics import HttpMetrics
 from octavo_api.http.streaming import DIRECT_SEND
+from octavo_api.loop_budget import yield_if_busy
 from octavo_api.tenants import Claim, Tenants
 from octavo_api.threads import TENANT
 from octavo_api.tracing.caller import CALLER
-from octavo_api.turns import take_turn
 
 log = logging.getLogger("octavo_api.requests")
 
@@ -88,7 +88,7 @@ class Gate:
             return send(message)
 
         try:
-            await take_turn()
+            await yield_if_busy()
             await self._admit(visit, scope)(scope, receive, note_and_send)
         except Exception:
             visit.status = 500

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from octavo_api.turns import take_turn
+from octavo_api.loop_budget import yield_if_busy
 
 _PIECE_BYTES = 64 << 10
 _SLICE_ITEMS = 8192  # of a list of numbers
@@ -13,7 +13,7 @@ _SLICE_ITEMS = 8192  # of a list of numbers
 encode = msgspec.json.Encoder(enc_hook=list).encode
 
 
-async def encode_in_turns(content: object) -> AsyncGenerator[bytes, None]:
+async def encode_in_pieces(content: object) -> AsyncGenerator[bytes, None]:
     """`encode` in pieces, for content of any size. It also takes an async iterator, whose items may be large."""
     piece = bytearray()
     num_sent = 0
@@ -23,7 +23,7 @@ async def encode_in_turns(content: object) -> AsyncGenerator[bytes, None]:
             num_sent += len(piece)
             yield bytes(piece)
             piece.clear()
-            await take_turn(size=num_sent)
+            await yield_if_busy(size=num_sent)
     yield bytes(piece)
 
 

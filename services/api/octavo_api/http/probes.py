@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from octavo_api.fleet.fleet import Fleet
-from octavo_api.turns import take_turn
+from octavo_api.loop_budget import yield_if_busy
 from octavo_runtime.metrics import process_page
 from octavo_runtime.status import METRICS_TYPE
 
@@ -56,11 +56,11 @@ class _MetricsPage:
 
     async def _make(self) -> bytes:
         fleet = self._fleet
-        await take_turn()
+        await yield_if_busy()
         page = generate_latest(fleet.metrics.registry) + process_page(model_name=fleet.metrics.model_name)
         if self._with_engines:
             pages = await asyncio.gather(*(replica.connection.metrics() for replica in fleet.replicas.values()))
-            await take_turn()
+            await yield_if_busy()
             page += generate_latest(_Merged(pages))
         return page
 

@@ -12,7 +12,7 @@ from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from octavo_api.dialects.openai.errors import EXPECTED
-from octavo_api.http.json_pieces import encode, encode_in_turns
+from octavo_api.http.json_pieces import encode, encode_in_pieces
 
 log = logging.getLogger("octavo_api.requests")
 
@@ -38,7 +38,7 @@ def json_response(content: object, headers: Mapping[str, str] | None = None) -> 
 
 async def long_json_response(content: object, headers: Mapping[str, str] | None = None) -> Response:
     """For content of any size. A large reply is encoded as its client reads it, and so has no Content-Length."""
-    pieces = encode_in_turns(content)
+    pieces = encode_in_pieces(content)
     beginning = b""
 
     async def all_pieces() -> AsyncGenerator[bytes, None]:
@@ -75,7 +75,7 @@ def id_header(request_id: str) -> dict[str, str]:
 async def long_event(content: object) -> AsyncGenerator[bytes, None]:
     """`event` in pieces, for content of any size."""
     last = b"data: "
-    async for piece in encode_in_turns(content):
+    async for piece in encode_in_pieces(content):
         if len(last) > _MAX_JOINED_BYTES:
             yield last
             last = b""

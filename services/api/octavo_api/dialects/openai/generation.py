@@ -22,16 +22,16 @@ from octavo_api.generation.logprobs import PackingParams
 from octavo_api.generation.prepared import Limits, PreparedRequest
 from octavo_api.generation.processor import RouteOptions
 from octavo_api.generation.sampling_params import RequestOutputKind, SamplingFields, SamplingParams
-from octavo_api.http.json_size import MAX_VALUES, count_values, too_many_values
 from octavo_api.images.prompts import PromptImages
 from octavo_api.images.reader import take_images
+from octavo_api.json_size import MAX_VALUES, count_values, too_many_values
+from octavo_api.loop_budget import yield_if_busy
 from octavo_api.tenants import Claim, cache_scope_of
 from octavo_api.text.control_tokens import RenderedChat
 from octavo_api.text.formats.named import JSON_LIST
 from octavo_api.text.parsers.message import Message, MessageParser, Stage
 from octavo_api.text.tools import NamedTool
 from octavo_api.threads import off_loop
-from octavo_api.turns import take_turn
 
 _INLINE_BYTES = 4000  # longer conversations are rendered off the event loop
 _QUICK_BYTES = 100_000  # and ones longer still in a lane of their own
@@ -62,12 +62,12 @@ class Generation:
         reply_format: Format
         with self._llm.fleet.admission(tenant=tenant):
             limits = await self._llm.fleet.limits()
-            await take_turn()
+            await yield_if_busy()
             if isinstance(body, ChatBody):
                 requests, reply_format = await self._chat(body, limits, claim)
             else:
                 requests, reply_format = await self._completion(body, claim)
-            await take_turn(size=len(requests) * body.n)  # for making the choices, while it still has its place
+            await yield_if_busy(size=len(requests) * body.n)  # for making the choices, while it still has its place
         return Reply(
             self._llm,
             model=self._name_in_reply(body),
@@ -83,7 +83,7 @@ class Generation:
         self._processor.check_generates()
         with self._llm.fleet.admission(tenant=claim.tenant.name):
             limits = await self._llm.fleet.limits()
-            await take_turn()
+            await yield_if_busy()
             request, make_parser = await self._prepare_chat(body, limits, claim)
         return Answer(
             self._llm,
@@ -113,7 +113,7 @@ class Generation:
         requests = []
         tally = Tally(body, claim=claim, prompt_field="prompt", output_field="max_tokens", prompt_copies=body.n)
         for prompt in prompts:
-            await take_turn(size=len(prompt) * len(prompts))
+            await yield_if_busy(size=len(prompt) * len(prompts))
             key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
             request = await self._llm.prepare({key: prompt} | extras, params, options)
             requests.append(request)
@@ -154,7 +154,7 @@ class Generation:
         rendered = await self.render(body.messages, body, claim)
         options, stages = await self._plan_answer(body, rendered, claim)
         prompt = {"prompt": rendered, "cache_salt": body.cache_salt, "add_special_tokens": body.add_special_tokens}
-        await take_turn(size=len(rendered.text))
+        await yield_if_busy(size=len(rendered.text))
         request = await self._llm.prepare(prompt, params, options)
         if max_tokens is None:  # the default is cut to fit
             longest = max(longest_output(body, logprobs), body.min_tokens)
@@ -180,7 +180,7 @@ class Generation:
             tools=tools,
             images=images,
         )
-        await take_turn(size=len(messages) + len(tools))
+        await yield_if_busy(size=len(messages) + len(tools))
         size = len(msgspec.json.encode([messages, variables, tools], enc_hook=str))
         if size <= _INLINE_BYTES:
             return render()

@@ -12,10 +12,10 @@ from octavo_api.dialects.runs import LONG_TOKENS, Run
 from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.generation.outputs import CompletionOutput, RequestOutput
 from octavo_api.generation.prepared import PreparedRequest
-from octavo_api.http.json_pieces import encode_in_turns
+from octavo_api.http.json_pieces import encode_in_pieces
 from octavo_api.http.streaming import KEEP_ALIVE, EventStream, event, id_header, long_event, long_json_response
+from octavo_api.loop_budget import yield_if_busy
 from octavo_api.threads import off_loop
-from octavo_api.turns import take_turn
 
 # Work is counted in tokens and logprobs, which take a few microseconds each.
 _SMALL_WORK = 2048  # is done at once, and more in turns
@@ -57,7 +57,7 @@ class Reply(Run):
         return await long_json_response(await self._content(), headers)
 
     async def whole(self) -> Json:
-        pieces = [piece async for piece in encode_in_turns(await self._content())]
+        pieces = [piece async for piece in encode_in_pieces(await self._content())]
         return msgspec.json.decode(b"".join(pieces), type=Json)
 
     async def _content(self) -> Json:
@@ -72,7 +72,7 @@ class Reply(Run):
                         ended[self._count(place, result, output)] = (result, output)
                     if not self._format.prompt_in_choice:
                         self._add_prompt(reply, result)
-                await take_turn(size=self.completion_tokens)
+                await yield_if_busy(size=self.completion_tokens)
 
         async def choices() -> AsyncIterator[Json]:
             for index in sorted(ended):
@@ -164,9 +164,9 @@ class Reply(Run):
         num_tokens = len(output.token_ids) + (len(result.prompt_token_ids) if is_echoed else 0)
         if num_tokens > LONG_TOKENS:
             content = await off_loop("long replies", form, index, result, output)
-            await take_turn(size=num_tokens)
+            await yield_if_busy(size=num_tokens)
         else:
-            await take_turn(size=num_tokens)
+            await yield_if_busy(size=num_tokens)
             content = form(index, result, output)
         return self._choice(index, output, content)
 

@@ -14,9 +14,9 @@ from octavo_api.generation.sampling_message import check_token_ids
 from octavo_api.http.bodies import LenientRoute
 from octavo_api.http.gate import claim_of, request_id_of
 from octavo_api.http.streaming import Abandonable, json_response, long_json_response
+from octavo_api.loop_budget import yield_if_busy
 from octavo_api.tenants import Claim
 from octavo_api.threads import Lane, off_loop
-from octavo_api.turns import take_turn
 from octavo_runtime import __version__
 
 _QUICK_TOKENS = 25_000  # more are decoded in a lane of their own
@@ -72,7 +72,7 @@ class Routes:
         claim.reserve(len(tokens) * _BYTES_A_TOKEN)
         token_strs = map(self._tokenizer.transformers.convert_ids_to_tokens, tokens) if body.return_token_strs else None
         limits = await self._llm.fleet.limits()
-        await take_turn(size=len(tokens))
+        await yield_if_busy(size=len(tokens))
         return await long_json_response(
             {"count": len(tokens), "max_model_len": limits.max_model_len, "tokens": tokens, "token_strs": token_strs}
         )
@@ -82,12 +82,12 @@ class Routes:
 
     async def _detokenize(self, body: DetokenizeBody, claim: Claim) -> Response:
         self._generation.check_model(body)
-        await take_turn(size=len(body.tokens))
+        await yield_if_busy(size=len(body.tokens))
         check_token_ids("tokens", body.tokens, self._tokenizer.vocab_size)
         lane: Lane = "texts" if len(body.tokens) <= _QUICK_TOKENS else "long texts"
         text = await off_loop(lane, self._tokenizer.decode, body.tokens)
         claim.reserve(2 * len(text))
-        await take_turn(size=len(text))
+        await yield_if_busy(size=len(text))
         return json_response({"prompt": text})
 
     async def models(self) -> Response:

@@ -1,6 +1,6 @@
 """How much a JSON text would build, found without building it. Parsing holds the GIL, so no thread could do that."""
 
-from octavo_api.turns import take_turn
+from octavo_api.loop_budget import yield_if_busy
 
 MAX_VALUES = 1 << 21
 CONTAINER_VALUES = 8  # what a list, an object or a key counts as, since each costs that much more than a number
@@ -14,7 +14,7 @@ async def count_values(text: bytes) -> int:
     is_in_string = False
     escape = b""  # a backslash that ended the last slice
     for start in range(0, len(text), _SLICE_BYTES):
-        await take_turn(size=len(text))
+        await yield_if_busy(size=len(text))
         unescaped = (escape + text[start : start + _SLICE_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
         escape = b"\\" if unescaped.endswith(b"\\") else b""
         parts = unescaped.split(b'"')

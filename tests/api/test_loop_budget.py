@@ -5,10 +5,10 @@ import time
 from hypothesis import given
 from hypothesis import strategies as st
 
-from octavo_api import turns
-from octavo_api.http import json_pieces, json_size
+from octavo_api import json_size, loop_budget
+from octavo_api.http import json_pieces
+from octavo_api.loop_budget import yield_if_busy
 from octavo_api.text.stop_strings import StopStrings
-from octavo_api.turns import take_turn
 
 
 def run_pieces(sizes, cancelled=()):
@@ -16,9 +16,9 @@ def run_pieces(sizes, cancelled=()):
     order = []
 
     async def piece(place):
-        await take_turn(size=sizes[place])
+        await yield_if_busy(size=sizes[place])
         order.append(place)
-        time.sleep(turns._ROUND_SECONDS)
+        time.sleep(loop_budget._ROUND_SECONDS)
 
     async def main():
         tasks = [asyncio.create_task(piece(place)) for place in range(len(sizes))]
@@ -86,7 +86,7 @@ def test_a_reply_in_pieces_is_the_same_json_and_is_made_as_it_is_read():
         yield {"ids": list(range(20_000))}
 
     async def main():
-        pieces = json_pieces.encode_in_turns({"choices": choices(), "é": None})
+        pieces = json_pieces.encode_in_pieces({"choices": choices(), "é": None})
         first = await anext(pieces)
         assert 0 < len(made) < 10_000
         return first + b"".join([piece async for piece in pieces])
