@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from octavo.lora.request import LoRARequest
-from octavo_api.generation.adapters import describe_adapter
+from octavo_api.generation.processor import describe_adapter
 from octavo_api.settings import TextSettings
 from octavo_proto import engine_pb2 as pb
 from octavo_runtime.errors import StartupError
@@ -13,7 +13,7 @@ LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class Adapters:
-    """As in vLLM, a request's files are read once. One with a new name or number reads them again."""
+    """A request's files are read once, which vLLM's users count on. A new name or number reads them again."""
 
     def __init__(self, settings: TextSettings) -> None:
         self._settings = settings

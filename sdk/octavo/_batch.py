@@ -3,48 +3,40 @@
 import asyncio
 import logging
 import sys
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import msgspec
 from fastapi.exceptions import RequestValidationError
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from tqdm import tqdm
 
-from octavo._batch_files import Line, Results, read_requests
+from octavo._batch_files import ROUTES, Line, Results, read_requests
 from octavo._local import LocalServer, submit
 from octavo._settings import BatchSettings
-from octavo_api.dialects.openai.errors import EXPECTED, describe, status_of
-from octavo_api.dialects.openai.generation import Generation
-from octavo_api.dialects.openai.schemas import ChatBody, CompletionBody
-from octavo_api.dialects.retrieval.replies import Retrieval
-from octavo_api.dialects.retrieval.schemas import CohereRerankBody, EmbeddingBody, RerankBody, RetrievalBody, ScoreBody
 from octavo_api.errors import EngineUnavailableError, InvalidRequestError, OverloadedError, PoisonedRequestError
+from octavo_api.generation.async_llm import AsyncLLM
+from octavo_api.generation.call import Call
+from octavo_api.http.errors import EXPECTED, describe, failure_of
+from octavo_api.http.json_pieces import encode_in_pieces
 from octavo_api.service import keep_transformers_light
 from octavo_runtime.errors import StartupError
 
 log = logging.getLogger(__name__)
 
-Body = ChatBody | CompletionBody | RetrievalBody
-Answer = Callable[[Body], Awaitable[dict[str, Any]]]
+Answer = Callable[[BaseModel], Awaitable[dict[str, Any]]]
 
-_BODIES: dict[str, type[Body]] = {
-    "/v1/chat/completions": ChatBody,
-    "/v1/completions": CompletionBody,
-    "/v1/embeddings": EmbeddingBody,
-    "/v1/rerank": RerankBody,
-    "/v1/score": ScoreBody,
-    "/v2/rerank": CohereRerankBody,
-}
+_HANDLERS = {route.body: route.handle for route in ROUTES}
 
 
-def _parsed(line: Line) -> Body:
+def _parsed(line: Line) -> BaseModel:
     if line.problem:
         raise InvalidRequestError(None, line.problem)
     body = line.request.get("body")
     fields = body | {"stream": False} if isinstance(body, dict) else body
     try:
-        return _BODIES[line.route].model_validate(fields)
+        return line.route.body.model_validate(fields)
     except ValidationError as error:
         raise RequestValidationError([each | {"loc": ("body", *each["loc"])} for each in error.errors()]) from None
 
@@ -56,7 +48,7 @@ def _check_that_some_line_can_run(lines: list[Line], path: str) -> None:
         try:
             _parsed(line)
         except (InvalidRequestError, RequestValidationError) as error:
-            causes.append(describe(error)["error"]["message"])
+            causes.append(failure_of(error).message)
         else:
             return
     if lines:
@@ -64,15 +56,14 @@ def _check_that_some_line_can_run(lines: list[Line], path: str) -> None:
         raise StartupError(f"no line of {path} is a valid request; line {lines[0].number}: {causes[0]}{hint}")
 
 
-async def _answer(generation: Generation, retrieval: Retrieval, body: Body) -> dict[str, Any]:
+async def _answer(llm: AsyncLLM, names: Sequence[str], body: BaseModel) -> dict[str, Any]:
     while True:
         try:
-            if not isinstance(body, RetrievalBody):
-                return await (await generation.reply(body)).whole()
-            reply = await retrieval.reply(body)
-            return {name: list(value) if isinstance(value, Iterator) else value for name, value in reply.items()}
+            reply = await _HANDLERS[type(body)](body, Call(llm, names))
         except OverloadedError:
             await asyncio.sleep(0.1)
+        else:
+            return msgspec.json.decode(b"".join([piece async for piece in encode_in_pieces(reply)]), type=dict)
 
 
 def _ends_the_run(error: Exception) -> bool:
@@ -89,7 +80,7 @@ async def _work_through(lines: Iterator[Line], answer: Answer, results: Results,
                 raise
             if not isinstance(error, EXPECTED):
                 log.exception("line %d failed", line.number)
-            results.add(line, status_of(error), describe(error))
+            results.add(line, failure_of(error).status, describe(error))
         else:
             results.add(line, 200, reply)
         bar.update()
@@ -109,8 +100,7 @@ def run(settings: BatchSettings) -> None:
     if left:
         keep_transformers_light()
         server = LocalServer(settings)
-        names = settings.served_model_name or [settings.model]
-        answer = partial(_answer, Generation(server.llm, names), Retrieval(server.llm, names))
+        answer = partial(_answer, server.llm, settings.served_model_name or [settings.model])
         at_once = 2 * settings.max_num_seqs * settings.data_parallel_size
         try:
             done = len(lines) - len(left)

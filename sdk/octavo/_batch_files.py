@@ -12,12 +12,24 @@ from typing import Any
 import msgspec
 
 from octavo._text_files import as_array, numbered_lines, read_utf8
+from octavo_api.dialects.openai import routes as openai
+from octavo_api.dialects.retrieval import routes as retrieval
 from octavo_api.errors import InvalidRequestError
 from octavo_api.http.bodies import parse_json
+from octavo_api.http.routes import Route
 from octavo_runtime.errors import StartupError
 
-URLS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/rerank", "/v1/score")
 _RECORD_START = b'{"id":"batch_req_'
+
+
+def _route_name(url: object) -> str:
+    """Azure's batch files leave out the version."""
+    return str(url).strip().strip("/").removeprefix("v1/")
+
+
+ROUTES = [route for route in (*openai.ROUTES, *retrieval.ROUTES) if route.in_batches]
+_BY_NAME = {_route_name(route.path): route for route in ROUTES}
+_URLS = sorted(route.path for route in ROUTES if not route.is_alias)
 
 
 @dataclass
@@ -28,15 +40,9 @@ class Line:
     problem: str | None
 
     @property
-    def route(self) -> str:
-        """One of URLS or Cohere's, unless it has a problem."""
-        url = self.request["url"]
-        return "/v2/rerank" if "v2/rerank" in url else _route(url)
-
-
-def _route(url: object) -> str:
-    """Azure's batch files leave out the version, and reranking has a second."""
-    return "/v1/" + str(url).strip().strip("/").removeprefix("v1/").replace("v2/rerank", "rerank")
+    def route(self) -> Route:
+        """For a line with no problem."""
+        return _BY_NAME[_route_name(self.request["url"])]
 
 
 def _problem(request: object, earlier: dict[str, int]) -> str | None:
@@ -46,8 +52,8 @@ def _problem(request: object, earlier: dict[str, int]) -> str | None:
         return "custom_id must be a string"
     if str(custom_id) in earlier:
         return f"custom_id {custom_id!r} was used on line {earlier[str(custom_id)]}"
-    if _route(request.get("url")) not in URLS or str(request.get("method") or "POST").upper() != "POST":
-        return f"only POST to {', '.join(URLS[:-1])} or {URLS[-1]} is supported"
+    if _route_name(request.get("url")) not in _BY_NAME or str(request.get("method") or "POST").upper() != "POST":
+        return f"only POST to {', '.join(_URLS[:-1])} or {_URLS[-1]} is supported"
     return None
 
 
@@ -103,11 +109,9 @@ class Results:
         return line.id in self.records and bool(line.problem or not self.records[line.id].get("error"))
 
     def add(self, line: Line, status: int, body: dict[str, Any]) -> None:
-        error = (
-            {"code": body["error"]["type"], "message": body["error"]["message"], "line": line.number}
-            if status != 200
-            else None
-        )
+        error = None
+        if status != 200:
+            error = {"code": body["error"]["type"], "message": body["error"]["message"], "line": line.number}
         response = None if line.problem else {"status_code": status, "request_id": line.id, "body": body}
         record = {"id": line.id, "custom_id": line.request.get("custom_id"), "response": response, "error": error}
         self.records[line.id] = record

@@ -20,7 +20,8 @@ class ServerError(StartupError):
 
 class Client:
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
-        self._session, self.url = session, url.rstrip("/") + ("" if urlsplit(url).path.strip("/") else "/v1")
+        self._session = session
+        self.url = url.rstrip("/") + ("" if urlsplit(url).path.strip("/") else "/v1")
 
     async def first_model(self) -> str:
         async with self._call("GET", "/models") as reply:

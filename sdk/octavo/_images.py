@@ -10,10 +10,6 @@ from octavo_api.text.control_tokens import RenderedChat
 _FIELD = "multi_modal_data"
 
 
-async def read_images(llm: AsyncLLM, sources: Sequence[object], field: str) -> PromptImages:
-    return await llm.processor.read_images(sources, field, await llm.fleet.limits())
-
-
 async def with_images_laid_out(llm: AsyncLLM, prompt: Prompt) -> Prompt:
     if not isinstance(prompt, Mapping) or _FIELD not in prompt:
         return prompt
@@ -25,7 +21,7 @@ async def with_images_laid_out(llm: AsyncLLM, prompt: Prompt) -> Prompt:
     sources = list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
     if not sources:
         return fields
-    images = await read_images(llm, sources, _FIELD)
+    images = await llm.processor.read_images(sources, _FIELD, await llm.fleet.limits())
     if (ids := fields.pop("prompt_token_ids", None)) is not None:
         return fields | {
             "prompt": RenderedChat(text="", images=images),

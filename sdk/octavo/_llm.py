@@ -13,18 +13,21 @@ from tqdm.auto import tqdm
 from octavo import _arguments, _pooling
 from octavo._adapters import Adapters, LoRARequests
 from octavo._arguments import Params, Priority
-from octavo._images import read_images, with_images_laid_out
+from octavo._images import with_images_laid_out
 from octavo._local import LocalServer, settings_from, submit
 from octavo._packed import PackedRequest
 from octavo._pooling import EmbeddingRequestOutput, PoolingParams, ScoringRequestOutput
 from octavo.lora.request import LoRARequest
+from octavo_api.generation.call import Call
+from octavo_api.generation.chat import render_chat
+from octavo_api.generation.conversation import Conversation
 from octavo_api.generation.outputs import RequestOutput
 from octavo_api.generation.processor import Prompt, RouteOptions
 from octavo_api.generation.sampling_params import SamplingParams
-from octavo_api.images.reader import take_images
 from octavo_api.loop_budget import yield_if_busy
 from octavo_api.text.chat import ChatTemplate, Message
 from octavo_api.text.tools import Tools
+from octavo_proto import engine_pb2 as pb
 from octavo_runtime.errors import StartupError
 
 _Result = TypeVar("_Result")
@@ -144,34 +147,22 @@ class LLM(_Model):
         self._llm.processor.check_generates()
         _arguments.refuse_if_given(mm_processor_kwargs=mm_processor_kwargs)
         tokenization = _arguments.checked_tokenization(tokenization_kwargs)
-        add_special_tokens = tokenization.get("add_special_tokens", False)
         if chat_template_content_format not in ("auto", "string"):
             raise ValueError("chat_template_content_format: it must be auto or string, since a template is given text")
         if not isinstance(messages, list | tuple):
             raise ValueError(f"messages: expected a list of messages, not {type(messages).__name__}")
-        conversations: Sequence[Any] = messages if messages and isinstance(messages[0], list | tuple) else [messages]
+        histories: Sequence[Any] = messages if messages and isinstance(messages[0], list | tuple) else [messages]
         template = self._template(chat_template) if chat_template else self._llm.processor.chat_template
-        prompts: list[tuple[Prompt, RouteOptions]] = []
-        offered = [tool.model_dump(exclude_none=True) for tool in TypeAdapter(Tools).validate_python(tools or [])]
-        adapters = self._adapters.for_each(len(conversations), lora_request)
-        for place, (conversation, adapter) in enumerate(zip(conversations, adapters, strict=True)):
-            with _naming_prompt(place, count=len(conversations)):
-                bare, sources = take_images(conversation)
-                images = _wait_for(read_images(self._llm, sources, "messages")) if sources else None
-                chat = template.render(
-                    bare,
-                    add_generation_prompt=add_generation_prompt,
-                    continue_final_message=continue_final_message,
-                    variables=chat_template_kwargs,
-                    tools=offered,
-                    images=images,
-                )
-            options = RouteOptions(field="messages", speaker=template.speaker(chat), adapter=adapter)
-            prompt: dict[str, Any] = {"prompt": chat, "add_special_tokens": add_special_tokens}
-            if chat_template and chat.aliased:  # the processor knows only the aliases of the model's template
-                tokens = template.control_tokens.encode(chat.aliased, add_special_tokens)
-                prompt["prompt_token_ids"] = images.with_runs(tokens) if images else tokens
-            prompts.append((prompt, options))
+        options = Conversation.model_construct(  # the template checks the messages, which may hold images of any kind
+            messages=[],
+            tools=TypeAdapter(Tools).validate_python(tools or []),
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            chat_template_kwargs=dict(chat_template_kwargs or {}),
+            add_special_tokens=tokenization.get("add_special_tokens", False),
+        )
+        chats = [options.model_copy(update={"messages": history}) for history in histories]
+        prompts = _wait_for(self._render(chats, template, self._adapters.for_each(len(chats), lora_request)))
         return self._generate(prompts, sampling_params, use_tqdm, priority, tokenization)
 
     def embed(
@@ -186,11 +177,10 @@ class LLM(_Model):
     ) -> list[EmbeddingRequestOutput]:
         """The embedding of each prompt, in the prompts' order."""
         _arguments.refuse_if_given(lora_request=lora_request)
-        params = pooling_params or PoolingParams()
-        tokenization = _arguments.checked_tokenization(tokenization_kwargs)
-        fields = _pooling.fields_of(params, truncate_prompt_tokens, tokenization)
+        fields = _pooling.fields_of(pooling_params, truncate_prompt_tokens, tokenization_kwargs)
         texts = _pooling.texts_of(prompts, "prompts", takes_tokens=True)
-        return _wait_for(_pooling.embed(self._llm, texts, fields, dimensions=params.dimensions, progress=use_tqdm))
+        dimensions = pooling_params.dimensions if pooling_params else None
+        return _wait_for(_pooling.embed(self._llm, texts, fields, dimensions=dimensions, progress=use_tqdm))
 
     def score(
         self,
@@ -206,9 +196,7 @@ class LLM(_Model):
     ) -> list[ScoringRequestOutput]:
         """How well each of `data_2` answers `data_1`, which is one query or one for each."""
         _arguments.refuse_if_given(lora_request=lora_request)
-        params = pooling_params or PoolingParams()
-        tokenization = _arguments.checked_tokenization(tokenization_kwargs)
-        fields = _pooling.fields_of(params, truncate_prompt_tokens, tokenization)
+        fields = _pooling.fields_of(pooling_params, truncate_prompt_tokens, tokenization_kwargs)
         queries = _pooling.texts_of(data_1, "data_1", takes_tokens=False)
         documents = _pooling.texts_of(data_2, "data_2", takes_tokens=False)
         return _wait_for(_pooling.score(self._llm, queries, documents, fields, progress=use_tqdm))
@@ -222,6 +210,22 @@ class LLM(_Model):
             except StartupError as error:
                 raise ValueError(str(error).replace("--chat-template", "chat_template")) from None
         return self._given_template[1]
+
+    async def _render(
+        self, chats: list[Conversation], template: ChatTemplate, adapters: list[pb.Adapter | None]
+    ) -> list[tuple[Prompt, RouteOptions]]:
+        """vLLM's `chat` gives a model's text unparsed, so from here on each is a prompt like any other."""
+        prompts: list[tuple[Prompt, RouteOptions]] = []
+        call = Call(self._llm)
+        for place, (chat, adapter) in enumerate(zip(chats, adapters, strict=True)):
+            with _naming_prompt(place, count=len(chats)):
+                rendered = await render_chat(call, chat, template)
+            prompt = {"prompt": rendered, "add_special_tokens": chat.add_special_tokens}
+            options = RouteOptions(
+                field="messages", speaker=template.speaker(rendered), template=template, adapter=adapter
+            )
+            prompts.append((prompt, options))
+        return prompts
 
     async def _run(
         self, prompts: list[tuple[Prompt, RouteOptions]], params: list[SamplingParams], bar: Any
@@ -268,14 +272,14 @@ class AsyncLLM(_Model):
         outputs = self._run(
             _arguments.plain_prompt(prompt), params, RouteOptions(adapter=adapter), request_id or next(self._ids)
         )
-        turn = asyncio.Lock()  # a cancelled read must unwind before the generator can be closed
+        lock = asyncio.Lock()  # a cancelled read must unwind before the generator can be closed
 
         async def read() -> RequestOutput | None:
-            async with turn:
+            async with lock:
                 return await anext(outputs, None)
 
         async def close() -> None:
-            async with turn:
+            async with lock:
                 await outputs.aclose()
 
         try:

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import StrictInt, TypeAdapter, ValidationError
 from tqdm.auto import tqdm
 
+from octavo._arguments import checked_tokenization
 from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.generation.pooling import PoolingCall, PoolingFields, Text, check_pools
 
@@ -43,9 +44,10 @@ class ScoringRequestOutput:
     prompt_token_ids: list[int]
 
 
-def fields_of(params: PoolingParams, truncate: int | None, tokenization: Mapping[str, Any]) -> PoolingFields:
-    truncate = params.truncate_prompt_tokens if truncate is None else truncate
-    return PoolingFields.model_validate({"truncate_prompt_tokens": truncate, **tokenization})
+def fields_of(params: PoolingParams | None, truncate: int | None, options: Mapping[str, Any] | None) -> PoolingFields:
+    if params and truncate is None:
+        truncate = params.truncate_prompt_tokens
+    return PoolingFields.model_validate({"truncate_prompt_tokens": truncate, **checked_tokenization(options)})
 
 
 def texts_of(prompts: Any, name: str, takes_tokens: bool) -> list[Any]:

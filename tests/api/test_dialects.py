@@ -7,7 +7,7 @@ import pytest
 import requests
 from openai.types.responses import Response, ResponseStreamEvent
 
-from octavo_api.dialects.anthropic.schemas import CountBody
+from octavo_api.dialects.anthropic.reader import CountBody
 from tests.support.dialects import typed_events
 from tests.support.reciter import CITY, QUESTION, TOOLS
 
@@ -117,7 +117,7 @@ def test_an_omitted_thought_comes_back_by_its_signature(reciter):
     events = stream(reciter, "/v1/messages", body)
     deltas = [event["delta"] for event in events if "delta" in event and event.get("index") == 0]
     assert deltas == [{"type": "signature_delta", "signature": thought["signature"]}]
-    chat = CountBody(messages=[*QUESTION, {"role": "assistant", "content": [thought]}, *QUESTION]).translated()
+    chat = CountBody(messages=[*QUESTION, {"role": "assistant", "content": [thought]}, *QUESTION]).conversation()
     assert chat.messages[1]["content"] == [{"type": "thinking", "thinking": "look"}]
 
 

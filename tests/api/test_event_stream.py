@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from octavo_api.dialects.openai.errors import stream_ending
+from octavo_api.dialects.openai.writer import ChatWriter
 from octavo_api.errors import InvalidRequestError
 from octavo_api.http import streaming
 from octavo_api.http.streaming import KEEP_ALIVE, EventStream
@@ -81,7 +81,7 @@ def test_a_bug_within_a_stream_is_its_last_event_and_only_the_log_has_its_words(
         yield b"data: a\n\n"
         raise OSError("/some/path")
 
-    asyncio.run(EventStream(chunks(), {}, ending=stream_ending)({}, None, send))
+    asyncio.run(EventStream(chunks(), {}, ending=ChatWriter.ending)({}, None, send))
     error = json.loads(sent[-1].removeprefix(b"data: ").removesuffix(b"data: [DONE]\n\n"))["error"]
     assert (error["code"], error["message"]) == (500, "internal error; the gateway's log has the cause")
     assert "/some/path" in caplog.text

@@ -11,7 +11,7 @@ from openai.types.chat import CompletionCreateParams as ChatCreateParams
 from pydantic import ValidationError
 
 from octavo import SamplingParams
-from octavo_api.dialects.openai.schemas import ChatBody, CompletionBody
+from octavo_api.dialects.openai.reader import ChatBody, CompletionBody
 from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.foreign_fields import FOREIGN_FIELDS
 from octavo_api.generation.sampling_params import StructuredOutputsParams

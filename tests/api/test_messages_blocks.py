@@ -1,8 +1,8 @@
-"""What the blocks of a Messages request become in its chat."""
+"""What the blocks of a Messages request become in its conversation."""
 
 import pytest
 
-from octavo_api.dialects.anthropic.schemas import CountBody
+from octavo_api.dialects.anthropic.reader import CountBody
 from octavo_api.errors import InvalidRequestError
 
 TOOLS = [{"name": "find"}, {"name": "sky", "defer_loading": True}, {"name": "now", "defer_loading": True}]
@@ -12,7 +12,7 @@ TEXT = {"type": "text", "text": "It rains."}
 
 
 def chat_of(*turns, **fields):
-    return CountBody.model_validate({"messages": [QUESTION, *turns], "tools": TOOLS} | fields).translated()
+    return CountBody.model_validate({"messages": [QUESTION, *turns], "tools": TOOLS} | fields).conversation()
 
 
 def result(*blocks):

@@ -1,4 +1,4 @@
-"""What the tools of a Responses request become in its chat."""
+"""What the tools of a Responses request become in its conversation."""
 
 import re
 import tracemalloc
@@ -7,7 +7,7 @@ import pydantic
 import pytest
 from openai.types.responses import ResponseStreamEvent
 
-from octavo_api.dialects.responses.schemas import ResponsesBody
+from octavo_api.dialects.responses.reader import ResponsesBody
 from octavo_api.errors import InvalidRequestError
 from tests.support.dialects import typed_events
 from tests.support.reciter import CITY, QUESTION
@@ -29,7 +29,7 @@ def test_a_namespace_is_refused_before_it_is_expanded(length, words):
     tracemalloc.start()
     try:
         with pytest.raises(InvalidRequestError, match=words):
-            body.translated()
+            body.conversation()
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -37,7 +37,7 @@ def test_a_namespace_is_refused_before_it_is_expanded(length, words):
 
 
 def offered(*items, tools=()):
-    chat, _ = ResponsesBody(input=[*QUESTION, *items], tools=list(tools)).translated()
+    chat, _ = ResponsesBody(input=[*QUESTION, *items], tools=list(tools)).conversation()
     return [tool.function.name for tool in chat.tools]
 
 
@@ -49,7 +49,7 @@ def test_an_item_adds_tools():
 def test_a_namespaces_description_is_told_once_by_a_member_on_offer():
     members = function("depth", defer_loading=True), function("tide", description="High or low."), function("wave")
     tools = [SEARCH, namespace("sea", *members) | {"description": "Times are in UTC."}]
-    chat, _ = ResponsesBody(input="a", tools=tools).translated()
+    chat, _ = ResponsesBody(input="a", tools=tools).conversation()
     descriptions = [tool.function.description for tool in chat.tools[1:]]
     assert descriptions == ["About the tools of sea: Times are in UTC.\n\nHigh or low.", None]
 

@@ -3,9 +3,10 @@ from unittest.mock import AsyncMock, MagicMock
 
 import pytest
 
-from octavo_api.dialects.openai.generation import Generation
-from octavo_api.dialects.openai.schemas import ChatBody
 from octavo_api.generation.async_llm import AsyncLLM
+from octavo_api.generation.call import Call
+from octavo_api.generation.chat import prepare_chat
+from octavo_api.generation.conversation import Conversation
 from octavo_api.generation.prepared import Limits
 from octavo_api.generation.processor import Processor
 from octavo_api.settings import HttpSettings, TextSettings
@@ -38,13 +39,14 @@ def test_replicas_know_a_tenants_image_and_grammar_by_keys_of_its_own(tmp_path):
     pictures.save_vision_model(tmp_path, "qwen3_vl")
     limits = Limits(max_model_len=512, vocab_size=4096, max_requests=1, schedules_by_priority=False)
     stand_in_fleet = MagicMock(limits=AsyncMock(return_value=limits))
-    generation = Generation(AsyncLLM(Processor(TextSettings(model=str(tmp_path))), stand_in_fleet), names=["m"])
+    llm = AsyncLLM(Processor(TextSettings(model=str(tmp_path))), stand_in_fleet)
     entries = {name: {"api_key": name, "shared_cache": "team"} for name in ("ann", "bob")} | {"eve": {"api_key": "eve"}}
     tenants = Tenants(HttpSettings(tenants=entries))
 
     def sent(key, **fields):
-        body = ChatBody(messages=pictures.asking(pictures.noise(40, 40)), guided_regex="a", **fields)
-        (request,) = asyncio.run(generation.reply(body, Claim(tenants.find(f"Bearer {key}"))))._requests
+        chat = Conversation(messages=pictures.asking(pictures.noise(40, 40)), guided_regex="a", **fields)
+        call = Call(llm, names=["m"], claim=Claim(tenants.find(f"Bearer {key}")))
+        (request,) = asyncio.run(prepare_chat(call, chat, id_prefix="")).requests
         return request.message
 
     messages = [sent("ann"), sent("bob"), sent("eve"), sent("eve", cache_salt="s")]

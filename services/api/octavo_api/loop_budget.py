@@ -1,7 +1,7 @@
-"""Work on the event loop whose amount a client controls takes turns, so that streams move between its pieces.
+"""A time budget for work on the event loop whose amount a client controls, so that streams move between its pieces.
 
-Such work runs in rounds. Once a round has used its time, whatever else wants to work waits for a later one, and the
-loop is first left to the streams. So it makes no difference whether the work is one request's or a thousand's.
+Such work runs in rounds. Once a round has spent its budget, all other such work waits for a later one, and the loop
+is first left to the streams. So it makes no difference whether the work is one request's or a thousand's.
 """
 
 import asyncio
@@ -58,7 +58,7 @@ class _Rounds:
             asyncio.get_running_loop().call_later(seconds * _REST_SHARE, self._call_waiters)
 
     def _call_waiters(self) -> None:
-        """The smallest and the oldest by turns, so that neither large work nor small can shut out the other."""
+        """The smallest and the oldest alternate, so that neither large work nor small can shut out the other."""
         self._began = None
         self._favours_small = not self._favours_small
         if self._favours_small:

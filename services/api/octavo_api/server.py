@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING
 import uvicorn
 from prometheus_client import generate_latest
 
+from octavo_api.app import create_app
 from octavo_api.fleet.connection import LinkTls
 from octavo_api.fleet.fleet import Fleet, fixed
 from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.generation.processor import Processor
-from octavo_api.http.app import create_app
 from octavo_api.http.connections import BoundedConnection
 from octavo_api.http.metrics import HttpMetrics
 from octavo_api.http.tls import Https
@@ -80,14 +80,8 @@ async def _announce(fleet: Fleet, settings: ApiSettings, port: int) -> None:
     while not fleet.num_ready:
         await asyncio.sleep(0.05)
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    log.info(
-        "serving %s at %s://%s:%d%s",
-        settings.model,
-        "https" if settings.ssl_certfile else "http",
-        host,
-        port,
-        settings.root_path,
-    )
+    scheme = "https" if settings.ssl_certfile else "http"
+    log.info("serving %s at %s://%s:%d%s", settings.model, scheme, host, port, settings.root_path)
 
 
 async def _drain(

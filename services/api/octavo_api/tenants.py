@@ -8,6 +8,8 @@ from octavo_api.errors import OverloadedError
 from octavo_api.settings import HttpSettings, TenantEntry
 
 _SMALL_REQUEST_BYTES = 1 << 20  # is never refused for its size, since many clients may share a tenant
+# No text has this byte in UTF-8, so a client of a gateway with no keys cannot spell a tenant's salt.
+_SCOPED = b"\xff"
 
 
 @dataclass(eq=False)
@@ -46,9 +48,13 @@ class Claim:
         self.tenant.num_bytes -= self._num_bytes
 
 
-def cache_scope_of(claim: Claim | None) -> bytes:
-    """A request that did not come over HTTP has no claim."""
-    return claim.tenant.cache_scope if claim else b""
+def scoped_salt(scope: bytes, cache_salt: str) -> bytes:
+    """It decides whose cached prefixes, encoded images and compiled grammars a request can hit.
+
+    `scope` is the tenant's, and is empty where there are no keys. `cache_salt` divides it further.
+    """
+    salt = cache_salt.encode(errors="replace")
+    return _SCOPED + hashlib.sha256(scope + salt).digest() if scope else salt
 
 
 def _cache_scope(kind: str, name: str) -> bytes:

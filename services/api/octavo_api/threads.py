@@ -1,4 +1,4 @@
-"""Threads for work that would hold up the event loop, and with it every stream. Tenants take turns at them."""
+"""Threads for work that would hold up the event loop, and with it every stream. Tenants share them fairly."""
 
 import asyncio
 import threading

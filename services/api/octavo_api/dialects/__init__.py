@@ -1,1 +1,1 @@
-"""The HTTP APIs that the gateway speaks, a folder for each."""
+"""The HTTP APIs that the gateway speaks, a folder for each. None imports another."""

@@ -14,8 +14,6 @@ from typing import Any
 
 from octavo_api.errors import ContextLengthError, InvalidRequestError
 from octavo_api.fleet.identity import ModelIdentity
-from octavo_api.generation.adapters import named_adapters
-from octavo_api.generation.cache_salts import salted_grammar, scoped_salt
 from octavo_api.generation.generation_config import end_tokens, max_output_tokens, sampling_defaults
 from octavo_api.generation.prepared import Limits, PreparedRequest
 from octavo_api.generation.sampling_message import SamplingWriter, check_token_ids
@@ -23,6 +21,7 @@ from octavo_api.generation.sampling_params import SamplingParams
 from octavo_api.images.prompts import PromptImages
 from octavo_api.images.reader import ImageReader
 from octavo_api.settings import TextSettings
+from octavo_api.tenants import scoped_salt
 from octavo_api.text import grammar_check, grammars
 from octavo_api.text.chat import ChatTemplate
 from octavo_api.text.control_tokens import RenderedChat
@@ -31,6 +30,8 @@ from octavo_api.text.parsers.reasoning import THINK
 from octavo_api.text.tokenizer import Tokenizer
 from octavo_api.threads import Lane, off_loop, pool, shared
 from octavo_proto import engine_pb2 as pb
+from octavo_runtime.adapters import AdapterFiles
+from octavo_runtime.errors import StartupError
 from octavo_runtime.image_processor import reason_for_no_images
 from octavo_runtime.model_files import ModelFiles
 
@@ -61,12 +62,6 @@ class _Common:
 
 
 @dataclass
-class _Memo:
-    params: SamplingParams | None = None
-    common: _Common | None = None
-
-
-@dataclass(frozen=True)
 class RouteOptions:
     """What a route knows of a request beyond its prompt and parameters.
 
@@ -76,10 +71,11 @@ class RouteOptions:
     field: str = "prompt"  # its name for the prompt, for error messages
     grammar: Grammar | None = None  # in place of the parameters' own
     speaker: Speaker | None = None  # for a chat
+    template: ChatTemplate | None = None  # that rendered the chat, if not the model's own
     markers: str = ""  # text with the special tokens that its parsers must see
     adapter: pb.Adapter | None = None
     cache_scope: bytes = b""  # its tenant's
-    memo: _Memo = dataclasses.field(default_factory=_Memo, init=False, repr=False, compare=False)
+    memo: tuple[SamplingParams, _Common] | None = dataclasses.field(default=None, init=False, repr=False, compare=False)
 
 
 class Processor:
@@ -94,7 +90,7 @@ class Processor:
         self._reason_for_no_images = reason_for_no_images(files, settings)
         self._images = None if self._reason_for_no_images else ImageReader(files, self.tokenizer, settings)
         self.identity = ModelIdentity.of(files, image_settings=self._images.settings_hash if self._images else "")
-        self.adapters = named_adapters(settings)
+        self.adapters = _named_adapters(settings)
         self.sampling_defaults = sampling_defaults(files, settings)
         self._max_output_tokens = max_output_tokens(settings)
         self._end_tokens = end_tokens(files, self.tokenizer.transformers.eos_token_id) | self.chat_template.end_tokens
@@ -110,11 +106,8 @@ class Processor:
 
     def check_generates(self) -> None:
         if self.pooling:
-            work, instead = (
-                ("scores", "/v1/rerank or LLM.score")
-                if self.pooling.scores
-                else ("embeds", "/v1/embeddings or LLM.embed")
-            )
+            work = "scores" if self.pooling.scores else "embeds"
+            instead = "/v1/rerank or LLM.score" if self.pooling.scores else "/v1/embeddings or LLM.embed"
             raise InvalidRequestError("model", f"this model {work} text and generates none: use {instead}")
 
     async def read_images(
@@ -131,12 +124,9 @@ class Processor:
             sources, field=field, max_tokens=limits.max_model_len, reserve=reserve, salt=salt
         )
 
-    async def encode(self, prompt: str | RenderedChat, add_special_tokens: bool, field: str) -> list[int]:
-        tokens = await self._encode_text(prompt, add_special_tokens, field)
-        images = _images_of(prompt)
-        return images.with_runs(tokens) if images else tokens
-
-    async def _encode_text(self, prompt: str | RenderedChat, add_special_tokens: bool, field: str) -> list[int]:
+    async def encode(
+        self, prompt: str | RenderedChat, add_special_tokens: bool, field: str, template: ChatTemplate | None = None
+    ) -> list[int]:
         text = _text_of(prompt)
         if len(text) > MAX_CHARACTERS:
             raise InvalidRequestError(field, f"it has {len(text)} characters, and the most is {MAX_CHARACTERS}")
@@ -144,14 +134,15 @@ class Processor:
             text.encode()
         except UnicodeEncodeError:
             raise InvalidRequestError(field, "it is not valid Unicode") from None
-        encode = self.tokenizer.encode
         if isinstance(prompt, RenderedChat) and prompt.aliased:  # never inline: the first builds a second tokenizer
-            text = prompt.aliased
-            encode = self.chat_template.control_tokens.encode
-        elif len(text) <= _INLINE_CHARACTERS:
-            return encode(text, add_special_tokens)
-        lane: Lane = "long texts" if len(text) > _QUICK_CHARACTERS else "texts"
-        return await off_loop(lane, encode, text, add_special_tokens)
+            control_tokens = (template or self.chat_template).control_tokens
+            tokens = await off_loop(_lane(prompt.aliased), control_tokens.encode, prompt.aliased, add_special_tokens)
+        elif len(text) > _INLINE_CHARACTERS:
+            tokens = await off_loop(_lane(text), self.tokenizer.encode, text, add_special_tokens)
+        else:
+            tokens = self.tokenizer.encode(text, add_special_tokens)
+        images = _images_of(prompt)
+        return images.with_runs(tokens) if images else tokens
 
     async def prepare(
         self, prompt: Prompt, params: SamplingParams, limits: Limits, options: RouteOptions
@@ -169,7 +160,7 @@ class Processor:
         common = await self._common(params, limits, options)
         params = common.params
 
-        all_tokens = await self._prompt_tokens(given, params, limits, options.field)
+        all_tokens = await self._prompt_tokens(given, params, limits, options)
         tokens = _checked_prompt(_truncated(all_tokens, params, limits.max_model_len), limits, options.field)
         images = _images_of(given.get("prompt"))
         if images and len(tokens) < len(all_tokens):
@@ -183,16 +174,14 @@ class Processor:
             sampling=common.sampling,
             cache_salt=salt,
             priority=params.priority,
-            grammar=salted_grammar(common.grammar, salt),
+            grammar=_salted_grammar(common.grammar, salt),
             adapter=options.adapter,
         )
         if images:
             images.check_choices(params.n)
             images.write(message, tokens)
         if params.thinking_token_budget is not None and params.thinking_token_budget >= 0:
-            is_chat = options.speaker is not None
-            if budget := self._thinking_budget(params.thinking_token_budget, tokens, is_chat, limits, options):
-                message.sampling.thinking.CopyFrom(budget)
+            self._limit_thinking(message.sampling, params.thinking_token_budget, tokens, limits, options.speaker)
         return PreparedRequest(
             prompt=_text_of(given["prompt"]) if has_its_text else None,
             prompt_tokens=tokens,
@@ -218,8 +207,8 @@ class Processor:
         return self._writer.logprobs_count(field, wanted, vocab_size)
 
     async def _common(self, params: SamplingParams, limits: Limits, options: RouteOptions) -> _Common:
-        if options.memo.params is params and options.memo.common:
-            return options.memo.common
+        if options.memo and options.memo[0] is params:
+            return options.memo[1]
         grammar = options.grammar
         if params.structured_outputs and not grammar:
             grammar = await off_loop("grammars", grammars.for_output, params.structured_outputs, "structured_outputs")
@@ -235,31 +224,31 @@ class Processor:
             sampling=sampling,
             grammar=for_worker,
             field_to_blame=grammar.field if grammar else "bad_words" if params.bad_words else "",
-            hidden_tokens=self._hidden_tokens(params, options.markers),
+            hidden_tokens=self._special_ids_outside(options.markers) if params.skip_special_tokens else frozenset(),
         )
-        options.memo.params = params
-        options.memo.common = common
+        options.memo = params, common
         return common
 
-    def _thinking_budget(
-        self, max_tokens: int, tokens: list[int], is_chat: bool, limits: Limits, options: RouteOptions
-    ) -> pb.ThinkingBudget | None:
-        """None if it is too late to think. A chat is not searched for tags, since its messages may mention them."""
-        if not is_chat:
-            starts_open = self._writer.ends_in_thought(tokens)
+    def _limit_thinking(
+        self, sampling: pb.Sampling, max_tokens: int, prompt: list[int], limits: Limits, speaker: Speaker | None
+    ) -> None:
+        """A chat, which has a speaker, is not searched for tags, since its messages may mention them."""
+        if speaker is None:
+            starts_open = self._writer.ends_in_thought(prompt)
         elif not self.chat_template.habits.marks:
             problem = "the chat template has no think tags: start the server with --reasoning-parser"
             raise InvalidRequestError("thinking_token_budget", problem)
-        elif options.speaker and options.speaker.thinking:
-            starts_open = options.speaker.thinking.state == "begun"
-        else:
-            return None
-        return self._writer.thinking_budget(max_tokens, starts_open=starts_open, vocab_size=limits.vocab_size)
+        elif speaker.thinking:
+            starts_open = speaker.thinking.state == "begun"
+        else:  # it is too late to think
+            return
+        sampling.thinking.CopyFrom(self._writer.thinking_budget(max_tokens, starts_open, limits.vocab_size))
 
     async def _prompt_tokens(
-        self, prompt: Mapping[str, Any], params: SamplingParams, limits: Limits, field: str
+        self, prompt: Mapping[str, Any], params: SamplingParams, limits: Limits, options: RouteOptions
     ) -> list[int]:
         """All of them, before any truncation or check."""
+        field = options.field
         if params.truncate_prompt_tokens == 0:
             raise InvalidRequestError("truncate_prompt_tokens", "it must be positive, or -1 for all that fit")
         ids = prompt.get("prompt_token_ids")
@@ -274,12 +263,7 @@ class Processor:
         num_characters = len(_text_of(text))
         if num_characters > self.max_characters(limits) and not params.truncate_prompt_tokens:
             raise ContextLengthError(field, _too_long(limits.max_model_len, f"{num_characters} characters"))
-        return await self.encode(text, add_special_tokens=prompt.get("add_special_tokens", True), field=field)
-
-    def _hidden_tokens(self, params: SamplingParams, markers: str) -> frozenset[int]:
-        if not params.skip_special_tokens:
-            return frozenset()
-        return self._special_ids_outside(markers)
+        return await self.encode(text, prompt.get("add_special_tokens", True), field, options.template)
 
     @lru_cache(maxsize=16)  # noqa: B019 (a processor lasts as long as its process)
     def _special_ids_outside(self, markers: str) -> frozenset[int]:
@@ -309,12 +293,36 @@ class Processor:
         return await shared(self._vocabulary)
 
 
+def describe_adapter(source: str, settings: TextSettings) -> pb.Adapter:
+    """All that any worker needs to find an adapter."""
+    adapter = AdapterFiles.open(source, settings)
+    return pb.Adapter(digest=adapter.digest(), source=adapter.source, revision=adapter.files.commit)
+
+
+def _named_adapters(settings: TextSettings) -> dict[str, pb.Adapter]:
+    model_names = getattr(settings, "served_model_name", None) or [settings.model]
+    if taken := settings.adapter_sources.keys() & model_names:
+        raise StartupError(f"--lora-modules: {min(taken)!r} is the model's own name")
+    return {name: describe_adapter(source, settings) for name, source in settings.adapter_sources.items()}
+
+
+def _lane(text: str) -> Lane:
+    return "long texts" if len(text) > _QUICK_CHARACTERS else "texts"
+
+
 def _text_of(prompt: str | RenderedChat) -> str:
     return prompt.text if isinstance(prompt, RenderedChat) else prompt
 
 
 def _images_of(prompt: object) -> PromptImages | None:
     return prompt.images if isinstance(prompt, RenderedChat) else None
+
+
+def _salted_grammar(grammar: str, salt: bytes) -> str:
+    """An engine keeps compiled grammars by their text, a JSON object, in which llguidance skips an unknown key."""
+    if not grammar or not salt:
+        return grammar
+    return f'{{"salt": "{hashlib.sha256(salt).hexdigest()}", {grammar.removeprefix("{")}'
 
 
 def _truncated(tokens: list[int], params: SamplingParams, context: int) -> list[int]:

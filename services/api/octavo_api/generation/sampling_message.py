@@ -68,14 +68,11 @@ class SamplingWriter:
             problem = f"it needs a model with tokens for {self._marks.open} and {self._marks.close}"
             raise InvalidRequestError("thinking_token_budget", problem)
         check_token_ids("thinking_token_budget", [self._think_open, self._think_close], vocab_size)
-        is_one_token = len(pieces_of(self._marks.open)) == 1
+        opening = [self._think_open]
+        if len(pieces_of(self._marks.open)) > 1:
+            opening = self._tokenizer.encode(self._marks.open, add_special_tokens=False)
         return pb.ThinkingBudget(
-            max_tokens=max_tokens,
-            open_tokens=[self._think_open]
-            if is_one_token
-            else self._tokenizer.encode(self._marks.open, add_special_tokens=False),
-            close_tokens=[self._think_close],
-            starts_open=starts_open,
+            max_tokens=max_tokens, open_tokens=opening, close_tokens=[self._think_close], starts_open=starts_open
         )
 
     def ends_in_thought(self, prompt: Sequence[int]) -> bool:
@@ -109,7 +106,7 @@ def check_token_ids(field: str, tokens: Collection[int], vocab_size: int) -> Non
 def _parameters_to_send(params: SamplingParams, vocab_size: int) -> dict[str, Any]:
     """A value that the field's absence also means is left out, so that a request names only what it uses."""
     given = {name: getattr(params, name) for name in PARAMETERS}
-    if params.top_p == 0:  # which keeps only the likeliest token, and which older engines refuse
+    if params.top_p == 0:  # which keeps only the likeliest token, as greedy sampling does
         given |= {"top_p": 1.0, "temperature": 0.0}
     values = {}
     for name, value in given.items():

@@ -1,1 +1,1 @@
-"""What every dialect needs of HTTP: the application, bodies, keys, probes and streams."""
+"""What every dialect needs of HTTP: routes, bodies, keys, errors, probes and streams."""

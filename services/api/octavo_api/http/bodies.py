@@ -71,7 +71,7 @@ class _ParsedRequest(Request):
 
     @asynccontextmanager
     async def _watching_for_hang_up(self, size: int) -> AsyncIterator[Callable[[], Awaitable[None]]]:
-        """A task watches, since asking would yield to the loop, and so let several bodies share one turn."""
+        """A task watches, since asking would yield to the loop, and so let several bodies be parsed in one pass."""
         if size <= _QUICK_BYTES:
             yield partial(yield_if_busy, size=size)
             return
@@ -107,8 +107,6 @@ class LenientRoute(APIRoute):
         handle = super().get_route_handler()
 
         async def parse_and_handle(request: Request) -> Response:
-            if self.body_field is None:
-                return await handle(request)
             headers = [(name, value) for name, value in request.scope["headers"] if name != b"content-type"]
             request.scope["headers"] = [*headers, (b"content-type", b"application/json")]
             parsed = _ParsedRequest(request.scope, request.receive)

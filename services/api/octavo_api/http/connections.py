@@ -9,7 +9,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from octavo_api.dialects.openai.errors import error_response
+from octavo_api.http.errors import error_response
 from octavo_api.http.metrics import HttpMetrics
 from octavo_api.loop_budget import has_budget, yield_if_busy
 

@@ -1,17 +1,15 @@
-"""What every request passes on its way to a route: the key, its tenant's cap, its turn, and the records of its end."""
+"""What every request passes on its way to a route: the key, its tenant's cap, and the records of its end."""
 
 import logging
 import time
 import uuid
-from collections.abc import Awaitable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from octavo_api.dialects.errors import error_response
-from octavo_api.dialects.openai.errors import cause_to_log
 from octavo_api.errors import OverloadedError
 from octavo_api.http.metrics import HttpMetrics
 from octavo_api.http.streaming import DIRECT_SEND
@@ -23,7 +21,7 @@ from octavo_api.tracing.caller import CALLER
 log = logging.getLogger("octavo_api.requests")
 
 HUNG_UP = 499  # nginx's status for a client that left before its reply began
-_VISIT = "octavo.visit"
+VISIT = "octavo.visit"  # the scope's key for a Visit, which a probe does not have
 _MAX_LOGGED_PATH = 100
 
 
@@ -41,43 +39,30 @@ class Visit:
     has_ended: bool = False
 
 
-def visit_of(scope: Scope) -> Visit | None:
-    """None for a probe."""
-    return scope.get(_VISIT)
-
-
 def claim_of(scope: Scope) -> Claim:
     """For a POST."""
-    claim: Claim = scope[_VISIT].claim
+    claim: Claim = scope[VISIT].claim
     return claim
 
 
-def request_id_of(scope: Scope, given: str | None) -> str:
-    """One that the body gives comes before the header's."""
-    visit: Visit = scope[_VISIT]
-    visit.request_id = given or visit.request_id
-    return visit.request_id
-
-
+@dataclass
 class Gate:
     """Middleware. Only `open_paths` need no key, so that a new route is guarded by default."""
 
-    def __init__(
-        self, app: ASGIApp, tenants: Tenants, metrics: HttpMetrics, root_path: str, open_paths: Collection[str]
-    ) -> None:
-        self._app = app
-        self._tenants = tenants
-        self._metrics = metrics
-        self._root_path = root_path
-        self._open_paths = open_paths
+    app: ASGIApp
+    refuse: Callable[[Visit, Exception], ASGIApp]
+    tenants: Tenants
+    metrics: HttpMetrics
+    root_path: str
+    open_paths: Collection[str]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = self._locate(scope)
-        if path in self._open_paths:
-            await self._app(scope, receive, send)
+        if path in self.open_paths:
+            await self.app(scope, receive, send)
             return
         visit = Visit(path=path)
-        scope[_VISIT] = visit
+        scope[VISIT] = visit
         scope[DIRECT_SEND] = send
 
         def note_and_send(message: Message) -> Awaitable[None]:
@@ -99,10 +84,10 @@ class Gate:
     def _locate(self, scope: Scope) -> str:
         """The path of the route. A proxy may have stripped the root path or not, and the router sees it added."""
         path: str = scope["path"]
-        if path.startswith(self._root_path + "/"):
-            path = path.removeprefix(self._root_path)
-        scope["root_path"] = self._root_path
-        scope["path"] = self._root_path + path
+        if path.startswith(self.root_path + "/"):
+            path = path.removeprefix(self.root_path)
+        scope["root_path"] = self.root_path
+        scope["path"] = self.root_path + path
         return path
 
     def _admit(self, visit: Visit, scope: Scope) -> ASGIApp:
@@ -111,9 +96,9 @@ class Gate:
         CALLER.set(headers)
         visit.request_id = headers.get("x-request-id", "")[:256] or uuid.uuid4().hex
         try:
-            tenant = self._tenants.find(headers.get("authorization", ""))
+            tenant = self.tenants.find(headers.get("authorization", ""))
             if tenant is None and "x-api-key" in headers:  # as Anthropic's clients send it
-                tenant = self._tenants.find(f"Bearer {headers['x-api-key']}")
+                tenant = self.tenants.find(f"Bearer {headers['x-api-key']}")
             if tenant is None:
                 raise HTTPException(401, "the API key is missing or wrong", headers={"www-authenticate": "Bearer"})
             visit.tenant = tenant.name
@@ -121,9 +106,8 @@ class Gate:
             if scope["method"] == "POST":
                 visit.claim = Claim(tenant)
         except (HTTPException, OverloadedError) as error:
-            visit.cause = cause_to_log(error)
-            return error_response(error, visit.path)
-        return self._app
+            return self.refuse(visit, error)
+        return self.app
 
     def _end(self, visit: Visit, scope: Scope) -> None:
         if visit.has_ended:
@@ -134,7 +118,7 @@ class Gate:
         seconds = time.monotonic() - visit.began
         method = scope["method"]
         handler = getattr(scope.get("route"), "path", None)
-        self._metrics.note(method=method, handler=handler, status=visit.status, tenant=visit.tenant, seconds=seconds)
+        self.metrics.note(method=method, handler=handler, status=visit.status, tenant=visit.tenant, seconds=seconds)
         if visit.cause:
             path = visit.path[:_MAX_LOGGED_PATH]
             fields = {

@@ -14,29 +14,25 @@ _METHODS = ("GET", "HEAD", "POST", "OPTIONS")
 class HttpMetrics:
     def __init__(self, registry: CollectorRegistry, model_name: str, tenants: Iterable[Tenant]) -> None:
         self._model_name = model_name
+        by_route = ["model_name", "method", "handler"]
+        by_tenant = ["model_name", "tenant"]
         self._requests = Counter(
-            "http_requests",
-            "Requests, by the class of their status.",
-            labelnames=["model_name", "method", "handler", "status"],
-            registry=registry,
+            "http_requests", "Requests, by the class of their status.", [*by_route, "status"], registry=registry
         )
         self._durations = Histogram(
             "http_request_duration_seconds",
             "From a request's head to the end of its reply.",
-            labelnames=["model_name", "method", "handler"],
+            by_route,
             buckets=HTTP_SECONDS,
             registry=registry,
         )
         self._responses = Counter(
-            "octavo_http_responses",
-            "Requests, by their exact status.",
-            labelnames=["model_name", "tenant", "status"],
-            registry=registry,
+            "octavo_http_responses", "Requests, by their exact status.", [*by_tenant, "status"], registry=registry
         )
         in_flight = Gauge(
             "octavo_tenant_requests_in_flight",
             "Requests that count towards the tenant's cap.",
-            labelnames=["model_name", "tenant"],
+            by_tenant,
             registry=registry,
         )
         for tenant in tenants:

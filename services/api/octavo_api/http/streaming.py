@@ -11,7 +11,7 @@ from fastapi import Response
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from octavo_api.dialects.openai.errors import EXPECTED
+from octavo_api.http.errors import EXPECTED
 from octavo_api.http.json_pieces import encode, encode_in_pieces
 
 log = logging.getLogger("octavo_api.requests")
@@ -64,8 +64,8 @@ def event(content: object) -> bytes:
     return b"data: %b\n\n" % encode(content)
 
 
-def typed_event(content: Mapping[str, Any]) -> bytes:
-    return b"event: %b\n%b" % (content["type"].encode(), event(content))
+def typed_events(contents: list[dict[str, Any]]) -> bytes:
+    return b"".join([b"event: %b\ndata: %b\n\n" % (each["type"].encode(), encode(each)) for each in contents])
 
 
 def id_header(request_id: str) -> dict[str, str]:
@@ -176,13 +176,13 @@ class _Wire:
         self._send = send
         self._send_chunk: Send = scope.get(DIRECT_SEND, send)  # middleware looks only at a reply's start and end
         self._headers = headers
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def write(self, body: bytes, more: bool = True) -> None:
         is_first = not self.num_writes
         self.num_writes += 1
         self.is_between_events = more and (not body or body.endswith(b"\n\n"))
-        async with self._turn:
+        async with self._lock:
             if is_first:
                 await self._send({"type": "http.response.start", "status": 200, "headers": self._headers})
             if body or not more:

@@ -2,15 +2,15 @@
 
 import msgspec
 
-from octavo_api.dialects.translation import Json
 from octavo_api.errors import InvalidRequestError
+from octavo_api.http.routes import Json
 
 
 class Toolbox:
     """A template has one place for tools, so it is given those that are on offer after the last turn."""
 
     def __init__(self, tools: list[Json]) -> None:
-        self._defined: dict[str, Json] = {}  # as a chat's functions, by name
+        self._defined: dict[str, Json] = {}  # as a conversation's functions, by name
         self._offered: dict[str, None] = {}  # an ordered set
         for tool in tools:
             name = self._define(tool)
@@ -30,7 +30,7 @@ class Toolbox:
         return f"The tool {name} is now available."
 
     def change(self, block: Json) -> str:
-        """Like `load`, for a `tool_addition` or a `tool_removal`."""
+        """Carry out a `tool_addition` or a `tool_removal`, and return what the turn says in its place."""
         match block:
             case {"type": "tool_addition", "tool": {"type": "tool_reference", "name": str(name)}}:
                 return self.load(name)

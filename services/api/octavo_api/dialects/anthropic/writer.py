@@ -1,11 +1,14 @@
-"""A message as Anthropic's content blocks, and as the events that build them."""
+"""A run as Anthropic's content blocks, and as the events that build them."""
 
 import msgspec
 
-from octavo_api.dialects.anthropic import signatures
-from octavo_api.dialects.anthropic.errors import describe
-from octavo_api.dialects.runs import Answer, random_code
-from octavo_api.dialects.translation import Json
+from octavo_api.dialects.anthropic.reader import MessagesBody, signature_carrying
+from octavo_api.dialects.blocks import BlocksWriter
+from octavo_api.errors import ContextLengthError
+from octavo_api.generation.run import Delta, Run
+from octavo_api.http.errors import failure_of
+from octavo_api.http.routes import Json, random_code
+from octavo_api.http.streaming import typed_events
 from octavo_api.text.parsers.message import Begin, Block, Event, Text, blocks_of
 
 # For each kind of block: the type of its deltas, and the key of their text.
@@ -14,26 +17,41 @@ _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "call": ("input_json_delta", "partial_json"),
 }
-_STOP_REASONS = {"tool_calls": "tool_use", "length": "max_tokens"}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+_SIGNATURE = "octavo"  # clients send a thought back only if it has one. It proves nothing.
 
 
-class MessageWriter:
-    def __init__(self, answer: Answer, keeps_events: bool, omits_thoughts: bool) -> None:
-        self._answer = answer
-        self._events: list[Event] | None = [] if keeps_events else None
-        self._index = -1
+def describe(error: Exception) -> Json:
+    status, message, _, _ = failure_of(error)
+    if isinstance(error, ContextLengthError):  # its clients compact a conversation when they read these words
+        message = f"prompt is too long: {message}"
+    return {"type": "error", "error": {"type": _ERROR_TYPES.get(status, "invalid_request_error"), "message": message}}
+
+
+class MessageWriter(BlocksWriter):
+    def __init__(self, run: Run, body: MessagesBody) -> None:
+        super().__init__(run)
+        self._omits_thoughts = body.thinking is not None and body.thinking.display == "omitted"
+        self._index = -1  # of the open block
         self._kind = ""
-        self._omits_thoughts = omits_thoughts
-        self._omitted: list[str] = []  # of the open block
+        self._omitted: list[str] = []
 
-    def opening(self) -> list[Json]:
+    async def whole(self) -> Json:
+        (delta,) = await self.run.finished()
+        return self._message(content=list(map(self._content_block, blocks_of(delta.events)))) | self._stop(delta)
+
+    def first_events(self) -> list[Json]:
         message = self._message(content=[]) | {"stop_reason": None, "stop_sequence": None}
         return [{"type": "message_start", "message": message}]
 
-    def add(self, event: Event) -> list[Json]:
-        if self._events is not None:
-            self._events.append(event)
-            return []
+    def events_for(self, event: Event) -> list[Json]:
         if isinstance(event, Begin):
             self._index += 1
             self._kind = event.kind
@@ -51,50 +69,44 @@ class MessageWriter:
             return [stop]
         return [self._delta({"type": "signature_delta", "signature": self._signature("".join(self._omitted))}), stop]
 
-    def closing(self) -> list[Json]:
-        return [{"type": "message_delta", "delta": self._stop(), "usage": self._usage()}, {"type": "message_stop"}]
+    def last_events(self, last: Delta) -> list[Json]:
+        return [{"type": "message_delta", "delta": self._stop(last), "usage": self._usage()}, {"type": "message_stop"}]
 
-    def whole(self) -> Json:
-        return self._message(content=list(map(self._content_block, blocks_of(self._events or ())))) | self._stop()
-
-    def failure(self, error: Exception) -> Json:
-        return describe(error)
+    def ending(self, error: Exception | None) -> bytes:
+        return typed_events([describe(error)] if error else [])
 
     def _delta(self, delta: Json) -> Json:
         return {"type": "content_block_delta", "index": self._index, "delta": delta}
 
     def _message(self, content: list[Json]) -> Json:
-        answer = self._answer
-        return {
-            "id": answer.id,
-            "type": "message",
-            "role": "assistant",
-            "model": answer.model,
-            "content": content,
-            "usage": self._usage(),
-        }
+        envelope = {"id": self.run.id, "type": "message", "role": "assistant", "model": self.run.model}
+        return envelope | {"content": content, "usage": self._usage()}
 
-    def _stop(self) -> Json:
-        answer = self._answer
-        otherwise = "stop_sequence" if answer.stop_string else "end_turn"
-        reason = _STOP_REASONS.get(answer.finish_reason or "", otherwise)
-        return {
-            "stop_reason": "model_context_window_exceeded" if answer.is_out_of_context else reason,
-            "stop_sequence": answer.stop_string,
-        }
+    def _stop(self, last: Delta) -> Json:
+        run = self.run
+        stop_string = last.output.stop_reason if isinstance(last.output.stop_reason, str) else None
+        if last.finish_reason == "tool_calls":
+            reason = "tool_use"
+        elif last.finish_reason == "length":
+            is_full = run.usage.total_tokens >= run.limits.max_model_len
+            is_cut_early = is_full and run.usage.completion_tokens != run.requests[0].params.max_tokens
+            reason = "model_context_window_exceeded" if is_cut_early else "max_tokens"
+        else:
+            reason = "stop_sequence" if stop_string else "end_turn"
+        return {"stop_reason": reason, "stop_sequence": stop_string}
 
     def _usage(self) -> Json:
         """Its input tokens are those that were not cached."""
-        answer = self._answer
+        usage = self.run.usage
         return {
-            "input_tokens": answer.prompt_tokens - answer.cached_tokens,
-            "cache_read_input_tokens": answer.cached_tokens,
+            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+            "cache_read_input_tokens": usage.cached_tokens,
             "cache_creation_input_tokens": 0,
-            "output_tokens": answer.completion_tokens,
+            "output_tokens": usage.completion_tokens,
         }
 
     def _signature(self, thought: str) -> str:
-        return signatures.carrying(thought) if self._omits_thoughts else signatures.SHOWN
+        return signature_carrying(thought) if self._omits_thoughts else _SIGNATURE
 
     def _content_block(self, block: Block) -> Json:
         if block.kind == "content":

@@ -1,38 +1,24 @@
-"""The replies, as `/openapi.json` describes them. For speed they are built as dicts; a test holds the two together."""
+"""The replies, as `/openapi.json` describes them."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import Field
 
 from octavo_api.generation.outputs import Logprob
+from octavo_api.http.routes import ReplySchema
 
 PromptLogprobs = list[dict[str, Logprob] | None]
 
 
-class _Reply(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-
-class Problem(_Reply):
-    message: str
-    type: str
-    param: str | None
-    code: int | Literal["context_length_exceeded"]
-
-
-class Error(_Reply):
-    error: Problem
-
-
-class PromptTokensDetails(_Reply):
+class PromptTokensDetails(ReplySchema):
     cached_tokens: int
 
 
-class CompletionTokensDetails(_Reply):
+class CompletionTokensDetails(ReplySchema):
     reasoning_tokens: int
 
 
-class Usage(_Reply):
+class Usage(ReplySchema):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -40,21 +26,21 @@ class Usage(_Reply):
     completion_tokens_details: CompletionTokensDetails | None = None
 
 
-class _Choice(_Reply):
+class _Choice(ReplySchema):
     index: int
     finish_reason: Literal["stop", "length", "tool_calls"]
     stop_reason: int | str | None
-    token_ids: list[int] = []
+    token_ids: list[int] = Field([])
 
 
-class _Generated(_Reply):
+class _Generated(ReplySchema):
     id: str
     created: int
     model: str
     usage: Usage
 
 
-class CompletionLogprobs(_Reply):
+class CompletionLogprobs(ReplySchema):
     text_offset: list[int]
     token_logprobs: list[float | None]
     tokens: list[str]
@@ -64,8 +50,8 @@ class CompletionLogprobs(_Reply):
 class CompletionChoice(_Choice):
     text: str
     logprobs: CompletionLogprobs | None
-    prompt_token_ids: list[int] = []
-    prompt_logprobs: PromptLogprobs = []
+    prompt_token_ids: list[int] = Field([])
+    prompt_logprobs: PromptLogprobs = Field([])
 
 
 class Completion(_Generated):
@@ -73,7 +59,7 @@ class Completion(_Generated):
     choices: list[CompletionChoice]
 
 
-class TopLogprob(_Reply):
+class TopLogprob(ReplySchema):
     token: str
     logprob: float
     bytes: list[int]
@@ -83,26 +69,26 @@ class TokenLogprob(TopLogprob):
     top_logprobs: list[TopLogprob]
 
 
-class ChatLogprobs(_Reply):
+class ChatLogprobs(ReplySchema):
     content: list[TokenLogprob]
 
 
-class CalledFunction(_Reply):
+class CalledFunction(ReplySchema):
     name: str
     arguments: str
 
 
-class ToolCall(_Reply):
+class ToolCall(ReplySchema):
     id: str
     type: Literal["function"]
     function: CalledFunction
 
 
-class Answer(_Reply):
+class Answer(ReplySchema):
     role: Literal["assistant"]
     content: str | None
     reasoning: str = ""
-    tool_calls: list[ToolCall] = []
+    tool_calls: list[ToolCall] = Field([])
 
 
 class ChatChoice(_Choice):
@@ -113,22 +99,22 @@ class ChatChoice(_Choice):
 class ChatCompletion(_Generated):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
-    prompt_token_ids: list[int] = []
-    prompt_logprobs: PromptLogprobs = []
+    prompt_token_ids: list[int] = Field([])
+    prompt_logprobs: PromptLogprobs = Field([])
 
 
-class Tokens(_Reply):
+class Tokens(ReplySchema):
     count: int
     max_model_len: int
     tokens: list[int]
     token_strs: list[str] | None
 
 
-class Text(_Reply):
+class Text(ReplySchema):
     prompt: str
 
 
-class ModelCard(_Reply):
+class ModelCard(ReplySchema):
     id: str
     object: Literal["model"]
     created: int
@@ -138,25 +124,10 @@ class ModelCard(_Reply):
     max_model_len: int
 
 
-class ModelList(_Reply):
+class ModelList(ReplySchema):
     object: Literal["list"]
     data: list[ModelCard]
 
 
-class Version(_Reply):
+class Version(ReplySchema):
     version: str
-
-
-def replies(
-    model: type[BaseModel], streams: bool = False, error: type[BaseModel] = Error
-) -> dict[int | str, dict[str, Any]]:
-    """A route's `responses`, as FastAPI takes them."""
-    success: dict[str, Any] = {"model": model}
-    if streams:
-        events = {"description": "With `stream`: the reply as server-sent events."}
-        success["content"] = {"text/event-stream": {"schema": events}}
-    return {
-        200: success,
-        "4XX": {"model": error, "description": "The request is wrong, or the queue is full (429)."},
-        "5XX": {"model": error, "description": "No replica is ready (503), or the request crashes them (500)."},
-    }

@@ -1,15 +1,15 @@
-"""The tools of a response, as the functions of a chat."""
+"""The tools of a response, as the functions of a conversation."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from octavo_api.dialects.translation import Json
 from octavo_api.errors import InvalidRequestError
+from octavo_api.http.routes import Json
 from octavo_api.text.tools import MAX_TOOLS, Function, TextFormat, TextFunction
 
 CUSTOM_KEY = "input"  # a custom tool takes one text, which the model writes as this argument
 SEARCH = "tool_search"  # the function that a search by the client is offered as
-MAX_NAME_CHARACTERS = 256  # of a chat's function
+MAX_NAME_CHARACTERS = 256  # of a conversation's function
 
 CallType = Literal["function_call", "custom_tool_call", "tool_search_call"]
 
@@ -59,7 +59,7 @@ class Toolbox:
         ]
 
     def with_grammar(self, function: Function) -> Function:
-        """One of `functions`, once its chat has checked it."""
+        """One of `functions`, once its conversation has checked it."""
         text_format = self._text_formats.get(function.name)
         return TextFunction(**dict(function), text_format=text_format) if text_format else function
 
@@ -85,10 +85,8 @@ class Toolbox:
                 raise InvalidRequestError("tools", "each needs its name beside its type, and a namespace its tools")
             case _:
                 kind = tool.get("type") if isinstance(tool, dict) else None
-                problem = (
-                    f"Octavo hosts no tools, such as {kind!r}: leave it out, or send a function and run it yourself"
-                )
-                raise InvalidRequestError("tools", problem)
+                advice = "leave it out, or send a function and run it yourself"
+                raise InvalidRequestError("tools", f"Octavo hosts no tools, such as {kind!r}: {advice}")
         return [self._define(own, fields, is_deferred=bool(others.get("defer_loading")))]
 
     def _define(self, tool: OwnTool, fields: Json, is_deferred: bool) -> str:
@@ -109,7 +107,7 @@ class Toolbox:
 
 
 def _with_preface(tool: Json, preface: str) -> Json:
-    """A description that is no text is left for the chat to refuse."""
+    """A description that is no text is left for the conversation to refuse."""
     description = tool["function"]["description"] or ""
     if not preface or not isinstance(description, str):
         return tool

@@ -1,4 +1,4 @@
-"""A message as a response's items, and as the typed events that build them."""
+"""A run as a response's items, and as the typed events that build them."""
 
 import itertools
 import time
@@ -7,11 +7,13 @@ from typing import Any
 
 import msgspec
 
-from octavo_api.dialects.openai.errors import describe, status_of
-from octavo_api.dialects.responses.schemas import ResponsesBody
+from octavo_api.dialects.blocks import BlocksWriter
+from octavo_api.dialects.responses.reader import ResponsesBody
 from octavo_api.dialects.responses.tools import CUSTOM_KEY, OwnTool
-from octavo_api.dialects.runs import Answer, random_code
-from octavo_api.dialects.translation import Json
+from octavo_api.generation.run import Delta, Run
+from octavo_api.http.errors import failure_of
+from octavo_api.http.routes import Json, random_code
+from octavo_api.http.streaming import typed_events
 from octavo_api.text.parsers.message import Begin, End, Event, Text
 
 _ID_PREFIXES = {
@@ -30,9 +32,9 @@ _TEXTS = {
 }
 
 
-class ResponseWriter:
-    def __init__(self, answer: Answer, body: ResponsesBody, own_tools: Mapping[str, OwnTool]) -> None:
-        self._answer = answer
+class ResponseWriter(BlocksWriter):
+    def __init__(self, run: Run, body: ResponsesBody, own_tools: Mapping[str, OwnTool]) -> None:
+        super().__init__(run)
         self._body = body
         self._own_tools = own_tools
         self._created = int(time.time())
@@ -41,38 +43,44 @@ class ResponseWriter:
         self._item: Json = {}
         self._pieces: list[str] = []
 
-    def opening(self) -> list[Json]:
+    async def whole(self) -> Json:
+        (delta,) = await self.run.finished()
+        for event in delta.events:
+            self.events_for(event)  # which builds the items
+        return self._ended(delta)
+
+    def first_events(self) -> list[Json]:
         return [self._event(name, response=self._response("in_progress")) for name in ("created", "in_progress")]
 
-    def add(self, event: Event) -> list[Json]:
+    def events_for(self, event: Event) -> list[Json]:
         if isinstance(event, Begin):
             return self._begin(event)
         return self._text(event) if isinstance(event, Text) else self._end(event)
 
-    def closing(self) -> list[Json]:
-        whole = self.whole()
-        return [self._event(whole["status"], response=whole)]
+    def last_events(self, last: Delta) -> list[Json]:
+        response = self._ended(last)
+        return [self._event(response["status"], response=response)]
 
-    def whole(self) -> Json:
-        answer = self._answer
-        is_cut_off = answer.finish_reason == "length"
+    def ending(self, error: Exception | None) -> bytes:
+        if error is None:
+            return b""
+        status, message, _, _ = failure_of(error)
+        problem = {"code": "invalid_prompt" if status == 400 else "server_error", "message": message}
+        return typed_events([self._event("failed", response=self._response("failed") | {"error": problem})])
+
+    def _ended(self, last: Delta) -> Json:
+        usage = self.run.usage
+        is_cut_off = last.finish_reason == "length"
         return self._response("incomplete" if is_cut_off else "completed") | {
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut_off else None,
             "usage": {
-                "input_tokens": answer.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": answer.cached_tokens, "cache_write_tokens": 0},
-                "output_tokens": answer.completion_tokens,
-                "output_tokens_details": {"reasoning_tokens": answer.reasoning_tokens},
-                "total_tokens": answer.prompt_tokens + answer.completion_tokens,
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+                "total_tokens": usage.total_tokens,
             },
         }
-
-    def failure(self, error: Exception) -> Json:
-        problem = describe(error)["error"]
-        code = "invalid_prompt" if status_of(error) == 400 else "server_error"
-        return self._event(
-            "failed", response=self._response("failed") | {"error": {"code": code, "message": problem["message"]}}
-        )
 
     def _begin(self, event: Begin) -> list[Json]:
         fields: Json
@@ -138,11 +146,11 @@ class ResponseWriter:
         """It echoes the request's settings."""
         body = self._body
         return {
-            "id": self._answer.id,
+            "id": self.run.id,
             "object": "response",
             "created_at": self._created,
             "status": status,
-            "model": self._answer.model,
+            "model": self.run.model,
             "output": list(self._items),
             "error": None,
             "incomplete_details": None,

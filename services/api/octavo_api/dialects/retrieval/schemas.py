@@ -2,19 +2,17 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, model_validator
 
-from octavo_api.dialects.openai.schemas import TokenIds
-from octavo_api.dialects.openai.sizes import MAX_SEQUENCES
 from octavo_api.errors import InvalidRequestError
+from octavo_api.generation.conversation import TokenIds, without_nulls
 from octavo_api.generation.pooling import PoolingFields
+from octavo_api.generation.sizes import MAX_SEQUENCES
+from octavo_api.http.routes import ReplySchema
 from octavo_runtime.pooling import Pooling
 
 # vLLM's fields that would change the result.
-_LACKING = (
-    *("activation", "softmax"),
-    *("chat_template", "chat_template_kwargs", "instruction", "messages"),
-)
+_LACKING = ("activation", "softmax", "chat_template", "chat_template_kwargs", "instruction", "messages")
 
 _SOME = Field(min_length=1, max_length=MAX_SEQUENCES, fail_fast=True)
 
@@ -51,9 +49,7 @@ class RetrievalBody(PoolingFields):
     @model_validator(mode="before")
     @classmethod
     def _screen(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            raise InvalidRequestError(None, "the body must be a JSON object")
-        given = {name: value for name, value in fields.items() if value is not None}
+        given = without_nulls(fields)
         for name in _LACKING:
             if name in given:
                 raise InvalidRequestError(name, "Octavo does not support this")
@@ -107,16 +103,12 @@ class CohereRerankBody(RerankBody):
     max_tokens_per_doc: int = Field(4096, ge=0)
 
 
-class _Reply(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-
-class PoolingUsage(_Reply):
+class PoolingUsage(ReplySchema):
     prompt_tokens: int
     total_tokens: int
 
 
-class _Envelope(_Reply):
+class _Envelope(ReplySchema):
     id: str
     model: str
     usage: PoolingUsage
@@ -127,7 +119,7 @@ class _Listing(_Envelope):
     created: int
 
 
-class Embedding(_Reply):
+class Embedding(ReplySchema):
     index: int
     object: Literal["embedding"]
     embedding: list[float] | str
@@ -137,7 +129,7 @@ class Embeddings(_Listing):
     data: list[Embedding]
 
 
-class Score(_Reply):
+class Score(ReplySchema):
     index: int
     object: Literal["score"]
     score: float
@@ -147,7 +139,7 @@ class Scores(_Listing):
     data: list[Score]
 
 
-class Ranked(_Reply):
+class Ranked(ReplySchema):
     index: int
     relevance_score: float
     document: Document | None

@@ -1,13 +1,14 @@
-"""The request of `/v1/responses`, and the chat that it is."""
+"""The request of `/v1/responses`, and the conversation that it is."""
 
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, WithJsonSchema
 
-from octavo_api.dialects.openai.schemas import MAX_MESSAGES, ChatBody
+from octavo_api.dialects.blocks import BlocksBody, add_to_turn, tool_call
 from octavo_api.dialects.responses.tools import CUSTOM_KEY, SEARCH, OwnTool, Toolbox, full_name
-from octavo_api.dialects.translation import DialectBody, Json, add_to_turn, tool_call
 from octavo_api.errors import InvalidRequestError
+from octavo_api.generation.conversation import MAX_MESSAGES, Conversation
+from octavo_api.http.routes import Json
 from octavo_api.text.tools import MAX_TOOLS
 
 _WHOLE_CONVERSATION = "gateways store nothing, so send the whole conversation in input"
@@ -33,7 +34,7 @@ class TextOptions(BaseModel):
     format: Json | None = None
 
 
-class ResponsesBody(DialectBody):
+class ResponsesBody(BlocksBody):
     input: str | Annotated[list[Annotated[Json, WithJsonSchema(_ITEM)]], Field(max_length=MAX_MESSAGES, fail_fast=True)]
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1, lt=2**32)
@@ -46,7 +47,7 @@ class ResponsesBody(DialectBody):
     metadata: dict[str, str] = Field({})
     include: list[str] = Field([], fail_fast=True)
 
-    def translated(self) -> tuple[ChatBody, dict[str, OwnTool]]:
+    def conversation(self) -> tuple[Conversation, dict[str, OwnTool]]:
         for name, advice in _REFUSED.items():
             if (self.model_extra or {}).get(name):
                 raise InvalidRequestError(name, advice)
@@ -55,16 +56,15 @@ class ResponsesBody(DialectBody):
         toolbox = Toolbox(self.tools)
         messages = self._messages(toolbox)
         chosen = _chosen_name(self.tool_choice)
-        output_format = self.text.format
-        chat = self.as_chat(
+        output_format = {name: each for name, each in (self.text.format or {}).items() if name != "description"}
+        chat = self.conversation_with(
             messages=messages,
             tools=toolbox.functions(chosen),
             tool_choice={"function": {"name": chosen}} if chosen else self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
             max_tokens=self.max_output_tokens,
             reasoning_effort=self.reasoning.effort,
-            response_format=output_format
-            and {name: each for name, each in output_format.items() if name != "description"},
+            response_format=self.text.format and output_format,
         )
         for tool in chat.tools:
             tool.function = toolbox.with_grammar(tool.function)
@@ -72,9 +72,8 @@ class ResponsesBody(DialectBody):
 
     def _messages(self, toolbox: Toolbox) -> list[Json]:
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for index, item in enumerate(
-            [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
-        ):
+        items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
+        for index, item in enumerate(items):
             _add_item(messages, item, index, toolbox)
         return messages
 

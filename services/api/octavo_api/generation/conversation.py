@@ -1,6 +1,6 @@
-"""Request bodies. A null is an absent field, and a field that we have never heard of is ignored."""
+"""What a request asks for, whichever dialect it came in. Each dialect reads its chats into a `Conversation`."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, WithJsonSchema, model_validator
 
@@ -8,7 +8,7 @@ from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.foreign_fields import screened
 from octavo_api.generation.processor import MAX_SALT_CHARACTERS
 from octavo_api.generation.sampling_params import Alternatives, SamplingFields
-from octavo_api.text.tools import ToolChoice, Tools
+from octavo_api.text.tools import NamedTool, ToolChoice, Tools
 
 MAX_MESSAGES = 16384
 
@@ -41,25 +41,27 @@ Messages = Annotated[
 ]
 
 
-class Body(BaseModel):
+def without_nulls(fields: object) -> dict[str, Any]:
+    """In every dialect, a null is an absent field."""
+    if not isinstance(fields, dict):
+        raise InvalidRequestError(None, "the body must be a JSON object")
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+class RequestFields(BaseModel):
+    """A field that we have never heard of is ignored. A known one that Octavo cannot honour is refused."""
+
     model_config = ConfigDict(allow_inf_nan=False)
 
     model: str | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _screen(cls, fields: Any) -> Any:
-        """Drop the nulls, and refuse what Octavo would otherwise ignore although it changes the output."""
-        if not isinstance(fields, dict):
-            raise InvalidRequestError(None, "the body must be a JSON object")
-        if isinstance(by_medium := fields.get("media_io_kwargs"), dict) and by_medium.get("image"):
+    def _screen(cls, fields: object) -> dict[str, Any]:
+        given = without_nulls(fields)
+        if isinstance(by_medium := given.get("media_io_kwargs"), dict) and by_medium.get("image"):
             raise InvalidRequestError("media_io_kwargs", "Octavo has no options for reading an image")
-        return {name: value for name, value in screened(fields).items() if value is not None}
-
-
-class StreamOptions(BaseModel):
-    include_usage: bool | None = None
-    continuous_usage_stats: bool | None = None
+        return screened(given)
 
 
 class JsonSchema(BaseModel):
@@ -77,14 +79,12 @@ class ResponseFormat(JsonSchema):
     json_schema: JsonSchema | None = None
 
 
-class GenerationBody(Body, SamplingFields):
+class GenerationFields(RequestFields, SamplingFields):
+    """How to generate, for a chat and for a plain prompt alike."""
+
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
     request_id: str | None = Field(None, max_length=256)
     cache_salt: CacheSalt = None
-    return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
-    echo: bool = False
     response_format: ResponseFormat | None = None
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
@@ -93,7 +93,9 @@ class GenerationBody(Body, SamplingFields):
     guided_whitespace_pattern: str | None = None
 
 
-class ChatFields(BaseModel):
+class TemplateFields(BaseModel):
+    """What turns messages into a prompt."""
+
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
@@ -103,31 +105,26 @@ class ChatFields(BaseModel):
     mm_processor_kwargs: Any = None  # refused beside an image
 
 
-class CompletionBody(GenerationBody):
-    prompt: (
-        str | TokenIds | Annotated[list[str], Field(fail_fast=True)] | Annotated[list[TokenIds], Field(fail_fast=True)]
-    )
-    logprobs: int | None = Field(None, ge=0, lt=2**32)
-    add_special_tokens: bool = True
+class ReplyOptions(NamedTuple):
+    """What only some dialects can ask of a reply."""
+
+    logprobs: int | None = None  # how many of the likeliest tokens go with each token; None for no logprobs at all
+    has_prompt: bool = False
+    max_tokens_field: str = "max_tokens"
 
 
-class ChatBody(GenerationBody, ChatFields):
+class Conversation(GenerationFields, TemplateFields):
+    """Its messages and tools are in the form that chat templates take."""
+
     messages: Messages
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     max_tokens: int | None = Field(None, ge=0, lt=2**32)
-    max_completion_tokens: int | None = Field(None, ge=1, lt=2**32)
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, lt=2**32)
     add_special_tokens: bool = False  # the template writes them
 
+    @property
+    def is_call_forced(self) -> bool:
+        return self.tool_choice == "required" or isinstance(self.tool_choice, NamedTool)
 
-class TokenizeBody(Body, ChatFields):
-    prompt: str | None = None
-    messages: Messages | None = None
-    add_special_tokens: bool | None = None
-    return_token_strs: bool = False
-
-
-class DetokenizeBody(Body):
-    tokens: TokenIds
+    def reply_options(self) -> ReplyOptions:
+        return ReplyOptions()

@@ -3,8 +3,8 @@
 from functools import partial
 from typing import Any
 
-from octavo_api.dialects.openai.schemas import ChatBody, GenerationBody, ResponseFormat
 from octavo_api.errors import InvalidRequestError
+from octavo_api.generation.conversation import Conversation, GenerationFields, ResponseFormat
 from octavo_api.generation.sampling_params import StructuredOutputsParams
 from octavo_api.text import grammar_check, grammars, json_schemas
 from octavo_api.text.grammars import Grammar, Speaker
@@ -35,64 +35,60 @@ def _is_loose(response_format: ResponseFormat) -> bool:
     return strict is False
 
 
-def _asked_for(body: GenerationBody) -> dict[str, StructuredOutputsParams]:
-    """Every constraint on the output that the body has, by the name of its field."""
+def _asked_for(fields: GenerationFields) -> dict[str, StructuredOutputsParams]:
+    """Every constraint on the output that the request has, by the name of its field."""
     given: dict[str, dict[str, Any]] = {}
     for kind in ("json", "regex", "choice", "grammar"):
-        value = getattr(body, f"guided_{kind}")
+        value = getattr(fields, f"guided_{kind}")
         if value is not None:
             given[f"guided_{kind}"] = {kind: value}
-    response_format = body.response_format
+    response_format = fields.response_format
     if response_format and response_format.type != "text":
         schema = _schema_in(response_format)
         if schema is not None:
             given["response_format"] = {"json": schema or {"type": "object"}}
         elif response_format.type == "json_schema":
             raise InvalidRequestError("response_format", "the type json_schema needs a json_schema")
-        elif not given and not body.structured_outputs:  # beside another constraint it says nothing new
+        elif not given and not fields.structured_outputs:  # beside another constraint it says nothing new
             given["response_format"] = {"json_object": True}
-    spacing = {"whitespace_pattern": body.guided_whitespace_pattern}
-    asked = {field: StructuredOutputsParams.model_validate(fields | spacing) for field, fields in given.items()}
-    if body.structured_outputs:
-        asked["structured_outputs"] = body.structured_outputs
+    spacing = {"whitespace_pattern": fields.guided_whitespace_pattern}
+    asked = {field: StructuredOutputsParams.model_validate(each | spacing) for field, each in given.items()}
+    if fields.structured_outputs:
+        asked["structured_outputs"] = fields.structured_outputs
     return asked
 
 
-async def output_grammar(body: GenerationBody) -> Grammar | None:
-    """The grammar of the answer, if the body constrains it."""
-    asked = _asked_for(body)
+async def output_grammar(fields: GenerationFields) -> Grammar | None:
+    """The grammar of the answer, if the request constrains it."""
+    asked = _asked_for(fields)
     if not asked:
         return None
     if len(asked) > 1:
         raise InvalidRequestError(max(asked), f"it cannot be given together with {min(asked)}")
     field, params = asked.popitem()
-    is_loose = field == "response_format" and body.response_format is not None and _is_loose(body.response_format)
+    is_loose = field == "response_format" and fields.response_format is not None and _is_loose(fields.response_format)
     return await off_loop("grammars", grammars.for_output, params, field, is_loose)
 
 
-def is_call_forced(body: ChatBody) -> bool:
-    return body.tool_choice == "required" or isinstance(body.tool_choice, NamedTool)
-
-
-def may_call(body: ChatBody) -> bool:
-    """As with OpenAI, `response_format` is for answers and not calls. Any other constraint is for the whole output."""
-    conflicts = _asked_for(body).keys() - {"response_format"}
-    if conflicts and is_call_forced(body):
+def may_call(chat: Conversation) -> bool:
+    """OpenAI's `response_format` is for answers and not calls. Any other constraint is for the whole output."""
+    conflicts = _asked_for(chat).keys() - {"response_format"}
+    if conflicts and chat.is_call_forced:
         raise InvalidRequestError(min(conflicts), "it cannot be given with a tool_choice that forces a call")
-    return is_call_forced(body) or (bool(body.tools) and body.tool_choice == "auto" and not conflicts)
+    return chat.is_call_forced or (bool(chat.tools) and chat.tool_choice == "auto" and not conflicts)
 
 
-async def call_grammar(body: ChatBody, speaker: Speaker) -> Grammar | None:
+async def call_grammar(chat: Conversation, speaker: Speaker) -> Grammar | None:
     """For a request that may call tools. None if the model is free in all that it writes."""
-    choice = body.tool_choice
-    functions = [tool.function for tool in body.tools]
+    choice = chat.tool_choice
+    functions = [tool.function for tool in chat.tools]
     if isinstance(choice, NamedTool):
         functions = [function for function in functions if function.name == choice.function.name][:1]
         if not functions:
             raise InvalidRequestError("tool_choice", f"{choice.function.name!r} is not among the tools")
     elif not functions:
         raise InvalidRequestError("tool_choice", "it is required, and there are no tools")
-    answer = await output_grammar(body) if choice == "auto" else None
+    answer = await output_grammar(chat) if choice == "auto" else None
     if answer:
         await grammar_check.check(answer.lark, answer.field)
     elif choice == "auto" and not any(function.strict or isinstance(function, TextFunction) for function in functions):
@@ -101,7 +97,7 @@ async def call_grammar(body: ChatBody, speaker: Speaker) -> Grammar | None:
         grammars.for_calls,
         functions,
         speaker,
-        parallel=body.parallel_tool_calls and not isinstance(choice, NamedTool),
+        parallel=chat.parallel_tool_calls and not isinstance(choice, NamedTool),
         text=choice == "auto" and not answer,
         answer=answer,
     )

@@ -1,7 +1,7 @@
-"""Errors in OpenAI's shape."""
+"""What a client and the log are told of an error. A dialect with no shape of its own for errors has OpenAI's."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
@@ -19,17 +19,11 @@ from octavo_api.errors import (
     PoisonedRequestError,
 )
 
-
-class _Answer(NamedTuple):
-    status: int
-    headers: dict[str, str]
-
-
-_FLEET_ERRORS: dict[type[Exception], _Answer] = {
-    EngineUnavailableError: _Answer(503, {"retry-after": "1"}),
-    ModelError: _Answer(500, {"x-should-retry": "false"}),
-    OverloadedError: _Answer(429, {"retry-after": "1"}),
-    PoisonedRequestError: _Answer(500, {"x-should-retry": "false"}),  # the OpenAI clients obey this
+_FLEET_ERRORS: dict[type[Exception], tuple[int, dict[str, str]]] = {
+    EngineUnavailableError: (503, {"retry-after": "1"}),
+    ModelError: (500, {"x-should-retry": "false"}),
+    OverloadedError: (429, {"retry-after": "1"}),
+    PoisonedRequestError: (500, {"x-should-retry": "false"}),  # the OpenAI clients obey this
 }
 # The errors that are no bug of ours, and whose messages a client may see.
 EXPECTED: tuple[type[Exception], ...] = (*_FLEET_ERRORS, HTTPException, InvalidRequestError, RequestValidationError)
@@ -39,49 +33,51 @@ _MAX_PARAM_CHARACTERS = 100
 _QUOTATION = re.compile(r"""(?<!\w)(['"`])(?:\\.|(?!\1).)*\1?""", re.DOTALL)
 
 
-def status_of(error: Exception) -> int:
+class Failure(NamedTuple):
+    status: int
+    message: str
+    param: str | None = None
+    headers: Mapping[str, str] | None = None
+
+
+def failure_of(error: Exception) -> Failure:
     if isinstance(error, RequestValidationError):
         error = _from_validation(error)
     if isinstance(error, InvalidRequestError):
-        return error.status
+        return Failure(error.status, _clipped(str(error)), error.param and _clipped(error.param, _MAX_PARAM_CHARACTERS))
     if isinstance(error, HTTPException):
-        return error.status_code
-    return _FLEET_ERRORS[type(error)].status if type(error) in _FLEET_ERRORS else 500
+        return Failure(error.status_code, _clipped(error.detail), headers=error.headers)
+    if type(error) in _FLEET_ERRORS:
+        status, headers = _FLEET_ERRORS[type(error)]
+        return Failure(status, _clipped(str(error)), headers=headers)
+    return Failure(500, "internal error; the gateway's log has the cause")
 
 
 def describe(error: Exception) -> dict[str, Any]:
-    param = None
-    if isinstance(error, RequestValidationError):
-        error = _from_validation(error)
-    if isinstance(error, InvalidRequestError):
-        message = str(error)
-        param = error.param and _clipped(error.param, _MAX_PARAM_CHARACTERS)
-    elif isinstance(error, HTTPException):
-        message = error.detail
-    elif type(error) in _FLEET_ERRORS:
-        message = str(error)
-    else:
-        message = "internal error; the gateway's log has the cause"
-    status = status_of(error)
+    status, message, param, _ = failure_of(error)
     kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"  # such as BadRequestError
     code = "context_length_exceeded" if isinstance(error, ContextLengthError) else status
-    message = _clipped(message, _MAX_MESSAGE_CHARACTERS)
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def error_response(error: Exception, describe_as: Callable[[Exception], object] = describe) -> Response:
+    status, _, _, headers = failure_of(error)
+    return Response(msgspec.json.encode(describe_as(error)), status, headers, media_type="application/json")
 
 
 def cause_to_log(error: Exception) -> str:
     """Without what may be a user's text: quotations, keys, and a template's or parser's words after a colon."""
     if isinstance(error, RequestValidationError):
         error = _from_validation(error)
-    described = describe(error)["error"]
+    failure = failure_of(error)
     if not isinstance(error, InvalidRequestError):
-        return str(described["message"])
+        return failure.message
     unquoted = _QUOTATION.sub("...", error.problem[:_MAX_MESSAGE_CHARACTERS])
     problem = re.split(r": | \(at ", unquoted, maxsplit=1)[0]
-    return f"{described['param']}: {problem}" if error.param else problem
+    return f"{failure.param}: {problem}" if failure.param else problem
 
 
-def _clipped(text: str, most: int) -> str:
+def _clipped(text: str, most: int = _MAX_MESSAGE_CHARACTERS) -> str:
     return text if len(text) <= most else text[:most] + "..."
 
 
@@ -102,22 +98,3 @@ def _from_validation(error: RequestValidationError) -> InvalidRequestError:
     if inner:
         message += f" (at {'.'.join(map(str, inner))})"
     return InvalidRequestError(field, message)
-
-
-def stream_ending(error: Exception | None) -> bytes:
-    last = b"data: %b\n\n" % msgspec.json.encode(describe(error)) if error else b""
-    return last + b"data: [DONE]\n\n"
-
-
-def error_response(error: Exception, describe_as: Callable[[Exception], object] = describe) -> Response:
-    headers = None
-    if isinstance(error, HTTPException):
-        headers = error.headers
-    elif type(error) in _FLEET_ERRORS:
-        headers = _FLEET_ERRORS[type(error)].headers
-    return Response(
-        msgspec.json.encode(describe_as(error)),
-        status_code=status_of(error),
-        headers=headers,
-        media_type="application/json",
-    )

@@ -1,0 +1,91 @@
+"""The HTTP application: every dialect's routes behind the gate, and errors in the shape of their route's dialect."""
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+
+from octavo_api.dialects.anthropic import routes as anthropic
+from octavo_api.dialects.anthropic import writer as anthropic_writer
+from octavo_api.dialects.openai import routes as openai
+from octavo_api.dialects.responses import routes as responses
+from octavo_api.dialects.retrieval import routes as retrieval
+from octavo_api.generation.async_llm import AsyncLLM
+from octavo_api.http import probes
+from octavo_api.http.errors import EXPECTED, cause_to_log, describe, error_response
+from octavo_api.http.gate import HUNG_UP, VISIT, Gate, Visit
+from octavo_api.http.metrics import HttpMetrics
+from octavo_api.http.openapi import amend_openapi
+from octavo_api.settings import ApiSettings
+from octavo_api.tenants import Tenants
+from octavo_runtime import __version__
+
+_STATELESS = "gateways store nothing, so send the whole conversation to POST /v1/responses each time"
+# Routes of OpenAI, Anthropic and vLLM, by how their paths begin, and what to do instead.
+_LACKING = {
+    "/v1/responses/": _STATELESS,
+    "/v1/conversations": _STATELESS,
+    "/v1/chat/completions/": "gateways store nothing",
+    "/v1/batches": "use `octavo run-batch`",
+    "/v1/messages/batches": "use `octavo run-batch`",
+    "/invocations": "use /v1/chat/completions",
+    "/generate": "use /v1/completions",
+    "/inference/v1/": "use /v1/completions with token ids",
+    **dict.fromkeys(["/v2/embed", "/pooling"], "use /v1/embeddings"),
+    "/classify": "",
+    **dict.fromkeys(["/v1/audio/", "/v1/images/", "/v1/realtime", "/v1/videos"], "it serves only text"),
+    **dict.fromkeys(
+        ["/v1/files", "/v1/uploads", "/v1/vector_stores", "/v1/assistants", "/v1/threads"], "gateways store nothing"
+    ),
+    **dict.fromkeys(["/v1/moderations", "/v1/fine_tuning"], ""),
+    **dict.fromkeys(["/v1/load_lora_adapter", "/v1/unload_lora_adapter"], "name adapters in --lora-modules"),
+    **dict.fromkeys(
+        ["/sleep", "/wake_up", "/is_sleeping", "/reset_prefix_cache", "/start_profile", "/stop_profile"], ""
+    ),
+    **dict.fromkeys(["/load", "/server_info", "/tokenizer_info", "/collective_rpc", "/pause", "/resume"], ""),
+}
+
+
+def _refuse(visit: Visit, error: Exception) -> Response:
+    visit.cause = cause_to_log(error)
+    lacking = next(filter(visit.path.startswith, _LACKING), None)
+    if lacking and isinstance(error, HTTPException) and error.status_code == 404:
+        advice = _LACKING[lacking] and f": {_LACKING[lacking]}"
+        error = HTTPException(404, f"Octavo does not have the route {lacking}{advice}")
+    return error_response(error, anthropic_writer.describe if visit.path.startswith("/v1/messages") else describe)
+
+
+async def _answer_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, (*EXPECTED, ClientDisconnect)):
+        # Its frames hold the body and refer back to it, so they would stay until the collector's rare next run.
+        error.__traceback__ = None
+        error.__context__ = None
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=HUNG_UP)
+    return _refuse(request.scope[VISIT], error) if VISIT in request.scope else error_response(error)
+
+
+def create_app(llm: AsyncLLM, settings: ApiSettings, tenants: Tenants, metrics: HttpMetrics) -> FastAPI:
+    app = FastAPI(title="Octavo", version=__version__)
+    names = settings.served_model_name or [settings.model]
+    for route in (*openai.ROUTES, *retrieval.ROUTES, *responses.ROUTES, *anthropic.ROUTES):
+        route.add_to(app.router, llm, names)
+    app.include_router(openai.model_routes(llm, source=settings.model, names=names))
+    app.include_router(probes.probe_routes(llm.fleet, with_engines=settings.engine_metrics))
+    # A handler for Exception alone would answer the others too, but then log each as a crash.
+    for kind in (*EXPECTED, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _answer_error)
+    app.add_middleware(
+        Gate, refuse=_refuse, tenants=tenants, metrics=metrics, root_path=settings.root_path, open_paths=probes.PATHS
+    )
+    if settings.allowed_origins:  # outermost, since a browser's preflight carries no key
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=settings.allowed_methods,
+            allow_headers=settings.allowed_headers,
+            allow_credentials=settings.allow_credentials,
+            expose_headers=["retry-after", "x-request-id"],
+        )
+    amend_openapi(app, open_paths=probes.PATHS if tenants.requires_key else None)
+    return app

@@ -1,0 +1,68 @@
+import sys
+import uuid
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager
+from dataclasses import dataclass, field
+from itertools import islice
+
+from octavo_api.errors import InvalidRequestError
+from octavo_api.generation.async_llm import AsyncLLM
+from octavo_api.generation.conversation import GenerationFields
+from octavo_api.generation.logprobs import PackingParams
+from octavo_api.generation.prepared import Limits
+from octavo_api.generation.processor import RouteOptions
+from octavo_api.generation.sampling_params import RequestOutputKind, SamplingFields, SamplingParams
+from octavo_api.loop_budget import yield_if_busy
+from octavo_api.tenants import Claim, Tenant
+
+_LISTED_ADAPTERS = 32  # in an error
+
+
+@dataclass
+class Call:
+    """One HTTP request, line of a batch or call from Python: which model it asks, and on whose account."""
+
+    llm: AsyncLLM
+    names: Sequence[str] = ()  # that the model answers to; replies carry the first
+    claim: Claim = field(default_factory=lambda: Claim(Tenant(name="", max_bytes=sys.maxsize)))
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    adapter: str = ""  # the one that it names, once `check_model` has found it
+
+    def check_model(self, model: str | None, takes_adapters: bool = True) -> None:
+        adapters = self.llm.processor.adapters if takes_adapters else {}
+        if not model or model in self.names:
+            return
+        if model in adapters:
+            self.adapter = model
+            return
+        problem = f"{model[:256]!r} does not exist; this is {self.names[0]!r}"
+        if adapters:
+            problem += f", with the adapters {', '.join(map(repr, islice(adapters, _LISTED_ADAPTERS)))}"
+        if len(adapters) > _LISTED_ADAPTERS:
+            problem += " and others in /v1/models"
+        raise InvalidRequestError("model", problem, status=404)
+
+    def admission(self) -> AbstractContextManager[None]:
+        """A place in the queue, to hold while its prompts are prepared."""
+        return self.llm.fleet.admission(tenant=self.claim.tenant.name)
+
+    @asynccontextmanager
+    async def admitted_to_generate(self, fields: GenerationFields) -> AsyncIterator[Limits]:
+        self.id = fields.request_id or self.id
+        self.check_model(fields.model)
+        self.llm.processor.check_generates()
+        with self.admission():
+            limits = await self.llm.fleet.limits()
+            await yield_if_busy()
+            yield limits
+
+    def sampling_params(self, fields: GenerationFields, max_tokens: int | None, logprobs: int | None) -> SamplingParams:
+        """Only the fields that the request itself gives override the model's defaults."""
+        given = {name: getattr(fields, name) for name in fields.model_fields_set & SamplingFields.model_fields.keys()}
+        output_kind = RequestOutputKind.DELTA if fields.stream else RequestOutputKind.FINAL_ONLY
+        decided = {"max_tokens": max_tokens, "logprobs": logprobs, "output_kind": output_kind}
+        return PackingParams.model_validate(self.llm.processor.sampling_defaults | given | decided)
+
+    def route_options(self) -> RouteOptions:
+        adapter = self.llm.processor.adapters.get(self.adapter)
+        return RouteOptions(adapter=adapter, cache_scope=self.claim.tenant.cache_scope)
