@@ -71,6 +71,9 @@ class ChoicesWriter(Writer):
             if not self.run.may_be_refused:
                 yield b""
             async for deltas in events:
+                if is_plain and deltas and self._begun and not self._usage_sent:  # most tokens take this short way
+                    yield event(self._envelope | {"choices": [self._choice(deltas[0])]})
+                    continue
                 work = 0 if is_plain else sum(map(self._work, deltas))
                 if not deltas:
                     yield self.opening() + KEEP_ALIVE
