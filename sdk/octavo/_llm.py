@@ -153,7 +153,7 @@ class LLM(_Model):
             raise ValueError(f"messages: expected a list of messages, not {type(messages).__name__}")
         histories: Sequence[Any] = messages if messages and isinstance(messages[0], list | tuple) else [messages]
         template = self._template(chat_template) if chat_template else self._llm.processor.chat_template
-        options = Conversation.model_construct(  # the template checks the messages, which may hold images of any kind
+        empty = Conversation.model_construct(  # unchecked, since the template checks messages and images of any kind
             messages=[],
             tools=TypeAdapter(Tools).validate_python(tools or []),
             add_generation_prompt=add_generation_prompt,
@@ -161,8 +161,8 @@ class LLM(_Model):
             chat_template_kwargs=dict(chat_template_kwargs or {}),
             add_special_tokens=tokenization.get("add_special_tokens", False),
         )
-        chats = [options.model_copy(update={"messages": history}) for history in histories]
-        prompts = _wait_for(self._render(chats, template, self._adapters.for_each(len(chats), lora_request)))
+        chats = (empty.model_copy(update={"messages": history}) for history in histories)
+        prompts = _wait_for(self._render(chats, template, self._adapters.for_each(len(histories), lora_request)))
         return self._generate(prompts, sampling_params, use_tqdm, priority, tokenization)
 
     def embed(
@@ -212,19 +212,17 @@ class LLM(_Model):
         return self._given_template[1]
 
     async def _render(
-        self, chats: list[Conversation], template: ChatTemplate, adapters: list[pb.Adapter | None]
+        self, chats: Iterator[Conversation], template: ChatTemplate, adapters: list[pb.Adapter | None]
     ) -> list[tuple[Prompt, RouteOptions]]:
         """vLLM's `chat` gives a model's text unparsed, so from here on each is a prompt like any other."""
         prompts: list[tuple[Prompt, RouteOptions]] = []
         call = Call(self._llm)
         for place, (chat, adapter) in enumerate(zip(chats, adapters, strict=True)):
-            with _naming_prompt(place, count=len(chats)):
+            with _naming_prompt(place, count=len(adapters)):
                 rendered = await render_chat(call, chat, template)
             prompt = {"prompt": rendered, "add_special_tokens": chat.add_special_tokens}
-            options = RouteOptions(
-                field="messages", speaker=template.speaker(rendered), template=template, adapter=adapter
-            )
-            prompts.append((prompt, options))
+            speaker = template.speaker(rendered)
+            prompts.append((prompt, RouteOptions("messages", speaker=speaker, template=template, adapter=adapter)))
         return prompts
 
     async def _run(
