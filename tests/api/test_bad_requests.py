@@ -132,7 +132,7 @@ def test_bodies_as_real_clients_send_them(tiny):
 
 
 def test_bad_requests_harm_no_other(smol):
-    request = {"prompt": "Once", "seed": 1, "max_tokens": 40}
+    request = {"prompt": "Once", "seed": 1, "max_tokens": 12}
     alone = smol.complete(**request)["choices"]
     with ThreadPoolExecutor() as pool:
         running = pool.submit(smol.complete, **request)

@@ -38,6 +38,11 @@ def test_an_overflow_has_openais_code(tiny, path, body):
     assert (reply.status_code, reply.json()["error"]["code"]) == (400, "context_length_exceeded")
 
 
+def test_a_conversation_that_is_too_long_is_told_so(tiny):
+    reply = tiny.post("/v1/chat/completions", {"messages": [{"role": "user", "content": "a" * 200}]})
+    assert reply.json()["error"]["message"].startswith("messages: this model's maximum context length is 128 tokens")
+
+
 def test_a_message_says_which_limit_ended_it(tiny):
     def reason(max_tokens):
         return tiny.post("/v1/messages", CHAT | {"max_tokens": max_tokens, "ignore_eos": True}).json()["stop_reason"]

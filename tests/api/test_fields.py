@@ -120,11 +120,6 @@ def test_bad_words_that_leave_no_token_are_named(smol):
     assert (error["error"]["code"], error["error"]["param"]) == (400, "bad_words")
 
 
-def test_a_conversation_that_is_too_long_is_told_so(tiny):
-    reply = tiny.post("/v1/chat/completions", {"messages": [{"role": "user", "content": "a" * 200}]})
-    assert reply.json()["error"]["message"].startswith("messages: this model's maximum context length is 128 tokens")
-
-
 FLAG = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"], "additionalProperties": False}
 
 

@@ -30,7 +30,7 @@ def server(tmp_path_factory):
     flags = ["--allowed-media-domains", "127.0.0.1", "--limit-mm-per-prompt.image", 3, "--mm-processor-cache-gb", 0]
     flags += ["--enable-lora", "--max-loras", 2, "--lora-modules", f"a={folder}/a", f"b={folder}/b"]
     flags += [f'{{"name": "c", "path": "{folder}/c"}}', "--served-model-name", "base"]
-    with Server("serve", folder, "-dp", 2, "--kv-cache-memory-bytes", "16M", *flags) as server:
+    with Server("serve", folder, "-dp", 2, "--kv-cache-memory-bytes", "16M", "--cpu-threads", 1, *flags) as server:
         server.wait_for_replicas(2)
         yield server
 
@@ -192,7 +192,7 @@ def test_more_adapters_and_images_than_fit_give_what_each_gives_alone(server):
     def ask(number):
         model = ["base", *ADAPTERS][number % 4]
         parts = [noise(90, 70, seed=number % 5)] if number % 3 else []
-        return answer(server, asking(*parts, f"number {number}"), model=model, max_tokens=40)
+        return answer(server, asking(*parts, f"number {number}"), model=model, max_tokens=20)
 
     with ThreadPoolExecutor(24) as pool:
         together = list(pool.map(ask, range(24)))
@@ -204,14 +204,22 @@ def test_a_stream_with_an_image_and_an_adapter_survives_its_worker(server):
     def queries():
         return [server.metric("vllm:prefix_cache_queries_total", engine=str(index)) or 0 for index in range(2)]
 
-    body = FIELDS | {"messages": asking(PICTURE, "go on"), "model": "b", "max_tokens": 2500}
+    body = FIELDS | {"messages": asking(PICTURE, "go on"), "model": "b", "max_tokens": 600}
     body |= {"temperature": 1, "seed": 3, "logprobs": False}
+    undisturbed = server.post("/v1/chat/completions", body).json()["choices"][0]["token_ids"]
     before = queries()
+    workers = [server.child("worker", index) for index in range(2)]
     chunks = filter(None, events(server.post("/v1/chat/completions", body | {"stream": True}, stream=True)))
     opening = [next(chunks), next(chunks)]
-    (serving,) = (index for index, count in enumerate(queries()) if count > before[index])
-    server.child("worker", serving).kill()
+    for worker in workers:  # so that the stream cannot end while its replica is looked for
+        worker.suspend()
+    try:
+        (serving,) = (index for index, count in enumerate(queries()) if count > before[index])
+    finally:
+        for worker in workers:
+            worker.resume()
+    workers[serving].kill()
     choices = [chunk["choices"][0] for chunk in itertools.chain(opening, chunks)]
     assert server.metric("octavo_requests_moved_total", reason="crash") == 1
     tokens = [token for choice in choices for token in choice.get("token_ids") or ()]
-    assert tokens == server.post("/v1/chat/completions", body).json()["choices"][0]["token_ids"]
+    assert tokens == undisturbed

@@ -40,7 +40,7 @@ def test_work_that_comes_at_once_does_not_pile_up_in_one_pass_of_the_loop():
     assert all(order[index + 1 : index + 3] == [None, None] for index in places[:-1])
 
 
-def test_the_smallest_and_the_oldest_go_by_turns():
+def test_the_smallest_and_the_oldest_alternate():
     order = run_pieces([9, 9, 9, 9, 1, 1])
     assert [place for place in order if place is not None] == [0, 4, 1, 5, 2, 3]
 

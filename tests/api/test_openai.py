@@ -2,6 +2,7 @@
 
 import math
 import random
+from itertools import accumulate
 
 import pytest
 import requests
@@ -37,6 +38,15 @@ def test_usage_is_one_last_chunk_and_counts_cached_tokens(smol):
     assert (last.choices, {chunk.usage for chunk in chunks}) == ([], {None})
     salted = smol.client.completions.create(**request, extra_body={"cache_salt": "mine"})
     assert salted.usage.prompt_tokens_details.cached_tokens == 0
+
+
+def test_continuous_usage_counts_the_tokens_sent_so_far(tiny):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    fields = {"n": 3, "max_tokens": 4, "ignore_eos": True, "return_token_ids": True, "stream_options": options}
+    *chunks, last = filter(None, tiny.stream("a", **fields))
+    sent = accumulate(len(chunk["choices"][0]["token_ids"]) for chunk in chunks)
+    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == list(sent)
+    assert last["usage"]["completion_tokens"] == 12
 
 
 @pytest.mark.parametrize(("include", "text"), [(False, " 4, "), (True, " 4, 5, 6")])

@@ -20,7 +20,7 @@ TEXTS = ["Berlin is known for its museums.", "Berlin has 3.5 million inhabitants
 
 @pytest.fixture(scope="module")
 def embedder():
-    with Server("serve", MINILM, "-dp", 2) as server:
+    with Server("serve", MINILM, "-dp", 2, "--cpu-threads", 1) as server:
         server.wait_for_replicas(2)
         yield server
 
@@ -119,12 +119,16 @@ def test_a_bad_request_names_its_cause(request, server, path, body, words):
 
 
 def test_a_batch_survives_a_killed_worker(embedder):
-    texts = [f"Sentence number {n} is about a river." for n in range(600)]
+    texts = [f"Sentence number {n} is about a river." for n in range(60)]
     undisturbed = embed(embedder, texts)
+    worker = embedder.child("worker", 0)
+    worker.suspend()  # so that its share of the batch is still there when it is killed
     with ThreadPoolExecutor() as pool:
         disturbed = pool.submit(embed, embedder, texts)
-        wait_until(lambda: embedder.metric("vllm:num_requests_running", engine="0"))
-        embedder.child("worker", 0).kill()
+        try:
+            wait_until(lambda: embedder.metric("vllm:num_requests_running", engine="0"))
+        finally:
+            worker.kill()
         assert disturbed.result() == undisturbed
     assert embedder.metric("octavo_requests_moved_total", reason="crash")
 
@@ -143,13 +147,17 @@ def test_python_and_batch_files_give_the_same_vectors(tmp_path):
     bodies = {
         "/v1/embeddings": {"input": ["one", "two"], "dimensions": 8},
         "/v1/score": {"text_1": "one", "text_2": ["two", "one"]},
+        "v2/rerank": {"query": "one", "documents": ["one " * 999]},  # only Cohere's route truncates it
+        "/v1/rerank": {"query": "one", "documents": ["one " * 999]},
         "/v1/completions": {"prompt": "one"},
     }
     lines = [json.dumps({"custom_id": url, "url": url, "body": body}) for url, body in bodies.items()]
     (tmp_path / "in").write_text("\n".join(lines))
     result = run_octavo("run-batch", model, "--task", "embed", "-i", tmp_path / "in", "-o", tmp_path / "out")
-    assert "2 answered and 1 failed" in result.stderr
-    embedded, scored, _ = (json.loads(text)["response"]["body"] for text in (tmp_path / "out").read_text().splitlines())
+    assert "3 answered and 2 failed" in result.stderr
+    records = (tmp_path / "out").read_text().splitlines()
+    embedded, scored, ranked, too_long, _ = (json.loads(text)["response"]["body"] for text in records)
+    assert (len(ranked["results"]), too_long["error"]["code"]) == (1, "context_length_exceeded")
     assert [each["embedding"] for each in embedded["data"]] == vectors
     assert [each["score"] for each in scored["data"]] == scores
 

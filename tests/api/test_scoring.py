@@ -10,12 +10,13 @@ PROMPTS = [[1, *range(200, 310)], [1, 7, 9], [5]]
 
 @pytest.mark.parametrize("max_tokens", [0, 1])
 def test_an_entry_for_each_token_and_the_first_null(tiny, tiny_llama, max_tokens):
+    tables = reference_logprobs(tiny_llama, PROMPTS)
     for _ in range(2):  # the second time, the prompts are in the prefix cache
         reply = tiny.client.completions.create(
             model="tiny", prompt=PROMPTS, echo=True, logprobs=1, max_tokens=max_tokens
         )
         assert reply.usage.completion_tokens == len(PROMPTS) * max_tokens
-        for choice, prompt, table in zip(reply.choices, PROMPTS, reference_logprobs(tiny_llama, PROMPTS), strict=True):
+        for choice, prompt, table in zip(reply.choices, PROMPTS, tables, strict=True):
             scores = choice.logprobs
             assert {len(scores.tokens), len(scores.token_logprobs), len(scores.text_offset)} == {
                 len(prompt) + max_tokens

@@ -1,4 +1,4 @@
-"""Tenants take turns at the gateway's threads, and work ends with its request."""
+"""Tenants share the gateway's threads fairly, and work ends with its request."""
 
 import asyncio
 import signal
