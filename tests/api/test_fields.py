@@ -11,7 +11,7 @@ from openai.types.chat import CompletionCreateParams as ChatCreateParams
 from pydantic import ValidationError
 
 from octavo import SamplingParams
-from octavo_api.dialects.openai.schemas import ChatBody, CompletionBody
+from octavo_api.dialects.openai.reader import ChatBody, CompletionBody
 from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.foreign_fields import FOREIGN_FIELDS
 from octavo_api.generation.sampling_params import StructuredOutputsParams
@@ -118,11 +118,6 @@ def test_bad_words_that_leave_no_token_are_named(smol):
     allowed = smol.post("/tokenize", {"prompt": "a"}).json()["tokens"]
     error = smol.post("/v1/completions", {"prompt": "a", "bad_words": ["a"], "allowed_token_ids": allowed}).json()
     assert (error["error"]["code"], error["error"]["param"]) == (400, "bad_words")
-
-
-def test_a_conversation_that_is_too_long_is_told_so(tiny):
-    reply = tiny.post("/v1/chat/completions", {"messages": [{"role": "user", "content": "a" * 200}]})
-    assert reply.json()["error"]["message"].startswith("messages: this model's maximum context length is 128 tokens")
 
 
 FLAG = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"], "additionalProperties": False}

@@ -11,8 +11,8 @@ from fastapi import Response
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from octavo_api.dialects.openai.errors import EXPECTED
-from octavo_api.http.json_pieces import encode, encode_in_turns
+from octavo_api.http.errors import EXPECTED
+from octavo_api.http.json_pieces import encode, encode_in_pieces
 
 log = logging.getLogger("octavo_api.requests")
 
@@ -38,7 +38,7 @@ def json_response(content: object, headers: Mapping[str, str] | None = None) -> 
 
 async def long_json_response(content: object, headers: Mapping[str, str] | None = None) -> Response:
     """For content of any size. A large reply is encoded as its client reads it, and so has no Content-Length."""
-    pieces = encode_in_turns(content)
+    pieces = encode_in_pieces(content)
     beginning = b""
 
     async def all_pieces() -> AsyncGenerator[bytes, None]:
@@ -64,8 +64,8 @@ def event(content: object) -> bytes:
     return b"data: %b\n\n" % encode(content)
 
 
-def typed_event(content: Mapping[str, Any]) -> bytes:
-    return b"event: %b\n%b" % (content["type"].encode(), event(content))
+def typed_events(contents: list[dict[str, Any]]) -> bytes:
+    return b"".join([b"event: %b\ndata: %b\n\n" % (each["type"].encode(), encode(each)) for each in contents])
 
 
 def id_header(request_id: str) -> dict[str, str]:
@@ -75,7 +75,7 @@ def id_header(request_id: str) -> dict[str, str]:
 async def long_event(content: object) -> AsyncGenerator[bytes, None]:
     """`event` in pieces, for content of any size."""
     last = b"data: "
-    async for piece in encode_in_turns(content):
+    async for piece in encode_in_pieces(content):
         if len(last) > _MAX_JOINED_BYTES:
             yield last
             last = b""
@@ -176,13 +176,13 @@ class _Wire:
         self._send = send
         self._send_chunk: Send = scope.get(DIRECT_SEND, send)  # middleware looks only at a reply's start and end
         self._headers = headers
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def write(self, body: bytes, more: bool = True) -> None:
         is_first = not self.num_writes
         self.num_writes += 1
         self.is_between_events = more and (not body or body.endswith(b"\n\n"))
-        async with self._turn:
+        async with self._lock:
             if is_first:
                 await self._send({"type": "http.response.start", "status": 200, "headers": self._headers})
             if body or not more:
