@@ -5,7 +5,7 @@ import statistics
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.common import chat, computed_tokens, run_named, timed, token_ids
-from octavo_engine.scheduling.request import Request
+from octavo_engine.request import Request
 from octavo_engine.scheduling.scheduler import Scheduler, Totals
 from octavo_proto.steps import Capacity, Sampling, StepResult
 from tests.support.servers import SMOL, Server

@@ -15,9 +15,9 @@ from dataclasses import dataclass
 import grpc
 import psutil
 import uvloop
+from checks.compat.trees import tree
 
 from benchmarks.common import cpu_seconds, run_named, token_ids
-from checks.compat.trees import tree
 from octavo_proto import engine_pb2 as pb
 from octavo_proto.engine_pb2_grpc import EngineStub
 from octavo_runtime.resources import allow_many_connections

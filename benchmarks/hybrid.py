@@ -13,7 +13,7 @@ from unittest.mock import patch
 import torch
 import transformers
 
-from octavo_engine.scheduling.request import Request
+from octavo_engine.request import Request
 from octavo_engine.scheduling.scheduler import Scheduler
 from octavo_proto.steps import Sampling
 from octavo_worker.kernels.cpu.backend import CpuKernels

@@ -10,14 +10,13 @@ import zmq
 from octavo_proto import PROTOCOL_VERSION
 from octavo_proto.steps import Attach, Capacity, StepResult, ToWorker, WorkerInfo
 from octavo_runtime import zmq_link
-from octavo_runtime.fingerprint import config_hash
 from octavo_runtime.model_files import ModelFiles
 
 address, model, max_num_seqs, num_blocks, step_seconds = sys.argv[1:]
 files = ModelFiles.open(model)
 capacity = Capacity(int(num_blocks), 16, 1 << 20, int(max_num_seqs), 8192)
 identity = PROTOCOL_VERSION, model, files.commit, files.tokenizer_hash(), "bfloat16"
-info = WorkerInfo(*identity, files.read_json("config.json")["vocab_size"], capacity, config_hash(files))
+info = WorkerInfo(*identity, files.read_json("config.json")["vocab_size"], capacity, files.config_hash())
 
 socket = zmq.Context().socket(zmq.ROUTER)
 zmq_link.listen(socket, address, None, stall_timeout=60)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from benchmarks.gpu_check.record import report, report_failure
 from benchmarks.gpu_check.workload import RULE_CASES, WORKLOADS, Case, Workload, prompt
-from octavo_engine.scheduling.request import Request
+from octavo_engine.request import Request
 from octavo_engine.scheduling.scheduler import STEPS_IN_FLIGHT, Scheduler
 from octavo_proto.steps import Sampling
 from tests.support.in_process import load

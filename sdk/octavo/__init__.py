@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from octavo.inputs import TextPrompt, TokensPrompt
     from octavo.lora.request import LoRARequest
     from octavo_api.errors import EngineUnavailableError
-    from octavo_api.generation.outputs import CompletionOutput, Logprob, RequestOutput
-    from octavo_api.generation.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+    from octavo_api.requests.outputs import CompletionOutput, Logprob, RequestOutput
+    from octavo_api.requests.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
     from octavo_runtime.errors import StartupError
 
 __all__ = [
@@ -42,8 +42,8 @@ _NAMES_BY_MODULE = {
     "octavo.inputs": ("TextPrompt", "TokensPrompt"),
     "octavo.lora.request": ("LoRARequest",),
     "octavo_api.errors": ("EngineUnavailableError",),
-    "octavo_api.generation.outputs": ("CompletionOutput", "Logprob", "RequestOutput"),
-    "octavo_api.generation.sampling_params": ("RequestOutputKind", "SamplingParams", "StructuredOutputsParams"),
+    "octavo_api.requests.outputs": ("CompletionOutput", "Logprob", "RequestOutput"),
+    "octavo_api.requests.sampling_params": ("RequestOutputKind", "SamplingParams", "StructuredOutputsParams"),
     "octavo_runtime.errors": ("StartupError",),
 }
 

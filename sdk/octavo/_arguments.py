@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from octavo_api.generation.processor import Prompt
-from octavo_api.generation.sampling_params import RequestOutputKind, SamplingParams
+from octavo_api.requests.sampling_params import RequestOutputKind, SamplingParams
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Priority = int | Sequence[int] | None

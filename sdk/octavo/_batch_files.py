@@ -11,13 +11,13 @@ from typing import Any
 
 import msgspec
 
-from octavo._text_files import as_array, numbered_lines, read_utf8
 from octavo_api.dialects.openai import routes as openai
 from octavo_api.dialects.retrieval import routes as retrieval
 from octavo_api.errors import InvalidRequestError
 from octavo_api.http.bodies import parse_json
 from octavo_api.http.routes import Route
 from octavo_runtime.errors import StartupError
+from octavo_runtime.text_files import as_array, numbered_lines, read_utf8
 
 _RECORD_START = b'{"id":"batch_req_'
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.generation.processor import Prompt
-from octavo_api.images.prompts import PromptImages
-from octavo_api.text.control_tokens import RenderedChat
+from octavo_api.text.prompt_images import PromptImages
+from octavo_api.text.templates.control_tokens import RenderedChat
 
 _FIELD = "multi_modal_data"
 

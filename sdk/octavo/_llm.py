@@ -21,11 +21,12 @@ from octavo.lora.request import LoRARequest
 from octavo_api.generation.call import Call
 from octavo_api.generation.chat import render_chat
 from octavo_api.generation.conversation import Conversation
-from octavo_api.generation.outputs import RequestOutput
 from octavo_api.generation.processor import Prompt, RouteOptions
-from octavo_api.generation.sampling_params import SamplingParams
 from octavo_api.loop_budget import yield_if_busy
-from octavo_api.text.chat import ChatTemplate, Message
+from octavo_api.requests.outputs import RequestOutput
+from octavo_api.requests.sampling_params import SamplingParams
+from octavo_api.text.templates.chat import ChatTemplate
+from octavo_api.text.templates.messages import Message
 from octavo_api.text.tools import Tools
 from octavo_proto import engine_pb2 as pb
 from octavo_runtime.errors import StartupError
@@ -221,8 +222,10 @@ class LLM(_Model):
             with _naming_prompt(place, count=len(adapters)):
                 rendered = await render_chat(call, chat, template)
             prompt = {"prompt": rendered, "add_special_tokens": chat.add_special_tokens}
-            speaker = template.speaker(rendered)
-            prompts.append((prompt, RouteOptions("messages", speaker=speaker, template=template, adapter=adapter)))
+            output_syntax = template.output_syntax(rendered)
+            prompts.append(
+                (prompt, RouteOptions("messages", output_syntax=output_syntax, template=template, adapter=adapter))
+            )
         return prompts
 
     async def _run(

@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import Any
 
-from octavo_api.generation.prepared import PreparedRequest
+from octavo_api.requests.prepared import PreparedRequest
 from octavo_proto import engine_pb2 as pb
 
 

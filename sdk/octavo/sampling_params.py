@@ -1,6 +1,6 @@
 """Where vLLM's users import these from."""
 
-from octavo_api.generation.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from octavo_api.requests.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 GuidedDecodingParams = StructuredOutputsParams
 

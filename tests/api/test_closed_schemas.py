@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel
 
 from octavo_api.errors import InvalidRequestError
-from octavo_api.generation.sampling_params import StructuredOutputsParams
+from octavo_api.requests.sampling_params import StructuredOutputsParams
 from octavo_api.text.structured_output import closed_schemas, grammar_check, grammars
 from octavo_api.text.tool_formats import named
 from octavo_api.text.tools import Function, TextFormat, TextFunction

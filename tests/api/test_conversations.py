@@ -16,7 +16,7 @@ import pytest
 
 from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.processor import Processor
-from octavo_api.generation.sampling_params import SamplingParams
+from octavo_api.requests.sampling_params import SamplingParams
 from octavo_api.settings import TextSettings
 from octavo_api.text.parsers.message import Message, MessageParser, blocks_of
 from octavo_api.text.parsers.reader import pieces_and_spaces

@@ -7,8 +7,8 @@ from array import array
 import pytest
 
 from octavo_api.generation.pooling import PoolingCall, PoolingFields
-from octavo_api.generation.prepared import Limits
 from octavo_api.generation.processor import Processor
+from octavo_api.requests.prepared import Limits
 from octavo_api.settings import TextSettings
 from octavo_runtime.errors import StartupError
 from tests.support.pooling import save_modules

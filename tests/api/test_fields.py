@@ -13,9 +13,9 @@ from pydantic import ValidationError
 from octavo import SamplingParams
 from octavo_api.dialects.openai.reader import ChatBody, CompletionBody
 from octavo_api.errors import InvalidRequestError
-from octavo_api.generation.foreign_fields import FOREIGN_FIELDS
-from octavo_api.generation.sampling_params import StructuredOutputsParams
-from octavo_api.text import grammars, json_schemas
+from octavo_api.requests.foreign_fields import FOREIGN_FIELDS
+from octavo_api.requests.sampling_params import StructuredOutputsParams
+from octavo_api.text.structured_output import grammars, json_schemas
 
 HELLO = [{"role": "user", "content": "hi"}]
 DOCS = Path(__file__).parents[2] / "docs"

@@ -13,7 +13,7 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from octavo_api.errors import InvalidRequestError
-from octavo_api.generation.sampling_params import StructuredOutputsParams
+from octavo_api.requests.sampling_params import StructuredOutputsParams
 from octavo_api.text.parsers.message import Message, MessageParser, blocks_of
 from octavo_api.text.parsers.reader import TAG, pieces_and_spaces
 from octavo_api.text.structured_output import grammar_check, grammars

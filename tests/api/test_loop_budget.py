@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from octavo_api import json_size, loop_budget
 from octavo_api.http import json_pieces
 from octavo_api.loop_budget import yield_if_busy
-from octavo_api.text.stop_strings import StopStrings
+from octavo_api.text.tokenization.detokenizer import StopStrings
 
 
 def run_pieces(sizes, cancelled=()):

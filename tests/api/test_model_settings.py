@@ -7,12 +7,12 @@ import shutil
 import pytest
 
 from octavo_api.generation.generation_config import max_output_tokens, sampling_defaults
-from octavo_api.generation.prepared import Limits
 from octavo_api.generation.processor import Processor, RouteOptions
-from octavo_api.generation.sampling_params import SamplingParams
+from octavo_api.requests.prepared import Limits
+from octavo_api.requests.sampling_params import SamplingParams
 from octavo_api.settings import TextSettings
-from octavo_api.text.chat import ChatTemplate
-from octavo_api.text.tokenizer import Tokenizer
+from octavo_api.text.templates.chat import ChatTemplate
+from octavo_api.text.tokenization.tokenizer import Tokenizer
 from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
 

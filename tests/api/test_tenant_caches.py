@@ -7,8 +7,8 @@ from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.generation.call import Call
 from octavo_api.generation.chat import prepare_chat
 from octavo_api.generation.conversation import Conversation
-from octavo_api.generation.prepared import Limits
 from octavo_api.generation.processor import Processor
+from octavo_api.requests.prepared import Limits
 from octavo_api.settings import HttpSettings, TextSettings
 from octavo_api.tenants import Claim, Tenants
 from tests.support import pictures

@@ -8,7 +8,8 @@ import threading
 import pytest
 
 from octavo_api.errors import InvalidRequestError
-from octavo_api.text import grammar_check, template_meter
+from octavo_api.text.structured_output import grammar_check
+from octavo_api.text.templates import sandbox
 from octavo_api.threads import TENANT, Abandoned, off_loop
 from tests.support.services import wait_until
 
@@ -63,7 +64,7 @@ def test_a_rendering_ends_with_its_request():
 
     def render():
         try:
-            with template_meter.metered(source, size=1 << 20):
+            with sandbox.metered(source, size=1 << 20):
                 _compile_jinja_template(source).render(begin=begun.set)
         except BaseException as error:
             endings.append(type(error))

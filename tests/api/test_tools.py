@@ -9,8 +9,8 @@ import requests
 from pydantic import BaseModel
 
 from octavo_api.settings import TextSettings
-from octavo_api.text.chat import ChatTemplate
-from octavo_api.text.tokenizer import Tokenizer
+from octavo_api.text.templates.chat import ChatTemplate
+from octavo_api.text.tokenization.tokenizer import Tokenizer
 from octavo_runtime.model_files import ModelFiles
 from tests.support.reciter import CITY, QUESTION, TOOLS
 
@@ -84,11 +84,11 @@ def test_with_tool_choice_none_a_control_token_is_not_content(reciter):
 def test_a_format_that_cannot_be_learnt_is_warned_of(tiny_llama, caplog):
     source = "{{ tools|length if tools }}{% for m in messages %}{{ m.content }}{% endfor %}"
     tokenizer = Tokenizer(ModelFiles.open(tiny_llama))
-    assert ChatTemplate(tokenizer, TextSettings(model="m", chat_template=source)).habits.tool_format is None
+    assert ChatTemplate(tokenizer, TextSettings(model="m", chat_template=source)).capabilities.tool_format is None
     assert "tool_choice auto is refused" in caplog.text
     assert ChatTemplate(
         tokenizer, TextSettings(model="m", chat_template=source, tool_call_parser="pythonic")
-    ).habits.tool_format
+    ).capabilities.tool_format
 
 
 def test_tool_choice_none_and_no_parallel_calls(reciter):

@@ -3,7 +3,7 @@ from unittest.mock import MagicMock
 import pytest
 from fastapi.routing import iter_route_contexts
 
-from octavo_api.http.app import create_app
+from octavo_api.app import create_app
 from octavo_api.settings import ApiSettings
 from tests.chart.rendering import KEYS, container, render, template
 

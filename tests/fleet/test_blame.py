@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from octavo_api.errors import OverloadedError, PoisonedRequestError
-from octavo_api.text.tokenizer import Tokenizer
+from octavo_api.text.tokenization.tokenizer import Tokenizer
 from octavo_runtime.model_files import ModelFiles
 from tests.support.simulated_fleet import CRASHES_A_SIXTH_STEP, CRASHES_A_WORKER, CRASHES_AN_ENGINE, Simulation
 

@@ -11,11 +11,11 @@ from octavo_api.fleet.identity import ModelIdentity
 from octavo_api.fleet.job import Job, JobState, Siblings
 from octavo_api.fleet.replica import Replica
 from octavo_api.fleet.routing import by_cache
-from octavo_api.generation.choice import Choice
-from octavo_api.generation.prepared import ADAPTERS, IMAGES, PreparedRequest
-from octavo_api.generation.sampling_params import SamplingParams
+from octavo_api.requests.choice import Choice
+from octavo_api.requests.prepared import ADAPTERS, IMAGES, PreparedRequest
+from octavo_api.requests.sampling_params import SamplingParams
 from octavo_api.settings import FleetSettings
-from octavo_api.text.tokenizer import Tokenizer
+from octavo_api.text.tokenization.tokenizer import Tokenizer
 from octavo_proto import PROTOCOL_VERSION
 from octavo_proto import engine_pb2 as pb
 from octavo_proto.block_hashes import extend_hashes, short_hash, snapshot_hash

@@ -6,7 +6,7 @@ import pydantic
 import pytest
 from google.protobuf.descriptor import FieldDescriptor
 
-from octavo_api.generation.sampling_params import SamplingFields, SamplingParams
+from octavo_api.requests.sampling_params import SamplingFields, SamplingParams
 from octavo_engine.links import wire
 from octavo_proto import PROTOCOL_VERSION
 from octavo_proto import engine_pb2 as pb

@@ -5,6 +5,7 @@ from dataclasses import replace
 from unittest.mock import patch
 
 import torch
+from octavo_worker.startup.memory_share import MemoryShare
 
 from octavo_proto.steps import NewRequest, Sampling, Step
 from octavo_runtime.errors import StartupError
@@ -29,7 +30,6 @@ from octavo_worker.kernels.triton.products.operands import Fp8Matrix
 from octavo_worker.parallel.shard import Shard
 from octavo_worker.startup import devices
 from octavo_worker.startup import load as startup
-from octavo_worker.startup.memory_share import MemoryShare
 from tests.support.in_process import load
 from tests.support.kernels import make_batch, new_cache
 

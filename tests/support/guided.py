@@ -13,7 +13,7 @@ from unittest.mock import patch
 import msgspec
 import torch.distributed as dist
 
-from octavo_engine.scheduling.request import Request
+from octavo_engine.request import Request
 from octavo_engine.scheduling.scheduler import Scheduler
 from octavo_proto.steps import GrammarSource, Load, Sampling, ThinkingBudget
 from octavo_worker.readouts import guides, masking

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from octavo_engine.scheduling.request import Request
+from octavo_engine.request import Request
 from octavo_engine.scheduling.scheduler import Scheduler
 from octavo_runtime.model_files import ModelFiles
 from octavo_worker.models.registry import read_config

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from octavo_engine.scheduling.request import Request
+from octavo_engine.request import Request
 from octavo_engine.scheduling.scheduler import Scheduler
 from octavo_proto.steps import AdapterSource, Image, ImageSource, Load, Sampling
 from octavo_runtime.adapters import AdapterFiles

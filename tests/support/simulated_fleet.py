@@ -8,8 +8,8 @@ from octavo_api.fleet.fleet import Fleet
 from octavo_api.fleet.identity import ModelIdentity
 from octavo_api.fleet.replica import Replica
 from octavo_api.generation.async_llm import AsyncLLM
-from octavo_api.generation.prepared import PreparedRequest
-from octavo_api.generation.sampling_params import RequestOutputKind, SamplingParams
+from octavo_api.requests.prepared import PreparedRequest
+from octavo_api.requests.sampling_params import RequestOutputKind, SamplingParams
 from octavo_api.settings import FleetSettings
 from octavo_engine.core import EngineCore
 from octavo_engine.metrics import EngineMetrics

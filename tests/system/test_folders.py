@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import sentencepiece
 
-from octavo_api.text.tokenizer import Tokenizer
+from octavo_api.text.tokenization.tokenizer import Tokenizer
 from octavo_runtime.model_files import ModelFiles
 from tests.support.hub import NAME, StandInHub, commit_of, hub_environment
 from tests.support.servers import Server

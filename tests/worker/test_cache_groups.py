@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from octavo_engine.scheduling.request import Request
+from octavo_engine.request import Request
 from octavo_engine.scheduling.scheduler import Scheduler, Totals
 from octavo_proto.steps import CacheSpec, Capacity, Sampling, StepResult
 from octavo_runtime.errors import StartupError
 from octavo_worker.kernels.interface import PAGE
-from octavo_worker.layers.attention import PagedCache
+from octavo_worker.layers.decoder import PagedCache
 from octavo_worker.step.kv_pool import PoolLayout
 from tests.support import probes
 from tests.support.guided import Run

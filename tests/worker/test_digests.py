@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 
-from octavo_engine.scheduling.request import Request
+from octavo_engine.request import Request
 from octavo_engine.scheduling.scheduler import Scheduler
 from octavo_proto.steps import Sampling
 from tests.support import in_process, probes

@@ -42,4 +42,4 @@ def test_the_refusal_gives_both_sizes_and_what_would_fit(config, kind, gib, advi
 )
 def test_attention_that_a_checkpoint_leaves_dense_counts_so(config, exempt, gib):
     scheme = ModelOpt.model_validate({"quant_method": "modelopt", "quant_algo": "NVFP4"} | exempt)
-    assert round(Quantization(scheme=scheme).weight_bytes(config, itemsize=2) / 2**30, 1) == gib
+    assert round(Quantization(scheme=scheme).weight_bytes(config.parameters, itemsize=2) / 2**30, 1) == gib

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from octavo_api.generation.prepared import Limits
 from octavo_api.generation.processor import Processor, RouteOptions
-from octavo_api.generation.sampling_params import SamplingParams
 from octavo_api.images.reader import take_images
+from octavo_api.requests.prepared import Limits
+from octavo_api.requests.sampling_params import SamplingParams
 from octavo_api.settings import TextSettings
 from octavo_proto.steps import AdapterSource, ImageSource, Load
 from octavo_runtime.adapters import AdapterFiles

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from octavo_engine.scheduling.request import Request
+from octavo_engine.request import Request
 from octavo_engine.scheduling.scheduler import Scheduler
 from octavo_proto.steps import Copy, Sampling, Step
 from octavo_worker.offload import tiers

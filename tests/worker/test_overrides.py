@@ -14,7 +14,6 @@ from octavo_proto import PROTOCOL_VERSION
 from octavo_proto import engine_pb2 as pb
 from octavo_proto.steps import Sampling
 from octavo_runtime.errors import StartupError
-from octavo_runtime.fingerprint import config_hash
 from octavo_runtime.image_processor import ImageProcessor
 from octavo_runtime.model_files import ModelFiles
 from octavo_runtime.overrides import overridden
@@ -54,7 +53,7 @@ def test_rope_scaling_matches_transformers(folder, tmp_path):
     assert output.logprobs.logprob == pytest.approx(expected.item(), abs=1e-3)
     assert abs(expected - unchanged) > 1e-2
     assert worker[1].capacity.max_model_len == 8192
-    assert worker[1].config_hash == config_hash(files_of(folder, rope_scaling=YARN))
+    assert worker[1].config_hash == files_of(folder, rope_scaling=YARN).config_hash()
 
 
 @pytest.mark.parametrize(
@@ -129,8 +128,8 @@ def test_a_gateway_refuses_an_engine_with_other_overrides(folder):
 
     assert objection(plain, released_hash) is None
     assert "config.json" in objection(scaled, released_hash)
-    assert "config.json" in objection(plain, config_hash(scaled))
-    assert objection(scaled, config_hash(files_of(folder, hf_overrides={"rope_parameters": YARN}))) is None
+    assert "config.json" in objection(plain, scaled.config_hash())
+    assert objection(scaled, files_of(folder, hf_overrides={"rope_parameters": YARN}).config_hash()) is None
 
 
 def test_a_tower_takes_the_overrides_that_it_reads_and_refuses_the_others(tmp_path):

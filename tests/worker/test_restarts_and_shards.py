@@ -4,7 +4,7 @@ import pytest
 
 from octavo_runtime.process import REPLICA_VARIABLE, SUPERVISOR_VARIABLE
 from octavo_worker.checkpoint import weight_files
-from octavo_worker.startup import memory_share
+from octavo_worker.startup import memory
 from tests.support.in_process import load
 from tests.support.tiny_models import save_model
 
@@ -13,7 +13,7 @@ from tests.support.tiny_models import save_model
 def test_a_restart_beside_a_full_replica_gets_the_same_pool_and_context(tiny_llama, tmp_path, monkeypatch, flags):
     def capacity(replica, stand_in_free_bytes):
         monkeypatch.setenv(REPLICA_VARIABLE, replica)
-        monkeypatch.setattr(memory_share, "available_memory", lambda: stand_in_free_bytes)
+        monkeypatch.setattr(memory, "available_memory", lambda: stand_in_free_bytes)
         return load(tiny_llama, **flags)[1].capacity
 
     monkeypatch.setenv(SUPERVISOR_VARIABLE, str(tmp_path))

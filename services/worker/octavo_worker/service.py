@@ -62,12 +62,11 @@ def _work(settings: WorkerSettings, group: Group, vitals: Vitals) -> None:
     os.environ["TORCH_BLAS_PREFER_CUBLASLT"] = "1"
     from octavo_worker.link import EngineLoop, follow
     from octavo_worker.models.registry import read_config
-    from octavo_worker.parallel.shard import check_divisible
     from octavo_worker.startup.load import load
 
     files = ModelFiles.of_model(settings)
     config = read_config(files)
-    check_divisible(config, size=settings.tensor_parallel_size, expert_parallel=settings.enable_expert_parallel)
+    config.check_divisible(size=settings.tensor_parallel_size, expert_parallel=settings.enable_expert_parallel)
     group.meet(_terms(settings, files, config))
     runner, info = load(settings, files, config, group, threads)
     gc.freeze()

@@ -11,9 +11,9 @@ from octavo_api.fleet.calls import Calls, Window
 from octavo_api.fleet.connection import LinkTls
 from octavo_api.fleet.identity import ModelIdentity
 from octavo_api.fleet.job import Job, JobState
+from octavo_api.fleet.metrics import GatewayMetrics
 from octavo_api.fleet.replica import Replica
-from octavo_api.generation.prepared import Limits
-from octavo_api.metrics import GatewayMetrics
+from octavo_api.requests.prepared import Limits
 from octavo_api.settings import FleetSettings
 from octavo_proto import engine_pb2 as pb
 

@@ -3,7 +3,6 @@ from typing import Self
 
 from octavo_proto import PROTOCOL_VERSION
 from octavo_proto import engine_pb2 as pb
-from octavo_runtime.fingerprint import config_hash
 from octavo_runtime.model_files import ModelFiles
 
 
@@ -22,7 +21,7 @@ class ModelIdentity:
         return cls(
             name=files.name,
             from_hub=bool(files.commit),
-            config_hash=config_hash(files),
+            config_hash=files.config_hash(),
             tokenizer_hash=files.tokenizer_hash(),
             image_settings=image_settings,
         )

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Protocol
 
-from octavo_api.generation.choice import Choice
+from octavo_api.requests.choice import Choice
 from octavo_proto import engine_pb2 as pb
 
 _numbers = itertools.count(1)

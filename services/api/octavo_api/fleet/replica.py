@@ -6,8 +6,8 @@ from octavo_api.errors import InvalidRequestError, ModelError
 from octavo_api.fleet import blame
 from octavo_api.fleet.connection import Connection, LinkTls
 from octavo_api.fleet.job import Activity, Job, JobState, Trial
-from octavo_api.generation.prepared import ADAPTERS, IMAGES
-from octavo_api.metrics import GatewayMetrics
+from octavo_api.fleet.metrics import GatewayMetrics
+from octavo_api.requests.prepared import ADAPTERS, IMAGES
 from octavo_api.settings import FleetSettings
 from octavo_proto import engine_pb2 as pb
 

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Self
 
 from octavo_api.fleet.fleet import Fleet
 from octavo_api.fleet.job import Job, JobState, Siblings, Trace
-from octavo_api.generation.choice import Choice
 from octavo_api.generation.feeder import Feeder
-from octavo_api.generation.outputs import RequestOutput
-from octavo_api.generation.prepared import PreparedRequest
 from octavo_api.generation.processor import Processor, Prompt, RouteOptions
-from octavo_api.generation.sampling_params import RequestOutputKind, SamplingParams
+from octavo_api.requests.choice import Choice
+from octavo_api.requests.outputs import RequestOutput
+from octavo_api.requests.prepared import PreparedRequest
+from octavo_api.requests.sampling_params import RequestOutputKind, SamplingParams
 
 if TYPE_CHECKING:
     from octavo_api.tracing.tracer import Tracer

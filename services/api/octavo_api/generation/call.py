@@ -8,11 +8,11 @@ from itertools import islice
 from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.generation.conversation import GenerationFields
-from octavo_api.generation.logprobs import PackingParams
-from octavo_api.generation.prepared import Limits
 from octavo_api.generation.processor import RouteOptions
-from octavo_api.generation.sampling_params import RequestOutputKind, SamplingFields, SamplingParams
 from octavo_api.loop_budget import yield_if_busy
+from octavo_api.requests.logprobs import PackingParams
+from octavo_api.requests.prepared import Limits
+from octavo_api.requests.sampling_params import RequestOutputKind, SamplingFields, SamplingParams
 from octavo_api.tenants import Claim, Tenant
 
 _LISTED_ADAPTERS = 32  # in an error

@@ -14,15 +14,15 @@ from octavo_api.generation.conversation import Conversation
 from octavo_api.generation.processor import RouteOptions
 from octavo_api.generation.run import Run
 from octavo_api.generation.sizes import Tally, longest_output
-from octavo_api.images.prompts import PromptImages
 from octavo_api.images.reader import take_images
 from octavo_api.json_size import MAX_VALUES, count_values, too_many_values
 from octavo_api.loop_budget import yield_if_busy
 from octavo_api.tenants import scoped_salt
-from octavo_api.text.chat import ChatTemplate
-from octavo_api.text.control_tokens import RenderedChat
-from octavo_api.text.formats.named import JSON_LIST
 from octavo_api.text.parsers.message import Message, MessageParser, Stage
+from octavo_api.text.prompt_images import PromptImages
+from octavo_api.text.templates.chat import ChatTemplate
+from octavo_api.text.templates.control_tokens import RenderedChat
+from octavo_api.text.tool_formats.named import JSON_LIST
 from octavo_api.threads import off_loop
 
 _INLINE_BYTES = 4000  # longer conversations are rendered off the event loop
@@ -122,14 +122,18 @@ def _call_arguments(messages: Sequence[object]) -> list[str]:
 async def _plan_answer(call: Call, chat: Conversation, prompt: RenderedChat) -> tuple[RouteOptions, list[Stage]]:
     """What the model is held to, and the parsers that read what it writes."""
     template = call.llm.processor.chat_template
-    speaker = template.speaker(prompt)
+    output_syntax = template.output_syntax(prompt)
     has_calls = may_call(chat)
-    if has_calls and not chat.is_call_forced and template.habits.tool_format is None:
+    if has_calls and not chat.is_call_forced and template.capabilities.tool_format is None:
         problem = "this model's format of calls is not known: use required, or start the server with --tool-call-parser"
         raise InvalidRequestError("tool_choice", problem)
-    if chat.is_call_forced and not template.habits.knows_tools:  # it has no format of its own
-        speaker = replace(speaker, tool_format=JSON_LIST)
-    grammar = await (call_grammar(chat, speaker) if has_calls else output_grammar(chat))
-    markers = speaker.markers(has_calls)
-    options = replace(call.route_options(), field="messages", grammar=grammar, speaker=speaker, markers=markers)
-    return options, speaker.tool_format.stages(speaker.thinking, may_call=has_calls, is_forced=chat.is_call_forced)
+    if chat.is_call_forced and not template.capabilities.knows_tools:  # it has no format of its own
+        output_syntax = replace(output_syntax, tool_format=JSON_LIST)
+    grammar = await (call_grammar(chat, output_syntax) if has_calls else output_grammar(chat))
+    markers = output_syntax.markers(has_calls)
+    options = replace(
+        call.route_options(), field="messages", grammar=grammar, output_syntax=output_syntax, markers=markers
+    )
+    return options, output_syntax.tool_format.stages(
+        output_syntax.thinking, may_call=has_calls, is_forced=chat.is_call_forced
+    )

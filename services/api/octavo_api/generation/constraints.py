@@ -5,9 +5,9 @@ from typing import Any
 
 from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.conversation import Conversation, GenerationFields, ResponseFormat
-from octavo_api.generation.sampling_params import StructuredOutputsParams
-from octavo_api.text import grammar_check, grammars, json_schemas
-from octavo_api.text.grammars import Grammar, Speaker
+from octavo_api.requests.sampling_params import StructuredOutputsParams
+from octavo_api.text.structured_output import grammar_check, grammars, json_schemas
+from octavo_api.text.structured_output.grammars import Grammar, OutputSyntax
 from octavo_api.text.tools import NamedTool, TextFunction
 from octavo_api.threads import off_loop
 
@@ -78,7 +78,7 @@ def may_call(chat: Conversation) -> bool:
     return chat.is_call_forced or (bool(chat.tools) and chat.tool_choice == "auto" and not conflicts)
 
 
-async def call_grammar(chat: Conversation, speaker: Speaker) -> Grammar | None:
+async def call_grammar(chat: Conversation, output_syntax: OutputSyntax) -> Grammar | None:
     """For a request that may call tools. None if the model is free in all that it writes."""
     choice = chat.tool_choice
     functions = [tool.function for tool in chat.tools]
@@ -96,7 +96,7 @@ async def call_grammar(chat: Conversation, speaker: Speaker) -> Grammar | None:
     write = partial(
         grammars.for_calls,
         functions,
-        speaker,
+        output_syntax,
         parallel=chat.parallel_tool_calls and not isinstance(choice, NamedTool),
         text=choice == "auto" and not answer,
         answer=answer,
@@ -105,6 +105,6 @@ async def call_grammar(chat: Conversation, speaker: Speaker) -> Grammar | None:
     try:
         await grammar_check.check(grammar.lark, grammar.field)
     except InvalidRequestError:
-        await off_loop("large grammars", grammars.check_each_call, functions, speaker)  # to name the one at fault
+        await off_loop("large grammars", grammars.check_each_call, functions, output_syntax)  # to name the one at fault
         raise
     return grammar

@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, WithJsonSchema, model_validator
 
 from octavo_api.errors import InvalidRequestError
-from octavo_api.generation.foreign_fields import screened
 from octavo_api.generation.processor import MAX_SALT_CHARACTERS
-from octavo_api.generation.sampling_params import Alternatives, SamplingFields
+from octavo_api.requests.foreign_fields import screened
+from octavo_api.requests.sampling_params import SamplingFields
+from octavo_api.text.structured_output.params import Alternatives
 from octavo_api.text.tools import NamedTool, ToolChoice, Tools
 
 MAX_MESSAGES = 16384

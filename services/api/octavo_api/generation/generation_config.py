@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from octavo_api.generation.sampling_params import SamplingParams
+from octavo_api.requests.sampling_params import SamplingParams
 from octavo_api.settings import TextSettings
 from octavo_proto.sampling import PARAMETERS
 from octavo_runtime.errors import StartupError, first_problem

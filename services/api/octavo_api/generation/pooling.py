@@ -9,14 +9,14 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from octavo_api.errors import ContextLengthError, InvalidRequestError
-from octavo_api.generation.cache_salts import scoped_salt
-from octavo_api.generation.prepared import Limits, PreparedRequest
 from octavo_api.generation.processor import MAX_SALT_CHARACTERS, Processor
 from octavo_api.generation.sampling_message import check_token_ids
-from octavo_api.generation.sampling_params import RequestOutputKind, SamplingParams
 from octavo_api.generation.similarities import SIMILARITIES
-from octavo_api.text.frames import Frame, cut_to_fit
-from octavo_api.turns import take_turn
+from octavo_api.loop_budget import yield_if_busy
+from octavo_api.requests.prepared import Limits, PreparedRequest
+from octavo_api.requests.sampling_params import RequestOutputKind, SamplingParams
+from octavo_api.tenants import scoped_salt
+from octavo_api.text.tokenization.special_tokens import InputTemplate, cut_to_fit
 from octavo_proto import engine_pb2 as pb
 
 Text = str | list[int]
@@ -56,9 +56,11 @@ class PoolingCall:
         self._on_request = on_request
         self._cache_salt = scoped_salt(cache_scope, fields.cache_salt)
         self._arrived = time.monotonic()
-        self._bare = Frame(None)
+        self._bare = InputTemplate(None)
         has_pairs = self._pooling.scores
-        self._frame = processor.tokenizer.frame(1 + has_pairs) if fields.add_special_tokens or has_pairs else self._bare
+        self._frame = (
+            processor.tokenizer.input_template(1 + has_pairs) if fields.add_special_tokens or has_pairs else self._bare
+        )
         self._max_length = limits.max_model_len
         if (keep := fields.truncate_prompt_tokens) not in (None, -1):
             if not self._frame.size < keep <= limits.max_model_len:
@@ -72,7 +74,7 @@ class PoolingCall:
         if dimensions is not None and not 0 < dimensions <= self._limits.vector_size:
             raise InvalidRequestError("dimensions", f"it must be from 1 to this model's {self._limits.vector_size}")
         for index, text in enumerate(texts):
-            await take_turn(size=len(texts))
+            await yield_if_busy(size=len(texts))
             frame = self._frame if isinstance(text, str) else self._bare
             text = self._pooling.usage.prompt + text if isinstance(text, str) else text
             self._add([await self._tokens(text, field, index, max_tokens)], frame, field, index)
@@ -94,7 +96,7 @@ class PoolingCall:
             return
         query: list[int] = []
         for index, document in enumerate(documents):
-            await take_turn(size=len(documents))
+            await yield_if_busy(size=len(documents))
             if index < len(queries):
                 prompted = self._pooling.usage.prompt + queries[index]
                 query = await self._tokens(prompted, fields[0], index, max_tokens[0])
@@ -116,7 +118,7 @@ class PoolingCall:
         queries = vectors[num_documents:]
         scores = []
         for index, vector in enumerate(vectors[:num_documents]):
-            await take_turn(size=num_documents)
+            await yield_if_busy(size=num_documents)
             values = self.embedding(vector, dimensions=None)
             if queries:
                 query = self.embedding(queries[index % len(queries)], dimensions=None)
@@ -136,7 +138,7 @@ class PoolingCall:
         tokens = await self._processor.encode(text, add_special_tokens=False, field=field)
         return tokens[: max_tokens or None]
 
-    def _add(self, texts: list[list[int]], frame: Frame, field: str, index: int) -> None:
+    def _add(self, texts: list[list[int]], frame: InputTemplate, field: str, index: int) -> None:
         length = sum(map(len, texts)) + frame.size
         if not length:
             raise InvalidRequestError(field, f"text {index} is empty")

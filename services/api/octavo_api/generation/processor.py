@@ -15,19 +15,19 @@ from typing import Any
 from octavo_api.errors import ContextLengthError, InvalidRequestError
 from octavo_api.fleet.identity import ModelIdentity
 from octavo_api.generation.generation_config import end_tokens, max_output_tokens, sampling_defaults
-from octavo_api.generation.prepared import Limits, PreparedRequest
 from octavo_api.generation.sampling_message import SamplingWriter, check_token_ids
-from octavo_api.generation.sampling_params import SamplingParams
-from octavo_api.images.prompts import PromptImages
 from octavo_api.images.reader import ImageReader
+from octavo_api.requests.prepared import Limits, PreparedRequest
+from octavo_api.requests.sampling_params import SamplingParams
 from octavo_api.settings import TextSettings
 from octavo_api.tenants import scoped_salt
-from octavo_api.text import grammar_check, grammars
-from octavo_api.text.chat import ChatTemplate
-from octavo_api.text.control_tokens import RenderedChat
-from octavo_api.text.grammars import Grammar, Speaker
 from octavo_api.text.parsers.reasoning import THINK
-from octavo_api.text.tokenizer import Tokenizer
+from octavo_api.text.prompt_images import PromptImages
+from octavo_api.text.structured_output import grammar_check, grammars
+from octavo_api.text.structured_output.grammars import Grammar, OutputSyntax
+from octavo_api.text.templates.chat import ChatTemplate
+from octavo_api.text.templates.control_tokens import RenderedChat
+from octavo_api.text.tokenization.tokenizer import Tokenizer
 from octavo_api.threads import Lane, off_loop, pool, shared
 from octavo_proto import engine_pb2 as pb
 from octavo_runtime.adapters import AdapterFiles
@@ -70,7 +70,7 @@ class RouteOptions:
 
     field: str = "prompt"  # its name for the prompt, for error messages
     grammar: Grammar | None = None  # in place of the parameters' own
-    speaker: Speaker | None = None  # for a chat
+    output_syntax: OutputSyntax | None = None  # for a chat
     template: ChatTemplate | None = None  # that rendered the chat, if not the model's own
     markers: str = ""  # text with the special tokens that its parsers must see
     adapter: pb.Adapter | None = None
@@ -98,7 +98,7 @@ class Processor:
         self._writer = SamplingWriter(
             self.tokenizer,
             end_tokens=self._end_tokens,
-            marks=self.chat_template.habits.marks or THINK,
+            marks=self.chat_template.capabilities.marks or THINK,
             max_logprobs=settings.max_logprobs,
         )
         self._seeds = random.Random(settings.seed)
@@ -181,7 +181,7 @@ class Processor:
             images.check_choices(params.n)
             images.write(message, tokens)
         if params.thinking_token_budget is not None and params.thinking_token_budget >= 0:
-            self._limit_thinking(message.sampling, params.thinking_token_budget, tokens, limits, options.speaker)
+            self._limit_thinking(message.sampling, params.thinking_token_budget, tokens, limits, options.output_syntax)
         return PreparedRequest(
             prompt=_text_of(given["prompt"]) if has_its_text else None,
             prompt_tokens=tokens,
@@ -190,14 +190,14 @@ class Processor:
             seeds=self._seeds_for(params),
             hidden_tokens=common.hidden_tokens,
             arrived=arrived,
-            before_answer=options.speaker.before_answer if options.speaker and options.markers else None,
+            before_answer=options.output_syntax.before_answer if options.output_syntax and options.markers else None,
             grammar_field=common.field_to_blame,
             vocabulary=await self._grammar_vocabulary(limits) if common.grammar else None,
         )
 
     @property
     def can_limit_thinking(self) -> bool:
-        return bool(self.chat_template.habits.marks) and self._writer.has_thought_tokens
+        return bool(self.chat_template.capabilities.marks) and self._writer.has_thought_tokens
 
     def max_characters(self, limits: Limits) -> int:
         """A long text that cannot fit even in the longest tokens is refused without the cost of tokenizing it."""
@@ -218,7 +218,7 @@ class Processor:
         for_worker = ""
         if grammar:
             await grammar_check.check(grammar.lark, grammar.field)
-            for_worker = grammars.for_worker(grammar, options.speaker if options.markers else None)
+            for_worker = grammars.for_worker(grammar, options.output_syntax if options.markers else None)
         common = _Common(
             params=in_force,
             sampling=sampling,
@@ -230,16 +230,21 @@ class Processor:
         return common
 
     def _limit_thinking(
-        self, sampling: pb.Sampling, max_tokens: int, prompt: list[int], limits: Limits, speaker: Speaker | None
+        self,
+        sampling: pb.Sampling,
+        max_tokens: int,
+        prompt: list[int],
+        limits: Limits,
+        output_syntax: OutputSyntax | None,
     ) -> None:
-        """A chat, which has a speaker, is not searched for tags, since its messages may mention them."""
-        if speaker is None:
+        """A chat, which has an output syntax, is not searched for tags, since its messages may mention them."""
+        if output_syntax is None:
             starts_open = self._writer.ends_in_thought(prompt)
-        elif not self.chat_template.habits.marks:
+        elif not self.chat_template.capabilities.marks:
             problem = "the chat template has no think tags: start the server with --reasoning-parser"
             raise InvalidRequestError("thinking_token_budget", problem)
-        elif speaker.thinking:
-            starts_open = speaker.thinking.state == "begun"
+        elif output_syntax.thinking:
+            starts_open = output_syntax.thinking.state == "begun"
         else:  # it is too late to think
             return
         sampling.thinking.CopyFrom(self._writer.thinking_budget(max_tokens, starts_open, limits.vocab_size))

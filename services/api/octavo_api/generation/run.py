@@ -10,10 +10,10 @@ from operator import attrgetter
 
 from octavo_api.generation.async_llm import Outputs
 from octavo_api.generation.call import Call
-from octavo_api.generation.outputs import CompletionOutput, RequestOutput
-from octavo_api.generation.prepared import Limits, PreparedRequest
-from octavo_api.generation.sampling_params import RequestOutputKind
 from octavo_api.loop_budget import yield_if_busy
+from octavo_api.requests.outputs import CompletionOutput, RequestOutput
+from octavo_api.requests.prepared import Limits, PreparedRequest
+from octavo_api.requests.sampling_params import RequestOutputKind
 from octavo_api.text.parsers.message import Event, MessageParser
 from octavo_api.threads import off_loop
 
@@ -95,7 +95,7 @@ class Run:
         usage = self.usage
         outcome = "cut short"
         num_choices = len(self.requests) * self._n
-        trace = llm.tracer and llm.tracer.begin(self.requests, self.id, model=self.model, operation=self._operation)
+        trace = llm.tracer.begin(self.requests, self.id, self.model, self._operation) if llm.tracer else None
         requests = [(self.id, request) for request in self.requests]
         try:
             with llm.stream(requests, tenant=self.call.claim.tenant.name, trace=trace) as outputs:

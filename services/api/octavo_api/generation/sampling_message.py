@@ -4,10 +4,10 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from octavo_api.errors import InvalidRequestError
-from octavo_api.generation.sampling_params import SamplingParams
+from octavo_api.requests.sampling_params import SamplingParams
 from octavo_api.text.parsers.reader import pieces_of
 from octavo_api.text.parsers.reasoning import Marks
-from octavo_api.text.tokenizer import Tokenizer
+from octavo_api.text.tokenization.tokenizer import Tokenizer
 from octavo_proto import engine_pb2 as pb
 from octavo_proto.sampling import PARAMETERS
 

@@ -2,8 +2,8 @@
 
 from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.conversation import GenerationFields, ReplyOptions
-from octavo_api.generation.prepared import PreparedRequest
-from octavo_api.generation.sampling_params import RequestOutputKind
+from octavo_api.requests.prepared import PreparedRequest
+from octavo_api.requests.sampling_params import RequestOutputKind
 from octavo_api.tenants import Claim
 
 MAX_SEQUENCES = 16384  # prompts times n

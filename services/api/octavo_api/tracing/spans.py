@@ -7,7 +7,7 @@ from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from octavo_api.fleet.job import Job
-from octavo_api.generation.prepared import PreparedRequest
+from octavo_api.requests.prepared import PreparedRequest
 from octavo_api.tracing.caller import CALLER
 
 MAX_TRACED_CHOICES = 16  # of one call, that get spans of their own

@@ -12,7 +12,7 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 
-from octavo_api.generation.prepared import PreparedRequest
+from octavo_api.requests.prepared import PreparedRequest
 from octavo_api.tracing.spans import CallTrace
 from octavo_runtime import __version__
 

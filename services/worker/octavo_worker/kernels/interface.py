@@ -159,7 +159,7 @@ class ImageRows(NamedTuple):
     """What images give a batch's tokens."""
 
     slots: Tensor  # [tokens] int32: a token's own index if it is an image's, and else -1
-    planes: Tensor  # [1 + DeepStack features, tokens, hidden]: its embedding, then what each first layer adds; or 0
+    features: Tensor  # [1 + DeepStack features, tokens, hidden]: its embedding, then what each first layer adds; or 0
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,6 @@ from octavo_worker.layers.decoder import Cache, PagedCache
 from octavo_worker.layers.linear import Linear, RowParallelLinear
 from octavo_worker.layers.rotary import QueryGrowth, Rope
 
-__all__ = ["Attention", "PagedCache", "paged_cache"]  # SHIM
-
 
 class Attention:
     def __init__(

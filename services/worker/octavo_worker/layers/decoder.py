@@ -122,6 +122,3 @@ class Model:
         for block in self.blocks:
             stream = block(stream, batch)
         return stream.normed(self.norm) if self.norm else stream.residual
-
-
-Decoder = Model  # SHIM

@@ -14,10 +14,8 @@ class Norm:
     kernels: Kernels
     weights: NormWeights
 
-    def __call__(self, residual: Tensor, update: Tensor | Update | None = None, update_scale: float = 1.0) -> Tensor:
+    def __call__(self, residual: Tensor, update: Tensor | Update | None = None) -> Tensor:
         """Adds the update to `residual` in place, and returns the sum normalized."""
-        if update_scale != 1:  # SHIM: the parameter and this branch
-            update = Update.of(update)._replace(scale=update_scale)
         (normed,) = self.kernels.add_and_norm(residual, Update.of(update), [self.weights])
         return normed
 

@@ -41,7 +41,7 @@ class Embedding:
         """The start of the residual stream, with the images' embeddings in place of their tokens'."""
         x = self.look_up(batch)
         if batch.images:
-            self.kernels.scatter(batch.images.planes[0], slots=batch.images.slots, out=x)
+            self.kernels.scatter(batch.images.features[0], slots=batch.images.slots, out=x)
         return Stream(x)
 
     def look_up(self, batch: Batch) -> Tensor:

@@ -105,18 +105,6 @@ class ModelConfig(BaseModel):
         return ParameterCounts(attention * layers // counted, feed_forward * layers // counted, tables, layers)
 
     @property
-    def attention_parameters(self) -> int:  # SHIM
-        return self.parameters.attention
-
-    @property
-    def feed_forward_parameters(self) -> int:  # SHIM
-        return self.parameters.feed_forward
-
-    @property
-    def layer_parameters(self) -> int:  # SHIM
-        return self.parameters.attention + self.parameters.feed_forward
-
-    @property
     def tensor_parallel_sizes(self) -> list[int]:
         divided, kv_heads = self.head_counts
         sizes = [size for size in range(1, self.heads.query + 1) if all(count % size == 0 for count in divided)]

@@ -122,7 +122,7 @@ class _WithDeepStack:
 
     def __call__(self, stream: Stream, batch: Batch) -> Stream:
         stream = self.block(stream, batch)
-        if batch.images and self.feature < len(batch.images.planes):
-            terms = (*stream.take_pending().terms, Term(batch.images.planes[self.feature]))
+        if batch.images and self.feature < len(batch.images.features):
+            terms = (*stream.take_pending().terms, Term(batch.images.features[self.feature]))
             stream.add(Update(terms))
         return stream

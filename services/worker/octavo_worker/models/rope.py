@@ -2,8 +2,6 @@
 
 from typing import Any, NamedTuple
 
-from octavo_worker.layers.rotary import PlainRope as PlainRope  # SHIM
-
 
 class RopeDefaults(NamedTuple):
     """What a family's rope is where its config.json is silent."""

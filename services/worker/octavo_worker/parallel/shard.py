@@ -1,5 +1,4 @@
 from dataclasses import dataclass
-from typing import Any  # SHIM
 
 
 @dataclass(frozen=True)
@@ -20,11 +19,3 @@ class Shard:
         if self.size > 1:
             width += -width % 16  # tensor cores want aligned rows
         return slice(self.rank * width, (self.rank + 1) * width)
-
-
-def legal_sizes(config: Any) -> Any:  # SHIM
-    return config.tensor_parallel_sizes
-
-
-def check_divisible(config: Any, size: int, expert_parallel: bool) -> None:  # SHIM
-    config.check_divisible(size, expert_parallel)

@@ -18,15 +18,15 @@ import torch
 from octavo_proto.steps import NewRequest
 from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
-from octavo_worker.checkpoint.completeness import check_all_read, check_has_head
 from octavo_worker.checkpoint.loader import Checkpoint, RandomWeights
 from octavo_worker.checkpoint.matrices import MatrixLoader
 from octavo_worker.checkpoint.quantization.formats import choose_quantization
 from octavo_worker.kernels.interface import PAGE, Results
 from octavo_worker.kernels.transfers import upload
-from octavo_worker.layers.catalog import LayerCatalog
+from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.layers.decoder import Model
 from octavo_worker.models.base import ModelConfig
+from octavo_worker.models.completeness import check_all_read, check_has_head
 from octavo_worker.models.registry import read_config
 from octavo_worker.parallel import collectives
 from octavo_worker.parallel.shard import Shard
@@ -99,16 +99,16 @@ def load_draft_model(settings: WorkerSettings, speculation: SpeculativeConfig, t
     quantization = choose_quantization(speculation.quantization, config.quantization_config, is_dummy)
     matrices = MatrixLoader(weights, kernels, dtype=target.dtype, quantization=quantization)
     max_length = min(target.max_length, config.context_length)
-    builder = LayerCatalog(
-        config,
+    builder = LayerBuilder(
         weights,
         matrices,
         kernels,
         Shard(),
+        hidden_size=config.hidden_size,
         expert_parallel=False,
         fp8_cache=False,
         max_length=max_length,
-        vocab_size=target.builder.config.vocab_size,  # to which its tables are cut or padded
+        vocab_size=target.config.vocab_size,  # to which its tables are cut or padded
     )
     model = config.build(builder)
     if checkpoint:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from octavo_proto.steps import NewRequest
-from octavo_worker.layers.catalog import LayerCatalog
+from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.layers.decoder import Cache, Model
+from octavo_worker.models.base import ModelConfig
 from octavo_worker.readouts.sampler import Sampler
 from octavo_worker.settings import SpeculativeConfig
 from octavo_worker.speculation.verifier import Verifier
@@ -20,8 +21,9 @@ class Target(NamedTuple):
     """The model that is served, while its checkpoint is still open."""
 
     name: str
+    config: ModelConfig
     model: Model
-    builder: LayerCatalog
+    builder: LayerBuilder
     dtype: torch.dtype
     max_length: int
     weight_bytes: int  # on this rank

@@ -15,7 +15,6 @@ from octavo_proto.steps import NewRequest
 from octavo_runtime.errors import StartupError
 from octavo_worker.kernels.interface import Results
 from octavo_worker.kernels.transfers import upload
-from octavo_worker.layers.decoder import Decoder
 from octavo_worker.layers.mtp import MtpLayer
 from octavo_worker.models.llama import Llama
 from octavo_worker.speculation.interface import DraftContext, LoadedSpeculator, Opening, Target
@@ -23,14 +22,14 @@ from octavo_worker.speculation.on_device import DeviceDrafter, DeviceSpeculator
 
 
 def load_mtp_head(target: Target) -> LoadedSpeculator:
-    config = target.builder.config
-    if not (isinstance(config, Llama) and isinstance(target.model, Decoder) and (names := config.mtp_names)):
+    config = target.config
+    if not (isinstance(config, Llama) and (names := config.mtp_names)):
         raise StartupError(f"--speculative-config: the method mtp is not implemented for {config.architecture}")
     if not target.builder.weights.has_layer(names.projection):
         raise StartupError(f"--speculative-config: {target.name} has no MTP head, since it lacks {names.projection}")
     layer = config.build_mtp(target.builder, target.model, names)
     table = config.vocab_size * config.hidden_size
-    head_share = table / (table + config.attention_parameters + config.feed_forward_parameters)
+    head_share = table / (table + config.parameters.attention + config.parameters.feed_forward)
     relative_size = head_share + (1 - head_share) / config.num_hidden_layers
     return LoadedSpeculator(partial(MtpSpeculator, layer, relative_size), caches=layer.decoder.caches)
 

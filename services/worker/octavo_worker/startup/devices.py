@@ -104,9 +104,6 @@ class Cpu:
     def numerics(self, dtype: torch.dtype, has_integer_codes: bool) -> Numerics:
         return Numerics(dtype, bfloat16_products=self._multiplies_in_bfloat16(dtype), integer_sums=has_integer_codes)
 
-    def arithmetic(self, dtype: torch.dtype, has_integer_codes: bool) -> str:  # SHIM
-        return str(self.numerics(dtype, has_integer_codes)).removeprefix(Numerics(dtype).dtype_name)
-
     def _multiplies_in_bfloat16(self, dtype: torch.dtype) -> bool:
         from octavo_worker.kernels.cpu.simd import HAS_BFLOAT16_PRODUCTS
 

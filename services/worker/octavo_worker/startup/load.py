@@ -10,18 +10,17 @@ import torch
 from octavo_proto import PROTOCOL_VERSION
 from octavo_proto.steps import Capacity, WorkerInfo
 from octavo_runtime.errors import StartupError, first_line
-from octavo_runtime.fingerprint import config_hash
 from octavo_runtime.image_processor import reason_for_no_images
 from octavo_runtime.model_files import ModelFiles
 from octavo_worker.adapters.bank import AdapterBank
 from octavo_worker.checkpoint.checksum import Checksum
-from octavo_worker.checkpoint.completeness import check_all_read, check_has_head
 from octavo_worker.checkpoint.loader import DTYPES, Checkpoint, RandomWeights
 from octavo_worker.checkpoint.matrices import MatrixLoader
 from octavo_worker.checkpoint.quantization.formats import choose_quantization
 from octavo_worker.kernels.interface import PAGE
-from octavo_worker.layers.catalog import LayerCatalog
+from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.models.base import ModelConfig
+from octavo_worker.models.completeness import check_all_read, check_has_head
 from octavo_worker.offload import tiers
 from octavo_worker.parallel import collectives, rdma
 from octavo_worker.parallel.group import Group
@@ -147,12 +146,12 @@ class _Startup:
         bank = None
         if settings.enable_lora:
             bank = AdapterBank(kernels, matrices, num_slots=settings.max_loras, max_rank=settings.max_lora_rank)
-        builder = LayerCatalog(
-            config,
+        builder = LayerBuilder(
             weights,
             matrices,
             kernels,
             self.group.shard,
+            hidden_size=config.hidden_size,
             expert_parallel=settings.enable_expert_parallel,
             fp8_cache=settings.kv_cache_dtype == "fp8",
             max_length=self.max_length,
@@ -160,7 +159,7 @@ class _Startup:
             adapters=bank,
         )
         self.model = config.build(builder)
-        target = Target(self.files.name, self.model, builder, self.dtype, self.max_length, weight_bytes=matrices.bytes)
+        target = Target(self.files.name, config, self.model, builder, self.dtype, self.max_length, matrices.bytes)
         self.speculator = load_speculator(settings, target)
         self.parts: list[MakePart] = []
         if vision:
@@ -244,7 +243,7 @@ class _Startup:
             dtype=str(self.numerics),
             vocab_size=self.config.vocab_size,
             capacity=runner.context.capacity,
-            config_hash=config_hash(self.files),
+            config_hash=self.files.config_hash(),
             weights_hash="dummy" if self.is_dummy else self._agreed_weights_hash(),
             quantization=self.quantization.name,
         )

@@ -13,7 +13,7 @@ from octavo_runtime.errors import StartupError
 from octavo_runtime.resources import available_memory
 from octavo_worker.checkpoint.quantization.formats import Quantization, choose_quantization
 from octavo_worker.models.base import ModelConfig
-from octavo_worker.parallel.shard import Shard, legal_sizes
+from octavo_worker.parallel.shard import Shard
 from octavo_worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -119,7 +119,7 @@ def check_fit(
     """Refuse weights that do not fit, before they are downloaded, and say what would make them fit."""
 
     def size(form: Quantization, ranks: int) -> int:
-        return form.weight_bytes(config, itemsize) // ranks
+        return form.weight_bytes(config.parameters, itemsize) // ranks
 
     needed = size(quantization, ranks)
     if needed <= usable:
@@ -130,7 +130,7 @@ def check_fit(
         for name in _ROUNDINGS:
             options[f"--quantization {name}"] = size(choose_quantization(name, scheme=None, dummy=False), ranks)
     if on_gpu:  # a CPU's ranks share its memory
-        fitting_ranks = (more for more in legal_sizes(config) if size(quantization, more) <= usable)
+        fitting_ranks = (more for more in config.tensor_parallel_sizes if size(quantization, more) <= usable)
         if more := next(fitting_ranks, None):
             options[f"--tensor-parallel-size {more}"] = size(quantization, more)
     fitting = [f"{flag} ({_gib(size)})" for flag, size in options.items() if size <= usable]

@@ -4,7 +4,6 @@ import logging
 import os
 from collections import OrderedDict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -49,8 +48,9 @@ def load_adapters(settings: WorkerSettings, bank: AdapterBank, open_base: OpenBa
 
 
 def adapter_loader(read: _Read) -> Loader:
-    start = partial(ThreadPoolExecutor(1, "adapters").submit, _read_on_all_ranks, read, Agreement(thread="adapters"))
-    return Loader(start, may_cancel=False)  # another rank may have begun a load, and would wait for this one
+    read_everywhere = partial(_read_on_all_ranks, read, Agreement(thread="adapters"))
+    # Another rank may have begun a load, and would wait for this one.
+    return Loader.on_thread("adapters", read_everywhere, may_cancel=False)
 
 
 def _read_on_all_ranks(read: _Read, agreement: Agreement, source: AdapterSource) -> Arranged:

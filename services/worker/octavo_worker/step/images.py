@@ -6,7 +6,6 @@ An image takes up fewer positions than tokens, so all text after it is shifted.
 
 import dataclasses
 import logging
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
@@ -83,7 +82,7 @@ class ImageInputs(StepPart):
     def __init__(
         self, vision: Vision, tower: Tower | None, grid: _Grid | None, cache_bytes: int, context: StepContext
     ) -> None:
-        context.resources.loaders[ImageSource] = Loader(partial(ThreadPoolExecutor(1, "images").submit, self._encode))
+        context.resources.loaders[ImageSource] = Loader.on_thread("images", self._encode)
         self._vision = vision
         self._tower = tower
         self._grid = grid
@@ -93,7 +92,7 @@ class ImageInputs(StepPart):
         max_tokens = context.inputs.max_tokens
         self._staged = np.repeat(_NO_IMAGES, max_tokens, axis=1)
         self._buffer = torch.tensor(self._staged, device=context.kernels.device)
-        self._features = context.new_hidden(vision.num_planes * max_tokens).unflatten(0, (-1, max_tokens))
+        self._features = context.new_hidden(vision.num_features * max_tokens).unflatten(0, (-1, max_tokens))
         # What the last step left behind
         self._had_images = False
         self._written = slice(0)

@@ -15,8 +15,7 @@ import torch
 from octavo_proto.steps import CacheSpec
 from octavo_worker.kernels.interface import SPAN, Kernels, KVCache
 from octavo_worker.kernels.recurrence import LINE, StateCache
-from octavo_worker.layers.attention import PagedCache
-from octavo_worker.layers.decoder import Cache, RecurrentState
+from octavo_worker.layers.decoder import Cache, PagedCache, RecurrentState
 
 _USUAL_MOST_GROUPS = 16  # each costs a block table
 

@@ -1,8 +1,8 @@
 """What requests name by id: grammars, images and adapters. They load on other threads, so no step waits for one."""
 
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any, NamedTuple
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple, Self
 
 from octavo_proto.steps import Load, Loaded, Resource
 from octavo_runtime.errors import first_line
@@ -17,6 +17,11 @@ class Loader(NamedTuple):
 
     start: Callable[[Any], Future[Any]]
     may_cancel: bool = True
+
+    @classmethod
+    def on_thread(cls, name: str, load: Callable[[Any], Any], may_cancel: bool = True) -> Self:
+        thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix=name)
+        return cls(start=lambda resource: thread.submit(load, resource), may_cancel=may_cancel)
 
 
 class _Entry(NamedTuple):

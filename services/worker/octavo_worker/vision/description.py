@@ -50,8 +50,6 @@ class Vision:
         """The vectors for each of an image's tokens: its embedding, and then its DeepStack features."""
         return 1 + len(getattr(self.config.vision_config, "deepstack_visual_indexes", None) or ())
 
-    num_planes = num_features  # SHIM
-
     @property
     def longest_run(self) -> int:
         """The most tokens that must be in one step, since they see each other."""

@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from octavo_api.generation.outputs import Logprob
 from octavo_api.http.routes import ReplySchema
+from octavo_api.requests.outputs import Logprob
 
 PromptLogprobs = list[dict[str, Logprob] | None]
 

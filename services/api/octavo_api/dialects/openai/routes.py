@@ -36,7 +36,7 @@ async def tokenize(body: TokenizeBody, call: Call) -> Reply:
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequestError("prompt", "give either prompt or messages")
     if body.prompt is None:
-        fields = dict(body) | {"add_special_tokens": bool(body.add_special_tokens)}
+        fields: Json = dict(body) | {"add_special_tokens": bool(body.add_special_tokens)}
         tokens = await tokenize_chat(call, Conversation.model_construct(**fields))  # the body has validated them
     else:
         with call.admission():

@@ -8,12 +8,12 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from itertools import chain
 
 from octavo_api.dialects.openai.reader import ChatBody, CompletionBody, GenerationBody
-from octavo_api.generation.outputs import CompletionOutput, Logprob, RequestOutput
 from octavo_api.generation.run import LONG_TOKENS, Delta, Run, Usage
 from octavo_api.http.errors import describe
 from octavo_api.http.routes import Json, Writer, random_code
 from octavo_api.http.streaming import KEEP_ALIVE, event, long_event
 from octavo_api.loop_budget import yield_if_busy
+from octavo_api.requests.outputs import CompletionOutput, Logprob, RequestOutput
 from octavo_api.text.parsers.message import Begin, Text
 from octavo_api.text.tools import NamedTool
 from octavo_api.threads import off_loop
@@ -128,7 +128,7 @@ class ChoicesWriter(Writer):
 
     def _choice(self, delta: Delta) -> Json:
         output = delta.output
-        choice = {"index": delta.index, "finish_reason": delta.finish_reason, "stop_reason": output.stop_reason}
+        choice: Json = {"index": delta.index, "finish_reason": delta.finish_reason, "stop_reason": output.stop_reason}
         choice |= self.content(delta)
         if self._body.return_token_ids:
             choice["token_ids"] = output.token_ids
@@ -240,7 +240,7 @@ class ChatWriter(ChoicesWriter):
         super().__init__(run, body, kind="chat.completion.chunk" if body.stream else "chat.completion")
         self._top_logprobs = body.top_logprobs
         self._is_call_named = isinstance(body.tool_choice, NamedTool)
-        self._call_id_prefix = "" if run.call.llm.processor.chat_template.habits.takes_short_ids else "call_"
+        self._call_id_prefix = "" if run.call.llm.processor.chat_template.capabilities.takes_short_ids else "call_"
         self._num_calls = Counter[int]()  # that have begun, by choice
 
     def opening_choices(self, index: int) -> list[Json]:

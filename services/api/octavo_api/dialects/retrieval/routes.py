@@ -8,10 +8,10 @@ from contextlib import asynccontextmanager
 from octavo_api.dialects.retrieval import schemas
 from octavo_api.generation.call import Call
 from octavo_api.generation.pooling import PoolingCall, check_pools
-from octavo_api.generation.prepared import Limits
 from octavo_api.generation.run import Run
 from octavo_api.generation.sizes import HeldBytes
 from octavo_api.http.routes import Json, Reply, Route
+from octavo_api.requests.prepared import Limits
 
 
 async def embeddings(body: schemas.EmbeddingBody, call: Call) -> Reply:

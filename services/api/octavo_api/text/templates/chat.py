@@ -89,9 +89,6 @@ class ChatTemplate:
         thinking = after(chat.text, chat.prefill, marks) if marks else None
         return OutputSyntax(tool_format=self.tool_format, thinking=thinking, added_tokens=self._added_tokens)
 
-    speaker = output_syntax  # SHIM
-    habits = property(lambda self: self.capabilities)  # SHIM
-
     def render(
         self,
         messages: Sequence[Message],

@@ -64,8 +64,6 @@ class Tokenizer:
     def input_template(self, num_texts: int) -> InputTemplate:
         return InputTemplate(self._core.encode(*["a"] * num_texts))
 
-    frame = input_template  # SHIM
-
     def decode(self, tokens: Sequence[int]) -> str:
         if len(tokens) > MAX_DECODED_TOKENS:
             raise InvalidRequestError("tokens", f"there are {len(tokens)}, and the most is {MAX_DECODED_TOKENS}")

@@ -55,9 +55,8 @@ class Quantization:
         """None if that layer is stored dense."""
         return _READERS[self.name](self.scheme, tensors, name, outputs, inputs) if self.scheme else None
 
-    def weight_bytes(self, counts: Any, itemsize: int) -> int:  # SHIM: the type is ParameterCounts
+    def weight_bytes(self, counts: ParameterCounts, itemsize: int) -> int:
         """Roughly."""
-        counts = getattr(counts, "parameters", counts)  # SHIM
 
         def bits(rounding: Code | None) -> float:
             return 8 * itemsize if rounding is None else bits_per_weight(rounding)

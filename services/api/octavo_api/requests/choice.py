@@ -1,14 +1,13 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from octavo_api.generation.logprobs import PackedLogprobs, PackingParams, entry_of
-from octavo_api.generation.outputs import CompletionOutput
-from octavo_api.generation.prepared import PreparedRequest
-from octavo_api.generation.sampling_params import RequestOutputKind
-from octavo_api.text.detokenizer import Detokenizer
+from octavo_api.requests.logprobs import PackedLogprobs, PackingParams, entry_of
+from octavo_api.requests.outputs import CompletionOutput
+from octavo_api.requests.prepared import PreparedRequest
+from octavo_api.requests.sampling_params import RequestOutputKind
 from octavo_api.text.parsers.reasoning import AnswerFinder
-from octavo_api.text.stop_strings import StopStrings
-from octavo_api.text.tokenizer import Tokenizer
+from octavo_api.text.tokenization.detokenizer import Detokenizer, StopStrings
+from octavo_api.text.tokenization.tokenizer import Tokenizer
 from octavo_proto import engine_pb2 as pb
 
 

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from octavo_api.generation.sampling_params import SamplingParams
+from octavo_api.requests.sampling_params import SamplingParams
 from octavo_api.text.parsers.reasoning import Reasoning
 from octavo_proto import engine_pb2 as pb
 

@@ -4,8 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from octavo_api.generation.foreign_fields import screened
-from octavo_api.text.structured_output.params import Alternatives as Alternatives  # SHIM
+from octavo_api.requests.foreign_fields import screened
 from octavo_api.text.structured_output.params import StructuredOutputsParams as StructuredOutputsParams
 from octavo_proto import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
 from octavo_proto.sampling import PARAMETERS

@@ -8,7 +8,7 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 from octavo_api.fleet.job import Job
-from octavo_api.generation.choice import Choice
+from octavo_api.requests.choice import Choice
 from octavo_runtime.metrics import CHOICE_COUNTS, FIRST_TOKEN_SECONDS, REQUEST_SECONDS, TOKEN_COUNTS, TOKEN_SECONDS
 
 

@@ -4,9 +4,9 @@ from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from octavo_api.generation.outputs import Logprob
-from octavo_api.generation.sampling_params import SamplingParams
-from octavo_api.text.tokenizer import Tokenizer
+from octavo_api.requests.outputs import Logprob
+from octavo_api.requests.sampling_params import SamplingParams
+from octavo_api.text.tokenization.tokenizer import Tokenizer
 from octavo_proto import engine_pb2 as pb
 
 

@@ -1,3 +1,0 @@
-# SHIM
-# ruff: noqa
-from octavo_runtime.text_files import *

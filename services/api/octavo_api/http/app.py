@@ -1,3 +1,0 @@
-from octavo_api.app import create_app  # SHIM
-
-__all__ = ["create_app"]

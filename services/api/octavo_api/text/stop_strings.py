@@ -1,3 +1,0 @@
-# SHIM
-# ruff: noqa
-from octavo_api.text.tokenization.detokenizer import *

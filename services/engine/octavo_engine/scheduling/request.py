@@ -1,1 +1,0 @@
-from octavo_engine.request import Request  # noqa: F401  # SHIM
