@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 
@@ -5,18 +6,30 @@ import hypothesis
 import pytest
 
 from tests.scaler.api_server import ApiServer
+from tests.support import fork_server
 from tests.support.servers import GPT2, SMOL, Server
-from tests.support.tiny_models import save_model
 
+# Libraries read these on import, so this file imports neither torch nor numpy.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # a thread that spins takes its core from the other tests
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or hundreds of processes would each compile the source
 if not os.environ.get("OCTAVO_TEST_CUDA"):
-    os.environ["TRITON_INTERPRET"] = "1"  # before any test's module imports Triton, as PEFT does
+    os.environ["TRITON_INTERPRET"] = "1"
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    stack = contextlib.ExitStack()
+    config.add_cleanup(stack.close)
+    stack.enter_context(fork_server.running())
+
+
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
+    from tests.support.tiny_models import save_model
+
     return save_model(tmp_path_factory.mktemp("tiny llama"))
 
 

@@ -8,6 +8,8 @@ import time
 
 import psutil
 
+from tests.support.fork_server import descendants
+
 OCTAVO = [sys.executable, "-m", "octavo"]
 
 
@@ -52,8 +54,7 @@ class Service:
             return log.read()
 
     def children(self, role=None):
-        family = psutil.Process(self.process.pid).children(recursive=True)
-        return [child for child in family if role is None or role in _command(child)]
+        return [child for child in descendants(self.process.pid) if role is None or role in _command(child)]
 
     def stop(self):
         self.process.terminate()
