@@ -3,7 +3,7 @@
 numpy has neither bfloat16 nor FP8. The interpreter holds their bits as integers, on which it would also calculate.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -66,6 +66,12 @@ def correct() -> None:
     for name, operation in _ARITHMETIC.items():
         setattr(builder_class, name, _elementwise(operation))
 
+    _spare_work(interpreter)
+    _share_types(interpreter)
+    _match_operands_once(interpreter.interpreter_semantic)
+
+
+def _spare_work(interpreter: Any) -> None:
     patch_language = interpreter._patch_lang
     patched_modules = set()
 
@@ -76,7 +82,84 @@ def correct() -> None:
             patch_language(function)
         return interpreter._LangPatchScope()
 
+    def patch_builtin(owner: Any, name: str, builtin: Any, *_: Any) -> None:
+        """With one wrapper, where the interpreter would have two."""
+        function = getattr(builtin, "__wrapped__", builtin)
+        semantic = interpreter.interpreter_semantic
+        setattr(owner, name, lambda *given, _semantic=None, **named: function(*given, _semantic=semantic, **named))
+
     interpreter._patch_lang = patch_once
+    interpreter._patch_attr = patch_builtin
     # It would work out whether each sum of integers overflows, and then, outside of debugging, not look.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)
+
+
+def _cached(function: Callable[..., Any], key: Callable[..., Hashable]) -> Callable[..., Any]:
+    """`functools.cache`, for arguments that are slow to hash or have no hash."""
+    results: dict[Hashable, Any] = {}
+
+    def call(*arguments: Any, **named: Any) -> Any:
+        found = key(*arguments, **named)
+        if found not in results:
+            results[found] = function(*arguments, **named)
+        return results[found]
+
+    return call
+
+
+def _fields_of_new(cls: type) -> Callable[..., dict[str, Any]]:
+    initialize = vars(cls)["__init__"]
+
+    def fields(*arguments: Any) -> dict[str, Any]:
+        instance: Any = object.__new__(cls)
+        initialize(instance, *arguments)
+        return dict(vars(instance))
+
+    return fields
+
+
+def _share_types(interpreter: Any) -> None:
+    """Each operation would build its result's type and shape anew. A type's name says all that there is to it."""
+    block_fields = _cached(
+        _fields_of_new(tl.block_type),
+        key=lambda element, shape: (element.name, *[getattr(size, "value", size) for size in shape]),
+    )
+    tensor_fields = _cached(_fields_of_new(tl.tensor), key=lambda handle, dtype: dtype.name)
+    tl.block_type.__init__ = lambda self, element, shape: vars(self).update(block_fields(element, shape))
+    tl.tensor.__init__ = lambda self, handle, dtype: vars(self).update(tensor_fields(None, dtype), handle=handle)
+    interpreter._get_np_dtype = _cached(interpreter._get_np_dtype, key=lambda dtype: dtype.name)
+
+
+def _match_operands_once(semantic: Any) -> None:
+    """Triton still promotes and checks each pair of types, but only the first time that it meets them."""
+    match = semantic.binary_op_type_checking_impl
+    broadcast = semantic.broadcast_impl_value
+    constant = _cached(semantic.scalar_constant, key=lambda value, dtype: (value, dtype.name))
+
+    def kind(operand: Any) -> Hashable:
+        return operand.type.name if isinstance(operand, tl.tensor) else (type(operand), operand)
+
+    matched_types = _cached(
+        lambda *given, **named: [operand.type for operand in match(*given, **named)],
+        key=lambda left, right, *flags, **named: (kind(left), kind(right), flags, *named.items()),
+    )
+
+    def converted(operand: Any, dtype: tl.dtype) -> tl.tensor:
+        """Its numbers keep their shape, since numpy broadcasts them in the operation."""
+        if not isinstance(operand, tl.tensor):
+            operand = constant(operand, dtype.scalar)
+        elif operand.dtype.name != dtype.scalar.name:
+            operand = semantic.cast(operand, dtype.scalar)
+        return operand if operand.type.name == dtype.name else tl.tensor(operand.handle, dtype)
+
+    def match_again(left: Any, right: Any, *flags: bool, **named: bool) -> tuple[tl.tensor, tl.tensor]:
+        left_type, right_type = matched_types(left, right, *flags, **named)
+        return converted(left, left_type), converted(right, right_type)
+
+    have_one_shape = _cached(
+        lambda left, right: bool(left.shape == right.shape), key=lambda left, right: (left.type.name, right.type.name)
+    )
+    semantic.scalar_constant = constant
+    semantic.binary_op_type_checking_impl = match_again
+    semantic.broadcast_impl_value = lambda *pair: pair if have_one_shape(*pair) else broadcast(*pair)
