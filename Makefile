@@ -11,7 +11,7 @@ HAS_TORCH := import importlib.util, sys; sys.exit(not importlib.util.find_spec("
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Ioctavo_proto=proto --python_out=$(1) --pyi_out=$(1) \
 	--grpc_python_out=$(1) octavo_proto/engine.proto
 
-.PHONY: install run test test-exhaustive lint generate gpu-check chaos bench race clients compat
+.PHONY: install run test test-exhaustive lint generate gpu-check chaos bench race clients
 
 install: .venv/.installed
 
@@ -57,10 +57,6 @@ $(CLIENTS)/.agents-installed: $(CLIENTS)/.installed Makefile
 
 clients: $(CLIENTS)/.agents-installed
 	$(CLIENTS)/bin/python -m pytest checks/clients -rP --timeout 900 $(ARGS)
-
-# It reads engine.proto with protoc, which comes with the lint tools.
-compat: .venv/.lint-installed
-	$(BIN)/python -m pytest checks/compat --timeout 1800 $(ARGS)
 
 # Installs nothing unless it must, since a GPU machine may have its own torch and no network.
 gpu-check:

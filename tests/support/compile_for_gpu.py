@@ -61,7 +61,8 @@ def stand_in_comparison(run, expected):
 
 
 def facts(compiled):
-    code = sass.disassemble(compiled.asm["cubin"])
+    # Only products are looked for in the machine code.
+    code = sass.disassemble(compiled) if "mma" in compiled.asm["ptx"] else sass.Code("")
     # Attention has a second, longer loop for the few keys that need a mask. ptxas unrolls a short product whole.
     loop = min(code.product_loops(), key=len, default=[])
     # Buffers for the loads that a loop fetches ahead, leaving out those for page numbers and scales.

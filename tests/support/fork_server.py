@@ -34,7 +34,8 @@ _ROOT = Path(__file__).parents[2]
 _FOLDER_VARIABLE = "OCTAVO_TEST_FORK_SERVERS"  # holds their sockets, their variables, and a record of each fork
 # The starts of the variables that may differ, since nothing reads them while the fork servers import.
 _READ_LATER = ("OCTAVO_", "_OCTAVO_", "VLLM_", "PYTEST_", "GLOO_", "NCCL_", "TOKENIZERS_", "TORCHINDUCTOR_")
-_READ_LATER += ("GRPC_VERBOSITY", "TRANSFORMERS_VERBOSITY")  # which the services set, and pass on to their children
+# A service sets these for itself, and so for its children.
+_READ_LATER += ("GRPC_VERBOSITY", "TRANSFORMERS_VERBOSITY", "NUMBA_NUM_THREADS", "TORCH_BLAS_PREFER_CUBLASLT")
 _MESSAGE_BYTES = 1 << 18
 _RealPopen = subprocess.Popen
 

@@ -3,9 +3,11 @@
 import re
 import subprocess
 import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
 from triton import knobs
+from triton.runtime.cache import get_cache_manager
 
 _LABEL = re.compile(r"(\.L_x_\d+):")
 _INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(@!?U?P\w+\s+)?([\w.]+)\s*(.*?)\s*;")
@@ -109,8 +111,12 @@ def _dump(tool, flag, cubin):
         return subprocess.run([tool.path, flag, file.name], check=True, capture_output=True, text=True).stdout
 
 
-def disassemble(cubin):
-    return Code(_dump(knobs.nvidia.nvdisasm, "--print-code", cubin))
+def disassemble(compiled):
+    """The listing is kept in Triton's cache beside the kernel, since nvdisasm takes half a second for the smallest."""
+    cache = get_cache_manager(compiled.hash)
+    if not (path := cache.get_file("listing")):
+        path = cache.put(_dump(knobs.nvidia.nvdisasm, "--print-code", compiled.asm["cubin"]), "listing", binary=False)
+    return Code(Path(path).read_text())
 
 
 def resources(cubin):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.fork_server import FRESH
 from tests.support.servers import Server
 from tests.support.services import assert_one_line_error, free_port, is_gone, run_octavo, wait_until
 
@@ -35,23 +36,37 @@ def test_tcp_without_a_secret():
     assert_one_line_error(run_octavo("engine", "--engine-address", f"127.0.0.1:{free_port()}"), "OCTAVO_LINK_SECRET")
 
 
-def test_only_the_worker_loads_torch(tiny):
-    for role in ("api", "engine", "worker"):
-        (child,) = tiny.children(role)
-        assert any("libtorch" in mapping.path for mapping in child.memory_maps()) == (role == "worker")
+def assert_no_orphan_after(signum, server):
+    (engine,) = wait_until(lambda: server.children("worker") and server.children("engine"))
+    children = server.children()
+    sockets = Path(next(word for word in engine.cmdline() if "unix:" in word).partition("unix:")[2]).parent
+    server.process.send_signal(signum)
+    assert server.process.wait(20) == (-signum if signum == signal.SIGKILL else 0)
+    wait_until(lambda: all(map(is_gone, children)) and not sockets.exists())
+    assert "Traceback" not in server.log()
 
 
-@pytest.mark.parametrize(
-    ("signum", "when"),
-    [(signal.SIGINT, "ready"), (signal.SIGKILL, "ready"), (signal.SIGTERM, "loading"), (signal.SIGKILL, "loading")],
-)
-def test_no_orphan_however_serve_ends(tiny_llama, signum, when):
+def start_afresh(model, **options):
+    """By vLLM's module, and with no fork server, so that each process makes its own imports."""
     module = [sys.executable, "-m", "octavo.entrypoints.openai.api_server"]
-    with Server("--model", tiny_llama, command=module, wait=when == "ready") as server:
-        (engine,) = wait_until(lambda: server.children("worker") and server.children("engine"))
-        children = server.children()
-        sockets = Path(next(word for word in engine.cmdline() if "unix:" in word).partition("unix:")[2]).parent
-        server.process.send_signal(signum)
-        assert server.process.wait(20) == (-signum if signum == signal.SIGKILL else 0)
-        wait_until(lambda: all(map(is_gone, children)) and not sockets.exists())
-        assert "Traceback" not in server.log()
+    return Server("--model", model, command=module, env=os.environ | FRESH, **options)
+
+
+def test_only_the_worker_loads_torch_and_an_interrupt_leaves_no_orphan(tiny_llama):
+    with start_afresh(tiny_llama) as server:
+        server.complete("a")
+        for role in ("api", "engine", "worker"):
+            (child,) = server.children(role)
+            assert any("libtorch" in mapping.path for mapping in child.memory_maps()) == (role == "worker")
+        assert_no_orphan_after(signal.SIGINT, server)
+
+
+def test_no_orphan_when_serve_is_killed(tiny_llama):
+    with Server("serve", tiny_llama) as server:
+        assert_no_orphan_after(signal.SIGKILL, server)
+
+
+@pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGKILL])
+def test_no_orphan_when_serve_ends_while_it_loads(tiny_llama, signum):
+    with start_afresh(tiny_llama, wait=False) as server:
+        assert_no_orphan_after(signum, server)

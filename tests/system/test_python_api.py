@@ -1,4 +1,5 @@
 import asyncio
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ from octavo import (
 )
 from octavo._local import submit
 from octavo._packed import PackedRequest
+from tests.support.fork_server import descendants
 from tests.support.services import is_gone, wait_until
 
 SEEDED = SamplingParams(seed=1, ignore_eos=True)
@@ -181,15 +183,15 @@ def test_a_dead_engine_is_restarted_under_a_call(llm):
     params = SamplingParams(seed=1, max_tokens=50, ignore_eos=True)
     expected = llm.generate("a", params)[0].outputs
     (address,) = llm._llm.fleet.replicas
-    (engine,) = [child for child in psutil.Process().children() if f"--engine-address={address}" in child.cmdline()]
+    (engine,) = [child for child in descendants(os.getpid()) if f"--engine-address={address}" in child.cmdline()]
     engine.kill()
     assert llm.generate("a", params)[0].outputs == expected
 
 
 def test_shutdown_ends_the_processes(tiny_llama):
-    before = set(psutil.Process().children())
+    before = set(descendants(os.getpid()))
     llm = LLM(tiny_llama)
-    children, generate = set(psutil.Process().children()) - before, llm.generate
+    children, generate = set(descendants(os.getpid())) - before, llm.generate
     assert len(children) == 2
     llm.shutdown()
     with pytest.raises(EngineUnavailableError):

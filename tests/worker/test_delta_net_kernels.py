@@ -51,7 +51,7 @@ class Piece:
     source: int = 0
     target: int = 0
     repeats: bool = False
-    guesses: int = 0  # the last tokens, which the state does not take
+    draft_tokens: int = 0  # the last ones, which the state does not take
     snapshots: dict[int, int] = field(default_factory=dict)  # rows, by position
 
 
@@ -89,8 +89,8 @@ class Layer:
         stops = []
         positions = []
         for piece in pieces:
-            own = sorted([*piece.snapshots.items(), (piece.end - piece.guesses, piece.target)])
-            if piece.guesses:
+            own = sorted([*piece.snapshots.items(), (piece.end - piece.draft_tokens, piece.target)])
+            if piece.draft_tokens:
                 own.append((piece.end, -1))
             source = piece.source if piece.start or piece.repeats else -1
             runs.append(Run(len(positions), source, piece.repeats, len(stops), len(stops) + len(own)))
@@ -228,10 +228,10 @@ def test_dropped_draft_tokens_leave_no_trace(layer):
     request = layer.request(20)
     whole = layer.run(request)
     start = 0
-    for sure in (14, 16, 17):  # each with one right guess and two wrong ones
+    for sure in (14, 16, 17):  # each with one right draft token and two wrong ones
         wrong = layer.request(2)
-        guessed = tuple(torch.cat([part[: sure + 1], tail]) for part, tail in zip(request, wrong, strict=True))
-        (outputs,) = layer.step(Piece(guessed, start, sure + 3, guesses=3))
+        drafted = tuple(torch.cat([part[: sure + 1], tail]) for part, tail in zip(request, wrong, strict=True))
+        (outputs,) = layer.step(Piece(drafted, start, sure + 3, draft_tokens=3))
         assert torch.equal(outputs[:-2], whole[start : sure + 1]), sure
         start = sure
     assert torch.equal(layer.step(Piece(request, 17, 20))[0], whole[17:])

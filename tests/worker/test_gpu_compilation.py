@@ -20,17 +20,19 @@ TRADED_BYTES = 32  # ptxas may spill a few registers to make room for one more p
 CODED_CASES = ("int4", "int8", "nvfp4", "mxfp4")
 
 
-def on_chips(always):
-    """`make test` compiles for the chips in `always`, and `make test-exhaustive` for the others."""
+def whole(chip):
+    """Every launch in `gpu_launches.py`, which takes minutes to compile."""
+    marks = [pytest.mark.exhaustive, pytest.mark.xdist_group(f"sm_{chip}")]
+    return pytest.param(chip, "all", marks=marks)
 
-    def marks(chip):
-        return [] if chip in always else [pytest.mark.exhaustive, pytest.mark.xdist_group(f"sm_{chip}")]
 
-    return pytest.mark.parametrize("chip", [pytest.param(chip, marks=marks(chip)) for chip in SHARED_MEMORY])
+on_whole_chips = pytest.mark.parametrize(("chip", "launches"), [whole(chip) for chip in SHARED_MEMORY])
+# `make test` compiles what an H100 runs for Llama 3.1 8B.
+on_chips = pytest.mark.parametrize(("chip", "launches"), [(90, "8b"), *map(whole, SHARED_MEMORY)])
 
 
 @cache
-def compile_for(chip, launches="all"):
+def compile_for(chip, launches):
     if chip == 120 and not os.environ.get("OCTAVO_TEST_ALL_CHIPS"):
         pytest.skip("it takes minutes, and sm_89 has the same shared memory and tiles: set OCTAVO_TEST_ALL_CHIPS=1")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -39,70 +41,80 @@ def compile_for(chip, launches="all"):
     return [json.loads(line) for line in output.splitlines()]
 
 
-def those(chip, condition):
-    return [f"{each['kernel']} for {each['case']}" for each in compile_for(chip) if condition(each)]
+@pytest.fixture
+def compilations(chip, launches):
+    return compile_for(chip, launches)
 
 
-@on_chips(always={90})
-def test_every_kernel_is_compiled(chip):
+def those(compilations, condition):
+    return [f"{each['kernel']} for {each['case']}" for each in compilations if condition(each)]
+
+
+@on_whole_chips
+def test_every_kernel_is_compiled(chip, compilations):
     from octavo_worker.kernels.triton import backend, launch
 
     modules = [module for name, module in sys.modules.items() if name.startswith(backend.__package__)]
     kernels = {name for module in modules for name, value in vars(module).items() if isinstance(value, launch.Kernel)}
     kernels -= set() if chip >= 89 else {"round_tokens"}
     kernels -= set() if chip in (90, 100) else {"persistent_gated_linear"}
-    assert {compiled["kernel"] for compiled in compile_for(chip)} == kernels
+    assert {compiled["kernel"] for compiled in compilations} == kernels
 
 
-@on_chips(always={90})
-def test_every_kernel_fits(chip):
-    assert those(chip, lambda compiled: compiled["shared"] > SHARED_MEMORY[chip] * 1024) == []
-    assert those(chip, lambda compiled: compiled["tensor_memory"] > TENSOR_MEMORY_COLUMNS) == []
+@on_chips
+def test_every_kernel_fits(chip, compilations):
+    assert those(compilations, lambda compiled: compiled["shared"] > SHARED_MEMORY[chip] * 1024) == []
+    assert those(compilations, lambda compiled: compiled["tensor_memory"] > TENSOR_MEMORY_COLUMNS) == []
 
 
-@on_chips(always={90})
-def test_the_compiler_keeps_every_loops_bounds(chip):
-    assert those(chip, lambda compiled: compiled["lost_bounds"]) == []
+@on_chips
+def test_the_compiler_keeps_every_loops_bounds(compilations):
+    assert those(compilations, lambda compiled: compiled["lost_bounds"]) == []
 
 
-@on_chips(always={90})
-def test_no_batch_size_or_length_compiles_anything_while_serving(chip):
-    assert those(chip, lambda compiled: compiled["is_serving"]) == []
+@on_chips
+def test_no_batch_size_or_length_compiles_anything_while_serving(compilations):
+    assert those(compilations, lambda compiled: compiled["is_serving"]) == []
 
 
-@on_chips(always={90})
-def test_a_kernel_that_starts_early_waits_before_it_touches_data(chip):
-    starts = {(compiled["starts_early"], compiled["waits_first"]) for compiled in compile_for(chip)}
+@on_chips
+def test_a_kernel_that_starts_early_waits_before_it_touches_data(chip, compilations):
+    starts = {(compiled["starts_early"], compiled["waits_first"]) for compiled in compilations}
     assert starts == {(chip >= 90, chip >= 90)}
 
 
-@on_chips(always={90})
-def test_no_other_kernel_than_attention_and_the_scan_spills_registers(chip):
+@on_chips
+def test_no_other_kernel_than_attention_and_the_scan_spills_registers(chip, compilations):
     most = 0 if chip == 90 else TRADED_BYTES
-    assert those(chip, lambda compiled: compiled["spilled_bytes"] > most and compiled["kernel"] not in MAY_SPILL) == []
+    assert (
+        those(compilations, lambda compiled: compiled["spilled_bytes"] > most and compiled["kernel"] not in MAY_SPILL)
+        == []
+    )
 
 
-@on_chips(always={90})
-def test_attention_for_the_8b_shape_spills_nothing_in_its_loop(chip):
-    loops = [each for each in compile_for(chip) if (each["kernel"], each["case"]) == ("attend", "llama-3.1-8b")]
+@on_chips
+def test_attention_for_the_8b_shape_loops_on_tensor_cores_and_spills_nothing_there(compilations):
+    loops = [each for each in compilations if (each["kernel"], each["case"]) == ("attend", "llama-3.1-8b")]
     assert loops
-    assert [each for each in loops if each["spills_in_loop"]] == []
+    for each in loops:
+        assert each["loop"], "no loop of tensor-core products was found, so none could be checked"
+        assert each["spills_in_loop"] == 0, each
 
 
-@on_chips(always={90})
-def test_every_product_fetches_ahead_and_leaves_a_running_wgmma_alone(chip):
-    for compiled in compile_for(chip):
+@on_chips
+def test_every_product_fetches_ahead_and_leaves_a_running_wgmma_alone(compilations):
+    for compiled in compilations:
         assert compiled["hazards"] == [], compiled
         if compiled["kernel"] in {*MATRIX_PRODUCTS, "attend"}:
             assert compiled["tensor_cores"], compiled
             assert compiled["buffers"] >= 2, compiled
 
 
-@on_chips(always={90})
-def test_codes_are_expanded_in_registers(chip):
-    """A small change to `codes.py` can make Triton pass each plane through shared memory."""
+@on_whole_chips
+def test_codes_are_expanded_in_registers(chip, compilations):
+    """A small change to `codes.py` can make Triton pass each plane of codes through shared memory."""
     cases = ("int4", "mxfp4") if chip == 100 else CODED_CASES  # on the way to tensor memory, several scales a plane do
-    loops = [each for each in compile_for(chip) if each["case"].startswith(cases) and each["loop"]]
+    loops = [each for each in compilations if each["case"].startswith(cases) and each["loop"]]
     assert len(loops) > 5
     assert [each for each in loops if each["shared_stores_in_loop"]] == []
 

@@ -6,6 +6,7 @@ are left to `make test-exhaustive`. With OCTAVO_TEST_ALL_INTERPRETED set, that i
 
 import os
 from functools import cache
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -54,9 +55,11 @@ RANDOM |= {
     for family in ("qwen3", "gpt2", "qwen2_moe", "granitemoe")
     for kind in ("int8", "int4", "fp8")
 }
-RANDOM |= {"qwen3_next-int8": ("qwen3_next", {}, "int8"), "deepseek_v3-fp8": ("deepseek_v3", {}, "fp8")}
-# transformers does not round activations for integer codes, and a random delta net makes that difference tenfold.
-AMPLIFIES_ROUNDING = ("qwen3_next-int8", "cpu")
+# The CPU rounds the inputs of integer products to 16 bits. A random delta net has heads whose output is near zero, and
+# their norm would magnify that rounding tenfold, were its epsilon small. Rounding transformers' inputs too does not
+# make up for it, since the two would not round every input the same way.
+_STEADY = {"rms_norm_eps": 1.0, "num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+RANDOM |= {"qwen3_next-int8": ("qwen3_next", _STEADY, "int8"), "deepseek_v3-fp8": ("deepseek_v3", {}, "fp8")}
 FORMATS = {folder.name: folder for samples in (SAMPLES, EXPERT_SAMPLES) for folder in sorted(samples.iterdir())}
 CASES = [*RANDOM, *FORMATS]
 WITH_EXPERTS = [name for name, (family, _, _) in RANDOM.items() if family in (*EXPERT_FAMILIES, "qwen3_vl_moe")]
@@ -129,14 +132,16 @@ class Runs:
         elif ranks != ONE and self._for_two_ranks:
             cases, self._for_two_ranks = self._for_two_ranks, []
             jobs = {str(case): self._job(*case) for case in cases}
-            results = on_two_ranks(jobs, self._folders.mktemp("ranks"), timeout=1200)
+            with patch.dict(os.environ, NUMBA_NUM_THREADS="1"):  # or each rank would wake a thread that has no work
+                results = on_two_ranks(jobs, self._folders.mktemp("ranks"), timeout=1200)
             self._found |= {case: results[str(case)] for case in cases}
         return self._found[name, kind, ranks]
 
     @torch.no_grad()
     def expected(self, name, tokens):
+        """The logprobs after each token. For a format, only those after SAMPLE_TOKENS are stored."""
         if name in FORMATS:
-            assert tokens == SAMPLE_TOKENS
+            assert tokens[: len(SAMPLE_TOKENS)] == SAMPLE_TOKENS
             return np.load(FORMATS[name] / "logprobs.npy")
         model, _ = self._saved(name)
         return model(torch.tensor([tokens])).logits[0].log_softmax(-1).numpy()
@@ -144,8 +149,11 @@ class Runs:
     def _job(self, name, kind, ranks):
         flags = (TRITON if kind == "triton" else {}) | {"enable_expert_parallel": ranks == DEALT}
         job = {"every_way": runs_every_way(name, kind)}
-        if name in FORMATS:  # their logprobs are stored, so the last token is decoded by force
-            job |= {"prompt": SAMPLE_TOKENS[:-1], "new_tokens": 2, "allowed": SAMPLE_TOKENS[-1:]}
+        if name in FORMATS:
+            if job["every_way"]:  # on past a page, so that it can hit the cache
+                job |= {"prompt": SAMPLE_TOKENS + list(range(3, 18)), "new_tokens": 3, "allowed": []}
+            else:  # the last of the tokens whose logprobs are stored is decoded, by force
+                job |= {"prompt": SAMPLE_TOKENS[:-1], "new_tokens": 2, "allowed": SAMPLE_TOKENS[-1:]}
             return job | {"model": FORMATS[name], "flags": flags}
         prompt, new_tokens = REQUESTS[kind]
         if kind == "triton" and not ON_GPU and name.startswith(("qwen3_5", "qwen3_next")):
@@ -173,15 +181,14 @@ def runs(request, tmp_path_factory):
 @pytest.mark.parametrize(("name", "kind", "ranks"), list(matrix()))
 def test_every_position_is_within_1e_3_of_transformers(runs, name, kind, ranks):
     alone = runs.traces(name, kind, ranks)["alone"]
-    found = np.array(alone["logprobs"])
+    found = np.array(alone["logprobs"][: len(SAMPLE_TOKENS) if name in FORMATS else None])
     expected = runs.expected(name, alone["tokens"][:-1])
     print(f"{name}, {kind}, {ranks}: logprobs differ by at most {np.abs(found - expected).max():.1e}")
-    tolerance = 1e-2 if (name, kind) == AMPLIFIES_ROUNDING else 1e-3
-    np.testing.assert_allclose(found, expected, atol=tolerance, rtol=0, equal_nan=False)
+    np.testing.assert_allclose(found, expected, atol=1e-3, rtol=0, equal_nan=False)
 
 
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize(("name", "kind", "ranks"), [case for case in matrix() if runs_every_way(*case.values[:2])])
 def test_the_same_bits_alone_batched_chunked_cached_and_resumed(runs, name, kind, ranks):
-    assert "cached" in runs.traces(name, kind, ranks) or name in FORMATS  # whose stored prompt is under a page
+    assert "cached" in runs.traces(name, kind, ranks)
     probes.assert_same_every_way(runs.traces(name, kind, ranks))
