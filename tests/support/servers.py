@@ -10,6 +10,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.services import Service, free_port, wait_until
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# For tests that need SmolLM2's widths, vocabulary and weights, and not the sense of its text.
+FEW_LAYERS = {"num_hidden_layers": 4}
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 GPT2 = "openai-community/gpt2"

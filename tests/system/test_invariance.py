@@ -5,7 +5,7 @@ import random
 import pytest
 
 from octavo import LLM, SamplingParams
-from tests.support.servers import SMOL
+from tests.support.servers import FEW_LAYERS, SMOL
 
 _rng = random.Random(0)
 _SHARED = [_rng.randrange(1000, 9000) for _ in range(140)]
@@ -25,6 +25,10 @@ PARAMS[1].structured_outputs = {"json": {"type": "array", "items": {"type": "str
 PARAMS[3].prompt_logprobs = PARAMS[6].prompt_logprobs = 2
 
 
+def start(**flags):
+    return LLM(SMOL, hf_overrides=FEW_LAYERS, **flags)
+
+
 def generate(llm):
     return llm.generate(PROMPTS, PARAMS, use_tqdm=False)
 
@@ -35,7 +39,7 @@ def choices(results):
 
 @pytest.fixture(scope="module")
 def uncached():
-    with LLM(SMOL, enable_prefix_caching=False) as llm:
+    with start(enable_prefix_caching=False) as llm:
         yield llm
 
 
@@ -51,7 +55,7 @@ def test_batched(uncached, alone):
 
 
 def test_chunked_and_cached(alone):
-    with LLM(SMOL, max_num_batched_tokens=13, cpu_threads=1) as llm:
+    with start(max_num_batched_tokens=13, cpu_threads=1) as llm:
         cold, warm = generate(llm), generate(llm)
     assert choices(cold) == choices(warm) == alone
     assert [result.num_cached_tokens for result in warm] == [0, 16, 0, 0, 16, 32, 0, 128]
@@ -60,5 +64,5 @@ def test_chunked_and_cached(alone):
 @pytest.mark.parametrize("caching", [False, True])
 def test_preempted(alone, caching):
     # The first six prompts fit the 7 blocks together, and would need 12 or more to finish.
-    with LLM(SMOL, num_gpu_blocks_override=7, block_size=32, enable_prefix_caching=caching, max_num_seqs=7) as llm:
+    with start(num_gpu_blocks_override=7, block_size=32, enable_prefix_caching=caching, max_num_seqs=7) as llm:
         assert choices(generate(llm)) == alone

@@ -1,13 +1,14 @@
 """Tensor parallelism over gloo, with real processes."""
 
 import contextlib
+import json
 import os
 
 import pytest
 import torch
 
 from octavo import LLM, SamplingParams
-from tests.support.servers import GPT2, SMOL, Server
+from tests.support.servers import FEW_LAYERS, GPT2, SMOL, Server
 from tests.support.services import Service, assert_one_line_error, free_port, is_gone, run_octavo, wait_until
 from tests.support.tiny_models import save_model
 
@@ -31,11 +32,12 @@ def assert_same_within_1e_3(choices, expected):
     assert worst < 1e-3
 
 
-def test_three_ranks_match_one_and_keep_their_bits_in_a_batch(smol):
-    with Server("serve", SMOL, "-tp", 3, "--dtype", "float32", "--no-enable-prefix-caching") as server:
+def test_three_ranks_match_one_and_keep_their_bits_in_a_batch():
+    command = "serve", SMOL, "--hf-overrides", json.dumps(FEW_LAYERS), "--dtype", "float32"
+    with Server(*command) as one, Server(*command, "-tp", 3, "--no-enable-prefix-caching") as server:
         assert len(server.children("worker")) == 3
         together = complete(server)
-        assert_same_within_1e_3(together, complete(smol))
+        assert_same_within_1e_3(together, complete(one))
         assert [complete(server, prompt)[0]["logprobs"] for prompt in PROMPTS] == [c["logprobs"] for c in together]
 
 

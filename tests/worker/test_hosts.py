@@ -59,7 +59,7 @@ def test_other_tiles_widening_and_pool_give_the_same_bits(tmp_path):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs LLVM's x86 back end")
-@pytest.mark.parametrize("cpu", ["skylake-avx512", "znver4"])
+@pytest.mark.parametrize("cpu", ["skylake-avx512", pytest.param("znver4", marks=pytest.mark.exhaustive)])
 def test_an_avx512_host_keeps_its_sums_in_512_bit_registers(cpu):
     assembly = run(AVX512_ASSEMBLY, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES="+avx512f,+avx512bw,+fma")
     products = [line for line in assembly.splitlines() if "vfmadd" in line]
@@ -82,6 +82,7 @@ def test_integer_products_give_the_same_bits_without_their_instructions(tmp_path
     assert run(INTEGER_PRODUCTS, **portable) == run(INTEGER_PRODUCTS)
 
 
+@pytest.mark.exhaustive
 def test_kernels_compile_where_numba_turns_avx_off(tmp_path):
     assert len(run(PRODUCTS, "6", NUMBA_ENABLE_AVX="0", NUMBA_CACHE_DIR=str(tmp_path)).split()) == 2
 
