@@ -36,8 +36,9 @@ $(CLIENTS)/.installed: .venv/.installed checks/clients/requirements.txt
 run: install
 	exec $(BIN)/octavo serve '$(MODEL)' $(ARGS)
 
+# Reordering would leave the files with the fewest tests for last, and those are slow ones, which start servers.
 test: install
-	$(BIN)/pytest $(or $(ARGS),--numprocesses 2 --dist loadfile)
+	$(BIN)/pytest $(or $(ARGS),--numprocesses 2 --dist loadfile --no-loadscope-reorder)
 
 test-exhaustive: install
 	$(BIN)/pytest -m exhaustive $(or $(ARGS),--numprocesses 2 --dist loadgroup)
