@@ -126,8 +126,8 @@ def _share_types(interpreter: Any) -> None:
         key=lambda element, shape: (element.name, *[getattr(size, "value", size) for size in shape]),
     )
     tensor_fields = _cached(_fields_of_new(tl.tensor), key=lambda handle, dtype: dtype.name)
-    tl.block_type.__init__ = lambda self, element, shape: vars(self).update(block_fields(element, shape))
-    tl.tensor.__init__ = lambda self, handle, dtype: vars(self).update(tensor_fields(None, dtype), handle=handle)
+    tl.block_type.__init__ = lambda self, element, shape: self.__dict__.update(block_fields(element, shape))
+    tl.tensor.__init__ = lambda self, handle, dtype: self.__dict__.update(tensor_fields(None, dtype), handle=handle)
     interpreter._get_np_dtype = _cached(interpreter._get_np_dtype, key=lambda dtype: dtype.name)
 
 
@@ -137,7 +137,7 @@ def _match_operands_once(semantic: Any) -> None:
     broadcast = semantic.broadcast_impl_value
     constant = _cached(semantic.scalar_constant, key=lambda value, dtype: (value, dtype.name))
 
-    def kind(operand: Any) -> Hashable:
+    def kind(operand: Any) -> Any:
         return operand.type.name if isinstance(operand, tl.tensor) else (type(operand), operand)
 
     matched_types = _cached(
