@@ -5,7 +5,6 @@ from dataclasses import replace
 from unittest.mock import patch
 
 import torch
-from octavo_worker.startup.memory_share import MemoryShare
 
 from octavo_proto.steps import NewRequest, Sampling, Step
 from octavo_runtime.errors import StartupError
@@ -30,6 +29,7 @@ from octavo_worker.kernels.triton.products.operands import Fp8Matrix
 from octavo_worker.parallel.shard import Shard
 from octavo_worker.startup import devices
 from octavo_worker.startup import load as startup
+from octavo_worker.startup.memory import MemoryShare
 from tests.support.in_process import load
 from tests.support.kernels import make_batch, new_cache
 
@@ -103,7 +103,8 @@ def serve_the_8b_shape(worker):
     worker.is_serving = True
     for requests, length in [(1, 1), (1, 16), (3, 1), (17, 1), (33, 3), (129, 1), (256, 2), (5, 333), (1, 8191)]:
         sampling = Sampling(temperature=1.0, top_p=0.5, logprobs=requests % 20 if requests < 99 else None)
-        arrivals = [NewRequest(i, [1] * length, length, 0, [0] * (length // 64 + 1), sampling) for i in range(requests)]
+        blocks = [[0] * (length // 64 + 1)]
+        arrivals = [NewRequest(i, [1] * length, length, 0, blocks, sampling) for i in range(requests)]
         runner.launch(Step(new=arrivals, counts=dict.fromkeys(range(requests), length)))
         runner.reset()
     worker.is_serving = False

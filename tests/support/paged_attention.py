@@ -1,8 +1,7 @@
 import torch
 
 from octavo_worker.kernels.interface import PAGE, AttentionSpec
-from octavo_worker.layers.rotary import rotary_table
-from octavo_worker.models.rope import PlainRope
+from octavo_worker.layers.rotary import PlainRope, rotary_table
 from tests.support import reference
 from tests.support.kernels import activations, assert_close, is_triton, make_batch, new_cache
 

@@ -18,7 +18,9 @@ from tests.support import in_process, probes
 def on_two_ranks(jobs, folder, timeout):
     """`probes.traces` for each name's arguments, or else the function that they name as `call`. Both must agree."""
     (folder / "jobs").write_text(json.dumps(jobs, default=str))
-    ranks = [subprocess.Popen([sys.executable, "-m", "tests.support.ranks", str(rank), folder]) for rank in range(2)]
+    env = os.environ | {"NUMBA_NUM_THREADS": "1"}  # or each rank would wake a thread that has no work
+    command = [sys.executable, "-m", "tests.support.ranks"]
+    ranks = [subprocess.Popen([*command, str(rank), folder], env=env) for rank in range(2)]
     try:
         assert [rank.wait(timeout) for rank in ranks] == [0, 0]
     finally:

@@ -83,7 +83,7 @@ def test_it_is_the_default_where_it_can_work(monkeypatch, dtype, has_instruction
     device = choose_device(settings, Group(settings), threads=1)
     is_on = flag is None and has_instructions and dtype == "bfloat16"
     assert device.kernels(getattr(torch, dtype), fp8_products=False)._bfloat16_products == is_on
-    assert device.arithmetic(getattr(torch, dtype), has_integer_codes=False) == (" products" if is_on else "")
+    assert str(device.numerics(getattr(torch, dtype), has_integer_codes=False)) == dtype + " products" * is_on
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,9 @@ def test_norm_scales_the_update(kernels):
     update = activations(kernels, 5, 100)
     scale = torch.randn(100)
     summed = residual.double() + 0.22 * update.double()
-    normed = Norm(kernels, NormWeights(kernels.place(scale), None, 1e-2))(residual, update, update_scale=0.22)
+    normed = Norm(kernels, NormWeights(kernels.place(scale), None, 1e-2))(
+        residual, Update.of(update)._replace(scale=0.22)
+    )
     assert_close(kernels, residual, summed)
     assert_close(kernels, normed, reference.norm(summed.cpu(), scale, None, 1e-2))
 

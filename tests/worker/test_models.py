@@ -6,7 +6,6 @@ are left to `make test-exhaustive`. With OCTAVO_TEST_ALL_INTERPRETED set, that i
 
 import os
 from functools import cache
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -132,8 +131,7 @@ class Runs:
         elif ranks != ONE and self._for_two_ranks:
             cases, self._for_two_ranks = self._for_two_ranks, []
             jobs = {str(case): self._job(*case) for case in cases}
-            with patch.dict(os.environ, NUMBA_NUM_THREADS="1"):  # or each rank would wake a thread that has no work
-                results = on_two_ranks(jobs, self._folders.mktemp("ranks"), timeout=1200)
+            results = on_two_ranks(jobs, self._folders.mktemp("ranks"), timeout=1200)
             self._found |= {case: results[str(case)] for case in cases}
         return self._found[name, kind, ranks]
 
