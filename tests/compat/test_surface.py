@@ -57,7 +57,8 @@ def urls(tiny_llama):
         folder = stack.enter_context(tempfile.TemporaryDirectory())  # pytest's own are too long for a socket's name
         to_worker = ["--worker-address", f"unix:{folder}/worker"]
         to_engine = ["--engine-address", f"unix:{folder}/engine"]
-        stack.enter_context(Service("worker", tiny_llama, *to_worker, *status["worker"]))
+        small_cache = ["--num-gpu-blocks-override", 64, "--max-model-len", 128]  # its size is a label
+        stack.enter_context(Service("worker", tiny_llama, *small_cache, *to_worker, *status["worker"]))
         stack.enter_context(Service("engine", *to_worker, *to_engine, *status["engine"]))
         flags = [*to_engine, *status["api"], "--engine-metrics", "--served-model-name", "tiny"]
         gateway = stack.enter_context(Server("api", tiny_llama, *flags))
