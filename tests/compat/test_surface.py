@@ -90,7 +90,7 @@ def metric_facts(service, url):
     reply = requests.get(f"{url}/metrics", timeout=30)
     for family in text_string_to_metric_families(reply.text if reply.ok else ""):
         yield f"{service} has the {family.type} {family.name}"
-        for sample in family.samples:
+        for sample in family.samples if family.name != "python_info" else ():
             # The labels' values too, since dashboards select by reason and by bucket.
             labels = {label: value for label, value in sample.labels.items() if label != "model_name"}
             yield from (f"{service} has {sample.name}{{{label}={value}}}" for label, value in labels.items())
