@@ -1,13 +1,22 @@
-"""The arguments of `generate` and `chat`, in all the forms that vLLM takes."""
+"""The arguments of `LLM`'s methods, in all the forms that vLLM takes."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from octavo_api.generation.processor import Prompt
+from tqdm.auto import tqdm
+
+from octavo.lora.request import LoRARequest
+from octavo_api.generation.processor import Prompt, describe_adapter
 from octavo_api.requests.sampling_params import RequestOutputKind, SamplingParams
+from octavo_api.settings import TextSettings
+from octavo_proto import engine_pb2 as pb
+from octavo_runtime.errors import StartupError
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Priority = int | Sequence[int] | None
+LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
+Progress = bool | Callable[..., Any]
 
 _TOKENIZATION_KEYS = ("add_special_tokens", "truncate_prompt_tokens")
 
@@ -17,6 +26,11 @@ def refuse_if_given(**arguments: object) -> None:
     for name, value in arguments.items():
         if any(value) if isinstance(value, list | tuple) else value:
             raise ValueError(f"{name}: Octavo does not support it, so it must be None")
+
+
+def progress_bar(use_tqdm: Progress, total: int, title: str) -> Any:
+    make_bar = use_tqdm if callable(use_tqdm) else tqdm
+    return make_bar(total=total, desc=title, unit="prompt", disable=not use_tqdm)
 
 
 def checked_tokenization(options: Mapping[str, Any] | None) -> Mapping[str, Any]:
@@ -42,16 +56,46 @@ def checked(params: object, **changes: Any) -> SamplingParams:
     return SamplingParams(**dict(params) | {name: value for name, value in changes.items() if value is not None})
 
 
+def _one_for_each(name: str, given: object, count: int) -> Sequence[Any]:
+    """An argument is one value for all prompts, or a list with one for each."""
+    values = given if isinstance(given, list | tuple) else [given] * count
+    if len(values) != count:
+        raise ValueError(f"{name}: there are {len(values)} for {count} prompts")
+    return values
+
+
 def params_for_each(count: int, params: Params, priority: Priority, truncate: int | None) -> list[SamplingParams]:
     """Prompts that were given the same parameters share one copy."""
-    listed = list(params) if isinstance(params, list | tuple) else [params] * count
-    ranks = [priority] * count if priority is None or isinstance(priority, int) else priority
-    for name, values in (("sampling_params", listed), ("priority", ranks)):
-        if len(values) != count:
-            raise ValueError(f"{name}: there are {len(values)} for {count} prompts")
+    listed = _one_for_each("sampling_params", params, count)
+    ranks = _one_for_each("priority", list(priority) if isinstance(priority, Iterable) else priority, count)
     keys = [(id(each), rank) for each, rank in zip(listed, ranks, strict=True)]
     copies = {
         key: checked(each, priority=key[1], truncate_prompt_tokens=truncate, output_kind=RequestOutputKind.FINAL_ONLY)
         for key, each in dict(zip(keys, listed, strict=True)).items()
     }
     return [copies[key] for key in keys]
+
+
+class Adapters:
+    """A request's files are read once, which vLLM's users count on. A new name or number reads them again."""
+
+    def __init__(self, settings: TextSettings) -> None:
+        self._settings = settings
+        self._known: dict[LoRARequest, pb.Adapter] = {}
+
+    def for_each(self, count: int, requests: LoRARequests) -> list[pb.Adapter | None]:
+        return list(map(self.find, _one_for_each("lora_request", requests, count)))
+
+    def find(self, request: object) -> pb.Adapter | None:
+        if request is None:
+            return None
+        if not isinstance(request, LoRARequest):
+            raise ValueError(f"lora_request: expected a LoRARequest, not {type(request).__name__}")
+        if not self._settings.enable_lora:
+            raise ValueError("lora_request: it needs a model that was made with enable_lora=True")
+        if request not in self._known:
+            try:
+                self._known[request] = describe_adapter(os.fspath(request.lora_path), self._settings)
+            except StartupError as error:
+                raise ValueError(f"lora_request: {error}") from None
+        return self._known[request]

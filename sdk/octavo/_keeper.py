@@ -6,6 +6,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from octavo_runtime.process import RESTART_VARIABLE, Children
 from octavo_runtime.status import probe
@@ -19,28 +20,22 @@ _POLL_SECONDS = 0.1
 _LOADING_PATIENCE = 120  # seconds; loading libraries can keep a process from answering
 
 
+@dataclass(eq=False)
 class Keeper:
-    def __init__(
-        self,
-        children: Children,
-        name: str,
-        command: Sequence[str],
-        environment: Mapping[str, str],
-        status_path: str,
-        stall_timeout: float,
-    ) -> None:
-        self._children = children
-        self._name = name
-        self._status_path = status_path
-        self._stall_timeout = stall_timeout
-        self._command = command
-        self._environment = environment
+    children: Children
+    name: str
+    command: Sequence[str]
+    environment: Mapping[str, str] = field(repr=False)  # it holds secrets
+    status_path: str
+    stall_timeout: float
+
+    def __post_init__(self) -> None:
         self.was_ready = False
         self.gave_up_because: str | None = None
         self._stopping = threading.Event()
         self._starting = threading.Lock()
         self._process = self._start()
-        threading.Thread(target=self._keep, name=f"keep {name}", daemon=True).start()
+        threading.Thread(target=self._keep, name=f"keep {self.name}", daemon=True).start()
 
     def terminate(self) -> None:
         with self._starting:
@@ -54,13 +49,14 @@ class Keeper:
 
     def _start(self) -> "subprocess.Popen[bytes]":
         restart = {RESTART_VARIABLE: "1"} if self.was_ready else {}
-        return self._children.start(self._name, self._command, {**self._environment, **restart})
+        return self.children.start(self.name, self.command, {**self.environment, **restart})
 
     def _keep(self) -> None:
         failures = 0
         failed_starts = 0
         while (ready_seconds := self._watch()) is not None:
-            reason, status = self._children.ending(self._name), self._process.returncode
+            reason = self.children.ending(self.name)
+            status = self._process.returncode
             failures = (0 if ready_seconds >= _HEALTHY_SECONDS else failures) + bool(status)
             failed_starts = 0 if ready_seconds else failed_starts + bool(status)
             if not self.was_ready and status > 0:  # it refused to start, and would again
@@ -76,26 +72,26 @@ class Keeper:
                 try:
                     self._process = self._process if self._stopping.is_set() else self._start()
                 except OSError as error:
-                    self.gave_up_because = f"cannot restart the {self._name} process: {error}"
+                    self.gave_up_because = f"cannot restart the {self.name} process: {error}"
                     return
 
     def _watch(self) -> float | None:
         """Wait for the process to end, and return how long it had been ready. None if we ended it."""
-        interval = self._stall_timeout / 4
+        interval = self.stall_timeout / 4
         ready_since = None
         next_probe = silence = 0.0
         while not self._stopping.wait(_POLL_SECONDS):
             now = time.monotonic()
             if self._process.poll() is not None:
                 return now - (ready_since or now)
-            if ready_since is None and probe(self._status_path, "/readyz", interval):
+            if ready_since is None and probe(self.status_path, "/readyz", interval):
                 ready_since = now
                 self.was_ready = True
                 silence = 0
             if now >= next_probe:
                 next_probe = now + interval
-                silence = 0 if probe(self._status_path, "/livez", interval) else silence + interval
-                if silence > max(self._stall_timeout, 0 if ready_since else _LOADING_PATIENCE):
-                    log.warning("the %s process has hung; killing it", self._name)
+                silence = 0 if probe(self.status_path, "/livez", interval) else silence + interval
+                if silence > max(self.stall_timeout, 0 if ready_since else _LOADING_PATIENCE):
+                    log.warning("the %s process has hung; killing it", self.name)
                     self._process.kill()
         return None

@@ -1,6 +1,5 @@
 """Runs services as child processes on this machine, linked by sockets in a private folder."""
 
-import os
 import signal
 import sys
 import time
@@ -26,7 +25,6 @@ class Launcher:
     def __init__(self, settings: LocalSettings, with_api: bool) -> None:
         self._settings = settings
         self._children = Children()
-        self._owner = os.getpid()
         replicas = range(settings.data_parallel_size)
         leads = settings.node_rank == 0
         self.engine_addresses = [self._address("engine", index) for index in replicas]
@@ -51,8 +49,6 @@ class Launcher:
 
     def stop(self, hurry: Callable[[], bool] = bool) -> None:
         """The gateway goes first, since it needs the others to finish its streams."""
-        if os.getpid() != self._owner:  # a fork of the user's program is exiting
-            return
         deadline = time.monotonic() + self._settings.shutdown_timeout - _EXIT_SECONDS
         for keepers in (self._apis, self._engines, self._workers):
             for keeper in keepers:

@@ -3,16 +3,14 @@
 import asyncio
 import itertools
 import os
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Coroutine, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, TypeVar
 
 from pydantic import TypeAdapter
-from tqdm.auto import tqdm
 
 from octavo import _arguments, _pooling
-from octavo._adapters import Adapters, LoRARequests
-from octavo._arguments import Params, Priority
+from octavo._arguments import Adapters, LoRARequests, Params, Priority, Progress
 from octavo._images import with_images_laid_out
 from octavo._local import LocalServer, settings_from, submit
 from octavo._packed import PackedRequest
@@ -90,7 +88,7 @@ class LLM(_Model):
         self,
         prompts: Prompt | Sequence[Prompt],
         sampling_params: Params = None,
-        use_tqdm: bool | Callable[..., Any] = True,
+        use_tqdm: Progress = True,
         *,
         priority: Priority = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
@@ -113,7 +111,7 @@ class LLM(_Model):
         self,
         listed: list[tuple[Prompt, RouteOptions]],
         sampling_params: Params,
-        use_tqdm: bool | Callable[..., Any],
+        use_tqdm: Progress,
         priority: Priority,
         tokenization: Mapping[str, Any],
     ) -> list[RequestOutput]:
@@ -123,15 +121,14 @@ class LLM(_Model):
             priority=priority,
             truncate=tokenization.get("truncate_prompt_tokens"),
         )
-        make_bar = use_tqdm if callable(use_tqdm) else tqdm
-        with make_bar(total=len(listed), desc="Generating", unit="prompt", disable=not use_tqdm) as bar:
+        with _arguments.progress_bar(use_tqdm, total=len(listed), title="Generating") as bar:
             return _wait_for(self._run(listed, checked, bar))
 
     def chat(
         self,
         messages: Sequence[Message] | Sequence[Sequence[Message]],
         sampling_params: Params = None,
-        use_tqdm: bool | Callable[..., Any] = True,
+        use_tqdm: Progress = True,
         *,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -171,7 +168,7 @@ class LLM(_Model):
         prompts: Prompt | Sequence[Prompt],
         *,
         truncate_prompt_tokens: int | None = None,
-        use_tqdm: bool | Callable[..., Any] = True,
+        use_tqdm: Progress = True,
         pooling_params: PoolingParams | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         lora_request: None = None,
@@ -190,7 +187,7 @@ class LLM(_Model):
         /,
         *,
         truncate_prompt_tokens: int | None = None,
-        use_tqdm: bool | Callable[..., Any] = True,
+        use_tqdm: Progress = True,
         pooling_params: PoolingParams | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         lora_request: None = None,
@@ -223,9 +220,8 @@ class LLM(_Model):
                 rendered = await render_chat(call, chat, template)
             prompt = {"prompt": rendered, "add_special_tokens": chat.add_special_tokens}
             output_syntax = template.output_syntax(rendered)
-            prompts.append(
-                (prompt, RouteOptions("messages", output_syntax=output_syntax, template=template, adapter=adapter))
-            )
+            options = RouteOptions("messages", output_syntax=output_syntax, template=template, adapter=adapter)
+            prompts.append((prompt, options))
         return prompts
 
     async def _run(
@@ -270,9 +266,8 @@ class AsyncLLM(_Model):
         """Yield results as `sampling_params.output_kind` says. Closing or cancelling this aborts the request."""
         adapter = await asyncio.to_thread(self._adapters.find, lora_request) if lora_request else None
         params = _arguments.checked(sampling_params or self.get_default_sampling_params(), priority=priority)
-        outputs = self._run(
-            _arguments.plain_prompt(prompt), params, RouteOptions(adapter=adapter), request_id or next(self._ids)
-        )
+        options = RouteOptions(adapter=adapter)
+        outputs = self._run(_arguments.plain_prompt(prompt), params, options, request_id or next(self._ids))
         lock = asyncio.Lock()  # a cancelled read must unwind before the generator can be closed
 
         async def read() -> RequestOutput | None:

@@ -65,7 +65,7 @@ async def _serve(fleet: Fleet, launcher: Launcher) -> None:
 
 
 def _close(launcher: Launcher, links: list[Future[None]], owner: int) -> None:
-    if os.getpid() == owner:
+    if os.getpid() == owner:  # else a fork of the user's program is exiting
         for link in links:
             link.cancel()
         launcher.stop()

@@ -1,17 +1,14 @@
 """What `LLM.embed` and `LLM.score` take and give, with vLLM's names, and how they run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import StrictInt, TypeAdapter, ValidationError
-from tqdm.auto import tqdm
 
-from octavo._arguments import checked_tokenization
+from octavo._arguments import Progress, checked_tokenization, progress_bar
 from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.generation.pooling import PoolingCall, PoolingFields, Text, check_pools
-
-Progress = bool | Callable[..., Any]
 
 _TEXT: TypeAdapter[Text] = TypeAdapter(str | list[StrictInt])
 
@@ -95,9 +92,8 @@ async def score(
 
 
 async def _vectors(llm: AsyncLLM, call: PoolingCall, progress: Progress) -> list[bytes]:
-    make_bar = progress if callable(progress) else tqdm
     with (
-        make_bar(total=len(call.requests), desc="Pooling", unit="prompt", disable=not progress) as bar,
+        progress_bar(progress, total=len(call.requests), title="Pooling") as bar,
         llm.stream([("pooling", request) for request in call.requests]) as outputs,
     ):
         async for item in outputs:

@@ -65,6 +65,11 @@ def same_as(name: str) -> Meaning:
     return lambda value, given: {name: value}
 
 
+def same_as_key(name: str) -> Meaning:
+    """For a flag that gives one key of a JSON setting, which `name` has after a dot."""
+    return lambda value, given: {name: dotted.json_or_text(str(value))}
+
+
 def by_key(meanings: Mapping[str, Meaning], otherwise: Meaning = lacking) -> Meaning:
     """For a JSON flag whose keys differ in what they mean."""
 

@@ -3,7 +3,7 @@
 import os
 import time
 
-from octavo._flags import dotted, foreign
+from octavo._flags import foreign
 from octavo._flags.foreign import LackingError, Meaning, Table, Takes, Values, each, ignored, is_on, lacking, only
 
 _CHAT = "/chat/completions"
@@ -82,10 +82,6 @@ def _result_file(value: object, given: Values) -> Values:
     return {"output_json": os.path.join(given.get("result_dir", ""), name)}
 
 
-def _in_body(name: str) -> Meaning:
-    return lambda value, given: {f"extra_body.{name}": dotted.json_or_text(str(value))}
-
-
 BENCH: Table = {
     **each(_IDLE_SWITCHES, Takes.NOTHING, ignored),
     **each(_IDLE_OPTIONS, Takes.ONE, ignored),
@@ -108,5 +104,5 @@ BENCH: Table = {
     **each("custom-output-len", Takes.ONE, _if_dataset_is("custom", "output_len")),
     **each("save-result", Takes.NOTHING, _result_file),
     **each("result-dir result-filename", Takes.ONE, _result_file),
-    **{name: foreign.Foreign(Takes.ONE, _in_body(name)) for name in _BODY_FIELDS},
+    **{name: foreign.Foreign(Takes.ONE, foreign.same_as_key(f"extra_body.{name}")) for name in _BODY_FIELDS},
 }

@@ -1,6 +1,6 @@
 """Every flag of `vllm serve` that is not a setting of ours, with some that its older releases had."""
 
-from octavo._flags import dotted, foreign
+from octavo._flags import foreign
 from octavo._flags.foreign import LackingError, Meaning, Table, Takes, Values, each, ignored, is_on, lacking, only
 
 SHORT_FLAGS = {
@@ -151,10 +151,6 @@ def _reasoning_parser(value: object, given: Values) -> Values:
     return {"reasoning_parser": value} if value else {}
 
 
-def _draft_length(value: object, given: Values) -> Values:
-    return {"speculative_config.num_speculative_tokens": dotted.json_or_text(str(value))}
-
-
 _STRUCTURED_OUTPUTS = {
     **dict.fromkeys(("backend", "disable_any_whitespace", "disable_additional_properties"), ignored),
     "reasoning_parser": _reasoning_parser,
@@ -183,7 +179,7 @@ SERVE: Table = {
     **each("structured-outputs-config", Takes.ONE, foreign.by_key(_STRUCTURED_OUTPUTS)),
     **each("spec-method", Takes.ONE, foreign.same_as("speculative_config.method")),
     **each("spec-model", Takes.ONE, foreign.same_as("speculative_config.model")),
-    **each("spec-tokens", Takes.ONE, _draft_length),
+    **each("spec-tokens", Takes.ONE, foreign.same_as_key("speculative_config.num_speculative_tokens")),
     # Settings of ours, with more values.
     **each("async-scheduling", Takes.AS_OURS, _only_a_matter_of_speed("async_scheduling")),
     **each("enable-chunked-prefill", Takes.AS_OURS, _only_a_matter_of_speed("enable_chunked_prefill")),
