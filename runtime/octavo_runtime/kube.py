@@ -69,9 +69,7 @@ async def follow(lister: Any, namespace: str, selector: str, changed: Callable[[
     pause, complaint = _SHORTEST_PAUSE, None
     while True:
         try:
-            objects, version = await snapshot(lister, namespace, selector)
-            changed(objects)
-            await _watch(lister, namespace, selector, objects, version, changed)
+            await _list_and_watch(lister, namespace, selector, changed)
             pause, complaint = _SHORTEST_PAUSE, None
         except API_ERRORS as error:
             # 410 is routine: the watch's starting point has left the server's history.
@@ -90,14 +88,9 @@ async def snapshot(lister: Any, namespace: str, selector: str) -> tuple[list[Jso
     return listing["items"] or [], listing["metadata"]["resourceVersion"]
 
 
-async def _watch(
-    lister: Any,
-    namespace: str,
-    selector: str,
-    objects: list[Json],
-    version: str,
-    changed: Callable[[list[Json]], object],
-) -> None:
+async def _list_and_watch(lister: Any, namespace: str, selector: str, changed: Callable[[list[Json]], object]) -> None:
+    objects, version = await snapshot(lister, namespace, selector)
+    changed(objects)
     known = {item["metadata"]["name"]: item for item in objects}
     async with watch.Watch(return_type="object").stream(
         lister,

@@ -45,7 +45,7 @@ class EngineMetrics(Collector):
         yield self._counter("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted.", totals.accepted_tokens)
         if scheduler:
             sizes = {"block_size": scheduler.capacity.block_size, "num_gpu_blocks": scheduler.capacity.num_blocks}
-            yield self._gauge("vllm:cache_config_info", "The KV pool.", 1, **sizes)
+            yield self._gauge("vllm:cache_config_info", "The KV cache.", 1, **sizes)
 
     def _histogram(self, name: str, meaning: str) -> Callable[[float], None]:
         """Its series is looked up when it is used, since the model's name is known only once a worker is attached."""

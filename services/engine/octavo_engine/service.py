@@ -52,26 +52,19 @@ class EngineServicer:
         gateway = await self._core.connect()
         reader = asyncio.create_task(self._read(gateway, messages))
         try:
-            ending = await self._write(gateway, context)
+            while not isinstance(item := await gateway.outbox.get(), Exception):
+                await context.write(item)
         except grpc.aio.BaseError:  # the gateway went in mid-write
             return
         finally:
             reader.cancel()
             self._core.disconnect(gateway)
-        is_our_fault = isinstance(ending, ReplicaGoneError)
+        is_our_fault = isinstance(item, ReplicaGoneError)
         code = grpc.StatusCode.UNAVAILABLE if is_our_fault else grpc.StatusCode.INVALID_ARGUMENT
-        await context.abort(code, str(ending))
+        await context.abort(code, str(item))
 
     async def Metrics(self, _: pb.MetricsRequest, context: health.Context) -> pb.MetricsReply:
         return pb.MetricsReply(text=self._metrics.text().decode())
-
-    async def _write(self, gateway: Gateway, context: health.Context) -> Exception:
-        """Send the gateway's messages, and return the exception that ends them."""
-        while True:
-            item = await gateway.outbox.get()
-            if isinstance(item, Exception):
-                return item
-            await context.write(item)
 
     async def _read(self, gateway: Gateway, messages: AsyncIterator[pb.GatewayMessage]) -> None:
         try:

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
@@ -100,7 +101,7 @@ class KVCacheManager:
         rooms = [group.room(table) for group, table in zip(self._groups, request.tables, strict=True)]
         spare = min(self.pool.num_free, int(self.pool.size * _MOST_BORROWED))
         reach = min(length, request.room + spare // sum(room < length for room in rooms) * self.block_size)
-        return self._append(request, [max(self._blocks_for(reach - room), 0) for room in rooms])
+        return self._append(request, [max(math.ceil((reach - room) / self.block_size), 0) for room in rooms])
 
     def schedule(self, request: Request, count: int) -> None:
         """The step that is being planned computes the last `count` of the request's computed tokens."""
@@ -169,9 +170,6 @@ class KVCacheManager:
             elif key[HASH_BYTES:] == self._groups[-1].tag:
                 routed[snapshot_hash(key[:HASH_BYTES])] = is_held
         return routed
-
-    def _blocks_for(self, length: int) -> int:
-        return (length + self.block_size - 1) // self.block_size
 
     def _missing(self, request: Request, computed: int, length: int) -> list[int]:
         return [

@@ -174,7 +174,7 @@ def _checks(common: _Common, vocab: int) -> dict[str, bool]:
     biases = sampling.logit_bias
     stops = sampling.stop_tokens
     thinking = sampling.thinking
-    marks = [thinking.open_tokens, thinking.close_tokens] if thinking else []
+    markers = [thinking.open_tokens, thinking.close_tokens] if thinking else []
     return {
         "tokens": bool(common.prompt) and max(common.prompt) < vocab,
         **_parameter_checks(sampling, vocab),
@@ -184,7 +184,7 @@ def _checks(common: _Common, vocab: int) -> dict[str, bool]:
         "prompt_logprobs": (sampling.prompt_logprobs or 0) <= vocab,
         "allowed_tokens": max(sampling.allowed_tokens, default=0) < vocab,
         "bad_words": all(word and max(word) < vocab for word in sampling.bad_words),
-        "thinking": all(mark and max(mark) < vocab for mark in marks),
+        "thinking": all(marker and max(marker) < vocab for marker in markers),
         "vocab_limit": sampling.vocab_limit <= vocab,
     }
 
