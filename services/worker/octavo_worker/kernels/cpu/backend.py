@@ -1,13 +1,14 @@
+"""`Kernels` on a CPU: each method records or runs calls of Numba kernels."""
+
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from octavo_worker.kernels.activations import Activation, terms_of
-from octavo_worker.kernels.cpu import attention, delta_net, experts, rowwise, sampling
+from octavo_worker.kernels.cpu import attention, delta_net, rowwise, sampling
 from octavo_worker.kernels.cpu.matrices import MatrixKernels
 from octavo_worker.kernels.cpu.memory import untouched
-from octavo_worker.kernels.cpu.program import ALL_ROWS, Argument, Program, Tasks
+from octavo_worker.kernels.cpu.program import Argument, Program, Tasks
 from octavo_worker.kernels.cpu.simd import LANES, vectors_for
 from octavo_worker.kernels.interface import (
     PAGE,
@@ -15,11 +16,8 @@ from octavo_worker.kernels.interface import (
     Batch,
     Heads,
     KVCache,
-    Matrix,
     NormWeights,
     Recordable,
-    RouterSpec,
-    Routing,
     Term,
     TokenLogprobs,
     Update,
@@ -53,26 +51,8 @@ class CpuKernels(MatrixKernels):
         widths = [part.shape[1] for part in parts]
         out = self._new(len(parts[0]), sum(widths))
         for target, part in zip(out.split(widths, dim=1), parts, strict=True):
-            self._call(rowwise.copy, len(part), out=target, x=part, width=part.shape[1])
+            self._call(rowwise.copy, len(part), out=target, x=part)
         return out
-
-    def linear(self, x: Tensor, weight: Matrix, activation: Activation | None = None, gated: bool = False) -> Tensor:
-        out = self._linear(x, weight)
-        return self.activate(out, activation, gated) if activation else out
-
-    def grouped_linear(
-        self,
-        x: Tensor,
-        stack: Matrix,
-        routing: Routing,
-        by_slot: bool,
-        activation: Activation | None = None,
-        gated: bool = False,
-    ) -> Tensor:
-        slots = self._grouped_linear(x, stack, routing, by_slot)
-        if stack.bias is not None:
-            self._add_expert_biases(slots, stack.bias, routing)
-        return self.activate(slots, activation, gated) if activation else slots
 
     def evaluate(self, update: Update) -> Tensor:
         first, *others = update.terms
@@ -82,7 +62,7 @@ class CpuKernels(MatrixKernels):
             if term.gate is None:
                 self._add(total, x)
             else:
-                self._call(rowwise.add_gated, len(x), out=total, x=x, gate=term.gate, width=x.shape[1])
+                self._call(rowwise.add_gated, len(x), out=total, x=x, gate=term.gate)
         return self._norm(total, None, update.norm) if update.norm else total
 
     def _before_gate(self, term: Term) -> Tensor:
@@ -99,55 +79,32 @@ class CpuKernels(MatrixKernels):
         return [self._norm(stream, x, weights, update_scale=update.scale) for weights in norms]
 
     def _norm(self, residual: Tensor, update: Tensor | None, weights: NormWeights, update_scale: float = 1.0) -> Tensor:
-        out = self._new(*residual.shape)
-        self._call(
+        return self._compute(
             rowwise.norm,
-            len(out),
-            out=out,
+            len(residual),
+            residual.shape[1],
             residual=residual,
             update=update,
             update_scale=float(update_scale),
-            width=out.shape[1],
             scale=weights.scale,
             shift=weights.shift,
             epsilon=float(weights.epsilon),
         )
-        return out
-
-    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
-        width = x.shape[1] // 2 if gated else x.shape[1]
-        out = self._new(len(x), width)
-        terms = terms_of(activation)
-        self._call(
-            rowwise.activate,
-            len(x),
-            out=out,
-            x=x,
-            width=width,
-            gated=gated,
-            linear_term=terms.linear,
-            cubic_term=terms.cubic,
-            limit=terms.limit,
-            is_gelu=activation == "gelu",
-        )
-        return out
 
     def scale(self, x: Tensor, factor: float) -> None:
-        self._call(rowwise.scale, len(x), x=x, width=x.shape[1], factor=float(factor))
+        self._call(rowwise.scale, len(x), x=x, factor=float(factor))
 
     def _add(self, out: Tensor, x: Tensor, factor: float = 1.0) -> None:
-        self._call(rowwise.add, len(x), out=out, x=x, width=x.shape[1], factor=float(factor))
+        self._call(rowwise.add, len(x), out=out, x=x, factor=float(factor))
 
     def soft_cap(self, x: Tensor, cap: float) -> None:
-        self._call(rowwise.soft_cap, len(x), Tasks(rows_per_task=1), x=x, width=x.shape[1], cap=float(cap))
+        self._call(rowwise.soft_cap, len(x), Tasks(rows_per_task=1), x=x, cap=float(cap))
 
     def gate(self, x: Tensor, gates: Tensor) -> None:
-        self._call(rowwise.gate, len(x), x=x, gates=gates, width=x.shape[1])
+        self._call(rowwise.gate, len(x), x=x, gates=gates)
 
     def sum_squares(self, qkv: Tensor, heads: Heads) -> Tensor:
-        out = self._new(len(qkv), 2)
-        self._call(rowwise.sum_squares, len(qkv), out=out, qkv=qkv, **_widths(heads))
-        return out
+        return self._compute(rowwise.sum_squares, len(qkv), 2, qkv=qkv, **_widths(heads))
 
     def norm_across_heads(self, qkv: Tensor, heads: Heads, squares: Tensor, ranks: int, weights: NormWeights) -> None:
         self._call(
@@ -179,24 +136,22 @@ class CpuKernels(MatrixKernels):
             "num_slabs": len(state.pool),
             "row_lines": state.pool.shape[2] // LANES,
         }
-        qkv = self._new(tokens, spec.convolution.shape[1])
-        self._call(
+        qkv = self._compute(
             delta_net.convolve,
             tokens,
+            spec.convolution.shape[1],
             tasks._replace(parts=spec.convolved_heads),
-            out=qkv,
             qkvz=qkvz,
             weights=spec.convolution,
             taps=len(spec.convolution),
             first_line=state.first_line,
             **shared,
         )
-        out = self._new(tokens, spec.value_heads * spec.value_size)
-        self._call(
+        return self._compute(
             delta_net.recur,
             tokens,
+            spec.value_heads * spec.value_size,
             tasks._replace(parts=spec.value_heads),
-            out=out,
             qkv=qkv,
             gates=qkvz[:, qkv.shape[1] :],
             ba=ba,
@@ -207,7 +162,6 @@ class CpuKernels(MatrixKernels):
             first_line=state.first_line + delta_net.convolution_lines(spec),
             **shared,
         )
-        return out
 
     def rotate_and_cache(self, qkv: Tensor, batch: Batch, spec: AttentionSpec, cache: KVCache) -> None:
         self._call(
@@ -232,12 +186,11 @@ class CpuKernels(MatrixKernels):
     def attend(self, qkv: Tensor, batch: Batch, spec: AttentionSpec, cache: KVCache) -> Tensor:
         heads = spec.heads
         tiles = batch.tiles[self.tile_tokens(heads)]
-        out = self._new(len(qkv), heads.query * heads.value_size)
-        self._call(
+        return self._compute(
             attention.attend,
             len(qkv),
+            heads.query * heads.value_size,
             Tasks(rows_per_task=1, parts=heads.key_value, scratch_floats=attention.scratch_floats(heads)),
-            out=out,
             qkv=qkv,
             scale=float(spec.scale * cache.key_scale),
             value_scale=float(cache.value_scale),
@@ -251,74 +204,9 @@ class CpuKernels(MatrixKernels):
             factor_type=self._factor_type(cache.keys),
             **_paged(batch, heads, cache),
         )
-        return out
-
-    def route(self, x: Tensor, batch: Batch, spec: RouterSpec, router: Matrix | None = None) -> Routing:
-        logits = self._linear(x, router) if router else x
-        tokens, num_experts = logits.shape
-        num_local = len(spec.local_experts)
-        chosen = torch.empty(tokens, spec.top_k, dtype=torch.int32)
-        weights = torch.empty(tokens, spec.top_k, dtype=torch.float32)
-        self._call(
-            experts.route,
-            tokens,
-            Tasks(rows_per_task=8, scratch_floats=3 * num_experts),
-            experts=chosen,
-            weights=weights,
-            logits=logits,
-            num_experts=num_experts,
-            top_k=spec.top_k,
-            renormalize=spec.renormalize,
-            first_local=spec.local_experts.start,
-            num_local=num_local,
-            scales=spec.scales,
-            biases=spec.sigmoid.biases if spec.sigmoid else None,
-            num_groups=spec.sigmoid.groups if spec.sigmoid else 1,
-            top_groups=spec.sigmoid.top_groups if spec.sigmoid else 1,
-        )
-        groups = torch.empty(num_local + 1, experts.GROUP_COLUMNS, dtype=torch.int32)
-        places = torch.empty_like(chosen)
-        self._call(
-            experts.sort_slots,
-            chosen.numel(),
-            Tasks(rows_per_task=ALL_ROWS, scratch_floats=2 * num_local),
-            groups=groups,
-            places=places,
-            experts=chosen,
-            num_local=num_local,
-        )
-        return Routing(experts=chosen, weights=weights, plan=(groups, places))
-
-    def _add_expert_biases(self, slots: Tensor, biases: Tensor, routing: Routing) -> None:
-        _, places = routing.plan
-        self._call(
-            experts.add_biases,
-            len(slots),
-            slots=slots,
-            width=slots.shape[1],
-            biases=biases,
-            experts=routing.experts,
-            places=places,
-        )
-
-    def _combine(self, slots: Tensor, routing: Routing) -> Tensor:
-        _, places = routing.plan
-        tokens, top_k = places.shape
-        out = self._new(tokens, slots.shape[1])
-        self._call(
-            experts.combine,
-            tokens,
-            out=out,
-            slots=slots,
-            width=out.shape[1],
-            top_k=top_k,
-            places=places,
-            weights=routing.weights,
-        )
-        return out
 
     def scatter(self, x: Tensor, slots: Tensor, out: Tensor) -> None:
-        self._call(rowwise.scatter, len(x), out=out, x=x, width=x.shape[1], slots=slots)
+        self._call(rowwise.scatter, len(x), out=out, x=x, slots=slots)
 
     def sample(self, logits: Tensor, batch: Batch, tables: SamplingTables) -> Tensor:
         rows, vocab = logits.shape
@@ -337,11 +225,8 @@ class CpuKernels(MatrixKernels):
             all_integers=tables.integers,
             bias_tokens=tables.bias_tokens,
             bias_values=tables.bias_values,
-            bias_stride=tables.bias_values.stride(0),
             stop_tokens=tables.stop_tokens,
-            stop_stride=tables.stop_tokens.stride(0),
             masks=tables.masks,
-            mask_stride=tables.masks.stride(0),
         )
         return out
 

@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import overload
 
-from octavo_worker.kernels.cpu.jit import Pointer, intrinsic
+from octavo_worker.kernels.cpu.jit import Pointer
 from octavo_worker.kernels.cpu.simd import (
     BFLOAT16,
     FLOATS,
@@ -19,6 +19,7 @@ from octavo_worker.kernels.cpu.simd import (
     emit_splat,
     emit_store,
     load_within,
+    operation,
     vector,
     vectors_for,
 )
@@ -55,13 +56,10 @@ def emit_add_pairs(builder: Any, cell: Any, x: Any, y: Any) -> None:
     emit_keep_sum(builder, cell, emit_call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, *operands))
 
 
-@intrinsic
-def _store_in_order(_: Any, pointer: Any, value: Any) -> Any:
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
-        rounded = emit_call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(_BFLOAT, LANES), args[1])
-        emit_store(builder, args[0], builder.bitcast(rounded, _SHORTS))
-
-    return types.void(pointer, vector), emit
+@operation(types.void, None, vector)
+def _store_in_order(builder: Any, pointer: Any, value: Any) -> None:
+    rounded = emit_call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(_BFLOAT, LANES), value)
+    emit_store(builder, pointer, builder.bitcast(rounded, _SHORTS))
 
 
 def as_factors(room: Pointer, x: Pointer, x_stride: int, rows: int, width: int) -> tuple[Pointer, int]:

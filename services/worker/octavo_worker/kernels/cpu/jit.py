@@ -47,7 +47,7 @@ def native(function: Function) -> Function:
 
 
 def specialized(function: Function) -> Function:
-    """As `native`, compiled anew for each value of an argument that the caller has as a constant."""
+    """A helper for kernels, compiled anew for each value of an argument that the caller has as a constant."""
     extending.overload(function, jit_options=_OPTIONS, strict=False, prefer_literal=True)(lambda *_, **__: function)
     return function
 

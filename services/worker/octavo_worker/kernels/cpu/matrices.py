@@ -6,29 +6,25 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from octavo_worker.kernels.activations import Activation, terms_of
 from octavo_worker.kernels.cpu import experts, matmul, quantized, rowwise
 from octavo_worker.kernels.cpu.memory import WeightArena
-from octavo_worker.kernels.cpu.program import Argument, Tasks
+from octavo_worker.kernels.cpu.program import ALL_ROWS, Argument, Tasks
 from octavo_worker.kernels.cpu.recorder import Recorder
 from octavo_worker.kernels.cpu.simd import LANES, vectors_for
 from octavo_worker.kernels.cpu.tiles import TILE_VECTORS
-from octavo_worker.kernels.interface import (
-    Batch,
-    Chunk,
-    Coding,
-    Matrix,
-    Routing,
-)
+from octavo_worker.kernels.interface import Batch, Chunk, Coding, Matrix, RouterSpec, Routing
 
 
 class MatrixKernels:
-    """The part of `CpuKernels` that knows a matrix's layout."""
+    """The part of `CpuKernels` that knows a matrix's layout, and the order of the experts' slots."""
 
     def __init__(self, threads: int, bfloat16_products: bool = False) -> None:
         self._bfloat16_products = bfloat16_products
         self._weights = WeightArena()
         self._recorder = Recorder(threads)
         self._call = self._recorder.call
+        self._compute = self._recorder.compute
         self._new = self._recorder.new
 
     def pack(self, chunks: Iterable[Chunk], outputs: int, inputs: int, bias: Tensor | None) -> Matrix:
@@ -64,13 +60,11 @@ class MatrixKernels:
         matmul.pack_into(stack.data[index], first=0, rows=weight)
 
     def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None, first_token: int = 0) -> Tensor:
-        out = self._new(len(batch.rows), tokens.inputs)
-        self._call(
+        return self._compute(
             quantized.embed_for(tokens.coding.code) if tokens.coding else matmul.embed,
-            len(out),
+            len(batch.rows),
+            tokens.inputs,
             Tasks(rows_per_task=8, scratch_floats=quantized.SCRATCH_FLOATS),
-            out=out,
-            width=tokens.inputs,
             rows=batch.rows,
             positions=batch.positions,
             history=batch.history,
@@ -79,161 +73,162 @@ class MatrixKernels:
             position_panels=positions.data if positions else None,
             **(_codes(tokens, tokens.coding) if tokens.coding else {"token_panels": tokens.data}),
         )
-        return out
 
-    def _linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        if weight.coding:
-            return self._quantized_linear(x, weight, weight.coding)
-        out = self._new(len(x), weight.outputs)
-        tasks = Tasks(
-            rows_per_task=matmul.rows_per_task(weight.inputs),
-            parts=_parts(weight, panels_per_task=TILE_VECTORS),
-            scratch_floats=matmul.scratch_floats(weight.inputs),
-        )
-        self._call(
-            matmul.linear,
-            len(x),
-            tasks,
-            out=out,
-            x=x,
-            panels=weight.data,
-            outputs=weight.outputs,
-            inputs=weight.inputs,
-            bias=weight.bias,
-            factor_type=self._factor_type(weight.data),
-        )
-        return out
+    def linear(self, x: Tensor, weight: Matrix, activation: Activation | None = None, gated: bool = False) -> Tensor:
+        coding = weight.coding
+        if coding and coding.order is not None:
+            x = self._compute(rowwise.gather, len(x), len(coding.order), x=x, order=coding.order)
+        tasks = _product_tasks(weight, rows_per_task=matmul.rows_per_task(x.shape[1]))
+        if coding:
+            kernel = quantized.linear_for(coding.code)
+            x = self._prepare(x, coding)
+        else:
+            kernel = matmul.linear
+        x = self._compute(kernel, len(x), weight.outputs, tasks, x=x, bias=weight.bias, **self._operands(weight))
+        return self.activate(x, activation, gated) if activation else x
 
     def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
-        out = self._new(len(x), len(stack.data) * stack.outputs)
+        heads = len(stack.data)
         rows = matmul.rows_per_task(stack.inputs)
         padded = vectors_for(stack.outputs) * LANES
-        self._call(
-            matmul.linear_by_head,
-            len(x),
-            Tasks(rows, parts=len(stack.data), scratch_floats=rows * padded + matmul.scratch_floats(stack.inputs)),
-            out=out,
-            x=x,
-            panels=stack.data,
-            outputs=stack.outputs,
-            inputs=stack.inputs,
-            factor_type=self._factor_type(stack.data),
-        )
-        return out
+        tasks = Tasks(rows, parts=heads, scratch_floats=rows * padded + matmul.scratch_floats(stack.inputs))
+        return self._compute(matmul.linear_by_head, len(x), heads * stack.outputs, tasks, x=x, **self._operands(stack))
 
-    def _quantized_linear(self, x: Tensor, weight: Matrix, coding: Coding) -> Tensor:
-        if coding.order is not None:
-            x = self._gather(self._new(len(x), len(coding.order)), x, coding.order)
-        tasks = Tasks(
-            rows_per_task=matmul.rows_per_task(x.shape[1]),
-            parts=_parts(weight, panels_per_task=quantized.PANELS_PER_TASK),
-            scratch_floats=quantized.SCRATCH_FLOATS,
-        )
-        x = self._prepare(x, coding)
-        out = self._new(len(x), weight.outputs)
-        self._call(
-            quantized.linear_for(coding.code),
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        terms = terms_of(activation)
+        return self._compute(
+            rowwise.activate,
             len(x),
-            tasks,
-            out=out,
+            x.shape[1] // 2 if gated else x.shape[1],
             x=x,
-            outputs=weight.outputs,
-            bias=weight.bias,
-            **_codes(weight, coding),
+            gated=gated,
+            linear_term=terms.linear,
+            cubic_term=terms.cubic,
+            limit=terms.limit,
+            is_gelu=activation == "gelu",
         )
-        return out
 
-    def _grouped_linear(self, x: Tensor, stack: Matrix, routing: Routing, by_slot: bool) -> Tensor:
+    def route(self, x: Tensor, batch: Batch, spec: RouterSpec, router: Matrix | None = None) -> Routing:
+        logits = self.linear(x, router) if router else x
+        tokens, num_experts = logits.shape
+        num_local = len(spec.local_experts)
+        chosen = torch.empty(tokens, spec.top_k, dtype=torch.int32)
+        weights = torch.empty(tokens, spec.top_k, dtype=torch.float32)
+        self._call(
+            experts.route,
+            tokens,
+            Tasks(rows_per_task=8, scratch_floats=3 * num_experts),
+            experts=chosen,
+            weights=weights,
+            logits=logits,
+            num_experts=num_experts,
+            top_k=spec.top_k,
+            renormalize=spec.renormalize,
+            first_local=spec.local_experts.start,
+            num_local=num_local,
+            scales=spec.scales,
+            biases=spec.sigmoid.biases if spec.sigmoid else None,
+            num_groups=spec.sigmoid.groups if spec.sigmoid else 1,
+            top_groups=spec.sigmoid.top_groups if spec.sigmoid else 1,
+        )
+        groups = torch.empty(num_local + 1, experts.GROUP_COLUMNS, dtype=torch.int32)
+        places = torch.empty_like(chosen)
+        self._call(
+            experts.sort_slots,
+            chosen.numel(),
+            Tasks(rows_per_task=ALL_ROWS, scratch_floats=2 * num_local),
+            groups=groups,
+            places=places,
+            experts=chosen,
+            num_local=num_local,
+        )
+        return Routing(experts=chosen, weights=weights, plan=(groups, places))
+
+    def grouped_linear(
+        self,
+        x: Tensor,
+        stack: Matrix,
+        routing: Routing,
+        by_slot: bool,
+        activation: Activation | None = None,
+        gated: bool = False,
+    ) -> Tensor:
+        groups, places = routing.plan
+        slots = self._multiply_groups(self._spread(x, stack, routing, by_slot), stack, groups)
+        if stack.bias is not None:
+            self._call(
+                experts.add_biases, len(slots), slots=slots, biases=stack.bias, experts=routing.experts, places=places
+            )
+        return self.activate(slots, activation, gated) if activation else slots
+
+    def _spread(self, x: Tensor, stack: Matrix, routing: Routing, by_slot: bool) -> Tensor:
+        """A row for each slot, sorted by expert, with the columns in that expert's order."""
         order = stack.coding.order if stack.coding else None
-        if not by_slot or order is not None:
-            x = self._spread(x, routing, by_slot=by_slot, order=order)
-        if stack.coding:
-            return self._quantized_grouped_linear(x, stack, stack.coding, routing)
-        return self._dense_grouped_linear(x, stack, routing)
-
-    def _spread(self, x: Tensor, routing: Routing, by_slot: bool, order: Tensor | None) -> Tensor:
+        if by_slot and order is None:
+            return x
         _, places = routing.plan
-        out = self._new(places.numel(), x.shape[1] if order is None else order.shape[1])
-        self._call(
+        return self._compute(
             experts.spread,
-            len(out),
-            out=out,
+            places.numel(),
+            x.shape[1] if order is None else order.shape[1],
             x=x,
-            width=out.shape[1],
             by_slot=by_slot,
             top_k=places.shape[1],
             experts=routing.experts,
             places=places,
             order=order,
         )
-        return out
 
-    def _dense_grouped_linear(self, x: Tensor, stack: Matrix, routing: Routing) -> Tensor:
-        groups, _ = routing.plan
-        out = self._new(len(x), stack.outputs)
-        tasks = Tasks(
-            rows_per_task=1,
-            max_rows=len(stack.data),  # its rows are the groups, of which there are no more than slots or experts
-            parts=_parts(stack, panels_per_task=TILE_VECTORS),
-            scratch_floats=matmul.scratch_floats(stack.inputs),
-        )
-        factor_type = self._factor_type(stack.data)
-        self._call(
-            experts.linear,
-            len(x),
-            tasks,
-            out=out,
-            x=x,
-            groups=groups,
-            panels=stack.data,
-            outputs=stack.outputs,
-            inputs=stack.inputs,
-            rows_at_once=len(x) if factor_type.dtype == torch.float32 else matmul.rows_per_task(stack.inputs),
-            factor_type=factor_type,
-        )
-        return out
+    def _multiply_groups(self, x: Tensor, stack: Matrix, groups: Tensor) -> Tensor:
+        # The call's rows are the groups, of which there are no more than slots or experts.
+        tasks = _product_tasks(stack, rows_per_task=1, max_rows=len(stack.data))
+        operands = self._operands(stack)
+        if stack.coding:
+            kernel = experts.quantized_linear_for(stack.coding.code)
+            operands["x"] = self._prepare(x, stack.coding)
+        else:
+            kernel = experts.linear
+            is_rounded = self._factor_type(stack.data).dtype != torch.float32
+            operands |= {"x": x, "rows_at_once": matmul.rows_per_task(stack.inputs) if is_rounded else len(x)}
+        return self._compute(kernel, len(x), stack.outputs, tasks, groups=groups, **operands)
 
-    def _quantized_grouped_linear(self, x: Tensor, stack: Matrix, coding: Coding, routing: Routing) -> Tensor:
-        groups, _ = routing.plan
-        x = self._prepare(x, coding)
-        out = self._new(len(x), stack.outputs)
-        tasks = Tasks(
-            rows_per_task=1,
-            max_rows=len(stack.data),
-            parts=_parts(stack, panels_per_task=quantized.PANELS_PER_TASK),
-            scratch_floats=quantized.SCRATCH_FLOATS,
+    def _combine(self, slots: Tensor, routing: Routing) -> Tensor:
+        _, places = routing.plan
+        tokens, top_k = places.shape
+        return self._compute(
+            experts.combine, tokens, slots.shape[1], slots=slots, top_k=top_k, places=places, weights=routing.weights
         )
-        self._call(
-            experts.quantized_linear_for(coding.code),
-            len(x),
-            tasks,
-            out=out,
-            x=x,
-            groups=groups,
-            outputs=stack.outputs,
-            **_codes(stack, coding),
-        )
-        return out
 
     def _prepare(self, x: Tensor, coding: Coding) -> Tensor:
         rows, columns = x.shape
-        out = self._new(rows, quantized.prepared_width(coding.code, columns=columns, group_size=coding.group_size))
-        self._call(
-            quantized.prepare_for(coding.code), rows, out=out, x=x, columns=columns, group_size=coding.group_size
-        )
-        return out
+        width = quantized.prepared_width(coding.code, columns=columns, group_size=coding.group_size)
+        kernel = quantized.prepare_for(coding.code)
+        return self._compute(kernel, rows, width, x=x, columns=columns, group_size=coding.group_size)
 
-    def _gather(self, out: Tensor, x: Tensor, order: Tensor) -> Tensor:
-        self._call(rowwise.gather, len(x), out=out, x=x, width=len(order), order=order)
-        return out
+    def _operands(self, weight: Matrix) -> dict[str, Argument | None]:
+        """A matrix or a stack, as the products' kernels take it."""
+        if weight.coding:
+            return {"outputs": weight.outputs, **_codes(weight, weight.coding)}
+        return {
+            "outputs": weight.outputs,
+            "inputs": weight.inputs,
+            "panels": weight.data,
+            "factor_type": self._factor_type(weight.data),
+        }
 
     def _factor_type(self, stored: Tensor) -> Tensor:
         """A kernel learns a type from a pointer to it."""
         return stored if self._bfloat16_products and stored.dtype == torch.bfloat16 else torch.empty(1)
 
 
-def _parts(weight: Matrix, panels_per_task: int) -> int:
-    return -(-vectors_for(weight.outputs) // panels_per_task)
+def _product_tasks(weight: Matrix, rows_per_task: int, max_rows: int = ALL_ROWS) -> Tasks:
+    panels_per_task = quantized.PANELS_PER_TASK if weight.coding else TILE_VECTORS
+    return Tasks(
+        rows_per_task=rows_per_task,
+        parts=-(-vectors_for(weight.outputs) // panels_per_task),
+        scratch_floats=quantized.SCRATCH_FLOATS if weight.coding else matmul.scratch_floats(weight.inputs),
+        max_rows=max_rows,
+    )
 
 
 def _codes(weight: Matrix, coding: Coding) -> dict[str, Argument | None]:

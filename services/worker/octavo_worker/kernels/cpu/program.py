@@ -19,7 +19,7 @@ from torch import Tensor
 
 from octavo_worker.kernels.cpu import simd
 from octavo_worker.kernels.cpu.jit import compiled, intrinsic, native, threaded
-from octavo_worker.kernels.cpu.simd import I32, I64
+from octavo_worker.kernels.cpu.simd import I32, I64, operation
 
 Kernel = Callable[..., None]
 # A tensor is passed as a pointer to its first element, and a float as a pointer to a float32.
@@ -150,31 +150,22 @@ def _invoke(_: Any, first: Any, last: Any, part: Any, scratch: Any, record: Any)
     return types.void(*[types.int64] * 5), emit
 
 
-@intrinsic
-def _fetch_add(_: Any, address: Any, amount: Any) -> Any:
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        return builder.atomic_rmw("add", builder.inttoptr(args[0], I64.as_pointer()), args[1], "acq_rel")
-
-    return types.int64(types.int64, types.int64), emit
+@operation(types.int64, types.int64, types.int64)
+def _fetch_add(builder: Any, address: Any, amount: Any) -> Any:
+    return builder.atomic_rmw("add", builder.inttoptr(address, I64.as_pointer()), amount, "acq_rel")
 
 
-@intrinsic
-def _fetch(_: Any, address: Any) -> Any:
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        return builder.load_atomic(builder.inttoptr(args[0], I64.as_pointer()), "acquire", 8)
-
-    return types.int64(types.int64), emit
+@operation(types.int64, types.int64)
+def _fetch(builder: Any, address: Any) -> Any:
+    return builder.load_atomic(builder.inttoptr(address, I64.as_pointer()), "acquire", 8)
 
 
-@intrinsic
-def _relax(_: Any, give_up_core: Any) -> Any:
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
-        if _IS_X86:
-            simd.emit_call(builder, "llvm.x86.sse2.pause", ir.VoidType())
-        with builder.if_then(args[0]):
-            simd.emit_call(builder, "sched_yield", I32)
-
-    return types.void(types.boolean), emit
+@operation(types.void, types.boolean)
+def _relax(builder: Any, give_up_core: Any) -> None:
+    if _IS_X86:
+        simd.emit_call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+    with builder.if_then(give_up_core):
+        simd.emit_call(builder, "sched_yield", I32)
 
 
 @native

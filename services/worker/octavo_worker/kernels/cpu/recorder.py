@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -39,6 +40,7 @@ class Recorder:
         """Run a kernel on `count` rows. In a recording, that is a whole number of rows for each of the recording's.
 
         A kernel's parameters `x_stride` and `has_x` are filled in from the argument `x`, which may be None.
+        Its `width` is that of its first argument.
         """
         recording = self._recording or _Recording(max_rows=count)
         repeats, rest = divmod(count, recording.max_rows)
@@ -54,6 +56,14 @@ class Recorder:
         recording.open_program.add(kernel, values, tasks=tasks, repeats=repeats)
         if not self._recording:
             recording.open_program.run(count)
+
+    def compute(
+        self, kernel: Kernel, rows: int, width: int, tasks: Tasks = _ROWWISE, /, **arguments: Argument | None
+    ) -> Tensor:
+        """Call a kernel on the rows of a new activation, which it takes as `out`."""
+        out = self.new(rows, width)
+        self.call(kernel, rows, tasks, out=out, **arguments)
+        return out
 
     def call_python(self, function: Callable[[Tensor, Tensor], None], x: Tensor, out: Tensor) -> None:
         """A recording stops for this, and goes on in a new program."""
@@ -93,6 +103,8 @@ def _in_order(kernel: Kernel, arguments: Mapping[str, Argument | None]) -> Itera
         if name in arguments:
             value = arguments[name]
             yield torch.empty(1) if value is None else value  # never read, but a kernel needs a pointer to compile
+        elif name == "width":
+            yield cast(Tensor, arguments[_parameters(kernel)[0]]).shape[1]
         elif name.startswith("has_"):
             yield arguments[name.removeprefix("has_")] is not None
         else:

@@ -278,11 +278,11 @@ def sample(
     all_integers: Pointer,
     bias_tokens: Pointer,
     bias_values: Pointer,
-    bias_stride: int,
+    bias_values_stride: int,
     stop_tokens: Pointer,
-    stop_stride: int,
+    stop_tokens_stride: int,
     masks: Pointer,
-    mask_stride: int,
+    masks_stride: int,
 ) -> None:
     """Draw the token for row `first` of `logits`, and append it to its request's history."""
     row = rows[first]
@@ -297,11 +297,11 @@ def sample(
     _copy_padded(values, at(logits, first * logits_stride), vocab)
     out[2 * first + 1] = _is_broken(values, vocab)
     if integers[_IS_MASKED]:
-        _apply_mask(values, vocab, at(masks, row * mask_stride))
-    for index in range(row * bias_stride, row * bias_stride + integers[_NUM_BIASES]):
+        _apply_mask(values, vocab, at(masks, row * masks_stride))
+    for index in range(row * bias_values_stride, row * bias_values_stride + integers[_NUM_BIASES]):
         values[bias_tokens[index]] += bias_values[index]
     if length < integers[_MIN_LENGTH]:
-        for index in range(row * stop_stride, row * stop_stride + integers[_NUM_STOPS]):
+        for index in range(row * stop_tokens_stride, row * stop_tokens_stride + integers[_NUM_STOPS]):
             values[stop_tokens[index]] = -np.inf
     _penalize(values, vocab, spare, tokens, length, integers[_PROMPT_LENGTH], floats)
     uniform = _uniform(integers[_SEED], length)

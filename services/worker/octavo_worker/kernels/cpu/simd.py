@@ -154,7 +154,7 @@ def _folded(builder: Any, value: Any, combine: Callable[[Any, Any, Any], Any]) -
     return builder.extract_element(value, I32(0))
 
 
-def _operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Make an emitter callable from compiled code. A parameter of None takes any type."""
 
     def define(emit: Callable[..., Any]) -> Callable[..., Any]:
@@ -175,19 +175,19 @@ def _operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], 
 
 # What kernels call.
 
-splat = _operation(vector, types.float32)(emit_splat)
-fma = _operation(vector, vector, vector, vector)(emit_fma)
-maximum = _operation(vector, vector, vector)(_larger)
-minimum = _operation(vector, vector, vector)(_smaller)
-total = _operation(types.float32, vector)(lambda builder, x: _folded(builder, x, ir.IRBuilder.fadd))
-largest = _operation(types.float32, vector)(lambda builder, x: _folded(builder, x, _larger))
-lane = _operation(types.float32, vector, types.int64)(ir.IRBuilder.extract_element)
-float_from_bits = _operation(types.float32, types.int32)(lambda builder, bits: builder.bitcast(bits, F32))
+splat = operation(vector, types.float32)(emit_splat)
+fma = operation(vector, vector, vector, vector)(emit_fma)
+maximum = operation(vector, vector, vector)(_larger)
+minimum = operation(vector, vector, vector)(_smaller)
+total = operation(types.float32, vector)(lambda builder, x: _folded(builder, x, ir.IRBuilder.fadd))
+largest = operation(types.float32, vector)(lambda builder, x: _folded(builder, x, _larger))
+lane = operation(types.float32, vector, types.int64)(ir.IRBuilder.extract_element)
+float_from_bits = operation(types.float32, types.int32)(lambda builder, bits: builder.bitcast(bits, F32))
 
 
 def _overload_operator(python_operator: Any, emit: Callable[..., Any]) -> None:
-    operation = _operation(vector, vector, vector)(lambda builder, x, y: emit(builder, x, y))
-    overload(python_operator)(lambda x, y: (lambda x, y: operation(x, y)) if x == y == vector else None)
+    on_vectors = operation(vector, vector, vector)(lambda builder, x, y: emit(builder, x, y))
+    overload(python_operator)(lambda x, y: (lambda x, y: on_vectors(x, y)) if x == y == vector else None)
 
 
 _overload_operator(operator.add, ir.IRBuilder.fadd)
@@ -196,18 +196,18 @@ _overload_operator(operator.mul, ir.IRBuilder.fmul)
 _overload_operator(operator.truediv, ir.IRBuilder.fdiv)
 
 
-@_operation(vector, types.int64, vector, vector)
+@operation(vector, types.int64, vector, vector)
 def first_lanes(builder: Any, count: Any, x: Any, otherwise: Any) -> Any:
     return builder.select(_lanes_below(builder, count), x, otherwise)
 
 
-@_operation(vector, vector, vector, vector)
+@operation(vector, vector, vector, vector)
 def where_at_least(builder: Any, x: Any, bound: Any, value: Any) -> Any:
     """`value` where x >= bound, else 0."""
     return builder.select(builder.fcmp_ordered(">=", x, bound), value, FLOATS(0.0))
 
 
-@_operation(vector, vector)
+@operation(vector, vector)
 def exp(builder: Any, x: Any) -> Any:
     """Within 2 ulp. Exactly 1 at 0, exactly 0 below -87, and finite everywhere."""
     underflows = builder.fcmp_unordered("<", x, FLOATS(-87.0))
@@ -277,13 +277,13 @@ def store_column(_: Any, pointer: Any, column: Any, value: Any, count: Any) -> A
     return types.void(pointer, types.int64, vector, types.int64), emit
 
 
-@_operation(vector, None, types.int64)
+@operation(vector, None, types.int64)
 def _load_masked(builder: Any, pointer: Any, count: Any) -> Any:
     mask = _lanes_below(builder, count)
     return emit_call(builder, "llvm.masked.load.v16f32.p0", FLOATS, pointer, I32(4), mask, FLOATS(0.0))
 
 
-@_operation(types.void, None, vector, types.int64)
+@operation(types.void, None, vector, types.int64)
 def _store_masked(builder: Any, pointer: Any, value: Any, count: Any) -> None:
     mask = _lanes_below(builder, count)
     emit_call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), value, pointer, I32(4), mask)

@@ -6,7 +6,8 @@ from numba import types
 from numba.extending import overload
 
 from octavo_worker.kernels import small_scales
-from octavo_worker.kernels.cpu.jit import Pointer, intrinsic
+from octavo_worker.kernels.cpu import simd
+from octavo_worker.kernels.cpu.jit import Pointer
 from octavo_worker.kernels.cpu.simd import FLOATS, I32, LANES, WORDS, at, emit_load, emit_splat, splat, store, vector
 from octavo_worker.kernels.interface import MAX_GROUP_SIZE
 
@@ -15,23 +16,20 @@ WIDENED_STRIDE = MAX_GROUP_SIZE // _SMALLEST_GROUP * 2 * LANES  # floats, for a 
 _PER_WORD = small_scales.PER_WORD
 
 
-@intrinsic
-def _widened(_: Any, factors: Any, words: Any, slot: Any) -> Any:
+@simd.operation(vector, None, None, types.int64)
+def _widened(builder: Any, factors: Any, words: Any, slot: Any) -> Any:
     """The small scales in `slot` of 16 words, times their rows' factors."""
-
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        loaded = builder.bitcast(emit_load(builder, args[1]), WORDS)
-        shift = builder.shl(emit_splat(builder, builder.trunc(args[2], I32)), WORDS(3))
-        octets = builder.and_(builder.lshr(loaded, shift), WORDS(0xFF))
-        bits = builder.add(builder.shl(octets, WORDS(20)), WORDS(127 - small_scales.EXPONENT_BIAS << 23))
-        return builder.fmul(builder.bitcast(bits, FLOATS), emit_load(builder, args[0]))
-
-    return vector(factors, words, types.int64), emit
+    loaded = builder.bitcast(emit_load(builder, words), WORDS)
+    shift = builder.shl(emit_splat(builder, builder.trunc(slot, I32)), WORDS(3))
+    octets = builder.and_(builder.lshr(loaded, shift), WORDS(0xFF))
+    bits = builder.add(builder.shl(octets, WORDS(20)), WORDS(127 - small_scales.EXPONENT_BIAS << 23))
+    return builder.fmul(builder.bitcast(bits, FLOATS), emit_load(builder, factors))
 
 
-def _in_place(
+def find_terms(
     scales: Pointer, groups: int, panel: int, panels: int, first: int, count: int, scratch: Pointer
 ) -> tuple[Pointer, int]:
+    """Where `count` groups' terms lie for `panel`, and how far on for the next. Small scales take `_in_scratch`."""
     stride = 2 * groups * LANES
     return at(scales, panel * stride + first * 2 * LANES), stride
 
@@ -51,13 +49,6 @@ def _in_scratch(
     return scratch, WIDENED_STRIDE
 
 
-def find_terms(
-    scales: Pointer, groups: int, panel: int, panels: int, first: int, count: int, scratch: Pointer
-) -> tuple[Pointer, int]:
-    """Where `count` groups' terms lie for `panel`, and how far on for the next. It is for compiled code alone."""
-    raise NotImplementedError
-
-
 @overload(find_terms)  # type: ignore[untyped-decorator]
 def _by_type(scales: Pointer, groups: int, panel: int, panels: int, first: int, count: int, scratch: Pointer) -> Any:
-    return _in_scratch if scales.dtype == types.int32 else _in_place
+    return _in_scratch if scales.dtype == types.int32 else find_terms

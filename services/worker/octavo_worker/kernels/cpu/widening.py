@@ -32,7 +32,7 @@ def multiply_widened(
     following: Pointer,
     room: Pointer,
 ) -> bool:
-    """As `matmul.multiply_panels`, through `room`. Where that would not pay, it does nothing and returns False."""
+    """`x` times `count` panels, widened into `room`. Where that would not pay, it does nothing and returns False."""
     if rows < _FEWEST_ROWS:
         return False
     for panel in range(count):
