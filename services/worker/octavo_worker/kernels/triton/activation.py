@@ -40,9 +40,7 @@ def apply(x: Tensor, epilogue: Epilogue) -> Tensor:
     if not epilogue.is_active:
         return x
     out = x.new_empty(len(x), epilogue.width(x.shape[1]))
-    activate[rowwise.grid(out)](
-        out=out, x=x, epilogue=launch.constants(epilogue), WIDTH=out.shape[1], BLOCK=rowwise.ROW_BLOCK
-    )
+    rowwise.over(activate, out)(out=out, x=x, epilogue=launch.constants(epilogue))
     return out
 
 

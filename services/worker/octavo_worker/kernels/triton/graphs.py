@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from octavo_worker.kernels.interface import Recordable, Results
-from octavo_worker.kernels.triton.sizes import next_power_of_2
+from octavo_worker.kernels.triton.launch import next_power_of_2
 
 # Turns work into a quicker way to do the same work again.
 Capture = Callable[[Callable[[], None]], Callable[[], None]]

@@ -32,6 +32,15 @@ class UnfitKernelError(StartupError):
     """Every variant of a kernel first runs at start-up, so no request meets this."""
 
 
+def cdiv(size: int, step: int) -> int:
+    """Triton's own `cdiv` and `next_power_of_2` took a tenth of the host's time for a step."""
+    return -(-size // step)
+
+
+def next_power_of_2(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
+
+
 @cache
 def _has_dependent_launch() -> bool:
     return bool(IS_COMPILED and cuda_capability_geq(9))

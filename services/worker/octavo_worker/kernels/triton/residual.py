@@ -10,8 +10,7 @@ from torch import Tensor
 
 from octavo_worker.kernels.interface import NormWeights, Term, Update
 from octavo_worker.kernels.triton import launch, rowwise
-from octavo_worker.kernels.triton.launch import ABSENT, constant
-from octavo_worker.kernels.triton.sizes import cdiv, next_power_of_2
+from octavo_worker.kernels.triton.launch import ABSENT, cdiv, constant, next_power_of_2
 
 
 class _Norm(NamedTuple):

@@ -16,11 +16,10 @@ from torch import Tensor
 from octavo_worker.kernels.interface import Batch, Matrix, RouterSpec, Routing
 from octavo_worker.kernels.triton import launch
 from octavo_worker.kernels.triton.activation import NO_EPILOGUE, Epilogue
-from octavo_worker.kernels.triton.launch import ABSENT, constant
+from octavo_worker.kernels.triton.launch import ABSENT, cdiv, constant, next_power_of_2
 from octavo_worker.kernels.triton.products import kernels, launches
 from octavo_worker.kernels.triton.products.operands import Buckets, Weights
 from octavo_worker.kernels.triton.products.tiles import Tile
-from octavo_worker.kernels.triton.sizes import cdiv, next_power_of_2
 
 _HUGE = constant(1e38)  # the difference of two logits within this is finite
 _FIXED_ONE = tl.constexpr(2.0**40)

@@ -17,7 +17,7 @@ from octavo_worker.kernels.triton.attention.plan import COLUMNS, SHORTEST_SPAN, 
 from octavo_worker.kernels.triton.attention.tiles import Tile, for_cache, padded_size, tiles_for
 from octavo_worker.kernels.triton.chips import Chip
 from octavo_worker.kernels.triton.graphs import SMALL_STEP_ROWS
-from octavo_worker.kernels.triton.sizes import cdiv
+from octavo_worker.kernels.triton.launch import cdiv
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from octavo_worker.kernels.interface import PAGE, Heads, KVCache
 from octavo_worker.kernels.triton.chips import Chip
-from octavo_worker.kernels.triton.sizes import next_power_of_2
+from octavo_worker.kernels.triton.launch import next_power_of_2
 
 
 class Tile(NamedTuple):

@@ -6,7 +6,3 @@ the last row of its unfinished chunk, and has the bits that it has in a prompt.
 A step launches `convolve`, `prepare`, `remember`, `scan` and `gated_norm`. Only `remember` and `scan` write to states,
 and what one of their programs writes, no other program of that kernel reads.
 """
-
-from octavo_worker.kernels.triton.delta_net.launches import DeltaNets, state_lines
-
-__all__ = ["DeltaNets", "state_lines"]

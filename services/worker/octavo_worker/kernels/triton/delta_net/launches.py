@@ -18,7 +18,7 @@ from octavo_worker.kernels.triton.delta_net.delta_rule import gated_norm, prepar
 from octavo_worker.kernels.triton.delta_net.layout import Layout, Pool, Scratch, layout_of
 from octavo_worker.kernels.triton.delta_net.runs import CHUNK, Runs, scratch_chunks
 from octavo_worker.kernels.triton.graphs import SMALL_STEP_ROWS
-from octavo_worker.kernels.triton.sizes import cdiv, next_power_of_2
+from octavo_worker.kernels.triton.launch import cdiv, next_power_of_2
 
 log = logging.getLogger(__name__)
 
@@ -86,10 +86,6 @@ def _tiles_agree(qkvz: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state:
     if fault:
         log.info("a slower kernel serves the delta net in small steps: %s %s", _DECODE_TILE, fault)
     return not fault
-
-
-def state_lines(spec: DeltaSpec, itemsize: int) -> int:
-    return layout_of(spec, itemsize).floats // LINE
 
 
 def _launch(qkvz: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache, tile: ScanTile) -> Tensor:

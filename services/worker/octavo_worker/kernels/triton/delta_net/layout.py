@@ -18,7 +18,7 @@ import triton.language as tl
 
 from octavo_worker.kernels.recurrence import LINE, DeltaSpec
 from octavo_worker.kernels.triton.delta_net.runs import CHUNK
-from octavo_worker.kernels.triton.sizes import cdiv, next_power_of_2
+from octavo_worker.kernels.triton.launch import cdiv, next_power_of_2
 
 _LINE = tl.constexpr(LINE)
 _FLOAT_BITS = tl.constexpr(32)
@@ -44,7 +44,7 @@ class Layout(NamedTuple):
 
 class Pool(NamedTuple):
     floats: tl.tensor  # [slabs, pages, row]
-    tables: tl.tensor  # as `StateRuns.pages`
+    tables: tl.tensor  # [rows, pages] int32: each state's pages
     slab_stride: tl.tensor
     table_stride: tl.constexpr
     slabs: tl.constexpr
@@ -56,7 +56,7 @@ class Scratch(NamedTuple):
     """A step's chunks. Rows that belong to no token are never written in `vectors`, and may be NaN."""
 
     vectors: tl.tensor  # [chunks, convolved heads, CHUNK, block]: queries, keys and values, padded with zeros
-    gates: tl.tensor  # [chunks, value heads, CHUNK, 2] float32, as in a state
+    gates: tl.tensor  # [chunks, value heads, CHUNK, 2] float32: the logits for beta, and the inputs to the decay
     squares: tl.tensor  # [chunks, value heads, 2, CHUNK, CHUNK]: the solve's matrix, and the queries' scores
     log_decays: tl.tensor  # [chunks, value heads, CHUNK] float32, summed from the chunk's beginning
 

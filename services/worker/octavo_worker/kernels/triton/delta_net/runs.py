@@ -18,8 +18,8 @@ _FIRST_TOKEN, _SOURCE, _REPEATS, _FIRST_STOP, _END_STOP = map(tl.constexpr, rang
 
 
 class Runs(NamedTuple):
-    table: tl.tensor  # as `StateRuns.runs`
-    stops: tl.tensor  # as `StateRuns.stops`
+    table: tl.tensor  # [most requests, the fields of Run] int32
+    stops: tl.tensor  # [stops, 2] int32: a token of the batch, and the row to write the state before it to
     positions: tl.tensor  # of the batch's tokens
 
 

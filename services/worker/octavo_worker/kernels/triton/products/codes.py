@@ -1,4 +1,7 @@
-"""The loop on quantized weights. It expands them in registers, two with each instruction, and multiplies in 16 bits."""
+"""Reading quantized weights: the products' loop, embeddings, and whole matrices for cuBLASLt.
+
+The loop expands them in registers, two with each instruction, and multiplies in 16 bits.
+"""
 
 import triton
 import triton.language as tl
@@ -7,7 +10,7 @@ from octavo_worker.kernels import small_scales
 from octavo_worker.kernels.interface import Code
 from octavo_worker.kernels.triton import launch
 from octavo_worker.kernels.triton.products import packing
-from octavo_worker.kernels.triton.products.operands import Weights
+from octavo_worker.kernels.triton.products.operands import DENSE, Weights
 from octavo_worker.kernels.triton.products.tiles import Tile
 
 _BLOCK = tl.constexpr(packing.BLOCK)
@@ -236,6 +239,36 @@ def load_row(weights: Weights, channel: tl.tensor, columns: tl.tensor) -> tl.ten
     factors = _load_factors(weights, weights.scales, channels)
     scale, offset = _load_terms(weights, weights.scales, factors, channels, block, columns % _BLOCK, tl.float32)
     return _expand(words, scale, offset, 0, weights.CODE)
+
+
+@launch.kernel("history_stride")
+def embed(
+    out: tl.tensor,
+    rows: tl.tensor,
+    positions: tl.tensor,
+    history: tl.tensor,
+    history_stride: int,
+    tokens: Weights,
+    first_token: int,
+    position_table: tl.tensor | None,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Look tokens up in a table, dense or quantized. A head that is tied to it reads the same copy."""
+    launch.begin_short()
+    index = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.load(rows + index).to(tl.int64)
+    position = tl.load(positions + index).to(tl.int64)
+    token = tl.load(history + row * history_stride + position, position >= 0, -1).to(tl.int64) - first_token
+    ours = (token >= 0) & (token < tokens.outputs)
+    if tokens.CODE == DENSE:
+        value = tl.load(tokens.data + token * WIDTH + columns, ours & (columns < WIDTH), 0.0).to(tl.float32)
+    else:
+        value = tl.where(ours, load_row(tokens, tl.where(ours, token, 0), tl.minimum(columns, WIDTH - 1)), 0.0)
+    if position_table is not None:
+        value += tl.load(position_table + position * WIDTH + columns, (position >= 0) & (columns < WIDTH), 0.0)
+    tl.store(out + index * WIDTH + columns, value, columns < WIDTH)
 
 
 @launch.kernel()

@@ -5,9 +5,9 @@ from torch import Tensor
 from torch.nn.functional import ScalingType, scaled_mm
 
 from octavo_worker.kernels.interface import Matrix
+from octavo_worker.kernels.triton.launch import cdiv
 from octavo_worker.kernels.triton.products import codes, fp8, packing
 from octavo_worker.kernels.triton.products.operands import Fp8Matrix, num_columns, weights_of
-from octavo_worker.kernels.triton.sizes import cdiv
 
 _EXPANDED_CHANNELS = 64  # by one program
 

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from octavo_worker.kernels.interface import Matrix
 from octavo_worker.kernels.triton import launch
+from octavo_worker.kernels.triton.launch import cdiv
 from octavo_worker.kernels.triton.products import dense, packing, tiles
 from octavo_worker.kernels.triton.products.operands import Weights
 from octavo_worker.kernels.triton.products.tiles import Tile
-from octavo_worker.kernels.triton.sizes import cdiv
 
 TYPE = torch.float8_e4m3fn
 _LARGEST = tl.constexpr(torch.finfo(TYPE).max)

@@ -10,10 +10,10 @@ from octavo_worker.kernels.interface import Matrix
 from octavo_worker.kernels.triton import activation, launch
 from octavo_worker.kernels.triton.activation import NO_EPILOGUE, Epilogue
 from octavo_worker.kernels.triton.chips import Chip
+from octavo_worker.kernels.triton.launch import cdiv, next_power_of_2
 from octavo_worker.kernels.triton.products import cublas, fp8, kernels, tiles
 from octavo_worker.kernels.triton.products.operands import Buckets, Fp8Matrix, num_columns, weights_of
 from octavo_worker.kernels.triton.products.tiles import Library, Method, Tile
-from octavo_worker.kernels.triton.sizes import cdiv, next_power_of_2
 
 
 def tile_arguments(matrix: Matrix, tile: Tile, epilogue: Epilogue, is_stack: bool = False) -> dict[str, Any]:

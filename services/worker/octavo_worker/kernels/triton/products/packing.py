@@ -13,8 +13,8 @@ from torch import Tensor
 
 from octavo_worker.kernels import small_scales
 from octavo_worker.kernels.interface import Chunk, Code, Coding, Matrix, Quantized
+from octavo_worker.kernels.triton.launch import cdiv
 from octavo_worker.kernels.triton.products.operands import Fp8Matrix
-from octavo_worker.kernels.triton.sizes import cdiv
 
 BLOCK = 128  # columns
 WORD_BITS = 16

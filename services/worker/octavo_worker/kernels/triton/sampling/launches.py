@@ -23,11 +23,11 @@ from torch import Tensor
 
 from octavo_worker.kernels.interface import Batch, TokenLogprobs
 from octavo_worker.kernels.sampling_tables import SamplingTables
+from octavo_worker.kernels.triton.launch import cdiv, next_power_of_2
 from octavo_worker.kernels.triton.sampling.draw import Tallies, draw_tokens, tally_slices
 from octavo_worker.kernels.triton.sampling.ranks import normalize_and_rank, rank_slices
 from octavo_worker.kernels.triton.sampling.rows import SLICE, Inputs
 from octavo_worker.kernels.triton.sampling.scan import BINS, Survey, find_windows, prepare_rows, scan_slices
-from octavo_worker.kernels.triton.sizes import cdiv, next_power_of_2
 
 _WARPS = 8
 
