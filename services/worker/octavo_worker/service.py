@@ -54,6 +54,8 @@ def _work(settings: WorkerSettings, group: Group, vitals: Vitals) -> None:
     if group.shard.rank == 0:
         check_link(settings.worker_address, settings.link_secret)
         check_free(settings.listening(settings.worker_address))
+    files = ModelFiles.of_model(settings)
+    group.invite()
 
     # Numba and torch read these as they load. They also take seconds, for which the health port must not wait.
     threads = settings.cpu_threads or max(usable_cores() // group.machine.size, 1)
@@ -64,7 +66,6 @@ def _work(settings: WorkerSettings, group: Group, vitals: Vitals) -> None:
     from octavo_worker.models.registry import read_config
     from octavo_worker.startup.load import load
 
-    files = ModelFiles.of_model(settings)
     config = read_config(files)
     config.check_divisible(size=settings.tensor_parallel_size, expert_parallel=settings.enable_expert_parallel)
     group.meet(_terms(settings, files, config))

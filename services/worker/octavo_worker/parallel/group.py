@@ -43,7 +43,7 @@ class _Invitation(msgspec.Struct):
     host: str
     port: int
     secret: str
-    supervisor: str | None = None  # the first rank's
+    supervisor: str | None  # the first rank's
 
 
 class _Hello(msgspec.Struct):
@@ -51,8 +51,19 @@ class _Hello(msgspec.Struct):
     terms: dict[str, str]  # what all ranks must agree on
 
 
-def _start_thread(target: Callable[..., object], *args: object) -> None:
-    threading.Thread(target=target, args=args, daemon=True).start()
+def _find_invitation(settings: WorkerSettings) -> _Invitation:
+    """A node's first rank writes its own."""
+    if invited := os.environ.get(_INVITATION_VARIABLE):
+        return msgspec.json.decode(invited, type=_Invitation)
+    host, port = (settings.master_addr, settings.master_port) if settings.nnodes > 1 else ("127.0.0.1", 0)
+    secret = settings.link_secret or secrets.token_hex()
+    return _Invitation(0, host, port, secret, supervisor=os.environ.get(SUPERVISOR_VARIABLE))
+
+
+def _start_thread(target: Callable[..., object], *args: object) -> threading.Thread:
+    thread = threading.Thread(target=target, args=args, daemon=True)
+    thread.start()
+    return thread
 
 
 def _connection(link: socket.socket) -> Connection:
@@ -83,15 +94,15 @@ def _difference(hello: _Hello, terms: dict[str, str]) -> str | None:
 class Group:
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
-        invited = os.environ.get(_INVITATION_VARIABLE)
-        self._invitation = msgspec.json.decode(invited, type=_Invitation) if invited else None
-        self.local_rank = self._invitation.local_rank if self._invitation else 0
+        self._invitation = _find_invitation(settings)
+        self.local_rank = self._invitation.local_rank
         self.local_size = settings.tensor_parallel_size // settings.nnodes
         self.shard = Shard(settings.node_rank * self.local_size + self.local_rank, settings.tensor_parallel_size)
         replica, replicas = map(int, os.environ.get(REPLICA_VARIABLE, "0/1").split("/"))
         # Among the ranks of all replicas on this machine, which divide its devices.
         self.machine = Shard(replica * self.local_size + self.local_rank, replicas * self.local_size)
-        self._supervisor = self._invitation.supervisor if self._invitation else os.environ.get(SUPERVISOR_VARIABLE)
+        # Where a rank can leave a note for its successor, if a supervisor would restart it.
+        self.lasting_folder = Path(self._invitation.supervisor) if self._invitation.supervisor else None
         self.own_host = "127.0.0.1"
         self.leader_host = "127.0.0.1"
         self.on_drain: Callable[[], None] = lambda: None  # another rank was told to stop
@@ -101,38 +112,26 @@ class Group:
         self._admitting = threading.Lock()
         self._ending = threading.RLock()
 
-    @property
-    def lasting_folder(self) -> Path | None:
-        """Where a rank can leave a note for its successor, if a supervisor would restart it."""
-        return Path(self._supervisor) if self._supervisor else None
+    def invite(self) -> None:
+        """Rank 0 opens its port and starts its node's other ranks. That needs no torch, so all import it at once."""
+        if self._settings.nnodes > 1 and not self._settings.link_secret:
+            raise StartupError("nodes meet over TCP: give each the same OCTAVO_LINK_SECRET")
+        if self.shard.rank == 0 and self.shard.size > 1:
+            self._listener = bind(self._invitation.host, self._invitation.port)
+            self._invitation.port = self._listener.getsockname()[1]
+            self._start_local_ranks()
 
     def meet(self, terms: dict[str, str]) -> None:
-        """Start this node's other ranks. On rank 0, return once all ranks have joined on the same terms."""
-        settings = self._settings
-        if self.shard.size == 1:
-            return
-        if settings.nnodes > 1 and not settings.link_secret:
-            raise StartupError("nodes meet over TCP: give each the same OCTAVO_LINK_SECRET")
-        place = (settings.master_addr, settings.master_port) if settings.nnodes > 1 else ("127.0.0.1", 0)
-        invitation = self._invitation or _Invitation(
-            local_rank=0,
-            host=place[0],
-            port=place[1],
-            secret=settings.link_secret or secrets.token_hex(),
-            supervisor=self._supervisor,
-        )
-        deadline = time.monotonic() + settings.join_timeout
-        if self.shard.rank == 0:
-            listener = bind(*place)
-            if settings.nnodes > 1:
-                _announce(listener, settings)
-            invitation.port = listener.getsockname()[1]
-            self._start_local_ranks(invitation)
-            _start_thread(self._accept, listener, invitation.secret.encode(), terms)
+        """After `invite`. On rank 0, return once all ranks have joined on the same terms."""
+        deadline = time.monotonic() + self._settings.join_timeout
+        if self.shard.rank:
+            self._join(terms, deadline)
+            self._start_local_ranks()  # only now, so that if this node is refused, the rank that reports it hears why
+        elif self.shard.size > 1:
+            if self._settings.nnodes > 1:
+                _announce(self._listener, self._settings)
+            _start_thread(self._accept, terms)
             self._await_followers(deadline)
-        else:
-            self._join(invitation, terms, deadline)
-            self._start_local_ranks(invitation)
 
     def relay(self, frame: bytes) -> None:
         for peer in self._peers.values():
@@ -152,12 +151,8 @@ class Group:
         self._ending.acquire()
         if status:
             report_failure(reason)
-        # A send can block on a peer that has stopped reading.
-        farewell = threading.Thread(
-            target=self._say_farewell, args=[(_FAILED if status else _STOPPED) + reason.encode()], daemon=True
-        )
-        farewell.start()
-        farewell.join(0.5)
+        farewell = (_FAILED if status else _STOPPED) + reason.encode()
+        _start_thread(self._say_farewell, farewell).join(0.5)  # a send can block on a peer that has stopped reading
         if self._children:
             self._children.kill()
         os._exit(status)
@@ -167,16 +162,15 @@ class Group:
             with contextlib.suppress(OSError):
                 peer.send_bytes(frame)
 
-    def _start_local_ranks(self, invitation: _Invitation) -> None:
+    def _start_local_ranks(self) -> None:
         if self.local_rank or self.local_size == 1:
             return
-        self._children = children = Children()
+        self._children = Children()
+        command = [sys.executable, *sys.orig_argv[1:]]
         for local_rank in range(1, self.local_size):
-            invited = msgspec.json.encode(msgspec.structs.replace(invitation, local_rank=local_rank)).decode()
-            command = [sys.executable, *sys.orig_argv[1:]]
-            children.start(
-                f"rank {self.shard.rank + local_rank}", command, os.environ | {_INVITATION_VARIABLE: invited}
-            )
+            invitation = msgspec.structs.replace(self._invitation, local_rank=local_rank)
+            environment = os.environ | {_INVITATION_VARIABLE: msgspec.json.encode(invitation).decode()}
+            self._children.start(f"rank {self.shard.rank + local_rank}", command, environment)
 
     def _await_followers(self, deadline: float) -> None:
         while missing := set(range(1, self.shard.size)) - set(self._peers):
@@ -192,11 +186,12 @@ class Group:
                 )
             time.sleep(0.02)
 
-    def _accept(self, listener: socket.socket, secret: bytes, terms: dict[str, str]) -> None:
+    def _accept(self, terms: dict[str, str]) -> None:
         while True:
-            _start_thread(self._admit, listener.accept()[0], secret, terms)
+            _start_thread(self._admit, self._listener.accept()[0], terms)
 
-    def _admit(self, link: socket.socket, secret: bytes, terms: dict[str, str]) -> None:
+    def _admit(self, link: socket.socket, terms: dict[str, str]) -> None:
+        secret = self._invitation.secret.encode()
         own_host = link.getsockname()[0]
         peer = _connection(link)
         try:
@@ -221,7 +216,8 @@ class Group:
             self.end(refusal)
         log.warning("refused a newcomer: %s", refusal)
 
-    def _join(self, invitation: _Invitation, terms: dict[str, str], deadline: float) -> None:
+    def _join(self, terms: dict[str, str], deadline: float) -> None:
+        invitation = self._invitation
         place = f"{invitation.host}:{invitation.port}"
         if not self.local_rank:
             log.info("waiting for node 0 at %s", place)
