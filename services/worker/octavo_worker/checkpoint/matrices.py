@@ -132,7 +132,7 @@ class MatrixLoader:
             pieces = self._open(parts, rounding=self._quantization.layers)
             kinds = kinds or [kind_of(piece.source) for piece in pieces]
             _check_kinds(pieces, kinds, first=experts[0])
-            fused = fused and _can_fuse(pieces)
+            fused = fused and all(are_alike(piece.source, pieces[0].source) for piece in pieces[1:])
         ours = [experts[index] for index in local]
         if fused:
             stacks = [self._pack_experts(ours)]
@@ -188,10 +188,6 @@ class MatrixLoader:
         self.bytes += matrix.data.nbytes + (0 if matrix.scales is None else matrix.scales.nbytes)
         self.has_integer_codes |= matrix.coding is not None and matrix.coding.code in (Code.UINT4, Code.UINT8)
         return matrix
-
-
-def _can_fuse(pieces: Sequence[_Piece]) -> bool:
-    return all(are_alike(piece.source, pieces[0].source) for piece in pieces[1:])
 
 
 def _check_kinds(pieces: Sequence[_Piece], kinds: Sequence[str], first: Sequence[Part]) -> None:

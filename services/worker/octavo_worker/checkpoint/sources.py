@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from octavo_worker.checkpoint.loader import BareParameter, Checkpoint, OneExpert, RandomWeights, Tensors, Weights
+from octavo_worker.checkpoint.loader import Checkpoint, LayerTensors, RandomWeights, Weights
 from octavo_worker.checkpoint.quantization.formats import Quantization
 from octavo_worker.checkpoint.quantization.layout import CodedLayer, Codes
 from octavo_worker.checkpoint.quantization.rounding import rounded
@@ -89,19 +90,15 @@ class Sources:
         """None if the layer is stored dense."""
         if not isinstance(self._weights, Checkpoint):
             return None
-        tensors: Tensors = OneExpert(self._weights, stored.stacked) if stored.stacked else self._weights
-        if not stored.weight_suffix:
-            tensors = BareParameter(tensors, stored)
-        return self._quantization.read_layer(tensors, stored.name, outputs, inputs)
+        return self._quantization.read_layer(LayerTensors(self._weights, stored, outputs, inputs))
 
     def dense(self, stored: Stored, outputs: int, inputs: int) -> Callable[[slice], Tensor]:
         """Each call maps the tensor anew, so that the rows read before it leave memory."""
-        name = stored.name + stored.weight_suffix
-        read: Callable[..., Tensor] = self._weights.read
-        if stored.stacked and isinstance(self._weights, Checkpoint):
-            read = OneExpert(self._weights, stored.stacked).read
-        elif stored.stacked:  # random weights are seeded by name
-            name += f".{stored.stacked.expert}"
+        if isinstance(self._weights, Checkpoint):
+            read = partial(LayerTensors(self._weights, stored, outputs, inputs).read, stored.weight_suffix)
+        else:  # random weights are seeded by name
+            expert = f".{stored.stacked.expert}" if stored.stacked else ""
+            read = partial(self._weights.read, stored.name + stored.weight_suffix + expert)
         if stored.transposed:
-            return lambda rows: read(name, inputs, outputs).T[rows]
-        return lambda rows: read(name, outputs, inputs)[rows]
+            return lambda rows: read(inputs, outputs).T[rows]
+        return lambda rows: read(outputs, inputs)[rows]

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from octavo_worker.checkpoint.loader import Tensors
+from octavo_worker.checkpoint.loader import LayerTensors
 from octavo_worker.checkpoint.quantization.layout import CodedLayer, Codes, unpack
 from octavo_worker.checkpoint.quantization.schemes import Awq
 from octavo_worker.kernels.interface import Code
@@ -24,18 +24,17 @@ def _unpack_outputs(words: Tensor, outputs: slice) -> Tensor:
     return in_order[outputs.start - first_output : outputs.stop - first_output]
 
 
-def read_layer(scheme: Awq, checkpoint: Tensors, name: str, outputs: int, inputs: int) -> CodedLayer | None:
-    """None if that layer is stored dense."""
-    if f"{name}.qweight" not in checkpoint:
+def read_layer(scheme: Awq, layer: LayerTensors) -> CodedLayer | None:
+    if ".qweight" not in layer:
         return None
-    group_size = scheme.group_size if scheme.group_size > 0 else inputs
-    num_groups = math.ceil(inputs / group_size)
-    num_words = math.ceil(outputs / _CODES_PER_WORD)
-    words = checkpoint.read(f"{name}.qweight", inputs, num_words, dtypes=[torch.int32])
-    zero_words = checkpoint.read(f"{name}.qzeros", num_groups, num_words, dtypes=[torch.int32])
-    scales = checkpoint.read(f"{name}.scales", num_groups, outputs).T
+    group_size = scheme.group_size if scheme.group_size > 0 else layer.inputs
+    num_groups = math.ceil(layer.inputs / group_size)
+    num_words = math.ceil(layer.outputs / _CODES_PER_WORD)
+    words = layer.read(".qweight", layer.inputs, num_words, dtypes=[torch.int32])
+    zero_words = layer.read(".qzeros", num_groups, num_words, dtypes=[torch.int32])
+    scales = layer.read(".scales", num_groups, layer.outputs).T
 
     def read(rows: slice) -> Codes:
         return Codes(codes=_unpack_outputs(words, rows), scales=scales[rows], zeros=_unpack_outputs(zero_words, rows))
 
-    return CodedLayer(code=Code.UINT4, scale_dtype=scales.dtype, groups=torch.arange(inputs) // group_size, read=read)
+    return CodedLayer(Code.UINT4, scale_dtype=scales.dtype, groups=torch.arange(layer.inputs) // group_size, read=read)

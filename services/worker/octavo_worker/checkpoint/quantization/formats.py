@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from octavo_runtime.errors import StartupError
-from octavo_worker.checkpoint.loader import Tensors
+from octavo_worker.checkpoint.loader import LayerTensors
 from octavo_worker.checkpoint.quantization import awq, compressed_tensors, floats, gptq
 from octavo_worker.checkpoint.quantization.dummy import DummyFormat, dummy_format
 from octavo_worker.checkpoint.quantization.layout import CodedLayer
@@ -17,7 +17,7 @@ from octavo_worker.kernels.interface import Code
 
 log = logging.getLogger(__name__)
 
-_READERS: dict[str, Callable[[Any, Tensors, str, int, int], CodedLayer | None]] = {
+_READERS: dict[str, Callable[[Any, LayerTensors], CodedLayer | None]] = {
     "gptq": gptq.read_layer,
     "awq": awq.read_layer,
     "compressed-tensors": compressed_tensors.read_layer,
@@ -51,9 +51,9 @@ class Quantization:
     has_fp8_activations: bool = False  # a device may round them, for its products with FP8 weights
     dummy_format: DummyFormat | None = None  # what random layers are stored as, in place of `layers`
 
-    def read_layer(self, tensors: Tensors, name: str, outputs: int, inputs: int) -> CodedLayer | None:
+    def read_layer(self, layer: LayerTensors) -> CodedLayer | None:
         """None if that layer is stored dense."""
-        return _READERS[self.name](self.scheme, tensors, name, outputs, inputs) if self.scheme else None
+        return _READERS[self.name](self.scheme, layer) if self.scheme else None
 
     def weight_bytes(self, counts: ParameterCounts, itemsize: int) -> int:
         """Roughly."""
