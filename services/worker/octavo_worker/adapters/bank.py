@@ -93,17 +93,17 @@ class AdapterBank:
             if pairs.keys() & _names_of(layer.parts)
         }
 
-    def install(self, slot: int, adapter: Arranged) -> None:
+    def install(self, lora_slot: int, adapter: Arranged) -> None:
         """Within a step, so the host must not wait for the device."""
         for index, layer in enumerate(self._layers):
             stacks = layer.down, layer.up
             if index not in adapter:
                 for stack in stacks:
-                    stack.data[slot].zero_()  # the same in any layout
+                    stack.data[lora_slot].zero_()  # the same in any layout
                 continue
             for stack, weight in zip(stacks, adapter[index], strict=True):
                 on_device = upload(torch.empty_like(weight, device=self._kernels.device), weight)
-                self._kernels.replace_expert(stack, index=slot, weight=on_device)
+                self._kernels.replace_expert(stack, index=lora_slot, weight=on_device)
 
     def _stack(self, outputs: int, inputs: int) -> Matrix:
         zeros = torch.zeros(outputs, inputs, dtype=self._matrices.dtype)

@@ -4,7 +4,6 @@ import threading
 import time
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
-from enum import IntEnum
 from typing import NamedTuple
 
 import torch
@@ -15,7 +14,7 @@ from octavo_proto.steps import Copy, Step, WorkerInfo
 from octavo_worker.kernels.transfers import Event, upload
 from octavo_worker.offload.breaker import Breaker
 from octavo_worker.offload.disk import DiskTier
-from octavo_worker.parallel.collectives import Agreement
+from octavo_worker.parallel.collectives import Agreement, Status
 from octavo_worker.step.parts import PendingResult, StepPart, Work
 
 _READ_SECONDS = 5  # after which computing the tokens again is the better bet
@@ -25,28 +24,20 @@ _PIECE_BYTES = 256 << 20
 _MOST_ASKED = 64  # of the writes, which end in order, in one step
 
 
-class _Status(IntEnum):
-    """Among ranks the highest counts, so nothing is decided until all have an outcome."""
-
-    DONE = 0
-    FAILED = 1
-    RUNNING = 2
-
-
 class _Transfer(NamedTuple):
     copy: Copy
     outcome: Future[object]  # falsy if it failed
-    given_up: threading.Event  # its slot or block is the engine's again
+    given_up: threading.Event  # its host slot or block is the engine's again
     deadline: float = float("inf")  # by time.monotonic
 
     def give_up(self) -> None:
         self.given_up.set()
         self.outcome.cancel()
 
-    def status(self, may_wait: bool) -> _Status:
+    def status(self, may_wait: bool) -> Status:
         if self.outcome.done():
-            return _Status.DONE if self.outcome.result() else _Status.FAILED
-        return _Status.RUNNING if may_wait else _Status.FAILED
+            return Status.DONE if self.outcome.result() else Status.FAILED
+        return Status.RUNNING if may_wait else Status.FAILED
 
     @property
     def is_late(self) -> bool:
@@ -105,9 +96,9 @@ class Copier(StepPart):
         may_wait = self._breaker.allows_calls()
         statuses = self._agreement.highest([transfer.status(may_wait) for transfer in asked])
         return {
-            transfer.copy.id: self._end(transfer, succeeded=status == _Status.DONE)
+            transfer.copy.id: self._end(transfer, succeeded=status == Status.DONE)
             for transfer, status in zip(asked, statuses, strict=True)
-            if status != _Status.RUNNING
+            if status != Status.RUNNING
         }
 
     def _start_transfers(self, step: Step, disk: DiskTier) -> None:
@@ -133,7 +124,7 @@ class Copier(StepPart):
     def _write(self, disk: DiskTier, copy: Copy, saved: Event, given_up: threading.Event) -> bool:
         saved.wait()
         data = self._host_slots[copy.slot].numpy().tobytes()
-        if given_up.is_set():  # the slot may hold another block by now
+        if given_up.is_set():  # the host slot may hold another block by now
             return False
         with self._breaker.watching():
             return disk.write(copy.key, data)

@@ -2,6 +2,7 @@
 
 Format 1: `octavo-kv-LANE/RANK/IDENTITY/KEY`, in hexadecimal. A file holds the SHA-256 of the identity, the key and the
 block's bytes, and then those bytes. The identity covers the format's number and all that decides the bytes.
+Replicas may share the folder: each locks a numbered part of it, its lane.
 """
 
 import contextlib
@@ -14,16 +15,17 @@ import shutil
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Iterator
 from pathlib import Path
 
 from octavo_runtime.errors import StartupError
-from octavo_worker.offload.idle_lanes import IdleLanes
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
 DIGEST_BYTES = hashlib.sha256().digest_size
 _SECONDS_BETWEEN_COMPLAINTS = 60
+_SECONDS_BETWEEN_LOOKS = 600  # at the idle lanes
 
 
 def claim_lane(folder: Path) -> int:
@@ -49,13 +51,51 @@ def remove_higher_ranks(folder: Path, lane: int, num_ranks: int) -> None:
             shutil.rmtree(path, ignore_errors=True)
 
 
+class _IdleLanes:
+    """Those that no worker holds. Their files wait for a successor, but only while a replica has room to spare."""
+
+    def __init__(self, folder: Path, ours: int) -> None:
+        self._folder = folder
+        self._ours = folder / f"octavo-kv-{ours}"
+        self._bytes = 0
+        self._next_look = 0.0  # by time.monotonic
+
+    def fit_in(self, room: int) -> None:
+        """Empty them if they hold more than `room` bytes."""
+        if time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+            lanes = list(self._each_locked())  # measured unlocked, so that a successor can take one meanwhile
+            self._bytes = sum(map(_size_of, lanes))
+        if self._bytes > max(room, 0):
+            self._bytes = 0
+            for lane in self._each_locked():
+                for rank in lane.glob("[0-9]*"):  # the lock stays, since another worker may have it open
+                    shutil.rmtree(rank, ignore_errors=True)
+
+    def _each_locked(self) -> Iterator[Path]:
+        """Each is ours until the next is asked for."""
+        for lane in self._folder.glob("octavo-kv-*"):
+            if lane != self._ours:
+                with contextlib.suppress(OSError), (lane / "lock").open("r+b") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    yield lane
+
+
+def _size_of(lane: Path) -> int:
+    size = 0
+    with contextlib.suppress(OSError):  # a successor may be deleting files
+        for path in lane.glob("*/*/*"):
+            size += path.stat().st_size
+    return size
+
+
 class DiskTier:
     def __init__(self, folder: Path, lane: int, rank: int, identity: str, max_blocks: int, block_bytes: int) -> None:
         self._identity = hashlib.sha256(f"{FORMAT} {identity}".encode()).digest()
         self._folder = folder / f"octavo-kv-{lane}" / str(rank) / self._identity.hex()
         self._max_blocks = max_blocks
         self._block_bytes = block_bytes
-        self._idle_lanes = IdleLanes(folder, ours=lane) if rank == 0 else None
+        self._idle_lanes = _IdleLanes(folder, ours=lane) if rank == 0 else None
         self._next_complaint = 0.0  # by time.monotonic
         self._lock = threading.Lock()
         self._keys: OrderedDict[bytes, None] = OrderedDict()  # least recently written first

@@ -4,6 +4,7 @@ import datetime
 import os
 import socket
 from collections.abc import Sequence
+from enum import IntEnum
 from functools import cache
 
 import psutil
@@ -96,6 +97,14 @@ def _host_group(thread: str) -> dist.ProcessGroup:
     """Its collectives do not queue behind a GPU's work."""
     group: dist.ProcessGroup = dist.new_group(backend="gloo")
     return group
+
+
+class Status(IntEnum):
+    """Of work on another thread. Among ranks the highest counts, so nothing is decided until all have an outcome."""
+
+    DONE = 0
+    FAILED = 1
+    RUNNING = 2
 
 
 class Agreement:

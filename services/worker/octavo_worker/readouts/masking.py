@@ -1,12 +1,11 @@
 """Which rows of a step have their masks in time. The others are postponed, so that a slow mask delays only its own."""
 
 from collections import deque
-from enum import IntEnum
 
 from torch import Tensor
 
 from octavo_proto.steps import GrammarSource, NewRequest, Step, StepResult
-from octavo_worker.parallel.collectives import Agreement
+from octavo_worker.parallel.collectives import Agreement, Status
 from octavo_worker.readouts.grammars import GrammarCompiler, Parser
 from octavo_worker.readouts.guides import OVER_BUDGET, Guide, needs_guide
 from octavo_worker.readouts.mask_threads import MaskThreads
@@ -21,14 +20,6 @@ _PATIENCE_SECONDS = 0.005
 _PATIENCE_SECONDS_A_MASK = 0.0003
 # A step that would otherwise do nothing waits for its first mask, or the engine would send step after step.
 _IDLE_SECONDS = 0.02
-
-
-class _Status(IntEnum):
-    """Of a mask. Among ranks the highest counts, so nothing is decided until all have an outcome."""
-
-    READY = 0
-    FAILED = 1
-    LATE = 2
 
 
 class Masking(StepPart):
@@ -114,13 +105,13 @@ class Masking(StepPart):
         statuses = self._agreement.highest([_status_of(guide) for guide in rows])
         masks = {}
         for (guide, row), status in zip(rows.items(), statuses, strict=True):
-            if status == _Status.READY:
+            if status == Status.DONE:
                 assert guide.mask is not None
                 masks[row.index] = guide.mask
                 self._waiting.discard(row)
                 continue
             self._waiting.add(row)
-            if status == _Status.LATE:
+            if status == Status.RUNNING:
                 result.postponed.append(row.request_id)
             else:  # only time can fail one rank and not another
                 result.failed[row.request_id] = guide.failure or OVER_BUDGET
@@ -128,7 +119,7 @@ class Masking(StepPart):
         return [row for row in rows.values() if row in self._waiting]
 
 
-def _status_of(guide: Guide) -> _Status:
+def _status_of(guide: Guide) -> Status:
     if not guide.is_settled:
-        return _Status.LATE
-    return _Status.FAILED if guide.failure else _Status.READY
+        return Status.RUNNING
+    return Status.FAILED if guide.failure else Status.DONE

@@ -91,22 +91,21 @@ def check_draft_model(
 def load_draft_model(settings: WorkerSettings, speculation: SpeculativeConfig, target: Target) -> LoadedSpeculator:
     files, config = _open(settings, speculation)
     kernels = target.builder.kernels
+    dtype = target.builder.matrices.dtype
     is_dummy = settings.load_format == "dummy" or files.is_shape
     checkpoint = None if is_dummy else Checkpoint(files, safetensors_only=settings.load_format == "safetensors")
     if checkpoint:
         check_has_head(checkpoint, files, config)
-    weights = checkpoint or RandomWeights(config, dtype=target.dtype, device=kernels.device)
+    weights = checkpoint or RandomWeights(config, dtype=dtype, device=kernels.device)
     quantization = choose_quantization(speculation.quantization, config.quantization_config, is_dummy)
-    matrices = MatrixLoader(weights, kernels, dtype=target.dtype, quantization=quantization)
-    max_length = min(target.max_length, config.context_length)
+    matrices = MatrixLoader(weights, kernels, dtype=dtype, quantization=quantization)
+    max_length = min(target.builder.max_length, config.context_length)
     builder = LayerBuilder(
         weights,
         matrices,
         kernels,
         Shard(),
         hidden_size=config.hidden_size,
-        expert_parallel=False,
-        fp8_cache=False,
         max_length=max_length,
         vocab_size=target.config.vocab_size,  # to which its tables are cut or padded
     )
@@ -115,11 +114,11 @@ def load_draft_model(settings: WorkerSettings, speculation: SpeculativeConfig, t
         check_all_read(checkpoint, files, config)
     weights.close()
 
-    layout = PoolLayout(model.caches, dtype=target.dtype)
+    layout = PoolLayout(model.caches, dtype=dtype)
     if layout.state_pages:
         raise StartupError(f"the draft model {files.name} has a recurrent state, which cannot go back")
     layout.allocate(kernels, blocks_for_each_group=_POOL_PAGES, pages_per_block=1)
-    relative_size = collectives.smallest(1000 * matrices.bytes // target.weight_bytes, kernels.device) / 1000
+    relative_size = collectives.smallest(1000 * matrices.bytes // target.builder.matrices.bytes, kernels.device) / 1000
     if target.builder.shard.rank == 0:
         _report(files.name, relative_size, kernels.device)
     draft = _DraftModel(model, config.hidden_size, len(layout.specs), max_length, relative_size)

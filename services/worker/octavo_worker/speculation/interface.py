@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 
 from octavo_proto.steps import NewRequest
@@ -24,9 +23,6 @@ class Target(NamedTuple):
     config: ModelConfig
     model: Model
     builder: LayerBuilder
-    dtype: torch.dtype
-    max_length: int
-    weight_bytes: int  # on this rank
 
 
 class DraftContext(NamedTuple):

@@ -11,25 +11,15 @@ from octavo_worker.speculation.interface import DraftContext, Drafter, Opening, 
 _LONGEST_REST = 32  # steps
 
 
-class PromptLookup:
-    """Finds the last few tokens earlier in the request, and proposes what followed them there."""
-
-    def __init__(self, config: SpeculativeConfig) -> None:
-        self._lengths = range(config.prompt_lookup_max, config.prompt_lookup_min - 1, -1)  # longest first
-        self._text = ""  # a character for each token, so that the search is str.rfind
-
-    def extend(self, tokens: Sequence[int]) -> None:
-        self._text += array("I", tokens).tobytes().decode("utf-32-le", "surrogatepass")
-
-    def propose(self, count: int) -> list[int]:
-        text = self._text
-        for length in self._lengths:
-            start = text.rfind(text[-length:], 0, len(text) - 1)  # short of the end, where it would find itself
-            if start >= 0:
-                followers = text[start + length : start + length + count]
-                repeated = followers * count  # too few follow a match near the end, so suppose that the text loops
-                return [ord(token) for token in repeated[:count]]
-        return []
+def look_up(text: str, lengths: range, count: int) -> list[int]:
+    """Find the text's last few tokens earlier in it, and propose the `count` that followed them there."""
+    for length in lengths:
+        start = text.rfind(text[-length:], 0, len(text) - 1)  # short of the end, where it would find itself
+        if start >= 0:
+            followers = text[start + length : start + length + count]
+            repeated = followers * count  # too few follow a match near the end, so suppose that the text loops
+            return [ord(token) for token in repeated[:count]]
+    return []
 
 
 class NgramDrafter(Drafter):
@@ -37,8 +27,9 @@ class NgramDrafter(Drafter):
 
     def __init__(self, config: SpeculativeConfig, tokens: Sequence[int], index: int = 0) -> None:
         self.index = index
-        self._lookup = PromptLookup(config)
-        self._unseen = array("I", tokens)  # by the lookup, which costs nothing while it is not asked
+        self._match_lengths = range(config.prompt_lookup_max, config.prompt_lookup_min - 1, -1)  # longest first
+        self._text = ""  # a character for each token, so that the search is str.rfind
+        self._unseen = array("I", tokens)  # not yet in the text, which costs nothing while no draft is asked for
         self._longest = config.num_speculative_tokens
         self._length = min(2, self._longest)  # of the next draft
         self._rest = 0  # steps to go with no draft
@@ -49,9 +40,9 @@ class NgramDrafter(Drafter):
         self._rest -= 1
         if self._rest >= 0 or room <= 0:
             return []
-        self._lookup.extend(self._unseen)
+        self._text += self._unseen.tobytes().decode("utf-32-le", "surrogatepass")
         del self._unseen[:]
-        return self._lookup.propose(min(self._length, room))
+        return look_up(self._text, self._match_lengths, count=min(self._length, room))
 
     def add(self, tokens: Sequence[int], drafted: int) -> None:
         self._unseen.extend(tokens)

@@ -159,8 +159,7 @@ class _Startup:
             adapters=bank,
         )
         self.model = config.build(builder)
-        target = Target(self.files.name, config, self.model, builder, self.dtype, self.max_length, matrices.bytes)
-        self.speculator = load_speculator(settings, target)
+        self.speculator = load_speculator(settings, Target(self.files.name, config, self.model, builder))
         self.parts: list[MakePart] = []
         if vision:
             self.parts.append(load_vision(settings, vision, builder, self.max_length, self.threads))

@@ -24,11 +24,6 @@ class Loader(NamedTuple):
         return cls(start=lambda resource: thread.submit(load, resource), may_cancel=may_cancel)
 
 
-class _Entry(NamedTuple):
-    outcome: Future[Any]
-    may_cancel: bool
-
-
 def _refuse(resource: Resource) -> Future[Any]:
     outcome: Future[Any] = Future()
     outcome.set_exception(ValueError(f"this worker takes no {type(resource).__name__}"))
@@ -39,14 +34,14 @@ class Resources:
     def __init__(self) -> None:
         self.loaders: dict[type[Resource], Loader] = {}  # the parts add their own
         self.unreported: set[int] = set()  # the ids whose outcome the engine is waiting for
-        self._entries: dict[int, _Entry] = {}
+        self._entries: dict[int, tuple[Future[Any], Loader]] = {}
 
     def load(self, message: Load) -> None:
         for forgotten in message.forget:
             self._entries.pop(forgotten, None)
             self.unreported.discard(forgotten)
         loader = self.loaders.get(type(message.resource), Loader(_refuse))
-        self._entries[message.id] = _Entry(loader.start(message.resource), may_cancel=loader.may_cancel)
+        self._entries[message.id] = loader.start(message.resource), loader
         self.unreported.add(message.id)
 
     def take_loaded(self) -> list[Loaded]:
@@ -64,11 +59,12 @@ class Resources:
 
     def __getitem__(self, resource_id: int) -> Future[Any]:
         """Only rank 0 is sure to have finished loading what a step names."""
-        return self._entries[resource_id].outcome
+        outcome, _ = self._entries[resource_id]
+        return outcome
 
     def reset(self) -> None:
-        for entry in self._entries.values():
-            if entry.may_cancel:
-                entry.outcome.cancel()
+        for outcome, loader in self._entries.values():
+            if loader.may_cancel:
+                outcome.cancel()
         self._entries.clear()
         self.unreported.clear()
