@@ -35,6 +35,7 @@ _FILES = (
     "qwen2_moe",
     "qwen3",
     "qwen3_5",
+    "smollm3",
 )
 
 
