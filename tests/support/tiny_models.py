@@ -102,6 +102,8 @@ _LATENT = {"kv_lora_rank": 38, "q_lora_rank": 27, "qk_nope_head_dim": 14, "qk_ro
 _LATENT |= {"num_key_value_heads": 6, "head_dim": 10}
 _DEEPSEEK_ROPE = {"rope_type": "yarn", "factor": 64.0, "original_max_position_embeddings": 64, "mscale_all_dim": 0.8}
 _DEEPSEEK = {"n_group": 4, "topk_group": 2, "attention_bias": True, "rope_parameters": _DEEPSEEK_ROPE | {"mscale": 1.0}}
+# Its second layer has no rope, and so has the window.
+_SMOLLM3 = {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 5, "pad_token_id": 0}
 SHAPES = {
     "llama": LLAMA | {"attention_bias": True, "mlp_bias": True},
     "gpt2": {"n_embd": 72, "n_layer": 2, "n_head": 6, "n_positions": 512, "layer_norm_epsilon": 1e-3},
@@ -128,6 +130,7 @@ SHAPES = {
     "glm4_moe": LLAMA | _SIGMOID | {"attention_bias": True, "use_qk_norm": True, "norm_topk_prob": False},
     "minimax_m2": LLAMA | _EXPERTS | _MINIMAX_ROPE | {"num_key_value_heads": 1},
     "gpt_oss": LLAMA | _EXPERTS | {"sliding_window": 5, "swiglu_limit": 1.1, "swiglu_alpha": 1.3},
+    "smollm3": LLAMA | _SMOLLM3 | {"attention_bias": True, "mlp_bias": True},
 }
 _ENCODER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _QWEN_ENCODER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 72}

@@ -25,7 +25,7 @@ def test_a_config_with_only_its_sizes_has_transformers_defaults(tmp_path, family
         config = read_config(ModelFiles.open(str(tmp_path)))
         windows = [config.window(index) for index in range(3)] if sizes else []
         spelt_two_ways = {"sliding_window", "layer_types", "head_dim", "num_key_value_heads", "mlp_only_layers"}
-        spelt_two_ways |= {"per_layer_config", "mlp_layer_types"}
+        spelt_two_ways |= {"per_layer_config", "mlp_layer_types", "no_rope_layers"}
         configs.append((config.model_dump(exclude=spelt_two_ways), windows, config.heads))
     assert configs[0] == configs[1]
 
@@ -53,3 +53,15 @@ def test_a_family_with_one_window_for_all_layers_refuses_other_layer_types(tmp_p
     edit_config(tmp_path, layer_types=["full_attention", "sliding_attention"])
     with pytest.raises(StartupError, match="layer_types"):
         read_config(ModelFiles.open(str(tmp_path)))
+
+
+@pytest.mark.parametrize("keys", [{}, {"no_rope_layer_interval": 3}, {"no_rope_layers": [0, 1, 1, 0, 0, 1]}])
+def test_smollm3_finds_its_layers_without_rope_as_transformers_does(tmp_path, keys):
+    """A config that transformers saves has both lists, so the other tests never derive them."""
+    fields = SHAPES["llama"] | {"vocab_size": 99, "num_hidden_layers": 6, "pad_token_id": 0}
+    fields |= {"use_sliding_window": True, "sliding_window": 5} | keys
+    (tmp_path / "config.json").write_text(json.dumps(fields | {"model_type": "smollm3"}))
+    config = read_config(ModelFiles.open(str(tmp_path)))
+    expected = transformers.AutoConfig.for_model("smollm3", **fields)
+    assert list(map(config.has_rope, range(6))) == expected.no_rope_layers
+    assert list(map(config.window, range(6))) == [5 * (kind == "sliding_attention") for kind in expected.layer_types]
