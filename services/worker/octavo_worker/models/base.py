@@ -79,7 +79,7 @@ class ModelConfig(BaseModel):
 
     @property
     def expert_count(self) -> int:
-        """In each layer that has experts; 0 for a dense model."""
+        """In each layer that has experts; 0 for a dense model. Override it if the field has another name."""
         return getattr(self, "num_experts", 0)
 
     @property

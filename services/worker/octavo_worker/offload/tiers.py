@@ -48,7 +48,7 @@ def add_tiers(runner: Runner, info: WorkerInfo, settings: WorkerSettings, group:
     capacity = _with_tiers(info.capacity, settings, block_bytes=blocks[0].numel(), ranks_here=group.machine.size)
     disk = _open_disk(settings, replace(info, capacity=capacity), blocks, group.shard)
     # First, so that a block is saved before any other part writes to it.
-    runner.parts.insert(0, Copier(blocks, num_slots=capacity.host_blocks, disk=disk))
+    runner.add_first(Copier(blocks, num_slots=capacity.host_blocks, disk=disk))
     return replace(info, capacity=capacity if disk else replace(capacity, disk_blocks=0))
 
 

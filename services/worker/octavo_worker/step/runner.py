@@ -53,6 +53,11 @@ class Runner:
         for part in self.parts:
             self._forward = part.wrap(self._forward, unrecorded=self._run_model)
 
+    def add_first(self, part: StepPart) -> None:
+        """For a part that needs the final KV pool. The forward pass is recorded by then, so it cannot change that."""
+        assert type(part).extend is StepPart.extend and type(part).wrap is StepPart.wrap
+        self.parts.insert(0, part)
+
     def launch(self, step: Step) -> PendingResult:
         """Give the device a step. On a GPU, this returns before the step has run."""
         self._update_rows(step)
