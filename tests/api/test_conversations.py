@@ -175,7 +175,7 @@ def test_a_formats_own_end_tokens_stop_the_output(tiny_llama, tmp_path, source, 
     folder = shutil.copytree(tiny_llama, tmp_path / "model")
     save_tokenizer(folder, source)
     processor = Processor(TextSettings(model=str(folder)))
-    sampling = processor._writer.write(SamplingParams(), processor.tokenizer.vocab_size)
+    sampling = processor.sampling_writer.write(SamplingParams(), processor.tokenizer.vocab_size)
     assert set(map(processor.tokenizer.token_text, sampling.stop_tokens)) == {"</s>", *expected}
 
 

@@ -22,7 +22,6 @@ from octavo_api.errors import OverloadedError
 from octavo_api.http import bodies
 from octavo_api.http.bodies import _ParsedRequest
 from octavo_api.http.connections import BoundedConnection
-from octavo_api.http.gate import Visit
 from octavo_api.http.metrics import HttpMetrics
 from octavo_api.settings import HttpSettings
 from octavo_api.tenants import Claim, Tenant, Tenants
@@ -233,9 +232,9 @@ def test_a_large_body_is_not_parsed_once_its_client_has_left():
     async def receive():  # a stand-in for the connection
         return messages.pop(0)
 
-    scope = {"type": "http", "headers": [], "octavo.visit": Visit("/", claim=Claim(Tenant("", 1 << 30)))}
+    scope = {"type": "http", "headers": []}
     with pytest.raises(ClientDisconnect):
-        asyncio.run(_ParsedRequest(scope, receive).parse())
+        asyncio.run(_ParsedRequest(scope, receive).parse(Claim(Tenant("", 1 << 30))))
 
 
 def test_large_bodies_that_come_together_are_not_parsed_in_one_pass_of_the_loop(monkeypatch):
@@ -248,8 +247,8 @@ def test_large_bodies_that_come_together_are_not_parsed_in_one_pass_of_the_loop(
     async def parse():
         messages = asyncio.Queue()
         messages.put_nowait({"type": "http.request", "body": b" " * 100_000})
-        scope = {"type": "http", "headers": [], "octavo.visit": Visit("/", claim=Claim(Tenant("", 1 << 30)))}
-        await _ParsedRequest(scope, messages.get).parse()
+        scope = {"type": "http", "headers": []}
+        await _ParsedRequest(scope, messages.get).parse(Claim(Tenant("", 1 << 30)))
 
     async def main():
         parsing = asyncio.gather(*(parse() for _ in range(4)))

@@ -65,7 +65,7 @@ def model(request, tmp_path_factory):
     syntax = template.output_syntax(prompt)
     return SimpleNamespace(
         tokenizer=tokenizer,
-        vocabulary=LLTokenizer(tokenizer.to_json(), eos_token=2),
+        vocabulary=LLTokenizer(tokenizer.json, eos_token=2),
         template=template,
         prompt=prompt.text,
         syntax=syntax,

@@ -118,10 +118,3 @@ def check_wanted() -> None:
     abandoned = _ABANDONED.get()
     if abandoned and abandoned.is_set():
         raise Abandoned
-
-
-async def shared(work: Future[T]) -> T:
-    """Wait for work that other requests may be waiting for too, and so must not be cancelled."""
-    if work.done():
-        return work.result()
-    return await asyncio.shield(asyncio.wrap_future(work))

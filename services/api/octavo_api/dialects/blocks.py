@@ -3,13 +3,12 @@
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.conversation import Conversation, without_nulls
-from octavo_api.generation.run import Delta, Run
+from octavo_api.generation.run import Delta
 from octavo_api.http.routes import Json, Writer
 from octavo_api.http.streaming import KEEP_ALIVE, typed_events
 from octavo_api.text.parsers.message import Event
@@ -39,10 +38,7 @@ class BlocksBody(BaseModel):
     temperature: float | None = Field(None, ge=0)
     top_p: float | None = Field(None, ge=0, le=1)
 
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, fields: object) -> dict[str, Any]:
-        return without_nulls(fields)
+    _without_nulls = model_validator(mode="before")(without_nulls)
 
     def conversation_with(self, **fields: object) -> Conversation:
         extras = self.model_extra or {}
@@ -95,9 +91,7 @@ def tool_call(call_id: str, name: str, arguments: object) -> Json:
 class BlocksWriter(Writer):
     """For a run with one choice."""
 
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        self._has_begun = False
+    _has_begun = False
 
     @abstractmethod
     def first_events(self) -> list[Json]: ...

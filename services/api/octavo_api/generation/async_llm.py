@@ -30,13 +30,11 @@ class AsyncLLM:
         self.fleet = fleet
         self.open_streams: set[Outputs] = set()
 
-    async def prepare(
-        self, prompt: Prompt, params: SamplingParams, options: RouteOptions | None = None
-    ) -> PreparedRequest:
+    async def prepare(self, prompt: Prompt, params: SamplingParams, options: RouteOptions) -> PreparedRequest:
         """Tokenize and check a request, so that its errors come before any output."""
         self.processor.check_generates()
         limits = await self.fleet.limits()
-        request = await self.processor.prepare(prompt, params, limits, options or RouteOptions())
+        request = await self.processor.prepare(prompt, params, limits, options)
         self.fleet.check_needs(request.needs)
         return request
 

@@ -1,9 +1,10 @@
 import sys
 import uuid
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import Any
 
 from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.async_llm import AsyncLLM
@@ -26,6 +27,7 @@ class Call:
     names: Sequence[str] = ()  # that the model answers to; replies carry the first
     claim: Claim = field(default_factory=lambda: Claim(Tenant(name="", max_bytes=sys.maxsize)))
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    headers: Mapping[str, str] = field(default_factory=dict)  # which may name the trace that it belongs to
     adapter: str = ""  # the one that it names, once `check_model` has found it
 
     def check_model(self, model: str | None, takes_adapters: bool = True) -> None:
@@ -63,6 +65,6 @@ class Call:
         decided = {"max_tokens": max_tokens, "logprobs": logprobs, "output_kind": output_kind}
         return PackingParams.model_validate(self.llm.processor.sampling_defaults | given | decided)
 
-    def route_options(self) -> RouteOptions:
+    def route_options(self, **fields: Any) -> RouteOptions:
         adapter = self.llm.processor.adapters.get(self.adapter)
-        return RouteOptions(adapter=adapter, cache_scope=self.claim.tenant.cache_scope)
+        return RouteOptions(adapter=adapter, cache_scope=self.claim.tenant.cache_scope, **fields)

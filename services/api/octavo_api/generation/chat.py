@@ -34,7 +34,7 @@ _INLINE_PARTS = 1000
 async def prepare_chat(call: Call, chat: Conversation, id_prefix: str) -> Run:
     async with call.admitted_to_generate(chat) as limits:
         reply = chat.reply_options()
-        logprobs = call.llm.processor.logprobs_count("top_logprobs", reply.logprobs, limits.vocab_size)
+        logprobs = call.llm.processor.sampling_writer.logprobs_count("top_logprobs", reply.logprobs, limits.vocab_size)
         params = call.sampling_params(chat, max_tokens=getattr(chat, reply.max_tokens_field), logprobs=logprobs)
         rendered = await render_chat(call, chat)
         options, stages = await _plan_answer(call, chat, rendered)
@@ -130,10 +130,7 @@ async def _plan_answer(call: Call, chat: Conversation, prompt: RenderedChat) -> 
     if chat.is_call_forced and not template.capabilities.knows_tools:  # it has no format of its own
         output_syntax = replace(output_syntax, tool_format=JSON_LIST)
     grammar = await (call_grammar(chat, output_syntax) if has_calls else output_grammar(chat))
+    stages = output_syntax.tool_format.stages(output_syntax.thinking, may_call=has_calls, is_forced=chat.is_call_forced)
     markers = output_syntax.markers(has_calls)
-    options = replace(
-        call.route_options(), field="messages", grammar=grammar, output_syntax=output_syntax, markers=markers
-    )
-    return options, output_syntax.tool_format.stages(
-        output_syntax.thinking, may_call=has_calls, is_forced=chat.is_call_forced
-    )
+    options = call.route_options(field="messages", grammar=grammar, output_syntax=output_syntax, markers=markers)
+    return options, stages

@@ -1,6 +1,5 @@
 """Which grammar, if any, a request's fields ask for."""
 
-from functools import partial
 from typing import Any
 
 from octavo_api.errors import InvalidRequestError
@@ -93,15 +92,9 @@ async def call_grammar(chat: Conversation, output_syntax: OutputSyntax) -> Gramm
         await grammar_check.check(answer.lark, answer.field)
     elif choice == "auto" and not any(function.strict or isinstance(function, TextFunction) for function in functions):
         return None
-    write = partial(
-        grammars.for_calls,
-        functions,
-        output_syntax,
-        parallel=chat.parallel_tool_calls and not isinstance(choice, NamedTool),
-        text=choice == "auto" and not answer,
-        answer=answer,
-    )
-    grammar = await off_loop("grammars", write)
+    parallel = chat.parallel_tool_calls and not isinstance(choice, NamedTool)
+    text = choice == "auto" and not answer
+    grammar = await off_loop("grammars", grammars.for_calls, functions, output_syntax, parallel, text, answer)
     try:
         await grammar_check.check(grammar.lark, grammar.field)
     except InvalidRequestError:

@@ -13,7 +13,7 @@ from octavo_api.text.tools import NamedTool, ToolChoice, Tools
 
 MAX_MESSAGES = 16384
 
-# For the OpenAPI page. text/chat.py does the checking, since Python callers need it too.
+# For the OpenAPI page. text/templates/messages.py does the checking, since Python callers need it too.
 _TEXT_PART = {
     "type": "object",
     "properties": {"type": {"const": "text"}, "text": {"type": "string"}},

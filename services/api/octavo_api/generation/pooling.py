@@ -1,9 +1,11 @@
 """From texts to the requests that embed or score them, and from the engine's vectors to results."""
 
 import math
+import operator
 import time
 from array import array
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -11,16 +13,17 @@ from pydantic import BaseModel, Field
 from octavo_api.errors import ContextLengthError, InvalidRequestError
 from octavo_api.generation.processor import MAX_SALT_CHARACTERS, Processor
 from octavo_api.generation.sampling_message import check_token_ids
-from octavo_api.generation.similarities import SIMILARITIES
 from octavo_api.loop_budget import yield_if_busy
 from octavo_api.requests.prepared import Limits, PreparedRequest
 from octavo_api.requests.sampling_params import RequestOutputKind, SamplingParams
 from octavo_api.tenants import scoped_salt
 from octavo_api.text.tokenization.special_tokens import InputTemplate, cut_to_fit
 from octavo_proto import engine_pb2 as pb
+from octavo_runtime.pooling import Pooling, Similarity
 
 Text = str | list[int]
 
+_NO_SPECIAL_TOKENS = InputTemplate(None)
 _NO_OUTPUT = SamplingParams.model_validate({"max_tokens": 0, "output_kind": RequestOutputKind.FINAL_ONLY})
 
 
@@ -34,50 +37,42 @@ class PoolingFields(BaseModel):
     cache_salt: str = Field("", max_length=MAX_SALT_CHARACTERS)
 
 
+@dataclass
 class PoolingCall:
-    """One call's prompts. `on_request` sees each as it is made, and may refuse it."""
+    """One call's prompts."""
 
-    def __init__(
-        self,
-        processor: Processor,
-        limits: Limits,
-        fields: PoolingFields,
-        on_request: Callable[[PreparedRequest], None] | None = None,
-        cache_scope: bytes = b"",
-    ) -> None:
-        assert processor.pooling  # by `check_pools`
-        if fields.priority and not limits.schedules_by_priority:
-            raise InvalidRequestError("priority", "it needs a server with --scheduling-policy priority")
+    processor: Processor
+    limits: Limits
+    fields: PoolingFields
+    on_request: Callable[[PreparedRequest], None] | None = None  # sees each as it is made, and may refuse it
+    cache_scope: bytes = b""
+
+    def __post_init__(self) -> None:
+        self._pooling = check_pools(self.processor, to_embed=False)
+        self.limits.check_priority(self.fields.priority)
         self.requests: list[PreparedRequest] = []
-        self._processor = processor
-        self._pooling = processor.pooling
-        self._limits = limits
-        self._fields = fields
-        self._on_request = on_request
-        self._cache_salt = scoped_salt(cache_scope, fields.cache_salt)
+        self._cache_salt = scoped_salt(self.cache_scope, self.fields.cache_salt)
         self._arrived = time.monotonic()
-        self._bare = InputTemplate(None)
-        has_pairs = self._pooling.scores
-        self._frame = (
-            processor.tokenizer.input_template(1 + has_pairs) if fields.add_special_tokens or has_pairs else self._bare
-        )
-        self._max_length = limits.max_model_len
-        if (keep := fields.truncate_prompt_tokens) not in (None, -1):
-            if not self._frame.size < keep <= limits.max_model_len:
-                problem = f"it must be from {self._frame.size + 1} to {limits.max_model_len}, or -1 for all that fit"
+        self._template = _NO_SPECIAL_TOKENS
+        if self.fields.add_special_tokens or self._pooling.scores:
+            self._template = self.processor.tokenizer.input_template(num_texts=2 if self._pooling.scores else 1)
+        self._max_length = self.limits.max_model_len
+        if (keep := self.fields.truncate_prompt_tokens) not in (None, -1):
+            if not self._template.size < keep <= self._max_length:
+                problem = f"it must be from {self._template.size + 1} to {self._max_length}, or -1 for all that fit"
                 raise InvalidRequestError("truncate_prompt_tokens", problem)
             self._max_length = keep
 
     async def add_texts(
         self, texts: Sequence[Text], field: str, dimensions: int | None = None, max_tokens: int = 0
     ) -> None:
-        if dimensions is not None and not 0 < dimensions <= self._limits.vector_size:
-            raise InvalidRequestError("dimensions", f"it must be from 1 to this model's {self._limits.vector_size}")
+        if dimensions is not None and not 0 < dimensions <= self.limits.vector_size:
+            raise InvalidRequestError("dimensions", f"it must be from 1 to this model's {self.limits.vector_size}")
         for index, text in enumerate(texts):
             await yield_if_busy(size=len(texts))
-            frame = self._frame if isinstance(text, str) else self._bare
+            template = self._template if isinstance(text, str) else _NO_SPECIAL_TOKENS
             text = self._pooling.usage.prompt + text if isinstance(text, str) else text
-            self._add([await self._tokens(text, field, index, max_tokens)], frame, field, index)
+            self._add([await self._tokens(text, field, index, max_tokens)], template, field, index)
 
     async def add_pairs(
         self,
@@ -101,7 +96,7 @@ class PoolingCall:
                 prompted = self._pooling.usage.prompt + queries[index]
                 query = await self._tokens(prompted, fields[0], index, max_tokens[0])
             tokens = await self._tokens(document, fields[1], index, max_tokens[1])
-            self._add([query, tokens], self._frame, fields[len(tokens) >= len(query)], index)
+            self._add([query, tokens], self._template, fields[len(tokens) >= len(query)], index)
 
     def embedding(self, vector: bytes, dimensions: int | None) -> "array[float]":
         values = array("f", vector)
@@ -122,7 +117,7 @@ class PoolingCall:
             values = self.embedding(vector, dimensions=None)
             if queries:
                 query = self.embedding(queries[index % len(queries)], dimensions=None)
-                scores.append(SIMILARITIES[self._pooling.usage.similarity](query, values))
+                scores.append(_similarity(self._pooling.usage.similarity, query, values))
             else:
                 scores.append((1 + math.tanh(values[0] / 2)) / 2 if self._pooling.has_sigmoid else values[0])
         return scores
@@ -131,28 +126,28 @@ class PoolingCall:
         """Token ids are checked once they are cut."""
         if isinstance(text, list):
             return text
-        is_cut = max_tokens > 0 or self._fields.truncate_prompt_tokens is not None
-        if len(text) > self._processor.max_characters(self._limits) and not is_cut:
+        is_cut = max_tokens > 0 or self.fields.truncate_prompt_tokens is not None
+        if len(text) > self.processor.max_characters(self.limits) and not is_cut:
             raise self._too_long(field, index, f"{len(text)} characters")
         text = text.lower() if self._pooling.lowers_case else text
-        tokens = await self._processor.encode(text, add_special_tokens=False, field=field)
+        tokens = await self.processor.encode(text, add_special_tokens=False, field=field)
         return tokens[: max_tokens or None]
 
-    def _add(self, texts: list[list[int]], frame: InputTemplate, field: str, index: int) -> None:
-        length = sum(map(len, texts)) + frame.size
+    def _add(self, texts: list[list[int]], template: InputTemplate, field: str, index: int) -> None:
+        length = sum(map(len, texts)) + template.size
         if not length:
             raise InvalidRequestError(field, f"text {index} is empty")
         if length > self._max_length:
-            if self._fields.truncate_prompt_tokens is None:
+            if self.fields.truncate_prompt_tokens is None:
                 raise self._too_long(field, index, f"{length} tokens")
-            texts = cut_to_fit(texts, room=self._max_length - frame.size, side=self._fields.truncation_side)
-        tokens, types = frame.around(texts)
-        check_token_ids(field, tokens, self._limits.vocab_size)
+            texts = cut_to_fit(texts, room=self._max_length - template.size, side=self.fields.truncation_side)
+        tokens, types = template.around(texts)
+        check_token_ids(field, tokens, self.limits.vocab_size)
         message = pb.Request(
             prompt_tokens=tokens,
             token_types=types if any(types) else None,
             cache_salt=self._cache_salt,
-            priority=self._fields.priority,
+            priority=self.fields.priority,
         )
         request = PreparedRequest(
             prompt=None,
@@ -163,20 +158,35 @@ class PoolingCall:
             hidden_tokens=frozenset(),
             arrived=self._arrived,
         )
-        if self._on_request:
-            self._on_request(request)
+        if self.on_request:
+            self.on_request(request)
         self.requests.append(request)
 
     def _too_long(self, field: str, index: int, size: str) -> InvalidRequestError:
         problem = (
-            f"this model's maximum context length is {self._limits.max_model_len} tokens, and text {index} has {size}"
+            f"this model's maximum context length is {self.limits.max_model_len} tokens, and text {index} has {size}"
         )
         return ContextLengthError(field, f"{problem}: shorten it, or set truncate_prompt_tokens to -1")
 
 
-def check_pools(processor: Processor, to_embed: bool) -> None:
+def check_pools(processor: Processor, to_embed: bool) -> Pooling:
     if not processor.pooling:
         problem = "this model generates text: serve one that embeds or reranks, or start with --runner pooling"
         raise InvalidRequestError("model", problem)
     if to_embed and processor.pooling.scores:
         raise InvalidRequestError("model", "this model scores pairs and has no embeddings: use /v1/rerank or LLM.score")
+    return processor.pooling
+
+
+def _similarity(kind: Similarity, first: Sequence[float], second: Sequence[float]) -> float:
+    """sentence-transformers' score for two vectors. A distance is negated, so that the higher is always the closer."""
+    match kind:
+        case "dot":
+            return math.fsum(map(operator.mul, first, second))
+        case "cosine":
+            norms = math.hypot(*first) * math.hypot(*second)
+            return _similarity("dot", first, second) / norms if norms else 0.0
+        case "euclidean":
+            return -math.dist(first, second)
+        case "manhattan":
+            return -math.fsum(map(abs, map(operator.sub, first, second)))

@@ -1,5 +1,6 @@
 """From what a caller asks to what an engine can run. Every check that needs the model's limits is here."""
 
+import asyncio
 import dataclasses
 import hashlib
 import operator
@@ -21,14 +22,13 @@ from octavo_api.requests.prepared import Limits, PreparedRequest
 from octavo_api.requests.sampling_params import SamplingParams
 from octavo_api.settings import TextSettings
 from octavo_api.tenants import scoped_salt
-from octavo_api.text.parsers.reasoning import THINK
 from octavo_api.text.prompt_images import PromptImages
 from octavo_api.text.structured_output import grammar_check, grammars
 from octavo_api.text.structured_output.grammars import Grammar, OutputSyntax
 from octavo_api.text.templates.chat import ChatTemplate
 from octavo_api.text.templates.control_tokens import RenderedChat
 from octavo_api.text.tokenization.tokenizer import Tokenizer
-from octavo_api.threads import Lane, off_loop, pool, shared
+from octavo_api.threads import Lane, off_loop, pool
 from octavo_proto import engine_pb2 as pb
 from octavo_runtime.adapters import AdapterFiles
 from octavo_runtime.errors import StartupError
@@ -94,13 +94,8 @@ class Processor:
         self.sampling_defaults = sampling_defaults(files, settings)
         self._max_output_tokens = max_output_tokens(settings)
         self._end_tokens = end_tokens(files, self.tokenizer.transformers.eos_token_id) | self.chat_template.end_tokens
-        self._added_tokens = self.tokenizer.added_tokens()
-        self._writer = SamplingWriter(
-            self.tokenizer,
-            end_tokens=self._end_tokens,
-            marks=self.chat_template.capabilities.marks or THINK,
-            max_logprobs=settings.max_logprobs,
-        )
+        marks = self.chat_template.capabilities.marks
+        self.sampling_writer = SamplingWriter(self.tokenizer, self._end_tokens, marks, settings.max_logprobs)
         self._seeds = random.Random(settings.seed)
         self._vocabulary: Future[pb.Vocabulary] | None = None
 
@@ -151,8 +146,7 @@ class Processor:
         given = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(given, Mapping) or not given.keys() <= _PROMPT_KEYS:
             raise InvalidRequestError(options.field, _NOT_A_PROMPT)
-        if params.priority and not limits.schedules_by_priority:
-            raise InvalidRequestError("priority", "it needs a server with --scheduling-policy priority")
+        limits.check_priority(params.priority)
         cache_salt = str(given.get("cache_salt") or "")
         if len(cache_salt) > MAX_SALT_CHARACTERS:
             problem = f"it has {len(cache_salt)} characters, and the most is {MAX_SALT_CHARACTERS}"
@@ -180,8 +174,10 @@ class Processor:
         if images:
             images.check_choices(params.n)
             images.write(message, tokens)
-        if params.thinking_token_budget is not None and params.thinking_token_budget >= 0:
-            self._limit_thinking(message.sampling, params.thinking_token_budget, tokens, limits, options.output_syntax)
+        if (budget := params.thinking_token_budget) is not None and budget >= 0:
+            thinking = self.sampling_writer.thinking_budget(budget, tokens, options.output_syntax, limits.vocab_size)
+            if thinking is not None:
+                message.sampling.thinking.CopyFrom(thinking)
         return PreparedRequest(
             prompt=_text_of(given["prompt"]) if has_its_text else None,
             prompt_tokens=tokens,
@@ -195,16 +191,9 @@ class Processor:
             vocabulary=await self._grammar_vocabulary(limits) if common.grammar else None,
         )
 
-    @property
-    def can_limit_thinking(self) -> bool:
-        return bool(self.chat_template.capabilities.marks) and self._writer.has_thought_tokens
-
     def max_characters(self, limits: Limits) -> int:
         """A long text that cannot fit even in the longest tokens is refused without the cost of tokenizing it."""
         return max(limits.max_model_len * self.tokenizer.longest_token, _QUICK_CHARACTERS)
-
-    def logprobs_count(self, field: str, wanted: int | None, vocab_size: int) -> int | None:
-        return self._writer.logprobs_count(field, wanted, vocab_size)
 
     async def _common(self, params: SamplingParams, limits: Limits, options: RouteOptions) -> _Common:
         if options.memo and options.memo[0] is params:
@@ -213,8 +202,8 @@ class Processor:
         if params.structured_outputs and not grammar:
             grammar = await off_loop("grammars", grammars.for_output, params.structured_outputs, "structured_outputs")
         in_force = params.model_copy(update=_NO_OTHER_ENDS) if grammar and not grammar.has_free_text else params
-        write = partial(self._writer.write, in_force, limits.vocab_size)
-        sampling = write() if self._writer.is_quick(params) else await off_loop("texts", write)
+        write = partial(self.sampling_writer.write, in_force, limits.vocab_size)
+        sampling = write() if self.sampling_writer.is_quick(params) else await off_loop("texts", write)
         for_worker = ""
         if grammar:
             await grammar_check.check(grammar.lark, grammar.field)
@@ -228,26 +217,6 @@ class Processor:
         )
         options.memo = params, common
         return common
-
-    def _limit_thinking(
-        self,
-        sampling: pb.Sampling,
-        max_tokens: int,
-        prompt: list[int],
-        limits: Limits,
-        output_syntax: OutputSyntax | None,
-    ) -> None:
-        """A chat, which has an output syntax, is not searched for tags, since its messages may mention them."""
-        if output_syntax is None:
-            starts_open = self._writer.ends_in_thought(prompt)
-        elif not self.chat_template.capabilities.marks:
-            problem = "the chat template has no think tags: start the server with --reasoning-parser"
-            raise InvalidRequestError("thinking_token_budget", problem)
-        elif output_syntax.thinking:
-            starts_open = output_syntax.thinking.state == "begun"
-        else:  # it is too late to think
-            return
-        sampling.thinking.CopyFrom(self._writer.thinking_budget(max_tokens, starts_open, limits.vocab_size))
 
     async def _prompt_tokens(
         self, prompt: Mapping[str, Any], params: SamplingParams, limits: Limits, options: RouteOptions
@@ -272,7 +241,8 @@ class Processor:
 
     @lru_cache(maxsize=16)  # noqa: B019 (a processor lasts as long as its process)
     def _special_ids_outside(self, markers: str) -> frozenset[int]:
-        return self.tokenizer.special_ids - {token for text, token in self._added_tokens.items() if text in markers}
+        added_tokens = self.tokenizer.added_tokens()
+        return self.tokenizer.special_ids - {token for text, token in added_tokens.items() if text in markers}
 
     def _seeds_for(self, params: SamplingParams) -> list[int]:
         """The first choice uses the seed itself, so it does not depend on `n`."""
@@ -289,13 +259,15 @@ class Processor:
 
         def pack() -> pb.Vocabulary:
             return pb.Vocabulary(
-                tokenizer=zlib.compress(self.tokenizer.to_json().encode(), level=1),
+                tokenizer=zlib.compress(self.tokenizer.json.encode(), level=1),
                 end_tokens=sorted(token for token in self._end_tokens if token < limits.vocab_size),
             )
 
         if self._vocabulary is None:
             self._vocabulary = pool("grammars").submit(pack)
-        return await shared(self._vocabulary)
+        if not self._vocabulary.done():  # other requests may be waiting for it too, so it must not be cancelled
+            await asyncio.shield(asyncio.wrap_future(self._vocabulary))
+        return self._vocabulary.result()
 
 
 def describe_adapter(source: str, settings: TextSettings) -> pb.Adapter:

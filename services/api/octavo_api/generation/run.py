@@ -60,30 +60,26 @@ class Usage:
         return sum(self._reasoning_tokens.values())
 
 
+@dataclass
 class Run:
-    def __init__(
-        self,
-        call: Call,
-        requests: list[PreparedRequest],
-        limits: Limits,
-        id_prefix: str,
-        operation: str,
-        make_parser: Callable[[], MessageParser] | None = None,
-    ) -> None:
-        """`operation` is its kind, as OpenTelemetry names it. Only a chat has parsers."""
-        self.call = call
-        self.requests = requests
-        self.limits = limits
-        self.id = id_prefix + call.id
-        self.model = call.adapter or call.names[0]
-        self.usage = Usage(requests)
-        self.is_streamed = requests[0].params.output_kind is RequestOutputKind.DELTA
+    call: Call
+    requests: list[PreparedRequest]
+    limits: Limits
+    id_prefix: str
+    operation: str  # its kind, as OpenTelemetry names it
+    make_parser: Callable[[], MessageParser] | None = None  # only a chat has parsers
+
+    def __post_init__(self) -> None:
+        first = self.requests[0]
+        self.id = self.id_prefix + self.call.id
+        self.model = self.call.adapter or self.call.names[0]
+        self.usage = Usage(self.requests)
+        self.is_streamed = first.params.output_kind is RequestOutputKind.DELTA
         # Only a worker can find some faults in a grammar. They deserve their status, so a stream waits for an output.
-        self.may_be_refused = bool(requests[0].grammar_field)
+        self.may_be_refused = bool(first.grammar_field)
         self.vectors: dict[int, bytes] = {}  # from a model that pools, by prompt
-        self._operation = operation
-        self._n = requests[0].params.n
-        self._parsers = defaultdict[int, MessageParser](make_parser) if make_parser else None
+        self._n = first.params.n
+        self._parsers = defaultdict[int, MessageParser](self.make_parser) if self.make_parser else None
 
     @asynccontextmanager
     async def events(self) -> AsyncIterator[AsyncIterator[list[Delta]]]:
@@ -91,14 +87,16 @@ class Run:
 
         It gives the deltas that came together, and now and then none while the requests wait for a replica.
         """
-        llm = self.call.llm
-        usage = self.usage
+        call = self.call
+        llm = call.llm
         outcome = "cut short"
         num_choices = len(self.requests) * self._n
-        trace = llm.tracer.begin(self.requests, self.id, self.model, self._operation) if llm.tracer else None
+        trace = None
+        if llm.tracer:
+            trace = llm.tracer.begin(self.requests[0], self.id, self.model, self.operation, call.headers)
         requests = [(self.id, request) for request in self.requests]
         try:
-            with llm.stream(requests, tenant=self.call.claim.tenant.name, trace=trace) as outputs:
+            with llm.stream(requests, tenant=call.claim.tenant.name, trace=trace) as outputs:
                 self.vectors = outputs.vectors
                 try:
                     yield self._deltas(outputs)
@@ -109,9 +107,7 @@ class Run:
         finally:
             self._log(outcome)
             if trace:
-                trace.end(
-                    usage.prompt_tokens, cached_tokens=usage.cached_tokens, completion_tokens=usage.completion_tokens
-                )
+                trace.end(self.usage.prompt_tokens, self.usage.cached_tokens, self.usage.completion_tokens)
 
     async def finished(self) -> list[Delta]:
         """For a run that is not streamed: each choice, in order."""

@@ -6,7 +6,8 @@ from typing import Any
 from octavo_api.errors import InvalidRequestError
 from octavo_api.requests.sampling_params import SamplingParams
 from octavo_api.text.parsers.reader import pieces_of
-from octavo_api.text.parsers.reasoning import Marks
+from octavo_api.text.parsers.reasoning import THINK, Marks
+from octavo_api.text.structured_output.grammars import OutputSyntax
 from octavo_api.text.tokenization.tokenizer import Tokenizer
 from octavo_proto import engine_pb2 as pb
 from octavo_proto.sampling import PARAMETERS
@@ -16,16 +17,20 @@ _QUICK_ALLOWED_TOKENS = 4096
 
 
 class SamplingWriter:
-    def __init__(self, tokenizer: Tokenizer, end_tokens: frozenset[int], marks: Marks, max_logprobs: int) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, end_tokens: frozenset[int], marks: Marks | None, max_logprobs: int
+    ) -> None:
+        """`marks` are the chat template's, around a thought."""
         self._tokenizer = tokenizer
         self._end_tokens = end_tokens
         self._max_logprobs = max_logprobs
-        added_tokens = tokenizer.added_tokens()
-        self._marks = marks
+        self._chats_have_marks = marks is not None
+        self._marks = marks or THINK
         # A tag that is spelt in ordinary tokens has many spellings, so a thought's end could go unseen.
-        self._think_open = added_tokens.get(pieces_of(marks.open)[0])
-        self._think_close = added_tokens.get(marks.close)
-        self.has_thought_tokens = self._think_open is not None and self._think_close is not None
+        added_tokens = tokenizer.added_tokens()
+        self._think_open = added_tokens.get(pieces_of(self._marks.open)[0])
+        self._think_close = added_tokens.get(self._marks.close)
+        self.can_limit_thinking = self._chats_have_marks and None not in (self._think_open, self._think_close)
 
     def is_quick(self, params: SamplingParams) -> bool:
         """Whether `write` may run on the event loop."""
@@ -63,7 +68,20 @@ class SamplingWriter:
             raise InvalidRequestError(field, f"it is {count}, and the most is {limit} (--max-logprobs)")
         return count
 
-    def thinking_budget(self, max_tokens: int, starts_open: bool, vocab_size: int) -> pb.ThinkingBudget:
+    def thinking_budget(
+        self, max_tokens: int, prompt: Sequence[int], output_syntax: OutputSyntax | None, vocab_size: int
+    ) -> pb.ThinkingBudget | None:
+        """A chat, which has an output syntax, is not searched for tags, since its messages may mention them."""
+        if output_syntax is None:
+            marks = (token for token in reversed(prompt) if token in (self._think_open, self._think_close))
+            starts_open = next(marks, -1) == self._think_open
+        elif not self._chats_have_marks:
+            problem = "the chat template has no think tags: start the server with --reasoning-parser"
+            raise InvalidRequestError("thinking_token_budget", problem)
+        elif output_syntax.thinking:
+            starts_open = output_syntax.thinking.state == "begun"
+        else:  # it is too late to think
+            return None
         if self._think_open is None or self._think_close is None:
             problem = f"it needs a model with tokens for {self._marks.open} and {self._marks.close}"
             raise InvalidRequestError("thinking_token_budget", problem)
@@ -74,10 +92,6 @@ class SamplingWriter:
         return pb.ThinkingBudget(
             max_tokens=max_tokens, open_tokens=opening, close_tokens=[self._think_close], starts_open=starts_open
         )
-
-    def ends_in_thought(self, prompt: Sequence[int]) -> bool:
-        marks = (token for token in reversed(prompt) if token in (self._think_open, self._think_close))
-        return next(marks, -1) == self._think_open
 
     def _bad_words(self, words: Sequence[str], vocab_size: int) -> list[pb.Tokens]:
         """Each as it is tokenized at the start of a text, and after a space."""

@@ -13,9 +13,10 @@ from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 
 from octavo_api.errors import InvalidRequestError
-from octavo_api.http.gate import claim_of
+from octavo_api.http.gate import VISIT
 from octavo_api.json_size import MAX_VALUES, count_values, too_many_values
 from octavo_api.loop_budget import yield_if_busy
+from octavo_api.tenants import Claim
 
 MAX_BODY_BYTES = 32 << 20
 BODY_SECONDS = 300
@@ -51,16 +52,16 @@ def _check_keys(fields: object) -> None:
 class _ParsedRequest(Request):
     """Parsed as JSON whatever its content type, since `curl -d` calls it a form."""
 
-    async def parse(self) -> None:
+    async def parse(self, claim: Claim) -> None:
         try:
             async with asyncio.timeout(BODY_SECONDS):
-                body = await self._read()
+                body = await self._read(claim)
         except TimeoutError:
             raise InvalidRequestError(None, f"the body did not come within {BODY_SECONDS} s", status=408) from None
         num_values = await count_values(body)
         if num_values > MAX_VALUES:
             raise InvalidRequestError(None, too_many_values("the body has"), status=413)
-        claim_of(self.scope).reserve(len(body) + num_values * _BYTES_A_VALUE)
+        claim.reserve(len(body) + num_values * _BYTES_A_VALUE)
         async with self._watching_for_hang_up(size=len(body)) as yield_or_give_up:
             await yield_or_give_up()
             # Starlette's own caches, from which FastAPI then reads.
@@ -88,11 +89,10 @@ class _ParsedRequest(Request):
         finally:
             hang_up.cancel()
 
-    async def _read(self) -> bytes:
+    async def _read(self, claim: Claim) -> bytes:
         declared_size = self.headers.get("content-length", "")
         if declared_size.isdecimal():
             _check_size(int(declared_size))
-        claim = claim_of(self.scope)
         body = bytearray()
         async for chunk in self.stream():
             _check_size(len(body) + len(chunk))
@@ -110,7 +110,7 @@ class LenientRoute(APIRoute):
             headers = [(name, value) for name, value in request.scope["headers"] if name != b"content-type"]
             request.scope["headers"] = [*headers, (b"content-type", b"application/json")]
             parsed = _ParsedRequest(request.scope, request.receive)
-            await parsed.parse()
+            await parsed.parse(request.scope[VISIT].claim)
             return await handle(parsed)
 
         return parse_and_handle

@@ -16,7 +16,6 @@ from octavo_api.http.streaming import DIRECT_SEND
 from octavo_api.loop_budget import yield_if_busy
 from octavo_api.tenants import Claim, Tenants
 from octavo_api.threads import TENANT
-from octavo_api.tracing.caller import CALLER
 
 log = logging.getLogger("octavo_api.requests")
 
@@ -37,12 +36,6 @@ class Visit:
     status: int = HUNG_UP
     cause: str = ""  # of its refusal
     has_ended: bool = False
-
-
-def claim_of(scope: Scope) -> Claim:
-    """For a POST."""
-    claim: Claim = scope[VISIT].claim
-    return claim
 
 
 @dataclass
@@ -93,7 +86,6 @@ class Gate:
     def _admit(self, visit: Visit, scope: Scope) -> ASGIApp:
         """What answers the request: the routes, or a refusal."""
         headers = Headers(scope=scope)
-        CALLER.set(headers)
         visit.request_id = headers.get("x-request-id", "")[:256] or uuid.uuid4().hex
         try:
             tenant = self.tenants.find(headers.get("authorization", ""))

@@ -1,6 +1,6 @@
 """Encoding replies. In one, an iterator stands for a list whose items are made only as they are encoded."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Any
 
 import msgspec
@@ -49,15 +49,11 @@ async def _parts(value: Any) -> AsyncIterator[bytes]:
         for part in _as_array(map(encode, value)):
             yield part
     elif isinstance(value, list) and len(value) > _SLICE_ITEMS:
-        for part in _as_array(_slices(value)):
+        slices = (value[start : start + _SLICE_ITEMS] for start in range(0, len(value), _SLICE_ITEMS))
+        for part in _as_array(encode(items)[1:-1] for items in slices):
             yield part
     else:
         yield encode(value)
-
-
-def _slices(items: Sequence[object]) -> Iterator[bytes]:
-    for start in range(0, len(items), _SLICE_ITEMS):
-        yield encode(items[start : start + _SLICE_ITEMS])[1:-1]
 
 
 def _as_array(encoded_items: Iterator[bytes]) -> Iterator[bytes]:

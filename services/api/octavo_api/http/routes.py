@@ -13,7 +13,7 @@ from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.generation.call import Call
 from octavo_api.generation.run import Run
 from octavo_api.http.bodies import LenientRoute
-from octavo_api.http.gate import VISIT, claim_of
+from octavo_api.http.gate import VISIT
 from octavo_api.http.streaming import Abandonable, EventStream, id_header, long_json_response
 
 Json = dict[str, Any]  # in a reply, an iterator may stand for a list
@@ -97,7 +97,7 @@ class Route(NamedTuple):
     def add_to(self, router: APIRouter, llm: AsyncLLM, names: Sequence[str]) -> None:
         async def endpoint(body: self.body, http: Request) -> Response:  # type: ignore[name-defined]
             visit = http.scope[VISIT]
-            call = Call(llm, names, claim=claim_of(http.scope), id=visit.request_id)
+            call = Call(llm, names, claim=visit.claim, id=visit.request_id, headers=http.headers)
 
             async def respond() -> Response:
                 try:

@@ -32,8 +32,8 @@ _VERDICT_SECONDS = 2  # the longest wait for an error that deserves its own stat
 _QUIET_SECONDS = 2.5  # between checks for silence, so that none lasts over twice as long
 
 
-def json_response(content: object, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(encode(content), headers=headers, media_type="application/json")
+def json_response(content: object) -> Response:
+    return Response(encode(content), media_type="application/json")
 
 
 async def long_json_response(content: object, headers: Mapping[str, str] | None = None) -> Response:

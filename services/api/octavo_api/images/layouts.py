@@ -4,8 +4,7 @@ from typing import Any
 
 from PIL import Image
 
-from octavo_api.text.prompt_images import Layout, Layouts
-from octavo_runtime.image_processor import ImageProcessor
+from octavo_api.text.prompt_images import Layout
 
 
 class _Idefics3:
@@ -82,10 +81,5 @@ class _Gemma4:
         return Layout(text=self._text, num_runs=1, run_length=height * width // (patch * pooled) ** 2)
 
 
-_BY_KIND = {"Idefics3": _Idefics3, "Qwen2VL": _Qwen, "Gemma3": _Gemma3, "Gemma4": _Gemma4}
-
-
-def layouts_for(processor: ImageProcessor, config: dict[str, Any], tokenizer: Any) -> Layouts:
-    """`tokenizer` is transformers'."""
-    layouts: Any = _BY_KIND[processor.kind]
-    return layouts(processor.transformers, config, tokenizer)  # type: ignore[no-any-return]
+# By the image processor's kind. Each takes transformers' processor, the model's config and transformers' tokenizer.
+LAYOUTS: dict[str, Any] = {"Idefics3": _Idefics3, "Qwen2VL": _Qwen, "Gemma3": _Gemma3, "Gemma4": _Gemma4}

@@ -9,9 +9,9 @@ from typing import Any
 
 from octavo_api.errors import ContextLengthError, InvalidRequestError
 from octavo_api.images import sources
-from octavo_api.images.layouts import layouts_for
+from octavo_api.images.layouts import LAYOUTS
 from octavo_api.settings import TextSettings
-from octavo_api.text.prompt_images import Layout, Picture, PromptImages
+from octavo_api.text.prompt_images import Layouts, Picture, PromptImages
 from octavo_api.text.templates.image_parts import IMAGE_PART
 from octavo_api.text.tokenization.tokenizer import Tokenizer
 from octavo_api.threads import check_wanted, off_loop
@@ -32,7 +32,8 @@ class ImageReader:
         self._max_images = settings.max_images
         self._fetcher = sources.Fetcher(settings.allowed_media_domains)
         try:
-            self._layouts = layouts_for(processor, files.config() or {}, tokenizer.transformers)
+            config = files.config() or {}
+            self._layouts: Layouts = LAYOUTS[processor.kind](processor.transformers, config, tokenizer.transformers)
             self._layouts.of(width=640, height=480)
             self._token_id = tokenizer.added_tokens()[self._layouts.token]
         except Exception as error:  # transformers checks few of its settings by name
@@ -98,8 +99,7 @@ class ImageReader:
         self._sizes[digest] = size
         if len(self._sizes) > _REMEMBERED:
             del self._sizes[next(iter(self._sizes))]
-        layout: Layout = self._layout_of_size(salt, size)
-        return Picture(data=data, digest=digest, layout=layout)
+        return Picture(data=data, digest=digest, layout=self._layout_of_size(salt, size))
 
 
 def take_images(messages: Sequence[Any]) -> tuple[list[Any], list[object]]:

@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from octavo_api.errors import InvalidRequestError
 from octavo_api.requests.sampling_params import SamplingParams
 from octavo_api.text.parsers.reasoning import Reasoning
 from octavo_proto import engine_pb2 as pb
@@ -19,6 +20,10 @@ class Limits:
     max_requests: int
     schedules_by_priority: bool
     vector_size: int = 0  # of a model that pools
+
+    def check_priority(self, priority: int) -> None:
+        if priority and not self.schedules_by_priority:
+            raise InvalidRequestError("priority", "it needs a server with --scheduling-policy priority")
 
 
 @dataclass

@@ -1,1 +1,1 @@
-"""OpenTelemetry. Only `caller` is imported unless a collector is named."""
+"""OpenTelemetry. None of it is imported unless a collector is named."""

@@ -1,14 +1,15 @@
 """A call's trace. Its spans are made from times that are kept anyway, so a token costs nothing. They hold no text."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from octavo_api.fleet.job import Job
 from octavo_api.requests.prepared import PreparedRequest
-from octavo_api.tracing.caller import CALLER
+
+Headers = Mapping[str, str]
 
 MAX_TRACED_CHOICES = 16  # of one call, that get spans of their own
 
@@ -19,16 +20,15 @@ def _nanoseconds(monotonic: float) -> int:
 
 class CallTrace:
     def __init__(
-        self, tracer: trace.Tracer, requests: Sequence[PreparedRequest], reply_id: str, model: str, operation: str
+        self, tracer: trace.Tracer, first: PreparedRequest, reply_id: str, model: str, operation: str, headers: Headers
     ) -> None:
-        first = requests[0]
         self._tracer = tracer
         self._arrived = first.arrived
         self._first_token = float("inf")
         self._finish_reasons: list[str] = []
         self._span = tracer.start_span(
-            "llm_request",  # as in vLLM
-            context=TraceContextTextMapPropagator().extract(CALLER.get() or {}),
+            "llm_request",  # vLLM's name for it
+            context=TraceContextTextMapPropagator().extract(headers),
             kind=trace.SpanKind.SERVER,
             start_time=_nanoseconds(first.arrived),
             attributes={

@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Sequence
+from functools import partial
 from urllib.parse import urlsplit
 
 from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter as GrpcExporter
@@ -12,7 +12,6 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 
-from octavo_api.requests.prepared import PreparedRequest
 from octavo_api.tracing.spans import CallTrace
 from octavo_runtime import __version__
 
@@ -36,10 +35,7 @@ class Tracer:
             resource = resource.merge(Resource({"service.name": "octavo"}))
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(_exporter(endpoint)))
-        self._tracer = self._provider.get_tracer("octavo", __version__)
-
-    def begin(self, requests: Sequence[PreparedRequest], reply_id: str, model: str, operation: str) -> CallTrace:
-        return CallTrace(self._tracer, requests, reply_id=reply_id, model=model, operation=operation)
+        self.begin = partial(CallTrace, self._provider.get_tracer("octavo", __version__))
 
     def flush(self) -> None:
         """Before the exit, which an absent collector must not hold up."""

@@ -33,7 +33,7 @@ class MessagesError(BaseModel):
 
 async def messages(body: MessagesBody, call: Call) -> Reply:
     with under_own_names(_OWN_NAMES):
-        chat = await off_loop("texts", body.for_generation, call.llm.processor.can_limit_thinking)
+        chat = await off_loop("texts", body.for_generation, call.llm.processor.sampling_writer.can_limit_thinking)
         return await MessageWriter(await prepare_chat(call, chat, id_prefix="msg_"), body).reply()
 
 

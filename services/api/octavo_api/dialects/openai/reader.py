@@ -1,6 +1,5 @@
 """Request bodies. A chat's is a conversation as it stands, and a completion's is prepared here."""
 
-from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
@@ -80,7 +79,7 @@ async def prepare_completion(call: Call, body: CompletionBody) -> Run:
         params = call.sampling_params(body, max_tokens=body.max_tokens, logprobs=body.logprobs)
         if body.echo and body.logprobs is not None and body.prompt_logprobs != -1:  # an echoed prompt has logprobs too
             params.prompt_logprobs = max(body.logprobs, body.prompt_logprobs or 0)
-        options = replace(call.route_options(), grammar=await output_grammar(body))
+        options = call.route_options(grammar=await output_grammar(body))
         extras = {"cache_salt": body.cache_salt, "add_special_tokens": body.add_special_tokens}
         reply = ReplyOptions(has_prompt=body.echo or body.return_token_ids)
         tally = Tally(call.claim, reply, prompt_field="prompt", prompt_copies=body.n)

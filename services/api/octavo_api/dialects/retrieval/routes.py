@@ -11,13 +11,12 @@ from octavo_api.generation.pooling import PoolingCall, check_pools
 from octavo_api.generation.run import Run
 from octavo_api.generation.sizes import HeldBytes
 from octavo_api.http.routes import Json, Reply, Route
-from octavo_api.requests.prepared import Limits
 
 
 async def embeddings(body: schemas.EmbeddingBody, call: Call) -> Reply:
-    async with _admitted(call, body, field="input") as (texts, limits):
+    async with _admitted(call, body, field="input") as texts:
         await texts.add_texts(body.input, "input", body.dimensions)
-    vectors, envelope = await _run(call, texts, limits, id_prefix="embd-")
+    vectors, envelope = await _run(call, texts, id_prefix="embd-")
 
     def data() -> Iterator[Json]:
         for index, vector in enumerate(vectors):
@@ -29,18 +28,18 @@ async def embeddings(body: schemas.EmbeddingBody, call: Call) -> Reply:
 
 
 async def score(body: schemas.ScoreBody, call: Call) -> Reply:
-    async with _admitted(call, body, field="text_2") as (pairs, limits):
+    async with _admitted(call, body, field="text_2") as pairs:
         await pairs.add_pairs(body.text_1, body.text_2, fields=("text_1", "text_2"), max_tokens=body.max_tokens)
-    vectors, envelope = await _run(call, pairs, limits, id_prefix="score-")
+    vectors, envelope = await _run(call, pairs, id_prefix="score-")
     scores = await pairs.scores(vectors, num_documents=len(body.text_2))
     data = ({"index": index, "object": "score", "score": value} for index, value in enumerate(scores))
     return envelope | {"object": "list", "created": int(time.time()), "data": data}
 
 
 async def rerank(body: schemas.RerankBody, call: Call) -> Reply:
-    async with _admitted(call, body, field="documents") as (pairs, limits):
+    async with _admitted(call, body, field="documents") as pairs:
         await pairs.add_pairs([body.query], body.documents, fields=("query", "documents"), max_tokens=body.max_tokens)
-    vectors, envelope = await _run(call, pairs, limits, id_prefix="rerank-")
+    vectors, envelope = await _run(call, pairs, id_prefix="rerank-")
     scores = await pairs.scores(vectors, num_documents=len(body.documents))
     best_first = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)
 
@@ -62,24 +61,22 @@ ROUTES = [
 
 
 @asynccontextmanager
-async def _admitted(call: Call, body: schemas.RetrievalBody, field: str) -> AsyncIterator[tuple[PoolingCall, Limits]]:
+async def _admitted(call: Call, body: schemas.RetrievalBody, field: str) -> AsyncIterator[PoolingCall]:
     """For adding the texts. `field` is blamed if they are too much."""
     processor = call.llm.processor
     call.id = body.request_id or call.id
     call.check_model(body.model, takes_adapters=False)
-    check_pools(processor, to_embed=isinstance(body, schemas.EmbeddingBody))
-    assert processor.pooling
-    body.check_switches(processor.pooling)
+    body.check_switches(check_pools(processor, to_embed=isinstance(body, schemas.EmbeddingBody)))
     with call.admission():
         limits = await call.llm.fleet.limits()
         held = HeldBytes(call.claim, field=field, vector_size=limits.vector_size)
         scope = call.claim.tenant.cache_scope
-        yield PoolingCall(processor, limits, fields=body, on_request=held.add, cache_scope=scope), limits
+        yield PoolingCall(processor, limits, fields=body, on_request=held.add, cache_scope=scope)
 
 
-async def _run(call: Call, texts: PoolingCall, limits: Limits, id_prefix: str) -> tuple[list[bytes], Json]:
+async def _run(call: Call, texts: PoolingCall, id_prefix: str) -> tuple[list[bytes], Json]:
     """The vectors, and the fields that every reply has."""
-    run = Run(call, texts.requests, limits, id_prefix=id_prefix, operation="embeddings")
+    run = Run(call, texts.requests, texts.limits, id_prefix=id_prefix, operation="embeddings")
     vectors = [run.vectors[delta.place] for delta in await run.finished()]
     usage = {"prompt_tokens": run.usage.prompt_tokens, "total_tokens": run.usage.prompt_tokens}
     return vectors, {"id": run.id, "model": run.model, "usage": usage}

@@ -27,9 +27,7 @@ _Wanted = Literal["value", "key", "colon", "comma"]
 
 def mended(text: str) -> str:
     """Nothing if it has a fault that cannot be mended. If it is cut off, so is the result."""
-    reader = Reader()
-    reader.text = text
-    reader.ended = True
+    reader = Reader(text, ended=True)
     pieces: list[str] = []
     next(read_value(reader, pieces.append), None)
     return "" if text[reader.position :].strip() else "".join(pieces)

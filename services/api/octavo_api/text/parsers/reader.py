@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import TypeVar
 
@@ -33,12 +34,12 @@ def _any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, markers)) or "(?!)")
 
 
+@dataclass
 class Reader:
-    def __init__(self) -> None:
-        self.text = ""  # all of it so far, so that a parser can go back
-        self.position = 0
-        self.ended = False  # no more text will come
-        self.is_stopped = False  # the model ended the text, and no limit on its length did
+    text: str = ""  # all of it so far, so that a parser can go back
+    position: int = 0
+    ended: bool = False  # no more text will come
+    is_stopped: bool = False  # the model ended the text, and no limit on its length did
 
     def peek(self) -> Parse[str]:
         """The next character, or nothing at the end."""

@@ -162,29 +162,19 @@ class OutputSyntax:
         return " ".join([*marks, *([self.tool_format.literals] if is_framed else [])])
 
 
-def _calls_lark(
-    functions: Sequence[Function], output_syntax: OutputSyntax, allowed: Allowed, answer: Grammar | None
-) -> str:
-    """Each schema is a rule of its own, so that its `$ref`s keep their meaning."""
+def _signatures(functions: Sequence[Function]) -> list[Signature]:
+    """Each schema becomes a rule of its own, so that its `$ref`s keep their meaning."""
     _check_size([function.parameters for function in functions])
     _check_size([each.text_format for each in functions if isinstance(each, TextFunction)], MAX_TEXT_GRAMMAR_BYTES)
     strict = Simplifier(is_loose=False)
     loose = Simplifier(is_loose=True)
     budget = Budget()
-    tools = [
-        Signature(
-            function.name,
-            _arguments_schema(function, strict if function.strict else loose, budget),
-            bool(function.strict),
-            _text_grammar(function),
-        )
-        for function in functions
-    ]
+    tools = []
+    for function in functions:
+        schema = _arguments_schema(function, strict if function.strict else loose, budget)
+        tools.append(Signature(function.name, schema, is_strict=bool(function.strict), text=_text_grammar(function)))
     check_classes(regex for tool in tools if tool.text for regex in tool.text.regexes)
-    lark = Lark(output_syntax.added_tokens)
-    of_answer = lark.rule(answer.lark.removeprefix("start: ")) if answer else ""
-    allowed = allowed._replace(tools=tools, answer=of_answer)
-    return lark.with_start(output_syntax.tool_format.rule(lark, output_syntax.thinking, allowed))
+    return tools
 
 
 def for_calls(
@@ -195,7 +185,14 @@ def for_calls(
     answer: Grammar | None = None,
 ) -> Grammar:
     """With `text`, calls are up to the model. `answer` is a JSON schema's grammar, which may come in their place."""
-    write = partial(_calls_lark, functions, output_syntax, Allowed(parallel=parallel, text=text), answer)
+
+    def write() -> str:
+        lark = Lark(output_syntax.added_tokens)
+        tools = _signatures(functions)
+        of_answer = lark.rule(answer.lark.removeprefix("start: ")) if answer else ""
+        allowed = Allowed(tools, parallel=parallel, text=text, answer=of_answer)
+        return lark.with_start(output_syntax.tool_format.rule(lark, output_syntax.thinking, allowed))
+
     return replace(_grammar(write, field="tools"), is_whole=True, has_free_text=text)
 
 

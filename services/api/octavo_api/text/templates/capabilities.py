@@ -9,7 +9,6 @@ from octavo_api.text.tool_formats import named
 from octavo_api.text.tool_formats.base import ToolFormat
 
 Json = dict[str, Any]
-Conversation = list[Json]
 # What the INDEX in an id such as `functions.NAME:INDEX` counts: the calls of the whole chat, or of one message.
 IdScope = Literal["chat", "message"]
 

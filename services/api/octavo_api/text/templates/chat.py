@@ -18,8 +18,8 @@ from octavo_api.text.parsers.reasoning import Reasoning
 from octavo_api.text.prompt_images import Layouts, PromptImages
 from octavo_api.text.structured_output.grammars import OutputSyntax
 from octavo_api.text.templates import conversations, fields, image_parts, probing, sandbox, tool_results
-from octavo_api.text.templates.capabilities import Conversation, Json, TemplateCapabilities
-from octavo_api.text.templates.control_token_policy import ControlTokenPolicy, Inputs
+from octavo_api.text.templates.capabilities import Json, TemplateCapabilities
+from octavo_api.text.templates.control_token_policy import ControlTokenPolicy
 from octavo_api.text.templates.control_tokens import ControlTokens, RenderedChat
 from octavo_api.text.templates.files import Templates, given_templates
 from octavo_api.text.templates.messages import Message, normalized
@@ -78,9 +78,8 @@ class ChatTemplate:
         self.control_tokens = ControlTokens(tokenizer, source)
         self._policy = None
         if self._template and not settings.parse_control_tokens:
-            self._policy = ControlTokenPolicy(
-                self.control_tokens, probing.Prober(self._attempt, self.capabilities), source
-            )
+            prober = probing.Prober(self._attempt, self.capabilities)
+            self._policy = ControlTokenPolicy(self.control_tokens, prober, source)
             self.control_tokens.prepare()
 
     def output_syntax(self, chat: RenderedChat) -> OutputSyntax:
@@ -105,9 +104,11 @@ class ChatTemplate:
             raise InvalidRequestError("messages", "there must be at least one")
         if add_generation_prompt and continue_final_message:
             raise InvalidRequestError("continue_final_message", "it needs add_generation_prompt to be false")
-        inputs = Inputs([normalized(message, self.capabilities) for message in messages], tools, variables or {})
-        size = sandbox.checked_size(inputs.conversation, tools, self._with_defaults(inputs.variables))
-        conversation, tools, variables = self._policy.hidden(inputs, continue_final_message) if self._policy else inputs
+        conversation = [normalized(message, self.capabilities) for message in messages]
+        variables = variables or {}
+        size = sandbox.checked_size(conversation, tools, self._with_defaults(variables))
+        if self._policy:
+            conversation, tools, variables = self._policy.hidden(conversation, tools, variables, continue_final_message)
         variables = self._with_defaults(variables)
         if "reasoning_effort" in variables:
             variables["reasoning_effort"] = self.capabilities.nearest_effort(variables["reasoning_effort"])
@@ -128,7 +129,7 @@ class ChatTemplate:
         return replace(self.control_tokens.reveal(prompt), prefill=prefill, images=images)
 
     def _prompt(
-        self, conversation: Conversation, tools: Sequence[Json], variables: Json, layouts: Layouts | None, size: int
+        self, conversation: list[Json], tools: Sequence[Json], variables: Json, layouts: Layouts | None, size: int
     ) -> str:
         """The one rendering of a chat. The capabilities say in which form the template takes it."""
         capabilities = self.capabilities
@@ -148,7 +149,7 @@ class ChatTemplate:
             prompt = fields.with_texts_before_calls(prompt, texts, capabilities.call_opening)
         return prompt.replace(image_parts.MARK, layouts.in_text) if layouts else prompt
 
-    def _apply(self, conversation: Conversation, tools: list[Json] | None, variables: Json, size: int) -> str:
+    def _apply(self, conversation: list[Json], tools: list[Json] | None, variables: Json, size: int) -> str:
         template = self._tool_template if tools else self._template
         if self._takes_functions:  # the day alone, so that prompts share a prefix
             functions = json.dumps([tool["function"] for tool in tools or ()], indent=4, ensure_ascii=False)
@@ -158,7 +159,7 @@ class ChatTemplate:
             text = self._apply_template(conversation, tools=tools, chat_template=template, tokenize=False, **variables)
         return str(text)
 
-    def _attempt(self, conversation: Conversation, tools: list[Json] | None = None, **variables: Any) -> str:
+    def _attempt(self, conversation: list[Json], tools: list[Json] | None = None, **variables: Any) -> str:
         """For a probe. Nothing if the template refuses."""
         for _ in range(_PROBE_TRIES):
             try:
@@ -175,9 +176,7 @@ class ChatTemplate:
         defaults = {name: value for name, value in self._default_variables.items() if variables.get(name) in _UNSET}
         return {**variables, **defaults}
 
-    def _paired(
-        self, conversation: Conversation, images: PromptImages | None
-    ) -> tuple[Conversation, PromptImages | None]:
+    def _paired(self, conversation: list[Json], images: PromptImages | None) -> tuple[list[Json], PromptImages | None]:
         pair = partial(tool_results.paired, keeps_lone_results=self.capabilities.takes_lone_results)
         if not images:
             return pair(conversation), None

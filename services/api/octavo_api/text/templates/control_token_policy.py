@@ -5,11 +5,11 @@ No part may spell a token with which the template frames a turn or a result.
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from octavo_api.errors import InvalidRequestError
 from octavo_api.text.parsers.reasoning import THINK, Marks
-from octavo_api.text.templates.capabilities import SYSTEM_ROLES, Conversation, Json
+from octavo_api.text.templates.capabilities import SYSTEM_ROLES, Json
 from octavo_api.text.templates.control_tokens import ControlTokens, Trusted
 from octavo_api.text.templates.probing import Prober
 from octavo_api.text.tool_formats.learning import QUESTION
@@ -17,14 +17,6 @@ from octavo_api.text.tool_formats.learning import QUESTION
 # Their makers tell users to write these in a system message: Gemma 4's switch for thinking, and two lists of tools.
 _SWITCHES = (("<|think|>",), ("<|tool|>", "<|/tool|>"), ("<|tool_list_start|>", "<|tool_list_end|>"))
 _THINKING = {"enable_thinking": True, "thinking": True}
-
-
-class Inputs(NamedTuple):
-    """What a request gives a template."""
-
-    conversation: Conversation
-    tools: Sequence[Json]
-    variables: Mapping[str, Any]
 
 
 def _closes_a_thought(before: str, after: str, marks: Marks) -> bool:
@@ -66,23 +58,21 @@ class ControlTokenPolicy:
         switches += filter(is_read, beside_frames([source]))
         self._in_system = self._in_prefill | beside_frames([] if frames_all else switches)
 
-    def hidden(self, inputs: Inputs, has_prefill: bool) -> Inputs:
-        last = len(inputs.conversation) - 1
-        contents = [
-            self._pieces(message, is_prefill=has_prefill and index == last)
-            for index, message in enumerate(inputs.conversation)
-        ]
-        fields = [message | {"content": ""} for message in inputs.conversation]
+    def hidden(
+        self, conversation: list[Json], tools: Sequence[Json], variables: Mapping[str, Any], has_prefill: bool
+    ) -> tuple[list[Json], Sequence[Json], Mapping[str, Any]]:
+        prefill = len(conversation) - 1 if has_prefill else None
+        contents = [self._pieces(message, is_prefill=index == prefill) for index, message in enumerate(conversation)]
+        fields = [message | {"content": ""} for message in conversation]
         untrusted = [pieces[::2] for pieces in contents]
         try:  # all at once, since one limit counts them all
-            all_of_them = [fields, untrusted, inputs.tools, inputs.variables]
-            fields, untrusted, tools, variables = self._control_tokens.hide(all_of_them)
+            fields, untrusted, tools, variables = self._control_tokens.hide([fields, untrusted, tools, variables])
         except RecursionError:
             raise InvalidRequestError("messages", "they or the tools are nested too deeply") from None
         for message, pieces, texts in zip(fields, contents, untrusted, strict=True):
             pieces[::2] = texts
             message["content"] = "".join(pieces)
-        return Inputs(conversation=fields, tools=tools, variables=variables)
+        return fields, tools, variables
 
     def _pieces(self, message: Json, is_prefill: bool) -> list[Any]:
         """Of its content. The odd ones are the marks around an earlier thought, which templates look for."""

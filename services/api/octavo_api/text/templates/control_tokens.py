@@ -168,7 +168,7 @@ class ControlTokens:
     @cached_property
     def _second_tokenizer(self) -> tuple[Any, dict[int, int]]:
         """One that reads control tokens as plain text and aliases as tokens, and the real id for each alias's."""
-        core = tokenizers.Tokenizer.from_str(self._tokenizer.to_json())
+        core = tokenizers.Tokenizer.from_str(self._tokenizer.json)
         controls = [added for added in core.get_added_tokens_decoder().values() if added.content in self._ids]
 
         def like(added: Any, content: str) -> Any:

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from octavo_api.errors import InvalidRequestError
-from octavo_api.text.templates.capabilities import SYSTEM_ROLES, Conversation, Json, TemplateCapabilities
+from octavo_api.text.templates.capabilities import SYSTEM_ROLES, Json, TemplateCapabilities
 from octavo_api.text.templates.tool_results import as_users_text
 from octavo_api.text.tool_formats import named
 from octavo_api.text.tool_formats.arguments import to_json
@@ -16,7 +16,7 @@ _THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _FILLER = "..."  # for a turn that a template insists on, and that nobody took
 
 
-def reshaped(conversation: Conversation, tools: Sequence[Json], capabilities: TemplateCapabilities) -> Conversation:
+def reshaped(conversation: list[Json], tools: Sequence[Json], capabilities: TemplateCapabilities) -> list[Json]:
     if tools or any("tool_calls" in message for message in conversation):
         try:
             conversation = _with_tools_spelt_out(conversation, tools, capabilities)
@@ -36,7 +36,7 @@ def _joined(messages: Sequence[Json], role: str) -> Json:
     return messages[0] | {"role": role, "content": "\n\n".join(message["content"] for message in messages)}
 
 
-def _with_roles_that_it_takes(conversation: Conversation, capabilities: TemplateCapabilities) -> Conversation:
+def _with_roles_that_it_takes(conversation: list[Json], capabilities: TemplateCapabilities) -> list[Json]:
     """A late system message becomes a user's, since moving it to the front would spoil the prefix cache."""
     head = list(itertools.takewhile(lambda message: message["role"] in SYSTEM_ROLES, conversation))
     rest = conversation[len(head) :]
@@ -48,14 +48,14 @@ def _with_roles_that_it_takes(conversation: Conversation, capabilities: Template
         head = [_joined(head, role="user")]
     if capabilities.takes_two_users:
         return head + rest
-    merged: Conversation = []
+    merged: list[Json] = []
     for is_user, run in itertools.groupby(head + rest, key=lambda message: message["role"] == "user"):
         messages = list(run)
         merged += [_joined(messages, role="user")] if is_user else messages
     return merged
 
 
-def _with_a_user_first(conversation: Conversation, capabilities: TemplateCapabilities, has_tools: bool) -> Conversation:
+def _with_a_user_first(conversation: list[Json], capabilities: TemplateCapabilities, has_tools: bool) -> list[Json]:
     """After the system's messages. A history that was trimmed can begin anywhere, and have no user's turn left."""
     roles = [message["role"] for message in conversation]
     start = next((index for index, role in enumerate(roles) if role not in SYSTEM_ROLES), len(roles))
@@ -70,13 +70,13 @@ def _with_a_user_first(conversation: Conversation, capabilities: TemplateCapabil
 
 
 def _with_turns_that_it_takes(
-    conversation: Conversation, capabilities: TemplateCapabilities, has_tools: bool
-) -> Conversation:
+    conversation: list[Json], capabilities: TemplateCapabilities, has_tools: bool
+) -> list[Json]:
     """For templates that want the user and the assistant to alternate, and each to say something."""
     if not capabilities.takes_two_answers:
         conversation = _with_answers_merged(conversation)
     conversation = _with_a_user_first(conversation, capabilities, has_tools)
-    messages: Conversation = []
+    messages: list[Json] = []
     is_in_tool_loop = False
     for index, message in enumerate(conversation, start=1):
         role = message["role"]
@@ -93,9 +93,9 @@ def _with_turns_that_it_takes(
     return messages
 
 
-def _with_answers_merged(conversation: Conversation) -> Conversation:
+def _with_answers_merged(conversation: list[Json]) -> list[Json]:
     """An assistant's text joins its next message."""
-    runs: list[Conversation] = []
+    runs: list[list[Json]] = []
     for message in conversation:
         previous = runs[-1][-1] if runs else {}
         if message["role"] == previous.get("role") == "assistant" and "tool_calls" not in previous:
@@ -121,11 +121,11 @@ def _is_result(message: Json) -> bool:
 
 
 def _with_tools_spelt_out(
-    conversation: Conversation, tools: Sequence[Json], capabilities: TemplateCapabilities
-) -> Conversation:
+    conversation: list[Json], tools: Sequence[Json], capabilities: TemplateCapabilities
+) -> list[Json]:
     """Whatever the template has no place for goes into the messages' own text: calls, their results, or the tools."""
     tool_format = capabilities.tool_format if isinstance(capabilities.tool_format, FramedFormat) else named.HERMES
-    messages: Conversation = []
+    messages: list[Json] = []
     for are_results, run in itertools.groupby(conversation, key=_is_result):
         if are_results and not capabilities.writes_results:
             messages.append(as_users_text(list(run)))
@@ -160,9 +160,9 @@ def _message_for(call: Json) -> Json:
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
-def _one_call_a_message(conversation: Conversation) -> Conversation:
+def _one_call_a_message(conversation: list[Json]) -> list[Json]:
     """For templates that refuse or drop a second, as Llama 3.1's and gpt-oss's. Each comes just before its result."""
-    messages: Conversation = []
+    messages: list[Json] = []
     postponed: deque[Json] = deque()  # calls that were taken out of their message
     for message in conversation:
         if not _is_result(message):  # any that are left have no result

@@ -5,7 +5,7 @@ import re
 import secrets
 from collections.abc import Sequence
 
-from octavo_api.text.templates.capabilities import Conversation, IdScope, Json, TemplateCapabilities
+from octavo_api.text.templates.capabilities import IdScope, Json, TemplateCapabilities
 
 _LABEL = f"Z{secrets.token_hex(12)}"  # which no user can guess
 _KINDS: dict[type, str] = {str: "broken JSON", list: "a list"}  # of arguments, each of which a template may refuse
@@ -14,7 +14,7 @@ _KINDS: dict[type, str] = {str: "broken JSON", list: "a list"}  # of arguments, 
 class Completed:
     """A chat with every optional field that a template may count on. `missing` names those that it lacked."""
 
-    def __init__(self, conversation: Conversation, tools: Sequence[Json]) -> None:
+    def __init__(self, conversation: list[Json], tools: Sequence[Json]) -> None:
         self.missing: set[str] = set()
         self._names: dict[str, str] = {}  # of each call's tool, by its id
         self.conversation = list(map(self._message, conversation))
@@ -61,7 +61,7 @@ class Completed:
         return self._filled("property", defaults, schema)
 
 
-def in_its_shapes(conversation: Conversation, capabilities: TemplateCapabilities) -> Conversation:
+def in_its_shapes(conversation: list[Json], capabilities: TemplateCapabilities) -> list[Json]:
     """The last step before the template."""
     if capabilities.needs_thoughts:
         conversation = [_with_a_thought(message) for message in conversation]
@@ -91,7 +91,7 @@ def named_id(call: Json, index: int) -> str:
     return f"functions.{call['function']['name']}:{index}"
 
 
-def _with_names_in_ids(conversation: Conversation, scope: IdScope) -> Conversation:
+def _with_names_in_ids(conversation: list[Json], scope: IdScope) -> list[Json]:
     new_ids: dict[str, str] = {}
     renamed = []
     for message in conversation:
@@ -107,7 +107,7 @@ def _with_names_in_ids(conversation: Conversation, scope: IdScope) -> Conversati
     return renamed
 
 
-def without_texts_beside_calls(conversation: Conversation) -> tuple[Conversation, list[str]]:
+def without_texts_beside_calls(conversation: list[Json]) -> tuple[list[Json], list[str]]:
     """Also those texts. A label in the first call's name stands for each, until `with_texts_before_calls`.
 
     Gemma 4's template writes such a text after the results and then ends the turn, so the model would go on outside

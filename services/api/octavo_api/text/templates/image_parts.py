@@ -5,16 +5,14 @@ import re
 import secrets
 from collections.abc import Callable
 
-from octavo_api.text.templates.capabilities import Conversation, Json
+from octavo_api.text.templates.capabilities import Json
 
 IMAGE_PART = object()  # in a message's content, once its image has been taken out
 MARK = f"Z{secrets.token_hex(12)}IZ"  # which no user can guess
 _NUMBERED_MARK = re.compile(rf"{MARK}(\d+)Z")
 
 
-def rearranged(
-    conversation: Conversation, rearrange: Callable[[Conversation], Conversation]
-) -> tuple[Conversation, list[int]]:
+def rearranged(conversation: list[Json], rearrange: Callable[[list[Json]], list[Json]]) -> tuple[list[Json], list[int]]:
     """Also the new order of the images, which must move with their messages."""
     numbers = itertools.count()
 
@@ -26,7 +24,7 @@ def rearranged(
     return [message | {"content": _NUMBERED_MARK.sub(MARK, message["content"])} for message in moved], order
 
 
-def as_parts(conversation: Conversation) -> Conversation:
+def as_parts(conversation: list[Json]) -> list[Json]:
     """For a template that writes its own placeholders."""
 
     def parts_of(text: str) -> list[Json]:

@@ -10,7 +10,7 @@ from typing import Any
 from octavo_api.text.parsers.reader import TAG
 from octavo_api.text.parsers.reasoning import THINK, Marks
 from octavo_api.text.templates import fields
-from octavo_api.text.templates.capabilities import REASONING_EFFORTS, Conversation, IdScope, Json, TemplateCapabilities
+from octavo_api.text.templates.capabilities import REASONING_EFFORTS, IdScope, Json, TemplateCapabilities
 from octavo_api.text.tool_formats import harmony, learning, named
 from octavo_api.text.tool_formats.base import ToolFormat
 from octavo_api.text.tool_formats.framed import FramedFormat
@@ -31,10 +31,10 @@ class Prober:
     attempt: Callable[..., str]  # from messages, tools and variables to the template's text
     shapes: TemplateCapabilities  # as far as they are known
 
-    def render(self, conversation: Conversation, **variables: object) -> str:
+    def render(self, conversation: list[Json], **variables: object) -> str:
         return self.attempt(fields.in_its_shapes(conversation, self.shapes), **variables)
 
-    def with_tools(self, conversation: Conversation, **variables: object) -> str:
+    def with_tools(self, conversation: list[Json], **variables: object) -> str:
         return self.render(conversation, tools=learning.TOOLS, **variables)
 
     def after_question(self, *messages: Json) -> str:
@@ -191,7 +191,7 @@ def _required_fields(prober: Prober) -> frozenset[str]:
     return frozenset(required)
 
 
-def _chats_that_lack_one_field() -> Iterator[tuple[Conversation, Json]]:
+def _chats_that_lack_one_field() -> Iterator[tuple[list[Json], Json]]:
     """Each with the function of its one tool."""
 
     def without(whole: Json, name: str) -> Json:
@@ -214,7 +214,7 @@ def _chats_that_lack_one_field() -> Iterator[tuple[Conversation, Json]]:
 
 
 def _texts_with_image(prober: Prober) -> dict[str, str]:
-    def text(conversation: Conversation, index: int, **variables: object) -> str:
+    def text(conversation: list[Json], index: int, **variables: object) -> str:
         shaped = list(fields.in_its_shapes(conversation, prober.shapes))
         shaped[index] = shaped[index] | {"content": [{"type": "text", "text": "probe"}, {"type": "image"}]}
         return prober.attempt(shaped, **variables)

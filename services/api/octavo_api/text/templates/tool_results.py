@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from octavo_api.text.templates.capabilities import Conversation, Json
+from octavo_api.text.templates.capabilities import Json
 
 
 @dataclass
@@ -15,7 +15,7 @@ class _Call:
     results: list[Json] = field(default_factory=list)  # more than one if a tool reported in parts
 
 
-def paired(conversation: Conversation, keeps_lone_results: bool) -> Conversation:
+def paired(conversation: list[Json], keeps_lone_results: bool) -> list[Json]:
     """Results follow their calls' message, in the calls' order, and each pair has an id of its own.
 
     Calls with no result come last in their message. A result with no call stays where it is, or becomes a user's text.
@@ -23,7 +23,7 @@ def paired(conversation: Conversation, keeps_lone_results: bool) -> Conversation
     calls = [[_Call(call) for call in message.get("tool_calls", ())] for message in conversation]
     lone = _assign_results(conversation, calls)
     ids = _UniqueIds()
-    messages: Conversation = []
+    messages: list[Json] = []
     for index, (message, its_calls) in enumerate(zip(conversation, calls, strict=True)):
         if index in lone:
             messages.append(message if keeps_lone_results else as_users_text([message]))
@@ -34,12 +34,12 @@ def paired(conversation: Conversation, keeps_lone_results: bool) -> Conversation
     return messages
 
 
-def as_users_text(results: Conversation) -> Json:
+def as_users_text(results: list[Json]) -> Json:
     """In one message, since some templates want the roles to alternate."""
     return {"role": "user", "content": "\n".join(f"Tool result: {result['content']}" for result in results)}
 
 
-def _assign_results(conversation: Conversation, calls: list[list[_Call]]) -> set[int]:
+def _assign_results(conversation: list[Json], calls: list[list[_Call]]) -> set[int]:
     """By id, and failing that by place. Returns the indices of the results that have no call."""
     by_id: dict[str, deque[_Call]] = {}  # of the latest message with that id, since clients reuse ids in later turns
     unmatched: dict[int, list[int]] = defaultdict(list)  # results, by the message that they directly follow
@@ -99,7 +99,7 @@ class _UniqueIds:
         return wanted
 
 
-def _with_results(message: Json, calls: list[_Call], ids: _UniqueIds) -> Conversation:
+def _with_results(message: Json, calls: list[_Call], ids: _UniqueIds) -> list[Json]:
     ordered = []
     results = []
     for call in sorted(calls, key=lambda call: not call.results):

@@ -38,8 +38,8 @@ class Tokenizer:
             backend = self.transformers.backend_tokenizer
             backend.no_truncation()
             backend.no_padding()
-            self._json: str = backend.to_str()  # kept, since writing it holds the interpreter
-            self._core = type(backend).from_str(self._json)
+            self.json: str = backend.to_str()  # kept, since writing it holds the interpreter
+            self._core = type(backend).from_str(self.json)
         except Exception as error:  # the Rust core raises plain Exception
             raise StartupError(f"cannot load the tokenizer of {files.name!r}: {first_line(error)}") from None
         if not self.transformers.chat_template:  # a model that takes images may keep it with their processor
@@ -94,9 +94,6 @@ class Tokenizer:
 
     def added_tokens(self) -> dict[str, int]:
         return {added.content: token for token, added in self._added.items()}
-
-    def to_json(self) -> str:
-        return self._json
 
     def _spell(self, token: int) -> bytes:
         piece: str = self._core.id_to_token(token) or ""
