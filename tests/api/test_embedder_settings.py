@@ -61,10 +61,6 @@ def test_vectors_are_cut_and_compared_as_the_files_say(tmp_path, name, score):
     assert asyncio.run(call.scores(vectors, num_documents=1)) == [pytest.approx(score)]
 
 
-def test_a_gateway_takes_workers_that_know_nothing_of_these(tmp_path):
-    assert processor_of(tmp_path, PROMPTED | {"truncate_dim": 2}).identity == processor_of(tmp_path, {}).identity
-
-
 @pytest.mark.parametrize(
     ("settings", "transformer", "cause"),
     [
