@@ -410,6 +410,16 @@ def test_the_calls_in_an_odd_templates_prompt_are_read_back(template_of, name):
     assert [(block.name, block.text) for block in blocks if block.kind == "call"] == [tuple(made["function"].values())]
 
 
+@pytest.mark.parametrize("condition", ["add_generation_prompt", "enable_thinking", "schema.type == 'array'"])
+def test_a_description_is_supplied_to_a_template_that_reads_it_only_at_times(template_of, condition):
+    properties = "{% for tool in tools or [] %}{% for schema in tool.function.parameters.properties.values() %}"
+    source = properties + "{% if " + condition + " %}{{ '(' + schema.description + ')' }}{% endif %}{% endfor %}"
+    source += "{% endfor %}{% for message in messages %}{{ message.content }}{% endfor %}"
+    parameters = {"type": "object", "properties": {"x": {"type": "array", "items": {"type": "integer"}}}}
+    tool = {"type": "function", "function": {"name": "bare", "parameters": parameters}}
+    assert template_of(source).render([QUESTION], variables={"enable_thinking": True}, tools=[tool]).text == "()Why?"
+
+
 def test_a_format_is_not_inferred_from_a_sign_if_the_templates_calls_look_otherwise(template_of):
     odd = TEMPLATES["objects"].replace("<use>{", "<tool_call>{").replace("arguments|tojson", "arguments.values()|join")
     assert template_of(odd).capabilities.tool_format is None

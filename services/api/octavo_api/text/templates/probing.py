@@ -1,5 +1,6 @@
 """Finds a template's capabilities at start-up, by rendering small known chats and looking at what it writes."""
 
+import itertools
 import logging
 import re
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 OWN_VARIABLE_FOR_TOOLS = r"(?:{{-?|[+~])\s*functions\s*(?:-?[}%]}|[+~])"
 _TURNS = ("user", "assistant", "user")
 _TOOL_LOOP = [QUESTION, calling(1), result_of(0)]
+_USUAL_VARIABLES: list[Json] = [{}, *({"add_generation_prompt": True, "enable_thinking": on} for on in (True, False))]
 
 
 @dataclass(frozen=True)
@@ -183,10 +185,11 @@ def _own_ids(prober: Prober) -> IdScope | None:
 def _required_fields(prober: Prober) -> frozenset[str]:
     """Those for want of which it refuses a chat that it would take with them."""
     required: set[str] = set()
-    for conversation, function in _chats_that_lack_one_field():
+    for (conversation, function), variables in itertools.product(_chats_that_lack_one_field(), _USUAL_VARIABLES):
+        render = partial(prober.render, **variables)
         tools = [{"type": "function", "function": function}]
         whole = fields.Completed(conversation, tools)
-        if not prober.render(conversation, tools=tools) and prober.render(whole.conversation, tools=whole.tools):
+        if not render(conversation, tools=tools) and render(whole.conversation, tools=whole.tools):
             required |= whole.missing
     return frozenset(required)
 
@@ -209,7 +212,8 @@ def _chats_that_lack_one_field() -> Iterator[tuple[list[Json], Json]]:
         yield [QUESTION], without(function, name)
     for name in parameters:
         yield [QUESTION], function | {"parameters": without(parameters, name)}
-    for schema in (True, {"type": "string"}, {"description": "d"}, {"type": "object", "description": "d"}):
+    undescribed = [{"type": "string"}, {"type": "array", "items": {"type": "string"}}, {"type": "object"}]
+    for schema in (True, *undescribed, {"description": "d"}, {"type": "object", "description": "d"}):
         yield [QUESTION], function | {"parameters": parameters | {"properties": {"key": schema}}}
 
 
