@@ -13,7 +13,7 @@ from tests.support import pictures
 CHAT = "/v1/chat/completions"
 SLOW_GRAMMAR = "start: e\ne: e e | /[a-zA-Z ]/"
 HEAVY = {}  # by name
-WITH_IMAGES = {}  # likewise, for a model that takes them
+WITH_IMAGES = {}  # the requests for a model that takes images
 # These come from a tenant of their own.
 WITH_TILES = {}  # for a model that shrinks an image of any shape, so that decoding is the cost
 WITH_SLOW_TEMPLATE = {}

@@ -112,7 +112,7 @@ class Case(NamedTuple):
     shape: str
     overrides: dict[str, Any]  # of its config
     flags: dict[str, Any] = {}  # noqa: RUF012
-    gib: float = 0  # as in Job
+    gib: float = 0  # of GPU memory that it needs
 
 
 def _quantized(method: str, **fields: object) -> dict[str, Any]:

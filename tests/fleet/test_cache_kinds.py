@@ -1,4 +1,4 @@
-"""Models with windows, a recurrent state or a latent, each in two real replicas with an FP8 cache and guesses."""
+"""Models with windows, a recurrent state or a latent, each in two real replicas with an FP8 cache and speculation."""
 
 import itertools
 
