@@ -31,9 +31,11 @@ import psutil
 FRESH = {"OCTAVO_TEST_NO_FORKS": "1"}
 
 _ROOT = Path(__file__).parents[2]
+_BUGS = Path(__file__).with_name("faulty")  # a fork runs its sitecustomize.py as Python would have at the start
 _FOLDER_VARIABLE = "OCTAVO_TEST_FORK_SERVERS"  # holds their sockets, their variables, and a record of each fork
 # The starts of the variables that may differ, since nothing reads them while the fork servers import.
 _READ_LATER = ("OCTAVO_", "_OCTAVO_", "VLLM_", "PYTEST_", "GLOO_", "NCCL_", "TOKENIZERS_", "TORCHINDUCTOR_")
+_READ_LATER += ("OTEL_", "HUNG_MARK", "COLUMNS", "LINES")  # readline sets the last two, unseen by os.environ
 # A service sets these for itself, and so for its children.
 _READ_LATER += ("GRPC_VERBOSITY", "TRANSFORMERS_VERBOSITY", "NUMBA_NUM_THREADS", "TORCH_BLAS_PREFER_CUBLASLT")
 _MESSAGE_BYTES = 1 << 18
@@ -68,7 +70,12 @@ def _start_server(folder, kind):
         return _RealPopen([sys.executable, "-c", script], cwd=_ROOT, **options)
 
 
+def _python_path(variables):
+    return [folder for folder in variables.get("PYTHONPATH", "").split(os.pathsep) if folder]
+
+
 def _read_on_import(variables):
+    variables = {**variables, "PYTHONPATH": [folder for folder in _python_path(variables) if folder != str(_BUGS)]}
     return {name: value for name, value in variables.items() if name in FRESH or not name.startswith(_READ_LATER)}
 
 
@@ -253,5 +260,7 @@ def _become(request, streams):
     os.environ.clear()
     os.environ.update(request["variables"])
     sys.orig_argv = request["command"]
+    if str(_BUGS) in _python_path(os.environ):
+        exec((_BUGS / "sitecustomize.py").read_text(), {})
     module, sys.argv[1:] = _module_and_arguments(request["command"])
     runpy.run_module(module, run_name="__main__", alter_sys=True)
