@@ -196,7 +196,7 @@ metadata:
     app.kubernetes.io/component: scaler
     app.kubernetes.io/version: "0.2.0"
 rules:
-  - {apiGroups: [apps], resources: [statefulsets], verbs: [list, watch]}
+  - {apiGroups: [apps], resources: [statefulsets, deployments], verbs: [list, watch]}
   - {apiGroups: [apps], resources: [statefulsets/scale], resourceNames: [octavo-worker], verbs: [patch]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
 ---
@@ -319,6 +319,7 @@ spec:
         app.kubernetes.io/component: api
         app.kubernetes.io/instance: octavo
         app.kubernetes.io/name: octavo
+        octavo/protocol: "2"
       annotations:
         cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: tmp,model
         prometheus.io/port: "8000"
@@ -362,7 +363,7 @@ spec:
             - |
               """Writes ca.crt, or an engine's tls.crt and tls.key, to a folder. Arguments: the folder, and for an engine its name.
               The authority's key is derived from the link secret, so all pods agree on it and no manifest holds it.
-              The derivation must never change, since pods of two releases meet in an upgrade.
+              The derivation may change only with the protocol, since old and new pods meet in any other upgrade.
               """
               import datetime
               import hashlib
@@ -409,68 +410,6 @@ spec:
               memory: 256Mi
           volumeMounts:
             - {name: tls-link, mountPath: /tls/link}
-        - name: await-link-tls
-          image: "localhost/octavo-api:0.2.0"
-          imagePullPolicy: IfNotPresent
-          terminationMessagePolicy: FallbackToLogsOnError
-          securityContext:
-            allowPrivilegeEscalation: false
-            capabilities:
-              drop:
-              - ALL
-            readOnlyRootFilesystem: true
-          command:
-            - python
-            - -c
-            - |
-              """Waits until every engine has a TLS port. Arguments: the folder of a service account, and the engines' Service.
-              A gateway that uses TLS cannot reach the other engines, so the old gateways must serve until then.
-              """
-              import http.client
-              import json
-              import os
-              import ssl
-              import sys
-              import time
-              from pathlib import Path
-              account = Path(sys.argv[1])
-              def plain_engines() -> list[str]:
-                  api = http.client.HTTPSConnection(
-                      os.environ["KUBERNETES_SERVICE_HOST"],
-                      int(os.environ["KUBERNETES_SERVICE_PORT"]),
-                      timeout=5,
-                      context=ssl.create_default_context(cafile=account / "ca.crt"),
-                  )
-                  path = f"/apis/discovery.k8s.io/v1/namespaces/{(account / 'namespace').read_text()}/endpointslices"
-                  headers = {"Authorization": f"Bearer {(account / 'token').read_text()}"}
-                  api.request("GET", f"{path}?labelSelector=kubernetes.io/service-name={sys.argv[2]}", headers=headers)
-                  reply = api.getresponse()
-                  if reply.status != 200:
-                      raise OSError(f"{reply.status} {reply.reason}")
-                  return sorted(
-                      endpoint["addresses"][0]
-                      for item in json.load(reply)["items"]
-                      if not any(port.get("name") == "grpc-tls" for port in item.get("ports") or ())
-                      for endpoint in item.get("endpoints") or ()
-                      if not endpoint["conditions"].get("terminating")
-                  )
-              awaited: list[str] = []
-              while True:
-                  # With no answer the last one stands, which at first is to go on: a service mesh may cut an init container off.
-                  try:
-                      if (found := plain_engines()) != awaited:
-                          print("engines with no TLS port yet:", *found or ["none"], flush=True)
-                      awaited = found
-                  except (OSError, ValueError, http.client.HTTPException) as error:
-                      print("cannot list the engines:", error, flush=True)
-                  if not awaited:
-                      break
-                  time.sleep(1)
-          args: [/var/run/secrets/kubernetes.io/serviceaccount, octavo-engine]
-          resources:
-            requests:
-              cpu: 100m
-              memory: 256Mi
       containers:
         - name: api
           image: "localhost/octavo-api:0.2.0"
@@ -483,6 +422,7 @@ spec:
               - ALL
             readOnlyRootFilesystem: true
           args:
+            - --dual-stack
             - --engine-service=octavo-engine
             - --hold-timeout=600
             - --host=0.0.0.0
@@ -495,7 +435,6 @@ spec:
           env:
             - name: OCTAVO_TERMINATION_LOG
               value: /dev/termination-log
-            - {name: OCTAVO_DUAL_STACK, value: "true"}
             - name: OCTAVO_LINK_SECRET
               valueFrom:
                 secretKeyRef: {name: "octavo-link", key: "link-secret"}
@@ -555,6 +494,7 @@ spec:
         app.kubernetes.io/component: scaler
         app.kubernetes.io/instance: octavo
         app.kubernetes.io/name: octavo
+        octavo/protocol: "2"
       annotations:
         cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: tmp
         prometheus.io/port: "9090"
@@ -583,12 +523,12 @@ spec:
               - ALL
             readOnlyRootFilesystem: true
           args:
+            - --dual-stack
             - --selector=app.kubernetes.io/name=octavo,app.kubernetes.io/instance=octavo
             - --status-address=0.0.0.0:9090
           env:
             - name: OCTAVO_TERMINATION_LOG
               value: /dev/termination-log
-            - {name: OCTAVO_DUAL_STACK, value: "true"}
           ports:
             - {name: metrics, containerPort: 9090}
           startupProbe:
@@ -626,7 +566,8 @@ metadata:
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: engine
     app.kubernetes.io/version: "0.2.0"
-  annotations: {octavo/has-count: "true"}
+  annotations:
+    octavo/has-count: "true"
 spec:
   replicas: 1
   serviceName: octavo-engine
@@ -644,11 +585,12 @@ spec:
         app.kubernetes.io/component: engine
         app.kubernetes.io/instance: octavo
         app.kubernetes.io/name: octavo
+        octavo/protocol: "2"
       annotations:
         cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: tmp
         prometheus.io/port: "9090"
         prometheus.io/scrape: "true"
-        octavo/worker-checksum: "14e72eb45e6ec758"
+        octavo/worker-checksum: "261332fdb68f8101"
     spec:
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 40
@@ -702,7 +644,7 @@ spec:
             - |
               """Writes ca.crt, or an engine's tls.crt and tls.key, to a folder. Arguments: the folder, and for an engine its name.
               The authority's key is derived from the link secret, so all pods agree on it and no manifest holds it.
-              The derivation must never change, since pods of two releases meet in an upgrade.
+              The derivation may change only with the protocol, since old and new pods meet in any other upgrade.
               """
               import datetime
               import hashlib
@@ -766,6 +708,7 @@ spec:
             - exec octavo engine --worker-address=octavo-worker-$$((POD_INDEX * 1)).octavo-worker:8002 "$@"
             - sh
           args:
+            - --dual-stack
             - --engine-address=0.0.0.0:8001
             - --engine-tls-address=0.0.0.0:8003
             - --link-certfile=/tls/link/tls.crt
@@ -775,7 +718,6 @@ spec:
           env:
             - name: OCTAVO_TERMINATION_LOG
               value: /dev/termination-log
-            - {name: OCTAVO_DUAL_STACK, value: "true"}
             - name: OCTAVO_LINK_SECRET
               valueFrom:
                 secretKeyRef: {name: "octavo-link", key: "link-secret"}
@@ -841,6 +783,7 @@ spec:
         app.kubernetes.io/component: worker
         app.kubernetes.io/instance: octavo
         app.kubernetes.io/name: octavo
+        octavo/protocol: "2"
       annotations:
         cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: tmp,cache,shm,model
         prometheus.io/port: "9090"
@@ -872,6 +815,7 @@ spec:
           args:
             - --no-cpu-bfloat16
             - --device=cpu
+            - --dual-stack
             - --max-model-len=2k
             - --model=HuggingFaceTB/SmolLM2-135M-Instruct
             - --nnodes=1
@@ -886,7 +830,6 @@ spec:
             - {name: TRITON_CACHE_DIR, value: /cache/triton}
             - name: OCTAVO_TERMINATION_LOG
               value: /dev/termination-log
-            - {name: OCTAVO_DUAL_STACK, value: "true"}
             - name: OCTAVO_LINK_SECRET
               valueFrom:
                 secretKeyRef: {name: "octavo-link", key: "link-secret"}

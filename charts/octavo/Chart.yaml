@@ -6,3 +6,6 @@ version: 0.2.0
 appVersion: 0.2.0
 # For the pod-index label, the sleep hook and matchLabelKeys.
 kubeVersion: ">=1.31.0-0"
+annotations:
+  # The images' PROTOCOL_VERSION. An upgrade that changes it is a handover: see templates/_handover.tpl.
+  octavo/protocol: "2"

@@ -23,6 +23,10 @@ nodesPerReplica: 1
 # A replica is one engine with its workers. Ignored under autoscaling.
 replicas: 1
 
+# Makes this upgrade a handover, which keeps half of the replicas old until the old gateways have gone. Helm sees by
+# itself when the protocol changes. Set it for that one upgrade with a tool that cannot see the cluster, such as Argo CD.
+forceHandover: false
+
 autoscaling:
   # An HPA for the replicas. It needs a metrics adapter that serves octavo_requests_in_flight.
   enabled: false

@@ -47,10 +47,15 @@ def template(*arguments, release="octavo", **values):
 
 
 def render(*arguments, **values):
-    """The objects, by `Kind/name`."""
+    """The objects, by `Kind/name`. Tests share them, and must not change them."""
     done = template(*arguments, **values)
     assert done.returncode == 0, done.stderr
-    objects = filter(None, yaml.load_all(done.stdout, yaml.CSafeLoader))
+    return _objects(done.stdout)
+
+
+@functools.cache
+def _objects(manifests):
+    objects = filter(None, yaml.load_all(manifests, yaml.CSafeLoader))
     return {f"{item['kind']}/{item['metadata']['name']}": item for item in objects}
 
 

@@ -64,6 +64,7 @@ def test_the_commands_take_their_flags_and_find_each_other():
     assert (api.model, worker.model, engine.served_model_name) == ("org/model", "org/model", ["org/model"])
     assert objects[f"Service/{api.engine_service}"]["spec"]["ports"][0]["name"] == "grpc"
     assert engine.worker_address == "octavo-worker-0.octavo-worker:8002"
+    assert all(settings(objects, service).dual_stack for service in SERVICES)
     assert (worker.worker_address, worker.device) == ("0.0.0.0:8002", "cuda")
     selected = dict(term.split("=") for term in settings(objects, "scaler").selector.split(","))
     for service in ("engine", "worker"):

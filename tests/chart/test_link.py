@@ -11,7 +11,6 @@ from cryptography import x509
 
 from octavo_runtime import tls
 from tests.chart.rendering import command_line, pod, render, template
-from tests.support.services import free_port
 
 
 def first_steps(objects, service):
@@ -37,7 +36,7 @@ def test_a_gateway_trusts_only_engines_that_have_its_link_secret(tmp_path):
                 channel.unary_unary("/any/method")(b"", timeout=30)
             return error.value.code()
 
-    name = dict(word.split("=") for word in command_line(render(), "api"))["--link-server-name"]
+    name = dict(word.split("=") for word in command_line(render(), "api") if "=" in word)["--link-server-name"]
     engine, ours = derive("engine", "open sesame", tmp_path / "engine"), derive("api", "open sesame", tmp_path / "ours")
     pair = tls.read_key_pair(engine / "tls.crt", engine / "tls.key", ("certificate", "key"))
     server = grpc.server(ThreadPoolExecutor(1))  # a stand-in for the engine, with no method
@@ -51,7 +50,7 @@ def test_a_gateway_trusts_only_engines_that_have_its_link_secret(tmp_path):
     assert os.listdir(ours) == ["ca.crt"]
 
 
-def test_the_authority_is_the_same_in_every_release(tmp_path):
+def test_the_authority_stays_the_same_through_an_upgrade(tmp_path):
     authority = x509.load_pem_x509_certificate((derive("api", "open sesame", tmp_path / "api") / "ca.crt").read_bytes())
     assert authority.subject.rfc4514_string() == "CN=octavo-link"
     assert (
@@ -69,15 +68,7 @@ def test_with_a_link_secret_of_ones_own_every_rendering_is_the_same():
 
 def test_with_a_certificate_of_ones_own_nothing_is_derived():
     objects = render(tls={"link": {"secretName": "mine"}})
-    assert [list(first_steps(objects, service)) for service in ("api", "engine")] == [["await-link-tls"], []]
+    assert [list(first_steps(objects, service)) for service in ("api", "engine")] == [[], []]
     for service, keys in (("api", ["ca.crt"]), ("engine", ["tls.crt", "tls.key"])):
         (secret,) = (volume["secret"] for volume in pod(objects, service)["volumes"] if "secret" in volume)
         assert (secret["secretName"], [item["key"] for item in secret["items"]]) == ("mine", keys)
-
-
-def test_a_gateway_that_cannot_list_the_engines_does_not_wait_for_them(tmp_path):
-    step = first_steps(render(), "api")["await-link-tls"]
-    env = os.environ | {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": str(free_port())}
-    command = [sys.executable, *step["command"][1:], tmp_path, *step["args"][1:]]
-    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60, check=True)
-    assert "cannot list the engines" in done.stdout

@@ -12,11 +12,6 @@ def flag_names(objects, service):
     return {word.partition("=")[0] for word in command_line(objects, service)}
 
 
-def test_a_plain_install_needs_no_custom_resource():
-    groups = {item["apiVersion"].rpartition("/")[0] for item in render().values()}
-    assert groups <= {"", "apps", "policy", "rbac.authorization.k8s.io", "networking.k8s.io"}
-
-
 def test_values_from_before_these_features_still_render():
     objects = render(tls=None, httpRoute=None, scaleToZero=None)
     assert objects.keys() == render().keys()

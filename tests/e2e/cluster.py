@@ -119,6 +119,13 @@ class Release:
         wanted = {f"engine-{i}" for i in range(engines)} | {f"worker-{i}" for i in range(workers)}
         return set(pods) == wanted and all(map(is_ready, pods.values()))
 
+    def holds(self):
+        """What a handover has left on the gateways' and the engines' rollouts."""
+        gateways = self.namespace.get("deployment", f"{self.name}-api")["spec"]
+        strategy = self.namespace.get("statefulset", f"{self.name}-engine")["spec"]["updateStrategy"]
+        fields = gateways | strategy.get("rollingUpdate", {})
+        return [name for name in ("paused", "minReadySeconds", "partition") if fields.get(name)]
+
     def delete(self, pod):
         self.namespace.kubectl("delete", "pod", f"{self.name}-{pod}")
 

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from tests.e2e.cluster import CHART, RELEASED_CHART, ROOT, Release, run, wait_for
+from tests.e2e.cluster import CHART, ROOT, Release, run, wait_for
 
 GPU = "nvidia.com/gpu"
 NO_REPLICAS = {"replicas": 0, "api": {"replicas": 0}}
@@ -65,19 +65,6 @@ def test_no_route_leads_to_another_release_that_has_no_key(namespace):
     with Release(namespace, "octavo-b", "cpu.yaml", NO_REPLICAS).installed(wait=False):
         command = "helm", "template", "octavo-a", CHART, "-n", namespace.name, "--dry-run=server", "--values", "-"
         assert "would publish the release octavo-b with no key" in run(*command, text=ours, check=False).stderr
-
-
-@pytest.mark.skipif(not RELEASED_CHART, reason="E2E_RELEASED names no chart")
-def test_a_certificate_that_the_last_release_generated_stays(namespace):
-    release = Release(namespace, "octavo-kept", "cpu.yaml", NO_REPLICAS | {"tls": {"link": {"mode": "required"}}})
-    release.chart = RELEASED_CHART
-    with release.installed(wait=False):
-        generated = namespace.get("secret", "octavo-kept-link-tls")["data"]
-        release.chart = CHART
-        release.apply("upgrade", wait=False)
-        assert namespace.get("secret", "octavo-kept-link-tls")["data"] == generated
-        for workload in ("deployment/octavo-kept-api", "statefulset/octavo-kept-engine"):
-            assert "octavo-kept-link-tls" in str(namespace.get(workload)["spec"]["template"]["spec"]["volumes"])
 
 
 def test_going_back_from_keda_leaves_an_hpa(namespace):

@@ -1,10 +1,10 @@
-"""Upgrading from the last release, TLS, the Gateway API and scaling to zero."""
+"""The Gateway API and scaling to zero."""
 
 import time
 
 import pytest
 
-from tests.e2e.cluster import CHART, GATEWAY, IMAGES, RELEASED_CHART, RELEASED_TAG, SMOL_VALUE, is_ready, uids, wait_for
+from tests.e2e.cluster import GATEWAY, SMOL_VALUE, wait_for
 from tests.e2e.load import (
     Load,
     assert_routes_retrieval,
@@ -15,39 +15,6 @@ from tests.e2e.load import (
     stream,
     undisturbed_texts,
 )
-
-
-def upgrade_under(load, release, changes, replaced):
-    old = uids(release.pods(*replaced))
-    release.apply("upgrade", changes)
-    wait_for("all old pods have gone", lambda: not old & uids(release.pods()))
-    load.await_round()
-
-
-@pytest.mark.skipif(not RELEASED_CHART, reason="E2E_RELEASED names no chart")
-def test_an_upgrade_from_the_last_release_turns_tls_on_and_changes_no_stream(cpu_release):
-    release = cpu_release("octavo-old", {"model": SMOL_VALUE, "replicas": 2, "image": {"tag": RELEASED_TAG}})
-    release.chart = RELEASED_CHART
-    with release.installed():
-        wait_for("two replicas are ready", lambda: release.has_ready(2, 2))
-        await_ingress(release)
-        expected = undisturbed_texts(release)
-        assert release.engine_ports() == {"8001"}
-        release.chart = CHART
-        with Load(release, expected, 4) as load, release.history("api", "engine") as history:
-            load.await_round()
-            upgrade_under(load, release, {"image": IMAGES}, replaced=("api", "engine", "worker", "scaler"))
-        assert release.engine_ports() == {"8003"}
-        for pods in history:
-            staying = [pod for pod in pods.values() if "deletionTimestamp" not in pod["metadata"]]
-            has_new_gateway = any(is_ready(pod) and "--link-ca-certs" in str(pod["spec"]) for pod in staying)
-            plain = [pod for pod in staying if "--engine-address" in str(pod) and "grpc-tls" not in str(pod["spec"])]
-            assert not (has_new_gateway and plain), "a gateway took requests before it could reach every engine"
-
-        kept = uids(release.pods("api", "worker"))
-        with Load(release, expected, 4) as load:
-            upgrade_under(load, release, {"tls": {"link": {"mode": "required"}}}, replaced=("engine",))
-        assert uids(release.pods("api", "worker")) == kept
 
 
 @pytest.mark.skipif(not GATEWAY, reason="E2E_GATEWAY names no Gateway")

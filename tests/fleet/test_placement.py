@@ -14,7 +14,7 @@ from octavo_api.fleet.routing import by_cache
 from octavo_api.generation.choice import Choice
 from octavo_api.generation.prepared import ADAPTERS, IMAGES, PreparedRequest
 from octavo_api.generation.sampling_params import SamplingParams
-from octavo_api.settings import FleetSettings
+from octavo_api.settings import ApiSettings, FleetSettings
 from octavo_api.text.tokenizer import Tokenizer
 from octavo_proto import PROTOCOL_VERSION
 from octavo_proto import engine_pb2 as pb
@@ -197,6 +197,13 @@ def test_a_gateway_refuses_an_engine_of_another_protocol():
     fleet = make_fleet(1, protocol=PROTOCOL_VERSION - 1)
     with pytest.raises(EngineUnavailableError, match=f"it speaks protocol {PROTOCOL_VERSION - 1}"):
         fleet.check_accepting()
+
+
+def test_on_kubernetes_a_gateway_waits_for_such_an_engine_to_be_upgraded():
+    settings = ApiSettings(model="m", engine_service="engines", link_secret="open sesame")
+    fleet = make_fleet(1, settings, protocol=PROTOCOL_VERSION - 1)
+    assert (fleet.is_accepting, fleet.num_ready) == (True, 0)
+    assert not make_fleet(1, settings, config_hash="another").is_accepting
 
 
 def test_a_new_request_that_no_ready_replica_takes_is_refused_by_name():

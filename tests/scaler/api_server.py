@@ -1,4 +1,4 @@
-"""A stand-in for the Kubernetes API server on loopback: lists, watches, scales and deletes."""
+"""A stand-in for the Kubernetes API server on loopback: lists, watches, patches and deletes."""
 
 import json
 import queue
@@ -11,9 +11,17 @@ def _status(code, message):
     return {"kind": "Status", "code": code, "reason": "Failure", "message": message}
 
 
+def _patched(item, changes):
+    """By a JSON merge patch."""
+    if not isinstance(changes, dict):
+        return changes
+    fields = item | {key: _patched(item.get(key, {}), value) for key, value in changes.items()}
+    return {key: value for key, value in fields.items() if value is not None}
+
+
 class ApiServer:
     def __init__(self):
-        self.objects = {"endpointslices": {}, "pods": {}, "statefulsets": {}}
+        self.objects = {"deployments": {}, "endpointslices": {}, "pods": {}, "statefulsets": {}}
         self.requests = []  # method, path, query and body
         self.fault = None  # a status code, or "hang up"
         self.watches = []
@@ -87,7 +95,7 @@ class _Handler(BaseHTTPRequestHandler):
         if self.api.fault:
             self.send(self.api.fault, _status(self.api.fault, "not for you"))
         elif self.command == "PATCH":
-            self.api.put(kind, self.api.objects[kind][name] | body)
+            self.api.put(kind, _patched(self.api.objects[kind][name], body))
             self.send(200, {})
         elif self.command == "DELETE":
             item = self.api.objects[kind][name]

@@ -3,22 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from octavo_scaler.plan import Demand, Pod, Release, Workload, engine_count, pods_to_replace, worker_count
-
-
-def workload(name, pods, replicas, observed=True):
-    """A letter for each pod: Ready, Loading or Terminating, in lower case if outdated. A dot is a missing pod."""
-    made = {
-        i: Pod(f"{name}-{i}", "uid", ready=state in "RrTt", outdated=state.islower(), terminating=state in "Tt")
-        for i, state in enumerate(pods)
-        if state != "."
-    }
-    return Workload(name, replicas, observed, made)
-
-
-def release(engines, workers, size=1, replicas=None):
-    count = len(engines) if replicas is None else replicas
-    return Release(workload("engine", engines, count), workload("worker", workers, len(workers)), size)
+from octavo_scaler.plan import Demand, Handover, engine_count, pods_to_replace, worker_count
+from tests.scaler.letters import release
 
 
 @pytest.mark.parametrize(
@@ -56,6 +42,9 @@ def test_workers_follow_the_engines(engines, replicas, size, count):
         (release("rL", "rr"), [1]),
         (release("LL", "rr"), [1]),  # new engines that cannot use the old workers
         (release("RT", "Rr", replicas=1), []),
+        (release("rR", "rR", partition=1), []),
+        (release("lR", "lR", partition=1), []),  # its worker restarts, and must stay old
+        (release("lL", "lr", partition=1), [1]),
     ],
 )
 def test_which_pods_are_replaced(state, replaced):
@@ -68,10 +57,13 @@ def test_nothing_is_replaced_on_a_stale_status(side):
     assert pods_to_replace(replace(state, **{side: replace(getattr(state, side), observed=False)})) == []
 
 
-@pytest.mark.parametrize("seed", range(100))
-def test_an_upgrade_ends_replaces_each_pod_once_and_takes_one_replica_down_at_a_time(seed):
-    """Against a model of the StatefulSet controllers, in which pods advance in a random order."""
-    chance = random.Random(seed)
+def test_an_upgrade_ends_replaces_each_pod_once_and_takes_one_replica_down_at_a_time():
+    for seed in range(100):
+        upgrade(random.Random(seed))
+
+
+def upgrade(chance):
+    """Against a stand-in for the StatefulSet controllers, in which pods advance in a random order."""
     replicas, size = chance.randint(1, 4), chance.randint(1, 3)
     engines, workers, replaced = [chance.choice("rR")] * replicas, ["r"] * (replicas * size), []
 
@@ -112,3 +104,8 @@ QUIET, BUSY, WAITING = Demand(held=0, idle_seconds=60), Demand(held=0, idle_seco
 )
 def test_replicas_sleep_only_if_all_gateways_are_quiet_and_wake_for_any(engines, gateways, count):
     assert engine_count(release(engines, "R"), gateways, quiet_seconds=60, on_waking=3) == count
+
+
+def test_replicas_do_not_sleep_during_a_handover():
+    state = replace(release("rR", "rR"), handover=Handover("api", True, True, True, False))
+    assert engine_count(state, [QUIET], quiet_seconds=60, on_waking=1) == 2

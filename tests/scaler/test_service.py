@@ -86,7 +86,7 @@ def test_it_scales_upgrades_and_rides_out_an_outage(api):
 )
 def test_it_acts_only_on_one_whole_release(sets, message):
     with pytest.raises(ReleaseError, match=message):
-        read_release(sets, [])
+        read_release(sets, [], [])
 
 
 def test_a_real_gateway_sleeps_and_its_request_wakes_the_replicas(api, tiny_llama):
@@ -114,11 +114,45 @@ def test_a_real_gateway_sleeps_and_its_request_wakes_the_replicas(api, tiny_llam
             server.process.kill()
 
 
-def test_replicas_that_may_no_longer_sleep_are_woken(api):
+def test_it_wakes_replicas_that_may_no_longer_sleep_and_lifts_a_handovers_holds(api):
+    def gateway(name, **labels):
+        item = pod("api", name)
+        item["metadata"]["labels"] = {"app.kubernetes.io/component": "api"} | labels
+        item["status"]["phase"] = "Running"
+        return item
+
+    def spec(kind, name):
+        return api.objects[kind][name]["spec"]
+
+    def readiness():
+        return requests.get(f"http://{address}/readyz", timeout=10).status_code
+
+    address = f"127.0.0.1:{free_port()}"
     api.put("statefulsets", stateful_set("engine", 0))
     api.put("statefulsets", stateful_set("worker", 0))
-    with Service("scaler", "--selector", "a=b", "--wake-replicas", 1):
+    with Service("scaler", "--selector", "a=b", "--wake-replicas", 1, "--status-address", address):
         wait_until(lambda: [item["spec"]["replicas"] for item in api.objects["statefulsets"].values()] == [1, 2], 120)
+
+        for item in (gateway("old"), pod("engine", 1), pod("engine", 2)):
+            api.put("pods", item)
+        holds = {"paused": True, "minReadySeconds": 10**9}
+        api.put("deployments", {"metadata": stateful_set("api", 1)["metadata"], "spec": holds})
+        engines = stateful_set("engine", 3)
+        engines["metadata"]["annotations"]["octavo/handover"] = "7"
+        engines["spec"]["updateStrategy"] = {"rollingUpdate": {"partition": 2}}
+        api.put("statefulsets", engines)
+        wait_until(lambda: spec("deployments", "api") == {"minReadySeconds": 10**9})
+
+        api.put("pods", gateway("new", **{"octavo/protocol": "7"}))
+        wait_until(lambda: spec("deployments", "api") == {})
+        assert spec("statefulsets", "engine")["updateStrategy"] == {"rollingUpdate": {"partition": 1}}
+        assert readiness() == 503
+
+        evicted = gateway("old")
+        evicted["status"]["phase"] = "Failed"
+        api.put("pods", evicted)
+        wait_until(lambda: readiness() == 200)
+        assert spec("statefulsets", "engine")["updateStrategy"] == {}
 
 
 def test_only_a_dead_nodes_pod_that_writes_to_no_claim_is_forgotten():
@@ -135,6 +169,6 @@ def test_only_a_dead_nodes_pod_that_writes_to_no_claim_is_forgotten():
         worker(2, deleted="2999-01-01T00:00:00Z"),
         worker(3, containers_ready="False"),  # its kubelet said so itself
     ]
-    release = read_release([stateful_set("engine", 2), stateful_set("worker", 4)], pods)
+    release = read_release([stateful_set("engine", 2), stateful_set("worker", 4)], [], pods)
     assert [each.name for each in stranded_pods(release)] == ["worker-0", "worker-1"]
     assert [each.name for each in pods_to_forget(release)] == ["worker-0"]

@@ -1,7 +1,7 @@
 """Writes ca.crt, or an engine's tls.crt and tls.key, to a folder. Arguments: the folder, and for an engine its name.
 
 The authority's key is derived from the link secret, so all pods agree on it and no manifest holds it.
-The derivation must never change, since pods of two releases meet in an upgrade.
+The derivation may change only with the protocol, since old and new pods meet in any other upgrade.
 """
 
 import datetime

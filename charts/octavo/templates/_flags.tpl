@@ -14,7 +14,7 @@
 
 {{/* A container's args. Takes the context, the service, and the flags that the chart gives unless the values do. */}}
 {{- define "octavo.args" -}}
-{{- $flags := deepCopy (last .) -}}
+{{- $flags := merge (dict "dual-stack" true) (last .) -}}
 {{- range $name, $value := include "octavo.flags" (initial .) | fromJson }}{{ $_ := set $flags $name $value }}{{ end -}}
 {{- $args := list -}}
 {{- range $name, $value := $flags -}}

@@ -2,7 +2,8 @@
 
 {{- define "octavo.podLabels" -}}
 {{- $own := (get (first .).Values (last .)).podLabels | default dict -}}
-{{- merge (include "octavo.selector" . | fromYaml) $own | toYaml -}}
+{{- $protocol := dict "octavo/protocol" (include "octavo.protocol" (first .)) -}}
+{{- merge (include "octavo.selector" . | fromYaml) $protocol $own | toYaml -}}
 {{- end }}
 
 {{- define "octavo.podAnnotations" -}}
@@ -110,8 +111,6 @@ readinessProbe:
 {{- $root := first . }}{{ $service := last . }}{{ $secrets := $root.Values.secrets -}}
 - name: OCTAVO_TERMINATION_LOG
   value: /dev/termination-log
-{{- /* A variable, since an older image would refuse the flag. */}}
-- {name: OCTAVO_DUAL_STACK, value: "true"}
 {{- if ne $service "scaler" }}
 {{ include "octavo.linkSecretVariable" $root }}
 {{- end }}

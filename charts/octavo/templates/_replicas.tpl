@@ -15,6 +15,11 @@ a count that disappears to 1, so a workload that once had a fixed count goes on 
 {{- end -}}
 {{- end }}
 
+{{/* Empty if the value `replicas` sets the count of engines. */}}
+{{- define "octavo.isAutoscaled" -}}
+{{- if or .Values.autoscaling.enabled .Values.autoscaling.keda.enabled (.Values.scaleToZero).enabled }}true{{ end -}}
+{{- end }}
+
 {{- define "octavo.quietSeconds" -}}
 {{- .Values.scaleToZero.quietSeconds | default 900 | int -}}
 {{- end }}

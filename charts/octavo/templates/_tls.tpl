@@ -5,14 +5,6 @@
 {{- ((.Values.tls).link).mode | default "enabled" | trimPrefix "disabled" -}}
 {{- end }}
 
-{{/* Empty if the pods derive the link's certificates. One that 0.2.0 generated stays, since running gateways trust it. */}}
-{{- define "octavo.linkTLSSecret" -}}
-{{- $generated := printf "%s-link-tls" (include "octavo.name" .) -}}
-{{- with ((.Values.tls).link).secretName }}{{ . }}
-{{- else }}{{ if lookup "v1" "Secret" .Release.Namespace $generated }}{{ $generated }}{{ end }}
-{{- end -}}
-{{- end }}
-
 {{/* Empty unless the gateways have a port for probes and metrics beside the API's. */}}
 {{- define "octavo.apiHasStatusPort" -}}
 {{- if or ((.Values.tls).api).secretName (.Values.scaleToZero).enabled }}true{{ end -}}
@@ -22,11 +14,12 @@
 {{- define "octavo.tlsVolumes" -}}
 {{- $root := first . }}{{ $service := last . }}{{ $mode := include "octavo.linkMode" $root -}}
 {{- $volumes := dict }}{{ $pair := list "tls.crt" "tls.key" }}{{ $authority := list "ca.crt" -}}
+{{- $linkSecret := (($root.Values.tls).link).secretName -}}
 {{- if and (eq $service "engine") $mode -}}
-{{- $_ := set $volumes "link" (dict "secret" (include "octavo.linkTLSSecret" $root) "keys" $pair) -}}
+{{- $_ := set $volumes "link" (dict "secret" $linkSecret "keys" $pair) -}}
 {{- else if eq $service "api" -}}
 {{- if has $mode (list "enabled" "required") -}}
-{{- $_ := set $volumes "link" (dict "secret" (include "octavo.linkTLSSecret" $root) "keys" $authority) -}}
+{{- $_ := set $volumes "link" (dict "secret" $linkSecret "keys" $authority) -}}
 {{- end -}}
 {{- with (($root.Values.tls).api).secretName }}{{ $_ := set $volumes "api" (dict "secret" . "keys" $pair) }}{{ end -}}
 {{- with (($root.Values.tls).api).clientCASecretName }}{{ $_ := set $volumes "clients" (dict "secret" . "keys" $authority) }}{{ end -}}
@@ -34,35 +27,22 @@
 {{- toJson $volumes -}}
 {{- end }}
 
-{{/* What a gateway or an engine runs first. The scripts are in the chart, so that they suit an older image too. */}}
+{{/* Derives the link's certificates in a gateway's or an engine's pod, unless a Secret has them. */}}
 {{- define "octavo.linkInitContainers" -}}
-{{- $root := first . }}{{ $isGateway := eq (last .) "api" }}{{ $engines := printf "%s-engine" (include "octavo.name" $root) -}}
-{{- $resources := (get $root.Values (last .)).resources | default dict -}}
-{{- $link := (include "octavo.tlsVolumes" . | fromJson).link -}}
-{{- if and $link (or $isGateway (not $link.secret)) -}}
+{{- $root := first . }}{{ $link := (include "octavo.tlsVolumes" . | fromJson).link -}}
+{{- if and $link (not $link.secret) -}}
 initContainers:
-  {{- if not $link.secret }}
   - name: link-certificate
     {{- include "octavo.containerBasics" . | nindent 4 }}
     command:
       {{- list "python" "-c" ($root.Files.Get "files/link_certificate.py") | toYaml | nindent 6 }}
-    args: [/tls/link{{ if not $isGateway }}, {{ $engines }}{{ end }}]
+    args: [/tls/link{{ if eq (last .) "engine" }}, {{ include "octavo.name" $root }}-engine{{ end }}]
     env:
       {{- include "octavo.linkSecretVariable" $root | nindent 6 }}
     resources:
-      {{- toYaml $resources | nindent 6 }}
+      {{- toYaml ((get $root.Values (last .)).resources | default dict) | nindent 6 }}
     volumeMounts:
       - {name: tls-link, mountPath: /tls/link}
-  {{- end }}
-  {{- if $isGateway }}
-  - name: await-link-tls
-    {{- include "octavo.containerBasics" . | nindent 4 }}
-    command:
-      {{- list "python" "-c" ($root.Files.Get "files/await_link_tls.py") | toYaml | nindent 6 }}
-    args: [/var/run/secrets/kubernetes.io/serviceaccount, {{ $engines }}]
-    resources:
-      {{- toYaml $resources | nindent 6 }}
-  {{- end }}
 {{- end -}}
 {{- end }}
 

@@ -11,12 +11,10 @@ spec:
   {{- with $replicas }}
   replicas: {{ . }}
   {{- end }}
-  {{- $engines := lookup "apps/v1" "StatefulSet" .Release.Namespace (printf "%s-engine" $name) }}
-  {{- if and $engines (include "octavo.tlsVolumes" $api | fromJson).link }}
-  {{- /* New gateways wait until every engine has TLS, which can take a model load for each. 600 is the default. */}}
-  {{- if not (contains "grpc-tls" (toJson $engines.spec.template.spec.containers)) }}
-  progressDeadlineSeconds: {{ add 600 (mul $engines.spec.replicas .Values.worker.startupTimeoutSeconds) }}
-  {{- end }}
+  {{- if include "octavo.handover" . }}
+  paused: true
+  minReadySeconds: 1000000000
+  {{- include "octavo.noDeadline" . | nindent 2 }}
   {{- end }}
   strategy:
     rollingUpdate: {maxUnavailable: 0, maxSurge: 25%}

@@ -1,12 +1,18 @@
 {{- $engine := list . "engine" }}{{ $name := include "octavo.name" . -}}
-{{- $autoscaled := or .Values.autoscaling.enabled .Values.autoscaling.keda.enabled (.Values.scaleToZero).enabled -}}
-{{- $replicas := include "octavo.replicas" (list . "StatefulSet" "engine" $autoscaled .Values.replicas) -}}
+{{- $replicas := include "octavo.replicas" (list . "StatefulSet" "engine" (include "octavo.isAutoscaled" .) .Values.replicas) -}}
+{{- $handover := include "octavo.handover" . -}}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
   {{- include "octavo.metadata" $engine | nindent 2 }}
-  {{- if $replicas }}
-  annotations: {octavo/has-count: "true"}
+  {{- if or $replicas $handover }}
+  annotations:
+    {{- if $replicas }}
+    octavo/has-count: "true"
+    {{- end }}
+    {{- if $handover }}
+    octavo/handover: {{ include "octavo.protocol" . | quote }}
+    {{- end }}
   {{- end }}
 spec:
   {{- with $replicas }}
@@ -14,6 +20,10 @@ spec:
   {{- end }}
   serviceName: {{ $name }}-engine
   podManagementPolicy: Parallel
+  {{- with $handover }}
+  updateStrategy:
+    rollingUpdate: {partition: {{ . }}}
+  {{- end }}
   # Gateways must have found one restarted engine before the next one goes.
   minReadySeconds: 5
   selector:

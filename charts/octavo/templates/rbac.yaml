@@ -15,9 +15,13 @@ rules:
   {{- if eq $service "api" }}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   {{- else }}
-  - {apiGroups: [apps], resources: [statefulsets], verbs: [list, watch]}
+  - {apiGroups: [apps], resources: [statefulsets, deployments], verbs: [list, watch]}
   - {apiGroups: [apps], resources: [statefulsets/scale], resourceNames: [{{ $name }}-worker{{ if include "octavo.scalerWakes" $ }}, {{ $name }}-engine{{ end }}], verbs: [patch]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
+  {{- if include "octavo.handover" $ }}
+  - {apiGroups: [apps], resources: [deployments], resourceNames: [{{ $name }}-api], verbs: [patch]}
+  - {apiGroups: [apps], resources: [statefulsets], resourceNames: [{{ $name }}-engine], verbs: [patch]}
+  {{- end }}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -6,6 +6,12 @@ metadata:
 spec:
   {{- /* The scaler holds no state, so two may overlap in an upgrade: they come to the same decisions. */}}
   replicas: 1
+  {{- if include "octavo.handover" . }}
+  {{- /* The new one is unready until the handover ends, which makes Helm wait. The old one must not stay that long. */}}
+  strategy:
+    rollingUpdate: {maxUnavailable: 1}
+  {{- include "octavo.noDeadline" . | nindent 2 }}
+  {{- end }}
   selector:
     matchLabels:
       {{- include "octavo.selector" $scaler | nindent 6 }}

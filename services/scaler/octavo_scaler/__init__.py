@@ -1,1 +1,1 @@
-"""Keeps worker groups in step with engine replicas, on Kubernetes."""
+"""On Kubernetes, keeps worker groups in step with the engines, and orders an upgrade across a change of protocol."""

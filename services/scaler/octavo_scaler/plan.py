@@ -1,6 +1,6 @@
 """What to do about a release's workers. No I/O: a snapshot goes in, and a count and pods to delete come out.
 
-Engine i owns group i: the worker pods i*k to i*k+k-1.
+Engine i owns worker group i: the worker pods i*k to i*k+k-1.
 """
 
 from collections import defaultdict
@@ -32,9 +32,21 @@ class Workload:
     replicas: int
     observed: bool  # its controller has seen the latest spec, so `outdated` can be believed
     pods: Mapping[int, Pod]
+    partition: int = 0  # pods below this ordinal are left out of an upgrade
 
     def serving(self, ordinal: int) -> bool:
         return ordinal in self.pods and self.pods[ordinal].serving
+
+
+@dataclass(frozen=True)
+class Handover:
+    """The gateways during an upgrade across a change of protocol, whose steps are in handover.py."""
+
+    deployment: str
+    is_paused: bool  # no new gateway starts
+    keeps_old_gateways: bool  # even once new ones are ready
+    has_old_gateway: bool  # one that runs, if only to finish its streams
+    has_new_gateway: bool  # one that takes traffic
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,7 @@ class Release:
     engines: Workload
     workers: Workload
     group_size: int
+    handover: Handover | None = None
 
 
 class Demand(NamedTuple):
@@ -58,7 +71,9 @@ def engine_count(release: Release, gateways: Sequence[Demand | None], quiet_seco
         return on_waking if any(gateway and gateway.held for gateway in gateways) else 0
     is_quiet = bool(gateways) and all(gateway and gateway.idle_seconds >= quiet_seconds for gateway in gateways)
     has_started = any(pod.serving for pod in engines.pods.values())  # or a failed install would look like a sleep
-    return 0 if is_quiet and has_started else max(engines.replicas, on_waking)
+    # In a handover, an old gateway could wake only new replicas, which it cannot use.
+    may_sleep = has_started and not release.handover
+    return 0 if is_quiet and may_sleep else max(engines.replicas, on_waking)
 
 
 def stranded_pods(release: Release) -> list[Pod]:
@@ -93,7 +108,8 @@ def outdated_groups(release: Release) -> dict[int, list[Pod]]:
 def pods_to_replace(release: Release) -> list[Pod]:
     """The outdated pods to delete now. At most one working group is ever down for an upgrade."""
     engines, workers, size = release.engines, release.workers, release.group_size
-    outdated, replicas = outdated_groups(release), range(engines.replicas)
+    outdated = outdated_groups(release)
+    replicas = range(engines.partition, engines.replicas)  # an engine that stays old needs its old workers
     if not (outdated and engines.observed and workers.observed):
         return []
 
@@ -109,5 +125,5 @@ def pods_to_replace(release: Release) -> list[Pod]:
     if idle:
         return next((outdated[group] for group in reversed(idle) if group in outdated), [])
     if any(pod.outdated for pod in engines.pods.values()):
-        return []  # the engines' own rollout is about to take a replica down
-    return outdated[max(outdated)]
+        return []  # the engines' own rollout is about to take a replica down, or waits at its partition
+    return next((outdated[group] for group in reversed(replicas) if group in outdated), [])

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import logging
 import signal
-from typing import NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 from kubernetes.aio import client
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
@@ -13,8 +14,9 @@ from octavo_runtime import kube
 from octavo_runtime.status import Pulse, serve_status
 from octavo_scaler import plan
 from octavo_scaler.demand import ask_gateways
+from octavo_scaler.handover import KeepOld, Step, next_step
 from octavo_scaler.settings import ScalerSettings
-from octavo_scaler.snapshot import gateway_hosts, read_release
+from octavo_scaler.snapshot import HANDOVER_ANNOTATION, gateway_hosts, read_release
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +43,10 @@ class Scaler:
         self._stranded = Gauge(
             "octavo_pods_stranded", "Deleted engines and workers that a dead node keeps.", registry=self.metrics
         )
+
+    def is_ready(self) -> bool:
+        """Not during a handover, so that `helm upgrade --wait` waits for all of it."""
+        return self.in_step and not (self._release and self._release.handover)
 
     async def watch_demand(self) -> NoReturn:
         """Have a pass made whenever the replicas should sleep or wake."""
@@ -75,7 +81,8 @@ class Scaler:
         # our copy of its StatefulSet would look outdated.
         pods, _ = await kube.snapshot(self._core.list_namespaced_pod, self._namespace, self._selector)
         sets, _ = await kube.snapshot(self._apps.list_namespaced_stateful_set, self._namespace, self._selector)
-        release = read_release(sets, pods)
+        deployments, _ = await kube.snapshot(self._apps.list_namespaced_deployment, self._namespace, self._selector)
+        release = read_release(sets, deployments, pods)
         self._release = release
         self._gateway_hosts = gateway_hosts(pods)
         self._stranded.set(len(plan.stranded_pods(release)))
@@ -93,6 +100,29 @@ class Scaler:
         for pod in plan.pods_to_replace(release):
             if await self._delete(pod):
                 log.info("replacing the outdated pod %s", pod.name)
+        if release.handover and (step := next_step(release.handover, release.engines)):
+            await self._take(step, gateways=release.handover.deployment, engines=release.engines.name)
+            self._changed.set()
+
+    async def _take(self, step: Step | KeepOld, gateways: str, engines: str) -> None:
+        """A hold is removed, not set to its default. A field that we had set would conflict with Helm's next one."""
+        patch_deployment = self._apps.patch_namespaced_deployment_without_preload_content
+        patch_stateful_set = self._apps.patch_namespaced_stateful_set_without_preload_content
+        match step:
+            case Step.START_NEW_GATEWAYS:
+                await self._patch(patch_deployment, gateways, {"spec": {"paused": None}})
+            case Step.STOP_OLD_GATEWAYS:
+                await self._patch(patch_deployment, gateways, {"spec": {"minReadySeconds": None}})
+            case KeepOld(replicas):
+                strategy = {"rollingUpdate": {"partition": replicas}}
+                await self._patch(patch_stateful_set, engines, {"spec": {"updateStrategy": strategy}})
+            case Step.FINISH:
+                changes = {
+                    "metadata": {"annotations": {HANDOVER_ANNOTATION: None}},
+                    "spec": {"updateStrategy": {"rollingUpdate": None}},
+                }
+                await self._patch(patch_stateful_set, engines, changes)
+        log.info("handover: %s", step.value if isinstance(step, Step) else f"keeping {step.replicas} replicas old")
 
     async def _engine_count(self, release: plan.Release) -> int:
         settings = self._settings
@@ -106,17 +136,22 @@ class Scaler:
         )
 
     async def _scale(self, workload: plan.Workload, count: int) -> None:
+        patch_scale = self._apps.patch_namespaced_stateful_set_scale_without_preload_content
+        await self._patch(patch_scale, workload.name, {"spec": {"replicas": count}})
+        log.info("scaled %s from %d to %d pods", workload.name, workload.replicas, count)
+
+    async def _patch(self, method: Callable[..., Any], name: str, changes: kube.Json) -> None:
+        """None removes a field."""
         await kube.result(
-            self._apps.patch_namespaced_stateful_set_scale_without_preload_content(
-                workload.name,
+            method(
+                name,
                 self._namespace,
-                {"spec": {"replicas": count}},
+                changes,
                 field_manager="octavo-scaler",
                 _content_type="application/merge-patch+json",
                 _request_timeout=kube.CALL_SECONDS,
             )
         )
-        log.info("scaled %s from %d to %d pods", workload.name, workload.replicas, count)
 
     async def _delete(self, pod: plan.Pod, grace_seconds: int | None = None) -> bool:
         """False if it has gone already."""
@@ -143,9 +178,7 @@ async def _serve(settings: ScalerSettings) -> None:
         asyncio.get_running_loop().add_signal_handler(signum, stop.set)
     async with kube.connect() as (api, namespace):
         scaler = Scaler(api, namespace, settings)
-        serve_status(
-            settings.status_listening, pulse.is_live, lambda: scaler.in_step, lambda: generate_latest(scaler.metrics)
-        )
+        serve_status(settings.status_listening, pulse.is_live, scaler.is_ready, lambda: generate_latest(scaler.metrics))
         log.info("following %s in namespace %s", settings.selector, namespace)
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(job) for job in (pulse.run(), scaler.follow(), scaler.steer())]

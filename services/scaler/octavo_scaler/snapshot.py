@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
 from octavo_runtime.kube import Json
-from octavo_scaler.plan import Pod, Release, Workload
+from octavo_scaler.plan import Handover, Pod, Release, Workload
 
 _COMPONENT_LABEL = "app.kubernetes.io/component"
 # On the workers' StatefulSet and not a flag, so that it changes together with their template.
 _GROUP_SIZE_ANNOTATION = "octavo/nodes-per-replica"
+_PROTOCOL_LABEL = "octavo/protocol"
+HANDOVER_ANNOTATION = "octavo/handover"  # on the engines' StatefulSet while one is under way: the new protocol
 _PATIENCE = timedelta(seconds=30)  # after the end of a deleted pod's grace period
 
 
@@ -35,13 +37,16 @@ def _writes_to_claim(item: Json) -> bool:
     return any(claim and not claim.get("readOnly") for claim in claims)
 
 
+def _of_component(items: Sequence[Json], component: str) -> list[Json]:
+    return [item for item in items if item["metadata"].get("labels", {}).get(_COMPONENT_LABEL) == component]
+
+
 def gateway_hosts(pods: Sequence[Json]) -> list[str]:
     """Of those that may have requests: the ready ones, and those that finish their streams."""
     return [
         item["status"]["podIP"]
-        for item in pods
-        if item["metadata"].get("labels", {}).get(_COMPONENT_LABEL) == "api"
-        and item.get("status", {}).get("podIP")
+        for item in _of_component(pods, "api")
+        if item.get("status", {}).get("podIP")
         and (_pod(item, revision=None).ready or ("deletionTimestamp" in item["metadata"] and not _is_stranded(item)))
     ]
 
@@ -67,20 +72,37 @@ def _workload(item: Json, pods: Sequence[Json]) -> Workload:
         if any(owner["uid"] == metadata["uid"] for owner in pod["metadata"].get("ownerReferences", ()))
     }
     observed = status.get("observedGeneration") == metadata["generation"]
-    return Workload(metadata["name"], item["spec"]["replicas"], observed, owned)
+    partition = item["spec"].get("updateStrategy", {}).get("rollingUpdate", {}).get("partition", 0)
+    return Workload(metadata["name"], item["spec"]["replicas"], observed, owned, partition)
 
 
-def _only(stateful_sets: Sequence[Json], component: str) -> Json:
-    found = [item for item in stateful_sets if item["metadata"].get("labels", {}).get(_COMPONENT_LABEL) == component]
+def _handover(protocol: str, deployment: Json, pods: Sequence[Json]) -> Handover:
+    running = [item for item in _of_component(pods, "api") if item.get("status", {}).get("phase") == "Running"]
+    new = [item for item in running if item["metadata"]["labels"].get(_PROTOCOL_LABEL) == protocol]
+    return Handover(
+        deployment=deployment["metadata"]["name"],
+        is_paused=deployment["spec"].get("paused", False),
+        keeps_old_gateways=bool(deployment["spec"].get("minReadySeconds")),
+        has_old_gateway=any(item not in new and not _is_stranded(item) for item in running),
+        has_new_gateway=any(_pod(item, revision=None).serving for item in new),
+    )
+
+
+def _only(items: Sequence[Json], kind: str, component: str) -> Json:
+    found = _of_component(items, component)
     if len(found) != 1:
-        raise ReleaseError(f"--selector matches {len(found)} StatefulSets with {_COMPONENT_LABEL}={component}, not 1")
+        raise ReleaseError(f"--selector matches {len(found)} {kind}s with {_COMPONENT_LABEL}={component}, not 1")
     return found[0]
 
 
-def read_release(stateful_sets: Sequence[Json], pods: Sequence[Json]) -> Release:
-    engines, workers = _only(stateful_sets, "engine"), _only(stateful_sets, "worker")
+def read_release(stateful_sets: Sequence[Json], deployments: Sequence[Json], pods: Sequence[Json]) -> Release:
+    engines = _only(stateful_sets, "StatefulSet", "engine")
+    workers = _only(stateful_sets, "StatefulSet", "worker")
     size = workers["metadata"].get("annotations", {}).get(_GROUP_SIZE_ANNOTATION, "")
     if not size.isdecimal() or int(size) < 1:
         name = workers["metadata"]["name"]
         raise ReleaseError(f"the annotation {_GROUP_SIZE_ANNOTATION} of StatefulSet {name} is {size!r}, not a count")
-    return Release(_workload(engines, pods), _workload(workers, pods), int(size))
+    handover = None
+    if protocol := engines["metadata"].get("annotations", {}).get(HANDOVER_ANNOTATION):
+        handover = _handover(protocol, _only(deployments, "Deployment", "api"), pods)
+    return Release(_workload(engines, pods), _workload(workers, pods), int(size), handover)

@@ -14,7 +14,7 @@ from octavo_api.fleet.job import Job, JobState
 from octavo_api.fleet.replica import Replica
 from octavo_api.generation.prepared import Limits
 from octavo_api.metrics import GatewayMetrics
-from octavo_api.settings import FleetSettings
+from octavo_api.settings import ApiSettings, FleetSettings
 from octavo_proto import engine_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -47,6 +47,7 @@ class Fleet:
     ) -> None:
         self._tls = tls
         self._may_sleep = may_sleep
+        self._is_on_kubernetes = isinstance(settings, ApiSettings) and bool(settings.engine_service)
         self._waking_since: float | None = None  # when its first engine was listed, until one is ready
         self._num_early = 0  # requests that wait in `limits`
         self._settings = settings
@@ -275,6 +276,8 @@ class Fleet:
         if self._ready:
             return None
         replicas = list(self.replicas.values())  # a copy, since the status thread calls this too
+        if self._is_on_kubernetes:  # there, an upgrade is about to replace an engine of another protocol
+            replicas = [replica for replica in replicas if not replica.has_other_protocol]
         objections = [replica.objection for replica in replicas if replica.objection]
         if objections and (self._limits is None or len(objections) == len(replicas)):
             return f"this gateway refuses every engine that it has met, since {objections[0]}"

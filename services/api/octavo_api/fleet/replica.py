@@ -9,6 +9,7 @@ from octavo_api.fleet.job import Activity, Job, JobState, Trial
 from octavo_api.generation.prepared import ADAPTERS, IMAGES
 from octavo_api.metrics import GatewayMetrics
 from octavo_api.settings import FleetSettings
+from octavo_proto import PROTOCOL_VERSION
 from octavo_proto import engine_pb2 as pb
 
 _FINISH_REASONS = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length"}
@@ -50,6 +51,7 @@ class Replica:
         self.connection = Connection(address, settings, listener=self, tls=tls)
         self._wire_ids = itertools.count(1)
         self.objection: str | None = None  # why its last greeting was refused
+        self.has_other_protocol = False
         self._reset()
 
     def _reset(self) -> None:
@@ -135,6 +137,7 @@ class Replica:
     # What the connection calls
 
     def greeted(self, replica: pb.Replica) -> str | None:
+        self.has_other_protocol = replica.protocol != PROTOCOL_VERSION
         self.objection = self._owner.objection(replica)
         if self.objection:
             return self.objection
