@@ -73,7 +73,9 @@ class Scaler:
                 if complaint != (complaint := kube.describe(error)):
                     log.warning("cannot keep the workers in step, and will go on trying: %s", complaint)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), _RECHECK_SECONDS if self.in_step else _RETRY_SECONDS)
+                # Python 3.11's wait_for would swallow a cancellation that came together with a change.
+                async with asyncio.timeout(_RECHECK_SECONDS if self.in_step else _RETRY_SECONDS):
+                    await self._changed.wait()
             await asyncio.sleep(_GATHER_SECONDS)
 
     async def _reconcile(self) -> None:
