@@ -91,7 +91,7 @@ def test_a_slow_grammar_holds_up_nobody(tiny):
     assert served > 10
 
 
-@pytest.mark.parametrize("n", [1, 200])
+@pytest.mark.parametrize("n", [1, pytest.param(200, marks=pytest.mark.exhaustive)])
 def test_an_ambiguous_grammar_fails_by_itself(smol, n):
     slow = {"prompt": "a", "guided_grammar": AMBIGUOUS, "n": n, "seed": 1, "min_tokens": 1000, "max_tokens": 1000}
     other = {"prompt": "Once", "seed": 1, "max_tokens": 8, "guided_regex": "[a-z ]{99}"}

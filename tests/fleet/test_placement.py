@@ -14,7 +14,7 @@ from octavo_api.fleet.routing import by_cache
 from octavo_api.requests.choice import Choice
 from octavo_api.requests.prepared import ADAPTERS, IMAGES, PreparedRequest
 from octavo_api.requests.sampling_params import SamplingParams
-from octavo_api.settings import ApiSettings, FleetSettings
+from octavo_api.settings import FleetSettings
 from octavo_api.text.tokenization.tokenizer import Tokenizer
 from octavo_proto import PROTOCOL_VERSION
 from octavo_proto import engine_pb2 as pb
@@ -24,8 +24,8 @@ from octavo_runtime.model_files import ModelFiles
 INFO = {"protocol": PROTOCOL_VERSION, "block_size": 16, "max_model_len": 9000, "max_requests": 64, "max_running": 32}
 
 
-def make_fleet(size, settings=None, **info):
-    fleet = Fleet(settings or FleetSettings(), ModelIdentity("m", False, "", ""))
+def make_fleet(size, settings=None, is_on_kubernetes=False, **info):
+    fleet = Fleet(settings or FleetSettings(), ModelIdentity("m", False, "", ""), is_on_kubernetes=is_on_kubernetes)
     for address in map(str, range(size)):
         fleet.replicas[address] = Replica(address, FleetSettings(), fleet, fleet.metrics)
         fleet.replicas[address].greeted(pb.Replica(**INFO | info))
@@ -200,10 +200,9 @@ def test_a_gateway_refuses_an_engine_of_another_protocol():
 
 
 def test_on_kubernetes_a_gateway_waits_for_such_an_engine_to_be_upgraded():
-    settings = ApiSettings(model="m", engine_service="engines", link_secret="open sesame")
-    fleet = make_fleet(1, settings, protocol=PROTOCOL_VERSION - 1)
+    fleet = make_fleet(1, is_on_kubernetes=True, protocol=PROTOCOL_VERSION - 1)
     assert (fleet.is_accepting, fleet.num_ready) == (True, 0)
-    assert not make_fleet(1, settings, config_hash="another").is_accepting
+    assert not make_fleet(1, is_on_kubernetes=True, config_hash="another").is_accepting
 
 
 def test_a_new_request_that_no_ready_replica_takes_is_refused_by_name():

@@ -10,6 +10,7 @@ import pytest
 from tests.support.fork_server import FRESH
 from tests.support.servers import Server
 from tests.support.services import assert_one_line_error, free_port, is_gone, run_octavo, wait_until
+from tests.support.tiny_models import sentencepiece_tokenizer
 
 
 def test_a_missing_model(tmp_path):
@@ -20,6 +21,7 @@ def test_a_missing_model(tmp_path):
 
 def test_an_unsupported_model(tmp_path):
     (tmp_path / "config.json").write_text('{"architectures": ["T5Model"]}')
+    sentencepiece_tokenizer().save_pretrained(tmp_path)  # or the gateway would have a complaint of its own
     assert_one_line_error(run_octavo("serve", tmp_path, "--port", free_port()), "T5Model", "LlamaForCausalLM")
 
 

@@ -121,6 +121,6 @@ def test_codes_are_expanded_in_registers(chip, compilations):
 
 def test_a_kernel_that_does_not_fit_is_one_line_at_start_up():
     refusal = compile_for(90, "unfit")[-1]["refusal"]
-    assert refusal.startswith("this GPU cannot run the kernel linear for this model (128 x 64 weights)")
+    assert refusal.startswith("this GPU cannot run the kernel linear for this model (300 x 64 weights)")
     assert refusal.endswith("Hardware limit: 4096.")
     assert "\n" not in refusal

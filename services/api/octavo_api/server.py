@@ -106,7 +106,13 @@ async def serve(settings: ApiSettings, listener: socket.socket) -> None:
     https = Https(settings, settings.ssl_certfile) if settings.ssl_certfile else None
     link_tls = _link_tls(settings)
     processor = Processor(settings)
-    fleet = Fleet(settings, processor.identity, tls=link_tls, may_sleep=settings.scale_to_zero)
+    fleet = Fleet(
+        settings,
+        processor.identity,
+        tls=link_tls,
+        may_sleep=settings.scale_to_zero,
+        is_on_kubernetes=bool(settings.engine_service),
+    )
     llm = AsyncLLM(processor, fleet, tracer=_tracer(settings))
     tenants = Tenants(settings)
     _log_access(tenants)

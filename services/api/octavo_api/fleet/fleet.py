@@ -14,7 +14,7 @@ from octavo_api.fleet.job import Job, JobState
 from octavo_api.fleet.metrics import GatewayMetrics
 from octavo_api.fleet.replica import Replica
 from octavo_api.requests.prepared import Limits
-from octavo_api.settings import ApiSettings, FleetSettings
+from octavo_api.settings import FleetSettings
 from octavo_proto import engine_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -43,11 +43,16 @@ class Fleet:
     """Keeps every job on some replica until it ends: a job whose replica goes is moved, or held until one is ready."""
 
     def __init__(
-        self, settings: FleetSettings, identity: ModelIdentity, tls: LinkTls | None = None, may_sleep: bool = False
+        self,
+        settings: FleetSettings,
+        identity: ModelIdentity,
+        tls: LinkTls | None = None,
+        may_sleep: bool = False,
+        is_on_kubernetes: bool = False,
     ) -> None:
         self._tls = tls
         self._may_sleep = may_sleep
-        self._is_on_kubernetes = isinstance(settings, ApiSettings) and bool(settings.engine_service)
+        self._is_on_kubernetes = is_on_kubernetes
         self._waking_since: float | None = None  # when its first engine was listed, until one is ready
         self._num_early = 0  # requests that wait in `limits`
         self._settings = settings
