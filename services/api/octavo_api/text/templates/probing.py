@@ -186,10 +186,10 @@ def _required_fields(prober: Prober) -> frozenset[str]:
     """Those for want of which it refuses a chat that it would take with them."""
     required: set[str] = set()
     for (conversation, function), variables in itertools.product(_chats_that_lack_one_field(), _USUAL_VARIABLES):
-        render = partial(prober.render, **variables)
         tools = [{"type": "function", "function": function}]
         whole = fields.Completed(conversation, tools)
-        if not render(conversation, tools=tools) and render(whole.conversation, tools=whole.tools):
+        is_refused = not prober.render(conversation, tools=tools, **variables)
+        if is_refused and prober.render(whole.conversation, tools=whole.tools, **variables):
             required |= whole.missing
     return frozenset(required)
 
