@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import json
+import os
 import random
 import statistics
 import sys
@@ -11,11 +12,11 @@ import tempfile
 import threading
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import grpc
 import psutil
 import uvloop
-from checks.compat.trees import tree
 
 from benchmarks.common import cpu_seconds, run_named, token_ids
 from octavo_proto import engine_pb2 as pb
@@ -29,12 +30,12 @@ SECONDS = 3
 
 @contextlib.contextmanager
 def engine(*flags, running=256, blocks=1 << 26, step_seconds=0, env=None):
-    stand_in = [sys.executable, "-m", "benchmarks.stand_in_worker"]
+    stand_in = [sys.executable, *(["-P"] if env else []), "-m", "benchmarks.stand_in_worker"]
     with tempfile.TemporaryDirectory() as folder:
         address, worker = f"unix:{folder}/e", f"unix:{folder}/w"
         links = "--engine-address", address, "--worker-address", worker, "--max-num-queued-reqs", "100k"
         with (
-            Service(worker, SMOL, running, blocks, step_seconds, command=stand_in),
+            Service(worker, SMOL, running, blocks, step_seconds, command=stand_in, env=env),
             Service("engine", *links, *flags, env=env) as core,
         ):
             yield address, psutil.Process(core.process.pid)
@@ -162,8 +163,18 @@ def growth():
         print(f"{name}: {ratio:.2f} times the CPU for each token")
 
 
-def release():
-    """The working tree beside the released commit, in alternating rounds."""
+def environment_of(checkout):
+    """In which the services and the stand-in worker come from that checkout."""
+    packages = [checkout, *(checkout / name for name in ("proto", "runtime", "sdk")), *checkout.glob("services/*")]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, packages))}
+
+
+def beside():
+    """The working tree beside the checkout that BASELINE names, in alternating rounds."""
+    if "BASELINE" not in os.environ:
+        print("set BASELINE to another checkout to compare with it")
+        return
+    environments = [environment_of(Path(folder).resolve()) for folder in (os.environ["BASELINE"], ".")]
     measures = {
         "engine CPU a step, 256 decoding": lambda env: engine_step_seconds(output=100_000, env=env),
         "the same, one ending and one arriving in each": lambda env: engine_step_seconds(output=256, env=env),
@@ -171,9 +182,9 @@ def release():
         "gateway tokens/s, worker at 12 ms": lambda env: stream(256, step_seconds=0.012, env=env).tokens_per_second,
     }
     for name, measure in measures.items():
-        rounds = [[measure(tree(age).environment()) for age in ("old", "new")] for _ in range(3)]
+        rounds = [list(map(measure, environments)) for _ in range(3)]
         ratios = [round(new / old, 2) for old, new in rounds]
-        print(f"{name}: {statistics.median(ratios):.2f} times the release's {ratios}", flush=True)
+        print(f"{name}: {statistics.median(ratios):.2f} times the baseline's {ratios}", flush=True)
 
 
 def idle():
@@ -188,4 +199,4 @@ def idle():
 
 if __name__ == "__main__":
     allow_many_connections()
-    run_named(step, gateway, growth, release, idle)
+    run_named(step, gateway, growth, beside, idle)
