@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import requests
 
-from tests.support.tiny_models import VOCAB_SIZE
+from tests.support.shapes.basic import VOCAB_SIZE
 
 HELLO = [{"role": "user", "content": "hello"}]
 

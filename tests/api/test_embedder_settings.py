@@ -12,7 +12,8 @@ from octavo_api.requests.prepared import Limits
 from octavo_api.settings import TextSettings
 from octavo_runtime.errors import StartupError
 from tests.support.pooling import save_modules
-from tests.support.tiny_models import VOCAB_SIZE, sentencepiece_tokenizer
+from tests.support.shapes.basic import VOCAB_SIZE
+from tests.support.tiny_models import sentencepiece_tokenizer
 
 LIMITS = Limits(max_model_len=64, vocab_size=VOCAB_SIZE, max_requests=9, schedules_by_priority=False, vector_size=3)
 PROMPTED = {"prompts": {"query": "find: ", "document": "text: "}, "default_prompt_name": "query"}

@@ -8,7 +8,7 @@ import pytest
 import requests
 
 from tests.support.servers import SMOL
-from tests.support.tiny_models import TOKENIZER_SIZE, VOCAB_SIZE
+from tests.support.shapes.basic import TOKENIZER_SIZE, VOCAB_SIZE
 
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
 COUNTING = {"model": SMOL, "prompt": "1, 2, 3,", "temperature": 0, "max_tokens": 20}

@@ -5,7 +5,8 @@ import itertools
 import pytest
 
 from tests.support.servers import Server, events
-from tests.support.tiny_models import GEMMA4_SMALL, save_model
+from tests.support.shapes.basic import GEMMA4_SMALL
+from tests.support.tiny_models import save_model
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ import pytest
 
 from tests.support.servers import Server
 from tests.support.services import wait_until
-from tests.support.tiny_models import GEMMA4_SMALL, save_model
+from tests.support.shapes.basic import GEMMA4_SMALL
+from tests.support.tiny_models import save_model
 
 LENGTH = 600
 CONVERSATIONS = [[random.Random(seed).randrange(3, 300) for _ in range(16)] + [seed + 3] * LENGTH for seed in range(12)]

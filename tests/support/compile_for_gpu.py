@@ -1,7 +1,7 @@
 """Compiles what a worker would launch, for a chip that is not here: `python -m tests.support.compile_for_gpu 90 all`.
 
 The real runner and backend make the launches, on host tensors. A stand-in driver names the target, and each launch
-stops after compiling. Prints a JSON line for each compilation. The second argument names a set in `gpu_launches.py`.
+stops after compiling. Prints a JSON line for each compilation. The second argument names a set in `gpu_launches/`.
 """
 
 import json
@@ -16,6 +16,7 @@ from octavo_worker.kernels.triton import agreement
 from octavo_worker.kernels.triton.chips import Chip
 from octavo_worker.kernels.triton.products import cublas
 from tests.support import gpu_launches, loop_bounds, sass
+from tests.support.gpu_launches.worker import Worker
 
 CHIPS = {
     80: Chip(80, multiprocessors=108, shared_memory=163 << 10),  # A100
@@ -86,7 +87,7 @@ def facts(compiled):
 
 def main(chip, launches):
     driver = StandInDriver(chip)
-    worker = gpu_launches.Worker(chip)
+    worker = Worker(chip)
     seen = set()
 
     def compile_only(kernel, *arguments, grid, warmup, launch=triton.JITFunction.run, **options):

@@ -20,7 +20,7 @@ from octavo_worker.readouts import guides, masking
 from octavo_worker.readouts.grammars import Parser
 from tests.support import probes
 from tests.support.outputs import each_output
-from tests.support.tiny_models import TOKENIZER_SIZE
+from tests.support.shapes.basic import TOKENIZER_SIZE
 
 END = 2
 AMBIGUOUS = "start: e\ne: e e | /[a-zA-Z ]/"

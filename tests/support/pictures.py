@@ -8,7 +8,8 @@ import torch
 import transformers
 from PIL import Image, ImageDraw
 
-from tests.support.tiny_models import TOKENIZER_SIZE, random_model, sentencepiece_tokenizer
+from tests.support.shapes.basic import TOKENIZER_SIZE
+from tests.support.tiny_models import random_model, sentencepiece_tokenizer
 
 IMAGE_TOKEN = TOKENIZER_SIZE  # the first that is added
 _QWEN = {"image_token": "<|image_pad|>", "opening": "<|vision_start|>", "closing": "<|vision_end|>"}

@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 import transformers
 
-from tests.support.tiny_models import TOKENIZER_SIZE, sentencepiece_tokenizer
+from tests.support.shapes.basic import TOKENIZER_SIZE
+from tests.support.tiny_models import sentencepiece_tokenizer
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"

@@ -4,7 +4,8 @@ import torch
 import transformers
 from tokenizers import AddedToken
 
-from tests.support.tiny_models import LLAMA, sentencepiece_tokenizer
+from tests.support.shapes.basic import LLAMA
+from tests.support.tiny_models import sentencepiece_tokenizer
 
 TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}"

@@ -10,8 +10,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
+from tests.support.shapes import basic, mamba, nested, qwen4, sparse
+from tests.support.shapes.basic import LETTERS, TOKENIZER_SIZE, VOCAB_SIZE
+
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
-LETTERS = "abcdefghijklmnopqrstuvwxyzMT,:."
 
 
 def sentencepiece_tokenizer():
@@ -28,132 +30,12 @@ def sentencepiece_tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=TEMPLATE, **specials)
 
 
-TOKENIZER_SIZE = 3 + 256 + 1 + 2 * len(LETTERS)
-VOCAB_SIZE = TOKENIZER_SIZE + 11  # with padding rows, and no multiple of any vector
-
-# No size is a multiple of 16, so that every ragged edge runs.
-LLAMA = {
-    "hidden_size": 72,
-    "intermediate_size": 100,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 2,
-    "head_dim": 24,
-    "max_position_embeddings": 4096,
-    "rms_norm_eps": 1e-3,
-}
-_WINDOWED = {"sliding_window": 5, "use_sliding_window": True, "max_window_layers": 1}
-_GRANITE = {
-    "embedding_multiplier": 3.1,
-    "attention_multiplier": 0.13,
-    "residual_multiplier": 0.7,
-    "logits_scaling": 1.6,
-}
-_EXPERTS = {"num_local_experts": 7, "num_experts_per_tok": 3}  # which do not divide among two ranks
-_QWEN_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 45}
-_GEMMA3 = {
-    "sliding_window": 5,
-    "layer_types": ["sliding_attention", "full_attention"],
-    "query_pre_attn_scalar": 11,
-    "rope_parameters": {
-        "sliding_attention": {"rope_type": "default", "rope_theta": 40.0},
-        "full_attention": {"rope_type": "linear", "rope_theta": 900.0, "factor": 8.0},
-    },
-}
-_GEMMA4 = {
-    "sliding_window": 5,
-    "layer_types": ["sliding_attention", "full_attention"],
-    "global_head_dim": 40,
-    "num_global_key_value_heads": 1,
-    "attention_k_eq_v": True,
-    "final_logit_softcapping": 2.3,
-    "hidden_size_per_layer_input": 0,
-    "rope_parameters": {
-        "sliding_attention": {"rope_type": "default", "rope_theta": 40.0},
-        "full_attention": {"rope_type": "proportional", "rope_theta": 900.0, "partial_rotary_factor": 0.25},
-    },
-}
-# What sets Gemma 4's sizes apart.
-GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 45}
-GEMMA4_SMALL = {
-    "num_hidden_layers": 5,
-    "layer_types": ["sliding_attention", "sliding_attention", "full_attention", "sliding_attention", "full_attention"],
-    "attention_k_eq_v": False,
-    "num_kv_shared_layers": 2,
-    "use_double_wide_mlp": True,
-    "hidden_size_per_layer_input": 20,
-    "vocab_size_per_layer_input": VOCAB_SIZE,
-}
-# transformers 5.17 reads only the share, and MiniMax's own files give only the count.
-_MINIMAX_ROPE = {"rotary_dim": 12, "partial_rotary_factor": 0.5}
-_MINISTRAL_ROPE = {"rope_type": "yarn", "rope_theta": 300.0, "factor": 1024.0, "original_max_position_embeddings": 4}
-_MINISTRAL_ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3, "max_position_embeddings": 4096}
-_DELTA = {
-    "num_hidden_layers": 3,
-    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-    "linear_key_head_dim": 12,
-    "linear_value_head_dim": 20,
-}
-_DELTA_EXPERTS = _DELTA | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 90}
-_SIGMOID = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 45, "first_k_dense_replace": 1}
-_LATENT = {"kv_lora_rank": 38, "q_lora_rank": 27, "qk_nope_head_dim": 14, "qk_rope_head_dim": 10, "v_head_dim": 19}
-_LATENT |= {"num_key_value_heads": 6, "head_dim": 10}
-_DEEPSEEK_ROPE = {"rope_type": "yarn", "factor": 64.0, "original_max_position_embeddings": 64, "mscale_all_dim": 0.8}
-_DEEPSEEK = {"n_group": 4, "topk_group": 2, "attention_bias": True, "rope_parameters": _DEEPSEEK_ROPE | {"mscale": 1.0}}
-# Its second layer has no rope, and so has the window.
-_SMOLLM3 = {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 5, "pad_token_id": 0}
-SHAPES = {
-    "llama": LLAMA | {"attention_bias": True, "mlp_bias": True},
-    "gpt2": {"n_embd": 72, "n_layer": 2, "n_head": 6, "n_positions": 512, "layer_norm_epsilon": 1e-3},
-    "mistral": LLAMA | {"sliding_window": 5},
-    "ministral3": LLAMA | {"rope_parameters": _MINISTRAL_ROPE},
-    "qwen2": LLAMA | _WINDOWED,
-    "qwen3": LLAMA | _WINDOWED | {"attention_bias": True, "tie_word_embeddings": True},
-    "phi3": LLAMA | {"sliding_window": 5, "pad_token_id": 0},
-    "granite": LLAMA | _GRANITE | {"attention_bias": True, "mlp_bias": True},
-    "granitemoe": LLAMA | _GRANITE | _EXPERTS | {"tie_word_embeddings": True},
-    "mixtral": LLAMA | _EXPERTS | {"sliding_window": 5},
-    "qwen2_moe": LLAMA | _WINDOWED | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 90, "mlp_only_layers": [1]},
-    "qwen3_moe": LLAMA | _WINDOWED | _QWEN_EXPERTS | {"norm_topk_prob": True, "attention_bias": True},
-    "gemma3_text": LLAMA | _GEMMA3,
-    "gemma4_text": LLAMA | _GEMMA4,
-    "qwen3_5_text": LLAMA | _DELTA | {"attention_bias": True},
-    "qwen3_5_moe_text": LLAMA | _DELTA_EXPERTS,
-    "qwen3_next": LLAMA | _DELTA_EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": False},
-    "deepseek_v3": LLAMA | _SIGMOID | _LATENT | _DEEPSEEK,
-    "glm4_moe_lite": LLAMA
-    | _SIGMOID
-    | _LATENT
-    | {"q_lora_rank": None, "rope_interleave": False, "n_shared_experts": 2},
-    "glm4_moe": LLAMA | _SIGMOID | {"attention_bias": True, "use_qk_norm": True, "norm_topk_prob": False},
-    "minimax_m2": LLAMA | _EXPERTS | _MINIMAX_ROPE | {"num_key_value_heads": 1},
-    "gpt_oss": LLAMA | _EXPERTS | {"sliding_window": 5, "swiglu_limit": 1.1, "swiglu_alpha": 1.3},
-    "smollm3": LLAMA | _SMOLLM3 | {"attention_bias": True, "mlp_bias": True},
-}
-_ENCODER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-_QWEN_ENCODER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 72}
-_GEMMA4_TOWER = {"standardize": True, "patch_size": 4}
-_MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 700.0, "mrope_section": [4, 4, 4]}}
-# Checkpoints that also take images: the text model's config, and the vision model's.
-NESTED = {
-    "gemma3": (SHAPES["gemma3_text"], _ENCODER | {"image_size": 32, "patch_size": 4}),
-    "gemma4": (
-        SHAPES["gemma4_text"],
-        _ENCODER | {"num_key_value_heads": 2, "position_embedding_size": 64, "head_dim": 8} | _GEMMA4_TOWER,
-    ),
-    "idefics3": (LLAMA | {"model_type": "llama"}, _ENCODER | {"image_size": 32, "patch_size": 8}),
-    "mistral3": (SHAPES["mistral"] | {"model_type": "mistral"}, _ENCODER),
-    # transformers has no head_dim for this one.
-    "qwen2_5_vl": (LLAMA | _WINDOWED | _MROPE | {"hidden_size": 144}, _QWEN_ENCODER | {"out_hidden_size": 144}),
-    "qwen3_5": (LLAMA | _DELTA, _QWEN_ENCODER),
-    "qwen3_5_moe": (LLAMA | _DELTA_EXPERTS, _QWEN_ENCODER),
-    "qwen3_vl": (LLAMA | _MROPE, _QWEN_ENCODER | {"deepstack_visual_indexes": [0]}),
-    "qwen3_vl_moe": (LLAMA | _MROPE | _QWEN_EXPERTS, _QWEN_ENCODER | {"deepstack_visual_indexes": [0]}),
-}
-EXPERT_FAMILIES = ["granitemoe", "mixtral", "qwen2_moe", "qwen3_moe", "gpt_oss"]
-EXPERT_FAMILIES += ["qwen3_5_moe_text", "qwen3_next", "deepseek_v3", "glm4_moe_lite", "glm4_moe", "minimax_m2"]
+_TOPICS = (basic, nested, mamba, sparse, qwen4)
+SHAPES, NESTED = (
+    {name: shape for topic in _TOPICS for name, shape in getattr(topic, kind, {}).items()}
+    for kind in ("SHAPES", "NESTED")
+)
+EXPERT_FAMILIES = [family for topic in _TOPICS for family in getattr(topic, "EXPERT_FAMILIES", [])]
 
 # Checkpoints that the quantization libraries wrote, and the tokens for which they hold the expected logprobs.
 SAMPLES = Path(__file__).parents[1] / "worker" / "quantized"

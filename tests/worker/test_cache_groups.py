@@ -15,7 +15,8 @@ from octavo_worker.layers.decoder import PagedCache
 from octavo_worker.step.kv_pool import PoolLayout
 from tests.support import probes
 from tests.support.guided import Run
-from tests.support.tiny_models import GEMMA4_SMALL, reference_logprobs, save_model
+from tests.support.shapes.basic import GEMMA4_SMALL
+from tests.support.tiny_models import reference_logprobs, save_model
 
 GIB = 1 << 30
 MODELS = {

@@ -9,7 +9,8 @@ import torch
 from octavo_runtime.errors import StartupError
 from tests.support import pictures
 from tests.support.probes import load, next_logprobs
-from tests.support.tiny_models import GEMMA4_SMALL, edit_config, edit_tensors, save_model
+from tests.support.shapes.basic import GEMMA4_SMALL
+from tests.support.tiny_models import edit_config, edit_tensors, save_model
 
 TOKENS = [3, 4, 5]
 

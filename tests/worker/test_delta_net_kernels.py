@@ -8,7 +8,8 @@ import torch
 from torch.nn import functional
 
 from octavo_runtime.errors import StartupError
-from octavo_worker.kernels.recurrence import LINE, DeltaSpec, Run, StateCache, StateRuns
+from octavo_worker.kernels.interface import Run, StateRuns
+from octavo_worker.kernels.recurrence import LINE, DeltaSpec, StateCache
 from tests.support.kernels import TOLERANCES, activations, assert_close, integers, is_interpreted, make_batch
 from tests.worker.conftest import KINDS, ON_GPU
 
@@ -72,7 +73,7 @@ class Layer:
             norm_scale=kernels.place(torch.rand(shape.value_size)),
             epsilon=1e-5,
         )
-        lines = kernels.state_lines(self.spec)
+        lines = kernels.recurrent.state_lines(self.spec)
         pages = -(-2 * lines * LINE // (SLABS * shape.row))
         self.tables = integers(kernels, torch.randperm(STATES * pages).view(STATES, pages))
         pool = torch.empty(SLABS, STATES * pages, shape.row, device=kernels.device)
@@ -105,7 +106,7 @@ class Layer:
             tokens = torch.cat([piece.request[part][piece.start : piece.end] for piece in pieces])
             return functional.pad(tokens, (0, 0, 0, padding), value=torch.nan)
 
-        out = self.kernels.delta_net(batched(0), batched(1), batch, self.spec, self.state)
+        out = self.kernels.recurrent.delta_net(batched(0), batched(1), batch, self.spec, self.state)
         return out[: len(out) - padding].clone().split([piece.end - piece.start for piece in pieces])
 
     def run(self, request, *cuts):
@@ -275,7 +276,7 @@ def test_the_tile_for_decoding_is_used_only_if_it_agrees(gpu_kernels, monkeypatc
     monkeypatch.setattr(launches, "_launch", launch)
     monkeypatch.setattr(launches, "_PROBED_TOKENS", 20)
     hopper = gpu_kernels._chip._replace(capability=90, is_interpreted=False)
-    gpu_kernels._delta_nets = launches.DeltaNets(hopper)
+    gpu_kernels.recurrent = launches.TritonRecurrent(gpu_kernels.dtype, hopper)
     layer = Layer(gpu_kernels, USUAL if ON_GPU else Shape(1, 1, 16, 16))
     request = layer.request(3)
     layer.assert_follows_reference(layer.run(request, 2), request)

@@ -20,15 +20,8 @@ from octavo_engine.scheduling.scheduler import Scheduler
 from octavo_proto.steps import Sampling
 from tests.support import in_process, probes
 from tests.support.pooling import save_body, save_modules
-from tests.support.tiny_models import (
-    EXPERT_SAMPLES,
-    GEMMA4_EXPERTS,
-    GEMMA4_SMALL,
-    NESTED,
-    SAMPLES,
-    SHAPES,
-    random_model,
-)
+from tests.support.shapes.basic import GEMMA4_EXPERTS, GEMMA4_SMALL
+from tests.support.tiny_models import EXPERT_SAMPLES, NESTED, SAMPLES, SHAPES, random_model
 
 DIGESTS = Path(__file__).with_name("digests.json")
 IS_RECORDING = bool(os.environ.get("OCTAVO_TEST_RECORD"))

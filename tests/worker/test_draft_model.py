@@ -16,7 +16,8 @@ from octavo_worker.settings import SpeculativeConfig
 from octavo_worker.speculation.on_device import Acceptance
 from octavo_worker.step.parts import PendingResult
 from tests.support import in_process, probes
-from tests.support.tiny_models import VOCAB_SIZE, edit_config, edit_tensors, save_model
+from tests.support.shapes.basic import VOCAB_SIZE
+from tests.support.tiny_models import edit_config, edit_tensors, save_model
 
 ON_GPU = bool(os.environ.get("OCTAVO_TEST_CUDA"))
 STYLES = [

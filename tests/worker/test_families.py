@@ -8,7 +8,8 @@ import transformers
 from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
 from octavo_worker.models.registry import FAMILIES, read_config
-from tests.support.tiny_models import GEMMA4_EXPERTS, GEMMA4_SMALL, NESTED, SHAPES, edit_config, random_model
+from tests.support.shapes.basic import GEMMA4_EXPERTS, GEMMA4_SMALL
+from tests.support.tiny_models import NESTED, SHAPES, edit_config, random_model
 
 
 def test_every_family_has_a_shape_to_test():

@@ -21,7 +21,7 @@ CODED_CASES = ("int4", "int8", "nvfp4", "mxfp4")
 
 
 def whole(chip):
-    """Every launch in `gpu_launches.py`, which takes minutes to compile."""
+    """Every launch in `gpu_launches/`, which takes minutes to compile."""
     marks = [pytest.mark.exhaustive, pytest.mark.xdist_group(f"sm_{chip}")]
     return pytest.param(chip, "all", marks=marks)
 

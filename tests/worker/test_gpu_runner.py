@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from octavo_proto.steps import Sampling
 from tests.support.in_process import generate, load
-from tests.support.tiny_models import EXPERT_FAMILIES, GEMMA4_EXPERTS, SHAPES, reference_logprobs, save_model
+from tests.support.shapes.basic import GEMMA4_EXPERTS
+from tests.support.tiny_models import EXPERT_FAMILIES, SHAPES, reference_logprobs, save_model
 
 ON_GPU = bool(os.environ.get("OCTAVO_TEST_CUDA"))
 FLAGS = {"device": "cuda" if ON_GPU else "interpreter", "kv_cache_memory_bytes": "16M", "max_num_seqs": 5}

@@ -20,7 +20,8 @@ from octavo_worker.step.resources import Resources
 from tests.support import pictures, probes
 from tests.support.adapters import save_adapter
 from tests.support.services import wait_until
-from tests.support.tiny_models import GEMMA4_SMALL, VOCAB_SIZE, edit_config, edit_tensors, random_model
+from tests.support.shapes.basic import GEMMA4_SMALL, VOCAB_SIZE
+from tests.support.tiny_models import edit_config, edit_tensors, random_model
 from tests.worker.test_models import ON_GPU, TRITON, round_in_place
 
 LIMITS = Limits(max_model_len=512, vocab_size=VOCAB_SIZE, max_requests=1, schedules_by_priority=False)

@@ -5,7 +5,8 @@ from safetensors.torch import load_file, save_file
 from octavo_worker.models import registry
 from octavo_worker.models.llama import Llama
 from tests.support import probes
-from tests.support.tiny_models import LLAMA, save_model
+from tests.support.shapes.basic import LLAMA
+from tests.support.tiny_models import save_model
 
 GROUP = LLAMA["num_attention_heads"] // LLAMA["num_key_value_heads"]
 BUILT = []

@@ -16,7 +16,8 @@ from octavo_worker.checkpoint import checksum
 from octavo_worker.models.registry import read_config
 from tests.support.in_process import generate, load
 from tests.support.probes import next_logprobs
-from tests.support.tiny_models import SAMPLES, VOCAB_SIZE, convert_to_bin, edit_config, reference_logprobs, save_model
+from tests.support.shapes.basic import VOCAB_SIZE
+from tests.support.tiny_models import SAMPLES, convert_to_bin, edit_config, reference_logprobs, save_model
 
 TOKENS = list(range(3, 203))
 

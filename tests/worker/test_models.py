@@ -16,11 +16,10 @@ from octavo_worker.kernels.interface import Code
 from tests.support import probes
 from tests.support.ranks import on_two_ranks
 from tests.support.reference import expanded
+from tests.support.shapes.basic import GEMMA4_EXPERTS, GEMMA4_SMALL
 from tests.support.tiny_models import (
     EXPERT_FAMILIES,
     EXPERT_SAMPLES,
-    GEMMA4_EXPERTS,
-    GEMMA4_SMALL,
     NESTED,
     SAMPLE_TOKENS,
     SAMPLES,

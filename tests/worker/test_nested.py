@@ -15,7 +15,8 @@ from octavo_worker.kernels.interface import Heads
 from octavo_worker.models.registry import read_config
 from octavo_worker.settings import WorkerSettings
 from tests.support.in_process import generate, load
-from tests.support.tiny_models import LLAMA, NESTED, SHAPES, random_model
+from tests.support.shapes.basic import LLAMA
+from tests.support.tiny_models import NESTED, SHAPES, random_model
 
 SIZES = LLAMA | {"vocab_size": 99}
 

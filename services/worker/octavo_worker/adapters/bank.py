@@ -10,7 +10,8 @@ from torch import Tensor
 
 from octavo_worker.checkpoint.matrices import MatrixLoader
 from octavo_worker.checkpoint.stored import Part
-from octavo_worker.kernels.interface import Kernels, Matrix, Routing, Term, Update
+from octavo_worker.kernels.backend import Kernels
+from octavo_worker.kernels.interface import Matrix, Routing, Term, Update
 from octavo_worker.kernels.transfers import upload
 
 _RANK_STEP = 16  # so that a product's bits do not depend on how much padding follows a rank

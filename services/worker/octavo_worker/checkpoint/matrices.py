@@ -13,7 +13,8 @@ from octavo_worker.checkpoint.quantization.formats import Quantization
 from octavo_worker.checkpoint.quantization.layout import CodedLayer, Grouping, Layout, stack_layouts
 from octavo_worker.checkpoint.sources import DenseLayer, Source, Sources, are_alike, kind_of
 from octavo_worker.checkpoint.stored import Part, Stored, StoredExperts, part_by_input, parts_by_output
-from octavo_worker.kernels.interface import Chunk, Code, Kernels, Matrix
+from octavo_worker.kernels.backend import Kernels
+from octavo_worker.kernels.interface import Chunk, Code, Matrix
 from octavo_worker.parallel.shard import Shard
 
 # Weights in a chunk. Rounding one stays in a CPU's cache, and on a GPU is worth its launches.
@@ -85,12 +86,11 @@ class MatrixLoader:
         (down,) = self._stacks(downs, local, with_bias=has_bias and of_width.rank == 0)  # the ranks add up
         return up, down
 
-    def derived_pair(self, part: Part, derive: Callable[[Tensor], tuple[Tensor, Tensor]]) -> tuple[Matrix, Matrix]:
-        """Two dense stacks that `derive` makes from a small layer's weights, however those are stored."""
+    def derived(self, part: Part, *derivations: Callable[[Tensor], Tensor]) -> list[Matrix]:
+        """A dense stack from each function of a small layer's weights, however those are stored."""
         ((_, source),) = self._open([part], rounding=None)
         weights = source.weights(part.rows).to(self.dtype) if isinstance(source, CodedLayer) else source.read(part.rows)
-        first, second = derive(weights)
-        return self.stack(first), self.stack(second)
+        return [self.stack(derive(weights)) for derive in derivations]
 
     def stack(self, weights: Tensor) -> Matrix:
         """Of dense matrices that a layer has made from stored ones."""

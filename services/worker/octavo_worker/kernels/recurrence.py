@@ -5,27 +5,13 @@ page's row of one slab after another. What a layer keeps in its lines is up to e
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from octavo_worker.kernels.interface import Batch
+
 LINE = 16  # floats
-
-
-class Run(NamedTuple):
-    """One request's tokens in a step. Those after the last have no stops."""
-
-    first_token: int
-    source: int  # the row of `pages` that its state starts from; -1 for zeros
-    repeats: int  # 1 if the first token is in that state already
-    first_stop: int
-    end_stop: int
-
-
-class StateRuns(NamedTuple):
-    pages: Tensor  # [rows, pages] int32: the requests' states, and then this step's snapshots
-    runs: Tensor  # [most requests, the fields of Run] int32
-    stops: Tensor  # [stops, 2] int32: before this token of the batch, write the state to this row of `pages`, unless -1
 
 
 class StateCache(NamedTuple):
@@ -51,3 +37,14 @@ class DeltaSpec:
     @property
     def convolved_heads(self) -> int:
         return 2 * self.key_heads + self.value_heads
+
+
+class RecurrentKernels(Protocol):
+    def state_lines(self, spec: DeltaSpec) -> int:
+        """The size of one request's state in such a layer. Its layout is the kernels' own."""
+
+    def delta_net(self, qkvz: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache) -> Tensor:
+        """The convolution, the recurrence on a state in float32, and the gated norm of each value head.
+
+        `ba` has each value head's logit for beta, and then each one's input to the decay.
+        """

@@ -9,7 +9,7 @@ from torch import Tensor
 from octavo_worker.adapters.bank import AdapterBank
 from octavo_worker.checkpoint.loader import Weights
 from octavo_worker.checkpoint.matrices import MatrixLoader
-from octavo_worker.kernels.interface import Kernels
+from octavo_worker.kernels.backend import Kernels
 from octavo_worker.layers.rotary import Rope, rotary_table
 from octavo_worker.parallel import collectives
 from octavo_worker.parallel.shard import Shard

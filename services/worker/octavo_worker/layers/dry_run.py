@@ -24,13 +24,14 @@ class _Counter:
         # By name, since several products may read parts of one stored layer.
         self.layers: dict[str, int] = {}
         self.tables: dict[str, int] = {}
+        self.recurrent = self.sparse = self.streams = self
 
     def linear(self, parts: Sequence[Part], *_: object) -> None:
         self.layers |= {part.stored.name: part.stored_outputs * part.inputs for part in parts}
 
-    def derived_pair(self, part: Part, *_: object) -> tuple[None, None]:
+    def derived(self, part: Part, *derivations: object) -> list[None]:
         self.linear([part])
-        return None, None
+        return [None] * len(derivations)
 
     def router(self, stored: StoredExperts, count: int, hidden_size: int) -> None:
         self.layers[f"{stored.blocks[0]}.router"] = count * hidden_size

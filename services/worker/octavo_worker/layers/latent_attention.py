@@ -68,7 +68,9 @@ class LatentAttention:
 
         (kv_b,) = our_heads("kv_b_proj", kv_rank, nope_size + value_size)
         absorb = partial(_absorb, num_heads=ours, nope_size=nope_size, rope_size=rope_size, interleaved=interleaved)
-        self.w_uk, self.w_uv = builder.matrices.derived_pair(kv_b, absorb)
+        self.w_uk, self.w_uv = builder.matrices.derived(
+            kv_b, absorb, lambda w: w.unflatten(0, (ours, -1))[:, nope_size:]
+        )
         self.out = RowParallelLinear(builder, Stored(f"{name}.o_proj", bias=bias), count=num_heads, unit=value_size)
         self.cache = paged_cache(builder, self.spec, name)
         self.caches: list[Cache] = [self.cache]
@@ -86,11 +88,11 @@ class LatentAttention:
         return self.kernels.attend(qkv, batch, self.spec, self.cache.pages)
 
 
-def _absorb(kv_b: Tensor, num_heads: int, nope_size: int, rope_size: int, interleaved: bool) -> tuple[Tensor, Tensor]:
-    """Each head's matrix for keys, and for values. The first also carries a query's rotary part to the front."""
+def _absorb(kv_b: Tensor, num_heads: int, nope_size: int, rope_size: int, interleaved: bool) -> Tensor:
+    """Each head's matrix for keys. It also carries a query's rotary part to the front."""
     by_head = kv_b.unflatten(0, (num_heads, -1))
     order = [*range(0, rope_size, 2), *range(1, rope_size, 2)] if interleaved else list(range(rope_size))
     for_keys = by_head.new_zeros(num_heads, rope_size + kv_b.shape[1], nope_size + rope_size)
     for_keys[:, :rope_size, nope_size:] = torch.eye(rope_size)[order]
     for_keys[:, rope_size:, :nope_size] = by_head[:, :nope_size].mT
-    return for_keys, by_head[:, nope_size:]
+    return for_keys

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from octavo_worker.kernels.interface import HeadNorms, Kernels, NormWeights, Update
+from octavo_worker.kernels.backend import Kernels
+from octavo_worker.kernels.interface import HeadNorms, NormWeights, Update
 from octavo_worker.layers.builder import LayerBuilder
 
 

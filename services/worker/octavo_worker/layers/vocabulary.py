@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from octavo_runtime.errors import StartupError
-from octavo_worker.kernels.interface import Batch, Kernels, Matrix
+from octavo_worker.kernels.backend import Kernels
+from octavo_worker.kernels.interface import Batch, Matrix
 from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.layers.decoder import Stream
 from octavo_worker.parallel import collectives

@@ -5,6 +5,7 @@ import re
 import reprlib
 from dataclasses import replace
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from pydantic import AliasChoices, ValidationError
@@ -16,28 +17,6 @@ from octavo_worker.checkpoint.quantization.schemes import find_scheme
 from octavo_worker.models.base import ModelConfig
 from octavo_worker.models.unread_keys import unread_arithmetic
 
-# The families' files, in this folder.
-_FILES = (
-    "llama",
-    "bert",
-    "deepseek_v3",
-    "gemma3",
-    "gemma4",
-    "glm4_moe",
-    "gpt2",
-    "gpt_oss",
-    "granite",
-    "minimax_m2",
-    "mistral",
-    "mixtral",
-    "phi3",
-    "qwen2",
-    "qwen2_moe",
-    "qwen3",
-    "qwen3_5",
-    "smollm3",
-)
-
 
 def _families_in(file: str) -> list[type[ModelConfig]]:
     """The classes that it defines and that name an architecture."""
@@ -46,7 +25,7 @@ def _families_in(file: str) -> list[type[ModelConfig]]:
     return [each for each in own if "architecture" in vars(each)]
 
 
-FAMILIES = tuple(family for file in _FILES for family in _families_in(file))
+FAMILIES = tuple(family for file in sorted(Path(__file__).parent.glob("*.py")) for family in _families_in(file.stem))
 
 # Of config.json, what chooses the family or the quantization, and what the gateway reads.
 _READ_ELSEWHERE = (

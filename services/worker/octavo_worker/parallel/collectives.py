@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from octavo_worker.kernels.interface import Kernels
+from octavo_worker.kernels.backend import Kernels
 from octavo_worker.parallel.group import Group
 
 # A rank may wait here while another downloads the weights. A rank that dies is noticed by the group, and at once.

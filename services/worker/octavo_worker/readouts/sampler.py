@@ -9,7 +9,8 @@ from torch import Tensor
 from octavo_proto import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
 from octavo_proto.sampling import PARAMETERS
 from octavo_proto.steps import Logprobs, NewRequest, Sampling
-from octavo_worker.kernels.interface import Batch, Kernels, TokenLogprobs
+from octavo_worker.kernels.backend import Kernels
+from octavo_worker.kernels.interface import Batch, TokenLogprobs
 from octavo_worker.kernels.sampling_tables import FLOAT_COLUMNS, INTEGER_COLUMNS, SamplingTables, mask_of, mask_words
 from octavo_worker.kernels.transfers import upload
 from octavo_worker.readouts.guides import needs_guide

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from octavo_runtime.errors import StartupError
-from octavo_worker.kernels.interface import Kernels
+from octavo_worker.kernels.backend import Kernels
 from octavo_worker.parallel import collectives
 from octavo_worker.parallel.group import Group
 from octavo_worker.settings import WorkerSettings

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import torch
 
 from octavo_proto.steps import CacheSpec
-from octavo_worker.kernels.interface import SPAN, Kernels, KVCache
+from octavo_worker.kernels.backend import Kernels
+from octavo_worker.kernels.interface import SPAN, KVCache
 from octavo_worker.kernels.recurrence import LINE, StateCache
 from octavo_worker.layers.decoder import Cache, PagedCache, RecurrentState
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from octavo_proto.steps import Capacity, NewRequest, Sampling, Step, WorkerInfo
-from octavo_worker.kernels.interface import Kernels, Results
+from octavo_worker.kernels.backend import Kernels
+from octavo_worker.kernels.interface import Results
 from octavo_worker.kernels.transfers import Event
 from octavo_worker.layers.decoder import Model
 from octavo_worker.models.base import ModelConfig

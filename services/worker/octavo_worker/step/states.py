@@ -11,8 +11,7 @@ import numpy as np
 import torch
 
 from octavo_proto.steps import NewRequest, Snapshot, Step
-from octavo_worker.kernels.interface import PAGE, Batch
-from octavo_worker.kernels.recurrence import Run, StateRuns
+from octavo_worker.kernels.interface import PAGE, Batch, Run, StateRuns
 from octavo_worker.kernels.transfers import upload
 from octavo_worker.step.parts import StepPart
 from octavo_worker.step.rows import Row, StepPlan, pages_of

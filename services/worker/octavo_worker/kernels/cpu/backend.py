@@ -5,11 +5,14 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from octavo_worker.kernels.cpu import attention, delta_net, rowwise, sampling
+from octavo_worker.kernels.cpu import attention, rowwise, sampling
 from octavo_worker.kernels.cpu.matrices import MatrixKernels
 from octavo_worker.kernels.cpu.memory import untouched
 from octavo_worker.kernels.cpu.program import Argument, Program, Tasks
+from octavo_worker.kernels.cpu.recurrent import CpuRecurrent
 from octavo_worker.kernels.cpu.simd import LANES, vectors_for
+from octavo_worker.kernels.cpu.sparse import CpuSparse
+from octavo_worker.kernels.cpu.streams import CpuStreams
 from octavo_worker.kernels.interface import (
     PAGE,
     AttentionSpec,
@@ -22,8 +25,10 @@ from octavo_worker.kernels.interface import (
     TokenLogprobs,
     Update,
 )
-from octavo_worker.kernels.recurrence import DeltaSpec, StateCache
+from octavo_worker.kernels.recurrence import RecurrentKernels
 from octavo_worker.kernels.sampling_tables import SamplingTables
+from octavo_worker.kernels.sparse import SparseKernels
+from octavo_worker.kernels.streams import StreamKernels
 
 
 class CpuKernels(MatrixKernels):
@@ -34,6 +39,12 @@ class CpuKernels(MatrixKernels):
 
     device = torch.device("cpu")
     dtype = torch.float32
+
+    def __init__(self, threads: int, bfloat16_products: bool = False) -> None:
+        super().__init__(threads, bfloat16_products)
+        self.recurrent: RecurrentKernels = CpuRecurrent(self._recorder)
+        self.sparse: SparseKernels = CpuSparse(self._recorder)
+        self.streams: StreamKernels = CpuStreams(self._recorder)
 
     def place(self, values: Tensor) -> Tensor:
         return values.to(torch.float32, copy=True)
@@ -116,51 +127,6 @@ class CpuKernels(MatrixKernels):
             scale=weights.scale,
             epsilon=float(weights.epsilon),
             **_widths(heads),
-        )
-
-    def state_lines(self, spec: DeltaSpec) -> int:
-        return delta_net.state_lines(spec)
-
-    def delta_net(self, qkvz: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache) -> Tensor:
-        assert batch.states
-        tokens = len(qkvz)
-        tasks = Tasks(rows_per_task=1, max_rows=len(batch.states.runs), scratch_floats=delta_net.scratch_floats(spec))
-        shared: dict[str, Argument] = {
-            "key_heads": spec.key_heads,
-            "key_size": spec.key_size,
-            "value_size": spec.value_size,
-            "runs": batch.states.runs,
-            "stops": batch.states.stops,
-            "pages": batch.states.pages,
-            "pool": state.pool,
-            "num_slabs": len(state.pool),
-            "row_lines": state.pool.shape[2] // LANES,
-        }
-        qkv = self._compute(
-            delta_net.convolve,
-            tokens,
-            spec.convolution.shape[1],
-            tasks._replace(parts=spec.convolved_heads),
-            qkvz=qkvz,
-            weights=spec.convolution,
-            taps=len(spec.convolution),
-            first_line=state.first_line,
-            **shared,
-        )
-        return self._compute(
-            delta_net.recur,
-            tokens,
-            spec.value_heads * spec.value_size,
-            tasks._replace(parts=spec.value_heads),
-            qkv=qkv,
-            gates=qkvz[:, qkv.shape[1] :],
-            ba=ba,
-            decay_terms=spec.decay_terms,
-            norm_scale=spec.norm_scale,
-            epsilon=float(spec.epsilon),
-            value_heads=spec.value_heads,
-            first_line=state.first_line + delta_net.convolution_lines(spec),
-            **shared,
         )
 
     def rotate_and_cache(self, qkv: Tensor, batch: Batch, spec: AttentionSpec, cache: KVCache) -> None:

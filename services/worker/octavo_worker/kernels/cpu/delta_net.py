@@ -20,7 +20,8 @@ from octavo_worker.kernels.cpu.simd import (
     total,
     vectors_for,
 )
-from octavo_worker.kernels.recurrence import DeltaSpec, Run
+from octavo_worker.kernels.interface import Run
+from octavo_worker.kernels.recurrence import DeltaSpec
 
 _FIRST_TOKEN, _SOURCE, _REPEATS, _FIRST_STOP, _END_STOP = range(_RUN_COLUMNS := len(Run._fields))
 _L2_EPSILON = 1e-6

@@ -26,7 +26,7 @@ def _use_cache_folder() -> None:
     """Numba notices only a change to a function's own file, so each version of this package gets its own folder."""
     digest = hashlib.sha256(numba.__version__.encode())
     here = Path(__file__).parent
-    for source in [*sorted([*here.glob("*.py"), *here.parent.glob("*.py")]), Path(octavo_proto.sampling.__file__)]:
+    for source in [*sorted([*here.rglob("*.py"), *here.parent.glob("*.py")]), Path(octavo_proto.sampling.__file__)]:
         digest.update(source.read_bytes())
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     folder = Path(os.environ.get("NUMBA_CACHE_DIR") or home / "octavo") / f"kernels-{digest.hexdigest()[:16]}"

@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from octavo_runtime.errors import StartupError
-from octavo_worker.kernels.interface import Batch
-from octavo_worker.kernels.recurrence import LINE, DeltaSpec, Run, StateCache
+from octavo_worker.kernels.interface import Batch, Run
+from octavo_worker.kernels.recurrence import LINE, DeltaSpec, StateCache
 from octavo_worker.kernels.triton import agreement
 from octavo_worker.kernels.triton.chips import Chip
 from octavo_worker.kernels.triton.delta_net.convolution import convolve, remember
@@ -53,14 +53,18 @@ def scan_tile(tokens: int, block: int, itemsize: int, chip: Chip) -> ScanTile:
     return _PROMPT_TILE
 
 
-class DeltaNets:
+class TritonRecurrent:
     """Runs such layers, with the tile for decoding only where it gives the bits of the one for prompts."""
 
-    def __init__(self, chip: Chip) -> None:
+    def __init__(self, dtype: torch.dtype, chip: Chip) -> None:
+        self._dtype = dtype
         self._chip = chip
         self._may_decode: dict[Layout, bool] = {}
 
-    def run(self, qkvz: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache) -> Tensor:
+    def state_lines(self, spec: DeltaSpec) -> int:
+        return layout_of(spec, self._dtype.itemsize).floats // LINE
+
+    def delta_net(self, qkvz: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache) -> Tensor:
         layout = layout_of(spec, qkvz.itemsize)
         tile = scan_tile(len(qkvz), block=layout.block, itemsize=qkvz.itemsize, chip=self._chip)
         if tile == _DECODE_TILE and not self._chip.is_interpreted:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from octavo_worker.kernels.recurrence import Run
+from octavo_worker.kernels.interface import Run
 
 CHUNK = tl.constexpr(16)  # tokens
 

@@ -1,0 +1,5 @@
+from typing import Protocol
+
+
+class SparseKernels(Protocol):
+    pass

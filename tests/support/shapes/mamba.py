@@ -1,0 +1,3 @@
+SHAPES = {}
+NESTED = {}
+EXPERT_FAMILIES = []
