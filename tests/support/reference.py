@@ -26,7 +26,10 @@ def activate(x, activation, gated):
     x, factor = x.double().chunk(2, dim=1) if gated else (x.double(), 1)
     if isinstance(activation, ClampedSwiglu):
         x = x.clamp(max=activation.limit)
-        return x * (activation.alpha * x).sigmoid() * (factor.clamp(-activation.limit, activation.limit) + 1)
+        up = factor.clamp(-activation.limit, activation.limit) + activation.offset
+        return x * (activation.alpha * x).sigmoid() * up
+    if activation == "relu2":
+        return x.relu().square() * factor
     if activation == "silu":
         return F.silu(x) * factor
     return F.gelu(x, approximate="none" if activation == "gelu" else "tanh") * factor

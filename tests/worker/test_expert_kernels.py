@@ -121,6 +121,49 @@ def test_route(kernels, num_experts, top_k, renormalize):
     assert torch.equal(route(kernels, logits[17:].clone(), spec).weights, routing.weights[17:])
 
 
+def sqrt_softplus(logits):
+    return torch.nn.functional.softplus(logits.cpu().double()).sqrt()
+
+
+@pytest.mark.parametrize("centre", [0, -30, 40])  # far below 0, 1 + exp(x) rounds to 1
+def test_scores_of_sqrt_softplus(kernels, centre):
+    logits = activations(kernels, 18, 60) * 4 + centre
+    biases = torch.randn(60)
+    scoring = SigmoidScores(kernels.place(biases), is_sqrt_softplus=True)
+    routing = route(kernels, logits, replace(router(60, 6), sigmoid=scoring))
+    experts = (sqrt_softplus(logits) + biases).topk(6).indices
+    weights = sqrt_softplus(logits).gather(1, experts)
+    assert routing.experts.tolist() == experts.tolist()
+    torch.testing.assert_close(routing.weights.cpu().double(), weights / weights.sum(1, True), atol=1e-7, rtol=1e-5)
+
+
+@pytest.mark.parametrize("local", [range(7), range(2, 5)])
+def test_a_table_gives_each_token_id_its_experts_and_may_repeat_one(kernels, local):
+    table = torch.randint(7, (50, 3))
+    table[:25] = table[:25, :1]  # so that one expert has more slots than there are tokens, were they all filed
+    table[:12] = 3
+    history = torch.stack([torch.randint(12, (20,)), torch.randint(50, (20,))])
+    rows = [1] * 9 + [0] * 11
+    positions = [*range(4, 13), *range(11)]
+    spec = RouterSpec(3, True, local, sigmoid=SigmoidScores(is_sqrt_softplus=True, table=kernels.place(table)))
+    weight = (torch.randn(7, 72) / 4).to(kernels.dtype)
+    stack, weights = dense_stack(kernels, len(local), 40, 72)
+    x = activations(kernels, 20, 72)
+
+    def mixed(tokens):
+        batch = make_batch(kernels, rows[tokens], positions[tokens], history)
+        routing = kernels.route(x[tokens].clone(), batch, spec, pack(kernels, weight))
+        return combine(kernels, kernels.grouped_linear(x[tokens].clone(), stack, routing, by_slot=False), routing)
+
+    experts = table[history[rows, positions]]
+    shares = sqrt_softplus(x.cpu().double() @ weight.double().T).gather(1, experts)
+    by_expert = torch.zeros(20, 7).double().scatter_add(1, experts, shares / shares.sum(1, keepdim=True))
+    expected = torch.einsum("te,eoi,ti->to", by_expert[:, local], weights.double(), x.cpu().double())
+    together = mixed(slice(20))
+    assert_close(kernels, together, expected)
+    assert torch.equal(mixed(slice(7, 10)), together[7:10])
+
+
 @pytest.mark.parametrize("scores", ["softmax", "softmax of all", "sigmoid"])
 def test_a_router_gives_the_same_bits_in_one_launch_and_in_two(kernels, scores):
     weight = (torch.randn(150, 72) / 4).to(kernels.dtype)

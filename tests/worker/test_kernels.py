@@ -110,7 +110,14 @@ def test_activation(kernels, activation, gated):
 
 @pytest.mark.parametrize(
     ("activation", "gated"),
-    [("silu", True), ("gelu_tanh", True), ("gelu", False), (ClampedSwiglu(alpha=1.702, limit=1.5), True)],
+    [
+        ("silu", True),
+        ("gelu_tanh", True),
+        ("gelu", False),
+        ("relu2", False),
+        (ClampedSwiglu(alpha=1.702, limit=1.5), True),
+        (ClampedSwiglu(alpha=1, limit=1.5, offset=0), True),
+    ],
     ids=str,
 )
 def test_a_product_with_an_activation_gives_the_bits_of_the_two_apart(kernels, activation, gated):
@@ -123,6 +130,11 @@ def test_a_product_with_an_activation_gives_the_bits_of_the_two_apart(kernels, a
         fused = kernels.linear(x, packed, activation, gated)
         assert_close(kernels, fused, reference.activate(product, activation, gated))
         assert torch.equal(fused, kernels.activate(product, activation, gated))
+
+
+def test_relu2_keeps_a_nan(kernels):
+    x = torch.tensor([[torch.nan, -3, 0, 3]]).to(kernels.device, kernels.dtype)
+    assert kernels.activate(x, "relu2", gated=False).nan_to_num(7).tolist() == [[7, 0, 0, 9]]
 
 
 def test_scatter(kernels):

@@ -73,4 +73,36 @@ def serve_float32_router(worker):
     worker.serve_layer("float32 router", layer)
 
 
-SETS = {"quantized": serve_quantized, "experts": serve_experts, "router": serve_float32_router}
+def serve_other_experts(worker):
+    """The first stacks of DeepSeek V4 Flash, under each of its routers, and of Nemotron 3 Nano and Super."""
+    kernels = worker.kernels
+    batch = make_batch(kernels, [0] * 8192, range(8192), history=[[0] * 8192])
+
+    def serve(case, top_k, hidden_size, scoring, stack, activation):
+        spec = RouterSpec(top_k, renormalize=True, local_experts=range(len(stack.data)), sigmoid=scoring)
+        router = kernels.unwritten(len(stack.data), hidden_size)
+
+        def layer(tokens):
+            own = replace(batch, rows=batch.rows[:tokens], positions=batch.positions[:tokens])
+            routing = kernels.route(rows(tokens, hidden_size), own, spec, router)
+            x = rows(tokens, stack.inputs)
+            return (kernels.grouped_linear(x, stack, routing, False, activation, gated=activation != "relu2"),)
+
+        worker.serve_layer(case, layer)
+
+    swiglu = ClampedSwiglu(alpha=1, limit=10, offset=0)
+    fp4 = kernels.unwritten(2 * 2048, 4096, Coding(Code.FLOAT4, 32), count=256)
+    serve("sqrt softplus", 6, 4096, SigmoidScores(torch.empty(256), is_sqrt_softplus=True), fp4, swiglu)
+    serve("hash routing", 6, 4096, SigmoidScores(is_sqrt_softplus=True, table=torch.empty(129280, 6)), fp4, swiglu)
+    nvfp4 = kernels.unwritten(1856, 2688, Coding(Code.FLOAT4, 16), count=128)
+    serve("nvfp4 experts with no gate", 6, 2688, SigmoidScores(torch.empty(128)), nvfp4, "relu2")
+    fp8 = kernels.unwritten(2688, 1024, Coding(Code.FLOAT8, 256, has_row_scales=True), count=512)
+    serve("latent fp8 experts", 22, 4096, SigmoidScores(torch.empty(512)), fp8, "relu2")
+
+
+SETS = {
+    "quantized": serve_quantized,
+    "experts": serve_experts,
+    "router": serve_float32_router,
+    "other-experts": serve_other_experts,
+}

@@ -79,7 +79,8 @@ class MatrixLoader:
     ) -> tuple[list[Matrix], Matrix]:
         """Stacks of the `local` ones: gates and up projections, in two if not stored alike, and down projections."""
         mlps = find_experts(self._weights, stored, num_experts=count, hidden_size=hidden_size)
-        ups = [parts_by_output(mlp.up, hidden_size, counts=[width, width], unit=1, shard=of_width) for mlp in mlps]
+        counts = [width, width] if stored.gated else [width]
+        ups = [parts_by_output(mlp.up, hidden_size, counts, unit=1, shard=of_width) for mlp in mlps]
         downs = [[part_by_input(mlp.down, hidden_size, count=width, unit=1, shard=of_width)] for mlp in mlps]
         has_bias = mlps[0].down.bias
         up = self._stacks(ups, local, with_bias=has_bias)

@@ -53,6 +53,7 @@ class ExpertNames:
     transposed: bool = False
     interleaved: bool = False  # the gate and the up projection are one layer, and take its rows in turn
     bias: bool = False
+    gated: bool = True  # or else `up` holds no gate
 
     def of(self, block: str, expert: int, num_experts: int) -> StoredMlp:
         stacked = None if "{expert}" in self.down else Stacked(expert=expert, num_experts=num_experts)
@@ -78,6 +79,10 @@ ONE_BY_ONE = ExpertNames(
 )
 FUSED = ExpertNames(up=("experts.gate_up_proj",), down="experts.down_proj", weight_suffix="")
 FUSED_TRANSPOSED = replace(FUSED, transposed=True)
+UNGATED = (
+    replace(ONE_BY_ONE, up=("experts.{expert}.up_proj",), gated=False),
+    replace(FUSED, up=("experts.up_proj",), gated=False),
+)
 
 
 @dataclass(frozen=True)
@@ -88,6 +93,10 @@ class StoredExperts:
     routers: tuple[str, ...] = ("gate",)
     router_bias: bool = False
     experts: tuple[ExpertNames, ...] = (ONE_BY_ONE, FUSED)
+
+    @property
+    def gated(self) -> bool:
+        return self.experts[0].gated
 
 
 def qkvo(name: str, qkv_bias: bool = False, out_bias: bool = False) -> StoredAttention:
@@ -104,6 +113,10 @@ def gated_mlp(name: str, bias: bool = False) -> StoredMlp:
         up=[Stored(f"{name}.gate_proj", bias=bias), Stored(f"{name}.up_proj", bias=bias)],
         down=Stored(f"{name}.down_proj", bias=bias),
     )
+
+
+def ungated_mlp(name: str, bias: bool = False) -> StoredMlp:
+    return StoredMlp(up=[Stored(f"{name}.up_proj", bias=bias)], down=Stored(f"{name}.down_proj", bias=bias))
 
 
 class Part(NamedTuple):

@@ -193,9 +193,13 @@ class Batch:
 class SigmoidScores(NamedTuple):
     """An expert's weight is the sigmoid of its logit. That plus its bias ranks it, and the two best a group."""
 
-    biases: Tensor  # [experts]
+    biases: Tensor | None = None  # [experts]; needed unless there is a `table`
     groups: int = 1
     top_groups: int = 1  # only the experts of so many groups are taken
+    is_sqrt_softplus: bool = False  # that function takes the sigmoid's place
+    # [token ids, top_k]: each id's experts, for hash routing. An expert ranks by how often the row names it, and that
+    # multiplies its weight. So a token's experts differ even if the row repeats one: the spare slot weighs nothing.
+    table: Tensor | None = None
 
 
 @dataclass(frozen=True)

@@ -37,14 +37,14 @@ class _Counter:
         self.layers[f"{stored.blocks[0]}.router"] = count * hidden_size
 
     def experts(self, stored: StoredExperts, count: int, hidden_size: int, width: int, *_: object) -> tuple[None, None]:
-        self.layers[f"{stored.blocks[0]}.experts"] = count * 3 * hidden_size * width
+        self.layers[f"{stored.blocks[0]}.experts"] = count * (3 if stored.gated else 2) * hidden_size * width
         return None, None
 
     def table(self, name: str, length: int, width: int, **_: object) -> Matrix:
         self.tables[name] = length * width
         return Matrix(torch.empty(0), outputs=length, inputs=width)
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def read(self, name: str, *shape: int, **_: object) -> Tensor:
         return torch.zeros(()).expand(shape)
 
     def place(self, values: Tensor) -> Tensor:

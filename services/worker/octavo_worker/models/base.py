@@ -10,6 +10,7 @@ from typing import ClassVar, Literal, NamedTuple, Self
 from pydantic import AliasChoices, BaseModel, Field, PositiveInt, model_validator
 
 from octavo_runtime.errors import StartupError
+from octavo_worker.checkpoint.loader import Renames
 from octavo_worker.checkpoint.quantization.formats import ParameterCounts
 from octavo_worker.checkpoint.quantization.schemes import Scheme
 from octavo_worker.kernels.interface import Heads
@@ -47,6 +48,7 @@ class ModelConfig(BaseModel):
     rope_keys: ClassVar[tuple[str, ...]] = ()  # of config.json, from which its ropes are gathered
     per_layer_keys: ClassVar[tuple[str, ...]] = ("layer_types",)  # lists that need an entry for each layer
     guard: ClassVar[type[BaseModel] | None] = None  # it checks keys of config.json that are not among the fields
+    tensor_renames: ClassVar[Renames] = ()  # from any file's names, less `model.`, to those that `build` reads
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
@@ -85,6 +87,11 @@ class ModelConfig(BaseModel):
     @property
     def context_length(self) -> int:
         return self.max_position_embeddings
+
+    @property
+    def block_multiple(self) -> int:
+        """A block of the KV cache must hold a multiple of so many tokens."""
+        return 1
 
     @property
     def image_tokens_see_ahead(self) -> bool:

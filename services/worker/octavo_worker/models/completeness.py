@@ -47,7 +47,7 @@ def check_has_head(checkpoint: Checkpoint, files: ModelFiles, config: ModelConfi
 
 def check_all_read(checkpoint: Checkpoint, files: ModelFiles, config: ModelConfig) -> None:
     """For rank 0 once it has built the model, since that rank reads or checks every tensor."""
-    unused = sorted(_unused(checkpoint, files, config))
+    unused = sorted(map(checkpoint.spelling, _unused(checkpoint, files, config)))
     if not unused:
         return
     names = ", ".join(unused[:_NAMED_IN_AN_ERROR])

@@ -79,6 +79,8 @@ def check_draft_model(
     subject = f"the draft model {speculation.model}"
     if config.is_encoder:
         raise StartupError(f"{subject} is an encoder, and generates nothing")
+    if PAGE % config.block_multiple:
+        raise StartupError(f"{subject} needs KV blocks of {config.block_multiple} tokens, and a draft's hold {PAGE}")
     ours, theirs = _vocabulary(files), _vocabulary(target)
     only_padding_may_differ = ours and theirs and config.vocab_size >= len(theirs)
     if config.vocab_size != target_config.vocab_size and not only_padding_may_differ:
@@ -93,7 +95,8 @@ def load_draft_model(settings: WorkerSettings, speculation: SpeculativeConfig, t
     kernels = target.builder.kernels
     dtype = target.builder.matrices.dtype
     is_dummy = settings.load_format == "dummy" or files.is_shape
-    checkpoint = None if is_dummy else Checkpoint(files, safetensors_only=settings.load_format == "safetensors")
+    safetensors_only = settings.load_format == "safetensors"
+    checkpoint = None if is_dummy else Checkpoint(files, safetensors_only, config.tensor_renames)
     if checkpoint:
         check_has_head(checkpoint, files, config)
     weights = checkpoint or RandomWeights(config, dtype=dtype, device=kernels.device)

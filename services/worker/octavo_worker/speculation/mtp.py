@@ -16,15 +16,21 @@ from octavo_runtime.errors import StartupError
 from octavo_worker.kernels.interface import Results
 from octavo_worker.kernels.transfers import upload
 from octavo_worker.layers.mtp import MtpLayer
+from octavo_worker.models.base import ModelConfig
 from octavo_worker.models.llama import Llama
 from octavo_worker.speculation.interface import DraftContext, LoadedSpeculator, Opening, Target
 from octavo_worker.speculation.on_device import DeviceDrafter, DeviceSpeculator
 
 
+def check_mtp(config: ModelConfig) -> None:
+    if not (isinstance(config, Llama) and config.mtp_names):
+        raise StartupError(f"--speculative-config: the method mtp is not implemented for {config.architecture}")
+
+
 def load_mtp_head(target: Target) -> LoadedSpeculator:
     config = target.config
-    if not (isinstance(config, Llama) and (names := config.mtp_names)):
-        raise StartupError(f"--speculative-config: the method mtp is not implemented for {config.architecture}")
+    assert isinstance(config, Llama) and config.mtp_names
+    names = config.mtp_names
     if not target.builder.weights.has_layer(names.projection):
         raise StartupError(f"--speculative-config: {target.name} has no MTP head, since it lacks {names.projection}")
     layer = config.build_mtp(target.builder, target.model, names)

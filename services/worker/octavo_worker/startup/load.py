@@ -86,7 +86,13 @@ class _Startup:
         self.device = choose_device(settings, self.group, self.threads)
 
         # A number of blocks that the user gave means the same on every device.
-        self.block_size = settings.block_size or (PAGE if settings.num_gpu_blocks_override else self.device.block_size)
+        usual_block_size = PAGE if settings.num_gpu_blocks_override else self.device.block_size
+        self.block_size = settings.block_size or math.lcm(usual_block_size, config.block_multiple)
+        if self.block_size % config.block_multiple:
+            raise StartupError(
+                f"--block-size is {self.block_size}, but a {config.architecture} needs a multiple of "
+                f"{config.block_multiple}: drop the flag"
+            )
         self.step_tokens = settings.max_num_batched_tokens or self.device.step_tokens
         self.longest_run = self.vision.longest_run if self.vision else 0
         if self.longest_run:  # an image that cannot be cut must fit beside a token of every stream
@@ -129,7 +135,7 @@ class _Startup:
 
     def _fetch(self) -> Checkpoint | None:
         safetensors_only = self.settings.load_format == "safetensors"
-        return None if self.is_dummy else Checkpoint(self.files, safetensors_only=safetensors_only)
+        return None if self.is_dummy else Checkpoint(self.files, safetensors_only, self.config.tensor_renames)
 
     def build_model(self) -> None:
         """And all else that has weights."""

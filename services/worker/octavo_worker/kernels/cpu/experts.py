@@ -13,6 +13,7 @@ import numpy as np
 from octavo_worker.kernels.cpu import quantized
 from octavo_worker.kernels.cpu.jit import Pointer, native
 from octavo_worker.kernels.cpu.matmul import multiply_panels
+from octavo_worker.kernels.cpu.rowwise import softplus
 from octavo_worker.kernels.cpu.simd import (
     LANES,
     as_integers,
@@ -53,36 +54,52 @@ def route(
     num_local: int,
     scales: Pointer,
     has_scales: int,
+    is_softmax: int,
+    is_sqrt_softplus: int,
     biases: Pointer,
-    has_biases: int,
     num_groups: int,
     top_groups: int,
+    table: Pointer,
+    table_rows: int,
+    rows: Pointer,
+    positions: Pointer,
+    history: Pointer,
+    history_stride: int,
 ) -> None:
-    """With biases, the scores are sigmoids."""
-    sigmoids = at(scratch, num_experts)
+    """`scratch` holds what the experts are ranked by."""
+    scores = at(scratch, num_experts)
     for token in range(first, last):
         for expert in range(num_experts):
             logit = logits[token * logits_stride + expert]
             scratch[expert] = min(logit, _LARGEST_LOGIT) if logit > -_LARGEST_LOGIT else -_LARGEST_LOGIT  # NaN too
-        if has_biases:
+        if not is_softmax:
             for expert in range(num_experts):
-                sigmoids[expert] = 1 / (1 + np.exp(-scratch[expert]))
-                scratch[expert] = sigmoids[expert] + biases[expert]
-            _keep_best_groups(scratch, num_experts // num_groups, num_groups, top_groups, at(sigmoids, num_experts))
+                if is_sqrt_softplus:
+                    scores[expert] = np.sqrt(lane(softplus(splat(scratch[expert])), 0))
+                else:
+                    scores[expert] = 1 / (1 + np.exp(-scratch[expert]))
+                scratch[expert] = 0 if table_rows else scores[expert] + biases[expert]
+            _keep_best_groups(scratch, num_experts // num_groups, num_groups, top_groups, at(scores, num_experts))
+        if table_rows:
+            token_id = history[rows[token] * history_stride + max(positions[token], 0)]
+            for slot in range(top_k):
+                scratch[int(table[min(max(token_id, 0), table_rows - 1) * top_k + slot])] += 1
+            for expert in range(num_experts):
+                scores[expert] *= scratch[expert]
         own_weights = at(weights, token * top_k)
         for slot in range(top_k):
             best = _best(scratch, num_experts)
-            own_weights[slot] = sigmoids[best] if has_biases else scratch[best]
+            own_weights[slot] = scratch[best] if is_softmax else scores[best]
             scratch[best] = -np.inf
             local = best - first_local
             experts[token * top_k + slot] = local if 0 <= local < num_local else -1
-        if has_biases:
-            mass = _total_weight(own_weights, top_k if renormalize else 0)
-        else:
+        if is_softmax:
             peak = own_weights[0]
             mass = _exponentiate(own_weights, top_k, peak)
             if not renormalize:
                 mass += _exponentiate(scratch, num_experts, peak)  # of the experts that were not chosen
+        else:
+            mass = _total_weight(own_weights, top_k if renormalize else 0)
         for slot in range(top_k):
             own_weights[slot] /= mass
             local = experts[token * top_k + slot]

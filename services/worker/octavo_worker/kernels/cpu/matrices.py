@@ -13,7 +13,7 @@ from octavo_worker.kernels.cpu.program import ALL_ROWS, Argument, Tasks
 from octavo_worker.kernels.cpu.recorder import Recorder
 from octavo_worker.kernels.cpu.simd import LANES, vectors_for
 from octavo_worker.kernels.cpu.tiles import TILE_VECTORS
-from octavo_worker.kernels.interface import Batch, Chunk, Coding, Matrix, RouterSpec, Routing
+from octavo_worker.kernels.interface import Batch, Chunk, Coding, Matrix, RouterSpec, Routing, SigmoidScores
 
 
 class MatrixKernels:
@@ -95,23 +95,14 @@ class MatrixKernels:
         return self._compute(matmul.linear_by_head, len(x), heads * stack.outputs, tasks, x=x, **self._operands(stack))
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
-        terms = terms_of(activation)
-        return self._compute(
-            rowwise.activate,
-            len(x),
-            x.shape[1] // 2 if gated else x.shape[1],
-            x=x,
-            gated=gated,
-            linear_term=terms.linear,
-            cubic_term=terms.cubic,
-            limit=terms.limit,
-            is_gelu=activation == "gelu",
-        )
+        width = x.shape[1] // 2 if gated else x.shape[1]
+        return self._compute(rowwise.activate, len(x), width, x=x, gated=gated, **terms_of(activation)._asdict())
 
     def route(self, x: Tensor, batch: Batch, spec: RouterSpec, router: Matrix | None = None) -> Routing:
         logits = self.linear(x, router) if router else x
         tokens, num_experts = logits.shape
         num_local = len(spec.local_experts)
+        scoring = spec.sigmoid or SigmoidScores()
         chosen = torch.empty(tokens, spec.top_k, dtype=torch.int32)
         weights = torch.empty(tokens, spec.top_k, dtype=torch.float32)
         self._call(
@@ -127,9 +118,16 @@ class MatrixKernels:
             first_local=spec.local_experts.start,
             num_local=num_local,
             scales=spec.scales,
-            biases=spec.sigmoid.biases if spec.sigmoid else None,
-            num_groups=spec.sigmoid.groups if spec.sigmoid else 1,
-            top_groups=spec.sigmoid.top_groups if spec.sigmoid else 1,
+            is_softmax=spec.sigmoid is None,
+            is_sqrt_softplus=scoring.is_sqrt_softplus,
+            biases=scoring.biases,
+            num_groups=scoring.groups,
+            top_groups=scoring.top_groups,
+            table=scoring.table,
+            table_rows=0 if scoring.table is None else len(scoring.table),
+            rows=batch.rows,
+            positions=batch.positions,
+            history=batch.history,
         )
         groups = torch.empty(num_local + 1, experts.GROUP_COLUMNS, dtype=torch.int32)
         places = torch.empty_like(chosen)

@@ -73,6 +73,17 @@ def _gelu(x: Vector) -> Vector:
     return splat(0.5) * (x + size - size * both_tails)
 
 
+@native
+def softplus(x: Vector) -> Vector:
+    """log(1 + exp(x)). With u = exp(-|x|), log(1 + u) is 2 * atanh(u / (2 + u)), whose series is short."""
+    u = exp(minimum(x, splat(0) - x))
+    ratio = u / (splat(2) + u)
+    series = splat(0)
+    for odd in range(15, 0, -2):
+        series = fma(series, ratio * ratio, splat(2 / odd))
+    return fma(series, ratio, maximum(splat(0), x))
+
+
 def activate(
     first: int,
     last: int,
@@ -84,24 +95,30 @@ def activate(
     x_stride: int,
     width: int,
     gated: int,
-    linear_term: Pointer,
-    cubic_term: Pointer,
+    linear: Pointer,
+    cubic: Pointer,
     limit: Pointer,
+    offset: Pointer,
     is_gelu: int,
+    is_relu2: int,
 ) -> None:
-    a = splat(-linear_term[0])
-    b = splat(-cubic_term[0])
+    a = splat(-linear[0])
+    b = splat(-cubic[0])
     for row in range(first, last):
         source = at(x, row * x_stride)
         for column in range(0, width, LANES):
             value = load_within(source, column, width)
             if limit[0]:
                 value = minimum(splat(limit[0]), value)
-            value = _gelu(value) if is_gelu else value / (splat(1) + exp(value * fma(value * b, value, a)))
+            if is_relu2:
+                value = maximum(splat(0), value)  # in this order it keeps a NaN
+                value = value * value
+            else:
+                value = _gelu(value) if is_gelu else value / (splat(1) + exp(value * fma(value * b, value, a)))
             if gated:
                 up = load_within(at(source, width), column, width)
                 if limit[0]:
-                    up = maximum(splat(-limit[0]), minimum(splat(limit[0]), up)) + splat(1)
+                    up = maximum(splat(-limit[0]), minimum(splat(limit[0]), up)) + splat(offset[0])
                 value = value * up
             store_within(at(out, row * out_stride), column, width, value)
 

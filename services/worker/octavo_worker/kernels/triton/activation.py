@@ -17,9 +17,11 @@ class Epilogue(NamedTuple):
     is_active: bool = False
     is_gated: bool = False
     is_gelu: bool = False
+    is_relu2: bool = False
     linear: float = 0.0
     cubic: float = 0.0
     limit: float = 0.0
+    offset: float = 0.0
 
     def width(self, outputs: int) -> int:
         """Of the result, for a product with so many outputs."""
@@ -33,7 +35,7 @@ NO_EPILOGUE = Epilogue()
 def epilogue_of(activation: Activation | None, gated: bool) -> Epilogue:
     if activation is None:
         return NO_EPILOGUE
-    return Epilogue(is_active=True, is_gated=gated, is_gelu=activation == "gelu", **terms_of(activation)._asdict())
+    return Epilogue(is_active=True, is_gated=gated, **terms_of(activation)._asdict())
 
 
 def apply(x: Tensor, epilogue: Epilogue) -> Tensor:
@@ -49,8 +51,11 @@ def activated(x: tl.tensor, up: tl.tensor, epilogue: Epilogue) -> tl.tensor:
     """In float32. Every multiply-add is spelt as one, so that no kernel can round it otherwise than another."""
     if epilogue.limit != 0:
         x = tl.where(x > epilogue.limit, epilogue.limit, x)  # which keeps a NaN
-        up = tl.where(up > epilogue.limit, epilogue.limit, tl.where(up < -epilogue.limit, -epilogue.limit, up)) + 1
-    if epilogue.is_gelu:
+        up = tl.where(up > epilogue.limit, epilogue.limit, tl.where(up < -epilogue.limit, -epilogue.limit, up))
+        up += epilogue.offset
+    if epilogue.is_relu2:
+        x = tl.where(x < 0, 0.0, x * x)
+    elif epilogue.is_gelu:
         x *= tl.fma(tl.erf(x * 0.5**0.5), 0.5, 0.5)
     elif epilogue.cubic != 0:
         x *= tl.sigmoid(tl.maximum(x * tl.fma(x * x, epilogue.cubic, epilogue.linear), -80.0))

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from octavo_worker.kernels.interface import Batch, Matrix, RouterSpec, Routing
+from octavo_worker.kernels.interface import Batch, Matrix, RouterSpec, Routing, SigmoidScores
 from octavo_worker.kernels.triton import launch
 from octavo_worker.kernels.triton.activation import NO_EPILOGUE, Epilogue
 from octavo_worker.kernels.triton.launch import ABSENT, cdiv, constant, next_power_of_2
@@ -59,8 +59,14 @@ class _Router(NamedTuple):
     positions: tl.tensor
     scales: tl.tensor
     biases: tl.tensor
+    table: tl.tensor
+    rows: tl.tensor
+    history: tl.tensor
+    history_stride: int
+    TABLE_ROWS: tl.constexpr
     HAS_SCALES: tl.constexpr
     IS_SIGMOID: tl.constexpr
+    IS_SQRT_SOFTPLUS: tl.constexpr
     TERMS: tl.constexpr
     EXPERTS: tl.constexpr
     FIRST_LOCAL: tl.constexpr
@@ -80,6 +86,7 @@ def _token_block(num_experts: int) -> int:
 
 def _prepare(batch: Batch, spec: RouterSpec, tokens: int, num_experts: int, terms: int) -> tuple[Routing, _Router]:
     new = batch.positions.new_empty
+    scoring = spec.sigmoid or SigmoidScores()
     buckets = Buckets(counts=new(num_experts), slots=new(len(spec.local_experts), tokens))
     routing = Routing(
         experts=new(tokens, spec.top_k), weights=new(tokens, spec.top_k, dtype=torch.float32), plan=buckets
@@ -91,17 +98,23 @@ def _prepare(batch: Batch, spec: RouterSpec, tokens: int, num_experts: int, term
         buckets=buckets.slots,
         positions=batch.positions,
         scales=ABSENT if spec.scales is None else spec.scales,
-        biases=spec.sigmoid.biases if spec.sigmoid else ABSENT,
+        biases=ABSENT if scoring.biases is None else scoring.biases,
+        table=ABSENT if scoring.table is None else scoring.table,
+        rows=batch.rows,
+        history=batch.history,
+        history_stride=batch.history.stride(0),
+        TABLE_ROWS=constant(0 if scoring.table is None else len(scoring.table)),
         HAS_SCALES=constant(spec.scales is not None),
         IS_SIGMOID=constant(spec.sigmoid is not None),
+        IS_SQRT_SOFTPLUS=constant(scoring.is_sqrt_softplus),
         TERMS=constant(terms),
         EXPERTS=constant(num_experts),
         FIRST_LOCAL=constant(spec.local_experts.start),
         NUM_LOCAL=constant(len(spec.local_experts)),
         TOP_K=constant(spec.top_k),
         RENORMALIZE=constant(spec.renormalize),
-        GROUPS=constant(spec.sigmoid.groups if spec.sigmoid else 1),
-        TOP_GROUPS=constant(spec.sigmoid.top_groups if spec.sigmoid else 1),
+        GROUPS=constant(scoring.groups),
+        TOP_GROUPS=constant(scoring.top_groups),
         TOKEN_BLOCK=constant(_token_block(num_experts)),
         EXPERT_BLOCK=constant(next_power_of_2(num_experts)),
     )
@@ -163,6 +176,25 @@ def _in_best_groups(
 
 
 @triton.jit
+def _sqrt_softplus(x: tl.tensor) -> tl.tensor:
+    u = tl.exp(-tl.abs(x))
+    series = u * tl.fma(u, tl.fma(u, 1 / 3, -0.5), 1.0)  # for where 1 + u would round most of u away
+    return tl.sqrt_rn(tl.minimum(tl.maximum(x, 0.0), _HUGE) + tl.where(u < 2**-7, series, tl.log(1 + u)))
+
+
+@triton.jit
+def _times_in_table(router: _Router, token: tl.tensor, position: tl.tensor, expert: tl.tensor) -> tl.tensor:
+    """How often each token's row of the table names each expert."""
+    row = tl.load(router.rows + token, position >= 0, 0).to(tl.int64)
+    token_id = tl.load(router.history + row * router.history_stride + position, position >= 0, 0)
+    entries = router.table + tl.minimum(tl.maximum(token_id, 0), router.TABLE_ROWS - 1) * router.TOP_K
+    times = tl.zeros((router.TOKEN_BLOCK, router.EXPERT_BLOCK), tl.float32)
+    for n in tl.static_range(router.TOP_K):
+        times += (tl.load(entries + n).to(tl.int32) == expert).to(tl.float32)
+    return times
+
+
+@triton.jit
 def _rank_best(scores: tl.tensor, expert: tl.tensor, router: _Router) -> tl.tensor:
     """Which of its token's choices each expert is, or -1. A warp finds the largest of its integers in one step."""
     bits = tl.where(scores == 0, 0, scores.to(tl.int32, bitcast=True))  # -0 ties with 0
@@ -196,17 +228,22 @@ def _route_block(router: _Router, logits: tl.tensor, num_tokens: tl.tensor, bloc
         term = tl.load(last_term - back * router.EXPERTS, inside, 0.0, cache_modifier=".cg")
         scores = term + scores * (1 / _TERM_RATIO)
     scores = tl.where(scores == scores, scores, float("-inf"))  # NaN ranks last
+    position = tl.load(router.positions + token, token < num_tokens, -1)
     if router.IS_SIGMOID:
-        sigmoids = tl.sigmoid(tl.maximum(scores, -80.0))
-        scores = sigmoids + tl.load(router.biases + expert, exists, 0.0)
+        scores = tl.maximum(scores, -80.0)
+        shares = _sqrt_softplus(scores) if router.IS_SQRT_SOFTPLUS else tl.sigmoid(scores)
+        if router.TABLE_ROWS > 0:
+            scores = _times_in_table(router, token, position, expert)
+            shares *= scores
+        else:
+            scores = shares + tl.load(router.biases + expert, exists, 0.0)
         if router.TOP_GROUPS < router.GROUPS:
             scores = _in_best_groups(scores, expert, router.EXPERTS // router.GROUPS, router.GROUPS, router.TOP_GROUPS)
     choice = _rank_best(scores, expert, router)
 
     if router.IS_SIGMOID:
-        shares = sigmoids
         if router.RENORMALIZE:
-            shares = tl.where(choice >= 0, sigmoids, 0.0)
+            shares = tl.where(choice >= 0, shares, 0.0)
             largest = tl.max(shares, 1, keep_dims=True)
             shares /= tl.fma(_sum_in_any_order(shares / largest), largest, 1e-20)
     else:
@@ -222,8 +259,7 @@ def _route_block(router: _Router, logits: tl.tensor, num_tokens: tl.tensor, bloc
 
     bucket = expert - router.FIRST_LOCAL
     is_local = (bucket >= 0) & (bucket < router.NUM_LOCAL)
-    is_padding = tl.load(router.positions + token, token < num_tokens, -1) < 0
-    filed = chosen & is_local & ~is_padding
+    filed = chosen & is_local & (position >= 0)
     tl.store(router.experts + slot, tl.where(filed, bucket, -1), chosen)
 
     # Claim room in each bucket for all of this block's slots at once.
