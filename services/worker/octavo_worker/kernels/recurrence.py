@@ -33,6 +33,7 @@ class DeltaSpec:
     decay_terms: Tensor  # [2, value heads]: the decay is exp(-first * softplus(a + second))
     norm_scale: Tensor  # [value size]
     epsilon: float
+    sigmoid_gate: bool = False  # on the outputs, in place of SiLU
 
     @property
     def convolved_heads(self) -> int:

@@ -77,6 +77,11 @@ def _silu(x: Vector) -> Vector:
     return x / (splat(1) + exp(splat(0) - x))
 
 
+@native
+def _sigmoid(x: Vector) -> Vector:
+    return splat(1) / (splat(1) + exp(splat(0) - x))
+
+
 def convolve(
     run: int,
     next_run: int,
@@ -185,6 +190,7 @@ def recur(
     decay_terms: Pointer,
     norm_scale: Pointer,
     epsilon: Pointer,
+    sigmoid_gate: int,
     key_heads: int,
     value_heads: int,
     key_size: int,
@@ -216,7 +222,7 @@ def recur(
             step = ba[token * ba_stride + value_heads + head] + decay_terms[value_heads + head]
             softplus = np.maximum(step, 0) + np.log1p(np.exp(-abs(step)))
             decay = exp(splat(-decay_terms[head] * softplus))
-            beta = splat(1) / (splat(1) + exp(splat(-ba[token * ba_stride + head])))
+            beta = _sigmoid(splat(ba[token * ba_stride + head]))
             if ours[_REPEATS] and token == ours[_FIRST_TOKEN]:  # this leaves the state as it is
                 decay = splat(1)
                 beta = splat(0)
@@ -230,6 +236,7 @@ def recur(
             gate = at(gates, token * gates_stride + head * value_size)
             for column in range(0, value_size, LANES):
                 normed = load_within(target, column, value_size) * factor * load_within(norm_scale, column, value_size)
-                store_within(target, column, value_size, normed * _silu(load_within(gate, column, value_size)))
+                z = load_within(gate, column, value_size)
+                store_within(target, column, value_size, normed * (_sigmoid(z) if sigmoid_gate else _silu(z)))
         begin = stops[2 * stop]
         _transfer(scratch, where, stops[2 * stop + 1], first_line + head * lines, lines, True)

@@ -54,6 +54,7 @@ class CpuRecurrent:
             decay_terms=spec.decay_terms,
             norm_scale=spec.norm_scale,
             epsilon=float(spec.epsilon),
+            sigmoid_gate=spec.sigmoid_gate,
             value_heads=spec.value_heads,
             first_line=state.first_line + delta_net.convolution_lines(spec),
             **shared,

@@ -195,6 +195,7 @@ def gated_norm(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
+    SIGMOID_GATE: tl.constexpr,
 ) -> None:
     """Some value heads of one token."""
     launch.begin_short()
@@ -207,4 +208,8 @@ def gated_norm(
     gate = tl.load(qkvz + row * (FIRST_GATE + HEADS * SIZE) + FIRST_GATE + columns, inside, 0.0).to(tl.float32)
     factor = tl.rsqrt(tl.sum(value * value, 1, keep_dims=True) / SIZE + epsilon)
     value *= factor * tl.load(scale + within, within < SIZE, 0.0)
-    tl.store(out + row * (HEADS * SIZE) + columns, value * silu(gate), inside)
+    tl.store(
+        out + row * (HEADS * SIZE) + columns,
+        value * (tl.sigmoid(tl.maximum(gate, -80.0)) if SIGMOID_GATE else silu(gate)),
+        inside,
+    )

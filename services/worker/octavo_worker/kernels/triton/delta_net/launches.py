@@ -141,6 +141,7 @@ def _launch(qkvz: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: Stat
         SIZE=spec.value_size,
         BLOCK=next_power_of_2(spec.value_size),
         HEAD_BLOCK=_NORMED_HEADS,
+        SIGMOID_GATE=spec.sigmoid_gate,
     )
     return out
 
