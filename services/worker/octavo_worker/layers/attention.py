@@ -1,7 +1,8 @@
 """Grouped-query attention over the paged KV cache. Ranks divide its heads."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from torch import Tensor
 
@@ -12,6 +13,42 @@ from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.layers.decoder import Cache, PagedCache
 from octavo_worker.layers.linear import Linear, RowParallelLinear
 from octavo_worker.layers.rotary import QueryGrowth, Rope
+
+
+class DenseAttention:
+    """From projected queries, keys and values to the heads' outputs, over all that a token may see."""
+
+    def __init__(self, builder: LayerBuilder, spec: AttentionSpec, name: str) -> None:
+        """`name` is the attention layer's, under which a checkpoint may have scales for an FP8 cache."""
+
+        def scale(part: str) -> float:
+            return cache_scale(builder.weights, name, part) if builder.fp8_cache else 1.0
+
+        self.kernels = builder.kernels
+        self.spec = spec
+        self.cache = PagedCache(
+            page_size=self.kernels.page_size(spec.heads),
+            window=spec.window,
+            tile_tokens=self.kernels.tile_tokens(spec.heads),
+            key_scale=scale("k"),
+            value_scale=scale("k" if spec.heads.latent else "v"),
+            has_values=not spec.heads.latent,
+        )
+
+    def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
+        self.kernels.rotate_and_cache(qkv, batch, self.spec, self.cache.pages)
+        return self.kernels.attend(qkv, batch, self.spec, self.cache.pages)
+
+
+class AttentionCore(Protocol):
+    """`DenseAttention`, or another way to attend."""
+
+    cache: PagedCache
+
+    def __call__(self, qkv: Tensor, batch: Batch) -> Tensor: ...
+
+
+MakeCore = Callable[[LayerBuilder, AttentionSpec, str], AttentionCore]
 
 
 class Attention:
@@ -30,6 +67,7 @@ class Attention:
         is_causal: bool = True,
         borrowed_cache: PagedCache | None = None,  # an earlier layer's; this one then projects only queries
         qkv_parts: Sequence[Part] | None = None,  # this rank's, if the stored layers hold other rows too
+        core: MakeCore = DenseAttention,
     ) -> None:
         shard = builder.shard
         self.kernels = builder.kernels
@@ -48,28 +86,12 @@ class Attention:
         parts = qkv_parts or parts_by_output(stored.qkv, builder.hidden_size, counts, heads.size, shard)
         self.qkv = Linear(builder, parts)
         self.out = RowParallelLinear(builder, stored.out, count=heads.query, unit=heads.size)
-        self.cache = borrowed_cache or paged_cache(builder, self.spec, name=stored.out.name.rpartition(".")[0])
+        self.core = core(builder, self.spec, stored.out.name.rpartition(".")[0])
+        self.cache = self.core.cache = borrowed_cache or self.core.cache
         self.caches: list[Cache] = [] if borrowed_cache else [self.cache]
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         return self.out(self.attend(self.qkv(x), batch))
 
     def attend(self, qkv: Tensor, batch: Batch) -> Tensor:
-        self.kernels.rotate_and_cache(qkv, batch, self.spec, self.cache.pages)
-        return self.kernels.attend(qkv, batch, self.spec, self.cache.pages)
-
-
-def paged_cache(builder: LayerBuilder, spec: AttentionSpec, name: str) -> PagedCache:
-    """`name` is the attention layer's, under which a checkpoint may have scales for an FP8 cache."""
-
-    def scale(part: str) -> float:
-        return cache_scale(builder.weights, name, part) if builder.fp8_cache else 1.0
-
-    return PagedCache(
-        page_size=builder.kernels.page_size(spec.heads),
-        window=spec.window,
-        tile_tokens=builder.kernels.tile_tokens(spec.heads),
-        key_scale=scale("k"),
-        value_scale=scale("k" if spec.heads.latent else "v"),
-        has_values=not spec.heads.latent,
-    )
+        return self.core(qkv, batch)

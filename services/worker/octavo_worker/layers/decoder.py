@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from octavo_worker.kernels.interface import Batch, KVCache, Update
@@ -13,14 +14,15 @@ from octavo_worker.layers.norm import Norm
 
 @dataclass(eq=False)
 class PagedCache:
-    """One layer's keys and values, as the KV pool needs to know them."""
+    """One layer's keys and values, or its entries, as the KV pool needs to know them."""
 
     page_size: int
     window: int
-    tile_tokens: int
-    key_scale: float
-    value_scale: float
+    tile_tokens: int = 0  # of dense attention over it
+    key_scale: float = 1.0
+    value_scale: float = 1.0
     has_values: bool = True  # or else they are within the keys
+    dtype: torch.dtype | None = None  # if it is not the pool's, it is no narrower
     pages: KVCache = field(init=False)  # given once the pool's size is known
 
 
@@ -112,7 +114,7 @@ class Model:
     @property
     def tile_sizes(self) -> set[int]:
         """What a batch's `tiles` must hold."""
-        return {cache.tile_tokens for cache in self.caches if isinstance(cache, PagedCache)}
+        return {cache.tile_tokens for cache in self.caches if isinstance(cache, PagedCache)} - {0}
 
     def __call__(self, batch: Batch) -> Tensor:
         """The final hidden state of every token."""

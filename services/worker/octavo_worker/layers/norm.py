@@ -31,9 +31,9 @@ def rms_norm(builder: LayerBuilder, name: str, epsilon: float, offset: float = 0
     return norm_with(builder, builder.vector(f"{name}.weight", size or builder.hidden_size) + offset, epsilon)
 
 
-def layer_norm(builder: LayerBuilder, name: str, epsilon: float) -> Norm:
-    shift = builder.vector(f"{name}.bias", builder.hidden_size)
-    return norm_with(builder, builder.vector(f"{name}.weight", builder.hidden_size), epsilon, shift=shift)
+def layer_norm(builder: LayerBuilder, name: str, epsilon: float, size: int | None = None) -> Norm:
+    scale, shift = (builder.vector(f"{name}.{part}", size or builder.hidden_size) for part in ("weight", "bias"))
+    return norm_with(builder, scale, epsilon, shift=shift)
 
 
 def qk_norms(

@@ -27,10 +27,7 @@ class _Place(NamedTuple):
     cache: PagedCache
     keys: int
     values: int
-
-    @property
-    def end(self) -> int:
-        return self.values + self.cache.page_size
+    end: int
 
 
 class PoolLayout:
@@ -40,9 +37,10 @@ class PoolLayout:
         caches = [cache for cache in of_layers if isinstance(cache, PagedCache)]
         self._states = [cache for cache in of_layers if isinstance(cache, RecurrentState)]
         self._dtype = dtype
-        self._slab_width = max(cache.page_size for cache in caches)
+        self._slab_width = max(map(self._size, caches))
         by_window = defaultdict(list)
-        for cache in sorted(caches, key=lambda cache: cache.window):  # so the first group has none, if it can
+        # The first group has no window, if it can. The wide caches go first, so that narrow ones share a slab.
+        for cache in sorted(caches, key=lambda cache: (cache.window, -self._size(cache))):
             by_window[cache.window].append(cache)
         # The smallest kind of layers makes one group, and the others are cut to its size.
         sizes = [self._cut(alike, page_size=math.inf)[0][-1].end for alike in by_window.values()]
@@ -80,15 +78,15 @@ class PoolLayout:
             state.place = StateCache(pool=slabs.view(torch.float32), first_line=first_line)
             first_line += state.lines
 
-        def columns(offset: int, size: int) -> torch.Tensor:
+        def columns(offset: int, cache: PagedCache) -> torch.Tensor:
             slab, start = divmod(offset, self._slab_width)
-            return slabs[slab][:, start : start + size]
+            return slabs[slab][:, start : start + self._size(cache)].view(cache.dtype or slabs.dtype)
 
         for index, group in enumerate(self._groups):
-            for cache, keys, values in group:
+            for cache, keys, values, _ in group:
                 cache.pages = KVCache(
-                    keys=columns(keys, cache.page_size),
-                    values=columns(values, cache.page_size),
+                    keys=columns(keys, cache),
+                    values=columns(values, cache),
                     group=index,
                     pages_per_block=pages_per_block,
                     key_scale=cache.key_scale,
@@ -104,12 +102,17 @@ class PoolLayout:
                 groups.append([self._place(cache, after=0)])
         return groups
 
+    def _size(self, cache: PagedCache) -> int:
+        """Of its page, in numbers of the pool's type."""
+        return cache.page_size * (cache.dtype or self._dtype).itemsize // self._dtype.itemsize
+
     def _place(self, cache: PagedCache, after: int) -> _Place:
+        size = self._size(cache)
+
         def within_a_slab(offset: int) -> int:
             left = -offset % self._slab_width
-            return offset if cache.page_size <= left else offset + left
+            return offset if size <= left else offset + left
 
         keys = within_a_slab(after)
-        return _Place(
-            cache=cache, keys=keys, values=within_a_slab(keys + cache.page_size) if cache.has_values else keys
-        )
+        values = within_a_slab(keys + size) if cache.has_values else keys
+        return _Place(cache, keys, values, end=values + size)

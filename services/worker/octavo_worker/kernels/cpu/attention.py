@@ -48,7 +48,7 @@ def scratch_floats(heads: Heads) -> int:
 
 
 @native
-def _normalize(head: Pointer, size: int, scale: Pointer, has_scale: bool, epsilon: float) -> None:
+def normalize(head: Pointer, size: int, scale: Pointer, has_scale: bool, epsilon: float) -> None:
     squares = splat(0)
     for column in range(0, size, LANES):
         value = load_within(head, column, size)
@@ -112,7 +112,7 @@ def rotate_and_cache(
         for head in range(query_heads + key_heads):
             if has_norm_scales:
                 scales = at(norm_scales, size if head >= query_heads else 0)
-                _normalize(at(token, head * size), size, scales, True, epsilon[0])
+                normalize(at(token, head * size), size, scales, True, epsilon[0])
             if rotary_size:
                 _rotate(at(token, head * size), rotary_size, angles)
         if has_query_factors:
@@ -129,7 +129,7 @@ def rotate_and_cache(
         for head in range(value_heads):
             value = at(token, (query_heads + key_heads + head) * size)
             if norms_values:
-                _normalize(value, size, norm_scales, False, epsilon[0])
+                normalize(value, size, norm_scales, False, epsilon[0])
             value_row = at(values, page * keys_stride + (head * PAGE + slot) * padded)
             for column in range(0, size, LANES):
                 store(value_row, column, load_within(value, column, size) / splat(value_scale[0]))

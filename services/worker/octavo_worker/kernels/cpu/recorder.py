@@ -28,7 +28,7 @@ class _Recording:
 
 class Recorder:
     def __init__(self, threads: int) -> None:
-        self._threads = threads
+        self.threads = threads
         self._recording: _Recording | None = None
 
     def new(self, rows: int, width: int) -> Tensor:
@@ -47,7 +47,7 @@ class Recorder:
         if rest:
             raise ValueError(f"a call on {count} rows cannot be replayed with a recording of {recording.max_rows}")
         if recording.open_program is None:
-            recording.open_program = Program(self._threads)
+            recording.open_program = Program(self.threads)
             recording.stages.append(recording.open_program.run)
         values = [
             recording.activations.without_lease(value) if isinstance(value, Tensor) else value

@@ -9,44 +9,17 @@ Each span gets an online softmax of its own, and the spans are merged in order, 
 then the same whether a tile is split or not, and so are the bits.
 """
 
-import math
-from typing import TypeAlias
-
 import triton
 import triton.language as tl
 
 from octavo_worker.kernels import interface
 from octavo_worker.kernels.triton import launch
 from octavo_worker.kernels.triton.attention import plan
+from octavo_worker.kernels.triton.attention.softmax import Softmax, empty, finish, merge
 from octavo_worker.kernels.triton.kv_cache import widened
 
 _PAGE = tl.constexpr(interface.PAGE)
-_NO_PEAK = tl.constexpr(-1e30)  # finite, so that a span with no visible key merges as an exact zero
-_LEAST_MASS = tl.constexpr(1e-30)
-_LARGEST_POWER = tl.constexpr(120.0)
 _NARROWEST_PRODUCT = tl.constexpr(16)
-_LOG2_E = tl.constexpr(math.log2(math.e))
-
-# For each query: its highest score, the sum of its weights, and its weighted sum of values.
-Softmax: TypeAlias = tl.tuple
-
-
-@triton.jit
-def _empty(QUERIES: tl.constexpr, PADDED: tl.constexpr) -> Softmax:
-    peak = tl.full((QUERIES,), _NO_PEAK, tl.float32)
-    return peak, tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, PADDED), tl.float32)
-
-
-@triton.jit
-def _merge(earlier: Softmax, later: Softmax) -> Softmax:
-    """Spelt with fma, so that the compiler cannot round one caller differently from the other."""
-    peak, mass, sums = earlier
-    new_peak, new_mass, new_sums = later
-    higher = tl.maximum(peak, new_peak)
-    old = tl.exp2(peak - higher)
-    new = tl.exp2(new_peak - higher)
-    factors = tl.broadcast_to(old[:, None], sums.shape)
-    return higher, tl.fma(mass, old, new_mass * new), tl.fma(sums, factors, new_sums * new[:, None])
 
 
 @triton.jit
@@ -124,55 +97,6 @@ def _add_keys(
     return peak, mass, sums
 
 
-@triton.jit
-def _write(
-    out: tl.tensor,
-    softmax: Softmax,
-    sinks: tl.tensor | None,
-    value_scale: float | None,
-    token: tl.tensor,
-    head: tl.tensor,
-    is_query: tl.tensor,
-    QUERY_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-) -> None:
-    """A sink joins here, after all merging, and so only once."""
-    peak, mass, sums = softmax
-    if sinks is not None:
-        mass += tl.exp2(tl.minimum(tl.fma(tl.load(sinks + head), _LOG2_E, -peak), _LARGEST_POWER))
-    if value_scale is not None:
-        mass /= value_scale
-    columns = tl.arange(0, sums.shape[1])[None, :]
-    result = sums / tl.maximum(mass, _LEAST_MASS)[:, None]
-    tl.store(
-        out + ((token * QUERY_HEADS + head) * SIZE)[:, None] + columns, result, is_query[:, None] & (columns < SIZE)
-    )
-
-
-@triton.jit
-def _merge_parts(
-    part_sums: tl.tensor,
-    part_stats: tl.tensor,
-    first_places: tl.tensor,
-    is_query: tl.tensor,
-    parts: tl.tensor,
-    PART_STRIDE: tl.constexpr,
-    SIZE: tl.constexpr,
-    PADDED: tl.constexpr,
-) -> Softmax:
-    """Of some queries of a split tile. Other programs wrote the parts, so they are read past this one's L1 cache."""
-    columns = tl.arange(0, PADDED)[None, :]
-    inside = is_query[:, None] & (columns < SIZE)
-    softmax = _empty(first_places.shape[0], PADDED)
-    for part in tl.range(parts, num_stages=4):
-        places = first_places + part * PART_STRIDE
-        peak = tl.load(part_stats + 2 * places, is_query, 0.0, cache_modifier=".cg")
-        mass = tl.load(part_stats + 2 * places + 1, is_query, 0.0, cache_modifier=".cg")
-        sums = tl.load(part_sums + (places * SIZE)[:, None] + columns, inside, 0.0, cache_modifier=".cg")
-        softmax = _merge(softmax, (peak, mass, sums))
-    return softmax
-
-
 @launch.kernel("is_reversed", "pages_stride")
 def attend(
     out: tl.tensor,
@@ -203,7 +127,6 @@ def attend(
     KEYS: tl.constexpr,
     PADDED: tl.constexpr,
     PADDED_LEAD: tl.constexpr,
-    MERGED_QUERIES: tl.constexpr,
     SUMS_BY_PRODUCT: tl.constexpr,
 ) -> None:
     launch.begin_short()
@@ -243,11 +166,11 @@ def attend(
     # The whole tiles of keys that all the queries see.
     clear_begin = tl.cdiv(tl.maximum(position + tokens - WINDOW, 0), KEYS) * KEYS if WINDOW else 0
     clear_end = (horizon + 1) // KEYS * KEYS
-    whole = _empty(QUERIES, PADDED)
+    whole = empty(QUERIES, PADDED)
     for span in range(plan.span_of(first_key), plan.span_of(end_key - 1) + 1):
         begin = tl.maximum(first_key, plan.span_start(span))
         end = tl.minimum(end_key, plan.span_start(span + 1))
-        softmax = _empty(QUERIES, PADDED)
+        softmax = empty(QUERIES, PADDED)
         for stretch in tl.static_range(0 if WINDOW else 1, 3):  # the window's edge, the clear tiles, the diagonal
             stop = tl.minimum(tl.maximum((clear_begin, clear_end, end)[stretch], begin), end)
             softmax = _add_keys(
@@ -274,33 +197,23 @@ def attend(
                 SUMS_BY_PRODUCT=SUMS_BY_PRODUCT,
             )
             begin = stop
-        whole = _merge(whole, softmax)
+        whole = merge(whole, softmax)
 
-    parts = tl.load(job + plan.PARTS)
-    if parts == 1:
-        _write(out, whole, sinks, value_scale, token, head, is_query, QUERY_HEADS, SIZE)
-        return
-    peak, mass, sums = whole
-    first_slot = tl.load(job + plan.FIRST_SLOT) * KV_HEADS + kv_head
-    places = (first_slot + tl.load(job + plan.PART) * KV_HEADS) * QUERIES + lanes
-    tl.store(part_stats + 2 * places, peak, is_query)
-    tl.store(part_stats + 2 * places + 1, mass, is_query)
-    tl.store(part_sums + (places * SIZE)[:, None] + columns, sums, inside)
-    if launch.is_last_to_arrive(arrivals + first_slot, parts):
-        for first_lane in range(0, tokens * GROUP, MERGED_QUERIES):
-            merged = first_lane + tl.arange(0, MERGED_QUERIES)
-            exists = merged < tokens * GROUP
-            first_places = first_slot * QUERIES + merged
-            _write(
-                out=out,
-                softmax=_merge_parts(
-                    part_sums, part_stats, first_places, exists, parts, KV_HEADS * QUERIES, SIZE, PADDED
-                ),
-                sinks=sinks,
-                value_scale=value_scale,
-                token=tl.load(job + plan.FIRST_TOKEN).to(tl.int64) + merged // GROUP,
-                head=kv_head * GROUP + merged % GROUP,
-                is_query=exists,
-                QUERY_HEADS=QUERY_HEADS,
-                SIZE=SIZE,
-            )
+    finish(
+        out=out,
+        softmax=whole,
+        part_sums=part_sums,
+        part_stats=part_stats,
+        arrivals=arrivals,
+        sinks=sinks,
+        value_scale=value_scale,
+        first_token=tl.load(job + plan.FIRST_TOKEN).to(tl.int64),
+        tokens=tokens,
+        kv_head=kv_head,
+        first_slot=tl.load(job + plan.FIRST_SLOT),
+        part=tl.load(job + plan.PART),
+        parts=tl.load(job + plan.PARTS),
+        QUERY_HEADS=QUERY_HEADS,
+        KV_HEADS=KV_HEADS,
+        SIZE=SIZE,
+    )

@@ -24,7 +24,6 @@ log = logging.getLogger(__name__)
 _BUSY_PROGRAMS = 2  # on each multiprocessor
 # Room for the parts of split tiles, as a multiple of the busy programs. A tile that finds none is not split.
 _SLOTS = 16  # on an H100, for contexts of 4 million tokens in all, over the number of KV heads
-_MERGED_AT_ONCE = 4096  # numbers; shared memory holds several such blocks
 _PROBED_TOKENS = 1024  # of the prompt on which the tiles are compared
 
 
@@ -56,7 +55,6 @@ class Attention:
         plan: Plan = batch.plans[kind]
         out = qkv.new_empty(len(qkv), heads.query * heads.value_size)
         part_rows = plan.arrivals.numel() * tile.queries
-        size = padded_size(heads.value_size)
         tiles = tiles_for(heads, self._dtype.itemsize, self._chip)
         attend[(len(plan.jobs) * heads.key_value,)](
             out=out,
@@ -85,9 +83,8 @@ class Attention:
             WINDOW=spec.window,
             QUERIES=tile.queries,
             KEYS=tile.keys,
-            PADDED=size,
+            PADDED=padded_size(heads.value_size),
             PADDED_LEAD=padded_size(heads.size - heads.value_size),
-            MERGED_QUERIES=min(max(_MERGED_AT_ONCE // size, 1), 16),
             SUMS_BY_PRODUCT=tiles.small.queries != tiles.large.queries,
             num_warps=tile.warps,
             num_stages=tile.stages,
