@@ -5,7 +5,9 @@ from typing import Protocol
 
 from torch import Tensor
 
-from octavo_worker.kernels.interface import NormWeights
+from octavo_worker.kernels.interface import Batch, NormWeights
+
+LEAST_MATCH = 1e-6  # in magnitude, under the square root of `gate_by_match`
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,19 @@ class HyperSpec:
     rounds: int  # of Sinkhorn; 0 if there are no mixing weights
 
 
+@dataclass(frozen=True)
+class NgramTable:
+    """Each head hashes a token's id with those before it, and looks up a row.
+
+    The hash is the exclusive or of each id times its multiplier, modulo the head's rows.
+    """
+
+    rows: Tensor  # [this rank's rows, size], of any float type. The CPU reads up to a vector past the end.
+    scale: float  # on those
+    hashes: Tensor  # [heads, n + 2] int64: the multipliers, newest first; the head's count of rows; its first row
+    end_token: int  # it stands for all tokens before an earlier one of its kind, and before the first
+
+
 class StreamKernels(Protocol):
     def mix_and_collapse(
         self, streams: Tensor, update: Tensor | None, mixing: Tensor | None, spec: HyperSpec, norm: NormWeights
@@ -32,3 +47,20 @@ class StreamKernels(Protocol):
 
         Returns those streams, the next layer's input under the RMSNorm, and the mixing weights for its output.
         """
+
+    def add_and_norm(
+        self, streams: Tensor, update: Tensor | None, gates: Tensor | None, count: int, norm: NormWeights
+    ) -> Tensor:
+        """Add 2 * sigmoid(a stream's gate) * update to each stream in place, and return each under its own RMSNorm.
+
+        `gates` is [tokens, count], and may be some columns of a wider activation. It may overwrite the update.
+        """
+
+    def gated_sum(self, streams: Tensor, gates: Tensor, count: int) -> Tensor:
+        """The sum over the streams of stream * sigmoid(gates), which have the same shape. It may overwrite them."""
+
+    def gate_by_match(self, queries: Tensor, keys: Tensor, value: Tensor) -> Tensor:
+        """For each stream, the value times the sigmoid of the signed square root of query . key / sqrt(hidden)."""
+
+    def embed_ngrams(self, batch: Batch, table: NgramTable) -> Tensor:
+        """The heads' rows side by side, with zeros for those outside the table."""

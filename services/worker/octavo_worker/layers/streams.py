@@ -4,17 +4,19 @@ A model's blocks are `Widening`, a `StreamsBlock` for each layer, and `Narrowing
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
+from octavo_worker.checkpoint.stored import Stored, rows_of
 from octavo_worker.kernels.backend import Kernels
-from octavo_worker.kernels.interface import Batch
+from octavo_worker.kernels.interface import Batch, NormWeights
 from octavo_worker.kernels.streams import HyperSpec
 from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.layers.decoder import Cache, FeedForward, Mixer, Stream
-from octavo_worker.layers.norm import Norm
+from octavo_worker.layers.linear import Linear
+from octavo_worker.layers.norm import Norm, rms_norm
 
 # It takes the pending update into the streams, and gives a layer's normalized input. In `Stream.others` it leaves the
 # weights with which the next connection takes in that layer's output.
@@ -60,7 +62,7 @@ class Narrowing:
         return Stream(self.connection(stream))
 
 
-def _take_update(kernels: Kernels, stream: Stream) -> tuple[Tensor | None, Tensor | None]:
+def take_update(kernels: Kernels, stream: Stream) -> tuple[Tensor | None, Tensor | None]:
     """The last layer's output and its weights, if any wait."""
     if stream.pending is None:
         return None, None
@@ -76,7 +78,7 @@ class HyperConnection:
     norm: Norm
 
     def __call__(self, stream: Stream) -> Tensor:
-        update, mixing = _take_update(self.kernels, stream)
+        update, mixing = take_update(self.kernels, stream)
         mix_and_collapse = self.kernels.streams.mix_and_collapse
         stream.residual, x, mixing = mix_and_collapse(stream.residual, update, mixing, self.spec, self.norm.weights)
         stream.others.append(mixing)
@@ -122,3 +124,34 @@ class HyperConnections:
         kernels = self.builder.kernels
         spec = HyperSpec(self.count, kernels.place(projection), kernels.place(bias), self.norm_epsilon, epsilon, rounds)
         return HyperConnection(kernels, spec, norm)
+
+
+def norm_of_streams(builder: LayerBuilder, name: str, count: int, epsilon: float) -> NormWeights:
+    """Each stream has its own part of the stored weight, and is multiplied by one plus that."""
+    return rms_norm(builder, name, epsilon, offset=1.0, size=count * builder.hidden_size).weights
+
+
+class GatedConnection:
+    """Qwen4's. A layer reads the normalized streams through low-rank gates, and its output joins each through one."""
+
+    def __init__(
+        self, builder: LayerBuilder, name: str, count: int, rank: int, epsilon: float, is_last: bool = False
+    ) -> None:
+        width = count * builder.hidden_size
+        self.kernels = builder.kernels
+        self.count = count
+        self.rank = rank
+        norm = norm_of_streams(builder, f"{name}.hc_norm", count, epsilon)
+        self.norm = replace(norm, scale=norm.scale / count)  # all that reads the streams would divide by that
+        down = rows_of(Stored(f"{name}.input_mix_weight_down"), rank, width, [(0, rank)])
+        inject = [] if is_last else rows_of(Stored(f"{name}.block_inject_weight"), count, width, [(0, count)])
+        up = rows_of(Stored(f"{name}.input_mix_weight_up"), width, rank, [(0, width)])
+        self.down = Linear(builder, down + inject, may_round=False)
+        self.up = Linear(builder, up, may_round=False)
+
+    def __call__(self, stream: Stream) -> Tensor:
+        kernels = self.kernels
+        normed = kernels.streams.add_and_norm(stream.residual, *take_update(kernels, stream), self.count, self.norm)
+        low_rank, output_gates = self.down(normed).tensor_split([self.rank], dim=1)
+        stream.others.append(output_gates)
+        return kernels.streams.gated_sum(normed, self.up(kernels.activate(low_rank, "silu", gated=False)), self.count)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from octavo_worker.checkpoint.stored import StoredAttention, gated_mlp, parts_by_output, qkvo, rows_of
 from octavo_worker.kernels.interface import Batch, HeadNorms, Heads
-from octavo_worker.layers.attention import Attention
+from octavo_worker.layers.attention import Attention, DenseAttention, MakeCore
 from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.layers.decoder import Block, FeedForward, Mixer
 from octavo_worker.layers.delta_net import DeltaNet
@@ -27,7 +27,7 @@ class _GatedAttention(Attention):
     """The query projection holds each head's query, and then a gate on that head's output."""
 
     def __init__(
-        self, builder: LayerBuilder, stored: StoredAttention, heads: Heads, rope: Rope, norms: HeadNorms
+        self, builder: LayerBuilder, stored: StoredAttention, heads: Heads, rope: Rope, norms: HeadNorms, core: MakeCore
     ) -> None:
         size = heads.size
         inputs = builder.hidden_size
@@ -35,7 +35,7 @@ class _GatedAttention(Attention):
         queries = rows_of(stored.qkv[0], 2 * heads.query * size, inputs, [(start, size) for start in starts])
         gates = rows_of(stored.qkv[0], 2 * heads.query * size, inputs, [(start + size, size) for start in starts])
         keys_and_values = parts_by_output(stored.qkv[1:], inputs, [heads.key_value] * 2, size, builder.shard)
-        super().__init__(builder, stored, heads, rope=rope, norms=norms, qkv_parts=queries + keys_and_values)
+        super().__init__(builder, stored, heads, rope=rope, norms=norms, qkv_parts=queries + keys_and_values, core=core)
         self.gates = Linear(builder, gates)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
@@ -62,7 +62,7 @@ class Qwen35Text(Llama):
     linear_num_key_heads: PositiveInt = 16
     linear_num_value_heads: PositiveInt = 32
     attn_output_gate: Literal[True] = True
-    output_gate_type: Literal["silu", "swish"] = "silu"  # of a delta net
+    output_gate_type: Literal["silu", "swish", "sigmoid"] | None = "silu"  # of a delta net
     use_qk_norm: Literal[True] = True
     mlp_bias: Literal[False] = False
     use_sliding_window: Literal[False] = False
@@ -73,24 +73,32 @@ class Qwen35Text(Llama):
 
     def block(self, builder: LayerBuilder, index: int) -> Block:
         name = "mtp.layers.0" if index == self.num_hidden_layers else f"layers.{index}"
-        mixer: Mixer
-        if self.is_recurrent(index):
-            mixer = DeltaNet(
-                builder,
-                f"{name}.linear_attn",
-                key_heads=self.linear_num_key_heads,
-                value_heads=self.linear_num_value_heads,
-                key_size=self.linear_key_head_dim,
-                value_size=self.linear_value_head_dim,
-                num_taps=self.linear_conv_kernel_dim,
-                epsilon=self.rms_norm_eps,
-                packed_by_key_head=self.packed_by_key_head,
-            )
-        else:
-            stored = qkvo(f"{name}.self_attn", qkv_bias=self.attention_bias, out_bias=self.attention_bias)
-            norms = qk_norms(builder, f"{name}.self_attn", self.heads.size, self.rms_norm_eps, self.norm_offset)
-            mixer = _GatedAttention(builder, stored, self.heads, self.rope_parameters, norms)
+        mixer = self.mixer(builder, name, index)
         return self.pre_norm_block(builder, name, mixer, self.feed_forward(builder, f"{name}.mlp", index))
+
+    def mixer(self, builder: LayerBuilder, layer: str, index: int) -> Mixer:
+        if not self.is_recurrent(index):
+            return self.attention(builder, f"{layer}.self_attn")
+        return DeltaNet(
+            builder,
+            f"{layer}.linear_attn",
+            key_heads=self.linear_num_key_heads,
+            value_heads=self.linear_num_value_heads,
+            key_size=self.linear_key_head_dim,
+            value_size=self.linear_value_head_dim,
+            num_taps=self.linear_conv_kernel_dim,
+            epsilon=self.rms_norm_eps,
+            packed_by_key_head=self.packed_by_key_head,
+            sigmoid_gate=self.output_gate_type == "sigmoid",
+        )
+
+    def attention(self, builder: LayerBuilder, name: str) -> Mixer:
+        return self.gated_attention(builder, name, DenseAttention)
+
+    def gated_attention(self, builder: LayerBuilder, name: str, core: MakeCore) -> Attention:
+        stored = qkvo(name, qkv_bias=self.attention_bias, out_bias=self.attention_bias)
+        norms = qk_norms(builder, name, self.heads.size, self.rms_norm_eps, self.norm_offset)
+        return _GatedAttention(builder, stored, self.heads, self.rope_parameters, norms, core)
 
     def feed_forward(self, builder: LayerBuilder, name: str, index: int) -> FeedForward:
         return Mlp(builder, gated_mlp(name), self.intermediate_size)
@@ -107,7 +115,7 @@ class Qwen35Text(Llama):
         return {self.heads.query, self.linear_num_key_heads}, {self.heads.key_value}
 
     @property
-    def mtp_names(self) -> MtpNames:
+    def mtp_names(self) -> MtpNames | None:
         return MtpNames("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", projection="mtp.fc", norm="mtp.norm")
 
     @model_validator(mode="after")

@@ -3,17 +3,20 @@
 import numpy as np
 from torch import Tensor
 
+from octavo_worker.kernels.cpu import rowwise
 from octavo_worker.kernels.cpu.jit import Pointer, native
 from octavo_worker.kernels.cpu.program import Tasks
 from octavo_worker.kernels.cpu.recorder import Recorder
-from octavo_worker.kernels.cpu.simd import LANES, at, exp, fma, lane, load_within, splat, store_within, total
-from octavo_worker.kernels.interface import NormWeights
-from octavo_worker.kernels.streams import HyperSpec
+from octavo_worker.kernels.cpu.simd import LANES, at, exp, fma, lane, load, load_within, splat, store_within, total
+from octavo_worker.kernels.interface import Batch, NormWeights
+from octavo_worker.kernels.streams import LEAST_MATCH, HyperSpec, NgramTable
 
 
 class CpuStreams:
     def __init__(self, recorder: Recorder) -> None:
+        self._call = recorder.call
         self._compute = recorder.compute
+        self._new = recorder.new
 
     def mix_and_collapse(
         self, streams: Tensor, update: Tensor | None, mixing: Tensor | None, spec: HyperSpec, norm: NormWeights
@@ -22,7 +25,7 @@ class CpuStreams:
         size = width // spec.count
         sizes = {"count": spec.count, "size": size}
         if update is not None:
-            streams = self._compute(mix, tokens, width, streams=streams, update=update, mixing=mixing, **sizes)
+            streams = self._compute(mix, tokens, width, streams=streams, update=update, weights=mixing, **sizes)
         weights = self._compute(
             weigh,
             tokens,
@@ -36,17 +39,49 @@ class CpuStreams:
             rounds=spec.rounds,
             **sizes,
         )
-        x = self._compute(
-            collapse,
-            tokens,
-            size,
-            streams=streams,
-            weights=weights,
-            scale=norm.scale,
-            epsilon=float(norm.epsilon),
-            **sizes,
+        x = self._compute(mix, tokens, size, streams=streams, update=None, weights=weights, **sizes)
+        return streams, self.add_and_norm(x, None, None, count=1, norm=norm), weights[:, spec.count :]
+
+    def add_and_norm(
+        self, streams: Tensor, update: Tensor | None, gates: Tensor | None, count: int, norm: NormWeights
+    ) -> Tensor:
+        tokens = len(streams)
+        if update is not None and gates is not None:
+            self._call(rowwise.scale, tokens, x=update, factor=2.0)
+            for stream, gate in zip(streams.chunk(count, 1), gates.chunk(count, 1), strict=True):
+                self._call(rowwise.add_gated, tokens, out=stream, x=update, gate=gate)
+        out = self._new(*streams.shape)
+        shared = {"update": None, "update_scale": 1.0, "shift": None, "epsilon": float(norm.epsilon)}
+        for ours, x, scale in zip(out.chunk(count, 1), streams.chunk(count, 1), norm.scale.chunk(count), strict=True):
+            self._call(rowwise.norm, tokens, out=ours, residual=x, scale=scale, **shared)
+        return out
+
+    def gated_sum(self, streams: Tensor, gates: Tensor, count: int) -> Tensor:
+        self._call(rowwise.gate, len(streams), x=streams, gates=gates)
+        out, *others = streams.chunk(count, 1)
+        for stream in others:
+            self._call(rowwise.add, len(out), out=out, x=stream, factor=1.0)
+        return out
+
+    def gate_by_match(self, queries: Tensor, keys: Tensor, value: Tensor) -> Tensor:
+        return self._compute(gate_by_match, *keys.shape, queries=queries, keys=keys, value=value, size=value.shape[1])
+
+    def embed_ngrams(self, batch: Batch, table: NgramTable) -> Tensor:
+        length, size = table.rows.shape
+        return self._compute(
+            embed_ngrams,
+            len(batch.rows),
+            len(table.hashes) * size,
+            Tasks(rows_per_task=8, parts=len(table.hashes)),
+            rows=batch.rows,
+            positions=batch.positions,
+            history=batch.history,
+            table=table.rows,
+            length=length,
+            scale=table.scale,
+            hashes=table.hashes,
+            end_token=table.end_token,
         )
-        return streams, x, weights[:, spec.count :]
 
 
 @native
@@ -60,30 +95,6 @@ def _dot(x: Pointer, y: Pointer, size: int) -> float:
 @native
 def _sigmoid(x: float) -> float:
     return float(1 / (1 + lane(exp(splat(-x)), 0)))
-
-
-@native
-def _weighted_sum(out: Pointer, rows: Pointer, weights: Pointer, step: int, count: int, size: int) -> None:
-    """Of `count` adjacent rows, whose weights are `step` apart."""
-    for column in range(0, size, LANES):
-        value = splat(0)
-        for index in range(count):
-            value = fma(load_within(at(rows, index * size), column, size), splat(weights[index * step]), value)
-        store_within(out, column, size, value)
-
-
-@native
-def _add_scaled(out: Pointer, x: Pointer, factor: float, size: int) -> None:
-    for column in range(0, size, LANES):
-        value = fma(load_within(x, column, size), splat(factor), load_within(out, column, size))
-        store_within(out, column, size, value)
-
-
-@native
-def _normalize(out: Pointer, x: Pointer, scale: Pointer, epsilon: float, size: int) -> None:
-    factor = splat(1 / np.sqrt(_dot(x, x, size) / size + epsilon))
-    for column in range(0, size, LANES):
-        store_within(out, column, size, load_within(x, column, size) * factor * load_within(scale, column, size))
 
 
 @native
@@ -126,17 +137,26 @@ def mix(
     streams_stride: int,
     update: Pointer,
     update_stride: int,
-    mixing: Pointer,
-    mixing_stride: int,
+    has_update: int,
+    weights: Pointer,
+    weights_stride: int,
     count: int,
     size: int,
+    width: int,
 ) -> None:
+    """A token's weights are [the update if there is one and then each stream, the streams of `out`]."""
+    targets = width // size
     for row in range(first, last):
-        for stream in range(count):
-            target = at(out, row * out_stride + stream * size)
-            weights = at(mixing, row * mixing_stride + stream)
-            _weighted_sum(target, at(streams, row * streams_stride), at(weights, count), count, count, size)
-            _add_scaled(target, at(update, row * update_stride), weights[0], size)
+        for target in range(targets):
+            ours = at(weights, row * weights_stride + target)
+            for column in range(0, size, LANES):
+                value = splat(0)
+                if has_update:
+                    value = load_within(at(update, row * update_stride), column, size) * splat(ours[0])
+                for source in range(count):
+                    stream = load_within(at(streams, row * streams_stride + source * size), column, size)
+                    value = fma(stream, splat(ours[(has_update + source) * targets]), value)
+                store_within(at(out, row * out_stride + target * size), column, size, value)
 
 
 def weigh(
@@ -172,23 +192,61 @@ def weigh(
             _sinkhorn(at(weights, 2 * count), count, rounds, epsilon[0])
 
 
-def collapse(
+def gate_by_match(
     first: int,
     last: int,
     part: int,
     scratch: Pointer,
     out: Pointer,
     out_stride: int,
-    streams: Pointer,
-    streams_stride: int,
-    weights: Pointer,
-    weights_stride: int,
-    scale: Pointer,
-    epsilon: Pointer,
-    count: int,
+    queries: Pointer,
+    queries_stride: int,
+    keys: Pointer,
+    keys_stride: int,
+    value: Pointer,
+    value_stride: int,
     size: int,
+    width: int,
 ) -> None:
     for row in range(first, last):
-        x = at(out, row * out_stride)
-        _weighted_sum(x, at(streams, row * streams_stride), at(weights, row * weights_stride), 1, count, size)
-        _normalize(x, x, scale, epsilon[0], size)
+        for start in range(0, width, size):
+            match = _dot(at(queries, row * queries_stride + start), at(keys, row * keys_stride + start), size)
+            gate = splat(_sigmoid(np.sign(match) * np.sqrt(max(abs(match) / np.sqrt(size), LEAST_MATCH))))
+            for column in range(0, size, LANES):
+                gated = load_within(at(value, row * value_stride), column, size) * gate
+                store_within(at(out, row * out_stride + start), column, size, gated)
+
+
+def embed_ngrams(
+    first: int,
+    last: int,
+    head: int,
+    scratch: Pointer,
+    out: Pointer,
+    out_stride: int,
+    rows: Pointer,
+    positions: Pointer,
+    history: Pointer,
+    history_stride: int,
+    table: Pointer,
+    table_stride: int,
+    length: int,
+    scale: Pointer,
+    hashes: Pointer,
+    hashes_stride: int,
+    end_token: int,
+) -> None:
+    ours = at(hashes, head * hashes_stride)
+    n = hashes_stride - 2
+    for index in range(first, last):
+        tokens = at(history, rows[index] * history_stride + positions[index])
+        hashed = 0
+        has_ended = False
+        for back in range(n):
+            token = end_token if has_ended or back > positions[index] else tokens[-back]
+            has_ended = back > 0 and token == end_token
+            hashed ^= token * ours[back]
+        row = hashed % ours[n] + ours[n + 1]
+        for column in range(table_stride):  # only a load's first lane is in its place in every type
+            value = lane(load(table, row * table_stride + column), 0) if 0 <= row < length else 0.0
+            out[index * out_stride + head * table_stride + column] = value * scale[0]

@@ -60,13 +60,19 @@ def _term_of(term: Term) -> _Term:
     )
 
 
-def add_and_norm(residual: Tensor, update: Update, norms: Sequence[NormWeights], is_new: bool = False) -> list[Tensor]:
-    """If `is_new`, the stream holds nothing yet, and becomes the update."""
-    tokens, width = residual.shape
+def add_and_norm(
+    residual: Tensor,
+    update: Update,
+    norms: Sequence[NormWeights],
+    is_new: bool = False,  # the stream holds nothing yet, and becomes the update
+    streams: int = 1,  # side by side in a row, and in the norms' scales
+    gates: Tensor | None = None,  # [tokens, streams], whose sigmoids weigh the update
+) -> list[Tensor]:
+    width = residual.shape[1] // streams
     has_norm = bool(norms or update.norm or any(term.norm for term in update.terms))
     block = next_power_of_2(width) if has_norm else rowwise.ROW_BLOCK  # a norm needs its whole row
     outs = [torch.empty_like(residual) for _ in norms]
-    update_residual[tokens, cdiv(width, block)](
+    update_residual[len(residual) * streams, cdiv(width, block)](
         outs=tuple(outs),
         norms=tuple(map(_norm_of, norms)),
         residual=residual,
@@ -74,6 +80,9 @@ def add_and_norm(residual: Tensor, update: Update, norms: Sequence[NormWeights],
         update_norm=_norm_of(update.norm),
         update_scale=float(update.scale),
         stream_scale=float(update.stream_scale),
+        gates=gates,
+        GATES_STRIDE=0 if gates is None else gates.stride(0),
+        STREAMS=streams,
         NUM_TERMS=len(update.terms),
         NUM_NORMS=len(norms),
         IS_NEW=is_new,
@@ -85,13 +94,20 @@ def add_and_norm(residual: Tensor, update: Update, norms: Sequence[NormWeights],
 
 
 @triton.jit
-def _normalized(x: tl.tensor, norm: _Norm, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return tl.sigmoid(tl.maximum(x.to(tl.float32), -80.0))
+
+
+@triton.jit
+def _normalized(x: tl.tensor, norm: _Norm, columns: tl.tensor, WIDTH: tl.constexpr, stream: int = 0) -> tl.tensor:
     """`x` is zero after its width, and so is the result."""
     if norm.EXISTS:
         inside = columns < WIDTH
         if norm.IS_CENTRED:
             x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
-        x *= tl.rsqrt(tl.sum(x * x) / WIDTH + norm.epsilon) * tl.load(norm.scale + columns, inside, 0.0)
+        x *= tl.rsqrt(tl.sum(x * x) / WIDTH + norm.epsilon) * tl.load(
+            norm.scale + stream * WIDTH + columns, inside, 0.0
+        )
         if norm.IS_CENTRED:
             x += tl.load(norm.shift + columns, inside, 0.0)
     return x
@@ -111,7 +127,7 @@ def _evaluate(term: _Term, token: tl.tensor, columns: tl.tensor, WIDTH: tl.const
             x += tl.load(term.weights + slot, has_expert, 0.0) * row.to(tl.float32)
     x = _normalized(x, term.norm, columns, WIDTH)
     if term.IS_GATED:
-        x *= tl.sigmoid(tl.maximum(tl.load(term.gate + token).to(tl.float32), -80.0))
+        x *= sigmoid(tl.load(term.gate + token))
     return x
 
 
@@ -124,6 +140,9 @@ def update_residual(
     update_norm: _Norm,
     update_scale: float,
     stream_scale: float,
+    gates: tl.tensor | None,
+    GATES_STRIDE: tl.constexpr,
+    STREAMS: tl.constexpr,
     NUM_TERMS: tl.constexpr,  # Triton 3.6 cannot take the length of a tuple that holds a None
     NUM_NORMS: tl.constexpr,
     IS_NEW: tl.constexpr,
@@ -131,9 +150,10 @@ def update_residual(
     BLOCK: tl.constexpr,
 ) -> None:
     launch.begin_short()
-    token = tl.program_id(0).to(tl.int64)
+    row = tl.program_id(0).to(tl.int64)
+    token = row // STREAMS
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    offsets = token * WIDTH + columns
+    offsets = row * WIDTH + columns
     inside = columns < WIDTH
     stream = tl.zeros((BLOCK,), residual.dtype.element_ty) if IS_NEW else tl.load(residual + offsets, inside, 0.0)
     if NUM_TERMS > 0:
@@ -141,7 +161,10 @@ def update_residual(
         for index in tl.static_range(1, NUM_TERMS):
             update += _evaluate(terms[index], token, columns, WIDTH)
         update = _normalized(update, update_norm, columns, WIDTH)
+        if gates is not None:
+            update *= sigmoid(tl.load(gates + token * GATES_STRIDE + row % STREAMS))
         stream = ((stream.to(tl.float32) + update * update_scale) * stream_scale).to(stream.dtype)
         tl.store(residual + offsets, stream, inside)
     for index in tl.static_range(NUM_NORMS):
-        tl.store(outs[index] + offsets, _normalized(stream.to(tl.float32), norms[index], columns, WIDTH), inside)
+        normed = _normalized(stream.to(tl.float32), norms[index], columns, WIDTH, row % STREAMS)
+        tl.store(outs[index] + offsets, normed, inside)

@@ -9,19 +9,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from octavo_worker.kernels.interface import NormWeights
-from octavo_worker.kernels.streams import HyperSpec
-from octavo_worker.kernels.triton import launch
-from octavo_worker.kernels.triton.chips import Chip
+from octavo_worker.kernels.interface import Batch, NormWeights, Update
+from octavo_worker.kernels.streams import LEAST_MATCH, HyperSpec, NgramTable
+from octavo_worker.kernels.triton import launch, residual, rowwise
+from octavo_worker.kernels.triton.kv_cache import widened
 from octavo_worker.kernels.triton.launch import cdiv, next_power_of_2
+from octavo_worker.kernels.triton.residual import sigmoid
 
 _TOKENS = tl.constexpr(32)  # in a tile of the product
 _COLUMNS = tl.constexpr(64)  # of each stream
+_LEAST_MATCH = tl.constexpr(LEAST_MATCH)
 
 
 class TritonStreams:
-    def __init__(self, chip: Chip) -> None:
-        self._chip = chip
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
 
     def mix_and_collapse(
         self, streams: Tensor, update: Tensor | None, mixing: Tensor | None, spec: HyperSpec, norm: NormWeights
@@ -64,15 +66,48 @@ class TritonStreams:
         )
         return mixed, x, mixing
 
+    def add_and_norm(
+        self, streams: Tensor, update: Tensor | None, gates: Tensor | None, count: int, norm: NormWeights
+    ) -> Tensor:
+        doubled = Update.of(update)._replace(scale=2.0)
+        return residual.add_and_norm(streams, doubled, [norm], streams=count, gates=gates)[0]
+
+    def gated_sum(self, streams: Tensor, gates: Tensor, count: int) -> Tensor:
+        out = streams.new_empty(len(streams), streams.shape[1] // count)
+        rowwise.over(gated_sum, out)(out=out, streams=streams, gates=gates, COUNT=count)
+        return out
+
+    def gate_by_match(self, queries: Tensor, keys: Tensor, value: Tensor) -> Tensor:
+        tokens, size = value.shape
+        out = torch.empty_like(keys)
+        grid = tokens, keys.shape[1] // size
+        gate_by_match[grid](out=out, queries=queries, keys=keys, value=value, SIZE=size, **_whole_rows(size))
+        return out
+
+    def embed_ngrams(self, batch: Batch, table: NgramTable) -> Tensor:
+        length, size = table.rows.shape
+        out = batch.rows.new_empty(len(batch.rows), len(table.hashes) * size, dtype=self._dtype)
+        embed_ngrams[len(out), len(table.hashes)](
+            out=out,
+            rows=batch.rows,
+            positions=batch.positions,
+            history=batch.history,
+            history_stride=batch.history.stride(0),
+            table=table.rows,
+            length=length,
+            scale=table.scale,
+            hashes=table.hashes,
+            END_TOKEN=table.end_token,
+            N=table.hashes.shape[1] - 2,
+            SIZE=size,
+            **_whole_rows(size),
+        )
+        return out
+
 
 def _whole_rows(size: int) -> dict[str, int]:
     block = next_power_of_2(size)
     return {"BLOCK": block, "num_warps": min(max(block // 512, 4), 16)}
-
-
-@triton.jit
-def _sigmoid(x: tl.tensor) -> tl.tensor:
-    return tl.sigmoid(tl.maximum(x.to(tl.float32), -80.0))
 
 
 @launch.kernel("num_tokens")
@@ -158,12 +193,12 @@ def collapse(
     if tl.program_id(1) == 0:
         columns = tl.arange(0, BLOCK)
         rows = tl.load(streams + (token * COUNT + source) * SIZE + columns[None, :], (columns < SIZE)[None, :], 0.0)
-        x = tl.sum((_sigmoid(_pick(logits, source)) + epsilon) * rows, 0)
+        x = tl.sum((sigmoid(_pick(logits, source)) + epsilon) * rows, 0)
         x *= tl.rsqrt(tl.sum(x * x) / SIZE + out_epsilon) * tl.load(out_scale + columns, columns < SIZE, 0.0)
         tl.store(out + token * SIZE + columns, x, columns < SIZE)
     else:
         ours = mixing + token * (COUNT + 1) * COUNT + target
-        tl.store(ours, 2 * _sigmoid(_pick(logits, COUNT + target)))
+        tl.store(ours, 2 * sigmoid(_pick(logits, COUNT + target)))
         matrix = _pick(logits, (2 + source) * COUNT + target)
         matrix = tl.exp(matrix - tl.max(matrix, 1, keep_dims=True))
         matrix = matrix / tl.sum(matrix, 1, keep_dims=True) + epsilon
@@ -172,3 +207,68 @@ def collapse(
             matrix /= tl.sum(matrix, 1, keep_dims=True) + epsilon
             matrix /= tl.sum(matrix, 0, keep_dims=True) + epsilon
         tl.store(ours + (source + 1) * COUNT, matrix)
+
+
+@launch.kernel()
+def gated_sum(
+    out: tl.tensor, streams: tl.tensor, gates: tl.tensor, COUNT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    launch.begin_short()
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    total = tl.zeros((BLOCK,), tl.float32)
+    for stream in tl.static_range(COUNT):
+        offsets = (token * COUNT + stream) * WIDTH + columns
+        total += sigmoid(tl.load(gates + offsets, inside, 0.0)) * tl.load(streams + offsets, inside, 0.0)
+    tl.store(out + token * WIDTH + columns, total, inside)
+
+
+@launch.kernel()
+def gate_by_match(
+    out: tl.tensor, queries: tl.tensor, keys: tl.tensor, value: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    launch.begin_short()
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    inside = columns < SIZE
+    offsets = (token * tl.num_programs(1) + tl.program_id(1)) * SIZE + columns
+    match = tl.sum(tl.load(queries + offsets, inside, 0.0).to(tl.float32) * tl.load(keys + offsets, inside, 0.0))
+    root = tl.sqrt(tl.maximum(tl.abs(match) / SIZE**0.5, _LEAST_MATCH))
+    gate = sigmoid(tl.where(match > 0, root, tl.where(match < 0, -root, match)))
+    tl.store(out + offsets, gate * tl.load(value + token * SIZE + columns, inside, 0.0), inside)
+
+
+@launch.kernel("history_stride")
+def embed_ngrams(
+    out: tl.tensor,
+    rows: tl.tensor,
+    positions: tl.tensor,
+    history: tl.tensor,
+    history_stride: int,
+    table: tl.tensor,
+    length: int,
+    scale: float,
+    hashes: tl.tensor,
+    END_TOKEN: tl.constexpr,
+    N: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    launch.begin_short()
+    index = tl.program_id(0).to(tl.int64)
+    ours = hashes + tl.program_id(1) * (N + 2)
+    position = tl.load(positions + index)
+    tokens = history + tl.load(rows + index).to(tl.int64) * history_stride + position
+    hashed = tl.load(tokens, position >= 0, END_TOKEN) * tl.load(ours)
+    goes_on = position >= 0
+    for back in tl.static_range(1, N):
+        token = tl.load(tokens - back, goes_on & (position >= back), END_TOKEN)
+        goes_on = token != END_TOKEN
+        hashed ^= token * tl.load(ours + back)
+    row = hashed % tl.load(ours + N) + tl.load(ours + N + 1)
+    columns = tl.arange(0, BLOCK)
+    is_ours = (row >= 0) & (row < length)
+    value = widened(tl.load(table + row * SIZE + columns, is_ours & (columns < SIZE)), tl.float32)
+    target = out + (index * tl.num_programs(1) + tl.program_id(1)) * SIZE + columns
+    tl.store(target, tl.where(is_ours, value * scale, 0.0), columns < SIZE)
