@@ -4,8 +4,7 @@ from tests.support.shapes.basic import DELTA, DELTA_EXPERTS, LLAMA
 
 _ROPE = {"rope_type": "default", "rope_theta": 700.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 2, 2]}
 _QWEN4 = LLAMA | {"hc_lowrank": 13, "output_gate_type": "sigmoid", "rope_parameters": _ROPE}
-# With fewer heads, the ReLU would often leave ties at zero, which transformers breaks in no fixed order.
-_QWEN4 |= {"indexer_n_heads": 12, "indexer_kv_heads": 1, "indexer_head_dim": 20}
+_QWEN4 |= {"indexer_n_heads": 3, "indexer_kv_heads": 1, "indexer_head_dim": 20}
 _QWEN4 |= {"indexer_budget": 12, "indexer_compress_ratio": 4}
 # The table's last part is short, and two ranks meet within a part.
 _NGRAMS = {"ple_layer_ids": [1, 3], "ple_embed_dim": 36, "heads_per_ngram": 2, "ngram_vocab_size_base": 50}

@@ -33,7 +33,7 @@ class NgramTable:
     The hash is the exclusive or of each id times its multiplier, modulo the head's rows.
     """
 
-    rows: Tensor  # [this rank's rows, size], of any float type. The CPU reads up to a vector past the end.
+    rows: Tensor  # [this rank's rows, size], of any float type
     scale: float  # on those
     hashes: Tensor  # [heads, n + 2] int64: the multipliers, newest first; the head's count of rows; its first row
     end_token: int  # it stands for all tokens before an earlier one of its kind, and before the first

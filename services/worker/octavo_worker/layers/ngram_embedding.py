@@ -19,8 +19,6 @@ from octavo_worker.layers.decoder import Stream
 from octavo_worker.layers.linear import replicated_linear
 from octavo_worker.layers.streams import norm_of_streams, take_update
 
-_SPARE_ROWS = 16  # after the table, for a vector that begins at its last number
-
 
 class NgramFields(Protocol):
     vocab_size: int
@@ -104,7 +102,7 @@ def _read_rows(
         dtype = torch.float8_e4m3fn
         scale = read_tensor_scale(LayerTensors(weights, Stored(name), length, size), ".weight_scale")
         stored_as = {"dtypes": [dtype]}
-    table = builder.kernels.new_pages(ours.stop - ours.start + _SPARE_ROWS, size, dtype)[:-_SPARE_ROWS]
+    table = builder.kernels.new_pages(ours.stop - ours.start, size, dtype)
     for first in range(0, length, step):  # every rank checks all the parts
         part_name = name if is_whole else f"{name}.shard_{first // step}"
         part = weights.read(f"{part_name}.weight", min(step, length - first), size, **stored_as)

@@ -28,7 +28,7 @@ class Qwen4Text(Qwen35Text):
     output_gate_type: Literal["silu", "swish", "sigmoid"] | None = None
     hc_count: int = Field(4, ge=2)
     hc_lowrank: PositiveInt = 320
-    indexer_n_heads: PositiveInt = 16
+    indexer_n_heads: PositiveInt | None = 16  # with none, attention is dense
     indexer_kv_heads: Literal[1] = 1
     indexer_head_dim: PositiveInt = 256
     indexer_budget: PositiveInt = 2048
@@ -58,6 +58,8 @@ class Qwen4Text(Qwen35Text):
         return GatedConnection(builder, name, self.hc_count, self.hc_lowrank, self.rms_norm_eps, is_last)
 
     def attention(self, builder: LayerBuilder, name: str) -> Mixer:
+        if self.indexer_n_heads is None:
+            return super().attention(builder, name)
         return PooledSparseAttention(
             builder,
             f"{name}.indexer",
@@ -97,10 +99,10 @@ class Qwen4MoeText(Qwen4Text, Qwen35MoeText):
     num_experts: PositiveInt = Field(512, validation_alias=NUM_EXPERTS)
     num_experts_per_tok: PositiveInt = 10
     norm_topk_prob: bool = True  # type: ignore[assignment]
-    indexer_n_heads: PositiveInt = 4
+    indexer_n_heads: PositiveInt | None = 4
     mtp_layer_types: list[str] | None = None
     eos_token_id: NonNegativeInt | list[NonNegativeInt] | None = None  # the first one ends an n-gram
-    ple_layer_ids: list[PositiveInt] | None = None  # counted from 1
+    ple_layer_ids: list[PositiveInt]  # counted from 1
     ple_embed_dim: PositiveInt
     ple_conv_kernel_size: PositiveInt = 4
     ple_embedding_dtype: Literal["bfloat16", "float16", "float32", "float8_e4m3fn"] | None = None
@@ -112,7 +114,7 @@ class Qwen4MoeText(Qwen4Text, Qwen35MoeText):
     seed: int = 1234  # unused: the checkpoint holds the multipliers that follow from it
 
     def blocks_before(self, builder: LayerBuilder, index: int) -> list[Block]:
-        numbers = sorted(set(self.ple_layer_ids or ()))
+        numbers = sorted(set(self.ple_layer_ids))
         if index + 1 not in numbers:
             return []
         return [NgramBlock(builder, self, f"layers.{index}.ple", numbers.index(index + 1), self.end_tokens[0])]
@@ -123,8 +125,9 @@ class Qwen4MoeText(Qwen4Text, Qwen35MoeText):
 
     @model_validator(mode="before")
     @classmethod
-    def _ngrams_as_wide_as_a_stream(cls, fields: dict[str, object]) -> dict[str, object]:
-        return fields if fields.get("ple_embed_dim") else fields | {"ple_embed_dim": fields.get("hidden_size")}
+    def _ngram_defaults(cls, fields: dict[str, object]) -> dict[str, object]:
+        defaults = {"ple_layer_ids": [], "ple_embed_dim": fields.get("hidden_size")}
+        return fields | {name: value for name, value in defaults.items() if fields.get(name) is None}
 
     @model_validator(mode="after")
     def _ngrams_fit(self) -> Self:
@@ -139,11 +142,15 @@ class Qwen4ExpText(Qwen4MoeText):
     architecture = "Qwen4ExpForCausalLM"
     model_type = "qwen4_exp_text"
 
-    # Its reference has no defaults for these, and does not run without them.
-    indexer_n_heads: PositiveInt
-    indexer_head_dim: PositiveInt
-    indexer_budget: PositiveInt
-    indexer_compress_ratio: Literal[1, 2, 4, 8, 16]
+    indexer_n_heads: PositiveInt | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _whole_indexer_or_none(cls, fields: dict[str, object]) -> dict[str, object]:
+        missing = [name for name in cls.model_fields if name.startswith("indexer_") and fields.get(name) is None]
+        if missing and "indexer_n_heads" not in missing:
+            raise ValueError(f"indexer_n_heads needs {' and '.join(missing)} too")
+        return {name: value for name, value in fields.items() if name not in missing}
 
 
 class Qwen4(Qwen4Text):

@@ -1,6 +1,7 @@
 """`StreamKernels` on a CPU."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from octavo_worker.kernels.cpu import rowwise
@@ -77,6 +78,7 @@ class CpuStreams:
             positions=batch.positions,
             history=batch.history,
             table=table.rows,
+            is_bfloat16=table.rows.dtype == torch.bfloat16,
             length=length,
             scale=table.scale,
             hashes=table.hashes,
@@ -230,6 +232,7 @@ def embed_ngrams(
     history_stride: int,
     table: Pointer,
     table_stride: int,
+    is_bfloat16: int,
     length: int,
     scale: Pointer,
     hashes: Pointer,
@@ -247,6 +250,9 @@ def embed_ngrams(
             has_ended = back > 0 and token == end_token
             hashed ^= token * ours[back]
         row = hashed % ours[n] + ours[n + 1]
-        for column in range(table_stride):  # only a load's first lane is in its place in every type
-            value = lane(load(table, row * table_stride + column), 0) if 0 <= row < length else 0.0
+        for column in range(table_stride):
+            vector, slot = divmod(row * table_stride + column, LANES)
+            if is_bfloat16:  # a load takes a word's two halves for lanes that are 8 apart
+                slot = slot // 2 + slot % 2 * 8
+            value = lane(load(table, vector * LANES), slot) if 0 <= row < length else 0.0
             out[index * out_stride + head * table_stride + column] = value * scale[0]
