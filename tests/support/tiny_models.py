@@ -3,6 +3,8 @@
 import copy
 import io
 import json
+import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -43,6 +45,12 @@ EXPERT_SAMPLES = SAMPLES.with_name("quantized_experts")
 SAMPLE_TOKENS = [3, 14, 15, 9, 26, 5]
 
 
+def _break_ties_by_position(module):
+    """By default transformers' indexers call `topk`, which promises no order among equal scores."""
+    if hasattr(module, "select_topk_indices"):
+        module.select_topk_indices = partial(module.select_topk_indices, deterministic=True)
+
+
 def random_model(family, top=None, **overrides):
     """For a nested family, `overrides` are its text model's, and `top` has more fields for the whole."""
     tokens = {"vocab_size": VOCAB_SIZE, "bos_token_id": 1, "eos_token_id": 2}
@@ -62,10 +70,14 @@ def random_model(family, top=None, **overrides):
         for layer in model.model.layers:
             layer.mlp.experts.alpha = fields["swiglu_alpha"]
             layer.mlp.experts.limit = fields["swiglu_limit"]
+    _break_ties_by_position(sys.modules[type(model).__module__])
     # Biases start as 0 and scales as 1, which would hide a slip.
     stored = model.state_dict()
     for name, tensor in stored.items():
-        tensor.normal_(float(tensor.dim() == 1 and name.endswith(("weight", "scale", "scalar"))), 0.15)
+        if name.endswith("tid2eid"):
+            tensor.random_(model.config.n_routed_experts)
+        elif tensor.is_floating_point():
+            tensor.normal_(float(tensor.dim() == 1 and name.endswith(("weight", "scale", "scalar"))), 0.15)
     for name in filter(lambda name: name.endswith("A_log"), stored):
         stored[name] -= 2.5  # so that a state lasts for many tokens
     # No file holds these. They follow from the config, which the cases vary.

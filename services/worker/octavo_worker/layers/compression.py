@@ -1,5 +1,7 @@
 """A cache of entries, and the pooling of tokens that makes compressed ones."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,8 @@ from octavo_worker.kernels.interface import Batch
 from octavo_worker.kernels.sparse import Entries, PoolSpec, entry_page_size
 from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.layers.decoder import Cache, PagedCache
+
+Ratio = Literal[1, 2, 4, 8, 16, 32, 64, 128, 256]  # the tokens of an entry; those of a block must be a multiple
 
 
 class EntryCache(PagedCache):

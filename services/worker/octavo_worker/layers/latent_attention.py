@@ -12,7 +12,7 @@ from torch import Tensor
 
 from octavo_worker.checkpoint.stored import Part, Stored, parts_by_output, rows_of
 from octavo_worker.kernels.interface import AttentionSpec, Batch, Heads
-from octavo_worker.layers.attention import DenseAttention, MakeCore
+from octavo_worker.layers.attention import MakeCore
 from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.layers.decoder import Cache
 from octavo_worker.layers.linear import Linear, RowParallelLinear, replicated_linear
@@ -38,8 +38,8 @@ class LatentAttention:
         interleaved: bool,  # rope pairs neighbouring dimensions
         scale: float,
         bias: bool,
-        epsilon: float = 1e-6,  # of the two inner norms; DeepSeek's have this one, whatever the config says
-        core: MakeCore = DenseAttention,
+        epsilon: float,  # of the two inner norms
+        core: MakeCore,
     ) -> None:
         hidden_size = builder.hidden_size
         ours = num_heads // builder.shard.size

@@ -3,7 +3,7 @@
 Every rank has the whole indexer, so all select the same tokens with no exchange.
 """
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor
@@ -61,27 +61,21 @@ class Indexer:
         batch.plans[_SELECTION] = self.kernels.sparse.select(queries, weights, batch, entries, self.top_k)
 
 
-class LightningIndexer(Indexer):
-    """DeepSeek-V3.2's. `encode` gives its queries and keys their positions, and returns the keys to cache."""
+class LightningIndexer(Indexer, ABC):
+    """DeepSeek-V3.2's, whose queries come from attention's own latent for queries."""
 
     def __init__(
-        self,
-        builder: LayerBuilder,
-        name: str,
-        *,
-        heads: int,
-        size: int,
-        q_rank: int,
-        top_k: int,
-        ratio: int = 1,
-        encode: Callable[[Tensor, Tensor, Tensor, Batch], Tensor],
+        self, builder: LayerBuilder, name: str, heads: int, size: int, q_rank: int, top_k: int, ratio: int = 1
     ) -> None:
         super().__init__(builder, size, top_k, ratio)
         self.q_proj = replicated_linear(builder, Stored(f"{name}.wq_b"), heads * size, q_rank)
         self.k_proj = replicated_linear(builder, Stored(f"{name}.wk"), size, builder.hidden_size)
         self.k_norm = layer_norm(builder, f"{name}.k_norm", epsilon=1e-6, size=size)
         self.weights_proj = scoring_linear(builder, Stored(f"{name}.weights_proj"), heads)
-        self.encode = encode
+
+    @abstractmethod
+    def encode(self, x: Tensor, queries: Tensor, keys: Tensor, batch: Batch) -> Tensor:
+        """The keys to cache. It may also change the queries, in place."""
 
     def __call__(self, x: Tensor, query_input: Tensor, batch: Batch) -> None:
         queries = self.q_proj(query_input)

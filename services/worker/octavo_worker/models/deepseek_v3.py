@@ -1,14 +1,16 @@
 """DeepSeek-V3, and so R1 and Kimi K2: latent attention, and experts with a sigmoid router."""
 
 import math
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from octavo_worker.checkpoint.stored import StoredExperts, gated_mlp
+from octavo_worker.kernels.activations import Activation
 from octavo_worker.kernels.interface import Heads
+from octavo_worker.layers.attention import DenseAttention, MakeCore
 from octavo_worker.layers.builder import LayerBuilder
-from octavo_worker.layers.decoder import Block, FeedForward
+from octavo_worker.layers.decoder import Block, FeedForward, Mixer
 from octavo_worker.layers.feed_forward import Experts, Mlp, SharedExpert, sigmoid_scores
 from octavo_worker.layers.latent_attention import LatentAttention
 from octavo_worker.layers.mtp import MtpNames
@@ -34,7 +36,10 @@ class DeepseekMoe(Llama):
     topk_method: Literal["noaux_tc"] = "noaux_tc"
     moe_layer_freq: Literal[1] = 1
     mlp_bias: Literal[False] = False
-    swiglu_limit: None = None
+
+    @property
+    def activation(self) -> Activation:
+        return "silu"
 
     def has_experts(self, index: int) -> bool:
         return index >= self.first_k_dense_replace
@@ -42,8 +47,11 @@ class DeepseekMoe(Llama):
     def feed_forward(self, builder: LayerBuilder, index: int) -> FeedForward:
         name = f"layers.{index}.mlp"
         if not self.has_experts(index):
-            return Mlp(builder, gated_mlp(name), self.intermediate_size)
-        shared_width = (self.n_shared_experts or 0) * self.moe_intermediate_size
+            return Mlp(builder, gated_mlp(name), self.intermediate_size, self.activation)
+        shared = None
+        if self.n_shared_experts:
+            width = self.n_shared_experts * self.moe_intermediate_size
+            shared = SharedExpert(builder, f"{name}.shared_experts", width, activation=self.activation)
         biases = [f"{name}.gate.e_score_correction_bias"]
         return Experts(
             builder,
@@ -52,7 +60,8 @@ class DeepseekMoe(Llama):
             top_k=self.num_experts_per_tok,
             width=self.moe_intermediate_size,
             renormalize=self.norm_topk_prob,
-            shared=SharedExpert(builder, f"{name}.shared_experts", shared_width) if shared_width else None,
+            activation=self.activation,
+            shared=shared,
             scales=self.routed_scaling_factor,
             sigmoid=sigmoid_scores(builder, biases, self.n_routed_experts, self.n_group, self.topk_group),
         )
@@ -77,15 +86,26 @@ class DeepseekMoe(Llama):
 class DeepseekV3(DeepseekMoe):
     architecture = "DeepseekV3ForCausalLM"
     model_type = "deepseek_v3"
+    per_layer_keys: ClassVar[tuple[str, ...]] = ("mlp_layer_types",)
 
     max_position_embeddings: PositiveInt = 4096
     kv_lora_rank: PositiveInt = Field(512, multiple_of=2)
     q_lora_rank: PositiveInt | None = 1536
     qk_nope_head_dim: PositiveInt = 128
-    qk_rope_head_dim: PositiveInt = 64
+    qk_rope_head_dim: NonNegativeInt = 64
     v_head_dim: PositiveInt = 128
     rope_interleave: bool = True
-    index_topk: None = None  # of sparse attention
+    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
+
+    def has_experts(self, index: int) -> bool:
+        if self.mlp_layer_types and index < self.num_hidden_layers:
+            return self.mlp_layer_types[index] == "sparse"
+        return super().has_experts(index)
+
+    @property
+    def latent_epsilon(self) -> float:
+        """Of the norms within attention, whatever the config says."""
+        return 1e-6
 
     @property
     def heads(self) -> Heads:
@@ -93,22 +113,30 @@ class DeepseekV3(DeepseekMoe):
         return Heads(query=self.num_attention_heads, key_value=1, size=self.qk_rope_head_dim)
 
     def block(self, builder: LayerBuilder, index: int) -> Block:
-        name = f"layers.{index}"
+        return self.pre_norm_block(
+            builder, f"layers.{index}", self.mixer(builder, index), self.feed_forward(builder, index)
+        )
+
+    def mixer(self, builder: LayerBuilder, index: int) -> Mixer:
+        return self.attention(builder, index, core=DenseAttention)
+
+    def attention(self, builder: LayerBuilder, index: int, core: MakeCore) -> LatentAttention:
         rope = self.rope_parameters
         # YaRN's factor is on all the dimensions here, and not only on those that turn.
         gain = rope.gain(rope.mscale_all_dim or 0) if isinstance(rope, YarnRope) else 1.0
-        attention = LatentAttention(
+        return LatentAttention(
             builder,
-            f"{name}.self_attn",
+            f"layers.{index}.self_attn",
             num_heads=self.num_attention_heads,
             q_rank=self.q_lora_rank,
             kv_rank=self.kv_lora_rank,
             nope_size=self.qk_nope_head_dim,
             rope_size=self.qk_rope_head_dim,
             value_size=self.v_head_dim,
-            rope=rope,
+            rope=rope if self.qk_rope_head_dim else None,
             interleaved=self.rope_interleave,
             scale=gain**2 / math.sqrt(self.qk_nope_head_dim + self.qk_rope_head_dim),
             bias=self.attention_bias,
+            epsilon=self.latent_epsilon,
+            core=core,
         )
-        return self.pre_norm_block(builder, name, attention, self.feed_forward(builder, index))

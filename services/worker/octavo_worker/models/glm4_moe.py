@@ -1,7 +1,5 @@
 """GLM-4.5 to 4.7, which turn half of each head and have DeepSeek's experts. GLM-4.7-Flash is a small DeepSeek-V3."""
 
-from typing import Literal
-
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from octavo_worker.checkpoint.stored import qkvo
@@ -40,7 +38,6 @@ class Glm4Moe(DeepseekMoe):
 class Glm4MoeLite(DeepseekV3):
     architecture = "Glm4MoeLiteForCausalLM"
     model_type = "glm4_moe_lite"
-    per_layer_keys = ("mlp_layer_types",)
 
     max_position_embeddings: PositiveInt = 202752
     rms_norm_eps: float = 1e-5
@@ -54,9 +51,3 @@ class Glm4MoeLite(DeepseekV3):
     topk_group: PositiveInt = 1
     routed_scaling_factor: PositiveFloat = 1.8
     first_k_dense_replace: NonNegativeInt = 1
-    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
-
-    def has_experts(self, index: int) -> bool:
-        if self.mlp_layer_types and index < self.num_hidden_layers:
-            return self.mlp_layer_types[index] == "sparse"
-        return super().has_experts(index)

@@ -54,9 +54,11 @@ class Llama(ModelConfig):
         self, builder: LayerBuilder, name: str, attention: Mixer, mlp: FeedForward, update_scale: float = 1.0
     ) -> PreNormBlock:
         """Puts Llama's norm before each of the two."""
-        attention_norm = self.norm(builder, f"{name}.input_layernorm")
-        mlp_norm = self.norm(builder, f"{name}.post_attention_layernorm")
+        attention_norm, mlp_norm = self.block_norms(builder, name)
         return PreNormBlock(attention_norm, attention, mlp_norm, mlp, update_scale)
+
+    def block_norms(self, builder: LayerBuilder, name: str) -> tuple[Norm, Norm]:
+        return self.norm(builder, f"{name}.input_layernorm"), self.norm(builder, f"{name}.post_attention_layernorm")
 
     def norm(self, builder: LayerBuilder, name: str) -> Norm:
         return rms_norm(builder, name, self.rms_norm_eps, offset=self.norm_offset)
