@@ -1,4 +1,4 @@
-"""Hyper-connections, against transformers' modules."""
+"""The kernels of several residual streams. Hyper-connections are compared with transformers' modules."""
 
 from types import SimpleNamespace
 
@@ -6,13 +6,14 @@ import pytest
 import torch
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4HyperConnection, DeepseekV4HyperHead
 
-from octavo_worker.kernels.interface import Term, Update
+from octavo_worker.kernels.interface import NormWeights, Term, Update
+from octavo_worker.kernels.streams import NgramTable
 from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.layers.decoder import Model, Stream
 from octavo_worker.layers.norm import norm_with
 from octavo_worker.layers.streams import HyperConnections, Widening
 from octavo_worker.parallel.shard import Shard
-from tests.support.kernels import activations, assert_close
+from tests.support.kernels import activations, assert_close, make_batch
 
 SIZE = 150  # three blocks of columns, of which the last is ragged
 EPSILON = 0.01  # large enough to show where it is added
@@ -86,3 +87,62 @@ def test_a_tokens_streams_do_not_depend_on_the_others(kernels):
         assert torch.equal(alone.residual[0], together.residual[token])
         assert torch.equal(alone.others[0][0], together.others[0][token])
         assert torch.equal(alone.pending.terms[0].x[0], together.pending.terms[0].x[token])
+
+
+def test_each_stream_takes_its_gated_update_and_has_its_own_norm(kernels):
+    streams = activations(kernels, 5, 3 * SIZE)
+    update = activations(kernels, 5, SIZE)
+    gates = activations(kernels, 5, 10)[:, 7:]
+    norm = NormWeights(kernels.place(torch.randn(3 * SIZE)), None, EPSILON)
+    expected = streams.double().view(5, 3, SIZE) + 2 * gates.double().sigmoid()[:, :, None] * update[:, None]
+    normed = kernels.streams.add_and_norm(streams, update, gates, 3, norm)
+    assert_close(kernels, streams, expected.flatten(1))
+    assert_close(kernels, normed, torch.rms_norm(expected, [SIZE], eps=EPSILON).flatten(1) * norm.scale)
+
+
+def test_an_activation_reads_some_columns_of_a_wider_product(kernels):
+    x = activations(kernels, 3, 17)[:, :13]
+    assert_close(kernels, kernels.activate(x, "silu", gated=False), torch.nn.functional.silu(x.double()))
+
+
+def test_the_gated_sum_of_streams(kernels):
+    streams, gates = activations(kernels, 2, 5, 3 * SIZE)
+    expected = (streams.double() * gates.double().sigmoid()).view(5, 3, SIZE).sum(1)
+    assert_close(kernels, kernels.streams.gated_sum(streams, gates, 3), expected)
+
+
+def test_a_value_is_gated_by_how_each_streams_query_and_key_match(kernels):
+    queries, keys = activations(kernels, 2, 5, 3 * SIZE)
+    keys[0] = 0
+    value = activations(kernels, 5, SIZE)
+    match = (queries.double() * keys).view(5, 3, SIZE).sum(2, keepdim=True) / SIZE**0.5
+    expected = (match.sign() * match.abs().sqrt()).sigmoid() * value[:, None]
+    assert_close(kernels, kernels.streams.gate_by_match(queries, keys, value), expected.flatten(1))
+
+
+END = 9
+HISTORY = [5, 248319, END, 7, 8, END, END, 3]
+TRIGRAMS = [(5, END, END), (248319, 5, END), (END, 248319, 5), (7, END, END), (8, 7, END), (END, 8, 7)]
+TRIGRAMS += [(END, END, END), (3, END, END)]
+MULTIPLIERS = (23703573157769, 20109073645365, 8052911324071)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
+def test_ngrams_stop_at_the_end_token_and_find_rows_past_32_bits(kernels, dtype):
+    """Only the rows that are looked up are ever touched. Some of each head's are another rank's."""
+    size = 40
+    last = 2**31 // size + 100
+    hashes = [[*MULTIPLIERS[:2], 0, 53, -20], [*MULTIPLIERS, 59, last - 25]]
+    rows = kernels.new_pages(last + 1, size, dtype)
+    ends = {row: torch.randn(size).to(dtype) for row in (*range(40), *range(last - 40, last + 1))}
+    for row, values in ends.items():
+        rows.view(dtype)[row] = values
+    expected = torch.zeros(len(HISTORY), 2, size)
+    for position, (a, b, c) in enumerate(TRIGRAMS):
+        for head, (x, y, z, modulus, first) in enumerate(hashes):
+            expected[position, head] = ends.get((a * x ^ b * y ^ c * z) % modulus + first, 0)
+    assert expected.any(2).any(0).all() and not expected.any(2).all(0).any()
+
+    table = NgramTable(rows, 0.5, torch.tensor(hashes, device=kernels.device), END)
+    batch = make_batch(kernels, [1] * 9, [*range(8), -1], history=[[4] * 8, HISTORY])
+    assert torch.equal(kernels.streams.embed_ngrams(batch, table)[:8].cpu().float(), expected.flatten(1) / 2)
