@@ -141,8 +141,6 @@ def test_attention_is_right_and_the_same_split_or_not(kernels, name):
     heads, ratio, index_ratio, window, dtype = (
         case[key] for key in ("heads", "ratio", "index_ratio", "window", "dtype")
     )
-    if is_interpreted(kernels) and kernels.dtype == torch.float32 and index_ratio:
-        pytest.skip("the interpreter runs these in float16, since filling a cache takes it seconds")
     length = 576 if ratio > 1 else 320
     request = Request(kernels, length)
     width = heads.size if heads.latent else 2 * heads.key_value * heads.size
