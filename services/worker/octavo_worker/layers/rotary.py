@@ -7,9 +7,14 @@ here is refused, since any could change the angles.
 import math
 from typing import Literal, Self
 
+import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
+
+from octavo_worker.layers.portable_math import cosine_of_turns, exp, log
+
+_POSITIONS_AT_ONCE = 256  # so that a table's float64 terms stay in the CPU's cache
 
 
 class _Rope(BaseModel):
@@ -83,7 +88,7 @@ class YarnRope(_Rope):
         pairs = len(frequencies)
         # The pairs that make so many turns in the original context.
         first, last = (
-            pairs * math.log(self.original_max_position_embeddings / (2 * math.pi * turns), self.rope_theta)
+            pairs * log(self.original_max_position_embeddings / (2 * math.pi * turns)) / log(self.rope_theta)
             for turns in (self.beta_fast, self.beta_slow)
         )
         if self.truncate:
@@ -95,7 +100,7 @@ class YarnRope(_Rope):
         return frequencies / self.factor * share + frequencies * (1 - share)
 
     def gain(self, mscale: float) -> float:
-        return 1 + 0.1 * mscale * math.log(max(self.factor, 1))
+        return 1 + 0.1 * mscale * log(max(self.factor, 1))
 
     @property
     def amplitude(self) -> float:
@@ -125,10 +130,15 @@ Rope = PlainRope | LinearRope | Llama3Rope | YarnRope | ProportionalRope
 
 
 def rotary_table(rope: Rope, head_size: int, length: int) -> Tensor:
-    """[position, cosines then sines], in float32 throughout, as the models were trained."""
-    frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
-    angles = torch.outer(torch.arange(length, dtype=torch.float32), rope.scaled(frequencies))
-    table = torch.cat([angles.cos(), angles.sin()], dim=1)
+    """[position, cosines then sines]. The frequencies and angles are in float32, as the models were trained."""
+    exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
+    frequencies = rope.scaled(1.0 / exp(exponents.double() * log(rope.rope_theta))).numpy()
+    table = torch.empty(length, 2 * len(frequencies), dtype=torch.float32)
+    for start in range(0, length, _POSITIONS_AT_ONCE):
+        rows = table[start : start + _POSITIONS_AT_ONCE].numpy()
+        angles = np.outer(np.arange(start, start + len(rows), dtype=np.float32), frequencies)
+        turns = angles.astype(np.float64) / math.tau
+        rows[:] = np.hstack([cosine_of_turns(turns), cosine_of_turns(turns - 0.25)])
     return table.mul_(rope.amplitude) if isinstance(rope, YarnRope) else table
 
 
@@ -142,4 +152,5 @@ class QueryGrowth(BaseModel):
 
     def factors(self, length: int) -> Tensor:
         contexts = torch.arange(length) // self.original_max_position_embeddings
-        return 1 + self.llama_4_scaling_beta * torch.log1p(contexts)
+        logarithms = torch.tensor([log(1 + count) for count in range(int(contexts[-1]) + 1)], dtype=torch.float32)
+        return 1 + self.llama_4_scaling_beta * logarithms[contexts]
