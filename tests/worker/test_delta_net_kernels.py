@@ -1,5 +1,6 @@
-"""A delta net's kernels follow the recurrence, and give a token the same bits however its request reaches them."""
+"""The recurrent kernels follow the recurrence, and give a token the same bits however its request reaches them."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -25,15 +26,29 @@ class Shape(NamedTuple):
     value_size: int
     taps: int = 4
     row: int = 256  # a page's floats in one slab
+    kind: str = "delta net"  # or "mamba" or "kda"
+    log_decay_bound: float = 0.0
+    dt_limits: tuple[float, float] = (0.0, math.inf)
+    largest_rate: float = 3.0
 
 
 # On a GPU these are Qwen3.5-27B's widths, and a long step takes the scan's other tile.
 USUAL = Shape(16, 48, 128, 128, row=8192) if ON_GPU else Shape(1, 2, 16, 16)
+# There, these have the widths of Nemotron 3 Nano and of a rank of GLM-5.3-Flash.
+MAMBA = (Shape(8, 64, 128, 64, row=8192) if ON_GPU else Shape(1, 2, 16, 8))._replace(kind="mamba")
+KDA = (Shape(16, 16, 128, 128, row=8192) if ON_GPU else Shape(1, 1, 16, 16))._replace(kind="kda", log_decay_bound=-5)
 LONG = 700 if ON_GPU else 37
 ODD = {
     "five taps and wider values": Shape(1, 1, 12, 40, taps=5),
     "one tap and wider keys": Shape(2, 2, 36, 7, taps=1),
     "three taps, and vectors that straddle pages": Shape(1, 1, 64, 24, taps=3, row=48),
+}
+ODD_KINDS = {
+    "mamba with groups and limits on dt": Shape(2, 4, 12, 20, kind="mamba", dt_limits=(0.4, 1.1)),
+    "kda with no bound": Shape(2, 2, 20, 20, kind="kda", taps=3, row=48),
+    # Within one chunk, the product of either one's decays underflows.
+    "kda that forgets at once": Shape(1, 1, 16, 16, kind="kda", largest_rate=100),
+    "kda at its bound": KDA._replace(largest_rate=100),
 }
 
 # The interpreter is slow, and its float32 takes no path through a state that its float16 does not.
@@ -62,16 +77,26 @@ class Layer:
     def __init__(self, kernels, shape):
         self.kernels = kernels
         self.widths = [shape.key_heads * shape.key_size] * 2 + [shape.value_heads * shape.value_size]
-        rates = torch.logspace(-2, 0.5, shape.value_heads)  # from heads that remember long to those that forget at once
+        is_mamba = shape.kind == "mamba"
+        decays = shape.value_heads * (shape.key_size if shape.kind == "kda" else 1)
+        self.betas = 0 if is_mamba else shape.value_heads
+        rates = torch.logspace(-2, math.log10(shape.largest_rate), decays)  # from a long memory to none
+        # Under a bound, only a very negative input is remembered for long.
+        biases = torch.randn(decays) - (3 / rates * (rates < 3) if shape.log_decay_bound else 0)
         self.spec = DeltaSpec(
             key_heads=shape.key_heads,
             value_heads=shape.value_heads,
             key_size=shape.key_size,
             value_size=shape.value_size,
             convolution=kernels.place(torch.randn(shape.taps, sum(self.widths)) / shape.taps**0.5),
-            decay_terms=kernels.place(torch.stack([rates, torch.randn(shape.value_heads)])),
-            norm_scale=kernels.place(torch.rand(shape.value_size)),
+            decay_terms=kernels.place(torch.stack([rates, biases])),
+            norm_scale=kernels.place(torch.rand(self.widths[-1])),
             epsilon=1e-5,
+            convolution_bias=kernels.place(torch.randn(sum(self.widths)) / 2) if is_mamba else None,
+            dt_limits=shape.dt_limits,
+            log_decay_bound=shape.log_decay_bound,
+            sigmoid_gate=shape.kind == "kda",
+            skips=kernels.place(torch.randn(shape.value_heads)) if is_mamba else None,
         )
         lines = kernels.recurrent.state_lines(self.spec)
         pages = -(-2 * lines * LINE // (SLABS * shape.row))
@@ -82,7 +107,7 @@ class Layer:
 
     def request(self, length):
         qkvz = activations(self.kernels, length, sum(self.widths) + self.widths[-1])
-        return qkvz, activations(self.kernels, length, 2 * self.spec.value_heads)
+        return qkvz, activations(self.kernels, length, self.betas + self.spec.decay_terms.shape[1])
 
     def step(self, *pieces, padding=0):
         """Each piece's outputs."""
@@ -106,7 +131,10 @@ class Layer:
             tokens = torch.cat([piece.request[part][piece.start : piece.end] for piece in pieces])
             return functional.pad(tokens, (0, 0, 0, padding), value=torch.nan)
 
-        out = self.kernels.recurrent.delta_net(batched(0), batched(1), batch, self.spec, self.state)
+        qkvz = batched(0)
+        out = self.kernels.recurrent.delta_net(
+            qkvz, qkvz[:, sum(self.widths) :], batched(1), batch, self.spec, self.state
+        )
         return out[: len(out) - padding].clone().split([piece.end - piece.start for piece in pieces])
 
     def run(self, request, *cuts):
@@ -127,26 +155,37 @@ class Layer:
         rates, biases = spec.decay_terms.cpu().double()
         qkv, z = qkvz.split([sum(self.widths), self.widths[-1]], dim=1)
         windows = functional.pad(qkv, (0, 0, len(weights) - 1, 0)).unfold(0, len(weights), 1)
-        q, k, v = functional.silu((windows * weights.T).sum(-1)).split(self.widths, dim=1)
-
-        def unit_heads(x):
-            x = x.unflatten(1, (spec.key_heads, -1)).repeat_interleave(spec.value_heads // spec.key_heads, dim=1)
-            return x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
-
-        q = unit_heads(q) / spec.key_size**0.5
-        k = unit_heads(k)
+        bias = 0 if spec.convolution_bias is None else spec.convolution_bias.cpu()
+        q, k, v = functional.silu((windows * weights.T).sum(-1) + bias).split(self.widths, dim=1)
+        group = spec.value_heads // spec.key_heads
+        q, k = (x.unflatten(1, (spec.key_heads, -1)).repeat_interleave(group, dim=1) for x in (q, k))
         v = v.unflatten(1, (spec.value_heads, -1))
-        b, a = ba.chunk(2, dim=1)
-        decays = torch.exp(-rates * functional.softplus(a + biases))
+        if not spec.is_mamba:
+            q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+            q = q / spec.key_size**0.5
+        b, a = ba[:, : self.betas], ba[:, self.betas :] + biases
+        dt = functional.softplus(a).clamp(*spec.dt_limits)
+        log_decays = spec.log_decay_bound * torch.sigmoid(rates * a) if spec.log_decay_bound else -rates * dt
+        decays = log_decays.exp().unflatten(1, (spec.value_heads, -1, 1))
         matrix = torch.zeros(spec.value_heads, spec.key_size, spec.value_size, dtype=torch.float64)
         out = torch.empty_like(v)
         for token in range(len(out)):
-            matrix *= decays[token, :, None, None]
-            delta = (v[token] - torch.einsum("hk,hkv->hv", k[token], matrix)) * b[token, :, None].sigmoid()
-            matrix += k[token, :, :, None] * delta[:, None, :]
+            matrix *= decays[token]
+            if spec.is_mamba:
+                update = v[token] * dt[token, :, None]
+            else:
+                update = (v[token] - torch.einsum("hk,hkv->hv", k[token], matrix)) * b[token, :, None].sigmoid()
+            matrix += k[token, :, :, None] * update[:, None, :]
             out[token] = torch.einsum("hk,hkv->hv", q[token], matrix)
-        out *= (out.square().mean(-1, keepdim=True) + spec.epsilon).rsqrt() * spec.norm_scale.cpu()
-        return out.flatten(1) * functional.silu(z)
+
+        def normed(x, groups):
+            x = x.unflatten(1, (groups, -1))
+            return (x * (x.square().mean(-1, keepdim=True) + spec.epsilon).rsqrt()).flatten(1) * spec.norm_scale.cpu()
+
+        gates = z.sigmoid() if spec.sigmoid_gate else functional.silu(z)
+        if spec.is_mamba:
+            return normed((out + spec.skips.cpu()[:, None] * v).flatten(1) * gates, spec.key_heads)
+        return normed(out.flatten(1), spec.value_heads) * gates
 
 
 @pytest.fixture(autouse=True)
@@ -160,9 +199,9 @@ def unwritten_scratch_is_nan(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
 
 
-@pytest.fixture
-def layer(kernels):
-    return Layer(kernels, USUAL)
+@pytest.fixture(params=[USUAL, MAMBA, KDA], ids=lambda shape: shape.kind)
+def layer(kernels, request):
+    return Layer(kernels, request.param)
 
 
 def test_a_prompt_follows_the_recurrence_and_can_be_cut_anywhere(layer):
@@ -238,7 +277,7 @@ def test_dropped_draft_tokens_leave_no_trace(layer):
     assert torch.equal(layer.step(Piece(request, 17, 20))[0], whole[17:])
 
 
-@pytest.mark.parametrize("shape", ODD.values(), ids=ODD)
+@pytest.mark.parametrize("shape", (ODD | ODD_KINDS).values(), ids=ODD | ODD_KINDS)
 def test_odd_shapes(kernels, shape):
     layer = Layer(kernels, shape)
     request = layer.request(20)

@@ -1,4 +1,4 @@
-"""The gated delta net. A task takes one head of one request through all its tokens, with the state in scratch.
+"""The recurrent layers. A task takes one head of one request through all its tokens.
 
 A state is each head's last inputs to the convolution, oldest first, and then each value head's matrix: for each 16 of
 its columns, a line for each dimension of a key. A line is one vector.
@@ -7,13 +7,17 @@ its columns, a line for each dimension of a key. A line is one vector.
 import numpy as np
 
 from octavo_worker.kernels.cpu.jit import Pointer, Vector, native
+from octavo_worker.kernels.cpu.rowwise import softplus
 from octavo_worker.kernels.cpu.simd import (
     LANES,
     at,
     exp,
     fma,
+    lane,
     load,
     load_within,
+    maximum,
+    minimum,
     splat,
     store,
     store_within,
@@ -30,17 +34,14 @@ _L2_EPSILON = 1e-6
 Pool = tuple[Pointer, int, int, int, Pointer, int]
 
 
-def _input_lines(spec: DeltaSpec) -> int:
-    """Of one head's last inputs to the convolution."""
-    return len(spec.convolution) * vectors_for(max(spec.key_size, spec.value_size))
-
-
 def _matrix_lines(spec: DeltaSpec) -> int:
     return vectors_for(spec.value_size) * spec.key_size
 
 
 def convolution_lines(spec: DeltaSpec) -> int:
-    return spec.convolved_heads * _input_lines(spec)
+    """Rounded up, so that 16 columns of a matrix need not straddle two rows of the pool."""
+    vectors = 2 * spec.key_heads * vectors_for(spec.key_size) + spec.value_heads * vectors_for(spec.value_size)
+    return -(-len(spec.convolution) * vectors // spec.key_size) * spec.key_size
 
 
 def state_lines(spec: DeltaSpec) -> int:
@@ -48,24 +49,32 @@ def state_lines(spec: DeltaSpec) -> int:
 
 
 def scratch_floats(spec: DeltaSpec) -> int:
-    return LANES * max(_input_lines(spec), _matrix_lines(spec))
+    """For a head's inputs to the convolution, or for its matrix and its decays."""
+    inputs = len(spec.convolution) * vectors_for(max(spec.key_size, spec.value_size))
+    return LANES * max(inputs, _matrix_lines(spec) + vectors_for(spec.decays))
+
+
+@native
+def _locate(where: Pool, row: int, line: int) -> Pointer:
+    pool, slab_stride, num_slabs, row_lines, pages, pages_stride = where
+    piece, start = divmod(line, row_lines)
+    page = pages[row * pages_stride + piece // num_slabs]
+    return at(pool, piece % num_slabs * slab_stride + (page * row_lines + start) * LANES)
 
 
 @native
 def _transfer(scratch: Pointer, where: Pool, row: int, first_line: int, lines: int, storing: bool) -> None:
     """Between scratch and a state. Row -1 reads as zeros, and is never written."""
-    pool, slab_stride, num_slabs, row_lines, pages, pages_stride = where
+    _, _, _, row_lines, _, _ = where
     if row < 0:
         for line in range(0 if storing else lines):
             store(scratch, line * LANES, splat(0))
         return
     done = 0
     while done < lines:
-        piece, start = divmod(first_line + done, row_lines)
-        page = pages[row * pages_stride + piece // num_slabs]
-        stored = at(pool, piece % num_slabs * slab_stride + (page * row_lines + start) * LANES)
+        stored = _locate(where, row, first_line + done)
         ours = at(scratch, done * LANES)
-        count = min(row_lines - start, lines - done)
+        count = min(row_lines - (first_line + done) % row_lines, lines - done)
         source, target = (ours, stored) if storing else (stored, ours)
         for offset in range(0, count * LANES, LANES):
             store(target, offset, load(source, offset))
@@ -89,11 +98,14 @@ def convolve(
     scratch: Pointer,
     out: Pointer,
     out_stride: int,
-    qkvz: Pointer,
-    qkvz_stride: int,
+    qkv: Pointer,
+    qkv_stride: int,
     weights: Pointer,
     weights_stride: int,
+    bias: Pointer,
+    has_bias: int,
     taps: int,
+    is_mamba: int,
     key_heads: int,
     key_size: int,
     value_size: int,
@@ -107,7 +119,7 @@ def convolve(
     pages: Pointer,
     pages_stride: int,
 ) -> None:
-    """A head of queries, keys or values. The first two come out with a length of 1, and queries then scaled."""
+    """A head of queries, keys or values. A delta net gives the first two a length of 1, and then scales queries."""
     ours = at(runs, run * _RUN_COLUMNS)
     if ours[_FIRST_STOP] == ours[_END_STOP]:
         return
@@ -115,18 +127,19 @@ def convolve(
     is_value = head >= 2 * key_heads
     size = value_size if is_value else key_size
     first_column = 2 * key_heads * (key_size - size) + head * size
-    padded = vectors_for(max(key_size, value_size)) * LANES
-    lines = taps * padded // LANES
-    _transfer(scratch, where, ours[_SOURCE], first_line + head * lines, lines, False)
+    padded = vectors_for(size) * LANES
+    lines = taps * vectors_for(size)
+    first_line += 2 * key_heads * (taps * vectors_for(key_size) - lines) + head * lines
+    _transfer(scratch, where, ours[_SOURCE], first_line, lines, False)
     begin = ours[_FIRST_TOKEN]
     for stop in range(ours[_FIRST_STOP], ours[_END_STOP]):
         for token in range(begin, stops[2 * stop]):
-            source = at(qkvz, token * qkvz_stride + first_column)
+            source = at(qkv, token * qkv_stride + first_column)
             target = at(out, token * out_stride + first_column)
             is_new = not (ours[_REPEATS] and token == ours[_FIRST_TOKEN])
             squares = splat(0)
             for column in range(0, size, LANES):
-                value = splat(0)
+                value = load_within(at(bias, first_column), column, size) if has_bias else splat(0)
                 for tap in range(taps):
                     place = tap * padded + column
                     if is_new:
@@ -140,37 +153,40 @@ def convolve(
                 value = _silu(value)
                 squares = fma(value, value, squares)
                 store_within(target, column, size, value)
-            if not is_value:
+            if not (is_value or is_mamba):
                 factor = splat(1 / np.sqrt((total(squares) + _L2_EPSILON) * (key_size if head < key_heads else 1)))
                 for column in range(0, size, LANES):
                     store_within(target, column, size, load_within(target, column, size) * factor)
         begin = stops[2 * stop]
-        _transfer(scratch, where, stops[2 * stop + 1], first_line + head * lines, lines, True)
+        _transfer(scratch, where, stops[2 * stop + 1], first_line, lines, True)
 
 
 @native
-def _update(state: Pointer, line: int, decay: Vector, key: Pointer, delta: Vector) -> Vector:
-    updated = fma(load(state, line * LANES), decay, splat(key[line]) * delta)
-    store(state, line * LANES, updated)
-    return updated
-
-
-@native
-def _advance(
-    state: Pointer, size: int, query: Pointer, key: Pointer, value: Vector, decay: Vector, beta: Vector
-) -> Vector:
-    """Sixteen columns of the state by one token, which gives their outputs. Four sums hide the latency of an add."""
+def _recall(state: Pointer, size: int, key: Pointer) -> Vector:
+    """A key times sixteen columns of the state. Four sums hide the latency of an add."""
     a = b = c = d = splat(0)
     for line in range(0, size, 4):
         a = fma(load(state, line * LANES), splat(key[line]), a)
         b = fma(load(state, (line + 1) * LANES), splat(key[line + 1]), b)
         c = fma(load(state, (line + 2) * LANES), splat(key[line + 2]), c)
         d = fma(load(state, (line + 3) * LANES), splat(key[line + 3]), d)
-    delta = (value - (a + b + (c + d)) * decay) * beta
+    return a + b + (c + d)
+
+
+@native
+def _update(state: Pointer, line: int, decay: Vector, key: Pointer, update: Vector) -> Vector:
+    updated = fma(load(state, line * LANES), decay, splat(key[line]) * update)
+    store(state, line * LANES, updated)
+    return updated
+
+
+@native
+def _advance(state: Pointer, size: int, query: Pointer, key: Pointer, decay: Vector, update: Vector) -> Vector:
+    """Sixteen columns of the state by one token, which gives their outputs."""
     a = b = splat(0)
     for line in range(0, size, 2):
-        a = fma(_update(state, line, decay, key, delta), splat(query[line]), a)
-        b = fma(_update(state, line + 1, decay, key, delta), splat(query[line + 1]), b)
+        a = fma(_update(state, line, decay, key, update), splat(query[line]), a)
+        b = fma(_update(state, line + 1, decay, key, update), splat(query[line + 1]), b)
     return a + b
 
 
@@ -183,14 +199,16 @@ def recur(
     out_stride: int,
     qkv: Pointer,
     qkv_stride: int,
-    gates: Pointer,
-    gates_stride: int,
     ba: Pointer,
     ba_stride: int,
-    decay_terms: Pointer,
-    norm_scale: Pointer,
-    epsilon: Pointer,
-    sigmoid_gate: int,
+    rates: Pointer,
+    biases: Pointer,
+    num_decays: int,
+    least_dt: Pointer,
+    most_dt: Pointer,
+    log_decay_bound: Pointer,
+    skips: Pointer,
+    is_mamba: int,
     key_heads: int,
     value_heads: int,
     key_size: int,
@@ -205,38 +223,78 @@ def recur(
     pages: Pointer,
     pages_stride: int,
 ) -> None:
-    """A value head, with its gated norm."""
+    """A value head. A decoded token updates the matrix where it lies in the pool, and any other run in scratch."""
     ours = at(runs, run * _RUN_COLUMNS)
     if ours[_FIRST_STOP] == ours[_END_STOP]:
         return
     where = pool, pool_stride, num_slabs, row_lines, pages, pages_stride
     lines = vectors_for(value_size) * key_size
-    _transfer(scratch, where, ours[_SOURCE], first_line + head * lines, lines, False)
+    first_line += head * lines
+    decays = at(scratch, lines * LANES)
     begin = ours[_FIRST_TOKEN]
+    end, final_row = stops[2 * ours[_FIRST_STOP]], stops[2 * ours[_FIRST_STOP] + 1]
+    is_decoding = ours[_END_STOP] == ours[_FIRST_STOP] + 1 and end == begin + 1 and final_row == ours[_SOURCE]
+    is_in_place = is_decoding and row_lines % key_size == 0 and first_line % key_size == 0
+    copied = 0 if is_in_place else lines
+    _transfer(scratch, where, ours[_SOURCE], first_line, copied, False)
     for stop in range(ours[_FIRST_STOP], ours[_END_STOP]):
         for token in range(begin, stops[2 * stop]):
+            a = at(ba, token * ba_stride + (0 if is_mamba else value_heads))
+            dt = splat(0)
+            for index in range(head * num_decays, (head + 1) * num_decays, LANES):
+                x = load_within(a, index, (head + 1) * num_decays) + load_within(biases, index, (head + 1) * num_decays)
+                rate = load_within(rates, index, (head + 1) * num_decays)
+                dt = minimum(splat(most_dt[0]), maximum(splat(least_dt[0]), softplus(x)))
+                log = splat(log_decay_bound[0]) * _sigmoid(rate * x) if log_decay_bound[0] else splat(0) - rate * dt
+                store(decays, index - head * num_decays, exp(log))
+            is_new = not (ours[_REPEATS] and token == ours[_FIRST_TOKEN])  # or else the state must stay as it is
+            decay = splat(decays[0] if is_new and num_decays == 1 else 1)
+            beta = splat(lane(dt, 0)) if is_mamba else _sigmoid(splat(ba[token * ba_stride + head]))
             query = at(qkv, token * qkv_stride + head // (value_heads // key_heads) * key_size)
             key = at(query, key_heads * key_size)
-            value = at(qkv, token * qkv_stride + 2 * key_heads * key_size + head * value_size)
-            target = at(out, token * out_stride + head * value_size)
-            step = ba[token * ba_stride + value_heads + head] + decay_terms[value_heads + head]
-            softplus = np.maximum(step, 0) + np.log1p(np.exp(-abs(step)))
-            decay = exp(splat(-decay_terms[head] * softplus))
-            beta = _sigmoid(splat(ba[token * ba_stride + head]))
-            if ours[_REPEATS] and token == ours[_FIRST_TOKEN]:  # this leaves the state as it is
-                decay = splat(1)
-                beta = splat(0)
-            squares = splat(0)
+            values = at(qkv, token * qkv_stride + 2 * key_heads * key_size + head * value_size)
             for column in range(0, value_size, LANES):
-                state = at(scratch, column * key_size)
-                result = _advance(state, key_size, query, key, load_within(value, column, value_size), decay, beta)
-                squares = fma(result, result, squares)
-                store_within(target, column, value_size, result)
-            factor = splat(1 / np.sqrt(total(squares) / value_size + epsilon[0]))
-            gate = at(gates, token * gates_stride + head * value_size)
-            for column in range(0, value_size, LANES):
-                normed = load_within(target, column, value_size) * factor * load_within(norm_scale, column, value_size)
-                z = load_within(gate, column, value_size)
-                store_within(target, column, value_size, normed * (_sigmoid(z) if sigmoid_gate else _silu(z)))
+                line = column // LANES * key_size
+                state = _locate(where, final_row, first_line + line) if is_in_place else at(scratch, line * LANES)
+                if is_new and num_decays > 1:
+                    for index in range(key_size):
+                        store(state, index * LANES, load(state, index * LANES) * splat(decays[index]))
+                value = load_within(values, column, value_size)
+                error = value if is_mamba else value - _recall(state, key_size, key) * decay
+                result = _advance(state, key_size, query, key, decay, error * beta if is_new else splat(0))
+                if is_mamba:
+                    result = fma(value, splat(skips[head]), result)
+                store_within(at(out, token * out_stride + head * value_size), column, value_size, result)
         begin = stops[2 * stop]
-        _transfer(scratch, where, stops[2 * stop + 1], first_line + head * lines, lines, True)
+        _transfer(scratch, where, stops[2 * stop + 1], first_line, copied, True)
+
+
+def gated_norm(
+    first: int,
+    last: int,
+    group: int,
+    scratch: Pointer,
+    x: Pointer,
+    x_stride: int,
+    gates: Pointer,
+    gates_stride: int,
+    scale: Pointer,
+    epsilon: Pointer,
+    size: int,
+    sigmoid_gate: int,
+    gates_first: int,
+) -> None:
+    """RMSNorm of a group of `size` columns, in place."""
+    end = (group + 1) * size
+    for token in range(first, last):
+        row = at(x, token * x_stride)
+        squares = splat(0)
+        for column in range(group * size, end, LANES):
+            value = load_within(row, column, end)
+            gate = load_within(at(gates, token * gates_stride), column, end)
+            gated = value * (_sigmoid(gate) if sigmoid_gate else _silu(gate))
+            squares = fma(gated, gated, squares) if gates_first else fma(value, value, squares)
+            store_within(row, column, end, gated)
+        factor = splat(1 / np.sqrt(total(squares) / size + epsilon[0]))
+        for column in range(group * size, end, LANES):
+            store_within(row, column, end, load_within(row, column, end) * factor * load_within(scale, column, end))

@@ -17,11 +17,14 @@ class CpuRecurrent:
     def state_lines(self, spec: DeltaSpec) -> int:
         return delta_net.state_lines(spec)
 
-    def delta_net(self, qkvz: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache) -> Tensor:
+    def delta_net(
+        self, qkv: Tensor, gates: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache
+    ) -> Tensor:
         assert batch.states
-        tokens = len(qkvz)
+        tokens = len(qkv)
         tasks = Tasks(rows_per_task=1, max_rows=len(batch.states.runs), scratch_floats=delta_net.scratch_floats(spec))
         shared: dict[str, Argument] = {
+            "is_mamba": spec.is_mamba,
             "key_heads": spec.key_heads,
             "key_size": spec.key_size,
             "value_size": spec.value_size,
@@ -32,30 +35,46 @@ class CpuRecurrent:
             "num_slabs": len(state.pool),
             "row_lines": state.pool.shape[2] // LANES,
         }
-        qkv = self._recorder.compute(
+        convolved = self._recorder.compute(
             delta_net.convolve,
             tokens,
             spec.convolution.shape[1],
             tasks._replace(parts=spec.convolved_heads),
-            qkvz=qkvz,
+            qkv=qkv,
             weights=spec.convolution,
+            bias=spec.convolution_bias,
             taps=len(spec.convolution),
             first_line=state.first_line,
             **shared,
         )
-        return self._recorder.compute(
+        out = self._recorder.compute(
             delta_net.recur,
             tokens,
-            spec.value_heads * spec.value_size,
+            gates.shape[1],
             tasks._replace(parts=spec.value_heads),
-            qkv=qkv,
-            gates=qkvz[:, qkv.shape[1] :],
+            qkv=convolved,
             ba=ba,
-            decay_terms=spec.decay_terms,
-            norm_scale=spec.norm_scale,
-            epsilon=float(spec.epsilon),
-            sigmoid_gate=spec.sigmoid_gate,
+            rates=spec.decay_terms[0],
+            biases=spec.decay_terms[1],
+            num_decays=spec.decays,
+            least_dt=float(spec.dt_limits[0]),
+            most_dt=float(spec.dt_limits[1]),
+            log_decay_bound=float(spec.log_decay_bound),
+            skips=spec.skips,
             value_heads=spec.value_heads,
             first_line=state.first_line + delta_net.convolution_lines(spec),
             **shared,
         )
+        self._recorder.call(
+            delta_net.gated_norm,
+            tokens,
+            Tasks(rows_per_task=8, parts=gates.shape[1] // spec.norm_size),
+            x=out,
+            gates=gates,
+            scale=spec.norm_scale,
+            epsilon=float(spec.epsilon),
+            size=spec.norm_size,
+            sigmoid_gate=spec.sigmoid_gate,
+            gates_first=spec.is_mamba,
+        )
+        return out

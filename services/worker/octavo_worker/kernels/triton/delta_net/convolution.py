@@ -19,8 +19,8 @@ _L2_EPSILON = tl.constexpr(1e-6)
 
 
 @triton.jit
-def silu(x: tl.tensor) -> tl.tensor:
-    return x * tl.sigmoid(tl.maximum(x, -80.0))
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return tl.sigmoid(tl.maximum(x, -80.0))
 
 
 @triton.jit
@@ -37,8 +37,9 @@ def _head_columns(head: tl.tensor, LAYOUT: tl.constexpr) -> tuple[tl.tensor, tl.
 @launch.kernel("first_float", "num_runs")
 def convolve(
     scratch: Scratch,
-    qkvz: tl.tensor,
+    qkv: tl.tensor,
     weights: tl.tensor,
+    bias: tl.tensor | None,
     runs: Runs,
     num_runs: int,
     pool: Pool,
@@ -48,9 +49,9 @@ def convolve(
     RUN_BLOCK: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
 ) -> None:
-    """Some heads of one token, into its row of its chunk. Queries and keys get a length of 1, and queries a scale."""
+    """Some heads of one token, into its row of its chunk. A delta net normalizes its queries and keys."""
     launch.begin_short()
-    TYPE: tl.constexpr = qkvz.dtype.element_ty
+    TYPE: tl.constexpr = qkv.dtype.element_ty
     TAPS: tl.constexpr = LAYOUT.taps
     BLOCK: tl.constexpr = LAYOUT.block
     WIDTH: tl.constexpr = 2 * LAYOUT.key_heads * LAYOUT.key_size + LAYOUT.value_heads * LAYOUT.value_size
@@ -64,10 +65,10 @@ def convolve(
     columns, inside = _head_columns(head, LAYOUT)
     inside &= head < LAYOUT.convolved_heads
 
-    x = tl.zeros((HEAD_BLOCK, BLOCK), tl.float32)
+    x = tl.zeros((HEAD_BLOCK, BLOCK), tl.float32) if bias is None else tl.load(bias + columns, inside, 0.0)
     for tap in tl.static_range(TAPS):
         earlier = position - (TAPS - 1 - tap)
-        in_batch = qkvz + (earlier + run.to_token).to(tl.int64) * INPUT_WIDTH + columns
+        in_batch = qkv + (earlier + run.to_token).to(tl.int64) * INPUT_WIDTH + columns
         inputs = tl.load(in_batch, inside & (earlier >= run.start), 0.0)
         if tap < TAPS - 1:
             is_old = (earlier >= 0) & (earlier < run.start)
@@ -76,20 +77,22 @@ def convolve(
             in_state = vector_pointers(pool, run.source, floats, exists, TYPE, BLOCK)
             inputs = tl.where(is_old, tl.load(in_state, inside & is_old, 0.0), inputs)
         x = tl.fma(inputs.to(tl.float32), tl.load(weights + tap * WIDTH + columns, inside, 0.0), x)
-    x = silu(x)
+    x *= sigmoid(x)
 
-    squared_length = tl.sum(x * x, 1, keep_dims=True) + _L2_EPSILON
-    factor = tl.rsqrt(squared_length * tl.where(head < LAYOUT.key_heads, LAYOUT.key_size, 1))
+    if not LAYOUT.is_mamba:
+        squared_length = tl.sum(x * x, 1, keep_dims=True) + _L2_EPSILON
+        factor = tl.rsqrt(squared_length * tl.where(head < LAYOUT.key_heads, LAYOUT.key_size, 1))
+        x = tl.where(head >= 2 * LAYOUT.key_heads, x, x * factor)
     chunk = (position // CHUNK + run.to_scratch).to(tl.int64)
-    vector = (chunk * LAYOUT.convolved_heads + head) * CHUNK + position % CHUNK
+    vector = (chunk * LAYOUT.vector_heads + head) * CHUNK + position % CHUNK
     places = scratch.vectors + (vector * BLOCK + tl.arange(0, BLOCK)[None, :])
-    tl.store(places, tl.where(head >= 2 * LAYOUT.key_heads, x, x * factor), head < LAYOUT.convolved_heads)
+    tl.store(places, x, head < LAYOUT.convolved_heads)
 
 
 @launch.kernel("first_float")
 def remember(
     scratch: Scratch,
-    qkvz: tl.tensor,
+    qkv: tl.tensor,
     runs: Runs,
     pool: Pool,
     first_float: int,
@@ -97,16 +100,17 @@ def remember(
     INPUT_WIDTH: tl.constexpr,
     TAP_BLOCK: tl.constexpr,
 ) -> None:
-    """At each of a run's stops, write all that one convolved head has in a state, except a matrix.
+    """At each of a run's stops, write all that one vector head has in a state, except a matrix.
 
     The state that the run started from gets only what is new. Any other gets everything.
     """
     launch.begin_short()
-    TYPE: tl.constexpr = qkvz.dtype.element_ty
+    TYPE: tl.constexpr = qkv.dtype.element_ty
     TAPS: tl.constexpr = LAYOUT.taps
     BLOCK: tl.constexpr = LAYOUT.block
     head = tl.program_id(0)
     value_head = head - 2 * LAYOUT.key_heads
+    is_convolved = head < LAYOUT.convolved_heads
     run = read_run(runs, tl.program_id(1))
     lanes = tl.arange(0, CHUNK)
     slots = tl.arange(0, TAP_BLOCK)
@@ -119,23 +123,25 @@ def remember(
         is_copy = target != run.source
 
         position = last - (last + TAPS - slots) % TAPS
-        has_input = (slots < TAPS) & (position >= 0) & (target >= 0) & ((position >= run.start) | is_copy)
+        has_input = (
+            is_convolved & (slots < TAPS) & (position >= 0) & (target >= 0) & ((position >= run.start) | is_copy)
+        )
         is_old = has_input & (position < run.start)
         floats = first_float + input_floats(head, slots, LAYOUT)
         in_state = vector_pointers(pool, run.source, floats, is_old, TYPE, BLOCK)
-        in_batch = qkvz + (position + run.to_token).to(tl.int64)[:, None] * INPUT_WIDTH + columns
+        in_batch = qkv + (position + run.to_token).to(tl.int64)[:, None] * INPUT_WIDTH + columns
         inputs = tl.load(tl.where(is_old[:, None], in_state, in_batch), has_input[:, None] & inside)
         input_places = vector_pointers(pool, target, floats, has_input, TYPE, BLOCK)
 
         rows = last // CHUNK * CHUNK + lanes
         has_tail = (rows <= last) & (head >= LAYOUT.key_heads) & (target >= 0) & ((rows >= run.start) | is_copy)
         chunk = (last // CHUNK + run.to_scratch).to(tl.int64)
-        vectors = (chunk * LAYOUT.convolved_heads + head) * CHUNK + lanes[:, None]
+        vectors = (chunk * LAYOUT.vector_heads + head) * CHUNK + lanes[:, None]
         tail = tl.load(scratch.vectors + vectors * BLOCK + within, has_tail[:, None])
         tail_firsts = first_float + tail_floats(head, lanes, LAYOUT)
         tail_places = vector_pointers(pool, target, tail_firsts, has_tail, TYPE, BLOCK)
 
-        has_gates = has_tail & (value_head >= 0)
+        has_gates = has_tail & is_convolved & (value_head >= 0)
         pairs = (chunk * LAYOUT.value_heads + value_head) * CHUNK + lanes[:, None]
         gates = tl.load(scratch.gates + 2 * pairs + pair, has_gates[:, None])
         gate_places = pool.floats + locate(

@@ -24,9 +24,9 @@ log = logging.getLogger(__name__)
 
 _PROBED_TOKENS = 256  # of the prompt on which the scan's tiles are compared
 
-# The heads that one program takes.
+# What one program takes.
 _CONVOLVED_HEADS = 16
-_NORMED_HEADS = 8
+_NORMED_COLUMNS = 1024
 
 _MAX_CHUNKS = 65_535  # CUDA's limit on a grid's second and third dimensions; a step has fewer runs than chunks
 _MAX_STATE_FLOATS = 2**31  # offsets within a state have 32 bits
@@ -64,54 +64,55 @@ class TritonRecurrent:
     def state_lines(self, spec: DeltaSpec) -> int:
         return layout_of(spec, self._dtype.itemsize).floats // LINE
 
-    def delta_net(self, qkvz: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache) -> Tensor:
-        layout = layout_of(spec, qkvz.itemsize)
-        tile = scan_tile(len(qkvz), block=layout.block, itemsize=qkvz.itemsize, chip=self._chip)
+    def delta_net(
+        self, qkv: Tensor, gates: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache
+    ) -> Tensor:
+        layout = layout_of(spec, qkv.itemsize)
+        tile = scan_tile(len(qkv), block=layout.block, itemsize=qkv.itemsize, chip=self._chip)
         if tile == _DECODE_TILE and not self._chip.is_interpreted:
             if layout not in self._may_decode:
-                self._may_decode[layout] = _tiles_agree(qkvz, ba, batch, spec, state)
+                self._may_decode[layout] = _tiles_agree(qkv, ba, batch, spec, state)
             tile = tile if self._may_decode[layout] else _PROMPT_TILE
-        return _launch(qkvz, ba, batch, spec, state, tile)
+        return _gated_norm(_launch(qkv, ba, batch, spec, state, tile), gates, spec)
 
 
-def _tiles_agree(qkvz: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache) -> bool:
+def _tiles_agree(qkv: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache) -> bool:
     """On a random prompt of the given layer, which starts from zeros and writes no state."""
     assert batch.states
-    qkvz = agreement.random_rows(_PROBED_TOKENS, qkvz.shape[1], qkvz.dtype, qkvz.device)
+    qkv = agreement.random_rows(_PROBED_TOKENS, qkv.shape[1], qkv.dtype, qkv.device)
     ba = agreement.random_rows(_PROBED_TOKENS, ba.shape[1], ba.dtype, ba.device)
     runs = torch.zeros_like(batch.states.runs)
     runs[0] = runs.new_tensor(Run(first_token=0, source=-1, repeats=0, first_stop=0, end_stop=1))
     states = batch.states._replace(runs=runs, stops=runs.new_tensor([[_PROBED_TOKENS, -1]]))
-    prompt = replace(
-        batch, positions=torch.arange(_PROBED_TOKENS, dtype=torch.int32, device=qkvz.device), states=states
-    )
-    expected = _launch(qkvz, ba, prompt, spec, state, _PROMPT_TILE)
-    fault = agreement.find_fault(lambda: _launch(qkvz, ba, prompt, spec, state, _DECODE_TILE), expected)
+    prompt = replace(batch, positions=torch.arange(_PROBED_TOKENS, dtype=torch.int32, device=qkv.device), states=states)
+    expected = _launch(qkv, ba, prompt, spec, state, _PROMPT_TILE)
+    fault = agreement.find_fault(lambda: _launch(qkv, ba, prompt, spec, state, _DECODE_TILE), expected)
     if fault:
-        log.info("a slower kernel serves the delta net in small steps: %s %s", _DECODE_TILE, fault)
+        log.info("a slower kernel serves the recurrent layers in small steps: %s %s", _DECODE_TILE, fault)
     return not fault
 
 
-def _launch(qkvz: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache, tile: ScanTile) -> Tensor:
+def _launch(qkv: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache, tile: ScanTile) -> Tensor:
     states = batch.states
     assert states
-    tokens, input_width = qkvz.shape
+    tokens, input_width = qkv.shape
     num_runs = min(tokens, len(states.runs))
     run_block = next_power_of_2(len(states.runs))
     chunks = scratch_chunks(tokens, num_runs)
-    layout = layout_of(spec, qkvz.itemsize)
+    layout = layout_of(spec, qkv.itemsize)
     first_float = state.first_line * LINE
     _check_limits(tokens=tokens, num_runs=num_runs, state_floats=first_float + layout.floats)
     shared = {
-        "scratch": _new_scratch(qkvz, chunks, layout),
+        "scratch": _new_scratch(qkv, chunks, layout),
         "runs": Runs(table=states.runs, stops=states.stops, positions=batch.positions),
         "pool": _pool(state, tables=states.pages, layout=layout),
         "first_float": first_float,
         "LAYOUT": layout,
     }
     convolve[tokens, cdiv(spec.convolved_heads, _CONVOLVED_HEADS)](
-        qkvz=qkvz,
+        qkv=qkv,
         weights=spec.convolution,
+        bias=spec.convolution_bias,
         num_runs=num_runs,
         INPUT_WIDTH=input_width,
         RUN_BLOCK=run_block,
@@ -119,29 +120,44 @@ def _launch(qkvz: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: Stat
         **shared,
     )
     prepare[spec.value_heads, chunks](
-        ba=ba, decay_terms=spec.decay_terms, num_runs=num_runs, RUN_BLOCK=run_block, num_warps=1, **shared
+        ba=ba,
+        decay_terms=spec.decay_terms,
+        least_dt=float(spec.dt_limits[0]),
+        most_dt=float(spec.dt_limits[1]),
+        num_runs=num_runs,
+        RUN_BLOCK=run_block,
+        LOG_DECAY_BOUND=float(spec.log_decay_bound),
+        num_warps=1 if layout.decays == 1 else 4,
+        **shared,
     )
-    remember[spec.convolved_heads, num_runs](
-        qkvz=qkvz, INPUT_WIDTH=input_width, TAP_BLOCK=next_power_of_2(layout.taps), num_warps=1, **shared
+    remember[layout.vector_heads, num_runs](
+        qkv=qkv, INPUT_WIDTH=input_width, TAP_BLOCK=next_power_of_2(layout.taps), num_warps=1, **shared
     )
-    scanned = qkvz.new_empty(tokens, spec.value_heads * spec.value_size)
+    scanned = qkv.new_empty(tokens, spec.value_heads * spec.value_size)
     columns = min(tile.columns, layout.block)
     scan[cdiv(spec.value_size, columns), spec.value_heads, num_runs](
-        out=scanned, COLUMNS=columns, STAGES=tile.stages, num_warps=tile.warps, **shared
+        out=scanned, skips=spec.skips, COLUMNS=columns, STAGES=tile.stages, num_warps=tile.warps, **shared
     )
-    out = torch.empty_like(scanned)
-    gated_norm[tokens, cdiv(spec.value_heads, _NORMED_HEADS)](
+    return scanned
+
+
+def _gated_norm(x: Tensor, gates: Tensor, spec: DeltaSpec) -> Tensor:
+    out = torch.empty_like(x)
+    block = next_power_of_2(spec.norm_size)
+    groups = cdiv(_NORMED_COLUMNS, block)
+    gated_norm[len(x), cdiv(x.shape[1], groups * spec.norm_size)](
         out=out,
-        x=scanned,
-        qkvz=qkvz,
+        x=x,
+        gates=gates,
+        gates_stride=gates.stride(0),
         scale=spec.norm_scale,
         epsilon=float(spec.epsilon),
-        FIRST_GATE=spec.convolution.shape[1],
-        HEADS=spec.value_heads,
-        SIZE=spec.value_size,
-        BLOCK=next_power_of_2(spec.value_size),
-        HEAD_BLOCK=_NORMED_HEADS,
+        WIDTH=x.shape[1],
+        SIZE=spec.norm_size,
+        BLOCK=block,
+        GROUP_BLOCK=groups,
         SIGMOID_GATE=spec.sigmoid_gate,
+        GATES_FIRST=spec.is_mamba,
     )
     return out
 
@@ -150,7 +166,7 @@ def _check_limits(tokens: int, num_runs: int, state_floats: int) -> None:
     """The largest step first runs at start-up, so no request meets these."""
     if scratch_chunks(tokens, num_runs) > _MAX_CHUNKS:
         raise StartupError(
-            f"a step of {tokens} tokens and {num_runs} requests is too large for a delta net on a GPU: "
+            f"a step of {tokens} tokens and {num_runs} requests is too large for recurrent layers on a GPU: "
             "lower --max-num-batched-tokens or --max-num-seqs"
         )
     if state_floats > _MAX_STATE_FLOATS:
@@ -159,11 +175,13 @@ def _check_limits(tokens: int, num_runs: int, state_floats: int) -> None:
 
 def _new_scratch(like: Tensor, chunks: int, layout: Layout) -> Scratch:
     rows = CHUNK.value
+    decays = 1 if layout.decays == 1 else layout.block
     return Scratch(
-        vectors=like.new_empty(chunks, layout.convolved_heads, rows, layout.block),
+        vectors=like.new_empty(chunks, layout.vector_heads, rows, layout.block),
         gates=like.new_empty(chunks, layout.value_heads, rows, 2, dtype=torch.float32),
         squares=like.new_empty(chunks, layout.value_heads, 2, rows, rows),
-        log_decays=like.new_empty(chunks, layout.value_heads, rows, dtype=torch.float32),
+        log_decays=like.new_empty(chunks, layout.value_heads, rows, decays, dtype=torch.float32),
+        dt=like.new_empty(chunks, layout.value_heads, rows, dtype=torch.float32),
     )
 
 

@@ -3,9 +3,9 @@
 One layer's state is, in this order:
 
     matrices  [value heads, value size, block] float32, as they were before the chunk of the request's last token
-    tails     [key heads + value heads, CHUNK, block], that chunk's keys and values so far
+    tails     [vector heads - key heads, CHUNK, block], that chunk's keys, values and KDA's inputs to its decays so far
     inputs    [convolved heads, taps, block], the convolution's last inputs, each in slot `position % taps`
-    gates     [value heads, CHUNK, 2] float32, that chunk's logits for beta and inputs to the decay
+    gates     [value heads, CHUNK, 2] float32, that chunk's logits for beta and, but for KDA, inputs to the decay
 
 Tails and inputs have the model's type. A matrix changes only once in a chunk. What belongs to no token yet is never
 written, and may be NaN.
@@ -30,9 +30,12 @@ class Layout(NamedTuple):
     key_heads: int
     value_heads: int
     convolved_heads: int  # of queries, keys and values
+    vector_heads: int  # those, and then in KDA each value head's inputs to its decays
     key_size: int
     value_size: int
     taps: int
+    decays: int  # of a value head
+    is_mamba: bool
     block: int  # the numbers in a vector: a head of either size, padded to a power of two
     # In floats:
     vector_floats: int  # of a vector in the model's type; whole lines
@@ -55,10 +58,11 @@ class Pool(NamedTuple):
 class Scratch(NamedTuple):
     """A step's chunks. Rows that belong to no token are never written in `vectors`, and may be NaN."""
 
-    vectors: tl.tensor  # [chunks, convolved heads, CHUNK, block]: queries, keys and values, padded with zeros
+    vectors: tl.tensor  # [chunks, vector heads, CHUNK, block], padded with zeros
     gates: tl.tensor  # [chunks, value heads, CHUNK, 2] float32: the logits for beta, and the inputs to the decay
     squares: tl.tensor  # [chunks, value heads, 2, CHUNK, CHUNK]: the solve's matrix, and the queries' scores
-    log_decays: tl.tensor  # [chunks, value heads, CHUNK] float32, summed from the chunk's beginning
+    log_decays: tl.tensor  # [chunks, value heads, CHUNK, 1 or block] float32, summed from the chunk's beginning
+    dt: tl.tensor  # [chunks, value heads, CHUNK] float32, for Mamba2
 
 
 def layout_of(spec: DeltaSpec, itemsize: int) -> Layout:
@@ -67,16 +71,20 @@ def layout_of(spec: DeltaSpec, itemsize: int) -> Layout:
     block = next_power_of_2(max(spec.key_size, spec.value_size, LINE * numbers_in_a_float))
     vector_floats = block // numbers_in_a_float
     tails = spec.value_heads * spec.value_size * block
-    inputs = tails + (spec.key_heads + spec.value_heads) * CHUNK.value * vector_floats
+    vector_heads = spec.convolved_heads + (spec.value_heads if spec.decays > 1 else 0)
+    inputs = tails + (vector_heads - spec.key_heads) * CHUNK.value * vector_floats
     gates = inputs + spec.convolved_heads * taps * vector_floats
     end = gates + spec.value_heads * CHUNK.value * 2
     return Layout(
         key_heads=spec.key_heads,
         value_heads=spec.value_heads,
         convolved_heads=spec.convolved_heads,
+        vector_heads=vector_heads,
         key_size=spec.key_size,
         value_size=spec.value_size,
         taps=taps,
+        decays=spec.decays,
+        is_mamba=spec.is_mamba,
         block=block,
         vector_floats=vector_floats,
         tails=tails,
@@ -93,7 +101,7 @@ def matrix_floats(head: tl.tensor, columns: tl.tensor, LAYOUT: tl.constexpr) -> 
 
 @triton.jit
 def tail_floats(head: tl.tensor, lanes: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
-    """`head` counts through the convolved heads. Those of queries have no tail."""
+    """`head` counts through the vector heads. Those of queries have no tail."""
     return LAYOUT.tails + ((head - LAYOUT.key_heads) * CHUNK + lanes) * LAYOUT.vector_floats
 
 
