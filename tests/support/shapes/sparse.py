@@ -15,5 +15,9 @@ SHAPES = {
     "glm_moe_dsa": _DSA | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"], "index_n_heads": 3},
     "deepseek_v4": _V4 | {"rope_theta": 300.0, "compress_rope_theta": 900.0},
 }
-NESTED = {}
+_KDA = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "indexed_attention", "linear_attention"]}
+_KDA |= {"linear_num_heads": 4, "linear_head_dim": 12, "mlp_layer_types": ["dense", "sparse", "sparse"]}
+_GLM5_NEXT = _DSA | _KDA | {"qk_rope_head_dim": 0, "index_kpool": 4, "swiglu_limit": 1.1, "hc_eps": 1e-3}
+_GLM5_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 72}
+NESTED = {"glm5_next": (_GLM5_NEXT, _GLM5_TOWER | {"projection_intermediate_size": 24})}
 EXPERT_FAMILIES = [*SHAPES, *NESTED]

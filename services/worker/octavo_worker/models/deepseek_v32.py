@@ -12,6 +12,8 @@ from octavo_worker.layers.decoder import Mixer
 from octavo_worker.layers.sparse_attention import IndexedLatentAttention, LightningIndexer, SelectedAttention
 from octavo_worker.models.deepseek_v3 import DeepseekV3
 
+SparseKind = Literal["indexed_attention", "deepseek_sparse_attention", "full_attention"]  # three names for one thing
+
 
 class _RotaryIndexer(LightningIndexer):
     def __init__(self, builder: LayerBuilder, name: str, config: "DeepseekV32") -> None:
@@ -40,9 +42,7 @@ class DeepseekV32(DeepseekV3):
 
     max_position_embeddings: PositiveInt = 163840
     q_lora_rank: PositiveInt = 1536
-    layer_types: (
-        list[Literal["indexed_attention", "deepseek_sparse_attention", "full_attention", "linear_attention"]] | None
-    ) = None
+    layer_types: list[SparseKind] | None = None
     index_topk: PositiveInt = 2048
     index_n_heads: PositiveInt = 64
     index_head_dim: PositiveInt = 128

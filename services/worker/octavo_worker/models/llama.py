@@ -90,7 +90,7 @@ class Llama(ModelConfig):
     @model_validator(mode="after")
     def _pairs_to_rotate(self) -> Self:
         turning = self.rope_parameters.turning_size(self.heads.size)
-        if turning % 2 or not turning:
+        if turning % 2 or (self.heads.size and not turning):
             raise ValueError(f"a head has {turning} dimensions to turn, and rope needs an even number")
         return self
 
