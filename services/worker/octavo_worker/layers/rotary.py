@@ -31,7 +31,13 @@ class _Rope(BaseModel):
         """From max_position_embeddings, by vLLM's rules."""
         return declared
 
-    def scaled(self, frequencies: Tensor) -> Tensor:
+    @property
+    def short_context(self) -> int | None:
+        """If a server with a longer context has other frequencies, at all positions."""
+        return None
+
+    def scaled(self, frequencies: Tensor, length: int) -> Tensor:
+        """For a server whose context is `length`."""
         return frequencies
 
 
@@ -46,7 +52,7 @@ class LinearRope(_Rope):
     def context_length(self, declared: int) -> int:
         return int(declared * self.factor)
 
-    def scaled(self, frequencies: Tensor) -> Tensor:
+    def scaled(self, frequencies: Tensor, length: int) -> Tensor:
         return frequencies / self.factor
 
 
@@ -57,7 +63,7 @@ class Llama3Rope(_Rope):
     high_freq_factor: PositiveFloat
     original_max_position_embeddings: PositiveInt
 
-    def scaled(self, frequencies: Tensor) -> Tensor:
+    def scaled(self, frequencies: Tensor, length: int) -> Tensor:
         turns = self.original_max_position_embeddings * frequencies / (2 * math.pi)
         share = ((self.high_freq_factor - turns) / (self.high_freq_factor - self.low_freq_factor)).clamp(0, 1)
         return frequencies / self.factor * share + frequencies * (1 - share)
@@ -84,7 +90,7 @@ class YarnRope(_Rope):
     def context_length(self, declared: int) -> int:
         return max(declared, int(self.original_max_position_embeddings * self.factor))
 
-    def scaled(self, frequencies: Tensor) -> Tensor:
+    def scaled(self, frequencies: Tensor, length: int) -> Tensor:
         pairs = len(frequencies)
         # The pairs that make so many turns in the original context.
         first, last = (
@@ -120,26 +126,56 @@ class ProportionalRope(_Rope):
     def turning_size(self, head_size: int) -> int:
         return head_size
 
-    def scaled(self, frequencies: Tensor) -> Tensor:
+    def scaled(self, frequencies: Tensor, length: int) -> Tensor:
         frequencies = frequencies / self.factor
         frequencies[int(self.partial_rotary_factor * len(frequencies)) :] = 0
         return frequencies
 
 
-Rope = PlainRope | LinearRope | Llama3Rope | YarnRope | ProportionalRope
+class LongRope(_Rope):
+    """A factor for each frequency. The server's context chooses the set, as in vLLM, so cached keys stay valid."""
+
+    rope_type: Literal["longrope"]
+    short_factor: tuple[PositiveFloat, ...]
+    long_factor: tuple[PositiveFloat, ...]
+    original_max_position_embeddings: int = Field(gt=1)
+    max_position_embeddings: PositiveInt
+    factor: PositiveFloat | None = None
+    attention_factor: PositiveFloat | None = None
+
+    def turning_size(self, head_size: int) -> int:
+        size = super().turning_size(head_size)
+        if not len(self.short_factor) == len(self.long_factor) == size // 2:
+            raise ValueError(f"short_factor and long_factor must each have {size // 2} entries, one for each frequency")
+        return size
+
+    @property
+    def short_context(self) -> int:
+        return self.original_max_position_embeddings
+
+    def scaled(self, frequencies: Tensor, length: int) -> Tensor:
+        return frequencies / torch.tensor(self.long_factor if length > self.short_context else self.short_factor)
+
+    @property
+    def amplitude(self) -> float:
+        factor = self.factor or self.max_position_embeddings / self.short_context
+        return self.attention_factor or math.sqrt(1 + log(max(factor, 1)) / log(self.short_context))
 
 
-def rotary_table(rope: Rope, head_size: int, length: int) -> Tensor:
+Rope = PlainRope | LinearRope | Llama3Rope | YarnRope | ProportionalRope | LongRope
+
+
+def rotary_table(rope: Rope, head_size: int, length: int, spare_rows: int = 0) -> Tensor:
     """[position, cosines then sines]. The frequencies and angles are in float32, as the models were trained."""
     exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
-    frequencies = rope.scaled(1.0 / exp(exponents.double() * log(rope.rope_theta))).numpy()
-    table = torch.empty(length, 2 * len(frequencies), dtype=torch.float32)
-    for start in range(0, length, _POSITIONS_AT_ONCE):
+    frequencies = rope.scaled(1.0 / exp(exponents.double() * log(rope.rope_theta)), length).numpy()
+    table = torch.empty(length + spare_rows, 2 * len(frequencies), dtype=torch.float32)
+    for start in range(0, len(table), _POSITIONS_AT_ONCE):
         rows = table[start : start + _POSITIONS_AT_ONCE].numpy()
         angles = np.outer(np.arange(start, start + len(rows), dtype=np.float32), frequencies)
         turns = angles.astype(np.float64) / math.tau
         rows[:] = np.hstack([cosine_of_turns(turns), cosine_of_turns(turns - 0.25)])
-    return table.mul_(rope.amplitude) if isinstance(rope, YarnRope) else table
+    return table.mul_(rope.amplitude) if isinstance(rope, YarnRope | LongRope) else table
 
 
 class QueryGrowth(BaseModel):

@@ -10,11 +10,13 @@ from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.layers.decoder import Block
 from octavo_worker.layers.feed_forward import Mlp
 from octavo_worker.models.llama import Llama
+from octavo_worker.models.rope import RopeDefaults
 
 
 class Phi3(Llama):
     architecture = "Phi3ForCausalLM"
     model_type = "phi3"
+    rope_defaults = RopeDefaults(theta=1e4, share=1.0)
 
     max_position_embeddings: PositiveInt = 4096
     rms_norm_eps: float = 1e-5

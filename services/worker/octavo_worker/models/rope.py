@@ -22,11 +22,14 @@ def gather_rope(config: dict[str, Any], max_positions: object, defaults: RopeDef
     fields = {name: value for part in (loose, given) for name, value in part.items() if value is not None}
     fields.setdefault("rope_theta", defaults.theta)
     kind = fields.setdefault("rope_type", fields.pop("type", "default"))
+    if kind in ("longrope", "su"):  # the first Phi-3 files have the second name
+        kind = fields["rope_type"] = "longrope"
+        fields["max_position_embeddings"] = max_positions
     share = fields.setdefault("partial_rotary_factor", defaults.share or 1.0)
     if defaults.share is None and kind != "proportional" and share != 1:
         raise ValueError(f"partial_rotary_factor is {share!r}, which this family lacks with a {kind} rope")
     original = "original_max_position_embeddings"
-    if kind in ("llama3", "yarn"):
+    if kind in ("llama3", "yarn", "longrope"):
         fields[original] = config.get(original) or fields.get(original, max_positions)
     else:
         fields.pop(original, None)
