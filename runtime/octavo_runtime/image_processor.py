@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from octavo_runtime.errors import StartupError, first_line
+from octavo_runtime.image_processor_kimi import KimiImageProcessor
 from octavo_runtime.model_files import ModelFiles
 from octavo_runtime.settings import ImageSettings
 
@@ -13,10 +14,18 @@ from octavo_runtime.settings import ImageSettings
 _KINDS = {
     "gemma3": "Gemma3",
     "gemma4": "Gemma4",
+    "gemma4_unified": "Gemma4",
+    "glm5_next": "Glm5Next",
     "idefics3": "Idefics3",
-    **dict.fromkeys(("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), "Qwen2VL"),
+    "kimi_k25": "Kimi",
+    "mistral3": "Pixtral",
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), "Qwen2VL"),
+    **dict.fromkeys(("qwen4", "qwen4_exp", "qwen4_moe"), "Qwen2VL"),
 }
-_SIZE_OPTIONS = ("size", "min_pixels", "max_pixels", "do_image_splitting", "max_soft_tokens")
+_SIZE_OPTIONS = (
+    *("size", "min_pixels", "max_pixels", "do_image_splitting"),
+    *("max_soft_tokens", "min_image_tokens", "max_image_tokens", "max_patches"),
+)
 # They are for videos, which Octavo does not take, or choose among transformers' implementations.
 _HARMLESS_OPTIONS = ("fps", "num_frames", "min_frames", "max_frames", "do_sample_frames", "use_fast", "device")
 
@@ -50,8 +59,9 @@ class ImageProcessor:
         """For a model with no `reason_for_no_images`."""
         import transformers
 
-        kind = _KINDS[(files.config() or {})["model_type"]]
-        processor_class = getattr(transformers, f"{kind}ImageProcessorPil")
+        config = files.config() or {}
+        kind = _KINDS[config["model_type"]]
+        processor_class = KimiImageProcessor if kind == "Kimi" else getattr(transformers, f"{kind}ImageProcessorPil")
         stored = _stored_settings(files) or {}
         usable = [name for name in _SIZE_OPTIONS if name in processor_class.valid_kwargs.__annotations__]
         given = {name: value for name, value in settings.mm_processor_kwargs.items() if name in usable}
@@ -61,12 +71,23 @@ class ImageProcessor:
                 f"model {files.name!r} has do_pan_and_scan, which Octavo lacks: use --language-model-only"
             )
         try:
-            processor = processor_class.from_dict(stored | given)
+            processor = processor_class.from_dict(_with_whole_tokens(stored, config) | given)
         except Exception as error:  # it checks nothing by name
             raise StartupError(f"the image processor's settings are wrong: {first_line(error)}") from None
         _check_options(settings.mm_processor_kwargs, usable, processor)
         settings_hash = hashlib.sha256(json.dumps(stored | given, sort_keys=True).encode()).hexdigest()
         return cls(kind=kind, transformers=processor, settings_hash=settings_hash)
+
+
+def _with_whole_tokens(stored: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """Two models have their images cut into patches of a whole token's size, which their files do not give."""
+    if config["model_type"] == "mistral3":
+        patch_size = config["vision_config"].get("patch_size", 16) * config.get("spatial_merge_size", 2)
+        return stored | {"patch_size": patch_size}
+    if config["model_type"] == "gemma4_unified":  # so Gemma 4's processor serves, and its own needs torchvision
+        patch_size = stored.get("patch_size", 16) * stored.get("pooling_kernel_size", 3)
+        return stored | {"patch_size": patch_size, "pooling_kernel_size": 1}
+    return stored
 
 
 def _with_size(stored: dict[str, Any], size: object) -> dict[str, Any]:

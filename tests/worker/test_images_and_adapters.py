@@ -21,11 +21,11 @@ from tests.support import pictures, probes
 from tests.support.adapters import save_adapter
 from tests.support.services import wait_until
 from tests.support.shapes.basic import GEMMA4_SMALL, VOCAB_SIZE
-from tests.support.tiny_models import edit_config, edit_tensors, random_model
+from tests.support.tiny_models import NESTED, edit_config, edit_tensors, random_model
 from tests.worker.test_models import ON_GPU, TRITON, round_in_place
 
 LIMITS = Limits(max_model_len=512, vocab_size=VOCAB_SIZE, max_requests=1, schedules_by_priority=False)
-IMAGE_CASES = {family: (family, {}) for family in pictures.KINDS}
+IMAGE_CASES = {family: (family, {}) for family in pictures.KINDS if family in NESTED}
 IMAGE_CASES["gemma4"] = "gemma4", {"use_bidirectional_attention": "vision"}
 IMAGE_CASES["gemma4-small"] = "gemma4", GEMMA4_SMALL
 # A family, the adapter's options, and the quantization.
@@ -55,9 +55,12 @@ async def prepared(folder, messages):
 
 
 def image_case(name, folder, is_short=False):
-    """A job for `probes.traces`, and a function from tokens to the expected logprobs."""
     family, changes = IMAGE_CASES[name]
-    model = pictures.save_vision_model(folder, family, **changes)
+    return image_job(pictures.save_vision_model(folder, family, **changes), folder, is_short)
+
+
+def image_job(model, folder, is_short=False):
+    """A job for `probes.traces`, and a function from tokens to the expected logprobs."""
     shown = [pictures.noise(70, 60)] if is_short else [pictures.noise(150, 70), pictures.noise(60, 131, seed=1)]
     parts = shown if is_short else ["what is this", shown[0], "and", shown[1], "say"]
     request = asyncio.run(prepared(folder, pictures.asking(*parts)))

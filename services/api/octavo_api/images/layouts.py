@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from octavo_api.text.prompt_images import Layout
@@ -33,12 +34,49 @@ class _Idefics3:
         return Layout(text=text, num_runs=rows * columns + 1, run_length=self._run_length)
 
 
-class _Qwen:
-    placeholder = token = "<|image_pad|>"
-    in_text = f"<|vision_start|>{token}<|vision_end|>"
+class _ByProcessor:
+    """Its tokens are fixed, and its sizes follow from the processor alone."""
 
     def __init__(self, processor: Any, config: dict[str, Any], tokenizer: Any) -> None:
         self._processor = processor
+
+
+class _Glm(_ByProcessor):
+    placeholder = token = "<|image|>"
+    in_text = f"<|begin_of_image|>{token}<|end_of_image|>"
+
+    def of(self, width: int, height: int) -> Layout:
+        patches = self._processor.get_number_of_image_patches(height=height, width=width)
+        return Layout(text=self.token, num_runs=1, run_length=patches // self._processor.merge_size**2)
+
+
+class _Kimi(_Glm):
+    placeholder = token = "<|media_pad|>"
+    in_text = f"<|media_begin|>image<|media_content|>{token}<|media_end|>"
+
+
+class _Pixtral(_ByProcessor):
+    """A run for each row of tokens."""
+
+    placeholder = in_text = token = "[IMG]"
+
+    def of(self, width: int, height: int) -> Layout:
+        from transformers.models.pixtral.image_processing_pil_pixtral import get_resize_output_image_size
+
+        size = self._processor.size
+        patch = self._processor.patch_size
+        outline = np.empty((0, height, width))  # it reads only the shape
+        limits = size.longest_edge or (size.height, size.width)
+        height, width = get_resize_output_image_size(outline, limits, patch, input_data_format="channels_first")
+        if not (height and width):
+            raise ValueError("it is too narrow, since scaling it to fit would leave no pixel")
+        text = "[IMG_BREAK]".join([self.token] * (height // patch)) + "[IMG_END]"
+        return Layout(text=text, num_runs=height // patch, run_length=width // patch)
+
+
+class _Qwen(_ByProcessor):
+    placeholder = token = "<|image_pad|>"
+    in_text = f"<|vision_start|>{token}<|vision_end|>"
 
     def of(self, width: int, height: int) -> Layout:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
@@ -83,3 +121,4 @@ class _Gemma4:
 
 # By the image processor's kind. Each takes transformers' processor, the model's config and transformers' tokenizer.
 LAYOUTS: dict[str, Any] = {"Idefics3": _Idefics3, "Qwen2VL": _Qwen, "Gemma3": _Gemma3, "Gemma4": _Gemma4}
+LAYOUTS |= {"Glm5Next": _Glm, "Kimi": _Kimi, "Pixtral": _Pixtral}

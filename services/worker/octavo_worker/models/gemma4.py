@@ -183,6 +183,30 @@ class Gemma4(Gemma4Text):
         return self.use_bidirectional_attention == "vision"
 
 
+class Gemma4UnifiedText(Gemma4Text):
+    architecture = "Gemma4UnifiedForCausalLM"
+    model_type = "gemma4_unified_text"
+
+    max_position_embeddings: PositiveInt = 262144
+    use_bidirectional_attention: Literal["vision"] | None = "vision"
+    sliding_window: PositiveInt = 1024
+    hidden_size_per_layer_input: Literal[0] = 0
+    enable_moe_block: Literal[False] = False
+
+
+class Gemma4Unified(Gemma4UnifiedText, Gemma4):
+    """The 12B size, in which a projection of an image's patches takes the place of a vision tower."""
+
+    architecture = "Gemma4UnifiedForConditionalGeneration"
+    model_type = "gemma4_unified"
+    text_model_type = Gemma4UnifiedText.model_type
+    vision = VisionWiring(modules=("embed_vision",))
+    tensor_renames = (
+        (r"^vision_embedder\.", "embed_vision."),
+        (r"^embed_vision\.embedding_projection\.", "embed_vision.multimodal_embedder.embedding_projection."),
+    )
+
+
 class _Block:
     def __init__(self, builder: LayerBuilder, config: Gemma4Text, index: int, borrowed: PagedCache | None) -> None:
         name = f"layers.{index}"

@@ -10,7 +10,7 @@ from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.layers.decoder import Block
 from octavo_worker.layers.feed_forward import Mlp
 from octavo_worker.layers.rotary import QueryGrowth
-from octavo_worker.models.base import LayerTypes, is_sliding
+from octavo_worker.models.base import LayerTypes, VisionWiring, is_sliding
 from octavo_worker.models.llama import Llama
 from octavo_worker.models.rope import RopeDefaults
 
@@ -77,6 +77,7 @@ class Mistral3(Mistral):
     architecture = "Mistral3ForConditionalGeneration"
     model_type = "mistral3"
     text_model_type = Mistral.model_type
+    vision = VisionWiring(modules=("vision_tower", "multi_modal_projector"))
 
     tie_word_embeddings: bool = True
 
@@ -85,5 +86,6 @@ class NestedMinistral3(Ministral3):
     architecture = Mistral3.architecture
     model_type = Mistral3.model_type
     text_model_type = Ministral3.model_type
+    vision = Mistral3.vision
 
     tie_word_embeddings: bool = True

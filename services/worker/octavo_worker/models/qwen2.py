@@ -41,12 +41,20 @@ class Qwen2(Llama):
 
 
 class Qwen2Vl(Qwen2):
-    architecture = "Qwen2_5_VLForConditionalGeneration"
-    model_type = "qwen2_5_vl"
-    text_model_type = "qwen2_5_vl_text"
+    architecture = "Qwen2VLForConditionalGeneration"
+    model_type = "qwen2_vl"
+    text_model_type = "qwen2_vl_text"
     rope_defaults = RopeDefaults(theta=1e6, has_mrope=True)
     vision = VisionWiring(modules=("visual",), sections=(16, 24, 24))
 
     num_key_value_heads: PositiveInt | None = 8
     max_window_layers: NonNegativeInt | None = 80
     rms_norm_eps: float = 1e-5
+
+
+class Qwen25Vl(Qwen2Vl):
+    """Only its vision tower differs."""
+
+    architecture = "Qwen2_5_VLForConditionalGeneration"
+    model_type = "qwen2_5_vl"
+    text_model_type = "qwen2_5_vl_text"

@@ -10,6 +10,29 @@ from octavo_runtime.settings import ImageSettings
 from octavo_worker.models.base import ModelConfig, VisionWiring
 
 TEXT_ALONE = "use --language-model-only to serve its text alone"
+# Keys that would have transformers quantize the tower, choose its kernels, or run code from the model's folder.
+_WITHHELD = ("quantization_config", "auto_map", "_attn_implementation", "attn_implementation")
+# Kimi's own vision_config has these keys. transformers ignores them, and computes as for these values.
+_KIMI_TOWER = {
+    "vt_num_attention_heads": 16,
+    "pos_emb_type": "divided_fixed",
+    "merge_type": "sd2_tpool",
+    "mm_projector_type": "patchmerger",
+    "projector_hidden_act": "gelu",
+    "projector_ln_eps": 1e-5,
+}
+
+
+def _for_transformers(fields: Any) -> Any:
+    if not isinstance(fields, dict):
+        return fields
+    return {name: _for_transformers(value) for name, value in fields.items() if name not in _WITHHELD}
+
+
+def _check_ignored_keys(config: Any) -> None:
+    for name, assumed in _KIMI_TOWER.items() if config.model_type == "kimi_k25" else ():
+        if (value := getattr(config.vision_config, name, assumed)) != assumed:
+            raise StartupError(f"vision_config.{name} is {value!r}, and Octavo supports {assumed!r}: {TEXT_ALONE}")
 
 
 def _check_overrides(files: ModelFiles, defaults: Any) -> None:
@@ -32,12 +55,12 @@ class Vision:
         from transformers import AutoConfig  # which takes seconds, so only now
 
         assert text.vision
-        fields = {name: value for name, value in (files.config() or {}).items() if name != "quantization_config"}
         try:
-            config = AutoConfig.for_model(**fields)
+            config = AutoConfig.for_model(**_for_transformers(files.config()))
         except Exception as error:  # its checks raise anything
             raise StartupError(f"transformers cannot read config.json ({first_line(error)}): {TEXT_ALONE}") from None
         _check_overrides(files, type(config.vision_config)())
+        _check_ignored_keys(config)
         return cls(
             wiring=text.vision,
             processor=ImageProcessor.open(files, settings),

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.metadata
 import inspect
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from octavo_runtime.errors import StartupError
 from octavo_worker.checkpoint.loader import Weights
 from octavo_worker.vision.description import TEXT_ALONE, Vision
 
+_PART_OF_QKV = re.compile(r"attn\.(?P<part>[qkv])_proj")
+
 
 class Tower:
     def __init__(
@@ -24,13 +27,14 @@ class Tower:
         self._processor = vision.processor.transformers
         self._hidden_size = vision.config.text_config.hidden_size
         self._device = device
+        self._dtype = dtype
         self._threads = threads
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # so that no step waits behind it
         if self._stream:
             _make_convolutions_repeatable()
         self._model = _without_values(vision, device)
         tensors = {
-            name: _read(weights, name, outline.shape).to(device, dtype, copy=True)
+            name: _read(weights, name, outline.shape, vision).to(device, dtype, copy=True)
             for name, outline in self._model.state_dict().items()
         }
         self._model.load_state_dict(tensors, assign=True)
@@ -60,7 +64,8 @@ class Tower:
         inputs = self._processor(images=[image], return_tensors="pt")
         wanted = inspect.signature(self._model.get_image_features).parameters
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
-            arguments = {name: value.to(self._device) for name, value in inputs.items() if name in wanted}
+            arguments = {name: torch.as_tensor(inputs[name]).to(self._device) for name in inputs if name in wanted}
+            arguments["pixel_values"] = arguments["pixel_values"].to(self._dtype)  # not every tower converts them
             found = self._model.get_image_features(**arguments, return_dict=True)
             features = [found.pooler_output, *(getattr(found, "deepstack_features", None) or ())]
             return torch.stack(list(map(_rows_of, features))).cpu()
@@ -97,9 +102,18 @@ def _without_values(vision: Vision, device: torch.device) -> Any:
     return model.eval()
 
 
-def _read(weights: Weights, name: str, shape: Sequence[int]) -> Tensor:
+def _read(weights: Weights, name: str, shape: Sequence[int], vision: Vision) -> Tensor:
     older_name = name.replace("vision_tower.", "vision_tower.vision_model.", 1)
     try:
+        if name not in weights and (part := _PART_OF_QKV.search(name)) and vision.config.model_type == "kimi_k25":
+            return _read_from_wqkv(weights, part, shape, heads=vision.config.vision_config.num_attention_heads)
         return weights.read(name if name in weights or older_name not in weights else older_name, *shape)
     except StartupError as error:
         raise StartupError(f"{error}, for its vision tower, which must not be quantized: {TEXT_ALONE}") from None
+
+
+def _read_from_wqkv(weights: Weights, name: re.Match[str], shape: Sequence[int], heads: int) -> Tensor:
+    """Kimi's files fuse the three projections. Its rope pairs adjacent outputs, and transformers' a head's halves."""
+    fused = weights.read(name.string.replace(name[0], "wqkv"), 3 * shape[0], *shape[1:])
+    rows = fused.chunk(3)["qkv".index(name["part"])]
+    return rows if name["part"] == "v" else rows.unflatten(0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)
