@@ -132,6 +132,15 @@ def test_a_product_with_an_activation_gives_the_bits_of_the_two_apart(kernels, a
         assert torch.equal(fused, kernels.activate(product, activation, gated))
 
 
+def test_a_table_is_looked_up_by_computed_ids(kernels):
+    """As many for each token as a kernel has written. An id outside the table, such as another rank's, gives zeros."""
+    table = torch.randn(50, 24).to(kernels.dtype)
+    ids = torch.tensor([[10, 59, 31], [-1, 9, 60]])
+    batch = make_batch(kernels, rows=range(6), positions=[0] * 6, history=ids.view(-1, 1))
+    found = kernels.embed(batch, pack(kernels, table), None, first_token=10)
+    assert_close(kernels, found, torch.cat([table[[0, 49, 21]], torch.zeros(3, 24)]))
+
+
 def test_relu2_keeps_a_nan(kernels):
     x = torch.tensor([[torch.nan, -3, 0, 3]]).to(kernels.device, kernels.dtype)
     assert kernels.activate(x, "relu2", gated=False).nan_to_num(7).tolist() == [[7, 0, 0, 9]]

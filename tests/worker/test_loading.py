@@ -163,7 +163,7 @@ def test_a_worker_names_its_weights_and_their_quantization(folder, tmp_path):
     assert identity(folder) == (plain, "")
     assert identity(save_model(tmp_path / "other", dtype=torch.float16))[0] != plain
     assert identity(SAMPLES / "awq")[1] == identity(SAMPLES / "awq", quantization="awq_marlin")[1] == "awq"
-    assert identity(SAMPLES / "awq", load_format="dummy") == ("dummy", "int4")
+    assert identity(SAMPLES / "awq", load_format="dummy") == ("dummy", "awq")
 
 
 def test_the_index_decides_among_shards(tmp_path, tiny_llama):

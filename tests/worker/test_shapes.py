@@ -32,9 +32,9 @@ def config_of(shape, **overrides):
 
 def open_layer(config, stored, outputs=256, inputs=384):
     """As a worker would, and the dense weights that it stands for."""
-    quantization = choose_quantization(None, config.quantization_config, dummy=True)
+    quantization = choose_quantization(None, config.quantization_config)
     sources = Sources(RandomWeights(config, torch.float32, CPU), quantization, dtype=torch.float32, device=CPU)
-    layer = sources.open(stored, outputs, inputs, columns=slice(0, inputs), rounding=quantization.layers)
+    layer = sources.open(stored, outputs, inputs, columns=slice(0, inputs), role="layer")
     return layer, sources.dense(stored, outputs, inputs)(slice(0, outputs))
 
 

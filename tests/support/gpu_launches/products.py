@@ -86,7 +86,8 @@ def serve_other_experts(worker):
             own = replace(batch, rows=batch.rows[:tokens], positions=batch.positions[:tokens])
             routing = kernels.route(rows(tokens, hidden_size), own, spec, router)
             x = rows(tokens, stack.inputs)
-            return (kernels.grouped_linear(x, stack, routing, False, activation, gated=activation != "relu2"),)
+            slots = kernels.grouped_linear(x, stack, routing, False, activation, gated=activation != "relu2")
+            return (kernels.evaluate(Update(terms=(Term(slots, routing),))),)
 
         worker.serve_layer(case, layer)
 

@@ -11,7 +11,7 @@ from octavo_runtime.errors import StartupError
 from octavo_worker.checkpoint.loader import Weights, find_experts
 from octavo_worker.checkpoint.quantization.formats import Quantization
 from octavo_worker.checkpoint.quantization.layout import CodedLayer, Grouping, Layout, stack_layouts
-from octavo_worker.checkpoint.sources import DenseLayer, Source, Sources, are_alike, kind_of
+from octavo_worker.checkpoint.sources import DenseLayer, Role, Source, Sources, are_alike, kind_of
 from octavo_worker.checkpoint.stored import Part, Stored, StoredExperts, part_by_input, parts_by_output
 from octavo_worker.kernels.backend import Kernels
 from octavo_worker.kernels.interface import Chunk, Code, Matrix
@@ -41,7 +41,6 @@ class MatrixLoader:
     ) -> None:
         self._weights = weights
         self._kernels = kernels
-        self._quantization = quantization
         self._sources = Sources(weights, quantization, dtype=dtype, device=kernels.device)
         router_dtype = torch.float32 if keeps_float32_routers else dtype
         self._router_sources = Sources(weights, quantization, dtype=router_dtype, device=kernels.device)
@@ -52,7 +51,7 @@ class MatrixLoader:
 
     def linear(self, parts: Sequence[Part], with_bias: bool, may_round: bool = True) -> list[Matrix]:
         """One matrix with the rows of all parts, or one for each run of those that are stored alike."""
-        pieces = self._open(parts, rounding=self._quantization.layers if may_round else None)
+        pieces = self._open(parts, "layer" if may_round else "exact")
         runs: list[list[_Piece]] = []
         for piece in pieces:
             if runs and are_alike(runs[-1][0].source, piece.source):
@@ -67,12 +66,12 @@ class MatrixLoader:
         # Failing all, the usual name, for the error to give.
         stored = Stored(next(filter(self._weights.has_layer, names), names[0]), bias=experts.router_bias)
         part = Part(stored, outputs=outputs, inputs=inputs, rows=slice(0, outputs), columns=slice(0, inputs))
-        source = self._router_sources.open(stored, outputs, inputs, part.columns, rounding=None)
+        source = self._router_sources.open(stored, outputs, inputs, part.columns, "exact")
         bias = self._bias([part]) if stored.bias else None
         if isinstance(source, DenseLayer) and source.dtype.itemsize > self.dtype.itemsize:
             self.has_wider_routers = True
             return self._counted(self._kernels.pack_float32_router(source.read(part.rows), bias))
-        return self._pack(self._open([part], rounding=None), bias=bias)
+        return self._pack(self._open([part], "exact"), bias=bias)
 
     def experts(
         self, stored: StoredExperts, count: int, hidden_size: int, width: int, local: range, of_width: Shard
@@ -89,7 +88,7 @@ class MatrixLoader:
 
     def derived(self, part: Part, *derivations: Callable[[Tensor], Tensor]) -> list[Matrix]:
         """A dense stack from each function of a small layer's weights, however those are stored."""
-        ((_, source),) = self._open([part], rounding=None)
+        ((_, source),) = self._open([part], "exact")
         weights = source.weights(part.rows).to(self.dtype) if isinstance(source, CodedLayer) else source.read(part.rows)
         return [self.stack(derive(weights)) for derive in derivations]
 
@@ -104,7 +103,7 @@ class MatrixLoader:
     ) -> Matrix:
         """`rows` may run past the end, where they are zeros."""
         part = Part(Stored(name), outputs=length, inputs=width, rows=rows, columns=columns or slice(0, width))
-        return self._pack(self._open([part], rounding=self._quantization.tables if may_round else None), bias=None)
+        return self._pack(self._open([part], "table" if may_round else "exact"), bias=None)
 
     def has(self, name: str, outputs: int, inputs: int) -> bool:
         return f"{name}.weight" in self._weights or self._sources.coded(Stored(name), outputs, inputs) is not None
@@ -115,9 +114,9 @@ class MatrixLoader:
         first, second = (self._sources.dense(Stored(name), outputs, inputs) for name in names)
         return all(torch.equal(first(rows), second(rows)) for rows in self._row_spans(0, outputs, inputs))
 
-    def _open(self, parts: Sequence[Part], rounding: Code | None) -> list[_Piece]:
+    def _open(self, parts: Sequence[Part], role: Role) -> list[_Piece]:
         return [
-            _Piece(part, self._sources.open(part.stored, part.outputs, part.inputs, part.columns, rounding))
+            _Piece(part, self._sources.open(part.stored, part.outputs, part.inputs, part.columns, role))
             for part in parts
         ]
 
@@ -130,7 +129,7 @@ class MatrixLoader:
         kinds: list[str] = []
         fused = True
         for parts in experts:
-            pieces = self._open(parts, rounding=self._quantization.layers)
+            pieces = self._open(parts, "layer")
             kinds = kinds or [kind_of(piece.source) for piece in pieces]
             _check_kinds(pieces, kinds, first=experts[0])
             fused = fused and all(are_alike(piece.source, pieces[0].source) for piece in pieces[1:])
@@ -157,12 +156,11 @@ class MatrixLoader:
         return self._counted(matrix)
 
     def _pack_experts(self, experts: Sequence[Sequence[Part]]) -> Matrix:
-        rounding = self._quantization.layers
-        firsts = (self._open(parts[:1], rounding)[0].source for parts in experts)
+        firsts = (self._open(parts[:1], "layer")[0].source for parts in experts)
         groupings = [Grouping.of(source) for source in firsts if isinstance(source, CodedLayer)]
         layouts: Sequence[Layout | None] = stack_layouts(groupings) if groupings else [None] * len(experts)
         matrix = self._kernels.pack_experts(
-            (self._chunks(self._open(parts, rounding), layout) for parts, layout in zip(experts, layouts, strict=True)),
+            (self._chunks(self._open(parts, "layer"), layout) for parts, layout in zip(experts, layouts, strict=True)),
             count=len(experts),
             outputs=sum(_length(part.rows) for part in experts[0]),
             inputs=_length(experts[0][0].columns),

@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from octavo_worker.checkpoint.loader import Checkpoint, LayerTensors, RandomWeights, Weights
+from octavo_worker.checkpoint.quantization.dummy import dummy_layer
 from octavo_worker.checkpoint.quantization.formats import Quantization
 from octavo_worker.checkpoint.quantization.layout import CodedLayer, Codes
 from octavo_worker.checkpoint.quantization.rounding import rounded
 from octavo_worker.checkpoint.stored import Stored
-from octavo_worker.kernels.interface import Code
 
 
 class DenseLayer(NamedTuple):
@@ -22,6 +22,7 @@ class DenseLayer(NamedTuple):
 
 
 Source = CodedLayer | DenseLayer
+Role = Literal["layer", "table", "exact"]  # which decides how dense weights are rounded; "exact" ones never are
 
 
 def kind_of(source: Source) -> str:
@@ -61,21 +62,22 @@ class Sources:
         self._dtype = dtype
         self._device = device
 
-    def open(self, stored: Stored, outputs: int, inputs: int, columns: slice, rounding: Code | None) -> Source:
+    def open(self, stored: Stored, outputs: int, inputs: int, columns: slice, role: Role) -> Source:
         """Some columns of a layer. Its tensors' shapes are checked now, and their values read later."""
         if stored.parity is not None:
-            both = self.open(replace(stored, parity=None), 2 * outputs, inputs, columns, rounding)
+            both = self.open(replace(stored, parity=None), 2 * outputs, inputs, columns, role)
             return _every_other_row(both, first=stored.parity)
         if coded := self.coded(stored, outputs, inputs):
             return coded.columns(columns)
         read = self.dense(stored, outputs, inputs)
         # Reading no rows checks a stored tensor, but would make a whole random one.
         stored_dtype = self._weights.dtype if isinstance(self._weights, RandomWeights) else read(slice(0)).dtype
-        dummy = self._quantization.dummy_format
-        if rounding is not None and dummy is None:
+        rounding = {"layer": self._quantization.layers, "table": self._quantization.tables}.get(role)
+        if rounding is not None:
             return rounded(read, inputs=inputs, columns=columns, code=rounding, device=self._device)
-        if rounding is not None and dummy and (stored.stacked or not dummy.only_experts):
-            return dummy.layer(read, inputs).columns(columns)
+        scheme = self._quantization.scheme if isinstance(self._weights, RandomWeights) and role == "layer" else None
+        if scheme and (form := scheme.format_of(stored.name)):
+            return dummy_layer(form, read, inputs).columns(columns)
         dtype = min(stored_dtype, self._dtype, key=lambda dtype: dtype.itemsize)  # widening would only cost memory
         return DenseLayer(dtype=dtype, read=lambda rows: read(rows)[:, columns].to(dtype))
 

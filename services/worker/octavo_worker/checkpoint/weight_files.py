@@ -29,6 +29,7 @@ _SAFETENSORS_DTYPES = {
     "F64": torch.float64,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "I16": torch.int16,
     "I32": torch.int32,
     "I64": torch.int64,

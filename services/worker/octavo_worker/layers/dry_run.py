@@ -1,6 +1,5 @@
 """A model's size, from building it with no weights and no device. It is known before any download."""
 
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,8 +10,6 @@ from octavo_worker.checkpoint.stored import Part, StoredExperts
 from octavo_worker.kernels.interface import Matrix
 from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.parallel.shard import Shard
-
-_ATTENTION = re.compile(r"attn|attention")  # in a stored layer's name
 
 
 class _Counter:
@@ -37,7 +34,8 @@ class _Counter:
         self.layers[f"{stored.blocks[0]}.router"] = count * hidden_size
 
     def experts(self, stored: StoredExperts, count: int, hidden_size: int, width: int, *_: object) -> tuple[None, None]:
-        self.layers[f"{stored.blocks[0]}.experts"] = count * (3 if stored.gated else 2) * hidden_size * width
+        first = stored.experts[0].of(stored.blocks[0], expert=0, num_experts=count).down  # it stands for them all
+        self.layers[first.name] = count * (3 if stored.gated else 2) * hidden_size * width
         return None, None
 
     def table(self, name: str, length: int, width: int, **_: object) -> Matrix:
@@ -60,9 +58,8 @@ class _Counter:
     page_size = tile_tokens = state_lines = _nothing
 
 
-def count_parameters(build: Callable[[LayerBuilder], object], hidden_size: int) -> tuple[int, int, int]:
-    """Of the matrices that `build` reads: those of attention, of the other layers, and of the tables."""
+def count_parameters(build: Callable[[LayerBuilder], object], hidden_size: int) -> tuple[dict[str, int], int]:
+    """Of the matrices that `build` reads: those of each layer by its name, and of all tables."""
     counter: Any = _Counter()
     build(LayerBuilder(counter, counter, counter, Shard(), hidden_size=hidden_size, max_length=1))
-    attention = sum(count for name, count in counter.layers.items() if _ATTENTION.search(name))
-    return attention, sum(counter.layers.values()) - attention, sum(counter.tables.values())
+    return counter.layers, sum(counter.tables.values())

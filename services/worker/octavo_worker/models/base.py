@@ -108,8 +108,8 @@ class ModelConfig(BaseModel):
         layers = self.num_hidden_layers
         counted = min(layers, _MOST_LAYERS_COUNTED)
         build = self.model_copy(update={"num_hidden_layers": counted}).build
-        attention, feed_forward, tables = count_parameters(build, self.hidden_size)
-        return ParameterCounts(attention * layers // counted, feed_forward * layers // counted, tables, layers)
+        by_layer, tables = count_parameters(build, self.hidden_size)
+        return ParameterCounts({name: count * layers // counted for name, count in by_layer.items()}, tables)
 
     @property
     def tensor_parallel_sizes(self) -> list[int]:
@@ -139,3 +139,7 @@ class ModelConfig(BaseModel):
             if entries and len(entries) != self.num_hidden_layers:
                 raise ValueError(f"{name} has {len(entries)} entries for {self.num_hidden_layers} layers")
         return self
+
+    def model_post_init(self, _: object) -> None:
+        if self.quantization_config:
+            self.quantization_config.renames = self.tensor_renames

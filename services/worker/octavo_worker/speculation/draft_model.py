@@ -100,7 +100,7 @@ def load_draft_model(settings: WorkerSettings, speculation: SpeculativeConfig, t
     if checkpoint:
         check_has_head(checkpoint, files, config)
     weights = checkpoint or RandomWeights(config, dtype=dtype, device=kernels.device)
-    quantization = choose_quantization(speculation.quantization, config.quantization_config, is_dummy)
+    quantization = choose_quantization(speculation.quantization, config.quantization_config)
     matrices = MatrixLoader(weights, kernels, dtype=dtype, quantization=quantization)
     max_length = min(target.builder.max_length, config.context_length)
     builder = LayerBuilder(

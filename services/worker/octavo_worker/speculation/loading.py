@@ -3,10 +3,11 @@
 from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
 from octavo_worker.models.base import ModelConfig
+from octavo_worker.models.llama import Llama
 from octavo_worker.settings import WorkerSettings
 from octavo_worker.speculation.draft_model import check_draft_model, load_draft_model
 from octavo_worker.speculation.interface import LoadedSpeculator, Target
-from octavo_worker.speculation.mtp import check_mtp, load_mtp_head
+from octavo_worker.speculation.mtp import load_mtp_head
 from octavo_worker.speculation.ngram import NgramSpeculator
 
 
@@ -15,8 +16,8 @@ def check_speculator(settings: WorkerSettings, files: ModelFiles, config: ModelC
     speculation = settings.speculative_config
     if speculation and files.pooling:
         raise StartupError("a model that embeds or scores generates nothing to draft: leave out --speculative-config")
-    if speculation and speculation.method == "mtp":
-        check_mtp(config)
+    if speculation and speculation.method == "mtp" and not (isinstance(config, Llama) and config.mtp_names):
+        raise StartupError(f"--speculative-config: the method mtp is not implemented for {config.architecture}")
     if speculation and speculation.method == "draft_model":
         check_draft_model(settings, speculation, target=files, target_config=config)
 

@@ -16,26 +16,20 @@ from octavo_runtime.errors import StartupError
 from octavo_worker.kernels.interface import Results
 from octavo_worker.kernels.transfers import upload
 from octavo_worker.layers.mtp import MtpLayer
-from octavo_worker.models.base import ModelConfig
 from octavo_worker.models.llama import Llama
 from octavo_worker.speculation.interface import DraftContext, LoadedSpeculator, Opening, Target
 from octavo_worker.speculation.on_device import DeviceDrafter, DeviceSpeculator
 
 
-def check_mtp(config: ModelConfig) -> None:
-    if not (isinstance(config, Llama) and config.mtp_names):
-        raise StartupError(f"--speculative-config: the method mtp is not implemented for {config.architecture}")
-
-
 def load_mtp_head(target: Target) -> LoadedSpeculator:
     config = target.config
-    assert isinstance(config, Llama) and config.mtp_names
+    assert isinstance(config, Llama) and config.mtp_names  # or `check_speculator` has refused it
     names = config.mtp_names
     if not target.builder.weights.has_layer(names.projection):
         raise StartupError(f"--speculative-config: {target.name} has no MTP head, since it lacks {names.projection}")
     layer = config.build_mtp(target.builder, target.model, names)
     table = config.vocab_size * config.hidden_size
-    head_share = table / (table + config.parameters.attention + config.parameters.feed_forward)
+    head_share = table / (table + sum(config.parameters.by_layer.values()))
     relative_size = head_share + (1 - head_share) / config.num_hidden_layers
     return LoadedSpeculator(partial(MtpSpeculator, layer, relative_size), caches=layer.decoder.caches)
 

@@ -82,7 +82,7 @@ class _Startup:
         self.vision = None if reason_for_no_images(files, settings) else Vision.of(files, config, settings)
         check_speculator(settings, files, config)
         self.is_dummy = settings.load_format == "dummy" or files.is_shape
-        self.quantization = choose_quantization(settings.quantization, config.quantization_config, self.is_dummy)
+        self.quantization = choose_quantization(settings.quantization, config.quantization_config)
         self.device = choose_device(settings, self.group, self.threads)
 
         # A number of blocks that the user gave means the same on every device.

@@ -128,7 +128,7 @@ def check_fit(
     options = {}
     if config.quantization_config is None:
         for name in _ROUNDINGS:
-            options[f"--quantization {name}"] = size(choose_quantization(name, scheme=None, dummy=False), ranks)
+            options[f"--quantization {name}"] = size(choose_quantization(name, scheme=None), ranks)
     if on_gpu:  # a CPU's ranks share its memory
         fitting_ranks = (more for more in config.tensor_parallel_sizes if size(quantization, more) <= usable)
         if more := next(fitting_ranks, None):

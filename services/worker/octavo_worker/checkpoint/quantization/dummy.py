@@ -1,15 +1,13 @@
 """Random weights in a checkpoint's own codes and groups, so that they run the kernels that the checkpoint would."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from octavo_worker.checkpoint.loader import RANDOM_BOUND
-from octavo_worker.checkpoint.quantization.floats import MXFP4_GROUP_SIZE
 from octavo_worker.checkpoint.quantization.layout import CodedLayer, Codes
-from octavo_worker.checkpoint.quantization.schemes import Awq, Fp8, Gptq, Mxfp4, Scheme
+from octavo_worker.checkpoint.quantization.schemes import Format
 from octavo_worker.kernels.interface import Code
 
 # The least scale of each code, at which its values just reach the bound. MXFP4's are powers of two.
@@ -24,28 +22,23 @@ _FLOAT4_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 _FLOAT4_SIGN = 8
 
 
-class DummyFormat(NamedTuple):
-    code: Code
-    rows: int  # that share a scale
-    columns: int  # that share a scale
-    only_experts: bool = False  # the other layers stay dense
+def dummy_layer(form: Format, read: Callable[[slice], Tensor], inputs: int) -> CodedLayer:
+    """`read` gives rows of dense random weights."""
+    code = form.code
+    group_size = form.columns if form.columns > 0 else inputs
+    groups = torch.arange(inputs) // group_size
+    zero = 0 if code in (Code.FLOAT8, Code.FLOAT4) else 2 ** (code.bits - 1)
 
-    def layer(self, read: Callable[[slice], Tensor], inputs: int) -> CodedLayer:
-        """`read` gives rows of dense random weights."""
-        groups = torch.arange(inputs) // self.columns
-        zero = 0 if self.code in (Code.FLOAT8, Code.FLOAT4) else 2 ** (self.code.bits - 1)
+    def read_codes(rows: slice) -> Codes:
+        weights = read(rows).float()
+        block_rows = torch.arange(rows.start, rows.stop, device=weights.device) // form.rows
+        block_columns = torch.arange(-(-inputs // group_size), device=weights.device)
+        # Neighbouring blocks differ, so that a kernel which takes the wrong scale gives other results.
+        scales = _SCALES[code] * (1 + (block_rows[:, None] + block_columns) % 2)
+        values = weights / scales.repeat_interleave(group_size, dim=1)[:, :inputs]
+        return Codes(codes=_nearest(values + zero, code), scales=scales, zeros=torch.full_like(scales, zero))
 
-        def read_codes(rows: slice) -> Codes:
-            weights = read(rows).float()
-            block_rows = torch.arange(rows.start, rows.stop, device=weights.device) // self.rows
-            block_columns = torch.arange(-(-inputs // self.columns), device=weights.device)
-            # Neighbouring blocks differ, so that a kernel which takes the wrong scale gives other results.
-            scales = _SCALES[self.code] * (1 + (block_rows[:, None] + block_columns) % 2)
-            values = weights / scales.repeat_interleave(self.columns, dim=1)[:, :inputs]
-            return Codes(codes=_nearest(values + zero, self.code), scales=scales, zeros=torch.full_like(scales, zero))
-
-        scale_dtype = _SCALE_DTYPES.get(self.code, torch.float16)
-        return CodedLayer(code=self.code, scale_dtype=scale_dtype, groups=groups, read=read_codes)
+    return CodedLayer(code=code, scale_dtype=_SCALE_DTYPES.get(code, torch.float16), groups=groups, read=read_codes)
 
 
 def _nearest(values: Tensor, code: Code) -> Tensor:
@@ -55,14 +48,3 @@ def _nearest(values: Tensor, code: Code) -> Tensor:
         magnitudes = torch.bucketize(values.abs().contiguous(), values.new_tensor(_FLOAT4_MIDPOINTS))
         return (magnitudes + _FLOAT4_SIGN * (values < 0)).to(torch.uint8)
     return values.round().to(torch.uint8)
-
-
-def dummy_format(scheme: Scheme) -> DummyFormat | None:
-    """None if random weights are simply rounded to the scheme's width, as `--quantization` would."""
-    if isinstance(scheme, Mxfp4):
-        return DummyFormat(Code.FLOAT4, rows=1, columns=MXFP4_GROUP_SIZE, only_experts=True)
-    if isinstance(scheme, Fp8) and scheme.weight_block_size:
-        return DummyFormat(Code.FLOAT8, *scheme.weight_block_size)
-    if isinstance(scheme, Gptq | Awq) and scheme.group_size > 0:
-        return DummyFormat(Code.UINT4 if scheme.bits == 4 else Code.UINT8, rows=1, columns=scheme.group_size)
-    return None

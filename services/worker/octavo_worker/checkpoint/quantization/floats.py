@@ -8,39 +8,35 @@ from torch import Tensor
 from octavo_runtime.errors import StartupError
 from octavo_worker.checkpoint.loader import DTYPES, LayerTensors
 from octavo_worker.checkpoint.quantization.layout import CodedLayer, Codes
-from octavo_worker.checkpoint.quantization.schemes import Fp8, ModelOpt, Mxfp4
+from octavo_worker.checkpoint.quantization.schemes import MXFP4, NVFP4, Fp8, ModelOpt, Mxfp4
 from octavo_worker.kernels.interface import Code
 
-NVFP4_GROUP_SIZE = 16
-MXFP4_GROUP_SIZE = 32
 _FP8_SCALE_TYPES = (*DTYPES.values(), torch.float8_e8m0fnu)
+_SCALES = (".weight_scale_inv", ".weight_scale", ".scale")  # each multiplies the codes
 
 
-def read_fp8_layer(scheme: Fp8, layer: LayerTensors) -> CodedLayer | None:
-    """[outputs, inputs], with a scale for each block, as DeepSeek and Qwen write it, or for the tensor."""
-    for scale in (".weight_scale_inv", ".weight_scale"):  # both multiply the codes
-        if scale in layer:
-            return _read_fp8(layer, scale, block=scheme.weight_block_size)
-    return None
-
-
-def read_modelopt_layer(_: ModelOpt, layer: LayerTensors) -> CodedLayer | None:
-    """NVIDIA's ModelOpt. A checkpoint may mix FP8 and NVFP4, and each layer's tensors tell which it is."""
-    if ".weight_scale" not in layer:
+def read_layer(scheme: Fp8 | ModelOpt, layer: LayerTensors) -> CodedLayer | None:
+    """As DeepSeek, Qwen and ModelOpt write. They may mix FP8, NVFP4 and MXFP4, and a layer's tensors tell which."""
+    scale = next((ending for ending in _SCALES if ending in layer), None)
+    if scale is None:
         return None
-    if ".weight_scale_2" not in layer:
-        return _read_fp8(layer, ".weight_scale", block=None)
-    return read_nvfp4(layer, ".weight", factor=read_tensor_scale(layer, ".weight_scale_2"))
+    if ".weight_scale_2" in layer:
+        return read_nvfp4(layer, ".weight", factor=read_tensor_scale(layer, ".weight_scale_2"))
+    if isinstance(scheme, ModelOpt):
+        return _read_fp8(layer, scale, block=None)
+    if layer.shape(".weight") == (layer.outputs, layer.inputs // 2):
+        return read_mxfp4(layer, ".weight", scale)
+    return _read_fp8(layer, scale, block=scheme.weight_block_size)
 
 
 def read_mxfp4_layer(_: Mxfp4, layer: LayerTensors) -> CodedLayer | None:
     """gpt-oss's: [outputs, blocks, 16] bytes of codes, and a power of two for each block."""
     if "_blocks" not in layer:
         return None
-    grid = layer.outputs, -(-layer.inputs // MXFP4_GROUP_SIZE)
-    blocks = layer.read("_blocks", *grid, MXFP4_GROUP_SIZE // 2, dtypes=[torch.uint8])
+    grid = layer.outputs, -(-layer.inputs // MXFP4.columns)
+    blocks = layer.read("_blocks", *grid, MXFP4.columns // 2, dtypes=[torch.uint8])
     exponents = layer.read("_scales", *grid, dtypes=[torch.uint8])
-    return _fp4_layer(blocks.flatten(1), exponents.view(torch.float8_e8m0fnu), layer.inputs, MXFP4_GROUP_SIZE)
+    return _fp4_layer(blocks.flatten(1), exponents.view(torch.float8_e8m0fnu), layer.inputs, MXFP4.columns)
 
 
 def _read_fp8(layer: LayerTensors, scale: str, block: tuple[int, int] | None) -> CodedLayer:
@@ -71,17 +67,17 @@ def read_tensor_scale(layer: LayerTensors, ending: str) -> float:
 
 def read_nvfp4(layer: LayerTensors, weight: str, factor: float) -> CodedLayer:
     """`factor` multiplies all the layer's scales."""
-    num_groups = math.ceil(layer.inputs / NVFP4_GROUP_SIZE)
+    num_groups = math.ceil(layer.inputs / NVFP4.columns)
     scales = layer.read(".weight_scale", layer.outputs, num_groups, dtypes=[torch.float8_e4m3fn])
     packed = layer.read(weight, layer.outputs, math.ceil(layer.inputs / 2), dtypes=[torch.uint8])
-    return _fp4_layer(packed, scales, layer.inputs, NVFP4_GROUP_SIZE, factor)
+    return _fp4_layer(packed, scales, layer.inputs, NVFP4.columns, factor)
 
 
-def read_mxfp4(layer: LayerTensors, weight: str) -> CodedLayer:
-    num_groups = math.ceil(layer.inputs / MXFP4_GROUP_SIZE)
-    exponents = layer.read(".weight_scale", layer.outputs, num_groups, dtypes=[torch.uint8])
-    packed = layer.read(weight, layer.outputs, math.ceil(layer.inputs / 2), dtypes=[torch.uint8])
-    return _fp4_layer(packed, exponents.view(torch.float8_e8m0fnu), layer.inputs, MXFP4_GROUP_SIZE)
+def read_mxfp4(layer: LayerTensors, weight: str, scale: str = ".weight_scale") -> CodedLayer:
+    num_groups = math.ceil(layer.inputs / MXFP4.columns)
+    exponents = layer.read(scale, layer.outputs, num_groups, dtypes=[torch.uint8, torch.float8_e8m0fnu])
+    packed = layer.read(weight, layer.outputs, math.ceil(layer.inputs / 2), dtypes=[torch.uint8, torch.int8])
+    return _fp4_layer(packed.view(torch.uint8), exponents.view(torch.float8_e8m0fnu), layer.inputs, MXFP4.columns)
 
 
 def _fp4_layer(packed: Tensor, scales: Tensor, inputs: int, group_size: int, factor: float = 1.0) -> CodedLayer:

@@ -3,13 +3,11 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Any, NamedTuple
 
 from octavo_runtime.errors import StartupError
 from octavo_worker.checkpoint.loader import LayerTensors
 from octavo_worker.checkpoint.quantization import awq, compressed_tensors, floats, gptq
-from octavo_worker.checkpoint.quantization.dummy import DummyFormat, dummy_format
 from octavo_worker.checkpoint.quantization.layout import CodedLayer
 from octavo_worker.checkpoint.quantization.rounding import bits_per_weight
 from octavo_worker.checkpoint.quantization.schemes import Scheme
@@ -21,25 +19,23 @@ _READERS: dict[str, Callable[[Any, LayerTensors], CodedLayer | None]] = {
     "gptq": gptq.read_layer,
     "awq": awq.read_layer,
     "compressed-tensors": compressed_tensors.read_layer,
-    "fp8": floats.read_fp8_layer,
-    "modelopt": floats.read_modelopt_layer,
+    "fp8": floats.read_layer,
+    "modelopt": floats.read_layer,
     "mxfp4": floats.read_mxfp4_layer,
 }
-_SCALE_BITS = 0.25  # for each 4-bit weight, in the leanest formats
+_BITS_WITH_SCALES = {4: 4.25, 8: 8}  # of a weight, in the leanest formats
 _ROUNDINGS = {"int8": Code.UINT8, "int4": Code.UINT4, "fp8": Code.FLOAT8}
 
 
 class ParameterCounts(NamedTuple):
-    """Of a model's matrices, which is nearly all. Each kind may be quantized in its own way."""
+    """Of a model's matrices, which is nearly all. Each may be quantized in its own way."""
 
-    attention: int
-    feed_forward: int
+    by_layer: dict[str, int]  # by the name of each stored layer
     tables: int
-    num_layers: int
 
     @property
     def total(self) -> int:
-        return self.attention + self.feed_forward + self.tables
+        return sum(self.by_layer.values()) + self.tables
 
 
 @dataclass(frozen=True)
@@ -49,7 +45,6 @@ class Quantization:
     layers: Code | None = None  # what dense layers are rounded to
     tables: Code | None = None  # and the embedding and the head
     has_fp8_activations: bool = False  # a device may round them, for its products with FP8 weights
-    dummy_format: DummyFormat | None = None  # what random layers are stored as, in place of `layers`
 
     def read_layer(self, layer: LayerTensors) -> CodedLayer | None:
         """None if that layer is stored dense."""
@@ -61,16 +56,17 @@ class Quantization:
         def bits(rounding: Code | None) -> float:
             return 8 * itemsize if rounding is None else bits_per_weight(rounding)
 
-        layer_bits = attention_bits = bits(self.layers)
-        if self.scheme:
-            layer_bits = self.scheme.bits + (_SCALE_BITS if self.scheme.bits == 4 else 0)
-            exempt = [self.scheme.exempts(f"layers.{i}.self_attn.o_proj") for i in range(counts.num_layers)]
-            attention_bits = fmean(bits(None) if is_dense else layer_bits for is_dense in exempt)
-        of_layers = counts.attention * attention_bits + counts.feed_forward * layer_bits
+        def layer_bits(name: str) -> float:
+            if self.scheme is None:
+                return bits(self.layers)
+            form = self.scheme.format_of(name)
+            return _BITS_WITH_SCALES[form.code.bits] if form else bits(None)
+
+        of_layers = sum(count * layer_bits(name) for name, count in counts.by_layer.items())
         return int(of_layers + counts.tables * bits(self.tables)) // 8
 
 
-def choose_quantization(flag: str | None, scheme: Scheme | None, dummy: bool) -> Quantization:
+def choose_quantization(flag: str | None, scheme: Scheme | None) -> Quantization:
     if scheme is None:
         if not flag:
             return Quantization()
@@ -79,17 +75,6 @@ def choose_quantization(flag: str | None, scheme: Scheme | None, dummy: bool) ->
         return Quantization(name=flag, layers=_ROUNDINGS[flag], tables=Code.UINT8, has_fp8_activations=flag == "fp8")
     if flag not in (None, scheme.quant_method):
         raise StartupError(f"--quantization is {flag}, but the model is {scheme.quant_method} already: drop the flag")
-    has_fp8_activations = "fp8" in scheme.activation_types
-    if dummy:  # random weights of the checkpoint's width
-        name = "fp8" if has_fp8_activations and scheme.bits == 8 else f"int{scheme.bits}"
-        own_format = dummy_format(scheme)
-        return Quantization(
-            name="mxfp4" if scheme.quant_method == "mxfp4" else name,
-            scheme=scheme if own_format else None,
-            layers=_ROUNDINGS[name],
-            has_fp8_activations=has_fp8_activations,
-            dummy_format=own_format,
-        )
     if others := ", ".join(sorted(scheme.activation_types - {"fp8"})):
         log.info("the checkpoint also quantizes activations to %s; Octavo leaves those unrounded", others)
-    return Quantization(name=scheme.quant_method, scheme=scheme, has_fp8_activations=has_fp8_activations)
+    return Quantization(name=scheme.quant_method, scheme=scheme, has_fp8_activations="fp8" in scheme.activation_types)
