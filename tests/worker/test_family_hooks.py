@@ -19,7 +19,7 @@ from tests.support.probes import load, next_logprobs
 from tests.support.tiny_models import edit_tensors, save_model
 
 TOKENS = list(range(3, 40))
-RENAMES = ((r"^backbone\.", ""), (r"^layers\.(\d+)\.ffn\.", r"layers.\1.mlp."), (r"\.mlp\.w2\.", ".mlp.down_proj."))
+RENAMES = ((r"^trunk\.", ""), (r"^layers\.(\d+)\.ffn\.", r"layers.\1.mlp."), (r"\.mlp\.w2\.", ".mlp.down_proj."))
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +32,7 @@ def respelt(plain, tmp_path, monkeypatch):
     monkeypatch.setattr(Llama, "tensor_renames", RENAMES)
     folder = shutil.copytree(plain, tmp_path / "respelt")
     tensors = {
-        name.replace("model.", "backbone.").replace(".mlp.", ".ffn.").replace("down_proj", "w2"): tensor
+        name.replace("model.", "trunk.").replace(".mlp.", ".ffn.").replace("down_proj", "w2"): tensor
         for name, tensor in load_file(plain / "model.safetensors").items()
     }
     save_file(tensors, folder / "model.safetensors")
@@ -57,7 +57,7 @@ def test_renames_apply_in_order_to_a_target_and_to_a_draft_model(plain, respelt)
 
 @pytest.mark.parametrize(
     ("name", "problem"),
-    [("backbone.layers.0.ffn.w2.weight", r"tensor {} is \[3\]"), ("backbone.layers.0.ffn.w4.weight", "not use: {}$")],
+    [("trunk.layers.0.ffn.w2.weight", r"tensor {} is \[3\]"), ("trunk.layers.0.ffn.w4.weight", "not use: {}$")],
 )
 def test_an_error_spells_a_renamed_tensor_as_its_file_does(respelt, name, problem):
     edit_tensors(respelt, {name: torch.ones(3)})
@@ -110,9 +110,9 @@ def test_the_tensors_of_an_mtp_head_are_harmless_whatever_their_type(plain, resp
     ],
 )
 def test_a_table_of_experts_is_checked(respelt, table, problem):
-    edit_tensors(respelt, {"backbone.tid2eid": table})
+    edit_tensors(respelt, {"trunk.tid2eid": table})
     checkpoint = Checkpoint(ModelFiles.open(str(respelt)), safetensors_only=True, renames=RENAMES)
-    with pytest.raises(StartupError, match=f"tensor backbone.tid2eid {problem}"):
+    with pytest.raises(StartupError, match=f"tensor trunk.tid2eid {problem}"):
         read_indices(checkpoint, "tid2eid", 1, 2, count=7)
 
 

@@ -70,12 +70,12 @@ def test_another_type_of_experts_is_refused():
 
 
 def test_settings_name_layers_as_the_files_do(monkeypatch):
-    monkeypatch.setattr(Llama, "tensor_renames", ((r"^backbone\.", ""), (r"\.ffn\.", ".mlp.")))
+    monkeypatch.setattr(Llama, "tensor_renames", ((r"^trunk\.", ""), (r"\.ffn\.", ".mlp.")))
     layers = {
-        "backbone.layers.0.ffn": {"quant_algo": "W4A16_NVFP4"},
-        "backbone.layers.1.ffn.gate_proj": {"quant_algo": "FP8"},
+        "trunk.layers.0.ffn": {"quant_algo": "W4A16_NVFP4"},
+        "trunk.layers.1.ffn.gate_proj": {"quant_algo": "FP8"},
     }
-    exempt = ["backbone.layers.0.ffn.up_proj", "backbone.layers.1.ffn.gate"]
+    exempt = ["trunk.layers.0.ffn.up_proj", "trunk.layers.1.ffn.gate"]
     settings = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
     scheme = config_of("toy", quantization_config=settings | {"exclude_modules": exempt}).quantization_config
     names = [f"layers.{index}.mlp.{part}_proj" for index in range(2) for part in ("gate", "up")]

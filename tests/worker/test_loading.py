@@ -181,7 +181,7 @@ def test_stored_tensors_decide_about_tied_embeddings(folder, tiny_llama, caplog)
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["T5Model"]}, "T5Model.*LlamaForCausalLM, .*GPT2LMHeadModel"),
+        ({"architectures": ["T5Model"]}, "T5Model.*GPT2LMHeadModel, .*LlamaForCausalLM"),
         ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
         ({"rope_scaling": {"type": "longrope"}}, "'longrope'.*'linear', 'llama3', 'yarn'"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),

@@ -6,6 +6,7 @@ from functools import cache, partial
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.support import probes
 from tests.support import published_layouts as layouts
@@ -20,7 +21,23 @@ _INT4 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "
 _KIMI = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"0": {"weights": _INT4}}}
 # Two ranks cut a block, and a group of 32.
 _DEEPSEEK = ("deepseek_v3", {"hidden_size": 160, "moe_intermediate_size": 160})
+# Two ranks cut a group of 16, as eight do in Nemotron 3 Nano's 1856.
+_NEMOTRON_WIDTHS = {"hidden_size": 80, "moe_intermediate_size": 48, "moe_shared_expert_intermediate_size": 112}
+_NEMOTRON = ("nemotron_h", _NEMOTRON_WIDTHS | {"moe_latent_size": None})
+_LATENT_NEMOTRON = ("nemotron_h", _NEMOTRON_WIDTHS | {"moe_latent_size": 32})
+_MIXED = {
+    "backbone.layers.0.mixer.in_proj": {"quant_algo": "FP8"},
+    "backbone.layers.1.mixer.experts": {"quant_algo": "W4A16_NVFP4", "group_size": 16},
+}
 _EXPERT = r"\.experts\."
+
+
+def by_modelopt(algorithm, **settings):
+    return {
+        "hf_quant_config.json": {"quantization": {"quant_algo": algorithm, "kv_cache_quant_algo": "FP8", **settings}}
+    }
+
+
 # A family and changes to its config; the layouts of its layers; and what its files say of them.
 CASES = {
     "deepseek-v3.2": (
@@ -37,6 +54,17 @@ CASES = {
         {"config.json": {"quantization_config": _FP8, "expert_dtype": "fp4"}},
     ),
     "kimi-k2.5": (_DEEPSEEK, {_EXPERT: layouts.packed_int4}, {"config.json": {"quantization_config": _KIMI}}),
+    "nemotron-fp8": (_LATENT_NEMOTRON, {"_proj": layouts.modelopt_fp8}, by_modelopt("FP8")),
+    "nemotron-nvfp4": (
+        _NEMOTRON,
+        {r"experts\.|\.in_proj": layouts.modelopt_nvfp4},
+        by_modelopt("NVFP4", group_size=16, exclude_modules=["lm_head", "backbone.layers.2.mixer.q_proj"]),
+    ),
+    "nemotron-mixed": (
+        _NEMOTRON,
+        {r"experts\.|lm_head": layouts.modelopt_nvfp4, r"\.(in|out)_proj": layouts.modelopt_fp8},
+        by_modelopt("MIXED_PRECISION", quantized_layers=_MIXED),
+    ),
 }
 
 
@@ -79,6 +107,22 @@ def test_on_a_cpu(folders, case):
 def test_with_random_weights(folders, case):
     _, quantized = folders(case)
     assert all(-20 < logprob < 0 for logprob in probes.next_logprobs(quantized, PROMPT, load_format="dummy"))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered:RuntimeWarning")  # in rows of padding
+@pytest.mark.parametrize("case", ["nemotron-fp8", "nemotron-nvfp4"])
+def test_experts_with_no_gate_in_triton(folders, case):
+    expanded, quantized = folders(case)
+    assert_matches_expanded(probes.traces(**job(quantized, **INTERPRETED)), expanded)
+
+
+def test_fused_experts_with_no_gate_give_the_bits_of_separate_ones(tmp_path):
+    model = random_model("nemotron_h")
+    model.save_pretrained(tmp_path / "separate")
+    model.save_pretrained(tmp_path / "fused", save_original_format=False)
+    assert "model.layers.1.mixer.experts.up_proj" in load_file(tmp_path / "fused" / "model.safetensors")
+    assert probes.next_logprobs(tmp_path / "fused", PROMPT) == probes.next_logprobs(tmp_path / "separate", PROMPT)
 
 
 @pytest.mark.exhaustive
