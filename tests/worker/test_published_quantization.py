@@ -20,7 +20,9 @@ _FP8 = {"quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0", "weight_bloc
 _INT4 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 32}
 _KIMI = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"0": {"weights": _INT4}}}
 # Two ranks cut a block, and a group of 32.
-_DEEPSEEK = ("deepseek_v3", {"hidden_size": 160, "moe_intermediate_size": 160})
+_WIDTHS = {"hidden_size": 160, "moe_intermediate_size": 160}
+_FLOAT32_BLOCKS = partial(layouts.fp8_blocks, ending=".weight_scale_inv", scale_dtype=torch.float32)
+_BUT_THE_INDEXERS_WEIGHTS = r"(?<!weights)_proj|\.wk|\.wq_b"
 # Two ranks cut a group of 16, as eight do in Nemotron 3 Nano's 1856.
 _NEMOTRON_WIDTHS = {"hidden_size": 80, "moe_intermediate_size": 48, "moe_shared_expert_intermediate_size": 112}
 _NEMOTRON = ("nemotron_h", _NEMOTRON_WIDTHS | {"moe_latent_size": None})
@@ -41,19 +43,30 @@ def by_modelopt(algorithm, **settings):
 # A family and changes to its config; the layouts of its layers; and what its files say of them.
 CASES = {
     "deepseek-v3.2": (
-        _DEEPSEEK,
-        {"_proj": partial(layouts.fp8_blocks, ending=".weight_scale_inv", scale_dtype=torch.float32)},
+        ("deepseek_v32", _WIDTHS),
+        {_BUT_THE_INDEXERS_WEIGHTS: _FLOAT32_BLOCKS},
         {"config.json": {"quantization_config": _FP8}},
     ),
+    "glm-5.2": (
+        ("glm_moe_dsa", _WIDTHS),
+        {_BUT_THE_INDEXERS_WEIGHTS: _FLOAT32_BLOCKS},
+        {"config.json": {"quantization_config": _FP8 | {"modules_to_not_convert": ["model.layers.1.mlp.gate"]}}},
+    ),
     "deepseek-v4": (
-        _DEEPSEEK,
+        ("deepseek_v4", _WIDTHS),
         {
             _EXPERT: layouts.deepseek_fp4,
-            "_proj": partial(layouts.fp8_blocks, ending=".scale", scale_dtype=torch.float8_e8m0fnu),
+            r"\.w[123]$|\.w[qo]_[ab]|attn\.wkv": partial(
+                layouts.fp8_blocks, ending=".scale", scale_dtype=torch.float8_e8m0fnu
+            ),
         },
         {"config.json": {"quantization_config": _FP8, "expert_dtype": "fp4"}},
     ),
-    "kimi-k2.5": (_DEEPSEEK, {_EXPERT: layouts.packed_int4}, {"config.json": {"quantization_config": _KIMI}}),
+    "kimi-k2.5": (
+        ("deepseek_v3", _WIDTHS),
+        {_EXPERT: layouts.packed_int4},
+        {"config.json": {"quantization_config": _KIMI}},
+    ),
     "nemotron-fp8": (_LATENT_NEMOTRON, {"_proj": layouts.modelopt_fp8}, by_modelopt("FP8")),
     "nemotron-nvfp4": (
         _NEMOTRON,
