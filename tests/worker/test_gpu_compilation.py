@@ -15,7 +15,7 @@ SHARED_MEMORY = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 TENSOR_MEMORY_COLUMNS = 512  # of sm_100; a kernel that needs more is compiled to a bare trap
 MATRIX_PRODUCTS = {"linear", "grouped_linear", "linear_by_head", "route_hidden", "persistent_gated_linear"}
 # A tile of attention holds two sets of sums, and the scan a head's matrix. They spill what their loops do not use.
-MAY_SPILL = {"attend", "scan"}
+MAY_SPILL = {"attend", "attend_selected", "scan"}
 TRADED_BYTES = 32  # ptxas may spill a few registers to make room for one more program, on the chips that were not timed
 CODED_CASES = ("int4", "int8", "nvfp4", "mxfp4")
 
@@ -105,7 +105,7 @@ def test_attention_for_the_8b_shape_loops_on_tensor_cores_and_spills_nothing_the
 def test_every_product_fetches_ahead_and_leaves_a_running_wgmma_alone(compilations):
     for compiled in compilations:
         assert compiled["hazards"] == [], compiled
-        if compiled["kernel"] in {*MATRIX_PRODUCTS, "attend"}:
+        if compiled["kernel"] in {*MATRIX_PRODUCTS, "attend", "attend_selected", "select"}:
             assert compiled["tensor_cores"], compiled
             assert compiled["buffers"] >= 2, compiled
 

@@ -60,7 +60,8 @@ class Reference:
             following = torch.tensor([tokens[1:] + drafted])
             body(following, use_cache=False)  # for the mask and the rotation of that length
             joined = torch.cat([embedding_norm(body.embed_tokens(following)), hidden_norm(hidden)], dim=-1)
-            output = norm(layer(joined @ self.projection.T, **given))[:, -1:]
+            output = layer(joined @ self.projection.T, **given)
+            output = norm(output[0] if isinstance(output, tuple) else output)[:, -1:]  # GLM-5's adds its selection
             drafted.append(int(self.model.lm_head(output).argmax()))
             hidden = torch.cat([hidden, output], dim=1)
         hook.remove()
@@ -89,6 +90,7 @@ def drafts(monkeypatch):
 @pytest.mark.parametrize(
     ("family", "device"),
     [(family, "cpu") for family in ("qwen3_5_text", "qwen3_next", "deepseek_v3", "glm4_moe", "glm4_moe_lite")]
+    + [(family, "cpu") for family in ("deepseek_v32", "glm_moe_dsa")]
     + [("qwen3_5_text", "cuda")] * ON_GPU,
 )
 def test_the_drafts_are_the_references_and_the_tokens_are_unchanged(tmp_path, drafts, family, device):

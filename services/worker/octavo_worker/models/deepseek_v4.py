@@ -171,7 +171,7 @@ class DeepseekV4(Llama):
     compress_rope: Rope = Field(discriminator="rope_type")
     layer_types: list[_Kind] | None = None
     compress_ratios: list[Literal[0, 4, 128]] | None = None  # the same as published, with the MTP head's at the end
-    compress_rates: dict[_Kind, Ratio] = Field({_CSA: 4, _HCA: 128})
+    compress_rates: dict[_Kind, Ratio]
     index_topk: PositiveInt = 512
     index_n_heads: PositiveInt = 64
     index_head_dim: PositiveInt = 128
@@ -268,6 +268,12 @@ class DeepseekV4(Llama):
         if isinstance(scaled, dict) and scaled["rope_type"] == "yarn":
             scaled.setdefault("attention_factor", 1.0)
         return {"rope_parameters": gather_rope(main, max_positions, RopeDefaults(1e4, share)), "compress_rope": scaled}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_rates(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        rates = {_CSA: fields.get("compress_rate_csa", 4), _HCA: fields.get("compress_rate_hca", 128)}
+        return fields | {"compress_rates": fields.get("compress_rates") or rates}
 
     @model_validator(mode="after")
     def _sizes_fit(self) -> Self:
