@@ -33,4 +33,4 @@ def cosine_of_turns(turns: np.ndarray) -> np.ndarray:
     for coefficient in _SINE_SERIES[1:]:
         series *= square
         series += coefficient
-    return series * x
+    return np.asarray(series * x)
