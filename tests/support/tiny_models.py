@@ -81,7 +81,7 @@ def random_model(family, top=None, **overrides):
     for name in filter(lambda name: name.endswith("A_log"), stored):
         stored[name] -= 2.5  # so that a state lasts for many tokens
     # No file holds these. They follow from the config, which the cases vary.
-    derived = ("inv_freq", "embed_scale", "position_ids")
+    derived = ("inv_freq", "embed_scale", "position_ids", "time_position_embeddings")
     assert all(name in stored or name.endswith(derived) for name, _ in model.named_buffers())
     return model.eval()
 

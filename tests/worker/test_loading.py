@@ -183,7 +183,7 @@ def test_stored_tensors_decide_about_tied_embeddings(folder, tiny_llama, caplog)
     [
         ({"architectures": ["T5Model"]}, "T5Model.*GPT2LMHeadModel, .*LlamaForCausalLM"),
         ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
-        ({"rope_scaling": {"type": "longrope"}}, "'longrope'.*'linear', 'llama3', 'yarn'"),
+        ({"rope_scaling": {"type": "dynamic"}}, "'dynamic'.*'linear', 'llama3', 'yarn'"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"rope_scaling": {"type": "yarn", "factor": 2, "llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta is 0.1"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),

@@ -31,7 +31,8 @@ def test_a_family_reads_every_key_that_transformers_declares_for_it(family):
     def declared(config_class):
         return {field.name for field in dataclasses.fields(config_class)}
 
-    theirs = declared(transformers.CONFIG_MAPPING[family.text_model_type or family.model_type])
+    model_type = (family.text_model_type or family.model_type).replace("kimi_k2", "deepseek_v3")  # as transformers does
+    theirs = declared(transformers.CONFIG_MAPPING[model_type])
     unread = theirs - declared(transformers.PreTrainedConfig) - registry._names_read(family)
     assert [name for name in unread if not IDLE_IN_TRANSFORMERS.fullmatch(name)] == []
 

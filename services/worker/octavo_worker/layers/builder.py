@@ -47,7 +47,7 @@ class LayerBuilder:
     def rotary(self, rope: Rope, head_size: int) -> Tensor:
         """Layers with the same rope share a table."""
         if (rope, head_size) not in self.rotary_tables:
-            table = rotary_table(rope, head_size=head_size, length=self.max_length + self.spare_rotary_rows)
+            table = rotary_table(rope, head_size, length=self.max_length, spare_rows=self.spare_rotary_rows)
             self.rotary_tables[rope, head_size] = self.kernels.place(table)
         return self.rotary_tables[rope, head_size]
 

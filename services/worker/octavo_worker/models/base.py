@@ -89,6 +89,11 @@ class ModelConfig(BaseModel):
         return self.max_position_embeddings
 
     @property
+    def usual_length(self) -> int | None:
+        """The default context, if that is shorter than the longest."""
+        return None
+
+    @property
     def block_multiple(self) -> int:
         """A block of the KV cache must hold a multiple of so many tokens."""
         return 1

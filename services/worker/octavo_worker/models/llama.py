@@ -76,6 +76,10 @@ class Llama(ModelConfig):
     def context_length(self) -> int:
         return self.rope_parameters.context_length(self.max_position_embeddings)
 
+    @property
+    def usual_length(self) -> int | None:
+        return self.rope_parameters.short_context
+
     @model_validator(mode="before")
     @classmethod
     def _gather_ropes(cls, fields: dict[str, Any]) -> dict[str, Any]:

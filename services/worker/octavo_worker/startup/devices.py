@@ -32,6 +32,7 @@ class Numerics(NamedTuple):
     gpu_kernels: str = ""
     float32_routers: bool = False
     fp8_cache: bool = False
+    long_rope_factors: bool = False
 
     @property
     def dtype_name(self) -> str:
@@ -44,6 +45,7 @@ class Numerics(NamedTuple):
             (self.gpu_kernels, f" in {self.gpu_kernels}"),
             (self.float32_routers, ", with float32 routers"),
             (self.fp8_cache, ", with an FP8 cache"),
+            (self.long_rope_factors, ", with long rope factors"),
         ]
         return self.dtype_name + "".join(words for applies, words in remarks if applies)
 

@@ -77,7 +77,7 @@ class _Startup:
         settings, files, config = self.settings, self.files, self.config
         if files.pooling and settings.enable_lora:
             raise StartupError("--enable-lora is only for models that generate: merge the adapter into this one")
-        usual_length = files.pooling.max_length if files.pooling else None
+        usual_length = files.pooling.max_length if files.pooling else config.usual_length
         self.max_length = wanted_length(settings, config.context_length, usual=usual_length)
         self.vision = None if reason_for_no_images(files, settings) else Vision.of(files, config, settings)
         check_speculator(settings, files, config)
@@ -165,6 +165,7 @@ class _Startup:
             adapters=bank,
         )
         self.model = config.build(builder)
+        own_ropes = [rope for rope, _ in builder.rotary_tables]
         self.speculator = load_speculator(settings, Target(self.files.name, config, self.model, builder))
         self.parts: list[MakePart] = []
         if vision:
@@ -178,7 +179,9 @@ class _Startup:
                 check_all_read(self.checkpoint, self.files, config)
         weights.close()
         self.numerics = self.device.numerics(self.dtype, has_integer_codes=matrices.has_integer_codes)._replace(
-            float32_routers=matrices.has_wider_routers, fp8_cache=settings.kv_cache_dtype == "fp8"
+            float32_routers=matrices.has_wider_routers,
+            fp8_cache=settings.kv_cache_dtype == "fp8",
+            long_rope_factors=any(self.max_length > (rope.short_context or math.inf) for rope in own_ropes),
         )
 
     def size_pool(self) -> tuple[int, int]:
