@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from benchmarks.gpu_check.cut_models import model_of
 from benchmarks.gpu_check.record import report, report_failure
 from benchmarks.gpu_check.workload import RULE_CASES, WORKLOADS, Case, Workload, prompt
 from octavo_engine.request import Request
@@ -31,10 +32,8 @@ class Rule:
             "max_num_batched_tokens": sizes.step_tokens,
             "kv_cache_memory_bytes": "2G" if workload.device == "cuda" else "4M",
         }
-        flags = workload.flags | limits | case.flags
-        self._runner, self._info = load(
-            f"shape:{case.shape}", dtype=workload.dtype, hf_overrides=case.overrides, **flags
-        )
+        flags = workload.flags | limits | {"load_format": "dummy"} | case.flags
+        self._runner, self._info = load(model_of(case.shape), dtype=workload.dtype, hf_overrides=case.overrides, **flags)
         self._rng = random.Random(0)
         self._ids = itertools.count()  # the scheduler takes them for the order of arrival
         self._prompt = prompt(self._rng, sizes.prompt, self._info.vocab_size)

@@ -4,6 +4,8 @@ import random
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from benchmarks.gpu_check.cut_models import CUT_MODELS
+
 
 class RaceLoads(NamedTuple):
     one_client: tuple[int, int]  # tokens in and out
@@ -107,7 +109,7 @@ WORKLOADS = {
 
 
 class Case(NamedTuple):
-    """A shape, and how it is run."""
+    """A shape or one of `CUT_MODELS`, and how it is run."""
 
     shape: str
     overrides: dict[str, Any]  # of its config
@@ -141,6 +143,7 @@ RULE_CASES = {
         "int8": Case("llama-3.1-8b", _layers(2), {"quantization": "int8"}, gib=6),
         "fp8": Case("llama-3.1-8b", _layers(2), {"quantization": "fp8"}, gib=6),
         "fp8 cache": Case("llama-3.1-8b", _layers(2), {"kv_cache_dtype": "fp8"}, gib=7),
+        **{name: Case(name, {}, gib=16) for name in CUT_MODELS},
     },
     "cpu": {"fp8 experts": Case("toy-experts", _FP8_BLOCKS)},
 }

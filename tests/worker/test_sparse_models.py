@@ -95,12 +95,16 @@ def test_offloaded_blocks_come_back(served):
     of_one = sum(group.most_blocks(400, capacity.block_size) for group in capacity.groups) + 2 * capacity.state_blocks
     sizes = {"max_model_len": 400, "kv_cache_memory_bytes": None}
     sizes["num_gpu_blocks_override"] = -(-of_one // len(capacity.groups))
-    run = Run(probes.load(served.model, **sizes, kv_offloading_size=0.1), served.model)
-    for index in range(3):
-        run.add(index, 130, prompt=prompt(index)).finish()
-    assert run.add(3, 130, prompt=prompt(0), seed=0).finish().logprobs[3] == served.logprobs[0]
-    assert run.scheduler._totals.prefix_cache_hits + run.scheduler._totals.offload_hits >= 256
-    assert run.scheduler._totals.offload_hits
+    worker = probes.load(served.model, **sizes, kv_offloading_size=0.1)
+
+    def hits_when_the_first_returns(**capacity):
+        run = Run(worker, served.model, **capacity)
+        for index in range(3):
+            run.add(index, 130, prompt=prompt(index)).finish()
+        assert run.add(3, 130, prompt=prompt(0), seed=0).finish().logprobs[3] == served.logprobs[0]
+        return run.scheduler._totals.prefix_cache_hits
+
+    assert (hits_when_the_first_returns(host_blocks=0), hits_when_the_first_returns()) == (0, 256)
 
 
 def test_deepseek_v4_loads_under_its_published_names_and_under_those_of_transformers(tmp_path):

@@ -5,6 +5,7 @@ from unittest.mock import patch
 
 import torch
 
+from benchmarks.gpu_check.cut_models import model_of
 from octavo_worker.kernels.interface import (
     Quantized,
 )
@@ -65,7 +66,7 @@ class Worker:
             patch.object(startup, "choose_device", lambda *_: StandInDevice(self.kernels)),
             patch.object(startup.RandomWeights, "read", lambda _, name, *shape, **__: torch.empty(shape, dtype=TYPE)),
         ):
-            runner, _ = load(f"shape:{shape}", kv_cache_memory_bytes="1G", **flags)
+            runner, _ = load(model_of(shape), load_format="dummy", kv_cache_memory_bytes="1G", **flags)
         return runner
 
     def serve_layer(self, case, layer):
