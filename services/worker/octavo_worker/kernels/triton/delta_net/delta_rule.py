@@ -143,7 +143,7 @@ def prepare(
     rate = tl.load(decay_terms + terms)
     a = a.to(tl.float32) + tl.load(decay_terms + HEADS * DECAYS + terms)
     dt = tl.clamp(tl.maximum(a, 0.0) + tl.log(1 + tl.exp(-tl.abs(a))), least_dt, most_dt)
-    log_decay = tl.cumsum(LOG_DECAY_BOUND * sigmoid(rate * a) if LOG_DECAY_BOUND else -rate * dt, 0)
+    log_decay = tl.cumsum(LOG_DECAY_BOUND * sigmoid(rate * a) if LOG_DECAY_BOUND != 0 else -rate * dt, 0)
     if DECAYS == 1:
         decays = tl.where(row >= column, tl.exp(tl.minimum(log_decay[:, None] - log_decay[None, :], 0.0)), 0.0)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * decays

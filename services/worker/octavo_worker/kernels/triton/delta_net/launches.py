@@ -42,13 +42,15 @@ _PROMPT_TILE = ScanTile(columns=32, warps=4, stages=3)
 _DECODE_TILE = ScanTile(columns=16, warps=1, stages=1)
 _LEAN_TILE = ScanTile(columns=16, warps=4, stages=1)  # for heads so large that fetching ahead overflows shared memory
 _LARGE_HEAD_BYTES = 1024
+_ONE_WARP_BLOCK = 128
 
 
-def scan_tile(tokens: int, block: int, itemsize: int, chip: Chip) -> ScanTile:
+def scan_tile(tokens: int, block: int, itemsize: int, chip: Chip, decays: int = 1) -> ScanTile:
     """The tile for decoding was measured only on Hopper, in 16 bits. Elsewhere one serves all of a model's steps."""
     if block * itemsize >= _LARGE_HEAD_BYTES:
         return _LEAN_TILE
-    if chip.is_hopper and itemsize == 2 and tokens <= SMALL_STEP_ROWS:
+    fits_one_warp = block <= _ONE_WARP_BLOCK and decays == 1  # or else its loop would spill registers
+    if chip.is_hopper and itemsize == 2 and fits_one_warp and tokens <= SMALL_STEP_ROWS:
         return _DECODE_TILE
     return _PROMPT_TILE
 
@@ -68,7 +70,7 @@ class TritonRecurrent:
         self, qkv: Tensor, gates: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache
     ) -> Tensor:
         layout = layout_of(spec, qkv.itemsize)
-        tile = scan_tile(len(qkv), block=layout.block, itemsize=qkv.itemsize, chip=self._chip)
+        tile = scan_tile(len(qkv), block=layout.block, itemsize=qkv.itemsize, chip=self._chip, decays=layout.decays)
         if tile == _DECODE_TILE and not self._chip.is_interpreted:
             if layout not in self._may_decode:
                 self._may_decode[layout] = _tiles_agree(qkv, ba, batch, spec, state)
