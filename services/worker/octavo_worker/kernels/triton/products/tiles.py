@@ -71,7 +71,8 @@ def for_experts(slots_per_expert: float, stack: Matrix, itemsize: int, chip: Chi
         return _in_float32(slots_per_expert, stack)
     if isinstance(stack, Fp8Matrix):
         by_slots = {16: Tile(16, 64, 128, warps=4, stages=5, is_swapped=True), 96: _FP8}
-        largest = Tile(128, 128, 128, warps=8, stages=4)
+        would_spill = chip.has_tensor_memory and stack.block_scales is None  # with a scale for each output
+        largest = _FP8 if would_spill else Tile(128, 128, 128, warps=8, stages=4)
     elif stack.coding:
         by_slots = {
             4: Tile(8, 32, 256, warps=2, stages=5),
