@@ -76,6 +76,10 @@ class Llama(ModelConfig):
     def context_length(self) -> int:
         return self.rope_parameters.context_length(self.max_position_embeddings)
 
+    @property
+    def usual_length(self) -> int | None:
+        return self.rope_parameters.short_context
+
     @model_validator(mode="before")
     @classmethod
     def _gather_ropes(cls, fields: dict[str, Any]) -> dict[str, Any]:
@@ -90,7 +94,7 @@ class Llama(ModelConfig):
     @model_validator(mode="after")
     def _pairs_to_rotate(self) -> Self:
         turning = self.rope_parameters.turning_size(self.heads.size)
-        if turning % 2 or not turning:
+        if turning % 2 or (self.heads.size and not turning):
             raise ValueError(f"a head has {turning} dimensions to turn, and rope needs an even number")
         return self
 
