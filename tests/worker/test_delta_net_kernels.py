@@ -277,7 +277,11 @@ def test_dropped_draft_tokens_leave_no_trace(layer):
     assert torch.equal(layer.step(Piece(request, 17, 20))[0], whole[17:])
 
 
-@pytest.mark.parametrize("shape", (ODD | ODD_KINDS).values(), ids=ODD | ODD_KINDS)
+@pytest.mark.parametrize(
+    "shape",
+    [*ODD.values(), *(pytest.param(shape, marks=pytest.mark.exhaustive) for shape in ODD_KINDS.values())],
+    ids=ODD | ODD_KINDS,
+)
 def test_odd_shapes(kernels, shape):
     layer = Layer(kernels, shape)
     request = layer.request(20)
@@ -332,6 +336,15 @@ def test_only_hopper_in_16_bits_has_two_tiles(capability, itemsize, tiles):
 
     chip = INTERPRETED._replace(capability=capability)
     assert len({scan_tile(tokens, block=128, itemsize=itemsize, chip=chip) for tokens in (1, 512, 513, 8192)}) == tiles
+
+
+@pytest.mark.parametrize("heads", [{"block": 256}, {"block": 128, "decays": 128}], ids=["wide", "kda"])
+def test_a_head_too_large_for_one_warp_has_one_tile(heads):
+    from octavo_worker.kernels.triton.chips import INTERPRETED
+    from octavo_worker.kernels.triton.delta_net.launches import scan_tile
+
+    hopper = INTERPRETED._replace(capability=90)
+    assert scan_tile(1, itemsize=2, chip=hopper, **heads) == scan_tile(8192, itemsize=2, chip=hopper, **heads)
 
 
 def test_a_step_or_a_state_too_large_is_refused(gpu_kernels):

@@ -28,7 +28,7 @@ def _as_letters(kinds: object) -> object:
 
 _Pattern = Annotated[str, Field(pattern=r"^[M*E-]+$"), BeforeValidator(_as_letters)]
 # transformers 5 writes infinity as {"__float__": "Infinity"}.
-_Limit = Annotated[float, Field(ge=0), BeforeValidator(lambda x: x.get("__float__") if isinstance(x, dict) else x)]
+_Limit = Annotated[float, BeforeValidator(lambda x: x.get("__float__") if isinstance(x, dict) else x)]
 
 
 @dataclass
@@ -157,4 +157,6 @@ class NemotronH(DeepseekMoe):
             raise ValueError("no layer is an attention one, and the KV pool's blocks take their size from those")
         if self.mamba_num_heads % self.n_groups:
             raise ValueError("mamba_num_heads is not a multiple of n_groups")
+        if not 0 <= self.time_step_limit[0] <= self.time_step_limit[1]:
+            raise ValueError("time_step_limit must be a least and a greatest step, neither of them negative")
         return self
