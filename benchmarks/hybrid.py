@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
 
+import numpy as np
 import torch
 import transformers
 
@@ -53,6 +54,7 @@ SLIM = {
 }
 CONTEXTS = (4000, 10000, 20000, 40000)
 DECODED = 32  # tokens at each of them
+BALLAST_BYTES = 256 << 20  # read before each step, as a whole model's weights are, so that no state stays in a cache
 
 
 class Timing(NamedTuple):
@@ -96,11 +98,13 @@ def steps(config, lengths, new_tokens):
         (Path(folder) / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 65536}))
         runner, info = load(folder, load_format="dummy", kv_cache_memory_bytes="1G")
     scheduler = Scheduler(info.capacity, prefix_caching=True)
+    ballast = np.ones(BALLAST_BYTES, np.uint8)
     prompt = torch.randint(30000, (max(lengths),)).tolist()
     for index, length in enumerate(lengths):
         request = Request(index, prompt[:length], length, length + new_tokens, Sampling())
         scheduler.add(request)
         while step := scheduler.schedule():
+            ballast.max()
             watch.seconds = 0.0
             start = time.perf_counter()
             result = runner.launch(step).wait()
