@@ -157,7 +157,7 @@ class ModelOpt(_Formats):
     def _algorithms(self) -> dict[str, str]:
         """By the prefix of the layers that take each."""
         listed = {bare_name(f"{name}.", self.renames): each.quant_algo for name, each in self.quantized_layers.items()}
-        return {"": self.quant_algo} | listed
+        return {"": self.quant_algo, **listed}
 
     def _format_of(self, name: str) -> Format | None:
         prefixes = accumulate((f"{part}." for part in name.split(".")), initial="")
