@@ -72,6 +72,13 @@ def test_rejected_drafts_and_a_cached_prefix_leave_the_ngrams_and_their_convolut
     assert speculating.logprobs[0] == speculating.logprobs[1] == plain.logprobs[0]
 
 
+def test_with_no_indexer_every_token_is_attended_to(tmp_path, model):
+    """The tokens are within the reference's budget."""
+    edit_config(tmp_path, **{name: None for name in SHAPES[FAMILY] if name.startswith("indexer_")})
+    edit_tensors(tmp_path, {name: None for name in model.state_dict() if ".indexer." in name})
+    assert_matches(tmp_path, model)
+
+
 def config_of(folder, **changes):
     fields = SHAPES[FAMILY] | {"model_type": FAMILY, "vocab_size": 99, "eos_token_id": [2, 3]} | changes
     (folder / "config.json").write_text(json.dumps(fields))
