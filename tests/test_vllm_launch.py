@@ -68,6 +68,7 @@ def test_flags_for_vllms_insides_change_nothing_and_share_a_line(caplog):
         ("--middleware auth.check", "--middleware"),
         ("--logprobs-mode processed_logprobs", "--logprobs-mode processed_logprobs"),
         ("--tokenizer-revision other", "--tokenizer-revision other"),
+        ("--tokenizer-mode slow", "--tokenizer-mode slow"),
         ("--device-ids 0", "--device-ids ['0']"),
         ("--headless", "--headless"),
         ("--lora-target-modules a b", "--lora-target-modules"),
@@ -76,6 +77,12 @@ def test_flags_for_vllms_insides_change_nothing_and_share_a_line(caplog):
 )
 def test_a_flag_that_would_change_results_or_safety_is_refused(given, named):
     assert refusal(f"m {given}") == f"Octavo does not support vLLM's {named}"
+
+
+def test_deepseeks_tokenizer_modes_name_a_chat_template():
+    assert parse("m --tokenizer-mode deepseek_v32").chat_template == "deepseek_v32"
+    assert parse("m --tokenizer-mode deepseek_v4 --chat-template own.jinja").chat_template == "own.jinja"
+    assert parse("m --tokenizer-mode hf") == parse("m")
 
 
 def test_a_near_miss_gets_the_right_flag():

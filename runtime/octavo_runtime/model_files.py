@@ -15,7 +15,15 @@ from octavo_runtime.overrides import overrides_of
 from octavo_runtime.pooling import POOLING_FILES, Pooling, read_pooling
 from octavo_runtime.settings import ModelSource
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "vocab.txt", "tekken.json")
+_VOCABULARY_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "vocab.txt",
+    "tekken.json",
+    "tiktoken.model",
+)
 _INDEX_FILES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
 _QUANTIZATION_FILES = ("hf_quant_config.json", "quant_config.json", "quantize_config.json")
 _SMALL_FILES = (

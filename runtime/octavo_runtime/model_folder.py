@@ -9,6 +9,12 @@ from octavo_runtime.errors import StartupError, first_line
 from octavo_runtime.overrides import overridden
 
 
+def _untagged(fields: dict[str, Any]) -> object:
+    """transformers 5 writes as `{"__float__": "Infinity"}` what transformers 4 wrote as a bare `Infinity`."""
+    is_tagged = len(fields) == 1 and fields.get("__float__") in ("Infinity", "-Infinity", "NaN")
+    return float(fields["__float__"]) if is_tagged else fields
+
+
 @dataclass(frozen=True)
 class ModelFolder:
     name: str
@@ -23,9 +29,13 @@ class ModelFolder:
         stored = self.read_json("config.json")
         return None if stored is None else overridden(stored, self.overrides)
 
+    @property
+    def model_type(self) -> str:
+        return str((self.config() or {}).get("model_type", ""))
+
     def read_json(self, name: str) -> dict[str, Any] | None:
         try:
-            content = json.loads((self.folder / name).read_bytes())
+            content = json.loads((self.folder / name).read_bytes(), object_hook=_untagged)
         except FileNotFoundError:
             return None
         except (OSError, ValueError) as error:

@@ -22,6 +22,7 @@ from octavo_api.text.parsers.message import Message, MessageParser, blocks_of
 from octavo_api.text.parsers.reader import pieces_and_spaces
 from octavo_api.text.prompt_images import PromptImages
 from octavo_api.text.templates import sandbox
+from octavo_api.text.templates.files import BUILTIN
 from octavo_api.text.templates.image_parts import IMAGE_PART
 from tests.support.templates import STRICT_TEMPLATES, TEMPLATES, load_template, save_tokenizer, templates_to_try
 
@@ -154,6 +155,22 @@ def test_an_effort_becomes_the_nearest_that_the_template_knows(template_of, effo
     check = "{{ raise_exception('no') if reasoning_effort|default('low') not in ('low', 'medium', 'xhigh') }}"
     template = template_of(check + "{{ reasoning_effort }}:" + OWN["objects"])
     assert template.render([QUESTION], variables={"reasoning_effort": effort}).text.startswith(f"{expected}:")
+
+
+@pytest.mark.parametrize(("effort", "expected"), [("minimal", "Low"), ("medium", "High"), ("xhigh", "Max")])
+def test_a_template_that_writes_its_default_for_an_effort_does_not_know_it(template_of, effort, expected):
+    line = "{{ (reasoning_effort if reasoning_effort in ('low', 'high') else 'max')|capitalize }}:"
+    template = template_of(line + OWN["objects"])
+    assert template.render([QUESTION], variables={"reasoning_effort": effort}).text.startswith(f"{expected}:")
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [({}, "on"), ({"enable_thinking": False}, "off"), ({"enable_thinking": False, "thinking": True}, "on")],
+)
+def test_thinking_is_turned_off_under_either_name(template_of, variables, expected):
+    template = template_of("{{ 'off' if thinking is false else 'on' }}:" + OWN["objects"])
+    assert template.render([QUESTION], variables=variables).text.startswith(f"{expected}:")
 
 
 def test_harmony_has_three_efforts_and_other_templates_get_any(template_of):
@@ -359,7 +376,7 @@ def reply_of(template, chance, number):
     return calling(made, content=chance.choice([None, "Wait."]), reasoning=chance.choice([None, "Hm."]))
 
 
-SOURCES = templates_to_try(OWN)
+SOURCES = templates_to_try(OWN | BUILTIN)
 ODD_TYPES = {"x": {"type": ["string", "null"]}, "y": {"type": "null"}, "z": {"type": "float"}}
 ODD_TOOL = {
     "type": "function",

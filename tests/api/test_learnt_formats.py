@@ -17,6 +17,7 @@ from octavo_api.requests.sampling_params import StructuredOutputsParams
 from octavo_api.text.parsers.message import Message, MessageParser, blocks_of
 from octavo_api.text.parsers.reader import TAG, pieces_and_spaces
 from octavo_api.text.structured_output import grammar_check, grammars
+from octavo_api.text.templates.files import BUILTIN
 from octavo_api.text.tool_formats.framed import FramedFormat
 from octavo_api.text.tool_formats.sections import SectionedFormat
 from octavo_api.text.tools import Function, TextFormat, TextFunction
@@ -55,7 +56,7 @@ STYLES = {
     "a blank in a header": TEMPLATES["harmony"].replace("<|constrain|>", "<|constrain|> "),
     "a blank first": TEMPLATES["the name as a key"].replace("<|do|>", " <|do|>"),
 }
-SOURCES = templates_to_try(TEMPLATES | STYLES)
+SOURCES = templates_to_try(TEMPLATES | STYLES | {"deepseek_v4": BUILTIN["deepseek_v4"]})
 
 
 @pytest.fixture(scope="module", params=SOURCES)

@@ -42,7 +42,12 @@ def test_an_embedder_gets_the_eos_that_only_its_settings_ask_for(tmp_path, adds_
 
 @pytest.mark.parametrize(
     ("model_type", "stated", "opening"),
-    [("gemma4", {}, [BOS]), ("llama", {"add_bos_token": True}, [BOS]), ("llama", {}, [])],
+    [
+        ("gemma4", {}, [BOS]),
+        ("gemma4_unified", {}, [BOS]),
+        ("llama", {"add_bos_token": True}, [BOS]),
+        ("llama", {}, []),
+    ],
 )
 def test_a_raw_prompt_gets_one_bos_if_its_model_needs_it(tmp_path, model_type, stated, opening):
     save_tokenizer(tmp_path, adds_bos=False, **stated)

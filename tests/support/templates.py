@@ -10,6 +10,7 @@ from tokenizers import AddedToken
 
 from octavo_api.settings import TextSettings
 from octavo_api.text.templates.chat import ChatTemplate
+from octavo_api.text.templates.files import with_preludes
 from octavo_api.text.tokenization.tokenizer import Tokenizer
 from octavo_runtime.model_files import ModelFiles
 from tests.support.tiny_models import sentencepiece_tokenizer
@@ -158,7 +159,7 @@ def save_tokenizer(folder, template, tags_are_tokens=True):
     if tags_are_tokens:
         special = re.findall(
             r"\uff5c(?:X|DSML)\uff5c|<(?!.(?:X|DSML)\uff5c)[|\uff5c][^<>\s]+>|<\w+\|>|\[/?[A-Z_]{2,}\]|\]<\]\w+\[>\[",
-            template,
+            with_preludes(template),
         )
         tokenizer.add_tokens([AddedToken(tag, special=True, normalized=False) for tag in sorted(set(special))], True)
         tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in ("<think>", "</think>")])

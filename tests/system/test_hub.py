@@ -15,6 +15,7 @@ from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
 from octavo_runtime.status import probe
 from tests.support.hub import NAME, StandInHub, commit_of, hub_environment
+from tests.support.kimi import RANKS, save_kimi_tokenizer
 from tests.support.servers import Server
 from tests.support.services import Service, wait_until
 from tests.support.tiny_models import edit_config
@@ -112,6 +113,14 @@ def test_weights_that_the_hub_does_not_supply_are_named(hub, settings):
     hub.faults["/model.safetensors"] = [503] * 3
     with pytest.raises(StartupError, match=r"model\.safetensors"):
         files.fetch_weights()
+
+
+def test_a_tiktoken_file_comes_by_hub_id_and_the_folders_code_does_not(hub, folder, settings):
+    (folder / "tokenizer.json").unlink()
+    save_kimi_tokenizer(folder)
+    files = ModelFiles.of_model(settings)
+    assert Tokenizer(files).encode("ab", add_special_tokens=True) == [RANKS[b"ab"]]
+    assert not list(files.folder.glob("*.py"))
 
 
 def test_additional_chat_templates_come_by_hub_id_as_from_a_folder(hub, folder, settings):

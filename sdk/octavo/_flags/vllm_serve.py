@@ -107,7 +107,6 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "pipeline_parallel_size": (1,),
     "prefill_context_parallel_size": (1,),
     "response_role": ("assistant",),
-    "tokenizer_mode": ("auto", "hf"),
     "tool_strict_level": ("auto",),
     "worker_cls": ("auto",),
 }
@@ -147,6 +146,13 @@ def _headless(value: object, given: Values) -> Values:
     return {} if is_on(given.get("node_rank")) else lacking(value, given)
 
 
+def _tokenizer_mode(value: object, given: Values) -> Values:
+    """DeepSeek's modes are prompt formats, for each of which the gateway has a template of that name."""
+    if value in ("deepseek_v32", "deepseek_v4"):
+        return {} if given.get("chat_template") else {"chat_template": value}
+    return only("auto", "hf")(value, given)
+
+
 def _reasoning_parser(value: object, given: Values) -> Values:
     return {"reasoning_parser": value} if value else {}
 
@@ -177,6 +183,7 @@ SERVE: Table = {
     **each("logging-config", Takes.ONE, foreign.by_key(_LOGGING)),
     **each("reasoning-config", Takes.ONE, foreign.by_key({"reasoning_parser": _reasoning_parser})),
     **each("structured-outputs-config", Takes.ONE, foreign.by_key(_STRUCTURED_OUTPUTS)),
+    **each("tokenizer-mode", Takes.ONE, _tokenizer_mode),
     **each("spec-method", Takes.ONE, foreign.same_as("speculative_config.method")),
     **each("spec-model", Takes.ONE, foreign.same_as("speculative_config.model")),
     **each("spec-tokens", Takes.ONE, foreign.same_as_key("speculative_config.num_speculative_tokens")),

@@ -21,7 +21,7 @@ from octavo_api.text.templates import conversations, fields, image_parts, probin
 from octavo_api.text.templates.capabilities import Json, TemplateCapabilities
 from octavo_api.text.templates.control_token_policy import ControlTokenPolicy
 from octavo_api.text.templates.control_tokens import ControlTokens, RenderedChat
-from octavo_api.text.templates.files import Templates, given_templates
+from octavo_api.text.templates.files import BUILTIN, Templates, given_templates, with_preludes
 from octavo_api.text.templates.messages import Message, normalized
 from octavo_api.text.tokenization.tokenizer import Tokenizer
 from octavo_api.text.tool_formats import named
@@ -58,7 +58,8 @@ class ChatTemplate:
         if clash := self._reserved & self._default_variables.keys():
             raise StartupError(f"--default-chat-template-kwargs: {min(clash)!r} is not a template variable")
         given = given_templates(settings.chat_template) if settings.chat_template else None
-        self._template, self._tool_template = _split_templates(given or tokenizer.transformers.chat_template or "")
+        templates = given or tokenizer.transformers.chat_template or BUILTIN.get(tokenizer.model_type, "")
+        self._template, self._tool_template = map(with_preludes, _split_templates(templates))
         source = self._template + self._tool_template
         self.capabilities = TemplateCapabilities()
         self._takes_functions = bool(re.search(probing.OWN_VARIABLE_FOR_TOOLS, source))
@@ -174,7 +175,10 @@ class ChatTemplate:
         if clash := self._reserved & variables.keys():
             raise InvalidRequestError("chat_template_kwargs", f"{min(clash)!r} is not a template variable")
         defaults = {name: value for name, value in self._default_variables.items() if variables.get(name) in _UNSET}
-        return {**variables, **defaults}
+        merged = {**variables, **defaults}
+        if merged.get("enable_thinking") is False and variables.get("thinking") in _UNSET:
+            merged["thinking"] = False  # the only switch that Kimi's templates read
+        return merged
 
     def _paired(self, conversation: list[Json], images: PromptImages | None) -> tuple[list[Json], PromptImages | None]:
         pair = partial(tool_results.paired, keeps_lone_results=self.capabilities.takes_lone_results)

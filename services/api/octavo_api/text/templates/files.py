@@ -1,8 +1,9 @@
-"""The value of --chat-template: Jinja, or JSON that holds it, given as it is or in a file."""
+"""Our own templates, and the value of --chat-template: Jinja, or JSON that holds it, given as it is or in a file."""
 
 import json
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 from octavo_runtime.errors import StartupError
@@ -11,9 +12,22 @@ from octavo_runtime.text_files import read_text
 Templates = str | dict[str, str]  # one, or several by name
 
 _WRAPPED = re.compile(r"""["']chat_template["']\s*:""")
+_FOLDER = Path(__file__).with_name("builtin")
+# By model type, for the models that come with code in place of a template.
+BUILTIN = {path.stem: path.read_text("utf-8") for path in _FOLDER.glob("*.jinja")}
+# By a sign in a template's source.
+_PRELUDES = {"tools_ts_str": "kimi_k25", "'<|tool|>' + message['tools']": "phi4_mini"}
+
+
+def with_preludes(template: str) -> str:
+    """A prelude is Jinja that does for a template what its makers leave to their own code or to the caller."""
+    preludes = (_FOLDER / f"preludes/{name}.jinja" for sign, name in _PRELUDES.items() if sign in template)
+    return "".join(path.read_text("utf-8") for path in preludes) + template
 
 
 def given_templates(source: str) -> Templates:
+    if source in BUILTIN:
+        return BUILTIN[source]
     path = os.path.expanduser(source)
     is_file = os.path.isfile(path)
     flag = f"--chat-template {source!r}" if is_file or "{" not in source else "--chat-template"

@@ -135,7 +135,10 @@ def _known_efforts(prober: Prober, source: str) -> tuple[str, ...]:
     if harmony.SIGN in source:  # its template writes any word into the prompt
         return harmony.EFFORTS
     ask = partial(prober.render, [QUESTION], add_generation_prompt=True)
-    return tuple(level for level in REASONING_EFFORTS if ask(reasoning_effort=level, enable_thinking=level != "none"))
+    prompts = {level: ask(reasoning_effort=level, enable_thinking=level != "none") for level in REASONING_EFFORTS}
+    # GLM-5's refuses no level, but writes `Max` for each that it does not know.
+    written = {prompt: level for level, prompt in prompts.items() if re.search(rf"(?i)\b{level}\b", prompt)}
+    return tuple(level for level, prompt in prompts.items() if prompt and written.get(prompt, level) == level)
 
 
 def _writes_both_calls(prober: Prober, after_one: str) -> bool:

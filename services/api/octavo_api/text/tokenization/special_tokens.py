@@ -6,10 +6,11 @@ from typing import Any, Literal, NamedTuple
 
 from tokenizers.processors import TemplateProcessing
 
+from octavo_api.text.tokenization import kimi
 from octavo_runtime.model_files import ModelFiles
 
 _MISTRAL_TYPES = ("mistral", "mistral3", "ministral", "ministral3", "mixtral")
-_NEED_BOS = ("gemma4", "gemma4_text")  # whose tuned models leave it to their chat template
+_NEED_BOS = "gemma4"  # how the model types begin whose tuned models leave it to their chat template
 
 
 class _Piece(NamedTuple):
@@ -59,9 +60,11 @@ def cut_to_fit(texts: Sequence[list[int]], room: int, side: Literal["left", "rig
 
 def loading_options(files: ModelFiles) -> dict[str, Any]:
     """Several of Mistral's tokenizer.json files split words by Llama's pattern, and tekken.json names no ends."""
+    if _has_only(files, "tiktoken.model"):
+        return kimi.loading_options(files)
     if _has_only(files, "tekken.json"):
         return {"fix_mistral_regex": False, "bos_token": "<s>", "eos_token": "</s>"}
-    if (files.config() or {}).get("model_type") not in _MISTRAL_TYPES:
+    if files.model_type not in _MISTRAL_TYPES:
         return {}
     # The library's repair would replace any other first step too, such as SentencePiece's.
     steps = ((files.read_json("tokenizer.json") or {}).get("pre_tokenizer") or {}).get("pretokenizers") or [{}]
@@ -79,7 +82,7 @@ def restore_special_tokens(tokenizer: Any, files: ModelFiles, model: ModelFiles)
     if _has_only(files, "tokenizer.model") and "add_bos_token" not in stated:
         tokenizer.add_bos_token = True
     generates = model.pooling is None
-    needs_bos = generates and (model.config() or {}).get("model_type") in _NEED_BOS
+    needs_bos = generates and model.model_type.startswith(_NEED_BOS)
     wants_bos = needs_bos or stated.get("add_bos_token", _has_only(files, "tekken.json")) is True
     wants_eos = stated.get("add_eos_token") is True and not generates  # an EOS would end a prompt before its answer
 

@@ -19,20 +19,30 @@ _SENTENCEPIECE_SPACE = "\u2581"
 _UNFINISHED = "\ufffd"  # how the core decodes a part of a character
 
 
+def _load(files: ModelFiles) -> Any:
+    """AutoTokenizer asks to run a class that only the folder's code defines, even where a file says all."""
+    from transformers import AutoTokenizer, TokenizersBackend
+    from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
+
+    stated = files.read_json("tokenizer_config.json") or {}
+    names_code = "auto_map" in stated and not tokenizer_class_from_name(str(stated.get("tokenizer_class")))
+    needs_no_class = files.has("tokenizer.json") or files.has("tiktoken.model")
+    loader: Any = TokenizersBackend if names_code and needs_no_class else AutoTokenizer
+    return loader.from_pretrained(files.folder, trust_remote_code=False, **loading_options(files))
+
+
 class Tokenizer:
     """transformers' tokenizer, with the hot paths going straight to its Rust core."""
 
     def __init__(self, files: ModelFiles, model: ModelFiles | None = None) -> None:
         """`model` is the one that it serves, if that has other files."""
-        from transformers import AutoTokenizer
         from transformers.convert_slow_tokenizer import bytes_to_unicode
 
         if not files.tokenizer_hash():
             raise StartupError(f"model {files.name!r} has no tokenizer files: name some with --tokenizer")
+        self.model_type = (model or files).model_type
         try:
-            self.transformers: Any = AutoTokenizer.from_pretrained(
-                files.folder, trust_remote_code=False, **loading_options(files)
-            )
+            self.transformers = _load(files)
             self._has_restored_bos = restore_special_tokens(self.transformers, files, model or files)
             # Our own copy, since transformers reconfigures its core for each call that a user makes.
             backend = self.transformers.backend_tokenizer

@@ -19,6 +19,7 @@ from octavo_api.text.tool_formats.schemas import is_open, properties_of, shapes_
 from octavo_api.text.tool_formats.text_grammars import TextGrammar
 
 _KEY_END = re.compile(r'[<>"\[\]\n]')
+_ATTRIBUTE = re.compile(r' \w+="\w+"')  # such as DeepSeek's `string="true"`, which the model may omit
 _INDENT = r"[ \n]{1,64}"
 CDATA = "<![CDATA["
 _CDATA_END = "]]>"
@@ -155,7 +156,7 @@ class TaggedArguments:
                 types = types if self.before_other == self.before_text else {"string"}
             elif (yield from reader.phrase(self.before_other)):
                 types = set()
-            else:
+            elif not (yield from reader.phrase(_ATTRIBUTE.sub("", self.before_text))):  # then the schema has the type
                 return False
             sink(f"{separator}{to_json(key)}: ")
             separator = ", "
@@ -173,6 +174,8 @@ class TaggedArguments:
             for members in shapes_of(lark, schema, root=schema)
         ]
         ways = " | ".join(filter(None, shapes))
+        if not all(shapes) and self.before_key.startswith("\n"):  # DeepSeek leaves an empty line for no arguments
+            ways = " | ".join(filter(None, [ways, lark.literal("\n")]))
         named = f"({ways}){'?' * (not all(shapes))}" if ways else ""
         return f"{named} {argument(None, schema.get('additionalProperties'))}*" if is_open(schema, schema) else named
 
