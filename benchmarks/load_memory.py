@@ -39,7 +39,7 @@ def measure(model: str, name: str) -> None:
     before, start = resident("VmRSS"), time.process_time()
     worker = load(model, **flags)
     weights, held, peak = sum(sizes.values()), resident("VmRSS") - before, resident("VmHWM") - before
-    layer_parameters = config.parameters.attention + config.parameters.feed_forward
+    layer_parameters = sum(config.parameters.by_layer.values())
     print(
         f"{worker[1].quantization or name:8}{sizes['layers'] / (2 * layer_parameters):17.1%}"
         f"{weights / 2**20:13.1f}{held / 2**20:14.1f}{peak / weights:16.2f}{time.process_time() - start:8.1f}",

@@ -38,12 +38,13 @@ def test_a_config_with_only_its_sizes_has_transformers_defaults(tmp_path, family
 def test_a_dry_run_counts_the_matrices_that_transformers_has(tmp_path, family, changes):
     model = random_model(family, **changes)
     model.config.save_pretrained(tmp_path)
-    counts = {"attention": 0, "feed_forward": 0, "tables": 0}
+    counts = {"layers": 0, "tables": 0}
     for name, weight in model.named_parameters():
         if weight.dim() > 1 and not name.endswith(("_bias", "conv1d.weight")):
-            is_table = any(part in name for part in ("embed_tokens", "lm_head", "wte", "wpe"))
-            counts["tables" if is_table else "attention" if "attn." in name else "feed_forward"] += weight.numel()
-    assert read_config(ModelFiles.open(str(tmp_path))).parameters[:3] == tuple(counts.values())
+            is_table = any(part in name for part in ("embed_tokens", "embeddings", "lm_head", "wte", "wpe"))
+            counts["tables" if is_table else "layers"] += weight.numel()
+    by_layer, tables = read_config(ModelFiles.open(str(tmp_path))).parameters
+    assert {"layers": sum(by_layer.values()), "tables": tables} == counts
 
 
 @pytest.mark.parametrize("family", ["mixtral", "phi3", "qwen3_moe"])

@@ -70,6 +70,7 @@ QUICKLY_INTERPRETED += [("gptq-mixed-with-head", TWO)]
 # The other ropes and formats differ from these only before the kernels see them, which the CPU's cases cover.
 _DEEP = {"gemma4-small": ONE, "gemma4-experts": TWO, "qwen3_5_text": ONE, "qwen3_next": TWO, "deepseek_v3": DEALT}
 _DEEP |= {"minimax_m2": TWO, "ministral3": ONE, "glm4_moe": ONE}  # each takes half a minute, so it runs in one way
+_DEEP |= {"nemotron_h": ONE}
 _WITH_THEIR_KERNELS = ("gemma4_text", "qwen3_5_moe_text", "glm4_moe_lite")
 _SHALLOW = [family for family in SHAPES if family not in (*_DEEP, *_WITH_THEIR_KERNELS)]
 EXHAUSTIVELY_INTERPRETED = [(family, ONE) for family in _SHALLOW] + list(_DEEP.items())
@@ -153,7 +154,7 @@ class Runs:
                 job |= {"prompt": SAMPLE_TOKENS[:-1], "new_tokens": 2, "allowed": SAMPLE_TOKENS[-1:]}
             return job | {"model": FORMATS[name], "flags": flags}
         prompt, new_tokens = REQUESTS[kind]
-        if kind == "triton" and not ON_GPU and name.startswith(("qwen3_5", "qwen3_next")):
+        if kind == "triton" and not ON_GPU and name.startswith(("qwen3_5", "qwen3_next", "nemotron")):
             prompt = INTERPRETED_RECURRENT_PROMPT
         job |= {"prompt": prompt, "new_tokens": new_tokens, "allowed": []}
         return job | {"model": self._saved(name)[1], "flags": flags | {"quantization": RANDOM[name][2]}}

@@ -16,6 +16,9 @@ from octavo_worker.models.registry import FAMILIES, read_config
 IDLE_IN_TRANSFORMERS = re.compile(
     r".*(dropout|dropout_prob|pdrop|_token_id)|summary_.*|router_aux_loss_coef|router_jitter_noise|output_router_logits"
     r"|pretraining_tp|reorder_and_upcast_attn"
+    # Nemotron-H's choice of kernels, its first weights, and a width that follows from its heads.
+    r"|use_mamba_kernels|chunk_size|mamba_ssm_cache_dtype|moe_shared_expert_overlap|residual_in_fp32|num_logits_to_keep"
+    r"|time_step_(min|max|floor)|expand"
 )
 
 

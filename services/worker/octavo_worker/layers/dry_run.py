@@ -16,6 +16,7 @@ class _Counter:
     """Stands in for the weights, the matrix loader and the kernels, in all that a layer asks of them as it is made."""
 
     dtype = torch.float32
+    bytes = 0
 
     def __init__(self) -> None:
         # By name, since several products may read parts of one stored layer.
@@ -44,6 +45,11 @@ class _Counter:
 
     def read(self, name: str, *shape: int, **_: object) -> Tensor:
         return torch.zeros(()).expand(shape)
+
+    def new_pages(self, count: int, size: int, dtype: torch.dtype) -> Tensor:
+        """For a table of n-grams, which checkpoints quantize with their layers and not with their embedding."""
+        self.layers[f"ngrams.{len(self.layers)}"] = count * size
+        return torch.empty(count, size, dtype=dtype, device="meta")
 
     def place(self, values: Tensor) -> Tensor:
         return values

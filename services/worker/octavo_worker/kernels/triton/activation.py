@@ -42,7 +42,7 @@ def apply(x: Tensor, epilogue: Epilogue) -> Tensor:
     if not epilogue.is_active:
         return x
     out = x.new_empty(len(x), epilogue.width(x.shape[1]))
-    rowwise.over(activate, out)(out=out, x=x, epilogue=launch.constants(epilogue))
+    rowwise.over(activate, out)(out=out, x=x, epilogue=launch.constants(epilogue), STRIDE=x.stride(0))
     return out
 
 
@@ -67,11 +67,13 @@ def activated(x: tl.tensor, up: tl.tensor, epilogue: Epilogue) -> tl.tensor:
 
 
 @launch.kernel()
-def activate(out: tl.tensor, x: tl.tensor, epilogue: Epilogue, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def activate(
+    out: tl.tensor, x: tl.tensor, epilogue: Epilogue, STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     launch.begin_short()
     index = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    source = x + index * (2 * WIDTH if epilogue.is_gated else WIDTH) + columns
+    source = x + index * STRIDE + columns
     value = tl.load(source, columns < WIDTH, 0.0).to(tl.float32)
     up = tl.load(source + WIDTH, columns < WIDTH, 0.0).to(tl.float32) if epilogue.is_gated else value
     tl.store(out + index * WIDTH + columns, activated(value, up, epilogue), columns < WIDTH)
