@@ -32,7 +32,10 @@ CUT_MODELS = {
     | {"moe_shared_expert_intermediate_size": 3712},
     "nemotron-3-super": _model("nemotron_h", 131072, 4096, 2688, 3, 32, **_NEMOTRON, moe_latent_size=1024)
     | {"n_routed_experts": 32, "num_experts_per_tok": 22, "moe_intermediate_size": 2688}
-    | {"moe_shared_expert_intermediate_size": 5376, "quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8"}},
+    | {
+        "moe_shared_expert_intermediate_size": 5376,
+        "quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8"},
+    },
     "deepseek-v3.2": _model("deepseek_v32", 129280, 7168, 18432, 2, 128, **_DEEPSEEK, **_FP8, rope_parameters=_YARN),
     "glm-5.2": _model("glm_moe_dsa", 154880, 6144, 12288, 2, 64, **_DEEPSEEK, **_FP8, index_topk_pattern="FS"),
     "deepseek-v4-flash": _model("deepseek_v4", 129280, 4096, 2048, 3, 64, **_FP8, expert_dtype="fp4")

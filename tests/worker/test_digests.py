@@ -68,19 +68,6 @@ def assert_recorded(name, found):
     assert found == recorded.get(name)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def same_math_library():
-    """Rotary tables and decay rates come from torch, whose last bits depend on its build and on the CPU."""
-    x = torch.arange(1, 4097) / 64
-    # Short ones too, since what is left after the last whole vector takes other code.
-    powers = [theta ** (torch.arange(size) / size) for theta in (40.0, 300.0, 900.0, 1e4) for size in range(1, 65)]
-    results = torch.cat([x.cos(), x.sin(), (-x).exp(), x.log1p(), *powers])
-    try:
-        assert_recorded("torch", digest(results.numpy().tobytes()))
-    except AssertionError:
-        pytest.skip("torch rounds cos, exp or pow in another way here than where the digests were recorded")
-
-
 def save_with_fixed_weights(model, folder):
     """From exact integers and each tensor's name, since torch's random numbers differ between CPUs."""
     for name, tensor in model.state_dict().items():

@@ -26,7 +26,7 @@ def test_a_config_with_only_its_sizes_has_transformers_defaults(tmp_path, family
         config = read_config(ModelFiles.open(str(tmp_path)))
         windows = [config.window(index) for index in range(3)] if sizes else []
         spelt_two_ways = {"sliding_window", "layer_types", "head_dim", "num_key_value_heads", "mlp_only_layers"}
-        spelt_two_ways |= {"per_layer_config", "mlp_layer_types", "no_rope_layers"}
+        spelt_two_ways |= {"per_layer_config", "mlp_layer_types", "no_rope_layers", "indexer_types"}
         configs.append((config.model_dump(exclude=spelt_two_ways), windows, config.heads))
     assert configs[0] == configs[1]
 
@@ -40,7 +40,7 @@ def test_a_dry_run_counts_the_matrices_that_transformers_has(tmp_path, family, c
     model.config.save_pretrained(tmp_path)
     counts = {"layers": 0, "tables": 0}
     for name, weight in model.named_parameters():
-        if weight.dim() > 1 and not name.endswith(("_bias", "conv1d.weight")):
+        if weight.dim() > 1 and not name.endswith(("_bias", "conv1d.weight", "fn")):  # kept as plain tensors
             is_table = any(part in name for part in ("embed_tokens", "embeddings", "lm_head", "wte", "wpe"))
             counts["tables" if is_table else "layers"] += weight.numel()
     by_layer, tables = read_config(ModelFiles.open(str(tmp_path))).parameters

@@ -31,7 +31,7 @@ ON_GPU = bool(os.environ.get("OCTAVO_TEST_CUDA"))
 TRITON = {"device": "cuda" if ON_GPU else "interpreter", "enforce_eager": not ON_GPU}
 TRITON |= {"max_num_batched_tokens": 256 if ON_GPU else 64}
 # A prompt, and the tokens to generate. The window is 5, and the ropes' original context 64, which the interpreter is
-# too slow to go past. Every prompt crosses a page and hits the cache, for which a recurrent state needs 40 tokens.
+# too slow to go past. Every prompt crosses a page and hits the cache, for which a state needs 40 tokens.
 REQUESTS = {"cpu": (list(range(3, 73)), 5), "triton": (list(range(3, 203)), 20) if ON_GPU else (list(range(3, 21)), 2)}
 INTERPRETED_RECURRENT_PROMPT = list(range(3, 43))
 
@@ -70,8 +70,9 @@ QUICKLY_INTERPRETED += [("gptq-mixed-with-head", TWO)]
 # The other ropes and formats differ from these only before the kernels see them, which the CPU's cases cover.
 _DEEP = {"gemma4-small": ONE, "gemma4-experts": TWO, "qwen3_5_text": ONE, "qwen3_next": TWO, "deepseek_v3": DEALT}
 _DEEP |= {"minimax_m2": TWO, "ministral3": ONE, "glm4_moe": ONE}  # each takes half a minute, so it runs in one way
-_DEEP |= {"nemotron_h": ONE}
-_WITH_THEIR_KERNELS = ("gemma4_text", "qwen3_5_moe_text", "glm4_moe_lite")
+_DEEP |= {"nemotron_h": ONE, "glm_moe_dsa": TWO, "deepseek_v4": ONE, "glm5_next": ONE, "qwen4_exp_text": ONE}
+_WITH_THEIR_KERNELS = ("gemma4_text", "gemma4_unified_text", "qwen3_5_moe_text", "glm4_moe_lite", "deepseek_v32")
+_WITH_THEIR_KERNELS += ("qwen4_text", "qwen4_moe_text")
 _SHALLOW = [family for family in SHAPES if family not in (*_DEEP, *_WITH_THEIR_KERNELS)]
 EXHAUSTIVELY_INTERPRETED = [(family, ONE) for family in _SHALLOW] + list(_DEEP.items())
 # Between them, these divide every kind of layer. The CPU's cases divide every family.
@@ -83,14 +84,14 @@ INTERPRETS_ALL = bool(os.environ.get("OCTAVO_TEST_ALL_INTERPRETED"))
 
 
 def runs_every_way(name, kind):
-    return name in (*SHAPES, *GEMMA4_SIZES) or (kind == "cpu" and name in (*NESTED, *WITH_EXPERTS))
+    return name in (*SHAPES, *GEMMA4_SIZES, *_DEEP) or (kind == "cpu" and name in (*NESTED, *WITH_EXPERTS))
 
 
 def matrix():
     runs = [(name, ONE) for name in CASES]
     if not ON_GPU:  # one GPU cannot hold two ranks
         # Ranks divide a nested text model as they do the same one alone.
-        runs += [(name, TWO) for name in CASES if name not in NESTED or name == "qwen3_5"] + [
+        runs += [(name, TWO) for name in CASES if name not in NESTED or name in ("qwen3_5", "glm5_next")] + [
             (name, DEALT) for name in WITH_EXPERTS
         ]
     for kind in ("cpu", "triton"):
@@ -154,7 +155,11 @@ class Runs:
                 job |= {"prompt": SAMPLE_TOKENS[:-1], "new_tokens": 2, "allowed": SAMPLE_TOKENS[-1:]}
             return job | {"model": FORMATS[name], "flags": flags}
         prompt, new_tokens = REQUESTS[kind]
-        if kind == "triton" and not ON_GPU and name.startswith(("qwen3_5", "qwen3_next", "nemotron")):
+        if (
+            kind == "triton"
+            and not ON_GPU
+            and name.startswith(("qwen3_5", "qwen3_next", "nemotron", "glm5", "qwen4", "deepseek_v4"))
+        ):
             prompt = INTERPRETED_RECURRENT_PROMPT
         job |= {"prompt": prompt, "new_tokens": new_tokens, "allowed": []}
         return job | {"model": self._saved(name)[1], "flags": flags | {"quantization": RANDOM[name][2]}}

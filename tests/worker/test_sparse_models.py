@@ -1,4 +1,4 @@
-"""Indexers, compressed KV and Mamba2 under the real scheduler: the same bits, whatever happens to a request's blocks."""
+"""Indexers, compressed KV and Mamba2 under the real scheduler: the same bits, whatever befalls a request's blocks."""
 
 import json
 from types import SimpleNamespace

@@ -7,7 +7,7 @@ entries (HCA), or each 4, of which an indexer selects some (CSA), or has only th
 from typing import Any, Literal, Self
 
 import torch
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import AliasChoices, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
 from octavo_worker.checkpoint.stored import FUSED, ONE_BY_ONE, ExpertNames, Stored, StoredExperts, parts_by_output
@@ -160,7 +160,9 @@ class DeepseekV4(Llama):
     per_layer_keys = ("layer_types", "mlp_layer_types")
     tensor_renames = _RENAMES
 
-    intermediate_size: PositiveInt = 1  # unused: every layer has experts
+    intermediate_size: PositiveInt = Field(
+        2048, validation_alias=AliasChoices("moe_intermediate_size", "intermediate_size")
+    )
     max_position_embeddings: PositiveInt = 1048576
     num_key_value_heads: Literal[1] = 1
     head_dim: PositiveInt = 512
@@ -175,12 +177,11 @@ class DeepseekV4(Llama):
     index_topk: PositiveInt = 512
     index_n_heads: PositiveInt = 64
     index_head_dim: PositiveInt = 128
-    hc_mult: PositiveInt = 4
+    hc_mult: Literal[2, 4] = 4
     hc_sinkhorn_iters: PositiveInt = 20
     hc_eps: PositiveFloat = 1e-6
     n_routed_experts: PositiveInt = Field(256, validation_alias=ROUTED_EXPERTS)
     num_experts_per_tok: PositiveInt = 6
-    moe_intermediate_size: PositiveInt = 2048
     routed_scaling_factor: PositiveFloat = 1.5
     swiglu_limit: PositiveFloat = 10.0
     scoring_func: Literal["sqrtsoftplus", "sigmoid"] = "sqrtsoftplus"
@@ -217,9 +218,9 @@ class DeepseekV4(Llama):
             StoredExperts(blocks=(name,), experts=(_PUBLISHED_EXPERTS, FUSED, ONE_BY_ONE)),
             count=count,
             top_k=top_k,
-            width=self.moe_intermediate_size,
+            width=self.intermediate_size,
             activation=activation,
-            shared=SharedExpert(builder, f"{name}.shared_experts", self.moe_intermediate_size, activation=activation),
+            shared=SharedExpert(builder, f"{name}.shared_experts", self.intermediate_size, activation=activation),
             scales=self.routed_scaling_factor,
             sigmoid=scores._replace(is_sqrt_softplus=self.scoring_func == "sqrtsoftplus"),
         )

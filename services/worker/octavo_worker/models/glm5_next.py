@@ -69,7 +69,7 @@ class Glm5Next(GlmMoeDsa):
     linear_lower_bound: NegativeFloat | None = -5.0
     linear_attn_config: dict[str, Any] | None = None
     mhc: Literal[True] = True
-    hc_mult: PositiveInt = 4
+    hc_mult: Literal[2, 4] = 4
     hc_sinkhorn_iters: PositiveInt = 20
     hc_eps: PositiveFloat = 1e-6
     n_routed_experts: PositiveInt = Field(288, validation_alias=ROUTED_EXPERTS)

@@ -7,7 +7,7 @@ its columns, a line for each dimension of a key. A line is one vector.
 import numpy as np
 
 from octavo_worker.kernels.cpu.jit import Pointer, Vector, native
-from octavo_worker.kernels.cpu.rowwise import softplus
+from octavo_worker.kernels.cpu.rowwise import sigmoid, softplus
 from octavo_worker.kernels.cpu.simd import (
     LANES,
     at,
@@ -84,11 +84,6 @@ def _transfer(scratch: Pointer, where: Pool, row: int, first_line: int, lines: i
 @native
 def _silu(x: Vector) -> Vector:
     return x / (splat(1) + exp(splat(0) - x))
-
-
-@native
-def _sigmoid(x: Vector) -> Vector:
-    return splat(1) / (splat(1) + exp(splat(0) - x))
 
 
 def convolve(
@@ -245,11 +240,11 @@ def recur(
                 x = load_within(a, index, (head + 1) * num_decays) + load_within(biases, index, (head + 1) * num_decays)
                 rate = load_within(rates, index, (head + 1) * num_decays)
                 dt = minimum(splat(most_dt[0]), maximum(splat(least_dt[0]), softplus(x)))
-                log = splat(log_decay_bound[0]) * _sigmoid(rate * x) if log_decay_bound[0] else splat(0) - rate * dt
+                log = splat(log_decay_bound[0]) * sigmoid(rate * x) if log_decay_bound[0] else splat(0) - rate * dt
                 store(decays, index - head * num_decays, exp(log))
             is_new = not (ours[_REPEATS] and token == ours[_FIRST_TOKEN])  # or else the state must stay as it is
             decay = splat(decays[0] if is_new and num_decays == 1 else 1)
-            beta = splat(lane(dt, 0)) if is_mamba else _sigmoid(splat(ba[token * ba_stride + head]))
+            beta = splat(lane(dt, 0)) if is_mamba else sigmoid(splat(ba[token * ba_stride + head]))
             query = at(qkv, token * qkv_stride + head // (value_heads // key_heads) * key_size)
             key = at(query, key_heads * key_size)
             values = at(qkv, token * qkv_stride + 2 * key_heads * key_size + head * value_size)
@@ -292,7 +287,7 @@ def gated_norm(
         for column in range(group * size, end, LANES):
             value = load_within(row, column, end)
             gate = load_within(at(gates, token * gates_stride), column, end)
-            gated = value * (_sigmoid(gate) if sigmoid_gate else _silu(gate))
+            gated = value * (sigmoid(gate) if sigmoid_gate else _silu(gate))
             squares = fma(gated, gated, squares) if gates_first else fma(value, value, squares)
             store_within(row, column, end, gated)
         factor = splat(1 / np.sqrt(total(squares) / size + epsilon[0]))

@@ -13,7 +13,7 @@ import numpy as np
 from octavo_worker.kernels.cpu import quantized
 from octavo_worker.kernels.cpu.jit import Pointer, native
 from octavo_worker.kernels.cpu.matmul import multiply_panels
-from octavo_worker.kernels.cpu.rowwise import softplus
+from octavo_worker.kernels.cpu.rowwise import sigmoid, softplus
 from octavo_worker.kernels.cpu.simd import (
     LANES,
     as_integers,
@@ -74,10 +74,8 @@ def route(
             scratch[expert] = min(logit, _LARGEST_LOGIT) if logit > -_LARGEST_LOGIT else -_LARGEST_LOGIT  # NaN too
         if not is_softmax:
             for expert in range(num_experts):
-                if is_sqrt_softplus:
-                    scores[expert] = np.sqrt(lane(softplus(splat(scratch[expert])), 0))
-                else:
-                    scores[expert] = 1 / (1 + np.exp(-scratch[expert]))
+                x = splat(scratch[expert])
+                scores[expert] = np.sqrt(lane(softplus(x), 0)) if is_sqrt_softplus else lane(sigmoid(x), 0)
                 scratch[expert] = 0 if table_rows else scores[expert] + biases[expert]
             _keep_best_groups(scratch, num_experts // num_groups, num_groups, top_groups, at(scores, num_experts))
         if table_rows:

@@ -74,6 +74,11 @@ def _gelu(x: Vector) -> Vector:
 
 
 @native
+def sigmoid(x: Vector) -> Vector:
+    return splat(1) / (splat(1) + exp(splat(0) - x))
+
+
+@native
 def softplus(x: Vector) -> Vector:
     """log(1 + exp(x)). With u = exp(-|x|), log(1 + u) is 2 * atanh(u / (2 + u)), whose series is short."""
     u = exp(minimum(x, splat(0) - x))
@@ -191,11 +196,11 @@ def add_gated(
     width: int,
 ) -> None:
     for row in range(first, last):
-        sigmoid = splat(1) / (splat(1) + exp(splat(-gate[row * gate_stride])))
+        share = sigmoid(splat(gate[row * gate_stride]))
         source = at(x, row * x_stride)
         target = at(out, row * out_stride)
         for column in range(0, width, LANES):
-            value = fma(load_within(source, column, width), sigmoid, load_within(target, column, width))
+            value = fma(load_within(source, column, width), share, load_within(target, column, width))
             store_within(target, column, width, value)
 
 

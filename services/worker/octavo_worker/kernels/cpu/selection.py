@@ -116,7 +116,7 @@ def nominate(
     scores = at(products, RUN * padded_heads)
     ranks = as_integers(scores)
     indices = at(ranks, count)
-    _transpose_queries(scratch, at(queries, token * queries_stride), heads, size, np.float32(1))
+    _transpose_queries(scratch, at(queries, token * queries_stride), heads, size, np.float32(1))  # type: ignore[arg-type]
     for start in range(0, count, RUN):
         length = min(RUN, count - start)
         for offset in range(length):
