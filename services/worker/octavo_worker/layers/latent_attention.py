@@ -95,7 +95,7 @@ def _absorb(kv_b: Tensor, num_heads: int, nope_size: int, rope_size: int, interl
     """Each head's matrix for keys. It also carries a query's rotary part to the front."""
     by_head = kv_b.unflatten(0, (num_heads, -1))
     order = [*range(0, rope_size, 2), *range(1, rope_size, 2)] if interleaved else list(range(rope_size))
-    for_keys = by_head.new_zeros(num_heads, rope_size + kv_b.shape[1], nope_size + rope_size)
+    for_keys: Tensor = by_head.new_zeros(num_heads, rope_size + kv_b.shape[1], nope_size + rope_size)
     for_keys[:, :rope_size, nope_size:] = torch.eye(rope_size)[order]
     for_keys[:, rope_size:, :nope_size] = by_head[:, :nope_size].mT
     return for_keys
