@@ -47,7 +47,9 @@ def gpt2():
 
 @pytest.fixture(scope="session")
 def tiny(tiny_llama):
-    with Server("serve", tiny_llama, "--max_model_len", 128, "--served-model-name", "tiny", "alias") as server:
+    """It does not speculate, so that others can be compared with it."""
+    flags = "--max_model_len", 128, "--speculative-config", "none", "--served-model-name", "tiny", "alias"
+    with Server("serve", tiny_llama, *flags) as server:
         yield server
 
 

@@ -86,14 +86,14 @@ class Run:
         return self._grammars[lark]
 
 
-def erratic_masks(offset):
-    """A stand-in for `Parser.next_mask` on a busy machine: every fourth mask of a request is late."""
+def erratic_masks(offset, every=4):
+    """A stand-in for `Parser.next_mask` on a busy machine: some of a request's masks are late."""
     counts = defaultdict(lambda: itertools.count(offset))
     # Longer than a step waits even when it has no other work, as when the pool holds only one request.
     delay = 2 * (masking._PATIENCE_SECONDS + masking._IDLE_SECONDS)
 
     def next_mask(parser, next_mask=Parser.next_mask):
-        time.sleep(delay * (next(counts[parser]) % 4 == 2))
+        time.sleep(delay * (next(counts[parser]) % every == 2))
         return next_mask(parser)
 
     return next_mask

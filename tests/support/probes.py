@@ -18,8 +18,8 @@ FLAGS = {"device": "cpu", "dtype": "float32", "kv_cache_memory_bytes": "4M", "ma
 
 
 def load(model, **flags):
-    """On one thread, since a tiny model's second mostly spins."""
-    return in_process.load(model, **FLAGS | {"cpu_threads": 1} | flags)
+    """On one thread, since a tiny model's second mostly spins. It speculates only if it is told to."""
+    return in_process.load(model, **FLAGS | {"cpu_threads": 1, "speculative_config": "none"} | flags)
 
 
 def by_token_id(logprobs):

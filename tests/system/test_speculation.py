@@ -6,8 +6,6 @@ import random
 
 import pytest
 
-from octavo_worker.settings import SpeculativeConfig
-from octavo_worker.speculation.ngram import NgramDrafter
 from tests.support.replicas import Replica
 from tests.support.servers import Server, events, metric
 from tests.support.tiny_models import save_model
@@ -50,6 +48,7 @@ def test_streams_move_from_a_draft_model_to_a_replica_that_does_not_speculate(tm
     draft = json.dumps({"model": save_model(tmp_path / "draft", num_hidden_layers=1), "quantization": "int4"})
     speculating, plain = Replica(model), Replica(model)
     speculating.env["OCTAVO_SPECULATIVE_CONFIG"] = draft
+    plain.env["OCTAVO_SPECULATIVE_CONFIG"] = "none"
     common = {"prompt": [5, 6], "max_tokens": 2000, "seed": 1, "temperature": 9, "return_token_ids": True}
     bodies = [common | {"allowed_token_ids": [7, 8]}, common | {"guided_regex": "(a|b){1500}"}]
 
@@ -68,12 +67,3 @@ def test_streams_move_from_a_draft_model_to_a_replica_that_does_not_speculate(tm
             moved = [tokens_of([*opening, *stream]) for opening, stream in zip(openings, streams, strict=True)]
             assert api.metric("octavo_requests_moved_total", reason="crash") == 2
             assert moved == [tokens_of([api.post("/v1/completions", body).json()]) for body in bodies]
-
-
-@pytest.mark.parametrize(("right", "expected"), [(True, [2, 4, 5, 5, 5, 5, 5]), (False, [2, 1, 0, 1, 0, 0, 0])])
-def test_drafts_grow_while_right_and_rest_while_wrong(right, expected):
-    drafter, lengths = NgramDrafter(SpeculativeConfig(method="ngram"), [70000] * 9), []
-    for _ in expected:
-        lengths.append(len(draft := drafter.draft(room=8)))
-        drafter.add([*(draft if right else []), 70000], len(draft))
-    assert lengths == expected

@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 
+from tests.support import drafts
 from tests.support.kernels import triton_kernels
 
 ON_GPU = bool(os.environ.get("OCTAVO_TEST_CUDA"))
@@ -32,3 +33,10 @@ def gpu_kernels(request):
     torch.manual_seed(0)
     dtype = getattr(torch, request.param.removeprefix("triton-"))
     return triton_kernels(torch.device("cuda" if ON_GPU else "cpu"), dtype)
+
+
+@pytest.fixture(params=["ahead"] if ON_GPU else ["in step", "ahead"])
+def draft_tokens(request):
+    """Makes every draft as long as it can be. Its value says how many tokens were proposed, and how many accepted."""
+    with drafts.at_any_cost(), drafts.a_step_ahead(request.param == "ahead"), drafts.counted() as counts:
+        yield counts

@@ -13,8 +13,6 @@ from octavo_proto.steps import Sampling
 from octavo_runtime.errors import StartupError
 from octavo_worker.kernels.transfers import Event
 from octavo_worker.settings import SpeculativeConfig
-from octavo_worker.speculation.on_device import Acceptance
-from octavo_worker.step.parts import PendingResult
 from tests.support import in_process, probes
 from tests.support.shapes.basic import VOCAB_SIZE
 from tests.support.tiny_models import edit_config, edit_tensors, save_model
@@ -31,26 +29,8 @@ REQUESTS = [(list(range(3, 3 + length)), 40, style) for length, style in zip((1,
 REQUESTS += [(list(range(3, 200)), 40, STYLES[0])]
 
 
-@pytest.fixture
-def draft_tokens(monkeypatch):
-    """How many were proposed, and how many accepted."""
-    counts, wait = {}, PendingResult.wait
-
-    def counting(pending):
-        result = wait(pending)
-        counts[id(result)] = result
-        return result
-
-    monkeypatch.setattr(PendingResult, "wait", counting)
-    return lambda: [sum(getattr(result, name) for result in counts.values()) for name in ("drafted", "accepted")]
-
-
 def with_draft(model, draft, **flags):
-    """The draft is as large as its model, so it is said to be small, or it would never pay."""
-    worker = probes.load(model, speculative_config={"model": str(draft), "quantization": "int4"}, **flags)
-    speculator = worker[0].readout._speculator
-    speculator._relative_size = 0.01
-    return worker
+    return probes.load(model, speculative_config={"model": str(draft), "quantization": "int4"}, **flags)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +47,7 @@ def test_the_same_tokens_and_logprobs(tmp_path, draft_tokens, family, draft_fami
     drafted, accepted = draft_tokens()
     assert drafted > accepted >= (0 if draft_family else 20)
     worker[0].reset()
-    assert len(set(worker[0].readout._speculator._free_pages)) == 2048
+    assert len(set(worker[0].readout._speculators[0]._free_pages)) == 2048
 
 
 @pytest.mark.parametrize("device", ["cpu"] + ["cuda"] * ON_GPU)
@@ -88,8 +68,6 @@ def test_a_model_is_always_right_about_itself(tmp_path, draft_tokens, kind):
     triton = {"device": "cuda" if ON_GPU else "interpreter", "enforce_eager": not ON_GPU}
     model = save_model(tmp_path)
     worker = probes.load(model, speculative_config={"model": model}, **triton if kind == "triton" else {})
-    speculator = worker[0].readout._speculator
-    speculator._relative_size = 0.01
     in_process.generate(worker, [([3, 4, 5], 60 if kind == "cpu" else 8, STYLES[2])])
     drafted, accepted = draft_tokens()
     assert drafted == accepted > 3
@@ -98,11 +76,11 @@ def test_a_model_is_always_right_about_itself(tmp_path, draft_tokens, kind):
 def test_rejected_tokens_leave_nothing_in_the_drafts_cache(tiny_llama, draft_tokens, monkeypatch):
     """The model drafts for itself, and each draft's second token is spoilt. So each first one must be accepted."""
     worker = probes.load(tiny_llama, speculative_config={"model": tiny_llama})
-    speculator = worker[0].readout._speculator
+    speculator = worker[0].readout._speculators[0]
     counts, propose = [], speculator.propose
 
-    def spoiling(openings, room):
-        made = propose(openings, room)
+    def spoiling(openings):
+        made = propose(openings)
         history, verifier = speculator._history, speculator._verifier
         for (drafter, opening), count in zip(openings.items(), made, strict=True):
             second = opening.length - int(verifier.num_rejected[drafter.index]) * verifier.is_ahead + 1
@@ -110,7 +88,6 @@ def test_rejected_tokens_leave_nothing_in_the_drafts_cache(tiny_llama, draft_tok
             counts.append(count)
         return made
 
-    monkeypatch.setattr(Acceptance, "best_length", lambda _, longest, token_cost: max(longest, 0))
     monkeypatch.setattr(speculator, "propose", spoiling)
     requests = [([3, 4, 5], 90, STYLES[2]), ([9], 70, STYLES[1])]
     assert in_process.generate(worker, requests) == in_process.generate(probes.load(tiny_llama), requests)
@@ -118,11 +95,17 @@ def test_rejected_tokens_leave_nothing_in_the_drafts_cache(tiny_llama, draft_tok
     assert sum(count > 1 for count in counts) > 30
 
 
-def test_a_step_is_launched_before_the_drafts_of_the_last_are_read(tiny_llama, draft_tokens, monkeypatch):
+@pytest.mark.parametrize("draft_tokens", ["ahead"], indirect=True)
+@pytest.mark.parametrize("method", ["draft_model", "ngram"])
+def test_a_step_is_launched_before_the_drafts_of_the_last_are_read(tiny_llama, draft_tokens, monkeypatch, method):
     """An event that is never done stands in for a slow device."""
-    request = (list(range(3, 9)), 200, Sampling(temperature=0.1, seed=1, logprobs=1))
+    request = (list(range(3, 9)), 400, Sampling(temperature=1, seed=1, logprobs=1, allowed_tokens=[7, 8]))
     expected = in_process.generate(probes.load(tiny_llama), [request])
-    worker = with_draft(tiny_llama, tiny_llama)
+    worker = (
+        with_draft(tiny_llama, tiny_llama)
+        if method == "draft_model"
+        else probes.load(tiny_llama, speculative_config=None)
+    )
     launched, waited, launch = [], [], worker[0].launch
 
     def watching(step):
@@ -137,33 +120,23 @@ def test_a_step_is_launched_before_the_drafts_of_the_last_are_read(tiny_llama, d
     drafted, accepted = draft_tokens()
     assert drafted > accepted > 20
     assert len(waited) > 20
-    assert not any(waited[:-5])  # near its end, a request's length must be known
+    assert not any(waited)
 
 
 def test_a_start_gives_the_cpus_kernels_no_padding_token(tiny_llama):
-    speculator = with_draft(tiny_llama, tiny_llama)[0].readout._speculator
+    speculator = with_draft(tiny_llama, tiny_llama)[0].readout._speculators[0]
     assert speculator._inputs.tokens(1).positions.tolist() == [0]
-
-
-def test_drafts_follow_acceptance_and_cost_and_a_pause_ends():
-    def lengths(accepted, drafted):
-        for _ in range(200):
-            acceptance.add(accepted=accepted, drafted=drafted)
-        return [acceptance.best_length(longest=8, token_cost=cost) for cost in (0.1, 0.4)]
-
-    acceptance = Acceptance()
-    assert [lengths(5, 5), lengths(2, 5), lengths(0, 1), lengths(0, 0)] == [[8, 8], [4, 1], [0, 0], [4, 1]]
 
 
 def test_a_draft_too_large_to_pay_is_warned_of(tiny_llama, caplog):
     probes.load(tiny_llama, speculative_config={"model": str(tiny_llama), "quantization": "int4"})
-    assert "will never draft" not in caplog.text
+    assert "will seldom draft" not in caplog.text
     probes.load(tiny_llama, speculative_config={"model": str(tiny_llama)})
-    assert "will never draft, since at 100% of the model's weights" in caplog.text
+    assert "will seldom draft" in caplog.text
 
 
 def test_a_config_that_is_not_json_is_told_so():
-    with pytest.raises(ValueError, match="it must be JSON"):
+    with pytest.raises(ValueError, match="it must be none or JSON"):
         SpeculativeConfig.model_validate("mtp")
 
 
@@ -197,7 +170,11 @@ def test_a_draft_that_cannot_serve_is_refused_by_name(tiny_llama, tmp_path):
 
 @pytest.mark.parametrize(
     ("fields", "words"),
-    [({"method": "eagle"}, "eagle is not implemented"), ({}, "either"), ({"method": "ngram", "model": "a"}, "either")],
+    [
+        ({"method": "eagle"}, "eagle is not implemented"),
+        ({"method": "draft_model"}, "either"),
+        ({"method": "ngram", "model": "a"}, "either"),
+    ],
 )
 def test_a_config_names_one_method(fields, words):
     with pytest.raises(ValueError, match=words):

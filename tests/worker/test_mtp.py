@@ -1,19 +1,17 @@
-"""MTP heads with random weights. transformers has none, so the reference wires one of its layers as a head."""
+"""MTP heads with random weights."""
 
-import copy
 import json
 import os
 
 import pytest
-import safetensors.torch
 import torch
 
 from octavo_proto.steps import Sampling
 from octavo_runtime.errors import StartupError
 from octavo_worker.speculation.mtp import MtpSpeculator
-from octavo_worker.speculation.on_device import Acceptance
 from tests.support import in_process, probes
-from tests.support.tiny_models import random_model, save_model
+from tests.support.mtp import Reference
+from tests.support.tiny_models import save_model
 
 ON_GPU = bool(os.environ.get("OCTAVO_TEST_CUDA"))
 GREEDY = Sampling(temperature=0)
@@ -21,60 +19,13 @@ PROMPT = list(range(3, 23))
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
 
 
-class Reference:
-    """Saves a model whose head is a copy of its last layer with attention, with parts of its own."""
-
-    def __init__(self, folder, family, **changes):
-        changes |= {"mlp_only_layers": []} if family == "qwen3_next" else {}
-        self.folder = save_model(folder, family, **changes)
-        self.model = random_model(family, **changes)
-        body = self.model.model
-        count, size = len(body.layers), body.config.hidden_size
-        self.norms = [copy.deepcopy(body.norm) for _ in range(3)]
-        for norm in self.norms:
-            norm.weight.data.normal_(0.7, 0.3)
-        self.projection = torch.randn(size, 2 * size) * 0.15
-        if family.startswith("qwen"):
-            layer = "mtp.layers.0"
-            names = [f"mtp.{part}" for part in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm", "fc")]
-        else:
-            layer = f"model.layers.{count}"
-            names = [f"{layer}.{part}" for part in ("enorm", "hnorm", "shared_head.norm", "eh_proj")]
-        stored = safetensors.torch.load_file(folder / "model.safetensors")
-        self.copied = max(index for index, each in enumerate(body.layers) if hasattr(each, "self_attn"))
-        last = f"layers.{self.copied}."
-        head = {f"{layer}.{name.partition(last)[2]}": each.clone() for name, each in stored.items() if last in name}
-        parts = [*(norm.weight.data for norm in self.norms), self.projection]
-        head |= {f"{name}.weight": each for name, each in zip(names, parts, strict=True)}
-        safetensors.torch.save_file(stored | head, folder / "model.safetensors")
-
-    @torch.no_grad()
-    def draft(self, tokens, count):
-        body = self.model.model
-        embedding_norm, hidden_norm, norm = self.norms
-        layer, given = body.layers[self.copied], {}
-        hook = layer.register_forward_pre_hook(lambda _, __, fields: given.update(fields), with_kwargs=True)
-        hidden = body(torch.tensor([tokens[:-1]]), use_cache=False).last_hidden_state
-        drafted = []
-        for _ in range(count):
-            following = torch.tensor([tokens[1:] + drafted])
-            body(following, use_cache=False)  # for the mask and the rotation of that length
-            joined = torch.cat([embedding_norm(body.embed_tokens(following)), hidden_norm(hidden)], dim=-1)
-            output = layer(joined @ self.projection.T, **given)
-            output = norm(output[0] if isinstance(output, tuple) else output)[:, -1:]  # GLM-5's adds its selection
-            drafted.append(int(self.model.lm_head(output).argmax()))
-            hidden = torch.cat([hidden, output], dim=1)
-        hook.remove()
-        return drafted
-
-
 @pytest.fixture
-def drafts(monkeypatch):
-    """Each draft, after the tokens that it follows. Random heads are seldom right, so nothing shortens their drafts."""
+def drafts(monkeypatch, draft_tokens):
+    """Each draft, after the tokens that it follows."""
     seen, propose = [], MtpSpeculator.propose
 
-    def recording(speculator, openings, room):
-        counts = propose(speculator, openings, room)
+    def recording(speculator, openings):
+        counts = propose(speculator, openings)
         history, verifier = speculator._history, speculator._verifier
         for (drafter, opening), count in zip(openings.items(), counts, strict=True):
             length = opening.length - int(verifier.num_rejected[drafter.index]) * verifier.is_ahead
@@ -83,7 +34,6 @@ def drafts(monkeypatch):
         return counts
 
     monkeypatch.setattr(MtpSpeculator, "propose", recording)
-    monkeypatch.setattr(Acceptance, "best_length", lambda _, longest, token_cost: max(longest, 0))
     return seen
 
 
@@ -150,7 +100,7 @@ def test_a_server_on_two_ranks_gives_the_tokens_of_one_that_does_not_speculate(t
     config = json.dumps({"method": method} | (small if method == "draft_model" else {}))
     body = {"max_tokens": 60, "seed": 1, "temperature": 9, "allowed_token_ids": [7, 8], "n": 2}
     with (
-        Server("serve", model, "-tp", 2) as plain,
+        Server("serve", model, "-tp", 2, "--speculative-config", "none") as plain,
         Server("serve", model, "-tp", 2, "--speculative-config", config) as s,
     ):
         assert s.complete(PROMPT, **body)["choices"] == plain.complete(PROMPT, **body)["choices"]

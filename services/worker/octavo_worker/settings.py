@@ -26,30 +26,32 @@ def _whole_pages(block_size: int) -> int:
 class SpeculativeConfig(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    method: Literal["ngram", "draft_model", "mtp"]
+    method: Literal["auto", "none", "ngram", "draft_model", "mtp"] = "auto"
     model: str | None = None
     revision: str | None = None
     quantization: Literal["int8", "int4", "fp8"] | None = None
-    num_speculative_tokens: int = Field(5, ge=1, le=32)
-    prompt_lookup_max: int = Field(4, ge=1, le=64)
-    prompt_lookup_min: int = Field(2, ge=1)
+    num_speculative_tokens: int | None = Field(None, ge=1, le=32)
+    prompt_lookup_max: int = Field(16, ge=1, le=64)
+    prompt_lookup_min: int = Field(1, ge=1, le=64)
     disable_by_batch_size: int | None = Field(None, ge=1)
 
     @model_validator(mode="before")
     @classmethod
     def _as_vllm_takes_it(cls, given: object) -> object:
+        if isinstance(given, str) and given.strip().lower() == "none":
+            return {"method": "none"}
         try:
             fields = json.loads(given) if isinstance(given, str) else given
         except json.JSONDecodeError as error:
-            raise ValueError(f'it must be JSON, such as {{"method": "ngram"}} ({error})') from None
+            raise ValueError(f'it must be none or JSON, such as {{"method": "ngram"}} ({error})') from None
         if not isinstance(fields, dict):
-            return fields
+            return {} if fields is None else fields
         fields = {name: value for name, value in fields.items() if value is not None}
         if fields.get("model") in ("ngram", "[ngram]"):
             fields["method"] = fields.pop("model").strip("[]")
-        method = str(fields.get("method", "draft_model"))
+        method = str(fields.get("method", "draft_model" if "model" in fields else "auto"))
         fields["method"] = "mtp" if method.endswith("_mtp") else method  # vLLM also has a name for each family's
-        if fields["method"] not in ("ngram", "draft_model", "mtp"):
+        if fields["method"] not in ("auto", "none", "ngram", "draft_model", "mtp"):
             raise ValueError(f"the method {method} is not implemented: use ngram, mtp or a draft model")
         if ("model" in fields) != (method == "draft_model"):
             raise ValueError('give either a "model", for draft_model, or a "method" of ngram or mtp')
@@ -57,8 +59,7 @@ class SpeculativeConfig(BaseModel):
         shortest = fields.get("prompt_lookup_min")
         if isinstance(longest, int) and isinstance(shortest, int) and shortest > longest:
             raise ValueError("prompt_lookup_min is above prompt_lookup_max")
-        defaults = {"prompt_lookup_min": min(2, longest)} if isinstance(longest, int) else {}
-        return defaults | ({"prompt_lookup_max": max(4, shortest)} if isinstance(shortest, int) else {}) | fields
+        return ({"prompt_lookup_max": max(16, shortest)} if isinstance(shortest, int) else {}) | fields
 
 
 class WeightSettings(Settings):
@@ -144,8 +145,10 @@ class DeviceSettings(Settings):
     batch_invariant: bool = Field(
         False, description="Changes nothing: a request's tokens are always independent of the batch."
     )
-    speculative_config: SpeculativeConfig | None = Field(
-        None, description='As JSON: `{"method": "ngram"}`, `{"method": "mtp"}` or `{"model": "DRAFT"}`.'
+    speculative_config: SpeculativeConfig = Field(
+        default_factory=SpeculativeConfig,
+        description='`none`, or JSON such as `{"method": "ngram"}` or `{"model": "DRAFT"}`. '
+        "By default, the model's MTP head and a lookup in the request's own tokens.",
     )
 
 

@@ -15,6 +15,7 @@ STEPS_IN_FLIGHT = 2
 # Cached prompts and long lists of token ids cost no budget, but both ends must copy them. A step admits no more once
 # its new requests hold this many numbers.
 _MAX_ADMITTED_SIZE = 1 << 18
+_MAX_LOOKAHEAD = 512  # of all running requests together, since a large batch has short drafts and needs its KV cache
 
 
 @dataclass(slots=True)
@@ -69,8 +70,7 @@ class Scheduler:
     ) -> None:
         self._totals = totals or Totals()
         self.capacity = capacity
-        # Spare KV slots after a request's tokens, in which the worker may check its draft tokens.
-        self._lookahead = STEPS_IN_FLIGHT * capacity.max_draft_tokens
+        self._lookahead = 0  # spare KV slots after a request's tokens, in which the worker may check its draft tokens
         self.cache = KVCacheManager(capacity, prefix_caching and not capacity.whole_prompts, on_disk)
         self.requests: dict[int, Request] = {}
         self.waiting = FairQueue()
@@ -89,6 +89,8 @@ class Scheduler:
     def schedule(self) -> Step | None:
         """The next step, or None if there is nothing to compute until a result or a request arrives."""
         step = Step()
+        share = _MAX_LOOKAHEAD // (len(self.running) or 1)
+        self._lookahead = min(STEPS_IN_FLIGHT * self.capacity.max_draft_tokens, share)
         self._displace(step)
         others = self._continue_decoding(step)
         budget = self._continue_others(step, others)

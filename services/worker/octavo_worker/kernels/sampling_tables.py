@@ -34,7 +34,9 @@ class SamplingTables:
     bias_tokens: Tensor  # int32
     bias_values: Tensor  # float32
     stop_tokens: Tensor  # int32
-    masks: Tensor  # int32: a bit for each token, set if it is allowed. A guide rewrites its row for every step.
+    # int32: a bit for each token, set if it is allowed. After the requests' rows come the guides', for one step.
+    masks: Tensor
+    guide_rows: Tensor  # int32, by sample: the row of `masks` that applies in place of its request's, or 0
 
 
 def mask_words(vocab_size: int) -> int:

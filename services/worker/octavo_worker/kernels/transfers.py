@@ -1,5 +1,6 @@
 """Copies between the host and the device that never make the host wait. On a CPU they are plain copies."""
 
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -27,6 +28,23 @@ class Event:
     def wait(self) -> None:
         if self._event is not None:
             self._event.synchronize()
+
+
+class Moment:
+    """When the device gets to the end of the work that has been queued so far."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._nanoseconds = time.perf_counter_ns()
+        self._event = None
+        if device.type == "cuda":
+            self._event = torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+
+    def microseconds_since(self, earlier: "Moment") -> int:
+        """At least 1. It waits until the moment has come."""
+        if self._event is None or earlier._event is None:
+            return 1 + (self._nanoseconds - earlier._nanoseconds) // 1000
+        self._event.synchronize()
+        return 1 + int(1000 * earlier._event.elapsed_time(self._event))
 
 
 class Download:

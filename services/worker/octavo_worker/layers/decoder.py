@@ -35,6 +35,7 @@ class RecurrentState:
 
 
 Cache = PagedCache | RecurrentState
+Tap = Callable[[Tensor], None]  # it is shown the residual stream within the forward pass, and must copy what it keeps
 
 
 @dataclass
@@ -44,11 +45,19 @@ class Stream:
     residual: Tensor
     others: list[Tensor] = field(default_factory=list)  # a family's own: more residuals, or inputs for later blocks
     pending: Update | None = None
+    tap: Tap | None = None  # it waits until the pending update has been added
 
     def add(self, update: Tensor | Update, norm: Norm | None = None, scale: float = 1.0) -> None:
         """residual += scale * norm(update)"""
         assert self.pending is None
+        self.serve_tap()
         self.pending = Update.of(update)._replace(norm=norm.weights if norm else None, scale=scale)
+
+    def serve_tap(self) -> None:
+        """Adding the update early for it could round differently, and a drafter must change no bit."""
+        if self.tap:
+            self.tap(self.residual)
+        self.tap = None
 
     def take_pending(self) -> Update:
         """For the caller to add to the residual."""
@@ -106,6 +115,7 @@ class Model:
     blocks: Sequence[Block]
     norm: Norm | None  # None if each block ends in one
     head: Callable[[Tensor], Tensor]  # from hidden states to logits
+    taps: dict[int, Tap] = field(default_factory=dict)  # by the number of blocks before each
 
     @property
     def caches(self) -> list[Cache]:
@@ -121,6 +131,10 @@ class Model:
         return self.run_blocks(self.embed(batch), batch)
 
     def run_blocks(self, stream: Stream, batch: Batch) -> Tensor:
-        for block in self.blocks:
+        for index, block in enumerate(self.blocks):
+            stream.tap = self.taps.get(index)
             stream = block(stream, batch)
-        return stream.normed(self.norm) if self.norm else stream.residual
+        stream.tap = self.taps.get(len(self.blocks))
+        hidden = stream.normed(self.norm) if self.norm else stream.residual
+        stream.serve_tap()
+        return hidden

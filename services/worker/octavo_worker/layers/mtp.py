@@ -32,7 +32,7 @@ class MtpLayer:
         self.embedding_norm = read_norm(names.embedding_norm)
         self.hidden_norm = read_norm(names.hidden_norm)
         self.projection = replicated_linear(builder, Stored(names.projection), outputs=size, inputs=2 * size)
-        self.decoder = replace(model, blocks=[block], norm=read_norm(names.norm))  # it shares the embedding and head
+        self.decoder = replace(model, blocks=[block], norm=read_norm(names.norm), taps={})  # same embedding and head
 
     def __call__(self, batch: Batch, following: Batch, hidden: Tensor) -> Tensor:
         """The result serves the head, and also as `hidden` for the next draft token."""

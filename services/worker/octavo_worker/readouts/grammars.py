@@ -46,6 +46,13 @@ class Parser:
         """This holds the GIL, for no longer than the mask that allowed the token took."""
         self._matcher.consume_token(token)
 
+    def take_back(self, count: int) -> bool:
+        """False if it cannot, which it cannot after an error or in some grammars. It is then useless."""
+        return self._matcher.rollback(count) and not self._matcher.is_error()
+
+    def restart(self) -> None:
+        self._own_copy = None
+
     def next_mask(self) -> np.ndarray:
         mask = _next_mask(self._matcher, self._vocab_size)
         if self._matcher.is_error():

@@ -2,9 +2,11 @@
 
 from collections import deque
 
+import numpy as np
 from torch import Tensor
 
 from octavo_proto.steps import GrammarSource, NewRequest, Step, StepResult
+from octavo_worker.kernels.transfers import Download
 from octavo_worker.parallel.collectives import Agreement, Status
 from octavo_worker.readouts.grammars import GrammarCompiler, Parser
 from octavo_worker.readouts.guides import OVER_BUDGET, Guide, needs_guide
@@ -20,6 +22,7 @@ _PATIENCE_SECONDS = 0.005
 _PATIENCE_SECONDS_A_MASK = 0.0003
 # A step that would otherwise do nothing waits for its first mask, or the engine would send step after step.
 _IDLE_SECONDS = 0.02
+_LONGEST_REST = 256  # tokens with no draft, for a request whose masks do not keep up with its drafts
 
 
 class Masking(StepPart):
@@ -32,6 +35,8 @@ class Masking(StepPart):
         self._vocab_size = context.config.vocab_size
         self._resources = context.resources
         self._resources.loaders[GrammarSource] = Loader(GrammarCompiler(self._vocab_size).start)
+        self._history = context.rows.history
+        self._longest_draft = context.capacity.max_draft_tokens
         self._sampler = sampler
         self._threads = MaskThreads()
         self._agreement = Agreement()
@@ -39,6 +44,9 @@ class Masking(StepPart):
         self._waiting: set[Row] = set()  # their last token's KV is cached, and they lack the mask for the next
         self._retries: dict[Guide, Row] = {}  # this step's rows that an earlier one postponed
         self._unread: deque[tuple[PendingResult, dict[Guide, Row]]] = deque()  # steps that their guides have not seen
+        self._drafts: dict[Row, tuple[int, Download]] = {}  # this step's, each within the history from a position
+        self._num_checked: dict[Row, int] = {}  # of those drafts' tokens, which have a mask after them
+        self._rests: dict[Row, tuple[int, int]] = {}  # the length from which a row has drafts again, and its last rest
 
     def add(self, row: Row, request: NewRequest) -> None:
         if needs_guide(request):
@@ -47,11 +55,21 @@ class Masking(StepPart):
 
     def release(self, row: Row) -> None:
         self._waiting.discard(row)
+        self._rests.pop(row, None)
         if guide := self._guides.pop(row, None):
             guide.abandon()
 
     def reset(self) -> None:
         self._unread.clear()
+
+    def can_check_drafts(self, row: Row) -> bool:
+        if row in self._rests and row.length < self._rests[row][0]:
+            return False
+        return self._guides.get(row) not in self._retries
+
+    def num_checked(self, row: Row) -> int:
+        """How many of its draft tokens in this step may be accepted."""
+        return self._num_checked.get(row, row.num_tentative)
 
     def prepare(self, step: Step, work: Work, pending: PendingResult) -> None:
         """Take out the rows that are still waiting."""
@@ -68,9 +86,14 @@ class Masking(StepPart):
             del work[row]
 
     def stage(self, step: Step, plan: StepPlan[Row]) -> None:
-        """No step waits for slow masks, so they run beside the model, if their guides have seen all tokens."""
-        if not self._unread:
-            self._threads.start([guide for guide in self._guides_of(plan) if guide.is_slow])
+        guides = self._guides_of(plan)
+        if not self._unread:  # no step waits for slow masks, so they run beside the model
+            self._threads.start([guide for guide in guides if guide.is_slow])
+        self._drafts = {}
+        for row in guides.values():
+            if row.num_tentative:  # which lie earlier, if the device has rejected some of the last step's
+                first = max(row.length - row.num_tentative - self._longest_draft, 0)
+                self._drafts[row] = first, Download([self._history[row.index, first : row.length]])
 
     def read(self, plan: StepPlan[Row], hidden: Tensor, pending: PendingResult) -> None:
         """Decide for the rows on their first try, while the device runs the forward pass."""
@@ -78,16 +101,12 @@ class Masking(StepPart):
         while guides and self._unread:
             self._read_oldest_step()
         self._unread.append((pending, guides))
-        tries = {guide: row for guide, row in guides.items() if guide not in self._retries}
-        if not tries:
-            return
-        quick = [guide for guide in tries if not guide.is_slow]
-        self._threads.start(tries)
-        self._threads.wait(quick, count=len(quick), seconds=_PATIENCE_SECONDS + _PATIENCE_SECONDS_A_MASK * len(quick))
-        if len(tries) == len(plan.rows):
-            self._threads.wait_idle(tries, count=1, seconds=_IDLE_SECONDS)
-        for row in self._decide(tries, pending.result):
-            row.take_back(1)  # the token that the readout will drop
+        if tries := {guide: row for guide, row in guides.items() if guide not in self._retries}:
+            self._compute(tries, is_whole_step=len(tries) == len(plan.rows))
+            for row in self._decide(tries, pending.result):
+                row.take_back(1)  # the token that the readout will drop
+        self._agree_on_drafts()
+        self._sampler.set_masks(self._masks_of(plan) if guides else {})
 
     def _guides_of(self, plan: StepPlan[Row]) -> dict[Guide, Row]:
         return {self._guides[row]: row for row in plan.sampled if row in self._guides} if self._guides else {}
@@ -95,19 +114,29 @@ class Masking(StepPart):
     def _read_oldest_step(self) -> None:
         pending, guides = self._unread.popleft()
         result = pending.wait()
-        tokens = dict(zip(result.ids, result.tokens, strict=True)) if guides else {}
-        for guide in guides:
-            if guide.request_id in tokens:
-                guide.add(tokens[guide.request_id])
+        by_request = {guide.request_id: guide for guide in guides}
+        for request_id, token in zip(result.ids, result.tokens, strict=True) if guides else ():
+            if request_id in by_request:
+                by_request[request_id].add(token)
+
+    def _compute(self, tries: dict[Guide, Row], is_whole_step: bool) -> None:
+        for row, (first, download) in self._drafts.items():
+            guide = self._guides[row]
+            if not guide.is_started:
+                start = row.prompt_length + guide.output_length - first
+                guide.draft = download.wait()[0][start : start + row.num_tentative].tolist()
+        quick = [guide for guide in tries if not guide.is_slow]
+        num_masks = sum(1 + len(guide.draft) for guide in quick)
+        self._threads.start(tries)
+        self._threads.wait(quick, count=len(quick), seconds=_PATIENCE_SECONDS + _PATIENCE_SECONDS_A_MASK * num_masks)
+        if is_whole_step:
+            self._threads.wait_idle(tries, count=1, seconds=_IDLE_SECONDS)
 
     def _decide(self, rows: dict[Guide, Row], result: StepResult) -> list[Row]:
-        """Give the sampler the masks that are ready, and return the other rows."""
+        """Returns the rows whose masks are not ready."""
         statuses = self._agreement.highest([_status_of(guide) for guide in rows])
-        masks = {}
         for (guide, row), status in zip(rows.items(), statuses, strict=True):
             if status == Status.DONE:
-                assert guide.mask is not None
-                masks[row.index] = guide.mask
                 self._waiting.discard(row)
                 continue
             self._waiting.add(row)
@@ -115,8 +144,31 @@ class Masking(StepPart):
                 result.postponed.append(row.request_id)
             else:  # only time can fail one rank and not another
                 result.failed[row.request_id] = guide.failure or OVER_BUDGET
-        self._sampler.set_masks(masks)
         return [row for row in rows.values() if row in self._waiting]
+
+    def _agree_on_drafts(self) -> None:
+        """A row that gets no token of its draft checked rests, twice as long each time."""
+        self._num_checked = {}
+        if not self._drafts:
+            return
+        counts = [0 if row in self._waiting else len(self._guides[row].draft_masks) for row in self._drafts]
+        for row, negated in zip(self._drafts, self._agreement.highest([-count for count in counts]), strict=True):
+            self._num_checked[row] = -negated
+            _, last_rest = self._rests.pop(row, (0, 1))
+            if not negated:
+                rest = min(2 * last_rest, _LONGEST_REST)
+                self._rests[row] = row.length - row.num_tentative + rest, rest
+
+    def _masks_of(self, plan: StepPlan[Row]) -> dict[int, np.ndarray]:
+        """By sample. A row's samples follow each other."""
+        first_samples = {row: index for index, row in reversed(list(enumerate(plan.sampled))) if row in self._guides}
+        masks: dict[int, np.ndarray] = {}
+        for row, first in first_samples.items():
+            guide = self._guides[row]
+            if row not in self._waiting:
+                assert guide.mask is not None
+                masks.update(enumerate([guide.mask, *guide.draft_masks[: self.num_checked(row)]], start=first))
+        return masks
 
 
 def _status_of(guide: Guide) -> Status:

@@ -1,6 +1,7 @@
 """Each request's sampling parameters on the device, and the kernels that use them."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -34,8 +35,7 @@ def _float_row(sampling: Sampling) -> np.ndarray:
 
 def _integer_row(request: NewRequest) -> np.ndarray:
     sampling = request.sampling
-    is_guided = needs_guide(request)
-    min_tokens = 0 if is_guided else sampling.min_tokens  # a guide may allow nothing but an end token
+    min_tokens = 0 if needs_guide(request) else sampling.min_tokens  # a guide may allow nothing but an end token
     values = {
         **{name: getattr(sampling, name) for name in INTEGER_COLUMNS if name in PARAMETERS},
         "seed": np.uint64(sampling.seed).view(np.int64),  # the same bits, since the table is signed
@@ -44,7 +44,7 @@ def _integer_row(request: NewRequest) -> np.ndarray:
         "num_biases": len(sampling.logit_bias),
         "num_stops": len(sampling.stop_tokens),
         "vocab_limit": sampling.vocab_limit,
-        "is_masked": is_guided or bool(sampling.allowed_tokens),
+        "is_masked": bool(sampling.allowed_tokens),
     }
     return np.array([values[name] for name in INTEGER_COLUMNS], np.int64)
 
@@ -56,8 +56,10 @@ class Sampler:
     continues the same wherever it is resumed.
     """
 
-    def __init__(self, kernels: Kernels, num_rows: int, vocab_size: int) -> None:
+    def __init__(self, kernels: Kernels, num_rows: int, vocab_size: int, num_samples: int = 0) -> None:
+        num_samples = max(num_samples, num_rows)
         self._kernels = kernels
+        self._has_masks = False
         self._vocab_size = vocab_size
         with kernels.device:
             self.tables = SamplingTables(
@@ -66,14 +68,16 @@ class Sampler:
                 bias_tokens=torch.zeros(num_rows, MAX_LOGIT_BIASES, dtype=torch.int32),
                 bias_values=torch.zeros(num_rows, MAX_LOGIT_BIASES),
                 stop_tokens=torch.zeros(num_rows, MAX_STOP_TOKENS, dtype=torch.int32),
-                masks=torch.empty(num_rows, mask_words(vocab_size), dtype=torch.int32),
+                masks=torch.empty(num_rows + num_samples, mask_words(vocab_size), dtype=torch.int32),
+                guide_rows=torch.zeros(num_samples, dtype=torch.int32),
             )
+        self._unguided = replace(self.tables, guide_rows=self.tables.guide_rows.clone())
 
     def add(self, row: int, request: NewRequest) -> None:
         sampling = request.sampling
         tables = self.tables
-        if sampling.allowed_tokens and not needs_guide(request):
-            self.set_masks({row: mask_of(sampling.allowed_tokens, self._vocab_size)})
+        if sampling.allowed_tokens:
+            upload(tables.masks[row], mask_of(sampling.allowed_tokens, self._vocab_size))
         for table, values in (
             (tables.floats, _float_row(sampling)),
             (tables.integers, _integer_row(request)),
@@ -85,18 +89,23 @@ class Sampler:
                 upload(table[row, : len(values)], values)
 
     def set_masks(self, masks: Mapping[int, np.ndarray]) -> None:
-        """By row. They go up in one copy, each after its row's number."""
-        if not masks:
+        """The guides' masks for this step, by sample."""
+        if not (masks or self._has_masks):
             return
-        table = self.tables.masks
-        staged = np.empty((len(masks), 1 + table.shape[1]), np.int32)
-        staged[:, 0] = list(masks)
-        staged[:, 1:] = list(masks.values())
-        arrived = upload(table.new_empty(staged.shape), staged)
-        table.index_copy_(0, arrived[:, 0].long(), arrived[:, 1:])
+        self._has_masks = bool(masks)
+        first = len(self.tables.floats)
+        rows = np.zeros(len(self.tables.guide_rows), np.int32)
+        rows[list(masks)] = first + np.arange(len(masks))
+        upload(self.tables.guide_rows, rows)
+        if masks:
+            upload(self.tables.masks[first : first + len(masks)], np.array(list(masks.values())))
 
     def sample(self, logits: Tensor, batch: Batch) -> Tensor:
         return self._kernels.sample(logits, batch, self.tables)
+
+    def sample_draft(self, logits: Tensor, batch: Batch) -> Tensor:
+        """With no guide's mask, since a guide has not yet seen the tokens that a draft follows."""
+        return self._kernels.sample(logits, batch, self._unguided)
 
     def logprobs(self, logits: Tensor, tokens: Tensor, counts: Mapping[int, int]) -> TokenLogprobs:
         """The model's own, before any penalty or mask. `counts` has the rows that want them, and how many each."""

@@ -31,8 +31,8 @@ from octavo_worker.models.registry import read_config
 from octavo_worker.parallel import collectives
 from octavo_worker.parallel.shard import Shard
 from octavo_worker.settings import SpeculativeConfig, WorkerSettings
-from octavo_worker.speculation.interface import DraftContext, LoadedSpeculator, Opening, Target
-from octavo_worker.speculation.on_device import Acceptance, DeviceDrafter, DeviceSpeculator, token_cost
+from octavo_worker.speculation.interface import DraftContext, LoadedSpeculator, Method, Opening, Target
+from octavo_worker.speculation.on_device import USUAL_LONGEST, Acceptance, DeviceDrafter, DeviceSpeculator
 from octavo_worker.step.inputs import StepInputs
 from octavo_worker.step.kv_pool import PoolLayout
 
@@ -41,6 +41,7 @@ log = logging.getLogger(__name__)
 _POOL_PAGES = 32768 // PAGE  # of each cache group. A request that finds no room goes without drafts.
 # The most tokens in one pass. A long prompt is read over several steps, so that no stream pauses for it.
 _PASS_TOKENS = {"cpu": 64, "cuda": 1024}
+_LARGEST_THAT_PAYS = 0.6  # of the target's weights, at the usual rate of acceptance
 
 
 class _DraftModel(NamedTuple):
@@ -72,7 +73,7 @@ def _vocabulary(files: ModelFiles) -> Sized:
     return ((files.read_json("tokenizer.json") or {}).get("model") or {}).get("vocab") or ()
 
 
-def check_draft_model(
+def _check(
     settings: WorkerSettings, speculation: SpeculativeConfig, target: ModelFiles, target_config: ModelConfig
 ) -> None:
     files, config = _open(settings, speculation)
@@ -90,7 +91,7 @@ def check_draft_model(
         raise StartupError(f"{subject} has another vocabulary: its tokenizer.json is not that of {target.name}")
 
 
-def load_draft_model(settings: WorkerSettings, speculation: SpeculativeConfig, target: Target) -> LoadedSpeculator:
+def _load(settings: WorkerSettings, speculation: SpeculativeConfig, target: Target) -> LoadedSpeculator:
     files, config = _open(settings, speculation)
     kernels = target.builder.kernels
     dtype = target.builder.matrices.dtype
@@ -123,22 +124,14 @@ def load_draft_model(settings: WorkerSettings, speculation: SpeculativeConfig, t
     layout.allocate(kernels, blocks_for_each_group=_POOL_PAGES, pages_per_block=1)
     relative_size = collectives.smallest(1000 * matrices.bytes // target.builder.matrices.bytes, kernels.device) / 1000
     if target.builder.shard.rank == 0:
-        _report(files.name, relative_size, kernels.device)
+        log.info("speculating with %s, whose weights add %.0f%% on each rank", files.name, 100 * relative_size)
+        if relative_size > _LARGEST_THAT_PAYS:
+            log.warning('so large a draft model will seldom draft: choose a smaller one, or give it a "quantization"')
     draft = _DraftModel(model, config.hidden_size, len(layout.specs), max_length, relative_size)
-    return LoadedSpeculator(partial(DraftModelSpeculator, draft))
+    return LoadedSpeculator(partial(DraftModelSpeculator, draft), speculation.num_speculative_tokens or USUAL_LONGEST)
 
 
-def _report(name: str, relative_size: float, device: torch.device) -> None:
-    share = f"{relative_size:.0%}"
-    if Acceptance().best_length(longest=1, token_cost=token_cost(relative_size, num_requests=1, device=device)):
-        log.info("speculating with %s, whose weights add %s on each rank", name, share)
-    else:
-        log.warning(
-            "the draft model %s will never draft, since at %s of the model's weights on a rank it would cost more "
-            'than it saves: choose a smaller one, or give it a "quantization"',
-            name,
-            share,
-        )
+DRAFT_MODEL = Method(_load, _check)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -162,35 +155,33 @@ class DraftModelSpeculator(DeviceSpeculator[ModelDrafter]):
         self._forward = kernels.record(self._run_model, max_rows=inputs.max_tokens)
         self._sample = kernels.record(self._run_head, max_rows=max_sampled)
         # So that its kernels are compiled now. A CPU's attention takes no padding, so it gets a token, in a free page.
-        self._stage({ModelDrafter(index=0, length=2, max_length=2): 1})
+        self._stage({ModelDrafter(index=0, length=2, max_length=2, acceptance=Acceptance()): 1})
         self._forward(1)
         self._sample(1)
 
     def begin(self, row_index: int, request: NewRequest) -> ModelDrafter:
-        return ModelDrafter(index=row_index, max_length=request.max_length)
+        return ModelDrafter(index=row_index, max_length=request.max_length, acceptance=Acceptance(self._acceptance))
 
     def release(self, drafter: ModelDrafter) -> None:
         self._free_pages += drafter.pages
 
-    def propose(self, openings: dict[ModelDrafter, Opening], room: int) -> list[int]:
+    def chances(self, drafter: ModelDrafter, opening: Opening) -> list[float]:
+        limit = min(opening.limit, self._draft.max_length - opening.length)
+        passes_behind = (opening.length - drafter.computed) // self._inputs.max_tokens
+        can_catch_up = 4 * passes_behind <= drafter.max_length - opening.length  # with most of the answer to come
+        return super().chances(drafter, opening._replace(limit=limit)) if can_catch_up else []
+
+    def propose(self, openings: dict[ModelDrafter, Opening]) -> list[int]:
         wanted = {}
-        for drafter, (length, limit) in openings.items():
+        for drafter, (length, count) in openings.items():
             drafter.known = length
             drafter.length = length
-            longest = min(limit, room, self._draft.max_length - length)
-            count = self._best_length(drafter, longest, num_requests=len(openings))
-            if count and self._can_catch_up(drafter) and self._reserve(drafter, num_tokens=length + count):
+            if self._reserve(drafter, num_tokens=length + count):
                 wanted[drafter] = count
-                room -= count
         drafting = self._run_pass(sorted(wanted, key=lambda drafter: drafter.known - drafter.computed))
         while drafting := [drafter for drafter in drafting if drafter.length < drafter.known + wanted[drafter]]:
             self._run_pass(drafting)
         return self._share({drafter: drafter.length - drafter.known for drafter in openings})
-
-    def _can_catch_up(self, drafter: ModelDrafter) -> bool:
-        """With most of the answer still to come."""
-        steps = (drafter.known - drafter.computed) // self._inputs.max_tokens
-        return 4 * steps <= drafter.max_length - drafter.known
 
     def _reserve(self, drafter: ModelDrafter, num_tokens: int) -> bool:
         first = len(drafter.pages)
@@ -227,4 +218,4 @@ class DraftModelSpeculator(DeviceSpeculator[ModelDrafter]):
 
     def _run_head(self, count: int) -> Results:
         logits = self._draft.model.head(self._last_hidden[:count])
-        return (self._sampler.sample(logits, self._inputs.sampled_tokens(count)),)
+        return (self._sampler.sample_draft(logits, self._inputs.sampled_tokens(count)),)

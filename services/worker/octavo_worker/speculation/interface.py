@@ -7,11 +7,12 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from torch import Tensor
 
 from octavo_proto.steps import NewRequest
+from octavo_runtime.model_files import ModelFiles
 from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.layers.decoder import Cache, Model
 from octavo_worker.models.base import ModelConfig
 from octavo_worker.readouts.sampler import Sampler
-from octavo_worker.settings import SpeculativeConfig
+from octavo_worker.settings import SpeculativeConfig, WorkerSettings
 from octavo_worker.speculation.verifier import Verifier
 from octavo_worker.step.runner import StepContext
 
@@ -38,7 +39,7 @@ class Opening(NamedTuple):
     """Where a request's draft goes. Its length may still count rejected tokens, which `Verifier` takes off."""
 
     length: int
-    limit: int  # the most draft tokens
+    limit: int  # the most draft tokens; at least 1
 
 
 class Drafter(ABC):
@@ -46,23 +47,33 @@ class Drafter(ABC):
 
     @abstractmethod
     def add(self, tokens: Sequence[int], drafted: int) -> None:
-        """Take a step's tokens: the accepted draft tokens, and one more. They may come a step late."""
+        """Take a step's tokens: the accepted draft tokens, and one more. On a GPU they come a step late.
+
+        `drafted` is 0 if the draft was another speculator's. There are no tokens if the request's mask was late.
+        """
 
 
 OwnDrafter = TypeVar("OwnDrafter", bound=Drafter)
 
 
 class Speculator(ABC, Generic[OwnDrafter]):
-    reads_tokens = False  # on the host, so that it must wait for the step before
+    """It says how likely its drafts are to be accepted, and the `Pacer` decides how many tokens it is to propose."""
+
+    pass_cost = 0.0  # of running its model once, as a share of the target's step. A first guess, until it is measured.
+    tokens_per_pass = 1  # for each request
 
     @abstractmethod
     def begin(self, row_index: int, request: NewRequest) -> OwnDrafter: ...
 
     @abstractmethod
-    def propose(self, openings: dict[OwnDrafter, Opening], room: int) -> list[int]:
-        """Write up to `room` draft tokens into these requests' histories, alike on all ranks. Count each one's."""
+    def chances(self, drafter: OwnDrafter, opening: Opening) -> Sequence[float]:
+        """That a draft's first token would be accepted, its first two, and so on. Alike on all ranks, to the bit."""
 
-    def observe(self, hidden: Tensor, sampled: Sequence[OwnDrafter | None]) -> None:
+    @abstractmethod
+    def propose(self, openings: dict[OwnDrafter, Opening]) -> list[int]:
+        """Write draft tokens into these requests' histories, alike on all ranks, and count each one's."""
+
+    def observe(self, hidden: Tensor, sampled: Sequence[OwnDrafter]) -> None:
         """After each step has sampled: all its tokens' hidden states, and whose each sample was."""
 
     def release(self, drafter: OwnDrafter) -> None:
@@ -71,4 +82,13 @@ class Speculator(ABC, Generic[OwnDrafter]):
 
 class LoadedSpeculator(NamedTuple):
     start: Callable[[DraftContext], Speculator[Any]]  # once the KV pool is allocated
+    longest: int  # of its drafts
     caches: Sequence[Cache] = ()  # that join the pool, beside the target's
+
+
+class Method(NamedTuple):
+    """A value of `method` in `--speculative-config`."""
+
+    load: Callable[[WorkerSettings, SpeculativeConfig, Target], LoadedSpeculator]
+    # Refuses what can be known from the target's files, before its weights are read.
+    check: Callable[[WorkerSettings, SpeculativeConfig, ModelFiles, ModelConfig], None] | None = None

@@ -1,35 +1,56 @@
-"""From `--speculative-config` to a speculator."""
+"""From `--speculative-config` to speculators."""
 
-from octavo_runtime.errors import StartupError
+import logging
+
+import torch
+
+from octavo_runtime.errors import StartupError, first_line
 from octavo_runtime.model_files import ModelFiles
 from octavo_worker.models.base import ModelConfig
-from octavo_worker.models.llama import Llama
+from octavo_worker.parallel import collectives
 from octavo_worker.settings import WorkerSettings
-from octavo_worker.speculation.draft_model import check_draft_model, load_draft_model
+from octavo_worker.speculation.draft_model import DRAFT_MODEL
 from octavo_worker.speculation.interface import LoadedSpeculator, Target
-from octavo_worker.speculation.mtp import load_mtp_head
-from octavo_worker.speculation.ngram import NgramSpeculator
+from octavo_worker.speculation.mtp import MTP, has_mtp_head
+from octavo_worker.speculation.ngram import NGRAM
+
+log = logging.getLogger(__name__)
+
+_METHODS = {"ngram": NGRAM, "mtp": MTP, "draft_model": DRAFT_MODEL}
 
 
 def check_speculator(settings: WorkerSettings, files: ModelFiles, config: ModelConfig) -> None:
     """Refuse what can be known before the target's weights are read."""
     speculation = settings.speculative_config
-    if speculation and files.pooling:
+    if speculation.method in ("auto", "none"):
+        return
+    if files.pooling:
         raise StartupError("a model that embeds or scores generates nothing to draft: leave out --speculative-config")
-    if speculation and speculation.method == "mtp" and not (isinstance(config, Llama) and config.mtp_names):
-        raise StartupError(f"--speculative-config: the method mtp is not implemented for {config.architecture}")
-    if speculation and speculation.method == "draft_model":
-        check_draft_model(settings, speculation, target=files, target_config=config)
+    if check := _METHODS[speculation.method].check:
+        check(settings, speculation, files, config)
 
 
-def load_speculator(settings: WorkerSettings, target: Target) -> LoadedSpeculator | None:
+def load_speculators(settings: WorkerSettings, target: Target) -> list[LoadedSpeculator]:
+    """One that has a model comes first."""
     speculation = settings.speculative_config
-    if speculation is None:
-        return None
-    match speculation.method:
-        case "ngram":
-            return LoadedSpeculator(NgramSpeculator)
-        case "mtp":
-            return load_mtp_head(target)
-        case "draft_model":
-            return load_draft_model(settings, speculation, target)
+    if speculation.method == "none":
+        return []
+    if speculation.method != "auto":
+        return [_METHODS[speculation.method].load(settings, speculation, target)]
+    return [*_load_own_head(settings, target), NGRAM.load(settings, speculation, target)]
+
+
+def leave_out_head(cause: Exception) -> None:
+    log.warning("speculating without the model's MTP head: %s", first_line(cause))
+
+
+def _load_own_head(settings: WorkerSettings, target: Target) -> list[LoadedSpeculator]:
+    """Nobody asked for it, so it must not stop the start."""
+    if settings.load_format == "dummy" or not has_mtp_head(target):
+        return []
+    head = []
+    try:
+        head.append(MTP.load(settings, settings.speculative_config, target))
+    except (StartupError, torch.OutOfMemoryError) as error:
+        leave_out_head(error)
+    return head if collectives.smallest(len(head), target.builder.kernels.device) else []

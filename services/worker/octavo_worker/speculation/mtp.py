@@ -13,25 +13,42 @@ from torch import Tensor
 
 from octavo_proto.steps import NewRequest
 from octavo_runtime.errors import StartupError
+from octavo_runtime.model_files import ModelFiles
 from octavo_worker.kernels.interface import Results
 from octavo_worker.kernels.transfers import upload
 from octavo_worker.layers.mtp import MtpLayer
+from octavo_worker.models.base import ModelConfig
 from octavo_worker.models.llama import Llama
-from octavo_worker.speculation.interface import DraftContext, LoadedSpeculator, Opening, Target
-from octavo_worker.speculation.on_device import DeviceDrafter, DeviceSpeculator
+from octavo_worker.settings import SpeculativeConfig, WorkerSettings
+from octavo_worker.speculation.interface import DraftContext, LoadedSpeculator, Method, Opening, Target
+from octavo_worker.speculation.on_device import USUAL_LONGEST, Acceptance, DeviceDrafter, DeviceSpeculator
 
 
-def load_mtp_head(target: Target) -> LoadedSpeculator:
+def has_mtp_head(target: Target) -> bool:
+    names = target.config.mtp_names if isinstance(target.config, Llama) else None
+    return names is not None and target.builder.weights.has_layer(names.projection)
+
+
+def _check(settings: WorkerSettings, speculation: SpeculativeConfig, files: ModelFiles, config: ModelConfig) -> None:
+    if not (isinstance(config, Llama) and config.mtp_names):
+        raise StartupError(f"--speculative-config: the method mtp is not implemented for {config.architecture}")
+
+
+def _load(settings: WorkerSettings, speculation: SpeculativeConfig, target: Target) -> LoadedSpeculator:
     config = target.config
-    assert isinstance(config, Llama) and config.mtp_names  # or `check_speculator` has refused it
+    assert isinstance(config, Llama) and config.mtp_names
     names = config.mtp_names
-    if not target.builder.weights.has_layer(names.projection):
+    if not has_mtp_head(target):
         raise StartupError(f"--speculative-config: {target.name} has no MTP head, since it lacks {names.projection}")
     layer = config.build_mtp(target.builder, target.model, names)
     table = config.vocab_size * config.hidden_size
     head_share = table / (table + sum(config.parameters.by_layer.values()))
     relative_size = head_share + (1 - head_share) / config.num_hidden_layers
-    return LoadedSpeculator(partial(MtpSpeculator, layer, relative_size), caches=layer.decoder.caches)
+    longest = speculation.num_speculative_tokens or USUAL_LONGEST
+    return LoadedSpeculator(partial(MtpSpeculator, layer, relative_size), longest, caches=layer.decoder.caches)
+
+
+MTP = Method(_load, _check)
 
 
 class MtpSpeculator(DeviceSpeculator[DeviceDrafter]):
@@ -49,25 +66,25 @@ class MtpSpeculator(DeviceSpeculator[DeviceDrafter]):
         self._sample(1)  # all padding, so that its kernels are compiled now
 
     def begin(self, row_index: int, request: NewRequest) -> DeviceDrafter:
-        return DeviceDrafter(index=row_index)
+        return DeviceDrafter(index=row_index, acceptance=Acceptance(self._acceptance))
 
-    def observe(self, hidden: Tensor, sampled: Sequence[DeviceDrafter | None]) -> None:
+    def observe(self, hidden: Tensor, sampled: Sequence[DeviceDrafter]) -> None:
         self._hidden[: len(hidden)].copy_(hidden)
         self._forward(len(hidden))
-        self._last_outputs = {drafter: index for index, drafter in enumerate(sampled) if drafter}
+        self._last_outputs = {drafter: index for index, drafter in enumerate(sampled)}
 
-    def propose(self, openings: dict[DeviceDrafter, Opening], room: int) -> list[int]:
-        lengths = dict.fromkeys(openings, 0)
-        for drafter in filter(self._last_outputs.__contains__, openings):
-            drafter.known, limit = openings[drafter]
-            lengths[drafter] = self._best_length(drafter, min(limit, room), num_requests=len(openings))
-            room -= lengths[drafter]
+    def chances(self, drafter: DeviceDrafter, opening: Opening) -> list[float]:
+        return super().chances(drafter, opening) if drafter in self._last_outputs else []
+
+    def propose(self, openings: dict[DeviceDrafter, Opening]) -> list[int]:
+        lengths = {}
+        for drafter, opening in openings.items():
+            drafter.known, lengths[drafter] = opening
         # Longest first, so that those who go on keep their places in the buffers.
-        drafters = sorted(filter(lengths.get, lengths), key=lengths.__getitem__, reverse=True)
-        if drafters:
-            self._gather_outputs(drafters)
-            for depth in range(lengths[drafters[0]]):
-                self._draft([drafter for drafter in drafters if lengths[drafter] > depth], depth)
+        drafters = sorted(lengths, key=lengths.__getitem__, reverse=True)
+        self._gather_outputs(drafters)
+        for depth in range(lengths[drafters[0]]):
+            self._draft([drafter for drafter in drafters if lengths[drafter] > depth], depth)
         self._last_outputs = {}
         return self._share(lengths)
 
@@ -95,4 +112,4 @@ class MtpSpeculator(DeviceSpeculator[DeviceDrafter]):
 
     def _run_head(self, count: int) -> Results:
         logits = self._layer.decoder.head(self._outputs[:count])
-        return (self._sampler.sample(logits, self._inputs.next_tokens(count)),)
+        return (self._sampler.sample_draft(logits, self._inputs.next_tokens(count)),)

@@ -1,80 +1,131 @@
-"""Drafting by prompt lookup: expecting that a text repeats itself."""
+"""Drafting by prompt lookup: expecting that a text repeats itself.
+
+The lookup runs on the host. On a GPU it has not seen the last step's tokens, and supposes that they went on as it said.
+"""
 
 from array import array
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from octavo_proto.steps import NewRequest
 from octavo_worker.kernels.transfers import upload
-from octavo_worker.settings import SpeculativeConfig
-from octavo_worker.speculation.interface import DraftContext, Drafter, Opening, Speculator
+from octavo_worker.settings import SpeculativeConfig, WorkerSettings
+from octavo_worker.speculation.interface import (
+    DraftContext,
+    Drafter,
+    LoadedSpeculator,
+    Method,
+    Opening,
+    Speculator,
+    Target,
+)
 
-_LONGEST_REST = 32  # steps
+_USUAL_LONGEST = 16  # of a draft
+# The chance that a match goes on for one more token, by the bit length of its length. A request learns its own.
+_USUAL_CHANCES = (0.0, 0.15, 0.4, 0.65, 0.8, 0.88, 0.92)
+_USUAL_WEIGHT = 4  # as if that had been seen so many times
+_MEMORY = 0.98  # the weight that the past keeps in a chance, with each token
+_LEAST_CHANCE = 0.03
+_SEARCHES_A_STEP = 16  # since each may read a whole context
 
 
-def look_up(text: str, lengths: range, count: int) -> list[int]:
-    """Find the text's last few tokens earlier in it, and propose the `count` that followed them there."""
-    for length in lengths:
-        start = text.rfind(text[-length:], 0, len(text) - 1)  # short of the end, where it would find itself
-        if start >= 0:
-            followers = text[start + length : start + length + count]
-            repeated = followers * count  # too few follow a match near the end, so suppose that the text loops
-            return [ord(token) for token in repeated[:count]]
-    return []
+def _load(settings: WorkerSettings, speculation: SpeculativeConfig, target: Target) -> LoadedSpeculator:
+    return LoadedSpeculator(NgramSpeculator, longest=speculation.num_speculative_tokens or _USUAL_LONGEST)
+
+
+NGRAM = Method(_load)
+
+
+def _band(match_length: int) -> int:
+    return min(match_length.bit_length(), len(_USUAL_CHANCES) - 1)
 
 
 class NgramDrafter(Drafter):
-    """Paces one request's lookup: longer drafts while they are accepted, and longer rests while they are not."""
+    """Follows an earlier place where the text's end also occurs. It learns from every token, drafted or not."""
 
     def __init__(self, config: SpeculativeConfig, tokens: Sequence[int], index: int = 0) -> None:
         self.index = index
-        self._match_lengths = range(config.prompt_lookup_max, config.prompt_lookup_min - 1, -1)  # longest first
-        self._text = ""  # a character for each token, so that the search is str.rfind
-        self._unseen = array("I", tokens)  # not yet in the text, which costs nothing while no draft is asked for
-        self._longest = config.num_speculative_tokens
-        self._length = min(2, self._longest)  # of the next draft
-        self._rest = 0  # steps to go with no draft
-        self._next_rest = 0  # the rest that follows the next draft, if all of it is rejected
+        self._shortest_match = config.prompt_lookup_min
+        self._longest_search = config.prompt_lookup_max
+        self._tokens = array("I", tokens)
+        self._text = ""  # a character for each token up to the last search, which is then str.rfind
+        self._source = 0  # of the token that is expected next
+        self._match_length = 0
+        self._hits = [0.0] * len(_USUAL_CHANCES)
+        self._tries = [0.0] * len(_USUAL_CHANCES)
 
-    def draft(self, room: int) -> list[int]:
-        """Up to `room` draft tokens for this step."""
-        self._rest -= 1
-        if self._rest >= 0 or room <= 0:
-            return []
-        self._text += self._unseen.tobytes().decode("utf-32-le", "surrogatepass")
-        del self._unseen[:]
-        return look_up(self._text, self._match_lengths, count=min(self._length, room))
+    @property
+    def wants_search(self) -> bool:
+        """While its match is short, a longer one may begin elsewhere."""
+        return self._match_length < self._longest_search and len(self._text) < len(self._tokens)
 
     def add(self, tokens: Sequence[int], drafted: int) -> None:
-        self._unseen.extend(tokens)
-        if not drafted:
-            return
-        accepted = len(tokens) - 1
-        if accepted:
-            wanted = 2 * self._length if accepted == drafted else accepted + 1
-            self._length = min(wanted, self._longest)
-            self._next_rest = 0
-        else:
-            self._length = max(self._length // 2, 1)
-            self._rest = self._next_rest
-            self._next_rest = min(2 * self._next_rest + 1, _LONGEST_REST)
+        for token in tokens:
+            if self._match_length:
+                is_hit = token == self._tokens[self._source]
+                band = _band(self._match_length)
+                self._hits[band] = _MEMORY * self._hits[band] + is_hit
+                self._tries[band] = _MEMORY * self._tries[band] + 1
+                self._match_length = self._match_length + 1 if is_hit else 0
+                self._source += 1
+            self._tokens.append(token)
+
+    def search(self) -> None:
+        """For the longest match, and of those the latest."""
+        self._text += self._tokens[len(self._text) :].tobytes().decode("utf-32-le", "surrogatepass")
+        text = self._text
+        length = max(self._match_length + 1, self._shortest_match)
+        end = len(text) - 1  # short of the end, where it would find itself
+        while length <= self._longest_search and (start := text.rfind(text[-length:], 0, end)) >= 0:
+            end = self._source = start + length
+            self._match_length = length
+            length += 1
+
+    def chances(self, opening: Opening) -> list[float]:
+        if not self._match_length:
+            return []
+        by_band = [
+            (hits + _USUAL_WEIGHT * usual) / (tries + _USUAL_WEIGHT)
+            for hits, tries, usual in zip(self._hits, self._tries, _USUAL_CHANCES, strict=True)
+        ]
+        unseen = opening.length - len(self._tokens)
+        found = []
+        chance = 1.0
+        for length in range(self._match_length, self._match_length + unseen + opening.limit):
+            chance *= by_band[_band(length)]
+            if chance < _LEAST_CHANCE:
+                break
+            found.append(chance)
+        return found[unseen:]
+
+    def draft(self, opening: Opening) -> list[int]:
+        """Too few tokens follow a match near the end, so it supposes that the text loops."""
+        period = len(self._tokens) - self._source
+        unseen = opening.length - len(self._tokens)
+        return [self._tokens[self._source + ahead % period] for ahead in range(unseen, unseen + opening.limit)]
 
 
 class NgramSpeculator(Speculator[NgramDrafter]):
-    reads_tokens = True
-
     def __init__(self, context: DraftContext) -> None:
         self._config = context.config
         self._history = context.step.rows.history
+        self._searches_left = _SEARCHES_A_STEP
 
     def begin(self, row_index: int, request: NewRequest) -> NgramDrafter:
         return NgramDrafter(self._config, request.tokens, index=row_index)
 
-    def propose(self, openings: dict[NgramDrafter, Opening], room: int) -> list[int]:
-        counts = []
-        for drafter, (length, limit) in openings.items():
-            draft = drafter.draft(room=min(limit, room))
-            if draft:
-                upload(self._history[drafter.index, length : length + len(draft)], draft)
-            counts.append(len(draft))
-            room -= len(draft)
-        return counts
+    def chances(self, drafter: NgramDrafter, opening: Opening) -> list[float]:
+        if self._searches_left and drafter.wants_search:
+            self._searches_left -= 1
+            drafter.search()
+        return drafter.chances(opening)
+
+    def propose(self, openings: dict[NgramDrafter, Opening]) -> list[int]:
+        """If the last step's draft is partly rejected, this one lies past the true end, where it harms nothing."""
+        for drafter, opening in openings.items():
+            upload(self._history[drafter.index, opening.length :][: opening.limit], drafter.draft(opening))
+        return [opening.limit for opening in openings.values()]
+
+    def observe(self, hidden: Tensor, sampled: Sequence[NgramDrafter]) -> None:
+        self._searches_left = _SEARCHES_A_STEP

@@ -22,6 +22,7 @@ class Draft(NamedTuple):
     row_index: int
     first_sample: int  # which has the true token for its first draft token
     length: int
+    num_checked: int  # of its tokens; the rest count as rejected, since a grammar has no masks for them
 
 
 class Verifier:
@@ -41,8 +42,8 @@ class Verifier:
     def check(self, drafts: Sequence[Draft], matches: Tensor) -> None:
         """`matches` is by sample. A draft token after a rejected one is rejected too."""
         table = torch.empty(len(drafts), len(Draft._fields), dtype=torch.int64, device=matches.device)
-        rows, firsts, lengths = upload(table, np.array(drafts)).T
+        rows, firsts, lengths, checked = upload(table, np.array(drafts)).T
         depths = torch.arange(max(draft.length for draft in drafts), device=table.device)
         samples = (firsts[:, None] + depths).clamp(max=len(matches) - 1)
-        accepted = (matches[samples] & (depths < lengths[:, None])).cumprod(dim=1).sum(dim=1)
+        accepted = (matches[samples] & (depths < checked[:, None])).cumprod(dim=1).sum(dim=1)
         self.num_rejected.zero_().index_copy_(0, rows, (lengths - accepted).int())

@@ -1,5 +1,6 @@
 """From a model's files to a runner that is ready for steps."""
 
+import gc
 import hashlib
 import logging
 import math
@@ -27,10 +28,10 @@ from octavo_worker.parallel.group import Group
 from octavo_worker.readouts.masking import Masking
 from octavo_worker.readouts.pooling import PoolingReadout
 from octavo_worker.readouts.sampler import Sampler
-from octavo_worker.readouts.tokens import TokenReadout
+from octavo_worker.readouts.tokens import TokenReadout, most_samples
 from octavo_worker.settings import WorkerSettings
 from octavo_worker.speculation.interface import Target
-from octavo_worker.speculation.loading import check_speculator, load_speculator
+from octavo_worker.speculation.loading import check_speculator, leave_out_head, load_speculators
 from octavo_worker.speculation.readout import SpeculativeReadout, most_repeats
 from octavo_worker.startup.devices import choose_device
 from octavo_worker.startup.memory import check_fit, plan_pool, wanted_length
@@ -53,7 +54,7 @@ def load(
     try:
         startup.open_weights()
         startup.build_model()
-        runner = startup.start_runner(*startup.size_pool())
+        runner = startup.fit_and_start()
     except torch.OutOfMemoryError as error:
         cause = ". ".join(first_line(error).split(". ")[:3])
         raise StartupError(f"{cause}: lower --max-num-batched-tokens, or {startup.device.more_memory}") from None
@@ -166,7 +167,8 @@ class _Startup:
         )
         self.model = config.build(builder)
         own_ropes = [rope for rope, _ in builder.rotary_tables]
-        self.speculator = load_speculator(settings, Target(self.files.name, config, self.model, builder))
+        target = Target(self.files.name, config, self.model, builder)
+        self.speculators = [] if self.files.pooling else load_speculators(settings, target)
         self.parts: list[MakePart] = []
         if vision:
             self.parts.append(load_vision(settings, vision, builder, self.max_length, self.threads))
@@ -184,11 +186,22 @@ class _Startup:
             long_rope_factors=any(self.max_length > (rope.short_context or math.inf) for rope in own_ropes),
         )
 
+    def fit_and_start(self) -> Runner:
+        """By default there may be an MTP head beside the lookup. It gives way if the model fits only without it."""
+        if len(self.speculators) > 1:
+            try:
+                return self.start_runner(*self.size_pool())
+            except (StartupError, torch.OutOfMemoryError) as error:
+                leave_out_head(error)
+            del self.speculators[0]
+            gc.collect()  # a runner's recordings refer to it in a circle
+        return self.start_runner(*self.size_pool())
+
     def size_pool(self) -> tuple[int, int]:
         """The KV pool's blocks, and the longest context that they hold."""
         device, pooling = self.device, self.files.pooling
         self.layout = layout = PoolLayout(
-            [*self.model.caches, *(self.speculator.caches if self.speculator else ())],
+            [*self.model.caches, *(cache for each in self.speculators for cache in each.caches)],
             dtype=torch.float8_e4m3fn if self.numerics.fp8_cache else self.dtype,
             longest_run=self.longest_run,
         )
@@ -214,7 +227,7 @@ class _Startup:
         )
 
     def start_runner(self, num_blocks: int, max_length: int, largest_step: bool = False) -> Runner:
-        pooling, speculation = self.files.pooling, self.settings.speculative_config
+        pooling = self.files.pooling
         self.layout.allocate(self.kernels, blocks_for_each_group=num_blocks, pages_per_block=self.block_size // PAGE)
         capacity = Capacity(
             num_blocks=num_blocks,
@@ -222,7 +235,7 @@ class _Startup:
             max_model_len=max_length,
             max_num_seqs=self.settings.max_num_seqs,
             max_num_batched_tokens=max(self.step_tokens, max_length) if self.whole_prompts else self.step_tokens,
-            max_draft_tokens=speculation.num_speculative_tokens if speculation else 0,
+            max_draft_tokens=max((each.longest for each in self.speculators), default=0),
             groups=self.layout.specs,
             state_blocks=self.state_blocks,
             vector_size=(1 if pooling.scores else self.config.hidden_size) if pooling else 0,
@@ -233,12 +246,14 @@ class _Startup:
         if pooling:
             runner = Runner(context, parts, PoolingReadout(context, pooling))
         else:
-            sampler = Sampler(self.kernels, capacity.max_num_seqs, self.config.vocab_size)
-            parts.append(Masking(context, sampler))
-            if speculation and self.speculator:
-                runner = Runner(context, parts, SpeculativeReadout(context, sampler, speculation, self.speculator))
-            else:
-                runner = Runner(context, parts, TokenReadout(context, sampler))
+            sampler = Sampler(self.kernels, capacity.max_num_seqs, self.config.vocab_size, most_samples(capacity))
+            masking = Masking(context, sampler)
+            readout = (
+                SpeculativeReadout(context, sampler, masking, self.settings.speculative_config, self.speculators)
+                if self.speculators
+                else TokenReadout(context, sampler)
+            )
+            runner = Runner(context, [*parts, masking], readout)
         runner.warm_up(largest_step)
         return runner
 

@@ -193,6 +193,7 @@ class CpuKernels(MatrixKernels):
             bias_values=tables.bias_values,
             stop_tokens=tables.stop_tokens,
             masks=tables.masks,
+            guide_rows=tables.guide_rows,
         )
         return out
 

@@ -283,6 +283,7 @@ def sample(
     stop_tokens_stride: int,
     masks: Pointer,
     masks_stride: int,
+    guide_rows: Pointer,
 ) -> None:
     """Draw the token for row `first` of `logits`, and append it to its request's history."""
     row = rows[first]
@@ -296,8 +297,8 @@ def sample(
 
     _copy_padded(values, at(logits, first * logits_stride), vocab)
     out[2 * first + 1] = _is_broken(values, vocab)
-    if integers[_IS_MASKED]:
-        _apply_mask(values, vocab, at(masks, row * masks_stride))
+    if guide_rows[first] or integers[_IS_MASKED]:
+        _apply_mask(values, vocab, at(masks, (guide_rows[first] or row) * masks_stride))
     for index in range(row * bias_values_stride, row * bias_values_stride + integers[_NUM_BIASES]):
         values[bias_tokens[index]] += bias_values[index]
     if length < integers[_MIN_LENGTH]:

@@ -49,6 +49,7 @@ def sample(logits: Tensor, batch: Batch, tables: SamplingTables) -> Tensor:
         floats=tables.floats,
         integers=tables.integers,
         masks=tables.masks,
+        guide_rows=tables.guide_rows,
         has_edits=integers(rows),
         edited_bits=integers(rows, tables.masks.shape[1]),
         edited_values=floats(rows, vocab),

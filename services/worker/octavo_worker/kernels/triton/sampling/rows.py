@@ -50,6 +50,7 @@ class Inputs(NamedTuple):
     floats: Tensor
     integers: Tensor
     masks: Tensor
+    guide_rows: Tensor
     has_edits: Tensor  # [rows] int32
     edited_bits: Tensor  # [rows, mask words] int32; valid where the row has edits
     edited_values: Tensor  # [rows, vocabulary] float32; valid where the token's bit is set
@@ -64,6 +65,7 @@ class Row(NamedTuple):
     history: tl.tensor
     floats: tl.tensor
     integers: tl.tensor
+    is_guided: tl.tensor
     mask: tl.tensor
     has_edits: tl.tensor
     edited_bits: tl.tensor
@@ -81,6 +83,7 @@ class Curve(NamedTuple):
 @triton.jit
 def row_of(inputs: Inputs, index: tl.tensor, VOCAB: tl.constexpr) -> Row:
     table_row = tl.load(inputs.rows + index).to(tl.int64)
+    guide_row = tl.load(inputs.guide_rows + index).to(tl.int64)
     return Row(
         table_row=table_row,
         length=tl.load(inputs.positions + index) + 1,
@@ -88,7 +91,8 @@ def row_of(inputs: Inputs, index: tl.tensor, VOCAB: tl.constexpr) -> Row:
         history=inputs.history + table_row * inputs.history_stride,
         floats=inputs.floats + table_row * _NUM_FLOATS,
         integers=inputs.integers + table_row * _NUM_INTEGERS,
-        mask=inputs.masks + table_row * ((VOCAB + 31) // 32),
+        is_guided=guide_row != 0,
+        mask=inputs.masks + tl.where(guide_row != 0, guide_row, table_row) * ((VOCAB + 31) // 32),
         has_edits=inputs.has_edits + index,
         edited_bits=inputs.edited_bits + index * ((VOCAB + 31) // 32),
         edited_values=inputs.edited_values + index * VOCAB,
@@ -141,7 +145,7 @@ def read_slice(row: Row, part: tl.tensor, VOCAB: tl.constexpr) -> tuple[tl.tenso
     tokens = tokens_of(part)
     logits = tl.load(row.logits + tokens, tokens < VOCAB, BANNED).to(tl.float32)
     exists = tokens < vocab_limit(row, VOCAB)
-    is_masked = tl.load(row.integers + _IS_MASKED) != 0
+    is_masked = row.is_guided | (tl.load(row.integers + _IS_MASKED) != 0)
     values = _bounded(logits)
     if tl.load(row.has_edits) != 0:
         is_edited = _read_bits(row.edited_bits, part, VOCAB)
