@@ -96,8 +96,8 @@ class CapacitySettings(Settings):
     )
     block_size: Annotated[Count, AfterValidator(_whole_pages)] | None = Field(
         None,
-        description="Tokens in a KV block: a multiple of 16. "
-        "Default: 64 on a GPU, and 16 on a CPU or with --num-gpu-blocks-override.",
+        description="Tokens in a KV block: a multiple of 16, and for DeepSeek-V4 of 128. "
+        "Default: 64 on a GPU, and 16 on a CPU or with --num-gpu-blocks-override, unless the family needs more.",
     )
     kv_cache_memory_bytes: Count | None = Field(
         None,
