@@ -1,17 +1,26 @@
 """Windows free their blocks, and one pool serves all layers, with no change to any bit."""
 
+import json
+import math
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+from benchmarks.gpu_check.cut_models import CUT_MODELS
 from octavo_engine.request import Request
 from octavo_engine.scheduling.scheduler import Scheduler, Totals
 from octavo_proto.steps import CacheSpec, Capacity, Sampling, StepResult
 from octavo_runtime.errors import StartupError
+from octavo_runtime.model_files import ModelFiles
+from octavo_worker.kernels.cpu.delta_net import state_lines
 from octavo_worker.kernels.interface import PAGE
+from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.layers.decoder import PagedCache
+from octavo_worker.layers.dry_run import _Counter
+from octavo_worker.models.registry import read_config
+from octavo_worker.parallel.shard import Shard
 from octavo_worker.step.kv_pool import PoolLayout
 from tests.support import probes
 from tests.support.guided import Run
@@ -119,12 +128,77 @@ def test_no_two_layers_of_a_group_overlap(layers, groups, unused):
     layout = PoolLayout(layers, torch.int16)
     assert len(layout.specs) == groups
     assert sum(4 * each.page_size for each in layers) >= (1 - unused) * layout.page_bytes
+    assert_apart(layout, layers)
+
+
+def assert_apart(layout, layers):
     layout.allocate(SimpleNamespace(new_pages=lambda count, size, dtype: torch.zeros(count, size, dtype=dtype)), 1, 1)
-    tensors = [tensor[each.pages.group] for each in layers for tensor in each.pages[:2]]
+    pages = [tensor[each.pages.group] for each in layers for tensor in each.pages[: 1 + each.has_values]]
+    tensors = [page.view(torch.int16) for page in pages]
     for number, tensor in enumerate(tensors):
         tensor.fill_(number)
-    assert [tensor.unique().tolist() for tensor in tensors] == [[number] for number in range(len(tensors))]
+    assert all((tensor == number).all() for number, tensor in enumerate(tensors))
     assert [layout.specs[each.pages.group].window for each in layers] == [each.window for each in layers]
+
+
+class NoWeights(_Counter):
+    """Stands in for the weights and the kernels, and gives each cache its real size."""
+
+    dtype = torch.bfloat16
+    state_lines = staticmethod(state_lines)
+
+    def page_size(self, heads):
+        return heads.cached_keys * PAGE * heads.size
+
+
+_GEMMA_12B = {"layer_types": (["sliding_attention"] * 5 + ["full_attention"]) * 8, "sliding_window": 1024}
+_QWEN4 = {"full_attention_interval": 4, "indexer_kv_heads": 1, "indexer_budget": 2048, "indexer_compress_ratio": 4}
+ALL_LAYERS = {
+    "gemma-4-12b": {"num_hidden_layers": 48, **_GEMMA_12B},
+    "deepseek-v3.2": {"num_hidden_layers": 61},
+    "deepseek-v4-flash": {"num_hidden_layers": 43, "compress_ratios": [0, 0, *[4, 128] * 20, 4]},
+    "glm-5.3-flash": {"num_hidden_layers": 45, "layer_types": None},
+    "qwen3.8-flash-next": {"num_hidden_layers": 48, **_QWEN4},
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "token_bytes", "groups", "short", "long"),
+    [
+        ("gemma-4-12b", torch.bfloat16, 16384, 21, 1, 1),
+        ("deepseek-v3.2", torch.bfloat16, 85888, 1, 1.03, 1.03),
+        ("deepseek-v4-flash", torch.bfloat16, 6880, 36, 1.22, 1.04),
+        ("deepseek-v4-flash", torch.float8_e4m3fn, 3440, 44, 1.04, 1.16),
+        ("glm-5.3-flash", torch.bfloat16, 11968, 3, 1.03, 1.03),
+        ("glm-5.3-flash", torch.float8_e4m3fn, 5984, 2, 1.03, 1.03),
+        ("qwen3.8-flash-next", torch.bfloat16, 25344, 3, 1.11, 1),
+    ],
+    ids=str,
+)
+def test_little_of_a_large_models_blocks_is_unused(tmp_path, name, dtype, token_bytes, groups, short, long):
+    """`short` and `long` are the bytes taken for each one needed, at 2,000 and 100,000 tokens."""
+    (tmp_path / "config.json").write_text(json.dumps(CUT_MODELS[name] | ALL_LAYERS[name]))
+    config = read_config(ModelFiles.open(str(tmp_path)))
+    nothing = NoWeights()
+    builder = LayerBuilder(nothing, nothing, nothing, Shard(), hidden_size=config.hidden_size, max_length=2000)
+    caches = config.build(builder).caches
+    layers = [cache for cache in caches if isinstance(cache, PagedCache)]
+    layout = PoolLayout(caches, dtype)
+    block_size = math.lcm(PAGE, config.block_multiple)
+
+    def page_bytes(cache):
+        return cache.page_size * (1 + cache.has_values) * (cache.dtype or dtype).itemsize
+
+    def taken_over_needed(length):
+        blocks = [spec.most_blocks(length, block_size) for spec in layout.specs]
+        needed = sum(page_bytes(each) * blocks[each.pages.group] for each in layers)
+        return layout.page_bytes / len(blocks) * sum(blocks) / needed
+
+    assert_apart(layout, layers)
+    assert sum(page_bytes(each) for each in layers if not each.window) == token_bytes * PAGE
+    assert len(layout.specs) == groups
+    assert (taken_over_needed(2000), taken_over_needed(100_000)) == pytest.approx((short, long), abs=0.01)
+    assert layout.blocks.shape[2] % 1024 == 0  # or a GPU would look up the page of each number of a recurrent state
 
 
 class StandIn:

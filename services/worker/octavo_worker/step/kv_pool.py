@@ -2,23 +2,29 @@
 
 All groups' blocks are of one size, so that any block can serve any group. The pool is a few tensors of equal width, the
 slabs, and a page is the same row of each. A layer's keys, or its values, take some columns of one slab.
-A recurrent state fills whole pages.
+A recurrent state fills whole pages. Of the ways to size a page, the one in which a long request takes least is chosen.
 """
 
 import math
+import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
 from octavo_proto.steps import CacheSpec
 from octavo_worker.kernels.backend import Kernels
-from octavo_worker.kernels.interface import SPAN, KVCache
+from octavo_worker.kernels.interface import PAGE, SPAN, KVCache
 from octavo_worker.kernels.recurrence import LINE, StateCache
 from octavo_worker.layers.decoder import Cache, PagedCache, RecurrentState
 
-_USUAL_MOST_GROUPS = 16  # each costs a block table
+_USUAL_MOST_GROUPS = 48
+_LONG_REQUEST = 32768  # tokens
+# The share of that request's memory which must be saved to justify:
+_GROUP_COST = 0.003  # one more block table
+_ONE_SLAB_COST = 0.05  # a single slab, in which a layer's pages lie far apart
+_ALIGNMENT = 1024  # bytes, of that slab's width, so that no vector of a recurrent state straddles two pages
 
 
 class _Place(NamedTuple):
@@ -30,6 +36,12 @@ class _Place(NamedTuple):
     end: int
 
 
+class _Plan(NamedTuple):
+    num_slabs: int
+    slab_width: int
+    groups: list[list[_Place]]
+
+
 class PoolLayout:
     def __init__(self, of_layers: Sequence[Cache], dtype: torch.dtype, longest_run: int = 0) -> None:
         # A request is sure of blocks for one span ahead, so an image that cannot be cut must fit in one.
@@ -37,22 +49,15 @@ class PoolLayout:
         caches = [cache for cache in of_layers if isinstance(cache, PagedCache)]
         self._states = [cache for cache in of_layers if isinstance(cache, RecurrentState)]
         self._dtype = dtype
-        self._slab_width = max(map(self._size, caches))
         by_window = defaultdict(list)
         # The first group has no window, if it can. The wide caches go first, so that narrow ones share a slab.
         for cache in sorted(caches, key=lambda cache: (cache.window, -self._size(cache))):
             by_window[cache.window].append(cache)
-        # The smallest kind of layers makes one group, and the others are cut to its size.
-        sizes = [self._cut(alike, page_size=math.inf)[0][-1].end for alike in by_window.values()]
-        slabs = math.ceil(max(min(sizes), sum(sizes) / _USUAL_MOST_GROUPS) / self._slab_width)
-        self._num_slabs = max(slabs, *(1 + cache.has_values for cache in caches))
-        page_size = self._num_slabs * self._slab_width
-        self._groups = [group for alike in by_window.values() for group in self._cut(alike, page_size)]
+        self._num_slabs, self._slab_width, self._groups = min(self._plans(list(by_window.values())), key=self._cost)
 
     @property
     def specs(self) -> tuple[CacheSpec, ...]:
-        windows = [group[0].cache.window for group in self._groups]
-        return tuple(CacheSpec(window=window, span=self._span) for window in windows)
+        return tuple(map(self._spec, self._groups))
 
     @property
     def page_bytes(self) -> int:
@@ -93,24 +98,50 @@ class PoolLayout:
                     value_scale=cache.value_scale,
                 )
 
-    def _cut(self, caches: Sequence[PagedCache], page_size: float) -> list[list[_Place]]:
+    def _plans(self, kinds: list[list[PagedCache]]) -> Iterator[_Plan]:
+        """A page holds one kind of caches, or an even part of it, in slabs as wide as the widest cache or in one."""
+        caches = [cache for alike in kinds for cache in alike]
+        widest = max(map(self._size, caches))
+        for width in (widest, sys.maxsize):
+            sizes = [self._cut(alike, width, page_size=sys.maxsize)[0][-1].end for alike in kinds]
+            least = max(sum(sizes) / _USUAL_MOST_GROUPS, *(self._place(cache, width, after=0).end for cache in caches))
+            unit = widest if width == widest else _ALIGNMENT // self._dtype.itemsize
+            parts = (size / count for size in sizes for count in range(1, _USUAL_MOST_GROUPS + 1))
+            for page_size in sorted({unit * math.ceil(max(part, least) / unit) for part in parts}):
+                slab_width = min(width, page_size)
+                groups = [group for alike in kinds for group in self._cut(alike, slab_width, page_size)]
+                yield _Plan(page_size // slab_width, slab_width, groups)
+
+    def _cost(self, plan: _Plan) -> float:
+        pages = sum(self._spec(group).most_blocks(_LONG_REQUEST, PAGE) for group in plan.groups)
+        is_wide = plan.slab_width > max(self._size(group[0].cache) for group in plan.groups)
+        surcharge = _GROUP_COST * len(plan.groups) + _ONE_SLAB_COST * is_wide
+        return pages * plan.num_slabs * plan.slab_width * (1 + surcharge)
+
+    def _spec(self, group: list[_Place]) -> CacheSpec:
+        return CacheSpec(window=group[0].cache.window, span=self._span)
+
+    def _cut(self, caches: Sequence[PagedCache], slab_width: int, page_size: int) -> list[list[_Place]]:
+        """Each cache goes to the first group that has room for it."""
         groups: list[list[_Place]] = []
         for cache in caches:
-            if groups and (place := self._place(cache, after=groups[-1][-1].end)).end <= page_size:
-                groups[-1].append(place)
+            for group in groups:
+                if (place := self._place(cache, slab_width, after=group[-1].end)).end <= page_size:
+                    group.append(place)
+                    break
             else:
-                groups.append([self._place(cache, after=0)])
+                groups.append([self._place(cache, slab_width, after=0)])
         return groups
 
     def _size(self, cache: PagedCache) -> int:
         """Of its page, in numbers of the pool's type."""
         return cache.page_size * (cache.dtype or self._dtype).itemsize // self._dtype.itemsize
 
-    def _place(self, cache: PagedCache, after: int) -> _Place:
+    def _place(self, cache: PagedCache, slab_width: int, after: int) -> _Place:
         size = self._size(cache)
 
         def within_a_slab(offset: int) -> int:
-            left = -offset % self._slab_width
+            left = -offset % slab_width
             return offset if size <= left else offset + left
 
         keys = within_a_slab(after)
