@@ -1,4 +1,4 @@
-"""Models with windows, a recurrent state or a latent, each in two real replicas with an FP8 cache and speculation."""
+"""Models with each kind of cache, in two real replicas with an FP8 cache and speculation."""
 
 import itertools
 
@@ -15,8 +15,10 @@ from tests.support.tiny_models import save_model
         ("gemma4_text", GEMMA4_SMALL, 120, 2784),
         ("qwen3_next", {}, 999, 288),
         pytest.param("deepseek_v3", {}, 999, 2784, marks=pytest.mark.exhaustive),
+        pytest.param("nemotron_h", {}, 999, 288, marks=pytest.mark.exhaustive),
+        pytest.param("deepseek_v4", {"compress_rate_hca": 128}, 99, 2688, marks=pytest.mark.exhaustive),
     ],
-    ids=["windows", "state", "latent"],
+    ids=["windows", "state", "latent", "mamba2", "compressed"],
 )
 def test_a_stream_survives_a_worker_and_its_next_turn_is_cached(tmp_path, family, changes, blocks, cached):
     model = save_model(tmp_path, family, **changes)
