@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import signal
 import socket
 import socketserver
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from http.server import BaseHTTPRequestHandler
 from typing import Any, NoReturn
 
@@ -30,6 +31,24 @@ class Pulse:
         while True:
             self._last = time.monotonic()
             await asyncio.sleep(self._stall_timeout / 4)
+
+
+def stop_event() -> asyncio.Event:
+    """Set by SIGINT and SIGTERM."""
+    event = asyncio.Event()
+    for signum in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(signum, event.set)
+    return event
+
+
+@contextlib.asynccontextmanager
+async def running(*jobs: Coroutine[Any, Any, Any]) -> AsyncIterator[list[asyncio.Task[Any]]]:
+    """They run until the block ends, and the failure of one ends it."""
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(job) for job in jobs]
+        yield tasks
+        for task in tasks:
+            task.cancel()
 
 
 class _Server(socketserver.ThreadingTCPServer):

@@ -7,9 +7,12 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from octavo.lora.request import LoRARequest
+from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.generation.processor import Prompt, describe_adapter
 from octavo_api.requests.sampling_params import RequestOutputKind, SamplingParams
 from octavo_api.settings import TextSettings
+from octavo_api.text.prompt_images import PromptImages
+from octavo_api.text.templates.control_tokens import RenderedChat
 from octavo_proto import engine_pb2 as pb
 from octavo_runtime.errors import StartupError
 
@@ -19,6 +22,7 @@ LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
 Progress = bool | Callable[..., Any]
 
 _TOKENIZATION_KEYS = ("add_special_tokens", "truncate_prompt_tokens")
+_IMAGES = "multi_modal_data"
 
 
 def refuse_if_given(**arguments: object) -> None:
@@ -99,3 +103,36 @@ class Adapters:
             except StartupError as error:
                 raise ValueError(f"lora_request: {error}") from None
         return self._known[request]
+
+
+async def with_images_laid_out(llm: AsyncLLM, prompt: Prompt) -> Prompt:
+    """For `multi_modal_data`: images beside a prompt that has their placeholders."""
+    if not isinstance(prompt, Mapping) or _IMAGES not in prompt:
+        return prompt
+    fields = dict(prompt)
+    data = fields.pop(_IMAGES)
+    if not isinstance(data, Mapping) or any(value is not None for kind, value in data.items() if kind != "image"):
+        raise ValueError(f'{_IMAGES}: it must be {{"image": one or a list}}; Octavo takes no video or audio')
+    given = data.get("image")
+    sources = list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+    if not sources:
+        return fields
+    limits = await llm.fleet.limits()
+    images = await llm.processor.image_reader(_IMAGES).read(sources, _IMAGES, limits.max_model_len)
+    if (ids := fields.pop("prompt_token_ids", None)) is not None:
+        return fields | {"prompt": RenderedChat("", images=images), "prompt_token_ids": _laid_out(llm, ids, images)}
+    if not isinstance(text := fields.get("prompt"), str):
+        return fields  # the processor words the error
+    return fields | {"prompt": RenderedChat(text=images.laid_out(text), images=images)}
+
+
+def _laid_out(llm: AsyncLLM, ids: Sequence[int], images: PromptImages) -> list[int]:
+    tokenizer = llm.processor.tokenizer
+    placeholder = tokenizer.added_tokens()[images.layouts.placeholder]
+    ids = list(ids)
+    if (found := ids.count(placeholder)) != len(images.pictures):
+        raise ValueError(
+            f"{_IMAGES}: the prompt has the token {placeholder} {found} time(s), for {len(images.pictures)} image(s)"
+        )
+    layouts = (tokenizer.encode(picture.layout.text, add_special_tokens=False) for picture in images.pictures)
+    return images.with_runs([token for each in ids for token in (next(layouts) if each == placeholder else [each])])

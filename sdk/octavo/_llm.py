@@ -5,15 +5,14 @@ import itertools
 import os
 from collections.abc import AsyncGenerator, Coroutine, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, Self, TypeVar
 
 from pydantic import TypeAdapter
 
 from octavo import _arguments, _pooling
-from octavo._arguments import Adapters, LoRARequests, Params, Priority, Progress
-from octavo._images import with_images_laid_out
+from octavo._arguments import Adapters, LoRARequests, Params, Priority, Progress, with_images_laid_out
 from octavo._local import LocalServer, settings_from, submit
-from octavo._packed import PackedRequest
 from octavo._pooling import EmbeddingRequestOutput, PoolingParams, ScoringRequestOutput
 from octavo.lora.request import LoRARequest
 from octavo_api.generation.call import Call
@@ -22,6 +21,7 @@ from octavo_api.generation.conversation import Conversation
 from octavo_api.generation.processor import Prompt, RouteOptions
 from octavo_api.loop_budget import yield_if_busy
 from octavo_api.requests.outputs import RequestOutput
+from octavo_api.requests.prepared import PreparedRequest
 from octavo_api.requests.sampling_params import SamplingParams
 from octavo_api.text.templates.chat import ChatTemplate
 from octavo_api.text.templates.messages import Message
@@ -30,6 +30,31 @@ from octavo_proto import engine_pb2 as pb
 from octavo_runtime.errors import StartupError
 
 _Result = TypeVar("_Result")
+
+
+class PackedRequest(PreparedRequest):
+    """A call's requests are all checked before any runs, so most of them wait. They do so in little memory.
+
+    It has a message only from its submission to its end, and shares what is equal with the rest of its call.
+    """
+
+    def __init__(self, request: PreparedRequest, shared: dict[Any, Any]) -> None:
+        """This uses `request` up. `shared` is one dict for the whole call."""
+        vars(self).update(vars(request))
+        self.drop_message()
+        request.message.ClearField("prompt_tokens")
+        rest = request.message.SerializeToString(deterministic=True)
+        self._rest_of_message: bytes = shared.setdefault(rest, rest)
+        self.hidden_tokens = shared.setdefault(request.hidden_tokens, request.hidden_tokens)
+
+    @cached_property
+    def message(self) -> pb.Request:  # type: ignore[override]
+        message = pb.Request.FromString(self._rest_of_message)
+        message.prompt_tokens.extend(self.prompt_tokens)
+        return message
+
+    def drop_message(self) -> None:
+        vars(self).pop("message", None)
 
 
 def _wait_for(work: Coroutine[Any, Any, _Result]) -> _Result:

@@ -22,7 +22,7 @@ from octavo_api.errors import OverloadedError
 from octavo_api.http import bodies
 from octavo_api.http.bodies import _ParsedRequest
 from octavo_api.http.connections import BoundedConnection
-from octavo_api.http.metrics import HttpMetrics
+from octavo_api.http.gate import HttpMetrics
 from octavo_api.settings import HttpSettings
 from octavo_api.tenants import Claim, Tenant, Tenants
 from tests.support.servers import Server, events, samples

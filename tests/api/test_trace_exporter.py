@@ -2,7 +2,7 @@ import grpc
 import pytest
 
 from octavo_api.settings import TraceSettings
-from octavo_api.tracing.tracer import _exporter
+from octavo_api.tracing import _exporter
 
 
 @pytest.mark.parametrize(

@@ -18,8 +18,8 @@ from octavo import (
     TextPrompt,
     TokensPrompt,
 )
+from octavo._llm import PackedRequest
 from octavo._local import submit
-from octavo._packed import PackedRequest
 from tests.support.fork_server import descendants
 from tests.support.services import is_gone, wait_until
 

@@ -49,7 +49,8 @@ ADAPTER_CASES = {
 async def prepared(folder, messages):
     processor = Processor(TextSettings(model=str(folder)))
     bare, sources = take_images(messages)
-    chat = processor.chat_template.render(bare, images=await processor.read_images(sources, "messages", LIMITS))
+    images = await processor.image_reader("messages").read(sources, "messages", LIMITS.max_model_len)
+    chat = processor.chat_template.render(bare, images=images)
     prompt = {"prompt": chat, "add_special_tokens": False}
     return (await processor.prepare(prompt, SamplingParams(), LIMITS, RouteOptions())).message
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from octavo._bench.dataset import Body
+from octavo._bench.prompts import Body
 from octavo._client import Client, ServerError
 
 Percentiles = dict[str, float]

@@ -1,5 +1,8 @@
 """The HTTP application: every dialect's routes behind the gate, and errors in the shape of their route's dialect."""
 
+from collections.abc import Collection
+from typing import Any
+
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -13,9 +16,7 @@ from octavo_api.dialects.retrieval import routes as retrieval
 from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.http import probes
 from octavo_api.http.errors import EXPECTED, cause_to_log, describe, error_response
-from octavo_api.http.gate import HUNG_UP, VISIT, Gate, Visit
-from octavo_api.http.metrics import HttpMetrics
-from octavo_api.http.openapi import amend_openapi
+from octavo_api.http.gate import HUNG_UP, VISIT, Gate, HttpMetrics, Visit
 from octavo_api.settings import ApiSettings
 from octavo_api.tenants import Tenants
 from octavo_runtime import __version__
@@ -87,5 +88,40 @@ def create_app(llm: AsyncLLM, settings: ApiSettings, tenants: Tenants, metrics: 
             allow_credentials=settings.allow_credentials,
             expose_headers=["retry-after", "x-request-id"],
         )
-    amend_openapi(app, open_paths=probes.PATHS if tenants.requires_key else None)
+    _amend_openapi(app, open_paths=probes.PATHS if tenants.requires_key else None)
     return app
+
+
+def _allow_nulls(schema: dict[str, Any]) -> None:
+    for name, field in schema["properties"].items():
+        is_required = name in schema.get("required", ())
+        is_nullable = {"type": "null"} in field.get("anyOf", ())
+        if not is_required and not is_nullable:
+            annotations = {key: field.pop(key) for key in ("title", "default") if key in field}
+            schema["properties"][name] = {"anyOf": [field, {"type": "null"}], **annotations}
+
+
+def _require_key(spec: dict[str, Any], open_paths: Collection[str]) -> None:
+    spec["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    for path, operations in spec["paths"].items():
+        if path not in open_paths:
+            for operation in operations.values():
+                operation["security"] = [{"key": []}]
+
+
+def _amend_openapi(app: FastAPI, open_paths: Collection[str] | None) -> None:
+    """Add what FastAPI cannot see: a null is an absent field and, given `open_paths`, the others need a key."""
+    generate = app.openapi
+
+    def amended() -> dict[str, Any]:
+        if app.openapi_schema:  # FastAPI keeps what `generate` returned, which has been amended in place
+            return app.openapi_schema
+        spec = generate()
+        for name, schema in spec["components"]["schemas"].items():
+            if name.endswith("Body"):
+                _allow_nulls(schema)
+        if open_paths is not None:
+            _require_key(spec, open_paths)
+        return spec
+
+    app.openapi = amended  # type: ignore[method-assign]

@@ -3,13 +3,11 @@
 import asyncio
 import contextlib
 import logging
-import signal
 import socket
 import sys
 import time
 from collections.abc import AsyncIterator, Collection, Generator
 from functools import partial
-from typing import TYPE_CHECKING
 
 import uvicorn
 from prometheus_client import generate_latest
@@ -20,17 +18,14 @@ from octavo_api.fleet.fleet import Fleet, fixed
 from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.generation.processor import Processor
 from octavo_api.http.connections import BoundedConnection
-from octavo_api.http.metrics import HttpMetrics
+from octavo_api.http.gate import HttpMetrics
 from octavo_api.http.tls import Https
 from octavo_api.settings import ApiSettings
 from octavo_api.tenants import Tenants
 from octavo_runtime import tls
 from octavo_runtime.errors import StartupError
 from octavo_runtime.process import settle_memory
-from octavo_runtime.status import Pulse, serve_status
-
-if TYPE_CHECKING:
-    from octavo_api.tracing.tracer import Tracer
+from octavo_runtime.status import Pulse, running, serve_status, stop_event
 
 log = logging.getLogger(__name__)
 
@@ -59,14 +54,6 @@ def _link_tls(settings: ApiSettings) -> LinkTls | None:
         return None
     authorities = tls.read_certificates(settings.link_ca_certs, "--link-ca-certs")
     return LinkTls(authorities=authorities, server_name=settings.link_server_name)
-
-
-def _tracer(settings: ApiSettings) -> "Tracer | None":
-    if not settings.otlp_traces_endpoint:
-        return None
-    from octavo_api.tracing.tracer import Tracer  # only now, since OpenTelemetry is slow to import
-
-    return Tracer(settings.otlp_traces_endpoint)
 
 
 def _log_access(tenants: Tenants) -> None:
@@ -106,14 +93,13 @@ async def serve(settings: ApiSettings, listener: socket.socket) -> None:
     https = Https(settings, settings.ssl_certfile) if settings.ssl_certfile else None
     link_tls = _link_tls(settings)
     processor = Processor(settings)
-    fleet = Fleet(
-        settings,
-        processor.identity,
-        tls=link_tls,
-        may_sleep=settings.scale_to_zero,
-        is_on_kubernetes=bool(settings.engine_service),
-    )
-    llm = AsyncLLM(processor, fleet, tracer=_tracer(settings))
+    is_on_kubernetes = bool(settings.engine_service)
+    fleet = Fleet(settings, processor.identity, link_tls, settings.scale_to_zero, is_on_kubernetes)
+    llm = AsyncLLM(processor, fleet)
+    if settings.otlp_traces_endpoint:
+        from octavo_api.tracing import Tracer  # only now, since OpenTelemetry is slow to import
+
+        llm.tracer = Tracer(settings.otlp_traces_endpoint)
     tenants = Tenants(settings)
     _log_access(tenants)
     http_metrics = HttpMetrics(fleet.metrics.registry, model_name=fleet.metrics.model_name, tenants=tenants.all())
@@ -136,27 +122,17 @@ async def serve(settings: ApiSettings, listener: socket.socket) -> None:
         is_ready=lambda: fleet.is_accepting,
         metrics=lambda: generate_latest(fleet.metrics.registry),
     )
-    stopping = asyncio.Event()
-    for signum in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(signum, stopping.set)
+    stopping = stop_event()
     settle_memory()
     sys.setswitchinterval(_SWITCH_SECONDS)
+    chores = [fleet.run(_engines(settings)), pulse.run(), _announce(fleet, settings, port=listener.getsockname()[1])]
+    if https:
+        chores.append(https.watch())
     try:
-        async with asyncio.TaskGroup() as group:
-            serving = group.create_task(server.serve([listener]))
-            tasks = [
-                serving,
-                group.create_task(fleet.run(_engines(settings))),
-                group.create_task(pulse.run()),
-                group.create_task(_announce(fleet, settings, port=listener.getsockname()[1])),
-            ]
-            if https:
-                tasks.append(group.create_task(https.watch()))
+        async with running(server.serve([listener]), *chores) as (serving, *_):
             await stopping.wait()
             stopping.clear()
             await _drain(server, serving, llm, seconds=settings.drain_seconds, second_signal=stopping)
-            for task in tasks:
-                task.cancel()
         if llm.tracer:
             llm.tracer.flush()
     except* StartupError as errors:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import signal
 from collections.abc import AsyncIterator
 from typing import NoReturn
 
@@ -20,7 +19,7 @@ from octavo_proto import engine_pb2 as pb
 from octavo_proto import engine_pb2_grpc
 from octavo_runtime.addresses import check_free, check_link
 from octavo_runtime.process import settle_memory
-from octavo_runtime.status import Pulse, serve_status
+from octavo_runtime.status import Pulse, running, serve_status, stop_event
 
 log = logging.getLogger(__name__)
 
@@ -112,9 +111,7 @@ def _servers(settings: EngineSettings, engine: EngineServicer, checks: health.He
 
 
 async def _serve(settings: EngineSettings) -> None:
-    stopping = asyncio.Event()
-    for signum in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(signum, stopping.set)
+    stopping = stop_event()
     pulse = Pulse(settings.stall_timeout)
     metrics = EngineMetrics(model_name=next(iter(settings.served_model_name), ""))
     core = EngineCore(settings, metrics)
@@ -126,19 +123,11 @@ async def _serve(settings: EngineSettings) -> None:
         await server.start()
     settle_memory()
 
-    async with asyncio.TaskGroup() as group:
-        tasks = [
-            group.create_task(core.keep_worker()),
-            group.create_task(core.send_heartbeats()),
-            group.create_task(pulse.run()),
-            group.create_task(_publish_health(core, checks)),
-        ]
+    async with running(core.keep_worker(), core.send_heartbeats(), pulse.run(), _publish_health(core, checks)):
         await stopping.wait()
         log.info("draining")
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(core.drain(), timeout=settings.drain_seconds)
-        for task in tasks:
-            task.cancel()
         core.dismiss_gateways("the engine has shut down")
     await asyncio.gather(*(server.stop(grace=_FLUSH_SECONDS) for server in servers))
 

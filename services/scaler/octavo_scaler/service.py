@@ -3,17 +3,18 @@
 import asyncio
 import contextlib
 import logging
-import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+import aiohttp
 from kubernetes.aio import client
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+from yarl import URL
 
 from octavo_runtime import kube
-from octavo_runtime.status import Pulse, serve_status
+from octavo_runtime.status import Pulse, running, serve_status, stop_event
 from octavo_scaler import plan
-from octavo_scaler.demand import ask_gateways
 from octavo_scaler.handover import KeepOld, Step, next_step
 from octavo_scaler.settings import ScalerSettings
 from octavo_scaler.snapshot import HANDOVER_ANNOTATION, gateway_hosts, read_release
@@ -24,6 +25,25 @@ _RETRY_SECONDS = 2
 _GATHER_SECONDS = 0.1  # one pass serves a burst of events
 _RECHECK_SECONDS = 15  # a pod becomes stranded with no event
 _DEMAND_SECONDS = 1
+_ASK_TIMEOUT = aiohttp.ClientTimeout(total=2)
+_DEMAND_METRICS = ("octavo_requests_held", "octavo_idle_seconds")  # in the order of Demand's fields
+
+
+async def _ask_gateways(hosts: Sequence[str], port: int) -> list[plan.Demand | None]:
+    """Whether anyone wants the model, by the metrics that Prometheus would read."""
+    async with aiohttp.ClientSession(timeout=_ASK_TIMEOUT, raise_for_status=True) as session:
+        urls = (URL.build(scheme="http", host=host, port=port, path="/metrics") for host in hosts)
+        return await asyncio.gather(*(_ask(session, url) for url in urls))
+
+
+async def _ask(session: aiohttp.ClientSession, url: URL) -> plan.Demand | None:
+    try:
+        async with session.get(url) as reply:
+            lines = [line for line in (await reply.text()).splitlines() if line.startswith(_DEMAND_METRICS)]
+        values = {family.name: family.samples[0].value for family in text_string_to_metric_families("\n".join(lines))}
+        return plan.Demand(*(values[name] for name in _DEMAND_METRICS))
+    except (aiohttp.ClientError, KeyError, TimeoutError, ValueError):
+        return None
 
 
 class Scaler:
@@ -132,7 +152,7 @@ class Scaler:
             # They may have been asleep when sleeping was turned off, and an HPA leaves a count of zero alone.
             may_wake = "wake_replicas" in settings.model_fields_set
             return release.engines.replicas or (settings.wake_replicas if may_wake else 0)
-        gateways = await ask_gateways(self._gateway_hosts, settings.gateway_status_port)
+        gateways = await _ask_gateways(self._gateway_hosts, settings.gateway_status_port)
         return plan.engine_count(
             release, gateways, quiet_seconds=settings.scale_to_zero_after, on_waking=settings.wake_replicas
         )
@@ -144,16 +164,11 @@ class Scaler:
 
     async def _patch(self, method: Callable[..., Any], name: str, changes: kube.Json) -> None:
         """None removes a field."""
-        await kube.result(
-            method(
-                name,
-                self._namespace,
-                changes,
-                field_manager="octavo-scaler",
-                _content_type="application/merge-patch+json",
-                _request_timeout=kube.CALL_SECONDS,
-            )
-        )
+        options = {"field_manager": "octavo-scaler", "_content_type": "application/merge-patch+json"}
+        await self._call(method, name, body=changes, **options)
+
+    async def _call(self, method: Callable[..., Any], name: str, **options: object) -> None:
+        await kube.result(method(name, self._namespace, _request_timeout=kube.CALL_SECONDS, **options))
 
     async def _delete(self, pod: plan.Pod, grace_seconds: int | None = None) -> bool:
         """False if it has gone already."""
@@ -162,11 +177,7 @@ class Scaler:
             preconditions=client.V1Preconditions(uid=pod.uid), grace_period_seconds=grace_seconds
         )
         try:
-            await kube.result(
-                self._core.delete_namespaced_pod_without_preload_content(
-                    pod.name, self._namespace, body=this_one, _request_timeout=kube.CALL_SECONDS
-                )
-            )
+            await self._call(self._core.delete_namespaced_pod_without_preload_content, pod.name, body=this_one)
         except client.ApiException as error:
             if error.status not in (404, 409):
                 raise
@@ -175,21 +186,15 @@ class Scaler:
 
 
 async def _serve(settings: ScalerSettings) -> None:
-    stop, pulse = asyncio.Event(), Pulse(settings.stall_timeout)
-    for signum in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(signum, stop.set)
+    stopping = stop_event()
+    pulse = Pulse(settings.stall_timeout)
     async with kube.connect() as (api, namespace):
         scaler = Scaler(api, namespace, settings)
         serve_status(settings.status_listening, pulse.is_live, scaler.is_ready, lambda: generate_latest(scaler.metrics))
         log.info("following %s in namespace %s", settings.selector, namespace)
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(job) for job in (pulse.run(), scaler.follow(), scaler.steer())]
-            if settings.scale_to_zero_after:
-                tasks.append(group.create_task(scaler.watch_demand()))
-            await stop.wait()
-            # There is nothing to drain: the next scaler finishes a half-replaced group.
-            for task in tasks:
-                task.cancel()
+        demand = [scaler.watch_demand()] if settings.scale_to_zero_after else []
+        async with running(pulse.run(), scaler.follow(), scaler.steer(), *demand):
+            await stopping.wait()  # there is nothing to drain: the next scaler finishes a half-replaced group
 
 
 def run(settings: ScalerSettings) -> None:

@@ -15,7 +15,6 @@ from octavo_api.fleet.metrics import GatewayMetrics
 from octavo_api.fleet.replica import Replica
 from octavo_api.requests.prepared import Limits
 from octavo_api.settings import FleetSettings
-from octavo_proto import engine_pb2 as pb
 
 log = logging.getLogger(__name__)
 request_log = logging.getLogger("octavo_api.requests")
@@ -54,9 +53,9 @@ class Fleet:
         self._may_sleep = may_sleep
         self._is_on_kubernetes = is_on_kubernetes
         self._waking_since: float | None = None  # when its first engine was listed, until one is ready
-        self._num_early = 0  # requests that wait in `limits`
+        self._num_early = 0  # requests that wait in `limits` for the first engine, before they are jobs
         self._settings = settings
-        self._identity = identity
+        self.identity = identity
         self.metrics = GatewayMetrics(model_name=next(iter(settings.served_model_name), identity.name))
         self.replicas: dict[str, Replica] = {}  # by address
         self._ready: list[Replica] = []
@@ -69,7 +68,7 @@ class Fleet:
         self.preparing = 0  # requests that were admitted and are not yet jobs
         self.draining = False
         self._closed_because: str | None = None
-        self.metrics.held.set_function(self._num_held)
+        self.metrics.held.set_function(lambda: len(self._held) + self._num_early)
         self.metrics.replicas_ready.set_function(lambda: self.num_ready)
         self.metrics.idle.set_function(self._idle_seconds)
         self.metrics.asleep.set_function(lambda: self.is_asleep)
@@ -193,9 +192,6 @@ class Fleet:
 
     # What replicas call
 
-    def objection(self, info: pb.Replica) -> str | None:
-        return self._identity.objection(info)
-
     def replicas_changed(self) -> None:
         if self._closed_because:
             self._ready = []
@@ -267,10 +263,6 @@ class Fleet:
         job.held_since = time.monotonic()
         if not job.siblings.suspects:  # such a wait is a short one, and its move has been logged
             request_log.info("holding a request, since %s", self._obstacle(job), extra={"request_id": job.request_id})
-
-    def _num_held(self) -> int:
-        """Until the first engine has greeted, requests wait in `limits`, before they are jobs."""
-        return len(self._held) + self._num_early
 
     def _is_full(self) -> bool:
         max_calls = self._limits.max_requests if self._limits else _MAX_EARLY_REQUESTS

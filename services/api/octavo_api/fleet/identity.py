@@ -18,13 +18,7 @@ class ModelIdentity:
 
     @classmethod
     def of(cls, files: ModelFiles, image_settings: str = "") -> Self:
-        return cls(
-            name=files.name,
-            from_hub=bool(files.commit),
-            config_hash=files.config_hash(),
-            tokenizer_hash=files.tokenizer_hash(),
-            image_settings=image_settings,
-        )
+        return cls(files.name, bool(files.commit), files.config_hash(), files.tokenizer_hash(), image_settings)
 
     def objection(self, replica: pb.Replica) -> str | None:
         """Why this gateway cannot use the replica, if it cannot."""

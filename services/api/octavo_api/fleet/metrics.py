@@ -9,7 +9,17 @@ from prometheus_client.registry import Collector
 
 from octavo_api.fleet.job import Job
 from octavo_api.requests.choice import Choice
-from octavo_runtime.metrics import CHOICE_COUNTS, FIRST_TOKEN_SECONDS, REQUEST_SECONDS, TOKEN_COUNTS, TOKEN_SECONDS
+from octavo_runtime.metrics import REQUEST_SECONDS, ModelMetrics
+
+# The buckets include vLLM's, since dashboards name their bounds.
+_LONG = (10, 20, 40, 80, 160, 640, 2560)
+FIRST_TOKEN_SECONDS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, *_LONG)
+TOKEN_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
+TOKEN_COUNTS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
+CHOICE_COUNTS = (1, 2, 5, 10, 20, 100, 1024)
+_MOVES = ["crash", "drain", "load"]
+_REFUSALS = ["overloaded", "unavailable", "poisoned"]
+_ENDS = ["stop", "length", "abort"]
 
 
 class _Alias(Collector):
@@ -27,53 +37,34 @@ class _Alias(Collector):
             yield alias
 
 
-class GatewayMetrics:
+class GatewayMetrics(ModelMetrics):
     def __init__(self, model_name: str) -> None:
-        registry = CollectorRegistry()
-        self.registry = registry
-        self.model_name = model_name
-
-        def counter(name: str, meaning: str) -> Counter:
-            return Counter(name, meaning, ["model_name"], registry=registry).labels(model_name)
+        super().__init__(CollectorRegistry(), model_name)
 
         def counters(name: str, meaning: str, label: str, values: list[str]) -> dict[str, Counter]:
-            family = Counter(name, meaning, ["model_name", label], registry=registry)
+            family = self._add(Counter, name, meaning, label)
             return {value: family.labels(model_name, value) for value in values}
 
         def gauge(name: str, meaning: str) -> Gauge:
-            return Gauge(name, meaning, ["model_name"], registry=registry).labels(model_name)
+            return self._add(Gauge, name, meaning).labels(model_name)
 
         def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
-            return Histogram(name, meaning, ["model_name"], registry=registry, buckets=buckets).labels(model_name)
+            return self._add(Histogram, name, meaning, buckets=buckets).labels(model_name)
 
-        self.moved = counters(
-            "octavo_requests_moved", "Requests taken off a replica.", label="reason", values=["crash", "drain", "load"]
-        )
-        self.refused = counters(
-            "octavo_requests_refused",
-            "Requests turned away.",
-            label="reason",
-            values=["overloaded", "unavailable", "poisoned"],
-        )
+        self.moved = counters("octavo_requests_moved", "Requests taken off a replica.", "reason", _MOVES)
+        self.refused = counters("octavo_requests_refused", "Requests turned away.", "reason", _REFUSALS)
         self.held = gauge("octavo_requests_held", "Requests waiting for a replica.")
         self.idle = gauge("octavo_idle_seconds", "Since the last request ended or a replica came; 0 during a request.")
         self.asleep = gauge("octavo_asleep", "1 while it is scaled to zero, or waking from that.")
         self.replicas_ready = gauge("octavo_replicas_ready", "Replicas that this gateway can use.")
-        self.generation_tokens = counter("vllm:generation_tokens", "Tokens generated.")
-        self._prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens, cached ones included.")
-        self._ended = counters(
-            "vllm:request_success", "Requests ended.", label="finished_reason", values=["stop", "length", "abort"]
-        )
+        self.generation_tokens = self._add(Counter, "vllm:generation_tokens", "Tokens generated.").labels(model_name)
+        prompt_tokens = self._add(Counter, "vllm:prompt_tokens", "Prompt tokens, cached ones included.")
+        self._prompt_tokens = prompt_tokens.labels(model_name)
+        self._ended = counters("vllm:request_success", "Requests ended.", "finished_reason", _ENDS)
         self._first_token = histogram("vllm:time_to_first_token_seconds", "From arrival.", FIRST_TOKEN_SECONDS)
-        between_tokens = Histogram(
-            "vllm:inter_token_latency_seconds",
-            "Between tokens.",
-            ["model_name"],
-            registry=registry,
-            buckets=TOKEN_SECONDS,
-        )
-        self._between_tokens = between_tokens.labels(model_name)
-        registry.register(_Alias("vllm:time_per_output_token_seconds", original=between_tokens))
+        gaps = self._add(Histogram, "vllm:inter_token_latency_seconds", "Between tokens.", buckets=TOKEN_SECONDS)
+        self._between_tokens = gaps.labels(model_name)
+        self.registry.register(_Alias("vllm:time_per_output_token_seconds", original=gaps))
         self._mean_between_tokens = histogram(
             "vllm:request_time_per_output_token_seconds", "A request's mean time between tokens.", TOKEN_SECONDS
         )
@@ -89,18 +80,17 @@ class GatewayMetrics:
         self._max_tokens = histogram("vllm:request_params_max_tokens", "The most tokens asked for.", TOKEN_COUNTS)
         self._num_choices = histogram("vllm:request_params_n", "The choices asked for.", CHOICE_COUNTS)
         self._longest_so_far = 0
-        by_tenant = ["model_name", "tenant"]
-        self._tenant_prompt_tokens = Counter(
-            "octavo_tenant_prompt_tokens", "Prompt tokens, counted at the first token.", by_tenant, registry=registry
+        self._tenant_prompt_tokens = self._add(
+            Counter, "octavo_tenant_prompt_tokens", "Prompt tokens, counted at the first token.", "tenant"
         )
-        self._tenant_generation_tokens = Counter(
-            "octavo_tenant_generation_tokens", "Tokens generated, counted at the end.", by_tenant, registry=registry
+        self._tenant_generation_tokens = self._add(
+            Counter, "octavo_tenant_generation_tokens", "Tokens generated, counted at the end.", "tenant"
         )
-        self._tenant_first_token = Histogram(
+        self._tenant_first_token = self._add(
+            Histogram,
             "octavo_tenant_time_to_first_token_seconds",
             "From arrival.",
-            by_tenant,
-            registry=registry,
+            "tenant",
             buckets=FIRST_TOKEN_SECONDS,
         )
 

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 from octavo_api.errors import InvalidRequestError, ModelError
 from octavo_api.fleet import blame
 from octavo_api.fleet.connection import Connection, LinkTls
+from octavo_api.fleet.identity import ModelIdentity
 from octavo_api.fleet.job import Activity, Job, JobState, Trial
 from octavo_api.fleet.metrics import GatewayMetrics
 from octavo_api.requests.prepared import ADAPTERS, IMAGES
@@ -28,7 +29,7 @@ class Drawbacks(NamedTuple):
 class Owner(Protocol):
     """What a replica needs of its fleet."""
 
-    def objection(self, info: pb.Replica) -> str | None: ...
+    identity: ModelIdentity
 
     def replicas_changed(self) -> None: ...
 
@@ -138,7 +139,7 @@ class Replica:
 
     def greeted(self, replica: pb.Replica) -> str | None:
         self.has_other_protocol = replica.protocol != PROTOCOL_VERSION
-        self.objection = self._owner.objection(replica)
+        self.objection = self._owner.identity.objection(replica)
         if self.objection:
             return self.objection
         self.info = replica

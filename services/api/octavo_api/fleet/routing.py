@@ -30,14 +30,7 @@ def _uncached_tokens(replica: Replica, request: pb.Request, known_hashes: dict[i
     while replica.cached_blocks and hits < max_hits:
         if hits == len(hashes):  # hash no further than needed: most of a new prompt is on no replica
             count = min(2 * hits + 4, max_hits)
-            extend_hashes(
-                hashes,
-                count=count,
-                tokens=tokens,
-                block_size=block_size,
-                salt=request.cache_salt,
-                marks=marks_of(request),
-            )
+            extend_hashes(hashes, count, tokens, block_size, request.cache_salt, marks_of(request))
         if short_hash(hashes[hits]) not in replica.cached_blocks:
             break
         hits += 1

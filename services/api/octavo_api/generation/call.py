@@ -11,9 +11,8 @@ from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.generation.conversation import GenerationFields
 from octavo_api.generation.processor import RouteOptions
 from octavo_api.loop_budget import yield_if_busy
-from octavo_api.requests.logprobs import PackingParams
 from octavo_api.requests.prepared import Limits
-from octavo_api.requests.sampling_params import RequestOutputKind, SamplingFields, SamplingParams
+from octavo_api.requests.sampling_params import PackingParams, RequestOutputKind, SamplingFields, SamplingParams
 from octavo_api.tenants import Claim, Tenant
 
 _LISTED_ADAPTERS = 32  # in an error

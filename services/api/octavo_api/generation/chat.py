@@ -102,8 +102,8 @@ async def _take_images(call: Call, chat: Conversation) -> tuple[list[dict[str, A
         raise InvalidRequestError("mm_processor_kwargs", "only the server's --mm-processor-kwargs can resize images")
     limits = await call.llm.fleet.limits()
     salt = scoped_salt(call.claim.tenant.cache_scope, chat.cache_salt or "")
-    images = await call.llm.processor.read_images(sources, "messages", limits, reserve=call.claim.reserve, salt=salt)
-    return bare, images
+    reader = call.llm.processor.image_reader("messages")
+    return bare, await reader.read(sources, "messages", limits.max_model_len, reserve=call.claim.reserve, salt=salt)
 
 
 def _call_arguments(messages: Sequence[object]) -> list[str]:

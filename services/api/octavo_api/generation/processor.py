@@ -7,7 +7,7 @@ import operator
 import random
 import time
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -22,7 +22,6 @@ from octavo_api.requests.prepared import Limits, PreparedRequest
 from octavo_api.requests.sampling_params import SamplingParams
 from octavo_api.settings import TextSettings
 from octavo_api.tenants import scoped_salt
-from octavo_api.text.prompt_images import PromptImages
 from octavo_api.text.structured_output import grammar_check, grammars
 from octavo_api.text.structured_output.grammars import Grammar, OutputSyntax
 from octavo_api.text.templates.chat import ChatTemplate
@@ -105,39 +104,30 @@ class Processor:
             instead = "/v1/rerank or LLM.score" if self.pooling.scores else "/v1/embeddings or LLM.embed"
             raise InvalidRequestError("model", f"this model {work} text and generates none: use {instead}")
 
-    async def read_images(
-        self,
-        sources: Sequence[object],
-        field: str,
-        limits: Limits,
-        reserve: Callable[[int], None] | None = None,
-        salt: bytes = b"",
-    ) -> PromptImages:
+    def image_reader(self, field: str) -> ImageReader:
         if not self._images:
             raise InvalidRequestError(field, f"there is an image, and {self._reason_for_no_images}")
-        return await self._images.read(
-            sources, field=field, max_tokens=limits.max_model_len, reserve=reserve, salt=salt
-        )
+        return self._images
 
     async def encode(
         self, prompt: str | RenderedChat, add_special_tokens: bool, field: str, template: ChatTemplate | None = None
     ) -> list[int]:
-        text = _text_of(prompt)
+        rendered = _as_rendered(prompt)
+        text = rendered.text
         if len(text) > MAX_CHARACTERS:
             raise InvalidRequestError(field, f"it has {len(text)} characters, and the most is {MAX_CHARACTERS}")
         try:
             text.encode()
         except UnicodeEncodeError:
             raise InvalidRequestError(field, "it is not valid Unicode") from None
-        if isinstance(prompt, RenderedChat) and prompt.aliased:  # never inline: the first builds a second tokenizer
+        if aliased := rendered.aliased:  # never inline: the first builds a second tokenizer
             control_tokens = (template or self.chat_template).control_tokens
-            tokens = await off_loop(_lane(prompt.aliased), control_tokens.encode, prompt.aliased, add_special_tokens)
+            tokens = await off_loop(_lane(aliased), control_tokens.encode, aliased, add_special_tokens)
         elif len(text) > _INLINE_CHARACTERS:
             tokens = await off_loop(_lane(text), self.tokenizer.encode, text, add_special_tokens)
         else:
             tokens = self.tokenizer.encode(text, add_special_tokens)
-        images = _images_of(prompt)
-        return images.with_runs(tokens) if images else tokens
+        return rendered.images.with_runs(tokens) if rendered.images else tokens
 
     async def prepare(
         self, prompt: Prompt, params: SamplingParams, limits: Limits, options: RouteOptions
@@ -156,11 +146,10 @@ class Processor:
 
         all_tokens = await self._prompt_tokens(given, params, limits, options)
         tokens = _checked_prompt(_truncated(all_tokens, params, limits.max_model_len), limits, options.field)
-        images = _images_of(given.get("prompt"))
+        rendered = _as_rendered(given.get("prompt"))
+        images = rendered.images
         if images and len(tokens) < len(all_tokens):
             raise InvalidRequestError("truncate_prompt_tokens", "a prompt with images cannot be truncated")
-        has_its_text = given.get("prompt") is not None and len(tokens) == len(all_tokens)
-
         salt = scoped_salt(options.cache_scope, cache_salt)
         message = pb.Request(
             prompt_tokens=tokens,
@@ -179,7 +168,7 @@ class Processor:
             if thinking is not None:
                 message.sampling.thinking.CopyFrom(thinking)
         return PreparedRequest(
-            prompt=_text_of(given["prompt"]) if has_its_text else None,
+            prompt=rendered.text if len(tokens) == len(all_tokens) else None,
             prompt_tokens=tokens,
             params=params,
             message=message,
@@ -234,7 +223,7 @@ class Processor:
         text = prompt.get("prompt")
         if not isinstance(text, str | RenderedChat):
             raise InvalidRequestError(field, _NOT_A_PROMPT)
-        num_characters = len(_text_of(text))
+        num_characters = len(_as_rendered(text).text)
         if num_characters > self.max_characters(limits) and not params.truncate_prompt_tokens:
             raise ContextLengthError(field, _too_long(limits.max_model_len, f"{num_characters} characters"))
         return await self.encode(text, prompt.get("add_special_tokens", True), field, options.template)
@@ -287,12 +276,9 @@ def _lane(text: str) -> Lane:
     return "long texts" if len(text) > _QUICK_CHARACTERS else "texts"
 
 
-def _text_of(prompt: str | RenderedChat) -> str:
-    return prompt.text if isinstance(prompt, RenderedChat) else prompt
-
-
-def _images_of(prompt: object) -> PromptImages | None:
-    return prompt.images if isinstance(prompt, RenderedChat) else None
+def _as_rendered(prompt: Any) -> RenderedChat:
+    """A plain text is a rendering with no aliases and no images."""
+    return prompt if isinstance(prompt, RenderedChat) else RenderedChat(prompt)
 
 
 def _salted_grammar(grammar: str, salt: bytes) -> str:

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from octavo_api.http.errors import error_response
-from octavo_api.http.metrics import HttpMetrics
+from octavo_api.http.gate import HttpMetrics
 from octavo_api.loop_budget import has_budget, yield_if_busy
 
 log = logging.getLogger("octavo_api.requests")

@@ -10,20 +10,14 @@ from fastapi import Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from octavo_api.errors import (
-    ContextLengthError,
-    EngineUnavailableError,
-    InvalidRequestError,
-    ModelError,
-    OverloadedError,
-    PoisonedRequestError,
-)
+from octavo_api import errors
+from octavo_api.errors import ContextLengthError, InvalidRequestError
 
 _FLEET_ERRORS: dict[type[Exception], tuple[int, dict[str, str]]] = {
-    EngineUnavailableError: (503, {"retry-after": "1"}),
-    ModelError: (500, {"x-should-retry": "false"}),
-    OverloadedError: (429, {"retry-after": "1"}),
-    PoisonedRequestError: (500, {"x-should-retry": "false"}),  # the OpenAI clients obey this
+    errors.EngineUnavailableError: (503, {"retry-after": "1"}),
+    errors.ModelError: (500, {"x-should-retry": "false"}),
+    errors.OverloadedError: (429, {"retry-after": "1"}),
+    errors.PoisonedRequestError: (500, {"x-should-retry": "false"}),  # the OpenAI clients obey this
 }
 # The errors that are no bug of ours, and whose messages a client may see.
 EXPECTED: tuple[type[Exception], ...] = (*_FLEET_ERRORS, HTTPException, InvalidRequestError, RequestValidationError)

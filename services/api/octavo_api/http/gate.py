@@ -3,25 +3,56 @@
 import logging
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from octavo_api.errors import OverloadedError
-from octavo_api.http.metrics import HttpMetrics
 from octavo_api.http.streaming import DIRECT_SEND
 from octavo_api.loop_budget import yield_if_busy
-from octavo_api.tenants import Claim, Tenants
+from octavo_api.tenants import Claim, Tenant, Tenants
 from octavo_api.threads import TENANT
+from octavo_runtime.metrics import HTTP_SECONDS, ModelMetrics
 
 log = logging.getLogger("octavo_api.requests")
 
 HUNG_UP = 499  # nginx's status for a client that left before its reply began
 VISIT = "octavo.visit"  # the scope's key for a Visit, which a probe does not have
 _MAX_LOGGED_PATH = 100
+_METHODS = ("GET", "HEAD", "POST", "OPTIONS")
+
+
+class HttpMetrics(ModelMetrics):
+    """Counts of HTTP requests. No label's value is a client's to choose."""
+
+    def __init__(self, registry: CollectorRegistry, model_name: str, tenants: Iterable[Tenant]) -> None:
+        super().__init__(registry, model_name)
+        route = "method", "handler"
+        self._requests = self._add(
+            Counter, "http_requests", "Requests, by the class of their status.", *route, "status"
+        )
+        span = "From a request's head to the end of its reply."
+        self._durations = self._add(Histogram, "http_request_duration_seconds", span, *route, buckets=HTTP_SECONDS)
+        self._responses = self._add(
+            Counter, "octavo_http_responses", "Requests, by their exact status.", "tenant", "status"
+        )
+        in_flight = self._add(
+            Gauge, "octavo_tenant_requests_in_flight", "Requests that count towards the tenant's cap.", "tenant"
+        )
+        for tenant in tenants:
+            in_flight.labels(model_name, tenant.name).set_function(partial(getattr, tenant, "num_requests"))
+
+    def note(self, method: str, handler: str | None, status: int, tenant: str, seconds: float) -> None:
+        """`handler` is the route as it was declared, if the request got as far as one."""
+        place = (self.model_name, method if method in _METHODS else "other", handler or "none")
+        self._requests.labels(*place, f"{status // 100}xx").inc()
+        self._durations.labels(*place).observe(seconds)
+        self._responses.labels(self.model_name, tenant, status).inc()
 
 
 @dataclass

@@ -2,37 +2,18 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
 from typing import Any
 
 from fastapi import APIRouter, Response
 from prometheus_client import generate_latest
-from prometheus_client.metrics_core import Metric
 from prometheus_client.parser import text_string_to_metric_families
-from prometheus_client.registry import Collector
 
 from octavo_api.fleet.fleet import Fleet
 from octavo_api.loop_budget import yield_if_busy
-from octavo_runtime.metrics import process_page
+from octavo_runtime.metrics import labelled_page, process_page
 from octavo_runtime.status import METRICS_TYPE
 
 PATHS = ("/health", "/ping", "/livez", "/readyz", "/metrics")
-
-
-class _Merged(Collector):
-    """Several engines' metrics as one page, told apart by vLLM's label `engine`."""
-
-    def __init__(self, pages: list[str]) -> None:
-        self._pages = pages
-
-    def collect(self) -> Iterator[Metric]:
-        families: dict[str, Metric] = {}
-        for index, page in enumerate(self._pages):
-            for family in text_string_to_metric_families(page):
-                merged = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
-                for sample in family.samples:
-                    merged.samples.append(sample._replace(labels=sample.labels | {"engine": str(index)}))
-        yield from families.values()
 
 
 class _MetricsPage:
@@ -61,7 +42,8 @@ class _MetricsPage:
         if self._with_engines:
             pages = await asyncio.gather(*(replica.connection.metrics() for replica in fleet.replicas.values()))
             await yield_if_busy()
-            page += generate_latest(_Merged(pages))
+            by_engine = enumerate(map(text_string_to_metric_families, pages))  # vLLM's label tells them apart
+            page += labelled_page((each, {"engine": str(index)}) for index, families in by_engine for each in families)
         return page
 
 
@@ -86,8 +68,7 @@ def probe_routes(fleet: Fleet, with_engines: bool) -> APIRouter:
         return Response(await page.get(), media_type=METRICS_TYPE)
 
     answers = {"/health": health, "/ping": health, "/livez": alive, "/readyz": ready, "/metrics": metrics}
-    for path in PATHS:
-        answer = answers[path]
+    for path, answer in answers.items():
         unready: Any = {503: {"content": {"application/json": {}}}} if answer in (health, ready) else None
         router.get(path, responses=unready)(answer)
         router.head(path, include_in_schema=False)(answer)

@@ -109,13 +109,8 @@ class _Gemma4:
 
         patch = self._processor.patch_size
         pooled = self._processor.pooling_kernel_size
-        height, width = get_aspect_ratio_preserving_size(
-            height=height,
-            width=width,
-            patch_size=patch,
-            max_patches=self._processor.max_soft_tokens * pooled**2,
-            pooling_kernel_size=pooled,
-        )
+        max_patches = self._processor.max_soft_tokens * pooled**2
+        height, width = get_aspect_ratio_preserving_size(height, width, patch, max_patches, pooling_kernel_size=pooled)
         return Layout(text=self._text, num_runs=1, run_length=height * width // (patch * pooled) ** 2)
 
 

@@ -111,16 +111,17 @@ class SamplingParams(SamplingFields):
 
     @model_validator(mode="before")
     @classmethod
-    def _older_name(cls, fields: Any) -> Any:
-        if isinstance(fields, dict) and "guided_decoding" in fields:
-            fields = fields.copy()
+    def _in_our_names(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        fields = screened(fields)
+        if "guided_decoding" in fields:  # the older name
             fields["structured_outputs"] = fields.pop("guided_decoding") or fields.get("structured_outputs")
         return fields
 
-    @model_validator(mode="before")
-    @classmethod
-    def _without_foreign_fields(cls, fields: Any) -> Any:
-        return screened(fields) if isinstance(fields, dict) else fields
-
     def clone(self) -> Self:
         return self.model_copy(deep=True)
+
+
+class PackingParams(SamplingParams):
+    """Parameters whose results hold PackedLogprobs in place of lists. They cannot be cumulative."""

@@ -232,14 +232,8 @@ class KVCacheManager:
 
     def _hashes(self, request: Request) -> list[bytes]:
         """One for each block whose tokens are all known."""
+        hashes = request.block_hashes
         num_known = len(request.tokens) // self.block_size
-        if num_known > len(request.block_hashes):
-            extend_hashes(
-                request.block_hashes,
-                count=num_known,
-                tokens=request.tokens,
-                block_size=self.block_size,
-                salt=request.cache_salt,
-                marks=request.marks,
-            )
-        return request.block_hashes
+        if num_known > len(hashes):
+            extend_hashes(hashes, num_known, request.tokens, self.block_size, request.cache_salt, request.marks)
+        return hashes

@@ -17,6 +17,9 @@ from octavo_proto.sampling import PARAMETERS
 from octavo_proto.steps import AdapterSource, GrammarSource, Image, ImageSource, Sampling, ThinkingBudget, WorkerInfo
 
 _SHARED_FROM_BYTES = 4096  # for a smaller request, looking for its siblings would cost more than it saves
+# What a greeting passes on from the worker, under the same names.
+_OF_MODEL = ("model", "revision", "config_hash", "tokenizer_hash", "vocab_size", "image_settings")
+_OF_ARITHMETIC = ("weights_hash", "dtype", "quantization", "image_arithmetic")
 
 
 class MalformedError(Exception):
@@ -26,23 +29,14 @@ class MalformedError(Exception):
 def greeting(worker: WorkerInfo, settings: SchedulingSettings) -> pb.EngineMessage:
     replica = pb.Replica(
         protocol=PROTOCOL_VERSION,
-        model=worker.model,
-        revision=worker.revision,
-        tokenizer_hash=worker.tokenizer_hash,
-        dtype=worker.dtype,
-        vocab_size=worker.vocab_size,
+        **{name: getattr(worker, name) for name in (*_OF_MODEL, *_OF_ARITHMETIC)},
         max_model_len=worker.capacity.max_model_len,
-        config_hash=worker.config_hash,
-        weights_hash=worker.weights_hash,
-        quantization=worker.quantization,
         block_size=worker.capacity.block_size,
         max_requests=settings.max_num_queued_reqs,
         schedules_by_priority=settings.scheduling_policy == "priority",
         max_running=worker.capacity.max_num_seqs,
         resumes_at_snapshots=bool(worker.capacity.state_blocks) or len(worker.capacity.groups) > 1,
         vector_size=worker.capacity.vector_size,
-        image_settings=worker.image_settings,
-        image_arithmetic=worker.image_arithmetic,
         takes_adapters=worker.capacity.max_adapters > 0,
     )
     return pb.EngineMessage(replica=replica)
@@ -177,7 +171,7 @@ def _checks(common: _Common, vocab: int) -> dict[str, bool]:
     markers = [thinking.open_tokens, thinking.close_tokens] if thinking else []
     return {
         "tokens": bool(common.prompt) and max(common.prompt) < vocab,
-        **_parameter_checks(sampling, vocab),
+        **{name: _is_in_range(name, getattr(sampling, name), vocab) for name in PARAMETERS},
         "logit_bias": len(biases) <= MAX_LOGIT_BIASES and all(t < vocab and abs(b) <= 100 for t, b in biases.items()),
         "stop_tokens": len(stops) <= MAX_STOP_TOKENS and max(stops, default=0) < vocab,
         "logprobs": (sampling.logprobs or 0) <= vocab,
@@ -189,13 +183,9 @@ def _checks(common: _Common, vocab: int) -> dict[str, bool]:
     }
 
 
-def _parameter_checks(sampling: Sampling, vocab_size: int) -> dict[str, bool]:
-    checks = {}
-    for name, parameter in PARAMETERS.items():
-        value = getattr(sampling, name)
-        exceeds_vocabulary = parameter.kind is int and value > vocab_size
-        checks[name] = parameter.allows(value) and not exceeds_vocabulary
-    return checks
+def _is_in_range(name: str, value: float, vocab_size: int) -> bool:
+    exceeds_vocabulary = PARAMETERS[name].kind is int and value > vocab_size
+    return PARAMETERS[name].allows(value) and not exceeds_vocabulary
 
 
 def read_vocabulary(message: pb.Vocabulary) -> GrammarSource:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from octavo_api.text.parsers.reader import TAG
-from octavo_api.text.parsers.reasoning import THINK, Marks
+from octavo_api.text.parsers.reasoning import THINK
 from octavo_api.text.templates import fields
 from octavo_api.text.templates.capabilities import REASONING_EFFORTS, IdScope, Json, TemplateCapabilities
 from octavo_api.text.tool_formats import harmony, learning, named
@@ -64,7 +64,8 @@ def find_capabilities(
             prober = candidate
             break
     knows_tools = bool(re.search(rf"{{[{{%][^}}]*\btools\b|{OWN_VARIABLE_FOR_TOOLS}", source))
-    tool_format = _choose_format(prober, learnt, marks, source, knows_tools=knows_tools, name=tool_parser)
+    prober = prober.giving(knows_tools=knows_tools, marks=marks)
+    tool_format = _choose_format(prober, learnt, source, name=tool_parser)
     if reasoning_parser:
         marks = None if reasoning_parser == "none" else marks or THINK
     end_tokens = learning.learn_call_ends(prober.with_tools, learnt) if learnt else ()
@@ -89,7 +90,6 @@ def find_capabilities(
         takes_empty_answer=not shows_turns or bool(prober.render([QUESTION, ANSWER | {"content": ""}, QUESTION])),
         takes_user_after_result=not after_call or bool(prober.with_tools([*_TOOL_LOOP, QUESTION])),
         leaves_turn_open=_leaves_turn_open(prober),
-        knows_tools=knows_tools,
         writes_calls=knows_tools and ("tool_calls" in source or not shows_turns),
         writes_results=knows_tools and (not (shows_turns and after_call) or RESULT in after_call),
         takes_two_calls=_writes_both_calls(prober, after_one=after_call),
@@ -106,24 +106,17 @@ def find_capabilities(
     )
 
 
-def _choose_format(
-    prober: Prober,
-    learnt: learning.Learnt | None,
-    marks: Marks | None,
-    source: str,
-    knows_tools: bool,
-    name: str | None,
-) -> ToolFormat | None:
+def _choose_format(prober: Prober, learnt: learning.Learnt | None, source: str, name: str | None) -> ToolFormat | None:
     """A name decides only against a template that shows nothing, or another trigger: the template knows the details."""
     given = named.BY_NAME.get(name or "")
     if given and not (learnt and isinstance(given, FramedFormat) and given.trigger == learnt.trigger):
         return given
     if harmony.SIGN in source:
         return harmony.Harmony()
-    if learnt or not knows_tools:
+    if learnt or not prober.shapes.knows_tools:
         return learnt or named.HERMES
     for sign, candidate in named.BY_SIGN.items():
-        if sign in source and learning.fits(candidate, prober.with_tools, marks):
+        if sign in source and learning.fits(candidate, prober.with_tools, prober.shapes.marks):
             return candidate
     log.warning("the chat template's tool format is not known, so tool_choice auto is refused (see --tool-call-parser)")
     return None

@@ -1,5 +1,6 @@
 import re
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from octavo_api.errors import InvalidRequestError
@@ -59,7 +60,7 @@ class Tokenizer:
         self.longest_token = max(map(len, vocabulary))  # in characters
         self._added = self._core.get_added_tokens_decoder()
         self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
-        self._bytes_by_token: dict[int, bytes] = {}  # filled as tokens are met
+        self.token_bytes = cache(self._spell)
         decoder = self._core.decoder
         is_byte_level = decoder is not None and b"ByteLevel" in decoder.__getstate__()
         self._byte_of_letter = {letter: byte for byte, letter in bytes_to_unicode().items()} if is_byte_level else {}
@@ -83,14 +84,6 @@ class Tokenizer:
         text: str = self._core.decode_batch([tokens], skip_special_tokens=False)[0]
         return text
 
-    def token_bytes(self, token: int) -> bytes:
-        """What one token adds in the middle of a text, which need not be whole characters."""
-        spelling = self._bytes_by_token.get(token)
-        if spelling is None:
-            spelling = self._spell(token)
-            self._bytes_by_token[token] = spelling
-        return spelling
-
     def first_token_bytes(self, token: int) -> bytes:
         """What one token adds at the start of a text, where SentencePiece drops the space before a word."""
         text = self.decode([token])
@@ -106,6 +99,7 @@ class Tokenizer:
         return {added.content: token for token, added in self._added.items()}
 
     def _spell(self, token: int) -> bytes:
+        """What one token adds in the middle of a text, which need not be whole characters."""
         piece: str = self._core.id_to_token(token) or ""
         if token in self._added:
             # The decoder sees added tokens too. It may treat a text's first token apart, hence the second.

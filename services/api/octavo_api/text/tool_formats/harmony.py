@@ -58,12 +58,9 @@ class Harmony:
 
 def _read_header(reader: Reader, may_lack_one: bool) -> Parse[str]:
     """An answer that continues a prefilled one has none."""
+    if may_lack_one and not (yield from reader.sees(reader.any_token(["<|", "to="]))):
+        return ""
     start = reader.position
-    if may_lack_one:
-        has_one = (yield from reader.token("<|")) or (yield from reader.token("to="))
-        reader.position = start
-        if not has_one:
-            return ""
     yield from reader.until(_BODY, lambda _: None)
     return reader.text[start : reader.position]
 

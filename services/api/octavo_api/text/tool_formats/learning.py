@@ -252,16 +252,8 @@ def _derive(text: str, count: int) -> FramedFormat:
         if not (pieces_of(before_key) and pieces_of(last)):
             raise ValueError
         after_name = after_name.removesuffix(before_key)
-        arguments = TaggedArguments(
-            before_key=before_key, before_text=before_text, before_other=before_other, after_value=last
-        )
-    return FramedFormat(
-        opening=opening,
-        after_name=after_name,
-        between=between.removeprefix(last),
-        closing=closing.removeprefix(last),
-        arguments=arguments,
-    )
+        arguments = TaggedArguments(before_key, before_text, before_other, after_value=last)
+    return FramedFormat(opening, after_name, between.removeprefix(last), closing.removeprefix(last), arguments)
 
 
 def _calls_in(learnt: FramedFormat, text: str) -> list[tuple[str, Json] | None]:

@@ -76,8 +76,7 @@ def _read_expression(reader: Reader) -> Parse[str]:
     start = reader.position
     depth = 0
     while True:
-        yield from reader.word(_STRUCTURE)
-        mark = yield from reader.peek()
+        mark = yield from reader.before(_STRUCTURE, lambda _: None)
         if not mark or (not depth and mark in ",)]}"):
             return reader.text[start : reader.position] if mark else ""
         reader.position += 1

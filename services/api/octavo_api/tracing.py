@@ -1,16 +1,28 @@
-"""A call's trace. Its spans are made from times that are kept anyway, so a token costs nothing. They hold no text."""
+"""OpenTelemetry. None of it is imported unless a collector is named."""
 
+import logging
+import os
+import threading
 import time
 from collections.abc import Mapping
+from functools import partial
+from urllib.parse import urlsplit
 
 from opentelemetry import trace
+from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter as GrpcExporter
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter as HttpExporter
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from octavo_api.fleet.job import Job
 from octavo_api.requests.prepared import PreparedRequest
+from octavo_runtime import __version__
 
 Headers = Mapping[str, str]
 
+_FLUSH_SECONDS = 0.5
 MAX_TRACED_CHOICES = 16  # of one call, that get spans of their own
 
 
@@ -19,6 +31,8 @@ def _nanoseconds(monotonic: float) -> int:
 
 
 class CallTrace:
+    """Its spans are made from times that are kept anyway, so a token costs nothing. They hold no text."""
+
     def __init__(
         self, tracer: trace.Tracer, first: PreparedRequest, reply_id: str, model: str, operation: str, headers: Headers
     ) -> None:
@@ -40,14 +54,10 @@ class CallTrace:
             },
         )
         if first.message.max_tokens:
-            self._span.set_attributes(
-                {
-                    "gen_ai.request.max_tokens": first.message.max_tokens,
-                    "gen_ai.request.temperature": first.params.temperature,
-                    "gen_ai.request.top_p": first.params.top_p,
-                    "gen_ai.request.choice.count": first.params.n,
-                }
-            )
+            self._span.set_attribute("gen_ai.request.max_tokens", first.message.max_tokens)
+            self._span.set_attribute("gen_ai.request.temperature", first.params.temperature)
+            self._span.set_attribute("gen_ai.request.top_p", first.params.top_p)
+            self._span.set_attribute("gen_ai.request.choice.count", first.params.n)
 
     def note_move(self, job: Job, reason: str) -> None:
         attributes = {"reason": reason, "choice": job.choice.index, "tokens": len(job.choice.tokens)}
@@ -96,3 +106,31 @@ class CallTrace:
             name, context, start_time=_nanoseconds(start), attributes={"choice": job.choice.index}
         )
         span.end(end_time=_nanoseconds(end))
+
+
+def _exporter(endpoint: str) -> SpanExporter:
+    url = urlsplit(endpoint)
+    protocol = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL", "")
+    has_path = bool(url.path.strip("/"))
+    if url.scheme != "grpc" and (has_path or protocol.startswith("http")):
+        return HttpExporter(endpoint=endpoint if has_path else url._replace(path="/v1/traces").geturl())
+    return GrpcExporter(endpoint=endpoint)  # which decides on TLS by the scheme and OpenTelemetry's variables
+
+
+class Tracer:
+    """Sends spans to a collector from a thread and a bounded queue, so that no request ever waits for it."""
+
+    def __init__(self, endpoint: str) -> None:
+        logging.getLogger("opentelemetry.trace").setLevel(logging.ERROR)  # it would quote a caller's bad headers
+        resource = Resource.create({"service.version": __version__})
+        if str(resource.attributes["service.name"]).startswith("unknown_service"):
+            resource = resource.merge(Resource({"service.name": "octavo"}))
+        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        self._provider.add_span_processor(BatchSpanProcessor(_exporter(endpoint)))
+        self.begin = partial(CallTrace, self._provider.get_tracer("octavo", __version__))
+
+    def flush(self) -> None:
+        """Before the exit, which an absent collector must not hold up."""
+        flushing = threading.Thread(target=self._provider.force_flush, daemon=True)
+        flushing.start()
+        flushing.join(_FLUSH_SECONDS)

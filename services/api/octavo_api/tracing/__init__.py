@@ -1,1 +1,0 @@
-"""OpenTelemetry. None of it is imported unless a collector is named."""
