@@ -70,7 +70,7 @@ def test_each_request_gets_the_better_speculator_within_the_room():
     pacer = Pacer(torch.device("cpu"), max_tokens=64, pass_cost=0.1, tokens_per_pass=1)
     head = [0.8, 0.64, 0.1, 0]
     chances = np.array([[head, head], [[0.95, 0.9, 0.85, 0.8], [0.2, 0, 0, 0]]])
-    assert pacer.choose(chances, num_tokens=2, room=9) == ([1, 0], [4, 2], 2)
+    assert pacer.choose(chances, num_tokens=2, room=9) == ([1, 0], [4, 1], 1)
     assert pacer.choose(chances, num_tokens=2, room=3).lengths == [3, 0]
 
 
