@@ -5,13 +5,14 @@ OUT ?= build/gpu-check
 BENCHMARKS ?= claims control_plane features fleet
 BIN := .venv/bin
 CLIENTS := .venv-clients
+DRAFTERS := .venv-drafters
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 HAS_TORCH := import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Ioctavo_proto=proto --python_out=$(1) --pyi_out=$(1) \
 	--grpc_python_out=$(1) octavo_proto/engine.proto
 
-.PHONY: install run test test-exhaustive lint generate gpu-check chaos bench race clients
+.PHONY: install run test test-exhaustive lint generate gpu-check chaos bench race clients drafters
 
 install: .venv/.installed
 
@@ -24,13 +25,13 @@ install: .venv/.installed
 	$(PIP_INSTALL) -e '.[lint]'
 	touch $@
 
-# A second environment, which sees the packages of the first, so that torch is not installed twice.
-# It takes no constraints.txt, since the harness needs an older python-dateutil.
-$(CLIENTS)/.installed: .venv/.installed checks/clients/requirements.txt
-	$(BIN)/python -m venv $(CLIENTS)
+# An environment for a folder of checks/. It sees the packages of the first, so that torch is not installed twice.
+# It takes no constraints.txt, since some of its packages need older versions.
+$(CLIENTS)/.installed $(DRAFTERS)/.installed: .venv-%/.installed: .venv/.installed checks/%/requirements.txt
+	$(BIN)/python -m venv $(@D)
 	echo "import site; site.addsitedir('$$($(BIN)/python -c '$(SITE_PACKAGES)')')" \
-		> "$$($(CLIENTS)/bin/python -c '$(SITE_PACKAGES)')/default_install.pth"
-	$(CLIENTS)/bin/python -m pip install --disable-pip-version-check -r checks/clients/requirements.txt
+		> "$$($(@D)/bin/python -c '$(SITE_PACKAGES)')/default_install.pth"
+	$(@D)/bin/python -m pip install --disable-pip-version-check -r checks/$*/requirements.txt
 	touch $@
 
 run: install
@@ -58,6 +59,9 @@ $(CLIENTS)/.agents-installed: $(CLIENTS)/.installed Makefile
 
 clients: $(CLIENTS)/.agents-installed
 	$(CLIENTS)/bin/python -m pytest checks/clients -rP --timeout 900 $(ARGS)
+
+drafters: $(DRAFTERS)/.installed
+	$(DRAFTERS)/bin/python -m pytest checks/drafters $(ARGS)
 
 # Installs nothing unless it must, since a GPU machine may have its own torch and no network.
 gpu-check:

@@ -33,6 +33,7 @@ _FEATURES = {
     "pooling": (["pooling"], "in_triton"),
     "drafts": (["draft_model"], "cuda or triton"),
     "mtp": (["mtp"], "cuda or triton"),
+    "dflash": (["dflash"], "cuda or triton"),
     "offload": (["offload"], ""),
 }
 

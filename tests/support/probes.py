@@ -89,6 +89,18 @@ def trace(
     return {"tokens": ours.tokens, "logprobs": logprobs}
 
 
+def two_turns(worker, prompt, new_tokens, sampling):
+    """The tokens of a request whose prompt is an earlier request's, with its answer, and how many were cached."""
+    runner, info = worker
+    runner.reset()
+    scheduler = Scheduler(info.capacity, prefix_caching=True)
+    for turn in range(2):
+        request = Request(turn, list(prompt), len(prompt), len(prompt) + new_tokens, sampling)
+        _run(runner, scheduler, [request])
+        prompt = request.tokens
+    return {"tokens": request.tokens, "cached_tokens": request.cached_tokens}
+
+
 def _run(runner, scheduler, requests):
     """Returns the logprobs that they asked for."""
     for request in requests:
