@@ -172,8 +172,11 @@ def test_a_draft_that_cannot_serve_is_refused_by_name(tiny_llama, tmp_path):
     ("fields", "words"),
     [
         ({"method": "eagle"}, "eagle is not implemented"),
-        ({"method": "draft_model"}, "either"),
-        ({"method": "ngram", "model": "a"}, "either"),
+        ({"method": "suffix"}, "suffix is not implemented"),
+        ({"method": "eagle3"}, 'eagle3 needs a "model"'),
+        ({"method": "draft_model"}, 'draft_model needs a "model"'),
+        ({"method": "mtp", "rejection_sample_method": "synthetic"}, "rejection_sample_method"),
+        ({"method": "ngram", "model": "a"}, 'ngram takes no "model"'),
     ],
 )
 def test_a_config_names_one_method(fields, words):

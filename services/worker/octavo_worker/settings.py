@@ -1,5 +1,5 @@
 import json
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -16,6 +16,16 @@ from octavo_runtime.settings import (
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _QUANTIZATION_ALIASES = {"gptq_marlin": "gptq", "awq_marlin": "awq", "modelopt_fp4": "modelopt"}
 
+SpeculativeMethod = Literal["auto", "none", "ngram", "mtp", "draft_model", "eagle3", "dflash", "dspark"]
+_METHODS_WITH_A_MODEL = ("draft_model", "eagle3", "dflash", "dspark")  # and mtp may have one: Gemma 4's assistant
+# Keys of vLLM's --speculative-config that only tune how its drafts are made, which Octavo decides for itself.
+_DRAFT_TUNING = (
+    *("attention_backend", "moe_backend", "enforce_eager", "kv_cache_dtype", "code_revision", "max_model_len"),
+    *("draft_tensor_parallel_size", "use_local_argmax_reduction", "draft_sample_method", "parallel_drafting"),
+    *("disable_padded_drafter_batch", "disable_eagle_block_drop", "index_share_for_mtp_iteration"),
+    *("num_speculative_tokens_per_batch_size", "enable_adaptive_verification", "dspark_draft_topk"),
+)
+
 
 def _whole_pages(block_size: int) -> int:
     if block_size % 16:
@@ -26,7 +36,7 @@ def _whole_pages(block_size: int) -> int:
 class SpeculativeConfig(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    method: Literal["auto", "none", "ngram", "draft_model", "mtp"] = "auto"
+    method: SpeculativeMethod = "auto"  # with draft_model, the model's config.json says which kind of drafter it is
     model: str | None = None
     revision: str | None = None
     quantization: Literal["int8", "int4", "fp8"] | None = None
@@ -34,6 +44,7 @@ class SpeculativeConfig(BaseModel):
     prompt_lookup_max: int = Field(16, ge=1, le=64)
     prompt_lookup_min: int = Field(1, ge=1, le=64)
     disable_by_batch_size: int | None = Field(None, ge=1)
+    rejection_sample_method: Literal["standard", "block"] = "standard"  # both keep the model's distribution
 
     @model_validator(mode="before")
     @classmethod
@@ -46,15 +57,17 @@ class SpeculativeConfig(BaseModel):
             raise ValueError(f'it must be none or JSON, such as {{"method": "ngram"}} ({error})') from None
         if not isinstance(fields, dict):
             return {} if fields is None else fields
-        fields = {name: value for name, value in fields.items() if value is not None}
+        fields = {name: value for name, value in fields.items() if value is not None and name not in _DRAFT_TUNING}
         if fields.get("model") in ("ngram", "[ngram]"):
             fields["method"] = fields.pop("model").strip("[]")
         method = str(fields.get("method", "draft_model" if "model" in fields else "auto"))
-        fields["method"] = "mtp" if method.endswith("_mtp") else method  # vLLM also has a name for each family's
-        if fields["method"] not in ("auto", "none", "ngram", "draft_model", "mtp"):
-            raise ValueError(f"the method {method} is not implemented: use ngram, mtp or a draft model")
-        if ("model" in fields) != (method == "draft_model"):
-            raise ValueError('give either a "model", for draft_model, or a "method" of ngram or mtp')
+        # vLLM also has a name for each family's head, and one for a lookup on the GPU.
+        fields["method"] = method = "mtp" if method.endswith("_mtp") else method.replace("ngram_gpu", "ngram")
+        if method not in get_args(SpeculativeMethod):
+            known = ", ".join(get_args(SpeculativeMethod)[2:])
+            raise ValueError(f"the method {method} is not implemented: use one of {known}")
+        if method != "mtp" and ("model" in fields) != (method in _METHODS_WITH_A_MODEL):
+            raise ValueError(f'the method {method} {"takes no" if "model" in fields else "needs a"} "model"')
         longest = fields.get("prompt_lookup_max")
         shortest = fields.get("prompt_lookup_min")
         if isinstance(longest, int) and isinstance(shortest, int) and shortest > longest:

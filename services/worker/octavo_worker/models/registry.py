@@ -47,7 +47,7 @@ def read_config(files: ModelFiles) -> ModelConfig:
     if family.is_encoder and not files.pooling:
         raise StartupError(f"{refusal}: in config.json, model_type must be {family.model_type!r}")
     _check_override_names(files, family, refusal)
-    config = _parse(files, family, refusal)
+    config = parse_config(files, family, refusal)
     if ignored := _ignored_overrides(files, family, config):
         raise StartupError(
             f"{refusal}: --hf-overrides has {', '.join(ignored)}, which a {family.architecture} does not read"
@@ -55,8 +55,11 @@ def read_config(files: ModelFiles) -> ModelConfig:
     return config
 
 
-def _parse(files: ModelFiles, family: type[ModelConfig], refusal: str) -> ModelConfig:
-    fields = files.config() or {}
+def parse_config(
+    files: ModelFiles, family: type[ModelConfig], refusal: str, of_drafter: dict[str, Any] | None = None
+) -> ModelConfig:
+    """A drafter gives its own fields, which no flag overrides."""
+    fields = of_drafter or files.config() or {}
     where = "config.json with its overrides" if files.overrides else "config.json"
     if family.text_model_type:
         try:
@@ -75,10 +78,9 @@ def _parse(files: ModelFiles, family: type[ModelConfig], refusal: str) -> ModelC
         raise StartupError(f"{refusal}: in {where}, {_describe(error)}") from None
     if unread := unread_arithmetic(fields, read=_names_read(family), config=config):
         found = " and ".join(f"{name} is {reprlib.repr(fields[name])}" for name in unread)
-        raise StartupError(
-            f"{refusal}: in {where}, {found}, which Octavo does not implement for a {family.architecture}. "
-            f"Only if the model was trained without that, give --hf-overrides '{json.dumps(dict.fromkeys(unread))}'"
-        )
+        problem = f"{refusal}: in {where}, {found}, which Octavo does not implement for a {family.architecture}"
+        way = f"Only if the model was trained without that, give --hf-overrides '{json.dumps(dict.fromkeys(unread))}'"
+        raise StartupError(problem if of_drafter else f"{problem}. {way}")
     return config
 
 
@@ -139,7 +141,7 @@ def _ignored_overrides(files: ModelFiles, family: type[ModelConfig], config: Mod
         if nested:
             others["text_config"] = {key: value for key, value in nested.items() if key != name}
         try:
-            return _parse(replace(files, overrides=others), family, refusal="") != config
+            return parse_config(replace(files, overrides=others), family, refusal="") != config
         except StartupError:
             return True
 

@@ -41,12 +41,14 @@ def host_bytes(settings: WorkerSettings) -> int:
     return int((settings.kv_offloading_size or 0) * 2**30) // settings.tensor_parallel_size
 
 
-def add_tiers(runner: Runner, info: WorkerInfo, settings: WorkerSettings, group: Group, blocks: Tensor) -> WorkerInfo:
-    """Once the pool is final. `blocks` is the pool, as bytes: [blocks, slabs, bytes]."""
+def add_tiers(
+    runner: Runner, info: WorkerInfo, settings: WorkerSettings, group: Group, blocks: Tensor, drafter: str
+) -> WorkerInfo:
+    """Once the pool is final. `blocks` is it, as [blocks, slabs, bytes]. `drafter` tells who else writes there."""
     if not settings.kv_offloading_size:
         return info
     capacity = _with_tiers(info.capacity, settings, block_bytes=blocks[0].numel(), ranks_here=group.machine.size)
-    disk = _open_disk(settings, replace(info, capacity=capacity), blocks, group.shard)
+    disk = _open_disk(settings, replace(info, capacity=capacity), blocks, group.shard, drafter)
     # First, so that a block is saved before any other part writes to it.
     runner.add_first(Copier(blocks, num_slots=capacity.host_blocks, disk=disk))
     return replace(info, capacity=capacity if disk else replace(capacity, disk_blocks=0))
@@ -70,7 +72,9 @@ def _with_tiers(capacity: Capacity, settings: WorkerSettings, block_bytes: int, 
     )
 
 
-def _open_disk(settings: WorkerSettings, info: WorkerInfo, blocks: Tensor, shard: Shard) -> DiskTier | None:
+def _open_disk(
+    settings: WorkerSettings, info: WorkerInfo, blocks: Tensor, shard: Shard, drafter: str
+) -> DiskTier | None:
     """None on every rank if any cannot use the folder. It is only a cache, so that stops no worker."""
     if not (info.capacity.disk_blocks and settings.kv_offloading_dir):
         return None
@@ -81,7 +85,7 @@ def _open_disk(settings: WorkerSettings, info: WorkerInfo, blocks: Tensor, shard
     lane = int(shared)
     if lane < 0:
         return None
-    identity = _identity(settings, info, blocks)
+    identity = _identity(settings, info, blocks) + drafter
 
     def open_tier() -> DiskTier:
         tier = DiskTier(

@@ -8,7 +8,7 @@ would take a share of every request's blocks, although only a few requests ever 
 import logging
 import math
 from collections.abc import Sized
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -18,19 +18,15 @@ import torch
 from octavo_proto.steps import NewRequest
 from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
-from octavo_worker.checkpoint.loader import Checkpoint, RandomWeights
-from octavo_worker.checkpoint.matrices import MatrixLoader
-from octavo_worker.checkpoint.quantization.formats import choose_quantization
+from octavo_worker.checkpoint.loader import Checkpoint
 from octavo_worker.kernels.interface import PAGE, Results
 from octavo_worker.kernels.transfers import upload
-from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.layers.decoder import Model
 from octavo_worker.models.base import ModelConfig
-from octavo_worker.models.completeness import check_all_read, check_has_head
+from octavo_worker.models.completeness import check_has_head
 from octavo_worker.models.registry import read_config
-from octavo_worker.parallel import collectives
-from octavo_worker.parallel.shard import Shard
 from octavo_worker.settings import SpeculativeConfig, WorkerSettings
+from octavo_worker.speculation.checkpoints import drafter_builder, open_drafter, relative_size
 from octavo_worker.speculation.interface import DraftContext, LoadedSpeculator, Method, Opening, Target
 from octavo_worker.speculation.on_device import USUAL_LONGEST, Acceptance, DeviceDrafter, DeviceSpeculator
 from octavo_worker.step.inputs import StepInputs
@@ -54,15 +50,9 @@ class _DraftModel(NamedTuple):
     relative_size: float  # of its weights on a rank, to the target's
 
 
-def _open(settings: WorkerSettings, speculation: SpeculativeConfig) -> tuple[ModelFiles, ModelConfig]:
-    assert speculation.model is not None
+def _open(settings: WorkerSettings) -> tuple[ModelFiles, ModelConfig]:
+    files = open_drafter(settings)
     try:
-        files = ModelFiles.open(
-            speculation.model,
-            revision=speculation.revision,
-            download_dir=settings.download_dir,
-            token=settings.hf_token,
-        )
         return files, read_config(files)
     except StartupError as error:
         raise StartupError(f"--speculative-config: {error}") from None
@@ -76,7 +66,7 @@ def _vocabulary(files: ModelFiles) -> Sized:
 def _check(
     settings: WorkerSettings, speculation: SpeculativeConfig, target: ModelFiles, target_config: ModelConfig
 ) -> None:
-    files, config = _open(settings, speculation)
+    files, config = _open(settings)
     subject = f"the draft model {speculation.model}"
     if config.is_encoder:
         raise StartupError(f"{subject} is an encoder, and generates nothing")
@@ -92,46 +82,29 @@ def _check(
 
 
 def _load(settings: WorkerSettings, speculation: SpeculativeConfig, target: Target) -> LoadedSpeculator:
-    files, config = _open(settings, speculation)
+    files, config = _open(settings)
     kernels = target.builder.kernels
-    dtype = target.builder.matrices.dtype
-    is_dummy = settings.load_format == "dummy" or files.is_shape
-    safetensors_only = settings.load_format == "safetensors"
-    checkpoint = None if is_dummy else Checkpoint(files, safetensors_only, config.tensor_renames)
-    if checkpoint:
-        check_has_head(checkpoint, files, config)
-    weights = checkpoint or RandomWeights(config, dtype=dtype, device=kernels.device)
-    quantization = choose_quantization(speculation.quantization, config.quantization_config)
-    matrices = MatrixLoader(weights, kernels, dtype=dtype, quantization=quantization)
     max_length = min(target.builder.max_length, config.context_length)
-    builder = LayerBuilder(
-        weights,
-        matrices,
-        kernels,
-        Shard(),
-        hidden_size=config.hidden_size,
-        max_length=max_length,
-        vocab_size=target.config.vocab_size,  # to which its tables are cut or padded
-    )
-    model = config.build(builder)
-    if checkpoint:
-        check_all_read(checkpoint, files, config)
-    weights.close()
+    with drafter_builder(settings, files, config, target, is_whole=True) as builder:
+        if isinstance(builder.weights, Checkpoint):
+            check_has_head(builder.weights, files, config)
+        # Its tables are cut or padded to the target's vocabulary.
+        model = config.build(replace(builder, max_length=max_length, vocab_size=target.config.vocab_size))
 
-    layout = PoolLayout(model.caches, dtype=dtype)
+    layout = PoolLayout(model.caches, dtype=builder.matrices.dtype)
     if layout.state_pages:
         raise StartupError(f"the draft model {files.name} has a recurrent state, which cannot go back")
     layout.allocate(kernels, blocks_for_each_group=_POOL_PAGES, pages_per_block=1)
-    relative_size = collectives.smallest(1000 * matrices.bytes // target.builder.matrices.bytes, kernels.device) / 1000
+    size = relative_size(builder, target)
     if target.builder.shard.rank == 0:
-        log.info("speculating with %s, whose weights add %.0f%% on each rank", files.name, 100 * relative_size)
-        if relative_size > _LARGEST_THAT_PAYS:
+        log.info("speculating with %s, whose weights add %.0f%% on each rank", files.name, 100 * size)
+        if size > _LARGEST_THAT_PAYS:
             log.warning('so large a draft model will seldom draft: choose a smaller one, or give it a "quantization"')
-    draft = _DraftModel(model, config.hidden_size, len(layout.specs), max_length, relative_size)
+    draft = _DraftModel(model, config.hidden_size, len(layout.specs), max_length, size)
     return LoadedSpeculator(partial(DraftModelSpeculator, draft), speculation.num_speculative_tokens or USUAL_LONGEST)
 
 
-DRAFT_MODEL = Method(_load, _check)
+DRAFT_MODEL = Method(_load, _check, owns=lambda fields: "speculators_model_type" not in fields)
 
 
 @dataclass(eq=False, kw_only=True)

@@ -92,3 +92,5 @@ class Method(NamedTuple):
     load: Callable[[WorkerSettings, SpeculativeConfig, Target], LoadedSpeculator]
     # Refuses what can be known from the target's files, before its weights are read.
     check: Callable[[WorkerSettings, SpeculativeConfig, ModelFiles, ModelConfig], None] | None = None
+    # For a drafter with a checkpoint of its own: whether a config.json is of its kind, in any format.
+    owns: Callable[[dict[str, Any]], bool] | None = None

@@ -1,22 +1,44 @@
 """From `--speculative-config` to speculators."""
 
 import logging
+from collections.abc import Sequence
 
 import torch
 
 from octavo_runtime.errors import StartupError, first_line
 from octavo_runtime.model_files import ModelFiles
+from octavo_worker.checkpoint.checksum import Checksum
 from octavo_worker.models.base import ModelConfig
 from octavo_worker.parallel import collectives
 from octavo_worker.settings import WorkerSettings
+from octavo_worker.speculation.checkpoints import open_drafter
 from octavo_worker.speculation.draft_model import DRAFT_MODEL
-from octavo_worker.speculation.interface import LoadedSpeculator, Target
+from octavo_worker.speculation.interface import LoadedSpeculator, Method, Target
 from octavo_worker.speculation.mtp import MTP, has_mtp_head
 from octavo_worker.speculation.ngram import NGRAM
 
 log = logging.getLogger(__name__)
 
-_METHODS = {"ngram": NGRAM, "mtp": MTP, "draft_model": DRAFT_MODEL}
+_METHODS = {"ngram": NGRAM, "mtp": MTP}
+# Those with a checkpoint of their own. It belongs to the first that owns its config.json.
+_DRAFTERS = {
+    "draft_model": DRAFT_MODEL,
+}
+
+
+def _method(settings: WorkerSettings) -> Method:
+    asked = settings.speculative_config.method
+    if settings.speculative_config.model is None:
+        return _METHODS[asked]
+    files = open_drafter(settings)
+    fields = files.config() or {}
+    found = next((name for name, method in _DRAFTERS.items() if method.owns and method.owns(fields)), None)
+    if found is None:
+        kind = fields["speculators_model_type"]
+        raise StartupError(f"--speculative-config: {files.name} is for the method {kind}, which is not implemented")
+    if asked not in (found, "draft_model"):
+        raise StartupError(f"--speculative-config: by its config.json, {files.name} is for {found}, and not {asked}")
+    return _DRAFTERS[found]
 
 
 def check_speculator(settings: WorkerSettings, files: ModelFiles, config: ModelConfig) -> None:
@@ -26,7 +48,7 @@ def check_speculator(settings: WorkerSettings, files: ModelFiles, config: ModelC
         return
     if files.pooling:
         raise StartupError("a model that embeds or scores generates nothing to draft: leave out --speculative-config")
-    if check := _METHODS[speculation.method].check:
+    if check := _method(settings).check:
         check(settings, speculation, files, config)
 
 
@@ -36,8 +58,20 @@ def load_speculators(settings: WorkerSettings, target: Target) -> list[LoadedSpe
     if speculation.method == "none":
         return []
     if speculation.method != "auto":
-        return [_METHODS[speculation.method].load(settings, speculation, target)]
+        return [_method(settings).load(settings, speculation, target)]
     return [*_load_own_head(settings, target), NGRAM.load(settings, speculation, target)]
+
+
+def cache_identity(settings: WorkerSettings, loaded: Sequence[LoadedSpeculator]) -> str:
+    """What the speculators' part of a KV block depends on, beside the target. It reads a drafter's weights again."""
+    speculation = settings.speculative_config
+    if not any(each.caches for each in loaded):
+        return ""
+    if speculation.model is None:
+        return "mtp"
+    files = open_drafter(settings)
+    paths = [] if settings.load_format == "dummy" else files.fetch_weights(settings.load_format == "safetensors").paths
+    return f"{files.config_hash()} {Checksum(paths, threads=1).wait().hex()} {speculation.quantization}"
 
 
 def leave_out_head(cause: Exception) -> None:

@@ -31,7 +31,7 @@ from octavo_worker.readouts.sampler import Sampler
 from octavo_worker.readouts.tokens import TokenReadout, most_samples
 from octavo_worker.settings import WorkerSettings
 from octavo_worker.speculation.interface import Target
-from octavo_worker.speculation.loading import check_speculator, leave_out_head, load_speculators
+from octavo_worker.speculation.loading import cache_identity, check_speculator, leave_out_head, load_speculators
 from octavo_worker.speculation.readout import SpeculativeReadout, most_repeats
 from octavo_worker.startup.devices import choose_device
 from octavo_worker.startup.memory import check_fit, plan_pool, wanted_length
@@ -58,7 +58,8 @@ def load(
     except torch.OutOfMemoryError as error:
         cause = ". ".join(first_line(error).split(". ")[:3])
         raise StartupError(f"{cause}: lower --max-num-batched-tokens, or {startup.device.more_memory}") from None
-    info = tiers.add_tiers(runner, startup.describe(runner), settings, group, blocks=startup.layout.blocks)
+    drafter = cache_identity(settings, startup.speculators) if settings.kv_offloading_dir else ""
+    info = tiers.add_tiers(runner, startup.describe(runner), settings, group, startup.layout.blocks, drafter)
     startup.announce(info.capacity)
     return runner, info
 
