@@ -8,7 +8,6 @@ import json
 import statistics
 from collections import Counter
 
-import torch
 from speculators.models.dspark import DSparkDraftModel
 
 from benchmarks.common import timed
@@ -26,7 +25,7 @@ def ask_library(folder, texts):
     """Its own metrics, and for each text its draft at each anchor."""
     config = DSparkDraftModel.config_class.from_pretrained(folder)
     config.transformer_layer_config._attn_implementation = "sdpa"
-    drafter = DSparkDraftModel.from_pretrained(folder, config=config).to(torch.bfloat16)
+    drafter = DSparkDraftModel.from_pretrained(folder, config=config)
     totals, by_text = Counter(), []
     for sample in read_texts(texts):
         logits, metrics = run_blocks(drafter, pack([sample]))

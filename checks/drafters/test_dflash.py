@@ -78,7 +78,7 @@ def library_logits(drafter, target, draft):
 def test_the_logits_are_the_librarys(tmp_path, kind, family, layer_fields, options):
     target, target_folder = random_model(family), save_model(tmp_path / "target", family)
     drafter, ids = save_drafter(tmp_path / "drafter", kind, target, target_folder, layer_fields, **options)
-    sampling = Sampling(temperature=9, seed=0, allowed_tokens=ids[-2:].tolist())
+    sampling = Sampling(temperature=1, seed=0, allowed_tokens=ids[-2:].tolist())
     with drafts.at_any_cost(), drafts.counted() as counts, dflash.recorded() as made:
         worker = probes.load(target_folder, speculative_config={"model": str(tmp_path / "drafter")})
         in_process.generate(worker, [(PROMPT, 24, sampling)])

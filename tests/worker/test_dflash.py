@@ -18,8 +18,8 @@ from tests.support.tiny_models import edit_config, random_model, save_model
 ON_GPU = bool(os.environ.get("OCTAVO_TEST_CUDA"))
 GREEDY = Sampling(temperature=0)
 PROMPT = list(range(3, 43))
-# With two tokens to choose from, about half of the draft tokens are accepted.
-COIN_TOSSES = [Sampling(temperature=9, seed=seed, allowed_tokens=[7, 8], logprobs=2) for seed in range(2)]
+# With two tokens to choose from, some draft tokens are accepted and some are not.
+COIN_TOSSES = [Sampling(temperature=1, seed=seed, allowed_tokens=[7, 8], logprobs=2) for seed in range(2)]
 
 
 @pytest.fixture
@@ -73,7 +73,7 @@ def test_a_cached_prefix_has_the_drafters_keys_and_none_of_a_block(tmp_path, dra
 def test_a_short_draft_comes_from_the_whole_block(tmp_path, drafts, is_dspark):
     target, reference, flags = save_both(tmp_path, is_dspark=is_dspark)
     choose = Pacer.choose
-    with patch.object(Pacer, "choose", lambda pacer, chances, tokens, room: choose(pacer, chances, tokens, room=5)):
+    with patch.object(Pacer, "choose", lambda pacer, chances, tokens, room: choose(pacer, chances, tokens, room=2)):
         in_process.generate(probes.load(target, **flags), [(PROMPT[:3], 8, GREEDY), (PROMPT[:5], 8, GREEDY)])
     assert any(len(draft.tokens) < draft.room for draft in drafts)
     assert all(draft.tokens == draft.logits.argmax(dim=1).tolist() for draft in drafts)

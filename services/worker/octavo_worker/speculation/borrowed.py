@@ -1,6 +1,8 @@
 """What a trained drafter takes from its target: inner layers' states, and the vocabulary."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -49,10 +51,13 @@ def _may_borrow(builder: LayerBuilder, target: Target, name: str) -> bool:
 
 
 def draft_embedding(builder: LayerBuilder, target: Target) -> Callable[[Batch], Stream]:
-    """The drafter's own, if its checkpoint has one."""
-    if _may_borrow(builder, target, "embed_tokens"):
-        return target.model.embed
-    return Embedding(builder, "embed_tokens", (target.config.vocab_size, builder.hidden_size))
+    """The drafter's own, if its checkpoint has one. It was trained on the bare table, without a scale like Gemma's."""
+    if not _may_borrow(builder, target, "embed_tokens"):
+        return Embedding(builder, "embed_tokens", (target.config.vocab_size, builder.hidden_size))
+    embed = copy(getattr(target.model.embed, "main", target.model.embed))  # Gemma 4 has more for each layer
+    if isinstance(embed, Embedding):
+        embed.scale = 1.0
+    return embed
 
 
 class DraftVocabulary:
@@ -68,6 +73,8 @@ class DraftVocabulary:
             ours = builder.shard.of_vocabulary(self.size)
             table = builder.matrices.table("lm_head", self.size, builder.hidden_size, rows=ours)
             self.head = Head(self._kernels, table, self.size, is_split=builder.shard.size > 1, scale=1.0, cap=None)
+        elif isinstance(self.head, Head):
+            self.head = replace(self.head, scale=1.0, cap=None)  # as in the drafter's training
 
     def widen(self, logits: Tensor) -> Tensor:
         """To the target's vocabulary, so that the sampler's noise and a request's token ids mean the same for both."""

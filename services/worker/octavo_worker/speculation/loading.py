@@ -12,7 +12,9 @@ from octavo_worker.models.base import ModelConfig
 from octavo_worker.parallel import collectives
 from octavo_worker.settings import WorkerSettings
 from octavo_worker.speculation.checkpoints import open_drafter
+from octavo_worker.speculation.dflash import DFLASH
 from octavo_worker.speculation.draft_model import DRAFT_MODEL
+from octavo_worker.speculation.dspark import DSPARK
 from octavo_worker.speculation.interface import LoadedSpeculator, Method, Target
 from octavo_worker.speculation.mtp import MTP, has_mtp_head
 from octavo_worker.speculation.ngram import NGRAM
@@ -22,6 +24,8 @@ log = logging.getLogger(__name__)
 _METHODS = {"ngram": NGRAM, "mtp": MTP}
 # Those with a checkpoint of their own. It belongs to the first that owns its config.json.
 _DRAFTERS = {
+    "dspark": DSPARK,
+    "dflash": DFLASH,
     "draft_model": DRAFT_MODEL,
 }
 
