@@ -33,6 +33,7 @@ _FEATURES = {
     "pooling": (["pooling"], "in_triton"),
     "drafts": (["draft_model"], "cuda or triton"),
     "mtp": (["mtp"], "cuda or triton"),
+    "chains": (["chains"], "cuda or triton"),
     "offload": (["offload"], ""),
 }
 

@@ -9,7 +9,7 @@ from octavo_proto.steps import Sampling, ThinkingBudget
 from octavo_runtime.errors import StartupError
 from octavo_worker.readouts import guides
 from octavo_worker.readouts.grammars import Parser
-from octavo_worker.speculation.mtp import MtpSpeculator
+from octavo_worker.speculation.chain import ChainSpeculator
 from octavo_worker.speculation.ngram import NgramSpeculator
 from tests.support import in_process, probes
 from tests.support.guided import END, Run, erratic_masks, masks_in_time
@@ -31,7 +31,7 @@ def with_head(tmp_path_factory):
 
 def test_a_head_and_a_lookup_together_change_no_bit(with_head):
     worker = probes.load(with_head, speculative_config=None)
-    assert kinds(worker) == [MtpSpeculator, NgramSpeculator]
+    assert kinds(worker) == [ChainSpeculator, NgramSpeculator]
     plain = probes.load(with_head)
     assert plain[1].capacity.max_draft_tokens == 0
     assert in_process.generate(worker, REQUESTS) == in_process.generate(plain, REQUESTS)

@@ -8,10 +8,12 @@ import torch
 
 from octavo_proto.steps import Sampling
 from octavo_runtime.errors import StartupError
-from octavo_worker.speculation.mtp import MtpSpeculator
+from octavo_worker.speculation.chain import ChainSpeculator
 from tests.support import in_process, probes
+from tests.support.adapters import save_adapter
 from tests.support.mtp import Reference
 from tests.support.tiny_models import save_model
+from tests.worker.test_images_and_adapters import image_job
 
 ON_GPU = bool(os.environ.get("OCTAVO_TEST_CUDA"))
 GREEDY = Sampling(temperature=0)
@@ -22,7 +24,7 @@ MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
 @pytest.fixture
 def drafts(monkeypatch, draft_tokens):
     """Each draft, after the tokens that it follows."""
-    seen, propose = [], MtpSpeculator.propose
+    seen, propose = [], ChainSpeculator.propose
 
     def recording(speculator, openings):
         counts = propose(speculator, openings)
@@ -33,14 +35,14 @@ def drafts(monkeypatch, draft_tokens):
             seen.append((tokens[:length], tokens[length:]))
         return counts
 
-    monkeypatch.setattr(MtpSpeculator, "propose", recording)
+    monkeypatch.setattr(ChainSpeculator, "propose", recording)
     return seen
 
 
 @pytest.mark.parametrize(
     ("family", "device"),
     [(family, "cpu") for family in ("qwen3_5_text", "qwen3_next", "deepseek_v3", "glm4_moe", "glm4_moe_lite")]
-    + [(family, "cpu") for family in ("deepseek_v32", "glm_moe_dsa")]
+    + [(family, "cpu") for family in ("deepseek_v32", "glm_moe_dsa", "glm5_next")]
     + [("qwen3_5_text", "cuda")] * ON_GPU,
 )
 def test_the_drafts_are_the_references_and_the_tokens_are_unchanged(tmp_path, drafts, family, device):
@@ -73,9 +75,25 @@ def test_a_draft_goes_on_from_the_last_accepted_token(tmp_path, drafts):
         assert draft == reference.draft(tokens, len(draft))
 
 
+@pytest.mark.parametrize("beside", ["an adapter", "images"])
+def test_no_bit_changes_beside(tmp_path, draft_tokens, beside):
+    if beside == "images":
+        job, _ = image_job(Reference(tmp_path, "qwen3_5", has_images=True).model, tmp_path)
+        flags, request = job["flags"], {"prompt": job["prompt"], "images": job["images"]}
+    else:
+        save_adapter(Reference(tmp_path, "glm4_moe").model, tmp_path / "adapter", target_modules=["q_proj", "v_proj"])
+        flags, request = {"enable_lora": True}, {"prompt": PROMPT, "adapters": [tmp_path / "adapter"]}
+    request |= {"new_tokens": 16, "allowed": [7, 8], "others": [PROMPT[:4]]}
+    expected = probes.trace(probes.load(tmp_path, **flags), **request)
+    assert probes.trace(probes.load(tmp_path, **flags, **MTP), **request) == expected
+    drafted, accepted = draft_tokens()
+    assert 0 < accepted < drafted
+
+
 @pytest.mark.exhaustive
-def test_in_triton(tmp_path, drafts):
-    reference = Reference(tmp_path, "glm4_moe")
+@pytest.mark.parametrize("family", ["glm4_moe", "deepseek_v3", "deepseek_v32"])
+def test_in_triton(tmp_path, drafts, family):
+    reference = Reference(tmp_path, family)
     worker = probes.load(reference.folder, device="cuda" if ON_GPU else "interpreter", enforce_eager=not ON_GPU, **MTP)
     in_process.generate(worker, [(PROMPT[:3], 4, GREEDY)])
     tokens, draft = drafts[0]

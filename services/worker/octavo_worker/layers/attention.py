@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 from torch import Tensor
@@ -10,7 +11,7 @@ from octavo_worker.checkpoint.loader import cache_scale
 from octavo_worker.checkpoint.stored import Part, StoredAttention, parts_by_output
 from octavo_worker.kernels.interface import AttentionSpec, Batch, HeadNorms, Heads
 from octavo_worker.layers.builder import LayerBuilder
-from octavo_worker.layers.decoder import Cache, PagedCache
+from octavo_worker.layers.decoder import Cache, CacheWriter, PagedCache
 from octavo_worker.layers.linear import Linear, RowParallelLinear
 from octavo_worker.layers.rotary import QueryGrowth, Rope
 
@@ -39,6 +40,10 @@ class DenseAttention:
         self.kernels.rotate_and_cache(qkv, batch, self.spec, self.cache.pages)
         return self.kernels.attend(qkv, batch, self.spec, self.cache.pages)
 
+    def write(self, kv: Tensor, batch: Batch) -> None:
+        no_queries = replace(self.spec, heads=replace(self.spec.heads, query=0))
+        self.kernels.rotate_and_cache(kv, batch, no_queries, self.cache.pages)
+
 
 class AttentionCore(Protocol):
     """`DenseAttention`, or another way to attend."""
@@ -46,6 +51,9 @@ class AttentionCore(Protocol):
     cache: PagedCache
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor: ...
+
+    def write(self, kv: Tensor, batch: Batch) -> None:
+        """Only cache them. `kv` is what follows the queries in `qkv`."""
 
 
 MakeCore = Callable[[LayerBuilder, AttentionSpec, str], AttentionCore]
@@ -85,6 +93,7 @@ class Attention:
         counts = [heads.query] if borrowed_cache else [heads.query, heads.key_value, heads.key_value]
         parts = qkv_parts or parts_by_output(stored.qkv, builder.hidden_size, counts, heads.size, shard)
         self.qkv = Linear(builder, parts)
+        self._kv_parts = parts[-2:]
         self.out = RowParallelLinear(builder, stored.out, count=heads.query, unit=heads.size)
         self.core = core(builder, self.spec, stored.out.name.rpartition(".")[0])
         self.cache = self.core.cache = borrowed_cache or self.core.cache
@@ -95,3 +104,8 @@ class Attention:
 
     def attend(self, qkv: Tensor, batch: Batch) -> Tensor:
         return self.core(qkv, batch)
+
+    def cache_writer(self, builder: LayerBuilder) -> CacheWriter:
+        """With a second copy of the matrices for keys and values, which are small beside that for queries."""
+        kv = Linear(builder, self._kv_parts, adaptable=False)
+        return lambda x, batch: self.core.write(kv(x), batch)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from octavo_worker.kernels.interface import Batch, KVCache, Update
 from octavo_worker.kernels.recurrence import StateCache
+from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.layers.norm import Norm
 
 
@@ -83,6 +84,15 @@ class Mixer(Protocol):
     caches: list[Cache]
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor: ...
+
+
+CacheWriter = Callable[[Tensor, Batch], object]  # from a mixer's input
+
+
+@runtime_checkable
+class WritingMixer(Mixer, Protocol):
+    def cache_writer(self, builder: LayerBuilder) -> CacheWriter:
+        """What fills its caches and computes nothing else, for tokens whose outputs are not wanted."""
 
 
 FeedForward = Callable[[Tensor, Batch], Tensor | Update]  # an MLP, or experts

@@ -14,7 +14,7 @@ from octavo_worker.checkpoint.stored import Part, Stored, parts_by_output, rows_
 from octavo_worker.kernels.interface import AttentionSpec, Batch, Heads
 from octavo_worker.layers.attention import MakeCore
 from octavo_worker.layers.builder import LayerBuilder
-from octavo_worker.layers.decoder import Cache
+from octavo_worker.layers.decoder import Cache, CacheWriter
 from octavo_worker.layers.linear import Linear, RowParallelLinear, replicated_linear
 from octavo_worker.layers.norm import rms_norm
 from octavo_worker.layers.rotary import Rope
@@ -85,10 +85,16 @@ class LatentAttention:
     def attend(self, x: Tensor, query_input: Tensor, batch: Batch) -> Tensor:
         return self.out(self.kernels.linear_by_head(self.core(self._qkv(x, query_input), batch), self.w_uv))
 
+    def cache_writer(self, builder: LayerBuilder) -> CacheWriter:
+        return lambda x, batch: self.core.write(self.kernels.concatenate(self._key_parts(x)), batch)
+
     def _qkv(self, x: Tensor, query_input: Tensor) -> Tensor:
         q = self.kernels.linear_by_head(self.q_proj(query_input), self.w_uk)
+        return self.kernels.concatenate([q, *self._key_parts(x)])
+
+    def _key_parts(self, x: Tensor) -> list[Tensor]:
         rotary_key = [self.k_rope(x)] if self.k_rope else []
-        return self.kernels.concatenate([q, *rotary_key, self.kv_norm(self.kv_down(x))])
+        return [*rotary_key, self.kv_norm(self.kv_down(x))]
 
 
 def _absorb(kv_b: Tensor, num_heads: int, nope_size: int, rope_size: int, interleaved: bool) -> Tensor:

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from octavo_worker.checkpoint.stored import Stored
 from octavo_worker.kernels.interface import AttentionSpec, Batch, NormWeights
-from octavo_worker.kernels.sparse import PoolSpec, Rotation
+from octavo_worker.kernels.sparse import Entries, PoolSpec, Rotation
 from octavo_worker.layers.attention import Attention
 from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.layers.compression import EntryCache, Pooling
-from octavo_worker.layers.decoder import Cache, PagedCache
+from octavo_worker.layers.decoder import Cache, CacheWriter, PagedCache
 from octavo_worker.layers.latent_attention import LatentAttention
 from octavo_worker.layers.linear import replicated_linear, scoring_linear
 from octavo_worker.layers.norm import layer_norm, rms_norm
@@ -37,11 +37,20 @@ class SelectedAttention:
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
         heads = self.spec.heads
         queries, entry = qkv.tensor_split([heads.query * heads.size], dim=1)
+        entries = self._rotate_and_cache(queries, entry, batch)
+        return self.kernels.attend(queries, batch, self.spec, entries, batch.plans[_SELECTION])
+
+    def write(self, kv: Tensor, batch: Batch) -> None:
+        self._rotate_and_cache(None, kv, batch)
+
+    def _rotate_and_cache(self, queries: Tensor | None, entry: Tensor, batch: Batch) -> Entries:
+        heads = self.spec.heads
         if self.spec.rotary is not None:
             angles = self.kernels.angles(batch, self.spec.rotary)
-            self.kernels.rotate(queries, angles, self.query_rotation)
+            if queries is not None:
+                self.kernels.rotate(queries, angles, self.query_rotation)
             self.kernels.rotate(entry[:, : heads.cached_keys * heads.size], angles, self.key_rotation)
-        return self.kernels.attend(queries, batch, self.spec, self._cache.write(entry, batch), batch.plans[_SELECTION])
+        return self._cache.write(entry, batch)
 
 
 class Indexer:
@@ -74,13 +83,17 @@ class LightningIndexer(Indexer, ABC):
         self.weights_proj = scoring_linear(builder, Stored(f"{name}.weights_proj"), heads)
 
     @abstractmethod
-    def encode(self, x: Tensor, queries: Tensor, keys: Tensor, batch: Batch) -> Tensor:
+    def encode(self, x: Tensor, queries: Tensor | None, keys: Tensor, batch: Batch) -> Tensor:
         """The keys to cache. It may also change the queries, in place."""
 
     def __call__(self, x: Tensor, query_input: Tensor, batch: Batch) -> None:
         queries = self.q_proj(query_input)
         keys = self.encode(x, queries, self.k_norm(self.k_proj(x)), batch)
         self.select(queries, self.weights_proj(x), keys, batch)
+
+    def write(self, x: Tensor, batch: Batch) -> None:
+        """Only its keys, with no selection."""
+        self.keys.write(self.encode(x, None, self.k_norm(self.k_proj(x)), batch), batch)
 
 
 class IndexedLatentAttention:
@@ -94,6 +107,10 @@ class IndexedLatentAttention:
         query_input = self.attention.query_input(x)
         self.indexer(x, query_input, batch)
         return self.attention.attend(x, query_input, batch)
+
+    def cache_writer(self, builder: LayerBuilder) -> CacheWriter:
+        writers = self.indexer.write, self.attention.cache_writer(builder)
+        return lambda x, batch: [write(x, batch) for write in writers]
 
 
 class PooledSparseAttention(Indexer):

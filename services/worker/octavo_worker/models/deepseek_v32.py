@@ -23,9 +23,10 @@ class _RotaryIndexer(LightningIndexer):
         self.rotary = builder.rotary(config.rope_parameters, config.qk_rope_head_dim)
         self.rotation = Rotation(config.index_head_dim, interleaved=config.indexer_rope_interleave)
 
-    def encode(self, x: Tensor, queries: Tensor, keys: Tensor, batch: Batch) -> Tensor:
+    def encode(self, x: Tensor, queries: Tensor | None, keys: Tensor, batch: Batch) -> Tensor:
         angles = self.kernels.sparse.angles(batch, self.rotary)
-        self.kernels.sparse.rotate(queries, angles, self.rotation)
+        if queries is not None:
+            self.kernels.sparse.rotate(queries, angles, self.rotation)
         self.kernels.sparse.rotate(keys, angles, self.rotation)
         return keys
 

@@ -97,7 +97,7 @@ class Gemma4Text(ModelConfig):
         caches: dict[bool, PagedCache] = {}  # of the last local layer and the last global one
         for index in indices:
             borrowed = caches[self.slides(index)] if self.shares_kv(index) else None
-            blocks.append(_Block(builder, self, index, borrowed))
+            blocks.append(Gemma4Block(builder, self, index, borrowed))
             caches[self.slides(index)] = blocks[-1].attention.cache
         embed, head = embedding_and_head(
             builder,
@@ -106,7 +106,7 @@ class Gemma4Text(ModelConfig):
             embedding_scale=builder.rounded(math.sqrt(self.hidden_size)),
             logit_cap=self.final_logit_softcapping,
         )
-        return Model(_Embeddings(embed, per_layer), blocks, rms_norm(builder, "norm", self.rms_norm_eps), head)
+        return Model(Gemma4Embeddings(embed, per_layer), blocks, rms_norm(builder, "norm", self.rms_norm_eps), head)
 
     def slides(self, index: int) -> bool:
         if index == self.num_hidden_layers - 1:  # transformers makes the last one global, whatever the config says
@@ -207,7 +207,7 @@ class Gemma4Unified(Gemma4UnifiedText, Gemma4):
     )
 
 
-class _Block:
+class Gemma4Block:
     def __init__(self, builder: LayerBuilder, config: Gemma4Text, index: int, borrowed: PagedCache | None) -> None:
         name = f"layers.{index}"
         epsilon = config.rms_norm_eps
@@ -316,7 +316,7 @@ class _LayerEmbedding:
 
 
 @dataclass
-class _Embeddings:
+class Gemma4Embeddings:
     """The layers' own are made at the start, since the first block overwrites the main one."""
 
     main: Embedding

@@ -43,7 +43,7 @@ class _PoolingIndexer(LightningIndexer):
         self.pooling = Pooling(builder, PoolSpec(biases, ratio, is_gated=True))
         self.caches += self.pooling.caches
 
-    def encode(self, x: Tensor, queries: Tensor, keys: Tensor, batch: Batch) -> Tensor:
+    def encode(self, x: Tensor, queries: Tensor | None, keys: Tensor, batch: Batch) -> Tensor:
         return self.pooling(self.kernels.concatenate([keys, self.gates(x)]), batch)
 
 

@@ -1,4 +1,4 @@
-"""A drafter that has a checkpoint of its own: reading its config, checking that it suits the target, and its weights."""
+"""A drafter that has a checkpoint of its own: its config, whether it suits the target, and its weights."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -74,7 +74,6 @@ def check_made_for(
     named = architecture_of(verifier)
     # Early releases of speculators wrote Llama here for any model. A text model may also be within a larger one.
     bodies = {each.partition("For")[0] for each in ("Llama", architecture_of(target.config() or {}))}
-    bodies.add(architecture_of(section(target.config() or {}, "text_config")).partition("For")[0])
     if named and named.partition("For")[0] not in bodies:
         raise StartupError(f"{refusal}: for {verifier.get('name_or_path')}, which is a {named}")
 

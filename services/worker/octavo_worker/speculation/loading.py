@@ -13,6 +13,8 @@ from octavo_worker.parallel import collectives
 from octavo_worker.settings import WorkerSettings
 from octavo_worker.speculation.checkpoints import open_drafter
 from octavo_worker.speculation.draft_model import DRAFT_MODEL
+from octavo_worker.speculation.eagle3 import EAGLE3
+from octavo_worker.speculation.gemma4_assistant import GEMMA4_ASSISTANT
 from octavo_worker.speculation.interface import LoadedSpeculator, Method, Target
 from octavo_worker.speculation.mtp import MTP, has_mtp_head
 from octavo_worker.speculation.ngram import NGRAM
@@ -22,6 +24,8 @@ log = logging.getLogger(__name__)
 _METHODS = {"ngram": NGRAM, "mtp": MTP}
 # Those with a checkpoint of their own. It belongs to the first that owns its config.json.
 _DRAFTERS = {
+    "eagle3": EAGLE3,
+    "mtp": GEMMA4_ASSISTANT,
     "draft_model": DRAFT_MODEL,
 }
 
