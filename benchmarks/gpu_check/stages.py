@@ -34,6 +34,7 @@ _FEATURES = {
     "drafts": (["draft_model"], "cuda or triton"),
     "mtp": (["mtp"], "cuda or triton"),
     "dflash": (["dflash"], "cuda or triton"),
+    "chains": (["chains"], "cuda or triton"),
     "offload": (["offload"], ""),
 }
 

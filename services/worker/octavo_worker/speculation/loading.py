@@ -15,6 +15,8 @@ from octavo_worker.speculation.checkpoints import open_drafter
 from octavo_worker.speculation.dflash import DFLASH
 from octavo_worker.speculation.draft_model import DRAFT_MODEL
 from octavo_worker.speculation.dspark import DSPARK
+from octavo_worker.speculation.eagle3 import EAGLE3
+from octavo_worker.speculation.gemma4_assistant import GEMMA4_ASSISTANT
 from octavo_worker.speculation.interface import LoadedSpeculator, Method, Target
 from octavo_worker.speculation.mtp import MTP, has_mtp_head
 from octavo_worker.speculation.ngram import NGRAM
@@ -26,6 +28,8 @@ _METHODS = {"ngram": NGRAM, "mtp": MTP}
 _DRAFTERS = {
     "dspark": DSPARK,
     "dflash": DFLASH,
+    "eagle3": EAGLE3,
+    "mtp": GEMMA4_ASSISTANT,
     "draft_model": DRAFT_MODEL,
 }
 
