@@ -71,7 +71,7 @@ def library_logits(drafter, target, draft):
         (DSparkDraftModel, "qwen3", {}, {"markov_rank": 8}),
         (DSparkDraftModel, "llama", {}, {"markov_rank": 8, "draft_vocab_size": 100, "sample_from_anchor": False}),
         (DSparkDraftModel, "llama", {}, {"markov_rank": 0, "enable_confidence_head": False}),
-        (DSparkDraftModel, "gemma3_text", {}, {"markov_rank": 8}),
+        (DSparkDraftModel, "gemma4_text", {}, {"markov_rank": 8}),
         (DSparkDraftModel, "granite", {}, {"markov_rank": 8}),
     ],
 )

@@ -115,8 +115,8 @@ def test_a_drafter_that_cannot_run_is_refused_by_name(tmp_path, changes, options
 @pytest.mark.parametrize("is_dspark", [False, True])
 def test_in_triton(tmp_path, drafts, is_dspark):
     target, reference, flags = save_both(tmp_path, is_dspark=is_dspark)
-    worker = probes.load(target, device="cuda" if ON_GPU else "interpreter", enforce_eager=not ON_GPU, **flags)
-    in_process.generate(worker, [(PROMPT[:3], 5, GREEDY)])
+    worker = probes.load(target, device="cuda" if ON_GPU else "interpreter", max_num_batched_tokens=8, **flags)
+    in_process.generate(worker, [(PROMPT[:3], 7, GREEDY)])
     assert len(drafts) > 1
     assert_like_reference(drafts, reference)
 

@@ -18,13 +18,13 @@ from torch import Tensor
 from octavo_proto.steps import NewRequest
 from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
-from octavo_worker.checkpoint.stored import Stored, parts_by_output, qkvo
+from octavo_worker.checkpoint.stored import Stored, qkvo
 from octavo_worker.kernels.interface import Batch, Results
 from octavo_worker.kernels.transfers import upload
 from octavo_worker.layers.attention import Attention
 from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.layers.decoder import Model
-from octavo_worker.layers.linear import Linear, replicated_linear
+from octavo_worker.layers.linear import replicated_linear
 from octavo_worker.layers.norm import qk_norms
 from octavo_worker.models.base import ModelConfig, is_sliding
 from octavo_worker.models.qwen3 import Qwen3
@@ -97,38 +97,22 @@ class DFlashConfig(Qwen3):
     def window(self, index: int) -> int:
         return (self.sliding_window or 0) if is_sliding(self.layer_types, index, by_default=False) else 0
 
-    def sees_ahead(self, index: int) -> bool:
-        if self.causal is not None:
-            return not self.causal
-        return self.sliding_window_non_causal or not self.window(index)
+    def attention(self, builder: LayerBuilder, index: int) -> Attention:
+        name = f"layers.{index}.self_attn"
+        is_usually_causal = self.window(index) > 0 and not self.sliding_window_non_causal
+        return Attention(
+            builder,
+            qkvo(name, qkv_bias=self.attention_bias, out_bias=self.attention_bias),
+            self.heads,
+            rope=self.rope_parameters,
+            window=self.window(index),
+            norms=qk_norms(builder, name, self.heads.size, self.rms_norm_eps),
+            is_causal=is_usually_causal if self.causal is None else self.causal,
+        )
 
     def speculator(self, builder: LayerBuilder, layers: "DFlashLayers") -> "partial[DFlashSpeculator]":
         """It reads whatever weights the speculator has beside the layers."""
         return partial(DFlashSpeculator, layers)
-
-
-class _ContextAttention(Attention):
-    """It can also cache a token's key and value with no query. For that it holds those two weights again, apart."""
-
-    def __init__(self, builder: LayerBuilder, config: DFlashConfig, index: int) -> None:
-        name = f"layers.{index}.self_attn"
-        heads = config.heads
-        stored = qkvo(name, qkv_bias=config.attention_bias, out_bias=config.attention_bias)
-        super().__init__(
-            builder,
-            stored,
-            heads,
-            rope=config.rope_parameters,
-            window=config.window(index),
-            norms=qk_norms(builder, name, heads.size, config.rms_norm_eps),
-            is_causal=not config.sees_ahead(index),
-        )
-        parts = parts_by_output(stored.qkv[1:], builder.hidden_size, [heads.key_value] * 2, heads.size, builder.shard)
-        self.kv = Linear(builder, parts)
-        self.kv_spec = replace(self.spec, heads=replace(self.spec.heads, query=0))
-
-    def cache_context(self, context: Tensor, batch: Batch) -> None:
-        self.kernels.rotate_and_cache(self.kv(context), batch, self.kv_spec, self.cache.pages)
 
 
 class DFlashLayers:
@@ -138,9 +122,10 @@ class DFlashLayers:
         width = len(config.tap_ids) * target.config.hidden_size
         self.fc = replicated_linear(builder, Stored("fc"), outputs=config.hidden_size, inputs=width)
         self.hidden_norm = config.norm(builder, "hidden_norm")
-        self.attentions = [_ContextAttention(builder, config, index) for index in range(config.num_hidden_layers)]
+        attentions = [config.attention(builder, index) for index in range(config.num_hidden_layers)]
+        self.writers = [attention.cache_writer(builder) for attention in attentions]
         blocks = []
-        for index, attention in enumerate(self.attentions):
+        for index, attention in enumerate(attentions):
             mlp = config.feed_forward(builder, f"layers.{index}.mlp", index)
             blocks.append(config.pre_norm_block(builder, f"layers.{index}", attention, mlp))
         self.vocabulary = DraftVocabulary(builder, target, config.draft_vocab_size)
@@ -148,8 +133,8 @@ class DFlashLayers:
 
     def cache_context(self, tapped: list[Tensor], batch: Batch) -> None:
         context = self.hidden_norm(self.fc(self.kernels.concatenate(tapped)))
-        for attention in self.attentions:
-            attention.cache_context(context, batch)
+        for write in self.writers:
+            write(context, batch)
 
 
 def _open(kind: type[DFlashConfig], settings: WorkerSettings) -> tuple[ModelFiles, DFlashConfig]:
