@@ -79,6 +79,7 @@ ONE_BY_ONE = ExpertNames(
 )
 FUSED = ExpertNames(up=("experts.gate_up_proj",), down="experts.down_proj", weight_suffix="")
 FUSED_TRANSPOSED = replace(FUSED, transposed=True)
+NUMBERED = ExpertNames(up=("experts.{expert}.w1", "experts.{expert}.w3"), down="experts.{expert}.w2")
 UNGATED = (
     replace(ONE_BY_ONE, up=("experts.{expert}.up_proj",), gated=False),
     replace(FUSED, up=("experts.up_proj",), gated=False),

@@ -10,8 +10,8 @@ from octavo_worker.kernels.activations import Activation
 from octavo_worker.kernels.interface import Heads
 from octavo_worker.layers.attention import DenseAttention, MakeCore
 from octavo_worker.layers.builder import LayerBuilder
-from octavo_worker.layers.decoder import Block, FeedForward, Mixer
-from octavo_worker.layers.feed_forward import Experts, Mlp, SharedExpert, sigmoid_scores
+from octavo_worker.layers.decoder import FeedForward, Mixer
+from octavo_worker.layers.feed_forward import Experts, Latent, Mlp, SharedExpert, sigmoid_scores
 from octavo_worker.layers.latent_attention import LatentAttention
 from octavo_worker.layers.mtp import MtpNames
 from octavo_worker.layers.rotary import YarnRope
@@ -44,18 +44,21 @@ class DeepseekMoe(Llama):
     def has_experts(self, index: int) -> bool:
         return index >= self.first_k_dense_replace
 
-    def feed_forward(self, builder: LayerBuilder, index: int) -> FeedForward:
-        name = f"layers.{index}.mlp"
+    def feed_forward(self, builder: LayerBuilder, layer: str, index: int) -> FeedForward:
+        name = f"{layer}.mlp"
         if not self.has_experts(index):
             return Mlp(builder, gated_mlp(name), self.intermediate_size, self.activation)
-        shared = None
-        if self.n_shared_experts:
-            width = self.n_shared_experts * self.moe_intermediate_size
-            shared = SharedExpert(builder, f"{name}.shared_experts", width, activation=self.activation)
-        biases = [f"{name}.gate.e_score_correction_bias"]
+        width = (self.n_shared_experts or 0) * self.moe_intermediate_size
+        shared = SharedExpert(builder, f"{name}.shared_experts", width, activation=self.activation) if width else None
+        return self.experts(builder, StoredExperts(blocks=(name,)), shared)
+
+    def experts(
+        self, builder: LayerBuilder, stored: StoredExperts, shared: SharedExpert | None, latent: Latent | None = None
+    ) -> Experts:
+        biases = [f"{block}.gate.e_score_correction_bias" for block in stored.blocks]
         return Experts(
             builder,
-            StoredExperts(blocks=(name,)),
+            stored,
             count=self.n_routed_experts,
             top_k=self.num_experts_per_tok,
             width=self.moe_intermediate_size,
@@ -64,6 +67,7 @@ class DeepseekMoe(Llama):
             shared=shared,
             scales=self.routed_scaling_factor,
             sigmoid=sigmoid_scores(builder, biases, self.n_routed_experts, self.n_group, self.topk_group),
+            latent=latent,
         )
 
     @property
@@ -112,21 +116,16 @@ class DeepseekV3(DeepseekMoe):
         """All share one key. A head's size is as far as it turns."""
         return Heads(query=self.num_attention_heads, key_value=1, size=self.qk_rope_head_dim)
 
-    def block(self, builder: LayerBuilder, index: int) -> Block:
-        return self.pre_norm_block(
-            builder, f"layers.{index}", self.mixer(builder, index), self.feed_forward(builder, index)
-        )
+    def mixer(self, builder: LayerBuilder, layer: str, index: int) -> Mixer:
+        return self.attention(builder, layer, core=DenseAttention)
 
-    def mixer(self, builder: LayerBuilder, index: int) -> Mixer:
-        return self.attention(builder, index, core=DenseAttention)
-
-    def attention(self, builder: LayerBuilder, index: int, core: MakeCore) -> LatentAttention:
+    def attention(self, builder: LayerBuilder, layer: str, core: MakeCore) -> LatentAttention:
         rope = self.rope_parameters
         # YaRN's factor is on all the dimensions here, and not only on those that turn.
         gain = rope.gain(rope.mscale_all_dim or 0) if isinstance(rope, YarnRope) else 1.0
         return LatentAttention(
             builder,
-            f"layers.{index}.self_attn",
+            f"{layer}.self_attn",
             num_heads=self.num_attention_heads,
             q_rank=self.q_lora_rank,
             kv_rank=self.kv_lora_rank,

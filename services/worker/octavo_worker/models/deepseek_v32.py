@@ -1,6 +1,6 @@
 """DeepSeek-V3.2 and GLM-5: DeepSeek-V3 with sparse attention. Layers may share an earlier layer's selection."""
 
-from typing import ClassVar, Literal, Self
+from typing import Literal, Self
 
 from pydantic import NonNegativeInt, PositiveInt, field_validator, model_validator
 from torch import Tensor
@@ -33,12 +33,7 @@ class _RotaryIndexer(LightningIndexer):
 class DeepseekV32(DeepseekV3):
     architecture = "DeepseekV32ForCausalLM"
     model_type = "deepseek_v32"
-    per_layer_keys: ClassVar[tuple[str, ...]] = (
-        "mlp_layer_types",
-        "layer_types",
-        "indexer_types",
-        "index_topk_pattern",
-    )
+    per_layer_keys = ("mlp_layer_types", "layer_types", "indexer_types", "index_topk_pattern")
 
     max_position_embeddings: PositiveInt = 163840
     q_lora_rank: PositiveInt = 1536
@@ -53,11 +48,11 @@ class DeepseekV32(DeepseekV3):
     index_topk_freq: PositiveInt = 1
     index_skip_topk_offset: NonNegativeInt = 2
 
-    def mixer(self, builder: LayerBuilder, index: int) -> Mixer:
-        attention = self.attention(builder, index, core=SelectedAttention)
+    def mixer(self, builder: LayerBuilder, layer: str, index: int) -> Mixer:
+        attention = self.attention(builder, layer, core=SelectedAttention)
         if not self.has_indexer(index):
             return attention
-        return IndexedLatentAttention(attention, self.indexer(builder, f"layers.{index}.self_attn.indexer"))
+        return IndexedLatentAttention(attention, self.indexer(builder, f"{layer}.self_attn.indexer"))
 
     def indexer(self, builder: LayerBuilder, name: str) -> LightningIndexer:
         return _RotaryIndexer(builder, name, self)

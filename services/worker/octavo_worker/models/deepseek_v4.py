@@ -10,13 +10,20 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
-from octavo_worker.checkpoint.stored import FUSED, ONE_BY_ONE, ExpertNames, Stored, StoredExperts, parts_by_output
+from octavo_worker.checkpoint.stored import (
+    FUSED,
+    NUMBERED,
+    ONE_BY_ONE,
+    Stored,
+    StoredExperts,
+    parts_by_output,
+)
 from octavo_worker.kernels.activations import ClampedSwiglu
 from octavo_worker.kernels.interface import AttentionSpec, Batch, Heads, SigmoidScores
 from octavo_worker.kernels.sparse import Entries, PoolSpec, Rotation, Selection
 from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.layers.compression import EntryCache, Pooling, Ratio
-from octavo_worker.layers.decoder import Block, Cache, Model
+from octavo_worker.layers.decoder import Block, Cache, FeedForward, Mixer, Model
 from octavo_worker.layers.feed_forward import Experts, SharedExpert, hash_table, sigmoid_scores
 from octavo_worker.layers.linear import Linear, RowParallelLinear, replicated_linear, scoring_linear
 from octavo_worker.layers.norm import Norm, norm_with, rms_norm
@@ -35,7 +42,6 @@ _KINDS: dict[int, _Kind] = {
     128: "heavily_compressed_attention",
 }
 _WINDOW, _CSA, _HCA = _KINDS.values()
-_PUBLISHED_EXPERTS = ExpertNames(up=("experts.{expert}.w1", "experts.{expert}.w3"), down="experts.{expert}.w2")
 # The published names, and transformers'.
 _PARTS = {
     "attn": "self_attn",
@@ -56,10 +62,9 @@ _PARTS = {
     "self_attn.indexer": "self_attn.compressor.indexer",
     "indexer.weights_proj": "indexer.scorer.weights_proj",
     "gate.bias": "gate.e_score_correction_bias",
-    **{
-        f"shared_experts.w{number}": f"shared_experts.{part}_proj"
-        for number, part in enumerate(("gate", "down", "up"), 1)
-    },
+    "shared_experts.w1": "shared_experts.gate_proj",
+    "shared_experts.w2": "shared_experts.down_proj",
+    "shared_experts.w3": "shared_experts.up_proj",
 }
 _RENAMES = [(rf"\.{published}(?=\.|$)", f".{ours}") for published, ours in _PARTS.items()]
 _RENAMES += [(r"^embed\.", "embed_tokens."), (r"^head\.", "lm_head.")]
@@ -153,7 +158,29 @@ class _Attention:
         return self.out(self.kernels.linear_by_head(attended, self.out_by_group))
 
 
-class DeepseekV4(Llama):
+class HyperConnected(Llama):
+    """A family with several streams that hyper-connections mix. Its MTP head has one stream, and the usual `block`."""
+
+    hc_mult: PositiveInt = 4
+    hc_sinkhorn_iters: PositiveInt = 20
+    hc_eps: PositiveFloat = 1e-6
+
+    def build(self, builder: LayerBuilder) -> Model:
+        streams = HyperConnections(builder, self.hc_mult, self.hc_sinkhorn_iters, self.hc_eps, self.rms_norm_eps)
+        blocks: list[Block] = [Widening(builder.kernels, self.hc_mult)]
+        for index in range(self.num_hidden_layers):
+            layer = f"layers.{index}"
+            usual = self.pre_norm_block(builder, layer, index)
+            blocks.append(streams.block(layer, usual.attention_norm, usual.attention, usual.mlp_norm, usual.mlp))
+        blocks.append(self.narrowing(streams, self.norm(builder, "norm")))
+        embed, head = embedding_and_head(builder, self.vocab_size, self.tie_word_embeddings)
+        return Model(embed, blocks, None, head)
+
+    def narrowing(self, streams: HyperConnections, norm: Norm) -> Block:
+        return streams.mean_end(norm)
+
+
+class DeepseekV4(HyperConnected):
     architecture = "DeepseekV4ForCausalLM"
     model_type = "deepseek_v4"
     rope_keys = (*Llama.rope_keys, "compress_rope_theta", "qk_rope_head_dim")
@@ -175,9 +202,6 @@ class DeepseekV4(Llama):
     index_topk: PositiveInt = 512
     index_n_heads: PositiveInt = 64
     index_head_dim: PositiveInt = 128
-    hc_mult: PositiveInt = 4
-    hc_sinkhorn_iters: PositiveInt = 20
-    hc_eps: PositiveFloat = 1e-6
     n_routed_experts: PositiveInt = Field(256, validation_alias=ROUTED_EXPERTS)
     num_experts_per_tok: PositiveInt = 6
     moe_intermediate_size: PositiveInt = 2048
@@ -192,20 +216,14 @@ class DeepseekV4(Llama):
     attention_bias: Literal[False] = False
     mlp_bias: Literal[False] = False
 
-    def build(self, builder: LayerBuilder) -> Model:
-        streams = HyperConnections(builder, self.hc_mult, self.hc_sinkhorn_iters, self.hc_eps, self.rms_norm_eps)
-        blocks: list[Block] = [Widening(builder.kernels, self.hc_mult)]
-        for index in range(self.num_hidden_layers):
-            name = f"layers.{index}"
-            attention = _Attention(builder, f"{name}.self_attn", self, self.kind(index))
-            norms = self.block_norms(builder, name)
-            blocks.append(streams.block(name, norms[0], attention, norms[1], self.experts(builder, index)))
-        blocks.append(streams.learned_end(self.norm(builder, "norm")))
-        embed, head = embedding_and_head(builder, self.vocab_size, self.tie_word_embeddings)
-        return Model(embed, blocks, None, head)
+    def narrowing(self, streams: HyperConnections, norm: Norm) -> Block:
+        return streams.learned_end(norm)
 
-    def experts(self, builder: LayerBuilder, index: int) -> Experts:
-        name = f"layers.{index}.mlp"
+    def mixer(self, builder: LayerBuilder, layer: str, index: int) -> Mixer:
+        return _Attention(builder, f"{layer}.self_attn", self, self.kind(index))
+
+    def feed_forward(self, builder: LayerBuilder, layer: str, index: int) -> FeedForward:
+        name = f"{layer}.mlp"
         count, top_k = self.n_routed_experts, self.num_experts_per_tok
         if self.mlp_layer_types[index] == "hash_moe" if self.mlp_layer_types else index < self.num_hash_layers:
             scores = SigmoidScores(table=hash_table(builder, f"{name}.gate.tid2eid", self.vocab_size, top_k, count))
@@ -214,7 +232,7 @@ class DeepseekV4(Llama):
         activation = ClampedSwiglu(alpha=1.0, limit=self.swiglu_limit, offset=0.0)
         return Experts(
             builder,
-            StoredExperts(blocks=(name,), experts=(_PUBLISHED_EXPERTS, FUSED, ONE_BY_ONE)),
+            StoredExperts(blocks=(name,), experts=(NUMBERED, FUSED, ONE_BY_ONE)),
             count=count,
             top_k=top_k,
             width=self.moe_intermediate_size,

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from octavo_worker.checkpoint.stored import gated_mlp, qkvo
+from octavo_worker.checkpoint.stored import gated_mlp
 from octavo_worker.kernels.interface import Batch
 from octavo_worker.layers.attention import Attention
 from octavo_worker.layers.builder import LayerBuilder
@@ -25,7 +25,7 @@ class _SandwichBlock:
         self.before_attention = config.norm(builder, f"{name}.input_layernorm")
         self.attention = Attention(
             builder,
-            qkvo(f"{name}.self_attn", qkv_bias=config.attention_bias, out_bias=config.attention_bias),
+            config.stored_attention(f"{name}.self_attn"),
             config.heads,
             rope=config.local_rope if config.slides(index) else config.rope_parameters,
             window=config.window(index),

@@ -4,16 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from pydantic import (
-    AliasChoices,
-    BaseModel,
-    ConfigDict,
-    Field,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
 from octavo_worker.checkpoint.stored import (
@@ -41,9 +32,7 @@ _GLOBAL_EVERY = 6  # layers, without `layer_types`
 _DEFAULT_ROPES = {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}}
 
 
-class _LayerHeads(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class _LayerHeads(BaseModel, extra="forbid"):
     head_dim: PositiveInt | None = None
     num_key_value_heads: PositiveInt | None = None
 

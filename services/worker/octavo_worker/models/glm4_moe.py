@@ -5,7 +5,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from octavo_worker.checkpoint.stored import qkvo
 from octavo_worker.layers.attention import Attention
 from octavo_worker.layers.builder import LayerBuilder
-from octavo_worker.layers.decoder import Block
+from octavo_worker.layers.decoder import Mixer
 from octavo_worker.layers.norm import qk_norms
 from octavo_worker.models.deepseek_v3 import ROUTED_EXPERTS, DeepseekMoe, DeepseekV3
 from octavo_worker.models.rope import RopeDefaults
@@ -27,12 +27,11 @@ class Glm4Moe(DeepseekMoe):
     routed_scaling_factor: PositiveFloat = 1.0
     first_k_dense_replace: NonNegativeInt = 1
 
-    def block(self, builder: LayerBuilder, index: int) -> Block:
-        name = f"layers.{index}"
-        stored = qkvo(f"{name}.self_attn", qkv_bias=self.attention_bias)
-        norms = qk_norms(builder, f"{name}.self_attn", self.heads.size, self.rms_norm_eps) if self.use_qk_norm else None
-        attention = Attention(builder, stored, self.heads, rope=self.rope_parameters, norms=norms)
-        return self.pre_norm_block(builder, name, attention, self.feed_forward(builder, index))
+    def mixer(self, builder: LayerBuilder, layer: str, index: int) -> Mixer:
+        name = f"{layer}.self_attn"
+        stored = qkvo(name, qkv_bias=self.attention_bias)
+        norms = qk_norms(builder, name, self.heads.size, self.rms_norm_eps) if self.use_qk_norm else None
+        return Attention(builder, stored, self.heads, rope=self.rope_parameters, norms=norms)
 
 
 class Glm4MoeLite(DeepseekV3):

@@ -11,14 +11,13 @@ from octavo_worker.kernels.interface import Batch
 from octavo_worker.kernels.sparse import PoolSpec
 from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.layers.compression import Pooling, Ratio
-from octavo_worker.layers.decoder import Block, Mixer, Model
+from octavo_worker.layers.decoder import Mixer
 from octavo_worker.layers.delta_net import KimiDeltaNet
 from octavo_worker.layers.linear import scoring_linear
 from octavo_worker.layers.sparse_attention import LightningIndexer
-from octavo_worker.layers.streams import HyperConnections, Widening
-from octavo_worker.layers.vocabulary import embedding_and_head
 from octavo_worker.models.base import VisionWiring
 from octavo_worker.models.deepseek_v3 import ROUTED_EXPERTS
+from octavo_worker.models.deepseek_v4 import HyperConnected
 from octavo_worker.models.deepseek_v32 import GlmMoeDsa, SparseKind
 
 # What `linear_attn_config` calls the fields that transformers keeps at the top.
@@ -47,7 +46,7 @@ class _PoolingIndexer(LightningIndexer):
         return self.pooling(self.kernels.concatenate([keys, self.gates(x)]), batch)
 
 
-class Glm5Next(GlmMoeDsa):
+class Glm5Next(GlmMoeDsa, HyperConnected):
     architecture = "Glm5NextForConditionalGeneration"
     model_type = "glm5_next"
     text_model_type = "glm5_next_text"
@@ -69,31 +68,15 @@ class Glm5Next(GlmMoeDsa):
     linear_lower_bound: NegativeFloat | None = -5.0
     linear_attn_config: dict[str, Any] | None = None
     mhc: Literal[True] = True
-    hc_mult: PositiveInt = 4
-    hc_sinkhorn_iters: PositiveInt = 20
-    hc_eps: PositiveFloat = 1e-6
     n_routed_experts: PositiveInt = Field(288, validation_alias=ROUTED_EXPERTS)
     swiglu_limit: PositiveFloat = 10.0
 
-    def build(self, builder: LayerBuilder) -> Model:
-        """The MTP head has one stream, and so the usual `block`."""
-        streams = HyperConnections(builder, self.hc_mult, self.hc_sinkhorn_iters, self.hc_eps, self.rms_norm_eps)
-        blocks: list[Block] = [Widening(builder.kernels, self.hc_mult)]
-        for index in range(self.num_hidden_layers):
-            name = f"layers.{index}"
-            attention_norm, mlp_norm = self.block_norms(builder, name)
-            mixer, mlp = self.mixer(builder, index), self.feed_forward(builder, index)
-            blocks.append(streams.block(name, attention_norm, mixer, mlp_norm, mlp))
-        blocks.append(streams.mean_end(self.norm(builder, "norm")))
-        embed, head = embedding_and_head(builder, self.vocab_size, self.tie_word_embeddings)
-        return Model(embed, blocks, None, head)
-
-    def mixer(self, builder: LayerBuilder, index: int) -> Mixer:
+    def mixer(self, builder: LayerBuilder, layer: str, index: int) -> Mixer:
         if not self.is_recurrent(index):
-            return super().mixer(builder, index)
+            return super().mixer(builder, layer, index)
         return KimiDeltaNet(
             builder,
-            f"layers.{index}.self_attn",
+            f"{layer}.self_attn",
             heads=self.linear_num_heads,
             head_size=self.linear_head_dim,
             num_taps=self.linear_conv_kernel_dim,

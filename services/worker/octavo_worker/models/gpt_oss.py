@@ -5,11 +5,11 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from octavo_worker.checkpoint.stored import FUSED_TRANSPOSED, StoredExperts, qkvo
+from octavo_worker.checkpoint.stored import FUSED_TRANSPOSED, StoredExperts
 from octavo_worker.kernels.activations import ClampedSwiglu
 from octavo_worker.layers.attention import Attention
 from octavo_worker.layers.builder import LayerBuilder
-from octavo_worker.layers.decoder import Block
+from octavo_worker.layers.decoder import FeedForward, Mixer
 from octavo_worker.layers.feed_forward import Experts
 from octavo_worker.models.base import LayerTypes, is_sliding
 from octavo_worker.models.llama import Llama
@@ -42,22 +42,15 @@ class GptOss(Llama):
     def window(self, index: int) -> int:
         return (self.sliding_window or 0) if is_sliding(self.layer_types, index, by_default=index % 2 == 0) else 0
 
-    def block(self, builder: LayerBuilder, index: int) -> Block:
-        name = f"layers.{index}"
-        attention = Attention(
-            builder,
-            qkvo(f"{name}.self_attn", qkv_bias=self.attention_bias, out_bias=self.attention_bias),
-            self.heads,
-            rope=self.rope_parameters,
-            window=self.window(index),
-            sinks=f"{name}.self_attn.sinks",
+    def mixer(self, builder: LayerBuilder, layer: str, index: int) -> Mixer:
+        stored = self.stored_attention(f"{layer}.self_attn")
+        sinks = f"{layer}.self_attn.sinks"
+        return Attention(builder, stored, self.heads, rope=self.rope_parameters, window=self.window(index), sinks=sinks)
+
+    def feed_forward(self, builder: LayerBuilder, layer: str, index: int) -> FeedForward:
+        stored = StoredExperts(
+            blocks=(f"{layer}.mlp",), routers=("router",), router_bias=True, experts=(_EXPERT_NAMES,)
         )
-        experts = Experts(
-            builder,
-            StoredExperts(blocks=(f"{name}.mlp",), routers=("router",), router_bias=True, experts=(_EXPERT_NAMES,)),
-            count=self.num_experts,
-            top_k=self.num_experts_per_tok,
-            width=self.intermediate_size,
-            activation=ClampedSwiglu(alpha=self.swiglu_alpha, limit=self.swiglu_limit),
-        )
-        return self.pre_norm_block(builder, name, attention, experts)
+        swiglu = ClampedSwiglu(alpha=self.swiglu_alpha, limit=self.swiglu_limit)
+        top_k = self.num_experts_per_tok
+        return Experts(builder, stored, self.num_experts, top_k, self.intermediate_size, activation=swiglu)

@@ -4,11 +4,16 @@ from typing import Literal
 
 from pydantic import Field, FiniteFloat, PositiveInt
 
-from octavo_worker.checkpoint.stored import FUSED, ONE_BY_ONE, ExpertNames, StoredExperts, gated_mlp, qkvo
+from octavo_worker.checkpoint.stored import (
+    FUSED,
+    ONE_BY_ONE,
+    ExpertNames,
+    StoredExperts,
+)
 from octavo_worker.layers.attention import Attention
 from octavo_worker.layers.builder import LayerBuilder
-from octavo_worker.layers.decoder import Block, FeedForward, Model
-from octavo_worker.layers.feed_forward import Experts, Mlp
+from octavo_worker.layers.decoder import Block, FeedForward, Mixer, Model
+from octavo_worker.layers.feed_forward import Experts
 from octavo_worker.layers.vocabulary import embedding_and_head
 from octavo_worker.models.llama import Llama
 from octavo_worker.models.softmax_router import NUM_EXPERTS, SoftmaxRouter
@@ -37,14 +42,11 @@ class Granite(Llama):
         return Model(embed, blocks, self.norm(builder, "norm"), head)
 
     def block(self, builder: LayerBuilder, index: int) -> Block:
-        name = f"layers.{index}"
-        stored = qkvo(f"{name}.self_attn", qkv_bias=self.attention_bias, out_bias=self.attention_bias)
-        attention = Attention(builder, stored, self.heads, rope=self.rope_parameters, scale=self.attention_multiplier)
-        mlp = self.feed_forward(builder, name)
-        return self.pre_norm_block(builder, name, attention, mlp, update_scale=self.residual_multiplier)
+        return self.pre_norm_block(builder, f"layers.{index}", index, update_scale=self.residual_multiplier)
 
-    def feed_forward(self, builder: LayerBuilder, name: str) -> FeedForward:
-        return Mlp(builder, gated_mlp(f"{name}.mlp", bias=self.mlp_bias), self.intermediate_size)
+    def mixer(self, builder: LayerBuilder, layer: str, index: int) -> Mixer:
+        stored = self.stored_attention(f"{layer}.self_attn")
+        return Attention(builder, stored, self.heads, rope=self.rope_parameters, scale=self.attention_multiplier)
 
 
 class GraniteMoe(Granite):
@@ -56,9 +58,9 @@ class GraniteMoe(Granite):
     num_experts: PositiveInt = Field(8, validation_alias=NUM_EXPERTS)
     num_experts_per_tok: PositiveInt = 2
 
-    def feed_forward(self, builder: LayerBuilder, name: str) -> FeedForward:
+    def feed_forward(self, builder: LayerBuilder, layer: str, index: int) -> FeedForward:
         stored = StoredExperts(
-            blocks=(f"{name}.block_sparse_moe",),
+            blocks=(f"{layer}.block_sparse_moe",),
             routers=("router.layer", "router"),
             experts=(_PARALLEL_LINEARS, FUSED, ONE_BY_ONE),
         )

@@ -1,4 +1,4 @@
-"""Llama. A family that is like it derives from it, declares the fields that differ, and writes its own `block`."""
+"""Llama. A family that is like it derives from it, and declares the fields and the layers that differ."""
 
 from functools import partial
 from typing import Any, ClassVar, Literal, Self
@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from octavo_runtime.overrides import ROPE_FIELDS
-from octavo_worker.checkpoint.stored import gated_mlp, qkvo
+from octavo_worker.checkpoint.stored import StoredAttention, gated_mlp, qkvo
 from octavo_worker.layers.attention import Attention
 from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.layers.decoder import Block, FeedForward, Mixer, Model, PreNormBlock
@@ -44,21 +44,25 @@ class Llama(ModelConfig):
         return Model(embed, blocks, self.norm(builder, "norm"), head)
 
     def block(self, builder: LayerBuilder, index: int) -> Block:
-        name = f"layers.{index}"
-        stored = qkvo(f"{name}.self_attn", qkv_bias=self.attention_bias, out_bias=self.attention_bias)
-        attention = Attention(builder, stored, self.heads, rope=self.rope_parameters, window=self.window(index))
-        mlp = Mlp(builder, gated_mlp(f"{name}.mlp", bias=self.mlp_bias), self.intermediate_size)
-        return self.pre_norm_block(builder, name, attention, mlp)
+        return self.pre_norm_block(builder, f"layers.{index}", index)
 
-    def pre_norm_block(
-        self, builder: LayerBuilder, name: str, attention: Mixer, mlp: FeedForward, update_scale: float = 1.0
-    ) -> PreNormBlock:
-        """Puts Llama's norm before each of the two."""
-        attention_norm, mlp_norm = self.block_norms(builder, name)
-        return PreNormBlock(attention_norm, attention, mlp_norm, mlp, update_scale)
+    def pre_norm_block(self, builder: LayerBuilder, layer: str, index: int, update_scale: float = 1.0) -> PreNormBlock:
+        """`layer` is the name that its tensors' names start with."""
+        mixer = self.mixer(builder, layer, index)
+        mlp = self.feed_forward(builder, layer, index)
+        attention_norm = self.norm(builder, f"{layer}.input_layernorm")
+        mlp_norm = self.norm(builder, f"{layer}.post_attention_layernorm")
+        return PreNormBlock(attention_norm, mixer, mlp_norm, mlp, update_scale)
 
-    def block_norms(self, builder: LayerBuilder, name: str) -> tuple[Norm, Norm]:
-        return self.norm(builder, f"{name}.input_layernorm"), self.norm(builder, f"{name}.post_attention_layernorm")
+    def mixer(self, builder: LayerBuilder, layer: str, index: int) -> Mixer:
+        stored = self.stored_attention(f"{layer}.self_attn")
+        return Attention(builder, stored, self.heads, rope=self.rope_parameters, window=self.window(index))
+
+    def stored_attention(self, name: str) -> StoredAttention:
+        return qkvo(name, qkv_bias=self.attention_bias, out_bias=self.attention_bias)
+
+    def feed_forward(self, builder: LayerBuilder, layer: str, index: int) -> FeedForward:
+        return Mlp(builder, gated_mlp(f"{layer}.mlp", bias=self.mlp_bias), self.intermediate_size)
 
     def norm(self, builder: LayerBuilder, name: str) -> Norm:
         return rms_norm(builder, name, self.rms_norm_eps, offset=self.norm_offset)

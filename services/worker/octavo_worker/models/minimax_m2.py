@@ -10,7 +10,7 @@ from octavo_worker.checkpoint.stored import qkvo
 from octavo_worker.kernels.interface import Batch, Heads
 from octavo_worker.layers.attention import Attention
 from octavo_worker.layers.builder import LayerBuilder
-from octavo_worker.layers.decoder import Block
+from octavo_worker.layers.decoder import FeedForward, Mixer
 from octavo_worker.layers.feed_forward import Experts, sigmoid_scores
 from octavo_worker.layers.norm import norm_with
 from octavo_worker.layers.rotary import Rope
@@ -60,16 +60,15 @@ class MiniMaxM2(Llama):
     scoring_func: Literal["sigmoid"] = "sigmoid"
     use_routing_bias: Literal[True] = True
 
-    def block(self, builder: LayerBuilder, index: int) -> Block:
-        name = f"layers.{index}"
-        attention = _AttentionWithNormsAcrossHeads(
-            builder, f"{name}.self_attn", self.heads, self.rope_parameters, self.rms_norm_eps
-        )
-        stored = mixtral_experts(name)
+    def mixer(self, builder: LayerBuilder, layer: str, index: int) -> Mixer:
+        name = f"{layer}.self_attn"
+        return _AttentionWithNormsAcrossHeads(builder, name, self.heads, self.rope_parameters, self.rms_norm_eps)
+
+    def feed_forward(self, builder: LayerBuilder, layer: str, index: int) -> FeedForward:
+        stored = mixtral_experts(layer)
         count = self.num_experts
         scores = sigmoid_scores(builder, [f"{block}.e_score_correction_bias" for block in stored.blocks], count)
-        experts = Experts(builder, stored, count, self.num_experts_per_tok, self.intermediate_size, sigmoid=scores)
-        return self.pre_norm_block(builder, name, attention, experts)
+        return Experts(builder, stored, count, self.num_experts_per_tok, self.intermediate_size, sigmoid=scores)
 
     @classmethod
     def read_ropes(cls, fields: dict[str, Any], max_positions: object) -> dict[str, object]:

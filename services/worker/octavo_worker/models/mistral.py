@@ -4,11 +4,10 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from octavo_worker.checkpoint.stored import gated_mlp, qkvo
+from octavo_worker.checkpoint.stored import qkvo
 from octavo_worker.layers.attention import Attention
 from octavo_worker.layers.builder import LayerBuilder
-from octavo_worker.layers.decoder import Block
-from octavo_worker.layers.feed_forward import Mlp
+from octavo_worker.layers.decoder import Mixer
 from octavo_worker.layers.rotary import QueryGrowth
 from octavo_worker.models.base import LayerTypes, VisionWiring, is_sliding
 from octavo_worker.models.llama import Llama
@@ -52,14 +51,12 @@ class Ministral3(Mistral):
     sliding_window: NonNegativeInt | None = None
     growth: QueryGrowth
 
-    def block(self, builder: LayerBuilder, index: int) -> Block:
-        name = f"layers.{index}"
-        stored = qkvo(f"{name}.self_attn")
-        attention = Attention(
-            builder, stored, self.heads, rope=self.rope_parameters, window=self.window(index), query_growth=self.growth
+    def mixer(self, builder: LayerBuilder, layer: str, index: int) -> Mixer:
+        stored = qkvo(f"{layer}.self_attn")
+        window = self.window(index)
+        return Attention(
+            builder, stored, self.heads, rope=self.rope_parameters, window=window, query_growth=self.growth
         )
-        mlp = Mlp(builder, gated_mlp(f"{name}.mlp"), self.intermediate_size)
-        return self.pre_norm_block(builder, name, attention, mlp)
 
     @classmethod
     def read_ropes(cls, fields: dict[str, Any], max_positions: object) -> dict[str, object]:

@@ -4,20 +4,22 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from octavo_worker.checkpoint.stored import FUSED, ONE_BY_ONE, ExpertNames, StoredExperts, qkvo
-from octavo_worker.layers.attention import Attention
+from octavo_worker.checkpoint.stored import (
+    FUSED,
+    NUMBERED,
+    ONE_BY_ONE,
+    StoredExperts,
+)
 from octavo_worker.layers.builder import LayerBuilder
-from octavo_worker.layers.decoder import Block
+from octavo_worker.layers.decoder import FeedForward
 from octavo_worker.layers.feed_forward import Experts
 from octavo_worker.models.llama import Llama
 from octavo_worker.models.rope import RopeDefaults
 from octavo_worker.models.softmax_router import NUM_EXPERTS, SoftmaxRouter
 
-_NUMBERED = ExpertNames(up=("experts.{expert}.w1", "experts.{expert}.w3"), down="experts.{expert}.w2")
-
 
 def mixtral_experts(layer: str) -> StoredExperts:
-    return StoredExperts(blocks=(f"{layer}.block_sparse_moe", f"{layer}.mlp"), experts=(_NUMBERED, ONE_BY_ONE, FUSED))
+    return StoredExperts(blocks=(f"{layer}.block_sparse_moe", f"{layer}.mlp"), experts=(NUMBERED, ONE_BY_ONE, FUSED))
 
 
 class Mixtral(Llama):
@@ -38,10 +40,6 @@ class Mixtral(Llama):
     def window(self, index: int) -> int:
         return self.sliding_window or 0
 
-    def block(self, builder: LayerBuilder, index: int) -> Block:
-        name = f"layers.{index}"
-        stored = qkvo(f"{name}.self_attn")
-        attention = Attention(builder, stored, self.heads, rope=self.rope_parameters, window=self.window(index))
+    def feed_forward(self, builder: LayerBuilder, layer: str, index: int) -> FeedForward:
         top_k = self.num_experts_per_tok
-        experts = Experts(builder, mixtral_experts(name), self.num_experts, top_k, self.intermediate_size)
-        return self.pre_norm_block(builder, name, attention, experts)
+        return Experts(builder, mixtral_experts(layer), self.num_experts, top_k, self.intermediate_size)

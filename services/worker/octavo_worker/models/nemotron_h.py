@@ -7,11 +7,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AliasChoices, BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from octavo_worker.checkpoint.stored import UNGATED, StoredExperts, qkvo, ungated_mlp
+from octavo_worker.kernels.activations import Activation
 from octavo_worker.kernels.interface import Batch
 from octavo_worker.layers.attention import Attention
 from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.layers.decoder import Block, Cache, FeedForward, PreNormBlock, Stream
-from octavo_worker.layers.feed_forward import Experts, Latent, Mlp, SharedExpert, sigmoid_scores
+from octavo_worker.layers.feed_forward import Experts, Latent, Mlp, SharedExpert
 from octavo_worker.layers.mamba import Mamba2
 from octavo_worker.layers.mtp import MtpNames
 from octavo_worker.layers.norm import Norm
@@ -91,7 +92,7 @@ class NemotronH(DeepseekMoe):
         norm = self.norm(builder, f"layers.{index}.norm")
         kind = self.layers_block_type[index]
         if kind == "-":
-            return _Layer(norm, Mlp(builder, ungated_mlp(name), self.intermediate_size, "relu2", gated=False))
+            return _Layer(norm, Mlp(builder, ungated_mlp(name), self.intermediate_size, self.activation, gated=False))
         if kind == "E":
             return _Layer(norm, self._experts(builder, name))
         mixer = self._mamba(builder, name) if kind == "M" else Attention(builder, qkvo(name), self.heads)
@@ -112,22 +113,15 @@ class NemotronH(DeepseekMoe):
         )
 
     def _experts(self, builder: LayerBuilder, name: str) -> Experts:
-        shared_width = self.moe_shared_expert_intermediate_size
-        biases = [f"{name}.gate.e_score_correction_bias"]
-        latent = self.moe_latent_size
-        return Experts(
-            builder,
-            StoredExperts(blocks=(name,), experts=UNGATED),
-            count=self.n_routed_experts,
-            top_k=self.num_experts_per_tok,
-            width=self.moe_intermediate_size,
-            renormalize=self.norm_topk_prob,
-            activation="relu2",
-            shared=SharedExpert(builder, f"{name}.shared_experts", shared_width, activation="relu2", gated=False),
-            scales=self.routed_scaling_factor,
-            sigmoid=sigmoid_scores(builder, biases, self.n_routed_experts, self.n_group, self.topk_group),
-            latent=Latent(builder, f"{name}.fc1_latent_proj", f"{name}.fc2_latent_proj", latent) if latent else None,
-        )
+        width = self.moe_shared_expert_intermediate_size
+        shared = SharedExpert(builder, f"{name}.shared_experts", width, activation=self.activation, gated=False)
+        size = self.moe_latent_size
+        latent = Latent(builder, f"{name}.fc1_latent_proj", f"{name}.fc2_latent_proj", size) if size else None
+        return self.experts(builder, StoredExperts(blocks=(name,), experts=UNGATED), shared, latent)
+
+    @property
+    def activation(self) -> Activation:
+        return self.mlp_hidden_act
 
     @property
     def head_counts(self) -> tuple[set[int], set[int]]:

@@ -5,9 +5,8 @@ from typing import Literal
 from pydantic import NonNegativeInt, PositiveInt
 
 from octavo_worker.checkpoint.stored import Stored, StoredAttention, StoredMlp
-from octavo_worker.layers.attention import Attention
 from octavo_worker.layers.builder import LayerBuilder
-from octavo_worker.layers.decoder import Block
+from octavo_worker.layers.decoder import FeedForward
 from octavo_worker.layers.feed_forward import Mlp
 from octavo_worker.models.llama import Llama
 from octavo_worker.models.rope import RopeDefaults
@@ -27,9 +26,9 @@ class Phi3(Llama):
     def window(self, index: int) -> int:
         return self.sliding_window or 0
 
-    def block(self, builder: LayerBuilder, index: int) -> Block:
-        name = f"layers.{index}"
-        stored = StoredAttention(qkv=[Stored(f"{name}.self_attn.qkv_proj")], out=Stored(f"{name}.self_attn.o_proj"))
-        attention = Attention(builder, stored, self.heads, rope=self.rope_parameters, window=self.window(index))
-        stored_mlp = StoredMlp(up=[Stored(f"{name}.mlp.gate_up_proj")], down=Stored(f"{name}.mlp.down_proj"))
-        return self.pre_norm_block(builder, name, attention, Mlp(builder, stored_mlp, self.intermediate_size))
+    def stored_attention(self, name: str) -> StoredAttention:
+        return StoredAttention(qkv=[Stored(f"{name}.qkv_proj")], out=Stored(f"{name}.o_proj"))
+
+    def feed_forward(self, builder: LayerBuilder, layer: str, index: int) -> FeedForward:
+        stored = StoredMlp(up=[Stored(f"{layer}.mlp.gate_up_proj")], down=Stored(f"{layer}.mlp.down_proj"))
+        return Mlp(builder, stored, self.intermediate_size)

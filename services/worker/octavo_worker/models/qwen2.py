@@ -4,19 +4,14 @@ from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from octavo_worker.checkpoint.stored import gated_mlp, qkvo
-from octavo_worker.layers.attention import Attention
-from octavo_worker.layers.builder import LayerBuilder
-from octavo_worker.layers.decoder import Block
-from octavo_worker.layers.feed_forward import Mlp
+from octavo_worker.checkpoint.stored import StoredAttention, qkvo
 from octavo_worker.models.base import LayerTypes, VisionWiring, is_sliding
 from octavo_worker.models.llama import Llama
 from octavo_worker.models.rope import RopeDefaults
 
 
-class Qwen2(Llama):
-    architecture = "Qwen2ForCausalLM"
-    model_type = "qwen2"
+class Qwen(Llama):
+    """What every generation's config has."""
 
     num_key_value_heads: PositiveInt | None = 32
     max_position_embeddings: PositiveInt = 32768
@@ -32,12 +27,13 @@ class Qwen2(Llama):
         slides = is_sliding(self.layer_types, index, by_default=index >= (self.max_window_layers or 0))
         return (self.sliding_window or 0) if self.use_sliding_window and slides else 0
 
-    def block(self, builder: LayerBuilder, index: int) -> Block:
-        name = f"layers.{index}"
-        stored = qkvo(f"{name}.self_attn", qkv_bias=True)  # transformers ignores attention_bias, which some configs set
-        attention = Attention(builder, stored, self.heads, rope=self.rope_parameters, window=self.window(index))
-        mlp = Mlp(builder, gated_mlp(f"{name}.mlp"), self.intermediate_size)
-        return self.pre_norm_block(builder, name, attention, mlp)
+
+class Qwen2(Qwen):
+    architecture = "Qwen2ForCausalLM"
+    model_type = "qwen2"
+
+    def stored_attention(self, name: str) -> StoredAttention:
+        return qkvo(name, qkv_bias=True)  # transformers ignores attention_bias, which some configs set
 
 
 class Qwen2Vl(Qwen2):

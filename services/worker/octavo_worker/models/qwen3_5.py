@@ -1,26 +1,25 @@
 """Qwen3.5 and later, and Qwen3-Next: mostly gated delta nets, and attention with a gate between them."""
 
-from typing import ClassVar, Literal, Self, cast
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor
 
-from octavo_worker.checkpoint.stored import StoredAttention, gated_mlp, parts_by_output, qkvo, rows_of
+from octavo_worker.checkpoint.stored import StoredAttention, parts_by_output, rows_of
 from octavo_worker.kernels.interface import Batch, HeadNorms, Heads
 from octavo_worker.layers.attention import Attention, DenseAttention, MakeCore
 from octavo_worker.layers.builder import LayerBuilder
-from octavo_worker.layers.decoder import Block, FeedForward, Mixer
+from octavo_worker.layers.decoder import Block, Mixer
 from octavo_worker.layers.delta_net import DeltaNet
-from octavo_worker.layers.feed_forward import Mlp
 from octavo_worker.layers.linear import Linear
 from octavo_worker.layers.mtp import MtpNames
 from octavo_worker.layers.norm import qk_norms
 from octavo_worker.layers.rotary import Rope
 from octavo_worker.models.base import VisionWiring
-from octavo_worker.models.llama import Llama
-from octavo_worker.models.qwen2_moe import QwenMoeFields, experts_or_mlp
+from octavo_worker.models.qwen2 import Qwen
+from octavo_worker.models.qwen2_moe import QwenMoe
 from octavo_worker.models.rope import RopeDefaults
-from octavo_worker.models.softmax_router import NUM_EXPERTS, SoftmaxRouter
+from octavo_worker.models.softmax_router import NUM_EXPERTS
 
 
 class _GatedAttention(Attention):
@@ -44,7 +43,7 @@ class _GatedAttention(Attention):
         return self.out(attended)
 
 
-class Qwen35Text(Llama):
+class Qwen35Text(Qwen):
     architecture = "Qwen3_5ForCausalLM"
     model_type = "qwen3_5_text"
     rope_defaults = RopeDefaults(theta=1e4, share=0.25, has_mrope=True)
@@ -53,8 +52,7 @@ class Qwen35Text(Llama):
 
     num_key_value_heads: PositiveInt | None = 4
     head_dim: PositiveInt | None = 256
-    max_position_embeddings: PositiveInt = 32768
-    layer_types: list[Literal["full_attention", "linear_attention"]] | None = None
+    layer_types: list[Literal["full_attention", "linear_attention"]] | None = None  # type: ignore[assignment]
     full_attention_interval: PositiveInt = 4
     linear_conv_kernel_dim: PositiveInt = 4
     linear_key_head_dim: PositiveInt = Field(128, multiple_of=4)
@@ -64,17 +62,11 @@ class Qwen35Text(Llama):
     attn_output_gate: Literal[True] = True
     output_gate_type: Literal["silu", "swish", "sigmoid"] | None = "silu"  # of a delta net
     use_qk_norm: Literal[True] = True
-    mlp_bias: Literal[False] = False
     use_sliding_window: Literal[False] = False
-    sliding_window: NonNegativeInt | None = 4096
-    max_window_layers: NonNegativeInt | None = 28
-    use_mrope: Literal[False] = False
-    dual_chunk_attention_config: None = None
 
     def block(self, builder: LayerBuilder, index: int) -> Block:
-        name = "mtp.layers.0" if index == self.num_hidden_layers else f"layers.{index}"
-        mixer = self.mixer(builder, name, index)
-        return self.pre_norm_block(builder, name, mixer, self.feed_forward(builder, f"{name}.mlp", index))
+        layer = "mtp.layers.0" if index == self.num_hidden_layers else f"layers.{index}"
+        return self.pre_norm_block(builder, layer, index)
 
     def mixer(self, builder: LayerBuilder, layer: str, index: int) -> Mixer:
         if not self.is_recurrent(index):
@@ -96,12 +88,8 @@ class Qwen35Text(Llama):
         return self.gated_attention(builder, name, DenseAttention)
 
     def gated_attention(self, builder: LayerBuilder, name: str, core: MakeCore) -> Attention:
-        stored = qkvo(name, qkv_bias=self.attention_bias, out_bias=self.attention_bias)
         norms = qk_norms(builder, name, self.heads.size, self.rms_norm_eps, self.norm_offset)
-        return _GatedAttention(builder, stored, self.heads, self.rope_parameters, norms, core)
-
-    def feed_forward(self, builder: LayerBuilder, name: str, index: int) -> FeedForward:
-        return Mlp(builder, gated_mlp(name), self.intermediate_size)
+        return _GatedAttention(builder, self.stored_attention(name), self.heads, self.rope_parameters, norms, core)
 
     def is_recurrent(self, index: int) -> bool:
         if index == self.num_hidden_layers:  # the MTP head
@@ -127,10 +115,9 @@ class Qwen35Text(Llama):
         return self
 
 
-class Qwen35MoeText(Qwen35Text):
+class Qwen35MoeText(Qwen35Text, QwenMoe):
     architecture = "Qwen3_5MoeForCausalLM"
     model_type = "qwen3_5_moe_text"
-    guard = SoftmaxRouter
 
     num_key_value_heads: PositiveInt | None = 2
     intermediate_size: PositiveInt = 1  # unused: every layer has experts
@@ -142,16 +129,12 @@ class Qwen35MoeText(Qwen35Text):
     decoder_sparse_step: Literal[1] = 1
     mlp_only_layers: list[int] | None = Field(None, max_length=0)
 
-    def feed_forward(self, builder: LayerBuilder, name: str, index: int) -> FeedForward:
-        return experts_or_mlp(builder, cast(QwenMoeFields, self), name, index, self.shared_expert_intermediate_size)
 
-
-class Qwen3Next(Qwen35Text):
+class Qwen3Next(Qwen35Text, QwenMoe):
     architecture = "Qwen3NextForCausalLM"
     model_type = "qwen3_next"
     rope_defaults = RopeDefaults(theta=1e4, share=0.25)
     packed_by_key_head = True
-    guard = SoftmaxRouter
 
     num_key_value_heads: PositiveInt | None = 2
     num_experts: PositiveInt = Field(512, validation_alias=NUM_EXPERTS)
@@ -159,11 +142,6 @@ class Qwen3Next(Qwen35Text):
     moe_intermediate_size: PositiveInt = 512
     shared_expert_intermediate_size: NonNegativeInt = 512
     norm_topk_prob: bool = True
-    decoder_sparse_step: PositiveInt = 1
-    mlp_only_layers: list[int] | None = None
-
-    def feed_forward(self, builder: LayerBuilder, name: str, index: int) -> FeedForward:
-        return experts_or_mlp(builder, self, name, index, self.shared_expert_intermediate_size)
 
 
 class Qwen35(Qwen35Text):

@@ -51,7 +51,7 @@ class Qwen4Text(Qwen35Text):
             self.connection(builder, f"{name}.attn_hyper_connection"),
             self.mixer(builder, name, index),
             self.connection(builder, f"{name}.mlp_hyper_connection"),
-            self.feed_forward(builder, f"{name}.mlp", index),
+            self.feed_forward(builder, name, index),
         )
 
     def connection(self, builder: LayerBuilder, name: str, is_last: bool = False) -> GatedConnection:

@@ -4,11 +4,9 @@ from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from octavo_worker.checkpoint.stored import gated_mlp, qkvo
 from octavo_worker.layers.attention import Attention
 from octavo_worker.layers.builder import LayerBuilder
-from octavo_worker.layers.decoder import Block
-from octavo_worker.layers.feed_forward import Mlp
+from octavo_worker.layers.decoder import Mixer
 from octavo_worker.models.base import LayerTypes, is_sliding
 from octavo_worker.models.llama import Llama
 from octavo_worker.models.rope import RopeDefaults
@@ -39,10 +37,7 @@ class SmolLM3(Llama):
         slides = is_sliding(self.layer_types, index, by_default=self.use_sliding_window and not self.has_rope(index))
         return (self.sliding_window or 0) if slides else 0
 
-    def block(self, builder: LayerBuilder, index: int) -> Block:
-        name = f"layers.{index}"
-        stored = qkvo(f"{name}.self_attn", qkv_bias=self.attention_bias, out_bias=self.attention_bias)
+    def mixer(self, builder: LayerBuilder, layer: str, index: int) -> Mixer:
+        stored = self.stored_attention(f"{layer}.self_attn")
         rope = self.rope_parameters if self.has_rope(index) else None
-        attention = Attention(builder, stored, self.heads, rope=rope, window=self.window(index))
-        mlp = Mlp(builder, gated_mlp(f"{name}.mlp", bias=self.mlp_bias), self.intermediate_size)
-        return self.pre_norm_block(builder, name, attention, mlp)
+        return Attention(builder, stored, self.heads, rope=rope, window=self.window(index))
