@@ -58,21 +58,18 @@ def activated(x: tl.tensor, up: tl.tensor, epilogue: Epilogue) -> tl.tensor:
     elif epilogue.is_gelu:
         x *= tl.fma(tl.erf(x * 0.5**0.5), 0.5, 0.5)
     elif epilogue.cubic != 0:
-        x *= tl.sigmoid(tl.maximum(x * tl.fma(x * x, epilogue.cubic, epilogue.linear), -80.0))
+        x *= rowwise.sigmoid(x * tl.fma(x * x, epilogue.cubic, epilogue.linear))
     else:
-        x *= tl.sigmoid(tl.maximum(x * epilogue.linear, -80.0))
+        x *= rowwise.sigmoid(x * epilogue.linear)
     if epilogue.is_gated:
         x *= up
     return x
 
 
 @launch.kernel()
-def activate(
-    out: tl.tensor, x: tl.tensor, epilogue: Epilogue, STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
+def activate(out: tl.tensor, x: tl.tensor, epilogue: Epilogue, STRIDE: tl.constexpr, WIDTH: tl.constexpr) -> None:
     launch.begin_short()
-    index = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    index, columns = rowwise.own_block()
     source = x + index * STRIDE + columns
     value = tl.load(source, columns < WIDTH, 0.0).to(tl.float32)
     up = tl.load(source + WIDTH, columns < WIDTH, 0.0).to(tl.float32) if epilogue.is_gated else value

@@ -65,9 +65,10 @@ class Kernel:
             raise UnfitKernelError(self._describe(error, arguments)) from error
 
     def _describe(self, error: TritonError, arguments: dict[str, Any]) -> str:
-        sizes = [
-            f"{name.lower()} {value}" for name, value in arguments.items() if name.isupper() and type(value) is int
-        ]
+        given = {name.lower(): value for name, value in arguments.items() if name.isupper()}
+        if shape := given.get("shape"):  # attention's
+            given |= shape._asdict()
+        sizes = [f"{name} {value}" for name, value in given.items() if type(value) is int]
         if isinstance(matrix := arguments.get("weights"), tuple):
             sizes.insert(0, f"{int(matrix.outputs)} x {int(matrix.inputs)} weights")  # type: ignore[attr-defined]
         innermost: BaseException = error

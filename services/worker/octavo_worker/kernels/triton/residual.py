@@ -61,21 +61,21 @@ def _term_of(term: Term) -> _Term:
 
 
 def add_and_norm(
-    residual: Tensor,
+    stream: Tensor,
     update: Update,
     norms: Sequence[NormWeights],
     is_new: bool = False,  # the stream holds nothing yet, and becomes the update
     streams: int = 1,  # side by side in a row, and in the norms' scales
     gates: Tensor | None = None,  # [tokens, streams], whose sigmoids weigh the update
 ) -> list[Tensor]:
-    width = residual.shape[1] // streams
+    width = stream.shape[1] // streams
     has_norm = bool(norms or update.norm or any(term.norm for term in update.terms))
-    block = next_power_of_2(width) if has_norm else rowwise.ROW_BLOCK  # a norm needs its whole row
-    outs = [torch.empty_like(residual) for _ in norms]
-    update_residual[len(residual) * streams, cdiv(width, block)](
+    block = next_power_of_2(width) if has_norm else rowwise.BLOCK.value  # a norm needs its whole row
+    outs = [torch.empty_like(stream) for _ in norms]
+    update_residual[len(stream) * streams, cdiv(width, block)](
         outs=tuple(outs),
         norms=tuple(map(_norm_of, norms)),
-        residual=residual,
+        residual=stream,
         terms=tuple(map(_term_of, update.terms)),
         update_norm=_norm_of(update.norm),
         update_scale=float(update.scale),
@@ -91,11 +91,6 @@ def add_and_norm(
         num_warps=min(max(block // 512, 4), 16),
     )
     return outs
-
-
-@triton.jit
-def sigmoid(x: tl.tensor) -> tl.tensor:
-    return tl.sigmoid(tl.maximum(x.to(tl.float32), -80.0))
 
 
 @triton.jit
@@ -127,7 +122,7 @@ def _evaluate(term: _Term, token: tl.tensor, columns: tl.tensor, WIDTH: tl.const
             x += tl.load(term.weights + slot, has_expert, 0.0) * row.to(tl.float32)
     x = _normalized(x, term.norm, columns, WIDTH)
     if term.IS_GATED:
-        x *= sigmoid(tl.load(term.gate + token))
+        x *= rowwise.sigmoid(tl.load(term.gate + token))
     return x
 
 
@@ -162,7 +157,7 @@ def update_residual(
             update += _evaluate(terms[index], token, columns, WIDTH)
         update = _normalized(update, update_norm, columns, WIDTH)
         if gates is not None:
-            update *= sigmoid(tl.load(gates + token * GATES_STRIDE + row % STREAMS))
+            update *= rowwise.sigmoid(tl.load(gates + token * GATES_STRIDE + row % STREAMS))
         stream = ((stream.to(tl.float32) + update * update_scale) * stream_scale).to(stream.dtype)
         tl.store(residual + offsets, stream, inside)
     for index in tl.static_range(NUM_NORMS):

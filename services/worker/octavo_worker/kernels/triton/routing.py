@@ -18,7 +18,7 @@ from octavo_worker.kernels.triton import launch
 from octavo_worker.kernels.triton.activation import NO_EPILOGUE, Epilogue
 from octavo_worker.kernels.triton.launch import ABSENT, cdiv, constant, next_power_of_2
 from octavo_worker.kernels.triton.products import kernels, launches
-from octavo_worker.kernels.triton.products.operands import Buckets, Weights
+from octavo_worker.kernels.triton.products.operands import Buckets, Inputs, Rows, Weights
 from octavo_worker.kernels.triton.products.tiles import Tile
 
 _HUGE = constant(1e38)  # the difference of two logits within this is finite
@@ -148,7 +148,7 @@ def multiply_and_route(
         router=router,
         logits=x.new_empty(len(x), matrix.outputs, dtype=dtype),
         arrivals=arrivals,
-        x=x,
+        x=Inputs(x),
         num_tokens=len(x),
         **launches.tile_arguments(matrix, tile, NO_EPILOGUE),
     )
@@ -284,7 +284,7 @@ def route_hidden(
     router: _Router,
     logits: tl.tensor,
     arrivals: tl.tensor,
-    x: tl.tensor,
+    x: Inputs,
     num_tokens: int,
     weights: Weights,
     tile: Tile,
@@ -293,19 +293,8 @@ def route_hidden(
 ) -> None:
     """Each program writes a tile of the logits, and the last to do so routes."""
     launch.begin_long()
-    rows = tl.arange(0, tile.rows).to(tl.int64)
-    kernels.write_tile(
-        out=logits,
-        width=weights.outputs,
-        out_rows=rows,
-        x=x,
-        rows=rows,
-        has_row=rows < num_tokens,
-        weights=weights,
-        column_tile=tl.program_id(0),
-        tile=tile,
-        epilogue=epilogue,
-        IS_EVEN=IS_EVEN,
-    )
+    tokens = tl.arange(0, tile.rows).to(tl.int64)
+    rows = Rows(of_inputs=tokens, of_outputs=tokens, exist=tokens < num_tokens)
+    kernels.write_tile(logits, weights.outputs, x, rows, weights, tl.program_id(0), tile, epilogue, IS_EVEN)
     if launch.is_last_to_arrive(arrivals, tl.num_programs(0)):
         _route_block(router, logits, num_tokens, 0)

@@ -14,7 +14,7 @@ from octavo_worker.kernels.streams import LEAST_MATCH, HyperSpec, NgramTable
 from octavo_worker.kernels.triton import launch, residual, rowwise
 from octavo_worker.kernels.triton.kv_cache import widened
 from octavo_worker.kernels.triton.launch import cdiv, next_power_of_2
-from octavo_worker.kernels.triton.residual import sigmoid
+from octavo_worker.kernels.triton.rowwise import sigmoid
 
 _TOKENS = tl.constexpr(32)  # in a tile of the product
 _COLUMNS = tl.constexpr(64)  # of each stream
@@ -60,7 +60,6 @@ class TritonStreams:
             out_scale=norm.scale,
             out_epsilon=float(norm.epsilon),
             ROUNDS=spec.rounds,
-            PART_BLOCK=next_power_of_2(parts),
             **sizes,
             **_whole_rows(size),
         )
@@ -176,14 +175,13 @@ def collapse(
     LOGITS: tl.constexpr,
     SUMS: tl.constexpr,
     ROUNDS: tl.constexpr,
-    PART_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """A token's first program makes the layer's input, while a second goes through Sinkhorn's rounds."""
     launch.begin_short()
     PARTS: tl.constexpr = (SIZE + _COLUMNS - 1) // _COLUMNS
     token = tl.program_id(0).to(tl.int64)
-    part = tl.arange(0, PART_BLOCK)[:, None]
+    part = tl.arange(0, triton.next_power_of_2(PARTS))[:, None]
     logit = tl.arange(0, SUMS)
     totals = tl.sum(tl.load(sums + (token * PARTS + part) * SUMS + logit[None, :], part < PARTS, 0.0), 0)
     squares = tl.sum(tl.where(logit == LOGITS, totals, 0.0))
@@ -210,14 +208,11 @@ def collapse(
 
 
 @launch.kernel()
-def gated_sum(
-    out: tl.tensor, streams: tl.tensor, gates: tl.tensor, COUNT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
+def gated_sum(out: tl.tensor, streams: tl.tensor, gates: tl.tensor, COUNT: tl.constexpr, WIDTH: tl.constexpr) -> None:
     launch.begin_short()
-    token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    token, columns = rowwise.own_block()
     inside = columns < WIDTH
-    total = tl.zeros((BLOCK,), tl.float32)
+    total = tl.zeros(columns.shape, tl.float32)
     for stream in tl.static_range(COUNT):
         offsets = (token * COUNT + stream) * WIDTH + columns
         total += sigmoid(tl.load(gates + offsets, inside, 0.0)) * tl.load(streams + offsets, inside, 0.0)

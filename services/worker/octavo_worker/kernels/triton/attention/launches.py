@@ -12,9 +12,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from octavo_worker.kernels.interface import PAGE, AttentionSpec, Batch, Heads, KVCache, Tiles
 from octavo_worker.kernels.triton import agreement
-from octavo_worker.kernels.triton.attention.kernel import attend
+from octavo_worker.kernels.triton.attention.kernel import Layer, attend
 from octavo_worker.kernels.triton.attention.plan import COLUMNS, SHORTEST_SPAN, Plan, plan_attention
-from octavo_worker.kernels.triton.attention.tiles import Tile, for_cache, padded_size, tiles_for
+from octavo_worker.kernels.triton.attention.softmax import new_output
+from octavo_worker.kernels.triton.attention.tiles import Tile, for_cache, shape_of, tiles_for
 from octavo_worker.kernels.triton.chips import Chip
 from octavo_worker.kernels.triton.graphs import SMALL_STEP_ROWS
 from octavo_worker.kernels.triton.launch import cdiv
@@ -53,15 +54,11 @@ class Attention:
         if kind not in batch.plans:
             batch.plans[kind] = self._plan(batch, spec, tile)
         plan: Plan = batch.plans[kind]
-        out = qkv.new_empty(len(qkv), heads.query * heads.value_size)
-        part_rows = plan.arrivals.numel() * tile.queries
+        out = new_output(qkv, spec, plan.arrivals.numel() * tile.queries, plan.arrivals, scale=cache.value_scale)
         tiles = tiles_for(heads, self._dtype.itemsize, self._chip)
+        has_two_heights = tiles.small.queries != tiles.large.queries
         attend[(len(plan.jobs) * heads.key_value,)](
             out=out,
-            part_sums=qkv.new_empty(part_rows, heads.value_size, dtype=torch.float32),
-            part_stats=qkv.new_empty(part_rows, 2, dtype=torch.float32),
-            arrivals=plan.arrivals,
-            sinks=spec.sinks,
             qkv=qkv,
             jobs=plan.jobs,
             is_reversed=int(len(qkv) > SMALL_STEP_ROWS),  # a prompt's longest jobs then start first
@@ -73,23 +70,12 @@ class Attention:
             key_tiles=_in_tiles(cache.keys, heads, tile),
             value_tiles=_in_tiles(cache.values, heads, tile),
             log2_scale=math.log2(math.e) * spec.scale * cache.key_scale,  # its softmax is in powers of 2
-            value_scale=None if cache.value_scale == 1 else float(cache.value_scale),
-            QKV_HEADS=spec.qkv_heads,
-            PAGE_STRIDE=cache.keys.stride(0),
-            QUERY_HEADS=heads.query,
-            KV_HEADS=heads.key_value,
-            SIZE=heads.value_size,
-            LEAD=heads.size - heads.value_size,
-            WINDOW=spec.window,
-            QUERIES=tile.queries,
-            KEYS=tile.keys,
-            PADDED=padded_size(heads.value_size),
-            PADDED_LEAD=padded_size(heads.size - heads.value_size),
-            SUMS_BY_PRODUCT=tiles.small.queries != tiles.large.queries,
+            SHAPE=shape_of(tile, heads, groups=heads.key_value),
+            LAYER=Layer(spec.qkv_heads, cache.keys.stride(0), spec.window, sums_by_product=has_two_heights),
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
-        return out
+        return out.data
 
     def _plan(self, batch: Batch, spec: AttentionSpec, tile: Tile) -> Plan:
         """Its tables have room for the worst case."""

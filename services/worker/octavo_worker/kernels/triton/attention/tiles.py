@@ -18,6 +18,20 @@ class Tile(NamedTuple):
         return self.queries // (heads.query // heads.key_value)
 
 
+class Shape(NamedTuple):
+    """A tile's sizes on a layer's heads. Kernels take it as a constant."""
+
+    heads: int  # of queries
+    groups: int  # of those heads, each with programs of its own
+    group: int  # the heads in one
+    size: int  # of a value
+    lead: int  # the dimensions that a latent's key has before its value
+    queries: int
+    keys: int
+    padded: int
+    padded_lead: int
+
+
 class TilePair(NamedTuple):
     small: Tile  # for a small step
     large: Tile
@@ -33,6 +47,13 @@ _TMA_HEAD_SIZE = 128  # at other sizes it gains little
 
 def padded_size(size: int) -> int:
     return max(next_power_of_2(size), 16)
+
+
+def shape_of(tile: Tile, heads: Heads, groups: int) -> Shape:
+    size = heads.value_size
+    lead = heads.size - size
+    group = heads.query // groups
+    return Shape(heads.query, groups, group, size, lead, tile.queries, tile.keys, padded_size(size), padded_size(lead))
 
 
 def tiles_for(heads: Heads, itemsize: int, chip: Chip) -> TilePair:

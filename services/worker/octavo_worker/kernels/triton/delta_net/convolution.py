@@ -4,23 +4,12 @@ import triton
 import triton.language as tl
 
 from octavo_worker.kernels.triton import launch
-from octavo_worker.kernels.triton.delta_net.layout import (
-    Pool,
-    Scratch,
-    gate_floats,
-    input_floats,
-    locate,
-    tail_floats,
-    vector_pointers,
-)
+from octavo_worker.kernels.triton.delta_net import layout
+from octavo_worker.kernels.triton.delta_net.layout import Pool, Scratch, locate, vector_pointers
 from octavo_worker.kernels.triton.delta_net.runs import CHUNK, Runs, find_run, last_position, read_run, target_row
+from octavo_worker.kernels.triton.rowwise import sigmoid
 
 _L2_EPSILON = tl.constexpr(1e-6)
-
-
-@triton.jit
-def sigmoid(x: tl.tensor) -> tl.tensor:
-    return tl.sigmoid(tl.maximum(x, -80.0))
 
 
 @triton.jit
@@ -72,7 +61,7 @@ def convolve(
         inputs = tl.load(in_batch, inside & (earlier >= run.start), 0.0)
         if tap < TAPS - 1:
             is_old = (earlier >= 0) & (earlier < run.start)
-            floats = first_float + input_floats(heads, (earlier + TAPS) % TAPS, LAYOUT)
+            floats = first_float + layout.input_floats(heads, (earlier + TAPS) % TAPS, LAYOUT)
             exists = (heads < LAYOUT.convolved_heads) & is_old
             in_state = vector_pointers(pool, run.source, floats, exists, TYPE, BLOCK)
             inputs = tl.where(is_old, tl.load(in_state, inside & is_old, 0.0), inputs)
@@ -98,7 +87,6 @@ def remember(
     first_float: int,
     LAYOUT: tl.constexpr,
     INPUT_WIDTH: tl.constexpr,
-    TAP_BLOCK: tl.constexpr,
 ) -> None:
     """At each of a run's stops, write all that one vector head has in a state, except a matrix.
 
@@ -113,7 +101,7 @@ def remember(
     is_convolved = head < LAYOUT.convolved_heads
     run = read_run(runs, tl.program_id(1))
     lanes = tl.arange(0, CHUNK)
-    slots = tl.arange(0, TAP_BLOCK)
+    slots = tl.arange(0, triton.next_power_of_2(TAPS))
     within = tl.arange(0, BLOCK)[None, :]
     pair = tl.arange(0, 2)[None, :]
     columns, inside = _head_columns(head, LAYOUT)
@@ -127,7 +115,7 @@ def remember(
             is_convolved & (slots < TAPS) & (position >= 0) & (target >= 0) & ((position >= run.start) | is_copy)
         )
         is_old = has_input & (position < run.start)
-        floats = first_float + input_floats(head, slots, LAYOUT)
+        floats = first_float + layout.input_floats(head, slots, LAYOUT)
         in_state = vector_pointers(pool, run.source, floats, is_old, TYPE, BLOCK)
         in_batch = qkv + (position + run.to_token).to(tl.int64)[:, None] * INPUT_WIDTH + columns
         inputs = tl.load(tl.where(is_old[:, None], in_state, in_batch), has_input[:, None] & inside)
@@ -138,15 +126,14 @@ def remember(
         chunk = (last // CHUNK + run.to_scratch).to(tl.int64)
         vectors = (chunk * LAYOUT.vector_heads + head) * CHUNK + lanes[:, None]
         tail = tl.load(scratch.vectors + vectors * BLOCK + within, has_tail[:, None])
-        tail_firsts = first_float + tail_floats(head, lanes, LAYOUT)
+        tail_firsts = first_float + layout.tail_floats(head, lanes, LAYOUT)
         tail_places = vector_pointers(pool, target, tail_firsts, has_tail, TYPE, BLOCK)
 
         has_gates = has_tail & is_convolved & (value_head >= 0)
         pairs = (chunk * LAYOUT.value_heads + value_head) * CHUNK + lanes[:, None]
         gates = tl.load(scratch.gates + 2 * pairs + pair, has_gates[:, None])
-        gate_places = pool.floats + locate(
-            pool, target, first_float + gate_floats(value_head, lanes, LAYOUT), has_gates
-        )
+        gate_firsts = first_float + layout.gate_floats(value_head, lanes, LAYOUT)
+        gate_places = pool.floats + locate(pool, target, gate_firsts, has_gates)
 
         # All loads come first, so that they wait for memory together.
         tl.store(input_places, inputs, has_input[:, None] & inside)

@@ -17,17 +17,10 @@ import triton
 import triton.language as tl
 
 from octavo_worker.kernels.triton import launch
-from octavo_worker.kernels.triton.delta_net.convolution import sigmoid
-from octavo_worker.kernels.triton.delta_net.layout import (
-    Pool,
-    Scratch,
-    gate_floats,
-    locate,
-    matrix_floats,
-    tail_floats,
-    vector_pointers,
-)
+from octavo_worker.kernels.triton.delta_net import layout
+from octavo_worker.kernels.triton.delta_net.layout import Pool, Scratch, locate, vector_pointers
 from octavo_worker.kernels.triton.delta_net.runs import CHUNK, Runs, find_run, last_position, read_run, target_row
+from octavo_worker.kernels.triton.rowwise import sigmoid
 
 _LOG2_CHUNK = tl.constexpr(CHUNK.value.bit_length() - 1)
 
@@ -108,11 +101,11 @@ def prepare(
     vectors = scratch.vectors + chunk.to(tl.int64) * (LAYOUT.vector_heads * CHUNK * BLOCK)
     places = vectors + lanes[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     key_places = places + key_head * CHUNK * BLOCK
-    key_firsts = first_float + tail_floats(key_head, lanes, LAYOUT)
-    value_firsts = first_float + tail_floats(value_head, lanes, LAYOUT)
+    key_firsts = first_float + layout.tail_floats(key_head, lanes, LAYOUT)
+    value_firsts = first_float + layout.tail_floats(value_head, lanes, LAYOUT)
     old_keys = vector_pointers(pool, run.source, key_firsts, is_old, TYPE, BLOCK)
     old_values = vector_pointers(pool, run.source, value_firsts, is_old, TYPE, BLOCK)
-    old_gates = pool.floats + locate(pool, run.source, first_float + gate_floats(head, lanes, LAYOUT), is_old)
+    old_gates = pool.floats + locate(pool, run.source, first_float + layout.gate_floats(head, lanes, LAYOUT), is_old)
     new_gates = ba + (position + run.to_token).to(tl.int64) * (BETAS + HEADS * DECAYS)
 
     queries = tl.load(places + query_head * CHUNK * BLOCK, is_new[:, None], 0.0)
@@ -131,7 +124,7 @@ def prepare(
         tl.store(gates + 1, a)
     else:
         decay_head = LAYOUT.convolved_heads + head
-        decay_firsts = first_float + tail_floats(decay_head, lanes, LAYOUT)
+        decay_firsts = first_float + layout.tail_floats(decay_head, lanes, LAYOUT)
         old_a = tl.load(vector_pointers(pool, run.source, decay_firsts, is_old, TYPE, BLOCK), is_old[:, None], 0.0)
         terms = head * DECAYS + tl.arange(0, BLOCK)[None, :] % DECAYS  # a key is 0 where these repeat
         a = tl.where(is_old[:, None], old_a, tl.load(new_gates[:, None] + BETAS + terms, is_new[:, None], 0.0))
@@ -187,7 +180,7 @@ def scan(
     dimensions = tl.arange(0, BLOCK)
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     in_value = columns < LAYOUT.value_size
-    floats = first_float + matrix_floats(head, columns, LAYOUT)
+    floats = first_float + layout.matrix_floats(head, columns, LAYOUT)
     exists = in_value & (run.source >= 0)
     matrix = tl.load(vector_pointers(pool, run.source, floats, exists, tl.float32, BLOCK, AXIS=0), exists[None, :], 0.0)
     # These three count through the vector heads.

@@ -132,9 +132,7 @@ def _launch(qkv: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: State
         num_warps=1 if layout.decays == 1 else 4,
         **shared,
     )
-    remember[layout.vector_heads, num_runs](
-        qkv=qkv, INPUT_WIDTH=input_width, TAP_BLOCK=next_power_of_2(layout.taps), num_warps=1, **shared
-    )
+    remember[layout.vector_heads, num_runs](qkv=qkv, INPUT_WIDTH=input_width, num_warps=1, **shared)
     scanned = qkv.new_empty(tokens, spec.value_heads * spec.value_size)
     columns = min(tile.columns, layout.block)
     scan[cdiv(spec.value_size, columns), spec.value_heads, num_runs](

@@ -8,9 +8,9 @@ import triton.language as tl
 
 from octavo_worker.kernels import small_scales
 from octavo_worker.kernels.interface import Code
-from octavo_worker.kernels.triton import launch
+from octavo_worker.kernels.triton import launch, rowwise
 from octavo_worker.kernels.triton.products import packing
-from octavo_worker.kernels.triton.products.operands import DENSE, Weights
+from octavo_worker.kernels.triton.products.operands import DENSE, Inputs, Rows, Weights
 from octavo_worker.kernels.triton.products.tiles import Tile
 
 _BLOCK = tl.constexpr(packing.BLOCK)
@@ -196,23 +196,16 @@ def _expand_plane(
 
 @triton.jit
 def multiply(
-    x: tl.tensor,
-    rows: tl.tensor,
-    has_row: tl.tensor,
-    weights: Weights,
-    expert: tl.tensor,
-    channels: tl.tensor,
-    tile: Tile,
-    IS_EVEN: tl.constexpr,
+    x: Inputs, rows: Rows, weights: Weights, channels: tl.tensor, tile: Tile, IS_EVEN: tl.constexpr
 ) -> tl.tensor:
     """x[rows] @ weights[channels].T in float32. The weights are the left operand: only that can stay in registers."""
     WIDTH: tl.constexpr = _plane_width(weights.CODE)
-    data = weights.data + expert * weights.data_stride
-    scales = weights.scales + expert * weights.scales_stride
+    data = weights.data + rows.expert * weights.data_stride
+    scales = weights.scales + rows.expert * weights.scales_stride
     factors = _load_factors(weights, scales, channels[:, None])
     num_blocks = tl.cdiv(weights.inputs, _BLOCK)
     word = tl.arange(0, WIDTH)
-    sources = x + rows[None, :] * weights.inputs + word[:, None]
+    sources = x.data + rows.of_inputs[None, :] * weights.inputs + word[:, None]
     sums = tl.zeros((tile.columns, tile.rows), tl.float32)
     for first_block in tl.range(0, num_blocks, tile.depth // _BLOCK, num_stages=tile.stages):
         for step in tl.static_range(tile.depth // _BLOCK):
@@ -221,7 +214,8 @@ def multiply(
             words = tl.load(data + _word_offsets(weights, channels[:, None], stored, word[None, :]))
             for plane in tl.static_range(_BLOCK // WIDTH):
                 first = block * _BLOCK + plane * WIDTH
-                inside = has_row[None, :] if IS_EVEN else has_row[None, :] & (word + first < weights.inputs)[:, None]
+                has_row = rows.exist[None, :]
+                inside = has_row if IS_EVEN else has_row & (word + first < weights.inputs)[:, None]
                 inputs = tl.load(sources + first, inside, 0.0)
                 expanded = _expand_plane(weights, words, scales, factors, channels, stored, plane, inputs.dtype)
                 sums = tl.dot(expanded, inputs, sums, input_precision="ieee")
@@ -252,12 +246,10 @@ def embed(
     first_token: int,
     position_table: tl.tensor | None,
     WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
 ) -> None:
     """Look tokens up in a table, dense or quantized. A head that is tied to it reads the same copy."""
     launch.begin_short()
-    index = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    index, columns = rowwise.own_block()
     row = tl.load(rows + index).to(tl.int64)
     position = tl.load(positions + index).to(tl.int64)
     token = tl.load(history + row * history_stride + position, position >= 0, -1).to(tl.int64) - first_token

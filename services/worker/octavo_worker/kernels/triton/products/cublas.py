@@ -41,7 +41,7 @@ def _in_fp8(x: Tensor, matrix: Fp8Matrix) -> Tensor:
     rounded = fp8.rounded(x, is_for_library=True)
     has_blocks = matrix.block_scales is not None
     return scaled_mm(
-        mat_a=rounded.values,
+        mat_a=rounded.data,
         mat_b=fp8.stored_values(matrix).T,
         scale_a=rounded.scales.T,
         scale_recipe_a=ScalingType.BlockWise1x128,

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from octavo_worker.kernels.triton.products.operands import Weights
+from octavo_worker.kernels.triton.products.operands import Inputs, Rows, Weights
 from octavo_worker.kernels.triton.products.tiles import Tile
 
 
@@ -22,34 +22,32 @@ def load_channels(
 
 @triton.jit
 def multiply(
-    x: tl.tensor,
-    x_tiles: tl.tensor_descriptor | None,
-    first_row: tl.tensor,
-    rows: tl.tensor,
-    has_row: tl.tensor,
+    x: Inputs,
+    rows: Rows,
     weights: Weights,
-    weight_tiles: tl.tensor_descriptor | None,
-    expert: tl.tensor,
-    first_channel: tl.tensor,
     channels: tl.tensor,
+    first_channel: tl.tensor,
+    x_tiles: tl.tensor_descriptor | None,
+    weight_tiles: tl.tensor_descriptor | None,
     tile: Tile,
     IS_GATED: tl.constexpr,
     IS_EVEN: tl.constexpr,
 ) -> tl.tensor:
     """x[rows] @ weights[channels].T in float32."""
     depth = tl.arange(0, tile.depth)[None, :]
-    sources = x + rows[:, None] * weights.inputs + depth
-    stored = weights.data + expert * weights.data_stride + channels.to(tl.int64)[:, None] * weights.inputs + depth
+    sources = x.data + rows.of_inputs[:, None] * weights.inputs + depth
+    data = weights.data + rows.expert * weights.data_stride
+    stored = data + channels.to(tl.int64)[:, None] * weights.inputs + depth
     sums = tl.zeros((tile.columns, tile.rows) if tile.is_swapped else (tile.rows, tile.columns), tl.float32)
     for k in range(0, weights.inputs, tile.depth):
         if x_tiles is not None:
-            a = x_tiles.load([first_row, k])
+            a = x_tiles.load([rows.first, k])
             b = load_channels(weight_tiles, first_channel, k, IS_GATED)
         elif IS_EVEN:
-            a = tl.load(sources + k, has_row[:, None], 0.0)
+            a = tl.load(sources + k, rows.exist[:, None], 0.0)
             b = tl.load(stored + k)
         else:
-            a = tl.load(sources + k, has_row[:, None] & (depth < weights.inputs - k), 0.0)
+            a = tl.load(sources + k, rows.exist[:, None] & (depth < weights.inputs - k), 0.0)
             b = tl.load(stored + k, depth < weights.inputs - k, 0.0)
         if tile.is_swapped:
             sums = tl.dot(b, tl.trans(a), sums, input_precision="ieee")

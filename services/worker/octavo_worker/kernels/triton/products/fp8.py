@@ -1,7 +1,5 @@
 """The loop on the FP8 tensor cores. A token has a scale of its own for every 128 inputs, in a batch of any size."""
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -11,7 +9,7 @@ from octavo_worker.kernels.interface import Matrix
 from octavo_worker.kernels.triton import launch
 from octavo_worker.kernels.triton.launch import cdiv
 from octavo_worker.kernels.triton.products import dense, packing, tiles
-from octavo_worker.kernels.triton.products.operands import Weights
+from octavo_worker.kernels.triton.products.operands import Inputs, Rows, Weights
 from octavo_worker.kernels.triton.products.tiles import Tile
 
 TYPE = torch.float8_e4m3fn
@@ -20,18 +18,16 @@ _BLOCK = tl.constexpr(packing.BLOCK)
 _ROUNDED_BLOCKS = 8  # by one program
 
 
-class Rounded(NamedTuple):
-    values: Tensor  # [tokens, inputs], padded to whole blocks, with each block in the order of the weights' bytes
-    scales: Tensor  # [blocks, tokens and their padding] float32
-
-
 def stored_values(matrix: Matrix) -> Tensor:
-    """[outputs, inputs], padded and ordered as `Rounded.values`."""
+    """[outputs, inputs], padded and ordered as what `rounded` gives."""
     return matrix.data.flatten(1).view(TYPE)
 
 
-def rounded(x: Tensor, is_for_library: bool = False) -> Rounded:
-    """For our own tiles the scales have room for whole tiles of tokens, so that they are read with no mask."""
+def rounded(x: Tensor, is_for_library: bool = False) -> Inputs:
+    """The values are padded to whole blocks, each in the order of the weights' bytes. Scales are [blocks, tokens].
+
+    For our own tiles the scales have room for whole tiles of tokens, so that they are read with no mask.
+    """
     padding = 1 if is_for_library else tiles.MOST_ROWS
     tokens, inputs = x.shape
     num_blocks = cdiv(inputs, packing.BLOCK)
@@ -46,7 +42,7 @@ def rounded(x: Tensor, is_for_library: bool = False) -> Rounded:
         BLOCKS=_ROUNDED_BLOCKS,
         IS_FOR_LIBRARY=is_for_library,
     )
-    return Rounded(values, scales)
+    return Inputs(values, scales, scales.stride(0), IS_FP8=launch.constant(True))
 
 
 @launch.kernel("scales_stride")
@@ -78,39 +74,34 @@ def round_tokens(
 
 @triton.jit
 def multiply(
-    x: tl.tensor,
-    x_tiles: tl.tensor_descriptor | None,
-    x_scales: tl.tensor,
-    x_scales_stride: tl.tensor,
-    first_row: tl.tensor,
-    rows: tl.tensor,
-    has_row: tl.tensor,
+    x: Inputs,
+    rows: Rows,
     weights: Weights,
-    weight_tiles: tl.tensor_descriptor | None,
-    expert: tl.tensor,
-    first_channel: tl.tensor,
     channels: tl.tensor,
+    first_channel: tl.tensor,
+    x_tiles: tl.tensor_descriptor | None,
+    weight_tiles: tl.tensor_descriptor | None,
     tile: Tile,
     IS_GATED: tl.constexpr,
 ) -> tl.tensor:
     """x[rows] @ weights[channels].T in float32. Each block is summed alone, and then scaled and added."""
     CHANNELS_AXIS: tl.constexpr = 0 if tile.is_swapped else 1
     num_blocks = tl.cdiv(weights.inputs, _BLOCK)
-    scales = weights.scales + expert * weights.scales_stride
+    scales = weights.scales + rows.expert * weights.scales_stride
     of_first_block = tl.load(scales + channels)
     depth = tl.arange(0, _BLOCK)[None, :]
-    data = (weights.data + expert * weights.data_stride).to(x.dtype)
-    sources = x + rows[:, None] * (num_blocks * _BLOCK) + depth
+    data = (weights.data + rows.expert * weights.data_stride).to(x.data.dtype)
+    sources = x.data + rows.of_inputs[:, None] * (num_blocks * _BLOCK) + depth
     stored = data + channels.to(tl.int64)[:, None] * (num_blocks * _BLOCK) + depth
     sums = tl.zeros((tile.columns, tile.rows) if tile.is_swapped else (tile.rows, tile.columns), tl.float32)
     for block in tl.range(num_blocks, num_stages=tile.stages):
         if x_tiles is None:
-            a = tl.load(sources + block * _BLOCK, has_row[:, None], 0.0)
+            a = tl.load(sources + block * _BLOCK, rows.exist[:, None], 0.0)
             b = tl.load(stored + block * _BLOCK)
         else:
-            a = x_tiles.load([first_row, block * _BLOCK])
+            a = x_tiles.load([rows.first, block * _BLOCK])
             b = dense.load_channels(weight_tiles, first_channel, block * _BLOCK, IS_GATED)
-        of_rows = tl.expand_dims(tl.load(x_scales + block * x_scales_stride + rows), CHANNELS_AXIS)
+        of_rows = tl.expand_dims(tl.load(x.scales + block * x.scales_stride + rows.of_inputs), CHANNELS_AXIS)
         of_block = scales + block * weights.outputs
         if weights.HAS_BLOCK_SCALES:  # a thread then multiplies scales once for each row, and not for each sum
             scale = of_rows * tl.load(of_block + first_channel)

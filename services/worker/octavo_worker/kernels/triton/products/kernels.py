@@ -9,7 +9,7 @@ import triton.language as tl
 from octavo_worker.kernels.triton import launch
 from octavo_worker.kernels.triton.activation import Epilogue, activated
 from octavo_worker.kernels.triton.products import codes, dense, fp8
-from octavo_worker.kernels.triton.products.operands import DENSE, Weights
+from octavo_worker.kernels.triton.products.operands import DENSE, Inputs, Rows, Weights
 from octavo_worker.kernels.triton.products.tiles import Tile
 
 _BAND = tl.constexpr(8)  # rows of tiles that go through the weights together, and so share them in the L2 cache
@@ -42,83 +42,43 @@ def _finish(sums: tl.tensor, epilogue: Epilogue, TYPE: tl.constexpr) -> tl.tenso
 def write_tile(
     out: tl.tensor,
     width: tl.tensor,
-    out_rows: tl.tensor,
-    x: tl.tensor,
-    rows: tl.tensor,
-    has_row: tl.tensor,
+    x: Inputs,
+    rows: Rows,
     weights: Weights,
     column_tile: tl.tensor,
     tile: Tile,
     epilogue: Epilogue,
-    IS_EVEN: tl.constexpr,
-    expert: tl.tensor = 0,
-    x_scales: tl.tensor | None = None,
-    x_scales_stride: tl.tensor = 0,
+    IS_EVEN: tl.constexpr,  # the tile's depth divides the inputs
     x_tiles: tl.tensor_descriptor | None = None,
     weight_tiles: tl.tensor_descriptor | None = None,
-    first_row: tl.tensor = 0,
 ) -> None:
-    """out[out_rows] = x[rows] @ weights.T, for one tile's columns of a result of `width`.
-
-    FP8 inputs come with `x_scales`. With descriptors, TMA loads the rows from `first_row` on.
-    IS_EVEN says that the tile's depth divides the inputs.
-    """
+    """out[rows] = x[rows] @ weights.T, for one tile's columns of a result of `width`."""
+    IS_GATED: tl.constexpr = epilogue.is_gated
     TYPE: tl.constexpr = out.dtype.element_ty
-    COLUMNS: tl.constexpr = tile.columns // 2 if epilogue.is_gated else tile.columns
+    COLUMNS: tl.constexpr = tile.columns // 2 if IS_GATED else tile.columns
     first_channel = column_tile * COLUMNS
     lanes = tl.arange(0, tile.columns)
     # The last channel repeats past the edge, so that no load needs a mask.
     channels = tl.minimum(first_channel + lanes % COLUMNS, width - 1) + lanes // COLUMNS * width
-    if x_scales is not None:
-        sums = fp8.multiply(
-            x=x,
-            x_tiles=x_tiles,
-            x_scales=x_scales,
-            x_scales_stride=x_scales_stride,
-            first_row=first_row,
-            rows=rows,
-            has_row=has_row,
-            weights=weights,
-            weight_tiles=weight_tiles,
-            expert=expert,
-            first_channel=first_channel,
-            channels=channels,
-            tile=tile,
-            IS_GATED=epilogue.is_gated,
-        )
+    if x.IS_FP8:
+        sums = fp8.multiply(x, rows, weights, channels, first_channel, x_tiles, weight_tiles, tile, IS_GATED)
     elif weights.CODE == DENSE:
-        sums = dense.multiply(
-            x=x,
-            x_tiles=x_tiles,
-            first_row=first_row,
-            rows=rows,
-            has_row=has_row,
-            weights=weights,
-            weight_tiles=weight_tiles,
-            expert=expert,
-            first_channel=first_channel,
-            channels=channels,
-            tile=tile,
-            IS_GATED=epilogue.is_gated,
-            IS_EVEN=IS_EVEN,
-        )
+        sums = dense.multiply(x, rows, weights, channels, first_channel, x_tiles, weight_tiles, tile, IS_GATED, IS_EVEN)
     else:
-        sums = codes.multiply(x, rows, has_row, weights, expert, channels, tile, IS_EVEN)
+        sums = codes.multiply(x, rows, weights, channels, tile, IS_EVEN)
     if weights.HAS_BIAS:  # it is added to rounded sums, as it is to cuBLASLt's
-        bias = tl.load(weights.bias + expert * weights.outputs + channels)
+        bias = tl.load(weights.bias + rows.expert * weights.outputs + channels)
         sums = sums.to(TYPE).to(tl.float32) + bias.to(tl.float32)[None, :]
     columns = first_channel + tl.arange(0, COLUMNS)[None, :]
-    inside = has_row[:, None] & (columns < width)
-    tl.store(out + out_rows[:, None] * width + columns, _finish(sums, epilogue, TYPE), inside)
+    inside = rows.exist[:, None] & (columns < width)
+    tl.store(out + rows.of_outputs[:, None] * width + columns, _finish(sums, epilogue, TYPE), inside)
 
 
 @launch.kernel("num_rows")
 def linear(
     out: tl.tensor,
     width: int,
-    x: tl.tensor,
-    x_scales: tl.tensor | None,
-    x_scales_stride: int,
+    x: Inputs,
     x_tiles: tl.tensor_descriptor | None,
     num_rows: int,
     weights: Weights,
@@ -131,25 +91,9 @@ def linear(
     column_tiles = tl.cdiv(weights.outputs, tile.columns)
     row_tile, column_tile = _locate_tile(tl.program_id(0), tl.cdiv(num_rows, tile.rows), column_tiles)
     first_row = row_tile * tile.rows
-    rows = (first_row + tl.arange(0, tile.rows)).to(tl.int64)
-    write_tile(
-        out=out,
-        width=width,
-        out_rows=rows,
-        x=x,
-        rows=rows,
-        has_row=rows < num_rows,
-        weights=weights,
-        column_tile=column_tile,
-        tile=tile,
-        epilogue=epilogue,
-        IS_EVEN=IS_EVEN,
-        x_scales=x_scales,
-        x_scales_stride=x_scales_stride,
-        x_tiles=x_tiles,
-        weight_tiles=weight_tiles,
-        first_row=first_row,
-    )
+    indices = (first_row + tl.arange(0, tile.rows)).to(tl.int64)
+    rows = Rows(of_inputs=indices, of_outputs=indices, exist=indices < num_rows, first=first_row)
+    write_tile(out, width, x, rows, weights, column_tile, tile, epilogue, IS_EVEN, x_tiles, weight_tiles)
 
 
 @launch.kernel("num_rows")
@@ -184,41 +128,21 @@ def persistent_gated_linear(
 
 @launch.kernel("num_tokens")
 def linear_by_head(
-    out: tl.tensor,
-    x: tl.tensor,
-    num_tokens: int,
-    weights: Weights,
-    tile: Tile,
-    epilogue: Epilogue,
-    IS_EVEN: tl.constexpr,
+    out: tl.tensor, x: Inputs, num_tokens: int, weights: Weights, tile: Tile, epilogue: Epilogue, IS_EVEN: tl.constexpr
 ) -> None:
     launch.begin_long()
     head = tl.program_id(2).to(tl.int64)
     tokens = tl.program_id(0) * tile.rows + tl.arange(0, tile.rows)
-    rows = tokens.to(tl.int64) * tl.num_programs(2) + head
-    write_tile(
-        out=out,
-        width=weights.outputs,
-        out_rows=rows,
-        x=x,
-        rows=rows,
-        has_row=tokens < num_tokens,
-        weights=weights,
-        column_tile=tl.program_id(1),
-        tile=tile,
-        epilogue=epilogue,
-        IS_EVEN=IS_EVEN,
-        expert=head,
-    )
+    indices = tokens.to(tl.int64) * tl.num_programs(2) + head
+    rows = Rows(of_inputs=indices, of_outputs=indices, exist=tokens < num_tokens, expert=head)
+    write_tile(out, weights.outputs, x, rows, weights, tl.program_id(1), tile, epilogue, IS_EVEN)
 
 
 @launch.kernel("num_tokens")
 def grouped_linear(
     out: tl.tensor,
     width: int,
-    x: tl.tensor,
-    x_scales: tl.tensor | None,
-    x_scales_stride: int,
+    x: Inputs,
     weights: Weights,
     counts: tl.tensor,
     buckets: tl.tensor,
@@ -228,7 +152,6 @@ def grouped_linear(
     IS_EVEN: tl.constexpr,
     SLOTS_PER_ROW: tl.constexpr,
     EXPERTS: tl.constexpr,
-    EXPERT_BLOCK: tl.constexpr,
 ) -> None:
     """One tile of one expert's product. An expert's programs are adjacent, to share its weights in the L2 cache.
 
@@ -237,7 +160,7 @@ def grouped_linear(
     """
     launch.begin_long()
     column_tiles = tl.cdiv(weights.outputs, tile.columns)
-    all_experts = tl.arange(0, EXPERT_BLOCK)
+    all_experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
     all_counts = tl.load(counts + all_experts, all_experts < EXPERTS, 0)
     ends = tl.cumsum(tl.cdiv(all_counts, tile.rows) * column_tiles, 0)  # where each expert's programs end
     is_earlier = ends <= tl.program_id(0)
@@ -249,19 +172,6 @@ def grouped_linear(
     row_tile, column_tile = _locate_tile(tl.program_id(0) - first_program, tl.cdiv(count, tile.rows), column_tiles)
     places = row_tile * tile.rows + tl.arange(0, tile.rows)
     slots = tl.load(buckets + expert * num_tokens + places, places < count, 0)
-    write_tile(
-        out=out,
-        width=width,
-        out_rows=slots.to(tl.int64),
-        x=x,
-        rows=(slots // SLOTS_PER_ROW).to(tl.int64),
-        has_row=places < count,
-        weights=weights,
-        column_tile=column_tile,
-        tile=tile,
-        epilogue=epilogue,
-        IS_EVEN=IS_EVEN,
-        expert=expert,
-        x_scales=x_scales,
-        x_scales_stride=x_scales_stride,
-    )
+    out_rows = slots.to(tl.int64)
+    rows = Rows((slots // SLOTS_PER_ROW).to(tl.int64), of_outputs=out_rows, exist=places < count, expert=expert)
+    write_tile(out, width, x, rows, weights, column_tile, tile, epilogue, IS_EVEN)

@@ -10,9 +10,9 @@ from octavo_worker.kernels.interface import Matrix
 from octavo_worker.kernels.triton import activation, launch
 from octavo_worker.kernels.triton.activation import NO_EPILOGUE, Epilogue
 from octavo_worker.kernels.triton.chips import Chip
-from octavo_worker.kernels.triton.launch import cdiv, next_power_of_2
+from octavo_worker.kernels.triton.launch import cdiv
 from octavo_worker.kernels.triton.products import cublas, fp8, kernels, tiles
-from octavo_worker.kernels.triton.products.operands import Buckets, Fp8Matrix, num_columns, weights_of
+from octavo_worker.kernels.triton.products.operands import Buckets, Fp8Matrix, Inputs, num_columns, weights_of
 from octavo_worker.kernels.triton.products.tiles import Library, Method, Tile
 
 
@@ -41,7 +41,7 @@ def linear(
     out = x.new_empty(rows, epilogue.width(matrix.outputs), dtype=dtype)
     num_tiles = cdiv(rows, tile.rows) * cdiv(matrix.outputs, tile.columns)
     inputs = _inputs(x, matrix)
-    x_tiles = TensorDescriptor.from_tensor(inputs["x"], [tile.rows, tile.depth]) if tile.uses_tma else None
+    x_tiles = TensorDescriptor.from_tensor(inputs.data, [tile.rows, tile.depth]) if tile.uses_tma else None
     weight_tiles = _weight_tiles(matrix, tile, epilogue) if tile.uses_tma else None
     if tile.is_persistent:
         kernels.persistent_gated_linear[(min(num_tiles, chip.multiprocessors),)](
@@ -64,7 +64,7 @@ def linear(
         x_tiles=x_tiles,
         num_rows=rows,
         weight_tiles=weight_tiles,
-        **inputs,
+        x=inputs,
         **tile_arguments(matrix, tile, epilogue),
     )
     return out
@@ -87,8 +87,7 @@ def grouped_linear(
         num_tokens=tokens,
         SLOTS_PER_ROW=slots_per_row,
         EXPERTS=num_buckets,
-        EXPERT_BLOCK=next_power_of_2(num_buckets),
-        **_inputs(x, stack),
+        x=_inputs(x, stack),
         **tile_arguments(stack, tile, epilogue, is_stack=True),
     )
     return out
@@ -99,7 +98,7 @@ def linear_by_head(x: Tensor, stack: Matrix, tile: Tile | None) -> Tensor:
     heads = len(stack.data)
     out = x.new_empty(len(x), heads * stack.outputs)
     kernels.linear_by_head[cdiv(len(x), tile.rows), cdiv(stack.outputs, tile.columns), heads](
-        out=out, x=x, num_tokens=len(x), **tile_arguments(stack, tile, NO_EPILOGUE, is_stack=True)
+        out=out, x=Inputs(x), num_tokens=len(x), **tile_arguments(stack, tile, NO_EPILOGUE, is_stack=True)
     )
     return out
 
@@ -111,12 +110,8 @@ def max_row_tiles(tokens: int, top_k: int, num_buckets: int, tile_rows: int) -> 
     return min((slots + empty_rows) // tile_rows, num_buckets * cdiv(tokens, tile_rows))
 
 
-def _inputs(x: Tensor, matrix: Matrix) -> dict[str, Any]:
-    """As a product takes them. The scales' stride is always a multiple of 16, so it compiles nothing anew."""
-    if not isinstance(matrix, Fp8Matrix):
-        return {"x": x, "x_scales": None, "x_scales_stride": 0}
-    values, scales = fp8.rounded(x)
-    return {"x": values, "x_scales": scales, "x_scales_stride": scales.stride(0)}
+def _inputs(x: Tensor, matrix: Matrix) -> Inputs:
+    return fp8.rounded(x) if isinstance(matrix, Fp8Matrix) else Inputs(x)
 
 
 def _weight_tiles(matrix: Matrix, tile: Tile, epilogue: Epilogue) -> TensorDescriptor:

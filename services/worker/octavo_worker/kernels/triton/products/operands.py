@@ -45,6 +45,25 @@ class Weights(NamedTuple):
     HAS_BLOCK_SCALES: tl.constexpr
 
 
+class Inputs(NamedTuple):
+    """What the weights multiply."""
+
+    data: tl.tensor
+    scales: tl.tensor = ABSENT  # of FP8 values
+    scales_stride: int = 0  # always a multiple of 16, so it compiles nothing anew
+    IS_FP8: tl.constexpr = constant(False)
+
+
+class Rows(NamedTuple):
+    """Those of one tile."""
+
+    of_inputs: tl.tensor
+    of_outputs: tl.tensor
+    exist: tl.tensor
+    expert: tl.tensor = 0
+    first: tl.tensor = 0  # with descriptors, TMA loads the inputs from here on
+
+
 def num_columns(matrix: Matrix) -> int:
     coding = matrix.coding
     return matrix.inputs if coding is None or coding.order is None else coding.order.shape[-1]

@@ -11,23 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from octavo_worker.kernels.triton import launch
-from octavo_worker.kernels.triton.sampling.rows import (
-    BANNED,
-    INFINITE,
-    PEAK_WEIGHT,
-    SEED,
-    SLICE,
-    TOP_K,
-    TOP_P,
-    Curve,
-    Inputs,
-    Row,
-    curve_of,
-    give_token,
-    read_slice,
-    row_of,
-    weigh,
-)
+from octavo_worker.kernels.triton.sampling import rows
+from octavo_worker.kernels.triton.sampling.rows import BANNED, INFINITE, PEAK_WEIGHT, SEED, SLICE, Curve, Inputs, Row
 from octavo_worker.kernels.triton.sampling.scan import Grid, Survey, Windows, bin_of, load_grid, load_windows
 
 _LIST_BLOCK = tl.constexpr(2048)  # candidates that are handled at once
@@ -97,7 +82,7 @@ def _split(
     highest = tl.where(reaches, BANNED, candidates.head)
     for start in range(_LIST_BLOCK, candidates.size, _LIST_BLOCK):
         values = _read_block(candidates.listed, start, candidates.size)
-        masses += tl.where(values >= floor, weigh(values, curve), 0)
+        masses += tl.where(values >= floor, rows.weigh(values, curve), 0)
         lowest = tl.minimum(lowest, tl.where(values >= floor, values, INFINITE))
         highest = tl.maximum(highest, tl.where(values >= floor, BANNED, values))
     return tl.sum(masses), tl.min(lowest), tl.max(highest)
@@ -119,7 +104,7 @@ def _highest_floor(
     candidates: Candidates, curve: Curve, low: tl.tensor, high: tl.tensor, wanted: tl.tensor
 ) -> tl.tensor:
     """The highest candidate that keeps `wanted` of their mass, or else `low`. Each bound moves to a candidate."""
-    head_weights = weigh(candidates.head, curve)
+    head_weights = rows.weigh(candidates.head, curve)
     while low < high:
         middle = low * 0.5 + high * 0.5
         middle = tl.where((middle > low) & (middle <= high), middle, high)
@@ -140,15 +125,15 @@ def _find_floor(
     VOCAB: tl.constexpr,
 ) -> tl.tensor:
     """The lowest candidate that both top-k and top-p keep."""
-    top_k = tl.minimum(tl.load(row.integers + TOP_K), VOCAB)
-    top_p = tl.load(row.floats + TOP_P)
+    _, top_k, top_p = rows.settings_of(row)
+    top_k = tl.minimum(top_k, VOCAB)
     floor, highest = _extremes(candidates)
     if top_k > 0:  # at infinite temperature every token weighs the same, and so mass is a count
         zero = tl.zeros((), tl.float32)
         flat = Curve(curve.peak, zero, zero)
         floor = _highest_floor(candidates, flat, floor, highest, (top_k - count_outside) * PEAK_WEIGHT)
     if top_p < 1:
-        mass_listed = _split(candidates, weigh(candidates.head, curve), curve, floor)[0]
+        mass_listed = _split(candidates, rows.weigh(candidates.head, curve), curve, floor)[0]
         total = mass_above + mass_between + mass_listed
         wanted = tl.ceil(top_p.to(tl.float64) * total.to(tl.float64)).to(tl.int64)
         floor = _highest_floor(candidates, curve, floor, highest, wanted - mass_above)
@@ -157,14 +142,14 @@ def _find_floor(
 
 @triton.jit
 def _masses_of_runs(
-    listed: tl.tensor, starts: tl.tensor, sizes: tl.tensor, floor: tl.tensor, curve: Curve, SLICES_BLOCK: tl.constexpr
+    listed: tl.tensor, starts: tl.tensor, sizes: tl.tensor, floor: tl.tensor, curve: Curve
 ) -> tl.tensor:
     """For each slice, the mass of its candidates that reach `floor`."""
-    masses = tl.zeros((SLICES_BLOCK,), tl.int64)
-    for offset in range(0, tl.max(sizes), _LIST_BLOCK // SLICES_BLOCK):
-        entries = offset + tl.arange(0, _LIST_BLOCK // SLICES_BLOCK)[None, :]
+    masses = tl.zeros(starts.shape, tl.int64)
+    for offset in range(0, tl.max(sizes), _LIST_BLOCK // starts.shape[0]):
+        entries = offset + tl.arange(0, _LIST_BLOCK // starts.shape[0])[None, :]
         values = tl.load(listed + starts[:, None] + entries, entries < sizes[:, None], BANNED)
-        masses += tl.sum(tl.where(values >= floor, weigh(values, curve), 0), axis=1)
+        masses += tl.sum(tl.where(values >= floor, rows.weigh(values, curve), 0), axis=1)
     return masses
 
 
@@ -180,9 +165,9 @@ def _draw(
     part = tl.sum(is_passed.to(tl.int32))
     target -= tl.sum(tl.where(is_passed, masses, 0))
 
-    values = read_slice(row, part, VOCAB)[0]
+    values = rows.read_slice(row, part, VOCAB)[0]
     is_above, _, is_candidate = _classify(values, grid, windows)
-    weights = tl.where(is_above | (is_candidate & (values >= floor)), weigh(values, curve), 0)
+    weights = tl.where(is_above | (is_candidate & (values >= floor)), rows.weigh(values, curve), 0)
     return part * SLICE + tl.sum((_running_sums(weights) <= target).to(tl.int32))
 
 
@@ -192,18 +177,18 @@ def tally_slices(inputs: Inputs, survey: Survey, tallies: Tallies, VOCAB: tl.con
     launch.begin_short()
     part = tl.program_id(0)
     index = tl.program_id(1).to(tl.int64)
-    row = row_of(inputs, index, VOCAB)
+    row = rows.row_of(inputs, index, VOCAB)
     peak = tl.load(survey.peaks + index)
     if peak == BANNED:
         return
-    curve = curve_of(row, peak)
+    curve = rows.curve_of(row, peak)
     grid = load_grid(survey, index)
     windows = load_windows(survey, index)
     ours = index * tl.num_programs(0) + part
 
-    values = read_slice(row, part, VOCAB)[0]
+    values = rows.read_slice(row, part, VOCAB)[0]
     is_above, is_between, is_candidate = _classify(values, grid, windows)
-    weights = weigh(values, curve)
+    weights = rows.weigh(values, curve)
     tl.store(tallies.masses_above + ours, tl.sum(tl.where(is_above, weights, 0)))
     tl.store(tallies.masses_between + ours, tl.sum(tl.where(is_between, weights, 0)))
     tl.store(tallies.counts_outside + ours, tl.sum((is_above | is_between).to(tl.int32)))
@@ -217,28 +202,19 @@ def tally_slices(inputs: Inputs, survey: Survey, tallies: Tallies, VOCAB: tl.con
 
 
 @launch.kernel()
-def draw_tokens(
-    out: tl.tensor,
-    inputs: Inputs,
-    survey: Survey,
-    tallies: Tallies,
-    VOCAB: tl.constexpr,
-    SLICES: tl.constexpr,
-    SLICES_BLOCK: tl.constexpr,
-) -> None:
+def draw_tokens(out: tl.tensor, inputs: Inputs, survey: Survey, tallies: Tallies, VOCAB: tl.constexpr) -> None:
     """Find a row's floor among its candidates, draw its token, and append that to its request's history."""
     launch.begin_short()
     index = tl.program_id(0).to(tl.int64)
-    row = row_of(inputs, index, VOCAB)
+    row = rows.row_of(inputs, index, VOCAB)
     peak = tl.load(survey.peaks + index)
     size = tl.load(survey.num_candidates + index)
     if peak == BANNED:
         return
-    curve = curve_of(row, peak)
+    curve = rows.curve_of(row, peak)
     grid = load_grid(survey, index)
     windows = load_windows(survey, index)
-    parts = index * SLICES + tl.arange(0, SLICES_BLOCK)
-    inside = tl.arange(0, SLICES_BLOCK) < SLICES
+    parts, inside = rows.slices_of(index, VOCAB)
     masses = tl.load(tallies.masses_above + parts, inside, 0)
     floor = peak
     if size > 0:
@@ -249,5 +225,5 @@ def draw_tokens(
         masses_between = tl.load(tallies.masses_between + parts, inside, 0)
         counts = tl.load(tallies.counts_outside + parts, inside, 0)
         floor = _find_floor(row, candidates, curve, tl.sum(masses), tl.sum(masses_between), tl.sum(counts), VOCAB)
-        masses += _masses_of_runs(listed, starts, sizes, floor, curve, SLICES_BLOCK)
-    give_token(out, index, row, _draw(row, masses, floor, curve, grid, windows, VOCAB))
+        masses += _masses_of_runs(listed, starts, sizes, floor, curve)
+    rows.give_token(out, index, row, _draw(row, masses, floor, curve, grid, windows, VOCAB))

@@ -23,10 +23,10 @@ from torch import Tensor
 
 from octavo_worker.kernels.interface import Batch, TokenLogprobs
 from octavo_worker.kernels.sampling_tables import SamplingTables
-from octavo_worker.kernels.triton.launch import cdiv, next_power_of_2
+from octavo_worker.kernels.triton.launch import cdiv, constant
 from octavo_worker.kernels.triton.sampling.draw import Tallies, draw_tokens, tally_slices
-from octavo_worker.kernels.triton.sampling.ranks import normalize_and_rank, rank_slices
-from octavo_worker.kernels.triton.sampling.rows import SLICE, Inputs
+from octavo_worker.kernels.triton.sampling.ranks import Summaries, normalize_and_rank, rank_slices
+from octavo_worker.kernels.triton.sampling.rows import SLICE, Edits, Inputs
 from octavo_worker.kernels.triton.sampling.scan import BINS, Survey, find_windows, prepare_rows, scan_slices
 
 _WARPS = 8
@@ -72,55 +72,30 @@ def sample(logits: Tensor, batch: Batch, tables: SamplingTables) -> Tensor:
         masses_between=masses(rows, slices),
         counts_outside=integers(rows, slices),
     )
-    prepare_rows[(rows,)](
-        inputs=inputs,
-        survey=survey,
-        token_counts=tallies.candidates.view(torch.int32),  # done with before the candidates are listed
-        bias_tokens=tables.bias_tokens,
-        bias_values=tables.bias_values,
-        stop_tokens=tables.stop_tokens,
-        MAX_BIASES=tables.bias_tokens.shape[1],
-        MAX_STOPS=tables.stop_tokens.shape[1],
-        VOCAB=vocab,
-        num_warps=_WARPS,
-    )
-    sizes = {"VOCAB": vocab, "SLICES": slices, "SLICES_BLOCK": next_power_of_2(slices)}
-    scan_slices[slices, rows](inputs=inputs, survey=survey, VOCAB=vocab, num_warps=_WARPS)
-    find_windows[(rows,)](out=out, inputs=inputs, survey=survey, **sizes, num_warps=_WARPS)
-    tally_slices[slices, rows](inputs=inputs, survey=survey, tallies=tallies, VOCAB=vocab, num_warps=_WARPS)
-    draw_tokens[(rows,)](out=out, inputs=inputs, survey=survey, tallies=tallies, **sizes, num_warps=_WARPS)
+    widths = constant(tables.bias_tokens.shape[1]), constant(tables.stop_tokens.shape[1])
+    edits = Edits(tables.bias_tokens, tables.bias_values, tables.stop_tokens, *widths)
+    token_counts = tallies.candidates.view(torch.int32)  # done with before the candidates are listed
+    shared = {"inputs": inputs, "survey": survey, "VOCAB": vocab, "num_warps": _WARPS}
+    prepare_rows[(rows,)](token_counts=token_counts, edits=edits, **shared)
+    scan_slices[slices, rows](**shared)
+    find_windows[(rows,)](out=out, **shared)
+    tally_slices[slices, rows](tallies=tallies, **shared)
+    draw_tokens[(rows,)](out=out, tallies=tallies, **shared)
     return out
 
 
 def logprobs(logits: Tensor, tokens: Tensor, count: int) -> TokenLogprobs:
     rows, vocab = logits.shape
     slices = cdiv(vocab, SLICE.value)
-    peaks = logits.new_empty(rows, slices, dtype=torch.float32)
-    masses = logits.new_empty(rows, slices, dtype=torch.float32)
-    counts = logits.new_empty(rows, slices, dtype=torch.int32)
+    by_slice = partial(logits.new_empty, rows, slices, dtype=torch.float32)
+    summaries = Summaries(peaks=by_slice(), masses=by_slice(), counts=by_slice(dtype=torch.int32))
     order_keys = logits.new_empty(rows, vocab, dtype=torch.int64)
     rank_slices[slices, rows](
-        peaks=peaks,
-        masses=masses,
-        counts=counts,
-        order_keys=order_keys,
-        logits=logits,
-        tokens=tokens,
-        VOCAB=vocab,
-        num_warps=_WARPS,
+        slices=summaries, order_keys=order_keys, logits=logits, tokens=tokens, VOCAB=vocab, num_warps=_WARPS
     )
     normalizers = logits.new_empty(rows, 1, dtype=torch.float32)
     ranks = logits.new_empty(rows, dtype=torch.int32)
-    normalize_and_rank[(rows,)](
-        normalizers=normalizers,
-        ranks=ranks,
-        peaks=peaks,
-        masses=masses,
-        counts=counts,
-        SLICES=slices,
-        SLICES_BLOCK=next_power_of_2(slices),
-        num_warps=1,
-    )
+    normalize_and_rank[(rows,)](normalizers=normalizers, ranks=ranks, slices=summaries, VOCAB=vocab, num_warps=1)
     top_tokens = order_keys.topk(count).indices
     wanted = torch.cat([tokens[:, None].long(), top_tokens], dim=1)
     found = logits.gather(1, wanted).float() - normalizers

@@ -13,15 +13,15 @@ from torch import Tensor
 from octavo_worker.kernels.sampling_tables import FLOAT_COLUMNS, INTEGER_COLUMNS
 
 _NUM_FLOATS = tl.constexpr(len(FLOAT_COLUMNS))
-TEMPERATURE = tl.constexpr(FLOAT_COLUMNS.index("temperature"))
-TOP_P = tl.constexpr(FLOAT_COLUMNS.index("top_p"))
+_TEMPERATURE = tl.constexpr(FLOAT_COLUMNS.index("temperature"))
+_TOP_P = tl.constexpr(FLOAT_COLUMNS.index("top_p"))
 _MIN_P = tl.constexpr(FLOAT_COLUMNS.index("min_p"))
 _REPETITION_PENALTY = tl.constexpr(FLOAT_COLUMNS.index("repetition_penalty"))
 _FREQUENCY_PENALTY = tl.constexpr(FLOAT_COLUMNS.index("frequency_penalty"))
 _PRESENCE_PENALTY = tl.constexpr(FLOAT_COLUMNS.index("presence_penalty"))
 
 _NUM_INTEGERS = tl.constexpr(len(INTEGER_COLUMNS))
-TOP_K = tl.constexpr(INTEGER_COLUMNS.index("top_k"))
+_TOP_K = tl.constexpr(INTEGER_COLUMNS.index("top_k"))
 SEED = tl.constexpr(INTEGER_COLUMNS.index("seed"))
 _PROMPT_LENGTH = tl.constexpr(INTEGER_COLUMNS.index("prompt_length"))
 _MIN_LENGTH = tl.constexpr(INTEGER_COLUMNS.index("min_length"))
@@ -53,6 +53,16 @@ class Inputs(NamedTuple):
     has_edits: Tensor  # [rows] int32
     edited_bits: Tensor  # [rows, mask words] int32; valid where the row has edits
     edited_values: Tensor  # [rows, vocabulary] float32; valid where the token's bit is set
+
+
+class Edits(NamedTuple):
+    """Each request's biases and stop tokens."""
+
+    bias_tokens: Tensor
+    bias_values: Tensor
+    stop_tokens: Tensor
+    MAX_BIASES: tl.constexpr
+    MAX_STOPS: tl.constexpr
 
 
 class Row(NamedTuple):
@@ -93,6 +103,20 @@ def row_of(inputs: Inputs, index: tl.tensor, VOCAB: tl.constexpr) -> Row:
         edited_bits=inputs.edited_bits + index * ((VOCAB + 31) // 32),
         edited_values=inputs.edited_values + index * VOCAB,
     )
+
+
+@triton.jit
+def slices_of(index: tl.tensor, VOCAB: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A row's places in a table of [rows, slices], and which of those exist."""
+    SLICES: tl.constexpr = (VOCAB + SLICE - 1) // SLICE
+    BLOCK: tl.constexpr = triton.next_power_of_2(SLICES)
+    return index * SLICES + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < SLICES
+
+
+@triton.jit
+def settings_of(row: Row) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Its temperature, top-k and top-p."""
+    return tl.load(row.floats + _TEMPERATURE), tl.load(row.integers + _TOP_K), tl.load(row.floats + _TOP_P)
 
 
 @triton.jit
@@ -153,7 +177,7 @@ def read_slice(row: Row, part: tl.tensor, VOCAB: tl.constexpr) -> tuple[tl.tenso
 
 @triton.jit
 def curve_of(row: Row, peak: tl.tensor) -> Curve:
-    return Curve(peak, 1 / tl.load(row.floats + TEMPERATURE), tl.load(row.floats + _MIN_P))
+    return Curve(peak, 1 / tl.load(row.floats + _TEMPERATURE), tl.load(row.floats + _MIN_P))
 
 
 @triton.jit
@@ -208,16 +232,7 @@ def _penalize(
 
 
 @triton.jit
-def write_edits(
-    row: Row,
-    counts: tl.tensor,
-    bias_tokens: tl.tensor,
-    bias_values: tl.tensor,
-    stop_tokens: tl.tensor,
-    MAX_BIASES: tl.constexpr,
-    MAX_STOPS: tl.constexpr,
-    VOCAB: tl.constexpr,
-) -> None:
+def write_edits(row: Row, counts: tl.tensor, edits: Edits, VOCAB: tl.constexpr) -> None:
     """Biases, then stop tokens, then penalties. `counts` is scratch, with an integer for each token."""
     num_biases = tl.load(row.integers + _NUM_BIASES)
     is_too_short = row.length < tl.load(row.integers + _MIN_LENGTH)
@@ -234,16 +249,16 @@ def write_edits(
             tl.store(row.edited_bits + words, 0, words < (VOCAB + 31) // 32)
         tl.debug_barrier()
 
-        entries = tl.arange(0, MAX_BIASES)
-        biased, is_biased = _read_tokens(bias_tokens + row.table_row * MAX_BIASES, entries, num_biases, VOCAB)
-        biases = tl.load(bias_values + row.table_row * MAX_BIASES + entries, is_biased, 0.0)
+        entries = tl.arange(0, edits.MAX_BIASES)
+        first = row.table_row * edits.MAX_BIASES
+        biased, is_biased = _read_tokens(edits.bias_tokens + first, entries, num_biases, VOCAB)
+        biases = tl.load(edits.bias_values + first + entries, is_biased, 0.0)
         tl.store(row.edited_values + biased, read_unedited(row, biased, is_biased) + biases, is_biased)
         _mark_edited(row, biased, is_biased)
         tl.debug_barrier()
 
-        stops, is_stop = _read_tokens(
-            stop_tokens + row.table_row * MAX_STOPS, tl.arange(0, MAX_STOPS), num_stops, VOCAB
-        )
+        listed = edits.stop_tokens + row.table_row * edits.MAX_STOPS
+        stops, is_stop = _read_tokens(listed, tl.arange(0, edits.MAX_STOPS), num_stops, VOCAB)
         tl.store(row.edited_values + stops, BANNED, is_stop)
         _mark_edited(row, stops, is_stop)
         tl.debug_barrier()

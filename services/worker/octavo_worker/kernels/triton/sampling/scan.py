@@ -11,25 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from octavo_worker.kernels.triton import launch
-from octavo_worker.kernels.triton.sampling.rows import (
-    BANNED,
-    PEAK_WEIGHT,
-    TEMPERATURE,
-    TOP_K,
-    TOP_P,
-    Curve,
-    Inputs,
-    Row,
-    curve_of,
-    give_token,
-    read_slice,
-    read_unedited,
-    row_of,
-    tokens_of,
-    vocab_limit,
-    weigh,
-    write_edits,
-)
+from octavo_worker.kernels.triton.sampling import rows
+from octavo_worker.kernels.triton.sampling.rows import BANNED, PEAK_WEIGHT, Curve, Edits, Inputs, Row
 
 BINS = tl.constexpr(2048)  # of equal width, except that the first and the last have no outer edge
 _PROBES = tl.constexpr(64)  # the logits from which a row's spread is estimated
@@ -92,8 +75,8 @@ def _slot_of(bins: tl.tensor) -> tl.tensor:
 @triton.jit
 def _estimate_grid(row: Row, VOCAB: tl.constexpr) -> Grid:
     """For normal logits, from 4 deviations below their mean to 12 above. It goes by quantiles, to ignore outliers."""
-    tokens = (2 * tl.arange(0, _PROBES) + 1) * vocab_limit(row, VOCAB) // (2 * _PROBES)
-    probes = read_unedited(row, tokens, tokens < VOCAB)
+    tokens = (2 * tl.arange(0, _PROBES) + 1) * rows.vocab_limit(row, VOCAB) // (2 * _PROBES)
+    probes = rows.read_unedited(row, tokens, tokens < VOCAB)
     is_finite = probes > BANNED
     count = tl.sum(is_finite.to(tl.int32))
     ranks = tl.sum((probes[None, :] >= probes[:, None]).to(tl.int32), axis=1)
@@ -106,30 +89,21 @@ def _estimate_grid(row: Row, VOCAB: tl.constexpr) -> Grid:
 
 
 @launch.kernel()
-def prepare_rows(
-    inputs: Inputs,
-    survey: Survey,
-    token_counts: tl.tensor,
-    bias_tokens: tl.tensor,
-    bias_values: tl.tensor,
-    stop_tokens: tl.tensor,
-    MAX_BIASES: tl.constexpr,
-    MAX_STOPS: tl.constexpr,
-    VOCAB: tl.constexpr,
-) -> None:
+def prepare_rows(inputs: Inputs, survey: Survey, token_counts: tl.tensor, edits: Edits, VOCAB: tl.constexpr) -> None:
     """Write a row's edits, choose its bins, and zero all that the later kernels count in."""
     launch.begin_short()
     index = tl.program_id(0).to(tl.int64)
-    row = row_of(inputs, index, VOCAB)
+    row = rows.row_of(inputs, index, VOCAB)
     if row.length <= 0:
         return
-    if tl.load(row.floats + TEMPERATURE) > 0:
+    temperature, _, _ = rows.settings_of(row)
+    if temperature > 0:
         tl.store(survey.num_candidates + index, 0)
         tl.store(survey.histograms + index * BINS + tl.arange(0, BINS), 0)
         grid = _estimate_grid(row, VOCAB)
         tl.store(survey.grids + 2 * index, grid.origin)
         tl.store(survey.grids + 2 * index + 1, grid.bins_per_unit)
-    write_edits(row, token_counts + index * VOCAB, bias_tokens, bias_values, stop_tokens, MAX_BIASES, MAX_STOPS, VOCAB)
+    rows.write_edits(row, token_counts + index * VOCAB, edits, VOCAB)
 
 
 @triton.jit
@@ -152,8 +126,8 @@ def _top_p_window(
     strict = Curve(curve.peak, curve.inverse_temperature, curve.min_p * _MASS_SLACK)
     lenient = Curve(curve.peak, curve.inverse_temperature, curve.min_p / _MASS_SLACK)
     last_mass = (overflow * PEAK_WEIGHT).to(tl.int64)
-    least = tl.where(bins == BINS - 1, last_mass, counts * weigh(bottoms, strict))
-    most = tl.where(bins == BINS - 1, last_mass, counts * weigh(tops, lenient))
+    least = tl.where(bins == BINS - 1, last_mass, counts * rows.weigh(bottoms, strict))
+    most = tl.where(bins == BINS - 1, last_mass, counts * rows.weigh(tops, lenient))
     least = tl.where(bins > tl.maximum(top_k_bin, 0), least, 0)
     most = tl.where(bins >= top_k_bin, most, 0)
 
@@ -182,20 +156,18 @@ def scan_slices(inputs: Inputs, survey: Survey, VOCAB: tl.constexpr) -> None:
     launch.begin_short()
     part = tl.program_id(0)
     index = tl.program_id(1).to(tl.int64)
-    row = row_of(inputs, index, VOCAB)
+    row = rows.row_of(inputs, index, VOCAB)
     if row.length <= 0:
         return
-    temperature = tl.load(row.floats + TEMPERATURE)
-    top_k = tl.load(row.integers + TOP_K)
-    top_p = tl.load(row.floats + TOP_P)
+    temperature, top_k, top_p = rows.settings_of(row)
     histogram = survey.histograms + index * BINS
     ours = index * tl.num_programs(0) + part
 
-    values, is_broken = read_slice(row, part, VOCAB)
+    values, is_broken = rows.read_slice(row, part, VOCAB)
     tl.store(survey.slice_faults + ours, tl.max(is_broken.to(tl.int32)))
     peak = tl.max(values)
     tl.store(survey.slice_peaks + ours, peak)
-    tl.store(survey.slice_best + ours, tl.min(tl.where(values == peak, tokens_of(part), VOCAB)))
+    tl.store(survey.slice_best + ours, tl.min(tl.where(values == peak, rows.tokens_of(part), VOCAB)))
     if (temperature > 0) & (peak > BANNED):
         grid = load_grid(survey, index)
         if _is_small(top_k):
@@ -207,38 +179,28 @@ def scan_slices(inputs: Inputs, survey: Survey, VOCAB: tl.constexpr) -> None:
 
 
 @launch.kernel()
-def find_windows(
-    out: tl.tensor,
-    inputs: Inputs,
-    survey: Survey,
-    VOCAB: tl.constexpr,
-    SLICES: tl.constexpr,
-    SLICES_BLOCK: tl.constexpr,
-) -> None:
+def find_windows(out: tl.tensor, inputs: Inputs, survey: Survey, VOCAB: tl.constexpr) -> None:
     """Find a row's peak and its windows. A row that needs no draw gets its token here."""
     launch.begin_short()
     index = tl.program_id(0).to(tl.int64)
-    row = row_of(inputs, index, VOCAB)
+    row = rows.row_of(inputs, index, VOCAB)
     if row.length <= 0:
         tl.store(survey.peaks + index, BANNED)
         return
-    temperature = tl.load(row.floats + TEMPERATURE)
-    top_k = tl.load(row.integers + TOP_K)
-    top_p = tl.load(row.floats + TOP_P)
-    parts = index * SLICES + tl.arange(0, SLICES_BLOCK)
-    inside = tl.arange(0, SLICES_BLOCK) < SLICES
+    temperature, top_k, top_p = rows.settings_of(row)
+    parts, inside = rows.slices_of(index, VOCAB)
     peaks = tl.load(survey.slice_peaks + parts, inside, BANNED)
     best = tl.load(survey.slice_best + parts, inside, VOCAB)
     tl.store(out + 2 * index + 1, tl.max(tl.load(survey.slice_faults + parts, inside, 0)))
     peak = tl.max(peaks)
     if (temperature == 0) | (peak == BANNED):
         tl.store(survey.peaks + index, BANNED)
-        give_token(out, index, row, tl.min(tl.where(peaks == peak, best, VOCAB)))
+        rows.give_token(out, index, row, tl.min(tl.where(peaks == peak, best, VOCAB)))
         return
     tl.store(survey.peaks + index, peak)
 
     grid = load_grid(survey, index)
-    curve = curve_of(row, peak)
+    curve = rows.curve_of(row, peak)
     bins = tl.arange(0, BINS)
     counts = tl.load(survey.histograms + index * BINS + _slot_of(bins))
     top_k_bin = tl.full((), -1, tl.int32)

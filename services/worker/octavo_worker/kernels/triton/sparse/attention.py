@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from octavo_worker.kernels.triton import launch
-from octavo_worker.kernels.triton.attention.softmax import Softmax, empty, finish, merge
+from octavo_worker.kernels.triton.attention.softmax import Output, Softmax, empty, finish, merge
 from octavo_worker.kernels.triton.kv_cache import widened
 from octavo_worker.kernels.triton.sparse.entries import Paged, offsets_of, starts_of, table_of
 
@@ -22,27 +22,24 @@ def _softmax_over(
     selected: tl.tensor | None,
     begin: tl.tensor,
     end: tl.tensor,
-    queries: tl.tensor,
-    query_leads: tl.tensor,
-    first_column: tl.tensor,
-    log2_scale: float,
+    tile: tl.tuple,  # the queries, their leads, their KV head's first column in an entry, and the scale
     EACH: tl.constexpr,
-    SIZE: tl.constexpr,
-    LEAD: tl.constexpr,
     TO_VALUES: tl.constexpr,
-    KEYS: tl.constexpr,
+    SHAPE: tl.constexpr,
 ) -> Softmax:
     """Over the entries from `begin` to `end`, which count through the selected ones if there are such."""
+    LEAD: tl.constexpr = SHAPE.lead
+    queries, query_leads, first_column, log2_scale = tile
     table = table_of(cache, token)
     columns = tl.arange(0, queries.shape[1])[None, :]
     peak, mass, sums = empty(queries.shape[0], queries.shape[1])
-    for start in range(begin, end, KEYS):
-        entries = start + tl.arange(0, KEYS)
+    for start in range(begin, end, SHAPE.keys):
+        entries = start + tl.arange(0, SHAPE.keys)
         exists = entries < end
         if selected is not None:
             entries = tl.load(selected + entries // EACH, exists, 0) * EACH + entries % EACH
         starts = starts_of(cache, table, entries, exists)[:, None] + first_column
-        inside = exists[:, None] & (columns < SIZE)
+        inside = exists[:, None] & (columns < SHAPE.size)
         keys = widened(tl.load(starts + offsets_of(cache, LEAD + columns), inside, 0.0), queries.dtype)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if LEAD:
@@ -62,11 +59,7 @@ def _softmax_over(
 
 @launch.kernel()
 def attend_selected(
-    out: tl.tensor,
-    part_sums: tl.tensor,
-    part_stats: tl.tensor,
-    arrivals: tl.tensor,
-    sinks: tl.tensor | None,
+    out: Output,
     all_queries: tl.tensor,
     positions: tl.tensor,
     cache: Paged | None,
@@ -74,25 +67,17 @@ def attend_selected(
     recent: Paged | None,
     log2_scale: float,
     STRIDE: tl.constexpr,
-    QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    SIZE: tl.constexpr,
-    LEAD: tl.constexpr,
     TO_VALUES: tl.constexpr,
     TOP_K: tl.constexpr,
     EACH: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
-    PADDED: tl.constexpr,
-    PADDED_LEAD: tl.constexpr,
+    SHAPE: tl.constexpr,
 ) -> None:
     """An index stands for EACH entries. TO_VALUES is how far a value lies after its key, and 0 for a latent."""
     launch.begin_short()
-    GROUPS: tl.constexpr = QUERY_HEADS // GROUP
     NEAR_SPANS: tl.constexpr = 0 if recent is None else 1
-    token = (tl.program_id(0) // GROUPS).to(tl.int64)
-    group = tl.program_id(0) % GROUPS
+    token = (tl.program_id(0) // SHAPE.groups).to(tl.int64)
+    group = tl.program_id(0) % SHAPE.groups
     end = tl.load(positions + token) + 1
     count = end * 0
     if cache is not None:
@@ -106,56 +91,22 @@ def attend_selected(
     if end == 0 or part >= parts:
         return
 
-    lanes = tl.arange(0, QUERIES)[:, None]
-    columns = tl.arange(0, PADDED)[None, :]
-    lead_columns = tl.arange(0, PADDED_LEAD)[None, :]
-    heads = all_queries + token * STRIDE + (group * GROUP + lanes) * (LEAD + SIZE)
-    queries = tl.load(heads + LEAD + columns, (lanes < GROUP) & (columns < SIZE), 0.0)
-    leads = tl.load(heads + lead_columns, (lanes < GROUP) & (lead_columns < LEAD), 0.0) if LEAD else queries
-    column = group // (GROUPS // KV_HEADS) * SIZE
-    whole = empty(QUERIES, PADDED)
+    lanes = tl.arange(0, SHAPE.queries)[:, None]
+    columns = tl.arange(0, SHAPE.padded)[None, :]
+    lead_columns = tl.arange(0, SHAPE.padded_lead)[None, :]
+    heads = all_queries + token * STRIDE + (group * SHAPE.group + lanes) * (SHAPE.lead + SHAPE.size)
+    queries = tl.load(heads + SHAPE.lead + columns, (lanes < SHAPE.group) & (columns < SHAPE.size), 0.0)
+    leads = queries
+    if SHAPE.lead:
+        leads = tl.load(heads + lead_columns, (lanes < SHAPE.group) & (lead_columns < SHAPE.lead), 0.0)
+    tile = queries, leads, group // (SHAPE.groups // KV_HEADS) * SHAPE.size, log2_scale
+    whole = empty(SHAPE.queries, SHAPE.padded)
     if recent is not None:
         oldest = tl.where(part == 0, tl.maximum(end - recent.window, 0), end)
-        whole = _softmax_over(
-            recent, token, None, oldest, end, queries, leads, column, log2_scale, 1, SIZE, LEAD, TO_VALUES, KEYS
-        )
+        whole = _softmax_over(recent, token, None, oldest, end, tile, 1, TO_VALUES, SHAPE)
     if cache is not None:
         for span in range(tl.maximum(part, NEAR_SPANS), tl.where(parts == 1, spans, part + 1)):
             begin = (span - NEAR_SPANS) * SPAN
             stop = tl.minimum(begin + SPAN, count)
-            softmax = _softmax_over(
-                cache,
-                token,
-                selected,
-                begin,
-                stop,
-                queries,
-                leads,
-                column,
-                log2_scale,
-                EACH,
-                SIZE,
-                LEAD,
-                TO_VALUES,
-                KEYS,
-            )
-            whole = merge(whole, softmax)
-    slot = token * tl.num_programs(1)
-    finish(
-        out,
-        whole,
-        part_sums,
-        part_stats,
-        arrivals,
-        sinks,
-        None,
-        token,
-        1,
-        group,
-        slot,
-        part,
-        parts,
-        QUERY_HEADS,
-        GROUPS,
-        SIZE,
-    )
+            whole = merge(whole, _softmax_over(cache, token, selected, begin, stop, tile, EACH, TO_VALUES, SHAPE))
+    finish(out, whole, token, 1, group, token * tl.num_programs(1), part, parts, SHAPE)

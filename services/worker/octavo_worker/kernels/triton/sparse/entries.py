@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from octavo_worker.kernels import interface
-from octavo_worker.kernels.triton import launch
+from octavo_worker.kernels.triton import launch, rowwise
 from octavo_worker.kernels.triton.kv_cache import narrowed
 
 _PAGE = tl.constexpr(interface.PAGE)
@@ -51,11 +51,9 @@ def look_up_angles(
     shifts: tl.tensor | None,
     BACK: tl.constexpr,
     WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
 ) -> None:
     launch.begin_short()
-    token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    token, columns = rowwise.own_block()
     row = tl.load(positions + token).to(tl.int64)
     if shifts is not None:
         row += tl.load(shifts + token, row >= 0, 0)
@@ -104,19 +102,16 @@ def rotate(
 
 
 @launch.kernel()
-def store_entries(
-    x: tl.tensor, positions: tl.tensor, cache: Paged, STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
+def store_entries(x: tl.tensor, positions: tl.tensor, cache: Paged, STRIDE: tl.constexpr, WIDTH: tl.constexpr) -> None:
     launch.begin_short()
     token = tl.program_id(0).to(tl.int64)
     position = tl.load(positions + token)
     if position >= 0 and (position + 1) % cache.ratio == 0:
-        columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+        _, columns = rowwise.own_block()
         values = tl.load(x + token * STRIDE + columns, columns < WIDTH, 0.0).to(tl.float32)
         start = starts_of(cache, table_of(cache, token), position // cache.ratio, position >= 0)
-        tl.store(
-            start + offsets_of(cache, columns), narrowed(values, 1.0, cache.pages.dtype.element_ty), columns < WIDTH
-        )
+        places = start + offsets_of(cache, columns)
+        tl.store(places, narrowed(values, 1.0, cache.pages.dtype.element_ty), columns < WIDTH)
 
 
 @launch.kernel()
@@ -131,7 +126,6 @@ def pool(
     IS_GATED: tl.constexpr,
     SERIES: tl.constexpr,
     WIDTH: tl.constexpr,
-    PADDED_TAPS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     launch.begin_short()
@@ -140,7 +134,7 @@ def pool(
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     sums = tl.zeros((BLOCK,), tl.float32)
     if position >= 0 and (position + 1) % RATIO == 0:
-        taps = tl.arange(0, PADDED_TAPS)[:, None]
+        taps = tl.arange(0, triton.next_power_of_2(TAPS))[:, None]
         entries = position - (TAPS - 1 - taps) * DILATION
         exists = (taps < TAPS) & (entries >= 0)
         inside = exists & (columns < WIDTH)[None, :]

@@ -8,7 +8,8 @@ from torch import Tensor
 from octavo_worker.kernels.interface import PAGE, AttentionSpec, Batch, Heads
 from octavo_worker.kernels.sparse import Entries, PoolSpec, Rotation, Selection
 from octavo_worker.kernels.triton import rowwise
-from octavo_worker.kernels.triton.attention.tiles import padded_size, tiles_for
+from octavo_worker.kernels.triton.attention.softmax import new_output
+from octavo_worker.kernels.triton.attention.tiles import padded_size, shape_of, tiles_for
 from octavo_worker.kernels.triton.chips import Chip
 from octavo_worker.kernels.triton.launch import cdiv, constant, next_power_of_2
 from octavo_worker.kernels.triton.sparse import attention, entries, indexer
@@ -69,7 +70,6 @@ class TritonSparse:
             IS_GATED=spec.is_gated,
             SERIES=spec.series,
             WIDTH=size,
-            PADDED_TAPS=next_power_of_2(taps),
             BLOCK=block,
         )
         return out
@@ -112,9 +112,8 @@ class TritonSparse:
     ) -> Tensor:
         heads = spec.heads
         sharing = heads.query // heads.cached_keys
-        most_together = (
-            64 if self._chip.is_hopper and queries.itemsize == 2 else 16
-        )  # their sums must fit the registers
+        # The sums of a program's heads must fit its registers.
+        most_together = 64 if self._chip.is_hopper and queries.itemsize == 2 else 16
         group = max(count for count in range(1, most_together + 1) if sharing % count == 0)
         tile = tiles_for(Heads(group, 1, heads.size, heads.latent), queries.itemsize, self._chip).small
         rows = tile.queries if group > 16 else 16
@@ -124,14 +123,9 @@ class TritonSparse:
         most_entries = (top_k + 1) * each - 1 if selected else _most_entries(batch, cache) if cache else 0
         spans = bool(recent) + cdiv(most_entries, attention.SPAN.value)
         parts = spans if programs < self._chip.multiprocessors and programs * spans <= _MOST_PARTS else 1
-        part_rows = programs * parts * rows if parts > 1 else 1
-        out = queries.new_empty(len(queries), heads.query * heads.value_size)
+        out = new_output(queries, spec, programs * parts * rows if parts > 1 else 1, self._arrivals)
         attention.attend_selected[programs, parts](
             out=out,
-            part_sums=queries.new_empty(part_rows, heads.value_size, dtype=torch.float32),
-            part_stats=queries.new_empty(part_rows, 2, dtype=torch.float32),
-            arrivals=self._arrivals,
-            sinks=spec.sinks,
             all_queries=queries,
             positions=batch.positions,
             cache=_paged(batch, cache) if cache else None,
@@ -139,22 +133,15 @@ class TritonSparse:
             recent=_paged(batch, recent) if recent else None,
             log2_scale=math.log2(math.e) * spec.scale,
             STRIDE=queries.stride(0),
-            QUERY_HEADS=heads.query,
             KV_HEADS=heads.cached_keys,
-            GROUP=group,
-            SIZE=heads.value_size,
-            LEAD=heads.size - heads.value_size,
             TO_VALUES=spec.written_values * heads.size,
             TOP_K=top_k,
             EACH=each,
-            QUERIES=rows,
-            KEYS=tile.keys,
-            PADDED=padded_size(heads.value_size),
-            PADDED_LEAD=padded_size(heads.size - heads.value_size),
+            SHAPE=shape_of(tile._replace(queries=rows), heads, groups=heads.query // group),
             num_warps=tile.warps,
             num_stages=tile.stages + tile.stages // 2 * bool(selected),  # an index is one more load before a key's
         )
-        return out
+        return out.data
 
 
 def _most_entries(batch: Batch, cache: Entries) -> int:
