@@ -7,7 +7,7 @@ entries (HCA), or each 4, of which an indexer selects some (CSA), or has only th
 from typing import Any, Literal, Self
 
 import torch
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import AliasChoices, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
 from octavo_worker.checkpoint.stored import (
@@ -161,7 +161,7 @@ class _Attention:
 class HyperConnected(Llama):
     """A family with several streams that hyper-connections mix. Its MTP head has one stream, and the usual `block`."""
 
-    hc_mult: PositiveInt = 4
+    hc_mult: Literal[2, 4] = 4
     hc_sinkhorn_iters: PositiveInt = 20
     hc_eps: PositiveFloat = 1e-6
 
@@ -187,7 +187,9 @@ class DeepseekV4(HyperConnected):
     per_layer_keys = ("layer_types", "mlp_layer_types")
     tensor_renames = _RENAMES
 
-    intermediate_size: PositiveInt = 1  # unused: every layer has experts
+    intermediate_size: PositiveInt = Field(
+        2048, validation_alias=AliasChoices("moe_intermediate_size", "intermediate_size")
+    )
     max_position_embeddings: PositiveInt = 1048576
     num_key_value_heads: Literal[1] = 1
     head_dim: PositiveInt = 512
@@ -204,7 +206,6 @@ class DeepseekV4(HyperConnected):
     index_head_dim: PositiveInt = 128
     n_routed_experts: PositiveInt = Field(256, validation_alias=ROUTED_EXPERTS)
     num_experts_per_tok: PositiveInt = 6
-    moe_intermediate_size: PositiveInt = 2048
     routed_scaling_factor: PositiveFloat = 1.5
     swiglu_limit: PositiveFloat = 10.0
     scoring_func: Literal["sqrtsoftplus", "sigmoid"] = "sqrtsoftplus"
@@ -235,9 +236,9 @@ class DeepseekV4(HyperConnected):
             StoredExperts(blocks=(name,), experts=(NUMBERED, FUSED, ONE_BY_ONE)),
             count=count,
             top_k=top_k,
-            width=self.moe_intermediate_size,
+            width=self.intermediate_size,
             activation=activation,
-            shared=SharedExpert(builder, f"{name}.shared_experts", self.moe_intermediate_size, activation=activation),
+            shared=SharedExpert(builder, f"{name}.shared_experts", self.intermediate_size, activation=activation),
             scales=self.routed_scaling_factor,
             sigmoid=scores._replace(is_sqrt_softplus=self.scoring_func == "sqrtsoftplus"),
         )
