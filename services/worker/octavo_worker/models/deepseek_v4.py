@@ -10,14 +10,7 @@ import torch
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
-from octavo_worker.checkpoint.stored import (
-    FUSED,
-    NUMBERED,
-    ONE_BY_ONE,
-    Stored,
-    StoredExperts,
-    parts_by_output,
-)
+from octavo_worker.checkpoint.stored import FUSED, NUMBERED, ONE_BY_ONE, Stored, StoredExperts, parts_by_output
 from octavo_worker.kernels.activations import ClampedSwiglu
 from octavo_worker.kernels.interface import AttentionSpec, Batch, Heads, SigmoidScores
 from octavo_worker.kernels.sparse import Entries, PoolSpec, Rotation, Selection

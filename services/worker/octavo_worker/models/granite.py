@@ -4,12 +4,7 @@ from typing import Literal
 
 from pydantic import Field, FiniteFloat, PositiveInt
 
-from octavo_worker.checkpoint.stored import (
-    FUSED,
-    ONE_BY_ONE,
-    ExpertNames,
-    StoredExperts,
-)
+from octavo_worker.checkpoint.stored import FUSED, ONE_BY_ONE, ExpertNames, StoredExperts
 from octavo_worker.layers.attention import Attention
 from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.layers.decoder import Block, FeedForward, Mixer, Model

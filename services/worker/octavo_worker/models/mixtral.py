@@ -4,12 +4,7 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from octavo_worker.checkpoint.stored import (
-    FUSED,
-    NUMBERED,
-    ONE_BY_ONE,
-    StoredExperts,
-)
+from octavo_worker.checkpoint.stored import FUSED, NUMBERED, ONE_BY_ONE, StoredExperts
 from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.layers.decoder import FeedForward
 from octavo_worker.layers.feed_forward import Experts

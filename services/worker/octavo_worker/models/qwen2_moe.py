@@ -4,14 +4,7 @@ from typing import ClassVar
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from octavo_worker.checkpoint.stored import (
-    FUSED,
-    ONE_BY_ONE,
-    ExpertNames,
-    StoredAttention,
-    StoredExperts,
-    qkvo,
-)
+from octavo_worker.checkpoint.stored import FUSED, ONE_BY_ONE, ExpertNames, StoredAttention, StoredExperts, qkvo
 from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.layers.decoder import FeedForward
 from octavo_worker.layers.feed_forward import Experts, SharedExpert
