@@ -24,11 +24,11 @@ Softmax: TypeAlias = tl.tuple
 class Output(NamedTuple):
     """What `finish` takes from the host."""
 
-    data: tl.tensor
-    part_sums: tl.tensor
-    part_stats: tl.tensor
-    arrivals: tl.tensor
-    sinks: tl.tensor
+    data: Tensor
+    part_sums: Tensor
+    part_stats: Tensor
+    arrivals: Tensor
+    sinks: Tensor
     scale: float  # on an FP8 cache's values
     HAS_SINKS: tl.constexpr
     IS_SCALED: tl.constexpr
