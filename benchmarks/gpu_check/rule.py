@@ -33,7 +33,8 @@ class Rule:
             "kv_cache_memory_bytes": "2G" if workload.device == "cuda" else "4M",
         }
         flags = workload.flags | limits | {"load_format": "dummy"} | case.flags
-        self._runner, self._info = load(model_of(case.shape), dtype=workload.dtype, hf_overrides=case.overrides, **flags)
+        model = model_of(case.shape)
+        self._runner, self._info = load(model, dtype=workload.dtype, hf_overrides=case.overrides, **flags)
         self._rng = random.Random(0)
         self._ids = itertools.count()  # the scheduler takes them for the order of arrival
         self._prompt = prompt(self._rng, sizes.prompt, self._info.vocab_size)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from benchmarks.gpu_check.cut_models import CUT_MODELS
 from benchmarks.gpu_check.workload import RACES, RULE_CASES
 
 _PYTEST = ["pytest", "-v", "--tb=short", "--no-summary", "--confcutdir=tests/worker", "-p", "no:cacheprovider"]
@@ -14,7 +15,9 @@ _KERNEL_TESTS = {
     "products": 2,
     "quantized_kernels": 4,
     "expert_kernels": 4,
-    "delta_net_kernels": 2,
+    "delta_net_kernels": 3,  # with Mamba2 and KDA
+    "sparse_kernels": 2,
+    "streams": 1,
     "kernels": 1,
     "long_attention": 1,
     "sampler": 1,
@@ -24,8 +27,12 @@ _HUGE = "past_32_bits"  # tests that take 8 GiB, and so share one process
 # Each small model compiles kernels of its own. Between them, these have every kind of layer and of code.
 _FAMILIES = (
     *("qwen3_5_text", "gemma4-experts", "deepseek_v3", "gpt_oss", "gpt2"),
+    *("nemotron_h", "deepseek_v4", "glm5_next", "qwen4_exp_text"),
     *("qwen3-int8", "gptq-8-act-order-v2", "gptq-qwen3-moe", "fp8-block-qwen3-moe", "mxfp4-gpt-oss"),
 )
+# There is time for only two by default. These have Mamba2, sparse attention, compressed KV and several streams.
+_USUAL_CUT_MODELS = ("nemotron-3-nano", "deepseek-v4-flash")
+_EXHAUSTIVE_TOO = ("-m", "")
 # Each feature's files, and its tests there: those that take a GPU if there is one.
 _FEATURES = {
     "images": (["images_and_adapters"], "test_in_triton and (gemma3 or qwen3_vl)"),
@@ -70,8 +77,11 @@ def device_job(device: str) -> Job:
 
 
 def _rule_jobs(device: str) -> list[Job]:
-    cases = RULE_CASES[device].items()
-    return [Job("rule", _module("rule", device, name), part=name, gib=case.gib) for name, case in cases]
+    jobs = []
+    for name, case in RULE_CASES[device].items():
+        is_optional = name in CUT_MODELS and name not in _USUAL_CUT_MODELS
+        jobs.append(Job("rule-more" if is_optional else "rule", _module("rule", device, name), part=name, gib=case.gib))
+    return jobs
 
 
 def _kernel_jobs(stage: str, device: str, dtype: str) -> list[Job]:
@@ -79,7 +89,8 @@ def _kernel_jobs(stage: str, device: str, dtype: str) -> list[Job]:
     selection = f"triton-{dtype}" if device == "cuda" else "(triton-bfloat16 or triton-float16)"
     jobs = []
     for file, count in _KERNEL_TESTS.items():
-        jobs += _tests(stage, file, [file], f"{selection} and not {_HUGE}", jobs=count if device == "cuda" else 1)
+        shares = count if device == "cuda" else 1
+        jobs += _tests(stage, file, [file], f"{selection} and not {_HUGE}", *_EXHAUSTIVE_TOO, jobs=shares)
     (huge,) = _tests(stage, "huge offsets", _KERNEL_TESTS, f"{selection} and {_HUGE}")
     return [*jobs, huge._replace(gib=12)]
 
@@ -87,17 +98,16 @@ def _kernel_jobs(stage: str, device: str, dtype: str) -> list[Job]:
 def _family_jobs(device: str) -> list[Job]:
     if device == "cpu":
         return _tests("families", "", ["models"], "triton and not ranks")
-    return _tests("families", "", ["models"], " or ".join(f"[{name}-triton" for name in _FAMILIES), jobs=5)
+    return _tests("families", "", ["models"], " or ".join(f"[{name}-triton" for name in _FAMILIES), jobs=7)
 
 
 def _feature_jobs() -> list[Job]:
-    exhaustive_too = ("-m", "")
-    return [job for name, tests in _FEATURES.items() for job in _tests(name, "", *tests, *exhaustive_too)]
+    return [job for name, tests in _FEATURES.items() for job in _tests(name, "", *tests, *_EXHAUSTIVE_TOO)]
 
 
 def _optional_jobs(device: str) -> list[Job]:
     return [
-        *_tests("all-families", "in float32", ["models"], "triton and not ranks", jobs=11 if device == "cuda" else 1),
+        *_tests("all-families", "in float32", ["models"], "triton and not ranks", jobs=14 if device == "cuda" else 1),
         *_tests("all-families", "in each type", ["gpu_runner"], "transformers", jobs=3),
         *_kernel_jobs("float16", device, dtype="float16"),
     ]
@@ -136,7 +146,7 @@ def timings(device: str) -> list[Job]:
 
 
 _RACES = [f"race-{name}" for name in RACES["cuda"]]
-_OPTIONAL = {"all-families", "float16", "profile", *_RACES[1:]}
+_OPTIONAL = {"rule-more", "all-families", "float16", "profile", *_RACES[1:]}
 NAMES = [*dict.fromkeys(job.stage for job in checks("cuda") + timings("cuda")), "races"]
 
 

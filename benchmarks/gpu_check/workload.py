@@ -143,7 +143,7 @@ RULE_CASES = {
         "int8": Case("llama-3.1-8b", _layers(2), {"quantization": "int8"}, gib=6),
         "fp8": Case("llama-3.1-8b", _layers(2), {"quantization": "fp8"}, gib=6),
         "fp8 cache": Case("llama-3.1-8b", _layers(2), {"kv_cache_dtype": "fp8"}, gib=7),
-        **{name: Case(name, {}, gib=16) for name in CUT_MODELS},
+        **{name: Case(name, {}, gib=model.gib) for name, model in CUT_MODELS.items()},
     },
     "cpu": {"fp8 experts": Case("toy-experts", _FP8_BLOCKS)},
 }

@@ -1,7 +1,8 @@
 """Compiles what a worker would launch, for a chip that is not here: `python -m tests.support.compile_for_gpu 90 all`.
 
 The real runner and backend make the launches, on host tensors. A stand-in driver names the target, and each launch
-stops after compiling. Prints a JSON line for each compilation. The second argument names a set in `gpu_launches/`.
+stops after compiling. Prints a JSON line for each compilation. After the chip come sets in `gpu_launches/`,
+or one of their groups.
 """
 
 import json
@@ -109,4 +110,4 @@ def main(chip, launches):
 
 
 if __name__ == "__main__":
-    main(CHIPS[int(sys.argv[1])], launches=gpu_launches.ALL if sys.argv[2] == "all" else sys.argv[2:])
+    main(CHIPS[int(sys.argv[1])], launches=gpu_launches.GROUPS.get(sys.argv[2], sys.argv[2:]))

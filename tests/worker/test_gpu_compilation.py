@@ -26,9 +26,18 @@ def whole(chip):
     return pytest.param(chip, "all", marks=marks)
 
 
+def cut_models(chip):
+    """Each of the GPU check's cut models, loaded and served."""
+    is_wanted = os.environ.get("OCTAVO_TEST_CUT_MODELS")
+    skip = pytest.mark.skipif(not is_wanted, reason="it takes many minutes: set OCTAVO_TEST_CUT_MODELS=1")
+    return pytest.param(chip, "cut-models", marks=[*whole(chip).marks, skip, pytest.mark.timeout(7200)])
+
+
 on_whole_chips = pytest.mark.parametrize(("chip", "launches"), [whole(chip) for chip in SHARED_MEMORY])
 # `make test` compiles what an H100 runs for Llama 3.1 8B.
-on_chips = pytest.mark.parametrize(("chip", "launches"), [(90, "8b"), *map(whole, SHARED_MEMORY)])
+_LAUNCHES = [(90, "8b"), *map(whole, SHARED_MEMORY)]
+on_chips = pytest.mark.parametrize(("chip", "launches"), _LAUNCHES)
+with_cut_models = pytest.mark.parametrize(("chip", "launches"), [*_LAUNCHES, *map(cut_models, SHARED_MEMORY)])
 
 
 @cache
@@ -61,29 +70,29 @@ def test_every_kernel_is_compiled(chip, compilations):
     assert {compiled["kernel"] for compiled in compilations} == kernels
 
 
-@on_chips
+@with_cut_models
 def test_every_kernel_fits(chip, compilations):
     assert those(compilations, lambda compiled: compiled["shared"] > SHARED_MEMORY[chip] * 1024) == []
     assert those(compilations, lambda compiled: compiled["tensor_memory"] > TENSOR_MEMORY_COLUMNS) == []
 
 
-@on_chips
+@with_cut_models
 def test_the_compiler_keeps_every_loops_bounds(compilations):
     assert those(compilations, lambda compiled: compiled["lost_bounds"]) == []
 
 
-@on_chips
+@with_cut_models
 def test_no_batch_size_or_length_compiles_anything_while_serving(compilations):
     assert those(compilations, lambda compiled: compiled["is_serving"]) == []
 
 
-@on_chips
+@with_cut_models
 def test_a_kernel_that_starts_early_waits_before_it_touches_data(chip, compilations):
     starts = {(compiled["starts_early"], compiled["waits_first"]) for compiled in compilations}
     assert starts == {(chip >= 90, chip >= 90)}
 
 
-@on_chips
+@with_cut_models
 def test_no_other_kernel_than_attention_and_the_scan_spills_registers(chip, compilations):
     most = 0 if chip == 90 else TRADED_BYTES
     assert (
@@ -101,7 +110,7 @@ def test_attention_for_the_8b_shape_loops_on_tensor_cores_and_spills_nothing_the
         assert each["spills_in_loop"] == 0, each
 
 
-@on_chips
+@with_cut_models
 def test_every_product_fetches_ahead_and_leaves_a_running_wgmma_alone(compilations):
     for compiled in compilations:
         assert compiled["hazards"] == [], compiled

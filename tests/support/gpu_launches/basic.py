@@ -24,7 +24,7 @@ from tests.support.kernels import make_batch, new_cache
 
 
 def serve_the_8b_shape(worker):
-    runner = worker.load("llama-3.1-8b", hf_overrides={"num_hidden_layers": 2}, max_model_len=9000)
+    runner, _ = worker.load("llama-3.1-8b", hf_overrides={"num_hidden_layers": 2}, max_model_len=9000)
     worker.is_serving = True
     for requests, length in [(1, 1), (1, 16), (3, 1), (17, 1), (33, 3), (129, 1), (256, 2), (5, 333), (1, 8191)]:
         sampling = Sampling(temperature=1.0, top_p=0.5, logprobs=requests % 20 if requests < 99 else None)

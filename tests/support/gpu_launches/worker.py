@@ -6,9 +6,7 @@ from unittest.mock import patch
 import torch
 
 from benchmarks.gpu_check.cut_models import model_of
-from octavo_worker.kernels.interface import (
-    Quantized,
-)
+from octavo_worker.kernels.interface import Quantized
 from octavo_worker.kernels.triton import backend, graphs
 from octavo_worker.kernels.triton.products import packing
 from octavo_worker.kernels.triton.products.operands import Fp8Matrix
@@ -23,14 +21,15 @@ TYPE = torch.bfloat16
 
 class UnlaunchedKernels(backend.TritonKernels):
     def pack_experts(self, experts, count, outputs, inputs):
-        return self.unwritten(outputs, inputs, count=count)
+        first_chunk = next(iter(next(iter(experts))))
+        return self.unwritten(outputs, inputs, getattr(first_chunk, "coding", None), count)
 
     def unwritten(self, outputs, inputs, coding=None, count=None):
         """With a `count`, a stack."""
         first = Quantized(torch.empty(1, inputs * coding.code.bits // 32), None, coding) if coding else torch.empty(0)
         with patch.object(torch, "zeros", torch.empty):
             stack = packing._empty_stack(first, (count or 1, outputs, inputs), self.device, TYPE, self._fp8_products)
-        if isinstance(stack, Fp8Matrix) and not coding.has_row_scales:
+        if isinstance(stack, Fp8Matrix) and not coding.has_row_scales and outputs % (2 * packing.BLOCK) == 0:
             stack = replace(stack, block_scales=stack.scales[..., 0])
         return stack if count else packing.first_of(stack)
 
@@ -64,10 +63,10 @@ class Worker:
         self.case = shape
         with (
             patch.object(startup, "choose_device", lambda *_: StandInDevice(self.kernels)),
+            patch.object(startup, "check_fit"),  # weights that are never written take no memory
             patch.object(startup.RandomWeights, "read", lambda _, name, *shape, **__: torch.empty(shape, dtype=TYPE)),
         ):
-            runner, _ = load(model_of(shape), load_format="dummy", kv_cache_memory_bytes="1G", **flags)
-        return runner
+            return load(model_of(shape), load_format="dummy", kv_cache_memory_bytes="1G", **flags)
 
     def serve_layer(self, case, layer):
         """Its launches at start-up, and then at other batch sizes."""
