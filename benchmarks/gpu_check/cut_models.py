@@ -117,6 +117,7 @@ CUT_MODELS = {
         (163840, 7168, 18432, 64),
         gib=22,
         **_DENSE_THEN_EXPERTS,
+        max_position_embeddings=262144,
         n_routed_experts=384,
         n_group=1,
         topk_group=1,
