@@ -132,6 +132,7 @@ CUT_MODELS = {
         num_key_value_heads=8,
         num_global_key_value_heads=1,
         attention_k_eq_v=True,
+        final_logit_softcapping=30.0,
     ),
 }
 
