@@ -29,7 +29,7 @@ def whole(chip):
 def cut_models(chip):
     """Each of the GPU check's cut models, loaded and served."""
     is_wanted = os.environ.get("OCTAVO_TEST_CUT_MODELS")
-    skip = pytest.mark.skipif(not is_wanted, reason="it takes many minutes: set OCTAVO_TEST_CUT_MODELS=1")
+    skip = pytest.mark.skipif(not is_wanted, reason="it takes minutes: set OCTAVO_TEST_CUT_MODELS=1")
     return pytest.param(chip, "cut-models", marks=[*whole(chip).marks, skip, pytest.mark.timeout(7200)])
 
 

@@ -1,4 +1,4 @@
-"""Whole models at their real widths. They take minutes each, so the group "all" leaves them out."""
+"""Whole models at their real widths. They take minutes for each chip, so the group "all" leaves them out."""
 
 from functools import partial
 
