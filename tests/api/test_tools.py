@@ -42,6 +42,20 @@ def test_a_thinking_budget_ends_the_thought(reciter, budget, thought, tool_choic
     assert (choice.message.model_extra.get("reasoning") or "") == thought
 
 
+@pytest.mark.parametrize(
+    ("changes", "content"),
+    [({"max_tokens": 3}, "lo"), ({"max_tokens": 8}, "look"), ({}, ""), ({"tool_choice": "none"}, '{"name": "sky"')],
+    ids=["cut off", "blank", "calls", "text"],
+)
+def test_force_nonempty_content_repeats_reasoning_that_nothing_follows(reciter, changes, content):
+    ask = ASK | changes | {"extra_body": {"chat_template_kwargs": {"force_nonempty_content": True}}}
+    whole = reciter.client.chat.completions.create(**ask).choices[0].message.content or ""
+    chunks = reciter.client.chat.completions.create(**ask, stream=True)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole
+    assert whole.partition(",")[0] == content
+    assert "look" not in whole.removeprefix(content)
+
+
 def test_a_thinking_budget_counts_from_a_tag_in_a_plain_prompt(reciter):
     ask = {"model": "", "prompt": "sky now user:oslo</s>ai:<think>", "temperature": 0, "max_tokens": 2}
     (choice,) = reciter.client.completions.create(**ask, extra_body={"thinking_token_budget": 1}).choices

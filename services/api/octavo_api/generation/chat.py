@@ -47,9 +47,10 @@ async def prepare_chat(call: Call, chat: Conversation, id_prefix: str) -> Run:
         Tally(call.claim, reply, prompt_field="messages", prompt_copies=copies).add(request)
         await yield_if_busy(size=chat.n)  # for making the choices, while it still has its place
     schemas = {tool.function.name: tool.function.parameters or {} for tool in chat.tools}
+    needs_answer = rendered.needs_answer  # so that the run does not keep the whole text
 
     def make_parser() -> MessageParser:
-        return MessageParser(stages, Message(schemas, parallel_calls=chat.parallel_tool_calls))
+        return MessageParser(stages, Message(schemas, chat.parallel_tool_calls, needs_answer))
 
     return Run(call, [request], limits, id_prefix=id_prefix, operation="chat", make_parser=make_parser)
 

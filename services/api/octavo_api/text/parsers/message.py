@@ -67,9 +67,12 @@ class CodeTracker:
 class Message:
     """Where a parser puts what it finds. White space that only surrounds tool calls is dropped."""
 
-    def __init__(self, schemas: Mapping[str, Schema], parallel_calls: bool) -> None:
+    def __init__(self, schemas: Mapping[str, Schema], parallel_calls: bool, needs_answer: bool = False) -> None:
+        """With `needs_answer`, one that has nothing but reasoning ends with that reasoning again, as content."""
         self.schemas = schemas  # of each tool's arguments, by its name
         self._parallel_calls = parallel_calls
+        self._needs_answer = needs_answer
+        self._fallback: list[str] = []  # the reasoning so far, while an answer is needed
         self.num_calls = 0
         self._events: list[Event] = []
         self._open: Kind | None = None
@@ -96,6 +99,8 @@ class Message:
 
     def reasoning(self, text: str) -> None:
         self._add("reasoning", text)
+        if self._needs_answer:
+            self._fallback.append(text)
 
     def verbatim(self, text: str) -> None:
         self._add("content", text)
@@ -145,7 +150,7 @@ class Message:
 
     def end(self) -> None:
         if not self.num_calls:
-            self.verbatim(self._held_space)
+            self.verbatim("".join(self._fallback) if self._needs_answer else self._held_space)
         self._close()
 
     def _add(self, kind: Kind, text: str) -> None:
@@ -153,6 +158,8 @@ class Message:
             if kind != self._open:
                 self._begin(kind)
             self._events.append(Text(kind, text))
+            if kind == "content" and not text.isspace():
+                self._needs_answer = False
 
     def _begin(self, kind: Kind, name: str = "") -> None:
         self._close()

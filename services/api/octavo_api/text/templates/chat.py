@@ -127,7 +127,8 @@ class ChatTemplate:
             raise InvalidRequestError("messages", f"the chat template refused them: {first_line(error)}") from None
         prompt = images.laid_out(prompt) if images else prompt
         prefill = conversation[-1]["content"] if continue_final_message else ""
-        return replace(self.control_tokens.reveal(prompt), prefill=prefill, images=images)
+        needs_answer = variables.get("force_nonempty_content") is True
+        return replace(self.control_tokens.reveal(prompt), prefill=prefill, images=images, needs_answer=needs_answer)
 
     def _prompt(
         self, conversation: list[Json], tools: Sequence[Json], variables: Json, layouts: Layouts | None, size: int

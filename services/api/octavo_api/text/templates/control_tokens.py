@@ -36,6 +36,7 @@ class RenderedChat:
     aliased: str | None = None  # only if the request spelt a control token
     prefill: str = ""  # the message that the model is to continue
     images: PromptImages | None = None  # which the text has laid out
+    needs_answer: bool = False  # by the variable `force_nonempty_content`
 
 
 @dataclass(frozen=True)
