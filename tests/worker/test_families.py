@@ -43,7 +43,7 @@ def test_a_dry_run_counts_the_matrices_that_transformers_has(tmp_path, family, c
         if weight.dim() > 1 and not name.endswith(("_bias", "conv1d.weight", "fn")):  # kept as plain tensors
             is_table = any(part in name for part in ("embed_tokens", "embeddings", "lm_head", "wte", "wpe"))
             counts["tables" if is_table else "layers"] += weight.numel()
-    by_layer, tables = read_config(ModelFiles.open(str(tmp_path))).parameters
+    by_layer, tables, _ = read_config(ModelFiles.open(str(tmp_path))).parameters
     assert {"layers": sum(by_layer.values()), "tables": tables} == counts
 
 

@@ -59,7 +59,7 @@ def test_experts_in_fp4_beside_fp8_count_so():
     assert scheme.format_of("layers.3.mlp.experts.7.up_proj") == MXFP4
     assert scheme.format_of("layers.3.mlp.shared_experts.up_proj") == Format(Code.FLOAT8, rows=128, columns=128)
     experts = 58 * 256 * 3 * 7168 * 2048
-    by_layer, tables = config.parameters
+    by_layer, tables, _ = config.parameters
     expected = experts * 17 / 32 + (sum(by_layer.values()) - experts) + 2 * tables
     assert Quantization(scheme=scheme).weight_bytes(config.parameters, itemsize=2) == expected
 

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
+from octavo_worker.checkpoint.quantization.formats import choose_quantization
 from octavo_worker.models.registry import read_config
 from tests.support import probes
 from tests.support.guided import Run
@@ -47,6 +48,7 @@ def test_a_table_in_fp8_has_one_scale_for_all_its_parts(tmp_path, model):
         probes.load(tmp_path)
     edit_tensors(tmp_path, {f"{TABLE}.weight_scale": torch.tensor([0.003])})
     assert_matches(tmp_path, model)
+    assert np.isfinite(probes.trace(probes.load(tmp_path, load_format="dummy"), TOKENS, new_tokens=1)["logprobs"]).all()
 
 
 def test_a_whole_table_with_its_own_hashes_and_leftovers_from_training(tmp_path, model):
@@ -85,10 +87,30 @@ def config_of(folder, **changes):
     return read_config(ModelFiles.open(str(folder)))
 
 
-def test_the_size_of_a_table_is_known_without_its_memory(tmp_path):
+def with_a_real_table(folder, **changes):
     """Qwen3.8-Flash-Next's has 320,001,536 rows of 160."""
     real = {"ngram_vocab_size_base": 20_000_000, "heads_per_ngram": 8, "make_ngram_vocab_size_divisible_by": 128}
-    with_table = config_of(tmp_path, **real, ple_layer_ids=[1], ple_embed_dim=2560, split_ngram_parts=128)
+    return config_of(folder, **real, ple_layer_ids=[1], ple_embed_dim=2560, split_ngram_parts=128, **changes)
+
+
+@pytest.mark.parametrize(
+    ("flag", "changes", "gib"),
+    [
+        ("int4", {}, 95),
+        ("int4", {"ple_embedding_dtype": "float8_e4m3fn"}, 48),
+        (None, {"quantization_config": {"quant_method": "awq"}}, 95),
+        (None, {"quantization_config": {"quant_method": "fp8"}}, 48),
+        (None, {"quantization_config": {"quant_method": "fp8", "ignored_layers": [TABLE]}}, 95),
+    ],
+)
+def test_a_table_takes_the_memory_of_its_stored_type(tmp_path, flag, changes, gib):
+    config = with_a_real_table(tmp_path, **changes)
+    quantization = choose_quantization(flag, config.quantization_config)
+    assert round(quantization.weight_bytes(config.parameters, itemsize=2) / 2**30) == gib
+
+
+def test_the_size_of_a_table_is_known_without_its_memory(tmp_path):
+    with_table = with_a_real_table(tmp_path)
     added = with_table.parameters.total - config_of(tmp_path, ple_layer_ids=[]).parameters.total
     assert added == 320_001_536 * 160 + 5 * 72 * 2560
 

@@ -105,6 +105,12 @@ class MatrixLoader:
         part = Part(Stored(name), outputs=length, inputs=width, rows=rows, columns=columns or slice(0, width))
         return self._pack(self._open([part], "table" if may_round else "exact"), bias=None)
 
+    def plain_table(self, name: str, length: int, width: int, dtype: torch.dtype) -> Tensor:
+        """Room for the stored table `name`, whose rows the caller copies as they are. No flag rounds them."""
+        table = self._kernels.new_pages(length, width, dtype)
+        self.bytes += table.nbytes
+        return table
+
     def has(self, name: str, outputs: int, inputs: int) -> bool:
         return f"{name}.weight" in self._weights or self._sources.coded(Stored(name), outputs, inputs) is not None
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from octavo_worker.checkpoint.quantization.formats import ParameterCounts
 from octavo_worker.checkpoint.stored import Part, StoredExperts
 from octavo_worker.kernels.interface import Matrix
 from octavo_worker.layers.builder import LayerBuilder
@@ -16,12 +17,12 @@ class _Counter:
     """Stands in for the weights, the matrix loader and the kernels, in all that a layer asks of them as it is made."""
 
     dtype = torch.float32
-    bytes = 0
 
     def __init__(self) -> None:
         # By name, since several products may read parts of one stored layer.
         self.layers: dict[str, int] = {}
         self.tables: dict[str, int] = {}
+        self.plain: dict[str, torch.dtype] = {}
         self.recurrent = self.sparse = self.streams = self
 
     def linear(self, parts: Sequence[Part], *_: object) -> None:
@@ -46,10 +47,11 @@ class _Counter:
     def read(self, name: str, *shape: int, **_: object) -> Tensor:
         return torch.zeros(()).expand(shape)
 
-    def new_pages(self, count: int, size: int, dtype: torch.dtype) -> Tensor:
-        """For a table of n-grams, which checkpoints quantize with their layers and not with their embedding."""
-        self.layers[f"ngrams.{len(self.layers)}"] = count * size
-        return torch.empty(count, size, dtype=dtype, device="meta")
+    def plain_table(self, name: str, length: int, width: int, dtype: torch.dtype) -> Tensor:
+        """Checkpoints quantize it with their layers, and not with their embedding."""
+        self.layers[name] = length * width
+        self.plain[name] = dtype
+        return torch.empty(length, width, dtype=dtype, device="meta")
 
     def place(self, values: Tensor) -> Tensor:
         return values
@@ -64,8 +66,8 @@ class _Counter:
     page_size = tile_tokens = state_lines = _nothing
 
 
-def count_parameters(build: Callable[[LayerBuilder], object], hidden_size: int) -> tuple[dict[str, int], int]:
-    """Of the matrices that `build` reads: those of each layer by its name, and of all tables."""
+def count_parameters(build: Callable[[LayerBuilder], object], hidden_size: int) -> ParameterCounts:
+    """Of the matrices that `build` reads."""
     counter: Any = _Counter()
     build(LayerBuilder(counter, counter, counter, Shard(), hidden_size=hidden_size, max_length=1))
-    return counter.layers, sum(counter.tables.values())
+    return ParameterCounts(counter.layers, sum(counter.tables.values()), counter.plain)

@@ -32,6 +32,9 @@ class NgramFields(Protocol):
     ple_embed_dim: int
     ple_conv_kernel_size: int
 
+    @property
+    def ple_embedding_dtype(self) -> str | None: ...
+
 
 class NgramBlock:
     """The ranks divide the table's rows, and have the whole of the rest."""
@@ -75,7 +78,7 @@ def _read_table(builder: LayerBuilder, config: NgramFields, name: str, ordinal: 
     length += -length % config.make_ngram_vocab_size_divisible_by
     ours = builder.shard.of(length)
     shape = length, config.ple_embed_dim // heads
-    rows, scale = _read_rows(builder, f"{name}.ngram_embedding", shape, config.split_ngram_parts, ours)
+    rows, scale = _read_rows(builder, f"{name}.ngram_embedding", shape, config, ours)
 
     weights = builder.weights
     multipliers = read_indices(weights, f"{name}.layer_multipliers", n, count=(2**63 - 1) // config.vocab_size)
@@ -90,23 +93,24 @@ def _is_prime(number: int) -> bool:
 
 
 def _read_rows(
-    builder: LayerBuilder, name: str, shape: tuple[int, int], num_parts: int, ours: slice
+    builder: LayerBuilder, name: str, shape: tuple[int, int], config: NgramFields, ours: slice
 ) -> tuple[Tensor, float]:
     """Our rows, and their scale. They stay as they are stored, since a matrix's layout would pad such short rows."""
     weights = builder.weights
     length, size = shape
     is_whole = f"{name}.shard_0.weight" not in weights
-    step = length if is_whole else -(-length // num_parts)
+    step = length if is_whole else -(-length // config.split_ngram_parts)
     dtype, scale, stored_as = builder.matrices.dtype, 1.0, {}
     if isinstance(weights, Checkpoint) and f"{name}.weight_scale" in weights:
         dtype = torch.float8_e4m3fn
         scale = read_tensor_scale(LayerTensors(weights, Stored(name), length, size), ".weight_scale")
         stored_as = {"dtypes": [dtype]}
-    table = builder.kernels.new_pages(ours.stop - ours.start, size, dtype)
+    elif not isinstance(weights, Checkpoint) and config.ple_embedding_dtype == "float8_e4m3fn":
+        dtype = torch.float8_e4m3fn
+    table = builder.matrices.plain_table(name, ours.stop - ours.start, size, dtype)
     for first in range(0, length, step):  # every rank checks all the parts
         part_name = name if is_whole else f"{name}.shard_{first // step}"
         part = weights.read(f"{part_name}.weight", min(step, length - first), size, **stored_as)
         part = part[max(ours.start - first, 0) : max(ours.stop - first, 0)]
         table.view(dtype)[max(first - ours.start, 0) :][: len(part)] = part
-    builder.matrices.bytes += table.nbytes
     return table, scale

@@ -113,8 +113,8 @@ class ModelConfig(BaseModel):
         layers = self.num_hidden_layers
         counted = min(layers, _MOST_LAYERS_COUNTED)
         build = self.model_copy(update={"num_hidden_layers": counted}).build
-        by_layer, tables = count_parameters(build, self.hidden_size)
-        return ParameterCounts({name: count * layers // counted for name, count in by_layer.items()}, tables)
+        counts = count_parameters(build, self.hidden_size)
+        return counts._replace(by_layer={name: count * layers // counted for name, count in counts.by_layer.items()})
 
     @property
     def tensor_parallel_sizes(self) -> list[int]:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
+
 from octavo_runtime.errors import StartupError
 from octavo_worker.checkpoint.loader import LayerTensors
 from octavo_worker.checkpoint.quantization import awq, compressed_tensors, floats, gptq
@@ -32,6 +34,7 @@ class ParameterCounts(NamedTuple):
 
     by_layer: dict[str, int]  # by the name of each stored layer
     tables: int
+    plain: dict[str, torch.dtype]  # those layers that stay as they are stored, dense or in FP8, by the config's word
 
     @property
     def total(self) -> int:
@@ -57,10 +60,11 @@ class Quantization:
             return 8 * itemsize if rounding is None else bits_per_weight(rounding)
 
         def layer_bits(name: str) -> float:
-            if self.scheme is None:
-                return bits(self.layers)
-            form = self.scheme.format_of(name)
-            return _BITS_WITH_SCALES[form.code.bits] if form else bits(None)
+            form = self.scheme.format_of(name) if self.scheme else None
+            if dtype := counts.plain.get(name):
+                is_fp8 = dtype == torch.float8_e4m3fn or (form and form.code == Code.FLOAT8)
+                return 8 if is_fp8 else bits(None)
+            return _BITS_WITH_SCALES[form.code.bits] if form else bits(self.layers)
 
         of_layers = sum(count * layer_bits(name) for name, count in counts.by_layer.items())
         return int(of_layers + counts.tables * bits(self.tables)) // 8
