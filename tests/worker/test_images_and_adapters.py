@@ -6,6 +6,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from octavo_api.generation.processor import Processor, RouteOptions
 from octavo_api.images.reader import take_images
@@ -43,6 +44,10 @@ ADAPTER_CASES = {
     "qwen3_5": ("qwen3_5_text", {}, None),
     "beside experts": ("qwen3_moe", {"target_modules": ["q_proj", "o_proj"]}, None),
     "latent": ("deepseek_v3", {"target_modules": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]}, None),
+    "mamba2": ("nemotron_h", {"target_modules": r".*mixer\.(in|[qkvo]|fc[12]_latent)_proj"}, None),
+    "kda": ("glm5_next", {"target_modules": r".*self_attn\.(([qkvob]|[qg]_[ab]|.*f_b)_proj|indexer\.w(k|q_b))"}, None),
+    "compressed": ("deepseek_v4", {"target_modules": r".*self_attn.*\.(q_[ab]|kv|gate|o_b)_proj"}, None),
+    "qwen4": ("qwen4_exp_text", {"target_modules": r".*(attn|ple)\..*_proj(_\w+)?"}, None),
 }
 
 
@@ -238,6 +243,22 @@ def test_an_adapter_may_have_other_tensors_that_change_nothing(tmp_path):
         edit_tensors(tmp_path / "more", spare | {name: spare[name] + 1}, file="adapter_model.safetensors")
         with pytest.raises(StartupError, match=f"has the tensor {name.split('.lora')[0]}"):
             probes.load(tmp_path, **flags)
+
+
+def test_an_adapter_may_name_layers_as_the_models_makers_do(tmp_path):
+    model = random_model("deepseek_v4")
+    model.save_pretrained(tmp_path)
+    for name in ("ours", "theirs"):
+        save_adapter(model, tmp_path / name, target_modules=["q_a_proj"])
+    tensors = load_file(tmp_path / "ours" / "adapter_model.safetensors")
+    renamed = {name.replace("self_attn.q_a_proj", "attn.wq_a"): tensor for name, tensor in tensors.items()}
+    renamed["base_model.model.head.weight"] = model.lm_head.weight.detach()
+    edit_tensors(tmp_path / "theirs", dict.fromkeys(tensors) | renamed, file="adapter_model.safetensors")
+    worker = probes.load(tmp_path, enable_lora=True, max_model_len=128)
+    ours, theirs = (
+        probes.trace(worker, [3, 4], new_tokens=2, adapters=[tmp_path / name]) for name in ("ours", "theirs")
+    )
+    assert theirs == ours != probes.trace(worker, [3, 4], new_tokens=2)
 
 
 def test_a_failed_load_says_whose_fault_it_is_and_shows_no_path(tmp_path):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from octavo_worker.checkpoint.loader import Renames, bare_name
 from octavo_worker.checkpoint.matrices import MatrixLoader
 from octavo_worker.checkpoint.stored import Part
 from octavo_worker.kernels.backend import Kernels
@@ -56,15 +57,22 @@ def _names_of(parts: Sequence[Part]) -> list[str]:
 
 
 class AdapterBank:
-    def __init__(self, kernels: Kernels, matrices: MatrixLoader, num_slots: int, max_rank: int) -> None:
+    def __init__(
+        self, kernels: Kernels, matrices: MatrixLoader, num_slots: int, max_rank: int, renames: Renames = ()
+    ) -> None:
         self.num_slots = num_slots
         self.max_rank = max_rank
+        self.renames = renames  # the family's
         self.shapes: dict[str, tuple[int, int]] = {}  # of the stored layers that can be adapted: outputs and inputs
         self._kernels = kernels
         self._matrices = matrices
         self._padded_rank = max_rank + -max_rank % _RANK_STEP
         self._layers: list[LoraLayer] = []
         self._routing: Routing | None = None
+
+    def layer_name(self, module: str) -> str:
+        """Our name for a module that an adapter names."""
+        return bare_name(f"{module}.weight", self.renames).removesuffix(".weight")
 
     def beside(self, parts: Sequence[Part]) -> LoraLayer:
         """Makes room beside the product of these parts."""

@@ -13,7 +13,7 @@ from octavo_runtime.adapters import AdapterFiles
 from octavo_runtime.errors import StartupError
 from octavo_runtime.settings import ModelSource
 from octavo_worker.adapters.bank import AdapterBank, Arranged, Pair
-from octavo_worker.checkpoint.loader import Checkpoint, bare_name, open_checked
+from octavo_worker.checkpoint.loader import Checkpoint, Renames, bare_name, open_checked
 from octavo_worker.checkpoint.weight_files import Mappers
 
 _TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<half>[AB])(?:\.\w+)?\.weight")
@@ -51,14 +51,14 @@ def read_pairs(adapter: AdapterFiles, bank: AdapterBank, open_base: OpenBase) ->
     base = cache(open_base)
     for name, mapper in mappers.items():
         match = _TENSOR_NAME.fullmatch(name)
-        if match and bare_name(match["module"]) in bank.shapes:
+        if match and bank.layer_name(match["module"]) in bank.shapes:
             halves.setdefault(match["module"], {})[match["half"]] = mapper()
-        elif not _changes_nothing(name, mappers, base):
+        elif not _changes_nothing(name, mappers, base, bank.renames):
             raise UnfitAdapterError(subject, f"has the tensor {name}, and {_why_not(name)}")
 
     pairs = {}
     for module, tensors in halves.items():
-        outputs, inputs = bank.shapes[bare_name(module)]
+        outputs, inputs = bank.shapes[bank.layer_name(module)]
         shapes = [list(tensors[half].shape) if half in tensors else [] for half in "AB"]
         rank = shapes[0][0] if shapes[0] else 0
         if not rank or shapes != [[rank, inputs], [outputs, rank]]:
@@ -70,21 +70,21 @@ def read_pairs(adapter: AdapterFiles, bank: AdapterBank, open_base: OpenBase) ->
             scale = _scale(adapter.config, module, rank)
         except (AttributeError, TypeError, ValueError, re.error):
             raise UnfitAdapterError(subject, "has a lora_alpha or an alpha_pattern that is malformed") from None
-        pairs[bare_name(module)] = Pair(down=tensors["A"], up=tensors["B"], scale=scale)
+        pairs[bank.layer_name(module)] = Pair(down=tensors["A"], up=tensors["B"], scale=scale)
     return pairs
 
 
-def _changes_nothing(name: str, mappers: Mappers, open_base: OpenBase) -> bool:
+def _changes_nothing(name: str, mappers: Mappers, open_base: OpenBase, renames: Renames) -> bool:
     """PEFT saves pairs that were never trained, whose product is zero, and copies of frozen embeddings."""
     if part := _LORA_PART.search(name):
         pair = (name[: part.end() - 1] + half + name[part.end() :] for half in "AB")
         return any(half in mappers and not mappers[half]().any() for half in pair)
     base = open_base()
-    return base is not None and _is_copy(mappers[name](), name, base)
+    return base is not None and _is_copy(mappers[name](), name, base, renames)
 
 
-def _is_copy(tensor: Tensor, name: str, base: Checkpoint) -> bool:
-    name = bare_name(name.removeprefix("base_model.model.").replace(".base_layer.", "."))
+def _is_copy(tensor: Tensor, name: str, base: Checkpoint, renames: Renames) -> bool:
+    name = bare_name(name.removeprefix("base_model.model.").replace(".base_layer.", "."), renames)
     if name == "lm_head.weight" and not base.has_layer("lm_head"):  # a tied head
         name = next((table for table in ("embed_tokens.weight", "wte.weight") if table in base), name)
     try:
@@ -98,7 +98,7 @@ def _is_copy(tensor: Tensor, name: str, base: Checkpoint) -> bool:
 def _why_not(tensor: str) -> str:
     if ".experts" in tensor:
         return "Octavo does not implement adapters on experts"
-    return "Octavo adapts only the projections of this model's attention, delta nets and MLPs"
+    return "Octavo cannot adapt that layer, only most projections of attention, recurrent layers and MLPs"
 
 
 def _scale(config: dict[str, Any], module: str, rank: int) -> float:

@@ -151,7 +151,7 @@ class _Startup:
         )
         bank = None
         if settings.enable_lora:
-            bank = AdapterBank(kernels, matrices, num_slots=settings.max_loras, max_rank=settings.max_lora_rank)
+            bank = AdapterBank(kernels, matrices, settings.max_loras, settings.max_lora_rank, config.tensor_renames)
         builder = LayerBuilder(
             weights,
             matrices,
