@@ -144,6 +144,8 @@ def test_the_layers_with_an_indexer_are_those_of_transformers(tmp_path, keys):
     ("family", "changes", "message"),
     [
         ("deepseek_v3", {"index_topk": 2048}, "index_topk is 2048"),
+        ("deepseek_v3", {"qk_rope_head_dim": 0}, "qk_rope_head_dim is 0"),
+        ("deepseek_v32", {"qk_rope_head_dim": 0}, "qk_rope_head_dim is 0"),
         ("deepseek_v32", {"layer_types": ["linear_attention"] * 2}, "layer_types"),
         ("deepseek_v32", {"index_head_dim": 8}, "index_head_dim is less than"),
         ("deepseek_v32", {"swiglu_limit": 7.0}, "swiglu_limit is 7.0"),

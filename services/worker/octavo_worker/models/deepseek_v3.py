@@ -92,7 +92,7 @@ class DeepseekV3(DeepseekMoe):
     kv_lora_rank: PositiveInt = Field(512, multiple_of=2)
     q_lora_rank: PositiveInt | None = 1536
     qk_nope_head_dim: PositiveInt = 128
-    qk_rope_head_dim: NonNegativeInt = 64
+    qk_rope_head_dim: PositiveInt = 64
     v_head_dim: PositiveInt = 128
     rope_interleave: bool = True
     mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
