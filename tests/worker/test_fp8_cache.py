@@ -95,3 +95,14 @@ def test_a_scale_that_cannot_be_used_is_refused_only_where_it_matters(tmp_path, 
     probes.load(model)
     with pytest.raises(StartupError, match=f"layers.0.self_attn.k_scale is {found}"):
         probes.load(model, kv_cache_dtype="fp8")
+
+
+@pytest.mark.parametrize(("family", "part"), [("glm_moe_dsa", "k"), ("deepseek_v4", "k"), ("qwen4_text", "v")])
+def test_sparse_attention_refuses_a_scale_other_than_1(tmp_path, family, part):
+    model = save_model(tmp_path, family)
+    flags = {"kv_cache_dtype": "fp8", "max_model_len": 128}
+    add_scales(tmp_path, "{part}_scale", {part: [1.0] * 4})
+    probes.load(model, **flags)
+    add_scales(tmp_path, "{part}_scale", {part: [0.5] * 4})
+    with pytest.raises(StartupError, match=f"self_attn has a {part}_scale of 0.5.*drop --kv-cache-dtype"):
+        probes.load(model, **flags)

@@ -5,12 +5,24 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from octavo_runtime.errors import StartupError
+from octavo_worker.checkpoint.loader import cache_scale
 from octavo_worker.kernels.interface import Batch
 from octavo_worker.kernels.sparse import Entries, PoolSpec, entry_page_size
 from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.layers.decoder import Cache, PagedCache
 
 Ratio = Literal[1, 2, 4, 8, 16, 32, 64, 128, 256]  # the tokens of an entry; those of a block must be a multiple
+
+
+def refuse_cache_scales(builder: LayerBuilder, attention: str, parts: str) -> None:
+    """Entries in FP8 have a scale of 1, so numbers that need another could saturate. `parts` is "k" or "kv"."""
+    for part in parts if builder.fp8_cache else "":
+        if (scale := cache_scale(builder.weights, attention, part)) != 1:
+            raise StartupError(
+                f"{attention} has a {part}_scale of {scale:g}, and sparse attention's FP8 cache takes no scale: "
+                "drop --kv-cache-dtype"
+            )
 
 
 class EntryCache(PagedCache):

@@ -13,7 +13,7 @@ from octavo_worker.kernels.interface import AttentionSpec, Batch, NormWeights
 from octavo_worker.kernels.sparse import PoolSpec, Rotation
 from octavo_worker.layers.attention import Attention
 from octavo_worker.layers.builder import LayerBuilder
-from octavo_worker.layers.compression import EntryCache, Pooling
+from octavo_worker.layers.compression import EntryCache, Pooling, refuse_cache_scales
 from octavo_worker.layers.decoder import Cache, PagedCache
 from octavo_worker.layers.latent_attention import LatentAttention
 from octavo_worker.layers.linear import replicated_linear, scoring_linear
@@ -26,6 +26,7 @@ class SelectedAttention:
     """An `AttentionCore` over the tokens that the latest indexer selected."""
 
     def __init__(self, builder: LayerBuilder, spec: AttentionSpec, name: str) -> None:
+        refuse_cache_scales(builder, name, parts="k" if spec.heads.latent else "kv")
         self.kernels = builder.kernels.sparse
         self.spec = spec
         self._cache = EntryCache(builder, width=(spec.written_keys + spec.written_values) * spec.heads.size)

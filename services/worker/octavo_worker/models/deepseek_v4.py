@@ -15,7 +15,7 @@ from octavo_worker.kernels.activations import ClampedSwiglu
 from octavo_worker.kernels.interface import AttentionSpec, Batch, Heads, SigmoidScores
 from octavo_worker.kernels.sparse import Entries, PoolSpec, Rotation, Selection
 from octavo_worker.layers.builder import LayerBuilder
-from octavo_worker.layers.compression import EntryCache, Pooling, Ratio
+from octavo_worker.layers.compression import EntryCache, Pooling, Ratio, refuse_cache_scales
 from octavo_worker.layers.decoder import Block, Cache, Model
 from octavo_worker.layers.feed_forward import Experts, SharedExpert, hash_table, sigmoid_scores
 from octavo_worker.layers.linear import Linear, RowParallelLinear, replicated_linear, scoring_linear
@@ -126,6 +126,7 @@ class _Attention:
         self.q_rotation = config.rotation(size, norm_with(builder, torch.ones(size), epsilon))
         self.kv_proj = replicated_linear(builder, Stored(f"{name}.kv_proj"), size, builder.hidden_size)
         self.kv_rotation = config.rotation(size, rms_norm(builder, f"{name}.kv_norm", epsilon, size=size))
+        refuse_cache_scales(builder, name, parts="k")
         self.window = EntryCache(builder, size, window=config.sliding_window)
         self.compressor = None if kind == _WINDOW else _Compressor(builder, f"{name}.compressor", config, kind, size)
         self.indexer = _Indexer(builder, f"{name}.compressor.indexer", config) if kind == _CSA else None
