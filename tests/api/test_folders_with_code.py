@@ -59,6 +59,15 @@ def test_a_tiktoken_file_that_is_anothers_or_broken_is_refused(tmp_path):
         Tokenizer(open_files(tmp_path))
 
 
+@pytest.mark.parametrize("kept", [slice(0), slice(-1), slice(1, None)], ids=["empty", "cut off", "with a gap"])
+def test_a_tiktoken_file_that_lacks_ranks_is_refused(tmp_path, kept):
+    save_kimi_tokenizer(tmp_path)
+    path = tmp_path / "tiktoken.model"
+    path.write_text("\n".join(path.read_text().splitlines()[kept]))
+    with pytest.raises(StartupError, match=f"each rank below {len(RANKS)} once: it may be cut off"):
+        Tokenizer(open_files(tmp_path))
+
+
 @pytest.mark.parametrize("model_type", ["nemotron_h", "unheard_of"])
 def test_tokenizer_json_serves_in_place_of_a_class_in_the_folder(tmp_path, model_type):
     original = sentencepiece_tokenizer()

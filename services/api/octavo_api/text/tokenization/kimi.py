@@ -36,9 +36,12 @@ def loading_options(files: ModelFiles) -> dict[str, Any]:
         ranks = {base64.b64decode(piece): int(rank) for piece, rank in filter(None, lines)}
     except ValueError:
         raise ValueError("tiktoken.model must have a token in base64 and its rank on each line") from None
+    named = stated.get("added_tokens_decoder", {})
+    num_ranks = min(map(int, named), default=len(ranks))
+    if sorted(ranks.values()) != list(range(num_ranks)):  # or the special tokens would take other ids
+        raise ValueError(f"tiktoken.model must have each rank below {num_ranks} once: it may be cut off")
     converter: Any = TikTokenConverter(pattern="|".join(_PIECES))
     converter.load_tiktoken_bpe = lambda _: ranks  # its own needs tiktoken, which caches a file by its path alone
     ids = range(len(ranks), len(ranks) + _NUM_RESERVED)
     reserved = {str(token): {"content": f"<|reserved_token_{token}|>", "special": True} for token in ids}
-    added = reserved | stated.get("added_tokens_decoder", {})
-    return {"tokenizer_object": converter.converted(), "added_tokens_decoder": added, "vocab_file": ""}
+    return {"tokenizer_object": converter.converted(), "added_tokens_decoder": reserved | named, "vocab_file": ""}
