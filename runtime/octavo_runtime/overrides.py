@@ -25,7 +25,8 @@ def overrides_of(source: ModelSource) -> Config:
 
 def overridden(config: Config, overrides: Config) -> Config:
     """As in vLLM, a value replaces the file's whole, but a config within the config is merged at every depth."""
-    result = _with_loose_rope(config) if overrides.keys() & {*_SCALING, *_ROPE_BASE} else dict(config)
+    changes_rope = overrides.keys() & {*_SCALING, *_ROPE_BASE, "compress_rope_theta"}
+    result = _with_loose_rope(config) if changes_rope else dict(config)
     for name, value in overrides.items():
         if name in SUB_CONFIGS and name not in config:
             raise StartupError(f"--hf-overrides has {name}, which this model lacks: give its fields at the top level")
@@ -44,9 +45,13 @@ def _with_loose_rope(config: Config) -> Config:
     result = {name: value for name, value in config.items() if name not in _SCALING}
     for name in _SCALING:
         rope = config.get(name)
-        if isinstance(rope, dict) and "full_attention" in rope:  # one for each type of layer: it is that one's
-            result["rope_parameters"] = {kind: each for kind, each in rope.items() if kind != "full_attention"}
-            rope = rope["full_attention"]
+        match rope:
+            case {"full_attention": scaled, **others}:  # one for each type of layer: it is that one's
+                result["rope_parameters"] = others
+                rope = scaled
+            case {"main": dict(main), "compress": dict(scaled)}:  # DeepSeek-V4's
+                result["compress_rope_theta"] = scaled.get("rope_theta")
+                rope = scaled | {"rope_theta": main.get("rope_theta")}
         if rope and isinstance(rope, dict):
             result |= {key: rope[key] for key in _ROPE_BASE if rope.get(key) is not None}
             result["rope_scaling"] = {key: value for key, value in rope.items() if key not in _ROPE_BASE}

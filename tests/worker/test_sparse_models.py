@@ -1,6 +1,7 @@
 """Indexers, compressed KV and Mamba2 under the real scheduler: the same bits, whatever befalls a request's blocks."""
 
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -176,6 +177,15 @@ def test_both_spellings_of_deepseek_v4s_config_are_one_model(tmp_path):
         assert [config.kind(index).split("_")[0] for index in range(3)] == ["sliding", "compressed", "heavily"]
     same = {"rope_parameters", "compress_rope", "compress_rates"}
     assert published.model_dump(include=same) == saved.model_dump(include=same)
+
+
+@pytest.mark.parametrize(("key", "bases"), [("rope_theta", (5, 900)), ("compress_rope_theta", (300, 5))])
+def test_each_of_deepseek_v4s_ropes_can_be_overridden_as_transformers_saves_them(tmp_path, key, bases):
+    random_model("deepseek_v4").config.save_pretrained(tmp_path)
+    files = ModelFiles.open(str(tmp_path))
+    plain, changed = read_config(files), read_config(replace(files, overrides={key: 5}))
+    assert changed.rope_parameters == plain.rope_parameters.model_copy(update={"rope_theta": bases[0]})
+    assert changed.compress_rope == plain.compress_rope.model_copy(update={"rope_theta": bases[1]})
 
 
 def test_glm5_next_reads_its_linear_attention_as_published(tmp_path):
