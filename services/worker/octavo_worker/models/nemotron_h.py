@@ -28,8 +28,6 @@ def _as_letters(kinds: object) -> object:
 
 
 _Pattern = Annotated[str, Field(pattern=r"^[M*E-]+$"), BeforeValidator(_as_letters)]
-# transformers 5 writes infinity as {"__float__": "Infinity"}.
-_Limit = Annotated[float, BeforeValidator(lambda x: x.get("__float__") if isinstance(x, dict) else x)]
 
 
 @dataclass
@@ -63,7 +61,7 @@ class NemotronH(DeepseekMoe):
     n_groups: PositiveInt = Field(8, validation_alias=AliasChoices("mamba_n_groups", "n_groups"))
     conv_kernel: PositiveInt = Field(4, validation_alias=AliasChoices("mamba_d_conv", "conv_kernel"))
     use_conv_bias: bool = Field(True, validation_alias=AliasChoices("mamba_conv_bias", "use_conv_bias"))
-    time_step_limit: tuple[_Limit, _Limit] = Field(
+    time_step_limit: tuple[float, float] = Field(
         (0.0, math.inf), validation_alias=AliasChoices("mamba_dt_limit", "time_step_limit")
     )
     n_routed_experts: PositiveInt = Field(8, validation_alias=ROUTED_EXPERTS)
