@@ -95,9 +95,9 @@ def test_no_bit_changes_beside(tmp_path, draft_tokens, beside):
 def test_in_triton(tmp_path, drafts, family):
     reference = Reference(tmp_path, family)
     worker = probes.load(reference.folder, device="cuda" if ON_GPU else "interpreter", enforce_eager=not ON_GPU, **MTP)
-    in_process.generate(worker, [(PROMPT[:3], 4, GREEDY)])
+    in_process.generate(worker, [(PROMPT[:3], 5, GREEDY)])
     tokens, draft = drafts[0]
-    assert draft == reference.draft(tokens, 2)
+    assert len(draft) >= 2 and draft == reference.draft(tokens, len(draft))
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,10 @@ from torch import Tensor
 
 from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
-from octavo_worker.checkpoint.stored import Stored, gated_mlp, parts_by_output, qkvo
+from octavo_worker.checkpoint.stored import Stored, parts_by_output
 from octavo_worker.kernels.interface import Batch
 from octavo_worker.layers.attention import Attention
 from octavo_worker.layers.builder import LayerBuilder
-from octavo_worker.layers.feed_forward import Mlp
 from octavo_worker.layers.linear import replicated_linear
 from octavo_worker.layers.norm import qk_norms, rms_norm
 from octavo_worker.models.base import LayerTypes, ModelConfig, is_sliding
@@ -123,12 +122,13 @@ class Eagle3:
             self.joint_norm = rms_norm(builder, "input_norm", epsilon, size=num_states * width)
         self.fc = replicated_linear(builder, Stored("fc"), outputs=config.hidden_size, inputs=num_states * width)
         self.embed = draft_embedding(builder, target)
-        self.embedding_norm, self.mlp_norm = config.block_norms(builder, "layers.0")
+        self.embedding_norm = config.norm(builder, "layers.0.input_layernorm")
         self.hidden_norm = config.norm(builder, "layers.0.hidden_norm")
         self.attention = _attention(builder, config)
         self.write_cache = self.attention.cache_writer(builder)
         self.tile_sizes = {self.kernels.tile_tokens(self.attention.spec.heads)}
-        self.mlp = Mlp(builder, gated_mlp("layers.0.mlp", bias=config.mlp_bias), config.intermediate_size)
+        self.mlp_norm = config.norm(builder, "layers.0.post_attention_layernorm")
+        self.mlp = config.feed_forward(builder, "layers.0", index=0)
         self.norm = config.norm(builder, "norm")
         self.vocabulary = DraftVocabulary(builder, target, config.draft_vocab_size)
 
@@ -155,7 +155,7 @@ class Eagle3:
 def _attention(builder: LayerBuilder, config: Eagle3Config) -> Attention:
     """Its inputs are twice as wide as its outputs."""
     name, heads = "layers.0.self_attn", config.heads
-    stored = qkvo(name, qkv_bias=config.attention_bias, out_bias=config.attention_bias)
+    stored = config.stored_attention(name)
     counts = [heads.query, heads.key_value, heads.key_value]
     return Attention(
         builder,
