@@ -5,10 +5,10 @@ into the target's pool. The block's own go where the target checks a draft, so t
 projection writes over them once those positions are computed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, cast
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from torch import Tensor
 from octavo_proto.steps import NewRequest
 from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
-from octavo_worker.checkpoint.stored import Stored, qkvo
+from octavo_worker.checkpoint.stored import Stored
 from octavo_worker.kernels.interface import Batch, Results
 from octavo_worker.kernels.transfers import upload
 from octavo_worker.layers.attention import Attention
@@ -97,12 +97,12 @@ class DFlashConfig(Qwen3):
     def window(self, index: int) -> int:
         return (self.sliding_window or 0) if is_sliding(self.layer_types, index, by_default=False) else 0
 
-    def attention(self, builder: LayerBuilder, index: int) -> Attention:
-        name = f"layers.{index}.self_attn"
+    def mixer(self, builder: LayerBuilder, layer: str, index: int) -> Attention:
+        name = f"{layer}.self_attn"
         is_usually_causal = self.window(index) > 0 and not self.sliding_window_non_causal
         return Attention(
             builder,
-            qkvo(name, qkv_bias=self.attention_bias, out_bias=self.attention_bias),
+            self.stored_attention(name),
             self.heads,
             rope=self.rope_parameters,
             window=self.window(index),
@@ -110,7 +110,7 @@ class DFlashConfig(Qwen3):
             is_causal=is_usually_causal if self.causal is None else self.causal,
         )
 
-    def speculator(self, builder: LayerBuilder, layers: "DFlashLayers") -> "partial[DFlashSpeculator]":
+    def speculator(self, builder: LayerBuilder, layers: "DFlashLayers") -> Callable[..., "DFlashSpeculator"]:
         """It reads whatever weights the speculator has beside the layers."""
         return partial(DFlashSpeculator, layers)
 
@@ -122,12 +122,8 @@ class DFlashLayers:
         width = len(config.tap_ids) * target.config.hidden_size
         self.fc = replicated_linear(builder, Stored("fc"), outputs=config.hidden_size, inputs=width)
         self.hidden_norm = config.norm(builder, "hidden_norm")
-        attentions = [config.attention(builder, index) for index in range(config.num_hidden_layers)]
-        self.writers = [attention.cache_writer(builder) for attention in attentions]
-        blocks = []
-        for index, attention in enumerate(attentions):
-            mlp = config.feed_forward(builder, f"layers.{index}.mlp", index)
-            blocks.append(config.pre_norm_block(builder, f"layers.{index}", attention, mlp))
+        blocks = [config.pre_norm_block(builder, f"layers.{index}", index) for index in range(config.num_hidden_layers)]
+        self.writers = [cast(Attention, block.attention).cache_writer(builder) for block in blocks]
         self.vocabulary = DraftVocabulary(builder, target, config.draft_vocab_size)
         self.model = Model(draft_embedding(builder, target), blocks, config.norm(builder, "norm"), self.vocabulary.head)
 

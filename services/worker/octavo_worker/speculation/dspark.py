@@ -3,6 +3,7 @@
 Its confidence head is not read. The host chooses a draft's length, and would have to wait for the device to hear it.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
@@ -33,7 +34,7 @@ class DSparkConfig(DFlashConfig):
     def spare_tensors(self) -> tuple[str, ...]:
         return (*super().spare_tensors, "confidence_head.")
 
-    def speculator(self, builder: LayerBuilder, layers: DFlashLayers) -> partial[DFlashSpeculator]:
+    def speculator(self, builder: LayerBuilder, layers: DFlashLayers) -> Callable[..., DFlashSpeculator]:
         if not self.markov_rank:
             return super().speculator(builder, layers)
         return partial(DSparkSpeculator, _MarkovHead(builder, self, layers.vocabulary.size), layers)
