@@ -17,6 +17,8 @@ from tests.worker.conftest import KINDS, ON_GPU
 SLABS = 3
 STATES = 6
 MOST_RUNS = 5
+LONGEST_DRAFT = 32
+SLOTS = 100
 
 
 class Shape(NamedTuple):
@@ -104,6 +106,10 @@ class Layer:
         pool = torch.empty(SLABS, STATES * pages, shape.row, device=kernels.device)
         pool.view(torch.int32).fill_(-1)  # NaN in every type
         self.state = StateCache(pool=pool, first_line=lines)
+        self.log = activations(kernels, SLOTS, self.spec.log_width).fill_(torch.nan)
+        self.slot_positions = integers(kernels, [-1] * SLOTS)
+        self.free_slots = torch.randperm(SLOTS).tolist()
+        self.logged = {}  # by row: the slots of its last draft
 
     def request(self, length):
         qkvz = activations(self.kernels, length, sum(self.widths) + self.widths[-1])
@@ -114,17 +120,33 @@ class Layer:
         runs = []
         stops = []
         positions = []
+        read = []
+        written = []
+        num_read = sum(len(self.logged.get(piece.target, [])) for piece in pieces)
         for piece in pieces:
+            logged = self.logged.get(piece.target, [])
+            self.logged[piece.target] = [self.free_slots.pop() for _ in range(piece.draft_tokens)]
+            in_log = len(read), len(logged), num_read + len(written), piece.draft_tokens
+            read += logged
+            written += self.logged[piece.target]
             own = sorted([*piece.snapshots.items(), (piece.end - piece.draft_tokens, piece.target)])
             if piece.draft_tokens:
                 own.append((piece.end, -1))
             source = piece.source if piece.start or piece.repeats else -1
-            runs.append(Run(len(positions), source, piece.repeats, len(stops), len(stops) + len(own)))
+            runs.append(Run(len(positions), source, piece.repeats, len(stops), len(stops) + len(own), *in_log))
             stops += [(len(positions) + position - piece.start, target) for position, target in own]
             positions += range(piece.start, piece.end)
         runs += [Run(0, 0, 0, 0, 0)] * (MOST_RUNS - len(runs))
         positions += [-1] * padding
-        states = StateRuns(pages=self.tables, runs=integers(self.kernels, runs), stops=integers(self.kernels, stops))
+        states = StateRuns(
+            pages=self.tables,
+            runs=integers(self.kernels, runs),
+            stops=integers(self.kernels, stops),
+            slots=integers(self.kernels, (read + written + [0] * SLOTS)[:SLOTS]),
+            slot_positions=self.slot_positions,
+            longest_draft=max(run.num_logged for run in runs),  # so that no spare place hides a fault
+        )
+        self.free_slots += read
         batch = replace(make_batch(self.kernels, [0] * len(positions), positions), states=states)
 
         def batched(part):
@@ -133,7 +155,7 @@ class Layer:
 
         qkvz = batched(0)
         out = self.kernels.recurrent.delta_net(
-            qkvz, qkvz[:, sum(self.widths) :], batched(1), batch, self.spec, self.state
+            qkvz, qkvz[:, sum(self.widths) :], batched(1), batch, self.spec, self.state, self.log
         )
         return out[: len(out) - padding].clone().split([piece.end - piece.start for piece in pieces])
 
@@ -263,18 +285,51 @@ def test_a_repeated_token_enters_the_state_once(layer):
     assert torch.equal(layer.step(Piece(request, 17, 18))[0], whole[17:])
 
 
+def check_drafts(layer, *schedules):
+    """Each request has a prompt's length, and then for each step its draft's length and how much of that is right.
+
+    With -1 right, the next step tries its last sure token again. With None, it sits the step out.
+    """
+    requests = [layer.request(prompt + sum(2 + step[0] for step in steps if step)) for prompt, *steps in schedules]
+    expected = [layer.run(request) for request in requests]
+    starts = [0] * len(requests)
+    sure = [prompt for prompt, *_ in schedules]
+    repeats = [False] * len(requests)
+    for steps in zip(*(steps for _, *steps in schedules), strict=True):
+        pieces = []
+        for row, (length, right) in ((row, step) for row, step in enumerate(steps) if step):
+            end = sure[row] + max(right, 0)
+            parts = zip(requests[row], layer.request(length), strict=True)
+            drafted = tuple(torch.cat([part[:end], wrong]) for part, wrong in parts)
+            pieces.append(Piece(drafted, starts[row], sure[row] + length, row, row, repeats[row], length))
+            repeats[row] = right < 0
+            starts[row] = sure[row] + right
+            sure[row] = starts[row] + 1
+        for piece, outputs in zip(pieces, layer.step(*pieces, padding=1), strict=True):
+            end = starts[piece.target] + repeats[piece.target]
+            assert torch.equal(outputs[: end - piece.start], expected[piece.target][piece.start : end]), steps
+
+
 @without_interpreted_float32
-def test_dropped_draft_tokens_leave_no_trace(layer):
-    request = layer.request(20)
-    whole = layer.run(request)
-    start = 0
-    for sure in (14, 16, 17):  # each with one right draft token and two wrong ones
-        wrong = layer.request(2)
-        drafted = tuple(torch.cat([part[: sure + 1], tail]) for part, tail in zip(request, wrong, strict=True))
-        (outputs,) = layer.step(Piece(drafted, start, sure + 3, draft_tokens=3))
-        assert torch.equal(outputs[:-2], whole[start : sure + 1]), sure
-        start = sure
-    assert torch.equal(layer.step(Piece(request, 17, 20))[0], whole[17:])
+def test_accepted_draft_tokens_enter_the_state_and_the_others_leave_no_trace(layer):
+    check_drafts(layer, [13, (5, 4), (2, -1), (2, 1), (0, 0)])
+
+
+@pytest.mark.parametrize("kernels", [kind for kind in KINDS if ON_GPU or "triton" not in kind], indirect=True)
+def test_drafts_may_end_anywhere_in_a_chunk(layer):
+    for prompt in range(1, 18):
+        check_drafts(layer, [prompt, (3, 3), (16, prompt - 2), (4, 2), (0, 0), (0, 0)], [1, *[(1, 1)] * 4, (0, 0)])
+
+
+@pytest.mark.exhaustive
+@without_interpreted_float32
+def test_requests_share_the_log(layer):
+    check_drafts(
+        layer,
+        [15, (LONGEST_DRAFT, LONGEST_DRAFT), (0, 0), (3, 0), (0, 0), (0, 0)],
+        [1, (2, -1), (17, 15), None, (4, 4), (0, 0)],
+        [16, (9, 2), (13, 13), (16, 16), None, (0, 0)],
+    )
 
 
 @pytest.mark.parametrize(
@@ -289,6 +344,8 @@ def test_odd_shapes(kernels, shape):
     layer.assert_follows_reference(in_steps, request)
     if kernels.dtype != torch.float32:
         assert torch.equal(in_steps, layer.run(request))
+    if not is_interpreted(kernels) or shape.taps == 5:
+        check_drafts(layer, [2, (3, 2), (0, 0)])
 
 
 def test_a_page_need_not_hold_whole_lines(gpu_kernels):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from octavo_worker.kernels.interface import StateRuns
+from octavo_worker.kernels.interface import Run, StateRuns
 from octavo_worker.kernels.recurrence import DeltaSpec, StateCache
 from tests.support.gpu_launches.worker import rows
 from tests.support.kernels import make_batch
@@ -26,14 +26,16 @@ def launch_layer(worker, case, key_heads, value_heads, key_size, value_size, dec
         epsilon=1e-6,
         **options,
     )
-    integers = torch.zeros(1, 5, dtype=torch.int32)
+    integers = torch.zeros(1, len(Run._fields), dtype=torch.int32)
+    states = StateRuns(*[integers] * 5, longest_draft=16)
+    log = rows(1, spec.log_width)
     state = StateCache(pool=torch.empty(32, 1, 8192), first_line=0)
     for tokens in (1, 1024):
         batch = make_batch(kernels, [0] * tokens, range(tokens))
-        batch = replace(batch, states=StateRuns(pages=integers, runs=integers, stops=integers))
+        batch = replace(batch, states=states)
         qkvz = rows(tokens, convolved + values)
-        ba = rows(tokens, value_heads * (decays + (not spec.is_mamba)))
-        kernels.recurrent.delta_net(qkvz, qkvz[:, convolved:], ba, batch, spec, state)
+        ba = rows(tokens, spec.ba_width)
+        kernels.recurrent.delta_net(qkvz, qkvz[:, convolved:], ba, batch, spec, state, log)
 
 
 def launch_delta_net(worker):

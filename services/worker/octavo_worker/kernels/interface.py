@@ -158,12 +158,21 @@ class Run(NamedTuple):
     repeats: int  # 1 if the first token is in that state already
     first_stop: int
     end_stop: int
+    # The draft tokens of its last run. Those at positions before its first token were accepted, and enter the state.
+    first_logged: int = 0  # an index into `slots`, which is the sum of the earlier runs' `num_logged`
+    num_logged: int = 0
+    # Its last tokens, which go into the log.
+    first_drafted: int = 0  # an index into `slots`
+    num_drafted: int = 0
 
 
 class StateRuns(NamedTuple):
     pages: Tensor  # [rows, pages] int32: the requests' states, and then this step's snapshots
     runs: Tensor  # [most requests, the fields of Run] int32
     stops: Tensor  # [stops, 2] int32: before this token of the batch, write the state to this row of `pages`, unless -1
+    slots: Tensor  # [slots] int32: places in the layers' logs, each at most once. At most half are of logged tokens.
+    slot_positions: Tensor  # [slots] int32: of the token in each place. The kernels write these.
+    longest_draft: int
 
 
 class ImageRows(NamedTuple):

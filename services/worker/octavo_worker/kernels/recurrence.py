@@ -5,6 +5,9 @@ query. A delta net's update is `beta * (value - key S)`. Mamba2's is `dt * value
 
 A request's state, of all layers, is a sequence of lines of 16 floats. It lies in pages of the KV pool, and fills each
 page's row of one slab after another. What a layer keeps in its lines is up to each device's kernels.
+
+A state cannot take a token back, so it stops before a draft. A layer keeps the draft tokens' inputs in its log, which
+all requests share. The request's next run begins by taking the accepted ones from there, through this layer alone.
 """
 
 import math
@@ -63,16 +66,26 @@ class DeltaSpec:
     def convolved_heads(self) -> int:
         return 2 * self.key_heads + self.value_heads
 
+    @property
+    def ba_width(self) -> int:
+        return self.value_heads * (self.decays + (not self.is_mamba))
+
+    @property
+    def log_width(self) -> int:
+        """A token's input to the convolution and then its `ba`, padded so that each token is aligned."""
+        return math.ceil((self.convolution.shape[1] + self.ba_width) / LINE) * LINE
+
 
 class RecurrentKernels(Protocol):
     def state_lines(self, spec: DeltaSpec) -> int:
         """The size of one request's state in such a layer. Its layout is the kernels' own."""
 
     def delta_net(
-        self, qkv: Tensor, gates: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache
+        self, qkv: Tensor, gates: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache, log: Tensor
     ) -> Tensor:
         """The convolution, the recurrence on a state in float32, and the gated norm.
 
         `qkv` may have more columns than the convolution takes, and `gates` may be a view of those.
         `ba` has each value head's logit for beta, which Mamba2 lacks, and then each one's inputs to its decays.
+        `log` is [slots, the spec's `log_width`], in the type of both. A slot can be read by one run only.
         """

@@ -31,7 +31,9 @@ class RecurrentState:
     """One layer's, as the KV pool needs to know it."""
 
     lines: int
+    log_width: int
     place: StateCache = field(init=False)  # given once the pool's size is known
+    log: Tensor = field(init=False)  # of draft tokens, outside the pool; given by the runner
 
 
 Cache = PagedCache | RecurrentState

@@ -21,14 +21,15 @@ class RecurrentMixer:
         self.kernels = builder.kernels
         self.spec = spec
         self.out = RowParallelLinear(builder, out, count=spec.value_heads * builder.shard.size, unit=spec.value_size)
-        self.state = RecurrentState(lines=self.kernels.recurrent.state_lines(spec))
+        self.state = RecurrentState(lines=self.kernels.recurrent.state_lines(spec), log_width=spec.log_width)
         self.caches: list[Cache] = [self.state]
 
     def mix(self, qkv: Tensor, ba: Tensor, batch: Batch, gates: Tensor | None = None) -> Tensor:
         """By default, the gates are the last columns of `qkv`."""
         if gates is None:
             gates = qkv[:, self.spec.convolution.shape[1] :]
-        return self.out(self.kernels.recurrent.delta_net(qkv, gates, ba, batch, self.spec, self.state.place))
+        state = self.state
+        return self.out(self.kernels.recurrent.delta_net(qkv, gates, ba, batch, self.spec, state.place, state.log))
 
 
 def our_channels(builder: LayerBuilder, parts: Sequence[Tensor]) -> Tensor:

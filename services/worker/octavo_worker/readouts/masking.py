@@ -105,6 +105,8 @@ class Masking(StepPart):
             self._compute(tries, is_whole_step=len(tries) == len(plan.rows))
             for row in self._decide(tries, pending.result):
                 row.take_back(1)  # the token that the readout will drop
+        for row in guides.values():
+            row.is_retry = row in self._waiting
         self._agree_on_drafts()
         self._sampler.set_masks(self._masks_of(plan) if guides else {})
 

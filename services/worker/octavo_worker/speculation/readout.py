@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from octavo_proto.steps import Capacity, NewRequest, Step, StepResult
+from octavo_proto.steps import NewRequest, Step, StepResult
 from octavo_worker.kernels.interface import PAGE, Results
 from octavo_worker.kernels.transfers import Download, Moment
 from octavo_worker.readouts.masking import Masking
@@ -25,14 +25,6 @@ from octavo_worker.step.runner import StepContext
 # Steps whose tokens the host has not read when it launches the next. A CPU has run a step once it is launched.
 UNREAD_STEPS = {"cpu": 0, "cuda": 1}
 _ROWS_A_REST = 4  # weighing drafts takes time for each row, so if none pays, a large batch rests for some steps
-
-
-def most_repeats(capacity: Capacity) -> int:
-    """A recurrent state cannot take a token back, so it stops before a draft, and accepted tokens are computed again.
-
-    This many of those may come on top of the engine's budget.
-    """
-    return most_samples(capacity) if capacity.state_blocks and capacity.max_draft_tokens else 0
 
 
 @dataclass
@@ -64,11 +56,9 @@ class SpeculativeReadout(TokenReadout):
         first = self._speculators[0]
         self._pacer = Pacer(device, context.inputs.max_tokens, first.pass_cost, first.tokens_per_pass)
         self._full_batch = config.disable_by_batch_size or context.inputs.max_tokens
-        self._has_states = bool(context.capacity.state_blocks)
-        self._unread_steps = 0 if self._has_states else UNREAD_STEPS[device.type]
+        self._unread_steps = UNREAD_STEPS[device.type]
         self._drafters: dict[Row, list[Drafter]] = {}  # one for each speculator
         self._decoding: set[Row] = set()  # the rows whose last token this worker sampled
-        self._repeats: Work = {}  # accepted tokens that a row's recurrent state lacks
         self._unsettled: deque[_Launched] = deque()  # oldest first
         self._last_rows: list[Row] = []  # of the last step, if it only decoded
         self._rest = 0
@@ -81,7 +71,6 @@ class SpeculativeReadout(TokenReadout):
     def release(self, row: Row) -> None:
         super().release(row)
         self._decoding.discard(row)
-        self._repeats.pop(row, None)
         for speculator, drafter in zip(self._speculators, self._drafters.pop(row), strict=True):
             speculator.release(drafter)
 
@@ -106,11 +95,9 @@ class SpeculativeReadout(TokenReadout):
         launched.moments.append(Moment(self._device))
 
         for row in work:
-            repeats = self._repeats.pop(row, 0)
-            row.computed -= repeats
             row.num_tentative = launched.drafted.get(row, 0)
             row.length += row.num_tentative
-            work[row] += repeats + row.num_tentative
+            work[row] += row.num_tentative
         pending.result.drafted = sum(launched.drafted.values())
         self._unsettled.append(launched)
 
@@ -155,8 +142,6 @@ class SpeculativeReadout(TokenReadout):
             row.take_back(drafted - accepted)
             for drafter in self._drafters.get(row, ()):
                 drafter.add(tokens, drafted=drafted if drafter is launched.authors.get(row) else 0)
-            if accepted and self._has_states and row in self._drafters:
-                self._repeats[row] = accepted
         if launched.work:
             start, drafted_at, end = launched.moments
             times = drafted_at.microseconds_since(start), end.microseconds_since(drafted_at)
@@ -166,9 +151,8 @@ class SpeculativeReadout(TokenReadout):
         capacity = self._context.capacity
         work = launched.work
         num_tokens = sum(work.values())
-        room = min(capacity.max_num_batched_tokens - num_tokens, most_samples(capacity) - len(work))
-        if self._has_states:
-            room = min(room, most_repeats(capacity) - sum(n for row, n in self._repeats.items() if row not in work))
+        held = sum(row.num_tentative for row in self._decoding.difference(work))  # in the logs of recurrent layers
+        room = min(capacity.max_num_batched_tokens - num_tokens, most_samples(capacity) - len(work) - held)
         if room <= 0 or num_tokens >= self._full_batch:
             return
         chances = self._chances(rows)

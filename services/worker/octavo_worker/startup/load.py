@@ -32,7 +32,7 @@ from octavo_worker.readouts.tokens import TokenReadout, most_samples
 from octavo_worker.settings import WorkerSettings
 from octavo_worker.speculation.interface import Target
 from octavo_worker.speculation.loading import check_speculator, leave_out_head, load_speculators
-from octavo_worker.speculation.readout import SpeculativeReadout, most_repeats
+from octavo_worker.speculation.readout import SpeculativeReadout
 from octavo_worker.startup.devices import choose_device
 from octavo_worker.startup.memory import check_fit, plan_pool, wanted_length
 from octavo_worker.step.adapters import load_adapters
@@ -241,8 +241,10 @@ class _Startup:
             vector_size=(1 if pooling.scores else self.config.hidden_size) if pooling else 0,
             whole_prompts=self.whole_prompts,
         )
-        context = StepContext(self.model, self.config, self.kernels, capacity, spare_tokens=most_repeats(capacity))
-        parts = [make(context) for make in ([StateInputs, *self.parts] if self.state_blocks else self.parts)]
+        context = StepContext(self.model, self.config, self.kernels, capacity)
+        parts = [make(context) for make in self.parts]
+        if self.state_blocks:
+            parts.insert(0, StateInputs(context, most_tentative=most_samples(capacity) if self.speculators else 0))
         if pooling:
             runner = Runner(context, parts, PoolingReadout(context, pooling))
         else:

@@ -37,6 +37,7 @@ class Row(Progress):
     prompt_length: int
     max_length: int
     num_pages: list[int]  # in each cache group's table
+    is_retry: bool = False  # its next token has been through the model once, and its mask was late
 
 
 AnyRow = TypeVar("AnyRow", bound=Progress)

@@ -26,12 +26,11 @@ class StepContext:
     config: ModelConfig
     kernels: Kernels
     capacity: Capacity
-    spare_tokens: int  # that parts may add to a step, beyond the engine's budget
 
     def __post_init__(self) -> None:
         self.resources = Resources()
         self.rows = RequestRows(self.capacity, self.kernels.device)
-        max_tokens = self.capacity.max_num_batched_tokens + self.spare_tokens
+        max_tokens = self.capacity.max_num_batched_tokens
         self.inputs = StepInputs(self.rows.history, self.rows.pages, max_tokens, tile_sizes=self.model.tile_sizes)
 
     def new_hidden(self, num_tokens: int) -> Tensor:

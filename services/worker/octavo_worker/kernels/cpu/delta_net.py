@@ -2,6 +2,8 @@
 
 A state is each head's last inputs to the convolution, oldest first, and then each value head's matrix: for each 16 of
 its columns, a line for each dimension of a key. A line is one vector.
+
+Accepted draft tokens count as the tokens just before a run's first. They are convolved in place, in the log.
 """
 
 import numpy as np
@@ -27,7 +29,8 @@ from octavo_worker.kernels.cpu.simd import (
 from octavo_worker.kernels.interface import Run
 from octavo_worker.kernels.recurrence import DeltaSpec
 
-_FIRST_TOKEN, _SOURCE, _REPEATS, _FIRST_STOP, _END_STOP = range(_RUN_COLUMNS := len(Run._fields))
+_FIRST_TOKEN, _SOURCE, _REPEATS, _FIRST_STOP, _END_STOP = range(5)
+_FIRST_LOGGED, _NUM_LOGGED, _FIRST_DRAFTED, _NUM_DRAFTED = range(5, _RUN_COLUMNS := len(Run._fields))
 _L2_EPSILON = 1e-6
 
 # The pool, the stride of its slabs, their number, the lines in a slab's row, the page tables and their stride.
@@ -82,6 +85,19 @@ def _transfer(scratch: Pointer, where: Pool, row: int, first_line: int, lines: i
 
 
 @native
+def _num_accepted(run: Pointer, positions: Pointer, slots: Pointer, slot_positions: Pointer) -> int:
+    if not run[_NUM_LOGGED]:
+        return 0
+    return max(positions[run[_FIRST_TOKEN]] - slot_positions[slots[run[_FIRST_LOGGED]]], 0)
+
+
+@native
+def _copy(target: Pointer, source: Pointer, size: int) -> None:
+    for column in range(0, size, LANES):
+        store_within(target, column, size, load_within(source, column, size))
+
+
+@native
 def _silu(x: Vector) -> Vector:
     return x / (splat(1) + exp(splat(0) - x))
 
@@ -99,6 +115,9 @@ def convolve(
     weights_stride: int,
     bias: Pointer,
     has_bias: int,
+    ba: Pointer,
+    ba_stride: int,
+    ba_width: int,
     taps: int,
     is_mamba: int,
     key_heads: int,
@@ -107,6 +126,12 @@ def convolve(
     first_line: int,
     runs: Pointer,
     stops: Pointer,
+    positions: Pointer,
+    slots: Pointer,
+    slot_positions: Pointer,
+    log: Pointer,
+    log_stride: int,
+    qkv_width: int,
     pool: Pointer,
     pool_stride: int,
     num_slabs: int,
@@ -126,11 +151,21 @@ def convolve(
     lines = taps * vectors_for(size)
     first_line += 2 * key_heads * (taps * vectors_for(key_size) - lines) + head * lines
     _transfer(scratch, where, ours[_SOURCE], first_line, lines, False)
-    begin = ours[_FIRST_TOKEN]
+    for index in range(ours[_NUM_DRAFTED]):
+        token = stops[2 * ours[_END_STOP] - 2] - ours[_NUM_DRAFTED] + index
+        slot = slots[ours[_FIRST_DRAFTED] + index]
+        _copy(at(log, slot * log_stride + first_column), at(qkv, token * qkv_stride + first_column), size)
+        if head == 0:
+            _copy(at(log, slot * log_stride + qkv_width), at(ba, token * ba_stride), ba_width)
+            slot_positions[slot] = positions[token]
+    begin = ours[_FIRST_TOKEN] - _num_accepted(ours, positions, slots, slot_positions)
+    to_slot = ours[_FIRST_LOGGED] - begin
     for stop in range(ours[_FIRST_STOP], ours[_END_STOP]):
         for token in range(begin, stops[2 * stop]):
             source = at(qkv, token * qkv_stride + first_column)
             target = at(out, token * out_stride + first_column)
+            if token < ours[_FIRST_TOKEN]:
+                source = target = at(log, slots[token + to_slot] * log_stride + first_column)
             is_new = not (ours[_REPEATS] and token == ours[_FIRST_TOKEN])
             squares = splat(0)
             for column in range(0, size, LANES):
@@ -211,6 +246,12 @@ def recur(
     first_line: int,
     runs: Pointer,
     stops: Pointer,
+    positions: Pointer,
+    slots: Pointer,
+    slot_positions: Pointer,
+    log: Pointer,
+    log_stride: int,
+    qkv_width: int,
     pool: Pointer,
     pool_stride: int,
     num_slabs: int,
@@ -226,7 +267,8 @@ def recur(
     lines = vectors_for(value_size) * key_size
     first_line += head * lines
     decays = at(scratch, lines * LANES)
-    begin = ours[_FIRST_TOKEN]
+    begin = ours[_FIRST_TOKEN] - _num_accepted(ours, positions, slots, slot_positions)
+    to_slot = ours[_FIRST_LOGGED] - begin
     end, final_row = stops[2 * ours[_FIRST_STOP]], stops[2 * ours[_FIRST_STOP] + 1]
     is_decoding = ours[_END_STOP] == ours[_FIRST_STOP] + 1 and end == begin + 1 and final_row == ours[_SOURCE]
     is_in_place = is_decoding and row_lines % key_size == 0 and first_line % key_size == 0
@@ -234,20 +276,26 @@ def recur(
     _transfer(scratch, where, ours[_SOURCE], first_line, copied, False)
     for stop in range(ours[_FIRST_STOP], ours[_END_STOP]):
         for token in range(begin, stops[2 * stop]):
-            a = at(ba, token * ba_stride + (0 if is_mamba else value_heads))
+            convolved = at(qkv, token * qkv_stride)
+            b = at(ba, token * ba_stride)
+            is_logged = token < ours[_FIRST_TOKEN]
+            if is_logged:
+                convolved = at(log, slots[token + to_slot] * log_stride)
+                b = at(convolved, qkv_width)
+            a = at(b, 0 if is_mamba else value_heads)
             dt = splat(0)
             for index in range(head * num_decays, (head + 1) * num_decays, LANES):
                 x = load_within(a, index, (head + 1) * num_decays) + load_within(biases, index, (head + 1) * num_decays)
                 rate = load_within(rates, index, (head + 1) * num_decays)
                 dt = minimum(splat(most_dt[0]), maximum(splat(least_dt[0]), softplus(x)))
-                log = splat(log_decay_bound[0]) * sigmoid(rate * x) if log_decay_bound[0] else splat(0) - rate * dt
-                store(decays, index - head * num_decays, exp(log))
+                power = splat(log_decay_bound[0]) * sigmoid(rate * x) if log_decay_bound[0] else splat(0) - rate * dt
+                store(decays, index - head * num_decays, exp(power))
             is_new = not (ours[_REPEATS] and token == ours[_FIRST_TOKEN])  # or else the state must stay as it is
             decay = splat(decays[0] if is_new and num_decays == 1 else 1)
-            beta = splat(lane(dt, 0)) if is_mamba else sigmoid(splat(ba[token * ba_stride + head]))
-            query = at(qkv, token * qkv_stride + head // (value_heads // key_heads) * key_size)
+            beta = splat(lane(dt, 0)) if is_mamba else sigmoid(splat(b[head]))
+            query = at(convolved, head // (value_heads // key_heads) * key_size)
             key = at(query, key_heads * key_size)
-            values = at(qkv, token * qkv_stride + 2 * key_heads * key_size + head * value_size)
+            values = at(convolved, 2 * key_heads * key_size + head * value_size)
             for column in range(0, value_size, LANES):
                 line = column // LANES * key_size
                 state = _locate(where, final_row, first_line + line) if is_in_place else at(scratch, line * LANES)
@@ -259,7 +307,8 @@ def recur(
                 result = _advance(state, key_size, query, key, decay, error * beta if is_new else splat(0))
                 if is_mamba:
                     result = fma(value, splat(skips[head]), result)
-                store_within(at(out, token * out_stride + head * value_size), column, value_size, result)
+                if not is_logged:
+                    store_within(at(out, token * out_stride + head * value_size), column, value_size, result)
         begin = stops[2 * stop]
         _transfer(scratch, where, stops[2 * stop + 1], first_line, copied, True)
 

@@ -18,7 +18,7 @@ class CpuRecurrent:
         return delta_net.state_lines(spec)
 
     def delta_net(
-        self, qkv: Tensor, gates: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache
+        self, qkv: Tensor, gates: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache, log: Tensor
     ) -> Tensor:
         assert batch.states
         tokens = len(qkv)
@@ -30,6 +30,12 @@ class CpuRecurrent:
             "value_size": spec.value_size,
             "runs": batch.states.runs,
             "stops": batch.states.stops,
+            "positions": batch.positions,
+            "slots": batch.states.slots,
+            "slot_positions": batch.states.slot_positions,
+            "log": log,
+            "qkv_width": spec.convolution.shape[1],
+            "ba": ba,
             "pages": batch.states.pages,
             "pool": state.pool,
             "num_slabs": len(state.pool),
@@ -43,6 +49,7 @@ class CpuRecurrent:
             qkv=qkv,
             weights=spec.convolution,
             bias=spec.convolution_bias,
+            ba_width=spec.ba_width,
             taps=len(spec.convolution),
             first_line=state.first_line,
             **shared,
@@ -53,7 +60,6 @@ class CpuRecurrent:
             gates.shape[1],
             tasks._replace(parts=spec.value_heads),
             qkv=convolved,
-            ba=ba,
             rates=spec.decay_terms[0],
             biases=spec.decay_terms[1],
             num_decays=spec.decays,

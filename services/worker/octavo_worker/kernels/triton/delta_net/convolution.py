@@ -13,7 +13,15 @@ from octavo_worker.kernels.triton.delta_net.layout import (
     tail_floats,
     vector_pointers,
 )
-from octavo_worker.kernels.triton.delta_net.runs import CHUNK, Runs, find_run, last_position, read_run, target_row
+from octavo_worker.kernels.triton.delta_net.runs import (
+    CHUNK,
+    Runs,
+    find_run,
+    last_position,
+    read_run,
+    target_row,
+    token_rows,
+)
 
 _L2_EPSILON = tl.constexpr(1e-6)
 
@@ -38,6 +46,8 @@ def _head_columns(head: tl.tensor, LAYOUT: tl.constexpr) -> tuple[tl.tensor, tl.
 def convolve(
     scratch: Scratch,
     qkv: tl.tensor,
+    ba: tl.tensor,
+    log: tl.tensor,
     weights: tl.tensor,
     bias: tl.tensor | None,
     runs: Runs,
@@ -48,16 +58,20 @@ def convolve(
     INPUT_WIDTH: tl.constexpr,
     RUN_BLOCK: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
+    BA_BLOCK: tl.constexpr,
 ) -> None:
-    """Some heads of one token, into its row of its chunk. A delta net normalizes its queries and keys."""
+    """Some heads of one token, into its row of its chunk. A delta net normalizes its queries and keys.
+
+    A draft token's inputs also go into the log: those of these heads, and a share of its `ba`.
+    """
     launch.begin_short()
     TYPE: tl.constexpr = qkv.dtype.element_ty
     TAPS: tl.constexpr = LAYOUT.taps
     BLOCK: tl.constexpr = LAYOUT.block
-    WIDTH: tl.constexpr = 2 * LAYOUT.key_heads * LAYOUT.key_size + LAYOUT.value_heads * LAYOUT.value_size
-    token = tl.program_id(0)
-    run = read_run(runs, find_run(runs, token, num_runs, RUN_BLOCK, BY_CHUNK=False))
-    position = token - run.to_token
+    WIDTH: tl.constexpr = LAYOUT.convolved_width
+    place = tl.program_id(0)
+    run = read_run(runs, find_run(runs, place, num_runs, RUN_BLOCK, BY_CHUNK=False))
+    position = place - run.to_place
     if (run.first_stop == run.end_stop) | (position >= run.end):  # padding
         return
     heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)
@@ -68,8 +82,8 @@ def convolve(
     x = tl.zeros((HEAD_BLOCK, BLOCK), tl.float32) if bias is None else tl.load(bias + columns, inside, 0.0)
     for tap in tl.static_range(TAPS):
         earlier = position - (TAPS - 1 - tap)
-        in_batch = qkv + (earlier + run.to_token).to(tl.int64) * INPUT_WIDTH + columns
-        inputs = tl.load(in_batch, inside & (earlier >= run.start), 0.0)
+        in_run = token_rows(runs, run, earlier, qkv, log, INPUT_WIDTH, LAYOUT.log_width) + columns
+        inputs = tl.load(in_run, inside & (earlier >= run.start), 0.0)
         if tap < TAPS - 1:
             is_old = (earlier >= 0) & (earlier < run.start)
             floats = first_float + input_floats(heads, (earlier + TAPS) % TAPS, LAYOUT)
@@ -88,11 +102,21 @@ def convolve(
     places = scratch.vectors + (vector * BLOCK + tl.arange(0, BLOCK)[None, :])
     tl.store(places, x, head < LAYOUT.convolved_heads)
 
+    if position >= run.draft_start:
+        slot = tl.load(runs.slots + (position + run.to_drafted))
+        logged = log + slot.to(tl.int64) * LAYOUT.log_width
+        share = tl.program_id(1) * BA_BLOCK + tl.arange(0, BA_BLOCK)
+        gates = tl.load(ba + (position + run.to_token).to(tl.int64) * LAYOUT.ba_width + share, share < LAYOUT.ba_width)
+        tl.store(logged + columns, inputs, inside)  # the last tap's are the token's own
+        tl.store(logged + WIDTH + share, gates, share < LAYOUT.ba_width)
+        tl.store(runs.slot_positions + slot, position)
+
 
 @launch.kernel("first_float")
 def remember(
     scratch: Scratch,
     qkv: tl.tensor,
+    log: tl.tensor,
     runs: Runs,
     pool: Pool,
     first_float: int,
@@ -129,8 +153,8 @@ def remember(
         is_old = has_input & (position < run.start)
         floats = first_float + input_floats(head, slots, LAYOUT)
         in_state = vector_pointers(pool, run.source, floats, is_old, TYPE, BLOCK)
-        in_batch = qkv + (position + run.to_token).to(tl.int64)[:, None] * INPUT_WIDTH + columns
-        inputs = tl.load(tl.where(is_old[:, None], in_state, in_batch), has_input[:, None] & inside)
+        in_run = token_rows(runs, run, position, qkv, log, INPUT_WIDTH, LAYOUT.log_width)[:, None] + columns
+        inputs = tl.load(tl.where(is_old[:, None], in_state, in_run), has_input[:, None] & inside)
         input_places = vector_pointers(pool, target, floats, has_input, TYPE, BLOCK)
 
         rows = last // CHUNK * CHUNK + lanes

@@ -27,7 +27,15 @@ from octavo_worker.kernels.triton.delta_net.layout import (
     tail_floats,
     vector_pointers,
 )
-from octavo_worker.kernels.triton.delta_net.runs import CHUNK, Runs, find_run, last_position, read_run, target_row
+from octavo_worker.kernels.triton.delta_net.runs import (
+    CHUNK,
+    Runs,
+    find_run,
+    last_position,
+    read_run,
+    target_row,
+    token_rows,
+)
 
 _LOG2_CHUNK = tl.constexpr(CHUNK.value.bit_length() - 1)
 
@@ -71,6 +79,7 @@ def _decayed_products(queries: tl.tensor, keys: tl.tensor, log_decay: tl.tensor)
 def prepare(
     scratch: Scratch,
     ba: tl.tensor,
+    log: tl.tensor,
     decay_terms: tl.tensor,
     least_dt: float,
     most_dt: float,
@@ -113,7 +122,7 @@ def prepare(
     old_keys = vector_pointers(pool, run.source, key_firsts, is_old, TYPE, BLOCK)
     old_values = vector_pointers(pool, run.source, value_firsts, is_old, TYPE, BLOCK)
     old_gates = pool.floats + locate(pool, run.source, first_float + gate_floats(head, lanes, LAYOUT), is_old)
-    new_gates = ba + (position + run.to_token).to(tl.int64) * (BETAS + HEADS * DECAYS)
+    new_gates = token_rows(runs, run, position, ba, log + LAYOUT.convolved_width, LAYOUT.ba_width, LAYOUT.log_width)
 
     queries = tl.load(places + query_head * CHUNK * BLOCK, is_new[:, None], 0.0)
     # One program of a group copies the old keys to the scratch, so the others must read them from the state too.
@@ -205,7 +214,7 @@ def scan(
         for chunk in tl.range(begin, end, num_stages=STAGES):
             position = (lanes + chunk * CHUNK)[:, None]
             is_token = position < run.end
-            is_new = (position >= run.start) & is_token
+            is_new = (position >= run.batch_start) & is_token  # a token from the log needs no output
             in_scratch = tl.cast(chunk + run.to_scratch, tl.int64)
             rows = scratch.vectors + in_scratch * (LAYOUT.vector_heads * CHUNK * BLOCK) + lanes[:, None] * BLOCK
             queries = tl.load(rows + query_head * CHUNK * BLOCK + dimensions[None, :], is_new, 0.0)

@@ -20,7 +20,7 @@ from octavo_worker.kernels.triton.delta_net.runs import CHUNK, Runs, scratch_chu
 from octavo_worker.kernels.triton.graphs import SMALL_STEP_ROWS
 from octavo_worker.kernels.triton.launch import cdiv, next_power_of_2
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _PROBED_TOKENS = 256  # of the prompt on which the scan's tiles are compared
 
@@ -67,18 +67,18 @@ class TritonRecurrent:
         return layout_of(spec, self._dtype.itemsize).floats // LINE
 
     def delta_net(
-        self, qkv: Tensor, gates: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache
+        self, qkv: Tensor, gates: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache, log: Tensor
     ) -> Tensor:
         layout = layout_of(spec, qkv.itemsize)
         tile = scan_tile(len(qkv), block=layout.block, itemsize=qkv.itemsize, chip=self._chip, decays=layout.decays)
         if tile == _DECODE_TILE and not self._chip.is_interpreted:
             if layout not in self._may_decode:
-                self._may_decode[layout] = _tiles_agree(qkv, ba, batch, spec, state)
+                self._may_decode[layout] = _tiles_agree(qkv, ba, batch, spec, state, log)
             tile = tile if self._may_decode[layout] else _PROMPT_TILE
-        return _gated_norm(_launch(qkv, ba, batch, spec, state, tile), gates, spec)
+        return _gated_norm(_launch(qkv, ba, batch, spec, state, log, tile), gates, spec)
 
 
-def _tiles_agree(qkv: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache) -> bool:
+def _tiles_agree(qkv: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache, log: Tensor) -> bool:
     """On a random prompt of the given layer, which starts from zeros and writes no state."""
     assert batch.states
     qkv = agreement.random_rows(_PROBED_TOKENS, qkv.shape[1], qkv.dtype, qkv.device)
@@ -87,42 +87,50 @@ def _tiles_agree(qkv: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: 
     runs[0] = runs.new_tensor(Run(first_token=0, source=-1, repeats=0, first_stop=0, end_stop=1))
     states = batch.states._replace(runs=runs, stops=runs.new_tensor([[_PROBED_TOKENS, -1]]))
     prompt = replace(batch, positions=torch.arange(_PROBED_TOKENS, dtype=torch.int32, device=qkv.device), states=states)
-    expected = _launch(qkv, ba, prompt, spec, state, _PROMPT_TILE)
-    fault = agreement.find_fault(lambda: _launch(qkv, ba, prompt, spec, state, _DECODE_TILE), expected)
+    expected = _launch(qkv, ba, prompt, spec, state, log, _PROMPT_TILE)
+    fault = agreement.find_fault(lambda: _launch(qkv, ba, prompt, spec, state, log, _DECODE_TILE), expected)
     if fault:
-        log.info("a slower kernel serves the recurrent layers in small steps: %s %s", _DECODE_TILE, fault)
+        logger.info("a slower kernel serves the recurrent layers in small steps: %s %s", _DECODE_TILE, fault)
     return not fault
 
 
-def _launch(qkv: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache, tile: ScanTile) -> Tensor:
+def _launch(
+    qkv: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: StateCache, log: Tensor, tile: ScanTile
+) -> Tensor:
     states = batch.states
     assert states
     tokens, input_width = qkv.shape
     num_runs = min(tokens, len(states.runs))
     run_block = next_power_of_2(len(states.runs))
-    chunks = scratch_chunks(tokens, num_runs)
+    places = tokens + min(num_runs * states.longest_draft, len(states.slots) // 2)
+    chunks = scratch_chunks(places, num_runs)
     layout = layout_of(spec, qkv.itemsize)
     first_float = state.first_line * LINE
-    _check_limits(tokens=tokens, num_runs=num_runs, state_floats=first_float + layout.floats)
+    _check_limits(tokens=tokens, num_runs=num_runs, chunks=chunks, state_floats=first_float + layout.floats)
     shared = {
         "scratch": _new_scratch(qkv, chunks, layout),
-        "runs": Runs(table=states.runs, stops=states.stops, positions=batch.positions),
+        "runs": Runs(states.runs, states.stops, batch.positions, states.slots, states.slot_positions),
         "pool": _pool(state, tables=states.pages, layout=layout),
         "first_float": first_float,
         "LAYOUT": layout,
     }
-    convolve[tokens, cdiv(spec.convolved_heads, _CONVOLVED_HEADS)](
+    head_blocks = cdiv(spec.convolved_heads, _CONVOLVED_HEADS)
+    convolve[places, head_blocks](
         qkv=qkv,
+        ba=ba,
+        log=log,
         weights=spec.convolution,
         bias=spec.convolution_bias,
         num_runs=num_runs,
         INPUT_WIDTH=input_width,
         RUN_BLOCK=run_block,
         HEAD_BLOCK=_CONVOLVED_HEADS,
+        BA_BLOCK=next_power_of_2(cdiv(spec.ba_width, head_blocks)),
         **shared,
     )
     prepare[spec.value_heads, chunks](
         ba=ba,
+        log=log,
         decay_terms=spec.decay_terms,
         least_dt=float(spec.dt_limits[0]),
         most_dt=float(spec.dt_limits[1]),
@@ -133,7 +141,7 @@ def _launch(qkv: Tensor, ba: Tensor, batch: Batch, spec: DeltaSpec, state: State
         **shared,
     )
     remember[layout.vector_heads, num_runs](
-        qkv=qkv, INPUT_WIDTH=input_width, TAP_BLOCK=next_power_of_2(layout.taps), num_warps=1, **shared
+        qkv=qkv, log=log, INPUT_WIDTH=input_width, TAP_BLOCK=next_power_of_2(layout.taps), num_warps=1, **shared
     )
     scanned = qkv.new_empty(tokens, spec.value_heads * spec.value_size)
     columns = min(tile.columns, layout.block)
@@ -164,9 +172,9 @@ def _gated_norm(x: Tensor, gates: Tensor, spec: DeltaSpec) -> Tensor:
     return out
 
 
-def _check_limits(tokens: int, num_runs: int, state_floats: int) -> None:
+def _check_limits(tokens: int, num_runs: int, chunks: int, state_floats: int) -> None:
     """The largest step first runs at start-up, so no request meets these."""
-    if scratch_chunks(tokens, num_runs) > _MAX_CHUNKS:
+    if chunks > _MAX_CHUNKS:
         raise StartupError(
             f"a step of {tokens} tokens and {num_runs} requests is too large for recurrent layers on a GPU: "
             "lower --max-num-batched-tokens or --max-num-seqs"

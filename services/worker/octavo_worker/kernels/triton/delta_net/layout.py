@@ -36,6 +36,9 @@ class Layout(NamedTuple):
     taps: int
     decays: int  # of a value head
     is_mamba: bool
+    convolved_width: int  # the convolution's columns, after which a token in the log has its `ba`
+    ba_width: int
+    log_width: int
     block: int  # the numbers in a vector: a head of either size, padded to a power of two
     # In floats:
     vector_floats: int  # of a vector in the model's type; whole lines
@@ -85,6 +88,9 @@ def layout_of(spec: DeltaSpec, itemsize: int) -> Layout:
         taps=taps,
         decays=spec.decays,
         is_mamba=spec.is_mamba,
+        convolved_width=spec.convolution.shape[1],
+        ba_width=spec.ba_width,
+        log_width=spec.log_width,
         block=block,
         vector_floats=vector_floats,
         tails=tails,
