@@ -38,7 +38,7 @@ _FEATURES = {
     "images": (["images_and_adapters"], "test_in_triton and (gemma3 or qwen3_vl)"),
     "adapters": (["images_and_adapters"], "test_in_triton and (layers or llama or fused)"),
     "pooling": (["pooling"], "in_triton"),
-    "drafts": (["draft_model"], "cuda or triton"),
+    "drafts": (["draft_model", "recurrent_drafts"], "cuda or triton"),
     "mtp": (["mtp"], "cuda or triton"),
     "offload": (["offload"], ""),
 }
