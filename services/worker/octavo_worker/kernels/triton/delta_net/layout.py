@@ -1,4 +1,4 @@
-"""Where things lie in a request's state, in the pool and in a step's scratch.
+"""Where things lie in a request's state, in the pool, in the log and in a step's scratch.
 
 One layer's state is, in this order:
 
@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from octavo_worker.kernels.recurrence import LINE, DeltaSpec
-from octavo_worker.kernels.triton.delta_net.runs import CHUNK
+from octavo_worker.kernels.triton.delta_net.runs import CHUNK, PlacedRun, Runs
 from octavo_worker.kernels.triton.launch import cdiv, next_power_of_2
 
 _LINE = tl.constexpr(LINE)
@@ -120,6 +120,23 @@ def input_floats(head: tl.tensor, slot: tl.tensor, LAYOUT: tl.constexpr) -> tl.t
 def gate_floats(head: tl.tensor, lanes: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
     """Of pairs, which never straddle two rows of the pool: those have an even length."""
     return LAYOUT.gates + 2 * (head * CHUNK + lanes)
+
+
+@triton.jit
+def token_rows(
+    runs: Runs,
+    run: PlacedRun,
+    position: tl.tensor,
+    batch: tl.tensor,
+    log: tl.tensor,
+    BATCH_WIDTH: tl.constexpr,
+    LOG_WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """Pointers to the inputs of a run's tokens, in the log or in the batch."""
+    is_logged = (position >= run.start) & (position < run.batch_start)
+    slot = tl.load(runs.slots + (position + run.to_logged), is_logged, 0)
+    in_batch = batch + (position + run.to_token).to(tl.int64) * BATCH_WIDTH
+    return tl.where(is_logged, log + slot.to(tl.int64) * LOG_WIDTH, in_batch)
 
 
 @triton.jit

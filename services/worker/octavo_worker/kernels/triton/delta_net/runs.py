@@ -106,23 +106,6 @@ def read_run(runs: Runs, index: tl.tensor) -> PlacedRun:
 
 
 @triton.jit
-def token_rows(
-    runs: Runs,
-    run: PlacedRun,
-    position: tl.tensor,
-    batch: tl.tensor,
-    log: tl.tensor,
-    BATCH_WIDTH: tl.constexpr,
-    LOG_WIDTH: tl.constexpr,
-) -> tl.tensor:
-    """Pointers to the inputs of a run's tokens, in the log or in the batch."""
-    is_logged = (position >= run.start) & (position < run.batch_start)
-    slot = tl.load(runs.slots + (position + run.to_logged), is_logged, 0)
-    in_batch = batch + (position + run.to_token).to(tl.int64) * BATCH_WIDTH
-    return tl.where(is_logged, log + slot.to(tl.int64) * LOG_WIDTH, in_batch)
-
-
-@triton.jit
 def last_position(runs: Runs, run: PlacedRun, stop: tl.tensor, exists: tl.tensor) -> tl.tensor:
     """Of the token before a stop."""
     return tl.load(runs.stops + 2 * stop, exists, 0) - run.to_token - 1
