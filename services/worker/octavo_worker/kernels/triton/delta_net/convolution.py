@@ -60,6 +60,16 @@ def convolve(
     columns, inside = _head_columns(head, LAYOUT)
     inside &= head < LAYOUT.convolved_heads
 
+    if position >= run.draft_start:
+        token = (position + run.to_token).to(tl.int64)
+        slot = tl.load(runs.slots + (position + run.to_drafted))
+        logged = log + slot.to(tl.int64) * LAYOUT.log_width
+        share = tl.program_id(1) * BA_BLOCK + tl.arange(0, BA_BLOCK)
+        in_ba = share < LAYOUT.ba_width
+        tl.store(logged + columns, tl.load(qkv + token * INPUT_WIDTH + columns, inside), inside)
+        tl.store(logged + WIDTH + share, tl.load(ba + token * LAYOUT.ba_width + share, in_ba), in_ba)
+        tl.store(runs.slot_positions + slot, position)
+
     x = tl.zeros((HEAD_BLOCK, BLOCK), tl.float32) if bias is None else tl.load(bias + columns, inside, 0.0)
     for tap in tl.static_range(TAPS):
         earlier = position - (TAPS - 1 - tap)
@@ -82,15 +92,6 @@ def convolve(
     vector = (chunk * LAYOUT.vector_heads + head) * CHUNK + position % CHUNK
     places = scratch.vectors + (vector * BLOCK + tl.arange(0, BLOCK)[None, :])
     tl.store(places, x, head < LAYOUT.convolved_heads)
-
-    if position >= run.draft_start:
-        slot = tl.load(runs.slots + (position + run.to_drafted))
-        logged = log + slot.to(tl.int64) * LAYOUT.log_width
-        share = tl.program_id(1) * BA_BLOCK + tl.arange(0, BA_BLOCK)
-        gates = tl.load(ba + (position + run.to_token).to(tl.int64) * LAYOUT.ba_width + share, share < LAYOUT.ba_width)
-        tl.store(logged + columns, inputs, inside)  # the last tap's are the token's own
-        tl.store(logged + WIDTH + share, gates, share < LAYOUT.ba_width)
-        tl.store(runs.slot_positions + slot, position)
 
 
 @launch.kernel("first_float")
