@@ -57,7 +57,7 @@ def test_a_head_gives_way_to_a_context_that_fits_only_without_it(with_head, capl
     longest = probes.load(with_head, **flags)[1].capacity.max_model_len
     worker = probes.load(with_head, speculative_config=None, max_model_len=longest, **flags)
     assert kinds(worker) == [NgramSpeculator]
-    assert "without the model's MTP head" in caplog.text
+    assert "not speculating with the MTP head, since the KV pool holds" in caplog.text
     assert in_process.generate(worker, REQUESTS) == in_process.generate(probes.load(with_head), REQUESTS)
 
 

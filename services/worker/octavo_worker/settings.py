@@ -146,7 +146,7 @@ class DeviceSettings(Settings):
         False, description="Changes nothing: a request's tokens are always independent of the batch."
     )
     speculative_config: SpeculativeConfig = Field(
-        default_factory=SpeculativeConfig,
+        default_factory=lambda: SpeculativeConfig.model_validate({}),
         description='`none`, or JSON such as `{"method": "ngram"}` or `{"model": "DRAFT"}`. '
         "By default, the model's MTP head and a lookup in the request's own tokens.",
     )

@@ -156,7 +156,7 @@ class Guide:
             if self._parser:
                 self._parser.add(token)
             if self._num_parsed == self._num_read:
-                for rule in filter(None, (self._bad_words, self._thought)):
+                for rule in self._word_rules():
                     rule.add(token)
                 self._num_read += 1
             self._num_parsed += 1
@@ -164,6 +164,9 @@ class Guide:
             if self._num_parsed < len(self._output) and time.thread_time() > until:
                 return False
         return True
+
+    def _word_rules(self) -> list[BadWords | Thought]:
+        return [rule for rule in (self._bad_words, self._thought) if rule]
 
     def _follow_draft(self, mask: np.ndarray) -> None:
         until = time.thread_time() + _DRAFT_SECONDS
@@ -176,8 +179,10 @@ class Guide:
                     break
                 if token in self._stop_tokens or time.thread_time() > until:
                     break
-                for follower in filter(None, (self._parser, self._bad_words, self._thought)):
-                    follower.add(token)
+                if self._parser:
+                    self._parser.add(token)
+                for rule in self._word_rules():
+                    rule.add(token)
                 num_added += 1
                 mask = self._next_mask(len(self._output) + num_added)
                 self.draft_masks.append(mask)

@@ -40,10 +40,6 @@ def load_speculators(settings: WorkerSettings, target: Target) -> list[LoadedSpe
     return [*_load_own_head(settings, target), NGRAM.load(settings, speculation, target)]
 
 
-def leave_out_head(cause: Exception) -> None:
-    log.warning("speculating without the model's MTP head: %s", first_line(cause))
-
-
 def _load_own_head(settings: WorkerSettings, target: Target) -> list[LoadedSpeculator]:
     """Nobody asked for it, so it must not stop the start."""
     if settings.load_format == "dummy" or not has_mtp_head(target):
@@ -52,5 +48,5 @@ def _load_own_head(settings: WorkerSettings, target: Target) -> list[LoadedSpecu
     try:
         head.append(MTP.load(settings, settings.speculative_config, target))
     except (StartupError, torch.OutOfMemoryError) as error:
-        leave_out_head(error)
+        log.warning("not speculating with the MTP head, since %s", first_line(error))
     return head if collectives.smallest(len(head), target.builder.kernels.device) else []

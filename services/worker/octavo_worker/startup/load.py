@@ -31,7 +31,7 @@ from octavo_worker.readouts.sampler import Sampler
 from octavo_worker.readouts.tokens import TokenReadout, most_samples
 from octavo_worker.settings import WorkerSettings
 from octavo_worker.speculation.interface import Target
-from octavo_worker.speculation.loading import check_speculator, leave_out_head, load_speculators
+from octavo_worker.speculation.loading import check_speculator, load_speculators
 from octavo_worker.speculation.readout import SpeculativeReadout
 from octavo_worker.startup.devices import choose_device
 from octavo_worker.startup.memory import check_fit, plan_pool, wanted_length
@@ -187,15 +187,21 @@ class _Startup:
         )
 
     def fit_and_start(self) -> Runner:
-        """By default there may be an MTP head beside the lookup. It gives way if the model fits only without it."""
-        if len(self.speculators) > 1:
+        """Speculators take memory. Those that nobody asked for give way, the head first, if the model needs it."""
+        cause = None
+        while True:
             try:
-                return self.start_runner(*self.size_pool())
+                runner = self.start_runner(*self.size_pool())
+                break
             except (StartupError, torch.OutOfMemoryError) as error:
-                leave_out_head(error)
+                if not self.speculators or self.settings.speculative_config.method != "auto":
+                    raise
+                cause = first_line(error)
             del self.speculators[0]
             gc.collect()  # a runner's recordings refer to it in a circle
-        return self.start_runner(*self.size_pool())
+        if cause:
+            log.warning("not speculating%s, since %s", " with the MTP head" if self.speculators else "", cause)
+        return runner
 
     def size_pool(self) -> tuple[int, int]:
         """The KV pool's blocks, and the longest context that they hold."""
