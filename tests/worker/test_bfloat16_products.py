@@ -13,7 +13,7 @@ from octavo_worker.settings import WorkerSettings
 from octavo_worker.startup.devices import choose_device
 from tests.support import reference
 from tests.support.in_process import generate, load
-from tests.support.kernels import assert_close, combine, pack
+from tests.support.kernels import assert_close, combine, make_batch, pack
 from tests.support.paged_attention import PagedAttention
 
 needs_the_instructions = pytest.mark.skipif(not HAS_BFLOAT16_PRODUCTS, reason="needs AVX512-BF16")
@@ -39,11 +39,12 @@ def test_a_linear_layer_rounds_its_input_and_nothing_else(kernels, outputs, inpu
 @needs_the_instructions
 def test_experts_round_their_input_however_many_rows_they_get(kernels):
     x, weights = torch.randn(450, 77), (torch.randn(2, 50, 77) / 9).bfloat16()
-    logits = torch.tensor([[0.0, 1.0]] * 447 + [[1.0, 0.0]] * 3)  # more rows for one than a task rounds at once
+    logits = torch.tensor([[0.0, 1.0]] * 447 + [[1.0, 0.0]] * 3)
     stack = kernels.pack_experts([[weight] for weight in weights], count=2, outputs=50, inputs=77)
 
     def project(rows):
-        routing = kernels.route(logits[rows], None, RouterSpec(top_k=1, renormalize=True, local_experts=range(2)))
+        batch = make_batch(kernels, [0] * 450, range(450))
+        routing = kernels.route(logits[rows], batch, RouterSpec(top_k=1, renormalize=True, local_experts=range(2)))
         return combine(kernels, kernels.grouped_linear(x[rows], stack, routing, by_slot=False), routing)
 
     together = project(slice(None))

@@ -41,7 +41,7 @@ from numba import cfunc, types
 from octavo_worker.kernels.cpu import matmul
 floats, integer = types.CPointer(types.float32), types.int64
 arguments = [integer] * 3 + [floats, floats, integer, floats, integer, types.CPointer(types.uint16)]
-kernel = cfunc(types.void(*arguments, integer, integer, floats, integer, floats))(matmul.linear)
+kernel = cfunc(types.void(*arguments, integer, integer, floats, integer, integer))(matmul.linear)
 print(kernel._library.get_asm_str())
 """
 

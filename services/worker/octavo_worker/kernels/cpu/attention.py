@@ -8,6 +8,7 @@ among others.
 
 import numpy as np
 
+from octavo_worker.kernels.cpu.bfloat16 import is_paired, pair_rows, rough_exp, round_pair, round_row
 from octavo_worker.kernels.cpu.jit import Pointer, native
 from octavo_worker.kernels.cpu.simd import (
     LANES,
@@ -31,7 +32,7 @@ from octavo_worker.kernels.cpu.simd import (
 from octavo_worker.kernels.cpu.tiles import multiply
 from octavo_worker.kernels.interface import PAGE, SPAN, Heads
 
-_QUERIES = 48  # query vectors that share one pass over the keys
+_QUERIES = 96  # query vectors that share one pass over the keys
 _MANY_QUERIES = 18  # from here it pays to copy a run of pages side by side, so that tiles are wide and deep
 _RUN = 4 * PAGE  # keys; they fit the first-level cache
 _PEAK, _MASS = range(2)  # a query's state: its highest score so far, and its total weight
@@ -42,9 +43,9 @@ def tile_tokens(heads: Heads) -> int:
 
 
 def scratch_floats(heads: Heads) -> int:
-    queries = tile_tokens(heads) * (heads.query // heads.key_value)
+    queries = max(tile_tokens(heads) * (heads.query // heads.key_value), _MANY_QUERIES * heads.key_value)
     padded = vectors_for(heads.size) * LANES
-    return _RUN * padded + queries * (3 * padded + _RUN + SPAN + 2)
+    return _RUN * padded + queries * (2 * padded + SPAN + 2)
 
 
 @native
@@ -137,23 +138,30 @@ def rotate_and_cache(
 
 @native
 def _online_softmax(
-    scores: Pointer, width: int, start: int, end: int, state: Pointer, sums: Pointer, padded: int
+    scores: Pointer, width: int, start: int, end: int, state: Pointer, sums: Pointer, padded: int, run: Pointer
 ) -> None:
     """Turn one query's scores into weights, zero outside start to end, and rescale what it has summed so far."""
     hidden = splat(-np.inf)
     peaks = splat(state[_PEAK])
-    for column in range(0, width, LANES):
-        value = load(scores, column)
-        if column < start or column + LANES > end:
-            value = first_lanes(start - column, hidden, first_lanes(end - column, value, hidden))
-            store(scores, column, value)
-        peaks = maximum(peaks, value)
+    if start > 0 or end < SPAN:
+        for column in range(0, SPAN, LANES):
+            value = first_lanes(end - column, load(scores, column), hidden)
+            store(scores, column, first_lanes(start - column, hidden, value))
+    for column in range(0, SPAN, LANES):
+        peaks = maximum(peaks, load(scores, column))
     peak = largest(peaks)
     mass = splat(0)
-    for column in range(0, width, LANES):
-        weights = exp(load(scores, column) - splat(peak))
-        store(scores, column, weights)
-        mass = mass + weights
+    if is_paired(run):
+        for column in range(0, width, 2 * LANES):
+            low = rough_exp(load(scores, column) - splat(peak))
+            high = rough_exp(load(scores, column + LANES) - splat(peak))
+            store(scores, column // 2, round_pair(low, high))
+            mass = mass + (low + high)
+    else:
+        for column in range(0, width, LANES):
+            weights = exp(load(scores, column) - splat(peak))
+            store(scores, column, weights)
+            mass = mass + weights
     if peak > state[_PEAK]:
         shrink = exp(splat(state[_PEAK] - peak))
         for column in range(0, padded, LANES):
@@ -164,21 +172,39 @@ def _online_softmax(
 
 
 @native
-def _copy_run(run: Pointer, cache: Pointer, table: Pointer, pages: int, page_stride: int, sheet_size: int) -> None:
-    for page in range(pages):
-        sheet = at(cache, table[page] * page_stride)
-        for index in range(sheet_size):
-            run[page * sheet_size + index] = sheet[index]
+def _copy_sheet(target: Pointer, sheet: Pointer, rows: int, width: int) -> None:
+    if is_paired(target):
+        pair_rows(target, sheet, rows, width)
+    else:
+        for index in range(rows * width):
+            target[index] = sheet[index]
 
 
 @native
-def _transpose_run(run: Pointer, latents: Pointer, table: Pointer, pages: int, page_stride: int, size: int) -> None:
+def _transpose_run(run: Pointer, latents: Pointer, table: Pointer, length: int, page_stride: int, size: int) -> None:
     """A latent is cached once, as keys are. As values it is [16 dimensions, token, dimension]."""
-    for page in range(pages):
+    stored = typed_like(run, latents)
+    for page in range(vectors_for(length)):
         sheet = at(latents, table[page] * page_stride)
         for dimension in range(vectors_for(size) * LANES):
             tokens = load(sheet, dimension * PAGE) if dimension < size else splat(0)
-            store_column(at(run, (dimension // LANES * _RUN + page * PAGE) * LANES), dimension % LANES, tokens, PAGE)
+            store_column(at(stored, (dimension // LANES * _RUN + page * PAGE) * LANES), dimension % LANES, tokens, PAGE)
+    if is_paired(run):
+        for offset in range(0, vectors_for(size) * _RUN * LANES, _RUN * LANES):
+            pair_rows(at(run, offset // 2), at(stored, offset), length, LANES)
+
+
+@native
+def _distance(table: Pointer, page: int, last_page: int) -> int:
+    """To the next page in the pool. For prefetching, it is a good guess that those after it are as far apart."""
+    distance: int = table[min(page + 1, last_page)] - table[page]
+    return distance
+
+
+@native
+def _place(query: int, count: int, group: int, first_kv_head: int) -> tuple[int, int]:
+    """Its token and its head. A task's queries are [KV head, token, head in the group]."""
+    return query % count // group, (first_kv_head + query // count) * group + query % group
 
 
 def attend(
@@ -210,102 +236,126 @@ def attend(
     has_lookaheads: int,
     tile_starts: Pointer,
     tile_sizes: Pointer,
-    factor_type: Pointer,
+    shares: int,
+    run_type: Pointer,
 ) -> None:
-    """One tile's tokens, with all the query heads of one KV head."""
+    """One tile's tokens, with all the query heads of one KV head, or of a few.
+
+    A few queries are bound by memory, which is faster in long stretches, and a page has its heads side by side. So
+    their KV heads are cut into only `shares` tasks.
+    """
     first = tile_starts[tile]
     tokens = tile_sizes[tile]
-    if not tokens:
+    group = query_heads // kv_heads
+    count = tokens * group  # of each KV head's queries
+    share = (kv_heads + shares - 1) // shares if count < _MANY_QUERIES and not latent else 1
+    if not tokens or kv_head % share:
         return
+    heads = min(share, kv_heads - kv_head)
     position = positions[first]
     end = position + tokens + (int(lookaheads[first + tokens - 1]) if has_lookaheads else 0)
-    group = query_heads // kv_heads
-    count = tokens * group  # of queries
     padded = vectors_for(size) * LANES
+    paired = is_paired(run_type)
+    per_word = 2 if paired else 1
 
-    run = typed_like(scratch, keys)
-    room = typed_like(at(scratch, _RUN * padded), factor_type)
-    queries = at(scratch, _RUN * padded + count * (padded + _RUN))
-    sums = at(queries, count * padded)
-    scores = at(sums, count * padded)
-    states = at(scores, count * SPAN)
-    for query in range(count):
-        source = at(qkv, (first + query // group) * qkv_stride + (kv_head * group + query % group) * size)
+    run = typed_like(scratch, run_type)
+    queries = at(scratch, _RUN * padded)
+    sums = at(queries, heads * count * padded)
+    scores = at(sums, heads * count * padded)
+    states = at(scores, heads * count * SPAN)
+    for query in range(heads * count):
+        token, head = _place(query, count, group, kv_head)
+        source = at(qkv, (first + token) * qkv_stride + head * size)
         for column in range(0, padded, LANES):
             store(queries, query * padded + column, load_within(source, column, size) * splat(scale[0]))
             store(sums, query * padded + column, splat(0))
-        states[2 * query + _PEAK] = sinks[kv_head * group + query % group] if has_sinks else -1e38
+        if paired:
+            round_row(at(queries, query * padded), at(queries, query * padded), size)
+        states[2 * query + _PEAK] = sinks[head] if has_sinks else -1e38
         states[2 * query + _MASS] = 1 if has_sinks else 0
 
     # A sheet is one head's part of a page.
     key_sheet = size * PAGE
     value_sheet = padded * PAGE
+    run_sheet = value_sheet // per_word
     value_size = latent or size
     values = at(keys, (size - latent) * PAGE) if latent else at(values, kv_head * value_sheet)
     keys = at(keys, 0 if latent else kv_head * key_sheet)
     table = at(pages, rows[first] * pages_stride)
     last_page = (end - 1) // PAGE
     reach = window if window else end
-    copies = count >= _MANY_QUERIES or latent > 0
+    copies = count >= _MANY_QUERIES or latent > 0 or paired
     step = _RUN if copies else PAGE
     for start in range(max(position + 1 - reach, 0) // SPAN * SPAN, end, SPAN):
         width = min(SPAN, end - start)
         for offset in range(0, width, step):
             page = (start + offset) // PAGE
-            num_pages = (min(step, width - offset) + PAGE - 1) // PAGE
-            if copies:
-                _copy_run(run, keys, at(table, page), num_pages, keys_stride, key_sheet)
-            multiply(
-                out=at(scores, offset),
-                out_stride=SPAN,
-                x=queries,
-                x_stride=padded,
-                rows=count,
-                w=run if copies else at(keys, table[page] * keys_stride),
-                w_step=PAGE,
-                w_stride=key_sheet,
-                vectors=num_pages,
-                depth=size,
-                accumulate=False,
-                upcoming=run if copies else at(values, table[page] * keys_stride),
-                room=room,
-            )
-        for query in range(count):
-            after_own = position + query // group + 1 - start
-            _online_softmax(
-                scores=at(scores, query * SPAN),
-                width=width,
-                start=after_own - reach,
-                end=after_own + (int(lookaheads[first + query // group]) if has_lookaheads else 0),
-                state=at(states, 2 * query),
-                sums=at(sums, query * padded),
-                padded=padded,
-            )
+            num_pages = vectors_for(min(step, width - offset))
+            for head in range(heads):
+                sheets = at(keys, head * key_sheet)
+                for index in range(num_pages if copies else 0):
+                    _copy_sheet(at(run, index * run_sheet), at(sheets, table[page + index] * keys_stride), size, PAGE)
+                upcoming = at(values, head * value_sheet + table[page] * keys_stride)
+                multiply(
+                    out=at(scores, head * count * SPAN + offset),
+                    out_stride=SPAN,
+                    x=at(queries, head * count * padded),
+                    x_stride=padded,
+                    rows=count,
+                    w=run if copies else typed_like(at(sheets, table[page] * keys_stride), run),
+                    w_step=PAGE,
+                    w_stride=run_sheet,
+                    vectors=num_pages,
+                    depth=(size + per_word - 1) // per_word,
+                    accumulate=False,
+                    upcoming=typed_like(upcoming, run) if paired or not copies else run,
+                    upcoming_stride=_distance(table, page, last_page) * keys_stride // 2 if paired else 0,
+                )
+        for head in range(heads):
+            for token in range(tokens):
+                after_own = position + token + 1 - start
+                for query in range(head * count + token * group, head * count + (token + 1) * group):
+                    _online_softmax(
+                        scores=at(scores, query * SPAN),
+                        width=width,
+                        start=after_own - reach,
+                        end=min(after_own + (int(lookaheads[first + token]) if has_lookaheads else 0), width),
+                        state=at(states, 2 * query),
+                        sums=at(sums, query * padded),
+                        padded=padded,
+                        run=run,
+                    )
         for offset in range(0, width, step):
             page = (start + offset) // PAGE
             length = min(step, width - offset)
-            if latent:
-                _transpose_run(run, values, at(table, page), (length + PAGE - 1) // PAGE, keys_stride, latent)
-            elif copies:
-                _copy_run(run, values, at(table, page), (length + PAGE - 1) // PAGE, keys_stride, value_sheet)
-            multiply(
-                out=sums,
-                out_stride=padded,
-                x=at(scores, offset),
-                x_stride=SPAN,
-                rows=count,
-                w=run if copies else at(values, table[page] * keys_stride),
-                w_step=LANES if latent else padded,
-                w_stride=_RUN * LANES if latent else LANES,
-                vectors=vectors_for(value_size),
-                depth=length,
-                accumulate=True,
-                upcoming=run if copies else at(keys, table[min(page + SPAN // PAGE, last_page)] * keys_stride),
-                room=room,
-            )
+            for head in range(heads):
+                sheets = at(values, head * value_sheet)
+                if latent:
+                    _transpose_run(run, values, at(table, page), length, keys_stride, latent)
+                for index in range(vectors_for(length) if copies and not latent else 0):
+                    sheet = at(sheets, table[page + index] * keys_stride)
+                    _copy_sheet(at(run, index * run_sheet), sheet, min(length - index * PAGE, PAGE), padded)
+                next_page = min(page + SPAN // PAGE, last_page)
+                upcoming = at(keys, head * key_sheet + table[next_page] * keys_stride)
+                multiply(
+                    out=at(sums, head * count * padded),
+                    out_stride=padded,
+                    x=at(scores, head * count * SPAN + offset // per_word),
+                    x_stride=SPAN,
+                    rows=count,
+                    w=run if copies else typed_like(at(sheets, table[page] * keys_stride), run),
+                    w_step=LANES if latent else padded,
+                    w_stride=_RUN * LANES // per_word if latent else LANES,
+                    vectors=vectors_for(value_size),
+                    depth=(length + per_word - 1) // per_word,
+                    accumulate=True,
+                    upcoming=typed_like(upcoming, run) if paired or not copies else run,
+                    upcoming_stride=_distance(table, next_page, last_page) * keys_stride // 2 if paired else 0,
+                )
 
-    for query in range(count):
-        target = at(out, (first + query // group) * out_stride + (kv_head * group + query % group) * value_size)
+    for query in range(heads * count):
+        token, head = _place(query, count, group, kv_head)
+        target = at(out, (first + token) * out_stride + head * value_size)
         mass = splat(states[2 * query + _MASS] / value_scale[0])
         for column in range(0, value_size, LANES):
             store_within(target, column, value_size, load(sums, query * padded + column) / mass)

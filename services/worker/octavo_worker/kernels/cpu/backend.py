@@ -53,7 +53,7 @@ class CpuKernels(MatrixKernels):
         return heads.cached_keys * PAGE * vectors_for(heads.size) * LANES
 
     def new_pages(self, count: int, size: int, dtype: torch.dtype) -> Tensor:
-        return untouched((count, size), dtype)
+        return untouched((count, size), dtype, huge_pages=True)
 
     def tile_tokens(self, heads: Heads) -> int:
         return attention.tile_tokens(heads)
@@ -156,7 +156,7 @@ class CpuKernels(MatrixKernels):
             attention.attend,
             len(qkv),
             heads.query * heads.value_size,
-            Tasks(rows_per_task=1, parts=heads.key_value, scratch_floats=attention.scratch_floats(heads)),
+            Tasks(rows_per_task=1, parts=heads.key_value, scratch_floats=attention.scratch_floats(heads), by_part=True),
             qkv=qkv,
             scale=float(spec.scale * cache.key_scale),
             value_scale=float(cache.value_scale),
@@ -167,7 +167,8 @@ class CpuKernels(MatrixKernels):
             lookaheads=None if spec.is_causal else batch.lookaheads,
             tile_starts=tiles.starts,
             tile_sizes=tiles.sizes,
-            factor_type=self._factor_type(cache.keys),
+            shares=min(self._recorder.threads, heads.key_value),
+            run_type=torch.empty(1, dtype=torch.uint32) if self._is_rounded_for(cache.keys) else cache.keys,
             **_paged(batch, heads, cache),
         )
 

@@ -26,7 +26,6 @@ from octavo_worker.kernels.cpu.simd import (
     splat,
     store_within,
     total,
-    typed_like,
     vectors_for,
 )
 from octavo_worker.kernels.cpu.tiles import TILE_VECTORS
@@ -243,10 +242,7 @@ def linear(
     panels_stride: int,
     outputs: int,
     inputs: int,
-    rows_at_once: int,
-    factor_type: Pointer,
 ) -> None:
-    """Factors that must be rounded go through `scratch`, which has room for `rows_at_once` rows of them."""
     group = at(groups, first * GROUP_COLUMNS)
     panel = part * TILE_VECTORS
     count = min(TILE_VECTORS, vectors_for(outputs) - panel)
@@ -255,19 +251,20 @@ def linear(
     following = at(weights, count * panel_size)
     if panel + count == vectors_for(outputs):
         following = at(panels, group[GROUP_COLUMNS + EXPERT] * panels_stride)
-    for row in range(group[FIRST_ROW], group[END_ROW], rows_at_once):
+    row = group[FIRST_ROW]
+    if row < group[END_ROW]:
         multiply_panels(
             out=at(out, row * out_stride + panel * LANES),
             out_stride=out_stride,
             x=at(x, row * x_stride),
             x_stride=x_stride,
-            rows=min(rows_at_once, group[END_ROW] - row),
+            rows=group[END_ROW] - row,
             panels=weights,
             count=count,
             inputs=inputs,
             accumulate=False,
             following=following,
-            room=typed_like(scratch, factor_type),
+            room=scratch,
         )
 
 

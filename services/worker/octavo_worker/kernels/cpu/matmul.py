@@ -3,18 +3,35 @@
 import torch
 from torch import Tensor
 
+from octavo_worker.kernels.cpu.bfloat16 import is_paired
 from octavo_worker.kernels.cpu.jit import Pointer, native
-from octavo_worker.kernels.cpu.simd import LANES, at, lane, load, store, store_within, typed_like, vectors_for
-from octavo_worker.kernels.cpu.tiles import TILE_ROWS, TILE_VECTORS, multiply
+from octavo_worker.kernels.cpu.simd import (
+    LANES,
+    as_integers,
+    at,
+    float_from_bits,
+    lane,
+    load,
+    store,
+    store_within,
+    vectors_for,
+)
+from octavo_worker.kernels.cpu.tiles import TILE_ROWS, multiply
 from octavo_worker.kernels.cpu.widening import multiply_widened
 
 _INPUT_BYTES_PER_TASK = 256 * 1024  # a task's rows stay in the second-level cache while panels stream past
 _NEAR_INPUTS = 32
+_NEAR_PAIRS = 64
+_FEW_ROWS_OF_PAIRS = 48
 
 
 def pack_into(panels: Tensor, first: int, rows: Tensor) -> None:
     """From [outputs, inputs] to [panel, input, lane], starting at output `first`."""
-    paired = panels.dtype == torch.bfloat16  # see simd.py
+    if panels.dtype == torch.uint32:
+        even = torch.nn.functional.pad(rows.bfloat16(), (0, rows.shape[1] % 2))
+        pack_into(panels.view(torch.int32), first, even.flatten().view(torch.int32).view(len(rows), -1))
+        return
+    interleaved = panels.dtype == torch.bfloat16  # see simd.py
     while len(rows):
         panel, start = divmod(first, LANES)
         whole = 0 if start else len(rows) // LANES
@@ -23,8 +40,8 @@ def pack_into(panels: Tensor, first: int, rows: Tensor) -> None:
         target = panels[panel : panel + whole]
         if not whole:
             lanes = torch.arange(start, start + count)
-            panels[panel, :, lanes % 8 * 2 + lanes // 8 if paired else lanes] = source.T
-        elif paired:
+            panels[panel, :, lanes % 8 * 2 + lanes // 8 if interleaved else lanes] = source.T
+        elif interleaved:
             target.unflatten(2, (-1, 2)).copy_(source.unflatten(0, (whole, 2, LANES // 2)).permute(0, 3, 2, 1))
         else:
             target.copy_(source.unflatten(0, (whole, LANES)).transpose(1, 2))
@@ -37,8 +54,8 @@ def rows_per_task(inputs: int) -> int:
 
 
 def scratch_floats(inputs: int) -> int:
-    """For a task's rows in bfloat16."""
-    return rows_per_task(inputs) * vectors_for(inputs) * LANES // 2
+    """For a panel that is widened."""
+    return inputs * LANES
 
 
 @native
@@ -63,6 +80,10 @@ def multiply_panels(
     if multiply_widened(out, out_stride, x, x_stride, rows, panels, count, inputs, accumulate, following, room):
         return
     step = _NEAR_INPUTS if rows <= TILE_ROWS else inputs
+    if is_paired(panels):
+        step = _NEAR_PAIRS if TILE_ROWS < rows <= _FEW_ROWS_OF_PAIRS else inputs
+        if rows <= TILE_ROWS:  # a single pass needs no runs to fetch just ahead of itself
+            following = at(panels, _NEAR_INPUTS * LANES)
     for start in range(0, inputs, step):
         multiply(
             out=out,
@@ -77,7 +98,6 @@ def multiply_panels(
             depth=min(step, inputs - start),
             accumulate=accumulate or start > 0,
             upcoming=at(panels, (start + step) * LANES) if start + step < inputs else following,
-            room=room,
         )
 
 
@@ -95,11 +115,11 @@ def linear(
     inputs: int,
     bias: Pointer,
     has_bias: int,
-    factor_type: Pointer,
+    parts: int,
 ) -> None:
-    panel = part * TILE_VECTORS
+    panel = vectors_for(outputs) * part // parts
+    count = vectors_for(outputs) * (part + 1) // parts - panel
     panel_size = inputs * LANES
-    count = min(TILE_VECTORS, vectors_for(outputs) - panel)
     target = at(out, first * out_stride + panel * LANES)
     if has_bias:
         for row in range(last - first):
@@ -116,13 +136,18 @@ def linear(
         inputs=inputs,
         accumulate=has_bias != 0,
         following=at(panels, (panel + count) * panel_size),
-        room=typed_like(scratch, factor_type),
+        room=scratch,
     )
 
 
 @native
 def element(panels: Pointer, width: int, row: int, column: int) -> float:
-    value: float = lane(load(panels, (row // LANES * width + column) * LANES), row % LANES)
+    value: float
+    if is_paired(panels):
+        pair = as_integers(panels)[(row // LANES * ((width + 1) // 2) + column // 2) * LANES + row % LANES]
+        value = float_from_bits(pair >> column % 2 * 16 << 16)
+    else:
+        value = lane(load(panels, (row // LANES * width + column) * LANES), row % LANES)
     return value
 
 
@@ -168,7 +193,6 @@ def linear_by_head(
     panels_stride: int,
     outputs: int,
     inputs: int,
-    factor_type: Pointer,
 ) -> None:
     """Through scratch, since a product writes whole vectors and the next head may begin within one."""
     padded = vectors_for(outputs) * LANES
@@ -184,7 +208,7 @@ def linear_by_head(
         inputs=inputs,
         accumulate=False,
         following=at(own, panels_stride),
-        room=typed_like(at(scratch, (last - first) * padded), factor_type),
+        room=at(scratch, (last - first) * padded),
     )
     for row in range(first, last):
         target = at(out, row * out_stride + head * outputs)

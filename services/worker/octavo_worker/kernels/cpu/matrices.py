@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from octavo_worker.kernels.activations import Activation, terms_of
-from octavo_worker.kernels.cpu import experts, matmul, quantized, rowwise
+from octavo_worker.kernels.cpu import bfloat16, experts, matmul, quantized, rowwise
 from octavo_worker.kernels.cpu.memory import WeightArena
 from octavo_worker.kernels.cpu.program import ALL_ROWS, Argument, Tasks
 from octavo_worker.kernels.cpu.recorder import Recorder
@@ -47,14 +47,17 @@ class MatrixKernels:
             for chunk in chunks:
                 parts = [chunk] if isinstance(chunk, Tensor) else [chunk.words, chunk.scales]
                 coding = None if isinstance(chunk, Tensor) else chunk.coding
-                tables = tables or [
-                    self._weights.take((count, vectors_for(outputs), part.shape[1], LANES), part.dtype)
-                    for part in parts
-                ]
+                tables = tables or [self._new_panels(count, outputs, part, coding) for part in parts]
                 for table, part in zip(tables, parts, strict=True):
                     matmul.pack_into(table[expert], first=first, rows=part)
                 first += len(parts[0])
         return Matrix(tables[0], outputs=outputs, inputs=inputs, scales=tables[1] if coding else None, coding=coding)
+
+    def _new_panels(self, count: int, outputs: int, like: Tensor, coding: Coding | None) -> Tensor:
+        depth, dtype = like.shape[1], like.dtype
+        if not coding and self._is_rounded_for(like):
+            depth, dtype = (depth + 1) // 2, torch.uint32
+        return self._weights.take((count, vectors_for(outputs), depth, LANES), dtype)
 
     def replace_expert(self, stack: Matrix, index: int, weight: Tensor) -> None:
         matmul.pack_into(stack.data[index], first=0, rows=weight)
@@ -78,13 +81,14 @@ class MatrixKernels:
         coding = weight.coding
         if coding and coding.order is not None:
             x = self._compute(rowwise.gather, len(x), len(coding.order), x=x, order=coding.order)
-        tasks = _product_tasks(weight, rows_per_task=matmul.rows_per_task(x.shape[1]))
-        if coding:
-            kernel = quantized.linear_for(coding.code)
-            x = self._prepare(x, coding)
-        else:
-            kernel = matmul.linear
-        x = self._compute(kernel, len(x), weight.outputs, tasks, x=x, bias=weight.bias, **self._operands(weight))
+        operands = self._operands(x, weight)
+        tasks = _product_tasks(weight, rows_per_task=matmul.rows_per_task(x.shape[1] if coding else _depth(weight)))
+        if not coding:  # the threads get equal shares of the panels
+            parts = min(tasks.parts + -tasks.parts % self._recorder.threads, vectors_for(weight.outputs))
+            tasks = tasks._replace(parts=parts)
+            operands["parts"] = parts
+        kernel = quantized.linear_for(coding.code) if coding else matmul.linear
+        x = self._compute(kernel, len(x), weight.outputs, tasks, bias=weight.bias, **operands)
         return self.activate(x, activation, gated) if activation else x
 
     def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
@@ -92,7 +96,8 @@ class MatrixKernels:
         rows = matmul.rows_per_task(stack.inputs)
         padded = vectors_for(stack.outputs) * LANES
         tasks = Tasks(rows, parts=heads, scratch_floats=rows * padded + matmul.scratch_floats(stack.inputs))
-        return self._compute(matmul.linear_by_head, len(x), heads * stack.outputs, tasks, x=x, **self._operands(stack))
+        operands = self._operands(x, stack, heads)
+        return self._compute(matmul.linear_by_head, len(x), heads * stack.outputs, tasks, **operands)
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         width = x.shape[1] // 2 if gated else x.shape[1]
@@ -180,15 +185,8 @@ class MatrixKernels:
     def _multiply_groups(self, x: Tensor, stack: Matrix, groups: Tensor) -> Tensor:
         # The call's rows are the groups, of which there are no more than slots or experts.
         tasks = _product_tasks(stack, rows_per_task=1, max_rows=len(stack.data))
-        operands = self._operands(stack)
-        if stack.coding:
-            kernel = experts.quantized_linear_for(stack.coding.code)
-            operands["x"] = self._prepare(x, stack.coding)
-        else:
-            kernel = experts.linear
-            is_rounded = self._factor_type(stack.data).dtype != torch.float32
-            operands |= {"x": x, "rows_at_once": matmul.rows_per_task(stack.inputs) if is_rounded else len(x)}
-        return self._compute(kernel, len(x), stack.outputs, tasks, groups=groups, **operands)
+        kernel = experts.quantized_linear_for(stack.coding.code) if stack.coding else experts.linear
+        return self._compute(kernel, len(x), stack.outputs, tasks, groups=groups, **self._operands(x, stack))
 
     def _combine(self, slots: Tensor, routing: Routing) -> Tensor:
         _, places = routing.plan
@@ -203,20 +201,23 @@ class MatrixKernels:
         kernel = quantized.prepare_for(coding.code)
         return self._compute(kernel, rows, width, x=x, columns=columns, group_size=coding.group_size)
 
-    def _operands(self, weight: Matrix) -> dict[str, Argument | None]:
-        """A matrix or a stack, as the products' kernels take it."""
+    def _operands(self, x: Tensor, weight: Matrix, heads: int = 1) -> dict[str, Argument | None]:
+        """The input and a matrix or a stack, as the products' kernels take them."""
         if weight.coding:
-            return {"outputs": weight.outputs, **_codes(weight, weight.coding)}
-        return {
-            "outputs": weight.outputs,
-            "inputs": weight.inputs,
-            "panels": weight.data,
-            "factor_type": self._factor_type(weight.data),
-        }
+            return {"x": self._prepare(x, weight.coding), "outputs": weight.outputs, **_codes(weight, weight.coding)}
+        if weight.data.dtype == torch.uint32:
+            tasks = Tasks(rows_per_task=8, parts=heads)
+            x = self._compute(bfloat16.round_to_pairs, len(x), heads * _depth(weight), tasks, x=x, size=weight.inputs)
+        return {"x": x, "outputs": weight.outputs, "inputs": _depth(weight), "panels": weight.data}
 
-    def _factor_type(self, stored: Tensor) -> Tensor:
-        """A kernel learns a type from a pointer to it."""
-        return stored if self._bfloat16_products and stored.dtype == torch.bfloat16 else torch.empty(1)
+    def _is_rounded_for(self, stored: Tensor) -> bool:
+        """Whether what multiplies it is first rounded to bfloat16."""
+        return self._bfloat16_products and stored.dtype == torch.bfloat16
+
+
+def _depth(weight: Matrix) -> int:
+    """Its inputs, or its pairs of them."""
+    return weight.data.shape[-2]
 
 
 def _product_tasks(weight: Matrix, rows_per_task: int, max_rows: int = ALL_ROWS) -> Tasks:

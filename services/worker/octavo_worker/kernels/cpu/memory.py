@@ -51,7 +51,7 @@ class ActivationPool:
         if stride % 512 == 0:  # such rows would compete for the same few cache sets
             stride += LANES
         spare = self._spare[rows, stride]
-        buffer = spare.pop() if spare else untouched((rows, stride), torch.float32)
+        buffer = spare.pop() if spare else untouched((rows, stride), torch.float32, huge_pages=True)
         self._buffers[buffer.data_ptr()] = buffer
         # The tensor gets a storage of its own, which all its views share and which alone holds this array.
         lease = buffer.numpy()

@@ -32,6 +32,7 @@ _ELEMENTS = {
     torch.bfloat16: simd.BFLOAT16,
     torch.float16: simd.FLOAT16,
     torch.float8_e4m3fn: simd.FLOAT8,
+    torch.uint32: simd.PAIR,
     torch.int32: types.int32,
     torch.int64: types.int64,
 }
@@ -40,7 +41,7 @@ _SPINS_BEFORE_YIELD = 2000
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 # The words of a call's record. Records are as long as the longest call's.
-_CALLER, _REPEATS, _MAX_ROWS, _ROWS_PER_TASK, _PARTS, _KERNEL, _ARGUMENTS = range(7)
+_CALLER, _REPEATS, _MAX_ROWS, _ROWS_PER_TASK, _PARTS, _BY_PART, _KERNEL, _ARGUMENTS = range(8)
 
 
 class Tasks(NamedTuple):
@@ -50,6 +51,7 @@ class Tasks(NamedTuple):
     parts: int = 1  # tasks for each slice of rows
     scratch_floats: int = 0  # that a task may use
     max_rows: int = ALL_ROWS  # rows after these have nothing to do
+    by_part: bool = False  # a thread takes one part of slice after slice, and not one slice's parts in turn
 
 
 @cache
@@ -92,6 +94,7 @@ class Program:
         head[_MAX_ROWS] = tasks.max_rows
         head[_ROWS_PER_TASK] = tasks.rows_per_task
         head[_PARTS] = tasks.parts
+        head[_BY_PART] = tasks.by_part
         head[_KERNEL] = compiled(kernel, tuple(kinds)).address
         self._calls.append(head + words)
         self._scratch_floats = max(self._scratch_floats, tasks.scratch_floats)
@@ -189,6 +192,8 @@ def _work(calls: np.ndarray, counters: np.ndarray, scratch: np.ndarray, program_
                 if offset >= share:
                     break
                 piece, part = divmod(start + offset, parts)
+                if call[_BY_PART]:
+                    part, piece = divmod(start + offset, slices)
                 first = rows * piece // slices
                 last = rows * (piece + 1) // slices
                 _invoke(first, last, part, scratch[thread].ctypes.data, call.ctypes.data)

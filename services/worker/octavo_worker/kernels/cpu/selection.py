@@ -46,9 +46,7 @@ def _score(
     """[key, head], from transposed queries."""
     vectors = vectors_for(heads)
     stride = vectors * LANES
-    multiply(
-        scores, stride, keys, keys_stride, count, queries, LANES, size * LANES, vectors, size, False, queries, keys
-    )
+    multiply(scores, stride, keys, keys_stride, count, queries, LANES, size * LANES, vectors, size, False, queries)
 
 
 @native
@@ -255,7 +253,7 @@ def attend(
             for column in range(head * padded, head * padded + value_size if lane(shrink, head) < 1 else 0, LANES):
                 store(sums, column, load(sums, column) * splat(lane(shrink, head)))
         vectors = vectors_for(value_size)
-        multiply(sums, padded, weights, RUN, heads, values, padded, LANES, vectors, length, True, values, weights)
+        multiply(sums, padded, weights, RUN, heads, values, padded, LANES, vectors, length, True, values)
     for head in range(heads):
         target = at(out, token * out_stride + (first_head + head) * value_size)
         for column in range(0, value_size, LANES):

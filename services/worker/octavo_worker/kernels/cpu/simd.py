@@ -22,6 +22,7 @@ LANES = 16
 BFLOAT16 = types.uint16
 FLOAT16 = types.int16
 FLOAT8 = types.uint8
+PAIR = types.uint32  # two bfloat16 numbers that are consecutive in a product's sum
 _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 HAS_AVX2 = "+avx2" in _FEATURES
 HAS_AVX512 = "+avx512bw" in _FEATURES

@@ -10,7 +10,7 @@ from numba import config, types
 from numba.extending import overload
 
 from octavo_worker.kernels.cpu.jit import Pointer
-from octavo_worker.kernels.cpu.simd import LANES, at, load, store, typed_like
+from octavo_worker.kernels.cpu.simd import LANES, PAIR, at, load, store, typed_like
 from octavo_worker.kernels.cpu.tiles import multiply
 
 # On Zen 2 the loop runs a fifth slower if it also widens. On Zen 3 it reaches the peak even so.
@@ -55,7 +55,6 @@ def multiply_widened(
                 depth=depth,
                 accumulate=accumulate or start > 0,
                 upcoming=typed_like(following if is_last else at(weights, depth * LANES), room),
-                room=room,
             )
     return True
 
@@ -74,6 +73,6 @@ def _by_type(
     following: Any,
     room: Any,
 ) -> Any:
-    if _PAYS and panels.dtype != types.float32 and room.dtype == types.float32:
+    if _PAYS and panels.dtype not in (types.float32, PAIR):
         return multiply_widened
     return lambda out, out_stride, x, x_stride, rows, panels, count, inputs, accumulate, following, room: False
