@@ -37,7 +37,7 @@ STEPS = {
     "a prompt's start": (1, 0, 512),
     "a prompt's end": (1, 1392, 512),
 }
-SUMS = 12 if simd.HAS_AVX512 else 6  # independent ones, which hide the latency of a multiply-add
+SUMS = 20 if simd.HAS_AVX512 else 6  # independent ones, which hide the latency of a multiply-add
 PRODUCTS_PER_LANE = 2 if simd.HAS_BFLOAT16_PRODUCTS else 1
 read_clock = simd.operation(types.int64, types.int64)(
     lambda builder, _: simd.emit_call(builder, "llvm.readcyclecounter", simd.I64)

@@ -32,8 +32,23 @@ def test_a_linear_layer_rounds_its_input_and_nothing_else(kernels, outputs, inpu
     packed = pack(kernels, weight)
     together = kernels.linear(x, packed)
     assert_close(kernels, together, x.bfloat16().double() @ weight.double().T)
-    for rows in range(1, 15):
+    for rows in (*range(1, 15), 48, 49):
         assert torch.equal(kernels.linear(x[rows : 2 * rows].clone(), packed), together[rows : 2 * rows])
+
+
+@needs_the_instructions
+def test_an_embedding_reads_pairs_of_weights(kernels):
+    tokens = torch.randn(37, 21).bfloat16()
+    batch = make_batch(kernels, [0, 0, 0], [0, 1, 2], history=[[9, 16, 36]])
+    assert torch.equal(kernels.embed(batch, pack(kernels, tokens), None), tokens[[9, 16, 36]].float())
+
+
+@needs_the_instructions
+def test_each_head_of_an_odd_size_has_its_own_pairs(kernels):
+    x, weights = torch.randn(9, 3, 21), torch.randn(3, 10, 21).bfloat16()
+    stack = kernels.pack_experts([[weight] for weight in weights], count=3, outputs=10, inputs=21)
+    expected = torch.einsum("thi,hoi->tho", x.bfloat16().double(), weights.double())
+    assert_close(kernels, kernels.linear_by_head(x.flatten(1), stack), expected.flatten(1))
 
 
 @needs_the_instructions
@@ -65,6 +80,18 @@ def test_attention_is_close_and_the_same_in_any_chunks(kernels, heads, window):
     assert_close(kernels, whole, expected, at_least=2e-2)
     for start, end in ((269, 270), (270, 271), (251, 262), (127, 129), (0, 1)):
         assert torch.equal(paged.step([(0, start, end)])[0], whole[start:end])
+
+
+@needs_the_instructions
+@pytest.mark.parametrize("heads", [Heads(4, 1, 56, latent=40), Heads(5, 5, 23)], ids=str)
+def test_attention_to_a_latent_or_an_odd_head_is_close_to_that_in_float32(heads):
+    results = []
+    for bfloat16_products in (False, True):
+        torch.manual_seed(0)
+        paged = PagedAttention(CpuKernels(2, bfloat16_products), heads, torch.bfloat16, [151], rotated=False)
+        results += paged.step([(0, 0, 151)])
+        assert torch.equal(paged.step([(0, 148, 149)])[0], results[-1][148:149])
+    assert_close(paged.kernels, *results, at_least=2e-2)
 
 
 @needs_the_instructions

@@ -1,5 +1,7 @@
 """Paged attention. A few queries read the cache in place, and many share a copy of four pages at a time.
 
+Products in bfloat16 always take a copy, which has the keys and values in pairs.
+
 Keys are [page, head, dimension, token], so that a page's 16 scores are one vector. Values are [page, head, token,
 dimension], with the dimension padded to whole vectors. Keys are walked in spans fixed by absolute position, with one
 rescaling of the online softmax for each, and a masked key adds an exact zero. So a token's result is the same alone and
@@ -32,18 +34,18 @@ from octavo_worker.kernels.cpu.simd import (
 from octavo_worker.kernels.cpu.tiles import multiply
 from octavo_worker.kernels.interface import PAGE, SPAN, Heads
 
-_QUERIES = 96  # query vectors that share one pass over the keys
+_QUERIES = 48  # query vectors that share one pass over the keys, or half of those in bfloat16, which is twice as fast
 _MANY_QUERIES = 18  # from here it pays to copy a run of pages side by side, so that tiles are wide and deep
 _RUN = 4 * PAGE  # keys; they fit the first-level cache
 _PEAK, _MASS = range(2)  # a query's state: its highest score so far, and its total weight
 
 
-def tile_tokens(heads: Heads) -> int:
-    return max(1, _QUERIES // (heads.query // heads.key_value))
+def tile_tokens(heads: Heads, bfloat16_products: bool) -> int:
+    return max(1, _QUERIES * (2 if bfloat16_products else 1) // (heads.query // heads.key_value))
 
 
-def scratch_floats(heads: Heads) -> int:
-    queries = max(tile_tokens(heads) * (heads.query // heads.key_value), _MANY_QUERIES * heads.key_value)
+def scratch_floats(heads: Heads, tokens: int) -> int:
+    queries = max(tokens * (heads.query // heads.key_value), _MANY_QUERIES * heads.key_value)
     padded = vectors_for(heads.size) * LANES
     return _RUN * padded + queries * (2 * padded + SPAN + 2)
 
@@ -140,7 +142,10 @@ def rotate_and_cache(
 def _online_softmax(
     scores: Pointer, width: int, start: int, end: int, state: Pointer, sums: Pointer, padded: int, run: Pointer
 ) -> None:
-    """Turn one query's scores into weights, zero outside start to end, and rescale what it has summed so far."""
+    """Turn one query's scores into weights, zero outside start to end, and rescale what it has summed so far.
+
+    For a `run` of pairs, the weights are pairs too.
+    """
     hidden = splat(-np.inf)
     peaks = splat(state[_PEAK])
     if start > 0 or end < SPAN:

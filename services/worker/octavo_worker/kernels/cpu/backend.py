@@ -56,7 +56,7 @@ class CpuKernels(MatrixKernels):
         return untouched((count, size), dtype, huge_pages=True)
 
     def tile_tokens(self, heads: Heads) -> int:
-        return attention.tile_tokens(heads)
+        return attention.tile_tokens(heads, self._bfloat16_products)
 
     def concatenate(self, parts: list[Tensor]) -> Tensor:
         widths = [part.shape[1] for part in parts]
@@ -151,12 +151,14 @@ class CpuKernels(MatrixKernels):
 
     def attend(self, qkv: Tensor, batch: Batch, spec: AttentionSpec, cache: KVCache) -> Tensor:
         heads = spec.heads
-        tiles = batch.tiles[self.tile_tokens(heads)]
+        tile_tokens = self.tile_tokens(heads)
+        tiles = batch.tiles[tile_tokens]
+        scratch_floats = attention.scratch_floats(heads, tile_tokens)
         return self._compute(
             attention.attend,
             len(qkv),
             heads.query * heads.value_size,
-            Tasks(rows_per_task=1, parts=heads.key_value, scratch_floats=attention.scratch_floats(heads), by_part=True),
+            Tasks(rows_per_task=1, parts=heads.key_value, scratch_floats=scratch_floats, by_part=True),
             qkv=qkv,
             scale=float(spec.scale * cache.key_scale),
             value_scale=float(cache.value_scale),

@@ -21,12 +21,12 @@ from octavo_worker.kernels.cpu.widening import multiply_widened
 
 _INPUT_BYTES_PER_TASK = 256 * 1024  # a task's rows stay in the second-level cache while panels stream past
 _NEAR_INPUTS = 32
-_NEAR_PAIRS = 64
-_FEW_ROWS_OF_PAIRS = 48
+_NEAR_PAIRS = 64  # a run that stays in the first-level cache
+_FEW_ROWS_OF_PAIRS = 48  # up to so many, memory matters as much as arithmetic
 
 
 def pack_into(panels: Tensor, first: int, rows: Tensor) -> None:
-    """From [outputs, inputs] to [panel, input, lane], starting at output `first`."""
+    """From [outputs, inputs] to [panel, input, lane], starting at output `first`. A pair counts as one input."""
     if panels.dtype == torch.uint32:
         even = torch.nn.functional.pad(rows.bfloat16(), (0, rows.shape[1] % 2))
         pack_into(panels.view(torch.int32), first, even.flatten().view(torch.int32).view(len(rows), -1))

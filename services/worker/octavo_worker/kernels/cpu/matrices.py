@@ -83,10 +83,11 @@ class MatrixKernels:
             x = self._compute(rowwise.gather, len(x), len(coding.order), x=x, order=coding.order)
         operands = self._operands(x, weight)
         tasks = _product_tasks(weight, rows_per_task=matmul.rows_per_task(x.shape[1] if coding else _depth(weight)))
-        if not coding:  # the threads get equal shares of the panels
-            parts = min(tasks.parts + -tasks.parts % self._recorder.threads, vectors_for(weight.outputs))
-            tasks = tasks._replace(parts=parts)
-            operands["parts"] = parts
+        if not coding:
+            even_parts = tasks.parts + -tasks.parts % self._recorder.threads  # the same number for each thread
+            if vectors_for(weight.outputs) // even_parts >= TILE_VECTORS - 1:  # narrower tiles are slow
+                tasks = tasks._replace(parts=even_parts)
+            operands["parts"] = tasks.parts
         kernel = quantized.linear_for(coding.code) if coding else matmul.linear
         x = self._compute(kernel, len(x), weight.outputs, tasks, bias=weight.bias, **operands)
         return self.activate(x, activation, gated) if activation else x
