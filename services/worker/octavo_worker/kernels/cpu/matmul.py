@@ -142,13 +142,12 @@ def linear(
 
 @native
 def element(panels: Pointer, width: int, row: int, column: int) -> float:
-    value: float
     if is_paired(panels):
         pair = as_integers(panels)[(row // LANES * ((width + 1) // 2) + column // 2) * LANES + row % LANES]
-        value = float_from_bits(pair >> column % 2 * 16 << 16)
-    else:
-        value = lane(load(panels, (row // LANES * width + column) * LANES), row % LANES)
-    return value
+        value: float = float_from_bits(pair >> column % 2 * 16 << 16)
+        return value
+    widened: float = lane(load(panels, (row // LANES * width + column) * LANES), row % LANES)
+    return widened
 
 
 def embed(
