@@ -241,6 +241,7 @@ def attend(
     has_lookaheads: int,
     tile_starts: Pointer,
     tile_sizes: Pointer,
+    max_tiles: int,
     shares: int,
     run_type: Pointer,
 ) -> None:
@@ -330,9 +331,15 @@ def attend(
                         padded=padded,
                         run=run,
                     )
+        # The keys to prefetch: this tile's next span, or the next tile's first.
+        next_table, next_start, next_last = table, start + SPAN, last_page
+        if next_start >= end and tile + 1 < max_tiles and tile_sizes[tile + 1]:
+            token = tile_starts[tile + 1]
+            next_table, next_start, next_last = at(pages, rows[token] * pages_stride), 0, positions[token] // PAGE
         for offset in range(0, width, step):
             page = (start + offset) // PAGE
             length = min(step, width - offset)
+            next_page = min((next_start + offset) // PAGE, next_last)
             for head in range(heads):
                 sheets = at(values, head * value_sheet)
                 if latent:
@@ -340,8 +347,7 @@ def attend(
                 for index in range(vectors_for(length) if copies and not latent else 0):
                     sheet = at(sheets, table[page + index] * keys_stride)
                     _copy_sheet(at(run, index * run_sheet), sheet, min(length - index * PAGE, PAGE), padded)
-                next_page = min(page + SPAN // PAGE, last_page)
-                upcoming = at(keys, head * key_sheet + table[next_page] * keys_stride)
+                upcoming = at(keys, head * key_sheet + next_table[next_page] * keys_stride)
                 multiply(
                     out=at(sums, head * count * padded),
                     out_stride=padded,
@@ -355,7 +361,7 @@ def attend(
                     depth=(length + per_word - 1) // per_word,
                     accumulate=True,
                     upcoming=typed_like(upcoming, run) if paired or not copies else run,
-                    upcoming_stride=_distance(table, next_page, last_page) * keys_stride // 2 if paired else 0,
+                    upcoming_stride=_distance(next_table, next_page, next_last) * keys_stride // 2 if paired else 0,
                 )
 
     for query in range(heads * count):

@@ -169,6 +169,7 @@ class CpuKernels(MatrixKernels):
             lookaheads=None if spec.is_causal else batch.lookaheads,
             tile_starts=tiles.starts,
             tile_sizes=tiles.sizes,
+            max_tiles=len(tiles.sizes),
             shares=min(self._recorder.threads, heads.key_value),
             run_type=torch.empty(1, dtype=torch.uint32) if self._is_rounded_for(cache.keys) else cache.keys,
             **_paged(batch, heads, cache),
