@@ -36,6 +36,16 @@ products = torch.cat([kernels.linear(x[:rows], packed) for rows in (1, 9, 30)])
 print(hashlib.sha256(products.numpy().tobytes()).hexdigest())
 """
 
+ATTENTION = """
+import hashlib, torch
+from octavo_worker.kernels.cpu import backend
+from octavo_worker.kernels.interface import Heads
+from tests.support.paged_attention import PagedAttention
+torch.manual_seed(0)
+paged = PagedAttention(backend.CpuKernels(threads=2), Heads(6, 3, 24), torch.bfloat16, [150, 40])
+print(hashlib.sha256(torch.cat(paged.step([(0, 0, 150), (1, 0, 3)])).numpy().tobytes()).hexdigest())
+"""
+
 AVX512_ASSEMBLY = """
 from numba import cfunc, types
 from octavo_worker.kernels.cpu import matmul
@@ -80,6 +90,13 @@ def test_avx2_and_avx512_give_the_same_bits(tmp_path):
 def test_integer_products_give_the_same_bits_without_their_instructions(tmp_path):
     portable = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+avx,+fma,+f16c", "NUMBA_CACHE_DIR": str(tmp_path)}
     assert run(INTEGER_PRODUCTS, **portable) == run(INTEGER_PRODUCTS)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(not HAS_AVX512, reason="needs a CPU that runs both")
+def test_attention_gives_the_same_bits_with_avx2(tmp_path):
+    avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c", "NUMBA_CACHE_DIR": str(tmp_path)}
+    assert run(ATTENTION, **avx2) == run(ATTENTION)
 
 
 @pytest.mark.exhaustive

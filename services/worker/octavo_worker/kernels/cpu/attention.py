@@ -333,7 +333,7 @@ def attend(
                     )
         # The keys to prefetch: this tile's next span, or the next tile's first.
         next_table, next_start, next_last = table, start + SPAN, last_page
-        if next_start >= end and tile + 1 < max_tiles and tile_sizes[tile + 1]:
+        if paired and next_start >= end and tile + 1 < max_tiles and tile_sizes[tile + 1]:
             token = tile_starts[tile + 1]
             next_table, next_start, next_last = at(pages, rows[token] * pages_stride), 0, positions[token] // PAGE
         for offset in range(0, width, step):

@@ -154,11 +154,12 @@ class CpuKernels(MatrixKernels):
         tile_tokens = self.tile_tokens(heads)
         tiles = batch.tiles[tile_tokens]
         scratch_floats = attention.scratch_floats(heads, tile_tokens)
+        is_paired = self._is_rounded_for(cache.keys)
         return self._compute(
             attention.attend,
             len(qkv),
             heads.query * heads.value_size,
-            Tasks(rows_per_task=1, parts=heads.key_value, scratch_floats=scratch_floats, by_part=True),
+            Tasks(rows_per_task=1, parts=heads.key_value, scratch_floats=scratch_floats, by_part=is_paired),
             qkv=qkv,
             scale=float(spec.scale * cache.key_scale),
             value_scale=float(cache.value_scale),
@@ -170,8 +171,8 @@ class CpuKernels(MatrixKernels):
             tile_starts=tiles.starts,
             tile_sizes=tiles.sizes,
             max_tiles=len(tiles.sizes),
-            shares=min(self._recorder.threads, heads.key_value),
-            run_type=torch.empty(1, dtype=torch.uint32) if self._is_rounded_for(cache.keys) else cache.keys,
+            shares=self._recorder.threads if is_paired else heads.key_value,
+            run_type=torch.empty(1, dtype=torch.uint32) if is_paired else cache.keys,
             **_paged(batch, heads, cache),
         )
 

@@ -9,6 +9,7 @@ from numba import types
 from octavo_worker.kernels.cpu.jit import Pointer, intrinsic, native
 from octavo_worker.kernels.cpu.simd import (
     FLOATS,
+    HAS_BFLOAT16_PRODUCTS,
     I32,
     LANES,
     PAIR,
@@ -37,9 +38,14 @@ _SHORTS = ir.VectorType(ir.IntType(16), LANES)
 _BFLOAT_PAIRS = ir.VectorType(_BFLOAT, 2 * LANES)
 
 
+def _emit_x86(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    """Other CPUs never reach it, but Numba compiles the helpers that hold it for them too."""
+    return emit_call(builder, f"llvm.x86.{name}", result, *args) if HAS_BFLOAT16_PRODUCTS else result(ir.Undefined)
+
+
 @intrinsic
 def is_paired(_: Any, pointer: Any) -> Any:
-    """A constant, so the code that it guards is left out for other types, and on CPUs that could not run it."""
+    """A constant, so the code that it guards is left out for other types."""
     return types.boolean(pointer), lambda *_: ir.IntType(1)(pointer.dtype == PAIR)
 
 
@@ -65,13 +71,13 @@ def pair_rows(target: Pointer, source: Pointer, rows: int, width: int) -> None:
 
 def emit_add_pairs(builder: Any, cell: Any, x: Any, y: Any) -> None:
     operands = builder.load(cell), builder.bitcast(x, _BFLOAT_PAIRS), builder.bitcast(y, _BFLOAT_PAIRS)
-    emit_keep_sum(builder, cell, emit_call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, *operands))
+    emit_keep_sum(builder, cell, _emit_x86(builder, "avx512bf16.dpbf16ps.512", FLOATS, *operands))
 
 
 @operation(vector, vector, vector)
 def round_pair(builder: Any, low: Any, high: Any) -> Any:
     """32 numbers, rounded and in order, as the bits of 16 floats."""
-    rounded = emit_call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", _BFLOAT_PAIRS, high, low)
+    rounded = _emit_x86(builder, "avx512bf16.cvtne2ps2bf16.512", _BFLOAT_PAIRS, high, low)
     return builder.bitcast(rounded, FLOATS)
 
 
@@ -104,8 +110,8 @@ def rough_exp(builder: Any, x: Any) -> Any:
     """Within 1e-4, which is a twentieth of bfloat16's own error. Exactly 1 at 0, and exactly 0 at -inf."""
     power = builder.fmul(x, FLOATS(1 / math.log(2)))
     unmasked = power, ir.IntType(16)(-1), I32(4)  # all lanes, in the current rounding mode
-    fraction = emit_call(builder, "llvm.x86.avx512.mask.reduce.ps.512", FLOATS, power, I32(9), *unmasked)
+    fraction = _emit_x86(builder, "avx512.mask.reduce.ps.512", FLOATS, power, I32(9), *unmasked)
     series = FLOATS(0.077067)
     for coefficient in (0.227645, 0.695117, 1.0):  # a minimax fit of 2**x between 0 and 1
         series = emit_fma(builder, series, fraction, FLOATS(coefficient))
-    return emit_call(builder, "llvm.x86.avx512.mask.scalef.ps.512", FLOATS, series, power, *unmasked)
+    return _emit_x86(builder, "avx512.mask.scalef.ps.512", FLOATS, series, power, *unmasked)
