@@ -53,10 +53,10 @@ class CpuKernels(MatrixKernels):
         return heads.cached_keys * PAGE * vectors_for(heads.size) * LANES
 
     def new_pages(self, count: int, size: int, dtype: torch.dtype) -> Tensor:
-        return untouched((count, size), dtype)
+        return untouched((count, size), dtype, huge_pages=True)
 
     def tile_tokens(self, heads: Heads) -> int:
-        return attention.tile_tokens(heads)
+        return attention.tile_tokens(heads, self._bfloat16_products)
 
     def concatenate(self, parts: list[Tensor]) -> Tensor:
         widths = [part.shape[1] for part in parts]
@@ -151,12 +151,15 @@ class CpuKernels(MatrixKernels):
 
     def attend(self, qkv: Tensor, batch: Batch, spec: AttentionSpec, cache: KVCache) -> Tensor:
         heads = spec.heads
-        tiles = batch.tiles[self.tile_tokens(heads)]
+        tile_tokens = self.tile_tokens(heads)
+        tiles = batch.tiles[tile_tokens]
+        scratch_floats = attention.scratch_floats(heads, tile_tokens)
+        is_paired = self._is_rounded_for(cache.keys)
         return self._compute(
             attention.attend,
             len(qkv),
             heads.query * heads.value_size,
-            Tasks(rows_per_task=1, parts=heads.key_value, scratch_floats=attention.scratch_floats(heads)),
+            Tasks(rows_per_task=1, parts=heads.key_value, scratch_floats=scratch_floats, by_part=is_paired),
             qkv=qkv,
             scale=float(spec.scale * cache.key_scale),
             value_scale=float(cache.value_scale),
@@ -167,7 +170,9 @@ class CpuKernels(MatrixKernels):
             lookaheads=None if spec.is_causal else batch.lookaheads,
             tile_starts=tiles.starts,
             tile_sizes=tiles.sizes,
-            factor_type=self._factor_type(cache.keys),
+            max_tiles=len(tiles.sizes),
+            shares=self._recorder.threads if is_paired else heads.key_value,
+            run_type=torch.empty(1, dtype=torch.uint32) if is_paired else cache.keys,
             **_paged(batch, heads, cache),
         )
 
