@@ -172,6 +172,52 @@ class Loaded(Struct, tag=True):
     is_model_fault: bool = False  # the error is the server's, and not the request's
 
 
+class CheckAdapter(Struct, tag=True):
+    """Has the worker read an adapter on every rank, and keep nothing of it."""
+
+    adapter: AdapterSource
+
+
+class StageWeights(Struct, tag=True):
+    """Has the worker read and check other weights for its model, while it goes on serving with those that it has.
+
+    They take the place of any that were staged before.
+    """
+
+    source: str  # a folder or a Hub id
+    revision: str  # the Hub commit; empty for a folder
+
+
+class DropWeights(Struct, tag=True):
+    """Frees the staged weights, if there are any."""
+
+
+class SwapWeights(Struct, tag=True):
+    """Has the worker serve with the staged weights. It forgets all requests and resources, as for Attach."""
+
+
+class Sleep(Struct, tag=True):
+    """Has the worker give up its memory. It forgets all requests and resources, and gets no step until it is awake."""
+
+    level: Literal[1, 2]  # 1 keeps the weights in host memory, and 2 drops them
+
+
+MemoryTag = Literal["weights", "kv_cache"]
+
+
+class WakeUp(Struct, tag=True):
+    """Weights that were dropped are read again from where they last came, unless a SwapWeights has replaced them."""
+
+    tags: list[MemoryTag]
+
+
+class Command(Struct, tag=True):
+    """Answered with Done, whenever that is. Commands are carried out one at a time, in their order."""
+
+    id: int
+    action: CheckAdapter | StageWeights | DropWeights | SwapWeights | Sleep | WakeUp
+
+
 class Attach(Struct, tag=True):
     """An engine's first message. The worker forgets all requests and answers with WorkerInfo, or else with Busy."""
 
@@ -204,6 +250,7 @@ class Capacity(Struct, frozen=True):
     image_tokens: int = 0  # whose embeddings the worker has room to keep
     longest_run: int = 0  # if an image's tokens see each other: a run of them, of at most so many, goes in one step
     max_adapters: int = 0  # among the running requests; 0 if it takes none
+    max_lora_rank: int = 0
     # Room for evicted blocks, each of one group
     host_blocks: int = 0
     disk_blocks: int = 0
@@ -225,6 +272,16 @@ class WorkerInfo(Struct, tag=True):
     image_settings: str = ""  # how it resizes them
     image_arithmetic: str = ""  # what else decides their embeddings' bits
     on_disk: list[bytes] = []  # the keys of the disk tier, least recently written first
+    asleep: list[MemoryTag] = []  # the memory that it has given up
+
+
+class Done(Struct, tag=True):
+    """The answer to a Command. One that failed has changed nothing."""
+
+    id: int
+    error: str = ""
+    weights_hash: str = ""  # after StageWeights, of the staged weights
+    worker: WorkerInfo | None = None  # after SwapWeights, Sleep and WakeUp: what an Attach would now be answered with
 
 
 class Busy(Struct, tag=True):
@@ -239,5 +296,5 @@ class Presence(Struct, tag=True):
     draining: bool = False
 
 
-ToWorker = Attach | Step | Load
-ToEngine = WorkerInfo | StepResult | Busy | Presence | Loaded
+ToWorker = Attach | Step | Load | Command
+ToEngine = WorkerInfo | StepResult | Busy | Presence | Loaded | Done
