@@ -54,8 +54,7 @@ class AdapterFiles:
 
     @property
     def source(self) -> str:
-        """By which another process finds it."""
-        return self.files.name if self.files.commit else str(self.files.folder.absolute())
+        return self.files.source
 
     def digest(self) -> bytes:
         """A commit stands for its files, so a gateway need not download the weights."""

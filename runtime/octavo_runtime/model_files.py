@@ -99,6 +99,11 @@ class ModelFiles(ModelFolder):
         return cls.open(name, download_dir=source.download_dir, token=source.hf_token)
 
     @property
+    def source(self) -> str:
+        """By which another process finds it."""
+        return self.name if self.commit else str(self.folder.absolute())
+
+    @property
     def is_shape(self) -> bool:
         return self.name.startswith(shapes.PREFIX)
 

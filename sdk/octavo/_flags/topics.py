@@ -28,6 +28,7 @@ TOPICS: dict[type[shared.Settings], str] = {
     worker.ImageCacheSettings: "Images",
     shared.AdapterSettings: "LoRA adapters",
     worker.AdapterRoomSettings: "LoRA adapters",
+    api.TrainerSettings: "Trainers",
     worker.CapacitySettings: "Memory and scheduling",
     worker.OffloadSettings: "Memory and scheduling",
     engine.SchedulingSettings: "Memory and scheduling",

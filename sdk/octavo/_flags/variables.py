@@ -25,8 +25,10 @@ def _log_level(text: str) -> Any:
 
 # Each setting's variable in vLLM, and how to read that. Its key is one key, spaces or not.
 _VLLM_SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "allow_runtime_lora_updating": ("VLLM_ALLOW_RUNTIME_LORA_UPDATING", str),
     "api_key": ("VLLM_API_KEY", str),
     "batch_invariant": ("VLLM_BATCH_INVARIANT", str),
+    "enable_trainer_routes": ("VLLM_SERVER_DEV_MODE", str),
     "http_keep_alive_timeout": ("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", str),
     "kv_cache_memory_bytes": ("VLLM_CPU_KVCACHE_SPACE", _gibibytes),
     "log_level": ("VLLM_LOGGING_LEVEL", _log_level),
@@ -43,14 +45,12 @@ _LACKED = (
 )
 _UNHEEDED = (
     "VLLM_ALLOW_LONG_MAX_MODEL_LEN",
-    "VLLM_ALLOW_RUNTIME_LORA_UPDATING",
     "VLLM_CPU_OMP_THREADS_BIND",
     "VLLM_ENABLE_RESPONSES_API_STORE",
     "VLLM_HOST_IP",
     "VLLM_LOGGING_CONFIG_PATH",
     "VLLM_LORA_RESOLVER_CACHE_DIR",
     "VLLM_PLUGINS",
-    "VLLM_SERVER_DEV_MODE",
 )
 VLLM_VARIABLES = frozenset({*(name for name, _ in _VLLM_SETTINGS.values()), *_LACKED, *_UNHEEDED})
 

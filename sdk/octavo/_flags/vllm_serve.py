@@ -41,7 +41,7 @@ _IDLE_SWITCHES = """
     log-error-stack long-prefill-token-threshold-adaptive mm-device-do-normalize numa-bind ray-workers-use-nsight
     scheduler-reserve-full-isl skip-mm-profiling sleep-mode-offload-cudagraph swa-bounded-replay trust-remote-code
     enable-ssl-refresh fully-sharded-loras specialize-active-lora use-fp64-gumbel use-replayssm
-    use-tqdm-on-load use-v2-block-manager
+    enable-sleep-mode use-tqdm-on-load use-v2-block-manager
 """
 _IDLE_OPTIONS = """
     additional-config all2all-backend anthropic-disabled-thinking-effort api-server-count attention-backend
@@ -75,7 +75,7 @@ _LACKED_SWITCHES = """
     disable-fastapi-docs disable-sliding-window enable-elastic-ep enable-fault-tolerance enable-force-include-usage
     enable-log-outputs enable-mixed-moe-lora-format enable-mm-embeds enable-moe-shared-loras
     enable-per-request-metrics enable-prompt-embeds enable-return-routed-experts enable-scale-out
-    enable-server-load-tracking enable-sleep-mode enable-tokenizer-info-endpoint
+    enable-server-load-tracking enable-tokenizer-info-endpoint
     enable-tower-connector-lora enable-trace-replay exclude-tools-when-tool-choice-none grpc
     interleave-mm-strings mm-encoder-only return-sampling-mask return-tokens-as-token-ids skip-tokenizer-init
     tokens-only trust-request-chat-template trust-request-mm-kwargs

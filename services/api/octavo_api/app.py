@@ -1,6 +1,7 @@
 """The HTTP application: every dialect's routes behind the gate, and errors in the shape of their route's dialect."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -13,10 +14,11 @@ from octavo_api.dialects.anthropic import writer as anthropic_writer
 from octavo_api.dialects.openai import routes as openai
 from octavo_api.dialects.responses import routes as responses
 from octavo_api.dialects.retrieval import routes as retrieval
+from octavo_api.dialects.trainer import routes as trainer
 from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.http import probes
 from octavo_api.http.errors import EXPECTED, cause_to_log, describe, error_response
-from octavo_api.http.gate import HUNG_UP, VISIT, Gate, HttpMetrics, Visit
+from octavo_api.http.gate import HUNG_UP, VERSION_HEADER, VISIT, Gate, HttpMetrics, Visit
 from octavo_api.settings import ApiSettings
 from octavo_api.tenants import Tenants
 from octavo_runtime import __version__
@@ -39,31 +41,35 @@ _LACKING = {
         ["/v1/files", "/v1/uploads", "/v1/vector_stores", "/v1/assistants", "/v1/threads"], "gateways store nothing"
     ),
     **dict.fromkeys(["/v1/moderations", "/v1/fine_tuning"], ""),
-    **dict.fromkeys(["/v1/load_lora_adapter", "/v1/unload_lora_adapter"], "name adapters in --lora-modules"),
     **dict.fromkeys(
-        ["/sleep", "/wake_up", "/is_sleeping", "/reset_prefix_cache", "/start_profile", "/stop_profile"], ""
+        ["/init_weight_transfer_engine", "/get_world_size", "/start_weight_update", "/update_weights"],
+        "save the weights, and use /update_weights_from_disk",
     ),
-    **dict.fromkeys(["/load", "/server_info", "/tokenizer_info", "/collective_rpc", "/pause", "/resume"], ""),
+    "/abort_requests": "use /pause and /resume",
+    **dict.fromkeys(["/load", "/tokenizer_info", "/collective_rpc", "/start_profile", "/stop_profile"], ""),
 }
 
 
-def _refuse(visit: Visit, error: Exception) -> Response:
+def _refuse(shut: Mapping[str, str], visit: Visit, error: Exception) -> Response:
+    """`shut` has the routes that are switched off, with how to open each."""
     visit.cause = cause_to_log(error)
-    lacking = next(filter(visit.path.startswith, _LACKING), None)
-    if lacking and isinstance(error, HTTPException) and error.status_code == 404:
-        advice = _LACKING[lacking] and f": {_LACKING[lacking]}"
-        error = HTTPException(404, f"Octavo does not have the route {lacking}{advice}")
+    if isinstance(error, HTTPException) and error.status_code == 404:
+        if visit.path in shut:
+            error = HTTPException(404, f"the route {visit.path} is shut: {shut[visit.path]}")
+        elif lacking := next(filter(visit.path.startswith, _LACKING), None):
+            advice = _LACKING[lacking] and f": {_LACKING[lacking]}"
+            error = HTTPException(404, f"Octavo does not have the route {lacking}{advice}")
     return error_response(error, anthropic_writer.describe if visit.path.startswith("/v1/messages") else describe)
 
 
-async def _answer_error(request: Request, error: Exception) -> Response:
+async def _answer_error(shut: Mapping[str, str], request: Request, error: Exception) -> Response:
     if isinstance(error, (*EXPECTED, ClientDisconnect)):
         # Its frames hold the body and refer back to it, so they would stay until the collector's rare next run.
         error.__traceback__ = None
         error.__context__ = None
     if isinstance(error, ClientDisconnect):
         return Response(status_code=HUNG_UP)
-    return _refuse(request.scope[VISIT], error) if VISIT in request.scope else error_response(error)
+    return _refuse(shut, request.scope[VISIT], error) if VISIT in request.scope else error_response(error)
 
 
 def create_app(llm: AsyncLLM, settings: ApiSettings, tenants: Tenants, metrics: HttpMetrics) -> FastAPI:
@@ -73,11 +79,19 @@ def create_app(llm: AsyncLLM, settings: ApiSettings, tenants: Tenants, metrics: 
         route.add_to(app.router, llm, names)
     app.include_router(openai.model_routes(llm, source=settings.model, names=names))
     app.include_router(probes.probe_routes(llm.fleet, with_engines=settings.engine_metrics))
+    trainer.add_routes(app.router, llm, settings)
+    shut = trainer.shut_paths(settings)
     # A handler for Exception alone would answer the others too, but then log each as a crash.
     for kind in (*EXPECTED, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _answer_error)
+        app.add_exception_handler(kind, partial(_answer_error, shut))
     app.add_middleware(
-        Gate, refuse=_refuse, tenants=tenants, metrics=metrics, root_path=settings.root_path, open_paths=probes.PATHS
+        Gate,
+        refuse=partial(_refuse, shut),
+        tenants=tenants,
+        metrics=metrics,
+        root_path=settings.root_path,
+        open_paths=probes.PATHS,
+        admin_paths=frozenset(trainer.PATHS).difference(shut),
     )
     if settings.allowed_origins:  # outermost, since a browser's preflight carries no key
         app.add_middleware(
@@ -86,7 +100,7 @@ def create_app(llm: AsyncLLM, settings: ApiSettings, tenants: Tenants, metrics: 
             allow_methods=settings.allowed_methods,
             allow_headers=settings.allowed_headers,
             allow_credentials=settings.allow_credentials,
-            expose_headers=["retry-after", "x-request-id"],
+            expose_headers=["retry-after", "x-request-id", VERSION_HEADER],
         )
     _amend_openapi(app, open_paths=probes.PATHS if tenants.requires_key else None)
     return app

@@ -56,7 +56,10 @@ def _link_tls(settings: ApiSettings) -> LinkTls | None:
     return LinkTls(authorities=authorities, server_name=settings.link_server_name)
 
 
-def _log_access(tenants: Tenants) -> None:
+def _log_access(tenants: Tenants, settings: ApiSettings) -> None:
+    if (settings.enable_trainer_routes or settings.allow_runtime_lora_updating) and not settings.admin_key:
+        who = "nobody" if tenants.requires_key else "whoever can reach the port"
+        log.warning("the trainers' routes are open, and with no --admin-key %s may use them", who)
     if tenants.requires_key:
         log.info("an API key is required; tenants: %s", ", ".join(tenant.name for tenant in tenants.all()))
     else:
@@ -101,7 +104,7 @@ async def serve(settings: ApiSettings, listener: socket.socket) -> None:
 
         llm.tracer = Tracer(settings.otlp_traces_endpoint)
     tenants = Tenants(settings)
-    _log_access(tenants)
+    _log_access(tenants, settings)
     http_metrics = HttpMetrics(fleet.metrics.registry, model_name=fleet.metrics.model_name, tenants=tenants.all())
     config = uvicorn.Config(
         create_app(llm, settings, tenants=tenants, metrics=http_metrics),

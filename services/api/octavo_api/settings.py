@@ -19,6 +19,7 @@ from octavo_runtime.settings import (
     Service,
     Settings,
     StatusPort,
+    Words,
 )
 
 # vLLM's names. One that has no format in `text/tool_formats/named.py` leaves the choice to the chat template.
@@ -148,6 +149,12 @@ class TextSettings(MediaSettings, AdapterSettings, ModelSource):
 class FleetSettings(Link, Service, ServedName, RequestLog):
     failover: bool = Field(True, description="Resume the requests of a lost replica on another. Off: they fail.")
     hold_timeout: float = Field(120, ge=0, description="The most seconds that a request waits for a ready replica.")
+    control_timeout: float = Field(
+        600,
+        ge=0,
+        description="The most seconds that requests may go on with replaced weights. "
+        "A pause or a change may keep a request or its caller waiting this long beyond `--hold-timeout`.",
+    )
     routing: Literal["cache", "round-robin"] = Field(
         "cache", description="`cache` weighs a replica's cached prefix against its load."
     )
@@ -188,7 +195,20 @@ class TraceSettings(Settings):
     )
 
 
-class HttpSettings(HttpsSettings, TraceSettings):
+class TrainerSettings(Settings):
+    enable_trainer_routes: bool = Field(
+        False, description="Open the routes that load adapters, replace weights, pause, sleep and reset caches."
+    )
+    trainer_dirs: Words = Field([], description="The folders under which those routes may read adapters and weights.")
+    allow_runtime_lora_updating: bool = Field(
+        False, description="Open the adapters' two routes, and let adapters and weights be any path or Hub id."
+    )
+    admin_key: Keys = Field(
+        [], repr=False, description="Those routes need one of these bearer tokens, if there is any key at all."
+    )
+
+
+class HttpSettings(HttpsSettings, TraceSettings, TrainerSettings):
     host: str = Field("127.0.0.1", description="The address to listen on; `0.0.0.0` for all.")
     port: int = Field(8000, ge=0, le=65535, description="The HTTP port.")
     http_keep_alive_timeout: int = Field(

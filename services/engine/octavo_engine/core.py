@@ -7,15 +7,16 @@ from typing import NoReturn
 
 from octavo_engine.admission.pipeline import Admission
 from octavo_engine.admission.quarantine import Arrival
+from octavo_engine.control import Controller
 from octavo_engine.links import wire
 from octavo_engine.links.gateways import Gateway, Gateways
 from octavo_engine.links.worker import WorkerConnection
-from octavo_engine.metrics import EngineMetrics
+from octavo_engine.metrics import EngineMetrics, sleep_state
 from octavo_engine.scheduling.scheduler import STEPS_IN_FLIGHT, Scheduler
 from octavo_engine.settings import EngineSettings
 from octavo_proto import HEARTBEAT_SECONDS
 from octavo_proto import engine_pb2 as pb
-from octavo_proto.steps import Loaded, PromptLogprobs, Step, StepResult, WorkerInfo
+from octavo_proto.steps import Command, Done, Loaded, PromptLogprobs, Step, StepResult, WorkerInfo
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,8 @@ class EngineCore:
         self._is_worker_draining = False
         self._request_ids = itertools.count()
         self._gateways = Gateways(metrics)
+        self._ungreeted: set[Gateway] = set()
+        self._control = Controller(core=self)
         self._steps_in_flight: deque[list[int] | None] = deque()  # for a probe, the suspects that wait for it
         self._next_report: asyncio.TimerHandle | None = None
         # These are made anew for each worker.
@@ -51,7 +54,7 @@ class EngineCore:
     # What the service calls
 
     def is_ready(self) -> bool:
-        return self._is_attached and not self._is_leaving
+        return self._may_greet and not self._control.condition.problem
 
     async def until(self, condition: Callable[[], bool]) -> None:
         """Wait for a condition on readiness or, while draining, on the requests that are left."""
@@ -78,6 +81,8 @@ class EngineCore:
     async def send_heartbeats(self) -> NoReturn:
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
+            self._control.tick()
+            self._advance()
             self._report()
 
     def drain(self) -> Awaitable[None]:
@@ -94,6 +99,7 @@ class EngineCore:
         self._is_attached = False
         self._is_worker_draining = False
         self._metrics.scheduler = None
+        self._control.detach()
         for gateway in list(self._gateways.connected):
             self.disconnect(gateway)
             gateway.outbox.put(ReplicaGoneError(reason))
@@ -101,28 +107,37 @@ class EngineCore:
 
     # What a gateway's stream calls
 
-    async def connect(self) -> Gateway:
-        await self.until(self.is_ready)
+    def connect(self) -> Gateway:
+        """The control state is exchanged even while there is no worker, since this may be its only other copy."""
         gateway = Gateway()
-        gateway.outbox.put(wire.greeting(self._worker, self._settings))
-        self._gateways.connected.add(gateway)
-        self._gateways.report(gateway, draining=False, cache_changes={})
+        self._control.open(gateway)
+        if self._may_greet:
+            self._greet(gateway)
+        else:
+            self._ungreeted.add(gateway)
+            gateway.outbox.put(pb.EngineMessage(control=self._control.whole_state()))
         return gateway
 
     def disconnect(self, gateway: Gateway) -> None:
-        self._gateways.connected.discard(gateway)
+        self._control.close(gateway)
+        self._ungreeted.discard(gateway)
+        if gateway not in self._gateways.connected:
+            return
+        self._gateways.connected.remove(gateway)
         self._admission.quarantine.end_trials_of(gateway)
         for request_id in list(gateway.engine_ids.values()):
             self._abort(request_id)
         self._advance()
 
     def receive(self, gateway: Gateway, message: pb.GatewayMessage) -> None:
-        if gateway not in self._gateways.connected:  # it was dismissed while this was on its way
+        if message.HasField("control"):
+            self._control.receive(gateway, message.control)
+        if gateway not in self._gateways.connected:  # it is not greeted yet, or was dismissed meanwhile
             return
         if message.watch_cache and not gateway.watches_cache:
             gateway.watches_cache = True
             whole_cache = self._scheduler.cache.watch()
-            self._gateways.report(gateway, draining=not self.is_ready(), cache_changes=whole_cache)
+            self._gateways.report(gateway, draining=self._is_leaving, cache_changes=whole_cache)
         gateway.wants_timings |= message.report_timings
         if message.HasField("vocabulary"):
             gateway.vocabulary = wire.read_vocabulary(message.vocabulary)
@@ -143,19 +158,12 @@ class EngineCore:
     # What the worker's connection calls
 
     def worker_attached(self, worker: WorkerInfo) -> None:
-        self._worker = worker
-        self._steps_in_flight.clear()
         self._is_attached = True
-        self._scheduler = Scheduler(
-            capacity=worker.capacity,
-            prefix_caching=self._settings.enable_prefix_caching,
-            totals=self._metrics.totals,
-            on_disk=worker.on_disk,
-        )
-        self._admission = Admission(self._scheduler)
-        self._reader = wire.RequestReader(worker)
-        self._metrics.scheduler = self._scheduler
+        self.worker_reset(worker)
+        self._control.attach(worker)
         self._metrics.model_name = next(iter(self._settings.served_model_name), worker.model)
+        while self._ungreeted and self._may_greet:
+            self._greet(self._ungreeted.pop())
         self._announce()
         log.info("attached to the worker of %s", worker.model)
 
@@ -180,6 +188,8 @@ class EngineCore:
             self._admit()
         self._send_steps()  # before delivering, so that the worker is never kept waiting
         self._gateways.deliver(outputs)
+        if not self._steps_in_flight:
+            self._control.advance()
         self._note_progress()
 
     def loaded(self, answer: Loaded) -> None:
@@ -187,11 +197,48 @@ class EngineCore:
             self._fail(request_id, answer.error, answer.is_model_fault)
         self._advance()
 
+    def command_done(self, done: Done) -> None:
+        self._control.done(done)
+        self._advance()
+
+    # What the controller calls
+
+    def is_idle(self) -> bool:
+        return not (self._gateways.requests or self._steps_in_flight)
+
+    def send_command(self, command: Command) -> None:
+        self._connection.send(command)
+
+    def worker_reset(self, worker: WorkerInfo) -> None:
+        """The worker holds no request, resource or block."""
+        self._worker = worker
+        self._steps_in_flight.clear()
+        self._scheduler = Scheduler(
+            capacity=worker.capacity,
+            prefix_caching=self._settings.enable_prefix_caching,
+            totals=self._metrics.totals,
+            on_disk=worker.on_disk,
+        )
+        self._admission = Admission(self._scheduler)
+        self._reader = wire.RequestReader(worker)
+        self._metrics.scheduler = self._scheduler
+        self._metrics.sleep_state = sleep_state(worker.asleep, self._control.state.pause)
+        self.condition_changed()
+
+    def condition_changed(self) -> None:
+        for gateway in self._gateways.connected:
+            gateway.watches_cache = False
+            gateway.outbox.put(pb.EngineMessage(replica=self._description()))
+        self._announce()
+
     # Requests
 
     def _add(self, gateway: Gateway, submitted: pb.Request) -> None:
         if submitted.id in gateway.engine_ids:
             raise wire.MalformedError(f"request id {submitted.id} is in use")
+        if not self._control.serves(submitted.weights_stamp):
+            gateway.outbox.open_message().returned_ids.append(submitted.id)
+            return
         needs = wire.read_needs(submitted, gateway.vocabulary)
         request = self._reader.read(submitted, request_id=next(self._request_ids))
         if self._settings.scheduling_policy != "priority":
@@ -215,6 +262,7 @@ class EngineCore:
         if self._is_attached:
             self._admit()
             self._send_steps()
+            self._control.advance()
         self._note_progress()
 
     def _admit(self) -> None:
@@ -247,6 +295,18 @@ class EngineCore:
     @property
     def _is_leaving(self) -> bool:
         return self._is_draining or self._is_worker_draining
+
+    @property
+    def _may_greet(self) -> bool:
+        return self._is_attached and not self._is_leaving
+
+    def _description(self) -> pb.Replica:
+        return wire.describe(self._worker, self._settings, self._control.condition)
+
+    def _greet(self, gateway: Gateway) -> None:
+        gateway.outbox.put(pb.EngineMessage(replica=self._description(), control=self._control.whole_state()))
+        self._gateways.connected.add(gateway)
+        self._gateways.report(gateway, draining=False, cache_changes={})
 
     def _note_progress(self) -> None:
         """The load may have changed: have the gateways told soon, and end a drain that has nothing left."""

@@ -1,6 +1,6 @@
 """What only an engine knows. Gateways count tokens and latencies, so that no series is on both."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
@@ -8,7 +8,15 @@ from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamil
 from prometheus_client.registry import Collector
 
 from octavo_engine.scheduling.scheduler import Scheduler, Totals
+from octavo_proto import engine_pb2 as pb
 from octavo_runtime.metrics import REQUEST_SECONDS
+
+_SLEEP_STATES = ("awake", "weights_offloaded", "discard_all")  # vLLM's names, by level
+
+
+def sleep_state(asleep: Sequence[str], pause: pb.Pause | None) -> str:
+    level = 2 if pause and pause.drops_weights else 1
+    return _SLEEP_STATES[level if asleep else 0]
 
 
 class EngineMetrics(Collector):
@@ -18,6 +26,7 @@ class EngineMetrics(Collector):
         self.model_name = model_name
         self.totals = Totals()
         self.scheduler: Scheduler | None = None  # None while no worker is attached
+        self.sleep_state = "awake"
         self._registry = CollectorRegistry()
         self._registry.register(self)
         # Each takes the seconds of one request.
@@ -37,6 +46,10 @@ class EngineMetrics(Collector):
         yield self._gauge("vllm:num_requests_waiting", "Requests waiting to run.", waiting)
         yield self._gauge("octavo_requests_in_flight", "Requests running or waiting.", running + waiting)
         yield self._gauge("vllm:kv_cache_usage_perc", "The share of KV blocks that requests hold, 0 to 1.", usage)
+        states = GaugeMetricFamily("vllm:engine_sleep_state", "1 for its state.", labels=["model_name", "sleep_state"])
+        for state in _SLEEP_STATES:
+            states.add_metric([self.model_name, state], state == self.sleep_state)
+        yield states
         totals = self.totals
         yield self._counter("vllm:num_preemptions", "Requests that lost their blocks to others.", totals.preemptions)
         yield self._counter("vllm:prefix_cache_queries", "Tokens looked up.", totals.prefix_cache_queries)

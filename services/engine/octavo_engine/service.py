@@ -48,7 +48,7 @@ class EngineServicer:
         self._metrics = metrics
 
     async def Generate(self, messages: AsyncIterator[pb.GatewayMessage], context: health.Context) -> None:
-        gateway = await self._core.connect()
+        gateway = self._core.connect()
         reader = asyncio.create_task(self._read(gateway, messages))
         try:
             while not isinstance(item := await gateway.outbox.get(), Exception):

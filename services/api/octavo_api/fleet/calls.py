@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from octavo_api.fleet.job import Siblings
 
@@ -18,11 +18,19 @@ class Window(NamedTuple):
     size: int  # in bytes of their messages
 
 
+class OpenCall(Protocol):
+    def has_ended(self) -> bool:
+        """Whether none of its jobs needs a replica any more, though its outputs may be unread."""
+
+    def abort(self, *, error: Exception | None = None) -> None: ...
+
+
 class Calls:
     """A call counts once, however many prompts and choices it has."""
 
     def __init__(self) -> None:
         self.total = 0
+        self.open_calls: dict[Siblings, OpenCall] = {}
         self._by_tenant: Counter[str] = Counter()
         self._num_multiple = 0  # open calls with more than one job
         self._last_activity = time.monotonic()
@@ -45,11 +53,13 @@ class Calls:
         if not self._by_tenant[tenant]:
             del self._by_tenant[tenant]
 
-    def open(self, call: Siblings) -> None:
+    def open(self, call: Siblings, outputs: OpenCall) -> None:
+        self.open_calls[call] = outputs
         self.add(call.tenant)
         self._num_multiple += not call.is_single
 
     def close(self, call: Siblings) -> None:
+        del self.open_calls[call]
         self.remove(call.tenant)
         self._num_multiple -= not call.is_single
 

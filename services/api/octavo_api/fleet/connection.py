@@ -46,12 +46,16 @@ class LinkTls(NamedTuple):
 
 
 class Listener(Protocol):
-    def greeted(self, replica: pb.Replica) -> str | None:
+    def greeted(self, replica: pb.Replica, control: pb.Control) -> str | None:
         """Why this replica will not do, if it will not."""
 
     def received(self, message: pb.EngineMessage) -> None: ...
 
-    def disconnected(self, reason: str) -> None: ...
+    def stream_ended(self) -> None:
+        """With or without a greeting."""
+
+    def disconnected(self, reason: str) -> None:
+        """After `stream_ended`, if there was a greeting."""
 
 
 class Connection:
@@ -107,6 +111,7 @@ class Connection:
                     was_greeted = self._is_greeted
                     self._stub = None
                     self._unsent.clear()
+                    self._listener.stream_ended()
                 is_news = was_greeted or reason != last_reason
                 if is_news:
                     log.warning("no engine at %s: %s", self._address, reason)
@@ -142,9 +147,9 @@ class Connection:
         try:
             async for message in stream:
                 self._silent_seconds = 0
-                if self._is_greeted:
+                if self._is_greeted or not message.HasField("replica"):
                     self._listener.received(message)
-                elif objection := self._listener.greeted(message.replica):
+                elif objection := self._listener.greeted(message.replica, message.control):
                     return f"refusing it, since {objection}"
                 else:
                     self._stub = stub

@@ -2,13 +2,15 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from typing import NoReturn
 
 from octavo_api.errors import EngineUnavailableError, OverloadedError, PoisonedRequestError
 from octavo_api.fleet import blame, routing
 from octavo_api.fleet.calls import Calls, Window
 from octavo_api.fleet.connection import LinkTls
+from octavo_api.fleet.control import POLL_SECONDS, Control
+from octavo_api.fleet.control_link import ControlLink
 from octavo_api.fleet.identity import ModelIdentity
 from octavo_api.fleet.job import Job, JobState
 from octavo_api.fleet.metrics import GatewayMetrics
@@ -20,6 +22,7 @@ log = logging.getLogger(__name__)
 request_log = logging.getLogger("octavo_api.requests")
 
 _TICK_SECONDS = 0.5
+_LEARNING_SECONDS = 1  # how long a new gateway waits for the control state of an engine that does not answer
 _MAX_EARLY_REQUESTS = 1024  # before any engine has said how many it takes
 _WINDOW_BYTES = 16 << 20  # for each replica; an engine holds up to twenty times as much for them
 _NONE_READY = "no engine is ready: the model is still loading, or a process has died"
@@ -64,6 +67,9 @@ class Fleet:
         self._limits: Limits | None = None
         self._limits_settled = asyncio.Event()  # they are known, or never will be
         self.calls = Calls()
+        self.control = Control(owner=self, timeout=settings.control_timeout)
+        self.change_timeout = settings.control_timeout + settings.hold_timeout
+        self._is_learning = False  # at its start, until it has heard from every engine
         self._window = Window(jobs=0, size=0)  # which the calls with several jobs share
         self.preparing = 0  # requests that were admitted and are not yet jobs
         self.draining = False
@@ -72,6 +78,7 @@ class Fleet:
         self.metrics.replicas_ready.set_function(lambda: self.num_ready)
         self.metrics.idle.set_function(self._idle_seconds)
         self.metrics.asleep.set_function(lambda: self.is_asleep)
+        self.metrics.paused.set_function(lambda: self.control.state.pause is not None)
 
     @property
     def num_ready(self) -> int:
@@ -93,9 +100,13 @@ class Fleet:
         connections: dict[str, asyncio.Task[NoReturn]] = {}
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._tick())
+            tasks.create_task(self.control.run())
             async for wanted in addresses:
                 if wanted and not connections:
                     self._waking_since = time.monotonic()
+                    if self._limits is None:
+                        self._is_learning = True
+                        tasks.create_task(self._learn())
                 for address in wanted:
                     if address not in connections:
                         replica = Replica(address, self._settings, owner=self, metrics=self.metrics, tls=self._tls)
@@ -103,7 +114,9 @@ class Fleet:
                         connections[address] = tasks.create_task(replica.connection.run())
                 for address in connections.keys() - set(wanted):
                     connections.pop(address).cancel()
-                    self.replicas.pop(address).disconnected("it is no longer listed")
+                    unlisted = self.replicas.pop(address)
+                    unlisted.stream_ended()
+                    unlisted.disconnected("it is no longer listed")
                 self.replicas_changed()
 
     def close(self, reason: str) -> None:
@@ -113,12 +126,14 @@ class Fleet:
         on_replicas = [job for replica in self.replicas.values() for job in replica.jobs.values()]
         for job in [*self._held, *on_replicas]:
             self._fail(job, EngineUnavailableError(reason))
+        for replica in self.replicas.values():
+            replica.stream_ended()
         self.replicas_changed()
 
     def check_health(self) -> None:
         self.check_accepting()
         if not (self._ready or self.is_asleep):
-            raise EngineUnavailableError(self._closed_because or _NONE_READY)
+            raise EngineUnavailableError(self._why_none_is_ready())
 
     def check_accepting(self) -> None:
         if self.draining:
@@ -150,8 +165,21 @@ class Fleet:
                 self._num_early -= 1
         if self._limits is None or self._closed_because:
             self.metrics.refused["unavailable"].inc()
-            raise EngineUnavailableError(self._closed_because or self._objection_to_all() or _NONE_READY)
+            raise EngineUnavailableError(self._why_none_is_ready())
         return self._limits
+
+    @property
+    def is_informed(self) -> bool:
+        """Whether it has had the engines' control state."""
+        return self._limits is not None or bool(self._members())
+
+    async def until_informed(self) -> None:
+        await self._wait_for_engines(lambda: self.is_informed)
+
+    async def members(self) -> list[Replica]:
+        """The replicas that an administrator's change must reach. It waits for one."""
+        await self._wait_for_engines(lambda: bool(self._members()))
+        return self._members()
 
     @contextlib.contextmanager
     def admission(self, tenant: str = "") -> Iterator[None]:
@@ -190,13 +218,24 @@ class Fleet:
         job.state = JobState.ENDED
         job.acquit()
 
+    # What the control calls
+
+    def control_links(self) -> list[ControlLink]:
+        return [replica.control_link for replica in self.replicas.values()]
+
+    def rules_changed(self) -> None:
+        for job in self._held:  # a new wait begins
+            job.held_since = time.monotonic()
+        for replica in self.replicas.values() if self.control.state.is_frozen else ():
+            for job in list(replica.jobs.values()):
+                replica.withdraw(job, JobState.UNPLACED)
+                self._hold(job)
+        self.retry_held()
+
     # What replicas call
 
     def replicas_changed(self) -> None:
-        if self._closed_because:
-            self._ready = []
-        else:
-            self._ready = [replica for replica in self.replicas.values() if replica.is_ready]
+        self._ready = [replica for replica in self._members() if replica.is_ready]
         if not self._ready:
             return
         if self._waking_since is not None:  # the quiet time begins only now
@@ -221,7 +260,7 @@ class Fleet:
 
     def retry_held(self) -> None:
         """Place the jobs that wait for a replica: those that are held, and those on one that is draining."""
-        if not self._ready or not self._settings.failover:
+        if not self._ready:
             return
         for job in _interrupted_first(self._held):
             if self._place([job]):
@@ -230,7 +269,7 @@ class Fleet:
             elif self._awaits_its_trial(job):  # a replica may crash again before the next tick sees it
                 job.held_since = time.monotonic()
         for replica in self.replicas.values():
-            if replica.draining:
+            if replica.draining and self._settings.failover:
                 self._evacuate(replica)
 
     def rescue(self, jobs: list[Job], crashed: bool, reason: str) -> None:
@@ -254,9 +293,44 @@ class Fleet:
         self._move(job, kind="load", reason="a replica could not load its adapter or an image")
         return True
 
+    def _members(self) -> list[Replica]:
+        if self._closed_because or self._is_learning:
+            return []
+        return [replica for replica in self.replicas.values() if replica.is_member]
+
+    async def _learn(self) -> None:
+        """Serve nothing until each engine has told its control state, since one that has just restarted has none."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LEARNING_SECONDS):
+                while not all(link.is_open for link in self.control_links()):
+                    await asyncio.sleep(POLL_SECONDS)
+        self._is_learning = False
+        self.replicas_changed()
+
+    async def _wait_for_engines(self, condition: Callable[[], bool]) -> None:
+        """It counts as a held request, which wakes a deployment that has scaled to zero."""
+        deadline = time.monotonic() + self._settings.hold_timeout
+        self._num_early += 1
+        try:
+            while not condition():
+                if self._closed_because or self._objection_to_all() or time.monotonic() >= deadline:
+                    raise EngineUnavailableError(self._why_none_is_ready())
+                await asyncio.sleep(_TICK_SECONDS / 10)
+        finally:
+            self._num_early -= 1
+
+    def _why_none_is_ready(self) -> str:
+        return self._closed_because or self._objection_to_all() or self._problem() or _NONE_READY
+
+    def _problem(self) -> str | None:
+        """Any client may read this, so it does not quote the replica, which names paths."""
+        if any(replica.info.condition.problem for replica in self._members()):
+            return "no replica has caught up with an administrator's change, and the engines' logs say why"
+        return None
+
     def _hold(self, job: Job) -> None:
-        if self._closed_because or not self._settings.failover:
-            self._fail(job, EngineUnavailableError(self._closed_because or _NONE_READY))
+        if self._closed_because or not (self._settings.failover or self._change_in_the_way(job)):
+            self._fail(job, EngineUnavailableError(self._why_none_is_ready()))
             return
         job.state = JobState.HELD
         self._held[job] = None
@@ -304,7 +378,7 @@ class Fleet:
         """Submit jobs with one prompt to the best replica that can take them. False if none can."""
         first = jobs[0]
         drawbacks = {replica: replica.drawbacks(first) for replica in self._ready if replica.can_take(first)}
-        if not drawbacks or first.siblings.failed:
+        if not drawbacks or first.siblings.failed or self.control.keeps_waiting(first.siblings):
             return False
         fewest = min(drawbacks.values())
         candidates = [replica for replica in drawbacks if drawbacks[replica] == fewest]
@@ -316,12 +390,22 @@ class Fleet:
 
     def _awaits_its_trial(self, job: Job) -> bool:
         """For a held job. If a replica suits it, then only suspects can be keeping it out."""
-        return any(replica.suits(job) for replica in self._ready)
+        return not self.control.keeps_waiting(job.siblings) and any(replica.suits(job) for replica in self._ready)
+
+    def _change_in_the_way(self, job: Job) -> str | None:
+        """Why a job must wait, if that is an administrator's doing."""
+        if self.control.keeps_waiting(job.siblings):
+            return "the server is asleep" if self.control.state.asleep else "the server is paused"
+        if any(replica.is_changing_for(job) for replica in self._ready):
+            return "the replicas are waking up or changing their weights"
+        return None
 
     def _obstacle(self, job: Job) -> str:
         """Why a job is held."""
+        if change := self._change_in_the_way(job):
+            return change
         if not self._ready:
-            return "no replica is ready"
+            return self._problem() or "no replica is ready"
         if self._awaits_its_trial(job):
             return "the suspects of a crash must be tried first"
         return self._unmet(job.needs) or "no ready replica has its weights and context length"
@@ -341,13 +425,15 @@ class Fleet:
 
     async def _tick(self) -> NoReturn:
         """Time out the held jobs, and offer the rest again."""
-        timeout = self._settings.hold_timeout
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             now = time.monotonic()
             for job in list(self._held):
+                timeout, flags = self._settings.hold_timeout, "--hold-timeout"
+                if self._change_in_the_way(job):
+                    timeout, flags = self.change_timeout, "--control-timeout and --hold-timeout"
                 if now - job.held_since > timeout and not self._awaits_its_trial(job):  # that is a queue, which moves
-                    problem = f"{self._obstacle(job)} after {timeout:g} s (--hold-timeout)"
+                    problem = f"{self._obstacle(job)} after {timeout:g} s ({flags})"
                     self._fail(job, EngineUnavailableError(problem))
                 job.choice.wake()  # its reader keeps the connection alive
             self.retry_held()

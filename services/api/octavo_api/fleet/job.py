@@ -46,6 +46,7 @@ class Siblings:
     unable: set[str] = field(default_factory=set)  # the addresses that could not load its adapter or its images
     failed: bool = False
     trace: Trace | None = None
+    weights: pb.Weights | None = None  # the version on which all its jobs run; None until the call has begun
 
 
 @dataclass(eq=False, slots=True)
@@ -73,7 +74,7 @@ class Job:
     trial: Trial | None = None
     last_run: int | None = None  # the tokens that it had gained on the last replica that crashed under it
     probation: int = 0  # for a suspect, the tokens to withhold, since they are no proof of innocence
-    weights: str = ""  # of the replica that made its tokens
+    weights: str = ""  # of the replica that made its tokens: the checksum of its weights, and its arithmetic
     held_since: float = 0.0
 
     # While it is on a replica

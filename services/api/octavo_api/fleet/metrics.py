@@ -56,6 +56,7 @@ class GatewayMetrics(ModelMetrics):
         self.held = gauge("octavo_requests_held", "Requests waiting for a replica.")
         self.idle = gauge("octavo_idle_seconds", "Since the last request ended or a replica came; 0 during a request.")
         self.asleep = gauge("octavo_asleep", "1 while it is scaled to zero, or waking from that.")
+        self.paused = gauge("octavo_paused", "1 while an administrator has paused it, or put it to sleep.")
         self.replicas_ready = gauge("octavo_replicas_ready", "Replicas that this gateway can use.")
         self.generation_tokens = self._add(Counter, "vllm:generation_tokens", "Tokens generated.").labels(model_name)
         prompt_tokens = self._add(Counter, "vllm:prompt_tokens", "Prompt tokens, cached ones included.")

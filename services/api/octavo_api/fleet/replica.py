@@ -1,10 +1,13 @@
 import itertools
 import time
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from octavo_api.errors import InvalidRequestError, ModelError
 from octavo_api.fleet import blame
 from octavo_api.fleet.connection import Connection, LinkTls
+from octavo_api.fleet.control import Control
+from octavo_api.fleet.control_link import ControlLink
 from octavo_api.fleet.identity import ModelIdentity
 from octavo_api.fleet.job import Activity, Job, JobState, Trial
 from octavo_api.fleet.metrics import GatewayMetrics
@@ -12,6 +15,7 @@ from octavo_api.requests.prepared import ADAPTERS, IMAGES
 from octavo_api.settings import FleetSettings
 from octavo_proto import PROTOCOL_VERSION
 from octavo_proto import engine_pb2 as pb
+from octavo_proto.control import model_key
 
 _FINISH_REASONS = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length"}
 _REQUEST_OVERHEAD_BYTES = 2048  # an engine takes about as long over any request as over this much of a prompt
@@ -30,6 +34,9 @@ class Owner(Protocol):
     """What a replica needs of its fleet."""
 
     identity: ModelIdentity
+    control: Control
+
+    def submit(self, jobs: Sequence[Job]) -> None: ...
 
     def replicas_changed(self) -> None: ...
 
@@ -50,6 +57,8 @@ class Replica:
         self._owner = owner
         self._metrics = metrics
         self.connection = Connection(address, settings, listener=self, tls=tls)
+        identity = owner.identity
+        self.control_link = ControlLink(self.connection, model_key(identity.config_hash, identity.tokenizer_hash))
         self._wire_ids = itertools.count(1)
         self.objection: str | None = None  # why its last greeting was refused
         self.has_other_protocol = False
@@ -60,7 +69,7 @@ class Replica:
         self.info = pb.Replica()
         self.weights = ""  # equal on two replicas only if they would give the same tokens
         self.takes: frozenset[str] = frozenset()  # of IMAGES and ADAPTERS
-        self.is_ready = False
+        self._is_greeted = False
         self.draining = False
         self.jobs: dict[int, Job] = {}  # by wire id
         self._on_trial: dict[Job, Trial] = {}  # all of one trial
@@ -75,6 +84,16 @@ class Replica:
         self.other_calls = 0
 
     # What the fleet calls
+
+    @property
+    def is_member(self) -> bool:
+        """Whether it takes part in an administrator's changes."""
+        return self._is_greeted and not self.draining
+
+    @property
+    def is_ready(self) -> bool:
+        """One that is asleep, or is swapping its weights, still counts."""
+        return self.is_member and not self.info.condition.problem
 
     @property
     def num_requests(self) -> int:
@@ -96,7 +115,15 @@ class Replica:
         next_token = 0 if self.info.vector_size else 1
         fits_context = len(choice.request.prompt_tokens) + len(choice.tokens) + next_token <= self.info.max_model_len
         has_its_needs = job.needs <= self.takes and self.address not in job.siblings.unable
-        return self.is_ready and has_its_weights and fits_context and has_its_needs
+        condition = self.info.condition
+        has_its_version = condition.weights.stamp == self._owner.control.weights_for(job.siblings).stamp
+        is_serving = self.is_ready and not condition.is_resting
+        return is_serving and has_its_version and has_its_weights and fits_context and has_its_needs
+
+    def is_changing_for(self, job: Job) -> bool:
+        """Whether it has yet to wake, or to take the job's version of the weights."""
+        condition = self.info.condition
+        return condition.is_resting or condition.weights.stamp < self._owner.control.weights_for(job.siblings).stamp
 
     def can_take(self, job: Job) -> bool:
         """Whether the job may start here now. After a crash, it may have to wait even for a replica that suits it."""
@@ -120,6 +147,7 @@ class Replica:
         job.address = self.address
         job.wire_id = next(self._wire_ids)
         job.weights = self._weights_for(job)
+        job.siblings.weights = self._owner.control.weights_for(job.siblings)
         job.uncached_tokens = uncached_tokens
         job.resumed_at = len(job.choice.tokens)
         job.withheld = []
@@ -137,18 +165,19 @@ class Replica:
 
     # What the connection calls
 
-    def greeted(self, replica: pb.Replica) -> str | None:
+    def greeted(self, replica: pb.Replica, control: pb.Control | None = None) -> str | None:
         self.has_other_protocol = replica.protocol != PROTOCOL_VERSION
         self.objection = self._owner.identity.objection(replica)
         if self.objection:
             return self.objection
-        self.info = replica
-        offers = {IMAGES: bool(replica.image_settings), ADAPTERS: replica.takes_adapters}
-        self.takes = frozenset(need for need, is_offered in offers.items() if is_offered)
-        self.is_ready = True
-        self.weights = f"{replica.weights_hash} {replica.dtype} {replica.quantization}"
-        self._owner.replicas_changed()
+        if control:
+            self._owner.control.receive(self.control_link, control)
+        self._is_greeted = True
+        self._describe(replica)
         return None
+
+    def stream_ended(self) -> None:
+        self.control_link.close()
 
     def disconnected(self, reason: str) -> None:
         jobs = list(self.jobs.values())
@@ -161,6 +190,14 @@ class Replica:
 
     def received(self, message: pb.EngineMessage) -> None:
         """What it says of a job that has been withdrawn meanwhile is ignored."""
+        if message.HasField("control"):
+            self._owner.control.receive(self.control_link, message.control)
+        if message.HasField("replica"):
+            self._describe(message.replica)
+        for wire_id in message.returned_ids:
+            if job := self.jobs.get(wire_id):
+                self._remove(job, JobState.UNPLACED)
+                self._owner.submit([job])
         for wire_id in message.started_ids:
             if job := self.jobs.get(wire_id):
                 self._note_started(job)
@@ -187,6 +224,15 @@ class Replica:
         if message.HasField("status"):
             self._update(message.status)
 
+    def _describe(self, replica: pb.Replica) -> None:
+        self.info = replica
+        offers = {IMAGES: bool(replica.image_settings), ADAPTERS: replica.max_loras > 0}
+        self.takes = frozenset(need for need, is_offered in offers.items() if is_offered)
+        self.weights = f"{replica.weights_hash} {replica.dtype} {replica.quantization}"
+        self.cached_blocks.clear()
+        self._is_watching_cache = False
+        self._owner.replicas_changed()
+
     def _weights_for(self, job: Job) -> str:
         return f"{self.weights} {self.info.image_arithmetic}" if IMAGES in job.needs else self.weights
 
@@ -202,6 +248,7 @@ class Replica:
             message.report_timings = True
         request = job.choice.write_request(message.requests.add())
         request.id = job.wire_id
+        request.weights_stamp = self.info.condition.weights.stamp
         request.tenant = job.siblings.tenant
         if not job.siblings.is_single:
             request.call = job.siblings.number
@@ -242,7 +289,6 @@ class Replica:
         self.cached_blocks.update(status.cached_blocks)
         if status.draining and not self.draining:
             self.draining = True
-            self.is_ready = False
             self._owner.replicas_changed()
 
     def _deliver_tokens(self, message: pb.EngineMessage) -> None:

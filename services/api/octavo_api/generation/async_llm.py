@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Self
 
 from octavo_api.fleet.fleet import Fleet
 from octavo_api.fleet.job import Job, JobState, Siblings, Trace
+from octavo_api.generation.administration import Administration
 from octavo_api.generation.processor import Processor, Prompt, RouteOptions
 from octavo_api.requests.choice import Choice
 from octavo_api.requests.outputs import RequestOutput
@@ -22,13 +23,12 @@ _MIN_UNREAD_TOKENS_A_CHOICE = 16
 _BYTES_A_TURN = 1 << 20  # of the event loop
 
 
-class AsyncLLM:
+class AsyncLLM(Administration):
     """Tokenizes requests, submits them to the fleet and streams their results. It lives on one event loop."""
 
     def __init__(self, processor: Processor, fleet: Fleet) -> None:
+        super().__init__(processor, fleet)
         self.tracer: Tracer | None = None
-        self.processor = processor
-        self.fleet = fleet
         self.open_streams: set[Outputs] = set()
 
     async def prepare(self, prompt: Prompt, params: SamplingParams, options: RouteOptions) -> PreparedRequest:
@@ -72,18 +72,33 @@ class Outputs:
         self.vectors: dict[int, bytes] = {}  # from a model that pools: of the finished requests, by place
         self._feeder = _Feeder(llm.fleet, groups=self._new_groups())
 
-    def abort(self, request_id: str) -> None:
+    def abort(self, request_id: str | None = None, *, error: Exception | None = None) -> None:
+        """End the requests with this id, or else all of them: with the finish reason "abort", or with an error."""
         for place in self._unfinished:
-            if self._requests[place][0] != request_id:
+            if request_id not in (None, self._requests[place][0]):
                 continue
             for job in self._jobs_by_place.get(place) or self._make_jobs(place):
-                if not job.choice.finish_reason:
-                    self._llm.fleet.withdraw(job)
+                if job.choice.finish_reason:
+                    continue
+                self._llm.fleet.withdraw(job)
+                if error:
+                    job.choice.fail(error)
+                else:
                     job.choice.finish("abort")
+
+    def has_ended(self) -> bool:
+        jobs = self._jobs_by_place
+        return all(
+            place in jobs and all(job.state is JobState.ENDED for job in jobs[place]) for place in self._unfinished
+        )
+
+    @property
+    def siblings(self) -> Siblings:
+        return self._siblings
 
     def __enter__(self) -> Self:
         self._llm.open_streams.add(self)
-        self._llm.fleet.calls.open(self._siblings)
+        self._llm.fleet.calls.open(self._siblings, outputs=self)
         self._feeder.feed()
         return self
 

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 from octavo_api.errors import InvalidRequestError
+from octavo_api.fleet.job import Siblings
 from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.generation.conversation import GenerationFields
 from octavo_api.generation.processor import RouteOptions
@@ -14,6 +15,7 @@ from octavo_api.loop_budget import yield_if_busy
 from octavo_api.requests.prepared import Limits
 from octavo_api.requests.sampling_params import PackingParams, RequestOutputKind, SamplingFields, SamplingParams
 from octavo_api.tenants import Claim, Tenant
+from octavo_proto import engine_pb2 as pb
 
 _LISTED_ADAPTERS = 32  # in an error
 
@@ -28,6 +30,19 @@ class Call:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     headers: Mapping[str, str] = field(default_factory=dict)  # which may name the trace that it belongs to
     adapter: str = ""  # the one that it names, once `check_model` has found it
+    adapter_files: pb.Adapter | None = None  # as they were then, since the name may be unloaded at any time
+    reports_aborts: bool = False  # its reply can say that an administrator aborted it; else that is an error
+    siblings: Siblings | None = None  # once it runs
+
+    def weight_version(self) -> str | None:
+        return self.llm.fleet.control.version_of(self.siblings) if self.siblings else None
+
+    async def find_model(self, model: str | None) -> None:
+        """`check_model`, once a gateway that has just started has heard which adapters are loaded."""
+        if model and model not in self.names and not self.llm.fleet.is_informed:
+            with self.admission():
+                await self.llm.fleet.until_informed()
+        self.check_model(model)
 
     def check_model(self, model: str | None, takes_adapters: bool = True) -> None:
         adapters = self.llm.processor.adapters if takes_adapters else {}
@@ -35,6 +50,7 @@ class Call:
             return
         if model in adapters:
             self.adapter = model
+            self.adapter_files = adapters[model]
             return
         problem = f"{model[:256]!r} does not exist; this is {self.names[0]!r}"
         if adapters:
@@ -50,7 +66,7 @@ class Call:
     @asynccontextmanager
     async def admitted_to_generate(self, fields: GenerationFields) -> AsyncIterator[Limits]:
         self.id = fields.request_id or self.id
-        self.check_model(fields.model)
+        await self.find_model(fields.model)
         self.llm.processor.check_generates()
         with self.admission():
             limits = await self.llm.fleet.limits()
@@ -65,5 +81,4 @@ class Call:
         return PackingParams.model_validate(self.llm.processor.sampling_defaults | given | decided)
 
     def route_options(self, **fields: Any) -> RouteOptions:
-        adapter = self.llm.processor.adapters.get(self.adapter)
-        return RouteOptions(adapter=adapter, cache_scope=self.claim.tenant.cache_scope, **fields)
+        return RouteOptions(adapter=self.adapter_files, cache_scope=self.claim.tenant.cache_scope, **fields)

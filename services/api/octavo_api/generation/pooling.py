@@ -16,7 +16,6 @@ from octavo_api.generation.sampling_message import check_token_ids
 from octavo_api.loop_budget import yield_if_busy
 from octavo_api.requests.prepared import Limits, PreparedRequest
 from octavo_api.requests.sampling_params import RequestOutputKind, SamplingParams
-from octavo_api.tenants import scoped_salt
 from octavo_api.text.tokenization.special_tokens import InputTemplate, cut_to_fit
 from octavo_proto import engine_pb2 as pb
 from octavo_runtime.pooling import Pooling, Similarity
@@ -51,7 +50,7 @@ class PoolingCall:
         self._pooling = check_pools(self.processor, to_embed=False)
         self.limits.check_priority(self.fields.priority)
         self.requests: list[PreparedRequest] = []
-        self._cache_salt = scoped_salt(self.cache_scope, self.fields.cache_salt)
+        self._cache_salt = self.processor.prefix_salt(self.cache_scope, self.fields.cache_salt)
         self._arrived = time.monotonic()
         self._template = _NO_SPECIAL_TOKENS
         if self.fields.add_special_tokens or self._pooling.scores:

@@ -29,6 +29,7 @@ from octavo_api.text.templates.control_tokens import RenderedChat
 from octavo_api.text.tokenization.tokenizer import Tokenizer
 from octavo_api.threads import Lane, off_loop, pool
 from octavo_proto import engine_pb2 as pb
+from octavo_proto.control import ENCODER_CACHE, PREFIX_CACHE, ControlState
 from octavo_runtime.adapters import AdapterFiles
 from octavo_runtime.errors import StartupError
 from octavo_runtime.image_processor import reason_for_no_images
@@ -79,6 +80,8 @@ class RouteOptions:
 
 class Processor:
     def __init__(self, settings: TextSettings) -> None:
+        self.settings = settings
+        self.model_names: list[str] = getattr(settings, "served_model_name", None) or [settings.model]
         files = ModelFiles.of_model(settings)
         self.pooling = files.pooling
         tokenizer_files = files
@@ -89,7 +92,11 @@ class Processor:
         self._reason_for_no_images = reason_for_no_images(files, settings)
         self._images = None if self._reason_for_no_images else ImageReader(files, self.tokenizer, settings)
         self.identity = ModelIdentity.of(files, image_settings=self._images.settings_hash if self._images else "")
-        self.adapters = _named_adapters(settings)
+        self._flags_adapters = _named_adapters(settings, self.model_names)
+        self.adapters = self._flags_adapters  # by name
+        # Each goes into a cache's keys, and is empty until that cache is first reset.
+        self._prefix_cache_epoch = b""
+        self._encoder_cache_epoch = b""
         self.sampling_defaults = sampling_defaults(files, settings)
         self._max_output_tokens = max_output_tokens(settings)
         self._end_tokens = end_tokens(files, self.tokenizer.transformers.eos_token_id) | self.chat_template.end_tokens
@@ -97,6 +104,15 @@ class Processor:
         self.sampling_writer = SamplingWriter(self.tokenizer, self._end_tokens, marks, settings.max_logprobs)
         self._seeds = random.Random(settings.seed)
         self._vocabulary: Future[pb.Vocabulary] | None = None
+
+    def follow(self, state: ControlState) -> None:
+        named = self._flags_adapters | state.adapters
+        self.adapters = {name: adapter for name, adapter in named.items() if adapter}
+        self._prefix_cache_epoch = _epoch(state.stamp(PREFIX_CACHE))
+        self._encoder_cache_epoch = _epoch(state.stamp(ENCODER_CACHE))
+
+    def prefix_salt(self, cache_scope: bytes, cache_salt: str) -> bytes:
+        return scoped_salt(cache_scope + self._prefix_cache_epoch, cache_salt)
 
     def check_generates(self) -> None:
         if self.pooling:
@@ -150,19 +166,20 @@ class Processor:
         images = rendered.images
         if images and len(tokens) < len(all_tokens):
             raise InvalidRequestError("truncate_prompt_tokens", "a prompt with images cannot be truncated")
-        salt = scoped_salt(options.cache_scope, cache_salt)
         message = pb.Request(
             prompt_tokens=tokens,
             max_tokens=_max_tokens(params, room=limits.max_model_len - len(tokens), cap=self._max_output_tokens),
             sampling=common.sampling,
-            cache_salt=salt,
+            cache_salt=self.prefix_salt(options.cache_scope, cache_salt),
             priority=params.priority,
-            grammar=_salted_grammar(common.grammar, salt),
+            grammar=_salted_grammar(common.grammar, scoped_salt(options.cache_scope, cache_salt)),
             adapter=options.adapter,
         )
         if images:
             images.check_choices(params.n)
             images.write(message, tokens)
+            for image in message.images if self._encoder_cache_epoch else ():
+                image.digest = hashlib.sha256(image.digest + self._encoder_cache_epoch).digest()
         if (budget := params.thinking_token_budget) is not None and budget >= 0:
             thinking = self.sampling_writer.thinking_budget(budget, tokens, options.output_syntax, limits.vocab_size)
             if thinking is not None:
@@ -265,11 +282,14 @@ def describe_adapter(source: str, settings: TextSettings) -> pb.Adapter:
     return pb.Adapter(digest=adapter.digest(), source=adapter.source, revision=adapter.files.commit)
 
 
-def _named_adapters(settings: TextSettings) -> dict[str, pb.Adapter]:
-    model_names = getattr(settings, "served_model_name", None) or [settings.model]
+def _named_adapters(settings: TextSettings, model_names: list[str]) -> dict[str, pb.Adapter]:
     if taken := settings.adapter_sources.keys() & model_names:
         raise StartupError(f"--lora-modules: {min(taken)!r} is the model's own name")
     return {name: describe_adapter(source, settings) for name, source in settings.adapter_sources.items()}
+
+
+def _epoch(stamp: int) -> bytes:
+    return stamp.to_bytes(8) if stamp else b""
 
 
 def _lane(text: str) -> Lane:

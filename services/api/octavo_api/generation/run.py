@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from operator import attrgetter
 
+from octavo_api.errors import EngineUnavailableError
 from octavo_api.generation.async_llm import Outputs
 from octavo_api.generation.call import Call
 from octavo_api.loop_budget import yield_if_busy
@@ -98,6 +99,7 @@ class Run:
         try:
             with llm.stream(requests, tenant=call.claim.tenant.name, trace=trace) as outputs:
                 self.vectors = outputs.vectors
+                call.siblings = outputs.siblings
                 try:
                     yield self._deltas(outputs)
                 finally:
@@ -123,6 +125,8 @@ class Run:
             place, result = item
             deltas = []
             for output in result.outputs:
+                if output.finish_reason == "abort":
+                    self._check_abort(result)
                 if not self.is_streamed or len(result.outputs) > _QUICK_CHOICES:
                     await yield_if_busy(size=len(self.requests) + self.usage.completion_tokens)
                 delta = Delta(place, place * self._n + output.index, result, output, output.finish_reason, [])
@@ -133,6 +137,12 @@ class Run:
                     _parse(delta, self._parsers[delta.index])
                 deltas.append(delta)
             yield deltas
+
+    def _check_abort(self, result: RequestOutput) -> None:
+        scores = result.prompt_logprobs
+        lacks_scores = scores is not None and len(scores) < len(result.prompt_token_ids)
+        if lacks_scores or not self.call.reports_aborts:
+            raise EngineUnavailableError("the request was aborted, for a pause or for new weights")
 
     def _log(self, outcome: str) -> None:
         usage = self.usage

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from functools import partial
+from urllib.parse import quote
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from starlette.datastructures import Headers
@@ -23,6 +24,7 @@ log = logging.getLogger("octavo_api.requests")
 
 HUNG_UP = 499  # nginx's status for a client that left before its reply began
 VISIT = "octavo.visit"  # the scope's key for a Visit, which a probe does not have
+VERSION_HEADER = "x-weight-version"
 _MAX_LOGGED_PATH = 100
 _METHODS = ("GET", "HEAD", "POST", "OPTIONS")
 
@@ -67,6 +69,7 @@ class Visit:
     status: int = HUNG_UP
     cause: str = ""  # of its refusal
     has_ended: bool = False
+    weight_version: Callable[[], str | None] | None = None  # of its reply, if a model makes that
 
 
 @dataclass
@@ -79,6 +82,7 @@ class Gate:
     metrics: HttpMetrics
     root_path: str
     open_paths: Collection[str]
+    admin_paths: Collection[str] = ()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = self._locate(scope)
@@ -92,6 +96,8 @@ class Gate:
         def note_and_send(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
                 visit.status = message["status"]
+                if visit.status == 200 and visit.weight_version and (version := visit.weight_version()):
+                    message["headers"] = [*message["headers"], (VERSION_HEADER.encode(), quote(version).encode())]
             elif not message.get("more_body"):  # now, since the client may send its next request at once
                 self._end(visit, scope)
             return send(message)
@@ -119,11 +125,7 @@ class Gate:
         headers = Headers(scope=scope)
         visit.request_id = headers.get("x-request-id", "")[:256] or uuid.uuid4().hex
         try:
-            tenant = self.tenants.find(headers.get("authorization", ""))
-            if tenant is None and "x-api-key" in headers:  # as Anthropic's clients send it
-                tenant = self.tenants.find(f"Bearer {headers['x-api-key']}")
-            if tenant is None:
-                raise HTTPException(401, "the API key is missing or wrong", headers={"www-authenticate": "Bearer"})
+            tenant = self._find_tenant(headers, needs_admin=visit.path in self.admin_paths)
             visit.tenant = tenant.name
             TENANT.set(tenant.name)
             if scope["method"] == "POST":
@@ -131,6 +133,19 @@ class Gate:
         except (HTTPException, OverloadedError) as error:
             return self.refuse(visit, error)
         return self.app
+
+    def _find_tenant(self, headers: Headers, needs_admin: bool) -> Tenant:
+        given = [headers.get("authorization", "")]
+        if "x-api-key" in headers:  # as Anthropic's clients send it
+            given.append(f"Bearer {headers['x-api-key']}")
+        if needs_admin and (admin := next(filter(None, map(self.tenants.find_admin, given)), None)):
+            return admin
+        tenant = next(filter(None, map(self.tenants.find, given)), None)
+        if tenant is None:
+            raise HTTPException(401, "the API key is missing or wrong", headers={"www-authenticate": "Bearer"})
+        if needs_admin:
+            raise HTTPException(403, "this route needs an administrator's key, which --admin-key sets")
+        return tenant
 
     def _end(self, visit: Visit, scope: Scope) -> None:
         if visit.has_ended:

@@ -93,11 +93,14 @@ class Route(NamedTuple):
     error: type[BaseModel] = Error
     is_alias: bool = False  # which `/openapi.json` leaves out
     in_batches: bool = True
+    reports_aborts: bool = False  # its replies have the finish reason "abort"
 
     def add_to(self, router: APIRouter, llm: AsyncLLM, names: Sequence[str]) -> None:
         async def endpoint(body: self.body, http: Request) -> Response:  # type: ignore[name-defined]
             visit = http.scope[VISIT]
             call = Call(llm, names, claim=visit.claim, id=visit.request_id, headers=http.headers)
+            call.reports_aborts = self.reports_aborts
+            visit.weight_version = call.weight_version
 
             async def respond() -> Response:
                 try:

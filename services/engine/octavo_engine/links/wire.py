@@ -26,8 +26,8 @@ class MalformedError(Exception):
     """A gateway sent what no correct one would. It costs that gateway its stream."""
 
 
-def greeting(worker: WorkerInfo, settings: SchedulingSettings) -> pb.EngineMessage:
-    replica = pb.Replica(
+def describe(worker: WorkerInfo, settings: SchedulingSettings, condition: pb.Condition) -> pb.Replica:
+    return pb.Replica(
         protocol=PROTOCOL_VERSION,
         **{name: getattr(worker, name) for name in (*_OF_MODEL, *_OF_ARITHMETIC)},
         max_model_len=worker.capacity.max_model_len,
@@ -37,9 +37,10 @@ def greeting(worker: WorkerInfo, settings: SchedulingSettings) -> pb.EngineMessa
         max_running=worker.capacity.max_num_seqs,
         resumes_at_snapshots=bool(worker.capacity.state_blocks) or len(worker.capacity.groups) > 1,
         vector_size=worker.capacity.vector_size,
-        takes_adapters=worker.capacity.max_adapters > 0,
+        max_loras=worker.capacity.max_adapters,
+        max_lora_rank=worker.capacity.max_lora_rank,
+        condition=condition,
     )
-    return pb.EngineMessage(replica=replica)
 
 
 @dataclass
@@ -193,6 +194,10 @@ def read_vocabulary(message: pb.Vocabulary) -> GrammarSource:
     return GrammarSource(grammar="", vocabulary_key=key, tokenizer=message.tokenizer, end_tokens=message.end_tokens[:])
 
 
+def read_adapter(message: pb.Adapter) -> AdapterSource:
+    return AdapterSource(digest=message.digest, source=message.source, revision=message.revision)
+
+
 def read_needs(message: pb.Request, vocabulary: GrammarSource | None) -> Needs:
     needs = Needs(grammar=[], adapter=[], images=[])
     if text := message.grammar:
@@ -201,9 +206,7 @@ def read_needs(message: pb.Request, vocabulary: GrammarSource | None) -> Needs:
         digest = sha256(vocabulary.vocabulary_key + text.encode()).digest()
         needs.grammar.append(Need(Key(digest, size=len(text)), replace(vocabulary, grammar=text)))
     if message.HasField("adapter"):
-        adapter = message.adapter
-        source = AdapterSource(digest=adapter.digest, source=adapter.source, revision=adapter.revision)
-        needs.adapter.append(Need(Key(adapter.digest, size=0), source))
+        needs.adapter.append(Need(Key(message.adapter.digest, size=0), read_adapter(message.adapter)))
     for image in message.images:
         num_tokens = len(image.starts) * image.run_length
         needs.images.append(Need(Key(image.digest, size=num_tokens), ImageSource(image.data, num_tokens)))

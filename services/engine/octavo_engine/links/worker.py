@@ -8,7 +8,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from octavo_engine.settings import EngineSettings
 from octavo_proto import PROTOCOL_VERSION
-from octavo_proto.steps import Attach, Busy, Loaded, Presence, StepResult, ToEngine, ToWorker, WorkerInfo
+from octavo_proto.steps import Attach, Busy, Done, Loaded, Presence, StepResult, ToEngine, ToWorker, WorkerInfo
 from octavo_runtime import zmq_link
 
 log = logging.getLogger(__name__)
@@ -31,6 +31,8 @@ class Listener(Protocol):
     def step_done(self, result: StepResult) -> None: ...
 
     def loaded(self, answer: Loaded) -> None: ...
+
+    def command_done(self, done: Done) -> None: ...
 
     def worker_draining(self) -> None: ...
 
@@ -104,6 +106,8 @@ class WorkerConnection:
             self._listener.step_done(message)
         elif isinstance(message, Loaded):
             self._listener.loaded(message)
+        elif isinstance(message, Done):
+            self._listener.command_done(message)
         elif isinstance(message, Presence):
             if message.draining:
                 self._listener.worker_draining()

@@ -28,7 +28,7 @@ class Usage(ReplySchema):
 
 class _Choice(ReplySchema):
     index: int
-    finish_reason: Literal["stop", "length", "tool_calls"]
+    finish_reason: Literal["stop", "length", "tool_calls", "abort"]
     stop_reason: int | str | None
     token_ids: list[int] = Field([])
 

@@ -16,6 +16,7 @@ from octavo_api.generation.sizes import BYTES_A_TOKEN
 from octavo_api.http.routes import Json, Reply, Route, responses
 from octavo_api.http.streaming import json_response
 from octavo_api.loop_budget import yield_if_busy
+from octavo_api.requests.prepared import Limits
 from octavo_api.threads import Lane, off_loop
 from octavo_runtime import __version__
 
@@ -32,7 +33,7 @@ async def chat(body: ChatBody, call: Call) -> Reply:
 
 async def tokenize(body: TokenizeBody, call: Call) -> Reply:
     processor = call.llm.processor
-    call.check_model(body.model)
+    await call.find_model(body.model)
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequestError("prompt", "give either prompt or messages")
     if body.prompt is None:
@@ -50,7 +51,7 @@ async def tokenize(body: TokenizeBody, call: Call) -> Reply:
 
 async def detokenize(body: DetokenizeBody, call: Call) -> Reply:
     tokenizer = call.llm.processor.tokenizer
-    call.check_model(body.model)
+    await call.find_model(body.model)
     await yield_if_busy(size=len(body.tokens))
     check_token_ids("tokens", body.tokens, tokenizer.vocab_size)
     lane: Lane = "texts" if len(body.tokens) <= _QUICK_TOKENS else "long texts"
@@ -61,8 +62,8 @@ async def detokenize(body: DetokenizeBody, call: Call) -> Reply:
 
 
 ROUTES = [
-    Route("/v1/completions", completions, CompletionBody, reply_schemas.Completion, streams=True),
-    Route("/v1/chat/completions", chat, ChatBody, reply_schemas.ChatCompletion, streams=True),
+    Route("/v1/completions", completions, CompletionBody, reply_schemas.Completion, streams=True, reports_aborts=True),
+    Route("/v1/chat/completions", chat, ChatBody, reply_schemas.ChatCompletion, streams=True, reports_aborts=True),
     Route("/tokenize", tokenize, TokenizeBody, reply_schemas.Tokens, in_batches=False),
     Route("/detokenize", detokenize, DetokenizeBody, reply_schemas.Text, in_batches=False),
 ]
@@ -71,12 +72,10 @@ ROUTES = [
 def model_routes(llm: AsyncLLM, source: str, names: Sequence[str]) -> APIRouter:
     """`source` is the model's Hub id or folder."""
     router = APIRouter()
-    adapters = llm.processor.adapters
     created = int(time.time())
 
-    async def card(name: str) -> Json:
-        limits = await llm.fleet.limits_without_waking()  # chat front ends poll this
-        adapter = adapters.get(name)
+    def card(name: str, limits: Limits | None) -> Json:
+        adapter = llm.processor.adapters.get(name)
         return {
             "id": name,
             "object": "model",
@@ -90,12 +89,15 @@ def model_routes(llm: AsyncLLM, source: str, names: Sequence[str]) -> APIRouter:
     @router.get("/v1/models/", include_in_schema=False)
     @router.get("/v1/models", responses=responses(reply_schemas.ModelList))
     async def models() -> Response:
-        return json_response({"object": "list", "data": [await card(name) for name in (*names, *adapters)]})
+        limits = await llm.fleet.limits_without_waking()  # chat front ends poll this
+        cards = [card(name, limits) for name in (*names, *llm.processor.adapters)]
+        return json_response({"object": "list", "data": cards})
 
     @router.get("/v1/models/{name:path}", responses=responses(reply_schemas.ModelCard))
     async def model(name: str) -> Response:
+        limits = await llm.fleet.limits_without_waking()
         Call(llm, names).check_model(name)
-        return json_response(await card(name))
+        return json_response(card(name, limits))
 
     @router.get("/version", responses=responses(reply_schemas.Version))
     async def version() -> Response:
