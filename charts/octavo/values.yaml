@@ -14,6 +14,16 @@ lora:
   # A claim that gateways and workers mount at /adapters.
   persistentVolumeClaim: ""
 
+trainer:
+  # Opens the routes that load adapters, replace weights, pause and sleep. It needs secrets.adminKey.
+  enabled: false
+  # A claim that the trainer writes to, and that gateways and workers mount. Those routes may read only from it.
+  persistentVolumeClaim: ""
+  # Mount it where the trainer does, since a trainer sends its own paths.
+  mountPath: /checkpoints
+  # Gives the workers LoRA slots, for the adapters that it loads.
+  lora: false
+
 # cuda or cpu.
 device: cuda
 # The GPUs of one replica, on all of its nodes together.
@@ -73,6 +83,8 @@ secrets:
   apiKey: {name: "", key: api-key}
   # The JSON of --tenants: keys with names, and caps on requests in flight.
   tenants: {name: "", key: tenants}
+  # The bearer tokens that the trainers' routes need, separated by spaces.
+  adminKey: {name: "", key: admin-key}
   # Goes only to the pods that download from the Hub.
   hubToken: {name: "", key: token}
 

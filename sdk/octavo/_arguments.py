@@ -85,7 +85,7 @@ class Adapters:
 
     def __init__(self, settings: TextSettings) -> None:
         self._settings = settings
-        self._known: dict[LoRARequest, pb.Adapter] = {}
+        self.known: dict[LoRARequest, pb.Adapter] = {}
 
     def for_each(self, count: int, requests: LoRARequests) -> list[pb.Adapter | None]:
         return list(map(self.find, _one_for_each("lora_request", requests, count)))
@@ -97,12 +97,12 @@ class Adapters:
             raise ValueError(f"lora_request: expected a LoRARequest, not {type(request).__name__}")
         if not self._settings.enable_lora:
             raise ValueError("lora_request: it needs a model that was made with enable_lora=True")
-        if request not in self._known:
+        if request not in self.known:
             try:
-                self._known[request] = describe_adapter(os.fspath(request.lora_path), self._settings)
+                self.known[request] = describe_adapter(os.fspath(request.lora_path), self._settings)
             except StartupError as error:
                 raise ValueError(f"lora_request: {error}") from None
-        return self._known[request]
+        return self.known[request]
 
 
 async def with_images_laid_out(llm: AsyncLLM, prompt: Prompt) -> Prompt:

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 from pydantic import TypeAdapter
 
 from octavo import _arguments, _pooling
+from octavo._administration import Administered, AsyncAdministered
 from octavo._arguments import Adapters, LoRARequests, Params, Priority, Progress, with_images_laid_out
 from octavo._local import LocalServer, settings_from, submit
 from octavo._pooling import EmbeddingRequestOutput, PoolingParams, ScoringRequestOutput
@@ -104,7 +105,7 @@ class _Model:
         self.shutdown()
 
 
-class LLM(_Model):
+class LLM(_Model, Administered):
     """A model for batches of prompts."""
 
     _given_template: tuple[str, ChatTemplate] | None = None
@@ -140,6 +141,7 @@ class LLM(_Model):
         priority: Priority,
         tokenization: Mapping[str, Any],
     ) -> list[RequestOutput]:
+        self._check_awake()
         checked = _arguments.params_for_each(
             count=len(listed),
             params=self.get_default_sampling_params() if sampling_params is None else sampling_params,
@@ -199,6 +201,7 @@ class LLM(_Model):
         lora_request: None = None,
     ) -> list[EmbeddingRequestOutput]:
         """The embedding of each prompt, in the prompts' order."""
+        self._check_awake()
         _arguments.refuse_if_given(lora_request=lora_request)
         fields = _pooling.fields_of(pooling_params, truncate_prompt_tokens, tokenization_kwargs)
         texts = _pooling.texts_of(prompts, "prompts", takes_tokens=True)
@@ -218,6 +221,7 @@ class LLM(_Model):
         lora_request: None = None,
     ) -> list[ScoringRequestOutput]:
         """How well each of `data_2` answers `data_1`, which is one query or one for each."""
+        self._check_awake()
         _arguments.refuse_if_given(lora_request=lora_request)
         fields = _pooling.fields_of(pooling_params, truncate_prompt_tokens, tokenization_kwargs)
         queries = _pooling.texts_of(data_1, "data_1", takes_tokens=False)
@@ -272,7 +276,7 @@ class LLM(_Model):
         return [results[place] for place in range(len(requests))]
 
 
-class AsyncLLM(_Model):
+class AsyncLLM(_Model, AsyncAdministered):
     """A model for streaming, from any event loop. Making one blocks until the model is ready."""
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **flags: Any) -> None:

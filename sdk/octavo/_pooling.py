@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import StrictInt, TypeAdapter, ValidationError
 
 from octavo._arguments import Progress, checked_tokenization, progress_bar
+from octavo_api.errors import EngineUnavailableError
 from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.generation.pooling import PoolingCall, PoolingFields, Text, check_pools
 
@@ -98,4 +99,6 @@ async def _vectors(llm: AsyncLLM, call: PoolingCall, progress: Progress) -> list
     ):
         async for item in outputs:
             bar.update(1 if item else 0)
+    if len(outputs.vectors) < len(call.requests):
+        raise EngineUnavailableError("the call was aborted, for a sleep or for new weights")
     return [outputs.vectors[place] for place in range(len(call.requests))]

@@ -40,13 +40,20 @@ model: {{ $model.name | quote }}
 revision: {{ quote . }}
 {{- end }}
 {{- end -}}
-{{- with (.Values.lora).modules }}
+{{- if or (.Values.lora).modules (and (.Values.trainer).enabled .Values.trainer.lora) }}
 enable-lora: true
+{{- end }}
+{{- with (.Values.lora).modules }}
 lora-modules:
   {{- range $name, $source := . }}
   - {{ printf "%s=%s" $name $source | quote }}
   {{- end }}
 {{- end -}}
+{{- end }}
+
+{{/* Where the trainer's claim is mounted. Empty if there is none. */}}
+{{- define "octavo.trainerDir" -}}
+{{- with .Values.trainer }}{{ if and .enabled .persistentVolumeClaim }}{{ .mountPath | default "/checkpoints" }}{{ end }}{{ end -}}
 {{- end }}
 
 {{/* The first of the model's names in the API. */}}

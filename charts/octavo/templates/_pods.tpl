@@ -122,6 +122,9 @@ readinessProbe:
 {{- if and (eq $service "api") $tenants.name }}
 {{ include "octavo.secretVariable" (list "OCTAVO_TENANTS" $tenants.name ($tenants.key | default "tenants")) }}
 {{- end }}
+{{- if and (eq $service "api") ($secrets.adminKey).name }}
+{{ include "octavo.secretVariable" (list "OCTAVO_ADMIN_KEY" $secrets.adminKey.name ($secrets.adminKey.key | default "admin-key")) }}
+{{- end }}
 {{- if and (include "octavo.usesHub" .) $secrets.hubToken.name }}
 {{ include "octavo.secretVariable" (list "HF_TOKEN" $secrets.hubToken.name $secrets.hubToken.key) }}
 {{- end }}
@@ -144,6 +147,9 @@ readinessProbe:
 {{- if and (has (last .) (list "api" "worker")) ((first .).Values.lora).persistentVolumeClaim }}
 - {name: adapters, mountPath: /adapters, readOnly: true}
 {{- end }}
+{{- with and (has (last .) (list "api" "worker")) (include "octavo.trainerDir" (first .)) }}
+- {name: checkpoints, mountPath: {{ quote . }}, readOnly: true}
+{{- end }}
 {{- range $name, $_ := include "octavo.tlsVolumes" . | fromJson }}
 - {name: tls-{{ $name }}, mountPath: /tls/{{ $name }}, readOnly: true}
 {{- end }}
@@ -161,6 +167,9 @@ readinessProbe:
 {{- end }}
 {{- with ((first .).Values.lora).persistentVolumeClaim }}
 - {name: adapters, persistentVolumeClaim: {claimName: {{ quote . }}, readOnly: true}}
+{{- end }}
+{{- if include "octavo.trainerDir" (first .) }}
+- {name: checkpoints, persistentVolumeClaim: {claimName: {{ quote (first .).Values.trainer.persistentVolumeClaim }}, readOnly: true}}
 {{- end }}
 {{- with $model.hostPath }}
 - {name: model, hostPath: {path: {{ quote . }}, type: Directory}}

@@ -44,6 +44,8 @@ spec:
           {{- $flags = merge $flags (include "octavo.tlsFlags" $api | fromYaml) }}
           {{- $hasStatusPort := include "octavo.apiHasStatusPort" . }}{{ $isSecure := hasKey $flags "ssl-certfile" }}
           {{- if $hasStatusPort }}{{ $_ := set $flags "status-address" "0.0.0.0:9090" }}{{ end }}
+          {{- if (.Values.trainer).enabled }}{{ $_ := set $flags "enable-trainer-routes" true }}{{ end }}
+          {{- with include "octavo.trainerDir" . }}{{ $_ := set $flags "trainer-dirs" . }}{{ end }}
           {{- if (.Values.scaleToZero).enabled }}
           {{- $flags = merge $flags (dict "scale-to-zero" true "hold-timeout" .Values.worker.startupTimeoutSeconds) }}
           {{- else if not (contains "OCTAVO_HOLD_TIMEOUT" (toJson .Values.api.env)) }}

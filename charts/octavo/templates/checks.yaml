@@ -50,6 +50,9 @@
 {{- if and ($v.scaleToZero).enabled (or (get $apiFlags "no-failover") (eq (toString (get $apiFlags "failover")) "false")) -}}
 {{- fail "scaleToZero holds requests, which needs the gateways' failover" -}}
 {{- end -}}
+{{- if and ($v.trainer).enabled (not ($v.secrets.adminKey).name) -}}
+{{- fail "trainer.enabled needs secrets.adminKey.name, or any pod that reaches the gateways could replace the weights" -}}
+{{- end -}}
 {{- if and (($v.tls).api).clientCASecretName (not $v.tls.api.secretName) -}}
 {{- fail "tls.api.clientCASecretName needs tls.api.secretName" -}}
 {{- end -}}
@@ -67,6 +70,7 @@
 {{- $values := dict "model" "model.name" "revision" "model.revision" "device" "device" "port" "service.port"
   "tensor-parallel-size" "tensorParallelSize" "nnodes" "nodesPerReplica" "data-parallel-size" "replicas"
   "api-key" "secrets.apiKey" "link-secret" "secrets.link" "tenants" "secrets.tenants" "hf-token" "secrets.hubToken"
+  "admin-key" "secrets.adminKey"
   "ssl-certfile" "tls.api" "link-ca-certs" "tls.link" "engine-tls-address" "tls.link" "scale-to-zero-after" "scaleToZero" -}}
 {{- $wiring := list "host" "engine-address" "engine-service" "worker-address" "status-address" "node-rank" "master-addr" "selector" -}}
 {{- range $service := list "api" "engine" "worker" "scaler" -}}

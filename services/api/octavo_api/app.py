@@ -46,6 +46,7 @@ _LACKING = {
         "save the weights, and use /update_weights_from_disk",
     ),
     "/abort_requests": "use /pause and /resume",
+    "/release_kv_cache_memory": "use /sleep, and then /wake_up?tags=weights",
     **dict.fromkeys(["/load", "/tokenizer_info", "/collective_rpc", "/start_profile", "/stop_profile"], ""),
 }
 
@@ -91,7 +92,6 @@ def create_app(llm: AsyncLLM, settings: ApiSettings, tenants: Tenants, metrics: 
         metrics=metrics,
         root_path=settings.root_path,
         open_paths=probes.PATHS,
-        admin_paths=frozenset(trainer.PATHS).difference(shut),
     )
     if settings.allowed_origins:  # outermost, since a browser's preflight carries no key
         app.add_middleware(

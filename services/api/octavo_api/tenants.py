@@ -76,30 +76,22 @@ class Tenants:
             scope = _cache_scope("key", key)  # not its place, which another key may take while the cache lives on
             self._by_key.setdefault(key.encode(), Tenant(name=f"key-{place}", max_bytes=max_bytes, cache_scope=scope))
         self._anyone = None if self._by_key else Tenant(name="", max_bytes=max_bytes)
-        # It has no cap, since a pause may have filled any other tenant's.
-        admin = Tenant(name="(admin)", max_bytes=max_bytes, cache_scope=_cache_scope("admin", ""))
-        self._admins = {key.encode(): admin for key in settings.admin_key}
-        self._by_key = self._admins | self._by_key
+        self.admin = self._anyone  # where there is no key of either kind
+        if settings.admin_key:  # it has no cap, since a pause may fill any other tenant's
+            self.admin = Tenant(name="(admin)", max_bytes=max_bytes, cache_scope=_cache_scope("admin", ""))
+            self._by_key |= dict.fromkeys(map(str.encode, settings.admin_key), self.admin)
 
     @property
     def requires_key(self) -> bool:
         return self._anyone is None
 
     def all(self) -> list[Tenant]:
-        return [self._anyone] if self._anyone else list(dict.fromkeys(self._by_key.values()))
+        return list(dict.fromkeys(filter(None, (self._anyone, *self._by_key.values()))))
 
     def find(self, authorization: str) -> Tenant | None:
         """By the value of a request's Authorization header."""
-        return self._anyone or _holder(authorization, self._by_key)
-
-    def find_admin(self, authorization: str) -> Tenant | None:
-        """Where there is no key of either kind, anyone is one."""
-        return _holder(authorization, self._admins) if self._admins else self._anyone
-
-
-def _holder(authorization: str, by_key: dict[bytes, Tenant]) -> Tenant | None:
-    scheme, _, token = authorization.partition(" ")
-    given = token.encode("latin-1")
-    # Every key is compared, so that the time taken does not tell which one matched.
-    matches = [tenant for key, tenant in by_key.items() if hmac.compare_digest(given, key)]
-    return matches[0] if matches and scheme.lower() == "bearer" else None
+        scheme, _, token = authorization.partition(" ")
+        given = token.encode("latin-1")
+        # Every key is compared, so that the time taken does not tell which one matched.
+        matches = [tenant for key, tenant in self._by_key.items() if hmac.compare_digest(given, key)]
+        return matches[0] if matches and scheme.lower() == "bearer" else self._anyone

@@ -88,6 +88,7 @@ class Controller:
             self._standings = dict.fromkeys(self._standings)
         self._model = model
         self._worker: WorkerInfo | None = worker
+        self._weights = pb.Weights(version=FLAGS_WEIGHTS.version, weights_hash=worker.weights_hash)
         self.condition = self._describe(worker)
 
     def detach(self) -> None:
@@ -215,8 +216,11 @@ class Controller:
     def _wanted_weights(self) -> list[pb.Weights]:
         """The newest, and any that a request has begun on. A worker never goes back to older ones than it has."""
         in_use = [each for standing in self._standings.values() if standing for each in standing.old_weights]
-        usable = [each for each in in_use if each.stamp >= self._weights.stamp and each.stamp not in self._unreadable]
-        return [*usable, self.state.weights]
+        return [*filter(self._can_serve, in_use), self.state.weights]
+
+    def _can_serve(self, old: pb.Weights) -> bool:
+        can_be_had = bool(old.source) or old.weights_hash in ("", self._weights.weights_hash)
+        return can_be_had and old.stamp >= self._weights.stamp and old.stamp not in self._unreadable
 
     def _target(self) -> pb.Weights:
         return min(self._wanted_weights(), key=lambda weights: weights.stamp)

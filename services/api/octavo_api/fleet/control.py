@@ -60,6 +60,12 @@ class Control:
     def weights_for(self, call: Siblings) -> pb.Weights:
         return call.weights or self.state.weights
 
+    def may_run_on(self, call: Siblings, offered: pb.Weights) -> bool:
+        """An engine that has just started takes its worker's weights for the first version, so hashes decide too."""
+        wanted = self.weights_for(call)
+        is_newest = wanted.stamp == self.state.weights.stamp
+        return wanted.stamp == offered.stamp and (is_newest or wanted.weights_hash in ("", offered.weights_hash))
+
     def keeps_waiting(self, call: Siblings) -> bool:
         """Whether a pause does."""
         return self.state.pause is not None and (call.weights is None or self.state.is_frozen)

@@ -116,7 +116,7 @@ class Replica:
         fits_context = len(choice.request.prompt_tokens) + len(choice.tokens) + next_token <= self.info.max_model_len
         has_its_needs = job.needs <= self.takes and self.address not in job.siblings.unable
         condition = self.info.condition
-        has_its_version = condition.weights.stamp == self._owner.control.weights_for(job.siblings).stamp
+        has_its_version = self._owner.control.may_run_on(job.siblings, condition.weights)
         is_serving = self.is_ready and not condition.is_resting
         return is_serving and has_its_version and has_its_weights and fits_context and has_its_needs
 
@@ -147,7 +147,7 @@ class Replica:
         job.address = self.address
         job.wire_id = next(self._wire_ids)
         job.weights = self._weights_for(job)
-        job.siblings.weights = self._owner.control.weights_for(job.siblings)
+        job.siblings.weights = self.info.condition.weights
         job.uncached_tokens = uncached_tokens
         job.resumed_at = len(job.choice.tokens)
         job.withheld = []

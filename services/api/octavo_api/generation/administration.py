@@ -46,17 +46,23 @@ class Administration:
     async def add_lora(self, name: str, path: str, load_inplace: bool = False) -> None:
         """Let requests name an adapter as their model. `path` is a folder or a Hub id."""
         _check_name("lora_name", name)
-        async with self._change() as replicas:
+        async with self._change():
             self._check_vacancy(name, load_inplace)
-            if not any(replica.info.max_loras for replica in replicas):
-                raise InvalidRequestError("lora_name", "the workers take no adapters: start them with --enable-lora")
-            adapter = await _read("lora_path", lambda: describe_adapter(path, self.processor.settings))
-            able = [replica for replica in await self.fleet.members() if replica.info.max_loras]
-            await _check_on_all(able, pb.Ask(check_adapter=adapter), field="lora_path")
+            adapter = await self.check_adapter(path)
             self._check_vacancy(name, load_inplace)  # another call may have come between
             self.fleet.control.write({ADAPTER + name: pb.Entry(adapter=adapter)})
             log.info("loading the adapter %r from %r", name, adapter.source)
             await self._until(pb.MILESTONE_HEARD)
+
+    async def check_adapter(self, path: str) -> pb.Adapter:
+        """Have every replica that takes adapters read this one."""
+        async with self._change():
+            adapter = await _read("lora_path", lambda: describe_adapter(path, self.processor.settings))
+            able = [replica for replica in await self.fleet.members() if replica.info.max_loras]
+            if not able:
+                raise InvalidRequestError("lora_name", "the workers take no adapters: start them with --enable-lora")
+            await _check_on_all(able, pb.Ask(check_adapter=adapter), field="lora_path")
+            return adapter
 
     async def remove_lora(self, name: str) -> None:
         """The requests that have named it already still finish."""
@@ -68,22 +74,12 @@ class Administration:
             log.info("unloading the adapter %r", name)
             await self._until(pb.MILESTONE_HEARD)
 
-    async def list_loras(self) -> list[str]:
-        await self.fleet.until_informed()
-        return list(self.processor.adapters)
-
     # Caches. A reset changes the keys of later requests, so it covers every tier and disturbs no running request.
 
-    async def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
-        """The arguments change nothing: a running request would compute the same values again."""
+    async def reset_prefix_cache(self) -> None:
         await self._reset(PREFIX_CACHE)
-        return True
 
     async def reset_encoder_cache(self) -> None:
-        await self._reset(ENCODER_CACHE)
-
-    async def reset_mm_cache(self) -> None:
-        """Images have one cache, so this is `reset_encoder_cache`."""
         await self._reset(ENCODER_CACHE)
 
     # Pausing and sleeping
@@ -99,6 +95,7 @@ class Administration:
             await self._set_pause(None)
 
     async def is_paused(self) -> bool:
+        """Also while it sleeps. As in vLLM, a pause is a sleep of level 0."""
         await self.fleet.until_informed()
         return self._state.pause is not None
 
@@ -119,19 +116,10 @@ class Administration:
             await self._set_pause(None)
             return True
 
-    async def is_sleeping(self) -> bool:
-        """As in vLLM, a pause is a sleep of level 0."""
-        return await self.is_paused()
-
     # Weights
 
     async def update_weights_from_disk(
-        self,
-        model_path: str,
-        *,
-        revision: str | None = None,
-        weight_version: str | None = None,
-        abort_all_requests: bool = False,
+        self, model_path: str, revision: str | None, weight_version: str | None, abort_all_requests: bool
     ) -> str:
         """Replace all weights with those of a folder or a Hub id, and return the name of their version."""
         if weight_version is not None:
@@ -207,12 +195,13 @@ class Administration:
         await self._until(pb.MILESTONE_RESTED)
 
     @contextlib.asynccontextmanager
-    async def _change(self) -> AsyncIterator[list[Replica]]:
+    async def _change(self) -> AsyncIterator[None]:
         """Waits for a replica, and bounds all later waits. It counts as a call, so that nothing scales to zero."""
         self.fleet.calls.add("")
         try:
             async with asyncio.timeout(self.fleet.change_timeout):
-                yield await self.fleet.members()
+                await self.fleet.members()
+                yield
         except TimeoutError:
             limit = f"{self.fleet.change_timeout:g} s (--control-timeout and --hold-timeout)"
             raise EngineUnavailableError(f"the change was not complete after {limit}, and may yet take effect") from None

@@ -64,6 +64,7 @@ class Visit:
     path: str  # without the root path
     began: float = field(default_factory=time.monotonic)
     tenant: str = ""
+    is_admin: bool = False
     claim: Claim | None = None  # which only a POST has
     request_id: str = ""
     status: int = HUNG_UP
@@ -82,7 +83,6 @@ class Gate:
     metrics: HttpMetrics
     root_path: str
     open_paths: Collection[str]
-    admin_paths: Collection[str] = ()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = self._locate(scope)
@@ -125,8 +125,9 @@ class Gate:
         headers = Headers(scope=scope)
         visit.request_id = headers.get("x-request-id", "")[:256] or uuid.uuid4().hex
         try:
-            tenant = self._find_tenant(headers, needs_admin=visit.path in self.admin_paths)
+            tenant = self._find_tenant(headers)
             visit.tenant = tenant.name
+            visit.is_admin = tenant is self.tenants.admin
             TENANT.set(tenant.name)
             if scope["method"] == "POST":
                 visit.claim = Claim(tenant)
@@ -134,17 +135,13 @@ class Gate:
             return self.refuse(visit, error)
         return self.app
 
-    def _find_tenant(self, headers: Headers, needs_admin: bool) -> Tenant:
+    def _find_tenant(self, headers: Headers) -> Tenant:
         given = [headers.get("authorization", "")]
         if "x-api-key" in headers:  # as Anthropic's clients send it
             given.append(f"Bearer {headers['x-api-key']}")
-        if needs_admin and (admin := next(filter(None, map(self.tenants.find_admin, given)), None)):
-            return admin
         tenant = next(filter(None, map(self.tenants.find, given)), None)
         if tenant is None:
             raise HTTPException(401, "the API key is missing or wrong", headers={"www-authenticate": "Bearer"})
-        if needs_admin:
-            raise HTTPException(403, "this route needs an administrator's key, which --admin-key sets")
         return tenant
 
     def _end(self, visit: Visit, scope: Scope) -> None:

@@ -20,10 +20,10 @@ def permitted(path: str, field: str, settings: ApiSettings) -> str:
     if not is_inside(folder):
         remedy = "name its folder there, or set VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 to allow any path or Hub id"
         raise InvalidRequestError(field, f"it is not under a folder of --trainer-dirs: {remedy}")
-    for parent, _, names in os.walk(folder):
-        for name in names:
+    for parent, folders, files in os.walk(folder):
+        for name in (*folders, *files):
             if not is_inside(_resolved(os.path.join(parent, name))):
-                raise InvalidRequestError(field, f"its file {name!r} is a link that leads out of --trainer-dirs")
+                raise InvalidRequestError(field, f"its entry {name!r} is a link that leads out of --trainer-dirs")
     return str(folder)
 
 

@@ -2,7 +2,7 @@ import asyncio
 import re
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
@@ -10,7 +10,8 @@ from octavo_api.dialects.trainer.paths import permitted
 from octavo_api.generation.administration import PauseMode, WakeTag
 from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.http.bodies import LenientRoute
-from octavo_api.http.routes import Json
+from octavo_api.http.gate import VISIT
+from octavo_api.http.routes import Error, Json
 from octavo_api.settings import ApiSettings
 from octavo_runtime import __version__
 
@@ -20,7 +21,6 @@ _OTHER_PATHS = (
     *("/pause", "/resume", "/is_paused", "/sleep", "/wake_up", "/is_sleeping"),
     *("/update_weights_from_disk", "/weight_info"),
 )
-PATHS = (*_ADAPTER_PATHS, *_OTHER_PATHS)
 _MAX_PATH_BYTES = 1024
 
 
@@ -70,16 +70,23 @@ def shut_paths(settings: ApiSettings) -> dict[str, str]:
     return shut
 
 
+async def _require_admin(request: Request) -> None:
+    if not request.scope[VISIT].is_admin:
+        raise HTTPException(403, "this route needs an administrator's key, which --admin-key sets")
+
+
 def add_routes(router: APIRouter, llm: AsyncLLM, settings: ApiSettings) -> None:
     """Those that are switched on."""
     handlers = _Handlers(llm, settings)
-    for path in (each for each in PATHS if each not in shut_paths(settings)):
+    for path in (each for each in (*_ADAPTER_PATHS, *_OTHER_PATHS) if each not in shut_paths(settings)):
         name = path.rpartition("/")[2]
         router.add_api_route(
             path,
             getattr(handlers, name),
             methods=["GET" if name.startswith("is_") or name.endswith("_info") else "POST"],
             tags=["trainers"],
+            dependencies=[Depends(_require_admin)],
+            responses={"4XX": {"model": Error}, "5XX": {"model": Error}},
             route_class_override=LenientRoute if path in (*_ADAPTER_PATHS, "/update_weights_from_disk") else None,
         )
 
@@ -101,15 +108,14 @@ class _Handlers:
         return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 
     async def reset_prefix_cache(self) -> Json:
-        return {"success": await self._llm.reset_prefix_cache()}
+        await self._llm.reset_prefix_cache()
+        return {"success": True}
 
     async def reset_encoder_cache(self) -> Response:
         await self._llm.reset_encoder_cache()
         return Response()
 
-    async def reset_mm_cache(self) -> Response:
-        await self._llm.reset_mm_cache()
-        return Response()
+    reset_mm_cache = reset_encoder_cache  # images have one cache
 
     async def pause(self, mode: PauseMode = "abort", clear_cache: bool = True) -> Json:
         await self._llm.pause_generation(mode=mode, clear_cache=clear_cache)
@@ -130,7 +136,7 @@ class _Handlers:
         return {"status": "awake" if await self._llm.wake_up(tags) else "sleeping", "tags": tags}
 
     async def is_sleeping(self) -> Json:
-        return {"is_sleeping": await self._llm.is_sleeping()}
+        return {"is_sleeping": await self._llm.is_paused()}
 
     async def update_weights_from_disk(self, body: UpdateWeightsBody) -> Json:
         version = await self._llm.update_weights_from_disk(
@@ -139,7 +145,8 @@ class _Handlers:
             weight_version=body.weight_version,
             abort_all_requests=body.abort_all_requests,
         )
-        return {"success": True, "message": "The weights have been replaced.", "weight_version": version}
+        message = "The weights have been replaced."
+        return {"success": True, "message": message, "num_paused_requests": 0, "weight_version": version}
 
     async def weight_info(self) -> Json:
         return {"weight_version": await self._llm.get_weight_version()}
