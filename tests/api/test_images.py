@@ -185,7 +185,7 @@ def test_adapters_are_models_with_caches_of_their_own(server):
     mistyped = server.post("/v1/completions", {"prompt": "a", "model": "d"})
     assert mistyped.status_code == 404
     assert "this is 'base', with the adapters 'a', 'b', 'c'" in mistyped.text
-    assert "--lora-modules" in server.post("/v1/load_lora_adapter", {}).text
+    assert "--enable-trainer-routes" in server.post("/v1/load_lora_adapter", {}).text
 
 
 def test_more_adapters_and_images_than_fit_give_what_each_gives_alone(server):

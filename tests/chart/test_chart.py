@@ -306,3 +306,17 @@ def test_adapters_reach_gateways_and_workers():
     for service in ("api", "worker"):
         assert settings(objects, service).adapter_sources == modules
         assert volumes(objects, service)["/adapters"]["persistentVolumeClaim"]["claimName"] == "tuned"
+
+
+def test_a_trainer_gets_its_routes_its_folder_and_a_key_of_its_own():
+    trainer = {"enabled": True, "persistentVolumeClaim": "runs", "mountPath": "/runs", "lora": True}
+    objects = render(trainer=trainer, secrets={"adminKey": {"name": "llm"}})
+    gateway = settings(objects, "api")
+    assert (gateway.enable_trainer_routes, gateway.trainer_dirs) == (True, ["/runs"])
+    assert variables(objects, "api")["OCTAVO_ADMIN_KEY"] == {"secretKeyRef": {"name": "llm", "key": "admin-key"}}
+    assert "OCTAVO_ADMIN_KEY" not in variables(objects, "worker")
+    for service in ("api", "worker"):
+        assert settings(objects, service).enable_lora
+        assert volumes(objects, service)["/runs"]["persistentVolumeClaim"] == {"claimName": "runs", "readOnly": True}
+    assert "trainer.enabled needs secrets.adminKey.name" in template(trainer=trainer).stderr
+    assert not settings(render(trainer=None, secrets={"adminKey": None}), "api").enable_trainer_routes

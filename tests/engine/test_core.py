@@ -58,6 +58,11 @@ def run(scenario):
         asyncio.run(main(f"{folder}/worker"))
 
 
+async def connect(core):
+    await core.until(core.is_ready)
+    return core.connect()
+
+
 async def next_news(gateway):
     while (message := await gateway.outbox.get()).HasField("status") or message.HasField("replica"):
         pass
@@ -85,7 +90,7 @@ def test_a_worker_of_another_protocol_is_named_once_and_tried_until_it_is_replac
 def test_a_vector_comes_with_all_else_that_is_said_of_its_request():
     async def scenario(core, worker):
         await worker.answer(worker_info(vector_size=1))
-        gateway = await core.connect()
+        gateway = await connect(core)
         requests = [{"id": gateway_id, "prompt_tokens": range(9)} for gateway_id in (7, 8)]
         core.receive(gateway, pb.GatewayMessage(requests=requests, report_timings=True))
         await worker.answer(StepResult(vectors={0: b"zero", 1: b"one!"}))
@@ -101,7 +106,7 @@ def test_a_vector_comes_with_all_else_that_is_said_of_its_request():
 def test_a_gateway_that_is_behind_gets_its_tokens_of_several_steps_in_one_message(num_gateways):
     async def scenario(core, worker):
         await worker.answer(worker_info())
-        gateways = [await core.connect() for _ in range(num_gateways)]
+        gateways = [await connect(core) for _ in range(num_gateways)]
         for gateway in gateways:
             core.receive(gateway, pb.GatewayMessage(requests=[{"id": 7, "prompt_tokens": [1], "max_tokens": 3}]))
         core._report = lambda: None  # a status on its timer would come between the tokens
@@ -130,7 +135,7 @@ def test_a_gateway_that_is_behind_gets_its_tokens_of_several_steps_in_one_messag
 def test_a_load_that_fails_ends_its_request_and_says_whose_fault_it_is(is_model_fault):
     async def scenario(core, worker):
         await worker.answer(worker_info(max_adapters=1))
-        gateway = await core.connect()
+        gateway = await connect(core)
         request = {"id": 7, "prompt_tokens": [1], "max_tokens": 1, "adapter": {"digest": bytes(32)}}
         core.receive(gateway, pb.GatewayMessage(requests=[request]))
         load = await worker.receive()

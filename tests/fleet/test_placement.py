@@ -82,7 +82,7 @@ def test_withheld_tokens_reach_their_choice_up_to_its_stop_string(submit, tiny_l
 
 @pytest.mark.parametrize(("needs", "tries"), [([ADAPTERS], 3), ([IMAGES], 3), ([], 1)])
 def test_what_one_replica_cannot_load_is_tried_on_each_other_once(submit, needs, tries):
-    fleet, tried = make_fleet(3, takes_adapters=True, image_settings="any"), []
+    fleet, tried = make_fleet(3, max_loras=1, image_settings="any"), []
     (job,) = submit(fleet, [5], needs=needs)
     while job.is_on_replica:
         tried.append(job.address)
@@ -206,7 +206,7 @@ def test_on_kubernetes_a_gateway_waits_for_such_an_engine_to_be_upgraded():
 
 
 def test_a_new_request_that_no_ready_replica_takes_is_refused_by_name():
-    fleet = make_fleet(2, takes_adapters=True)
+    fleet = make_fleet(2, max_loras=1)
     fleet.check_needs(frozenset({ADAPTERS}))
     with pytest.raises(EngineUnavailableError, match="no ready replica takes images: the workers have other flags"):
         fleet.check_needs(frozenset({ADAPTERS, IMAGES}))
@@ -238,7 +238,7 @@ def test_a_held_job_that_is_withdrawn_does_not_go_to_the_next_replica(submit):
 def test_a_job_fails_over_only_to_a_replica_that_takes_adapters_and_times_out_naming_them(submit):
     fleet = make_fleet(4, settings=FleetSettings(hold_timeout=0))
     for address in ("1", "3"):
-        fleet.replicas[address].greeted(pb.Replica(**INFO, takes_adapters=True))
+        fleet.replicas[address].greeted(pb.Replica(**INFO, max_loras=1))
     (job,) = submit(fleet, [5], needs=[ADAPTERS])
     places = set()
     while job.is_on_replica:

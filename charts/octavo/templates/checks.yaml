@@ -50,8 +50,8 @@
 {{- if and ($v.scaleToZero).enabled (or (get $apiFlags "no-failover") (eq (toString (get $apiFlags "failover")) "false")) -}}
 {{- fail "scaleToZero holds requests, which needs the gateways' failover" -}}
 {{- end -}}
-{{- if and ($v.trainer).enabled (not ($v.secrets.adminKey).name) -}}
-{{- fail "trainer.enabled needs secrets.adminKey.name, or any pod that reaches the gateways could replace the weights" -}}
+{{- if and ($v.trainer).enabled (not (or ($v.secrets.adminKey).name $v.api.allowUnauthenticated)) -}}
+{{- fail "trainer.enabled needs secrets.adminKey.name, or api.allowUnauthenticated=true if any client may replace the weights" -}}
 {{- end -}}
 {{- if and (($v.tls).api).clientCASecretName (not $v.tls.api.secretName) -}}
 {{- fail "tls.api.clientCASecretName needs tls.api.secretName" -}}

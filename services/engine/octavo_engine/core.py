@@ -81,9 +81,7 @@ class EngineCore:
     async def send_heartbeats(self) -> NoReturn:
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            self._control.tick()
-            self._advance()
-            self._report()
+            self._beat()
 
     def drain(self) -> Awaitable[None]:
         """Ask the gateways to take their requests elsewhere, and finish those that they leave."""
@@ -307,6 +305,11 @@ class EngineCore:
         gateway.outbox.put(pb.EngineMessage(replica=self._description(), control=self._control.whole_state()))
         self._gateways.connected.add(gateway)
         self._gateways.report(gateway, draining=False, cache_changes={})
+
+    def _beat(self) -> None:
+        self._control.tick()
+        self._advance()
+        self._report()
 
     def _note_progress(self) -> None:
         """The load may have changed: have the gateways told soon, and end a drain that has nothing left."""

@@ -139,10 +139,10 @@ class Gate:
         given = [headers.get("authorization", "")]
         if "x-api-key" in headers:  # as Anthropic's clients send it
             given.append(f"Bearer {headers['x-api-key']}")
-        tenant = next(filter(None, map(self.tenants.find, given)), None)
-        if tenant is None:
+        found = list(filter(None, map(self.tenants.find, given)))
+        if not found:
             raise HTTPException(401, "the API key is missing or wrong", headers={"www-authenticate": "Bearer"})
-        return tenant
+        return next((tenant for tenant in found if tenant is self.tenants.admin), found[0])
 
     def _end(self, visit: Visit, scope: Scope) -> None:
         if visit.has_ended:
