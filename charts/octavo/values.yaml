@@ -15,7 +15,8 @@ lora:
   persistentVolumeClaim: ""
 
 trainer:
-  # Opens the routes that load adapters, replace weights, pause and sleep. It needs secrets.adminKey.
+  # Opens the routes that load adapters, replace weights, pause and sleep. It needs secrets.adminKey, or else
+  # api.allowUnauthenticated.
   enabled: false
   # A claim that the trainer writes to, and that gateways and workers mount. Those routes may read only from it.
   persistentVolumeClaim: ""
