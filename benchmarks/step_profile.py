@@ -19,7 +19,7 @@ from numba.core import cgutils
 from benchmarks.common import timed, token_ids
 from octavo_proto.steps import NewRequest, Sampling, Step
 from octavo_worker.kernels.cpu import attention, bfloat16, matmul, simd
-from octavo_worker.kernels.cpu.memory import untouched
+from octavo_worker.kernels.memory import untouched
 from octavo_worker.kernels.cpu.program import ALL_ROWS, Tasks
 from octavo_worker.kernels.cpu.recorder import Recorder
 from tests.support.in_process import load
@@ -75,7 +75,7 @@ def measure_limits():
         return min(seconds for _, seconds in calls)
 
     rounds = 1_000_000
-    x = untouched((64, 2 << 20), torch.float32, huge_pages=True).fill_(1)
+    x = untouched((64, 2 << 20), torch.float32).fill_(1)
     operations = 64 * rounds * SUMS * simd.LANES * PRODUCTS_PER_LANE * 2
     return operations / fastest(compute, rounds=rounds), x.nbytes / fastest(read, x=x)
 

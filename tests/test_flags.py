@@ -46,7 +46,7 @@ def test_a_kubernetes_service_named_octavo_does_not_set_the_port(monkeypatch):
         ("m --block-size 24", "--block-size 24: .*multiple of 16"),
         ("m --dtype int3", "--dtype int3"),
         ("m --port", "--port"),
-        ("m --enable-sleep-mode", "does not support vLLM's --enable-sleep-mode"),
+        ("m --enable-prompt-embeds", "does not support vLLM's --enable-prompt-embeds"),
         ("m --pipeline-parallel-size 2", "does not support vLLM's --pipeline-parallel-size 2"),
         ("m --no-enable-auto-tool-choice", "always does this"),
         ("m --api-key=", "cannot be empty"),

@@ -91,9 +91,9 @@ def test_a_near_miss_gets_the_right_flag():
 
 def test_all_bad_flags_are_named_at_once():
     message = refusal(
-        "m --max-model-length 5 --enable-sleep-mode --dtype int3 --block-size 24 --kv-cache-dtype fp8_e5m2 --tp 2"
+        "m --max-model-length 5 --enable-prompt-embeds --dtype int3 --block-size 24 --kv-cache-dtype fp8_e5m2 --tp 2"
     )
-    for part in ("--max-model-len?", "--enable-sleep-mode", "--dtype int3", "--block-size 24", "fp8", "-tp"):
+    for part in ("--max-model-len?", "--enable-prompt-embeds", "--dtype int3", "--block-size 24", "fp8", "-tp"):
         assert part in message
 
 
@@ -174,10 +174,10 @@ def test_no_refusal_shows_a_secret(config):
 
 
 def test_keywords_are_sorted_as_flags_are():
-    given = {"model": "m", "compilation_config": {"mode": 3}, "disable_log_stats": True, "enable_sleep_mode": False}
+    given = {"model": "m", "compilation_config": {"mode": 3}, "disable_log_stats": True, "enable_prompt_embeds": False}
     assert _flags.from_keywords(LocalSettings, given, LINK_FIELDS) == LocalSettings(model="m")
-    with pytest.raises(StartupError, match="--enable-sleep-mode"):
-        _flags.from_keywords(LocalSettings, given | {"enable_sleep_mode": True}, LINK_FIELDS)
+    with pytest.raises(StartupError, match="--enable-prompt-embeds"):
+        _flags.from_keywords(LocalSettings, given | {"enable_prompt_embeds": True}, LINK_FIELDS)
 
 
 @pytest.mark.parametrize("command", COMMANDS.values(), ids=COMMANDS.keys())

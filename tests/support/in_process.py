@@ -12,10 +12,15 @@ from octavo_worker.startup import load as startup
 from tests.support.outputs import each_output
 
 
-def load(model, **flags):
+def load_executor(model, **flags):
     settings = WorkerSettings(model=str(model), **flags)
     files = ModelFiles.of_model(settings)
     return startup.load(settings, files, read_config(files), Group(settings), threads=settings.cpu_threads or 2)
+
+
+def load(model, **flags):
+    executor = load_executor(model, **flags)
+    return executor.runner, executor.info
 
 
 def generate(worker, requests):

@@ -17,9 +17,13 @@ from tests.support.outputs import each_output
 FLAGS = {"device": "cpu", "dtype": "float32", "kv_cache_memory_bytes": "4M", "max_num_seqs": 3}
 
 
-def load(model, **flags):
+def load(model, loader=in_process.load, **flags):
     """On one thread, since a tiny model's second mostly spins. It speculates only if it is told to."""
-    return in_process.load(model, **FLAGS | {"cpu_threads": 1, "speculative_config": "none"} | flags)
+    return loader(model, **FLAGS | {"cpu_threads": 1, "speculative_config": "none"} | flags)
+
+
+def load_executor(model, **flags):
+    return load(model, in_process.load_executor, **flags)
 
 
 def by_token_id(logprobs):

@@ -17,10 +17,10 @@ from tests.support import probes
 def test_an_engine_of_another_protocol_is_told_why_it_is_refused(tiny_llama, tmp_path_factory):
     address = f"unix:{tmp_path_factory.mktemp('link')}/worker"
     settings = WorkerSettings(model=str(tiny_llama), worker_address=address)
-    runner, info = probes.load(tiny_llama)
+    executor = probes.load_executor(tiny_llama)
     vitals = Vitals(settings)
     relayed = []
-    loop = threading.Thread(target=EngineLoop(settings, runner, info, relayed.append, vitals).run, daemon=True)
+    loop = threading.Thread(target=EngineLoop(settings, executor, relayed.append, vitals).run, daemon=True)
     loop.start()
 
     with zmq.Context.instance().socket(zmq.DEALER) as engine:
@@ -34,7 +34,7 @@ def test_an_engine_of_another_protocol_is_told_why_it_is_refused(tiny_llama, tmp
         versions = f"it speaks protocol {PROTOCOL_VERSION}, and this engine speaks 1"
         assert answer_to(1) == Busy(f"{versions}: run the same release of Octavo in both")
         assert not relayed
-        assert answer_to(PROTOCOL_VERSION) == info
+        assert answer_to(PROTOCOL_VERSION) == executor.info
     vitals.drain()
     loop.join(60)
     assert not loop.is_alive()

@@ -75,7 +75,7 @@ _LACKED_SWITCHES = """
     disable-fastapi-docs disable-sliding-window enable-elastic-ep enable-fault-tolerance enable-force-include-usage
     enable-log-outputs enable-mixed-moe-lora-format enable-mm-embeds enable-moe-shared-loras
     enable-per-request-metrics enable-prompt-embeds enable-return-routed-experts enable-scale-out
-    enable-server-load-tracking enable-sleep-mode enable-tokenizer-info-endpoint
+    enable-server-load-tracking enable-tokenizer-info-endpoint
     enable-tower-connector-lora enable-trace-replay exclude-tools-when-tool-choice-none grpc
     interleave-mm-strings mm-encoder-only return-sampling-mask return-tokens-as-token-ids skip-tokenizer-init
     tokens-only trust-request-chat-template trust-request-mm-kwargs

@@ -4,22 +4,24 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from concurrent import futures
+from concurrent.futures import Future
 
 import msgspec
 import zmq
 
 from octavo_proto import PROTOCOL_VERSION
-from octavo_proto.steps import Attach, Busy, Load, Presence, Step, StepResult, ToEngine, ToWorker, WorkerInfo
+from octavo_proto.steps import Attach, Busy, Command, Done, Load, Presence, Step, StepResult, ToEngine, ToWorker
 from octavo_runtime import zmq_link
+from octavo_worker.commands.executor import Executor, is_exclusive
 from octavo_worker.settings import WorkerSettings
 from octavo_worker.step.parts import PendingResult
-from octavo_worker.step.runner import Runner
 from octavo_worker.vitals import Vitals
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 5e-5  # between looks at the device, while a step runs there
-# How long to wait for a message while no step runs. A loaded resource is reported only once the wait ends.
+# How long to wait for a message while no step runs. A load or a command is answered only once the wait ends.
 _IDLE_MILLISECONDS = 200
 _LOADING_MILLISECONDS = 2
 _SECONDS_BETWEEN_COMPLAINTS = 60  # a broken model fails every request
@@ -63,15 +65,16 @@ class EngineLoop:
     """Serves one engine after another. A step is launched while the one before it is still running."""
 
     def __init__(
-        self, settings: WorkerSettings, runner: Runner, info: WorkerInfo, relay: Callable[[bytes], None], vitals: Vitals
+        self, settings: WorkerSettings, executor: Executor, relay: Callable[[bytes], None], vitals: Vitals
     ) -> None:
         """`relay` passes each message on to the other ranks."""
         self._link = _EngineSocket(settings)
-        self._runner = runner
-        self._info = info
+        self._executor = executor
+        self._runner = executor.runner
         self._relay = relay
         self._vitals = vitals
         self._pending: deque[PendingResult] = deque()  # steps that have been launched, oldest first
+        self._commands: deque[Future[Done]] = deque()  # that the engine waits for, oldest first
         self._next_complaint = 0.0  # by time.monotonic
 
     def run(self) -> None:
@@ -86,6 +89,7 @@ class EngineLoop:
                     return
             for answer in self._runner.resources.take_loaded():
                 self._link.send(answer)
+            self._answer_commands()
             received = self._link.receive(self._patience())
             if received:
                 self._handle(*received)
@@ -104,6 +108,17 @@ class EngineLoop:
         if not pending:
             self._vitals.turns += 1
 
+    def _answer_commands(self) -> None:
+        while self._commands and self._commands[0].done():
+            self._link.send(self._executor.end(self._commands.popleft().result()))
+
+    def _finish_commands(self) -> None:
+        """Takes no message meanwhile. Reading weights may take longer than any step may, so waiting counts as life."""
+        while self._pending or not self._commands[-1].done():
+            self._send_results()
+            futures.wait([self._commands[-1]], timeout=_POLL_SECONDS if self._pending else _IDLE_MILLISECONDS / 1000)
+        self._answer_commands()
+
     def _complain(self, result: StepResult) -> None:
         if time.monotonic() >= self._next_complaint:
             self._next_complaint = time.monotonic() + _SECONDS_BETWEEN_COMPLAINTS
@@ -113,7 +128,7 @@ class EngineLoop:
         """In milliseconds."""
         if self._pending:
             return 0
-        return _LOADING_MILLISECONDS if self._runner.resources.unreported else _IDLE_MILLISECONDS
+        return _LOADING_MILLISECONDS if self._runner.resources.unreported or self._commands else _IDLE_MILLISECONDS
 
     def _handle(self, sender: bytes, frame: bytes) -> None:
         link = self._link
@@ -134,6 +149,10 @@ class EngineLoop:
             self._relay(frame)
             if isinstance(message, Step):
                 self._pending.append(self._runner.launch(message))
+            elif isinstance(message, Command):
+                self._commands.append(self._executor.submit(message))
+                if is_exclusive(message):
+                    self._finish_commands()
             else:
                 self._runner.resources.load(message)
 
@@ -151,15 +170,21 @@ class EngineLoop:
         self._link.engine = engine
         self._relay(frame)
         self._pending.clear()
-        self._runner.reset()
-        self._link.send(self._runner.describe(self._info))
+        self._commands.clear()
+        self._executor.attach()
+        self._link.send(self._executor.describe())
 
 
-def follow(frames: Iterable[bytes], runner: Runner) -> None:
+def follow(frames: Iterable[bytes], executor: Executor) -> None:
     """Every rank has all the logits and samples the same tokens, so only rank 0 need report them."""
+    runner = executor.runner
     for message in map(_decode, frames):
         if isinstance(message, Attach):
-            runner.reset()
+            executor.attach()
+        elif isinstance(message, Command):
+            outcome = executor.submit(message)
+            if is_exclusive(message):
+                executor.end(outcome.result())
         elif isinstance(message, Load):
             runner.resources.take_loaded()  # which drops those that failed
             runner.resources.load(message)

@@ -69,17 +69,17 @@ def _work(settings: WorkerSettings, group: Group, vitals: Vitals) -> None:
     config = read_config(files)
     config.check_divisible(size=settings.tensor_parallel_size, expert_parallel=settings.enable_expert_parallel)
     group.meet(_terms(settings, files, config))
-    runner, info = load(settings, files, config, group, threads)
+    executor = load(settings, files, config, group, threads)
     gc.freeze()
     vitals.loaded = True
     leads = group.shard.rank == 0
     # Every rank takes part in every step, so rank 0's progress speaks for all.
-    progress = runner.context.kernels.progress if leads else None
+    progress = executor.runner.context.kernels.progress if leads else None
     threading.Thread(target=vitals.watch, args=[progress, group.end], daemon=True).start()
     if leads:
-        EngineLoop(settings, runner, info, group.relay, vitals).run()
+        EngineLoop(settings, executor, group.relay, vitals).run()
     else:
-        follow(group.relayed(), runner)
+        follow(group.relayed(), executor)
     group.end("the worker has drained", status=0)
 
 

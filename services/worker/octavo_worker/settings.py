@@ -155,6 +155,9 @@ class DeviceSettings(Settings):
     )
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1, description="The share of each GPU's memory to use.")
     enforce_eager: bool = Field(False, description="Do not use CUDA graphs.")
+    enable_sleep_mode: bool = Field(
+        False, description="Allocate a GPU's memory so that sleeping can give it back. A CPU needs no flag."
+    )
     batch_invariant: bool = Field(
         False, description="Changes nothing: a request's tokens are always independent of the batch."
     )

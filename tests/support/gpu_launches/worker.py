@@ -28,7 +28,7 @@ class UnlaunchedKernels(backend.TritonKernels):
         """With a `count`, a stack."""
         first = Quantized(torch.empty(1, inputs * coding.code.bits // 32), None, coding) if coding else torch.empty(0)
         with patch.object(torch, "zeros", torch.empty):
-            stack = packing._empty_stack(first, (count or 1, outputs, inputs), self.device, TYPE, self._fp8_products)
+            stack = packing._empty_stack(first, (count or 1, outputs, inputs), self.memory, TYPE, self._fp8_products)
         if isinstance(stack, Fp8Matrix) and not coding.has_row_scales and outputs % (2 * packing.BLOCK) == 0:
             stack = replace(stack, block_scales=stack.scales[..., 0])
         return stack if count else packing.first_of(stack)

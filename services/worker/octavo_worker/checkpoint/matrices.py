@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -48,6 +48,13 @@ class MatrixLoader:
         self.bytes = 0  # of all matrices so far
         self.has_integer_codes = False  # in any matrix so far
         self.has_wider_routers = False  # than `dtype`
+
+    @classmethod
+    def for_model(
+        cls, weights: Weights, kernels: Kernels, dtype: torch.dtype, quantization: Quantization, stored: torch.dtype
+    ) -> Self:
+        """A router stays in float32 where the model's maker left it wider than the `stored` type of the rest."""
+        return cls(weights, kernels, dtype, quantization, keeps_float32_routers=stored != torch.float32)
 
     def linear(self, parts: Sequence[Part], with_bias: bool, may_round: bool = True) -> list[Matrix]:
         """One matrix with the rows of all parts, or one for each run of those that are stored alike."""

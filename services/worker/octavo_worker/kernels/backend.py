@@ -21,6 +21,7 @@ from octavo_worker.kernels.interface import (
     TokenLogprobs,
     Update,
 )
+from octavo_worker.kernels.memory import Memory
 from octavo_worker.kernels.recurrence import RecurrentKernels
 from octavo_worker.kernels.sampling_tables import SamplingTables
 from octavo_worker.kernels.sparse import SparseKernels
@@ -32,9 +33,13 @@ class Kernels(Protocol):
 
     device: torch.device
     dtype: torch.dtype  # of the activations
+    memory: Memory  # of its matrices and pages
     recurrent: RecurrentKernels
     sparse: SparseKernels
     streams: StreamKernels
+
+    def on_host(self) -> "Kernels":
+        """Kernels that pack and place weights exactly as these do, but in host memory. They must compute nothing."""
 
     def pack(self, chunks: Iterable[Chunk], outputs: int, inputs: int, bias: Tensor | None) -> Matrix:
         """Take a weight from the host, some rows at a time and all of one kind. Rows after the last chunk are zeros."""

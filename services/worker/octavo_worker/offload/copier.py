@@ -70,6 +70,11 @@ class Copier(StepPart):
             while transfers:
                 transfers.popitem()[1].give_up()
 
+    def note_weights(self, weights_hash: str) -> None:
+        if self._disk and self._disk.weights_hash != weights_hash:
+            self._writer.submit(self._disk.remove)  # after any write that is under way
+            self._disk = self._disk.for_weights(weights_hash)
+
     def describe(self, info: WorkerInfo) -> WorkerInfo:
         return replace(info, on_disk=self._disk.keys()) if self._disk else info
 

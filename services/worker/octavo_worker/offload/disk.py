@@ -6,6 +6,7 @@ Replicas may share the folder: each locks a numbered part of it, its lane.
 """
 
 import contextlib
+import copy
 import fcntl
 import hashlib
 import itertools
@@ -17,6 +18,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Self
 
 from octavo_runtime.errors import StartupError
 
@@ -90,19 +92,31 @@ def _size_of(lane: Path) -> int:
 
 
 class DiskTier:
-    def __init__(self, folder: Path, lane: int, rank: int, identity: str, max_blocks: int, block_bytes: int) -> None:
-        self._identity = hashlib.sha256(f"{FORMAT} {identity}".encode()).digest()
-        self._folder = folder / f"octavo-kv-{lane}" / str(rank) / self._identity.hex()
+    def __init__(
+        self, folder: Path, lane: int, rank: int, identity: str, max_blocks: int, block_bytes: int, weights_hash: str = ""
+    ) -> None:
+        """`identity` is all that decides a block's bytes besides the weights."""
+        self._facts = f"{FORMAT} {identity}"
+        self._rank_folder = folder / f"octavo-kv-{lane}" / str(rank)
+        self._begin(weights_hash)
         self._max_blocks = max_blocks
         self._block_bytes = block_bytes
         self._idle_lanes = _IdleLanes(folder, ours=lane) if rank == 0 else None
         self._next_complaint = 0.0  # by time.monotonic
         self._lock = threading.Lock()
-        self._keys: OrderedDict[bytes, None] = OrderedDict()  # least recently written first
         try:
             self._open()
         except OSError as error:
             raise StartupError(f"--kv-offloading-dir: cannot use {error.filename}: {error.strerror}") from None
+
+    def for_weights(self, weights_hash: str) -> Self:
+        """An empty tier in this one's lane. Making it does not touch the disk."""
+        successor = copy.copy(self)
+        successor._begin(weights_hash)
+        return successor
+
+    def remove(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     def keys(self) -> list[bytes]:
         with self._lock:
@@ -149,9 +163,15 @@ class DiskTier:
             )
         return None
 
+    def _begin(self, weights_hash: str) -> None:
+        self.weights_hash = weights_hash
+        self._identity = hashlib.sha256(f"{self._facts} {weights_hash}".encode()).digest()
+        self._folder = self._rank_folder / self._identity.hex()
+        self._keys: OrderedDict[bytes, None] = OrderedDict()  # least recently written first
+
     def _open(self) -> None:
         self._make_folder()
-        for other in self._folder.parent.iterdir():  # left by another model, release or setting
+        for other in self._rank_folder.iterdir():  # left by another model, release or setting
             if other != self._folder:
                 shutil.rmtree(other, ignore_errors=True)
         for path in sorted(self._folder.iterdir(), key=lambda path: path.lstat().st_mtime_ns):

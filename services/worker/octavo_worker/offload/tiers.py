@@ -95,6 +95,7 @@ def _open_disk(
             identity=identity,
             max_blocks=info.capacity.disk_blocks,
             block_bytes=blocks[0].numel(),
+            weights_hash=info.weights_hash,
         )
         remove_higher_ranks(folder, lane=lane, num_ranks=shard.size)
         return tier
@@ -132,7 +133,7 @@ def _identity(settings: WorkerSettings, info: WorkerInfo, blocks: Tensor) -> str
         code.hexdigest(),
         [each.version for name in _LIBRARIES for each in importlib.metadata.distributions(name=name)],
         torch.cuda.get_device_name(blocks.device) if blocks.is_cuda else torch.backends.cpu.get_cpu_capability(),
-        (info.config_hash, info.weights_hash, info.dtype, info.quantization),
+        (info.config_hash, info.dtype, info.quantization),
         (info.image_settings, info.image_arithmetic),
         (info.capacity.block_size, info.capacity.groups, info.capacity.state_blocks, blocks.shape[1:]),
         (settings.tensor_parallel_size, settings.enable_expert_parallel),

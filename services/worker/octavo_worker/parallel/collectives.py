@@ -19,6 +19,7 @@ from octavo_worker.parallel.group import Group
 # A rank may wait here while another downloads the weights. A rank that dies is noticed by the group, and at once.
 _TIMEOUT = datetime.timedelta(hours=6)
 _MOST_GATHERED_ROWS = 512
+_NO_RANK = 2**30
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # torch 2.13 renamed it
 
 
@@ -125,3 +126,12 @@ class Agreement:
         tensor = torch.tensor(values, dtype=torch.int32, device="cpu")
         dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._group)
         return tensor.tolist()
+
+    def first_text(self, text: str) -> str:
+        """That of the lowest rank whose text is not empty, if there is one."""
+        (negated_rank,) = self.highest([-self.rank if text else -_NO_RANK])
+        if negated_rank == -_NO_RANK:
+            return ""
+        ours = list(text.encode(errors="replace")) if negated_rank == -self.rank else []
+        (length,) = self.highest([len(ours)])
+        return bytes(self.highest(ours or [0] * length)).decode()

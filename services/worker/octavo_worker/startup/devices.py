@@ -9,6 +9,7 @@ import torch
 
 from octavo_runtime.errors import StartupError
 from octavo_worker.kernels.backend import Kernels
+from octavo_worker.kernels.memory import HostMemory
 from octavo_worker.parallel import collectives
 from octavo_worker.parallel.group import Group
 from octavo_worker.settings import WorkerSettings
@@ -56,6 +57,7 @@ class Device(Protocol):
     block_size: int  # the default
     more_memory: str  # advice for when the weights do not fit
     pool_flags: str  # what to raise for a larger KV pool
+    can_sleep: bool  # its kernels' memory can be given back
 
     def default_dtype(self, stored: torch.dtype, prefers_float16: bool) -> torch.dtype:
         """What `--dtype auto` means for weights that are stored as `stored`.
@@ -85,6 +87,7 @@ class Cpu:
     block_size = 16
     more_memory = "use a smaller model or more memory"
     pool_flags = "--kv-cache-memory-bytes"
+    can_sleep = True
 
     def __init__(self, memory: MemoryShare, threads: int, bfloat16_products: bool | None = False) -> None:
         """With None, it multiplies in bfloat16 wherever it can."""
@@ -146,6 +149,7 @@ class Interpreter(Cpu):
             chip=chips.INTERPRETED,
             fp8_products=fp8_products,
             make_graphs=None if self._settings.enforce_eager else graphs.stand_in_graphs,
+            memory=HostMemory(is_packed=False),  # the interpreter copies the whole storage of each argument
         )
 
     def numerics(self, dtype: torch.dtype, has_integer_codes: bool) -> Numerics:
@@ -165,6 +169,7 @@ class Cuda:
     def __init__(self, settings: WorkerSettings, local_rank: int, local_size: int) -> None:
         _check_gpu_count(needed=local_size)
         self.where = torch.device("cuda", local_rank)
+        self.can_sleep = settings.enable_sleep_mode
         self._settings = settings
         torch.cuda.set_device(self.where)
         major, minor = torch.cuda.get_device_capability()
@@ -182,7 +187,7 @@ class Cuda:
         return dtype.itemsize
 
     def kernels(self, dtype: torch.dtype, fp8_products: bool) -> Kernels:
-        from octavo_worker.kernels.triton import backend, chips, graphs
+        from octavo_worker.kernels.triton import backend, chips, graphs, virtual_memory
 
         return backend.TritonKernels(
             device=self.where,
@@ -190,6 +195,7 @@ class Cuda:
             chip=chips.chip_of(self.where),
             fp8_products=fp8_products,
             make_graphs=None if self._settings.enforce_eager else graphs.cuda_graphs,
+            memory=virtual_memory.VirtualMemory(self.where) if self.can_sleep else None,
         )
 
     def numerics(self, dtype: torch.dtype, has_integer_codes: bool) -> Numerics:

@@ -1,10 +1,10 @@
 """From a model's files to a runner that is ready for steps."""
 
 import gc
-import hashlib
 import logging
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -14,16 +14,21 @@ from octavo_runtime.errors import StartupError, first_line
 from octavo_runtime.image_processor import reason_for_no_images
 from octavo_runtime.model_files import ModelFiles
 from octavo_worker.adapters.bank import AdapterBank
+from octavo_worker.adapters.reading import load_adapter
 from octavo_worker.checkpoint.checksum import Checksum
 from octavo_worker.checkpoint.loader import DTYPES, Checkpoint, RandomWeights
 from octavo_worker.checkpoint.matrices import MatrixLoader
 from octavo_worker.checkpoint.quantization.formats import choose_quantization
+from octavo_worker.commands.executor import Executor
+from octavo_worker.commands.inventory import Inventory
+from octavo_worker.commands.staging import Origin, Stager
 from octavo_worker.kernels.interface import PAGE
 from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.models.base import ModelConfig
 from octavo_worker.models.completeness import check_all_read, check_has_head
 from octavo_worker.offload import tiers
 from octavo_worker.parallel import collectives, rdma
+from octavo_worker.parallel.collectives import Agreement
 from octavo_worker.parallel.group import Group
 from octavo_worker.readouts.masking import Masking
 from octavo_worker.readouts.pooling import PoolingReadout
@@ -36,7 +41,7 @@ from octavo_worker.speculation.readout import SpeculativeReadout
 from octavo_worker.startup.devices import choose_device
 from octavo_worker.startup.memory import check_fit, plan_pool, wanted_length
 from octavo_worker.step.adapters import load_adapters
-from octavo_worker.step.images import load_vision
+from octavo_worker.step.images import load_tower, load_vision
 from octavo_worker.step.kv_pool import PoolLayout
 from octavo_worker.step.runner import MakePart, Runner, StepContext
 from octavo_worker.step.states import StateInputs
@@ -45,9 +50,8 @@ from octavo_worker.vision.description import Vision
 log = logging.getLogger(__name__)
 
 
-def load(
-    settings: WorkerSettings, files: ModelFiles, config: ModelConfig, group: Group, threads: int
-) -> tuple[Runner, WorkerInfo]:
+def load(settings: WorkerSettings, files: ModelFiles, config: ModelConfig, group: Group, threads: int) -> Executor:
+    """The result holds the runner, and what an engine is told of it."""
     startup = _Startup(settings, files, config, group, threads)
     startup.check_flags()
     startup.connect_ranks()
@@ -61,7 +65,7 @@ def load(
     drafter = cache_identity(settings, startup.speculators) if settings.kv_offloading_dir else ""
     info = tiers.add_tiers(runner, startup.describe(runner), settings, group, startup.layout.blocks, drafter)
     startup.announce(info.capacity)
-    return runner, info
+    return startup.start_executor(runner, info)
 
 
 @dataclass
@@ -83,7 +87,8 @@ class _Startup:
         self.max_length = wanted_length(settings, config.context_length, usual=usual_length)
         self.vision = None if reason_for_no_images(files, settings) else Vision.of(files, config, settings)
         check_speculator(settings, files, config)
-        self.is_dummy = settings.load_format == "dummy" or files.is_shape
+        self.origin = Origin(files, is_dummy=settings.load_format == "dummy" or files.is_shape)
+        self.executor: Executor | None = None
         self.quantization = choose_quantization(settings.quantization, config.quantization_config)
         self.device = choose_device(settings, self.group, self.threads)
 
@@ -114,9 +119,7 @@ class _Startup:
         declared = DTYPES.get(config.dtype or "")
         checkpoint = None if declared else self._fetch()
         self.stored_dtype = declared or (checkpoint.stored_dtype() if checkpoint else torch.float32)
-        # A vector or a score shows every rounding, and float16 has three more bits than bfloat16.
-        prefers_float16 = self.files.pooling is not None and not config.overflows_float16
-        self.dtype = DTYPES.get(self.settings.dtype) or device.default_dtype(self.stored_dtype, prefers_float16)
+        self.dtype = self._dtype_for(self.stored_dtype)
         check_fit(
             config,
             self.quantization,
@@ -130,31 +133,33 @@ class _Startup:
             log.info("loading %s (the first start also compiles kernels)", self.files.name)
         self.checkpoint = checkpoint or self._fetch()
         self.checksum = None
+        self.checksum_threads = self.threads * group.local_size if group.local_rank == 0 else 0
         if self.checkpoint:
             check_has_head(self.checkpoint, self.files, config)
-            if group.local_rank == 0:
-                self.checksum = Checksum(self.checkpoint.paths, threads=self.threads * group.local_size)
+            if self.checksum_threads:
+                self.checksum = Checksum(self.checkpoint.paths, self.checksum_threads)
+
+    def _dtype_for(self, stored: torch.dtype) -> torch.dtype:
+        # A vector or a score shows every rounding, and float16 has three more bits than bfloat16.
+        prefers_float16 = self.files.pooling is not None and not self.config.overflows_float16
+        return DTYPES.get(self.settings.dtype) or self.device.default_dtype(stored, prefers_float16)
 
     def _fetch(self) -> Checkpoint | None:
-        safetensors_only = self.settings.load_format == "safetensors"
-        return None if self.is_dummy else Checkpoint(self.files, safetensors_only, self.config.tensor_renames)
+        """The checkpoint that the model has now."""
+        return (self.executor.origin if self.executor else self.origin).open(self.settings, self.config)
 
     def build_model(self) -> None:
         """And all else that has weights."""
         settings, config, vision = self.settings, self.config, self.vision
         weights = self.checkpoint or RandomWeights(config, dtype=self.stored_dtype, device=self.device.where)
         self.kernels = kernels = self.device.kernels(self.dtype, fp8_products=self.quantization.has_fp8_activations)
-        matrices = MatrixLoader(
-            weights,
-            kernels,
-            dtype=self.dtype,
-            quantization=self.quantization,
-            keeps_float32_routers=self.stored_dtype != torch.float32,  # where its maker left them wider than the rest
-        )
+        matrices = MatrixLoader.for_model(weights, kernels, self.dtype, self.quantization, stored=self.stored_dtype)
         bank = None
+        self.check_adapter = None
         if settings.enable_lora:
             bank = AdapterBank(kernels, matrices, settings.max_loras, settings.max_lora_rank, config.tensor_renames)
-        builder = LayerBuilder(
+            self.check_adapter = partial(load_adapter, bank=bank, settings=settings, open_base=self._fetch)
+        self.builder = builder = LayerBuilder(
             weights,
             matrices,
             kernels,
@@ -166,13 +171,19 @@ class _Startup:
             spare_rotary_rows=self.step_tokens if vision and vision.wiring.sections else 0,
             adapters=bank,
         )
-        self.model = config.build(builder)
+        with kernels.memory.collecting() as self.weight_regions:
+            self.model = config.build(builder)
         own_ropes = [rope for rope, _ in builder.rotary_tables]
         target = Target(self.files.name, config, self.model, builder)
         self.speculators = [] if self.files.pooling else load_speculators(settings, target)
         self.parts: list[MakePart] = []
+        tower = None
         if vision:
-            self.parts.append(load_vision(settings, vision, builder, self.max_length, self.threads))
+            tower = load_tower(vision, builder, self.threads)
+            self.parts.append(load_vision(settings, vision, builder, tower))
+        # Of the speculators with no checkpoint of their own, only the MTP head has a cache.
+        heads = (each.start for each in self.speculators if each.caches and not settings.speculative_config.model)
+        self.inventory = Inventory.of(kernels, model=self.model, tower=tower and tower.tensors, mtp=next(heads, None))
         if bank:
             self.parts.append(load_adapters(settings, bank, open_base=self._fetch))
         if self.leads:
@@ -199,6 +210,7 @@ class _Startup:
                     raise
                 cause = first_line(error)
             del self.speculators[0]
+            self.inventory = self.inventory.without("mtp")
             gc.collect()  # a runner's recordings refer to it in a circle
         if cause:
             log.warning("not speculating%s, since %s", " with the MTP head" if self.speculators else "", cause)
@@ -235,7 +247,8 @@ class _Startup:
 
     def start_runner(self, num_blocks: int, max_length: int, largest_step: bool = False) -> Runner:
         pooling = self.files.pooling
-        self.layout.allocate(self.kernels, blocks_for_each_group=num_blocks, pages_per_block=self.block_size // PAGE)
+        with self.kernels.memory.collecting() as self.pool_regions:
+            self.layout.allocate(self.kernels, num_blocks, pages_per_block=self.block_size // PAGE)
         capacity = Capacity(
             num_blocks=num_blocks,
             block_size=self.block_size,
@@ -267,6 +280,7 @@ class _Startup:
         return runner
 
     def describe(self, runner: Runner) -> WorkerInfo:
+        own_checksum = self.checksum.wait() if self.checksum else None
         info = WorkerInfo(
             protocol=PROTOCOL_VERSION,
             model=self.files.name,
@@ -276,21 +290,34 @@ class _Startup:
             vocab_size=self.config.vocab_size,
             capacity=runner.context.capacity,
             config_hash=self.files.config_hash(),
-            weights_hash="dummy" if self.is_dummy else self._agreed_weights_hash(),
+            weights_hash=self.origin.agreed_hash(own_checksum, Agreement(), self.settings.node_rank),
             quantization=self.quantization.name,
         )
         return runner.describe(info)
 
-    def _agreed_weights_hash(self) -> str:
-        """Node 0's, on every rank. Only the first rank of each node has a checksum, which is of that node's files."""
-        own = self.checksum.wait() if self.checksum else bytes(hashlib.sha256().digest_size)
-        shared = torch.tensor(list(own), dtype=torch.uint8, device=self.device.where)
-        collectives.from_first_rank(shared)
-        first = bytes(shared.tolist())
-        if self.checksum and own != first:
-            node = self.settings.node_rank
-            raise StartupError(f"node {node} has weights {own.hex()[:12]}, and node 0 has {first.hex()[:12]}")
-        return first.hex()
+    def start_executor(self, runner: Runner, info: WorkerInfo) -> Executor:
+        stager = Stager(
+            self.settings,
+            self.files,
+            self.config,
+            self.builder,
+            self.quantization,
+            self.vision,
+            self.inventory,
+            dtype_for=self._dtype_for,
+            checksum_threads=self.checksum_threads,
+        )
+        self.executor = Executor(
+            runner,
+            info,
+            self.origin,
+            stager,
+            regions={"weights": self.weight_regions, "kv_cache": self.pool_regions},
+            can_sleep=self.device.can_sleep,
+            check_adapter=self.check_adapter,
+            ranks_here=self.group.local_size,
+        )
+        return self.executor
 
     def announce(self, capacity: Capacity) -> None:
         if not self.leads:

@@ -119,7 +119,8 @@ class AdapterInputs(StepPart):
         self._is_in_step = True
 
     def describe(self, info: WorkerInfo) -> WorkerInfo:
-        return replace(info, capacity=replace(info.capacity, max_adapters=self._bank.num_slots))
+        capacity = replace(info.capacity, max_adapters=self._bank.num_slots, max_lora_rank=self._bank.max_rank)
+        return replace(info, capacity=capacity)
 
     def reset(self) -> None:
         self._lora_slots.clear()

@@ -62,19 +62,21 @@ class _Grid:
         self._table[self.first_spare : self.first_spare + len(angles)] = angles
 
 
-def load_vision(
-    settings: WorkerSettings, vision: Vision, builder: LayerBuilder, max_length: int, threads: int
-) -> MakePart:
-    """Once the text model is built, and while the checkpoint is still open."""
+def load_tower(vision: Vision, builder: LayerBuilder, threads: int) -> Tower | None:
+    """Only rank 0 has one."""
+    if builder.shard.rank:
+        return None
     kernels = builder.kernels
-    tower = None
-    if builder.shard.rank == 0:
-        own_threads = max(threads // 2, 1)  # the other cores keep the streams going
-        tower = Tower(vision, builder.weights, device=kernels.device, dtype=kernels.dtype, threads=own_threads)
+    own_threads = max(threads // 2, 1)  # the other cores keep the streams going
+    return Tower(vision, builder.weights, device=kernels.device, dtype=kernels.dtype, threads=own_threads)
+
+
+def load_vision(settings: WorkerSettings, vision: Vision, builder: LayerBuilder, tower: Tower | None) -> MakePart:
+    """Once the text model is built."""
     grid = None
     if vision.wiring.sections:
         table = next(iter(builder.rotary_tables.values()))
-        grid = _Grid(table, first_spare=max_length, axes=vision.axes(table.shape[1] // 2))
+        grid = _Grid(table, first_spare=builder.max_length, axes=vision.axes(table.shape[1] // 2))
     return partial(ImageInputs, vision, tower, grid, int(settings.mm_processor_cache_gb * 2**30))
 
 

@@ -65,7 +65,10 @@ class StepPart:
         return info
 
     def reset(self) -> None:
-        """Another engine has attached, and all rows have been released."""
+        """Another engine has attached, or a command has emptied the KV cache, and all rows have been released."""
+
+    def note_weights(self, weights_hash: str) -> None:
+        """Right after a `reset`: the model has these weights, which may be new."""
 
 
 class Readout(StepPart):

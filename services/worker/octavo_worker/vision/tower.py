@@ -33,11 +33,11 @@ class Tower:
         if self._stream:
             _make_convolutions_repeatable()
         self._model = _without_values(vision, device)
-        tensors = {
+        self.tensors = {
             name: _read(weights, name, outline.shape, vision).to(device, dtype, copy=True)
             for name, outline in self._model.state_dict().items()
         }
-        self._model.load_state_dict(tensors, assign=True)
+        self._model.load_state_dict(self.tensors, assign=True)
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream(device))
 

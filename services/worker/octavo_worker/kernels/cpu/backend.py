@@ -1,13 +1,14 @@
 """`Kernels` on a CPU: each method records or runs calls of Numba kernels."""
 
+import copy
 from collections.abc import Callable, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from octavo_worker.kernels.cpu import attention, rowwise, sampling
 from octavo_worker.kernels.cpu.matrices import MatrixKernels
-from octavo_worker.kernels.cpu.memory import untouched
 from octavo_worker.kernels.cpu.program import Argument, Program, Tasks
 from octavo_worker.kernels.cpu.recurrent import CpuRecurrent
 from octavo_worker.kernels.cpu.simd import LANES, vectors_for
@@ -25,6 +26,7 @@ from octavo_worker.kernels.interface import (
     TokenLogprobs,
     Update,
 )
+from octavo_worker.kernels.memory import HostMemory
 from octavo_worker.kernels.recurrence import RecurrentKernels
 from octavo_worker.kernels.sampling_tables import SamplingTables
 from octavo_worker.kernels.sparse import SparseKernels
@@ -46,6 +48,11 @@ class CpuKernels(MatrixKernels):
         self.sparse: SparseKernels = CpuSparse(self._recorder)
         self.streams: StreamKernels = CpuStreams(self._recorder)
 
+    def on_host(self) -> Self:
+        twin = copy.copy(self)
+        twin.memory = HostMemory()
+        return twin
+
     def place(self, values: Tensor) -> Tensor:
         return values.to(torch.float32, copy=True)
 
@@ -53,7 +60,7 @@ class CpuKernels(MatrixKernels):
         return heads.cached_keys * PAGE * vectors_for(heads.size) * LANES
 
     def new_pages(self, count: int, size: int, dtype: torch.dtype) -> Tensor:
-        return untouched((count, size), dtype, huge_pages=True)
+        return self.memory.empty((count, size), dtype)
 
     def tile_tokens(self, heads: Heads) -> int:
         return attention.tile_tokens(heads, self._bfloat16_products)

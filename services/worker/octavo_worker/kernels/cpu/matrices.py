@@ -8,12 +8,12 @@ from torch import Tensor
 
 from octavo_worker.kernels.activations import Activation, terms_of
 from octavo_worker.kernels.cpu import bfloat16, experts, matmul, quantized, rowwise
-from octavo_worker.kernels.cpu.memory import WeightArena
 from octavo_worker.kernels.cpu.program import ALL_ROWS, Argument, Tasks
 from octavo_worker.kernels.cpu.recorder import Recorder
 from octavo_worker.kernels.cpu.simd import LANES, vectors_for
 from octavo_worker.kernels.cpu.tiles import TILE_VECTORS
 from octavo_worker.kernels.interface import Batch, Chunk, Coding, Matrix, RouterSpec, Routing, SigmoidScores
+from octavo_worker.kernels.memory import HostMemory, Memory
 
 
 class MatrixKernels:
@@ -21,7 +21,7 @@ class MatrixKernels:
 
     def __init__(self, threads: int, bfloat16_products: bool = False) -> None:
         self._bfloat16_products = bfloat16_products
-        self._weights = WeightArena()
+        self.memory: Memory = HostMemory()
         self._recorder = Recorder(threads)
         self._call = self._recorder.call
         self._compute = self._recorder.compute
@@ -57,7 +57,7 @@ class MatrixKernels:
         depth, dtype = like.shape[1], like.dtype
         if not coding and self._is_rounded_for(like):
             depth, dtype = (depth + 1) // 2, torch.uint32
-        return self._weights.take((count, vectors_for(outputs), depth, LANES), dtype)
+        return self.memory.zeros((count, vectors_for(outputs), depth, LANES), dtype)
 
     def replace_expert(self, stack: Matrix, index: int, weight: Tensor) -> None:
         matmul.pack_into(stack.data[index], first=0, rows=weight)

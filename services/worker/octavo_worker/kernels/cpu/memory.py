@@ -1,8 +1,5 @@
-"""Memory straight from the system: zeroed, and not resident until it is written."""
+"""The buffers of activations."""
 
-import contextlib
-import math
-import mmap
 import weakref
 from collections import defaultdict
 
@@ -10,32 +7,7 @@ import torch
 from torch import Tensor
 
 from octavo_worker.kernels.cpu.simd import LANES, vectors_for
-
-_ARENA_BYTES = 256 << 20
-
-
-def untouched(shape: tuple[int, ...], dtype: torch.dtype, huge_pages: bool = False) -> Tensor:
-    region = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
-    if huge_pages:
-        with contextlib.suppress(AttributeError, OSError):  # not on every system
-            region.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(region, dtype=dtype).view(shape)
-
-
-class WeightArena:
-    """Lays weights end to end on huge pages, since every step streams through them."""
-
-    def __init__(self) -> None:
-        self._free = torch.empty(0, dtype=torch.uint8)
-
-    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        size = math.prod(shape) * dtype.itemsize
-        aligned = -(-size // 64) * 64
-        if aligned > len(self._free):
-            self._free = untouched((max(aligned, _ARENA_BYTES),), torch.uint8, huge_pages=True)
-        taken = self._free[:size]
-        self._free = self._free[aligned:]
-        return taken.view(dtype).view(shape)
+from octavo_worker.kernels.memory import untouched
 
 
 class ActivationPool:
@@ -51,7 +23,7 @@ class ActivationPool:
         if stride % 512 == 0:  # such rows would compete for the same few cache sets
             stride += LANES
         spare = self._spare[rows, stride]
-        buffer = spare.pop() if spare else untouched((rows, stride), torch.float32, huge_pages=True)
+        buffer = spare.pop() if spare else untouched((rows, stride), torch.float32)
         self._buffers[buffer.data_ptr()] = buffer
         # The tensor gets a storage of its own, which all its views share and which alone holds this array.
         lease = buffer.numpy()

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from octavo_worker.kernels import small_scales
 from octavo_worker.kernels.interface import Chunk, Code, Coding, Matrix, Quantized
+from octavo_worker.kernels.memory import Memory
 from octavo_worker.kernels.triton.launch import cdiv
 from octavo_worker.kernels.triton.products.operands import Fp8Matrix
 
@@ -23,7 +24,7 @@ WORD_BITS = 16
 def pack_stack(
     experts: Iterable[Iterable[Chunk]],
     shape: tuple[int, int, int],
-    device: torch.device,
+    memory: Memory,
     dtype: torch.dtype,
     fp8_products: bool,
 ) -> Matrix:
@@ -32,7 +33,7 @@ def pack_stack(
     for expert, chunks in enumerate(experts):
         first_row = 0
         for chunk in chunks:
-            stack = stack or _empty_stack(chunk, shape, device=device, dtype=dtype, fp8_products=fp8_products)
+            stack = stack or _empty_stack(chunk, shape, memory=memory, dtype=dtype, fp8_products=fp8_products)
             rows = slice(first_row, first_row + len(chunk.words if isinstance(chunk, Quantized) else chunk))
             if isinstance(chunk, Quantized):
                 assert stack.scales is not None and stack.coding
@@ -55,7 +56,7 @@ def _suits_fp8_products(coding: Coding) -> bool:
 
 
 def _empty_stack(
-    first: Chunk, shape: tuple[int, int, int], device: torch.device, dtype: torch.dtype, fp8_products: bool
+    first: Chunk, shape: tuple[int, int, int], memory: Memory, dtype: torch.dtype, fp8_products: bool
 ) -> Matrix:
     """Codes are [expert, output, block, word], and scales [expert, output, group, term].
 
@@ -64,24 +65,24 @@ def _empty_stack(
     """
     count, outputs, inputs = shape
     if not isinstance(first, Quantized):
-        return Matrix(data=torch.zeros(shape, dtype=dtype, device=device), outputs=outputs, inputs=inputs)
+        return Matrix(data=memory.zeros(shape, dtype), outputs=outputs, inputs=inputs)
     coding = first.coding
     code = coding.code
     is_for_fp8_products = fp8_products and _suits_fp8_products(coding)
     coding = replace(
         coding,
         group_size=BLOCK if is_for_fp8_products else coding.group_size,
-        order=None if coding.order is None else coding.order.to(device).contiguous(),
+        order=None if coding.order is None else coding.order.to(memory.device).contiguous(),
     )
     num_blocks = cdiv(first.words.shape[1] * 32 // code.bits, BLOCK)
     num_groups = cdiv(num_blocks * BLOCK, coding.group_size)
     block_words = BLOCK * code.bits // WORD_BITS
 
     def by_output(length: int, width: int, dtype: torch.dtype) -> Tensor:
-        return torch.zeros(count, length, outputs, width, dtype=dtype, device=device).transpose(1, 2)
+        return memory.zeros((count, length, outputs, width), dtype).transpose(1, 2)
 
     if code is Code.FLOAT8:
-        data = torch.zeros(count, outputs, num_blocks, block_words, dtype=torch.int16, device=device)
+        data = memory.zeros((count, outputs, num_blocks, block_words), torch.int16)
         scales = by_output(num_groups, 1, torch.float32)
     elif code is Code.FLOAT4:
         data = by_output(num_blocks, block_words, torch.int16)

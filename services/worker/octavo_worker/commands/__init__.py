@@ -1,0 +1,1 @@
+"""What an engine asks of a worker besides steps: checking an adapter, new weights, sleeping and waking."""
