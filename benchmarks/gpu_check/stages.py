@@ -43,6 +43,8 @@ _FEATURES = {
     "dflash": (["dflash"], "cuda or triton"),
     "chains": (["chains"], "cuda or triton"),
     "offload": (["offload"], ""),
+    "new-weights": (["new_weights"], "in_triton"),
+    "sleep": (["sleep"], ""),
 }
 
 
