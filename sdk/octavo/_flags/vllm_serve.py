@@ -41,7 +41,7 @@ _IDLE_SWITCHES = """
     log-error-stack long-prefill-token-threshold-adaptive mm-device-do-normalize numa-bind ray-workers-use-nsight
     scheduler-reserve-full-isl skip-mm-profiling sleep-mode-offload-cudagraph swa-bounded-replay trust-remote-code
     enable-ssl-refresh fully-sharded-loras specialize-active-lora use-fp64-gumbel use-replayssm
-    enable-sleep-mode use-tqdm-on-load use-v2-block-manager
+    use-tqdm-on-load use-v2-block-manager
 """
 _IDLE_OPTIONS = """
     additional-config all2all-backend anthropic-disabled-thinking-effort api-server-count attention-backend
