@@ -123,6 +123,18 @@ def test_a_pause_deals_with_another_gateways_call_as_its_mode_says(tokenizer, le
     asyncio.run(run())
 
 
+def test_a_sleep_that_one_replica_refuses_is_undone(tokenizer):
+    async def run():
+        simulation, call = await with_a_long_call(tokenizer)
+        simulation.engines[1].worker.can_sleep = False
+        with pytest.raises(InvalidRequestError, match="it cannot sleep"):
+            await done(simulation, simulation.llms[0].sleep(mode="keep"))
+        assert await done(simulation, call) == (0, {"length"})
+        assert all(engine.core.is_ready() and not engine.worker.asleep for engine in simulation.engines)
+
+    asyncio.run(run())
+
+
 async def run_schedule(tokenizer, chance):
     """With `has_partitions` a gateway may stay away for long, and then find that no replica has a call's version."""
     simulation = Simulation(tokenizer, replicas=chance.randint(1, 3), gateways=chance.randint(1, 3))

@@ -55,7 +55,7 @@ class StandInWorker:
         self.steps, self.is_alive = deque(), True
         self.send = self.steps.append
         self.capacity = Capacity(4000, 16, 512, max_num_seqs, 2048)
-        self.weights, self.staged, self.asleep = 0, None, []
+        self.weights, self.staged, self.asleep, self.can_sleep = 0, None, [], True
 
     def reset(self):
         self.steps.clear()
@@ -77,6 +77,8 @@ class StandInWorker:
             case SwapWeights():
                 assert self.staged is not None
                 self.weights, self.staged = self.staged, None
+            case Sleep() if not self.can_sleep:
+                return Done(command.id, error="it cannot sleep")
             case Sleep():
                 self.asleep = ["weights", "kv_cache"]
             case WakeUp(tags):

@@ -244,11 +244,11 @@ class Controller:
         if target.stamp != self._weights.stamp:
             if not self._core.is_idle():
                 return None
-            if target.weights_hash != worker.weights_hash:
+            if target.weights_hash == self._staged_hash:  # even if they are equal, since their files are others
                 return _Task(SwapWeights(), partial(self._note_swapped, target, self._epoch))
             self._adopt(target)
-        is_wanted = any(each.weights_hash == self._staged_hash != worker.weights_hash for each in self._wanted_weights())
-        if self._staged_hash and not (self._stager or is_wanted):
+        upcoming = {each.weights_hash for each in self._wanted_weights() if each.stamp != self._weights.stamp}
+        if self._staged_hash and not (self._stager or self._staged_hash in upcoming):
             self._staged_hash = ""
             return self._own(DropWeights(), "drop the staged weights")
         if tags := [tag for tag in worker.asleep if tag not in self.state.asleep]:

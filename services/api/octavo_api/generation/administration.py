@@ -184,15 +184,15 @@ class Administration:
                     pause.drops_weights = earlier.drops_weights
             if clear_cache:
                 self.fleet.control.write({PREFIX_CACHE: pb.Entry(), ENCODER_CACHE: pb.Entry()})
-            await self._set_pause(pause)
+            await self._set_pause(pause, undo={PAUSE: pb.Entry(pause=earlier)} if level else None)
 
-    async def _set_pause(self, pause: pb.Pause | None) -> None:
+    async def _set_pause(self, pause: pb.Pause | None, undo: dict[str, pb.Entry] | None = None) -> None:
         self.fleet.control.write({PAUSE: pb.Entry(pause=pause)})
         if pause:
             log.info("pausing, in mode %s; asleep: %s", pause.mode, " and ".join(pause.asleep) or "nothing")
         else:
             log.info("resuming")
-        await self._until(pb.MILESTONE_RESTED)
+        await self._until(pb.MILESTONE_RESTED, undo)
 
     @contextlib.asynccontextmanager
     async def _change(self) -> AsyncIterator[None]:
@@ -208,8 +208,11 @@ class Administration:
         finally:
             self.fleet.calls.remove("")
 
-    async def _until(self, milestone: pb.Milestone) -> None:
-        """A replica that is lost meanwhile catches up before it serves again. But only an engine can tell the others."""
+    async def _until(self, milestone: pb.Milestone, undo: dict[str, pb.Entry] | None = None) -> None:
+        """If a replica fails to get there, `undo` is written. One that is lost catches up before it serves again.
+
+        At least one must answer, since only an engine can tell the other gateways.
+        """
         while True:
             try:
                 replicas = await self.fleet.members()
@@ -217,6 +220,9 @@ class Administration:
                 raise EngineUnavailableError(f"the change stands, but {error}") from None
             answers = await _ask_all(replicas, pb.Ask(until=milestone))
             for replica, answer in zip(replicas, answers, strict=True):
+                if answer and answer.error and undo:
+                    self.fleet.control.write(undo)
+                    raise InvalidRequestError(None, f"the change was undone, since a replica {answer.error}")
                 if answer and answer.error:
                     raise EngineUnavailableError(f"the change stands, but the replica {replica.address} {answer.error}")
             if any(answers):
