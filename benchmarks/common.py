@@ -27,6 +27,15 @@ def timed(work):
     return work(), time.perf_counter() - start
 
 
+def in_turn(urls, measure):
+    """Measures each server alone. vLLM's worker spins for a second after its last step, which would slow the next."""
+    found = {}
+    for server, url in urls.items():
+        found[server] = measure(url)
+        time.sleep(1.2)
+    return found
+
+
 def chat(server, seed, conversations, clients, turns, system, message, answer):
     """Each turn resends the conversation, answers included. Gives (prompt tokens, cached tokens, seconds) for each."""
     chance = random.Random(seed)

@@ -7,11 +7,12 @@ import json
 import random
 import statistics
 import time
+from functools import partial
 from typing import NamedTuple
 
 import aiohttp
 
-from benchmarks.common import token_ids
+from benchmarks.common import in_turn, token_ids
 
 SAMPLING = {"temperature": 0.7, "top_p": 0.95, "top_k": 40, "min_p": 0, "ignore_eos": True}
 
@@ -113,14 +114,14 @@ def main():
     urls = dict(server.split("=", 1) for server in arguments.servers)
     chance = random.Random()  # unseeded, so that no prompt is in a cache from an earlier race
 
-    for url in urls.values():
-        speed(url, Workload(clients=2, conversations=[[(token_ids(chance, 32), 4)] for _ in range(2)]))
+    warm_up = Workload(clients=2, conversations=[[(token_ids(chance, 32), 4)] for _ in range(2)])
+    in_turn(urls, partial(speed, workload=warm_up))
     for name in arguments.workloads:
         speeds = {server: [] for server in urls}
         for _ in range(arguments.rounds):
             workload = WORKLOADS[name](chance)
-            for server, url in urls.items():
-                speeds[server].append(speed(url, workload))
+            for server, found in in_turn(urls, partial(speed, workload=workload)).items():
+                speeds[server].append(found)
         medians = {server: statistics.median(rounds) for server, rounds in speeds.items()}
         first = next(iter(medians.values()))
         cells = [f"{server} {median:.4g} ({first / median:.2f}x)" for server, median in medians.items()]

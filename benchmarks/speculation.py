@@ -8,8 +8,11 @@ import json
 import statistics
 import time
 import uuid
+from functools import partial
 
 import requests
+
+from benchmarks.common import in_turn
 
 EDITS = [
     """Fix the spelling in this text and return the whole text:
@@ -85,9 +88,10 @@ WORKLOADS = {
 }
 
 
-def ask(url, messages, fields):
+def ask(url, text, fields):
     """The answer, and its tokens a second with the prompt's time counted."""
     model = requests.get(f"{url}/v1/models", timeout=60).json()["data"][0]["id"]
+    messages = [{"role": "user", "content": text}]
     body = {"model": model, "messages": messages, "max_tokens": 128, "seed": 0, "top_k": 40, "top_p": 0.95, "min_p": 0}
     uncached = {"cache_salt": uuid.uuid4().hex, "cache_prompt": False}  # vLLM's way, and llama.cpp's
     start = time.perf_counter()
@@ -105,8 +109,7 @@ def main():
     arguments = parser.parse_args()
     urls = dict(server.split("=", 1) for server in arguments.servers)
     first, *others = urls
-    for url in urls.values():
-        ask(url, [{"role": "user", "content": "Hello"}], WORKLOADS["tools"][0][1] | {"max_tokens": 4})
+    in_turn(urls, partial(ask, text="Hello", fields=WORKLOADS["tools"][0][1] | {"max_tokens": 4}))
     for name in arguments.workloads:
         ratios = {server: [] for server in others}
         own_speeds = []
@@ -114,7 +117,7 @@ def main():
         for text, fields in WORKLOADS[name]:
             speeds = {server: [] for server in urls}
             for _ in range(arguments.rounds):
-                found = {server: ask(url, [{"role": "user", "content": text}], fields) for server, url in urls.items()}
+                found = in_turn(urls, partial(ask, text=text, fields=fields))
                 differing |= {server for server in others if found[server][0] != found[first][0]}
                 for server, (_, speed) in found.items():
                     speeds[server].append(speed)
