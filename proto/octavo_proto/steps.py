@@ -40,6 +40,7 @@ class Sampling(_Parameters, Struct, omit_defaults=True):
     prompt_logprobs: int | None = None
     bad_words: list[list[int]] = []
     thinking: ThinkingBudget | None = None
+    routed_experts_start: int | None = None
 
 
 class Image(Struct):
@@ -118,6 +119,14 @@ class PromptLogprobs(Struct):
     tokens: list[Logprobs]
 
 
+class RoutedExperts(Struct):
+    """Of a run of positions, as in engine.proto."""
+
+    request_id: int
+    start: int
+    data: bytes
+
+
 class StepResult(Struct, tag=True, omit_defaults=True):
     """tokens[i] continues request ids[i]. One inside its prompt has none, and one with accepted draft tokens more."""
 
@@ -125,6 +134,7 @@ class StepResult(Struct, tag=True, omit_defaults=True):
     tokens: list[int] = []
     logprobs: dict[int, Logprobs] = {}  # by index into `tokens`
     prompt_logprobs: list[PromptLogprobs] = []
+    routed_experts: list[RoutedExperts] = []
     failed: dict[int, str] = {}  # requests that cannot go on, and why; their tokens mean nothing
     model_faults: list[int] = []  # those of `failed` that are the model's fault, and not the request's
     # Requests that were due a token and got none, since their mask was late. The last token of each counts as not
@@ -268,6 +278,11 @@ class WorkerInfo(Struct, tag=True):
     config_hash: str = ""
     weights_hash: str = ""
     quantization: str = ""
+    # engine.proto describes these four.
+    ranks: str = ""
+    sampler_version: int = 0
+    logprobs_mode: str = ""
+    experts_shape: tuple[int, ...] = ()
     # These two are only compared, and are empty if the worker takes no images.
     image_settings: str = ""  # how it resizes them
     image_arithmetic: str = ""  # what else decides their embeddings' bits

@@ -23,6 +23,7 @@ TOPICS: dict[type[shared.Settings], str] = {
     api.HttpSettings: "HTTP and keys",
     api.HttpsSettings: "HTTP and keys",
     api.TextSettings: "Text, tools and sampling",
+    worker.OutputSettings: "Text, tools and sampling",
     shared.ImageSettings: "Images",
     api.MediaSettings: "Images",
     worker.ImageCacheSettings: "Images",

@@ -74,7 +74,7 @@ _LACKED_SWITCHES = """
     calculate-kv-scales data-parallel-external-lb data-parallel-hybrid-lb data-parallel-multi-port-external-lb
     disable-fastapi-docs disable-sliding-window enable-elastic-ep enable-fault-tolerance enable-force-include-usage
     enable-log-outputs enable-mixed-moe-lora-format enable-mm-embeds enable-moe-shared-loras
-    enable-per-request-metrics enable-prompt-embeds enable-return-routed-experts enable-scale-out
+    enable-per-request-metrics enable-prompt-embeds enable-scale-out
     enable-server-load-tracking enable-sleep-mode enable-tokenizer-info-endpoint
     enable-tower-connector-lora enable-trace-replay exclude-tools-when-tool-choice-none grpc
     interleave-mm-strings mm-encoder-only return-sampling-mask return-tokens-as-token-ids skip-tokenizer-init
@@ -100,8 +100,7 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "data_parallel_rank": (),
     "data_parallel_start_rank": (0,),
     "decode_context_parallel_size": (1,),
-    "fingerprint_mode": ("none",),
-    "logprobs_mode": ("raw_logprobs",),
+    "fingerprint_mode": ("full", "hash", "none"),
     "lora_dtype": ("auto",),
     "per_request_spec_decode_metrics": ("none",),
     "pipeline_parallel_size": (1,),

@@ -170,6 +170,8 @@ class EngineCore:
             self._gateways.send_started(suspect)
         for scores in result.prompt_logprobs:
             self._send_prompt_logprobs(scores)
+        for experts in result.routed_experts:
+            self._gateways.send_routed_experts(experts)
         for request_id, reason in result.failed.items():
             if request_id in self._scheduler.requests:
                 self._fail(request_id, reason, is_model_fault=request_id in result.model_faults)

@@ -16,6 +16,7 @@ from octavo_runtime.settings import (
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _QUANTIZATION_ALIASES = {"gptq_marlin": "gptq", "awq_marlin": "awq", "modelopt_fp4": "modelopt"}
 
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
 SpeculativeMethod = Literal["auto", "none", "ngram", "mtp", "draft_model", "eagle3", "dflash", "dspark"]
 _METHODS_WITH_A_MODEL = ("draft_model", "eagle3", "dflash", "dspark")  # and mtp may have one: Gemma 4's assistant
 # Keys of vLLM's --speculative-config that only tune how its drafts are made, which Octavo decides for itself.
@@ -165,6 +166,16 @@ class DeviceSettings(Settings):
     )
 
 
+class OutputSettings(Settings):
+    logprobs_mode: LogprobsMode = Field(
+        "raw_logprobs",
+        description="What a reply's logprobs hold. `processed` is after penalties, temperature, top-k, top-p and min-p.",
+    )
+    enable_return_routed_experts: bool = Field(
+        False, description="Give each choice `routed_experts`: the experts that its tokens took in every layer."
+    )
+
+
 class ImageCacheSettings(ImageSettings):
     mm_processor_cache_gb: float = Field(
         2, ge=0, description="Host memory for encoded images, in GiB. Requests whose images find no room wait."
@@ -206,6 +217,7 @@ class WorkerSettings(
     DeviceSettings,
     CapacitySettings,
     OffloadSettings,
+    OutputSettings,
     WeightSettings,
     WorkerLink,
     ModelSource,

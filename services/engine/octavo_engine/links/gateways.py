@@ -13,10 +13,11 @@ from octavo_engine.request import Request
 from octavo_engine.scheduling.scheduler import Outputs
 from octavo_proto import engine_pb2 as pb
 from octavo_proto.block_hashes import short_hash
-from octavo_proto.steps import GrammarSource, Logprobs
+from octavo_proto.steps import GrammarSource, Logprobs, RoutedExperts
 
 _FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 _MAX_MERGED_TOKENS = 8192
+_MAX_MERGED_EXPERT_BYTES = 1 << 14  # a longer run is a prompt's, and gets a message of its own
 
 
 class Outbox:
@@ -148,6 +149,14 @@ class Gateways:
         state = self.requests[request_id]
         scores = pb.PromptLogprobs(tokens=map(_write_logprobs, tokens))
         state.gateway.outbox.put(pb.EngineMessage(prompt_logprobs={state.gateway_id: scores}))
+
+    def send_routed_experts(self, experts: RoutedExperts) -> None:
+        if state := self.requests.get(experts.request_id):
+            written = pb.RoutedExperts(id=state.gateway_id, start=experts.start, data=experts.data)
+            if len(experts.data) > _MAX_MERGED_EXPERT_BYTES:
+                state.gateway.outbox.put(pb.EngineMessage(routed_experts=[written]))
+            else:
+                state.gateway.outbox.open_message().routed_experts.append(written)
 
     def report_to_all(self, draining: bool, cache_changes: Mapping[bytes, bool], waiting: Set[int]) -> None:
         """Most requests start before the next report, so that saying which ones wait costs a step nothing."""

@@ -19,7 +19,8 @@ from octavo_proto.steps import AdapterSource, GrammarSource, Image, ImageSource,
 _SHARED_FROM_BYTES = 4096  # for a smaller request, looking for its siblings would cost more than it saves
 # What a greeting passes on from the worker, under the same names.
 _OF_MODEL = ("model", "revision", "config_hash", "tokenizer_hash", "vocab_size", "image_settings")
-_OF_ARITHMETIC = ("weights_hash", "dtype", "quantization", "image_arithmetic")
+_OF_ARITHMETIC = ("weights_hash", "dtype", "quantization", "image_arithmetic", "ranks", "sampler_version")
+_OF_OUTPUTS = ("logprobs_mode", "experts_shape")
 
 
 class MalformedError(Exception):
@@ -32,6 +33,7 @@ def greeting(worker: WorkerInfo, settings: SchedulingSettings) -> pb.EngineMessa
         **{name: getattr(worker, name) for name in (*_OF_MODEL, *_OF_ARITHMETIC)},
         max_model_len=worker.capacity.max_model_len,
         block_size=worker.capacity.block_size,
+        **{name: getattr(worker, name) for name in _OF_OUTPUTS},
         max_requests=settings.max_num_queued_reqs,
         schedules_by_priority=settings.scheduling_policy == "priority",
         max_running=worker.capacity.max_num_seqs,
@@ -62,6 +64,8 @@ class RequestReader:
             raise MalformedError(f"request {message.id} has images, and the worker takes none")
         if message.HasField("adapter") and not self._worker.capacity.max_adapters:
             raise MalformedError(f"request {message.id} has an adapter, and the worker takes none")
+        if message.sampling.HasField("routed_experts_start") and not self._worker.experts_shape:
+            raise MalformedError(f"request {message.id} asks for routed experts, and the worker reports none")
         common = self._common(message)
         output = message.output_tokens[:]
         prompt_length = len(common.prompt)

@@ -196,6 +196,8 @@ class Batch:
     rotary_shifts: Tensor | None = None  # [tokens] int32: from each one's position to its row of a rotary table
     images: ImageRows | None = None
     token_types: Tensor | None = None  # [rows, max_model_len] int32, for an encoder: each token's segment
+    # [layers, at least the tokens, top_k] int32. `route` writes its choices here, as ids among all ranks' experts.
+    routed_experts: Tensor | None = None
     plans: dict[Hashable, Any] = field(default_factory=dict, init=False)  # what kernels derive once for all layers
 
 
@@ -220,6 +222,7 @@ class RouterSpec:
     local_experts: range  # those in this rank's stacks
     scales: Tensor | None = None  # [experts]: a factor on each one's weight
     sigmoid: SigmoidScores | None = None  # in place of the softmax; `renormalize` then makes the weights add up to 1
+    layer: int = 0  # its place in a batch's `routed_experts`
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from octavo_proto.sampling import PARAMETERS
 
+SAMPLER_VERSION = 1  # raise it with any change to the token that a seed draws from given logits
 _WORD_BITS = 32  # in a mask, token t is bit t % 32 of word t // 32
 
 # The columns of SamplingTables.floats and .integers. Each parameter has one, under its own name.
@@ -37,6 +38,9 @@ class SamplingTables:
     # int32: a bit for each token, set if it is allowed. After the requests' rows come the guides', for one step.
     masks: Tensor
     guide_rows: Tensor  # int32, by sample: the row of `masks` that applies in place of its request's, or 0
+    # [samples, vocabulary] float32. If there is one, it receives the logits that each token was drawn from: edited,
+    # divided by the temperature, and -inf where a filter dropped them. A greedy row's are only edited.
+    processed: Tensor | None = None
 
 
 def mask_words(vocab_size: int) -> int:

@@ -10,6 +10,7 @@ from octavo_worker.adapters.bank import AdapterBank
 from octavo_worker.checkpoint.loader import Weights
 from octavo_worker.checkpoint.matrices import MatrixLoader
 from octavo_worker.kernels.backend import Kernels
+from octavo_worker.kernels.interface import RouterSpec
 from octavo_worker.layers.rotary import Rope, rotary_table
 from octavo_worker.parallel import collectives
 from octavo_worker.parallel.shard import Shard
@@ -32,6 +33,7 @@ class LayerBuilder:
     adapters: AdapterBank | None = None
     vocab_size: int | None = None  # if not the model's own, its tables are cut to it or padded with zeros
     rotary_tables: dict[tuple[Rope, int], Tensor] = field(default_factory=dict, init=False)
+    routers: list[RouterSpec] = field(default_factory=list, init=False)  # of the layers of experts so far
 
     def vector(self, name: str, size: int) -> Tensor:
         return self.weights.read(name, size).float()

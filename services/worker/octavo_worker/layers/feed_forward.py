@@ -1,5 +1,6 @@
 """An MLP, and a mixture of experts: many MLPs, of which a router picks a few for each token."""
 
+import re
 from collections.abc import Sequence
 
 import torch
@@ -97,7 +98,9 @@ class Experts:
         self.up, self.down = builder.matrices.experts(stored, count, size, width, local, of_width)
         if scales is not None:
             scales = self.kernels.place(torch.ones(count) * torch.as_tensor(scales).cpu())
-        self.spec = RouterSpec(top_k, renormalize, local_experts=local, scales=scales, sigmoid=sigmoid)
+        layer = int(re.findall(r"layers\.(\d+)", stored.blocks[0])[0])
+        self.spec = RouterSpec(top_k, renormalize, local_experts=local, scales=scales, sigmoid=sigmoid, layer=layer)
+        builder.routers.append(self.spec)
         self.activation = activation
         self.gated = stored.gated
         self.shared = shared

@@ -135,6 +135,6 @@ def _identity(settings: WorkerSettings, info: WorkerInfo, blocks: Tensor) -> str
         (info.config_hash, info.weights_hash, info.dtype, info.quantization),
         (info.image_settings, info.image_arithmetic),
         (info.capacity.block_size, info.capacity.groups, info.capacity.state_blocks, blocks.shape[1:]),
-        (settings.tensor_parallel_size, settings.enable_expert_parallel),
+        (info.ranks, info.experts_shape),
     ]
     return repr(facts)

@@ -15,6 +15,7 @@ from octavo_worker.kernels.interface import Batch, TokenLogprobs
 from octavo_worker.kernels.sampling_tables import FLOAT_COLUMNS, INTEGER_COLUMNS, SamplingTables, mask_of, mask_words
 from octavo_worker.kernels.transfers import upload
 from octavo_worker.readouts.guides import needs_guide
+from octavo_worker.settings import LogprobsMode
 
 _GREEDY_BELOW = 1e-5  # a temperature
 # Parameters come as float64, and the kernels divide by them in float32. These are well inside its range.
@@ -56,8 +57,17 @@ class Sampler:
     continues the same wherever it is resumed.
     """
 
-    def __init__(self, kernels: Kernels, num_rows: int, vocab_size: int, num_samples: int = 0) -> None:
+    def __init__(
+        self,
+        kernels: Kernels,
+        num_rows: int,
+        vocab_size: int,
+        num_samples: int = 0,
+        logprobs_mode: LogprobsMode = "raw_logprobs",
+    ) -> None:
         num_samples = max(num_samples, num_rows)
+        is_processed = logprobs_mode in ("processed_logprobs", "processed_logits")
+        self._gives_logits = logprobs_mode in ("raw_logits", "processed_logits")
         self._kernels = kernels
         self._has_masks = False
         self._vocab_size = vocab_size
@@ -70,8 +80,9 @@ class Sampler:
                 stop_tokens=torch.zeros(num_rows, MAX_STOP_TOKENS, dtype=torch.int32),
                 masks=torch.empty(num_rows + num_samples, mask_words(vocab_size), dtype=torch.int32),
                 guide_rows=torch.zeros(num_samples, dtype=torch.int32),
+                processed=torch.empty(num_samples, vocab_size) if is_processed else None,
             )
-        self._unguided = replace(self.tables, guide_rows=self.tables.guide_rows.clone())
+        self._unguided = replace(self.tables, guide_rows=self.tables.guide_rows.clone(), processed=None)
 
     def add(self, row: int, request: NewRequest) -> None:
         sampling = request.sampling
@@ -108,9 +119,20 @@ class Sampler:
         return self._kernels.sample(logits, batch, self._unguided)
 
     def logprobs(self, logits: Tensor, tokens: Tensor, counts: Mapping[int, int]) -> TokenLogprobs:
-        """The model's own, before any penalty or mask. `counts` has the rows that want them, and how many each."""
+        """Of the last `sample`. `counts` has the rows that want them, and how many each."""
+        logits = logits if self.tables.processed is None else self.tables.processed
         rows = upload(torch.empty(len(counts), dtype=torch.int64, device=logits.device), list(counts))
-        return self._kernels.logprobs(logits.index_select(0, rows), tokens.index_select(0, rows), max(counts.values()))
+        return self.score(logits.index_select(0, rows), tokens.index_select(0, rows), max(counts.values()))
+
+    def score(self, logits: Tensor, tokens: Tensor, count: int) -> TokenLogprobs:
+        """Each row's token and its `count` likeliest, as logprobs or as logits."""
+        if self.tables.processed is not None:
+            logits = logits.float()  # so that a prompt's need no kernel that the warm-up did not compile
+        found = self._kernels.logprobs(logits, tokens, count)
+        if not self._gives_logits:
+            return found
+        own, top = (logits.gather(1, each.long()).float() for each in (tokens[:, None], found.top_tokens))
+        return found._replace(logprobs=own[:, 0], top_logprobs=top)
 
 
 def read_logprobs(found: Sequence[Tensor], counts: Mapping[int, int]) -> dict[int, Logprobs]:

@@ -85,7 +85,7 @@ class TokenReadout(Readout):
             stop = min(first + at_once, end)
             tokens = context.rows.history[row.index, first:stop].clone()  # Triton compiles anew for an unaligned slice
             logits = context.model.head(hidden[first - 1 - start : stop - 1 - start])
-            download = Download(context.kernels.logprobs(logits, tokens=tokens, count=num_top))
+            download = Download(self._sampler.score(logits, tokens=tokens, count=num_top))
             pending.readers.append(partial(_read_scores, download, row.request_id, first, num_top))
 
 

@@ -19,7 +19,9 @@ from octavo_worker.checkpoint.loader import DTYPES, Checkpoint, RandomWeights
 from octavo_worker.checkpoint.matrices import MatrixLoader
 from octavo_worker.checkpoint.quantization.formats import choose_quantization
 from octavo_worker.kernels.interface import PAGE
+from octavo_worker.kernels.sampling_tables import SAMPLER_VERSION
 from octavo_worker.layers.builder import LayerBuilder
+from octavo_worker.layers.decoder import PagedCache
 from octavo_worker.models.base import ModelConfig
 from octavo_worker.models.completeness import check_all_read, check_has_head
 from octavo_worker.offload import tiers
@@ -38,6 +40,7 @@ from octavo_worker.startup.memory import check_fit, plan_pool, wanted_length
 from octavo_worker.step.adapters import load_adapters
 from octavo_worker.step.images import load_vision
 from octavo_worker.step.kv_pool import PoolLayout
+from octavo_worker.step.routed_experts import load_routed_experts
 from octavo_worker.step.runner import MakePart, Runner, StepContext
 from octavo_worker.step.states import StateInputs
 from octavo_worker.vision.description import Vision
@@ -79,6 +82,8 @@ class _Startup:
         settings, files, config = self.settings, self.files, self.config
         if files.pooling and settings.enable_lora:
             raise StartupError("--enable-lora is only for models that generate: merge the adapter into this one")
+        if settings.enable_return_routed_experts and (files.pooling or not config.expert_count):
+            raise StartupError("--enable-return-routed-experts is only for models that generate and have experts")
         usual_length = files.pooling.max_length if files.pooling else config.usual_length
         self.max_length = wanted_length(settings, config.context_length, usual=usual_length)
         self.vision = None if reason_for_no_images(files, settings) else Vision.of(files, config, settings)
@@ -171,6 +176,11 @@ class _Startup:
         target = Target(self.files.name, config, self.model, builder)
         self.speculators = [] if self.files.pooling else load_speculators(settings, target)
         self.parts: list[MakePart] = []
+        self.caches_of_parts: list[PagedCache] = []
+        if settings.enable_return_routed_experts:
+            part, cache = load_routed_experts(config, top_k=builder.routers[0].top_k)
+            self.parts.append(part)
+            self.caches_of_parts.append(cache)
         if vision:
             self.parts.append(load_vision(settings, vision, builder, self.max_length, self.threads))
         if bank:
@@ -208,7 +218,7 @@ class _Startup:
         """The KV pool's blocks, and the longest context that they hold."""
         device, pooling = self.device, self.files.pooling
         self.layout = layout = PoolLayout(
-            [*self.model.caches, *(cache for each in self.speculators for cache in each.caches)],
+            [*self.model.caches, *self.caches_of_parts, *(cache for each in self.speculators for cache in each.caches)],
             dtype=torch.float8_e4m3fn if self.numerics.fp8_cache else self.dtype,
             longest_run=self.longest_run,
         )
@@ -255,7 +265,8 @@ class _Startup:
         if pooling:
             runner = Runner(context, parts, PoolingReadout(context, pooling))
         else:
-            sampler = Sampler(self.kernels, capacity.max_num_seqs, self.config.vocab_size, most_samples(capacity))
+            sizes = capacity.max_num_seqs, self.config.vocab_size, most_samples(capacity)
+            sampler = Sampler(self.kernels, *sizes, logprobs_mode=self.settings.logprobs_mode)
             masking = Masking(context, sampler)
             readout = (
                 SpeculativeReadout(context, sampler, masking, self.settings.speculative_config, self.speculators)
@@ -278,6 +289,9 @@ class _Startup:
             config_hash=self.files.config_hash(),
             weights_hash="dummy" if self.is_dummy else self._agreed_weights_hash(),
             quantization=self.quantization.name,
+            ranks=f"{self.group.shard.size}{', with whole experts' * self.settings.enable_expert_parallel}",
+            sampler_version=SAMPLER_VERSION,
+            logprobs_mode=self.settings.logprobs_mode,
         )
         return runner.describe(info)
 

@@ -199,6 +199,7 @@ class CpuKernels(MatrixKernels):
             stop_tokens=tables.stop_tokens,
             masks=tables.masks,
             guide_rows=tables.guide_rows,
+            processed=tables.processed,
         )
         return out
 

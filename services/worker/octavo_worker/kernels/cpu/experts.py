@@ -64,6 +64,8 @@ def route(
     positions: Pointer,
     history: Pointer,
     history_stride: int,
+    routed: Pointer,
+    has_routed: int,
 ) -> None:
     """`scratch` holds what the experts are ranked by."""
     scores = at(scratch, num_experts)
@@ -88,6 +90,8 @@ def route(
             best = _best(scratch, num_experts)
             own_weights[slot] = scratch[best] if is_softmax else scores[best]
             scratch[best] = -np.inf
+            if has_routed:
+                routed[token * top_k + slot] = best
             local = best - first_local
             experts[token * top_k + slot] = local if 0 <= local < num_local else -1
         if is_softmax:

@@ -134,6 +134,7 @@ class MatrixKernels:
             rows=batch.rows,
             positions=batch.positions,
             history=batch.history,
+            routed=None if batch.routed_experts is None else batch.routed_experts[spec.layer],
         )
         groups = torch.empty(num_local + 1, experts.GROUP_COLUMNS, dtype=torch.int32)
         places = torch.empty_like(chosen)

@@ -244,8 +244,34 @@ def _apply_mask(values: Pointer, vocab: int, words: Pointer) -> None:
 
 
 @native
-def _choose(values: Pointer, vocab: int, tokens: Pointer, floats: Pointer, top_k: int, uniform: float) -> int:
-    """Turn the logits in `values` into weights, of which the largest is 1, and draw a token. `tokens` is scratch."""
+def _keep_processed(
+    logits: Pointer, vocab: int, weights: Pointer, count: int, tokens: Pointer, floor: float, temperature: float
+) -> None:
+    """Scale the logits whose weights reach `floor`, and ban the rest. If not all have a weight, `tokens` says which."""
+    index = 0
+    for token in range(vocab):
+        has_weight = count == vocab or (index < count and tokens[index] == token)
+        is_kept = has_weight and weights[index] >= floor and logits[token] > -np.inf
+        scaled = min(max(logits[token] / temperature, -_LARGEST_LOGIT), _LARGEST_LOGIT)
+        logits[token] = scaled if is_kept else -np.inf
+        index += has_weight
+
+
+@native
+def _choose(
+    values: Pointer,
+    vocab: int,
+    tokens: Pointer,
+    floats: Pointer,
+    top_k: int,
+    uniform: float,
+    processed: Pointer,
+    has_processed: int,
+) -> int:
+    """Turn the logits in `values` into weights, of which the largest is 1, and draw a token.
+
+    `tokens` is scratch, and `processed` holds a copy of the logits.
+    """
     peak = _peak(values, vocab)
     if floats[_TEMPERATURE] == 0:
         return _first_equal(values, vocab, peak)
@@ -257,6 +283,8 @@ def _choose(values: Pointer, vocab: int, tokens: Pointer, floats: Pointer, top_k
         weights = exp((load(values, column) - splat(peak)) * inverse_temperature)
         store(values, column, where_at_least(weights, min_p, weights))
     floor = _nucleus_floor(values, count, floats[_TOP_P]) if floats[_TOP_P] < 1 else 0.0
+    if has_processed:
+        _keep_processed(processed, vocab, values, count, tokens, max(floor, floats[_MIN_P]), floats[_TEMPERATURE])
     index = _draw(values, count, floor, uniform)
     return int(tokens[index]) if has_top_k and count else index
 
@@ -284,6 +312,8 @@ def sample(
     masks: Pointer,
     masks_stride: int,
     guide_rows: Pointer,
+    processed: Pointer,
+    has_processed: int,
 ) -> None:
     """Draw the token for row `first` of `logits`, and append it to its request's history."""
     row = rows[first]
@@ -306,7 +336,10 @@ def sample(
             values[stop_tokens[index]] = -np.inf
     _penalize(values, vocab, spare, tokens, length, integers[_PROMPT_LENGTH], floats)
     uniform = _uniform(integers[_SEED], length)
-    token = _choose(values, vocab, spare, floats, integers[_TOP_K], uniform)
+    own_processed = at(processed, first * model_vocab)
+    for index in range(model_vocab if has_processed else 0):
+        own_processed[index] = values[index] if index < vocab else -np.inf
+    token = _choose(values, vocab, spare, floats, integers[_TOP_K], uniform, own_processed, has_processed)
     out[2 * first] = token
     tokens[length] = token
 

@@ -63,6 +63,8 @@ class _Router(NamedTuple):
     rows: tl.tensor
     history: tl.tensor
     history_stride: int
+    routed: tl.tensor
+    HAS_ROUTED: tl.constexpr
     TABLE_ROWS: tl.constexpr
     HAS_SCALES: tl.constexpr
     IS_SIGMOID: tl.constexpr
@@ -103,6 +105,8 @@ def _prepare(batch: Batch, spec: RouterSpec, tokens: int, num_experts: int, term
         rows=batch.rows,
         history=batch.history,
         history_stride=batch.history.stride(0),
+        routed=ABSENT if batch.routed_experts is None else batch.routed_experts[spec.layer],
+        HAS_ROUTED=constant(batch.routed_experts is not None),
         TABLE_ROWS=constant(0 if scoring.table is None else len(scoring.table)),
         HAS_SCALES=constant(spec.scales is not None),
         IS_SIGMOID=constant(spec.sigmoid is not None),
@@ -256,6 +260,8 @@ def _route_block(router: _Router, logits: tl.tensor, num_tokens: tl.tensor, bloc
     chosen = (choice >= 0) & (token < num_tokens)
     slot = token * router.TOP_K + choice
     tl.store(router.weights + slot, shares, chosen)
+    if router.HAS_ROUTED:
+        tl.store(router.routed + slot, expert, chosen)
 
     bucket = expert - router.FIRST_LOCAL
     is_local = (bucket >= 0) & (bucket < router.NUM_LOCAL)

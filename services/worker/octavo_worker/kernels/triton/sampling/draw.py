@@ -27,6 +27,7 @@ class Tallies(NamedTuple):
     masses_above: Tensor  # [rows, slices] int64
     masses_between: Tensor  # [rows, slices] int64
     counts_outside: Tensor  # [rows, slices] int32: the tokens above the windows or between them
+    floors: Tensor  # [rows] float32: the lowest candidate that is kept, which `draw_tokens` finds
 
 
 class Candidates(NamedTuple):
@@ -226,4 +227,24 @@ def draw_tokens(out: tl.tensor, inputs: Inputs, survey: Survey, tallies: Tallies
         counts = tl.load(tallies.counts_outside + parts, inside, 0)
         floor = _find_floor(row, candidates, curve, tl.sum(masses), tl.sum(masses_between), tl.sum(counts), VOCAB)
         masses += _masses_of_runs(listed, starts, sizes, floor, curve)
+    tl.store(tallies.floors + index, floor)
     rows.give_token(out, index, row, _draw(row, masses, floor, curve, grid, windows, VOCAB))
+
+
+@launch.kernel()
+def write_processed(out: tl.tensor, inputs: Inputs, survey: Survey, tallies: Tallies, VOCAB: tl.constexpr) -> None:
+    """One slice of the logits that a row's token was drawn from."""
+    launch.begin_short()
+    part = tl.program_id(0)
+    index = tl.program_id(1).to(tl.int64)
+    row = rows.row_of(inputs, index, VOCAB)
+    if row.length <= 0:
+        return
+    values = rows.read_slice(row, part, VOCAB)[0]
+    peak = tl.load(survey.peaks + index)
+    if peak > BANNED:
+        is_above, _, is_candidate = _classify(values, load_grid(survey, index), load_windows(survey, index))
+        is_kept = is_above | (is_candidate & (values >= tl.load(tallies.floors + index)))
+        values = tl.where(is_kept, rows.tempered(values, rows.curve_of(row, peak)), BANNED)
+    tokens = rows.tokens_of(part)
+    tl.store(out + index * VOCAB + tokens, values, tokens < VOCAB)

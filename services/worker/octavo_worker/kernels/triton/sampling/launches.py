@@ -7,6 +7,7 @@ Sampling reads the vocabulary twice, and once for a greedy row:
 3. `find_windows` finds the few bins in which top-k and top-p may cut.
 4. `tally_slices` reads the row again. It lists the values in those bins, and sums the others.
 5. `draw_tokens` finds the cuts in that list, and draws.
+6. `write_processed` reads the row once more, and only for processed logprobs.
 
 Steps 3 and 5 have launches of their own, since their registers would leave room for only one slice on a multiprocessor.
 
@@ -24,7 +25,7 @@ from torch import Tensor
 from octavo_worker.kernels.interface import Batch, TokenLogprobs
 from octavo_worker.kernels.sampling_tables import SamplingTables
 from octavo_worker.kernels.triton.launch import cdiv, constant
-from octavo_worker.kernels.triton.sampling.draw import Tallies, draw_tokens, tally_slices
+from octavo_worker.kernels.triton.sampling.draw import Tallies, draw_tokens, tally_slices, write_processed
 from octavo_worker.kernels.triton.sampling.ranks import Summaries, normalize_and_rank, rank_slices
 from octavo_worker.kernels.triton.sampling.rows import SLICE, Edits, Inputs
 from octavo_worker.kernels.triton.sampling.scan import BINS, Survey, find_windows, prepare_rows, scan_slices
@@ -72,6 +73,7 @@ def sample(logits: Tensor, batch: Batch, tables: SamplingTables) -> Tensor:
         masses_above=masses(rows, slices),
         masses_between=masses(rows, slices),
         counts_outside=integers(rows, slices),
+        floors=floats(rows),
     )
     widths = constant(tables.bias_tokens.shape[1]), constant(tables.stop_tokens.shape[1])
     edits = Edits(tables.bias_tokens, tables.bias_values, tables.stop_tokens, *widths)
@@ -82,6 +84,8 @@ def sample(logits: Tensor, batch: Batch, tables: SamplingTables) -> Tensor:
     find_windows[(rows,)](out=out, **shared)
     tally_slices[slices, rows](tallies=tallies, **shared)
     draw_tokens[(rows,)](out=out, tallies=tallies, **shared)
+    if tables.processed is not None:
+        write_processed[slices, rows](out=tables.processed, tallies=tallies, **shared)
     return out
 
 

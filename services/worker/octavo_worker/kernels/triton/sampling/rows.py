@@ -193,6 +193,14 @@ def weigh(values: tl.tensor, curve: Curve) -> tl.tensor:
 
 
 @triton.jit
+def tempered(values: tl.tensor, curve: Curve) -> tl.tensor:
+    """Divided by the temperature, or banned by min-p."""
+    passes = (curve.min_p == 0) | (weigh(values, curve) > 0)
+    scaled = tl.minimum(tl.maximum(values * curve.inverse_temperature, -_LARGEST), _LARGEST)
+    return tl.where(passes & (values > BANNED), scaled, BANNED)
+
+
+@triton.jit
 def _mark_edited(row: Row, tokens: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     """Returns which of them were marked already."""
     words = tl.atomic_or(row.edited_bits + (tokens >> 5), 1 << (tokens & 31), wanted, sem="relaxed")
