@@ -31,7 +31,7 @@ _LACKING = {
     "/v1/messages/batches": "use `octavo run-batch`",
     "/invocations": "use /v1/chat/completions",
     "/generate": "use /v1/completions",
-    "/inference/v1/": "use /v1/completions with token ids",
+    "/inference/v1/abort_requests": "close the request's connection",
     **dict.fromkeys(["/v2/embed", "/pooling"], "use /v1/embeddings"),
     "/classify": "",
     **dict.fromkeys(["/v1/audio/", "/v1/images/", "/v1/realtime", "/v1/videos"], "it serves only text"),

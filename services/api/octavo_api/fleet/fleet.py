@@ -209,6 +209,7 @@ class Fleet:
             max_requests=sum(info.max_requests for info in infos),
             schedules_by_priority=all(info.schedules_by_priority for info in infos),
             vector_size=infos[0].vector_size,
+            experts_shape=min(tuple(info.experts_shape) for info in infos),
         )
         self._limits_settled.set()
         # Twice the batch, so that an engine always has the next requests at hand.

@@ -44,6 +44,7 @@ class Siblings:
     number: int = field(default_factory=_numbers.__next__)
     suspects: dict["Job", None] = field(default_factory=dict)  # an ordered set
     unable: set[str] = field(default_factory=set)  # the addresses that could not load its adapter or its images
+    arithmetic: str = ""  # of the replica that was last given one of its jobs
     failed: bool = False
     trace: Trace | None = None
 

@@ -8,7 +8,7 @@ from octavo_api.fleet.connection import Connection, LinkTls
 from octavo_api.fleet.identity import ModelIdentity
 from octavo_api.fleet.job import Activity, Job, JobState, Trial
 from octavo_api.fleet.metrics import GatewayMetrics
-from octavo_api.requests.prepared import ADAPTERS, IMAGES
+from octavo_api.requests.prepared import ADAPTERS, EXPERTS, IMAGES
 from octavo_api.settings import FleetSettings
 from octavo_proto import PROTOCOL_VERSION
 from octavo_proto import engine_pb2 as pb
@@ -24,6 +24,7 @@ class Drawbacks(NamedTuple):
     cuts_output_short: bool
     has_trial: bool
     is_full: bool
+    computes_otherwise: bool  # than where the job or its siblings ran, so that no fingerprint would describe the reply
 
 
 class Owner(Protocol):
@@ -59,7 +60,7 @@ class Replica:
         """Forget all that belongs to one stream."""
         self.info = pb.Replica()
         self.weights = ""  # equal on two replicas only if they would give the same tokens
-        self.takes: frozenset[str] = frozenset()  # of IMAGES and ADAPTERS
+        self.takes: frozenset[str] = frozenset()  # of IMAGES, ADAPTERS and EXPERTS
         self.is_ready = False
         self.draining = False
         self.jobs: dict[int, Job] = {}  # by wire id
@@ -108,6 +109,7 @@ class Replica:
             cuts_output_short=len(request.prompt_tokens) + request.max_tokens > self.info.max_model_len,
             has_trial=bool(self._on_trial),
             is_full=self.num_requests >= self.info.max_requests,
+            computes_otherwise=job.siblings.arithmetic not in ("", self._arithmetic_for(job)),
         )
 
     def watch_cache(self) -> None:
@@ -123,6 +125,8 @@ class Replica:
         job.uncached_tokens = uncached_tokens
         job.resumed_at = len(job.choice.tokens)
         job.withheld = []
+        job.siblings.arithmetic = self._arithmetic_for(job)
+        job.choice.note_replica(job.siblings.arithmetic)
         self.jobs[job.wire_id] = job
         self._own_backlog += uncached_tokens
         job.activity = Activity.UNANNOUNCED if job.is_suspect else Activity.ACTIVE
@@ -143,7 +147,7 @@ class Replica:
         if self.objection:
             return self.objection
         self.info = replica
-        offers = {IMAGES: bool(replica.image_settings), ADAPTERS: replica.takes_adapters}
+        offers = {IMAGES: bool(replica.image_settings), ADAPTERS: replica.takes_adapters, EXPERTS: replica.experts_shape}
         self.takes = frozenset(need for need, is_offered in offers.items() if is_offered)
         self.is_ready = True
         self.weights = f"{replica.weights_hash} {replica.dtype} {replica.quantization}"
@@ -167,6 +171,9 @@ class Replica:
         for wire_id, scores in message.prompt_logprobs.items():
             if job := self.jobs.get(wire_id):
                 job.choice.add_prompt_logprobs(scores.tokens)
+        for run in message.routed_experts:
+            if (job := self.jobs.get(run.id)) and job.choice.routed_experts:
+                job.choice.routed_experts.add(run)
         for wire_id, seconds in message.prompt_seconds.items():
             if (job := self.jobs.get(wire_id)) and not job.choice.first_token_time:
                 job.prompt_seconds = seconds
@@ -188,7 +195,14 @@ class Replica:
             self._update(message.status)
 
     def _weights_for(self, job: Job) -> str:
-        return f"{self.weights} {self.info.image_arithmetic}" if IMAGES in job.needs else self.weights
+        """What must be equal on two replicas for the job to move between them."""
+        info = self.info
+        of_images = info.image_arithmetic if IMAGES in job.needs else ""
+        return f"{self.weights} {info.sampler_version} {info.logprobs_mode} {of_images}"
+
+    def _arithmetic_for(self, job: Job) -> str:
+        """All that decides the job's bits here."""
+        return f"{self._weights_for(job)} {self.info.ranks}"
 
     def _send(self, job: Job) -> None:
         size = _REQUEST_OVERHEAD_BYTES + job.choice.prepared.size + 3 * len(job.choice.tokens)

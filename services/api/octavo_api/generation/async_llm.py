@@ -11,6 +11,7 @@ from octavo_api.generation.processor import Processor, Prompt, RouteOptions
 from octavo_api.requests.choice import Choice
 from octavo_api.requests.outputs import RequestOutput
 from octavo_api.requests.prepared import PreparedRequest
+from octavo_api.requests.replay import merged
 from octavo_api.requests.sampling_params import RequestOutputKind, SamplingParams
 
 if TYPE_CHECKING:
@@ -31,11 +32,13 @@ class AsyncLLM:
         self.fleet = fleet
         self.open_streams: set[Outputs] = set()
 
-    async def prepare(self, prompt: Prompt, params: SamplingParams, options: RouteOptions) -> PreparedRequest:
+    async def prepare(
+        self, prompt: Prompt, params: SamplingParams, options: RouteOptions, place: int = 0
+    ) -> PreparedRequest:
         """Tokenize and check a request, so that its errors come before any output."""
         self.processor.check_generates()
         limits = await self.fleet.limits()
-        request = await self.processor.prepare(prompt, params, limits, options)
+        request = await self.processor.prepare(prompt, params, limits, options, place)
         self.fleet.check_needs(request.needs)
         return request
 
@@ -149,6 +152,7 @@ class Outputs:
         jobs = self._jobs_by_place[place]
         finished = True
         has_news = False
+        fingerprint = None
         for job in jobs:
             choice = job.choice
             if choice.error:
@@ -159,6 +163,8 @@ class Outputs:
                 self._feeder.note_ended(job)
             if choice.has_news:
                 has_news = True
+            if choice.tokens or choice.finish_reason:  # until then it may still move to any replica
+                fingerprint = merged(fingerprint, choice.fingerprint)
             job.behind_since = 0
             if job.state is JobState.PAUSED:
                 self._llm.fleet.submit([job])
@@ -180,6 +186,8 @@ class Outputs:
             prompt_logprobs=first.prompt_logprobs if wants_prompt_logprobs else None,
             outputs=[job.choice.read() for job in jobs if job.choice.has_news or kind is not RequestOutputKind.DELTA],
             finished=finished,
+            seed=request.seed,
+            system_fingerprint=fingerprint,
             num_cached_tokens=first.cached_tokens,
         )
 

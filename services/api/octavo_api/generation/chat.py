@@ -13,7 +13,7 @@ from octavo_api.generation.constraints import call_grammar, may_call, output_gra
 from octavo_api.generation.conversation import Conversation
 from octavo_api.generation.processor import RouteOptions
 from octavo_api.generation.run import Run
-from octavo_api.generation.sizes import Tally, longest_output
+from octavo_api.generation.sizes import Tally, cut_to_fit_reply
 from octavo_api.images.reader import take_images
 from octavo_api.json_size import MAX_VALUES, count_values, too_many_values
 from octavo_api.loop_budget import yield_if_busy
@@ -38,11 +38,11 @@ async def prepare_chat(call: Call, chat: Conversation, id_prefix: str) -> Run:
         params = call.sampling_params(chat, max_tokens=getattr(chat, reply.max_tokens_field), logprobs=logprobs)
         rendered = await render_chat(call, chat)
         options, stages = await _plan_answer(call, chat, rendered)
+        options.has_routed_experts = reply.has_routed_experts
         await yield_if_busy(size=len(rendered.text))
         prompt = {"prompt": rendered, "cache_salt": chat.cache_salt, "add_special_tokens": chat.add_special_tokens}
         request = await call.llm.prepare(prompt, params, options)
-        if params.max_tokens is None:  # the default is cut to fit
-            request.message.max_tokens = min(request.message.max_tokens, longest_output(chat, logprobs))
+        cut_to_fit_reply(request)
         copies = chat.n if chat.stream else 1  # each choice's first chunk has the prompt
         Tally(call.claim, reply, prompt_field="messages", prompt_copies=copies).add(request)
         await yield_if_busy(size=chat.n)  # for making the choices, while it still has its place

@@ -111,6 +111,7 @@ class ReplyOptions(NamedTuple):
 
     logprobs: int | None = None  # how many of the likeliest tokens go with each token; None for no logprobs at all
     has_prompt: bool = False
+    has_routed_experts: bool = False  # if the replicas report them
     max_tokens_field: str = "max_tokens"
 
 

@@ -137,7 +137,7 @@ class PoolingCall:
         length = sum(map(len, texts)) + template.size
         if not length:
             raise InvalidRequestError(field, f"text {index} is empty")
-        if length > self._max_length:
+        if is_cut := length > self._max_length:
             if self.fields.truncate_prompt_tokens is None:
                 raise self._too_long(field, index, f"{length} tokens")
             texts = cut_to_fit(texts, room=self._max_length - template.size, side=self.fields.truncation_side)
@@ -157,6 +157,7 @@ class PoolingCall:
             seeds=[0],
             hidden_tokens=frozenset(),
             arrived=self._arrived,
+            conditions=f"{self.processor.conditions} {self._max_length if is_cut else ''}",
         )
         if self.on_request:
             self.on_request(request)

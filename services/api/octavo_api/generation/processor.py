@@ -3,8 +3,10 @@
 import asyncio
 import dataclasses
 import hashlib
+import importlib.metadata
 import operator
 import random
+import sys
 import time
 import zlib
 from collections.abc import Mapping
@@ -19,6 +21,7 @@ from octavo_api.generation.generation_config import end_tokens, max_output_token
 from octavo_api.generation.sampling_message import SamplingWriter, check_token_ids
 from octavo_api.images.reader import ImageReader
 from octavo_api.requests.prepared import Limits, PreparedRequest
+from octavo_api.requests.replay import DRAWN_SEEDS, digest_of, seeds_of_choices
 from octavo_api.requests.sampling_params import SamplingParams
 from octavo_api.settings import TextSettings
 from octavo_api.tenants import scoped_salt
@@ -29,6 +32,7 @@ from octavo_api.text.templates.control_tokens import RenderedChat
 from octavo_api.text.tokenization.tokenizer import Tokenizer
 from octavo_api.threads import Lane, off_loop, pool
 from octavo_proto import engine_pb2 as pb
+from octavo_runtime import __version__
 from octavo_runtime.adapters import AdapterFiles
 from octavo_runtime.errors import StartupError
 from octavo_runtime.image_processor import reason_for_no_images
@@ -44,6 +48,8 @@ _INLINE_CHARACTERS = 2000  # longer texts are tokenized off the event loop
 _QUICK_CHARACTERS = 100_000  # and ones longer still in a lane of their own
 _NOT_A_PROMPT = 'expected a string or {"prompt_token_ids": [...]}'
 _NOT_TOKEN_IDS = "token ids must be a list of integers"
+
+_LIBRARIES = ("jinja2", "llguidance", "tokenizers", "transformers")  # whose releases may change a prompt or a mask
 
 # Under a grammar, any end but the grammar's own would leave output that does not parse.
 _NO_OTHER_ENDS = {"stop": [], "stop_token_ids": [], "ignore_eos": False, "include_stop_str_in_output": False}
@@ -74,6 +80,7 @@ class RouteOptions:
     markers: str = ""  # text with the special tokens that its parsers must see
     adapter: pb.Adapter | None = None
     cache_scope: bytes = b""  # its tenant's
+    has_routed_experts: bool = True  # whether its reply has room for them
     memo: tuple[SamplingParams, _Common] | None = dataclasses.field(default=None, init=False, repr=False, compare=False)
 
 
@@ -95,6 +102,7 @@ class Processor:
         self._end_tokens = end_tokens(files, self.tokenizer.transformers.eos_token_id) | self.chat_template.end_tokens
         marks = self.chat_template.capabilities.marks
         self.sampling_writer = SamplingWriter(self.tokenizer, self._end_tokens, marks, settings.max_logprobs)
+        self.conditions = self._digest_of_settings()
         self._seeds = random.Random(settings.seed)
         self._vocabulary: Future[pb.Vocabulary] | None = None
 
@@ -130,8 +138,9 @@ class Processor:
         return rendered.images.with_runs(tokens) if rendered.images else tokens
 
     async def prepare(
-        self, prompt: Prompt, params: SamplingParams, limits: Limits, options: RouteOptions
+        self, prompt: Prompt, params: SamplingParams, limits: Limits, options: RouteOptions, place: int = 0
     ) -> PreparedRequest:
+        """`place` is the prompt's among those that share one seed."""
         arrived = time.monotonic()
         given = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(given, Mapping) or not given.keys() <= _PROMPT_KEYS:
@@ -167,18 +176,31 @@ class Processor:
             thinking = self.sampling_writer.thinking_budget(budget, tokens, options.output_syntax, limits.vocab_size)
             if thinking is not None:
                 message.sampling.thinking.CopyFrom(thinking)
+        experts_shape = limits.experts_shape if options.has_routed_experts else ()
+        if experts_shape:
+            if (start := params.routed_experts_prompt_start) > len(tokens):
+                problem = f"it is {start}, and the prompt has {len(tokens)} tokens"
+                raise InvalidRequestError("routed_experts_prompt_start", problem)
+            message.sampling.routed_experts_start = start
+        seed = self.seed_for(params)
         return PreparedRequest(
             prompt=rendered.text if len(tokens) == len(all_tokens) else None,
             prompt_tokens=tokens,
             params=params,
             message=message,
-            seeds=self._seeds_for(params),
+            seeds=seeds_of_choices(seed, params.n, place),
             hidden_tokens=common.hidden_tokens,
             arrived=arrived,
             before_answer=options.output_syntax.before_answer if options.output_syntax and options.markers else None,
             grammar_field=common.field_to_blame,
             vocabulary=await self._grammar_vocabulary(limits) if common.grammar else None,
+            seed=seed,
+            conditions=self._conditions_for(params, limits, options),
+            experts_shape=experts_shape,
         )
+
+    def seed_for(self, params: SamplingParams) -> int:
+        return self._seeds.choice(DRAWN_SEEDS) if params.seed is None or params.seed == -1 else params.seed
 
     def max_characters(self, limits: Limits) -> int:
         """A long text that cannot fit even in the longest tokens is refused without the cost of tokenizing it."""
@@ -233,15 +255,23 @@ class Processor:
         added_tokens = self.tokenizer.added_tokens()
         return self.tokenizer.special_ids - {token for text, token in added_tokens.items() if text in markers}
 
-    def _seeds_for(self, params: SamplingParams) -> list[int]:
-        """The first choice uses the seed itself, so it does not depend on `n`."""
-        given = None if params.seed == -1 else params.seed
-        seed = self._seeds.getrandbits(64) if given is None else given % 2**64
-        seeds = [seed]
-        for index in range(1, params.n):
-            digest = hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest()
-            seeds.append(int.from_bytes(digest))
-        return seeds
+    def _digest_of_settings(self) -> str:
+        """Of all that stands between a request and what an engine is given. No name or path is part of it."""
+        return digest_of(
+            [__version__, *map(importlib.metadata.version, _LIBRARIES)],
+            [self.identity.config_hash, self.identity.image_settings],
+            [self.tokenizer.json, self.tokenizer.transformers.special_tokens_map, self.chat_template.sources],
+            [self.sampling_defaults, self._max_output_tokens, sorted(self._end_tokens)],
+        )
+
+    def _conditions_for(self, params: SamplingParams, limits: Limits, options: RouteOptions) -> str:
+        """With what matters only to some requests: the adapter, a template's date, and the context that cuts a prompt."""
+        extras = [
+            options.adapter.digest.hex() if options.adapter else "",
+            (options.template or self.chat_template).date() if options.output_syntax else "",
+            str(limits.max_model_len) if params.truncate_prompt_tokens == -1 else "",
+        ]
+        return sys.intern(" ".join([self.conditions, *extras]))  # a call's requests share one copy
 
     async def _grammar_vocabulary(self, limits: Limits) -> pb.Vocabulary:
         """Packed once, when the first grammar needs it."""

@@ -13,6 +13,7 @@ from octavo_api.generation.call import Call
 from octavo_api.loop_budget import yield_if_busy
 from octavo_api.requests.outputs import CompletionOutput, RequestOutput
 from octavo_api.requests.prepared import Limits, PreparedRequest
+from octavo_api.requests.replay import merged
 from octavo_api.requests.sampling_params import RequestOutputKind
 from octavo_api.text.parsers.message import Event, MessageParser
 from octavo_api.threads import off_loop
@@ -78,8 +79,14 @@ class Run:
         # Only a worker can find some faults in a grammar. They deserve their status, so a stream waits for an output.
         self.may_be_refused = bool(first.grammar_field)
         self.vectors: dict[int, bytes] = {}  # from a model that pools, by prompt
+        self.fingerprint: str | None = None  # of its outputs so far
         self._n = first.params.n
         self._parsers = defaultdict[int, MessageParser](self.make_parser) if self.make_parser else None
+
+    @property
+    def replay(self) -> dict[str, object]:
+        """The fields of a reply with which a client can have the same tokens again."""
+        return {"seed": self.requests[0].seed, "system_fingerprint": self.fingerprint}
 
     @asynccontextmanager
     async def events(self) -> AsyncIterator[AsyncIterator[list[Delta]]]:
@@ -121,6 +128,7 @@ class Run:
                 yield []
                 continue
             place, result = item
+            self.fingerprint = merged(self.fingerprint, result.system_fingerprint)
             deltas = []
             for output in result.outputs:
                 if not self.is_streamed or len(result.outputs) > _QUICK_CHOICES:

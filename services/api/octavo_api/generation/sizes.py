@@ -1,7 +1,9 @@
 """How large a request's prompts and its reply may be. Both are checked before anything is generated."""
 
+import math
+
 from octavo_api.errors import InvalidRequestError
-from octavo_api.generation.conversation import GenerationFields, ReplyOptions
+from octavo_api.generation.conversation import ReplyOptions
 from octavo_api.requests.prepared import PreparedRequest
 from octavo_api.requests.sampling_params import RequestOutputKind
 from octavo_api.tenants import Claim
@@ -10,14 +12,26 @@ MAX_SEQUENCES = 16384  # prompts times n
 MAX_HELD_BYTES = 1 << 28
 MAX_REPLY_TOKENS = 1 << 24
 MAX_REPLY_LOGPROBS = 1 << 23
+MAX_REPLY_EXPERT_BYTES = 1 << 28
+_EXPERTS = "bytes of routed experts"
 BYTES_A_TOKEN = 40  # an int and its place in a list
 _BYTES_A_CHOICE = 2048
 
 
-def longest_output(fields: GenerationFields, logprobs: int | None) -> int:
-    """The tokens for each choice of a request that names no number. They leave half of the reply to its prompt."""
-    room = MAX_REPLY_TOKENS if logprobs is None or fields.stream else MAX_REPLY_LOGPROBS // (logprobs + 1)
-    return max(room // 2 // fields.n, fields.min_tokens, 1)
+def cut_to_fit_reply(request: PreparedRequest) -> None:
+    """If it names no `max_tokens`, its outputs leave half of the reply to its prompt."""
+    params = request.params
+    message = request.message
+    if params.max_tokens is not None:
+        return
+    room = MAX_REPLY_LOGPROBS // (message.sampling.logprobs + 1) if _holds_logprobs(request) else MAX_REPLY_TOKENS
+    room = min(room, MAX_REPLY_EXPERT_BYTES // math.prod(request.experts_shape))
+    message.max_tokens = min(message.max_tokens, max(room // 2 // params.n, params.min_tokens, 1))
+
+
+def _holds_logprobs(request: PreparedRequest) -> bool:
+    """Those of its outputs. A stream holds none."""
+    return request.params.logprobs is not None and request.params.output_kind is not RequestOutputKind.DELTA
 
 
 class HeldBytes:
@@ -49,8 +63,9 @@ class Tally(HeldBytes):
         super().__init__(claim, field=prompt_field)
         self._reply = reply
         self._prompt_copies = prompt_copies  # in a reply that has the prompt at all
-        self._of_prompts = {"tokens": 0, "logprobs": 0}
-        self._of_outputs = {"tokens": 0, "logprobs": 0}
+        self._limits = {"tokens": MAX_REPLY_TOKENS, "logprobs": MAX_REPLY_LOGPROBS, _EXPERTS: MAX_REPLY_EXPERT_BYTES}
+        self._of_prompts = dict.fromkeys(self._limits, 0)
+        self._of_outputs = dict.fromkeys(self._limits, 0)
 
     def add(self, request: PreparedRequest) -> None:
         super().add(request)
@@ -63,12 +78,18 @@ class Tally(HeldBytes):
             self._of_prompts["tokens"] += prompt_tokens
         if params.prompt_logprobs is not None:
             self._of_prompts["logprobs"] += prompt_tokens * (sampling.prompt_logprobs + 1)
-        if params.logprobs is not None and params.output_kind is not RequestOutputKind.DELTA:  # a stream holds none
+        if _holds_logprobs(request):
             self._of_outputs["logprobs"] += output_tokens * (sampling.logprobs + 1)
-        for kind, limit in (("tokens", MAX_REPLY_TOKENS), ("logprobs", MAX_REPLY_LOGPROBS)):
+        expert_bytes = math.prod(request.experts_shape) if request.experts_shape else 0  # of a token
+        of_prompt = (len(request.prompt_tokens) - sampling.routed_experts_start) * params.n * expert_bytes
+        self._of_prompts[_EXPERTS] += of_prompt
+        self._of_outputs[_EXPERTS] += output_tokens * expert_bytes
+        for kind, limit in self._limits.items():
             of_prompts = self._of_prompts[kind]
             of_outputs = self._of_outputs[kind]
             if of_prompts + of_outputs > limit:
                 field = self._field if of_prompts > of_outputs else self._reply.max_tokens_field
                 sizes = f"{of_prompts} {kind} of prompts and {of_outputs} of outputs"
                 raise InvalidRequestError(field, f"a reply holds at most {limit} {kind}, and this could have {sizes}")
+        if of_prompt:
+            self._claim.reserve(of_prompt)

@@ -9,6 +9,7 @@ from octavo_api.loop_budget import yield_if_busy
 
 _PIECE_BYTES = 64 << 10
 _SLICE_ITEMS = 8192  # of a list of numbers
+_SLICE_BYTES = 3 << 14  # base64 pads all but a multiple of 3
 
 encode = msgspec.json.Encoder(enc_hook=list).encode
 
@@ -52,6 +53,11 @@ async def _parts(value: Any) -> AsyncIterator[bytes]:
         slices = (value[start : start + _SLICE_ITEMS] for start in range(0, len(value), _SLICE_ITEMS))
         for part in _as_array(encode(items)[1:-1] for items in slices):
             yield part
+    elif isinstance(value, bytes):
+        yield b'"'
+        for start in range(0, len(value), _SLICE_BYTES):
+            yield encode(value[start : start + _SLICE_BYTES])[1:-1]
+        yield b'"'
     else:
         yield encode(value)
 

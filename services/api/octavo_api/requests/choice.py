@@ -4,11 +4,15 @@ from typing import Any
 
 from octavo_api.requests.outputs import CompletionOutput, Logprob
 from octavo_api.requests.prepared import PreparedRequest
+from octavo_api.requests.replay import fingerprint_of, merged
+from octavo_api.requests.routed_experts import RoutedExperts
 from octavo_api.requests.sampling_params import PackingParams, RequestOutputKind
 from octavo_api.text.parsers.reasoning import AnswerFinder
 from octavo_api.text.tokenization.detokenizer import Detokenizer, StopStrings
 from octavo_api.text.tokenization.tokenizer import Tokenizer
 from octavo_proto import engine_pb2 as pb
+
+_LOWEST_LOGPROB = -9999.0  # over HTTP, as in OpenAI's API, since JSON has no -inf
 
 
 def _entry_of(token: int, logprobs: pb.Logprobs, tokenizer: Tokenizer) -> dict[int, Logprob]:
@@ -34,6 +38,9 @@ class PackedLogprobs(Sequence[Any]):
             self.add(0, pb.Logprobs())
 
     def add(self, token: int, logprobs: pb.Logprobs) -> None:
+        top = logprobs.top_logprobs
+        if top and top[-1] < _LOWEST_LOGPROB:
+            top[:] = [max(logprob, _LOWEST_LOGPROB) for logprob in top]
         self._data += logprobs.SerializeToString()
         self._tokens.append(token)
         self._bounds.append(len(self._data))
@@ -71,6 +78,10 @@ class Choice:
             self.prompt_logprobs = PackedLogprobs(tokenizer, of_prompt=True)
         self.vector = b""  # all that a model that pools gives
         self.cached_tokens = 0
+        self.fingerprint: str | None = None  # None until it has been on a replica
+        self.routed_experts = None
+        if prepared.experts_shape:
+            self.routed_experts = RoutedExperts(params.routed_experts_prompt_start, prepared.experts_shape)
         self.first_token_time = 0.0  # by time.monotonic; 0 before it
         self.finish_reason: str | None = None
         self.error: Exception | None = None
@@ -92,6 +103,11 @@ class Choice:
     def has_begun(self) -> bool:
         """Whether it holds anything that a replica computed, which ties it to that replica's weights."""
         return bool(self.tokens) or len(self.prompt_logprobs) > 1
+
+    def note_replica(self, arithmetic: str) -> None:
+        """It starts, or goes on, where `arithmetic` describes all that decides the bits."""
+        there = fingerprint_of(self.prepared.conditions, arithmetic)
+        self.fingerprint = merged(self.fingerprint, there) if self.has_begun else there
 
     def write_request(self, request: pb.Request) -> pb.Request:
         """For an engine to start this choice, or to go on from where it is."""
@@ -165,6 +181,9 @@ class Choice:
         self.unread = 0
         self.has_news = False
         wants_logprobs = self._params.logprobs is not None
+        experts = None
+        if self.routed_experts and self.finish_reason:  # its last token has not been through the model
+            experts = self.routed_experts.before(len(self.prepared.prompt_tokens) + len(self.tokens) - 1)
         return CompletionOutput(
             index=self.index,
             text=text,
@@ -174,6 +193,7 @@ class Choice:
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
             num_reasoning_tokens=self._finder.thought_tokens if self._finder else 0,
+            routed_experts=experts,
         )
 
     def _keep(self, entries: list[Any] | PackedLogprobs, token: int, logprobs: pb.Logprobs) -> None:

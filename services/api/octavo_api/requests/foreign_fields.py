@@ -36,7 +36,6 @@ FOREIGN_FIELDS: dict[str, tuple[Any, ...] | None] = {
     "mm_payload": _ANY,
     "return_mm_kwargs": _ANY,
     "return_token_offsets": _ANY,
-    "routed_experts_prompt_start": _ANY,
     # What Octavo lacks
     "audio": (),
     "best_of": (),  # but see `screened`

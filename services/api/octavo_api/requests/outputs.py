@@ -1,7 +1,11 @@
 """Results, with vLLM's names."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 @dataclass(slots=True)
@@ -21,6 +25,7 @@ class CompletionOutput:
     finish_reason: str | None = None
     stop_reason: int | str | None = None  # the stop string or stop token id; None for the model's own end token
     num_reasoning_tokens: int = 0  # so far, in an answer over HTTP
+    routed_experts: "np.ndarray | None" = field(default=None, compare=False)  # [tokens - 1, layers, k], at its end
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -35,3 +40,5 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int = 0
+    seed: int = 0  # as given or drawn
+    system_fingerprint: str | None = None  # of all else that decided its tokens

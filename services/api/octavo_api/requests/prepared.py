@@ -9,6 +9,7 @@ from octavo_proto import engine_pb2 as pb
 # A worker takes these only if its model and its flags allow.
 IMAGES = "images"
 ADAPTERS = "LoRA adapters"
+EXPERTS = "requests for routed experts"
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Limits:
     max_requests: int
     schedules_by_priority: bool
     vector_size: int = 0  # of a model that pools
+    experts_shape: tuple[int, ...] = ()  # as in engine.proto; empty unless they all report routed experts
 
     def check_priority(self, priority: int) -> None:
         if priority and not self.schedules_by_priority:
@@ -40,6 +42,9 @@ class PreparedRequest:
     before_answer: Reasoning | None = None  # stop strings apply only after this
     grammar_field: str = ""  # if it has a grammar, the field to blame should a worker refuse it
     vocabulary: pb.Vocabulary | None = None  # which a grammar needs
+    seed: int = 0  # as given or drawn; `seeds` follow from it
+    conditions: str = ""  # all in the gateway that decides its tokens, apart from the request itself
+    experts_shape: tuple[int, ...] = ()  # empty unless its choices get their routed experts
 
     @cached_property
     def size(self) -> int:
@@ -48,6 +53,7 @@ class PreparedRequest:
 
     @cached_property
     def needs(self) -> frozenset[str]:
-        """What only some workers take: IMAGES or ADAPTERS. Read this only once `message` is complete."""
+        """What only some workers take: IMAGES, ADAPTERS or EXPERTS. Read this only once `message` is complete."""
         in_use = {IMAGES: bool(self.message.images), ADAPTERS: self.message.HasField("adapter")}
+        in_use[EXPERTS] = bool(self.experts_shape)
         return frozenset(need for need, is_used in in_use.items() if is_used)

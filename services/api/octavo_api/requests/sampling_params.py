@@ -90,6 +90,7 @@ class SamplingFields(BaseModel):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     priority: int = Field(0, ge=-(2**63), lt=2**63)
+    routed_experts_prompt_start: TokenCount = 0
 
     @model_validator(mode="before")
     @classmethod

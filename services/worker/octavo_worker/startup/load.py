@@ -178,7 +178,7 @@ class _Startup:
         self.parts: list[MakePart] = []
         self.caches_of_parts: list[PagedCache] = []
         if settings.enable_return_routed_experts:
-            part, cache = load_routed_experts(config, top_k=builder.routers[0].top_k)
+            part, cache = load_routed_experts(config, top_k=max((spec.top_k for spec in builder.routers), default=1))
             self.parts.append(part)
             self.caches_of_parts.append(cache)
         if vision:

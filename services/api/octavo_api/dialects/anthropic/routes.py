@@ -20,6 +20,8 @@ class AssistantMessage(BaseModel):
     content: list[dict[str, Any]]
     stop_reason: Literal["end_turn", "max_tokens", "model_context_window_exceeded", "stop_sequence", "tool_use"]
     usage: dict[str, int]
+    seed: int
+    system_fingerprint: str | None
 
 
 class TokenCount(BaseModel):

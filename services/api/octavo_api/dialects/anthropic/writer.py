@@ -70,7 +70,8 @@ class MessageWriter(BlocksWriter):
         return [self._delta({"type": "signature_delta", "signature": self._signature("".join(self._omitted))}), stop]
 
     def last_events(self, last: Delta) -> list[Json]:
-        return [{"type": "message_delta", "delta": self._stop(last), "usage": self._usage()}, {"type": "message_stop"}]
+        ending = {"type": "message_delta", "delta": self._stop(last), "usage": self._usage()}
+        return [ending | self.run.replay, {"type": "message_stop"}]
 
     def ending(self, error: Exception | None) -> bytes:
         return typed_events([describe(error)] if error else [])
@@ -80,7 +81,7 @@ class MessageWriter(BlocksWriter):
 
     def _message(self, content: list[Json]) -> Json:
         envelope = {"id": self.run.id, "type": "message", "role": "assistant", "model": self.run.model}
-        return envelope | {"content": content, "usage": self._usage()}
+        return envelope | self.run.replay | {"content": content, "usage": self._usage()}
 
     def _stop(self, last: Delta) -> Json:
         run = self.run

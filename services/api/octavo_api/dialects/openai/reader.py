@@ -46,6 +46,7 @@ class ChatBody(Conversation, GenerationBody):
         return ReplyOptions(
             logprobs=self.top_logprobs if self.logprobs else None,
             has_prompt=self.return_token_ids,
+            has_routed_experts=True,
             max_tokens_field="max_completion_tokens" if self.max_completion_tokens else "max_tokens",
         )
 
@@ -79,15 +80,16 @@ async def prepare_completion(call: Call, body: CompletionBody) -> Run:
         params = call.sampling_params(body, max_tokens=body.max_tokens, logprobs=body.logprobs)
         if body.echo and body.logprobs is not None and body.prompt_logprobs != -1:  # an echoed prompt has logprobs too
             params.prompt_logprobs = max(body.logprobs, body.prompt_logprobs or 0)
+        params.seed = call.llm.processor.seed_for(params)  # one for all the prompts
         options = call.route_options(grammar=await output_grammar(body))
         extras = {"cache_salt": body.cache_salt, "add_special_tokens": body.add_special_tokens}
         reply = ReplyOptions(has_prompt=body.echo or body.return_token_ids)
         tally = Tally(call.claim, reply, prompt_field="prompt", prompt_copies=body.n)
         requests = []
-        for prompt in prompts:
+        for place, prompt in enumerate(prompts):
             await yield_if_busy(size=len(prompt) * len(prompts))
             key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
-            requests.append(await call.llm.prepare({key: prompt} | extras, params, options))
+            requests.append(await call.llm.prepare({key: prompt} | extras, params, options, place))
             tally.add(requests[-1])
         await yield_if_busy(size=len(requests) * body.n)  # for making the choices, while it still has its place
     return Run(call, requests, limits, id_prefix="cmpl-", operation="text_completion")

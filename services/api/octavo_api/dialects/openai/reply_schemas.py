@@ -31,10 +31,13 @@ class _Choice(ReplySchema):
     finish_reason: Literal["stop", "length", "tool_calls"]
     stop_reason: int | str | None
     token_ids: list[int] = Field([])
+    routed_experts: str = Field("", description="A .npy of [tokens - 1, layers, experts], in base64.")
 
 
 class _Generated(ReplySchema):
     id: str
+    seed: int
+    system_fingerprint: str | None
     created: int
     model: str
     usage: Usage
@@ -99,6 +102,34 @@ class ChatChoice(_Choice):
 class ChatCompletion(_Generated):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
+    prompt_token_ids: list[int] = Field([])
+    prompt_logprobs: PromptLogprobs = Field([])
+
+
+class RankedId(ReplySchema):
+    token_id: int
+    logprob: float
+    rank: int
+
+
+class IdLogprob(RankedId):
+    top_logprobs: list[RankedId]
+
+
+class IdLogprobs(ReplySchema):
+    content: list[IdLogprob]
+
+
+class GeneratedChoice(_Choice):
+    text: str = ""
+    logprobs: IdLogprobs | ChatLogprobs | None
+
+
+class Generated(_Generated):
+    object: Literal["generate"]
+    request_id: str
+    output_mode: Literal["tokens", "text"]
+    choices: list[GeneratedChoice]
     prompt_token_ids: list[int] = Field([])
     prompt_logprobs: PromptLogprobs = Field([])
 

@@ -5,6 +5,7 @@ from fastapi import APIRouter, Response
 
 from octavo_api.dialects.openai import reply_schemas
 from octavo_api.dialects.openai.reader import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody, prepare_completion
+from octavo_api.dialects.openai.tokens import GenerateBody, generate
 from octavo_api.dialects.openai.writer import ChatWriter, CompletionWriter
 from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.async_llm import AsyncLLM
@@ -65,6 +66,7 @@ ROUTES = [
     Route("/v1/chat/completions", chat, ChatBody, reply_schemas.ChatCompletion, streams=True),
     Route("/tokenize", tokenize, TokenizeBody, reply_schemas.Tokens, in_batches=False),
     Route("/detokenize", detokenize, DetokenizeBody, reply_schemas.Text, in_batches=False),
+    Route("/inference/v1/generate", generate, GenerateBody, reply_schemas.Generated, streams=True, in_batches=False),
 ]
 
 

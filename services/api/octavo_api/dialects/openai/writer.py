@@ -14,6 +14,7 @@ from octavo_api.http.routes import Json, Writer, random_code
 from octavo_api.http.streaming import KEEP_ALIVE, event, long_event
 from octavo_api.loop_budget import yield_if_busy
 from octavo_api.requests.outputs import CompletionOutput, Logprob, RequestOutput
+from octavo_api.requests.routed_experts import as_npy
 from octavo_api.text.parsers.message import Begin, Text
 from octavo_api.text.tools import NamedTool
 from octavo_api.threads import off_loop
@@ -23,12 +24,13 @@ Entry = dict[int, Logprob] | None
 # Work is counted in tokens and logprobs, which take a few microseconds each.
 _SMALL_WORK = 2048  # is done at once, and more in pieces
 _WORK_AN_EVENT = 8
+_EXPERTS_A_WORK = 256
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))  # every other byte of UTF-8 starts a character
 _FEW_TOKENS = 16
 
 
 class ChoicesWriter(Writer):
-    """What the two APIs have in common: choices in an envelope."""
+    """What the APIs have in common: choices in an envelope."""
 
     prompt_in_choice: bool  # or else the prompt's token ids and logprobs go in the envelope
 
@@ -44,7 +46,7 @@ class ChoicesWriter(Writer):
 
     @abstractmethod
     def content(self, delta: Delta) -> Json:
-        """The fields of a choice that differ between the two APIs."""
+        """The fields of a choice that differ between the APIs."""
 
     def opening_choices(self, index: int) -> list[Json]:
         """What a stream sends for a choice before its first token."""
@@ -60,19 +62,20 @@ class ChoicesWriter(Writer):
                 delta = deltas.pop()  # so that they are freed one by one
                 yield await self._long_choice(delta) | (self._prompt(delta.result) if self.prompt_in_choice else {})
 
-        return self._envelope | prompt | {"choices": choices(), "usage": self._usage(self.run.usage)}
+        return self._envelope | self.run.replay | prompt | {"choices": choices(), "usage": self._usage(self.run.usage)}
 
     async def chunks(self) -> AsyncGenerator[bytes, None]:
         requests = self.run.requests
         # Such a stream has only text, and no more of it than a reader may fall behind by.
         is_plain = len(requests) * self._body.n == 1 and not self._has_prompt and requests[0].params.logprobs is None
+        is_plain &= not requests[0].experts_shape
         work_since_pause = 0
         async with self.run.events() as events:
             if not self.run.may_be_refused:
                 yield b""
             async for deltas in events:
                 if is_plain and deltas and self._begun and not self._usage_sent:  # most tokens take this short way
-                    yield event(self._envelope | {"choices": [self._choice(deltas[0])]})
+                    yield event({**self._envelope, **self.run.replay, "choices": [self._choice(deltas[0])]})
                     continue
                 work = 0 if is_plain else sum(map(self._work, deltas))
                 if not deltas:
@@ -90,7 +93,7 @@ class ChoicesWriter(Writer):
                     work_since_pause = 0
                     await asyncio.sleep(0)
         if self._body.stream_options.include_usage:
-            yield event(self._envelope | {"choices": [], "usage": self._usage(self.run.usage)})
+            yield event(self._envelope | self.run.replay | {"choices": [], "usage": self._usage(self.run.usage)})
 
     def opening(self) -> bytes:
         if self._begun or self._has_prompt:  # a first chunk that has the prompt must wait for its result
@@ -108,6 +111,8 @@ class ChoicesWriter(Writer):
         work = _WORK_AN_EVENT + len(delta.output.token_ids) * (sampling.logprobs + 1)
         if self._has_prompt and delta.index not in self._begun:
             work += len(delta.result.prompt_token_ids) * (sampling.prompt_logprobs + 1)
+        if delta.output.routed_experts is not None:
+            work += delta.output.routed_experts.size // _EXPERTS_A_WORK
         return work
 
     def _chunks(self, delta: Delta, choice: Json) -> list[Json]:
@@ -121,7 +126,7 @@ class ChoicesWriter(Writer):
         return chunks
 
     def _chunk(self, choice: Json) -> Json:
-        chunk = self._envelope | {"choices": [choice]}
+        chunk = {**self._envelope, **self.run.replay, "choices": [choice]}
         if self._usage_sent:
             chunk["usage"] = self._usage(self._usage_sent)
         return chunk
@@ -132,6 +137,8 @@ class ChoicesWriter(Writer):
         choice |= self.content(delta)
         if self._body.return_token_ids:
             choice["token_ids"] = output.token_ids
+        if output.routed_experts is not None:
+            choice["routed_experts"] = as_npy(output.routed_experts)  # bytes are encoded in base64
         return choice
 
     async def _long_choice(self, delta: Delta) -> Json:
@@ -162,6 +169,10 @@ class ChoicesWriter(Writer):
 
     def _name(self, token: int) -> str:
         return f"token_id:{token}" if self._body.return_tokens_as_token_ids else self._tokenizer.token_text(token)
+
+    def _token(self, token: int, logprob: Logprob) -> Json:
+        spelling = list(self._tokenizer.token_bytes(token))
+        return {"token": self._name(token), "logprob": logprob.logprob, "bytes": spelling}
 
 
 async def _in_pieces(choice: Json) -> AsyncIterator[Json]:
@@ -286,7 +297,3 @@ class ChatWriter(ChoicesWriter):
         by_rank = sorted(entry.items(), key=lambda item: item[1].rank or 0)
         likeliest = [self._token(other, logprob) for other, logprob in by_rank[: self._top_logprobs]]
         return self._token(token, entry[token]) | {"top_logprobs": likeliest}
-
-    def _token(self, token: int, logprob: Logprob) -> Json:
-        spelling = list(self._tokenizer.token_bytes(token))
-        return {"token": self._name(token), "logprob": logprob.logprob, "bytes": spelling}

@@ -21,6 +21,8 @@ class ModelResponse(BaseModel):
     status: Literal["completed", "incomplete"]
     output: list[dict[str, Any]]
     usage: dict[str, Any]
+    seed: int
+    system_fingerprint: str | None
 
 
 async def responses(body: ResponsesBody, call: Call) -> Reply:

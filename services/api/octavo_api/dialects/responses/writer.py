@@ -151,6 +151,7 @@ class ResponseWriter(BlocksWriter):
             "created_at": self._created,
             "status": status,
             "model": self.run.model,
+            **self.run.replay,
             "output": list(self._items),
             "error": None,
             "incomplete_details": None,

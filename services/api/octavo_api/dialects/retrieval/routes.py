@@ -79,4 +79,4 @@ async def _run(call: Call, texts: PoolingCall, id_prefix: str) -> tuple[list[byt
     run = Run(call, texts.requests, texts.limits, id_prefix=id_prefix, operation="embeddings")
     vectors = [run.vectors[delta.place] for delta in await run.finished()]
     usage = {"prompt_tokens": run.usage.prompt_tokens, "total_tokens": run.usage.prompt_tokens}
-    return vectors, {"id": run.id, "model": run.model, "usage": usage}
+    return vectors, {"id": run.id, "model": run.model, "system_fingerprint": run.fingerprint, "usage": usage}

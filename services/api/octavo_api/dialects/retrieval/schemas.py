@@ -111,6 +111,7 @@ class PoolingUsage(ReplySchema):
 class _Envelope(ReplySchema):
     id: str
     model: str
+    system_fingerprint: str | None
     usage: PoolingUsage
 
 

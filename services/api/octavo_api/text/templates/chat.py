@@ -32,6 +32,8 @@ from octavo_runtime.errors import StartupError, first_line
 log = logging.getLogger(__name__)
 
 _PROBE_TRIES = 2  # a garbage collection can use up a probe's time, which must not pass for a refusal
+_DAY = "%b %d %Y"
+_CLOCK = re.compile(r"""\bstrftime_now\s*\(\s*(?:["']([^"']*))?""")  # with the format, if that is written in place
 _UNSET = (None, "auto")  # a variable with such a value takes the server's default, which vLLM does too
 
 
@@ -63,6 +65,9 @@ class ChatTemplate:
         source = self._template + self._tool_template
         self.capabilities = TemplateCapabilities()
         self._takes_functions = bool(re.search(probing.OWN_VARIABLE_FOR_TOOLS, source))
+        self._date_formats = [found or _DAY for found in _CLOCK.findall(source)] + [_DAY] * self._takes_functions
+        flags = settings.tool_call_parser, settings.reasoning_parser, settings.parse_control_tokens
+        self.sources = self._template, self._tool_template, self._default_variables, flags  # all that it is made from
         self._no_tools: list[Json] | None = None
         if self._template:
             self._compile(is_given=bool(given))
@@ -82,6 +87,10 @@ class ChatTemplate:
             prober = probing.Prober(self._attempt, self.capabilities)
             self._policy = ControlTokenPolicy(self.control_tokens, prober, source)
             self.control_tokens.prepare()
+
+    def date(self) -> str:
+        """What it would now read from the clock. Most templates read nothing."""
+        return "".join(map(time.strftime, self._date_formats))
 
     def output_syntax(self, chat: RenderedChat) -> OutputSyntax:
         marks = self.capabilities.marks
@@ -155,7 +164,7 @@ class ChatTemplate:
         template = self._tool_template if tools else self._template
         if self._takes_functions:  # the day alone, so that prompts share a prefix
             functions = json.dumps([tool["function"] for tool in tools or ()], indent=4, ensure_ascii=False)
-            variables = {"functions": functions, "datetime": time.strftime("%b %d %Y")} | variables
+            variables = {"functions": functions, "datetime": time.strftime(_DAY)} | variables
         tools = self._no_tools if tools is None else tools
         with sandbox.metered(template, size):
             text = self._apply_template(conversation, tools=tools, chat_template=template, tokenize=False, **variables)
