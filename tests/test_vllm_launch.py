@@ -66,7 +66,7 @@ def test_flags_for_vllms_insides_change_nothing_and_share_a_line(caplog):
     ("given", "named"),
     [
         ("--middleware auth.check", "--middleware"),
-        ("--logprobs-mode processed_logprobs", "--logprobs-mode processed_logprobs"),
+        ("--fingerprint-mode custom", "--fingerprint-mode custom"),
         ("--tokenizer-revision other", "--tokenizer-revision other"),
         ("--tokenizer-mode slow", "--tokenizer-mode slow"),
         ("--device-ids 0", "--device-ids ['0']"),

@@ -21,6 +21,7 @@ _KERNEL_TESTS = {
     "kernels": 1,
     "long_attention": 1,
     "sampler": 1,
+    "processed_logprobs": 1,
     "fp8_cache": 1,
 }
 _HUGE = "past_32_bits"  # tests that take 8 GiB, and so share one process
@@ -42,6 +43,7 @@ _FEATURES = {
     "mtp": (["mtp"], "cuda or triton"),
     "dflash": (["dflash"], "cuda or triton"),
     "chains": (["chains"], "cuda or triton"),
+    "rollouts": (["processed_logprobs", "routed_experts"], "(transformers and triton) or preempted or host_memory"),
     "offload": (["offload"], ""),
 }
 

@@ -240,6 +240,19 @@ def test_experts_with_biases(kernels):
     )
 
 
+@pytest.mark.parametrize("tokens", [3, 40], ids=["one launch", "two launches"])
+def test_a_router_reports_its_choices_among_all_ranks_experts(kernels, tokens):
+    matrix = pack(kernels, (torch.randn(150, 72) / 4).to(kernels.dtype))
+    x = activations(kernels, tokens, 72)
+    batch = make_batch(kernels, [0] * tokens, range(tokens))
+    expected = torch.full((3, 41, 4), -1, dtype=torch.int32, device=kernels.device)
+    reported = expected.clone()
+    expected[1, :tokens] = kernels.route(x, batch, router(150, 4), matrix).experts
+    spec = replace(router(150, 4), local_experts=range(75, 150), layer=1)
+    kernels.route(x, replace(batch, routed_experts=reported), spec, matrix)
+    assert torch.equal(reported, expected)
+
+
 def test_ties_go_to_the_lower_index(kernels):
     logits = [[1, 1, 1, 1, 1], [0, 2, 0, 2, 0], [-1, -0.0, 0.0, -0.0, 0.0], [3, 4, 4, 5, 4]]
     routing = route(kernels, on_device(kernels, logits), router(5, 3))

@@ -35,6 +35,16 @@ def serve_the_8b_shape(worker):
     worker.is_serving = False
 
 
+def serve_rollouts(worker):
+    """With processed logprobs and routed experts."""
+    flags = {"logprobs_mode": "processed_logprobs", "enable_return_routed_experts": True, "max_num_batched_tokens": 32}
+    runner, _ = worker.load("toy-experts", hf_overrides={"vocab_size": 151936}, **flags)
+    worker.is_serving = True
+    sampling = Sampling(temperature=1.0, logprobs=3, prompt_logprobs=3, routed_experts_start=0)
+    runner.launch(Step(new=[NewRequest(0, [1] * 9, 9, 0, [[0]], sampling)], counts={0: 9}))
+    worker.is_serving = False
+
+
 def attend(worker, spec, cache_dtype=TYPE, **layout):
     """In a large step, which is first compared with the tile of a small one."""
     kernels = worker.kernels
@@ -101,6 +111,7 @@ def start_with_too_little_shared_memory(worker):
 
 SETS = {
     "8b": serve_the_8b_shape,
+    "rollouts": serve_rollouts,
     "attention": launch_attention,
     "rest": launch_the_rest,
     "unfit": start_with_too_little_shared_memory,
