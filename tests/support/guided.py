@@ -106,8 +106,11 @@ def mixed_requests(run):
 
 @contextlib.contextmanager
 def masks_in_time():
-    """Meanwhile every step waits for all its masks, however busy the machine is."""
-    with patch.object(masking, "_PATIENCE_SECONDS", 60), patch.object(guides, "_SLOW_SECONDS", math.inf):
+    """Meanwhile every step waits for all its masks, those of its draft tokens too, however busy the machine is."""
+    with (
+        patch.object(masking, "_PATIENCE_SECONDS", 60),
+        patch.multiple(guides, _SLOW_SECONDS=math.inf, _DRAFT_SECONDS=math.inf),
+    ):
         yield
 
 

@@ -22,7 +22,7 @@ from octavo_worker.layers.dry_run import _Counter
 from octavo_worker.models.registry import read_config
 from octavo_worker.parallel.shard import Shard
 from octavo_worker.step.kv_pool import PoolLayout
-from tests.support import probes
+from tests.support import drafts, probes
 from tests.support.guided import Run
 from tests.support.shapes.basic import GEMMA4_SMALL
 from tests.support.tiny_models import reference_logprobs, save_model
@@ -87,6 +87,7 @@ def test_a_request_resumes_from_the_cache_with_the_same_bits(served):
     assert run.logprobs[1] == served.expected.logprobs[0][100:]
 
 
+@drafts.at_any_cost()
 def test_drafts_past_the_window_change_no_token(served):
     def greedy(worker):
         run = Run(worker, served.model, num_blocks=50)

@@ -29,7 +29,7 @@ def with_head(tmp_path_factory):
     return Reference(tmp_path_factory.mktemp("head"), "glm4_moe").folder
 
 
-def test_a_head_and_a_lookup_together_change_no_bit(with_head):
+def test_a_head_and_a_lookup_that_are_paced_by_real_timings_change_no_bit(with_head):
     worker = probes.load(with_head, speculative_config=None)
     assert kinds(worker) == [ChainSpeculator, NgramSpeculator]
     plain = probes.load(with_head)
@@ -76,10 +76,12 @@ def test_drafts_under_guides_change_no_bit(with_head, draft_tokens, monkeypatch,
     with masks_in_time():
         expected = guided_requests(probes.load(with_head), with_head)
     worker = probes.load(with_head, speculative_config={"method": method})
-    monkeypatch.setattr(guides, "_DRAFT_SECONDS", -1 if trouble == "no time for drafts" else 60)
     if trouble == "no way back":
         monkeypatch.setattr(Parser, "take_back", lambda parser, count: False)
-    with patch.object(Parser, "next_mask", erratic_masks(0, every=40)) if trouble == "late masks" else masks_in_time():
+    with (
+        patch.object(Parser, "next_mask", erratic_masks(0, every=40)) if trouble == "late masks" else masks_in_time(),
+        patch.object(guides, "_DRAFT_SECONDS", -1 if trouble == "no time for drafts" else 60),
+    ):
         found = guided_requests(worker, with_head)
     assert (found.tokens, found.logprobs, found.failed) == (expected.tokens, expected.logprobs, {})
     drafted, accepted = draft_tokens()

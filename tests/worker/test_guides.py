@@ -11,7 +11,7 @@ from octavo_proto.steps import Step, StepResult, ThinkingBudget
 from octavo_worker.readouts import guides, masking
 from octavo_worker.readouts.grammars import Parser
 from octavo_worker.readouts.mask_threads import MaskQueue
-from tests.support import probes
+from tests.support import drafts, probes
 from tests.support.guided import AMBIGUOUS, END, WORDS, Run, erratic_masks, masks_in_time, mixed_requests
 
 DIGITS = "start: /[0-9]{300}/"
@@ -170,6 +170,7 @@ def test_a_long_output_is_read_again_in_slices(start, monkeypatch):
     assert start().add(0, 60, WORDS, output=whole[:50]).finish().tokens[0] == whole
 
 
+@drafts.at_any_cost()
 def test_bad_words_never_appear_and_all_else_does(start):
     fields = {"allowed_tokens": [A, B, C, 7], "bad_words": [[7], [A, B], [C, C, C]], "prompt": [1, A]}
     fields["temperature"] = 100.0  # so that every pair is about as likely

@@ -12,6 +12,7 @@ from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
 from octavo_worker.models.registry import read_config
 from tests.support import in_process, probes
+from tests.support.drafts import at_any_cost
 from tests.support.guided import Run
 from tests.support.shapes.mamba import SHAPES
 from tests.support.tiny_models import edit_config, edit_tensors, random_model, save_model
@@ -91,6 +92,7 @@ def test_the_first_layers_of_a_model_with_no_latent_no_convolution_bias_and_no_l
     assert found == pytest.approx(expected.tolist(), abs=1e-3)
 
 
+@at_any_cost()
 def test_a_state_survives_preemption_snapshots_and_rejected_drafts(tmp_path):
     """Its 8 KV heads make a row of the pool long enough for a decoded token to update the state in place."""
     model = save_model(tmp_path, "nemotron_h", num_attention_heads=8, num_key_value_heads=8, ssm_state_size=16)

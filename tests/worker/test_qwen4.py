@@ -11,7 +11,7 @@ from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
 from octavo_worker.checkpoint.quantization.formats import choose_quantization
 from octavo_worker.models.registry import read_config
-from tests.support import probes
+from tests.support import drafts, probes
 from tests.support.guided import Run
 from tests.support.tiny_models import SHAPES, edit_config, edit_tensors, random_model, sentencepiece_tokenizer
 
@@ -61,6 +61,7 @@ def test_a_whole_table_with_its_own_hashes_and_leftovers_from_training(tmp_path,
     assert_matches(tmp_path, model)
 
 
+@drafts.at_any_cost()
 def test_rejected_drafts_and_a_cached_prefix_leave_the_ngrams_and_their_convolution_as_they_are(tmp_path, model):
     """The requests run past a span, after which the windows' first blocks are freed."""
     sentencepiece_tokenizer().save_pretrained(tmp_path)

@@ -7,7 +7,7 @@ import pytest
 
 from octavo_runtime.errors import StartupError
 from octavo_worker.readouts.grammars import Parser
-from tests.support import probes
+from tests.support import drafts, probes
 from tests.support.guided import Run, erratic_masks, masks_in_time, mixed_requests
 from tests.support.tiny_models import save_model
 
@@ -83,6 +83,7 @@ def test_a_token_that_is_tried_again_enters_the_state_once(served, monkeypatch):
 
 
 @pytest.mark.parametrize("budget", [7, 512])
+@drafts.at_any_cost()
 def test_a_rejected_draft_leaves_no_trace(served, budget):
     def run(worker):
         run = Run(worker, served.model).add(0, 150, **REPETITIVE).add(1, 90, prompt=[5, 6], **REPETITIVE)
@@ -96,6 +97,7 @@ def test_a_rejected_draft_leaves_no_trace(served, budget):
 
 
 @pytest.mark.exhaustive
+@drafts.at_any_cost()
 def test_snapshots_and_drafts_in_triton(tmp_path):
     model = save_model(
         tmp_path, "qwen3_5_text", num_hidden_layers=2, layer_types=["linear_attention", "full_attention"]

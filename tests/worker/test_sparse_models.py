@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
 from octavo_worker.models.registry import read_config
-from tests.support import probes
+from tests.support import drafts, probes
 from tests.support.guided import Run
 from tests.support.shapes.basic import VOCAB_SIZE
 from tests.support.tiny_models import NESTED, SHAPES, edit_config, edit_tensors, random_model, save_model
@@ -82,6 +82,7 @@ def test_prompts_that_part_within_a_compressed_entry_share_what_comes_before(ser
     assert run.scheduler._totals.prefix_cache_hits - hits >= 128
 
 
+@drafts.at_any_cost()
 def test_a_rejected_draft_leaves_no_trace(served):
     def run(worker):
         return Run(worker, served.model).add(0, 270, **REPETITIVE).add(1, 90, prompt=[5, 6], **REPETITIVE).finish()
