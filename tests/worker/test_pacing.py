@@ -8,7 +8,7 @@ import torch
 
 from octavo_worker.settings import SpeculativeConfig
 from octavo_worker.speculation.interface import Opening
-from octavo_worker.speculation.ngram import NgramDrafter
+from octavo_worker.speculation.ngram import NgramRow
 from octavo_worker.speculation.on_device import Acceptance
 from octavo_worker.speculation.pacing import Pacer, Timing
 
@@ -85,10 +85,10 @@ def test_a_pause_ends_by_itself():
 
 
 def looked_up(tokens, unseen=0, **config):
-    drafter = NgramDrafter(SpeculativeConfig(**config), tokens)
-    drafter.search()
+    row = NgramRow(SpeculativeConfig(**config), tokens)
+    row.search()
     opening = Opening(len(tokens) + unseen, limit=3)
-    return drafter.draft(opening) if drafter.chances(opening) else None
+    return row.draft(opening) if row.chances(opening) else None
 
 
 def test_a_lookup_follows_the_longest_match_and_of_those_the_latest():
@@ -103,9 +103,9 @@ def test_a_lookup_follows_the_longest_match_and_of_those_the_latest():
 @pytest.mark.parametrize(("vocabulary", "least", "most"), [(1, 0.95, 1), (2, 0.35, 0.65), (30, 0, 0.15)])
 def test_a_lookup_learns_its_chances_with_no_draft(vocabulary, least, most):
     chance = random.Random(0)
-    drafter, firsts = NgramDrafter(SpeculativeConfig(), [0]), []
+    row, firsts = NgramRow(SpeculativeConfig(), [0]), []
     for length in range(2, 1000):
-        drafter.add([chance.randrange(vocabulary)], drafted=0)
-        drafter.search()
-        firsts += drafter.chances(Opening(length, limit=1))
+        row.add([chance.randrange(vocabulary)], drafted=0)
+        row.search()
+        firsts += row.chances(Opening(length, limit=1))
     assert least < np.mean(firsts[-500:]) <= most

@@ -18,7 +18,7 @@ from octavo_worker.kernels.transfers import upload
 from octavo_worker.readouts.tokens import most_samples
 from octavo_worker.speculation.borrowed import Taps
 from octavo_worker.speculation.interface import DraftContext, Opening
-from octavo_worker.speculation.on_device import Acceptance, DeviceDrafter, DeviceSpeculator
+from octavo_worker.speculation.on_device import Acceptance, DeviceRow, DeviceSpeculator
 from octavo_worker.step.inputs import StepInputs
 
 
@@ -35,7 +35,7 @@ class ChainModel(Protocol):
         """The logits of the token after `following`, and the next pass's `hidden`. It may overwrite this one."""
 
 
-class ChainSpeculator(DeviceSpeculator[DeviceDrafter]):
+class ChainSpeculator(DeviceSpeculator[DeviceRow]):
     def __init__(
         self, model: ChainModel, context: DraftContext, pass_cost: float, layer_ids: Sequence[int] = ()
     ) -> None:
@@ -49,48 +49,48 @@ class ChainSpeculator(DeviceSpeculator[DeviceDrafter]):
         self._taps = Taps(step, layer_ids) if layer_ids else None
         self._final = step.new_hidden(0 if layer_ids else max_tokens)
         self._sampled = self._final.new_zeros(most_samples(step.capacity), model.hidden_size)  # `hidden`, by sample
-        self._last_samples: dict[DeviceDrafter, int] = {}  # of the last step
+        self._last_samples: dict[DeviceRow, int] = {}  # of the last step
         self._hidden = self._final.new_zeros(max_rows, model.hidden_size)  # of the requests that draft
         self._observe = self._kernels.record(self._run_observe, max_rows=max_tokens)
         self._draft = self._kernels.record(self._run_pass, max_rows=max_rows)
 
-    def begin(self, row_index: int, request: NewRequest) -> DeviceDrafter:
-        return DeviceDrafter(index=row_index, acceptance=Acceptance(self._acceptance))
+    def begin(self, row_index: int, request: NewRequest) -> DeviceRow:
+        return DeviceRow(index=row_index, acceptance=Acceptance(self._acceptance))
 
-    def observe(self, hidden: Tensor, sampled: Sequence[DeviceDrafter]) -> None:
+    def observe(self, hidden: Tensor, sampled: Sequence[DeviceRow]) -> None:
         if not self._taps:
             self._final[: len(hidden)].copy_(hidden)
         self._observe(len(hidden))
-        self._last_samples = {drafter: index for index, drafter in enumerate(sampled)}
+        self._last_samples = {row: index for index, row in enumerate(sampled)}
 
-    def chances(self, drafter: DeviceDrafter, opening: Opening) -> list[float]:
-        return super().chances(drafter, opening) if drafter in self._last_samples else []
+    def chances(self, row: DeviceRow, opening: Opening) -> list[float]:
+        return super().chances(row, opening) if row in self._last_samples else []
 
-    def propose(self, openings: dict[DeviceDrafter, Opening]) -> list[int]:
+    def propose(self, openings: dict[DeviceRow, Opening]) -> list[int]:
         lengths = {}
-        for drafter, opening in openings.items():
-            drafter.known, lengths[drafter] = opening
+        for row, opening in openings.items():
+            row.known, lengths[row] = opening
         # Longest first, so that those who go on keep their places in the buffers.
-        drafters = sorted(lengths, key=lengths.__getitem__, reverse=True)
-        self._gather_hidden(drafters)
-        for depth in range(lengths[drafters[0]]):
-            drafters = [drafter for drafter in drafters if lengths[drafter] > depth]
-            self._stage_pass(drafters, depth)
-            self._draft(len(drafters))
+        rows = sorted(lengths, key=lengths.__getitem__, reverse=True)
+        self._gather_hidden(rows)
+        for depth in range(lengths[rows[0]]):
+            rows = [row for row in rows if lengths[row] > depth]
+            self._stage_pass(rows, depth)
+            self._draft(len(rows))
         self._last_samples = {}
         return self._share(lengths)
 
-    def _gather_hidden(self, drafters: list[DeviceDrafter]) -> None:
+    def _gather_hidden(self, rows: list[DeviceRow]) -> None:
         """Each one's at its last accepted token."""
-        places = np.array([(drafter.index, self._last_samples[drafter]) for drafter in drafters])
-        rows, lasts = upload(torch.empty(places.shape, dtype=torch.int64, device=self._kernels.device), places).T
-        self._hidden[: len(places)] = self._sampled.index_select(0, lasts - self._verifier.num_rejected[rows])
+        places = np.array([(row.index, self._last_samples[row]) for row in rows])
+        indices, lasts = upload(torch.empty(places.shape, dtype=torch.int64, device=self._kernels.device), places).T
+        self._hidden[: len(places)] = self._sampled.index_select(0, lasts - self._verifier.num_rejected[indices])
 
-    def _stage_pass(self, drafters: list[DeviceDrafter], depth: int) -> None:
-        for drafter in drafters:
-            drafter.computed = drafter.known - 2 + depth
-            drafter.length = drafter.computed + 1
-        self._stage(dict.fromkeys(drafters, 1))
+    def _stage_pass(self, rows: list[DeviceRow], depth: int) -> None:
+        for row in rows:
+            row.computed = row.known - 2 + depth
+            row.length = row.computed + 1
+        self._stage(dict.fromkeys(rows, 1))
 
     def _batch(self, count: int) -> Batch:
         """Where a pass attends from."""

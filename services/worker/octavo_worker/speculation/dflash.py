@@ -33,7 +33,7 @@ from octavo_worker.settings import SpeculativeConfig, WorkerSettings
 from octavo_worker.speculation import checkpoints
 from octavo_worker.speculation.borrowed import DraftVocabulary, Taps, draft_embedding
 from octavo_worker.speculation.interface import DraftContext, LoadedSpeculator, Method, Opening, Target
-from octavo_worker.speculation.on_device import Acceptance, DeviceDrafter, DeviceSpeculator
+from octavo_worker.speculation.on_device import Acceptance, DeviceRow, DeviceSpeculator
 from octavo_worker.step.inputs import StepInputs
 
 _PASS_TOKENS = 512  # of all blocks together. A request that finds no room goes without a draft.
@@ -187,11 +187,11 @@ DFLASH = block_method(DFlashConfig)
 
 
 @dataclass(eq=False, kw_only=True)
-class BlockDrafter(DeviceDrafter):
+class BlockRow(DeviceRow):
     room: int = 0  # the draft tokens that have slots in this step. Its block has them all, however few are checked.
 
 
-class DFlashSpeculator(DeviceSpeculator[BlockDrafter]):
+class DFlashSpeculator(DeviceSpeculator[BlockRow]):
     def __init__(self, layers: DFlashLayers, pass_cost: float, longest: int, context: DraftContext) -> None:
         step = context.step
         kernels = step.kernels
@@ -215,31 +215,31 @@ class DFlashSpeculator(DeviceSpeculator[BlockDrafter]):
             self._forward(1)
             self._draw(1)
 
-    def begin(self, row_index: int, request: NewRequest) -> BlockDrafter:
-        return BlockDrafter(index=row_index, acceptance=Acceptance(self._acceptance))
+    def begin(self, row_index: int, request: NewRequest) -> BlockRow:
+        return BlockRow(index=row_index, acceptance=Acceptance(self._acceptance))
 
-    def observe(self, hidden: Tensor, sampled: Sequence[BlockDrafter]) -> None:
+    def observe(self, hidden: Tensor, sampled: Sequence[BlockRow]) -> None:
         self._cache_context(len(hidden))
 
-    def chances(self, drafter: BlockDrafter, opening: Opening) -> list[float]:
-        drafter.room = opening.limit
-        return super().chances(drafter, opening)
+    def chances(self, row: BlockRow, opening: Opening) -> list[float]:
+        row.room = opening.limit
+        return super().chances(row, opening)
 
-    def propose(self, openings: dict[BlockDrafter, Opening]) -> list[int]:
+    def propose(self, openings: dict[BlockRow, Opening]) -> list[int]:
         blocks = {}
         budget = self._inputs.max_tokens
-        for drafter, opening in openings.items():
-            drafter.known = opening.length
-            drafter.computed = opening.length - 1
-            if (size := self._layers.config.first_draft + drafter.room) <= budget:
-                blocks[drafter] = size
+        for row, opening in openings.items():
+            row.known = opening.length
+            row.computed = opening.length - 1
+            if (size := self._layers.config.first_draft + row.room) <= budget:
+                blocks[row] = size
                 budget -= size
-        lengths = {drafter: openings[drafter].limit for drafter in blocks}
+        lengths = {row: openings[row].limit for row in blocks}
         self._run_pass(blocks, lengths)
         self._draft(lengths)
-        return self._share({drafter: lengths.get(drafter, 0) for drafter in openings})
+        return self._share({row: lengths.get(row, 0) for row in openings})
 
-    def _run_pass(self, blocks: dict[BlockDrafter, int], lengths: dict[BlockDrafter, int]) -> None:
+    def _run_pass(self, blocks: dict[BlockRow, int], lengths: dict[BlockRow, int]) -> None:
         """Leaves the hidden state for each draft token in `_hidden`, request by request."""
         plan = self._stage(blocks)
         masked = self._inputs.next_tokens(plan.num_tokens)
@@ -255,7 +255,7 @@ class DFlashSpeculator(DeviceSpeculator[BlockDrafter]):
     def _record_heads(self) -> None:
         self._sample = self._kernels.record(self._run_sampler, max_rows=len(self._hidden))
 
-    def _draft(self, lengths: dict[BlockDrafter, int]) -> None:
+    def _draft(self, lengths: dict[BlockRow, int]) -> None:
         self._draw(self._stage(lengths).num_tokens)
 
     def _draw(self, count: int) -> Results:

@@ -28,7 +28,7 @@ from octavo_worker.models.registry import read_config
 from octavo_worker.settings import SpeculativeConfig, WorkerSettings
 from octavo_worker.speculation.checkpoints import drafter_builder, open_drafter, relative_size
 from octavo_worker.speculation.interface import DraftContext, LoadedSpeculator, Method, Opening, Target
-from octavo_worker.speculation.on_device import USUAL_LONGEST, Acceptance, DeviceDrafter, DeviceSpeculator
+from octavo_worker.speculation.on_device import USUAL_LONGEST, Acceptance, DeviceRow, DeviceSpeculator
 from octavo_worker.step.inputs import StepInputs
 from octavo_worker.step.kv_pool import PoolLayout
 
@@ -108,12 +108,12 @@ DRAFT_MODEL = Method(_load, _check, owns=lambda fields: "speculators_model_type"
 
 
 @dataclass(eq=False, kw_only=True)
-class ModelDrafter(DeviceDrafter):
+class ModelRow(DeviceRow):
     max_length: int
     pages: list[int] = field(default_factory=list)
 
 
-class DraftModelSpeculator(DeviceSpeculator[ModelDrafter]):
+class DraftModelSpeculator(DeviceSpeculator[ModelRow]):
     def __init__(self, draft: _DraftModel, context: DraftContext) -> None:
         kernels = context.step.kernels
         history = context.step.rows.history
@@ -128,52 +128,52 @@ class DraftModelSpeculator(DeviceSpeculator[ModelDrafter]):
         self._forward = kernels.record(self._run_model, max_rows=inputs.max_tokens)
         self._sample = kernels.record(self._run_head, max_rows=max_sampled)
         # So that its kernels are compiled now. A CPU's attention takes no padding, so it gets a token, in a free page.
-        self._stage({ModelDrafter(index=0, length=2, max_length=2, acceptance=Acceptance()): 1})
+        self._stage({ModelRow(index=0, length=2, max_length=2, acceptance=Acceptance()): 1})
         self._forward(1)
         self._sample(1)
 
-    def begin(self, row_index: int, request: NewRequest) -> ModelDrafter:
-        return ModelDrafter(index=row_index, max_length=request.max_length, acceptance=Acceptance(self._acceptance))
+    def begin(self, row_index: int, request: NewRequest) -> ModelRow:
+        return ModelRow(index=row_index, max_length=request.max_length, acceptance=Acceptance(self._acceptance))
 
-    def release(self, drafter: ModelDrafter) -> None:
-        self._free_pages += drafter.pages
+    def release(self, row: ModelRow) -> None:
+        self._free_pages += row.pages
 
-    def chances(self, drafter: ModelDrafter, opening: Opening) -> list[float]:
+    def chances(self, row: ModelRow, opening: Opening) -> list[float]:
         limit = min(opening.limit, self._draft.max_length - opening.length)
-        passes_behind = (opening.length - drafter.computed) // self._inputs.max_tokens
-        can_catch_up = 4 * passes_behind <= drafter.max_length - opening.length  # with most of the answer to come
-        return super().chances(drafter, opening._replace(limit=limit)) if can_catch_up else []
+        passes_behind = (opening.length - row.computed) // self._inputs.max_tokens
+        can_catch_up = 4 * passes_behind <= row.max_length - opening.length  # with most of the answer to come
+        return super().chances(row, opening._replace(limit=limit)) if can_catch_up else []
 
-    def propose(self, openings: dict[ModelDrafter, Opening]) -> list[int]:
+    def propose(self, openings: dict[ModelRow, Opening]) -> list[int]:
         wanted = {}
-        for drafter, (length, count) in openings.items():
-            drafter.known = length
-            drafter.length = length
-            if self._reserve(drafter, num_tokens=length + count):
-                wanted[drafter] = count
-        drafting = self._run_pass(sorted(wanted, key=lambda drafter: drafter.known - drafter.computed))
-        while drafting := [drafter for drafter in drafting if drafter.length < drafter.known + wanted[drafter]]:
+        for row, (length, count) in openings.items():
+            row.known = length
+            row.length = length
+            if self._reserve(row, num_tokens=length + count):
+                wanted[row] = count
+        drafting = self._run_pass(sorted(wanted, key=lambda row: row.known - row.computed))
+        while drafting := [row for row in drafting if row.length < row.known + wanted[row]]:
             self._run_pass(drafting)
-        return self._share({drafter: drafter.length - drafter.known for drafter in openings})
+        return self._share({row: row.length - row.known for row in openings})
 
-    def _reserve(self, drafter: ModelDrafter, num_tokens: int) -> bool:
-        first = len(drafter.pages)
+    def _reserve(self, row: ModelRow, num_tokens: int) -> bool:
+        first = len(row.pages)
         end = math.ceil(num_tokens / PAGE)
         if end - first > len(self._free_pages):
             return False
         if end > first:
-            drafter.pages += [self._free_pages.pop() for _ in range(end - first)]
+            row.pages += [self._free_pages.pop() for _ in range(end - first)]
             for cache_group, table in enumerate(self._page_tables):
-                upload(table[drafter.index, first:end], np.add(drafter.pages[first:], cache_group * _POOL_PAGES))
+                upload(table[row.index, first:end], np.add(row.pages[first:], cache_group * _POOL_PAGES))
         return True
 
-    def _run_pass(self, drafters: list[ModelDrafter]) -> list[ModelDrafter]:
+    def _run_pass(self, rows: list[ModelRow]) -> list[ModelRow]:
         """Returns those that got to their last token, and so have one more in their history."""
         budget = self._inputs.max_tokens
         work = {}
-        for drafter in drafters:
-            if count := min(drafter.length - drafter.computed, budget):
-                work[drafter] = count
+        for row in rows:
+            if count := min(row.length - row.computed, budget):
+                work[row] = count
                 budget -= count
         if not work:
             return []

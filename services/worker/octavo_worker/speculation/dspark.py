@@ -17,7 +17,7 @@ from octavo_worker.kernels.interface import Batch
 from octavo_worker.kernels.transfers import upload
 from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.layers.linear import replicated_linear
-from octavo_worker.speculation.dflash import BlockDrafter, DFlashConfig, DFlashLayers, DFlashSpeculator, block_method
+from octavo_worker.speculation.dflash import BlockRow, DFlashConfig, DFlashLayers, DFlashSpeculator, block_method
 from octavo_worker.speculation.interface import DraftContext
 
 
@@ -72,15 +72,15 @@ class DSparkSpeculator(DFlashSpeculator):
         self._head(1)  # so that its kernels are compiled now
         self._sample = self._kernels.record(self._run_sampler, max_rows=max_requests)
 
-    def _draft(self, lengths: dict[BlockDrafter, int]) -> None:
+    def _draft(self, lengths: dict[BlockRow, int]) -> None:
         (logits,) = self._head(sum(lengths.values()))
         firsts = dict(zip(lengths, np.cumsum([0, *lengths.values()]), strict=False))
         for depth in range(max(lengths.values())):
-            drafters = [drafter for drafter, length in lengths.items() if length > depth]
-            for drafter in drafters:
-                drafter.computed = drafter.known - 1 + depth
-            count = self._stage(dict.fromkeys(drafters, 1)).num_tokens
-            places = upload(self._history.new_empty(count), [firsts[drafter] + depth for drafter in drafters])
+            rows = [row for row, length in lengths.items() if length > depth]
+            for row in rows:
+                row.computed = row.known - 1 + depth
+            count = self._stage(dict.fromkeys(rows, 1)).num_tokens
+            places = upload(self._history.new_empty(count), [firsts[row] + depth for row in rows])
             torch.index_select(logits, 0, places, out=self._unbiased[:count])
             self._draw(count)
 

@@ -27,7 +27,7 @@ from octavo_worker.settings import SpeculativeConfig, WorkerSettings
 from octavo_worker.speculation import checkpoints
 from octavo_worker.speculation.chain import ChainModel, ChainSpeculator
 from octavo_worker.speculation.interface import DraftContext, LoadedSpeculator, Method, Target
-from octavo_worker.speculation.on_device import USUAL_LONGEST, DeviceDrafter
+from octavo_worker.speculation.on_device import USUAL_LONGEST, DeviceRow
 
 
 class AssistantConfig(Gemma4Text):
@@ -128,8 +128,8 @@ class AssistantSpeculator(ChainSpeculator):
         self._shifts = torch.ones_like(self._last_keys)
         super().__init__(model, context, pass_cost)
 
-    def _stage_pass(self, drafters: list[DeviceDrafter], depth: int) -> None:
-        super()._stage_pass(drafters, depth)
+    def _stage_pass(self, rows: list[DeviceRow], depth: int) -> None:
+        super()._stage_pass(rows, depth)
         positions = self._inputs.tokens(self._inputs.max_tokens).positions
         self._last_keys[: len(positions)] = (positions - depth).clamp(min=-1)
 

@@ -42,8 +42,8 @@ class Opening(NamedTuple):
     limit: int  # the most draft tokens; at least 1
 
 
-class Drafter(ABC):
-    """What a speculator keeps of one request."""
+class DraftRow(ABC):
+    """What a speculator keeps of one running request, as the runner keeps a `Row`."""
 
     @abstractmethod
     def add(self, tokens: Sequence[int], drafted: int) -> None:
@@ -53,30 +53,30 @@ class Drafter(ABC):
         """
 
 
-OwnDrafter = TypeVar("OwnDrafter", bound=Drafter)
+OwnRow = TypeVar("OwnRow", bound=DraftRow)
 
 
-class Speculator(ABC, Generic[OwnDrafter]):
+class Speculator(ABC, Generic[OwnRow]):
     """It says how likely its drafts are to be accepted, and the `Pacer` decides how many tokens it is to propose."""
 
     pass_cost = 0.0  # of running its model once, as a share of the target's step. A first guess, until it is measured.
     tokens_per_pass = 1  # for each request
 
     @abstractmethod
-    def begin(self, row_index: int, request: NewRequest) -> OwnDrafter: ...
+    def begin(self, row_index: int, request: NewRequest) -> OwnRow: ...
 
     @abstractmethod
-    def chances(self, drafter: OwnDrafter, opening: Opening) -> Sequence[float]:
+    def chances(self, row: OwnRow, opening: Opening) -> Sequence[float]:
         """That a draft's first token would be accepted, its first two, and so on. Alike on all ranks, to the bit."""
 
     @abstractmethod
-    def propose(self, openings: dict[OwnDrafter, Opening]) -> list[int]:
+    def propose(self, openings: dict[OwnRow, Opening]) -> list[int]:
         """Write draft tokens into these requests' histories, alike on all ranks, and count each one's."""
 
-    def observe(self, hidden: Tensor, sampled: Sequence[OwnDrafter]) -> None:
+    def observe(self, hidden: Tensor, sampled: Sequence[OwnRow]) -> None:
         """After each step has sampled: all its tokens' hidden states, and whose each sample was."""
 
-    def release(self, drafter: OwnDrafter) -> None:
+    def release(self, row: OwnRow) -> None:
         """Its request has ended or been preempted."""
 
 

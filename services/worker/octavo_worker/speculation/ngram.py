@@ -13,7 +13,7 @@ from octavo_worker.kernels.transfers import upload
 from octavo_worker.settings import SpeculativeConfig, WorkerSettings
 from octavo_worker.speculation.interface import (
     DraftContext,
-    Drafter,
+    DraftRow,
     LoadedSpeculator,
     Method,
     Opening,
@@ -41,7 +41,7 @@ def _band(match_length: int) -> int:
     return min(match_length.bit_length(), len(_USUAL_CHANCES) - 1)
 
 
-class NgramDrafter(Drafter):
+class NgramRow(DraftRow):
     """Follows an earlier place where the text's end also occurs. It learns from every token, drafted or not."""
 
     def __init__(self, config: SpeculativeConfig, tokens: Sequence[int], index: int = 0) -> None:
@@ -106,26 +106,26 @@ class NgramDrafter(Drafter):
         return [self._tokens[self._source + ahead % period] for ahead in range(unseen, unseen + opening.limit)]
 
 
-class NgramSpeculator(Speculator[NgramDrafter]):
+class NgramSpeculator(Speculator[NgramRow]):
     def __init__(self, context: DraftContext) -> None:
         self._config = context.config
         self._history = context.step.rows.history
         self._searches_left = _SEARCHES_A_STEP
 
-    def begin(self, row_index: int, request: NewRequest) -> NgramDrafter:
-        return NgramDrafter(self._config, request.tokens, index=row_index)
+    def begin(self, row_index: int, request: NewRequest) -> NgramRow:
+        return NgramRow(self._config, request.tokens, index=row_index)
 
-    def chances(self, drafter: NgramDrafter, opening: Opening) -> list[float]:
-        if self._searches_left and drafter.wants_search:
+    def chances(self, row: NgramRow, opening: Opening) -> list[float]:
+        if self._searches_left and row.wants_search:
             self._searches_left -= 1
-            drafter.search()
-        return drafter.chances(opening)
+            row.search()
+        return row.chances(opening)
 
-    def propose(self, openings: dict[NgramDrafter, Opening]) -> list[int]:
+    def propose(self, openings: dict[NgramRow, Opening]) -> list[int]:
         """If the last step's draft is partly rejected, this one lies past the true end, where it harms nothing."""
-        for drafter, opening in openings.items():
-            upload(self._history[drafter.index, opening.length :][: opening.limit], drafter.draft(opening))
+        for row, opening in openings.items():
+            upload(self._history[row.index, opening.length :][: opening.limit], row.draft(opening))
         return [opening.limit for opening in openings.values()]
 
-    def observe(self, hidden: Tensor, sampled: Sequence[NgramDrafter]) -> None:
+    def observe(self, hidden: Tensor, sampled: Sequence[NgramRow]) -> None:
         self._searches_left = _SEARCHES_A_STEP

@@ -11,7 +11,7 @@ import torch
 
 from octavo_worker.kernels.transfers import upload
 from octavo_worker.parallel import collectives
-from octavo_worker.speculation.interface import DraftContext, Drafter, Opening, Speculator
+from octavo_worker.speculation.interface import DraftContext, DraftRow, Opening, Speculator
 from octavo_worker.step.inputs import StepInputs
 from octavo_worker.step.rows import Progress, StepPlan, plan_step
 
@@ -45,7 +45,7 @@ class Acceptance:
 
 
 @dataclass(eq=False, kw_only=True)
-class DeviceDrafter(Progress, Drafter):
+class DeviceRow(Progress, DraftRow):
     """A request as the drafting model sees it."""
 
     acceptance: Acceptance
@@ -57,10 +57,10 @@ class DeviceDrafter(Progress, Drafter):
         self.acceptance.add(accepted=accepted, drafted=drafted)
 
 
-AnyDrafter = TypeVar("AnyDrafter", bound=DeviceDrafter)
+AnyDeviceRow = TypeVar("AnyDeviceRow", bound=DeviceRow)
 
 
-class DeviceSpeculator(Speculator[AnyDrafter]):
+class DeviceSpeculator(Speculator[AnyDeviceRow]):
     def __init__(self, context: DraftContext, inputs: StepInputs, pass_cost: float) -> None:
         self.pass_cost = pass_cost
         self._kernels = context.step.kernels
@@ -70,23 +70,23 @@ class DeviceSpeculator(Speculator[AnyDrafter]):
         self._inputs = inputs
         self._acceptance = Acceptance()
 
-    def chances(self, drafter: AnyDrafter, opening: Opening) -> list[float]:
-        return list(accumulate([drafter.acceptance.chance] * opening.limit, operator.mul))
+    def chances(self, row: AnyDeviceRow, opening: Opening) -> list[float]:
+        return list(accumulate([row.acceptance.chance] * opening.limit, operator.mul))
 
-    def _stage(self, work: Mapping[AnyDrafter, int]) -> StepPlan[AnyDrafter]:
+    def _stage(self, work: Mapping[AnyDeviceRow, int]) -> StepPlan[AnyDeviceRow]:
         plan = plan_step(work)
         self._inputs.stage(plan)
         self._verifier.correct_inputs(self._inputs, plan)
         return plan
 
-    def _share(self, lengths: Mapping[AnyDrafter, int]) -> list[int]:
+    def _share(self, lengths: Mapping[AnyDeviceRow, int]) -> list[int]:
         """Ranks must agree on the drafts, even on different kinds of CPU, so all take the first rank's."""
         places = [(each.index, each.known + depth) for each, length in lengths.items() for depth in range(length)]
         if places and torch.distributed.is_initialized():
             table = torch.empty(len(places), 2, dtype=torch.int32, device=self._kernels.device)
-            rows, positions = upload(table, np.array(places)).T
-            self._verifier.correct(rows, positions)
-            tokens = self._history[rows, positions]
+            indices, positions = upload(table, np.array(places)).T
+            self._verifier.correct(indices, positions)
+            tokens = self._history[indices, positions]
             collectives.from_first_rank(tokens)
-            self._history[rows, positions] = tokens
+            self._history[indices, positions] = tokens
         return list(lengths.values())

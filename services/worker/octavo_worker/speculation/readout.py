@@ -15,7 +15,7 @@ from octavo_worker.readouts.masking import Masking
 from octavo_worker.readouts.sampler import Sampler
 from octavo_worker.readouts.tokens import TokenReadout, most_samples
 from octavo_worker.settings import SpeculativeConfig
-from octavo_worker.speculation.interface import DraftContext, Drafter, LoadedSpeculator, Opening
+from octavo_worker.speculation.interface import DraftContext, DraftRow, LoadedSpeculator, Opening
 from octavo_worker.speculation.pacing import Pacer, Timing
 from octavo_worker.speculation.verifier import Draft, Verifier
 from octavo_worker.step.parts import PendingResult, Work
@@ -34,7 +34,7 @@ class _Launched:
     is_like_last: bool  # it decodes the same rows as the step before
     moments: list[Moment]  # before drafting, after it, and at the step's end
     drafted: Work = field(default_factory=dict)  # the rows that have drafts, and their lengths
-    authors: dict[Row, Drafter] = field(default_factory=dict)  # of those drafts
+    authors: dict[Row, DraftRow] = field(default_factory=dict)  # of those drafts
     passes: int = 0
 
 
@@ -57,7 +57,7 @@ class SpeculativeReadout(TokenReadout):
         self._pacer = Pacer(device, context.inputs.max_tokens, first.pass_cost, first.tokens_per_pass)
         self._full_batch = config.disable_by_batch_size or context.inputs.max_tokens
         self._unread_steps = UNREAD_STEPS[device.type]
-        self._drafters: dict[Row, list[Drafter]] = {}  # one for each speculator
+        self._draft_rows: dict[Row, list[DraftRow]] = {}  # one for each speculator
         self._decoding: set[Row] = set()  # the rows whose last token this worker sampled
         self._unsettled: deque[_Launched] = deque()  # oldest first
         self._last_rows: list[Row] = []  # of the last step, if it only decoded
@@ -66,13 +66,13 @@ class SpeculativeReadout(TokenReadout):
     def add(self, row: Row, request: NewRequest) -> None:
         super().add(row, request)
         self._verifier.num_rejected[row.index].zero_()
-        self._drafters[row] = [speculator.begin(row.index, request) for speculator in self._speculators]
+        self._draft_rows[row] = [speculator.begin(row.index, request) for speculator in self._speculators]
 
     def release(self, row: Row) -> None:
         super().release(row)
         self._decoding.discard(row)
-        for speculator, drafter in zip(self._speculators, self._drafters.pop(row), strict=True):
-            speculator.release(drafter)
+        for speculator, draft_row in zip(self._speculators, self._draft_rows.pop(row), strict=True):
+            speculator.release(draft_row)
 
     def reset(self) -> None:
         self._unsettled.clear()
@@ -108,7 +108,7 @@ class SpeculativeReadout(TokenReadout):
         super().read(plan, hidden, pending)
         self._decoding.update(plan.sampled)
         for index, speculator in enumerate(self._speculators):
-            speculator.observe(hidden[: plan.num_tokens], sampled=[self._drafters[row][index] for row in plan.sampled])
+            speculator.observe(hidden[: plan.num_tokens], sampled=[self._draft_rows[row][index] for row in plan.sampled])
         self._unsettled[-1].moments.append(Moment(self._device))
 
     def _draw(self, sampled: list[Row], kept: dict[int, Row], pending: PendingResult) -> Results:
@@ -140,8 +140,8 @@ class SpeculativeReadout(TokenReadout):
             accepted = max(len(tokens) - 1, 0)
             drafted = launched.drafted.get(row, 0)
             row.take_back(drafted - accepted)
-            for drafter in self._drafters.get(row, ()):
-                drafter.add(tokens, drafted=drafted if drafter is launched.authors.get(row) else 0)
+            for draft_row in self._draft_rows.get(row, ()):
+                draft_row.add(tokens, drafted=drafted if draft_row is launched.authors.get(row) else 0)
         if launched.work:
             start, drafted_at, end = launched.moments
             times = drafted_at.microseconds_since(start), end.microseconds_since(drafted_at)
@@ -166,11 +166,11 @@ class SpeculativeReadout(TokenReadout):
                 for row, chosen, length in zip(rows, choice.speculators, choice.lengths, strict=True)
                 if length and chosen == index
             }
-            openings = {self._drafters[row][index]: opening for row, opening in wanted.items()}
+            openings = {self._draft_rows[row][index]: opening for row, opening in wanted.items()}
             for row, length in zip(wanted, speculator.propose(openings) if openings else (), strict=True):
                 if length:
                     launched.drafted[row] = length
-                    launched.authors[row] = self._drafters[row][index]
+                    launched.authors[row] = self._draft_rows[row][index]
 
     def _chances(self, rows: list[Row]) -> np.ndarray:
         """[speculators, rows, depth]. A speculator may tire of a long list, so each step begins at another row."""
@@ -180,7 +180,7 @@ class SpeculativeReadout(TokenReadout):
             if (limit := self._limit(row)) > 0:
                 for index, speculator in enumerate(self._speculators):
                     opening = Opening(row.length, limit=min(limit, self._longest[index]))
-                    found = speculator.chances(self._drafters[row][index], opening)
+                    found = speculator.chances(self._draft_rows[row][index], opening)
                     chances[index, place, : len(found)] = found
         return chances
 
