@@ -29,10 +29,10 @@ from octavo_worker.layers.norm import qk_norms
 from octavo_worker.models.base import ModelConfig, is_sliding
 from octavo_worker.models.qwen3 import Qwen3
 from octavo_worker.readouts.tokens import most_samples
-from octavo_worker.settings import SpeculativeConfig, WorkerSettings
+from octavo_worker.settings import WorkerSettings
 from octavo_worker.speculation import checkpoints
 from octavo_worker.speculation.borrowed import DraftVocabulary, Taps, draft_embedding
-from octavo_worker.speculation.interface import DraftContext, LoadedSpeculator, Method, Opening, Target
+from octavo_worker.speculation.interface import DraftContext, LoadedSpeculator, Method, Opening, Target, longest_draft
 from octavo_worker.speculation.on_device import Acceptance, DeviceRow, DeviceSpeculator
 from octavo_worker.step.inputs import StepInputs
 
@@ -141,9 +141,7 @@ def _open(kind: type[DFlashConfig], settings: WorkerSettings) -> tuple[ModelFile
     return files, checkpoints.read_drafter_config(files, kind, kind.flatten(fields))
 
 
-def _check(
-    kind: type[DFlashConfig], settings: WorkerSettings, _: SpeculativeConfig, target: ModelFiles, theirs: ModelConfig
-) -> None:
+def _check(kind: type[DFlashConfig], settings: WorkerSettings, target: ModelFiles, theirs: ModelConfig) -> None:
     files, config = _open(kind, settings)
     checkpoints.check_made_for(
         files,
@@ -158,16 +156,14 @@ def _check(
         raise StartupError(f"the drafter {files.name} has a mask_token_id outside its {config.vocab_size} tokens")
 
 
-def _load(
-    kind: type[DFlashConfig], settings: WorkerSettings, speculation: SpeculativeConfig, target: Target
-) -> LoadedSpeculator:
+def _load(kind: type[DFlashConfig], settings: WorkerSettings, target: Target) -> LoadedSpeculator:
     files, config = _open(kind, settings)
     with checkpoints.drafter_builder(settings, files, config, target) as builder:
         layers = DFlashLayers(builder, config, target)
         speculator = config.speculator(builder, layers)
     pass_cost = checkpoints.relative_size(builder, target) + _HEAD_COST
     trained = config.block_size - config.first_draft
-    longest = min(speculation.num_speculative_tokens or trained, trained)
+    longest = min(longest_draft(settings, usual=trained), trained)
     return LoadedSpeculator(partial(speculator, pass_cost, longest), longest, caches=layers.model.caches)
 
 
@@ -175,8 +171,6 @@ def block_method(kind: type[DFlashConfig]) -> Method:
     """It owns the variants that are not implemented too, such as DFlash2, so that they are refused by name."""
 
     def owns(fields: dict[str, Any]) -> bool:
-        if "speculators_model_type" in fields:
-            return bool(fields["speculators_model_type"] == kind.method)
         projector = checkpoints.section(fields, "dflash_config").get("projector_type")
         return projector == kind.method or kind.method in checkpoints.architecture_of(fields).lower()
 

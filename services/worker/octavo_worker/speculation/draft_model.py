@@ -25,10 +25,10 @@ from octavo_worker.layers.decoder import Model
 from octavo_worker.models.base import ModelConfig
 from octavo_worker.models.completeness import check_has_head
 from octavo_worker.models.registry import read_config
-from octavo_worker.settings import SpeculativeConfig, WorkerSettings
+from octavo_worker.settings import WorkerSettings
 from octavo_worker.speculation.checkpoints import drafter_builder, open_drafter, relative_size
-from octavo_worker.speculation.interface import DraftContext, LoadedSpeculator, Method, Opening, Target
-from octavo_worker.speculation.on_device import USUAL_LONGEST, Acceptance, DeviceRow, DeviceSpeculator
+from octavo_worker.speculation.interface import DraftContext, LoadedSpeculator, Method, Opening, Target, longest_draft
+from octavo_worker.speculation.on_device import Acceptance, DeviceRow, DeviceSpeculator
 from octavo_worker.step.inputs import StepInputs
 from octavo_worker.step.kv_pool import PoolLayout
 
@@ -63,11 +63,9 @@ def _vocabulary(files: ModelFiles) -> Sized:
     return ((files.read_json("tokenizer.json") or {}).get("model") or {}).get("vocab") or ()
 
 
-def _check(
-    settings: WorkerSettings, speculation: SpeculativeConfig, target: ModelFiles, target_config: ModelConfig
-) -> None:
+def _check(settings: WorkerSettings, target: ModelFiles, target_config: ModelConfig) -> None:
     files, config = _open(settings)
-    subject = f"the draft model {speculation.model}"
+    subject = f"the draft model {files.name}"
     if config.is_encoder:
         raise StartupError(f"{subject} is an encoder, and generates nothing")
     if PAGE % config.block_multiple:
@@ -81,7 +79,7 @@ def _check(
         raise StartupError(f"{subject} has another vocabulary: its tokenizer.json is not that of {target.name}")
 
 
-def _load(settings: WorkerSettings, speculation: SpeculativeConfig, target: Target) -> LoadedSpeculator:
+def _load(settings: WorkerSettings, target: Target) -> LoadedSpeculator:
     files, config = _open(settings)
     kernels = target.builder.kernels
     max_length = min(target.builder.max_length, config.context_length)
@@ -101,10 +99,10 @@ def _load(settings: WorkerSettings, speculation: SpeculativeConfig, target: Targ
         if size > _LARGEST_THAT_PAYS:
             log.warning('so large a draft model will seldom draft: choose a smaller one, or give it a "quantization"')
     draft = _DraftModel(model, config.hidden_size, len(layout.specs), max_length, size)
-    return LoadedSpeculator(partial(DraftModelSpeculator, draft), speculation.num_speculative_tokens or USUAL_LONGEST)
+    return LoadedSpeculator(partial(DraftModelSpeculator, draft), longest_draft(settings))
 
 
-DRAFT_MODEL = Method(_load, _check, owns=lambda fields: "speculators_model_type" not in fields)
+DRAFT_MODEL = Method(_load, _check)
 
 
 @dataclass(eq=False, kw_only=True)

@@ -17,13 +17,12 @@ from octavo_worker.layers.norm import qk_norms, rms_norm
 from octavo_worker.models.base import LayerTypes, ModelConfig, is_sliding
 from octavo_worker.models.llama import Llama
 from octavo_worker.models.rope import RopeDefaults
-from octavo_worker.settings import SpeculativeConfig, WorkerSettings
+from octavo_worker.settings import WorkerSettings
 from octavo_worker.speculation import checkpoints
 from octavo_worker.speculation.borrowed import DraftVocabulary, draft_embedding
 from octavo_worker.speculation.chain import ChainSpeculator
 from octavo_worker.speculation.checkpoints import architecture_of, section
-from octavo_worker.speculation.interface import LoadedSpeculator, Method, Target
-from octavo_worker.speculation.on_device import USUAL_LONGEST
+from octavo_worker.speculation.interface import LoadedSpeculator, Method, Target, longest_draft
 
 
 class Eagle3Config(Llama):
@@ -62,9 +61,7 @@ class Eagle3Config(Llama):
 
 
 def _owns(fields: dict[str, Any]) -> bool:
-    if "speculators_model_type" in fields:
-        return bool(fields["speculators_model_type"] == "eagle3")
-    # Its authors' own checkpoints pass for a Llama.
+    """Its authors' own checkpoints pass for a Llama."""
     architecture = architecture_of(fields)
     return "Eagle3" in architecture or (architecture == Llama.architecture and "draft_vocab_size" in fields)
 
@@ -81,7 +78,7 @@ def _read_config(files: ModelFiles) -> Eagle3Config:
     return checkpoints.read_drafter_config(files, Eagle3Config, layer | fields | options)
 
 
-def _check(settings: WorkerSettings, _: SpeculativeConfig, target: ModelFiles, target_config: ModelConfig) -> None:
+def _check(settings: WorkerSettings, target: ModelFiles, target_config: ModelConfig) -> None:
     files = checkpoints.open_drafter(settings)
     config = _read_config(files)
     checkpoints.check_made_for(
@@ -94,14 +91,14 @@ def _check(settings: WorkerSettings, _: SpeculativeConfig, target: ModelFiles, t
     )
 
 
-def _load(settings: WorkerSettings, speculation: SpeculativeConfig, target: Target) -> LoadedSpeculator:
+def _load(settings: WorkerSettings, target: Target) -> LoadedSpeculator:
     files = checkpoints.open_drafter(settings)
     config = _read_config(files)
     layer_ids = config.layer_ids(target.config)
     with checkpoints.drafter_builder(settings, files, config, target) as builder:
         model = Eagle3(builder, config, target, num_states=len(layer_ids))
     start = partial(ChainSpeculator, model, pass_cost=checkpoints.relative_size(builder, target), layer_ids=layer_ids)
-    return LoadedSpeculator(start, speculation.num_speculative_tokens or USUAL_LONGEST, caches=model.attention.caches)
+    return LoadedSpeculator(start, longest_draft(settings), caches=model.attention.caches)
 
 
 EAGLE3 = Method(_load, _check, _owns)

@@ -23,11 +23,11 @@ from octavo_worker.layers.norm import rms_norm
 from octavo_worker.layers.vocabulary import embedding_and_head
 from octavo_worker.models.base import ModelConfig
 from octavo_worker.models.gemma4 import Gemma4Block, Gemma4Embeddings, Gemma4Text, Gemma4UnifiedText
-from octavo_worker.settings import SpeculativeConfig, WorkerSettings
+from octavo_worker.settings import WorkerSettings
 from octavo_worker.speculation import checkpoints
 from octavo_worker.speculation.chain import ChainModel, ChainSpeculator
-from octavo_worker.speculation.interface import DraftContext, LoadedSpeculator, Method, Target
-from octavo_worker.speculation.on_device import USUAL_LONGEST, DeviceRow
+from octavo_worker.speculation.interface import DraftContext, LoadedSpeculator, Method, Target, longest_draft
+from octavo_worker.speculation.on_device import DeviceRow
 
 
 class AssistantConfig(Gemma4Text):
@@ -63,7 +63,7 @@ def _cache_layout(config: Gemma4Text, index: int) -> str:
     return f"{heads.key_value} KV heads of {heads.size}, and a window of {config.window(index) or 'all'} tokens"
 
 
-def _check(settings: WorkerSettings, _: SpeculativeConfig, target: ModelFiles, target_config: ModelConfig) -> None:
+def _check(settings: WorkerSettings, target: ModelFiles, target_config: ModelConfig) -> None:
     files = checkpoints.open_drafter(settings)
     config = _read_config(files)
     refusal = f"the drafter {files.name} was made for another model than {target.name}"
@@ -77,13 +77,13 @@ def _check(settings: WorkerSettings, _: SpeculativeConfig, target: ModelFiles, t
         raise StartupError(f"{refusal}: one with a layer that has {min(lacking)}")
 
 
-def _load(settings: WorkerSettings, speculation: SpeculativeConfig, target: Target) -> LoadedSpeculator:
+def _load(settings: WorkerSettings, target: Target) -> LoadedSpeculator:
     files = checkpoints.open_drafter(settings)
     config = _read_config(files)
     with checkpoints.drafter_builder(settings, files, config, target) as builder:
         model = Assistant(builder, config, target)
     start = partial(AssistantSpeculator, model, pass_cost=checkpoints.relative_size(builder, target))
-    return LoadedSpeculator(start, speculation.num_speculative_tokens or USUAL_LONGEST)
+    return LoadedSpeculator(start, longest_draft(settings))
 
 
 GEMMA4_ASSISTANT = Method(

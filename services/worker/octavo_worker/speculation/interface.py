@@ -89,8 +89,13 @@ class LoadedSpeculator(NamedTuple):
 class Method(NamedTuple):
     """A value of `method` in `--speculative-config`."""
 
-    load: Callable[[WorkerSettings, SpeculativeConfig, Target], LoadedSpeculator]
+    load: Callable[[WorkerSettings, Target], LoadedSpeculator]
     # Refuses what can be known from the target's files, before its weights are read.
-    check: Callable[[WorkerSettings, SpeculativeConfig, ModelFiles, ModelConfig], None] | None = None
-    # For a drafter with a checkpoint of its own: whether a config.json is of its kind, in any format.
-    owns: Callable[[dict[str, Any]], bool] | None = None
+    check: Callable[[WorkerSettings, ModelFiles, ModelConfig], None] | None = None
+    # Whether a drafter's config.json is of its kind. One in the format of speculators names its method instead.
+    owns: Callable[[dict[str, Any]], bool] = lambda fields: True
+
+
+def longest_draft(settings: WorkerSettings, usual: int = 5) -> int:
+    """The default suits a method that takes a pass for each token."""
+    return settings.speculative_config.num_speculative_tokens or usual

@@ -32,18 +32,20 @@ _DRAFTERS = {
     "mtp": GEMMA4_ASSISTANT,
     "draft_model": DRAFT_MODEL,
 }
+_OF_SPECULATORS = ("dspark", "dflash", "eagle3")  # the methods that are read in that library's format too
 
 
 def _method(settings: WorkerSettings) -> Method:
-    asked = settings.speculative_config.method
-    if settings.speculative_config.model is None:
+    asked, model = settings.speculative_config.method, settings.speculative_config.model
+    if model is None or (asked, model) == ("mtp", settings.model):  # vLLM lets a model name itself for its own head
         return _METHODS[asked]
     files = open_drafter(settings)
     fields = files.config() or {}
-    found = next((name for name, method in _DRAFTERS.items() if method.owns and method.owns(fields)), None)
+    found = fields.get("speculators_model_type")
     if found is None:
-        kind = fields["speculators_model_type"]
-        raise StartupError(f"--speculative-config: {files.name} is for the method {kind}, which is not implemented")
+        found = next(name for name, method in _DRAFTERS.items() if method.owns(fields))
+    elif found not in _OF_SPECULATORS:
+        raise StartupError(f"--speculative-config: {files.name} is for the method {found}, which is not implemented")
     if asked not in (found, "draft_model"):
         raise StartupError(f"--speculative-config: by its config.json, {files.name} is for {found}, and not {asked}")
     return _DRAFTERS[found]
@@ -51,23 +53,22 @@ def _method(settings: WorkerSettings) -> Method:
 
 def check_speculator(settings: WorkerSettings, files: ModelFiles, config: ModelConfig) -> None:
     """Refuse what can be known before the target's weights are read."""
-    speculation = settings.speculative_config
-    if speculation.method in ("auto", "none"):
+    if settings.speculative_config.method in ("auto", "none"):
         return
     if files.pooling:
         raise StartupError("a model that embeds or scores generates nothing to draft: leave out --speculative-config")
     if check := _method(settings).check:
-        check(settings, speculation, files, config)
+        check(settings, files, config)
 
 
 def load_speculators(settings: WorkerSettings, target: Target) -> list[LoadedSpeculator]:
     """One that has a model comes first."""
-    speculation = settings.speculative_config
-    if speculation.method == "none":
+    method = settings.speculative_config.method
+    if method == "none":
         return []
-    if speculation.method != "auto":
-        return [_method(settings).load(settings, speculation, target)]
-    return [*_load_own_head(settings, target), NGRAM.load(settings, speculation, target)]
+    if method != "auto":
+        return [_method(settings).load(settings, target)]
+    return [*_load_own_head(settings, target), NGRAM.load(settings, target)]
 
 
 def cache_identity(settings: WorkerSettings, loaded: Sequence[LoadedSpeculator]) -> str:
@@ -88,7 +89,7 @@ def _load_own_head(settings: WorkerSettings, target: Target) -> list[LoadedSpecu
         return []
     head = []
     try:
-        head.append(MTP.load(settings, settings.speculative_config, target))
+        head.append(MTP.load(settings, target))
     except (StartupError, torch.OutOfMemoryError) as error:
         log.warning("not speculating with the MTP head, since %s", first_line(error))
     return head if collectives.smallest(len(head), target.builder.kernels.device) else []

@@ -7,10 +7,9 @@ from octavo_runtime.errors import StartupError
 from octavo_runtime.model_files import ModelFiles
 from octavo_worker.models.base import ModelConfig
 from octavo_worker.models.llama import Llama
-from octavo_worker.settings import SpeculativeConfig, WorkerSettings
+from octavo_worker.settings import WorkerSettings
 from octavo_worker.speculation.chain import ChainSpeculator
-from octavo_worker.speculation.interface import LoadedSpeculator, Method, Target
-from octavo_worker.speculation.on_device import USUAL_LONGEST
+from octavo_worker.speculation.interface import LoadedSpeculator, Method, Target, longest_draft
 
 
 def has_mtp_head(target: Target) -> bool:
@@ -18,12 +17,12 @@ def has_mtp_head(target: Target) -> bool:
     return names is not None and target.builder.weights.has_layer(names.projection)
 
 
-def _check(settings: WorkerSettings, speculation: SpeculativeConfig, files: ModelFiles, config: ModelConfig) -> None:
+def _check(settings: WorkerSettings, files: ModelFiles, config: ModelConfig) -> None:
     if not (isinstance(config, Llama) and config.mtp_names):
         raise StartupError(f"--speculative-config: the method mtp is not implemented for {config.architecture}")
 
 
-def _load(settings: WorkerSettings, speculation: SpeculativeConfig, target: Target) -> LoadedSpeculator:
+def _load(settings: WorkerSettings, target: Target) -> LoadedSpeculator:
     config = target.config
     assert isinstance(config, Llama) and config.mtp_names
     names = config.mtp_names
@@ -35,10 +34,8 @@ def _load(settings: WorkerSettings, speculation: SpeculativeConfig, target: Targ
     table = config.vocab_size * config.hidden_size
     head_share = table / (table + sum(config.parameters.by_layer.values()))
     relative_size = head_share + (1 - head_share) / config.num_hidden_layers
-    longest = speculation.num_speculative_tokens or USUAL_LONGEST
-    return LoadedSpeculator(
-        partial(ChainSpeculator, layer, pass_cost=relative_size), longest, caches=layer.decoder.caches
-    )
+    start = partial(ChainSpeculator, layer, pass_cost=relative_size)
+    return LoadedSpeculator(start, longest_draft(settings), caches=layer.decoder.caches)
 
 
 MTP = Method(_load, _check)

@@ -19,9 +19,9 @@ from octavo_worker.speculation.interface import (
     Opening,
     Speculator,
     Target,
+    longest_draft,
 )
 
-_USUAL_LONGEST = 16  # of a draft
 # The chance that a match goes on for one more token, by the bit length of its length. A request learns its own.
 _USUAL_CHANCES = (0.0, 0.15, 0.4, 0.65, 0.8, 0.88, 0.92)
 _USUAL_WEIGHT = 4  # as if that had been seen so many times
@@ -30,8 +30,8 @@ _LEAST_CHANCE = 0.03
 _SEARCHES_A_STEP = 16  # since each may read a whole context
 
 
-def _load(settings: WorkerSettings, speculation: SpeculativeConfig, target: Target) -> LoadedSpeculator:
-    return LoadedSpeculator(NgramSpeculator, longest=speculation.num_speculative_tokens or _USUAL_LONGEST)
+def _load(settings: WorkerSettings, target: Target) -> LoadedSpeculator:
+    return LoadedSpeculator(NgramSpeculator, longest_draft(settings, usual=16))
 
 
 NGRAM = Method(_load)

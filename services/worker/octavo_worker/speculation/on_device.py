@@ -15,8 +15,6 @@ from octavo_worker.speculation.interface import DraftContext, DraftRow, Opening,
 from octavo_worker.step.inputs import StepInputs
 from octavo_worker.step.rows import Progress, StepPlan, plan_step
 
-USUAL_LONGEST = 5  # of a draft that takes a pass for each token
-
 _USUAL_CHANCE = 0.7
 _PRIOR_WEIGHT = 3  # as if so many tokens had been checked before
 _MEMORY = 0.97  # the weight that the past keeps in a rate of acceptance, with each draft
