@@ -6,6 +6,7 @@ The lookup runs on the host. On a GPU it has not seen the last step's tokens, an
 from array import array
 from collections.abc import Sequence
 
+import numpy as np
 from torch import Tensor
 
 from octavo_proto.steps import NewRequest
@@ -27,7 +28,10 @@ _USUAL_CHANCES = (0.0, 0.15, 0.4, 0.65, 0.8, 0.88, 0.92)
 _USUAL_WEIGHT = 4  # as if that had been seen so many times
 _MEMORY = 0.98  # the weight that the past keeps in a chance, with each token
 _LEAST_CHANCE = 0.03
-_SEARCHES_A_STEP = 16  # since each may read a whole context
+# A search may read a whole context. A step stops searching once it has read so many tokens.
+_TOKENS_A_STEP = 1 << 18
+_LEAST_TOKENS_A_SEARCH = 1 << 14  # for its fixed cost
+_FIRST_CHARACTER = 0xE000  # past the surrogates, which Python is slow to decode
 
 
 def _load(settings: WorkerSettings, target: Target) -> LoadedSpeculator:
@@ -48,7 +52,7 @@ class NgramRow(DraftRow):
         self.index = index
         self._shortest_match = config.prompt_lookup_min
         self._longest_search = config.prompt_lookup_max
-        self._tokens = array("I", tokens)
+        self.tokens = array("I", tokens)
         self._text = ""  # a character for each token up to the last search, which is then str.rfind
         self._source = 0  # of the token that is expected next
         self._match_length = 0
@@ -58,22 +62,23 @@ class NgramRow(DraftRow):
     @property
     def wants_search(self) -> bool:
         """While its match is short, a longer one may begin elsewhere."""
-        return self._match_length < self._longest_search and len(self._text) < len(self._tokens)
+        return self._match_length < self._longest_search and len(self._text) < len(self.tokens)
 
     def add(self, tokens: Sequence[int], drafted: int) -> None:
         for token in tokens:
             if self._match_length:
-                is_hit = token == self._tokens[self._source]
+                is_hit = token == self.tokens[self._source]
                 band = _band(self._match_length)
                 self._hits[band] = _MEMORY * self._hits[band] + is_hit
                 self._tries[band] = _MEMORY * self._tries[band] + 1
                 self._match_length = self._match_length + 1 if is_hit else 0
                 self._source += 1
-            self._tokens.append(token)
+            self.tokens.append(token)
 
     def search(self) -> None:
         """For the longest match, and of those the latest."""
-        self._text += self._tokens[len(self._text) :].tobytes().decode("utf-32-le", "surrogatepass")
+        characters = np.array(self.tokens[len(self._text) :]) + _FIRST_CHARACTER
+        self._text += characters.tobytes().decode("utf-32-le")
         text = self._text
         length = max(self._match_length + 1, self._shortest_match)
         end = len(text) - 1  # short of the end, where it would find itself
@@ -89,7 +94,7 @@ class NgramRow(DraftRow):
             (hits + _USUAL_WEIGHT * usual) / (tries + _USUAL_WEIGHT)
             for hits, tries, usual in zip(self._hits, self._tries, _USUAL_CHANCES, strict=True)
         ]
-        unseen = opening.length - len(self._tokens)
+        unseen = opening.length - len(self.tokens)
         found = []
         chance = 1.0
         for length in range(self._match_length, self._match_length + unseen + opening.limit):
@@ -101,23 +106,23 @@ class NgramRow(DraftRow):
 
     def draft(self, opening: Opening) -> list[int]:
         """Too few tokens follow a match near the end, so it supposes that the text loops."""
-        period = len(self._tokens) - self._source
-        unseen = opening.length - len(self._tokens)
-        return [self._tokens[self._source + ahead % period] for ahead in range(unseen, unseen + opening.limit)]
+        period = len(self.tokens) - self._source
+        unseen = opening.length - len(self.tokens)
+        return [self.tokens[self._source + ahead % period] for ahead in range(unseen, unseen + opening.limit)]
 
 
 class NgramSpeculator(Speculator[NgramRow]):
     def __init__(self, context: DraftContext) -> None:
         self._config = context.config
         self._history = context.step.rows.history
-        self._searches_left = _SEARCHES_A_STEP
+        self._tokens_left = _TOKENS_A_STEP
 
     def begin(self, row_index: int, request: NewRequest) -> NgramRow:
         return NgramRow(self._config, request.tokens, index=row_index)
 
     def chances(self, row: NgramRow, opening: Opening) -> list[float]:
-        if self._searches_left and row.wants_search:
-            self._searches_left -= 1
+        if self._tokens_left > 0 and row.wants_search:
+            self._tokens_left -= max(len(row.tokens), _LEAST_TOKENS_A_SEARCH)
             row.search()
         return row.chances(opening)
 
@@ -128,4 +133,4 @@ class NgramSpeculator(Speculator[NgramRow]):
         return [opening.limit for opening in openings.values()]
 
     def observe(self, hidden: Tensor, sampled: Sequence[NgramRow]) -> None:
-        self._searches_left = _SEARCHES_A_STEP
+        self._tokens_left = _TOKENS_A_STEP

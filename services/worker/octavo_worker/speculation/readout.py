@@ -1,5 +1,6 @@
 """Adding drafts to a step where they pay, and taking back the draft tokens that are rejected."""
 
+import random
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -61,7 +62,8 @@ class SpeculativeReadout(TokenReadout):
         self._decoding: set[Row] = set()  # the rows whose last token this worker sampled
         self._unsettled: deque[_Launched] = deque()  # oldest first
         self._last_rows: list[Row] = []  # of the last step, if it only decoded
-        self._rest = 0
+        self._rest = 0  # steps until drafts are weighed again
+        self._random = random.Random(0)  # alike on all ranks
 
     def add(self, row: Row, request: NewRequest) -> None:
         super().add(row, request)
@@ -173,9 +175,9 @@ class SpeculativeReadout(TokenReadout):
                     launched.authors[row] = self._draft_rows[row][index]
 
     def _chances(self, rows: list[Row]) -> np.ndarray:
-        """[speculators, rows, depth]. A speculator may tire of a long list, so each step begins at another row."""
+        """[speculators, rows, depth]. The lookup searches for only a step's first rows, so any may come first."""
         chances = np.zeros((len(self._speculators), len(rows), max(self._longest)))
-        for place in np.roll(np.arange(len(rows)), 7 * rows[0].length).tolist():
+        for place in np.roll(np.arange(len(rows)), self._random.randrange(len(rows))).tolist():
             row = rows[place]
             if (limit := self._limit(row)) > 0:
                 for index, speculator in enumerate(self._speculators):
