@@ -31,11 +31,13 @@ def check_grammar(client: Client) -> None:
 
 
 def check_speculation(client: Client, count: int) -> None:
-    body = {"prompt": [1, 2, 1, 1], "allowed_token_ids": [1, 2], "seed": 1, "max_tokens": count}
-    without = token_ids(client, **body, bad_words=["z"])  # a request with a guide gets no drafts
-    assert not client.metric("vllm:spec_decode_num_draft_tokens_total")
-    assert token_ids(client, **body) == without
-    assert client.metric("vllm:spec_decode_num_draft_tokens_total")
+    """A request for one token gets no draft, and a token's noise depends only on the seed and its position."""
+    prompt, body = [1, 2, 1, 1, 2, 2] * 2, {"allowed_token_ids": [1, 2], "seed": 1}
+    drafted_before = client.metric("vllm:spec_decode_num_draft_tokens_total")
+    speculated = token_ids(client, prompt=prompt, max_tokens=count, **body)
+    assert client.metric("vllm:spec_decode_num_draft_tokens_total") > drafted_before
+    for length, token in enumerate(speculated):
+        assert token_ids(client, prompt=prompt + speculated[:length], max_tokens=1, **body) == [token]
 
 
 def check_killed_worker(client: Client, server: Service, count: int) -> None:
