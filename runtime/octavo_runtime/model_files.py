@@ -90,6 +90,9 @@ class ModelFiles(ModelFolder):
             base = adapter.get("base_model_name_or_path") or "its base model"
             flags = f"--enable-lora --lora-modules NAME={files.name}"
             raise StartupError(f"{files.name!r} is an adapter, not a model: serve {base} with {flags}")
+        if "speculators_model_type" in (files.config() or {}):  # vLLM serves the model that such a drafter names
+            flag = f"--speculative-config '{json.dumps({'model': files.name})}'"
+            raise StartupError(f"{files.name!r} is a drafter, not a model: serve its target with {flag}")
         files = replace(files, overrides=overrides)
         return replace(files, pooling=read_pooling(files, source))
 

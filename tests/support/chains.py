@@ -32,9 +32,9 @@ def recorded_passes():
         sample(sampler, logits, batch)
         return logits
 
-    def stage_and_note_depth(speculator, drafters, depth):
+    def stage_and_note_depth(speculator, rows, depth):
         depths.append(depth)
-        stage(speculator, drafters, depth)
+        stage(speculator, rows, depth)
 
     def start_recording(speculator, *arguments, **options):
         start(speculator, *arguments, **options)

@@ -41,12 +41,12 @@ def recorded():
     def recording_propose(speculator, openings):
         counts = propose(speculator, openings)
         verifier = speculator._verifier
-        for (drafter, opening), count in zip(openings.items(), counts, strict=True):
-            length = opening.length - int(verifier.num_rejected[drafter.index]) * verifier.is_ahead
-            tokens = speculator._history[drafter.index, : length + count].tolist()
+        for (row, opening), count in zip(openings.items(), counts, strict=True):
+            length = opening.length - int(verifier.num_rejected[row.index]) * verifier.is_ahead
+            tokens = speculator._history[row.index, : length + count].tolist()
             if count:
-                logits = torch.stack([logits_at[drafter.index, length - 1 + depth] for depth in range(count)])
-                made.append(Draft(tokens[:length], drafter.room, tokens[length:], logits))
+                logits = torch.stack([logits_at[row.index, length - 1 + depth] for depth in range(count)])
+                made.append(Draft(tokens[:length], row.room, tokens[length:], logits))
         return counts
 
     with patch.multiple(DFlashSpeculator, propose=recording_propose, _draw=recording_draw):

@@ -141,6 +141,13 @@ def test_a_method_must_be_the_drafters_and_an_assistant_needs_a_gemma(tmp_path, 
         probes.load(tiny_llama, speculative_config=speculation)
 
 
+def test_a_drafter_in_place_of_the_model_is_told_where_it_goes(tmp_path):
+    _, reference, _ = saved("eagle3", tmp_path)
+    edit_config(reference.folder, **_SPECULATORS)
+    with pytest.raises(StartupError, match=r"is a drafter, not a model: .* --speculative-config"):
+        probes.load(reference.folder)
+
+
 def test_the_offload_folder_tells_one_drafter_from_another(tmp_path):
     model, reference, speculation = saved("eagle3", tmp_path)
 

@@ -9,6 +9,7 @@ from octavo_proto.steps import Sampling, ThinkingBudget
 from octavo_runtime.errors import StartupError
 from octavo_worker.readouts import guides
 from octavo_worker.readouts.grammars import Parser
+from octavo_worker.speculation import ngram, readout
 from octavo_worker.speculation.chain import ChainSpeculator
 from octavo_worker.speculation.ngram import NgramSpeculator
 from tests.support import in_process, probes
@@ -35,6 +36,27 @@ def test_a_head_and_a_lookup_that_are_paced_by_real_timings_change_no_bit(with_h
     plain = probes.load(with_head)
     assert plain[1].capacity.max_draft_tokens == 0
     assert in_process.generate(worker, REQUESTS) == in_process.generate(plain, REQUESTS)
+
+
+def test_a_model_may_name_itself_for_its_head_and_keys_may_have_hyphens(with_head):
+    worker = probes.load(with_head, speculative_config={"method": "mtp", "model": with_head, "num-speculative-tokens": 2})
+    assert (kinds(worker), worker[1].capacity.max_draft_tokens) == ([ChainSpeculator], 2)
+
+
+def test_a_step_searches_only_so_many_tokens_and_every_request_has_its_turn(tiny_llama, monkeypatch):
+    monkeypatch.setattr(ngram, "_TOKENS_A_STEP", 30)
+    monkeypatch.setattr(ngram, "_LEAST_TOKENS_A_SEARCH", 1)
+    monkeypatch.setattr(readout, "_ROWS_A_REST", 99)
+    run = Run(probes.load(tiny_llama, max_num_seqs=7, speculative_config=None), tiny_llama)
+    for index in range(7):
+        run.add(index, 60, prompt=range(3, 33), temperature=9)
+    with patch.object(ngram.NgramRow, "search", autospec=True, side_effect=ngram.NgramRow.search) as search:
+        run.step()
+        while run.scheduler.requests:
+            before = search.call_count
+            run.step()
+            assert search.call_count - before <= 1
+    assert len({call.args[0].index for call in search.call_args_list}) == 7
 
 
 def test_a_checkpoint_with_no_head_has_the_lookup_and_no_warning(tmp_path, caplog):

@@ -82,9 +82,9 @@ def test_rejected_tokens_leave_nothing_in_the_drafts_cache(tiny_llama, draft_tok
     def spoiling(openings):
         made = propose(openings)
         history, verifier = speculator._history, speculator._verifier
-        for (drafter, opening), count in zip(openings.items(), made, strict=True):
-            second = opening.length - int(verifier.num_rejected[drafter.index]) * verifier.is_ahead + 1
-            history[drafter.index, second : second + count - 1] ^= 1
+        for (row, opening), count in zip(openings.items(), made, strict=True):
+            second = opening.length - int(verifier.num_rejected[row.index]) * verifier.is_ahead + 1
+            history[row.index, second : second + count - 1] ^= 1
             counts.append(count)
         return made
 

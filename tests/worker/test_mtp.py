@@ -29,9 +29,9 @@ def drafts(monkeypatch, draft_tokens):
     def recording(speculator, openings):
         counts = propose(speculator, openings)
         history, verifier = speculator._history, speculator._verifier
-        for (drafter, opening), count in zip(openings.items(), counts, strict=True):
-            length = opening.length - int(verifier.num_rejected[drafter.index]) * verifier.is_ahead
-            tokens = history[drafter.index, : length + count].tolist()
+        for (row, opening), count in zip(openings.items(), counts, strict=True):
+            length = opening.length - int(verifier.num_rejected[row.index]) * verifier.is_ahead
+            tokens = history[row.index, : length + count].tolist()
             seen.append((tokens[:length], tokens[length:]))
         return counts
 

@@ -24,6 +24,7 @@ _DRAFT_TUNING = (
     *("draft_tensor_parallel_size", "use_local_argmax_reduction", "draft_sample_method", "parallel_drafting"),
     *("disable_padded_drafter_batch", "disable_eagle_block_drop", "index_share_for_mtp_iteration"),
     *("num_speculative_tokens_per_batch_size", "enable_adaptive_verification", "dspark_draft_topk"),
+    *("draft_load_config", "use_heterogeneous_vocab"),
 )
 
 
@@ -57,6 +58,7 @@ class SpeculativeConfig(BaseModel):
             raise ValueError(f'it must be none or JSON, such as {{"method": "ngram"}} ({error})') from None
         if not isinstance(fields, dict):
             return {} if fields is None else fields
+        fields = {str(name).replace("-", "_"): value for name, value in fields.items()}
         fields = {name: value for name, value in fields.items() if value is not None and name not in _DRAFT_TUNING}
         if fields.get("model") in ("ngram", "[ngram]"):
             fields["method"] = fields.pop("model").strip("[]")
