@@ -30,6 +30,7 @@ class EagerReplica(Replica):
 
     def __init__(self, model, config, *flags, fatal_length=10**9):
         super().__init__(model)
+        self.env["OCTAVO_STALL_TIMEOUT"] = "60"
         self.url = f"http://127.0.0.1:{self.status['engine']}"
         flags = *flags, "--speculative-config", json.dumps(config)
         flags += "--status-address", f"127.0.0.1:{self.status['worker']}"
@@ -84,7 +85,7 @@ def tokens_and_logprobs(chunks):
 def test_streams_move_to_a_replica_that_does_not_speculate(tmp_path, method, style):
     model, config = save_for(method, tmp_path)
     plain = Replica(model)
-    plain.env["OCTAVO_SPECULATIVE_CONFIG"] = "none"
+    plain.env |= {"OCTAVO_SPECULATIVE_CONFIG": "none", "OCTAVO_STALL_TIMEOUT": "60"}
     body = {"prompt": [[A, C, A], [C, C, A]], "max_tokens": 200, "seed": 1, "logit_bias": {A: 30, C: 30}}
     body |= {"logprobs": 2, "return_token_ids": True, "stream": True} | MOVED_STYLES[style]
     with (

@@ -33,7 +33,11 @@ def finished(worker, model, case, **capacity):
         return run.finish()
 
 
-@pytest.fixture(scope="module", params=METHODS)
+def _case(method):
+    return method if method in ("auto", "dspark") else pytest.param(method, marks=pytest.mark.exhaustive)
+
+
+@pytest.fixture(scope="module", params=[_case(method) for method in METHODS])
 def saved(request, tmp_path_factory):
     model, config = save_for(request.param, tmp_path_factory.mktemp("method"))
     plain = probes.load(model, **FLAGS)
