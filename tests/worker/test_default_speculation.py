@@ -9,6 +9,7 @@ from octavo_proto.steps import Sampling, ThinkingBudget
 from octavo_runtime.errors import StartupError
 from octavo_worker.readouts import guides
 from octavo_worker.readouts.grammars import Parser
+from octavo_worker.speculation import ngram, readout
 from octavo_worker.speculation.chain import ChainSpeculator
 from octavo_worker.speculation.ngram import NgramSpeculator
 from tests.support import in_process, probes
@@ -29,12 +30,33 @@ def with_head(tmp_path_factory):
     return Reference(tmp_path_factory.mktemp("head"), "glm4_moe").folder
 
 
-def test_a_head_and_a_lookup_together_change_no_bit(with_head):
+def test_a_head_and_a_lookup_that_are_paced_by_real_timings_change_no_bit(with_head):
     worker = probes.load(with_head, speculative_config=None)
     assert kinds(worker) == [ChainSpeculator, NgramSpeculator]
     plain = probes.load(with_head)
     assert plain[1].capacity.max_draft_tokens == 0
     assert in_process.generate(worker, REQUESTS) == in_process.generate(plain, REQUESTS)
+
+
+def test_a_model_may_name_itself_for_its_head_and_keys_may_have_hyphens(with_head):
+    worker = probes.load(with_head, speculative_config={"method": "mtp", "model": with_head, "num-speculative-tokens": 2})
+    assert (kinds(worker), worker[1].capacity.max_draft_tokens) == ([ChainSpeculator], 2)
+
+
+def test_a_step_searches_only_so_many_tokens_and_every_request_has_its_turn(tiny_llama, monkeypatch):
+    monkeypatch.setattr(ngram, "_TOKENS_A_STEP", 30)
+    monkeypatch.setattr(ngram, "_LEAST_TOKENS_A_SEARCH", 1)
+    monkeypatch.setattr(readout, "_ROWS_A_REST", 99)
+    run = Run(probes.load(tiny_llama, max_num_seqs=7, speculative_config=None), tiny_llama)
+    for index in range(7):
+        run.add(index, 60, prompt=range(3, 33), temperature=9)
+    with patch.object(ngram.NgramRow, "search", autospec=True, side_effect=ngram.NgramRow.search) as search:
+        run.step()
+        while run.scheduler.requests:
+            before = search.call_count
+            run.step()
+            assert search.call_count - before <= 1
+    assert len({call.args[0].index for call in search.call_args_list}) == 7
 
 
 def test_a_checkpoint_with_no_head_has_the_lookup_and_no_warning(tmp_path, caplog):
@@ -76,10 +98,12 @@ def test_drafts_under_guides_change_no_bit(with_head, draft_tokens, monkeypatch,
     with masks_in_time():
         expected = guided_requests(probes.load(with_head), with_head)
     worker = probes.load(with_head, speculative_config={"method": method})
-    monkeypatch.setattr(guides, "_DRAFT_SECONDS", -1 if trouble == "no time for drafts" else 60)
     if trouble == "no way back":
         monkeypatch.setattr(Parser, "take_back", lambda parser, count: False)
-    with patch.object(Parser, "next_mask", erratic_masks(0, every=40)) if trouble == "late masks" else masks_in_time():
+    with (
+        patch.object(Parser, "next_mask", erratic_masks(0, every=40)) if trouble == "late masks" else masks_in_time(),
+        patch.object(guides, "_DRAFT_SECONDS", -1 if trouble == "no time for drafts" else 60),
+    ):
         found = guided_requests(worker, with_head)
     assert (found.tokens, found.logprobs, found.failed) == (expected.tokens, expected.logprobs, {})
     drafted, accepted = draft_tokens()

@@ -29,11 +29,11 @@ from octavo_worker.layers.norm import qk_norms
 from octavo_worker.models.base import ModelConfig, is_sliding
 from octavo_worker.models.qwen3 import Qwen3
 from octavo_worker.readouts.tokens import most_samples
-from octavo_worker.settings import SpeculativeConfig, WorkerSettings
+from octavo_worker.settings import WorkerSettings
 from octavo_worker.speculation import checkpoints
 from octavo_worker.speculation.borrowed import DraftVocabulary, Taps, draft_embedding
-from octavo_worker.speculation.interface import DraftContext, LoadedSpeculator, Method, Opening, Target
-from octavo_worker.speculation.on_device import Acceptance, DeviceDrafter, DeviceSpeculator
+from octavo_worker.speculation.interface import DraftContext, LoadedSpeculator, Method, Opening, Target, longest_draft
+from octavo_worker.speculation.on_device import Acceptance, DeviceRow, DeviceSpeculator
 from octavo_worker.step.inputs import StepInputs
 
 _PASS_TOKENS = 512  # of all blocks together. A request that finds no room goes without a draft.
@@ -141,9 +141,7 @@ def _open(kind: type[DFlashConfig], settings: WorkerSettings) -> tuple[ModelFile
     return files, checkpoints.read_drafter_config(files, kind, kind.flatten(fields))
 
 
-def _check(
-    kind: type[DFlashConfig], settings: WorkerSettings, _: SpeculativeConfig, target: ModelFiles, theirs: ModelConfig
-) -> None:
+def _check(kind: type[DFlashConfig], settings: WorkerSettings, target: ModelFiles, theirs: ModelConfig) -> None:
     files, config = _open(kind, settings)
     checkpoints.check_made_for(
         files,
@@ -158,16 +156,14 @@ def _check(
         raise StartupError(f"the drafter {files.name} has a mask_token_id outside its {config.vocab_size} tokens")
 
 
-def _load(
-    kind: type[DFlashConfig], settings: WorkerSettings, speculation: SpeculativeConfig, target: Target
-) -> LoadedSpeculator:
+def _load(kind: type[DFlashConfig], settings: WorkerSettings, target: Target) -> LoadedSpeculator:
     files, config = _open(kind, settings)
     with checkpoints.drafter_builder(settings, files, config, target) as builder:
         layers = DFlashLayers(builder, config, target)
         speculator = config.speculator(builder, layers)
     pass_cost = checkpoints.relative_size(builder, target) + _HEAD_COST
     trained = config.block_size - config.first_draft
-    longest = min(speculation.num_speculative_tokens or trained, trained)
+    longest = min(longest_draft(settings, usual=trained), trained)
     return LoadedSpeculator(partial(speculator, pass_cost, longest), longest, caches=layers.model.caches)
 
 
@@ -175,8 +171,6 @@ def block_method(kind: type[DFlashConfig]) -> Method:
     """It owns the variants that are not implemented too, such as DFlash2, so that they are refused by name."""
 
     def owns(fields: dict[str, Any]) -> bool:
-        if "speculators_model_type" in fields:
-            return bool(fields["speculators_model_type"] == kind.method)
         projector = checkpoints.section(fields, "dflash_config").get("projector_type")
         return projector == kind.method or kind.method in checkpoints.architecture_of(fields).lower()
 
@@ -187,11 +181,11 @@ DFLASH = block_method(DFlashConfig)
 
 
 @dataclass(eq=False, kw_only=True)
-class BlockDrafter(DeviceDrafter):
+class BlockRow(DeviceRow):
     room: int = 0  # the draft tokens that have slots in this step. Its block has them all, however few are checked.
 
 
-class DFlashSpeculator(DeviceSpeculator[BlockDrafter]):
+class DFlashSpeculator(DeviceSpeculator[BlockRow]):
     def __init__(self, layers: DFlashLayers, pass_cost: float, longest: int, context: DraftContext) -> None:
         step = context.step
         kernels = step.kernels
@@ -215,31 +209,31 @@ class DFlashSpeculator(DeviceSpeculator[BlockDrafter]):
             self._forward(1)
             self._draw(1)
 
-    def begin(self, row_index: int, request: NewRequest) -> BlockDrafter:
-        return BlockDrafter(index=row_index, acceptance=Acceptance(self._acceptance))
+    def begin(self, row_index: int, request: NewRequest) -> BlockRow:
+        return BlockRow(index=row_index, acceptance=Acceptance(self._acceptance))
 
-    def observe(self, hidden: Tensor, sampled: Sequence[BlockDrafter]) -> None:
+    def observe(self, hidden: Tensor, sampled: Sequence[BlockRow]) -> None:
         self._cache_context(len(hidden))
 
-    def chances(self, drafter: BlockDrafter, opening: Opening) -> list[float]:
-        drafter.room = opening.limit
-        return super().chances(drafter, opening)
+    def chances(self, row: BlockRow, opening: Opening) -> list[float]:
+        row.room = opening.limit
+        return super().chances(row, opening)
 
-    def propose(self, openings: dict[BlockDrafter, Opening]) -> list[int]:
+    def propose(self, openings: dict[BlockRow, Opening]) -> list[int]:
         blocks = {}
         budget = self._inputs.max_tokens
-        for drafter, opening in openings.items():
-            drafter.known = opening.length
-            drafter.computed = opening.length - 1
-            if (size := self._layers.config.first_draft + drafter.room) <= budget:
-                blocks[drafter] = size
+        for row, opening in openings.items():
+            row.known = opening.length
+            row.computed = opening.length - 1
+            if (size := self._layers.config.first_draft + row.room) <= budget:
+                blocks[row] = size
                 budget -= size
-        lengths = {drafter: openings[drafter].limit for drafter in blocks}
+        lengths = {row: openings[row].limit for row in blocks}
         self._run_pass(blocks, lengths)
         self._draft(lengths)
-        return self._share({drafter: lengths.get(drafter, 0) for drafter in openings})
+        return self._share({row: lengths.get(row, 0) for row in openings})
 
-    def _run_pass(self, blocks: dict[BlockDrafter, int], lengths: dict[BlockDrafter, int]) -> None:
+    def _run_pass(self, blocks: dict[BlockRow, int], lengths: dict[BlockRow, int]) -> None:
         """Leaves the hidden state for each draft token in `_hidden`, request by request."""
         plan = self._stage(blocks)
         masked = self._inputs.next_tokens(plan.num_tokens)
@@ -255,7 +249,7 @@ class DFlashSpeculator(DeviceSpeculator[BlockDrafter]):
     def _record_heads(self) -> None:
         self._sample = self._kernels.record(self._run_sampler, max_rows=len(self._hidden))
 
-    def _draft(self, lengths: dict[BlockDrafter, int]) -> None:
+    def _draft(self, lengths: dict[BlockRow, int]) -> None:
         self._draw(self._stage(lengths).num_tokens)
 
     def _draw(self, count: int) -> Results:
