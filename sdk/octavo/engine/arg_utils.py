@@ -1,0 +1,5 @@
+"""Under the name of vLLM's module."""
+
+from octavo._engine_args import AsyncEngineArgs, EngineArgs
+
+__all__ = ["AsyncEngineArgs", "EngineArgs"]

@@ -1,0 +1,5 @@
+"""Under the name of vLLM's module."""
+
+from octavo._llm import AsyncLLMEngine
+
+__all__ = ["AsyncLLMEngine"]

@@ -1,0 +1,5 @@
+"""Under the name of vLLM's module."""
+
+from octavo._llm_engine import LLMEngine
+
+__all__ = ["LLMEngine"]

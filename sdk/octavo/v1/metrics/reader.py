@@ -1,0 +1,5 @@
+"""Under the name of vLLM's module."""
+
+from octavo._metrics import Counter, Gauge, Histogram, Metric, Vector
+
+__all__ = ["Counter", "Gauge", "Histogram", "Metric", "Vector"]
