@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 from octavo_runtime import __version__
 
 if TYPE_CHECKING:
-    from octavo._llm import LLM, AsyncLLM
-    from octavo._pooling import EmbeddingRequestOutput, PoolingParams, ScoringRequestOutput
+    from octavo._engine_args import AsyncEngineArgs, EngineArgs
+    from octavo._llm import LLM, AsyncLLM, AsyncLLMEngine
+    from octavo._llm_engine import LLMEngine
+    from octavo._pooling import ClassificationRequestOutput, EmbeddingRequestOutput, PoolingParams, ScoringRequestOutput
     from octavo.inputs import TextPrompt, TokensPrompt
     from octavo.lora.request import LoRARequest
     from octavo_api.errors import EngineUnavailableError
@@ -17,10 +19,15 @@ if TYPE_CHECKING:
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
     "AsyncLLM",
+    "AsyncLLMEngine",
+    "ClassificationRequestOutput",
     "CompletionOutput",
     "EmbeddingRequestOutput",
+    "EngineArgs",
     "EngineUnavailableError",
+    "LLMEngine",
     "LoRARequest",
     "Logprob",
     "PoolingParams",
@@ -37,8 +44,15 @@ __all__ = [
 
 # Imported on first use, since each service starts through this package with only its own requirements installed.
 _NAMES_BY_MODULE = {
-    "octavo._llm": ("LLM", "AsyncLLM"),
-    "octavo._pooling": ("EmbeddingRequestOutput", "PoolingParams", "ScoringRequestOutput"),
+    "octavo._engine_args": ("AsyncEngineArgs", "EngineArgs"),
+    "octavo._llm": ("LLM", "AsyncLLM", "AsyncLLMEngine"),
+    "octavo._llm_engine": ("LLMEngine",),
+    "octavo._pooling": (
+        "ClassificationRequestOutput",
+        "EmbeddingRequestOutput",
+        "PoolingParams",
+        "ScoringRequestOutput",
+    ),
     "octavo.inputs": ("TextPrompt", "TokensPrompt"),
     "octavo.lora.request": ("LoRARequest",),
     "octavo_api.errors": ("EngineUnavailableError",),

@@ -32,6 +32,10 @@ def refuse_if_given(**arguments: object) -> None:
             raise ValueError(f"{name}: Octavo does not support it, so it must be None")
 
 
+def id_set(request_ids: str | Iterable[str]) -> set[str]:
+    return {request_ids} if isinstance(request_ids, str) else set(request_ids)
+
+
 def progress_bar(use_tqdm: Progress, total: int, title: str) -> Any:
     make_bar = use_tqdm if callable(use_tqdm) else tqdm
     return make_bar(total=total, desc=title, unit="prompt", disable=not use_tqdm)

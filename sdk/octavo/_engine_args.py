@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from octavo._flags import Report, dotted, foreign, variables
-from octavo._flags.command_line import _FOREIGN_OPTIONS, _names, _options
+from octavo._flags.command_line import FOREIGN_OPTIONS, argparse_options, spellings
 from octavo._flags.fields import is_secret, is_text
 from octavo._flags.topics import by_topic
 from octavo._flags.vllm_serve import SERVE, SHORT_FLAGS
@@ -38,8 +38,8 @@ def _dataclass_field(name: str) -> Any:
 
 def _add_flag(group: argparse._ArgumentGroup, name: str, as_typed: bool, options: dict[str, Any]) -> None:
     """A spelling that the script has declared stays the script's."""
-    spellings = dict.fromkeys([*_names(name), *(short for short, meant in SHORT_FLAGS.items() if meant == name)])
-    free = [spelling for spelling in spellings if spelling not in group._option_string_actions]
+    every = dict.fromkeys([*spellings(name), *(short for short, meant in SHORT_FLAGS.items() if meant == name)])
+    free = [spelling for spelling in every if spelling not in group._option_string_actions]
     if not as_typed and options.get("action") is not argparse.BooleanOptionalAction:
         options = options | {"type": dotted.json_or_text}
     if any(spelling.startswith("--") for spelling in free):
@@ -59,10 +59,10 @@ class EngineArgs(_Fields):  # type: ignore[misc, valid-type]
         for topic, fields in _TOPICS.items():
             group = parser.add_argument_group(topic)
             for name, field in fields.items():
-                _add_flag(group, name, is_text(field), _options(name, fields) | {"default": _default(name)})
+                _add_flag(group, name, is_text(field), argparse_options(name, fields) | {"default": _default(name)})
         unlisted = parser.add_argument_group()
         for name, row in _VLLM_ONLY.items():
-            _add_flag(unlisted, name, False, _FOREIGN_OPTIONS[row.takes] | {"help": argparse.SUPPRESS})
+            _add_flag(unlisted, name, False, FOREIGN_OPTIONS[row.takes] | {"help": argparse.SUPPRESS})
         return parser
 
     @classmethod

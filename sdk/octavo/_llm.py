@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import os
-from collections.abc import AsyncGenerator, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Self, TypeVar
@@ -12,8 +12,11 @@ from pydantic import TypeAdapter
 
 from octavo import _arguments, _pooling
 from octavo._arguments import Adapters, LoRARequests, Params, Priority, Progress, with_images_laid_out
+from octavo._engine_args import EngineArgs
 from octavo._local import LocalServer, settings_from, submit
-from octavo._pooling import EmbeddingRequestOutput, PoolingParams, ScoringRequestOutput
+from octavo._metrics import Metric, read_metrics
+from octavo._pooling import ClassificationRequestOutput, EmbeddingRequestOutput, PoolingParams, ScoringRequestOutput
+from octavo._timed_outputs import TimedOutputs
 from octavo.lora.request import LoRARequest
 from octavo_api.generation.call import Call
 from octavo_api.generation.chat import render_chat
@@ -84,6 +87,14 @@ class _Model:
         self._llm = self._server.llm
         self._adapters = Adapters(self._server.settings)
         self._ids = map(str, itertools.count())
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**vars(engine_args))
+
+    def get_metrics(self) -> list[Metric]:
+        """Each series that a server would have at `/metrics`, as it is now."""
+        return _wait_for(read_metrics(self._llm.fleet))
 
     def get_tokenizer(self) -> Any:
         """The model's transformers tokenizer."""
@@ -205,6 +216,19 @@ class LLM(_Model):
         dimensions = pooling_params.dimensions if pooling_params else None
         return _wait_for(_pooling.embed(self._llm, texts, fields, dimensions=dimensions, progress=use_tqdm))
 
+    def classify(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        use_tqdm: Progress = True,
+        pooling_params: PoolingParams | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[ClassificationRequestOutput]:
+        """What a classifier with one label makes of each prompt."""
+        fields = _pooling.fields_of(pooling_params, None, tokenization_kwargs)
+        texts = _pooling.texts_of(prompts, "prompts", takes_tokens=True)
+        return _wait_for(_pooling.classify(self._llm, texts, fields, progress=use_tqdm))
+
     def score(
         self,
         data_1: str | Sequence[str],
@@ -261,7 +285,7 @@ class LLM(_Model):
             requests.append((next(self._ids), PackedRequest(request, shared)))
         results: dict[int, RequestOutput] = {}
         tokens = 0
-        with self._llm.stream(requests) as outputs:
+        with TimedOutputs(self._llm, requests) as outputs:
             async for place, output in (item async for item in outputs if item):
                 results[place] = output
                 requests[place][1].drop_message()
@@ -309,12 +333,14 @@ class AsyncLLM(_Model):
         finally:
             submit(close())
 
-    async def abort(self, request_id: str) -> None:
-        """End a request. Its stream yields a last result, with the finish reason "abort"."""
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """End one request or several. Each stream yields a last result, with the finish reason "abort"."""
+        request_ids = _arguments.id_set(request_id)
 
         async def abort() -> None:
-            self._preparing = {key: other for key, other in self._preparing.items() if other != request_id}
-            self._llm.abort(request_id)
+            self._preparing = {key: other for key, other in self._preparing.items() if other not in request_ids}
+            for each in request_ids:
+                self._llm.abort(each)
 
         await asyncio.wrap_future(submit(abort()))
 
@@ -326,9 +352,12 @@ class AsyncLLM(_Model):
             request = await self._llm.prepare(await with_images_laid_out(self._llm, prompt), params, options)
         finally:
             aborted = self._preparing.pop(key, None) is None
-        with self._llm.stream([(request_id, request)]) as outputs:
+        with TimedOutputs(self._llm, [(request_id, request)]) as outputs:
             if aborted:
                 outputs.abort(request_id)
             async for item in outputs:
                 if item:
                     yield item[1]
+
+
+AsyncLLMEngine = AsyncLLM  # vLLM has both names

@@ -33,7 +33,7 @@ class _OpenRequests:
         self.streams[request_id] = TimedOutputs(self._llm, [(request_id, request)]).__enter__()
         self._reads[request_id] = asyncio.create_task(self._read(request_id))
 
-    async def abort(self, request_ids: list[str]) -> None:
+    async def abort(self, request_ids: set[str]) -> None:
         for request_id in self.streams.keys() & request_ids:
             self._close(request_id)
         self._changed.set()
@@ -99,7 +99,7 @@ class LLMEngine(_Model):
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """End requests. They give no further result."""
-        _wait_for(self._requests.abort(_arguments.listed_ids(request_ids)))
+        _wait_for(self._requests.abort(_arguments.id_set(request_ids)))
 
     def get_num_unfinished_requests(self) -> int:
         """Those whose last result `step` has yet to return."""

@@ -1,4 +1,4 @@
-"""What `LLM.embed` and `LLM.score` take and give, with vLLM's names, and how they run."""
+"""What `LLM.embed`, `LLM.classify` and `LLM.score` take and give, with vLLM's names, and how they run."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -25,6 +25,11 @@ class EmbeddingOutput:
 
 
 @dataclass(slots=True)
+class ClassificationOutput:
+    probs: list[float]
+
+
+@dataclass(slots=True)
 class ScoringOutput:
     score: float
 
@@ -32,6 +37,12 @@ class ScoringOutput:
 @dataclass(slots=True)
 class EmbeddingRequestOutput:
     outputs: EmbeddingOutput
+    prompt_token_ids: list[int]
+
+
+@dataclass(slots=True)
+class ClassificationRequestOutput:
+    outputs: ClassificationOutput
     prompt_token_ids: list[int]
 
 
@@ -75,6 +86,20 @@ async def embed(
             outputs=EmbeddingOutput(call.embedding(vector, dimensions).tolist()), prompt_token_ids=request.prompt_tokens
         )
         for vector, request in zip(vectors, call.requests, strict=True)
+    ]
+
+
+async def classify(
+    llm: AsyncLLM, texts: Sequence[Text], fields: PoolingFields, progress: Progress
+) -> list[ClassificationRequestOutput]:
+    if not (llm.processor.pooling and llm.processor.pooling.scores):
+        raise ValueError("model: it has no classifier, which takes an architecture that ends in SequenceClassification")
+    call = PoolingCall(llm.processor, await llm.fleet.limits(), fields, classifies=True)
+    await call.add_texts(texts, field="prompts")
+    scores = await call.scores(await _vectors(llm, call, progress), num_documents=len(texts))
+    return [
+        ClassificationRequestOutput(outputs=ClassificationOutput([value]), prompt_token_ids=request.prompt_tokens)
+        for value, request in zip(scores, call.requests, strict=True)
     ]
 
 

@@ -19,8 +19,8 @@ _SHORT_FLAGS = {
     "output_file": "-o",
     "quick": "-q",
 }
-_FLAG = re.compile(r"(?P<name>--?[A-Za-z][\w-]*)(?P<keys>\.[^=\s]+)?(?:=(?P<value>.*))?", re.DOTALL)
-_FOREIGN_OPTIONS: dict[Takes, dict[str, Any]] = {
+FLAG = re.compile(r"(?P<name>--?[A-Za-z][\w-]*)(?P<keys>\.[^=\s]+)?(?:=(?P<value>.*))?", re.DOTALL)
+FOREIGN_OPTIONS: dict[Takes, dict[str, Any]] = {
     Takes.NOTHING: {"action": argparse.BooleanOptionalAction},
     Takes.ONE: {},
     Takes.SEVERAL: {"nargs": "+", "action": "extend"},
@@ -46,10 +46,10 @@ class CommandLine:
         actions = [self._parser.add_argument("--config", metavar="FILE", help="A YAML file of these flags.")]
         for topic, fields in topics.items():
             group = self._parser.add_argument_group(topic)
-            actions += [group.add_argument(*_names(name), **_options(name, fields)) for name in fields]
+            actions += [group.add_argument(*spellings(name), **argparse_options(name, fields)) for name in fields]
         for name, row in table.items():
             if row.takes is not Takes.AS_OURS:
-                options = _FOREIGN_OPTIONS[row.takes]
+                options = FOREIGN_OPTIONS[row.takes]
                 actions.append(self._parser.add_argument(flag(name), help=argparse.SUPPRESS, **options))
         self._known = {"-h", "--help", *(name for action in actions for name in action.option_strings)}
         self._secret_flags = {flag(name) for name, field in self._fields.items() if is_secret(field)}
@@ -79,7 +79,7 @@ class CommandLine:
         amendments: list[tuple[str, Any]] = []
         follows_unknown = False
         for word in words:
-            match = _FLAG.fullmatch(re.sub(r"^-O(?=[^=.])", "-O=", word))
+            match = FLAG.fullmatch(re.sub(r"^-O(?=[^=.])", "-O=", word))
             if match is None:
                 if word == "--":
                     plain += [word, *words]
@@ -98,7 +98,7 @@ class CommandLine:
             elif (text := next(words, None) if match["value"] is None else match["value"]) is None:
                 report.mistakes.append(f"{name}{match['keys']} needs a value")
             else:
-                amendments.append(_amendment(name, match["keys"], text, as_typed=name in self._secret_flags))
+                amendments.append(amendment(name, match["keys"], text, as_typed=name in self._secret_flags))
         return plain, amendments
 
     def _long_form(self, name: str) -> str | None:
@@ -127,18 +127,18 @@ def _beginning_with(start: str, names: Collection[str]) -> list[str]:
     return sorted(name for name in names if name.startswith(start))
 
 
-def _amendment(long_form: str, keys: str, text: str, as_typed: bool) -> tuple[str, Any]:
+def amendment(long_form: str, keys: str, text: str, as_typed: bool) -> tuple[str, Any]:
     name = long_form.removeprefix("--").replace("-", "_") + keys
     if name.endswith("+"):  # vLLM's way to write a list
         return name.removesuffix("+"), text.split(",")
     return name, text if as_typed else dotted.json_or_text(text)
 
 
-def _names(name: str) -> list[str]:
+def spellings(name: str) -> list[str]:
     return [flag(name), _SHORT_FLAGS[name]] if name in _SHORT_FLAGS else [flag(name)]
 
 
-def _options(name: str, fields: Fields) -> dict[str, Any]:
+def argparse_options(name: str, fields: Fields) -> dict[str, Any]:
     field = fields[name]
     default = shown_default(field)
     meaning = f"{field.description} Default: {default}." if default else str(field.description)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from octavo._flags import Report, dotted
-from octavo._flags.command_line import _FLAG, _amendment
+from octavo._flags.command_line import FLAG, amendment
 from octavo._flags.fields import flag
 
 __all__ = ["FlexibleArgumentParser"]
@@ -40,7 +40,7 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         for word in words:
             if word == "--":
                 return [*plain, word, *words], amendments
-            match = _FLAG.fullmatch(word)
+            match = FLAG.fullmatch(word)
             name = match and self._declared_name(match["name"])
             if not (match and name):
                 plain.append(word)
@@ -50,7 +50,7 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
                 self.error(f"{name}{match['keys']} needs a value")
             else:
                 destination = self._option_string_actions[name].dest
-                amendments.append(_amendment(flag(destination), match["keys"], text, as_typed=False))
+                amendments.append(amendment(flag(destination), match["keys"], text, as_typed=False))
         return plain, amendments
 
     def _declared_name(self, typed: str) -> str | None:

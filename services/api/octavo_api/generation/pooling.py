@@ -46,6 +46,7 @@ class PoolingCall:
     fields: PoolingFields
     on_request: Callable[[PreparedRequest], None] | None = None  # sees each as it is made, and may refuse it
     cache_scope: bytes = b""
+    classifies: bool = False  # a model that scores is given single texts, not pairs
 
     def __post_init__(self) -> None:
         self._pooling = check_pools(self.processor, to_embed=False)
@@ -54,8 +55,9 @@ class PoolingCall:
         self._cache_salt = scoped_salt(self.cache_scope, self.fields.cache_salt)
         self._arrived = time.monotonic()
         self._template = _NO_SPECIAL_TOKENS
-        if self.fields.add_special_tokens or self._pooling.scores:
-            self._template = self.processor.tokenizer.input_template(num_texts=2 if self._pooling.scores else 1)
+        takes_pairs = self._pooling.scores and not self.classifies
+        if self.fields.add_special_tokens or takes_pairs:
+            self._template = self.processor.tokenizer.input_template(num_texts=2 if takes_pairs else 1)
         self._max_length = self.limits.max_model_len
         if (keep := self.fields.truncate_prompt_tokens) not in (None, -1):
             if not self._template.size < keep <= self._max_length:

@@ -1,7 +1,7 @@
 """Results, with vLLM's names."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
@@ -27,6 +27,17 @@ class CompletionOutput:
 
 
 @dataclass(slots=True)
+class RequestStateStats:
+    arrival_time: float  # by the wall clock; those that end in _ts are by time.monotonic()
+    queued_ts: float
+    scheduled_ts: float = 0.0  # this and the rest are 0 until the first token
+    first_token_ts: float = 0.0
+    last_token_ts: float = 0.0
+    first_token_latency: float = 0.0
+    num_generation_tokens: int = 0  # so far, of all its choices
+
+
+@dataclass(slots=True)
 class RequestOutput:
     request_id: str
     prompt: str | None
@@ -35,3 +46,4 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int = 0
+    metrics: RequestStateStats | None = field(default=None, compare=False)  # only in the Python API
