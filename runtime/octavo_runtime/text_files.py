@@ -8,20 +8,32 @@ from typing import Any
 from octavo_runtime.errors import StartupError
 
 
-def read_text(path: str, name: str, errors: str = "strict") -> str:
-    """From UTF-8, UTF-16 or UTF-32, with a byte order mark or without. `name` is the file's in a message."""
+def _read(path: str, name: str) -> bytes:
     try:
-        data = Path(path).expanduser().read_bytes()
-        return data.decode(json.detect_encoding(data), errors)
-    except UnicodeError:
-        raise StartupError(f"cannot read {name}: save it as UTF-8") from None
+        return Path(path).expanduser().read_bytes()
     except (OSError, RuntimeError) as error:
         raise StartupError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def read_utf8(path: str) -> bytes:
+def _decoded(data: bytes, name: str, errors: str) -> str:
+    try:
+        return data.decode(json.detect_encoding(data), errors)
+    except UnicodeError:
+        raise StartupError(f"cannot read {name}: save it as UTF-8") from None
+
+
+def read_text(path: str, name: str) -> str:
+    """From UTF-8, UTF-16 or UTF-32, with a byte order mark or without. `name` is the file's in a message."""
+    return _decoded(_read(path, name), name, errors="strict")
+
+
+def as_utf8(data: bytes, name: str) -> bytes:
     """Bytes that are not UTF-8 stay, so that they spoil only their own line."""
-    return read_text(path, name=path, errors="surrogateescape").encode(errors="surrogateescape")
+    return _decoded(data, name, errors="surrogateescape").encode(errors="surrogateescape")
+
+
+def read_utf8(path: str) -> bytes:
+    return as_utf8(_read(path, name=path), name=path)
 
 
 def numbered_lines(data: bytes) -> list[tuple[int, bytes]]:

@@ -46,11 +46,14 @@ class ServeSettings(LocalSettings, HttpSettings):
     enable_auto_tool_choice: AlwaysOn = True
 
 
-class BatchSettings(LocalSettings):
-    input_file: str = Field(description="The requests, in OpenAI's batch JSONL. Also `-i`.")
+class BatchFiles(Settings):
+    input_file: str = Field(description="The requests, in OpenAI's batch JSONL: a path or a URL. Also `-i`.")
     output_file: str = Field(
-        description="The results. If it exists, the requests that it answers are skipped. Also `-o`."
+        description="The results: a file or a pipe. Requests that the file already answers are skipped. Also `-o`."
     )
+
+
+class BatchSettings(LocalSettings, BatchFiles):
     enable_log_requests: bool = Field(False, description="Log a line for each request, beside the progress bar.")
 
 
@@ -58,6 +61,12 @@ class ClientSettings(Settings):
     url: str = Field("http://127.0.0.1:8000/v1", pattern="^https?://", description="The server's base URL.")
     model_name: str | None = Field(None, description="The model to ask for. Default: the server's first.")
     api_key: str | None = Field(None, repr=False, description="The server's key. Default: `OPENAI_API_KEY`.")
+
+
+class RemoteBatchSettings(ClientSettings, BatchFiles):
+    model_name: str | None = Field(None, description="The model to ask for, in place of the one that a line names.")
+    max_concurrency: Count = Field(512, description="The most requests in flight. After a 429 there are fewer.")
+    retry_timeout: float = Field(300, ge=0, description="Seconds for which a server that is down is tried again.")
 
 
 class BenchSettings(ClientSettings):

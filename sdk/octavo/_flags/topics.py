@@ -13,7 +13,8 @@ from octavo_worker import settings as worker
 
 # In the order in which they are shown. A class that is not here takes the topic of one that inherits from it.
 TOPICS: dict[type[shared.Settings], str] = {
-    sdk.BatchSettings: "Batch files",
+    sdk.BatchFiles: "Batch files",
+    sdk.RemoteBatchSettings: "Batch files",
     sdk.ClientSettings: "The server to call",
     sdk.BenchSettings: "Benchmarks",
     sdk.ChatSettings: "Terminal chat",

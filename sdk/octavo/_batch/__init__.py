@@ -1,0 +1,1 @@
+"""`octavo run-batch`."""
