@@ -1,0 +1,56 @@
+"""A stage of Ray Data that generates text for each row. Ray schedules the batches, and repeats a dead actor's."""
+
+import dataclasses
+from typing import Any
+
+from octavo._engine_args import EngineArgs
+from octavo._local import settings_from
+from octavo_api.requests.sampling_params import SamplingParams
+
+try:
+    import ray.data
+except ImportError as error:
+    raise ImportError("octavo.data needs Ray: in Octavo's folder, run pip install '.[data]'") from error
+
+from octavo._row_actor import RowActor, check_fits_a_row
+
+__all__ = ["generate"]
+
+_BATCHES_AT_ONCE = 2  # so that one batch's last long rows do not leave the device idle
+
+
+def generate(
+    dataset: ray.data.Dataset,
+    engine_args: EngineArgs,
+    sampling_params: SamplingParams | None = None,
+    *,
+    concurrency: int | tuple[int, int] = 1,
+    batch_size: int | None = None,
+    num_gpus: float = 0,
+    num_cpus: float = 1,
+    **ray_remote_args: Any,
+) -> ray.data.Dataset:
+    """The rows with their generated text. Each has `prompt`, `prompt_token_ids` or `messages`.
+
+    `concurrency` is the number of actors, or the least and the most. Each has a model, `num_gpus` and `num_cpus`.
+    """
+    # The bits of a row must not depend on the node that Ray chooses, so neither may the device or its arithmetic.
+    if engine_args.device in (None, "auto"):
+        engine_args = dataclasses.replace(engine_args, device="cuda" if num_gpus else "cpu")
+    if engine_args.device == "cpu":
+        threads = engine_args.cpu_threads or max(int(num_cpus) // (engine_args.tensor_parallel_size or 1), 1)
+        engine_args = dataclasses.replace(engine_args, cpu_threads=threads, cpu_bfloat16=engine_args.cpu_bfloat16 or False)
+    settings = settings_from(None, vars(engine_args))  # so that a mistake is raised here, and not on a node
+    if sampling_params:
+        check_fits_a_row(sampling_params)
+    least, most = (concurrency, concurrency) if isinstance(concurrency, int) else concurrency
+    return dataset.map_batches(
+        RowActor,
+        fn_constructor_args=(engine_args, sampling_params),
+        compute=ray.data.ActorPoolStrategy(min_size=least, max_size=most),
+        batch_format="pyarrow",
+        batch_size=batch_size or settings.max_num_seqs,
+        num_gpus=num_gpus,
+        num_cpus=num_cpus,
+        **{"max_concurrency": _BATCHES_AT_ONCE} | ray_remote_args,
+    )
