@@ -2,13 +2,15 @@
 
 import asyncio
 import json
+from functools import partial
 from itertools import islice
 
 import pytest
-from tqdm import tqdm
 
-from octavo import _batch, _flags
-from octavo._batch_files import Results, read_requests
+from octavo import _flags
+from octavo._batch import command, local
+from octavo._batch.lines import Line, read_requests
+from octavo._batch.results import open_results
 from octavo._bench.prompts import bodies
 from octavo._settings import BatchSettings, BenchSettings
 from octavo_api.errors import ModelError
@@ -56,22 +58,25 @@ def test_a_batch_reports_each_bad_line_and_a_rerun_goes_on(tiny, tiny_llama, tmp
 
 
 @pytest.mark.parametrize("error", [ModelError("the logits hold NaN"), KeyError("a bug")])
-def test_a_row_that_fails_as_it_runs_gets_a_record_and_the_rest_go_on(tmp_path, error):
-    async def answer(body):
+def test_a_row_that_fails_as_it_runs_gets_a_record_and_the_rest_go_on(tmp_path, monkeypatch, error):
+    async def stand_in_handler(body, call):
         if body.seed == 1:
             raise error
         return {}
 
     (given := tmp_path / "in.jsonl").write_text("\n".join(line(str(seed), CHAT | {"seed": seed}) for seed in range(3)))
-    results = Results(str(tmp_path / "out.jsonl"))
-    asyncio.run(_batch._run_all(read_requests(str(given)), 1, answer, results, tqdm(disable=True)))
+    lines = read_requests(str(given))
+    monkeypatch.setattr(Line, "route", lines[0].route._replace(handle=stand_in_handler))
+    results = open_results(str(tmp_path / "out.jsonl"), lines)
+    asyncio.run(command.answer_all(lines, results, partial(local.answer, None, []), at_once=1))
     assert [record["response"]["status_code"] for record in results.records.values()] == [200, 500, 200]
 
 
 def test_a_rerun_onto_finished_output_skips_everything(tmp_path):
     (given := tmp_path / "in.jsonl").write_text("\n".join(map(line, "abc")))
-    results = Results(str(tmp_path / "out.jsonl"))
-    for request in read_requests(str(given)):
+    lines = read_requests(str(given))
+    results = open_results(str(tmp_path / "out.jsonl"), lines)
+    for request in lines:
         results.add(request, 200, {})
     result = run_octavo("run-batch", tmp_path / "no model", "-i", given, "-o", tmp_path / "out.jsonl")
     assert result.returncode == 0
@@ -92,7 +97,7 @@ def test_a_batch_with_no_valid_line_is_refused_before_the_model_loads(tmp_path, 
     (given := tmp_path / "in.jsonl").write_text(text)
     settings = BatchSettings(model="/no model", input_file=str(given), output_file=str(tmp_path / "out.jsonl"))
     with pytest.raises(StartupError, match=cause):
-        _batch.run(settings)
+        command.run(settings)
     assert list(tmp_path.iterdir()) == [given]
 
 

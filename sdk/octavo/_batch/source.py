@@ -23,7 +23,7 @@ def shown_name(source: str) -> str:
 def read_source(source: str) -> bytes:
     """A path or one of fsspec's URLs, as UTF-8."""
     name = shown_name(source)
-    compression = infer_compression(name)
+    compression = infer_compression(name.partition("::")[0])  # in a chain of URLs, the first names the file
     if compression == "zip":  # fsspec would read its first file and drop the rest
         raise StartupError(f"{name} is an archive: name a file in it, as in zip://requests.jsonl::{name}")
     try:
