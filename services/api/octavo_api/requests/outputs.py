@@ -32,6 +32,17 @@ class CompletionOutput:
 
 
 @dataclass(slots=True)
+class RequestStateStats:
+    arrival_time: float  # by the wall clock; those that end in _ts are by time.monotonic()
+    queued_ts: float
+    scheduled_ts: float = 0.0  # this and the rest are 0 until the first token
+    first_token_ts: float = 0.0
+    last_token_ts: float = 0.0
+    first_token_latency: float = 0.0
+    num_generation_tokens: int = 0  # so far, of all its choices
+
+
+@dataclass(slots=True)
 class RequestOutput:
     request_id: str
     prompt: str | None
@@ -42,3 +53,4 @@ class RequestOutput:
     num_cached_tokens: int = 0
     seed: int = 0  # as given or drawn
     system_fingerprint: str | None = None  # of all else that decided its tokens
+    metrics: RequestStateStats | None = field(default=None, compare=False)  # only in the Python API
