@@ -19,9 +19,9 @@ from numba.core import cgutils
 from benchmarks.common import timed, token_ids
 from octavo_proto.steps import NewRequest, Sampling, Step
 from octavo_worker.kernels.cpu import attention, bfloat16, matmul, simd
-from octavo_worker.kernels.memory import untouched
 from octavo_worker.kernels.cpu.program import ALL_ROWS, Tasks
 from octavo_worker.kernels.cpu.recorder import Recorder
+from octavo_worker.kernels.memory import untouched
 from tests.support.in_process import load
 
 THREADS = 2

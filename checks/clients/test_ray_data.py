@@ -84,7 +84,9 @@ def test_a_killed_actor_changes_no_row(model, llm):
         assert (list(row["generated_logprobs"]), row["finish_reason"]) == (logprobs, output.finish_reason)
     assert len({row["sampling_seed"] for row in rows}) == ROWS  # though each prompt is there twice
 
-    undisturbed = generate(numbered_rows(ROWS, 125), model, PARAMS, batch_size=50).select_columns(["id", "sampling_seed"])
+    undisturbed = generate(numbered_rows(ROWS, 125), model, PARAMS, batch_size=50).select_columns(
+        ["id", "sampling_seed"]
+    )
     assert {row["id"]: row["sampling_seed"] for row in undisturbed.iter_rows()} == {
         row["id"]: row["sampling_seed"] for row in rows
     }
@@ -123,7 +125,9 @@ def test_rows_of_every_kind_and_bad_ones_among_them(model, llm):
 
     def run(num_blocks):
         dataset = ray.data.from_items(given, override_num_blocks=num_blocks)
-        return sorted(generate(dataset, model, PARAMS, batch_size=len(given) // num_blocks).take_all(), key=lambda row: row["id"])
+        return sorted(
+            generate(dataset, model, PARAMS, batch_size=len(given) // num_blocks).take_all(), key=lambda row: row["id"]
+        )
 
     def params(row, **changes):
         return PARAMS.model_copy(update={"seed": row["sampling_seed"], **changes})

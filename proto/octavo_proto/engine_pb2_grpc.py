@@ -50,9 +50,9 @@ class EngineServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Generate(self, request_iterator, context):
-        """Carries all of one gateway's requests. The engine speaks first, with `replica`, once its worker is ready.
-        When the stream ends, so does every request on it. Over TCP, the metadata key `octavo-secret-bin` holds the
-        shared secret.
+        """Carries all of one gateway's requests. The engine speaks first, with `control`. Its greeting is the first message
+        with `replica`, and comes once its worker is ready. When the stream ends, so does every request on it. Over TCP,
+        the metadata key `octavo-secret-bin` holds the shared secret.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -109,7 +109,9 @@ class AsyncAdministered:
     ) -> str:
         """Replace all weights with those of a folder or a Hub id, and return the name of their version."""
         path = os.fspath(model_path)
-        return await _on_our_loop(self._llm.update_weights_from_disk(path, revision, weight_version, abort_all_requests))
+        return await _on_our_loop(
+            self._llm.update_weights_from_disk(path, revision, weight_version, abort_all_requests)
+        )
 
     async def get_weight_version(self) -> str:
         return await _on_our_loop(self._llm.get_weight_version())

@@ -47,7 +47,9 @@ def _add_flag(group: argparse._ArgumentGroup, name: str, as_typed: bool, options
 
 
 # vLLM's own flags come last: of two arguments that mean one setting the later wins, and the earlier may be a default.
-_Fields = dataclasses.make_dataclass("_Fields", [(name, Any, _dataclass_field(name)) for name in _SETTINGS | _VLLM_ONLY])
+_Fields = dataclasses.make_dataclass(
+    "_Fields", [(name, Any, _dataclass_field(name)) for name in _SETTINGS | _VLLM_ONLY]
+)
 
 
 class EngineArgs(_Fields):  # type: ignore[misc, valid-type]

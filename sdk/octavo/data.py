@@ -39,7 +39,9 @@ def generate(
         engine_args = dataclasses.replace(engine_args, device="cuda" if num_gpus else "cpu")
     if engine_args.device == "cpu":
         threads = engine_args.cpu_threads or max(int(num_cpus) // (engine_args.tensor_parallel_size or 1), 1)
-        engine_args = dataclasses.replace(engine_args, cpu_threads=threads, cpu_bfloat16=engine_args.cpu_bfloat16 or False)
+        engine_args = dataclasses.replace(
+            engine_args, cpu_threads=threads, cpu_bfloat16=engine_args.cpu_bfloat16 or False
+        )
     settings = settings_from(None, vars(engine_args))  # so that a mistake is raised here, and not on a node
     if sampling_params:
         check_fits_a_row(sampling_params)

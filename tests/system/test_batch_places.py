@@ -84,7 +84,11 @@ def test_an_input_that_cannot_be_read_is_named_without_its_secrets(site, tmp_pat
 
 
 def test_a_running_server_answers_from_pipe_to_pipe_in_order(tiny):
-    stops = {"custom_id": "stops", "url": "completions", "body": body(0) | {"allowed_token_ids": [5], "stop_token_ids": [5]}}
+    stops = {
+        "custom_id": "stops",
+        "url": "completions",
+        "body": body(0) | {"allowed_token_ids": [5], "stop_token_ids": [5]},
+    }
     refused = {"custom_id": "refused", "url": "completions", "body": body(0) | {"top_p": 7}}
     text = batch(20).decode() + "\n".join([json.dumps(stops), json.dumps(refused), "{oops"])
     result = run_octavo("run-batch", "--url", tiny.url, "-i", "/dev/stdin", "-o", "/dev/stdout", input=text)

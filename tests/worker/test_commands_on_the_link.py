@@ -15,7 +15,10 @@ def test_revisions_come_and_go_while_a_worker_serves(tiny_llama, tmp_path, tmp_p
     flags = "-tp", ranks, "--kv-cache-memory-bytes", "4M", "--speculative-config", "none"
     with (
         StandInHub(main=tiny_llama, tuned=retrained(tiny_llama, tmp_path / "tuned")) as hub,
-        worker_and_engine(NAME, tmp_path_factory.mktemp("link"), *flags, env=hub_environment(hub, tmp_path)) as (_, engine),
+        worker_and_engine(NAME, tmp_path_factory.mktemp("link"), *flags, env=hub_environment(hub, tmp_path)) as (
+            _,
+            engine,
+        ),
     ):
         first = engine.attach()
         old = engine.next_logprobs(PROMPT)

@@ -15,7 +15,17 @@ from octavo_worker.commands import staging
 from octavo_worker.kernels.cpu import jit
 from tests.support import in_process, probes
 from tests.support.adapters import save_adapter
-from tests.support.commands import PROMPT, WAKE_ALL, attempt, bits, carry_out, check_of, retrained, stage, swap_and_sleep
+from tests.support.commands import (
+    PROMPT,
+    WAKE_ALL,
+    attempt,
+    bits,
+    carry_out,
+    check_of,
+    retrained,
+    stage,
+    swap_and_sleep,
+)
 from tests.support.mtp import Reference
 from tests.support.pooling import save_body, save_modules
 from tests.support.services import wait_until
@@ -54,7 +64,9 @@ def test_a_swap_gives_the_bits_of_a_fresh_start(tmp_path, name):
 def test_in_triton(tmp_path, name):
     model, flags = _saved(name, tmp_path / "old")
     flags = flags | TRITON | {"dtype": "bfloat16"}
-    swap_and_sleep(model, retrained(model, tmp_path / "new"), flags, prompt=PROMPT if ON_GPU else PROMPT[:2], new_tokens=1)
+    swap_and_sleep(
+        model, retrained(model, tmp_path / "new"), flags, prompt=PROMPT if ON_GPU else PROMPT[:2], new_tokens=1
+    )
 
 
 @pytest.mark.parametrize(("make", "name"), [(image_case, "gemma3"), (adapter_case, "some layers")])
@@ -209,7 +221,9 @@ def test_weights_for_which_there_is_no_room_are_refused(served, monkeypatch):
 def test_a_number_that_the_steps_have_recorded_must_not_change(tmp_path):
     old = save_model(tmp_path / "old", "gemma4_text")
     edit_tensors(retrained(old, tmp_path / "new"), {"model.layers.1.layer_scalar": torch.tensor([0.25])})
-    assert "its model.blocks.1.scalar would be 0.25" in attempt(probes.load_executor(old), stage(tmp_path / "new")).error
+    assert (
+        "its model.blocks.1.scalar would be 0.25" in attempt(probes.load_executor(old), stage(tmp_path / "new")).error
+    )
 
 
 def test_staged_weights_outlast_a_refusal_but_not_a_drop_or_a_new_engine(tiny_llama, tmp_path):

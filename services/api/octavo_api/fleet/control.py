@@ -81,7 +81,9 @@ class Control:
             await self._is_waited_for.wait()
             await asyncio.sleep(POLL_SECONDS)
             if time.monotonic() > self._deadline and not self.state.is_frozen:
-                problem = f"the weights were replaced, and it did not end within {self._timeout:g} s (--control-timeout)"
+                problem = (
+                    f"the weights were replaced, and it did not end within {self._timeout:g} s (--control-timeout)"
+                )
                 for call in self._on_old_weights():
                     call.abort(error=EngineUnavailableError(f"the request was cut off: {problem}"))
             self.report()

@@ -204,7 +204,9 @@ class Administration:
                 yield
         except TimeoutError:
             limit = f"{self.fleet.change_timeout:g} s (--control-timeout and --hold-timeout)"
-            raise EngineUnavailableError(f"the change was not complete after {limit}, and may yet take effect") from None
+            raise EngineUnavailableError(
+                f"the change was not complete after {limit}, and may yet take effect"
+            ) from None
         finally:
             self.fleet.calls.remove("")
 

@@ -174,7 +174,9 @@ class Executor:
         if "weights" in tags and self._are_dropped:
             _, found_hash, tensors = self._read(lambda: self.origin)
             if found_hash != self.info.weights_hash:
-                raise _RefusedError(f"the files of model {self.origin.files.name!r} have changed since they were loaded")
+                raise _RefusedError(
+                    f"the files of model {self.origin.files.name!r} have changed since they were loaded"
+                )
         try:
             with self._on_all_ranks():
                 for region in (region for tag in tags for region in self.regions[tag]):

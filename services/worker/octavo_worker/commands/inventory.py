@@ -61,7 +61,9 @@ class Inventory:
         return None
 
 
-def _leaves(path: str, value: object, skipped: tuple[type, ...], above: tuple[int, ...]) -> Iterator[tuple[str, object]]:
+def _leaves(
+    path: str, value: object, skipped: tuple[type, ...], above: tuple[int, ...]
+) -> Iterator[tuple[str, object]]:
     if isinstance(value, (Tensor, *_CONSTANTS)):
         yield path, value
     elif isinstance(value, LoraLayer):  # its slots are no part of the model's weights

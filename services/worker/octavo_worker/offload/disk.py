@@ -93,7 +93,14 @@ def _size_of(lane: Path) -> int:
 
 class DiskTier:
     def __init__(
-        self, folder: Path, lane: int, rank: int, identity: str, max_blocks: int, block_bytes: int, weights_hash: str = ""
+        self,
+        folder: Path,
+        lane: int,
+        rank: int,
+        identity: str,
+        max_blocks: int,
+        block_bytes: int,
+        weights_hash: str = "",
     ) -> None:
         """`identity` is all that decides a block's bytes besides the weights."""
         self._facts = f"{FORMAT} {identity}"
