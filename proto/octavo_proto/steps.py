@@ -221,11 +221,26 @@ class WakeUp(Struct, tag=True):
     tags: list[MemoryTag]
 
 
+class StartProfile(Struct, tag=True):
+    """Has the worker record its next steps. What is None is as its --profiler-config says."""
+
+    profile_prefix: str | None = None
+    delay_iterations: int | None = None
+    max_iterations: int | None = None
+
+
+class StopProfile(Struct, tag=True):
+    """Has each rank write what it has recorded."""
+
+
+Action = CheckAdapter | StageWeights | DropWeights | SwapWeights | Sleep | WakeUp | StartProfile | StopProfile
+
+
 class Command(Struct, tag=True):
     """Answered with Done, whenever that is. Commands are carried out one at a time, in their order."""
 
     id: int
-    action: CheckAdapter | StageWeights | DropWeights | SwapWeights | Sleep | WakeUp
+    action: Action
 
 
 class Attach(Struct, tag=True):
@@ -297,12 +312,19 @@ class Done(Struct, tag=True):
     error: str = ""
     weights_hash: str = ""  # after StageWeights, of the staged weights
     worker: WorkerInfo | None = None  # after SwapWeights, Sleep and WakeUp: what an Attach would now be answered with
+    trace: str = ""  # after StopProfile: rank 0's file, if it recorded anything
 
 
 class Busy(Struct, tag=True):
     """The other answer to Attach."""
 
     reason: str
+
+
+class Loading(Struct, tag=True):
+    """Sent now and then by a worker that cannot answer Attach yet."""
+
+    stage: str
 
 
 class Presence(Struct, tag=True):
@@ -312,4 +334,4 @@ class Presence(Struct, tag=True):
 
 
 ToWorker = Attach | Step | Load | Command
-ToEngine = WorkerInfo | StepResult | Busy | Presence | Loaded | Done
+ToEngine = WorkerInfo | StepResult | Busy | Loading | Presence | Loaded | Done

@@ -14,6 +14,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from octavo_runtime import loading
 from octavo_runtime.errors import StartupError, first_line
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,7 @@ class Hub:
     cache: str | None = None
     token: str | None = field(default=None, repr=False)
 
+    @loading.interlude("downloading")
     def download(self, name: str, revision: str | None, patterns: Sequence[str], progress: bool = False) -> Path:
         """The folder that holds those of the model's files that match."""
         pauses = iter(_RETRY_SECONDS)
@@ -146,6 +148,8 @@ class _Report:
 
             def update(self, n: float | None = 1) -> None:
                 self.n += n or 0
+                if self is report._bytes and self.total:
+                    loading.begin(f"downloading, {100 * self.n // self.total:.0f}%")
                 if time.monotonic() - report._last_line >= _REPORT_SECONDS:
                     report.write()
 

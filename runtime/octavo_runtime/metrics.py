@@ -1,12 +1,15 @@
 """What the services' metrics share. The buckets include vLLM's, since dashboards name their bounds."""
 
-from collections.abc import Iterable
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import prometheus_client
 from prometheus_client.metrics import MetricWrapperBase
-from prometheus_client.metrics_core import Metric
+from prometheus_client.metrics_core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector, CollectorRegistry
+from prometheus_client.utils import floatToGoString
 
 prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -14,6 +17,29 @@ _Kind = TypeVar("_Kind", bound=MetricWrapperBase)
 _MINUTES = tuple(60 * minutes for minutes in (1, 2, 4, 8, 16, 32, 128))
 REQUEST_SECONDS = (0.01, 0.1, 0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, *_MINUTES)
 HTTP_SECONDS = (0.1, 0.5, 1, 5, 30, 120)
+
+
+class Buckets:
+    """A histogram that only one thread fills. It takes no lock, and so is cheap enough for every step or token."""
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self._bounds = [*map(float, bounds), float("inf")]
+        self._counts = [0] * len(self._bounds)
+        self.sum = 0.0
+
+    @property
+    def count(self) -> int:
+        return sum(self._counts)
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(self._bounds, value)] += 1
+        self.sum += value
+
+    def family(self, name: str, meaning: str, model_name: str) -> Metric:
+        family = HistogramMetricFamily(name, meaning, labels=["model_name"])
+        buckets = zip(map(floatToGoString, self._bounds), accumulate(self._counts), strict=True)
+        family.add_metric([model_name], list(buckets), self.sum)
+        return family
 
 
 class ModelMetrics:

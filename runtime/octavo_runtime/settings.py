@@ -60,6 +60,49 @@ class RequestLog(Settings):
     )
 
 
+# Keys of vLLM's --profiler-config that only tune what a trace holds, which Octavo decides for itself.
+_PROFILER_TUNING = (
+    *("torch_profiler_activities", "torch_profiler_with_stack", "torch_profiler_with_flops"),
+    *("torch_profiler_with_memory", "torch_profiler_dump_cuda_time_total", "capture_torch_profiler"),
+    *("detailed_trace_annotation", "ignore_frontend", "wait_iterations", "warmup_iterations", "active_iterations"),
+)
+
+
+class ProfilerConfig(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    profiler: Literal["torch"] | None = None
+    torch_profiler_dir: str = ""
+    torch_profiler_use_gzip: bool = True
+    torch_profiler_record_shapes: bool = False
+    delay_iterations: int = Field(0, ge=0)
+    max_iterations: int = Field(0, ge=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_vllm_takes_it(cls, given: object) -> object:
+        fields = _from_json(given)
+        if not isinstance(fields, dict):
+            return fields
+        fields = {str(name).replace("-", "_"): value for name, value in fields.items()}
+        return {name: value for name, value in fields.items() if value is not None and name not in _PROFILER_TUNING}
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if bool(self.profiler) != bool(self.torch_profiler_dir) or "://" in self.torch_profiler_dir:
+            raise ValueError(
+                'it must be like {"profiler": "torch", "torch_profiler_dir": "FOLDER"}, with a local folder'
+            )
+        return self
+
+
+class ProfilerSettings(Settings):
+    profiler_config: ProfilerConfig = Field(
+        default_factory=lambda: ProfilerConfig.model_validate({}),
+        description='Open `/start_profile` and `/stop_profile`: `{"profiler": "torch", "torch_profiler_dir": "DIR"}`.',
+    )
+
+
 class ModelSource(Settings):
     model: str = Field(min_length=1, description="A Hugging Face Hub id, a folder, or a built-in `shape:NAME`.")
     revision: str | None = Field(None, description="The Hub branch, tag or commit.")

@@ -57,6 +57,20 @@ class Administered:
     def get_weight_version(self) -> str:
         return submit(self._llm.get_weight_version()).result()
 
+    def start_profile(
+        self,
+        profile_prefix: str | None = None,
+        *,
+        delay_iterations: int | None = None,
+        max_iterations: int | None = None,
+    ) -> None:
+        """Record the next steps. It needs `profiler_config`."""
+        submit(self._llm.start_profile(profile_prefix, delay_iterations, max_iterations)).result()
+
+    def stop_profile(self) -> list[str]:
+        """Write the traces, and return their paths."""
+        return submit(self._llm.stop_profile()).result()
+
     def _check_awake(self) -> None:
         """A blocking call would wait for a `wake_up` that its own thread cannot make."""
         if self._llm.fleet.control.state.pause:
@@ -115,6 +129,20 @@ class AsyncAdministered:
 
     async def get_weight_version(self) -> str:
         return await _on_our_loop(self._llm.get_weight_version())
+
+    async def start_profile(
+        self,
+        profile_prefix: str | None = None,
+        *,
+        delay_iterations: int | None = None,
+        max_iterations: int | None = None,
+    ) -> None:
+        """Record the next steps. It needs `profiler_config`."""
+        await _on_our_loop(self._llm.start_profile(profile_prefix, delay_iterations, max_iterations))
+
+    async def stop_profile(self) -> list[str]:
+        """Write the traces, and return their paths."""
+        return await _on_our_loop(self._llm.stop_profile())
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
         """Read an adapter's files anew, and check them on every replica. `generate` needs no such call."""

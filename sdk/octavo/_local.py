@@ -76,6 +76,8 @@ class LocalServer:
 
     def __init__(self, settings: LocalSettings) -> None:
         log_requests(settings.enable_log_requests)
+        if "disable_log_stats" not in settings.model_fields_set:  # the lines would break into a progress bar
+            settings = settings.model_copy(update={"disable_log_stats": True})
         self.settings = settings
         launcher = Launcher(settings, with_api=False)
         links: list[Future[None]] = []

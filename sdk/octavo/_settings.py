@@ -5,7 +5,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from octavo_api.settings import FleetSettings, HttpSettings, TextSettings
-from octavo_engine.settings import SchedulingSettings
+from octavo_engine.settings import SchedulingSettings, StatusLineSettings
 from octavo_runtime.settings import Count, JsonObject, OneOrMore, Settings
 from octavo_worker.settings import WorkerSettings
 
@@ -27,7 +27,9 @@ class AlwaysOnSettings(Settings):
     async_scheduling: AlwaysOn = True
 
 
-class LocalSettings(SchedulingSettings, WorkerSettings, FleetSettings, TextSettings, AlwaysOnSettings):
+class LocalSettings(
+    SchedulingSettings, StatusLineSettings, WorkerSettings, FleetSettings, TextSettings, AlwaysOnSettings
+):
     """What `LLM` takes."""
 
     data_parallel_size: Count = Field(

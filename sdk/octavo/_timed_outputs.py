@@ -1,4 +1,4 @@
-"""A stream whose results have `metrics`. Replies over HTTP show none, so the gateway's own streams skip the work."""
+"""A stream whose results have `metrics`. A reply over HTTP has them only at its end, so its stream skips the work."""
 
 import time
 from collections.abc import Sequence
@@ -9,17 +9,9 @@ from octavo_api.requests.outputs import RequestOutput, RequestStateStats
 from octavo_api.requests.prepared import PreparedRequest
 
 
-class _TraceWithoutSpans:
-    """An engine says how long a prompt took only to a gateway that has a traced call."""
-
-    def note_move(self, job: Job, reason: str) -> None: ...
-
-    def note_end(self, job: Job) -> None: ...
-
-
 class TimedOutputs(Outputs):
     def __init__(self, llm: AsyncLLM, requests: Sequence[tuple[str, PreparedRequest]]) -> None:
-        super().__init__(llm, requests, tenant="", trace=_TraceWithoutSpans())
+        super().__init__(llm, requests, tenant="", trace=None)
         self._wall_clock_offset = time.time() - time.monotonic()
 
     def _read(self, place: int) -> RequestOutput | None:
@@ -31,11 +23,12 @@ class TimedOutputs(Outputs):
     def _stats(self, jobs: list[Job]) -> RequestStateStats:
         arrived = jobs[0].choice.prepared.arrived
         stats = RequestStateStats(arrival_time=arrived + self._wall_clock_offset, queued_ts=arrived)
-        if begun := [job for job in jobs if job.choice.first_token_time]:
-            first = min(begun, key=lambda job: job.choice.first_token_time)
-            stats.num_generation_tokens = sum(len(job.choice.tokens) for job in begun)
-            stats.first_token_ts = first.choice.first_token_time
-            stats.first_token_latency = stats.first_token_ts - arrived
-            stats.scheduled_ts = max(stats.first_token_ts - (first.prompt_seconds or 0), arrived)
-            stats.last_token_ts = max(job.last_token_time for job in begun)
+        if begun := [job.timeline for job in jobs if job.timeline.first_token]:
+            first = min(begun, key=lambda timeline: timeline.first_token)
+            stats.num_generation_tokens = sum(len(job.choice.tokens) for job in jobs)
+            stats.scheduled_ts = first.scheduled
+            stats.first_token_ts = first.first_token
+            stats.first_token_latency = first.first_token - arrived
+            stats.last_token_ts = max(timeline.last_token for timeline in begun)
+        stats.num_preemptions = sum(job.timeline.preemptions for job in jobs)
         return stats

@@ -92,7 +92,7 @@ def test_a_vector_comes_with_all_else_that_is_said_of_its_request():
         await worker.answer(worker_info(vector_size=1))
         gateway = await connect(core)
         requests = [{"id": gateway_id, "prompt_tokens": range(9)} for gateway_id in (7, 8)]
-        core.receive(gateway, pb.GatewayMessage(requests=requests, report_timings=True))
+        core.receive(gateway, pb.GatewayMessage(requests=requests))
         await worker.answer(StepResult(vectors={0: b"zero", 1: b"one!"}))
         message = await next_news(gateway)
         assert (message.vectors, message.cached_tokens, message.ids) == ({7: b"zero", 8: b"one!"}, {8: 8}, [])

@@ -8,6 +8,7 @@ import zmq
 from octavo_proto import PROTOCOL_VERSION
 from octavo_proto.steps import Attach, Busy, ToEngine
 from octavo_runtime import zmq_link
+from octavo_worker.engine_socket import EngineSocket
 from octavo_worker.link import EngineLoop
 from octavo_worker.settings import WorkerSettings
 from octavo_worker.vitals import Vitals
@@ -20,7 +21,9 @@ def test_an_engine_of_another_protocol_is_told_why_it_is_refused(tiny_llama, tmp
     executor = probes.load_executor(tiny_llama)
     vitals = Vitals(settings)
     relayed = []
-    loop = threading.Thread(target=EngineLoop(settings, executor, relayed.append, vitals).run, daemon=True)
+    loop = threading.Thread(
+        target=EngineLoop(EngineSocket(settings), executor, relayed.append, vitals).run, daemon=True
+    )
     loop.start()
 
     with zmq.Context.instance().socket(zmq.DEALER) as engine:

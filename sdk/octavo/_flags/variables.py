@@ -32,6 +32,7 @@ _VLLM_SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "http_keep_alive_timeout": ("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", str),
     "kv_cache_memory_bytes": ("VLLM_CPU_KVCACHE_SPACE", _gibibytes),
     "log_level": ("VLLM_LOGGING_LEVEL", _log_level),
+    "log_stats_interval": ("VLLM_LOG_STATS_INTERVAL", str),
 }
 # To ignore these would serve other weights than were meant, or requests that were meant to be refused.
 _LACKED = (
@@ -51,6 +52,7 @@ _UNHEEDED = (
     "VLLM_LOGGING_CONFIG_PATH",
     "VLLM_LORA_RESOLVER_CACHE_DIR",
     "VLLM_PLUGINS",
+    "VLLM_TORCH_PROFILER_DIR",
 )
 VLLM_VARIABLES = frozenset({*(name for name, _ in _VLLM_SETTINGS.values()), *_LACKED, *_UNHEEDED})
 

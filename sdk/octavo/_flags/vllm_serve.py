@@ -31,7 +31,7 @@ SHORT_FLAGS = {
 _IDLE_SWITCHES = """
     aggregate-engine-logging allow-deprecated-quantization cohere-is-reasoning-model cudagraph-metrics dcp-q-replicate
     disable-cascade-attn disable-chunked-mm-input disable-custom-all-reduce disable-frontend-multiprocessing
-    disable-hybrid-kv-cache-manager disable-log-stats disable-mm-preprocessor-cache
+    disable-hybrid-kv-cache-manager disable-mm-preprocessor-cache
     disable-nccl-for-dp-synchronization disable-uvicorn-access-log enable-batch-sharded-sampling enable-cumem-allocator
     enable-dbo enable-ep-weight-filter enable-eplb enable-flash-late-interaction enable-flashinfer-autotune
     enable-hc-sp enable-layerwise-nvtx-tracing enable-log-deltas enable-logging-iteration-details
@@ -74,7 +74,7 @@ _LACKED_SWITCHES = """
     calculate-kv-scales data-parallel-external-lb data-parallel-hybrid-lb data-parallel-multi-port-external-lb
     disable-fastapi-docs disable-sliding-window enable-elastic-ep enable-fault-tolerance enable-force-include-usage
     enable-log-outputs enable-mixed-moe-lora-format enable-mm-embeds enable-moe-shared-loras
-    enable-per-request-metrics enable-prompt-embeds enable-scale-out
+    enable-prompt-embeds enable-scale-out
     enable-server-load-tracking enable-tokenizer-info-endpoint
     enable-tower-connector-lora enable-trace-replay exclude-tools-when-tool-choice-none grpc
     interleave-mm-strings mm-encoder-only return-sampling-mask return-tokens-as-token-ids skip-tokenizer-init
@@ -87,7 +87,7 @@ _LACKED_OPTIONS = """
     kv-transfer-config log-config-file max-lora-cls-labels
     max-num-queued-tokens media-io-kwargs middleware mm-encoder-attn-dtype mm-encoder-fp8-scale-path
     mm-encoder-fp8-scale-save-margin mm-encoder-fp8-scale-save-path model-class-overrides
-    offload-group-size otlp-traces-endpoint pooler-config profiler-config quantization-config reasoning-parser-plugin
+    offload-group-size otlp-traces-endpoint pooler-config quantization-config reasoning-parser-plugin
     scheduler-cls sse-keep-alive-interval ssl-ca-certs ssl-cert-reqs ssl-certfile ssl-ciphers ssl-keyfile
     tool-parser-plugin tool-server uds video-pruning-method video-pruning-rate watermark-config weight-transfer-config
     worker-extension-cls

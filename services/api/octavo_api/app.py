@@ -47,7 +47,7 @@ _LACKING = {
     ),
     "/abort_requests": "use /pause and /resume",
     "/release_kv_cache_memory": "use /sleep, and then /wake_up?tags=weights",
-    **dict.fromkeys(["/load", "/tokenizer_info", "/collective_rpc", "/start_profile", "/stop_profile"], ""),
+    **dict.fromkeys(["/load", "/tokenizer_info", "/collective_rpc"], ""),
 }
 
 

@@ -13,6 +13,7 @@ import uvicorn
 from prometheus_client import generate_latest
 
 from octavo_api.app import create_app
+from octavo_api.early_health import EarlyHealth
 from octavo_api.fleet.connection import LinkTls
 from octavo_api.fleet.fleet import Fleet, fixed
 from octavo_api.generation.async_llm import AsyncLLM
@@ -39,6 +40,13 @@ class _Server(uvicorn.Server):
     def capture_signals(self) -> Generator[None, None, None]:
         yield  # `serve` handles them, since it must drain first
 
+    async def adopt(self, clients: Collection[socket.socket]) -> None:
+        """Serve connections that were accepted before it ran."""
+        options = {"config": self.config, "server_state": self.server_state, "app_state": {}}
+        new_protocol = partial(self.config.http_protocol_class, **options)
+        connect = partial(asyncio.get_running_loop().connect_accepted_socket, new_protocol, ssl=self.config.ssl)
+        await asyncio.gather(*map(connect, clients), return_exceptions=True)  # a client may have hung up
+
 
 def _engines(settings: ApiSettings) -> AsyncIterator[Collection[str]]:
     if settings.engine_service is None:
@@ -57,9 +65,11 @@ def _link_tls(settings: ApiSettings) -> LinkTls | None:
 
 
 def _log_access(tenants: Tenants, settings: ApiSettings) -> None:
+    who = "nobody" if tenants.requires_key else "whoever can reach the port"
     if (settings.enable_trainer_routes or settings.allow_runtime_lora_updating) and not settings.admin_key:
-        who = "nobody" if tenants.requires_key else "whoever can reach the port"
         log.warning("the trainers' routes are open, and with no --admin-key %s may use them", who)
+    if settings.profiler_config.profiler and not settings.admin_key:
+        log.warning("the profiler's routes are open, and with no --admin-key %s may use them", who)
     if tenants.requires_key:
         log.info("an API key is required; tenants: %s", ", ".join(tenant.name for tenant in tenants.all()))
     else:
@@ -92,7 +102,7 @@ async def _drain(
         connection.transport.abort()
 
 
-async def serve(settings: ApiSettings, listener: socket.socket) -> None:
+async def serve(settings: ApiSettings, listener: socket.socket, early_health: EarlyHealth) -> None:
     https = Https(settings, settings.ssl_certfile) if settings.ssl_certfile else None
     link_tls = _link_tls(settings)
     processor = Processor(settings)
@@ -129,6 +139,7 @@ async def serve(settings: ApiSettings, listener: socket.socket) -> None:
     settle_memory()
     sys.setswitchinterval(_SWITCH_SECONDS)
     chores = [fleet.run(_engines(settings)), pulse.run(), _announce(fleet, settings, port=listener.getsockname()[1])]
+    chores.append(server.adopt(early_health.stop()))
     if https:
         chores.append(https.watch())
     try:

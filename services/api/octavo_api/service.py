@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 
+from octavo_api.early_health import EarlyHealth
 from octavo_api.settings import ApiSettings
 from octavo_runtime.addresses import bind, check_link
 from octavo_runtime.errors import StartupError
@@ -28,6 +29,7 @@ def run(settings: ApiSettings) -> None:
         for address in settings.engine_address:
             check_link(address, settings.link_secret)
     listener = bind(settings.listening(settings.host), settings.port)
+    early_health = EarlyHealth(listener, settings.root_path)
 
     allow_many_connections()
     keep_transformers_light()
@@ -36,5 +38,5 @@ def run(settings: ApiSettings) -> None:
 
     from octavo_api.server import serve
 
-    uvloop.run(serve(settings, listener))
+    uvloop.run(serve(settings, listener, early_health))
     os._exit(0)  # a thread that tokenizes or watches Kubernetes must not hold up the exit

@@ -14,6 +14,7 @@ from octavo_runtime.settings import (
     Link,
     ModelSource,
     OneOrMore,
+    ProfilerSettings,
     RequestLog,
     ServedName,
     Service,
@@ -116,7 +117,13 @@ class MediaSettings(ImageSettings):
     )
 
 
-class TextSettings(MediaSettings, AdapterSettings, ModelSource):
+class ReplyMetricsSettings(Settings):
+    enable_per_request_metrics: bool = Field(
+        False, description="Give every reply `metrics`, which say where its time went. Default: if its request asks."
+    )
+
+
+class TextSettings(MediaSettings, ReplyMetricsSettings, AdapterSettings, ModelSource):
     """What AsyncLLM needs, with or without HTTP in front of it."""
 
     tokenizer: str | None = Field(None, description="A Hub id or folder for the tokenizer. Default: the model.")
@@ -204,7 +211,9 @@ class TrainerSettings(Settings):
         False, description="Open the adapters' two routes, and let adapters and weights be any path or Hub id."
     )
     admin_key: Keys = Field(
-        [], repr=False, description="Those routes need one of these bearer tokens, if there is any key at all."
+        [],
+        repr=False,
+        description="Those routes and the profiler's need one of these bearer tokens, if there is any key at all.",
     )
 
 
@@ -250,7 +259,7 @@ class EngineLinkSettings(FleetSettings):
         return self
 
 
-class ApiSettings(HttpSettings, EngineLinkSettings, TextSettings, StatusPort):
+class ApiSettings(HttpSettings, EngineLinkSettings, TextSettings, ProfilerSettings, StatusPort):
     engine_address: Annotated[list[Address], OneOrMore] = Field(
         default_factory=lambda: [default_address("engine")],
         description="The engines to use, one or more. Default: a socket private to this user.",

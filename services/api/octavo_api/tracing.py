@@ -65,23 +65,16 @@ class CallTrace:
 
     def note_end(self, job: Job) -> None:
         choice = job.choice
-        self._first_token = min(self._first_token, choice.first_token_time or self._first_token)
+        self._first_token = min(self._first_token, job.timeline.first_token or self._first_token)
         if choice.error:
             self._span.set_status(trace.StatusCode.ERROR)
             self._span.set_attribute("error.type", type(choice.error).__name__)
         if len(self._finish_reasons) == MAX_TRACED_CHOICES or not self._span.is_recording():
             return
-        self._finish_reasons.append("error" if choice.error else choice.finish_reason or "abort")
-        if not choice.first_token_time:
-            self._add_phase("queue", job, start=choice.prepared.arrived, end=time.monotonic())
-            return
-        prompt_start = choice.prepared.arrived
-        if job.prompt_seconds is not None:
-            prompt_start = max(choice.first_token_time - job.prompt_seconds, prompt_start)
-            self._add_phase("queue", job, start=choice.prepared.arrived, end=prompt_start)
-        self._add_phase("prompt", job, start=prompt_start, end=choice.first_token_time)
-        if choice.request.max_tokens:
-            self._add_phase("decode", job, start=choice.first_token_time, end=job.last_token_time)
+        self._finish_reasons.append(job.finish_reason)
+        for name, (start, end) in job.timeline.phases().items():
+            if name != "decode" or choice.request.max_tokens:
+                self._add_phase(name, job, start=start, end=end)
 
     def end(self, prompt_tokens: int, cached_tokens: int, completion_tokens: int) -> None:
         self._span.set_attributes(

@@ -17,6 +17,7 @@ from octavo_proto import HEARTBEAT_SECONDS
 from octavo_proto import engine_pb2 as pb
 from octavo_proto.control import FLAGS_WEIGHTS, ControlState, Entries, model_key
 from octavo_proto.steps import (
+    Action,
     CheckAdapter,
     Command,
     Done,
@@ -24,6 +25,8 @@ from octavo_proto.steps import (
     MemoryTag,
     Sleep,
     StageWeights,
+    StartProfile,
+    StopProfile,
     SwapWeights,
     WakeUp,
     WorkerInfo,
@@ -36,7 +39,6 @@ _GRACE = math.ceil(1.5 / HEARTBEAT_SECONDS)
 _FIRST_RETRY = math.ceil(2 / HEARTBEAT_SECONDS)
 _LONGEST_RETRY = math.ceil(300 / HEARTBEAT_SECONDS)
 
-_Action = CheckAdapter | StageWeights | DropWeights | SwapWeights | Sleep | WakeUp
 _RESETTING = (SwapWeights, Sleep, WakeUp)  # after these, nothing of the scheduler's holds
 
 
@@ -54,7 +56,7 @@ class Core(Protocol):
 
 
 class _Task(NamedTuple):
-    action: _Action
+    action: Action
     on_done: Callable[[Done], None]
 
 
@@ -170,6 +172,11 @@ class Controller:
             ask = asked.ask
             if ask.HasField("check_adapter"):
                 return _Task(CheckAdapter(wire.read_adapter(ask.check_adapter)), partial(self._relay, asked))
+            if ask.HasField("start_profile"):
+                given = {field.name: value for field, value in ask.start_profile.ListFields()}
+                return _Task(StartProfile(**given), partial(self._relay, asked))
+            if ask.stop_profile:
+                return _Task(StopProfile(), partial(self._relay, asked))
             if ask.HasField("stage"):
                 self._stager = asked.gateway
                 return _Task(StageWeights(ask.stage.source, ask.stage.revision), partial(self._relay, asked))
@@ -180,10 +187,10 @@ class Controller:
     def _relay(self, asked: _Asked, done: Done) -> None:
         if asked.ask.HasField("stage") and not done.error:
             self._staged_hash = done.weights_hash
-        self._answer(asked, error=done.error, weights_hash=done.weights_hash)
+        self._answer(asked, error=done.error, weights_hash=done.weights_hash, trace=done.trace)
 
-    def _answer(self, asked: _Asked, error: str = "", weights_hash: str = "") -> None:
-        answer = pb.Answer(id=asked.ask.id, error=error, weights_hash=weights_hash)
+    def _answer(self, asked: _Asked, error: str = "", weights_hash: str = "", trace: str = "") -> None:
+        answer = pb.Answer(id=asked.ask.id, error=error, weights_hash=weights_hash, trace=trace)
         asked.gateway.outbox.put(pb.EngineMessage(control=pb.Control(model=self._model, answers=[answer])))
 
     def _try_to_answer(self, asked: _Asked, worker: WorkerInfo) -> bool:
@@ -256,7 +263,7 @@ class Controller:
         self._forget_problem()
         return None
 
-    def _own(self, action: _Action, aim: str) -> _Task:
+    def _own(self, action: Action, aim: str) -> _Task:
         epoch = self._epoch
         return _Task(action, lambda done: self._note_problem(epoch, aim, done.error) if done.error else None)
 

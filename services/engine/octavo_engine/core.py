@@ -1,6 +1,7 @@
 import asyncio
 import itertools
 import logging
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
@@ -36,6 +37,7 @@ class EngineCore:
         self._metrics = metrics
         self._changed = asyncio.Event()  # what `until` waits for
         self._is_attached = False
+        self._loading_stage = ""  # of a worker that has answered, and is not ready yet
         self._is_draining = False
         self._is_worker_draining = False
         self._request_ids = itertools.count()
@@ -74,7 +76,9 @@ class EngineCore:
                 logged.clear()
             if reason not in logged:
                 logged.add(reason)
-                log.warning("no worker at %s: %s", self._settings.worker_address, reason)
+                level = logging.INFO if self._loading_stage else logging.WARNING  # a failed start reports itself
+                log.log(level, "no worker at %s: %s", self._settings.worker_address, reason)
+            self.worker_loading("")
             self.dismiss_gateways(f"the engine lost its worker: {reason}")
             await asyncio.sleep(_RETRY_SECONDS)
 
@@ -113,7 +117,7 @@ class EngineCore:
             self._greet(gateway)
         else:
             self._ungreeted.add(gateway)
-            gateway.outbox.put(pb.EngineMessage(control=self._control.whole_state()))
+            gateway.outbox.put(pb.EngineMessage(control=self._control.whole_state(), loading=self._loading_stage))
         return gateway
 
     def disconnect(self, gateway: Gateway) -> None:
@@ -136,7 +140,6 @@ class EngineCore:
             gateway.watches_cache = True
             whole_cache = self._scheduler.cache.watch()
             self._gateways.report(gateway, draining=self._is_leaving, cache_changes=whole_cache)
-        gateway.wants_timings |= message.report_timings
         if message.HasField("vocabulary"):
             gateway.vocabulary = wire.read_vocabulary(message.vocabulary)
         for submitted in message.requests:
@@ -155,7 +158,14 @@ class EngineCore:
 
     # What the worker's connection calls
 
+    def worker_loading(self, stage: str) -> None:
+        if stage != self._loading_stage:
+            self._loading_stage = stage
+            for gateway in self._ungreeted:
+                gateway.outbox.put(pb.EngineMessage(loading=stage))
+
     def worker_attached(self, worker: WorkerInfo) -> None:
+        self._loading_stage = ""
         self._is_attached = True
         self.worker_reset(worker)
         self._control.attach(worker)
@@ -172,6 +182,8 @@ class EngineCore:
         self._note_progress()
 
     def step_done(self, result: StepResult) -> None:
+        now = self._scheduler.cache.pool.now = time.monotonic()
+        self._metrics.note_result(result, now)
         for suspect in self._steps_in_flight.popleft() or ():
             self._gateways.send_started(suspect)
         for scores in result.prompt_logprobs:
@@ -221,7 +233,7 @@ class EngineCore:
         )
         self._admission = Admission(self._scheduler)
         self._reader = wire.RequestReader(worker)
-        self._metrics.scheduler = self._scheduler
+        self._metrics.watch(self._scheduler)
         self._metrics.sleep_state = sleep_state(worker.asleep, self._control.state.pause)
         self.condition_changed()
 
@@ -270,16 +282,22 @@ class EngineCore:
         for load in self._admission.resources.take_loads():
             self._connection.send(load)
         if suspects := self._admission.quarantine.open_round():
-            self._connection.send(Step())  # a probe: its result shows that the worker has survived all before it
-            self._steps_in_flight.append(suspects)
+            self._send(Step(), suspects)  # a probe: its result shows that the worker has survived all before it
 
     def _send_steps(self) -> None:
         """As many as the worker may have."""
         while len(self._steps_in_flight) < STEPS_IN_FLIGHT and (step := self._scheduler.schedule()):
-            self._connection.send(step)
-            self._steps_in_flight.append(None)
+            self._send(step)
+            for request_id in step.released:
+                if request_id in self._scheduler.requests:  # so it has not ended
+                    self._gateways.send_preempted(request_id)
             for request in step.new:
                 self._gateways.note_scheduled(request.id)
+
+    def _send(self, step: Step, suspects: list[int] | None = None) -> None:
+        self._connection.send(step)
+        self._steps_in_flight.append(suspects)
+        self._metrics.note_step(step)
 
     def _send_prompt_logprobs(self, scores: PromptLogprobs) -> None:
         request = self._scheduler.requests.get(scores.request_id)

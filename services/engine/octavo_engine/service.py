@@ -15,6 +15,7 @@ from octavo_engine.links.credentials import RequireSecret, renewed_credentials
 from octavo_engine.links.gateways import Gateway
 from octavo_engine.metrics import EngineMetrics
 from octavo_engine.settings import EngineSettings
+from octavo_engine.status_line import log_status
 from octavo_proto import engine_pb2 as pb
 from octavo_proto import engine_pb2_grpc
 from octavo_runtime.addresses import check_free, check_link
@@ -123,7 +124,10 @@ async def _serve(settings: EngineSettings) -> None:
         await server.start()
     settle_memory()
 
-    async with running(core.keep_worker(), core.send_heartbeats(), pulse.run(), _publish_health(core, checks)):
+    chores = [core.keep_worker(), core.send_heartbeats(), pulse.run(), _publish_health(core, checks)]
+    if not settings.disable_log_stats:
+        chores.append(log_status(metrics, settings.log_stats_interval))
+    async with running(*chores):
         await stopping.wait()
         log.info("draining")
         with contextlib.suppress(TimeoutError):

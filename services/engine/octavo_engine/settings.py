@@ -18,7 +18,14 @@ class SchedulingSettings(Settings):
     )
 
 
-class EngineSettings(SchedulingSettings, WorkerLink, StatusPort, ServedName):
+class StatusLineSettings(Settings):
+    disable_log_stats: bool = Field(
+        False, description="Log no status line. For `LLM` and `run-batch` it is on unless given."
+    )
+    log_stats_interval: float = Field(10, ge=0.1, description="Seconds between a busy engine's status lines.")
+
+
+class EngineSettings(SchedulingSettings, StatusLineSettings, WorkerLink, StatusPort, ServedName):
     engine_address: Address = Field(
         default_factory=lambda: default_address("engine"),
         description="Where the engine listens: `HOST:PORT` or `unix:PATH`. Default: a socket private to this user.",

@@ -8,13 +8,11 @@ from concurrent import futures
 from concurrent.futures import Future
 
 import msgspec
-import zmq
 
 from octavo_proto import PROTOCOL_VERSION
-from octavo_proto.steps import Attach, Busy, Command, Done, Load, Presence, Step, StepResult, ToEngine, ToWorker
-from octavo_runtime import zmq_link
+from octavo_proto.steps import Attach, Busy, Command, Done, Load, Presence, Step, StepResult, ToWorker
 from octavo_worker.commands.executor import Executor, is_exclusive
-from octavo_worker.settings import WorkerSettings
+from octavo_worker.engine_socket import EngineSocket
 from octavo_worker.step.parts import PendingResult
 from octavo_worker.vitals import Vitals
 
@@ -25,50 +23,16 @@ _POLL_SECONDS = 5e-5  # between looks at the device, while a step runs there
 _IDLE_MILLISECONDS = 200
 _LOADING_MILLISECONDS = 2
 _SECONDS_BETWEEN_COMPLAINTS = 60  # a broken model fails every request
-_MORE_AT_ONCE = int(zmq.SNDMORE | zmq.NOBLOCK)
 
 _decode = msgspec.msgpack.Decoder(ToWorker).decode
-_encode = msgspec.msgpack.Encoder().encode
-
-
-class _EngineSocket:
-    """Talks to one engine at a time."""
-
-    def __init__(self, settings: WorkerSettings) -> None:
-        self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
-        self.socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
-        self.socket.setsockopt(zmq.SNDHWM, 0)  # nothing may be dropped, and an engine asks for all that it gets
-        address = settings.listening(settings.worker_address)
-        zmq_link.listen(self.socket, address, settings.link_secret, settings.stall_timeout)
-        self.engine = b""  # ZeroMQ's name for the engine that is attached; empty if none is
-
-    def send(self, message: ToEngine, peer: bytes | None = None) -> bool:
-        """To the attached engine, unless another peer is named. False if it has gone."""
-        try:
-            self.socket.send(peer or self.engine, _MORE_AT_ONCE)
-        except zmq.ZMQError:
-            return False
-        self.socket.send(_encode(message))
-        return True
-
-    def receive(self, milliseconds: int) -> tuple[bytes, bytes] | None:
-        """The sender and its message, or None if none comes in time."""
-        self.socket.rcvtimeo = milliseconds
-        try:
-            sender, *_, frame = self.socket.recv_multipart()
-        except zmq.Again:
-            return None
-        return sender, frame
 
 
 class EngineLoop:
     """Serves one engine after another. A step is launched while the one before it is still running."""
 
-    def __init__(
-        self, settings: WorkerSettings, executor: Executor, relay: Callable[[bytes], None], vitals: Vitals
-    ) -> None:
+    def __init__(self, link: EngineSocket, executor: Executor, relay: Callable[[bytes], None], vitals: Vitals) -> None:
         """`relay` passes each message on to the other ranks."""
-        self._link = _EngineSocket(settings)
+        self._link = link
         self._executor = executor
         self._runner = executor.runner
         self._relay = relay
@@ -148,7 +112,7 @@ class EngineLoop:
         elif sender == link.engine:
             self._relay(frame)
             if isinstance(message, Step):
-                self._pending.append(self._runner.launch(message))
+                self._pending.append(self._executor.profiler.launch(message))
             elif isinstance(message, Command):
                 self._commands.append(self._executor.submit(message))
                 if is_exclusive(message):
@@ -189,4 +153,4 @@ def follow(frames: Iterable[bytes], executor: Executor) -> None:
             runner.resources.take_loaded()  # which drops those that failed
             runner.resources.load(message)
         else:
-            runner.launch(message)
+            executor.profiler.launch(message)

@@ -1,5 +1,6 @@
 """`octavo worker`: one rank, which starts the others of its node."""
 
+import contextlib
 import gc
 import hashlib
 import importlib.metadata
@@ -9,18 +10,23 @@ import os
 import signal
 import threading
 import time
+from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
 
-from octavo_runtime import __version__
+from octavo_runtime import __version__, loading
 from octavo_runtime.addresses import check_free, check_link
 from octavo_runtime.errors import StartupError, first_line
 from octavo_runtime.model_files import ModelFiles
 from octavo_runtime.resources import usable_cores
 from octavo_runtime.status import serve_status
+from octavo_worker.engine_socket import EngineSocket
 from octavo_worker.parallel.group import Group
 from octavo_worker.settings import WorkerSettings
 from octavo_worker.vitals import Vitals
+
+if TYPE_CHECKING:
+    from octavo_worker.commands.executor import Executor
 
 log = logging.getLogger(__name__)
 
@@ -50,10 +56,7 @@ def _terms(settings: WorkerSettings, files: ModelFiles, config: BaseModel) -> di
     return terms
 
 
-def _work(settings: WorkerSettings, group: Group, vitals: Vitals) -> None:
-    if group.shard.rank == 0:
-        check_link(settings.worker_address, settings.link_secret)
-        check_free(settings.listening(settings.worker_address))
+def _load(settings: WorkerSettings, group: Group) -> "Executor":
     files = ModelFiles.of_model(settings)
     group.invite()
 
@@ -62,22 +65,33 @@ def _work(settings: WorkerSettings, group: Group, vitals: Vitals) -> None:
     os.environ["NUMBA_NUM_THREADS"] = str(threads)
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # between steps, the gateway and the engine need the cores
     os.environ["TORCH_BLAS_PREFER_CUBLASLT"] = "1"
-    from octavo_worker.link import EngineLoop, follow
     from octavo_worker.models.registry import read_config
     from octavo_worker.startup.load import load
 
     config = read_config(files)
     config.check_divisible(size=settings.tensor_parallel_size, expert_parallel=settings.enable_expert_parallel)
-    group.meet(_terms(settings, files, config))
-    executor = load(settings, files, config, group, threads)
+    with loading.interlude("waiting for the other ranks"):
+        group.meet(_terms(settings, files, config))
+    return load(settings, files, config, group, threads)
+
+
+def _work(settings: WorkerSettings, group: Group, vitals: Vitals) -> None:
+    link = None  # which only rank 0 has
+    if group.shard.rank == 0:
+        check_link(settings.worker_address, settings.link_secret)
+        check_free(settings.listening(settings.worker_address))
+        link = EngineSocket(settings)
+    with link.reporting_the_start() if link else contextlib.nullcontext():
+        executor = _load(settings, group)
+    from octavo_worker.link import EngineLoop, follow
+
     gc.freeze()
     vitals.loaded = True
-    leads = group.shard.rank == 0
     # Every rank takes part in every step, so rank 0's progress speaks for all.
-    progress = executor.runner.context.kernels.progress if leads else None
+    progress = executor.runner.context.kernels.progress if link else None
     threading.Thread(target=vitals.watch, args=[progress, group.end], daemon=True).start()
-    if leads:
-        EngineLoop(settings, executor, group.relay, vitals).run()
+    if link:
+        EngineLoop(link, executor, group.relay, vitals).run()
     else:
         follow(group.relayed(), executor)
     group.end("the worker has drained", status=0)

@@ -327,7 +327,8 @@ class Fleet:
         """Any client may read this, so it does not quote the replica, which names paths."""
         if any(replica.info.condition.problem for replica in self._members()):
             return "no replica has caught up with an administrator's change, and the engines' logs say why"
-        return None
+        stages = sorted({replica.loading for replica in self.replicas.values() if replica.loading})
+        return f"no replica is ready: the model is loading ({'; '.join(stages)})" if stages else None
 
     def _hold(self, job: Job) -> None:
         if self._closed_because or not (self._settings.failover or self._change_in_the_way(job)):
@@ -365,8 +366,7 @@ class Fleet:
     def _move(self, job: Job, kind: str, reason: str) -> None:
         self.metrics.moved[kind].inc()
         self.submit([job])
-        if job.siblings.trace:
-            job.siblings.trace.note_move(job, reason=kind)
+        job.note_move(reason=kind)
         request_log.info(
             "moving a request to %s after %d tokens: %s",
             job.address if job.is_on_replica else "the next replica",

@@ -1,9 +1,11 @@
 import itertools
 import math
+import time
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Protocol
 
+from octavo_api.fleet.timeline import Summary, Timeline
 from octavo_api.requests.choice import Choice
 from octavo_proto import engine_pb2 as pb
 
@@ -46,6 +48,7 @@ class Siblings:
     unable: set[str] = field(default_factory=set)  # the addresses that could not load its adapter or its images
     arithmetic: str = ""  # of the replica that was last given one of its jobs
     failed: bool = False
+    summary: Summary = field(default_factory=Summary)
     trace: Trace | None = None
     weights: pb.Weights | None = None  # the version on which all its jobs run; None until the call has begun
 
@@ -68,8 +71,7 @@ class Job:
     siblings: Siblings
     max_unread: float = math.inf  # tokens; if it stays past this, it is paused
     state: JobState = JobState.UNPLACED
-    last_token_time: float = 0.0  # 0 before its first
-    prompt_seconds: float | None = None  # from its first step to its first token, if it is traced
+    timeline: Timeline = field(init=False)
     behind_since: float = 0.0  # 0 unless it is past `max_unread`
     crashes: int = 0  # that it took part in since its last token
     trial: Trial | None = None
@@ -86,6 +88,14 @@ class Job:
     resumed_at: int = 0  # the tokens that it came with
     withheld: list[tuple[int, pb.Logprobs | None]] = field(default_factory=list)  # on probation
 
+    def __post_init__(self) -> None:
+        self.timeline = Timeline(arrived=self.choice.prepared.arrived)
+
+    @property
+    def finish_reason(self) -> str:
+        """Once it has ended."""
+        return "error" if self.choice.error else self.choice.finish_reason or "abort"
+
     @property
     def needs(self) -> frozenset[str]:
         """What its replica's worker must take: images or adapters."""
@@ -99,6 +109,19 @@ class Job:
     def is_suspect(self) -> bool:
         """Whether it may have caused a crash: it took part in one, and has made no progress since."""
         return self.crashes > 0
+
+    def note_move(self, reason: str) -> None:
+        self.timeline.note_move()
+        if self.siblings.trace:
+            self.siblings.trace.note_move(self, reason)
+
+    def note_end(self) -> None:
+        """When its reader is done with it, which may be long after its last token."""
+        timeline, reason = self.timeline, self.finish_reason
+        timeline.ended = timeline.last_token if reason in ("stop", "length") else time.monotonic()
+        self.siblings.summary.add(timeline, num_tokens=len(self.choice.tokens), finish_reason=reason)
+        if self.siblings.trace:
+            self.siblings.trace.note_end(self)
 
     def suspect(self) -> None:
         self.crashes += 1

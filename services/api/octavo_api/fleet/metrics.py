@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from octavo_api.fleet.job import Job
 from octavo_api.requests.choice import Choice
-from octavo_runtime.metrics import REQUEST_SECONDS, ModelMetrics
+from octavo_runtime.metrics import REQUEST_SECONDS, Buckets, ModelMetrics
 
 # The buckets include vLLM's, since dashboards name their bounds.
 _LONG = (10, 20, 40, 80, 160, 640, 2560)
@@ -17,24 +17,23 @@ FIRST_TOKEN_SECONDS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.
 TOKEN_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
 TOKEN_COUNTS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
 CHOICE_COUNTS = (1, 2, 5, 10, 20, 100, 1024)
+PREEMPTION_COUNTS = (0, 1, 2, 3, 4, 5, 10, 20)
 _MOVES = ["crash", "drain", "load"]
 _REFUSALS = ["overloaded", "unavailable", "poisoned"]
 _ENDS = ["stop", "length", "abort"]
 
 
-class _Alias(Collector):
-    """A histogram under a second name, at no cost for each observation."""
+class _Gaps(Buckets, Collector):
+    """Between tokens. Every token adds one."""
 
-    def __init__(self, name: str, original: Histogram) -> None:
-        self._name = name
-        self._original = original
+    def __init__(self, model_name: str) -> None:
+        super().__init__(TOKEN_SECONDS)
+        self._model_name = model_name
 
     def collect(self) -> Iterator[Metric]:
-        for family in self._original.collect():
-            alias = Metric(self._name, f"The older name of {family.name}.", family.type)
-            for sample in family.samples:
-                alias.samples.append(sample._replace(name=sample.name.replace(family.name, self._name)))
-            yield alias
+        name = "vllm:inter_token_latency_seconds"
+        yield self.family(name, "Between tokens.", self._model_name)
+        yield self.family("vllm:time_per_output_token_seconds", f"The older name of {name}.", self._model_name)
 
 
 class GatewayMetrics(ModelMetrics):
@@ -63,9 +62,8 @@ class GatewayMetrics(ModelMetrics):
         self._prompt_tokens = prompt_tokens.labels(model_name)
         self._ended = counters("vllm:request_success", "Requests ended.", "finished_reason", _ENDS)
         self._first_token = histogram("vllm:time_to_first_token_seconds", "From arrival.", FIRST_TOKEN_SECONDS)
-        gaps = self._add(Histogram, "vllm:inter_token_latency_seconds", "Between tokens.", buckets=TOKEN_SECONDS)
-        self._between_tokens = gaps.labels(model_name)
-        self.registry.register(_Alias("vllm:time_per_output_token_seconds", original=gaps))
+        self._between_tokens = _Gaps(model_name)
+        self.registry.register(self._between_tokens)
         self._mean_between_tokens = histogram(
             "vllm:request_time_per_output_token_seconds", "A request's mean time between tokens.", TOKEN_SECONDS
         )
@@ -80,6 +78,7 @@ class GatewayMetrics(ModelMetrics):
         )
         self._max_tokens = histogram("vllm:request_params_max_tokens", "The most tokens asked for.", TOKEN_COUNTS)
         self._num_choices = histogram("vllm:request_params_n", "The choices asked for.", CHOICE_COUNTS)
+        self._preemptions = histogram("vllm:request_num_preemptions", "A request's preemptions.", PREEMPTION_COUNTS)
         self._longest_so_far = 0
         self._tenant_prompt_tokens = self._add(
             Counter, "octavo_tenant_prompt_tokens", "Prompt tokens, counted at the first token.", "tenant"
@@ -96,11 +95,12 @@ class GatewayMetrics(ModelMetrics):
         )
 
     def note_token(self, job: Job, now: float) -> None:
-        if job.last_token_time:
-            self._between_tokens.observe(now - job.last_token_time)
+        timeline = job.timeline
+        if timeline.last_token:
+            self._between_tokens.observe(now - timeline.last_token)
         else:
             self._note_first_token(job, now)
-        job.last_token_time = now
+        timeline.last_token = now
 
     def note_end(self, job: Job) -> None:
         choice = job.choice
@@ -108,12 +108,13 @@ class GatewayMetrics(ModelMetrics):
         self._tenant_generation_tokens.labels(self.model_name, job.siblings.tenant).inc(num_tokens)
         if choice.error:
             return
-        self._ended[choice.finish_reason or "abort"].inc()
+        self._ended[job.finish_reason].inc()
         self._latency.observe(time.monotonic() - choice.prepared.arrived)
         self._prompt_lengths.observe(len(choice.request.prompt_tokens))
         self._output_lengths.observe(num_tokens)
         self._max_tokens.observe(choice.request.max_tokens)
-        decode_seconds = job.last_token_time - choice.first_token_time
+        self._preemptions.observe(job.timeline.preemptions)
+        decode_seconds = job.timeline.last_token - job.timeline.first_token
         self._decode_time.observe(decode_seconds)
         if num_tokens > 1:
             self._mean_between_tokens.observe(decode_seconds / (num_tokens - 1))
@@ -121,7 +122,7 @@ class GatewayMetrics(ModelMetrics):
 
     def _note_first_token(self, job: Job, now: float) -> None:
         choice = job.choice
-        choice.first_token_time = now
+        job.timeline.first_token = now
         seconds = now - choice.prepared.arrived
         num_tokens = len(choice.request.prompt_tokens)
         self._first_token.observe(seconds)

@@ -63,6 +63,7 @@ class Replica:
         self._wire_ids = itertools.count(1)
         self.objection: str | None = None  # why its last greeting was refused
         self.has_other_protocol = False
+        self.loading = ""  # the stage of its worker's start, until it has greeted
         self._reset()
 
     def _reset(self) -> None:
@@ -78,7 +79,6 @@ class Replica:
         self.cached_blocks: set[int] = set()  # a mirror of the engine's, so no larger than its pool and tiers
         self._is_watching_cache = False
         self._has_vocabulary = False
-        self._reports_timings = False
         self._own_backlog = 0
         self._other_backlog = 0
         self._other_requests = 0
@@ -170,6 +170,7 @@ class Replica:
     # What the connection calls
 
     def greeted(self, replica: pb.Replica, control: pb.Control | None = None) -> str | None:
+        self.loading = ""
         self.has_other_protocol = replica.protocol != PROTOCOL_VERSION
         self.objection = self._owner.identity.objection(replica)
         if self.objection:
@@ -181,6 +182,7 @@ class Replica:
         return None
 
     def stream_ended(self) -> None:
+        self.loading = ""
         self.control_link.close()
 
     def disconnected(self, reason: str) -> None:
@@ -194,6 +196,9 @@ class Replica:
 
     def received(self, message: pb.EngineMessage) -> None:
         """What it says of a job that has been withdrawn meanwhile is ignored."""
+        now = time.monotonic()
+        if not self._is_greeted and message.HasField("loading"):
+            self.loading = message.loading
         if message.HasField("control"):
             self._owner.control.receive(self.control_link, message.control)
         if message.HasField("replica"):
@@ -212,19 +217,25 @@ class Replica:
             if (job := self.jobs.get(run.id)) and job.choice.routed_experts:
                 job.choice.routed_experts.add(run)
         for wire_id, seconds in message.prompt_seconds.items():
-            if (job := self.jobs.get(wire_id)) and not job.choice.first_token_time:
-                job.prompt_seconds = seconds
+            if job := self.jobs.get(wire_id):
+                job.timeline.note_scheduled(seconds_ago=seconds, now=now)
+        for wire_id in message.preempted_ids:
+            if job := self.jobs.get(wire_id):
+                job.timeline.note_preempted()
+        for wire_id in message.resumed_ids:
+            if job := self.jobs.get(wire_id):
+                job.timeline.note_resumed()
         for wire_id, cached in message.cached_tokens.items():
             if (job := self.jobs.get(wire_id)) and not job.choice.tokens:  # a moved job keeps its first figure
                 job.choice.cached_tokens = cached
         for wire_id, vector in message.vectors.items():
             if job := self.jobs.get(wire_id):
-                self._deliver_vector(job, vector)
+                self._deliver_vector(job, vector, now)
         for wire_id, reason in message.failed.items():
             if job := self.jobs.get(wire_id):
                 self._note_failed(job, reason, is_model_fault=wire_id in message.model_faults)
         if message.ids:
-            self._deliver_tokens(message)
+            self._deliver_tokens(message, now)
         if self._has_freed_suspects:  # a held job may have been waiting for that
             self._has_freed_suspects = False
             self._owner.retry_held()
@@ -257,9 +268,6 @@ class Replica:
         if vocabulary and not self._has_vocabulary:
             self._has_vocabulary = True
             message.vocabulary.CopyFrom(vocabulary)
-        if job.siblings.trace and not self._reports_timings:
-            self._reports_timings = True
-            message.report_timings = True
         request = job.choice.write_request(message.requests.add())
         request.id = job.wire_id
         request.weights_stamp = self.info.condition.weights.stamp
@@ -305,13 +313,12 @@ class Replica:
             self.draining = True
             self._owner.replicas_changed()
 
-    def _deliver_tokens(self, message: pb.EngineMessage) -> None:
+    def _deliver_tokens(self, message: pb.EngineMessage, now: float) -> None:
         """Hand each token to its choice. The loop runs for every token, so its look-ups are made before it."""
         logprobs = dict(message.logprobs)
         finished = dict(message.finished)
         last_index = {wire_id: index for index, wire_id in enumerate(message.ids)} if finished else {}
         submitted = JobState.SUBMITTED
-        now = time.monotonic()
         num_delivered = 0
         for index, (wire_id, token) in enumerate(zip(message.ids, message.tokens, strict=True)):
             job = self.jobs.get(wire_id)
@@ -339,11 +346,11 @@ class Replica:
                 self._note_behind(job, now)
         self._metrics.generation_tokens.inc(num_delivered)
 
-    def _deliver_vector(self, job: Job, vector: bytes) -> None:
+    def _deliver_vector(self, job: Job, vector: bytes, now: float) -> None:
         """It is the whole answer of a model that pools."""
         self._remove(job, JobState.ENDED)
         job.acquit()
-        self._metrics.note_token(job, time.monotonic())
+        self._metrics.note_token(job, now)
         job.choice.vector = vector
         job.choice.finish("length")
 
@@ -377,5 +384,6 @@ class Replica:
         if job.state is JobState.SUBMITTED:
             self._uncount_submitted(job)
         del self.jobs[job.wire_id]
+        job.timeline.note_resumed()
         job.state = new_state
         job.address = ""

@@ -6,6 +6,7 @@ Each change is checked on every replica, then written to the control state, and 
 import asyncio
 import contextlib
 import logging
+import re
 from collections.abc import AsyncIterator, Callable, Collection
 from typing import Literal, TypeVar, get_args
 
@@ -148,6 +149,32 @@ class Administration:
         """That a new request gets."""
         await self.fleet.until_informed()
         return self._state.weights.version
+
+    # Profiles. The workers hold their state, so any gateway can stop one.
+
+    async def start_profile(
+        self, profile_prefix: str | None = None, delay_iterations: int | None = None, max_iterations: int | None = None
+    ) -> None:
+        """Have every replica record its next steps. What is None is as its --profiler-config says."""
+        if profile_prefix is not None and not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,127}", profile_prefix, re.ASCII):
+            problem = "it must be a letter or digit, and then up to 127 letters, digits and _.-"
+            raise InvalidRequestError("profile_prefix", problem)
+        counts = {"delay_iterations": delay_iterations, "max_iterations": max_iterations}
+        for field, count in counts.items():
+            if not 0 <= (count or 0) < 2**32:
+                raise InvalidRequestError(field, f"it must be from 0 to {2**32 - 1}")
+        await self._ask_profilers(pb.Ask(start_profile=pb.StartProfile(profile_prefix=profile_prefix, **counts)))
+
+    async def stop_profile(self) -> list[str]:
+        """The traces of the replicas that recorded any step: each is rank 0's, on that worker's machine."""
+        return [answer.trace for answer in await self._ask_profilers(pb.Ask(stop_profile=True)) if answer.trace]
+
+    async def _ask_profilers(self, ask: pb.Ask) -> list[pb.Answer]:
+        async with self._change():
+            answers = list(filter(None, await _ask_all(await self.fleet.members(), ask)))
+        if failed := [answer for answer in answers if answer.error]:
+            raise InvalidRequestError(None, f"{failed[0].error} (on {len(failed)} of {len(answers)} replicas)")
+        return answers
 
     def _find_weights(self, model_path: str, revision: str | None) -> pb.Weights:
         """A branch is resolved here, so that all replicas read one commit, also after a restart."""

@@ -153,8 +153,7 @@ class Outputs:
         for job in self._jobs_by_place.pop(place):
             self._llm.fleet.withdraw(job)
             self._llm.fleet.metrics.note_end(job)
-            if self._siblings.trace:
-                self._siblings.trace.note_end(job)
+            job.note_end()
 
     def _wake(self, place: int) -> None:
         self._news[place] = None

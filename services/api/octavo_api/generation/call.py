@@ -1,4 +1,5 @@
 import sys
+import time
 import uuid
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager
@@ -32,6 +33,8 @@ class Call:
     adapter: str = ""  # the one that it names, once `check_model` has found it
     adapter_files: pb.Adapter | None = None  # as they were then, since the name may be unloaded at any time
     reports_aborts: bool = False  # its reply can say that an administrator aborted it; else that is an error
+    arrived: float = field(default_factory=time.monotonic)
+    includes_metrics: bool = False  # its body asks for them
     siblings: Siblings | None = None  # once it runs
 
     def weight_version(self) -> str | None:
@@ -66,6 +69,7 @@ class Call:
     @asynccontextmanager
     async def admitted_to_generate(self, fields: GenerationFields) -> AsyncIterator[Limits]:
         self.id = fields.request_id or self.id
+        self.includes_metrics = fields.include_metrics
         await self.find_model(fields.model)
         self.llm.processor.check_generates()
         with self.admission():
@@ -81,4 +85,5 @@ class Call:
         return PackingParams.model_validate(self.llm.processor.sampling_defaults | given | decided)
 
     def route_options(self, **fields: Any) -> RouteOptions:
-        return RouteOptions(adapter=self.adapter_files, cache_scope=self.claim.tenant.cache_scope, **fields)
+        scope = self.claim.tenant.cache_scope
+        return RouteOptions(adapter=self.adapter_files, cache_scope=scope, arrived=self.arrived, **fields)

@@ -84,6 +84,7 @@ class GenerationFields(RequestFields, SamplingFields):
     """How to generate, for a chat and for a plain prompt alike."""
 
     stream: bool = False
+    include_metrics: bool = False
     request_id: str | None = Field(None, max_length=256)
     cache_salt: CacheSalt = None
     response_format: ResponseFormat | None = None

@@ -46,13 +46,14 @@ class PoolingCall:
     on_request: Callable[[PreparedRequest], None] | None = None  # sees each as it is made, and may refuse it
     cache_scope: bytes = b""
     classifies: bool = False  # a model that scores is given single texts, not pairs
+    arrived: float | None = None  # by time.monotonic, if its call has waited before this
 
     def __post_init__(self) -> None:
         self._pooling = check_pools(self.processor, to_embed=False)
         self.limits.check_priority(self.fields.priority)
         self.requests: list[PreparedRequest] = []
         self._cache_salt = self.processor.prefix_salt(self.cache_scope, self.fields.cache_salt)
-        self._arrived = time.monotonic()
+        self._arrived = self.arrived or time.monotonic()
         self._template = _NO_SPECIAL_TOKENS
         takes_pairs = self._pooling.scores and not self.classifies
         if self.fields.add_special_tokens or takes_pairs:

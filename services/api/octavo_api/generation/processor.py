@@ -82,6 +82,7 @@ class RouteOptions:
     adapter: pb.Adapter | None = None
     cache_scope: bytes = b""  # its tenant's
     has_routed_experts: bool = True  # whether its reply has room for them
+    arrived: float | None = None  # by time.monotonic, if its call has waited or worked before this
     memo: tuple[SamplingParams, _Common] | None = dataclasses.field(default=None, init=False, repr=False, compare=False)
 
 
@@ -157,7 +158,7 @@ class Processor:
         self, prompt: Prompt, params: SamplingParams, limits: Limits, options: RouteOptions, place: int = 0
     ) -> PreparedRequest:
         """`place` is the prompt's among those that share one seed."""
-        arrived = time.monotonic()
+        arrived = options.arrived or time.monotonic()
         given = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(given, Mapping) or not given.keys() <= _PROMPT_KEYS:
             raise InvalidRequestError(options.field, _NOT_A_PROMPT)

@@ -1,7 +1,5 @@
 """Running a call's prepared requests, with the parsing, the counts and the log line that all dialects share."""
 
-import logging
-import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -9,8 +7,10 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from octavo_api.errors import EngineUnavailableError
+from octavo_api.fleet.timeline import Summary
 from octavo_api.generation.async_llm import Outputs
 from octavo_api.generation.call import Call
+from octavo_api.generation.report import log_request, request_metrics
 from octavo_api.loop_budget import yield_if_busy
 from octavo_api.requests.outputs import CompletionOutput, RequestOutput
 from octavo_api.requests.prepared import Limits, PreparedRequest
@@ -18,8 +18,6 @@ from octavo_api.requests.replay import merged
 from octavo_api.requests.sampling_params import RequestOutputKind
 from octavo_api.text.parsers.message import Event, MessageParser
 from octavo_api.threads import off_loop
-
-log = logging.getLogger("octavo_api.requests")
 
 LONG_TOKENS = 4096  # a longer text is parsed or decoded off the event loop
 _QUICK_CHOICES = 128  # a stream parses this many that come together without yielding the loop
@@ -81,6 +79,7 @@ class Run:
         self.may_be_refused = bool(first.grammar_field)
         self.vectors: dict[int, bytes] = {}  # from a model that pools, by prompt
         self.fingerprint: str | None = None  # of its outputs so far
+        self._summary = Summary()  # until it runs
         self._n = first.params.n
         self._parsers = defaultdict[int, MessageParser](self.make_parser) if self.make_parser else None
 
@@ -88,6 +87,13 @@ class Run:
     def replay(self) -> dict[str, object]:
         """The fields of a reply with which a client can have the same tokens again."""
         return {"seed": self.requests[0].seed, "system_fingerprint": self.fingerprint}
+
+    @property
+    def metrics(self) -> dict[str, object]:
+        """Once it has ended: the field of a reply that says where its time went, if that is wanted."""
+        if self.call.includes_metrics or self.call.llm.processor.settings.enable_per_request_metrics:
+            return {"metrics": request_metrics(self._summary, self.usage.cached_tokens).model_dump()}
+        return {}
 
     @asynccontextmanager
     async def events(self) -> AsyncIterator[AsyncIterator[list[Delta]]]:
@@ -107,6 +113,7 @@ class Run:
             with llm.stream(requests, tenant=call.claim.tenant.name, trace=trace) as outputs:
                 self.vectors = outputs.vectors
                 call.siblings = outputs.siblings
+                self._summary = outputs.siblings.summary
                 try:
                     yield self._deltas(outputs)
                 finally:
@@ -153,19 +160,17 @@ class Run:
             raise EngineUnavailableError("the request was aborted, for a pause or for new weights")
 
     def _log(self, outcome: str) -> None:
-        usage = self.usage
-        seconds = time.monotonic() - self.requests[0].arrived
-        fields = {
-            "request_id": self.id,
-            "tenant": self.call.claim.tenant.name,
-            "outcome": outcome,
-            "prompt_tokens": usage.prompt_tokens,
-            "cached_tokens": usage.cached_tokens,
-            "completion_tokens": usage.completion_tokens,
-            "seconds": round(seconds, 4),
-        }
-        text = "%s: %d tokens in, %d out, %.2f s"
-        log.info(text, outcome, usage.prompt_tokens, usage.completion_tokens, seconds, extra=fields)
+        log_request(
+            self._summary,
+            arrived=self.requests[0].arrived,
+            request_id=self.id,
+            tenant=self.call.claim.tenant.name,
+            model=self.model,
+            outcome=outcome,
+            prompt_tokens=self.usage.prompt_tokens,
+            cached_tokens=self.usage.cached_tokens,
+            completion_tokens=self.usage.completion_tokens,
+        )
 
 
 def _parse(delta: Delta, parser: MessageParser) -> None:

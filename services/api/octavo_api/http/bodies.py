@@ -52,7 +52,7 @@ def _check_keys(fields: object) -> None:
 class _ParsedRequest(Request):
     """Parsed as JSON whatever its content type, since `curl -d` calls it a form."""
 
-    async def parse(self, claim: Claim) -> None:
+    async def parse(self, claim: Claim, may_be_empty: bool) -> None:
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 body = await self._read(claim)
@@ -66,7 +66,7 @@ class _ParsedRequest(Request):
             await yield_or_give_up()
             # Starlette's own caches, from which FastAPI then reads.
             self._body = body
-            self._json = parse_json(body, "the body")
+            self._json = None if may_be_empty and not body else parse_json(body, "the body")
             _check_keys(self._json)
             await yield_or_give_up()  # for the validation
 
@@ -105,12 +105,13 @@ class _ParsedRequest(Request):
 class LenientRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
+        may_be_empty = not (self.body_field and self.body_field.field_info.is_required())
 
         async def parse_and_handle(request: Request) -> Response:
             headers = [(name, value) for name, value in request.scope["headers"] if name != b"content-type"]
             request.scope["headers"] = [*headers, (b"content-type", b"application/json")]
             parsed = _ParsedRequest(request.scope, request.receive)
-            await parsed.parse(request.scope[VISIT].claim)
+            await parsed.parse(request.scope[VISIT].claim, may_be_empty)
             return await handle(parsed)
 
         return parse_and_handle

@@ -82,7 +82,6 @@ class Choice:
         self.routed_experts = None
         if prepared.experts_shape:
             self.routed_experts = RoutedExperts(params.routed_experts_prompt_start, prepared.experts_shape)
-        self.first_token_time = 0.0  # by time.monotonic; 0 before it
         self.finish_reason: str | None = None
         self.error: Exception | None = None
         self.has_news = False

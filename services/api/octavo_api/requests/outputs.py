@@ -40,6 +40,7 @@ class RequestStateStats:
     last_token_ts: float = 0.0
     first_token_latency: float = 0.0
     num_generation_tokens: int = 0  # so far, of all its choices
+    num_preemptions: int = 0  # of all its choices, also before the first token
 
 
 @dataclass(slots=True)

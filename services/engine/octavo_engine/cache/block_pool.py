@@ -8,10 +8,12 @@ class BlockPool:
     def __init__(self, size: int) -> None:
         self.size = size
         self.on_eviction: Callable[[bytes, int], None] | None = None  # of content that may be asked for again
+        self.now = 0.0  # the time, as the pool's owner last told it
+        self.note_eviction: Callable[[float], None] | None = None  # of any content, with the time of its last use
         self._references: dict[int, int] = {}  # only for blocks that are in use
         self._blank: list[int] = []  # free, with nothing worth keeping
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # free and cached, least recently used first
-        self._expendable: OrderedDict[int, None] = OrderedDict()  # free and cached, but unlikely to be asked for
+        self._evictable: OrderedDict[int, float] = OrderedDict()  # free and cached, with its last use, oldest first
+        self._expendable: OrderedDict[int, float] = OrderedDict()  # free and cached, but unlikely to be asked for
         self._first_untouched = 0  # blocks from here up have never been used, so the worker has no memory behind them
         self._block_by_hash: dict[bytes, int] = {}
         self._hash_by_block: dict[int, bytes] = {}
@@ -20,6 +22,11 @@ class BlockPool:
     @property
     def num_free(self) -> int:
         return self.size - len(self._references)
+
+    @property
+    def num_cached(self) -> int:
+        """Of the free blocks, those that can still be found."""
+        return len(self._evictable) + len(self._expendable)
 
     def references(self, block: int) -> int:
         return self._references.get(block, 0)
@@ -95,13 +102,15 @@ class BlockPool:
         if block not in self._hash_by_block:
             self._blank.append(block)
         elif is_likely_reused:
-            self._evictable[block] = None
+            self._evictable[block] = self.now
         else:
-            self._expendable[block] = None
+            self._expendable[block] = self.now
 
     def _evict(self) -> int:
         is_worth_keeping = not self._expendable
-        block, _ = (self._expendable or self._evictable).popitem(last=False)
+        block, last_use = (self._expendable or self._evictable).popitem(last=False)
+        if self.note_eviction:
+            self.note_eviction(last_use)
         if is_worth_keeping and self.on_eviction:
             self.on_eviction(self._hash_by_block[block], block)
         self._unpublish(block)

@@ -64,7 +64,6 @@ class Gateway:
     backlog: int = 0  # its estimate of the tokens to compute before all its requests have an output
     call_sizes: Counter[Hashable] = field(default_factory=Counter)  # how many requests each of its calls has here
     watches_cache: bool = False
-    wants_timings: bool = False
     vocabulary: GrammarSource | None = None  # all of a grammar's source but its text
 
 
@@ -85,6 +84,7 @@ class Gateways:
         self.connected: set[Gateway] = set()
         self.requests: dict[int, _RequestState] = {}  # by request id
         self._told_waiting: set[int] = set()
+        self._untold_starts: set[int] = set()  # in their prompts, which their gateways do not know yet
         self._metrics = metrics
 
     @property
@@ -101,6 +101,7 @@ class Gateways:
 
     def forget(self, request_id: int) -> None:
         self._told_waiting.discard(request_id)
+        self._untold_starts.discard(request_id)
         state = self.requests.pop(request_id)
         gateway = state.gateway
         del gateway.engine_ids[state.gateway_id]
@@ -111,12 +112,20 @@ class Gateways:
 
     def note_scheduled(self, request_id: int) -> None:
         state = self.requests[request_id]
-        if not state.start_time:
+        if state.start_time:
+            state.gateway.outbox.open_message().resumed_ids.append(state.gateway_id)
+        else:
             state.start_time = time.monotonic()
-            self._metrics.queue_time(state.start_time - state.arrival_time)
+            self._metrics.queue_time.observe(state.start_time - state.arrival_time)
+            self._untold_starts.add(request_id)
         if request_id in self._told_waiting:
             self._told_waiting.remove(request_id)
             self.send_started(request_id)
+
+    def send_preempted(self, request_id: int) -> None:
+        """In a message of its own, so that it cannot overtake an earlier resumption."""
+        state = self.requests[request_id]
+        state.gateway.outbox.put(pb.EngineMessage(preempted_ids=[state.gateway_id]))
 
     def send_started(self, request_id: int) -> None:
         if state := self.requests.get(request_id):
@@ -131,11 +140,11 @@ class Gateways:
             state = self.requests[request_id]
             state.gateway.outbox.open_message().vectors[state.gateway_id] = vector
         for request_id, cached_tokens in outputs.begun.items():
-            self._write_beginning(self.requests[request_id], cached_tokens)
+            self._write_beginning(request_id, cached_tokens)
         for request_id, reason in outputs.finished.items():
             state = self.requests[request_id]
             state.gateway.outbox.open_message().finished[state.gateway_id] = _FINISH_REASONS[reason]
-            self._metrics.inference_time(time.monotonic() - state.start_time)
+            self._metrics.inference_time.observe(time.monotonic() - state.start_time)
             self.forget(request_id)
         for gateway in self.connected:
             gateway.outbox.close_if_full()
@@ -160,6 +169,8 @@ class Gateways:
 
     def report_to_all(self, draining: bool, cache_changes: Mapping[bytes, bool], waiting: Set[int]) -> None:
         """Most requests start before the next report, so that saying which ones wait costs a step nothing."""
+        for request_id in list(self._untold_starts):  # a client that gives up now was not kept waiting by the queue
+            self._write_prompt_seconds(request_id)
         newly_waiting: defaultdict[Gateway, list[int]] = defaultdict(list)
         for request_id in waiting - self._told_waiting:
             self._told_waiting.add(request_id)
@@ -201,17 +212,22 @@ class Gateways:
         message.ids.extend([requests[request_id].gateway_id for request_id in outputs.ids])
         message.tokens.extend(outputs.tokens)
 
-    def _write_beginning(self, state: _RequestState, cached_tokens: int) -> None:
+    def _write_beginning(self, request_id: int, cached_tokens: int) -> None:
         """What goes with a request's first output."""
+        state = self.requests[request_id]
         gateway = state.gateway
         gateway.backlog -= state.uncached_tokens
         state.uncached_tokens = 0
-        prompt_seconds = time.monotonic() - state.start_time
-        self._metrics.prefill_time(prompt_seconds)
-        if gateway.wants_timings:
-            gateway.outbox.open_message().prompt_seconds[state.gateway_id] = prompt_seconds
+        self._metrics.prefill_time.observe(self._write_prompt_seconds(request_id))
         if cached_tokens:
             gateway.outbox.open_message().cached_tokens[state.gateway_id] = cached_tokens
+
+    def _write_prompt_seconds(self, request_id: int) -> float:
+        self._untold_starts.discard(request_id)
+        state = self.requests[request_id]
+        seconds = time.monotonic() - state.start_time
+        state.gateway.outbox.open_message().prompt_seconds[state.gateway_id] = seconds
+        return seconds
 
 
 def _write_logprobs(logprobs: Logprobs) -> pb.Logprobs:

@@ -8,7 +8,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from octavo_engine.settings import EngineSettings
 from octavo_proto import PROTOCOL_VERSION
-from octavo_proto.steps import Attach, Busy, Done, Loaded, Presence, StepResult, ToEngine, ToWorker, WorkerInfo
+from octavo_proto.steps import Attach, Busy, Done, Loaded, Loading, Presence, StepResult, ToEngine, ToWorker, WorkerInfo
 from octavo_runtime import zmq_link
 
 log = logging.getLogger(__name__)
@@ -20,12 +20,14 @@ _REFUSALS = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCO
 
 
 class _Version(msgspec.Struct):
-    """All that can be read of the WorkerInfo of another protocol. The other answer to Attach, Busy, has no version."""
+    """All that can be read of the WorkerInfo of another protocol. Busy and Loading have no version."""
 
     protocol: int = PROTOCOL_VERSION
 
 
 class Listener(Protocol):
+    def worker_loading(self, stage: str) -> None: ...
+
     def worker_attached(self, worker: WorkerInfo) -> None: ...
 
     def step_done(self, result: StepResult) -> None: ...
@@ -111,6 +113,8 @@ class WorkerConnection:
         elif isinstance(message, Presence):
             if message.draining:
                 self._listener.worker_draining()
+        elif isinstance(message, Loading):
+            self._listener.worker_loading(message.stage)
         elif isinstance(message, Busy):
             self.give_up(message.reason)
         else:

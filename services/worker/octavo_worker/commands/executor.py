@@ -21,12 +21,15 @@ from octavo_proto.steps import (
     MemoryTag,
     Sleep,
     StageWeights,
+    StartProfile,
+    StopProfile,
     SwapWeights,
     WakeUp,
     WorkerInfo,
 )
 from octavo_runtime.errors import StartupError, first_line
 from octavo_runtime.resources import available_memory
+from octavo_worker.commands.profiler import Profiler
 from octavo_worker.commands.staging import Origin, Stager
 from octavo_worker.kernels.memory import Region
 from octavo_worker.parallel.collectives import Agreement
@@ -62,6 +65,7 @@ class Executor:
     can_sleep: bool
     check_adapter: Callable[[AdapterSource], object] | None
     ranks_here: int  # that share this node's memory
+    profiler: Profiler
 
     _staged: _Version | None = field(default=None, init=False)
     # While the weights are asleep: those that were swapped in meanwhile, or whether they must be read again.
@@ -75,6 +79,8 @@ class Executor:
 
     def submit(self, command: Command) -> Future[Done]:
         """Every rank must submit the same commands in the same order, and pass each exclusive one's result to `end`."""
+        if isinstance(command.action, StopProfile):
+            self.profiler.stop()  # torch records the thread that started it, and stops only there
         return self._thread.submit(self._run, command)
 
     def end(self, done: Done) -> Done:
@@ -114,13 +120,20 @@ class Executor:
                     self._sleep(keeps_weights=level == 1)
                 case WakeUp(tags):
                     self._wake([tag for tag in self.info.asleep if tag in tags])
+                case StartProfile() as start:
+                    with self._on_all_ranks():
+                        self.profiler.check()
+                    self.profiler.start(start)
+                case StopProfile():
+                    with self._on_all_ranks():
+                        done.trace = self.profiler.write()
         except _RefusedError as refusal:
             return Done(command.id, error=str(refusal))
         if is_exclusive(command):
             self._wait_for_the_device()
             self._agreement.highest([0])  # rank 0 answers only once all ranks are ready for steps
             done.worker = self.info
-        if self._agreement.rank == 0 and not isinstance(command.action, CheckAdapter | DropWeights):
+        if self._agreement.rank == 0 and not isinstance(command.action, CheckAdapter | DropWeights | StartProfile):
             log.info("%s took %.2f s", command.action, time.monotonic() - start)
         return done
 

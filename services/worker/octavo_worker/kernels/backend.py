@@ -12,6 +12,7 @@ from octavo_worker.kernels.interface import (
     Batch,
     Chunk,
     Heads,
+    KernelTime,
     KVCache,
     Matrix,
     NormWeights,
@@ -149,6 +150,9 @@ class Kernels(Protocol):
 
     def progress(self) -> int | None:
         """A number that changes as a step advances, for another thread to watch. None if only its end shows."""
+
+    def time_kernels(self, times: list[KernelTime] | None) -> None:
+        """Until it is given None, append each kernel that runs and that torch's profiler cannot see."""
 
     def record(self, function: Recordable, max_rows: int) -> Recordable:
         """Make a faster `function`, which must call only kernels, on the first n rows of buffers that never move.

@@ -14,6 +14,7 @@ MAX_GROUP_SIZE = 256  # of quantized weights; a format's larger groups are cut u
 
 Results = tuple[Tensor, ...]
 Recordable = Callable[[int], Results]
+KernelTime = tuple[str, int, int]  # its name, and its start and end by time.time_ns
 
 
 class Code(IntEnum):

@@ -10,6 +10,7 @@ import torch
 
 from octavo_proto import PROTOCOL_VERSION
 from octavo_proto.steps import Capacity, WorkerInfo
+from octavo_runtime import loading
 from octavo_runtime.errors import StartupError, first_line
 from octavo_runtime.image_processor import reason_for_no_images
 from octavo_runtime.model_files import ModelFiles
@@ -21,6 +22,7 @@ from octavo_worker.checkpoint.matrices import MatrixLoader
 from octavo_worker.checkpoint.quantization.formats import choose_quantization
 from octavo_worker.commands.executor import Executor
 from octavo_worker.commands.inventory import Inventory
+from octavo_worker.commands.profiler import Profiler
 from octavo_worker.commands.staging import Origin, Stager
 from octavo_worker.kernels.interface import PAGE
 from octavo_worker.kernels.sampling_tables import SAMPLER_VERSION
@@ -59,12 +61,15 @@ def load(settings: WorkerSettings, files: ModelFiles, config: ModelConfig, group
     startup.check_flags()
     startup.connect_ranks()
     try:
+        loading.begin("reading the weights")
         startup.open_weights()
         startup.build_model()
+        loading.begin("compiling kernels and warming up")
         runner = startup.fit_and_start()
     except torch.OutOfMemoryError as error:
         cause = ". ".join(first_line(error).split(". ")[:3])
         raise StartupError(f"{cause}: lower --max-num-batched-tokens, or {startup.device.more_memory}") from None
+    loading.begin("finishing the weights' checksum and the caches")
     drafter = cache_identity(settings, startup.speculators) if settings.kv_offloading_dir else ""
     info = tiers.add_tiers(runner, startup.describe(runner), settings, group, startup.layout.blocks, drafter)
     startup.announce(info.capacity)
@@ -330,6 +335,7 @@ class _Startup:
             can_sleep=self.device.can_sleep,
             check_adapter=self.check_adapter,
             ranks_here=self.group.local_size,
+            profiler=Profiler(runner, self.settings.profiler_config, self.group.shard.rank),
         )
         return self.executor
 

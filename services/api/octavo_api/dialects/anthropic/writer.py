@@ -45,7 +45,8 @@ class MessageWriter(BlocksWriter):
 
     async def whole(self) -> Json:
         (delta,) = await self.run.finished()
-        return self._message(content=list(map(self._content_block, blocks_of(delta.events)))) | self._stop(delta)
+        content = list(map(self._content_block, blocks_of(delta.events)))
+        return self._message(content) | self._stop(delta) | self.run.metrics
 
     def first_events(self) -> list[Json]:
         message = self._message(content=[]) | {"stop_reason": None, "stop_sequence": None}
@@ -71,7 +72,7 @@ class MessageWriter(BlocksWriter):
 
     def last_events(self, last: Delta) -> list[Json]:
         ending = {"type": "message_delta", "delta": self._stop(last), "usage": self._usage()}
-        return [ending | self.run.replay, {"type": "message_stop"}]
+        return [ending | self.run.replay | self.run.metrics, {"type": "message_stop"}]
 
     def ending(self, error: Exception | None) -> bytes:
         return typed_events([describe(error)] if error else [])

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from octavo_api.generation.report import RequestMetrics
 from octavo_api.http.routes import ReplySchema
 from octavo_api.requests.outputs import Logprob
 
@@ -41,6 +42,7 @@ class _Generated(ReplySchema):
     created: int
     model: str
     usage: Usage
+    metrics: RequestMetrics | None = None
 
 
 class CompletionLogprobs(ReplySchema):

@@ -30,6 +30,7 @@ class GenerateBody(RequestFields):
     output_mode: Literal["tokens", "text"] = "tokens"
     return_token_ids: bool = False  # the prompt's
     stream: bool = False
+    include_metrics: bool = False
     stream_options: StreamOptions = StreamOptions()
     request_id: str | None = Field(None, max_length=256)
     cache_salt: CacheSalt = None

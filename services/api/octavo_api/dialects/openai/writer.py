@@ -62,7 +62,7 @@ class ChoicesWriter(Writer):
                 delta = deltas.pop()  # so that they are freed one by one
                 yield await self._long_choice(delta) | (self._prompt(delta.result) if self.prompt_in_choice else {})
 
-        return self._envelope | self.run.replay | prompt | {"choices": choices(), "usage": self._usage(self.run.usage)}
+        return self._envelope | self.run.replay | prompt | {"choices": choices()} | self._totals()
 
     async def chunks(self) -> AsyncGenerator[bytes, None]:
         requests = self.run.requests
@@ -92,8 +92,8 @@ class ChoicesWriter(Writer):
                 if work_since_pause > _SMALL_WORK:  # neither reading nor writing waits while there is more to send
                     work_since_pause = 0
                     await asyncio.sleep(0)
-        if self._body.stream_options.include_usage:
-            yield event(self._envelope | self.run.replay | {"choices": [], "usage": self._usage(self.run.usage)})
+        if self._body.stream_options.include_usage or self._body.include_metrics:
+            yield event(self._envelope | self.run.replay | {"choices": []} | self._totals())
 
     def opening(self) -> bytes:
         if self._begun or self._has_prompt:  # a first chunk that has the prompt must wait for its result
@@ -155,6 +155,9 @@ class ChoicesWriter(Writer):
         if self._body.prompt_logprobs is not None:
             fields["prompt_logprobs"] = iter(result.prompt_logprobs or ())
         return fields
+
+    def _totals(self) -> Json:
+        return {"usage": self._usage(self.run.usage), **self.run.metrics}
 
     def _usage(self, usage: Usage) -> Json:
         fields = {

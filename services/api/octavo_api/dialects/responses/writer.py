@@ -80,6 +80,7 @@ class ResponseWriter(BlocksWriter):
                 "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
                 "total_tokens": usage.total_tokens,
             },
+            **self.run.metrics,
         }
 
     def _begin(self, event: Begin) -> list[Json]:

@@ -65,13 +65,14 @@ async def _admitted(call: Call, body: schemas.RetrievalBody, field: str) -> Asyn
     """For adding the texts. `field` is blamed if they are too much."""
     processor = call.llm.processor
     call.id = body.request_id or call.id
+    call.includes_metrics = body.include_metrics
     call.check_model(body.model, takes_adapters=False)
     body.check_switches(check_pools(processor, to_embed=isinstance(body, schemas.EmbeddingBody)))
     with call.admission():
         limits = await call.llm.fleet.limits()
         held = HeldBytes(call.claim, field=field, vector_size=limits.vector_size)
         scope = call.claim.tenant.cache_scope
-        yield PoolingCall(processor, limits, fields=body, on_request=held.add, cache_scope=scope)
+        yield PoolingCall(processor, limits, fields=body, on_request=held.add, cache_scope=scope, arrived=call.arrived)
 
 
 async def _run(call: Call, texts: PoolingCall, id_prefix: str) -> tuple[list[bytes], Json]:
@@ -79,4 +80,5 @@ async def _run(call: Call, texts: PoolingCall, id_prefix: str) -> tuple[list[byt
     run = Run(call, texts.requests, texts.limits, id_prefix=id_prefix, operation="embeddings")
     vectors = [run.vectors[delta.place] for delta in await run.finished()]
     usage = {"prompt_tokens": run.usage.prompt_tokens, "total_tokens": run.usage.prompt_tokens}
-    return vectors, {"id": run.id, "model": run.model, "system_fingerprint": run.fingerprint, "usage": usage}
+    envelope = {"id": run.id, "model": run.model, "system_fingerprint": run.fingerprint, "usage": usage}
+    return vectors, envelope | run.metrics

@@ -7,6 +7,7 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, model_vali
 from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.conversation import TokenIds, without_nulls
 from octavo_api.generation.pooling import PoolingFields
+from octavo_api.generation.report import RequestMetrics
 from octavo_api.generation.sizes import MAX_SEQUENCES
 from octavo_api.http.routes import ReplySchema
 from octavo_runtime.pooling import Pooling
@@ -42,6 +43,7 @@ class RetrievalBody(PoolingFields):
 
     model: str | None = None
     request_id: str | None = Field(None, max_length=256)
+    include_metrics: bool = False
     # vLLM's switches, which may only ask for what the model does anyway
     normalize: bool | None = None
     use_activation: bool | None = None
@@ -113,6 +115,7 @@ class _Envelope(ReplySchema):
     model: str
     system_fingerprint: str | None
     usage: PoolingUsage
+    metrics: RequestMetrics | None = None
 
 
 class _Listing(_Envelope):

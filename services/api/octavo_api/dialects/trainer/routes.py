@@ -21,6 +21,8 @@ _OTHER_PATHS = (
     *("/pause", "/resume", "/is_paused", "/sleep", "/wake_up", "/is_sleeping"),
     *("/update_weights_from_disk", "/weight_info"),
 )
+_PROFILER_PATHS = ("/start_profile", "/stop_profile")
+_WITH_BODIES = (*_ADAPTER_PATHS, "/update_weights_from_disk", "/start_profile")
 _MAX_PATH_BYTES = 1024
 
 
@@ -59,12 +61,21 @@ class UpdateWeightsBody(_Body):
     abort_all_requests: bool = False
 
 
+class StartProfileBody(_Body):
+    profile_prefix: str | None = None
+    delay_iterations: int | None = None
+    max_iterations: int | None = None
+
+
 def shut_paths(settings: ApiSettings) -> dict[str, str]:
     """With how to open each."""
+    shut: dict[str, str] = {}
+    if not settings.profiler_config.profiler:
+        shut |= dict.fromkeys(_PROFILER_PATHS, "start the server with --profiler-config")
     if settings.enable_trainer_routes:
-        return {}
+        return shut
     advice = "start the server with --enable-trainer-routes or "
-    shut = dict.fromkeys(_OTHER_PATHS, advice + "VLLM_SERVER_DEV_MODE=1")
+    shut |= dict.fromkeys(_OTHER_PATHS, advice + "VLLM_SERVER_DEV_MODE=1")
     if not settings.allow_runtime_lora_updating:
         shut |= dict.fromkeys(_ADAPTER_PATHS, advice + "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1")
     return shut
@@ -78,7 +89,9 @@ async def _require_admin(request: Request) -> None:
 def add_routes(router: APIRouter, llm: AsyncLLM, settings: ApiSettings) -> None:
     """Those that are switched on."""
     handlers = _Handlers(llm, settings)
-    for path in (each for each in (*_ADAPTER_PATHS, *_OTHER_PATHS) if each not in shut_paths(settings)):
+    for path in (
+        each for each in (*_ADAPTER_PATHS, *_OTHER_PATHS, *_PROFILER_PATHS) if each not in shut_paths(settings)
+    ):
         name = path.rpartition("/")[2]
         router.add_api_route(
             path,
@@ -87,7 +100,7 @@ def add_routes(router: APIRouter, llm: AsyncLLM, settings: ApiSettings) -> None:
             tags=["trainers"],
             dependencies=[Depends(_require_admin)],
             responses={"4XX": {"model": Error}, "5XX": {"model": Error}},
-            route_class_override=LenientRoute if path in (*_ADAPTER_PATHS, "/update_weights_from_disk") else None,
+            route_class_override=LenientRoute if path in _WITH_BODIES else None,
         )
 
 
@@ -147,6 +160,13 @@ class _Handlers:
         )
         message = "The weights have been replaced."
         return {"success": True, "message": message, "num_paused_requests": 0, "weight_version": version}
+
+    async def start_profile(self, body: StartProfileBody | None = None) -> Response:
+        await self._llm.start_profile(**dict(body or {}))
+        return Response()
+
+    async def stop_profile(self) -> Json:
+        return {"traces": await self._llm.stop_profile()}
 
     async def weight_info(self) -> Json:
         return {"weight_version": await self._llm.get_weight_version()}

@@ -19,6 +19,7 @@ from octavo_worker.kernels.interface import (
     AttentionSpec,
     Batch,
     Heads,
+    KernelTime,
     KVCache,
     NormWeights,
     Recordable,
@@ -248,6 +249,9 @@ class CpuKernels(MatrixKernels):
 
     def progress(self) -> int:
         return Program.progress()
+
+    def time_kernels(self, times: list[KernelTime] | None) -> None:
+        Program.kernel_times = times
 
 
 def _paged(batch: Batch, heads: Heads, cache: KVCache) -> dict[str, Argument]:

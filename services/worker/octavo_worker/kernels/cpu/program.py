@@ -6,6 +6,7 @@ whoever did them, so a thread that the system holds up delays nobody unless it i
 """
 
 import platform
+import time
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from torch import Tensor
 from octavo_worker.kernels.cpu import simd
 from octavo_worker.kernels.cpu.jit import compiled, intrinsic, native, threaded
 from octavo_worker.kernels.cpu.simd import I32, I64, operation
+from octavo_worker.kernels.interface import KernelTime
 
 Kernel = Callable[..., None]
 # A tensor is passed as a pointer to its first element, and a float as a pointer to a float32.
@@ -61,6 +63,7 @@ def _shared_scratch(threads: int, floats: int) -> np.ndarray:
 
 
 class Program:
+    kernel_times: list[KernelTime] | None = None  # while it is a list, every call of every program is added to it
     _latest_counters: np.ndarray = np.zeros(1, np.int64)
 
     @classmethod
@@ -71,6 +74,7 @@ class Program:
     def __init__(self, threads: int) -> None:
         self._threads = threads
         self._calls: list[list[int]] = []
+        self._names: list[str] = []
         self._alive: list[Tensor] = []  # the calls hold bare addresses
         self._scratch_floats = 0
         self._buffers: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
@@ -97,6 +101,7 @@ class Program:
         head[_BY_PART] = tasks.by_part
         head[_KERNEL] = compiled(kernel, tuple(kinds)).address
         self._calls.append(head + words)
+        self._names.append(kernel.__name__)
         self._scratch_floats = max(self._scratch_floats, tasks.scratch_floats)
 
     def run(self, rows: int) -> None:
@@ -109,7 +114,17 @@ class Program:
             )
         calls, counters, scratch = self._buffers
         Program._latest_counters = counters
-        _run_on_all_threads(calls, counters, scratch, rows)
+        if (kernel_times := Program.kernel_times) is None:
+            _run_on_all_threads(calls, counters, scratch, rows, False)
+            return
+        ends = counters[:, -1, 1:3]  # seconds and nanoseconds, beside each call's count of finished tasks
+        ends[:] = 0
+        start = time.time_ns()
+        _run_on_all_threads(calls, counters, scratch, rows, True)
+        for name, end in zip(self._names, (ends[:, 0] * 10**9 + ends[:, 1]).tolist(), strict=True):
+            if end > start:  # else it had no task
+                kernel_times.append((name, start, end))
+                start = end
 
 
 @cache
@@ -171,8 +186,15 @@ def _relax(builder: Any, give_up_core: Any) -> None:
         simd.emit_call(builder, "sched_yield", I32)
 
 
+@operation(types.void, types.int64)
+def _write_time(builder: Any, address: Any) -> None:
+    simd.emit_call(builder, "clock_gettime", I32, I32(time.CLOCK_REALTIME), builder.inttoptr(address, I64.as_pointer()))
+
+
 @native
-def _work(calls: np.ndarray, counters: np.ndarray, scratch: np.ndarray, program_rows: int, thread: int) -> None:
+def _work(
+    calls: np.ndarray, counters: np.ndarray, scratch: np.ndarray, program_rows: int, thread: int, is_timed: bool
+) -> None:
     threads = len(scratch)
     for index in range(len(calls)):
         call = calls[index]
@@ -198,8 +220,8 @@ def _work(calls: np.ndarray, counters: np.ndarray, scratch: np.ndarray, program_
                 last = rows * (piece + 1) // slices
                 _invoke(first, last, part, scratch[thread].ctypes.data, call.ctypes.data)
                 done += 1
-            if done:
-                _fetch_add(finished, done)
+            if done and _fetch_add(finished, done) + done == tasks and is_timed:
+                _write_time(finished + 8)
         spins = 0
         while _fetch(finished) < tasks:
             spins += 1
@@ -214,7 +236,9 @@ def _clear(counters: np.ndarray) -> None:
 
 
 @threaded
-def _run_on_all_threads(calls: np.ndarray, counters: np.ndarray, scratch: np.ndarray, rows: int) -> None:
+def _run_on_all_threads(
+    calls: np.ndarray, counters: np.ndarray, scratch: np.ndarray, rows: int, is_timed: bool
+) -> None:
     _clear(counters)
     for thread in numba.prange(len(scratch)):
-        _work(calls, counters, scratch, rows, np.int64(thread))  # type: ignore[arg-type]
+        _work(calls, counters, scratch, rows, np.int64(thread), is_timed)  # type: ignore[arg-type]
