@@ -65,6 +65,18 @@ def test_where_there_are_keys_the_routes_need_an_administrators(flags, statuses)
         assert bool(llm.mock_calls) == (status == 200)
 
 
+@pytest.mark.parametrize("route", ["POST /start_profile", "POST /stop_profile"])
+def test_the_profilers_routes_have_a_flag_of_their_own_and_need_an_administrator(route):
+    shut = ask(gateway("--enable-trainer-routes")[0], route)
+    assert (shut.status_code, "--profiler-config" in shut.text) == (404, True)
+    flags = "--profiler-config.profiler=torch", "--profiler-config.torch_profiler_dir=traces"
+    client, llm = gateway(*flags, "--api-key", "user", "--admin-key", "admin")
+    llm.stop_profile.return_value = []
+    statuses = [ask(client, route, authorization=f"Bearer {key}").status_code for key in ("wrong", "user", "admin")]
+    assert statuses == [401, 403, 200]
+    assert ask(client, "POST /pause", authorization="Bearer admin").status_code == 404
+
+
 def test_only_files_under_the_named_folders_are_read(tmp_path):
     runs, other = tmp_path / "runs", tmp_path / "runs-of-others"
     for folder in (runs / "good", runs / "linked file", runs / "linked folder", other):

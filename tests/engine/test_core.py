@@ -102,6 +102,19 @@ def test_a_vector_comes_with_all_else_that_is_said_of_its_request():
     run(scenario)
 
 
+def test_a_gateway_hears_that_a_prompt_has_begun_before_its_first_token():
+    async def scenario(core, worker):
+        await worker.answer(worker_info())
+        gateway = await connect(core)
+        core.receive(gateway, pb.GatewayMessage(requests=[{"id": 7, "prompt_tokens": [1], "max_tokens": 1}]))
+        heartbeats = asyncio.create_task(core.send_heartbeats())
+        message = await next_news(gateway)
+        heartbeats.cancel()
+        assert (list(message.prompt_seconds), message.ids) == ([7], [])
+
+    run(scenario)
+
+
 @pytest.mark.parametrize("num_gateways", [1, 2])
 def test_a_gateway_that_is_behind_gets_its_tokens_of_several_steps_in_one_message(num_gateways):
     async def scenario(core, worker):

@@ -24,6 +24,7 @@ def collector():
 @pytest.fixture(scope="module")
 def server(tiny_llama, collector):
     flags = ["-dp", 2, "--served-model-name", "tiny", "--otlp-traces-endpoint", collector.endpoint]
+    flags += ["--num-gpu-blocks-override", 128]  # so that blocks are evicted
     with Server("serve", tiny_llama, *flags, env=os.environ | {"OTEL_BSP_SCHEDULE_DELAY": "50"}) as running:
         running.wait_for_replicas(2)
         yield running
@@ -50,6 +51,7 @@ def test_a_request_that_fails_over_is_one_trace(server, collector):
     expected = {"request.model": "tiny", "operation.name": "text_completion", "usage.output_tokens": 1500}
     assert {name: attributes(root)[f"gen_ai.{name}"] for name in expected} == expected
     assert "secret" not in str(spans)
+    assert re.search(r"1500 out, .* preemptions=0 moves=1 .* finish_reason=length", server.log())
 
 
 def test_a_large_call_has_a_bounded_trace_and_an_unsampled_one_has_none(server, collector):
@@ -76,7 +78,7 @@ def test_a_wrong_endpoint_is_one_line(endpoint):
 
 def test_every_shipped_query_has_data_in_a_real_prometheus(server, tmp_path, api):
     def lacking():
-        server.complete("a", max_tokens=3, ignore_eos=True)
+        server.complete([5] * 1000, max_tokens=3, ignore_eos=True, cache_salt=secrets.token_hex())
         return [query for query in queries if not any(map(math.isfinite, prometheus.values(query)))]
 
     queries = [re.sub(r"\$namespace|\$model", ".*", query) for query in dashboard_queries()]

@@ -30,6 +30,7 @@ class StandInHub(ThreadingHTTPServer):
         self.downloads = []
         self.moved = {}  # for a branch, the one whose commit it now points to
         self.faults = {}  # for the end of a path, the statuses that its next GETs receive; 0 hangs up
+        self.gates = {}  # for the end of a path, an event that its GETs wait for
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -41,6 +42,9 @@ class StandInHub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
+        for ending, gate in hub.gates.items():
+            if self.command == "GET" and path.endswith(ending):
+                gate.wait(120)
         for ending, statuses in hub.faults.items():
             if statuses and self.command == "GET" and path.endswith(ending):
                 status = statuses.pop(0)

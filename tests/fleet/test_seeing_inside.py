@@ -1,0 +1,210 @@
+"""What a real server says of itself: in its log, its replies, its metrics, its profiles and at /health."""
+
+import gzip
+import json
+import re
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import requests
+
+from octavo import LLM, SamplingParams
+from octavo_api.dialects.openai.reply_schemas import Completion
+from tests.support.hub import NAME, StandInHub, hub_environment
+from tests.support.servers import Server
+from tests.support.services import assert_one_line_error, run_octavo, wait_until
+
+BLOCKS = 128  # of 16 tokens
+STATUS_SECONDS = 0.1
+CHAT = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 3, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def traces(tmp_path_factory):
+    return tmp_path_factory.mktemp("profiles") / "made later"
+
+
+@pytest.fixture(scope="module")
+def server(tiny_llama, traces):
+    """Two requests run at once, and a step has two tokens, so a long prompt takes as many steps as a long output."""
+    flags = ["--max-num-seqs", 2, "--max-num-batched-tokens", 2, "--num-gpu-blocks-override", BLOCKS]
+    flags += ["--speculative-config", "none", "--log-stats-interval", STATUS_SECONDS, "--served-model-name", "tiny"]
+    flags += ["--profiler-config", json.dumps({"profiler": "torch", "torch_profiler_dir": str(traces)})]
+    flags += ["--chat-template", "{% for message in messages %}{{ message.content }}{% endfor %}"]
+    with Server("serve", tiny_llama, *flags) as running:
+        running.complete([1], max_tokens=2)
+        yield running
+
+
+def logged(server, name):
+    """The fields of a request's line."""
+    line = wait_until(lambda: re.search(rf" tokens in, .* request_id=cmpl-{name}\n", server.log()))[0]
+    fields = dict(re.findall(r"(\w+)=(\S+)", line))
+    return fields | {key: float(text.rstrip("s")) for key, text in fields.items() if re.fullmatch(r"[\d.]+s?", text)}
+
+
+def diagnosis(line):
+    return "preempted" if line["preemptions"] else max(("queue", "prompt", "decode"), key=line.get)
+
+
+def two_streams(server, name, max_tokens):
+    """Both are running when it returns."""
+    fields = {"max_tokens": max_tokens, "ignore_eos": True}
+    streams = [filter(None, server.stream([2], request_id=f"{name}{index}", **fields)) for index in range(2)]
+    for stream in streams:
+        next(stream)
+    return streams
+
+
+def test_the_log_alone_tells_a_queued_request_a_preempted_one_and_a_long_prompt_apart(server):
+    streams = two_streams(server, "fitting", max_tokens=1000)
+    server.complete([3], max_tokens=1, request_id="third")
+    assert all(map(list, streams))
+    assert all(map(list, two_streams(server, "growing", max_tokens=1600)))
+    reply = server.complete([4] * 2000, max_tokens=1, request_id="long", include_metrics=True)
+    server.complete([4] * 2000, max_tokens=1, request_id="again")
+
+    expected = {"fitting0": "decode", "third": "queue", "growing0": "decode", "growing1": "preempted", "long": "prompt"}
+    lines = {name: logged(server, name) for name in expected}
+    assert {name: diagnosis(line) for name, line in lines.items()} == expected
+    assert lines["growing1"]["preemptions"] == server.metric("vllm:num_preemptions_total")
+    assert lines["growing1"]["preemptions"] == server.metric("vllm:request_num_preemptions_sum")
+    assert 0 < lines["growing1"]["preempted"] < lines["growing1"]["decode"]
+    assert (lines["long"]["cached_tokens"], logged(server, "again")["cached_tokens"]) == (0, 2000 - 16)
+
+    metrics = Completion.model_validate(reply).metrics
+    in_reply = metrics.queue_time_ms, metrics.time_to_first_token_ms, metrics.generation_time_ms
+    in_log = [1000 * lines["long"][phase] for phase in ("queue", "prompt", "decode")]
+    assert in_reply == pytest.approx(in_log, abs=0.6)
+    assert metrics.finish_reason == lines["long"]["finish_reason"] == "length"
+
+
+def test_a_client_that_gives_up_in_the_queue_is_logged_as_such(server):
+    worker = server.child("worker", 0)
+    streams = two_streams(server, "holding", max_tokens=1000)
+    worker.suspend()
+    try:
+        with server.post("/v1/completions", {"prompt": [5], "stream": True, "request_id": "gone"}, stream=True):
+            wait_until(lambda: "2 running, 1 waiting" in server.log().splitlines()[-1])
+        line = logged(server, "gone")
+    finally:
+        worker.resume()
+    assert all(map(list, streams))
+    assert (diagnosis(line), line["prompt"], line["finish_reason"]) == ("queue", 0, "abort")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/chat/completions", CHAT | {"n": 2}),
+        ("/v1/messages", CHAT),
+        ("/v1/responses", {"input": "a", "max_output_tokens": 3, "ignore_eos": True}),
+        ("/inference/v1/generate", {"token_ids": [1], "sampling_params": {"max_tokens": 3, "ignore_eos": True}}),
+    ],
+)
+def test_a_reply_has_metrics_once_and_only_on_request(server, path, body, stream):
+    assert '"metrics"' not in server.post(path, body | {"stream": stream}).text
+    reply = server.post(path, body | {"stream": stream, "include_metrics": True})
+    (metrics,) = map(json.loads, re.findall(r'"metrics":({.*?})', reply.text))
+    assert metrics["mean_itl_ms"] == pytest.approx(metrics["generation_time_ms"] / 2, abs=0.001)
+    assert (metrics["preemptions"], metrics["moves"], metrics["finish_reason"]) == (0, 0, "length")
+
+
+def test_steps_and_blocks_are_counted_and_an_idle_server_is_silent(server):
+    names = ["vllm:iteration_tokens_total_sum", "octavo_step_requests_sum", "octavo_step_seconds_count"]
+    names += ["octavo_kv_cache_evictions_total", "vllm:kv_block_idle_before_evict_seconds_count"]
+    server.complete([6] * (16 * BLOCKS - 1), max_tokens=1)  # which leaves all blocks but one cached
+    server.wait_until_idle()
+    before = list(map(server.metric, names))
+    server.complete([7] * 64, max_tokens=1)
+    server.wait_until_idle()
+    assert [server.metric(name) - old for name, old in zip(names, before, strict=True)] == [64, 32, 32, 3, 3]
+    blocks = [server.metric("octavo_kv_cache_blocks", state=state) for state in ("used", "cached", "empty")]
+    assert blocks == [0, BLOCKS, 0]
+
+    def is_silent():
+        earlier = server.log()
+        time.sleep(4 * STATUS_SECONDS)
+        return server.log() == earlier
+
+    wait_until(is_silent)
+    assert re.search(
+        r"status of tiny: \d running, 0 waiting, .*; [1-9]\d* prompt and .* [1-9]\d* evictions", server.log()
+    )
+
+
+def events_of(path):
+    return [each for each in json.loads(gzip.decompress(Path(path).read_bytes()))["traceEvents"] if each["ph"] == "X"]
+
+
+def test_a_profile_has_steps_with_their_kernels_and_changes_no_token(server, traces):
+    def tokens():
+        return server.complete([8, 9, 10], max_tokens=8, ignore_eos=True, seed=1, logprobs=1)["choices"]
+
+    expected = tokens()
+    assert requests.post(f"{server.url}/stop_profile").json() == {"traces": []}
+    assert server.post("/start_profile", {"profile_prefix": "mine", "delay_iterations": 1, "max_iterations": 3})
+    assert requests.post(f"{server.url}/start_profile")  # with no body, and it changes nothing
+    assert tokens() == expected
+    (path,) = requests.post(f"{server.url}/stop_profile").json()["traces"]
+    assert list(traces.iterdir()) == list(traces.glob("mine_*.pt.trace.json.gz")) == [Path(path)]
+
+    events = events_of(path)
+    steps = [event for event in events if event["name"].startswith("step")]
+    assert [step["name"] for step in steps] == ["step: 1 requests, 1 tokens"] * 3
+    kernels = [event for event in events if event["cat"] == "kernel"]
+    for step in steps:
+        within = [kernel["name"] for kernel in kernels if step["ts"] < kernel["ts"] < step["ts"] + step["dur"]]
+        assert {"linear", "attend"} <= set(within)
+
+
+@pytest.mark.parametrize("body", [{"profile_prefix": "../up"}, {"max_iterations": -1}, {"delay_iterations": 2**40}])
+def test_a_wrong_field_of_a_profile_is_named(server, body):
+    assert [server.post("/start_profile", body).json()["error"]["param"]] == list(body)
+
+
+@pytest.mark.parametrize("config", ['{"profiler": "torch"}', '{"profiler": "proton"}', "torch"])
+def test_a_wrong_profiler_config_is_one_line(config):
+    assert_one_line_error(run_octavo("serve", "unused", "--profiler-config", config), "--profiler-config")
+
+
+@pytest.mark.exhaustive
+def test_every_rank_writes_a_profile_of_a_bounded_number_of_steps(tiny_llama, tmp_path):
+    config = {"profiler": "torch", "torch_profiler_dir": str(tmp_path / "traces"), "torch_profiler_with_stack": True}
+    llm = LLM(tiny_llama, tensor_parallel_size=2, speculative_config="none", profiler_config=config)
+    try:
+        (tmp_path / "traces").touch()
+        with pytest.raises(ValueError, match="cannot write traces"):
+            llm.start_profile()
+        (tmp_path / "traces").unlink()
+        llm.start_profile()
+        llm.generate("a", SamplingParams(max_tokens=600, ignore_eos=True))
+        assert len(llm.stop_profile()) == 1
+    finally:
+        llm.shutdown()
+    files = (tmp_path / "traces").iterdir()
+    assert [sum(event["name"].startswith("step") for event in events_of(file)) for file in files] == [500, 500]
+
+
+def test_health_tells_how_far_the_start_has_got_and_an_early_request_waits(tiny_llama, tmp_path):
+    def health():
+        return requests.get(f"{server.url}/health", timeout=30).text
+
+    with StandInHub(main=tiny_llama) as hub, ThreadPoolExecutor() as pool:
+        small_files, weights = threading.Event(), threading.Event()
+        hub.gates = {"config.json": small_files, ".safetensors": weights}
+        flags = "--enable-per-request-metrics", "--disable-log-stats", "--log-stats-interval", STATUS_SECONDS
+        with Server("serve", NAME, *flags, env=hub_environment(hub, tmp_path), wait=False) as server:
+            wait_until(lambda: server.status() == 503, 120)
+            early = pool.submit(server.complete, "a", max_tokens=500, ignore_eos=True)
+            assert "the gateway is starting" in health()
+            small_files.set()
+            wait_until(lambda: "config.json" in hub.downloads and "loading (downloading" in health(), 120)
+            weights.set()
+            assert early.result()["metrics"]["finish_reason"] == "length"
+            assert server.status() == 200
+    assert "status of" not in server.log()
