@@ -36,14 +36,13 @@ class MetricsReply(_message.Message):
     def __init__(self, text: _Optional[str] = ...) -> None: ...
 
 class GatewayMessage(_message.Message):
-    __slots__ = ("requests", "aborted_ids", "watch_cache", "vocabulary", "confirmed_ids", "tried_ids", "report_timings", "control")
+    __slots__ = ("requests", "aborted_ids", "watch_cache", "vocabulary", "confirmed_ids", "tried_ids", "control")
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     ABORTED_IDS_FIELD_NUMBER: _ClassVar[int]
     WATCH_CACHE_FIELD_NUMBER: _ClassVar[int]
     VOCABULARY_FIELD_NUMBER: _ClassVar[int]
     CONFIRMED_IDS_FIELD_NUMBER: _ClassVar[int]
     TRIED_IDS_FIELD_NUMBER: _ClassVar[int]
-    REPORT_TIMINGS_FIELD_NUMBER: _ClassVar[int]
     CONTROL_FIELD_NUMBER: _ClassVar[int]
     requests: _containers.RepeatedCompositeFieldContainer[Request]
     aborted_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -51,9 +50,8 @@ class GatewayMessage(_message.Message):
     vocabulary: Vocabulary
     confirmed_ids: _containers.RepeatedScalarFieldContainer[int]
     tried_ids: _containers.RepeatedScalarFieldContainer[int]
-    report_timings: bool
     control: Control
-    def __init__(self, requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., aborted_ids: _Optional[_Iterable[int]] = ..., watch_cache: _Optional[bool] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., confirmed_ids: _Optional[_Iterable[int]] = ..., tried_ids: _Optional[_Iterable[int]] = ..., report_timings: _Optional[bool] = ..., control: _Optional[_Union[Control, _Mapping]] = ...) -> None: ...
+    def __init__(self, requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., aborted_ids: _Optional[_Iterable[int]] = ..., watch_cache: _Optional[bool] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., confirmed_ids: _Optional[_Iterable[int]] = ..., tried_ids: _Optional[_Iterable[int]] = ..., control: _Optional[_Union[Control, _Mapping]] = ...) -> None: ...
 
 class Vocabulary(_message.Message):
     __slots__ = ("tokenizer", "end_tokens")
@@ -193,7 +191,7 @@ class ThinkingBudget(_message.Message):
     def __init__(self, max_tokens: _Optional[int] = ..., open_tokens: _Optional[_Iterable[int]] = ..., close_tokens: _Optional[_Iterable[int]] = ..., starts_open: _Optional[bool] = ...) -> None: ...
 
 class EngineMessage(_message.Message):
-    __slots__ = ("replica", "ids", "tokens", "logprobs", "cached_tokens", "finished", "status", "failed", "prompt_logprobs", "model_faults", "started_ids", "vectors", "routed_experts", "prompt_seconds", "control", "returned_ids")
+    __slots__ = ("replica", "ids", "tokens", "logprobs", "cached_tokens", "finished", "status", "failed", "prompt_logprobs", "model_faults", "started_ids", "vectors", "routed_experts", "prompt_seconds", "preempted_ids", "resumed_ids", "loading", "control", "returned_ids")
     class LogprobsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -257,6 +255,9 @@ class EngineMessage(_message.Message):
     VECTORS_FIELD_NUMBER: _ClassVar[int]
     ROUTED_EXPERTS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PREEMPTED_IDS_FIELD_NUMBER: _ClassVar[int]
+    RESUMED_IDS_FIELD_NUMBER: _ClassVar[int]
+    LOADING_FIELD_NUMBER: _ClassVar[int]
     CONTROL_FIELD_NUMBER: _ClassVar[int]
     RETURNED_IDS_FIELD_NUMBER: _ClassVar[int]
     replica: Replica
@@ -273,9 +274,12 @@ class EngineMessage(_message.Message):
     vectors: _containers.ScalarMap[int, bytes]
     routed_experts: _containers.RepeatedCompositeFieldContainer[RoutedExperts]
     prompt_seconds: _containers.ScalarMap[int, float]
+    preempted_ids: _containers.RepeatedScalarFieldContainer[int]
+    resumed_ids: _containers.RepeatedScalarFieldContainer[int]
+    loading: str
     control: Control
     returned_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, replica: _Optional[_Union[Replica, _Mapping]] = ..., ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ..., cached_tokens: _Optional[_Mapping[int, int]] = ..., finished: _Optional[_Mapping[int, FinishReason]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., failed: _Optional[_Mapping[int, str]] = ..., prompt_logprobs: _Optional[_Mapping[int, PromptLogprobs]] = ..., model_faults: _Optional[_Iterable[int]] = ..., started_ids: _Optional[_Iterable[int]] = ..., vectors: _Optional[_Mapping[int, bytes]] = ..., routed_experts: _Optional[_Iterable[_Union[RoutedExperts, _Mapping]]] = ..., prompt_seconds: _Optional[_Mapping[int, float]] = ..., control: _Optional[_Union[Control, _Mapping]] = ..., returned_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, replica: _Optional[_Union[Replica, _Mapping]] = ..., ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ..., cached_tokens: _Optional[_Mapping[int, int]] = ..., finished: _Optional[_Mapping[int, FinishReason]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., failed: _Optional[_Mapping[int, str]] = ..., prompt_logprobs: _Optional[_Mapping[int, PromptLogprobs]] = ..., model_faults: _Optional[_Iterable[int]] = ..., started_ids: _Optional[_Iterable[int]] = ..., vectors: _Optional[_Mapping[int, bytes]] = ..., routed_experts: _Optional[_Iterable[_Union[RoutedExperts, _Mapping]]] = ..., prompt_seconds: _Optional[_Mapping[int, float]] = ..., preempted_ids: _Optional[_Iterable[int]] = ..., resumed_ids: _Optional[_Iterable[int]] = ..., loading: _Optional[str] = ..., control: _Optional[_Union[Control, _Mapping]] = ..., returned_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PromptLogprobs(_message.Message):
     __slots__ = ("tokens",)
@@ -463,25 +467,41 @@ class Standing(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., old_weights: _Optional[_Iterable[_Union[Weights, _Mapping]]] = ..., is_busy: _Optional[bool] = ...) -> None: ...
 
 class Ask(_message.Message):
-    __slots__ = ("id", "check_adapter", "stage", "decided", "until")
+    __slots__ = ("id", "check_adapter", "stage", "decided", "until", "start_profile", "stop_profile")
     ID_FIELD_NUMBER: _ClassVar[int]
     CHECK_ADAPTER_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     DECIDED_FIELD_NUMBER: _ClassVar[int]
     UNTIL_FIELD_NUMBER: _ClassVar[int]
+    START_PROFILE_FIELD_NUMBER: _ClassVar[int]
+    STOP_PROFILE_FIELD_NUMBER: _ClassVar[int]
     id: int
     check_adapter: Adapter
     stage: Weights
     decided: bool
     until: Milestone
-    def __init__(self, id: _Optional[int] = ..., check_adapter: _Optional[_Union[Adapter, _Mapping]] = ..., stage: _Optional[_Union[Weights, _Mapping]] = ..., decided: _Optional[bool] = ..., until: _Optional[_Union[Milestone, str]] = ...) -> None: ...
+    start_profile: StartProfile
+    stop_profile: bool
+    def __init__(self, id: _Optional[int] = ..., check_adapter: _Optional[_Union[Adapter, _Mapping]] = ..., stage: _Optional[_Union[Weights, _Mapping]] = ..., decided: _Optional[bool] = ..., until: _Optional[_Union[Milestone, str]] = ..., start_profile: _Optional[_Union[StartProfile, _Mapping]] = ..., stop_profile: _Optional[bool] = ...) -> None: ...
+
+class StartProfile(_message.Message):
+    __slots__ = ("profile_prefix", "delay_iterations", "max_iterations")
+    PROFILE_PREFIX_FIELD_NUMBER: _ClassVar[int]
+    DELAY_ITERATIONS_FIELD_NUMBER: _ClassVar[int]
+    MAX_ITERATIONS_FIELD_NUMBER: _ClassVar[int]
+    profile_prefix: str
+    delay_iterations: int
+    max_iterations: int
+    def __init__(self, profile_prefix: _Optional[str] = ..., delay_iterations: _Optional[int] = ..., max_iterations: _Optional[int] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("id", "error", "weights_hash")
+    __slots__ = ("id", "error", "weights_hash", "trace")
     ID_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_HASH_FIELD_NUMBER: _ClassVar[int]
+    TRACE_FIELD_NUMBER: _ClassVar[int]
     id: int
     error: str
     weights_hash: str
-    def __init__(self, id: _Optional[int] = ..., error: _Optional[str] = ..., weights_hash: _Optional[str] = ...) -> None: ...
+    trace: str
+    def __init__(self, id: _Optional[int] = ..., error: _Optional[str] = ..., weights_hash: _Optional[str] = ..., trace: _Optional[str] = ...) -> None: ...

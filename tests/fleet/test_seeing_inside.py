@@ -1,5 +1,6 @@
 """What a real server says of itself: in its log, its replies, its metrics, its profiles and at /health."""
 
+import contextlib
 import gzip
 import json
 import re
@@ -13,11 +14,12 @@ import requests
 
 from octavo import LLM, SamplingParams
 from octavo_api.dialects.openai.reply_schemas import Completion
+from octavo_proto import HEARTBEAT_SECONDS
 from tests.support.hub import NAME, StandInHub, hub_environment
 from tests.support.servers import Server
 from tests.support.services import assert_one_line_error, run_octavo, wait_until
 
-BLOCKS = 128  # of 16 tokens
+BLOCKS = 64  # of 16 tokens
 STATUS_SECONDS = 0.1
 CHAT = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 3, "ignore_eos": True}
 
@@ -50,30 +52,45 @@ def diagnosis(line):
     return "preempted" if line["preemptions"] else max(("queue", "prompt", "decode"), key=line.get)
 
 
-def two_streams(server, name, max_tokens):
-    """Both are running when it returns."""
-    fields = {"max_tokens": max_tokens, "ignore_eos": True}
-    streams = [filter(None, server.stream([2], request_id=f"{name}{index}", **fields)) for index in range(2)]
-    for stream in streams:
-        next(stream)
+@contextlib.contextmanager
+def worker_stopped(server):
+    """So that the requests which are sent meanwhile meet, however fast the machine is."""
+    worker = server.child("worker", 0)
+    worker.suspend()
+    try:
+        yield
+    finally:
+        worker.resume()
+
+
+def open_streams(server, **max_tokens_by_name):
+    """The engine gets them in this order."""
+    streams = []
+    for name, max_tokens in max_tokens_by_name.items():
+        body = {"prompt": [2], "stream": True, "request_id": name, "max_tokens": max_tokens, "ignore_eos": True}
+        streams.append(server.post("/v1/completions", body, stream=True))
+        wait_until(lambda: server.metric("octavo_requests_in_flight") == len(streams))
     return streams
 
 
-def test_the_log_alone_tells_a_queued_request_a_preempted_one_and_a_long_prompt_apart(server):
-    streams = two_streams(server, "fitting", max_tokens=1000)
-    server.complete([3], max_tokens=1, request_id="third")
-    assert all(map(list, streams))
-    assert all(map(list, two_streams(server, "growing", max_tokens=1600)))
-    reply = server.complete([4] * 2000, max_tokens=1, request_id="long", include_metrics=True)
-    server.complete([4] * 2000, max_tokens=1, request_id="again")
+def run_together(server, **max_tokens_by_name):
+    with worker_stopped(server):
+        streams = open_streams(server, **max_tokens_by_name)
+    assert all("[DONE]" in stream.text for stream in streams)
 
-    expected = {"fitting0": "decode", "third": "queue", "growing0": "decode", "growing1": "preempted", "long": "prompt"}
-    lines = {name: logged(server, name) for name in expected}
-    assert {name: diagnosis(line) for name, line in lines.items()} == expected
-    assert lines["growing1"]["preemptions"] == server.metric("vllm:num_preemptions_total")
-    assert lines["growing1"]["preemptions"] == server.metric("vllm:request_num_preemptions_sum")
-    assert 0 < lines["growing1"]["preempted"] < lines["growing1"]["decode"]
-    assert (lines["long"]["cached_tokens"], logged(server, "again")["cached_tokens"]) == (0, 2000 - 16)
+
+def test_the_log_alone_tells_a_queued_request_a_preempted_one_and_a_long_prompt_apart(server):
+    run_together(server, first=300, second=300, third=1)
+    run_together(server, older=600, younger=600)  # which do not both fit
+    reply = server.complete([4] * 1000, max_tokens=1, request_id="long", include_metrics=True)
+    server.complete([4] * 1000, max_tokens=1, request_id="again")
+
+    lines = {name: logged(server, name) for name in ("third", "younger", "long")}
+    assert list(map(diagnosis, lines.values())) == ["queue", "preempted", "prompt"]
+    assert lines["younger"]["preemptions"] == server.metric("vllm:num_preemptions_total")
+    assert lines["younger"]["preemptions"] == server.metric("vllm:request_num_preemptions_sum")
+    assert 0 < lines["younger"]["preempted"] < lines["younger"]["decode"]
+    assert (lines["long"]["cached_tokens"], logged(server, "again")["cached_tokens"]) == (0, 992)
 
     metrics = Completion.model_validate(reply).metrics
     in_reply = metrics.queue_time_ms, metrics.time_to_first_token_ms, metrics.generation_time_ms
@@ -82,18 +99,18 @@ def test_the_log_alone_tells_a_queued_request_a_preempted_one_and_a_long_prompt_
     assert metrics.finish_reason == lines["long"]["finish_reason"] == "length"
 
 
-def test_a_client_that_gives_up_in_the_queue_is_logged_as_such(server):
-    worker = server.child("worker", 0)
-    streams = two_streams(server, "holding", max_tokens=1000)
-    worker.suspend()
-    try:
-        with server.post("/v1/completions", {"prompt": [5], "stream": True, "request_id": "gone"}, stream=True):
-            wait_until(lambda: "2 running, 1 waiting" in server.log().splitlines()[-1])
-        line = logged(server, "gone")
-    finally:
-        worker.resume()
-    assert all(map(list, streams))
-    assert (diagnosis(line), line["prompt"], line["finish_reason"]) == ("queue", 0, "abort")
+def test_a_request_that_is_cut_short_ends_in_the_phase_that_it_had_reached(server):
+    with worker_stopped(server):
+        streams = open_streams(server, begun=9, also_begun=9, queued=9)
+        seen = len(server.log())
+        # Enough lines for a heartbeat, which tells the gateway what has begun.
+        wait_until(lambda: server.log().count("2 running, 1 waiting", seen) > 2 * HEARTBEAT_SECONDS / STATUS_SECONDS)
+        for stream in reversed(streams):
+            stream.close()
+        begun, queued = logged(server, "begun"), logged(server, "queued")
+    assert begun["prompt"] > 0 == begun["decode"]
+    assert queued["queue"] > 0 == queued["prompt"]
+    assert begun["finish_reason"] == queued["finish_reason"] == "abort"
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -198,9 +215,10 @@ def test_health_tells_how_far_the_start_has_got_and_an_early_request_waits(tiny_
         small_files, weights = threading.Event(), threading.Event()
         hub.gates = {"config.json": small_files, ".safetensors": weights}
         flags = "--enable-per-request-metrics", "--disable-log-stats", "--log-stats-interval", STATUS_SECONDS
+        flags += "--speculative-config", "none"
         with Server("serve", NAME, *flags, env=hub_environment(hub, tmp_path), wait=False) as server:
             wait_until(lambda: server.status() == 503, 120)
-            early = pool.submit(server.complete, "a", max_tokens=500, ignore_eos=True)
+            early = pool.submit(server.complete, "a", max_tokens=300, ignore_eos=True)
             assert "the gateway is starting" in health()
             small_files.set()
             wait_until(lambda: "config.json" in hub.downloads and "loading (downloading" in health(), 120)
