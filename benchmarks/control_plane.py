@@ -95,16 +95,17 @@ class Reader(asyncio.Protocol):
         Reader.events += data.count(b"data: ")
 
 
-async def _stream(api, core, streams, context, running):
+async def measure_streams(api, core, streams, context, running, models=(None,)):
+    """The streams are dealt out among `models`."""
     chance, loop, gateway, transports = (
         random.Random(0),
         asyncio.get_running_loop(),
         psutil.Process(api.process.pid),
         [],
     )
-    for _ in range(streams):
+    for model in itertools.islice(itertools.cycle(models), streams):
         fields = {"prompt": token_ids(chance, context), "max_tokens": 900_000, "stream": True, "ignore_eos": True}
-        body = json.dumps(fields)
+        body = json.dumps(fields | {"model": model})
         transports.append((await loop.create_connection(Reader, "127.0.0.1", api.port))[0])
         transports[-1].write(
             f"POST /v1/completions HTTP/1.1\r\nhost: a\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
@@ -136,7 +137,7 @@ def stream(running, waiting=0, context=100, step_seconds=0, env=None):
         engine(running=running, step_seconds=step_seconds, env=env) as (address, core),
         Server("api", SMOL, "--engine-address", address, "--engine-metrics", env=env) as api,
     ):
-        cost = uvloop.run(_stream(api, core, running + waiting, context, running))
+        cost = uvloop.run(measure_streams(api, core, running + waiting, context, running))
     print(
         f"  {running} running, {waiting} waiting, {context} of context: {cost.tokens_per_second:,.0f} tokens/s, "
         f"{cost.tokens_per_event:.1f} an event; "

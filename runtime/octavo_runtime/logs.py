@@ -1,9 +1,11 @@
 """One line for each event, as text or JSON. Pass `extra={"request_id": ...}` for an event of one request."""
 
 import logging
+import os
 
 from pythonjsonlogger.json import JsonFormatter
 
+MODEL_VARIABLE = "_OCTAVO_LOGGED_MODEL"  # set for a model's processes where several models write to one log
 _PACKAGES = ("octavo", "octavo_api", "octavo_engine", "octavo_runtime", "octavo_scaler", "octavo_worker")
 _REQUESTS_LOGGER = "octavo_api.requests"
 
@@ -35,16 +37,18 @@ def logs_json() -> bool:
 
 def configure_logging(role: str, level: str, form: str) -> None:
     handler = logging.StreamHandler()
+    model = os.environ.get(MODEL_VARIABLE)
     if form == "json":
         formatter = JsonFormatter(
             "%(levelname)s %(message)s",
             rename_fields={"levelname": "level"},
-            static_fields={"service": role},
+            static_fields={"service": role} | ({"model": model} if model else {}),
             timestamp=True,
         )
         handler.setFormatter(formatter)
     else:
-        handler.setFormatter(_TextFormatter(f"%(asctime)s %(levelname)s [{role}] %(message)s"))
+        origin = {"origin": f"{role} {model}" if model else role}
+        handler.setFormatter(_TextFormatter("%(asctime)s %(levelname)s [%(origin)s] %(message)s", defaults=origin))
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.captureWarnings(True)
     for package in _PACKAGES:

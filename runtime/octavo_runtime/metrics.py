@@ -41,6 +41,6 @@ def labelled_page(families: Iterable[tuple[Metric, dict[str, str]]]) -> bytes:
     return prometheus_client.generate_latest(_Page(by_name.values()))
 
 
-def process_page(**labels: str) -> bytes:
+def process_page() -> bytes:
     """This process's CPU time, memory and descriptors, which prometheus_client keeps in its default registry."""
-    return labelled_page((family, labels) for family in prometheus_client.REGISTRY.collect())
+    return prometheus_client.generate_latest()

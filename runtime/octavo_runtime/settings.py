@@ -26,14 +26,14 @@ def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-def _from_json(value: object) -> object:
+def from_json(value: object) -> object:
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (RecursionError, ValueError) as error:
         raise ValueError(f"it is not JSON: {error}") from None
 
 
-JsonObject = Annotated[dict[str, Any], BeforeValidator(_from_json)]
+JsonObject = Annotated[dict[str, Any], BeforeValidator(from_json)]
 # vLLM's suffixes: 32k is 32,000 and 32K is 32,768.
 Count = Annotated[int, Field(gt=0), BeforeValidator(_expand_suffix)]
 OneOrMore = BeforeValidator(_as_list)
@@ -107,7 +107,7 @@ class ImageSettings(Settings):
 
 def _as_name_and_source(module: object) -> str:
     """From either of vLLM's forms, to the shorter."""
-    given = _from_json(module) if isinstance(module, str) and module.lstrip().startswith("{") else module
+    given = from_json(module) if isinstance(module, str) and module.lstrip().startswith("{") else module
     if isinstance(given, dict):
         given = f"{given.get('name') or ''}={given.get('path') or ''}"
     name, _, source = str(given).partition("=")

@@ -25,7 +25,7 @@ class Command(NamedTuple):
 
 COMMANDS = {
     "serve": Command("Serve a model on this machine.", ServeSettings, "octavo._launcher", LINK_FIELDS),
-    "api": Command("Run the HTTP gateway alone.", ROLES["api"], "octavo_api.service"),
+    "api": Command("Run the HTTP gateway alone.", ROLES["api"], "octavo._gateway"),
     "engine": Command("Run the engine core alone.", ROLES["engine"], "octavo_engine.service"),
     "worker": Command("Run the worker alone.", ROLES["worker"], "octavo_worker.service"),
     "chat": Command("Chat with a running server.", ChatSettings, "octavo._chat"),

@@ -77,7 +77,7 @@ class LocalServer:
     def __init__(self, settings: LocalSettings) -> None:
         log_requests(settings.enable_log_requests)
         self.settings = settings
-        launcher = Launcher(settings, with_api=False)
+        launcher = Launcher(settings)
         links: list[Future[None]] = []
         self.close = weakref.finalize(self, _close, launcher, links, os.getpid())
         try:

@@ -1,16 +1,18 @@
 """The settings of the commands that run several services."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from octavo_api.settings import FleetSettings, HttpSettings, TextSettings
+from octavo_api.settings import HttpSettings, ServedModelSettings
 from octavo_engine.settings import SchedulingSettings
-from octavo_runtime.settings import Count, JsonObject, OneOrMore, Settings
+from octavo_runtime.settings import Count, JsonObject, ModelSource, OneOrMore, Settings, from_json
 from octavo_worker.settings import WorkerSettings
 
 # The launcher links its own children.
 LINK_FIELDS = frozenset({"worker_address", "status_address"})
+# What no entry in a list of models may set, besides the settings of HTTP.
+PROCESS_FIELDS = LINK_FIELDS | {"log_level", "log_format", "enable_log_requests", "shutdown_timeout", "dual_stack"}
 
 
 def _on(value: bool) -> bool:
@@ -27,7 +29,7 @@ class AlwaysOnSettings(Settings):
     async_scheduling: AlwaysOn = True
 
 
-class LocalSettings(SchedulingSettings, WorkerSettings, FleetSettings, TextSettings, AlwaysOnSettings):
+class LocalSettings(SchedulingSettings, WorkerSettings, ServedModelSettings, AlwaysOnSettings):
     """What `LLM` takes."""
 
     data_parallel_size: Count = Field(
@@ -41,9 +43,36 @@ class LocalSettings(SchedulingSettings, WorkerSettings, FleetSettings, TextSetti
         return self
 
 
-class ServeSettings(LocalSettings, HttpSettings):
+_Entry = Annotated[dict[str, Any], BeforeValidator(lambda given: {"model": given} if isinstance(given, str) else given)]
+_Weights = dict[Annotated[str, Field(min_length=1)], Annotated[float, Field(ge=0)]]
+
+
+class ModelList(Settings):
+    models: Annotated[list[_Entry], OneOrMore] = Field(
+        [],
+        description="Several models behind one address, as with `MODEL MODEL ...`. "
+        "In `--config`, each may be a map of its own flags.",
+    )
+    aliases: Annotated[dict[Annotated[str, Field(min_length=1)], _Weights], BeforeValidator(from_json)] = Field(
+        {}, description='Names that stand for models by weight: `{"chat": {"old": 9, "new": 1}}`.'
+    )
+
+
+class ModelsFileContent(ModelList):
+    failures: dict[str, str] = {}  # noqa: RUF012 (from `octavo serve`: why it has given up a model's replicas)
+
+
+class ServeSettings(LocalSettings, HttpSettings, ModelList):
+    """With a list of models, its model's settings are their defaults."""
+
+    model: str = Field(description=ModelSource.model_fields["model"].description)
     enable_prompt_tokens_details: AlwaysOn = True
     enable_auto_tool_choice: AlwaysOn = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _list_or_model(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {"model": ""} | given if given.get("models") else given
 
 
 class BatchFiles(Settings):

@@ -19,7 +19,7 @@ RUN pip install --no-cache-dir --no-compile -c /requirements/constraints.txt -r 
 COPY --from=wheel /wheel /wheel
 # The imports prove that the requirements suffice, and leave bytecode for just the modules that a start needs.
 RUN pip install --no-cache-dir --no-deps /wheel/*.whl \
-    && python -c "import octavo._cli, octavo_api.service, octavo_api.server, octavo_api.fleet.endpoint_slices, \
+    && python -c "import octavo._cli, octavo._gateway, octavo_api.server, octavo_api.fleet.endpoint_slices, \
 octavo_api.tracing, uvloop; from transformers import AutoTokenizer"
 ENV HOME=/tmp
 USER 10001:10001

@@ -184,7 +184,7 @@ def test_adapters_are_models_with_caches_of_their_own(server):
     assert cached(chat(server, messages, model="b")) >= 32
     mistyped = server.post("/v1/completions", {"prompt": "a", "model": "d"})
     assert mistyped.status_code == 404
-    assert "this is 'base', with the adapters 'a', 'b', 'c'" in mistyped.text
+    assert "the models are 'base', 'a', 'b', 'c'" in mistyped.text
     assert "--enable-trainer-routes" in server.post("/v1/load_lora_adapter", {}).text
 
 

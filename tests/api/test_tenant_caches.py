@@ -45,7 +45,7 @@ def test_replicas_know_a_tenants_image_and_grammar_by_keys_of_its_own(tmp_path):
 
     def sent(key, **fields):
         chat = Conversation(messages=pictures.asking(pictures.noise(40, 40)), guided_regex="a", **fields)
-        call = Call(llm, names=["m"], claim=Claim(tenants.find(f"Bearer {key}")))
+        call = Call(llm, model="m", claim=Claim(tenants.find(f"Bearer {key}")))
         (request,) = asyncio.run(prepare_chat(call, chat, id_prefix="")).requests
         return request.message
 

@@ -7,6 +7,7 @@ from starlette.testclient import TestClient
 
 from octavo import _flags
 from octavo_api.app import create_app
+from octavo_api.generation.router import Router, ServedModel
 from octavo_api.settings import ApiSettings
 from octavo_api.tenants import Tenants
 
@@ -21,8 +22,9 @@ OTHER_ROUTES = [
 def gateway(*arguments):
     settings = _flags.from_arguments(ApiSettings, "api", "", ["org/model", *map(str, arguments)])
     llm = AsyncMock()
+    llm.processor = MagicMock(settings=settings, model_names=settings.names, pooling=None, adapters={})
     llm.update_weights_from_disk.return_value = "v"
-    app = create_app(llm, settings, Tenants(settings), metrics=MagicMock())
+    app = create_app(Router([ServedModel(settings, llm)]), settings, Tenants(settings), metrics=MagicMock())
     return TestClient(app, raise_server_exceptions=False), llm
 
 

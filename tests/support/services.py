@@ -1,5 +1,7 @@
 """Real Octavo processes."""
 
+import contextlib
+import signal
 import socket
 import subprocess
 import sys
@@ -55,6 +57,14 @@ class Service:
 
     def children(self, role=None):
         return [child for child in descendants(self.process.pid) if role is None or role in _command(child)]
+
+    @contextlib.contextmanager
+    def suspended(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def stop(self):
         self.process.terminate()

@@ -15,6 +15,7 @@ from octavo._client import ServerError, connect
 from octavo._local import LocalServer, submit
 from octavo._settings import BatchSettings, RemoteBatchSettings
 from octavo_api.errors import EngineUnavailableError, InvalidRequestError
+from octavo_api.generation.router import Router, ServedModel
 from octavo_api.http.errors import describe
 from octavo_api.service import keep_transformers_light
 from octavo_runtime.errors import StartupError
@@ -47,7 +48,7 @@ async def answer_all(lines: list[Line], results: Results, answer: Answer, at_onc
 def _answer_here(settings: BatchSettings, lines: list[Line], results: Results) -> None:
     keep_transformers_light()
     server = LocalServer(settings)
-    answer = partial(local.answer, server.llm, settings.served_model_name or [settings.model])
+    answer = partial(local.answer, Router([ServedModel(settings, server.llm)]))
     at_once = 2 * settings.max_num_seqs * settings.data_parallel_size
     try:
         submit(answer_all(lines, results, answer, at_once)).result()

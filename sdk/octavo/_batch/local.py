@@ -2,24 +2,28 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
 
 import msgspec
 
 from octavo._batch.lines import Line, Reply
 from octavo_api.errors import EngineUnavailableError, OverloadedError, PoisonedRequestError
-from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.generation.call import Call
+from octavo_api.generation.router import Router
 from octavo_api.http.errors import EXPECTED, describe, failure_of
 from octavo_api.http.json_pieces import encode_in_pieces
+from octavo_api.tenants import Tenant
 
 log = logging.getLogger(__name__)
 
+_ANYONE = Tenant(name="", max_bytes=0)  # who may use every name
 
-async def answer(llm: AsyncLLM, names: Sequence[str], line: Line) -> Reply:
+
+async def answer(models: Router, line: Line) -> Reply:
     while True:
         try:
-            reply = await line.route.handle(line.parsed(), Call(llm, names))
+            body = line.parsed()
+            model, name = await models.find(getattr(body, "model", None), _ANYONE)
+            reply = await line.route.handle(body, Call.to(model.loaded(), name))
             return 200, msgspec.json.decode(b"".join([piece async for piece in encode_in_pieces(reply)]), type=dict)
         except OverloadedError:
             await asyncio.sleep(0.1)

@@ -41,7 +41,9 @@ class CommandLine:
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
         )
-        if "model" in self._fields:
+        if "models" in self._fields:
+            self._parser.add_argument("MODEL", nargs="*", help="The same as --model, or with several, as --models.")
+        elif "model" in self._fields:
             self._parser.add_argument("MODEL", nargs="?", help="The same as --model.")
         actions = [self._parser.add_argument("--config", metavar="FILE", help="A YAML file of these flags.")]
         for topic, fields in topics.items():
@@ -65,7 +67,10 @@ class CommandLine:
             report.mistakes.append(str(error))
             return []
         values = vars(parsed)
-        if (model := values.pop("MODEL", None)) and values.setdefault("model", model) != model:
+        model = values.pop("MODEL", None)
+        if isinstance(model, list) and len(model) > 1:
+            values["models"] = [*model, *values.get("models", ())]
+        elif (model := "".join(model or "")) and values.setdefault("model", model) != model:
             report.mistakes.append(f"two models were given: {model} and {values['model']}")
         if extra and any(flag(name) in self._secret_flags for name in values):
             report.mistakes.append("a word belongs to no flag; it is not shown, since it may be part of a secret")

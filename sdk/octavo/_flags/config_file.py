@@ -1,5 +1,6 @@
 """A YAML file of flags. It is read as nodes, since YAML would make a number of a key or a revision such as 0123456."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,17 +18,28 @@ _NULL = "tag:yaml.org,2002:null"
 _BOOLEAN = "tag:yaml.org,2002:bool"
 
 
-def read(path: str, fields: Fields, table: Table, report: Report) -> list[tuple[str, Any]]:
-    """Names and values in the file's order. An entry that is blank is left out, but one for keys gives None."""
+def read(path: str, source: str, fields: Fields, table: Table, report: Report) -> list[tuple[str, Any]]:
+    """Names and values in the file's order. An entry that is blank is left out, but one for keys gives None.
+
+    `source` names the file in a message.
+    """
     try:
-        root = yaml.compose(Path(path).expanduser().read_bytes(), Loader=yaml.SafeLoader)
+        root = yaml.compose(_as_yaml(Path(path).expanduser().read_bytes()), Loader=yaml.SafeLoader)
         if isinstance(root, yaml.MappingNode):
-            return _entries(root, path, fields, table, report)
+            return _entries(root, source, fields, table, report)
         if root is not None and root.tag != _NULL:
-            report.mistakes.append(f"--config {path} must map flags to values, such as 'max-model-len: 4096'")
+            report.mistakes.append(f"{source} must map flags to values, such as 'max-model-len: 4096'")
     except (OSError, RuntimeError, ValueError, yaml.YAMLError) as error:
-        report.mistakes.append(f"cannot read --config {path}: {_cause(error)}")
+        report.mistakes.append(f"cannot read {source}: {_cause(error)}")
     return []
+
+
+def _as_yaml(data: bytes) -> bytes:
+    """PyYAML refuses JSON that is indented with tabs, and misreads its escapes for characters such as emoji."""
+    try:
+        return json.dumps(json.loads(data), ensure_ascii=False, indent=1).encode()
+    except ValueError:
+        return data
 
 
 def _cause(error: Exception) -> str:
@@ -40,7 +52,9 @@ def _cause(error: Exception) -> str:
     return f"line {error.problem_mark.line + 1}: {problem}"
 
 
-def _entries(root: yaml.MappingNode, path: str, fields: Fields, table: Table, report: Report) -> list[tuple[str, Any]]:
+def _entries(
+    root: yaml.MappingNode, source: str, fields: Fields, table: Table, report: Report
+) -> list[tuple[str, Any]]:
     known = fields.keys() | table.keys()
     entries: list[tuple[str, Any]] = []
     for key, node in _members(root).items():
@@ -51,10 +65,12 @@ def _entries(root: yaml.MappingNode, path: str, fields: Fields, table: Table, re
             entries.append((name.removeprefix("no_"), not _as_json(node)))
         elif name not in known:
             hint = suggestion(flag(name)[2:], [flag(each)[2:] for each in known])
-            report.mistakes.append(f"--config {path} has the unknown key {key}{hint}")
+            report.mistakes.append(f"{source} has the unknown key {key}{hint}")
         elif node.tag == _NULL and not dot:
             if field and holds_keys(field):
                 entries.append((name, None))
+        elif name == "models":
+            entries.append((name, _models(node, source, fields, table, report)))
         elif field and (is_text(field) or is_secret(field)):
             entries.append((name + dot + keys, _value(node, lambda scalar: scalar.value)))
         elif field and not is_object(field):
@@ -62,6 +78,20 @@ def _entries(root: yaml.MappingNode, path: str, fields: Fields, table: Table, re
         else:
             entries.append((name + dot + keys, _value(node, _as_json)))
     return entries
+
+
+def _models(node: yaml.Node, source: str, fields: Fields, table: Table, report: Report) -> list[object]:
+    """Each is a model, or a map of flags."""
+    items = node.value if isinstance(node, yaml.SequenceNode) else [None]
+    if not all(isinstance(item, yaml.MappingNode | yaml.ScalarNode) and item.tag != _NULL for item in items):
+        report.mistakes.append(f"in {source}, models must be a list whose entries begin like '- model: NAME'")
+        return []
+    return [
+        dotted.joined(_entries(item, f"model {place} in {source}", fields, table, report), fields, report)
+        if isinstance(item, yaml.MappingNode)
+        else item.value
+        for place, item in enumerate(items, start=1)
+    ]
 
 
 def _members(node: yaml.MappingNode) -> dict[str, yaml.Node]:

@@ -39,7 +39,7 @@ def from_arguments(
             arguments = ["--request-rate=inf", *arguments]  # its default, where ours is a sweep
     entries = CommandLine(command, description, by_topic(kind, hidden), table).read(arguments, report)
     if path := dict(entries).get("config"):
-        entries = config_file.read(path, fields, table, report) + entries
+        entries = config_file.read(path, f"--config {path}", fields, table, report) + entries
     given = dotted.joined((entry for entry in entries if entry[0] != "config"), fields, report)
     return _validated(kind, given, fields, table, report)
 
@@ -68,7 +68,7 @@ def _validated(kind: type[S], given: Mapping[str, Any], fields: Fields, table: T
     try:
         settings = kind(**merged)
     except ValidationError as error:
-        report.mistakes += _mistakes(error, merged, sources, fields, is_first=not report.mistakes)
+        report.mistakes += mistakes_in(error, merged, sources, fields, is_first=not report.mistakes)
     report.raise_problems()
     return settings
 
@@ -86,7 +86,7 @@ def _drop_blank_keys(values: dict[str, Any], inherited: dict[str, Inherited], fi
             report.mistakes += [f"{source} {_BLANK_KEY}" for source in blanks]
 
 
-def _mistakes(
+def mistakes_in(
     error: ValidationError, values: Mapping[str, Any], sources: Mapping[str, str], fields: Fields, is_first: bool
 ) -> list[str]:
     """One for each setting at fault."""

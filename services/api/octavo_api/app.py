@@ -15,7 +15,7 @@ from octavo_api.dialects.openai import routes as openai
 from octavo_api.dialects.responses import routes as responses
 from octavo_api.dialects.retrieval import routes as retrieval
 from octavo_api.dialects.trainer import routes as trainer
-from octavo_api.generation.async_llm import AsyncLLM
+from octavo_api.generation.router import Router
 from octavo_api.http import probes
 from octavo_api.http.errors import EXPECTED, cause_to_log, describe, error_response
 from octavo_api.http.gate import HUNG_UP, VERSION_HEADER, VISIT, Gate, HttpMetrics, Visit
@@ -73,14 +73,13 @@ async def _answer_error(shut: Mapping[str, str], request: Request, error: Except
     return _refuse(shut, request.scope[VISIT], error) if VISIT in request.scope else error_response(error)
 
 
-def create_app(llm: AsyncLLM, settings: ApiSettings, tenants: Tenants, metrics: HttpMetrics) -> FastAPI:
+def create_app(models: Router, settings: ApiSettings, tenants: Tenants, metrics: HttpMetrics) -> FastAPI:
     app = FastAPI(title="Octavo", version=__version__)
-    names = settings.served_model_name or [settings.model]
     for route in (*openai.ROUTES, *retrieval.ROUTES, *responses.ROUTES, *anthropic.ROUTES):
-        route.add_to(app.router, llm, names)
-    app.include_router(openai.model_routes(llm, source=settings.model, names=names))
-    app.include_router(probes.probe_routes(llm.fleet, with_engines=settings.engine_metrics))
-    trainer.add_routes(app.router, llm, settings)
+        route.add_to(app.router, models)
+    app.include_router(openai.model_routes(models))
+    app.include_router(probes.probe_routes(models, metrics, with_engines=settings.engine_metrics))
+    trainer.add_routes(app, models, settings)
     shut = trainer.shut_paths(settings)
     # A handler for Exception alone would answer the others too, but then log each as a crash.
     for kind in (*EXPECTED, ClientDisconnect, Exception):

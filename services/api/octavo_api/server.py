@@ -6,24 +6,24 @@ import logging
 import socket
 import sys
 import time
-from collections.abc import AsyncIterator, Collection, Generator
+from collections.abc import Callable, Generator
 from functools import partial
 
 import uvicorn
-from prometheus_client import generate_latest
+from prometheus_client import CollectorRegistry
 
 from octavo_api.app import create_app
-from octavo_api.fleet.connection import LinkTls
-from octavo_api.fleet.fleet import Fleet, fixed
-from octavo_api.generation.async_llm import AsyncLLM
-from octavo_api.generation.processor import Processor
+from octavo_api.catalog import Catalog
+from octavo_api.generation.router import Router
 from octavo_api.http.connections import BoundedConnection
 from octavo_api.http.gate import HttpMetrics
+from octavo_api.http.probes import gateway_families
 from octavo_api.http.tls import Https
+from octavo_api.registry import Registry
 from octavo_api.settings import ApiSettings
 from octavo_api.tenants import Tenants
-from octavo_runtime import tls
-from octavo_runtime.errors import StartupError
+from octavo_runtime.errors import StartupError, innermost
+from octavo_runtime.metrics import labelled_page
 from octavo_runtime.process import settle_memory
 from octavo_runtime.status import Pulse, running, serve_status, stop_event
 
@@ -40,23 +40,10 @@ class _Server(uvicorn.Server):
         yield  # `serve` handles them, since it must drain first
 
 
-def _engines(settings: ApiSettings) -> AsyncIterator[Collection[str]]:
-    if settings.engine_service is None:
-        return fixed(settings.engine_address)
-    from octavo_api.fleet import endpoint_slices  # only now, since the Kubernetes client is slow to import
-
-    port_name = endpoint_slices.TLS_PORT if settings.link_ca_certs else endpoint_slices.PLAIN_PORT
-    return endpoint_slices.watch(settings.engine_service, port_name)
-
-
-def _link_tls(settings: ApiSettings) -> LinkTls | None:
-    if not settings.link_ca_certs:
-        return None
-    authorities = tls.read_certificates(settings.link_ca_certs, "--link-ca-certs")
-    return LinkTls(authorities=authorities, server_name=settings.link_server_name)
-
-
-def _log_access(tenants: Tenants, settings: ApiSettings) -> None:
+def _log_access(tenants: Tenants, settings: ApiSettings, router: Router) -> None:
+    for tenant in tenants.all():
+        if unknown := sorted((tenant.models or set()) - router.listing(tenant).keys()):
+            log.warning("tenant %s may use %s, which the gateway does not have now", tenant.name, ", ".join(unknown))
     if (settings.enable_trainer_routes or settings.allow_runtime_lora_updating) and not settings.admin_key:
         who = "nobody" if tenants.requires_key else "whoever can reach the port"
         log.warning("the trainers' routes are open, and with no --admin-key %s may use them", who)
@@ -66,48 +53,51 @@ def _log_access(tenants: Tenants, settings: ApiSettings) -> None:
         log.info("no API key is required: whoever can reach the port may use it")
 
 
-async def _announce(fleet: Fleet, settings: ApiSettings, port: int) -> None:
-    while not fleet.num_ready:
-        await asyncio.sleep(0.05)
+def _url(settings: ApiSettings, port: int) -> str:
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    scheme = "https" if settings.ssl_certfile else "http"
-    log.info("serving %s at %s://%s:%d%s", settings.model, scheme, host, port, settings.root_path)
+    return f"{'https' if settings.ssl_certfile else 'http'}://{host}:{port}{settings.root_path}"
+
+
+def _is_accepting(router: Router) -> bool:
+    return any(model.llm and not model.failure and model.llm.fleet.is_accepting for model in router.models)
 
 
 async def _drain(
-    server: _Server, serving: asyncio.Task[None], llm: AsyncLLM, seconds: float, second_signal: asyncio.Event
+    server: _Server, serving: asyncio.Task[None], registry: Registry, seconds: float, second_signal: asyncio.Event
 ) -> None:
     """Let open requests finish, and go on answering probes meanwhile. A second signal cuts it short."""
     log.info("draining")
-    llm.fleet.draining = True
+    registry.drain()
     deadline = time.monotonic() + seconds
     while not serving.done() and not second_signal.is_set() and time.monotonic() < deadline:
-        if not llm.open_streams and not llm.fleet.preparing:
+        if not registry.is_busy:
             server.should_exit = True  # uvicorn stops listening, and waits for replies that are still being sent
         await asyncio.sleep(0.02)
     server.should_exit = True
-    llm.fleet.close("the gateway is shutting down")  # which ends every open stream with an error event
+    registry.close("the gateway is shutting down")  # which ends every open stream with an error event
     await asyncio.wait([serving], timeout=_LAST_WORDS_SECONDS)
     for connection in server.server_state.connections:
         connection.transport.abort()
 
 
-async def serve(settings: ApiSettings, listener: socket.socket) -> None:
+async def serve(
+    settings: ApiSettings, listener: socket.socket, catalog: Catalog, reread: Callable[[], Catalog]
+) -> None:
     https = Https(settings, settings.ssl_certfile) if settings.ssl_certfile else None
-    link_tls = _link_tls(settings)
-    processor = Processor(settings)
-    is_on_kubernetes = bool(settings.engine_service)
-    fleet = Fleet(settings, processor.identity, link_tls, settings.scale_to_zero, is_on_kubernetes)
-    llm = AsyncLLM(processor, fleet)
+    tracer = None
     if settings.otlp_traces_endpoint:
         from octavo_api.tracing import Tracer  # only now, since OpenTelemetry is slow to import
 
-        llm.tracer = Tracer(settings.otlp_traces_endpoint)
+        tracer = Tracer(settings.otlp_traces_endpoint)
+    registry = Registry(settings, catalog, reread, url=_url(settings, listener.getsockname()[1]), tracer=tracer)
+    router = registry.router
+    await registry.until_one_has_loaded()
     tenants = Tenants(settings)
-    _log_access(tenants, settings)
-    http_metrics = HttpMetrics(fleet.metrics.registry, model_name=fleet.metrics.model_name, tenants=tenants.all())
+    _log_access(tenants, settings, router)
+    http_metrics = HttpMetrics(CollectorRegistry(), model_name=router.default_label, tenants=tenants.all())
+    registry.on_change = lambda: http_metrics.set_default_label(router.default_label)
     config = uvicorn.Config(
-        create_app(llm, settings, tenants=tenants, metrics=http_metrics),
+        create_app(router, settings, tenants=tenants, metrics=http_metrics),
         http=partial(BoundedConnection, metrics=http_metrics),  # type: ignore[arg-type]
         ws="none",
         log_config=None,
@@ -122,25 +112,21 @@ async def serve(settings: ApiSettings, listener: socket.socket) -> None:
     serve_status(
         settings.status_listening,
         is_live=pulse.is_live,
-        is_ready=lambda: fleet.is_accepting,
-        metrics=lambda: generate_latest(fleet.metrics.registry),
+        is_ready=partial(_is_accepting, router),
+        metrics=lambda: labelled_page((family, {}) for family in gateway_families(router, http_metrics)),
     )
     stopping = stop_event()
     settle_memory()
     sys.setswitchinterval(_SWITCH_SECONDS)
-    chores = [fleet.run(_engines(settings)), pulse.run(), _announce(fleet, settings, port=listener.getsockname()[1])]
+    chores = [registry.run(), registry.watch(), pulse.run()]
     if https:
         chores.append(https.watch())
     try:
         async with running(server.serve([listener]), *chores) as (serving, *_):
             await stopping.wait()
             stopping.clear()
-            await _drain(server, serving, llm, seconds=settings.drain_seconds, second_signal=stopping)
-        if llm.tracer:
-            llm.tracer.flush()
+            await _drain(server, serving, registry, seconds=settings.drain_seconds, second_signal=stopping)
+        if tracer:
+            tracer.flush()
     except* StartupError as errors:
-        # Task groups wrap it, and the command line prints only a bare one as a single line.
-        error: BaseException = errors
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        raise error from None
+        raise innermost(errors) from None  # the command line prints only a bare one as a single line

@@ -3,10 +3,11 @@
 import os
 import signal
 import sys
+from collections.abc import Callable
 
+from octavo_api.catalog import Catalog
 from octavo_api.settings import ApiSettings
-from octavo_runtime.addresses import bind, check_link
-from octavo_runtime.errors import StartupError
+from octavo_runtime.addresses import bind
 from octavo_runtime.logs import log_requests
 from octavo_runtime.resources import allow_many_connections
 
@@ -18,15 +19,12 @@ def keep_transformers_light() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 
-def run(settings: ApiSettings) -> None:
+def run(settings: ApiSettings, read_catalog: Callable[[], Catalog]) -> None:
+    """`read_catalog` is called again whenever `--models-file` changes."""
     log_requests(settings.enable_log_requests)
     for signum in (signal.SIGINT, signal.SIGTERM):  # until it serves, there is nothing to wind down
         signal.signal(signum, lambda *_: os._exit(0))
-    if settings.engine_service and not settings.link_secret:
-        raise StartupError("--engine-service finds engines over TCP: give every service the same OCTAVO_LINK_SECRET")
-    if not settings.engine_service:
-        for address in settings.engine_address:
-            check_link(address, settings.link_secret)
+    catalog = read_catalog()
     listener = bind(settings.listening(settings.host), settings.port)
 
     allow_many_connections()
@@ -36,5 +34,5 @@ def run(settings: ApiSettings) -> None:
 
     from octavo_api.server import serve
 
-    uvloop.run(serve(settings, listener))
+    uvloop.run(serve(settings, listener, catalog, read_catalog))
     os._exit(0)  # a thread that tokenizes or watches Kubernetes must not hold up the exit

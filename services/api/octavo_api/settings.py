@@ -71,6 +71,7 @@ class TenantEntry(BaseModel):
     api_key: Keys = Field(min_length=1, repr=False)
     max_requests: int | None = Field(None, gt=0)
     shared_cache: str | None = Field(None, min_length=1)  # tenants that give the same name share a prefix cache
+    models: Words | None = Field(None, min_length=1)  # the names that it may use; by default, all
 
 
 def _checked_tenants(tenants: dict[str, Any]) -> dict[str, Any]:
@@ -86,7 +87,7 @@ def _checked_tenants(tenants: dict[str, Any]) -> dict[str, Any]:
         except ValidationError:
             form = (
                 '{"api_key": one or more keys with no white space, "max_requests": an optional count above 0, '
-                '"shared_cache": an optional name}'
+                '"shared_cache": an optional name, "models": an optional list of one or more names}'
             )
             raise ValueError(f"tenant {place} must be {form}") from None
         if taken.intersection(keys):
@@ -158,6 +159,12 @@ class FleetSettings(Link, Service, ServedName, RequestLog):
     routing: Literal["cache", "round-robin"] = Field(
         "cache", description="`cache` weighs a replica's cached prefix against its load."
     )
+
+
+class ServedModelSettings(FleetSettings, TextSettings):
+    @property
+    def names(self) -> list[str]:
+        return self.served_model_name or [self.model]
 
 
 class HttpsSettings(Settings):
@@ -250,7 +257,9 @@ class EngineLinkSettings(FleetSettings):
         return self
 
 
-class ApiSettings(HttpSettings, EngineLinkSettings, TextSettings, StatusPort):
+class ModelSettings(EngineLinkSettings, ServedModelSettings):
+    """What a gateway has for each of its models."""
+
     engine_address: Annotated[list[Address], OneOrMore] = Field(
         default_factory=lambda: [default_address("engine")],
         description="The engines to use, one or more. Default: a socket private to this user.",
@@ -258,6 +267,23 @@ class ApiSettings(HttpSettings, EngineLinkSettings, TextSettings, StatusPort):
     engine_service: str | None = Field(
         None, description="In Kubernetes, find the engines behind this Service instead: `NAME` or `NAMESPACE/NAME`."
     )
+
+
+class ModelsFile(Settings):
+    models_file: str | None = Field(
+        None, description="A YAML or JSON file of `models` and `aliases`, which is read again whenever it changes."
+    )
+
+
+class ApiSettings(HttpSettings, ModelSettings, ModelsFile, StatusPort):
+    """With a file of models, its model's settings are their defaults."""
+
+    model: str = Field(description=ModelSource.model_fields["model"].description)
     engine_metrics: bool = Field(
         False, description="Show the engines' metrics at `/metrics` too. For when nothing scrapes the engines."
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _file_or_model(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {"model": ""} | given if given.get("models_file") else given

@@ -18,6 +18,7 @@ class Tenant:
     max_bytes: int
     max_requests: int | None = None
     cache_scope: bytes = b""  # only requests of the same scope share cached prefixes
+    models: frozenset[str] | None = None  # the names that it may use, if not all
     num_requests: int = 0
     num_bytes: int = 0
 
@@ -69,6 +70,7 @@ class Tenants:
             entry = TenantEntry.model_validate(fields)
             scope = _cache_scope("shared", entry.shared_cache) if entry.shared_cache else _cache_scope("tenant", name)
             tenant = Tenant(name=name, max_bytes=max_bytes, max_requests=entry.max_requests, cache_scope=scope)
+            tenant.models = frozenset(entry.models) if entry.models else None
             for key in entry.api_key:
                 self._by_key[key.encode()] = tenant
         # By its place, since anyone can read the metrics and could test guesses against a hash.

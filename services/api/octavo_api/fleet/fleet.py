@@ -151,8 +151,9 @@ class Fleet:
         is_loading = self._waking_since is not None and bool(self.replicas)
         return 0 if self._num_early or is_loading else self.calls.idle_seconds
 
-    async def limits_without_waking(self) -> Limits | None:
-        return self._limits if self.is_asleep else await self.limits()
+    @property
+    def known_limits(self) -> Limits | None:
+        return self._limits
 
     async def limits(self) -> Limits:
         """Waits for the first engine, since a new gateway may well start while the workers load."""

@@ -86,10 +86,10 @@ class RouteOptions:
 
 
 class Processor:
-    def __init__(self, settings: TextSettings) -> None:
+    def __init__(self, settings: TextSettings, files: ModelFiles | None = None) -> None:
         self.settings = settings
         self.model_names: list[str] = getattr(settings, "served_model_name", None) or [settings.model]
-        files = ModelFiles.of_model(settings)
+        files = files or ModelFiles.of_model(settings)
         self.pooling = files.pooling
         tokenizer_files = files
         if settings.tokenizer is not None and settings.tokenizer != settings.model:
@@ -110,6 +110,7 @@ class Processor:
         marks = self.chat_template.capabilities.marks
         self.sampling_writer = SamplingWriter(self.tokenizer, self._end_tokens, marks, settings.max_logprobs)
         self.conditions = self._digest_of_settings()
+        self._special_ids_outside = lru_cache(maxsize=16)(self._find_special_ids_outside)
         self._seeds = random.Random(settings.seed)
         self._vocabulary: Future[pb.Vocabulary] | None = None
 
@@ -267,8 +268,7 @@ class Processor:
             raise ContextLengthError(field, _too_long(limits.max_model_len, f"{num_characters} characters"))
         return await self.encode(text, prompt.get("add_special_tokens", True), field, options.template)
 
-    @lru_cache(maxsize=16)  # noqa: B019 (a processor lasts as long as its process)
-    def _special_ids_outside(self, markers: str) -> frozenset[int]:
+    def _find_special_ids_outside(self, markers: str) -> frozenset[int]:
         added_tokens = self.tokenizer.added_tokens()
         return self.tokenizer.special_ids - {token for text, token in added_tokens.items() if text in markers}
 

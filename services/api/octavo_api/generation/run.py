@@ -74,7 +74,7 @@ class Run:
     def __post_init__(self) -> None:
         first = self.requests[0]
         self.id = self.id_prefix + self.call.id
-        self.model = self.call.adapter or self.call.names[0]
+        self.model = self.call.model
         self.usage = Usage(self.requests)
         self.is_streamed = first.params.output_kind is RequestOutputKind.DELTA
         # Only a worker can find some faults in a grammar. They deserve their status, so a stream waits for an output.

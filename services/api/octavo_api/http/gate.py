@@ -14,6 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from octavo_api.errors import OverloadedError
+from octavo_api.generation.router import ServedModel
 from octavo_api.http.streaming import DIRECT_SEND
 from octavo_api.loop_budget import yield_if_busy
 from octavo_api.tenants import Claim, Tenant, Tenants
@@ -27,6 +28,7 @@ VISIT = "octavo.visit"  # the scope's key for a Visit, which a probe does not ha
 VERSION_HEADER = "x-weight-version"
 _MAX_LOGGED_PATH = 100
 _METHODS = ("GET", "HEAD", "POST", "OPTIONS")
+_NOBODY = Tenant(name="", max_bytes=0, models=frozenset())  # until a request's key has been found
 
 
 class HttpMetrics(ModelMetrics):
@@ -43,18 +45,26 @@ class HttpMetrics(ModelMetrics):
         self._responses = self._add(
             Counter, "octavo_http_responses", "Requests, by their exact status.", "tenant", "status"
         )
-        in_flight = self._add(
+        self._in_flight = self._add(
             Gauge, "octavo_tenant_requests_in_flight", "Requests that count towards the tenant's cap.", "tenant"
         )
-        for tenant in tenants:
-            in_flight.labels(model_name, tenant.name).set_function(partial(getattr, tenant, "num_requests"))
+        self._tenants = list(tenants)
+        self.set_default_label(model_name)
 
-    def note(self, method: str, handler: str | None, status: int, tenant: str, seconds: float) -> None:
+    def set_default_label(self, model_name: str) -> None:
+        """For the tenants' requests in flight, and for requests that reach no model."""
+        self.model_name = model_name
+        self._in_flight.clear()
+        for tenant in self._tenants:
+            self._in_flight.labels(model_name, tenant.name).set_function(partial(getattr, tenant, "num_requests"))
+
+    def note(self, method: str, handler: str | None, status: int, tenant: str, seconds: float, model: str = "") -> None:
         """`handler` is the route as it was declared, if the request got as far as one."""
-        place = (self.model_name, method if method in _METHODS else "other", handler or "none")
+        model = model or self.model_name
+        place = (model, method if method in _METHODS else "other", handler or "none")
         self._requests.labels(*place, f"{status // 100}xx").inc()
         self._durations.labels(*place).observe(seconds)
-        self._responses.labels(self.model_name, tenant, status).inc()
+        self._responses.labels(model, tenant, status).inc()
 
 
 @dataclass
@@ -63,7 +73,7 @@ class Visit:
 
     path: str  # without the root path
     began: float = field(default_factory=time.monotonic)
-    tenant: str = ""
+    tenant: Tenant = _NOBODY
     is_admin: bool = False
     claim: Claim | None = None  # which only a POST has
     request_id: str = ""
@@ -71,6 +81,12 @@ class Visit:
     cause: str = ""  # of its refusal
     has_ended: bool = False
     weight_version: Callable[[], str | None] | None = None  # of its reply, if a model makes that
+    model: ServedModel | None = None
+
+    def hold(self, model: ServedModel) -> None:
+        """Keep the model until the reply has ended, even if it is removed meanwhile."""
+        self.model = model
+        model.num_requests += 1
 
 
 @dataclass
@@ -126,7 +142,7 @@ class Gate:
         visit.request_id = headers.get("x-request-id", "")[:256] or uuid.uuid4().hex
         try:
             tenant = self._find_tenant(headers)
-            visit.tenant = tenant.name
+            visit.tenant = tenant
             visit.is_admin = tenant is self.tenants.admin
             TENANT.set(tenant.name)
             if scope["method"] == "POST":
@@ -150,15 +166,18 @@ class Gate:
         visit.has_ended = True
         if visit.claim:
             visit.claim.release()
+        if visit.model:
+            visit.model.num_requests -= 1
         seconds = time.monotonic() - visit.began
         method = scope["method"]
         handler = getattr(scope.get("route"), "path", None)
-        self.metrics.note(method=method, handler=handler, status=visit.status, tenant=visit.tenant, seconds=seconds)
+        model = visit.model.name if visit.model else ""
+        self.metrics.note(method, handler, visit.status, tenant=visit.tenant.name, seconds=seconds, model=model)
         if visit.cause:
             path = visit.path[:_MAX_LOGGED_PATH]
             fields = {
                 "request_id": visit.request_id,
-                "tenant": visit.tenant,
+                "tenant": visit.tenant.name,
                 "method": method,
                 "path": path,
                 "status": visit.status,

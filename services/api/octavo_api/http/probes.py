@@ -2,25 +2,35 @@
 
 import asyncio
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from fastapi import APIRouter, Response
-from prometheus_client import generate_latest
+from prometheus_client import REGISTRY
+from prometheus_client.metrics_core import Metric
 from prometheus_client.parser import text_string_to_metric_families
 
 from octavo_api.fleet.fleet import Fleet
+from octavo_api.generation.router import Router
+from octavo_api.http.gate import HttpMetrics
 from octavo_api.loop_budget import yield_if_busy
-from octavo_runtime.metrics import labelled_page, process_page
+from octavo_runtime.metrics import labelled_page
 from octavo_runtime.status import METRICS_TYPE
 
 PATHS = ("/health", "/ping", "/livez", "/readyz", "/metrics")
 
 
+def gateway_families(models: Router, http: HttpMetrics) -> Iterator[Metric]:
+    for metrics in (*(model.metrics for model in models.models), http):
+        yield from metrics.registry.collect()
+
+
 class _MetricsPage:
     """Scrapes that wait together share one page, so a flood costs little. None gets a page older than itself."""
 
-    def __init__(self, fleet: Fleet, with_engines: bool) -> None:
-        self._fleet = fleet
+    def __init__(self, models: Router, http: HttpMetrics, with_engines: bool) -> None:
+        self._models = models
+        self._http = http
         self._with_engines = with_engines
         self._lock = asyncio.Lock()
         self._page = b""
@@ -36,24 +46,28 @@ class _MetricsPage:
             return self._page
 
     async def _make(self) -> bytes:
-        fleet = self._fleet
-        await yield_if_busy()
-        page = generate_latest(fleet.metrics.registry) + process_page(model_name=fleet.metrics.model_name)
-        if self._with_engines:
-            pages = await asyncio.gather(*(replica.connection.metrics() for replica in fleet.replicas.values()))
+        """A model at a time, so that streams do not wait for the whole page."""
+        families = [(family, {"model_name": self._models.default_label}) for family in REGISTRY.collect()]
+        for family in gateway_families(self._models, self._http):
             await yield_if_busy()
-            by_engine = enumerate(map(text_string_to_metric_families, pages))  # vLLM's label tells them apart
-            page += labelled_page((each, {"engine": str(index)}) for index, families in by_engine for each in families)
-        return page
+            families.append((family, {}))
+        fleets = [model.llm.fleet for model in self._models.models if model.llm and self._with_engines]
+        engines = [each for fleet in fleets for each in enumerate(fleet.replicas.values())]
+        pages = await asyncio.gather(*(replica.connection.metrics() for _, replica in engines))
+        for (index, _), page in zip(engines, pages, strict=True):
+            await yield_if_busy()
+            # vLLM's label tells a model's engines apart.
+            families += [(family, {"engine": str(index)}) for family in text_string_to_metric_families(page)]
+        return await asyncio.to_thread(labelled_page, families)
 
 
-def probe_routes(fleet: Fleet, with_engines: bool) -> APIRouter:
-    page = _MetricsPage(fleet, with_engines=with_engines)
+def probe_routes(models: Router, http: HttpMetrics, with_engines: bool) -> APIRouter:
+    page = _MetricsPage(models, http, with_engines=with_engines)
     router = APIRouter(tags=["probes"], default_response_class=Response)
 
     async def health() -> Response:
-        """200 while a request could be generated."""
-        fleet.check_health()
+        """200 while some model could answer a request."""
+        models.check_any(Fleet.check_health)
         return Response()
 
     async def alive() -> Response:
@@ -61,7 +75,7 @@ def probe_routes(fleet: Fleet, with_engines: bool) -> APIRouter:
 
     async def ready() -> Response:
         """200 even with no engine up, unless the gateway drains or refuses every engine."""
-        fleet.check_accepting()
+        models.check_any(Fleet.check_accepting)
         return Response()
 
     async def metrics() -> Response:

@@ -3,14 +3,16 @@
 import secrets
 import string
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict
 
-from octavo_api.generation.async_llm import AsyncLLM
+from octavo_api.generation.aliases import conversation_key
 from octavo_api.generation.call import Call
+from octavo_api.generation.router import Router, Task
 from octavo_api.generation.run import Run
 from octavo_api.http.bodies import LenientRoute
 from octavo_api.http.gate import VISIT
@@ -94,19 +96,24 @@ class Route(NamedTuple):
     is_alias: bool = False  # which `/openapi.json` leaves out
     in_batches: bool = True
     reports_aborts: bool = False  # its replies have the finish reason "abort"
+    task: Task | None = "generate"  # what it needs of a model; None if any will do
 
-    def add_to(self, router: APIRouter, llm: AsyncLLM, names: Sequence[str]) -> None:
+    def add_to(self, router: APIRouter, models: Router) -> None:
         async def endpoint(body: self.body, http: Request) -> Response:  # type: ignore[name-defined]
             visit = http.scope[VISIT]
-            call = Call(llm, names, claim=visit.claim, id=visit.request_id, headers=http.headers)
-            call.reports_aborts = self.reports_aborts
-            visit.weight_version = call.weight_version
+            fields = await http.json()
+            key = partial(conversation_key, fields, await http.body())
+            call_id = visit.request_id
+            if isinstance(own_id := fields.get("request_id"), str) and own_id:  # a refusal is logged under it
+                visit.request_id = own_id[:256]
 
             async def respond() -> Response:
-                try:
-                    reply = await self.handle(body, call)
-                finally:
-                    visit.request_id = call.id  # the body may have given one, which a refusal is logged under
+                model, name = await models.find(body.model, visit.tenant, self.task, key)
+                visit.hold(model)
+                call = Call.to(await model.until_loaded(), name, claim=visit.claim, id=call_id, headers=http.headers)
+                call.reports_aborts = self.reports_aborts
+                visit.weight_version = call.weight_version
+                reply = await self.handle(body, call)
                 if isinstance(reply, EventStream):
                     return reply
                 return await long_json_response(reply, headers=id_header(call.id) if "id" in reply else None)

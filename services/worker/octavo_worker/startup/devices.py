@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from octavo_runtime.errors import StartupError
+from octavo_runtime.resources import available_memory
 from octavo_worker.kernels.backend import Kernels
 from octavo_worker.kernels.memory import HostMemory
 from octavo_worker.parallel import collectives
@@ -74,6 +75,12 @@ class Device(Protocol):
     def numerics(self, dtype: torch.dtype, has_integer_codes: bool) -> Numerics:
         """How its kernels round. All ranks must ask together."""
 
+    def shared_bytes(self, utilization: float) -> int:
+        """What several models may use together, before any has loaded. `utilization` is the share of a GPU."""
+
+    def confine(self, share: int, weight_bytes: int) -> None:
+        """From now on, use only so many bytes more."""
+
     def usable_bytes(self) -> int:
         """What this rank may use, before it loads anything."""
 
@@ -120,6 +127,12 @@ class Cpu:
         if self._bfloat16_products and not HAS_BFLOAT16_PRODUCTS:
             raise StartupError("--cpu-bfloat16 needs a CPU with AVX512-BF16, and this one lacks it")
         return self._bfloat16_products
+
+    def shared_bytes(self, utilization: float) -> int:
+        return available_memory()
+
+    def confine(self, share: int, weight_bytes: int) -> None:
+        self._memory.assigned = {"weights": share, "pool": max(share - weight_bytes, 0)}
 
     def usable_bytes(self) -> int:
         return self._memory.bytes_for("weights")
@@ -175,8 +188,7 @@ class Cuda:
         major, minor = torch.cuda.get_device_capability()
         if major < 8:
             raise StartupError(f"Octavo needs compute capability 8.0 or later, and this GPU has {major}.{minor}")
-        self._free_at_start, total = torch.cuda.mem_get_info()
-        self._budget: int = min(int(total * settings.gpu_memory_utilization), self._free_at_start - _CUDA_RESERVE)
+        self.confine(self.shared_bytes(settings.gpu_memory_utilization), weight_bytes=0)
 
     def default_dtype(self, stored: torch.dtype, prefers_float16: bool) -> torch.dtype:
         if stored.itemsize == 2:
@@ -202,6 +214,14 @@ class Cuda:
         """Chips of other kinds have other tiles and tensor cores."""
         major, minor = torch.cuda.get_device_capability(self.where)
         return Numerics(dtype, gpu_kernels=f"{_TRITON_ARITHMETIC}, for sm_{major}{minor}")
+
+    def shared_bytes(self, utilization: float) -> int:
+        free, total = torch.cuda.mem_get_info()
+        return min(int(total * utilization), free - _CUDA_RESERVE)
+
+    def confine(self, share: int, weight_bytes: int) -> None:
+        self._free_at_start, _ = torch.cuda.mem_get_info()
+        self._budget: int = min(share, self._free_at_start - _CUDA_RESERVE)
 
     def usable_bytes(self) -> int:
         return self._budget

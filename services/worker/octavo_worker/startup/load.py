@@ -42,6 +42,7 @@ from octavo_worker.speculation.loading import cache_identity, check_speculator, 
 from octavo_worker.speculation.readout import SpeculativeReadout
 from octavo_worker.startup.devices import choose_device
 from octavo_worker.startup.memory import check_fit, plan_pool, wanted_length
+from octavo_worker.startup.sharing import Sharing
 from octavo_worker.step.adapters import load_adapters
 from octavo_worker.step.images import load_tower, load_vision
 from octavo_worker.step.kv_pool import PoolLayout
@@ -60,8 +61,9 @@ def load(settings: WorkerSettings, files: ModelFiles, config: ModelConfig, group
     startup.connect_ranks()
     try:
         startup.open_weights()
-        startup.build_model()
-        runner = startup.fit_and_start()
+        with startup.sharing.turn_to_load():
+            startup.build_model()
+            runner = startup.fit_and_start()
     except torch.OutOfMemoryError as error:
         cause = ". ".join(first_line(error).split(". ")[:3])
         raise StartupError(f"{cause}: lower --max-num-batched-tokens, or {startup.device.more_memory}") from None
@@ -96,6 +98,7 @@ class _Startup:
         self.executor: Executor | None = None
         self.quantization = choose_quantization(settings.quantization, config.quantization_config)
         self.device = choose_device(settings, self.group, self.threads)
+        self.sharing = Sharing(settings, self.group, self.device)
 
         # A number of blocks that the user gave means the same on every device.
         usual_block_size = PAGE if settings.num_gpu_blocks_override else self.device.block_size
@@ -125,10 +128,13 @@ class _Startup:
         checkpoint = None if declared else self._fetch()
         self.stored_dtype = declared or (checkpoint.stored_dtype() if checkpoint else torch.float32)
         self.dtype = self._dtype_for(self.stored_dtype)
+        itemsize = device.weight_itemsize(self.stored_dtype, self.dtype)
+        weight_bytes = self.quantization.weight_bytes(config.parameters, itemsize) // group.shard.size
+        self.sharing.claim(weight_bytes, generates=not self.files.pooling)
         check_fit(
             config,
             self.quantization,
-            itemsize=device.weight_itemsize(self.stored_dtype, self.dtype),
+            itemsize=itemsize,
             ranks=group.shard.size,
             usable=device.usable_bytes(),
             on_gpu=device.where.type == "cuda",

@@ -31,8 +31,11 @@ class MemoryShare:
     def __init__(self, machine: Shard, folder: Path | None) -> None:
         self._machine = machine
         self._folder = folder
+        self.assigned: dict[str, int] = {}  # by purpose, where several models have divided the memory
 
     def bytes_for(self, purpose: Literal["weights", "pool"]) -> int:
+        if self.assigned:
+            return self.assigned[purpose]
         if self._folder is None:
             return self._measure()
         note = self._folder / f"memory-for-{purpose}-{self._machine.rank}"

@@ -42,7 +42,6 @@ async def messages(body: MessagesBody, call: Call) -> Reply:
 async def count_tokens(body: CountBody, call: Call) -> Reply:
     with under_own_names(_OWN_NAMES):
         chat = await off_loop("texts", body.conversation)
-        call.check_model(chat.model)
         return {"input_tokens": len(await tokenize_chat(call, chat))}
 
 

@@ -1,23 +1,23 @@
-import time
-from collections.abc import Sequence
+from collections.abc import Collection
+from itertools import chain, starmap
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 
 from octavo_api.dialects.openai import reply_schemas
 from octavo_api.dialects.openai.reader import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody, prepare_completion
 from octavo_api.dialects.openai.tokens import GenerateBody, generate
 from octavo_api.dialects.openai.writer import ChatWriter, CompletionWriter
 from octavo_api.errors import InvalidRequestError
-from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.generation.call import Call
 from octavo_api.generation.chat import prepare_chat, tokenize_chat
 from octavo_api.generation.conversation import Conversation
+from octavo_api.generation.router import Router, ServedModel, first_of
 from octavo_api.generation.sampling_message import check_token_ids
 from octavo_api.generation.sizes import BYTES_A_TOKEN
+from octavo_api.http.gate import VISIT
 from octavo_api.http.routes import Json, Reply, Route, responses
 from octavo_api.http.streaming import json_response
 from octavo_api.loop_budget import yield_if_busy
-from octavo_api.requests.prepared import Limits
 from octavo_api.threads import Lane, off_loop
 from octavo_runtime import __version__
 
@@ -34,7 +34,6 @@ async def chat(body: ChatBody, call: Call) -> Reply:
 
 async def tokenize(body: TokenizeBody, call: Call) -> Reply:
     processor = call.llm.processor
-    await call.find_model(body.model)
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequestError("prompt", "give either prompt or messages")
     if body.prompt is None:
@@ -52,7 +51,6 @@ async def tokenize(body: TokenizeBody, call: Call) -> Reply:
 
 async def detokenize(body: DetokenizeBody, call: Call) -> Reply:
     tokenizer = call.llm.processor.tokenizer
-    await call.find_model(body.model)
     await yield_if_busy(size=len(body.tokens))
     check_token_ids("tokens", body.tokens, tokenizer.vocab_size)
     lane: Lane = "texts" if len(body.tokens) <= _QUICK_TOKENS else "long texts"
@@ -65,41 +63,63 @@ async def detokenize(body: DetokenizeBody, call: Call) -> Reply:
 ROUTES = [
     Route("/v1/completions", completions, CompletionBody, reply_schemas.Completion, streams=True, reports_aborts=True),
     Route("/v1/chat/completions", chat, ChatBody, reply_schemas.ChatCompletion, streams=True, reports_aborts=True),
-    Route("/tokenize", tokenize, TokenizeBody, reply_schemas.Tokens, in_batches=False),
-    Route("/detokenize", detokenize, DetokenizeBody, reply_schemas.Text, in_batches=False),
+    Route("/tokenize", tokenize, TokenizeBody, reply_schemas.Tokens, in_batches=False, task=None),
+    Route("/detokenize", detokenize, DetokenizeBody, reply_schemas.Text, in_batches=False, task=None),
     Route("/inference/v1/generate", generate, GenerateBody, reply_schemas.Generated, streams=True, in_batches=False),
 ]
 
 
-def model_routes(llm: AsyncLLM, source: str, names: Sequence[str]) -> APIRouter:
-    """`source` is the model's Hub id or folder."""
-    router = APIRouter()
-    created = int(time.time())
+def _card(name: str, models: list[ServedModel]) -> Json:
+    """An alias has several models, and the context that all of them have."""
+    model = models[0]
+    is_adapter = name in model.adapters
+    source = model.settings.model if len(models) == 1 else name
+    if is_adapter:
+        source = model.llm.processor.adapters[name].source if model.llm else model.settings.adapter_sources[name]
+    return {
+        "id": name,
+        "object": "model",
+        "created": model.created,
+        "owned_by": "octavo",
+        "root": source,
+        "parent": model.name if is_adapter else None,
+        "max_model_len": min((each.limits.max_model_len for each in models if each.limits), default=None),
+    }
 
-    def card(name: str, limits: Limits | None) -> Json:
-        adapter = llm.processor.adapters.get(name)
-        return {
-            "id": name,
-            "object": "model",
-            "created": created,
-            "owned_by": "octavo",
-            "root": adapter.source if adapter else source,
-            "parent": names[0] if adapter else None,
-            "max_model_len": limits.max_model_len if limits else None,
-        }
+
+async def _until_one_is_known(models: Collection[ServedModel]) -> None:
+    """It wakes none that has scaled to zero, since chat front ends poll the list."""
+
+    def is_one_known() -> bool:
+        return any(model.limits or model.can_serve for model in models)
+
+    async def hear_from(model: ServedModel) -> None:
+        fleet = (await model.until_loaded()).fleet
+        if not fleet.is_asleep:
+            await fleet.limits()
+
+    if not is_one_known():
+        await first_of(map(hear_from, models), enough=is_one_known)
+
+
+def model_routes(served: Router) -> APIRouter:
+    router = APIRouter()
+
+    async def listing(http: Request) -> dict[str, list[ServedModel]]:
+        tenant = http.scope[VISIT].tenant
+        await _until_one_is_known(dict.fromkeys(chain.from_iterable(served.listing(tenant).values())))
+        return served.listing(tenant)
 
     @router.get("/v1/models/", include_in_schema=False)
     @router.get("/v1/models", responses=responses(reply_schemas.ModelList))
-    async def models() -> Response:
-        limits = await llm.fleet.limits_without_waking()  # chat front ends poll this
-        cards = [card(name, limits) for name in (*names, *llm.processor.adapters)]
-        return json_response({"object": "list", "data": cards})
+    async def models(http: Request) -> Response:
+        return json_response({"object": "list", "data": list(starmap(_card, (await listing(http)).items()))})
 
     @router.get("/v1/models/{name:path}", responses=responses(reply_schemas.ModelCard))
-    async def model(name: str) -> Response:
-        limits = await llm.fleet.limits_without_waking()
-        Call(llm, names).check_model(name)
-        return json_response(card(name, limits))
+    async def model(name: str, http: Request) -> Response:
+        if name not in (names := await listing(http)):
+            raise served.not_found(name, http.scope[VISIT].tenant)
+        return json_response(_card(name, names[name]))
 
     @router.get("/version", responses=responses(reply_schemas.Version))
     async def version() -> Response:

@@ -51,12 +51,12 @@ async def rerank(body: schemas.RerankBody, call: Call) -> Reply:
 
 
 ROUTES = [
-    Route("/v1/embeddings", embeddings, schemas.EmbeddingBody, schemas.Embeddings),
-    Route("/v1/rerank", rerank, schemas.RerankBody, schemas.Ranking),
-    Route("/v1/score", score, schemas.ScoreBody, schemas.Scores),
-    Route("/rerank", rerank, schemas.RerankBody, schemas.Ranking, is_alias=True),
-    Route("/v2/rerank", rerank, schemas.CohereRerankBody, schemas.Ranking, is_alias=True),
-    Route("/score", score, schemas.ScoreBody, schemas.Scores, is_alias=True),
+    Route("/v1/embeddings", embeddings, schemas.EmbeddingBody, schemas.Embeddings, task="embed"),
+    Route("/v1/rerank", rerank, schemas.RerankBody, schemas.Ranking, task="score"),
+    Route("/v1/score", score, schemas.ScoreBody, schemas.Scores, task="score"),
+    Route("/rerank", rerank, schemas.RerankBody, schemas.Ranking, task="score", is_alias=True),
+    Route("/v2/rerank", rerank, schemas.CohereRerankBody, schemas.Ranking, task="score", is_alias=True),
+    Route("/score", score, schemas.ScoreBody, schemas.Scores, task="score", is_alias=True),
 ]
 
 
@@ -65,7 +65,6 @@ async def _admitted(call: Call, body: schemas.RetrievalBody, field: str) -> Asyn
     """For adding the texts. `field` is blamed if they are too much."""
     processor = call.llm.processor
     call.id = body.request_id or call.id
-    call.check_model(body.model, takes_adapters=False)
     body.check_switches(check_pools(processor, to_embed=isinstance(body, schemas.EmbeddingBody)))
     with call.admission():
         limits = await call.llm.fleet.limits()

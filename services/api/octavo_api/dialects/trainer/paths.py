@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 
 from octavo_api.errors import InvalidRequestError
-from octavo_api.settings import ApiSettings
+from octavo_api.settings import TrainerSettings
 
 
-def permitted(path: str, field: str, settings: ApiSettings) -> str:
+def permitted(path: str, field: str, settings: TrainerSettings, own_model: str) -> str:
     """What to read in its place. A refusal is the same whether or not the path exists."""
-    if settings.allow_runtime_lora_updating or path == settings.model:
+    if settings.allow_runtime_lora_updating or path == own_model:
         return path
     roots = [_resolved(root) for root in settings.trainer_dirs]
 

@@ -2,13 +2,15 @@ import asyncio
 import re
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
+from fastapi import Depends, FastAPI, HTTPException, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from octavo_api.dialects.trainer.paths import permitted
+from octavo_api.errors import InvalidRequestError
 from octavo_api.generation.administration import PauseMode, WakeTag
 from octavo_api.generation.async_llm import AsyncLLM
+from octavo_api.generation.router import Router
 from octavo_api.http.bodies import LenientRoute
 from octavo_api.http.gate import VISIT
 from octavo_api.http.routes import Error, Json
@@ -21,6 +23,7 @@ _OTHER_PATHS = (
     *("/pause", "/resume", "/is_paused", "/sleep", "/wake_up", "/is_sleeping"),
     *("/update_weights_from_disk", "/weight_info"),
 )
+_PATHS_WITH_BODIES = (*_ADAPTER_PATHS, "/update_weights_from_disk")
 _MAX_PATH_BYTES = 1024
 
 
@@ -36,6 +39,8 @@ _Path = Annotated[str, Field(min_length=1), AfterValidator(_usable_path)]
 
 class _Body(BaseModel):
     """Other fields are ignored."""
+
+    model: str | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -75,72 +80,98 @@ async def _require_admin(request: Request) -> None:
         raise HTTPException(403, "this route needs an administrator's key, which --admin-key sets")
 
 
-def add_routes(router: APIRouter, llm: AsyncLLM, settings: ApiSettings) -> None:
+async def _find_llm(request: Request, model: str | None = None) -> AsyncLLM:
+    """By the `model` of the query, or else of the body."""
+    models: Router = request.app.state.models
+    visit = request.scope[VISIT]
+    fields = await request.json() if visit.path in _PATHS_WITH_BODIES else {}
+    match fields:
+        case {"model": str(name)} if name:
+            model = model or name
+        case {"lora_name": str(name)} if visit.path.endswith("/unload_lora_adapter") and models.owner(name):
+            model = model or name
+    if model in models.aliases:
+        raise InvalidRequestError("model", f"{model!r} is an alias: name the one model that is to change")
+    served, _ = await models.find(model, visit.tenant, task="generate" if visit.path in _ADAPTER_PATHS else None)
+    visit.hold(served)
+    return await served.until_loaded()
+
+
+_Llm = Annotated[AsyncLLM, Depends(_find_llm)]
+
+
+def add_routes(app: FastAPI, models: Router, settings: ApiSettings) -> None:
     """Those that are switched on."""
-    handlers = _Handlers(llm, settings)
+    app.state.models = models
+    handlers = _Handlers(models, settings)
     for path in (each for each in (*_ADAPTER_PATHS, *_OTHER_PATHS) if each not in shut_paths(settings)):
         name = path.rpartition("/")[2]
-        router.add_api_route(
+        app.router.add_api_route(
             path,
             getattr(handlers, name),
             methods=["GET" if name.startswith("is_") or name.endswith("_info") else "POST"],
             tags=["trainers"],
             dependencies=[Depends(_require_admin)],
             responses={"4XX": {"model": Error}, "5XX": {"model": Error}},
-            route_class_override=LenientRoute if path in (*_ADAPTER_PATHS, "/update_weights_from_disk") else None,
+            route_class_override=LenientRoute if path in _PATHS_WITH_BODIES else None,
         )
 
 
 class _Handlers:
     """Each has the name of its route."""
 
-    def __init__(self, llm: AsyncLLM, settings: ApiSettings) -> None:
-        self._llm = llm
+    def __init__(self, models: Router, settings: ApiSettings) -> None:
+        self._models = models
         self._settings = settings
 
-    async def load_lora_adapter(self, body: LoadAdapterBody) -> PlainTextResponse:
-        path = await asyncio.to_thread(permitted, body.lora_path, "lora_path", self._settings)
-        await self._llm.add_lora(body.lora_name, path, load_inplace=body.load_inplace)
+    async def load_lora_adapter(self, llm: _Llm, body: LoadAdapterBody) -> PlainTextResponse:
+        owner = self._models.owner(body.lora_name)
+        if body.lora_name in self._models.aliases or (owner and owner.names != llm.processor.model_names):
+            raise InvalidRequestError(
+                "lora_name", f"another model, its adapter or an alias is named {body.lora_name!r}"
+            )
+        path = await self._permitted(llm, body.lora_path, "lora_path")
+        await llm.add_lora(body.lora_name, path, load_inplace=body.load_inplace)
         return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
 
-    async def unload_lora_adapter(self, body: UnloadAdapterBody) -> PlainTextResponse:
-        await self._llm.remove_lora(body.lora_name)
+    async def unload_lora_adapter(self, llm: _Llm, body: UnloadAdapterBody) -> PlainTextResponse:
+        await llm.remove_lora(body.lora_name)
         return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 
-    async def reset_prefix_cache(self) -> Json:
-        await self._llm.reset_prefix_cache()
+    async def reset_prefix_cache(self, llm: _Llm) -> Json:
+        await llm.reset_prefix_cache()
         return {"success": True}
 
-    async def reset_encoder_cache(self) -> Response:
-        await self._llm.reset_encoder_cache()
+    async def reset_encoder_cache(self, llm: _Llm) -> Response:
+        await llm.reset_encoder_cache()
         return Response()
 
     reset_mm_cache = reset_encoder_cache  # images have one cache
 
-    async def pause(self, mode: PauseMode = "abort", clear_cache: bool = True) -> Json:
-        await self._llm.pause_generation(mode=mode, clear_cache=clear_cache)
+    async def pause(self, llm: _Llm, mode: PauseMode = "abort", clear_cache: bool = True) -> Json:
+        await llm.pause_generation(mode=mode, clear_cache=clear_cache)
         return {"status": "paused"}
 
-    async def resume(self) -> Json:
-        await self._llm.resume_generation()
+    async def resume(self, llm: _Llm) -> Json:
+        await llm.resume_generation()
         return {"status": "resumed"}
 
-    async def is_paused(self) -> Json:
-        return {"is_paused": await self._llm.is_paused()}
+    async def is_paused(self, llm: _Llm) -> Json:
+        return {"is_paused": await llm.is_paused()}
 
-    async def sleep(self, level: int = 1, mode: PauseMode = "abort") -> Json:
-        await self._llm.sleep(level, mode)
+    async def sleep(self, llm: _Llm, level: int = 1, mode: PauseMode = "abort") -> Json:
+        await llm.sleep(level, mode)
         return {"status": "sleeping", "level": level}
 
-    async def wake_up(self, tags: Annotated[list[WakeTag] | None, Query()] = None) -> Json:
-        return {"status": "awake" if await self._llm.wake_up(tags) else "sleeping", "tags": tags}
+    async def wake_up(self, llm: _Llm, tags: Annotated[list[WakeTag] | None, Query()] = None) -> Json:
+        return {"status": "awake" if await llm.wake_up(tags) else "sleeping", "tags": tags}
 
-    async def is_sleeping(self) -> Json:
-        return {"is_sleeping": await self._llm.is_paused()}
+    async def is_sleeping(self, llm: _Llm) -> Json:
+        return {"is_sleeping": await llm.is_paused()}
 
-    async def update_weights_from_disk(self, body: UpdateWeightsBody) -> Json:
-        version = await self._llm.update_weights_from_disk(
-            await asyncio.to_thread(permitted, body.model_path, "model_path", self._settings),
+    async def update_weights_from_disk(self, llm: _Llm, body: UpdateWeightsBody) -> Json:
+        version = await llm.update_weights_from_disk(
+            await self._permitted(llm, body.model_path, "model_path"),
             revision=body.revision,
             weight_version=body.weight_version,
             abort_all_requests=body.abort_all_requests,
@@ -148,20 +179,20 @@ class _Handlers:
         message = "The weights have been replaced."
         return {"success": True, "message": message, "num_paused_requests": 0, "weight_version": version}
 
-    async def weight_info(self) -> Json:
-        return {"weight_version": await self._llm.get_weight_version()}
+    async def weight_info(self, llm: _Llm) -> Json:
+        return {"weight_version": await llm.get_weight_version()}
 
-    async def server_info(self, config_format: Literal["text", "json"] = "text") -> Json:
+    async def server_info(self, llm: _Llm, config_format: Literal["text", "json"] = "text") -> Json:
         """The part of vLLM's configuration that trainers read. Where replicas differ, it has what all of them allow."""
-        infos = [replica.info for replica in await self._llm.fleet.members()]
+        infos = [replica.info for replica in await llm.fleet.members()]
         lora_config = {
             "max_loras": min(info.max_loras for info in infos),
             "max_lora_rank": min(info.max_lora_rank for info in infos),
         }
         config = {
             "model_config": {
-                "model": self._settings.model,
-                "served_model_name": self._llm.processor.model_names[0],
+                "model": llm.processor.settings.model,
+                "served_model_name": llm.processor.model_names[0],
                 "dtype": "torch." + re.split("[ ,]", infos[0].dtype)[0],  # without the words on its arithmetic
                 "quantization": infos[0].quantization or None,
                 "max_model_len": min(info.max_model_len for info in infos),
@@ -180,3 +211,6 @@ class _Handlers:
             "vllm_env": {},
             "system_env": {"octavo_version": __version__, "replicas": len(infos)},
         }
+
+    async def _permitted(self, llm: AsyncLLM, path: str, field: str) -> str:
+        return await asyncio.to_thread(permitted, path, field, self._settings, llm.processor.settings.model)

@@ -1,0 +1,81 @@
+"""What further models cost a gateway, with a stand-in for each worker, and what idle ones cost `octavo serve`."""
+
+import contextlib
+import json
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import uvloop
+
+from benchmarks.common import cpu_seconds, run_named
+from benchmarks.control_plane import engine, measure_streams
+from octavo_runtime.resources import allow_many_connections
+from tests.support.servers import SMOL, Server
+
+MODELS = 10
+STREAMS = 256
+ROUNDS = 7
+STEP_SECONDS = STREAMS / 10_000  # slow enough for each token to be an event of its own, as with a real model
+
+
+@contextlib.contextmanager
+def gateway_of(addresses):
+    entries = [{"served-model-name": f"m{place}", "engine-address": each} for place, each in enumerate(addresses)]
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "models.json")
+        file.write_text(json.dumps({"models": entries}))
+        with Server("api", SMOL, "--models-file", file, "--engine-metrics", "--disable-log-requests") as api:
+            api.wait_for_replicas(len(addresses))
+            yield api
+
+
+def token_cost():
+    """Two gateways take turns on the same engines. One lists the first model alone, and the other lists all."""
+    with contextlib.ExitStack() as stack:
+        names = [f"m{place}" for place in range(MODELS)]
+        engines = [
+            stack.enter_context(engine("--served-model-name", each, step_seconds=STEP_SECONDS)) for each in names
+        ]
+        addresses = [address for address, _ in engines]
+        one, all_ten = (stack.enter_context(gateway_of(listed)) for listed in (addresses[:1], addresses))
+
+        def microseconds(api, models):
+            cost = uvloop.run(measure_streams(api, engines[0][1], STREAMS, context=100, running=0, models=models))
+            api.wait_until_idle()
+            return cost.gateway * 1e6
+
+        cases = {
+            "one model listed": (one, names[:1]),
+            f"{MODELS} listed, and all streams on one": (all_ten, names[:1]),
+            f"{MODELS} listed, and the streams spread over them": (all_ten, names),
+        }
+        rounds = [[microseconds(*case) for case in cases.values()] for _ in range(ROUNDS)]
+    for place, name in enumerate(cases):
+        ratios = sorted(costs[place] / costs[0] for costs in rounds)
+        cost = statistics.median(costs[place] for costs in rounds)
+        spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
+        print(f"{name}: {cost:.1f} us of gateway CPU a token, {statistics.median(ratios):.3f} times ({spread})")
+
+
+def idle_models():
+    for count in (1, 4):
+        entries = [{"served-model-name": f"m{place}"} for place in range(count)]
+        with tempfile.NamedTemporaryFile("w") as config:
+            json.dump({"model": SMOL, "models": entries}, config)
+            config.flush()
+            with Server("serve", "--config", config.name) as server:
+                for entry in entries:
+                    server.complete("a", model=entry["served-model-name"])
+                time.sleep(2)
+                family = [psutil.Process(server.process.pid), *server.children()]
+                before = sum(map(cpu_seconds, family))
+                time.sleep(20)
+                print(f"{count} idle: {(sum(map(cpu_seconds, family)) - before) / 20:.1%} of a core")
+
+
+if __name__ == "__main__":
+    allow_many_connections()
+    run_named(token_cost, idle_models)
