@@ -79,7 +79,7 @@ class LocalServer:
         if "disable_log_stats" not in settings.model_fields_set:  # the lines would break into a progress bar
             settings = settings.model_copy(update={"disable_log_stats": True})
         self.settings = settings
-        launcher = Launcher(settings, with_api=False)
+        launcher = Launcher(settings)
         links: list[Future[None]] = []
         self.close = weakref.finalize(self, _close, launcher, links, os.getpid())
         try:

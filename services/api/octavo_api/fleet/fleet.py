@@ -85,6 +85,11 @@ class Fleet:
         return len(self._ready)
 
     @property
+    def loading(self) -> str:
+        """The stages of the replicas that are starting."""
+        return "; ".join(sorted({replica.loading for replica in self.replicas.values() if replica.loading}))
+
+    @property
     def is_accepting(self) -> bool:
         return not self.draining and not self._objection_to_all()
 
@@ -151,8 +156,9 @@ class Fleet:
         is_loading = self._waking_since is not None and bool(self.replicas)
         return 0 if self._num_early or is_loading else self.calls.idle_seconds
 
-    async def limits_without_waking(self) -> Limits | None:
-        return self._limits if self.is_asleep else await self.limits()
+    @property
+    def known_limits(self) -> Limits | None:
+        return self._limits
 
     async def limits(self) -> Limits:
         """Waits for the first engine, since a new gateway may well start while the workers load."""
@@ -327,8 +333,7 @@ class Fleet:
         """Any client may read this, so it does not quote the replica, which names paths."""
         if any(replica.info.condition.problem for replica in self._members()):
             return "no replica has caught up with an administrator's change, and the engines' logs say why"
-        stages = sorted({replica.loading for replica in self.replicas.values() if replica.loading})
-        return f"no replica is ready: the model is loading ({'; '.join(stages)})" if stages else None
+        return f"no replica is ready: the model is loading ({self.loading})" if self.loading else None
 
     def _hold(self, job: Job) -> None:
         if self._closed_because or not (self._settings.failover or self._change_in_the_way(job)):
