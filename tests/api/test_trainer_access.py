@@ -64,7 +64,7 @@ def test_where_there_are_keys_the_routes_need_an_administrators(flags, statuses)
         for route in ADAPTER_ROUTES + OTHER_ROUTES if status != 200 else ["POST /resume"]:
             assert ask(client, route, authorization=f"Bearer {key}").status_code == status, route
         assert ask(client, "POST /resume", **{"x-api-key": key}).status_code == status
-        assert bool(llm.mock_calls) == (status == 200)
+        assert bool(llm.method_calls) == (status == 200)
 
 
 def test_only_files_under_the_named_folders_are_read(tmp_path):
@@ -85,7 +85,7 @@ def test_only_files_under_the_named_folders_are_read(tmp_path):
         assert all(reply.status_code == 400 and "--trainer-dirs" in reply.text for reply in replies(path)), path
     for path in ("", "a\0b", runs / ("a" * 300)):
         assert [reply.json()["error"]["param"] for reply in replies(path)] == ["lora_path", "model_path"]
-    assert not llm.mock_calls
+    assert not llm.method_calls
     for path, read in ((runs / "latest", str(runs / "good")), ("org/model", "org/model")):
         assert [reply.status_code for reply in replies(path)] == [200, 200]
         assert llm.add_lora.call_args.args[1] == llm.update_weights_from_disk.call_args.args[0] == read

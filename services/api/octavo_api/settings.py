@@ -161,7 +161,7 @@ class FleetSettings(Link, Service, ServedName, RequestLog):
     )
 
 
-class ServedModelSettings(FleetSettings, TextSettings):
+class ServedModelSettings(TextSettings, FleetSettings):
     @property
     def names(self) -> list[str]:
         return self.served_model_name or [self.model]

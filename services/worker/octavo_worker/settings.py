@@ -224,8 +224,8 @@ class WorkerSettings(
     OffloadSettings,
     OutputSettings,
     WeightSettings,
-    WorkerLink,
     ModelSource,
+    WorkerLink,
     StatusPort,
 ):
     pass
