@@ -319,7 +319,7 @@ spec:
         app.kubernetes.io/component: api
         app.kubernetes.io/instance: octavo
         app.kubernetes.io/name: octavo
-        octavo/protocol: "2"
+        octavo/protocol: "3"
       annotations:
         cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: tmp,model
         prometheus.io/port: "8000"
@@ -494,7 +494,7 @@ spec:
         app.kubernetes.io/component: scaler
         app.kubernetes.io/instance: octavo
         app.kubernetes.io/name: octavo
-        octavo/protocol: "2"
+        octavo/protocol: "3"
       annotations:
         cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: tmp
         prometheus.io/port: "9090"
@@ -585,12 +585,12 @@ spec:
         app.kubernetes.io/component: engine
         app.kubernetes.io/instance: octavo
         app.kubernetes.io/name: octavo
-        octavo/protocol: "2"
+        octavo/protocol: "3"
       annotations:
         cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: tmp
         prometheus.io/port: "9090"
         prometheus.io/scrape: "true"
-        octavo/worker-checksum: "261332fdb68f8101"
+        octavo/worker-checksum: "75c6750fbf4cafe3"
     spec:
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 40
@@ -783,7 +783,7 @@ spec:
         app.kubernetes.io/component: worker
         app.kubernetes.io/instance: octavo
         app.kubernetes.io/name: octavo
-        octavo/protocol: "2"
+        octavo/protocol: "3"
       annotations:
         cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: tmp,cache,shm,model
         prometheus.io/port: "9090"

@@ -67,11 +67,13 @@ def test_where_there_are_keys_the_routes_need_an_administrators(flags, statuses)
 
 def test_only_files_under_the_named_folders_are_read(tmp_path):
     runs, other = tmp_path / "runs", tmp_path / "runs-of-others"
-    for folder in (runs / "good", runs / "linked file", runs / "linked folder", other):
+    for folder in (runs / "good", runs / "linked file", runs / "linked folder", runs / "linked twice", other):
         folder.mkdir(parents=True)
     (runs / "link").symlink_to(other)
     (runs / "linked file" / "model.safetensors").symlink_to(other / "model.safetensors")
     (runs / "linked folder" / "shards").symlink_to(other)
+    (runs / "linked twice" / "shards").symlink_to(runs / "linked file")
+    (runs / "good" / "circle").symlink_to(runs / "good")
     (runs / "latest").symlink_to(runs / "good")
     client, llm = gateway("--enable-trainer-routes", "--trainer-dirs", runs)
 

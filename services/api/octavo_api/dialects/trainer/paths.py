@@ -20,7 +20,12 @@ def permitted(path: str, field: str, settings: ApiSettings) -> str:
     if not is_inside(folder):
         remedy = "name its folder there, or set VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 to allow any path or Hub id"
         raise InvalidRequestError(field, f"it is not under a folder of --trainer-dirs: {remedy}")
-    for parent, folders, files in os.walk(folder):
+    walked: set[Path] = set()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        if _resolved(parent) in walked:  # links may form a circle
+            folders.clear()
+            continue
+        walked.add(_resolved(parent))
         for name in (*folders, *files):
             if not is_inside(_resolved(os.path.join(parent, name))):
                 raise InvalidRequestError(field, f"its entry {name!r} is a link that leads out of --trainer-dirs")
