@@ -64,7 +64,7 @@ def test_where_there_are_keys_the_routes_need_an_administrators(flags, statuses)
         for route in ADAPTER_ROUTES + OTHER_ROUTES if status != 200 else ["POST /resume"]:
             assert ask(client, route, authorization=f"Bearer {key}").status_code == status, route
         assert ask(client, "POST /resume", **{"x-api-key": key}).status_code == status
-        assert bool(llm.mock_calls) == (status == 200)
+        assert bool(llm.method_calls) == (status == 200)
 
 
 @pytest.mark.parametrize("route", ["POST /start_profile", "POST /stop_profile"])
@@ -81,11 +81,13 @@ def test_the_profilers_routes_have_a_flag_of_their_own_and_need_an_administrator
 
 def test_only_files_under_the_named_folders_are_read(tmp_path):
     runs, other = tmp_path / "runs", tmp_path / "runs-of-others"
-    for folder in (runs / "good", runs / "linked file", runs / "linked folder", other):
+    for folder in (runs / "good", runs / "linked file", runs / "linked folder", runs / "linked twice", other):
         folder.mkdir(parents=True)
     (runs / "link").symlink_to(other)
     (runs / "linked file" / "model.safetensors").symlink_to(other / "model.safetensors")
     (runs / "linked folder" / "shards").symlink_to(other)
+    (runs / "linked twice" / "shards").symlink_to(runs / "linked file")
+    (runs / "good" / "circle").symlink_to(runs / "good")
     (runs / "latest").symlink_to(runs / "good")
     client, llm = gateway("--enable-trainer-routes", "--trainer-dirs", runs)
 
@@ -97,7 +99,7 @@ def test_only_files_under_the_named_folders_are_read(tmp_path):
         assert all(reply.status_code == 400 and "--trainer-dirs" in reply.text for reply in replies(path)), path
     for path in ("", "a\0b", runs / ("a" * 300)):
         assert [reply.json()["error"]["param"] for reply in replies(path)] == ["lora_path", "model_path"]
-    assert not llm.mock_calls
+    assert not llm.method_calls
     for path, read in ((runs / "latest", str(runs / "good")), ("org/model", "org/model")):
         assert [reply.status_code for reply in replies(path)] == [200, 200]
         assert llm.add_lora.call_args.args[1] == llm.update_weights_from_disk.call_args.args[0] == read

@@ -226,8 +226,8 @@ class WorkerSettings(
     OutputSettings,
     ProfilerSettings,
     WeightSettings,
-    WorkerLink,
     ModelSource,
+    WorkerLink,
     StatusPort,
 ):
     pass
