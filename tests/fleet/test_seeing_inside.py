@@ -101,10 +101,10 @@ def test_the_log_alone_tells_a_queued_request_a_preempted_one_and_a_long_prompt_
 
 def test_a_request_that_is_cut_short_ends_in_the_phase_that_it_had_reached(server):
     with worker_stopped(server):
-        streams = open_streams(server, begun=9, also_begun=9, queued=9)
+        streams = open_streams(server, begun=9, queued=9)  # the first fills both steps that may be in flight
         seen = len(server.log())
         # Enough lines for a heartbeat, which tells the gateway what has begun.
-        wait_until(lambda: server.log().count("2 running, 1 waiting", seen) > 2 * HEARTBEAT_SECONDS / STATUS_SECONDS)
+        wait_until(lambda: server.log().count("1 running, 1 waiting", seen) > 2 * HEARTBEAT_SECONDS / STATUS_SECONDS)
         for stream in reversed(streams):
             stream.close()
         begun, queued = logged(server, "begun"), logged(server, "queued")
