@@ -199,12 +199,12 @@ def test_every_rank_writes_a_profile_of_a_bounded_number_of_steps(tiny_llama, tm
             llm.start_profile()
         (tmp_path / "traces").unlink()
         llm.start_profile()
-        llm.generate("a", SamplingParams(max_tokens=600, ignore_eos=True))
+        llm.generate("a", SamplingParams(max_tokens=300, ignore_eos=True))
         assert len(llm.stop_profile()) == 1
     finally:
         llm.shutdown()
     files = (tmp_path / "traces").iterdir()
-    assert [sum(event["name"].startswith("step") for event in events_of(file)) for file in files] == [500, 500]
+    assert [sum(event["name"].startswith("step") for event in events_of(file)) for file in files] == [200, 200]
 
 
 def test_health_tells_how_far_the_start_has_got_and_an_early_request_waits(tiny_llama, tmp_path):

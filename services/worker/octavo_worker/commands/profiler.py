@@ -14,6 +14,7 @@ from torch.autograd.profiler import profile, record_function
 
 from octavo_proto.steps import StartProfile, Step
 from octavo_runtime.errors import StartupError
+from octavo_runtime.logs import logs_json
 from octavo_runtime.settings import ProfilerConfig
 from octavo_worker.kernels.interface import KernelTime
 from octavo_worker.step.parts import PendingResult
@@ -21,7 +22,8 @@ from octavo_worker.step.runner import Runner
 
 log = logging.getLogger(__name__)
 
-MAX_STEPS = 500
+# Ending a profile holds the GIL for some microseconds an event, which must stay well within --stall-timeout.
+MAX_STEPS = 200
 MAX_TRACE_BYTES = 256 << 20  # before compression
 _KERNELS_THREAD = 1  # a track of their own, as a GPU's stream has
 
@@ -46,6 +48,8 @@ class Profiler:
         self._folder = Path(config.torch_profiler_dir).expanduser().absolute()
         self._rank = rank
         self._profile: _Profile | None = None  # from its start until it is written
+        if logs_json():  # torch would write lines of its own among them
+            os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
     def launch(self, step: Step) -> PendingResult:
         """The runner's, with the step in the profile if there is one."""
