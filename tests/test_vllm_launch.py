@@ -174,7 +174,7 @@ def test_no_refusal_shows_a_secret(config):
 
 
 def test_keywords_are_sorted_as_flags_are():
-    given = {"model": "m", "compilation_config": {"mode": 3}, "disable_log_stats": True, "enable_prompt_embeds": False}
+    given = {"model": "m", "compilation_config": {"mode": 3}, "use_tqdm_on_load": True, "enable_prompt_embeds": False}
     assert _flags.from_keywords(LocalSettings, given, LINK_FIELDS) == LocalSettings(model="m")
     with pytest.raises(StartupError, match="--enable-prompt-embeds"):
         _flags.from_keywords(LocalSettings, given | {"enable_prompt_embeds": True}, LINK_FIELDS)

@@ -120,10 +120,10 @@ class Executor:
                     self._sleep(keeps_weights=level == 1)
                 case WakeUp(tags):
                     self._wake([tag for tag in self.info.asleep if tag in tags])
-                case StartProfile() as start:
+                case StartProfile():
                     with self._on_all_ranks():
                         self.profiler.check()
-                    self.profiler.start(start)
+                    self.profiler.start(command.action)
                 case StopProfile():
                     with self._on_all_ranks():
                         done.trace = self.profiler.write()

@@ -61,7 +61,7 @@ class Profiler:
             return self._runner.launch(step)
         if not current.is_recording:
             current.is_recording = True
-            current.recorder.__enter__()  # type: ignore[no-untyped-call]
+            current.recorder.__enter__()
             self._kernels.time_kernels(current.kernel_times)
         with record_function(f"step: {len(step.counts)} requests, {sum(step.counts.values())} tokens"):
             pending = self._runner.launch(step)
@@ -76,7 +76,7 @@ class Profiler:
             if current.is_recording:
                 current.is_recording = False
                 self._kernels.time_kernels(None)
-                current.recorder.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+                current.recorder.__exit__(None, None, None)
 
     def check(self) -> None:
         if not self._config.profiler:
@@ -95,7 +95,7 @@ class Profiler:
         device = "cuda" if self._kernels.device.type == "cuda" else None
         shapes = config.torch_profiler_record_shapes
         self._profile = self._profile or _Profile(
-            profile(use_kineto=True, use_device=device, record_shapes=shapes),  # type: ignore[no-untyped-call]
+            profile(use_kineto=True, use_device=device, record_shapes=shapes),
             prefix=start.profile_prefix or "octavo",
             steps_to_skip=delay,
             steps_left=min(most or MAX_STEPS, MAX_STEPS),
@@ -108,7 +108,7 @@ class Profiler:
             return ""
         self.check()
         with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
-            stopped.recorder.export_chrome_trace(f"{scratch}/torch.json")  # type: ignore[no-untyped-call]
+            stopped.recorder.export_chrome_trace(f"{scratch}/torch.json")
             trace = _completed(Path(scratch, "torch.json").read_bytes(), stopped.kernel_times)
         is_zipped = self._config.torch_profiler_use_gzip
         writer = f"{socket.gethostname()}_{os.getpid()}_rank{self._rank}"
