@@ -18,7 +18,8 @@ from octavo_worker.kernels.interface import Chunk, Code, Matrix
 from octavo_worker.parallel.shard import Shard
 
 # Weights in a chunk. Rounding one stays in a CPU's cache, and on a GPU is worth its launches.
-_CHUNK = {"cpu": 1 << 18, "cuda": 1 << 24}
+_CODED_CHUNK = {"cpu": 1 << 18, "cuda": 1 << 24}
+_DENSE_CHUNK = {"cpu": 1 << 21, "cuda": 1 << 24}  # is only copied, and each maps its file anew
 
 
 class _Piece(NamedTuple):
@@ -185,15 +186,16 @@ class MatrixLoader:
             # A rank whose rows are all padding still needs a chunk, to know the matrix's kind. No one reads it.
             start = min(part.rows.start, part.outputs - 1)
             stop = min(part.rows.stop, part.outputs)
-            for rows in self._row_spans(start, stop, inputs=_length(part.columns)):
+            for rows in self._row_spans(start, stop, inputs=_length(part.columns), is_coded=layout is not None):
                 chunk = source.read(rows)
                 if isinstance(chunk, Tensor):
                     yield chunk
                 elif layout:
                     yield layout.arrange(chunk)
 
-    def _row_spans(self, start: int, stop: int, inputs: int) -> Iterator[slice]:
-        step = max(_CHUNK[self._kernels.device.type] // inputs // 16, 1) * 16
+    def _row_spans(self, start: int, stop: int, inputs: int, is_coded: bool = False) -> Iterator[slice]:
+        size = (_CODED_CHUNK if is_coded else _DENSE_CHUNK)[self._kernels.device.type]
+        step = max(size // inputs // 16, 1) * 16
         return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
 
     def _counted(self, matrix: Matrix) -> Matrix:

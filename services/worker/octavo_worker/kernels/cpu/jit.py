@@ -57,6 +57,11 @@ def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
     return cast(Callable[..., Any], extending.intrinsic(function))
 
 
+def callable_from_python(function: Function) -> Function:
+    """It takes arrays, and lets other threads run."""
+    return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+
+
 def threaded(function: Function) -> Function:
     return cast(Function, numba.njit(parallel=True, nogil=True, cache=True, error_model="numpy")(function))
 

@@ -1,10 +1,11 @@
 """Linear layers and embeddings, on weights in their stored type, packed into panels of 16 outputs."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from octavo_worker.kernels.cpu.bfloat16 import is_paired
-from octavo_worker.kernels.cpu.jit import Pointer, native
+from octavo_worker.kernels.cpu.jit import Pointer, callable_from_python, native
 from octavo_worker.kernels.cpu.simd import (
     LANES,
     as_integers,
@@ -28,7 +29,7 @@ _FEW_ROWS_OF_PAIRS = 48  # up to so many, memory matters as much as arithmetic
 def pack_into(panels: Tensor, first: int, rows: Tensor) -> None:
     """From [outputs, inputs] to [panel, input, lane], starting at output `first`. A pair counts as one input."""
     if panels.dtype == torch.uint32:
-        even = torch.nn.functional.pad(rows.bfloat16(), (0, rows.shape[1] % 2))
+        even = torch.nn.functional.pad(rows.bfloat16(), (0, 1)) if rows.shape[1] % 2 else rows.bfloat16()
         pack_into(panels.view(torch.int32), first, even.flatten().view(torch.int32).view(len(rows), -1))
         return
     interleaved = panels.dtype == torch.bfloat16  # see simd.py
@@ -37,16 +38,29 @@ def pack_into(panels: Tensor, first: int, rows: Tensor) -> None:
         whole = 0 if start else len(rows) // LANES
         count = whole * LANES or min(LANES - start, len(rows))
         source = rows[:count]
-        target = panels[panel : panel + whole]
-        if not whole:
+        if whole:
+            values = source.to(panels.dtype).contiguous().view(whole, LANES, -1)
+            _transpose(_bits(panels[panel : panel + whole]), _bits(values), interleaved)
+        else:
             lanes = torch.arange(start, start + count)
             panels[panel, :, lanes % 8 * 2 + lanes // 8 if interleaved else lanes] = source.T
-        elif interleaved:
-            target.unflatten(2, (-1, 2)).copy_(source.unflatten(0, (whole, 2, LANES // 2)).permute(0, 3, 2, 1))
-        else:
-            target.copy_(source.unflatten(0, (whole, LANES)).transpose(1, 2))
         first += count
         rows = rows[count:]
+
+
+def _bits(values: Tensor) -> np.ndarray:
+    return values.view(torch.int16 if values.itemsize == 2 else torch.int32).numpy()
+
+
+@callable_from_python
+def _transpose(panels: np.ndarray, rows: np.ndarray, interleaved: bool) -> None:
+    """From [panel, lane, input] to [panel, input, lane]. torch takes several times as long over such short runs."""
+    low, high = (2, 1) if interleaved else (1, LANES // 2)
+    for panel in range(len(panels)):
+        for column in range(panels.shape[1]):
+            for row in range(LANES // 2):
+                panels[panel, column, row * low] = rows[panel, row, column]
+                panels[panel, column, row * low + high] = rows[panel, row + LANES // 2, column]
 
 
 def rows_per_task(inputs: int) -> int:
