@@ -168,7 +168,7 @@ def test_a_bad_adapter_or_checkpoint_gets_a_400_and_changes_nothing(server, runs
         "half": "adapter_config.json",
         "half adapter": "adapter_model.safetensors",
         "empty adapter": "has no adapter_model.safetensors",
-        "foreign adapter": "shape",
+        "foreign adapter": "made for another model",
     }
     for name, cause in adapters.items():
         fields = {"lora_name": "kept", "lora_path": bad / name, "load_inplace": True}

@@ -131,11 +131,14 @@ def test_a_config_that_transformers_has_rewritten_is_the_same_model(tmp_path):
 
 def test_the_disk_tier_keeps_no_block_of_other_weights(tiny_llama, tmp_path):
     flags = {"block_size": 64, "kv_offloading_size": 0.001, "kv_offloading_dir": str(tmp_path / "kv")}
+    flags |= {"max_model_len": 256, "kv_cache_memory_bytes": None, "num_gpu_blocks_override": 8}
     executor = probes.load_executor(tiny_llama, **flags)
 
     def fill():
         """Returns the folders that then hold blocks."""
-        turn(executor.runner, Scheduler(executor.info.capacity, prefix_caching=True), 0, PROMPTS[0])
+        scheduler = Scheduler(executor.info.capacity, prefix_caching=True)
+        for request_id, prompt in enumerate(PROMPTS[:4]):  # the pool holds two
+            turn(executor.runner, scheduler, request_id, prompt)
         assert executor.describe().on_disk
         return {path.parent for path in tmp_path.glob("kv/*/0/*/*")}
 

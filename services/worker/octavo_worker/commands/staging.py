@@ -111,7 +111,7 @@ class Stager:
         target = Target(files.name, config, model, builder)
         # A trainer may save no head. The running one then stays, since it only drafts.
         has_head = self.inventory.has("mtp") and has_mtp_head(target)
-        head = MTP.load(self.settings, self.settings.speculative_config, target) if has_head else None
+        head = MTP.load(self.settings, target) if has_head else None
         if checkpoint and builder.shard.rank == 0:
             check_all_read(checkpoint, files, config)
         weights.close()
