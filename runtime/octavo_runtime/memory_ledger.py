@@ -7,6 +7,7 @@ import contextlib
 import fcntl
 import logging
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -90,7 +91,7 @@ class Ledger:
 
 def _write_once(path: Path, value: object) -> bytes:
     """The first writer wins, and no reader sees a part. It returns what the file has."""
-    draft = path.with_name(f"{path.name}.{os.getpid()}")
+    draft = path.with_name(f"{path.name}.{threading.get_native_id()}")
     draft.write_bytes(msgspec.json.encode(value))
     with contextlib.suppress(FileExistsError):
         os.link(draft, path)

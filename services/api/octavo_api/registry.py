@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.5
 _QUICK_TICK_SECONDS = 0.05  # while a model is about to serve
 _FIRST_RETRY_SECONDS = 1
-_LONGEST_RETRY_SECONDS = 30
+_LONGEST_RETRY_SECONDS = 60
 _LOADERS = ThreadPoolExecutor(max_workers=64, thread_name_prefix="load")  # most of them only wait for the Hub
 _BUILDING = threading.Lock()  # transformers imports its parts lazily, which is not safe on several threads
 
@@ -87,10 +87,8 @@ class _Model(ServedModel):
             try:
                 await self._serve()
             except Exception as errors:
-                error = innermost(errors)
-                if not isinstance(error, StartupError):
-                    log.exception("the model %r failed", self.name)
-                self._fail(str(error) if isinstance(error, StartupError) else first_line(error))
+                self._fail(_cause(errors))
+                _free_memory_soon()
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
 
@@ -200,7 +198,7 @@ class Registry:
             log.info("the model %r has been %s", model.name, "replaced" if is_replaced else "removed")
             model.close("it has been removed")
             self._all.remove(model)
-            asyncio.get_running_loop().call_later(_TICK_SECONDS, _free_memory)  # once its tasks have ended
+            _free_memory_soon()
 
     def _check_for_hope(self) -> None:
         """The start fails if no model can load. Once one has served, the gateway stays up."""
@@ -219,6 +217,14 @@ class Registry:
         self._logged_failures = {model.name: model.failure for model in self._wanted}
 
 
+def _cause(errors: Exception) -> str:
+    error = innermost(errors)
+    if isinstance(error, StartupError):
+        return str(error)
+    log.error("a model failed unexpectedly", exc_info=error)
+    return first_line(error)
+
+
 def _fitness(model: _Model) -> tuple[bool, bool]:
     return model.is_ready, model.can_serve
 
@@ -231,8 +237,6 @@ def _version(path: str) -> tuple[int, ...]:
     return ()
 
 
-def _free_memory() -> None:
-    """Circles of references hold a model's tokenizer, and the gateway's collector would seldom or never walk them."""
-    gc.unfreeze()
-    gc.collect()
-    gc.freeze()
+def _free_memory_soon() -> None:
+    """Circles of references hold a tokenizer, and the collector seldom runs. It waits for a model's tasks to end."""
+    asyncio.get_running_loop().call_later(_TICK_SECONDS, gc.collect)

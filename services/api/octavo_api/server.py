@@ -89,6 +89,7 @@ async def serve(
         from octavo_api.tracing import Tracer  # only now, since OpenTelemetry is slow to import
 
         tracer = Tracer(settings.otlp_traces_endpoint)
+    settle_memory()  # before any model loads, since what it freezes is never freed
     registry = Registry(settings, catalog, reread, url=_url(settings, listener.getsockname()[1]), tracer=tracer)
     router = registry.router
     await registry.until_one_has_loaded()
@@ -116,7 +117,6 @@ async def serve(
         metrics=lambda: labelled_page((family, {}) for family in gateway_families(router, http_metrics)),
     )
     stopping = stop_event()
-    settle_memory()
     sys.setswitchinterval(_SWITCH_SECONDS)
     chores = [registry.run(), registry.watch(), pulse.run()]
     if https:
