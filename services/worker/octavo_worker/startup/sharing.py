@@ -48,6 +48,7 @@ class Sharing:
             if self._ledger and self._is_on_gpu:
                 if self._group.local_rank == 0:
                     stack.enter_context(self._ledger.turn(f"cuda-{self._device.where.index}"))
-                collectives.smallest(0, self._device.where)  # the other ranks wait for rank 0's turn
+                if self._settings.tensor_parallel_size > 1:  # the other ranks wait for rank 0's turn
+                    collectives.smallest(0, self._device.where)
                 self._device.confine(self._share, self._weight_bytes)
             yield
