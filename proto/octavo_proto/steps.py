@@ -278,9 +278,8 @@ class WorkerInfo(Struct, tag=True):
     config_hash: str = ""
     weights_hash: str = ""
     quantization: str = ""
-    # engine.proto describes these four.
-    ranks: str = ""
-    sampler_version: int = 0
+    # engine.proto describes these three.
+    build: str = ""
     logprobs_mode: str = ""
     experts_shape: tuple[int, ...] = ()
     # These two are only compared, and are empty if the worker takes no images.

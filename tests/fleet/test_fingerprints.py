@@ -15,9 +15,8 @@ DIFFERENCES = [
     {"weights_hash": "new"},
     {"dtype": "bfloat16 products"},
     {"quantization": "int8"},
-    {"sampler_version": 2},
     {"logprobs_mode": "processed_logprobs"},
-    {"ranks": "2"},
+    {"build": "two ranks"},
 ]
 
 
@@ -57,7 +56,7 @@ def test_it_is_of_the_replica_that_made_the_tokens(submit, difference, has_begun
     replica.greeted(pb.Replica(**INFO | difference))
     if not has_begun:
         assert job.choice.fingerprint == submit(make_fleet(1, **difference)).choice.fingerprint
-    elif "ranks" in difference:
+    elif "build" in difference:
         assert (job.state, job.choice.fingerprint) == (JobState.SUBMITTED, "mixed")
     else:
         assert (job.state, job.choice.fingerprint) == (JobState.HELD, first)
@@ -66,7 +65,7 @@ def test_it_is_of_the_replica_that_made_the_tokens(submit, difference, has_begun
 def test_a_calls_prompts_spread_only_over_replicas_that_compute_alike(submit):
     fleet = make_fleet(4)
     for address in "23":
-        fleet.replicas[address].greeted(pb.Replica(**INFO, ranks="2"))
+        fleet.replicas[address].greeted(pb.Replica(**INFO, build="two ranks"))
     siblings = Siblings()
     jobs = [submit(fleet, [token], siblings) for token in range(20)]
     assert {job.address for job in jobs} in ({"0", "1"}, {"2", "3"})

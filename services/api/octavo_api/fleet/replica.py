@@ -244,11 +244,12 @@ class Replica:
         """What must be equal on two replicas for the job to move between them."""
         info = self.info
         of_images = info.image_arithmetic if IMAGES in job.needs else ""
-        return f"{self.weights} {info.sampler_version} {info.logprobs_mode} {of_images}"
+        return f"{self.weights} {info.logprobs_mode} {of_images}"
 
     def _arithmetic_for(self, job: Job) -> str:
         """All that decides the job's bits here."""
-        return f"{self._weights_for(job)} {self.info.ranks}"
+        lora_rank = self.info.max_lora_rank if ADAPTERS in job.needs else 0  # its products have that shape
+        return f"{self._weights_for(job)} {self.info.build} {lora_rank}"
 
     def _send(self, job: Job) -> None:
         size = _REQUEST_OVERHEAD_BYTES + job.choice.prepared.size + 3 * len(job.choice.tokens)

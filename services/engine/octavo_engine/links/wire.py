@@ -19,7 +19,7 @@ from octavo_proto.steps import AdapterSource, GrammarSource, Image, ImageSource,
 _SHARED_FROM_BYTES = 4096  # for a smaller request, looking for its siblings would cost more than it saves
 # What a greeting passes on from the worker, under the same names.
 _OF_MODEL = ("model", "revision", "config_hash", "tokenizer_hash", "vocab_size", "image_settings")
-_OF_ARITHMETIC = ("weights_hash", "dtype", "quantization", "image_arithmetic", "ranks", "sampler_version")
+_OF_ARITHMETIC = ("weights_hash", "dtype", "quantization", "image_arithmetic", "build")
 _OF_OUTPUTS = ("logprobs_mode", "experts_shape")
 
 
@@ -30,10 +30,9 @@ class MalformedError(Exception):
 def describe(worker: WorkerInfo, settings: SchedulingSettings, condition: pb.Condition) -> pb.Replica:
     return pb.Replica(
         protocol=PROTOCOL_VERSION,
-        **{name: getattr(worker, name) for name in (*_OF_MODEL, *_OF_ARITHMETIC)},
+        **{name: getattr(worker, name) for name in (*_OF_MODEL, *_OF_ARITHMETIC, *_OF_OUTPUTS)},
         max_model_len=worker.capacity.max_model_len,
         block_size=worker.capacity.block_size,
-        **{name: getattr(worker, name) for name in _OF_OUTPUTS},
         max_requests=settings.max_num_queued_reqs,
         schedules_by_priority=settings.scheduling_policy == "priority",
         max_running=worker.capacity.max_num_seqs,

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from octavo_proto.sampling import PARAMETERS
 
-SAMPLER_VERSION = 1  # raise it with any change to the token that a seed draws from given logits
 _WORD_BITS = 32  # in a mask, token t is bit t % 32 of word t // 32
 
 # The columns of SamplingTables.floats and .integers. Each parameter has one, under its own name.

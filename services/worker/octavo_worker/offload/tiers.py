@@ -1,7 +1,6 @@
 """How large the tiers behind the KV pool are, and what a disk tier's bytes depend on."""
 
 import hashlib
-import importlib.metadata
 import logging
 import threading
 from collections.abc import Callable
@@ -32,7 +31,6 @@ _T = TypeVar("_T")
 _CLAIM_SECONDS = 10
 _OPEN_SECONDS = 120  # to list a full lane, or to delete another identity's files
 _FETCHED_BYTES = 64 << 20  # in one step
-_LIBRARIES = ("torch", "numba", "llvmlite", "triton", "transformers")  # that compute what is cached
 _FILE_BYTES = 4096  # that a file system rounds a file's size up to
 
 
@@ -85,7 +83,7 @@ def _open_disk(
     lane = int(shared)
     if lane < 0:
         return None
-    identity = _identity(settings, info, blocks) + drafter
+    identity = _identity(info, blocks) + drafter
 
     def open_tier() -> DiskTier:
         tier = DiskTier(
@@ -125,17 +123,16 @@ def _unless_it_fails(work: Callable[[], _T], seconds: float) -> _T | None:
     return None
 
 
-def _identity(settings: WorkerSettings, info: WorkerInfo, blocks: Tensor) -> str:
+def _identity(info: WorkerInfo, blocks: Tensor) -> str:
     code = hashlib.sha256()
     for source in sorted(Path(octavo_worker.__file__).parent.rglob("*.py")):
         code.update(source.read_bytes())
     facts = [
         code.hexdigest(),
-        [each.version for name in _LIBRARIES for each in importlib.metadata.distributions(name=name)],
         torch.cuda.get_device_name(blocks.device) if blocks.is_cuda else torch.backends.cpu.get_cpu_capability(),
         (info.config_hash, info.dtype, info.quantization),
         (info.image_settings, info.image_arithmetic),
         (info.capacity.block_size, info.capacity.groups, info.capacity.state_blocks, blocks.shape[1:]),
-        (info.ranks, info.experts_shape),
+        (info.build, info.experts_shape),
     ]
     return repr(facts)

@@ -1,6 +1,7 @@
 """From a model's files to a runner that is ready for steps."""
 
 import gc
+import importlib.metadata
 import logging
 import math
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import torch
 
 from octavo_proto import PROTOCOL_VERSION
 from octavo_proto.steps import Capacity, WorkerInfo
+from octavo_runtime import __version__
 from octavo_runtime.errors import StartupError, first_line
 from octavo_runtime.image_processor import reason_for_no_images
 from octavo_runtime.model_files import ModelFiles
@@ -23,7 +25,6 @@ from octavo_worker.commands.executor import Executor
 from octavo_worker.commands.inventory import Inventory
 from octavo_worker.commands.staging import Origin, Stager
 from octavo_worker.kernels.interface import PAGE
-from octavo_worker.kernels.sampling_tables import SAMPLER_VERSION
 from octavo_worker.layers.builder import LayerBuilder
 from octavo_worker.layers.decoder import PagedCache
 from octavo_worker.models.base import ModelConfig
@@ -303,11 +304,16 @@ class _Startup:
             config_hash=self.files.config_hash(),
             weights_hash=self.origin.agreed_hash(own_checksum, Agreement(), self.settings.node_rank),
             quantization=self.quantization.name,
-            ranks=f"{self.group.shard.size}{', with whole experts' * self.settings.enable_expert_parallel}",
-            sampler_version=SAMPLER_VERSION,
+            build=self._build(),
             logprobs_mode=self.settings.logprobs_mode,
         )
         return runner.describe(info)
+
+    def _build(self) -> str:
+        compilers = ["triton"] if self.numerics.gpu_kernels else ["numba", "llvmlite"]
+        libraries = ["llguidance", "torch", "transformers", *compilers]
+        releases = [each.version for name in libraries for each in importlib.metadata.distributions(name=name)]
+        return repr([self.group.shard.size, self.settings.enable_expert_parallel, __version__, releases])
 
     def start_executor(self, runner: Runner, info: WorkerInfo) -> Executor:
         stager = Stager(

@@ -165,7 +165,7 @@ class _Handlers:
                 "dtype": "torch." + re.split("[ ,]", infos[0].dtype)[0],  # without the words on its arithmetic
                 "quantization": infos[0].quantization or None,
                 "max_model_len": min(info.max_model_len for info in infos),
-                "logprobs_mode": "raw_logprobs",
+                "logprobs_mode": infos[0].logprobs_mode,
                 "return_sampling_mask": False,
             },
             "cache_config": {"block_size": infos[0].block_size},
