@@ -1,4 +1,4 @@
-"""TRL's GRPOTrainer, unmodified, trains a LoRA against Octavo. A second run, with a worker killed in it, is the same."""
+"""TRL's GRPOTrainer, unmodified, trains a LoRA against Octavo. A second run with a killed worker is the same."""
 
 import json
 import os

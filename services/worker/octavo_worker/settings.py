@@ -174,7 +174,7 @@ class DeviceSettings(Settings):
 class OutputSettings(Settings):
     logprobs_mode: LogprobsMode = Field(
         "raw_logprobs",
-        description="What a reply's logprobs hold. `processed` is after penalties, temperature, top-k, top-p and min-p.",
+        description="What logprobs hold. `processed` is after penalties, temperature, top-k, top-p and min-p.",
     )
     enable_return_routed_experts: bool = Field(
         False, description="Give each choice `routed_experts`: the experts that its tokens took in every layer."

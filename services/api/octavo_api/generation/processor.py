@@ -282,7 +282,7 @@ class Processor:
         )
 
     def _conditions_for(self, params: SamplingParams, limits: Limits, options: RouteOptions) -> str:
-        """With what matters only to some requests: the adapter, a template's date, and the context that cuts a prompt."""
+        """With what only some requests depend on: an adapter, a template's date, and a context that cuts a prompt."""
         extras = [
             options.adapter.digest.hex() if options.adapter else "",
             (options.template or self.chat_template).date() if options.output_syntax else "",
