@@ -324,7 +324,7 @@ class Logprobs(_message.Message):
     def __init__(self, logprob: _Optional[float] = ..., rank: _Optional[int] = ..., top_tokens: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Replica(_message.Message):
-    __slots__ = ("protocol", "model", "revision", "tokenizer_hash", "dtype", "vocab_size", "max_model_len", "config_hash", "weights_hash", "quantization", "ranks", "sampler_version", "logprobs_mode", "experts_shape", "block_size", "max_requests", "schedules_by_priority", "max_running", "resumes_at_snapshots", "vector_size", "image_settings", "image_arithmetic", "max_loras", "max_lora_rank", "condition")
+    __slots__ = ("protocol", "model", "revision", "tokenizer_hash", "dtype", "vocab_size", "max_model_len", "config_hash", "weights_hash", "quantization", "build", "logprobs_mode", "experts_shape", "block_size", "max_requests", "schedules_by_priority", "max_running", "resumes_at_snapshots", "vector_size", "image_settings", "image_arithmetic", "max_loras", "max_lora_rank", "condition")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
@@ -335,8 +335,7 @@ class Replica(_message.Message):
     CONFIG_HASH_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_HASH_FIELD_NUMBER: _ClassVar[int]
     QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
-    RANKS_FIELD_NUMBER: _ClassVar[int]
-    SAMPLER_VERSION_FIELD_NUMBER: _ClassVar[int]
+    BUILD_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_MODE_FIELD_NUMBER: _ClassVar[int]
     EXPERTS_SHAPE_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -360,8 +359,7 @@ class Replica(_message.Message):
     config_hash: str
     weights_hash: str
     quantization: str
-    ranks: str
-    sampler_version: int
+    build: str
     logprobs_mode: str
     experts_shape: _containers.RepeatedScalarFieldContainer[int]
     block_size: int
@@ -375,7 +373,7 @@ class Replica(_message.Message):
     max_loras: int
     max_lora_rank: int
     condition: Condition
-    def __init__(self, protocol: _Optional[int] = ..., model: _Optional[str] = ..., revision: _Optional[str] = ..., tokenizer_hash: _Optional[str] = ..., dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., config_hash: _Optional[str] = ..., weights_hash: _Optional[str] = ..., quantization: _Optional[str] = ..., ranks: _Optional[str] = ..., sampler_version: _Optional[int] = ..., logprobs_mode: _Optional[str] = ..., experts_shape: _Optional[_Iterable[int]] = ..., block_size: _Optional[int] = ..., max_requests: _Optional[int] = ..., schedules_by_priority: _Optional[bool] = ..., max_running: _Optional[int] = ..., resumes_at_snapshots: _Optional[bool] = ..., vector_size: _Optional[int] = ..., image_settings: _Optional[str] = ..., image_arithmetic: _Optional[str] = ..., max_loras: _Optional[int] = ..., max_lora_rank: _Optional[int] = ..., condition: _Optional[_Union[Condition, _Mapping]] = ...) -> None: ...
+    def __init__(self, protocol: _Optional[int] = ..., model: _Optional[str] = ..., revision: _Optional[str] = ..., tokenizer_hash: _Optional[str] = ..., dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., config_hash: _Optional[str] = ..., weights_hash: _Optional[str] = ..., quantization: _Optional[str] = ..., build: _Optional[str] = ..., logprobs_mode: _Optional[str] = ..., experts_shape: _Optional[_Iterable[int]] = ..., block_size: _Optional[int] = ..., max_requests: _Optional[int] = ..., schedules_by_priority: _Optional[bool] = ..., max_running: _Optional[int] = ..., resumes_at_snapshots: _Optional[bool] = ..., vector_size: _Optional[int] = ..., image_settings: _Optional[str] = ..., image_arithmetic: _Optional[str] = ..., max_loras: _Optional[int] = ..., max_lora_rank: _Optional[int] = ..., condition: _Optional[_Union[Condition, _Mapping]] = ...) -> None: ...
 
 class Condition(_message.Message):
     __slots__ = ("weights", "is_resting", "problem")
