@@ -21,10 +21,10 @@ def train(model, url, folder):
     from peft import LoraConfig
     from trl import GRPOConfig, GRPOTrainer
 
-    def share_of_capitals(completions, completion_ids, **_):
+    def brevity(completions, completion_ids, **_):
         with (folder / "rollouts.jsonl").open("a") as file:
             print(json.dumps(completion_ids), file=file)
-        return [sum(map(str.isupper, text)) / max(len(text), 1) for text in completions]
+        return [-len(text) for text in completions]
 
     config = GRPOConfig(
         output_dir=str(folder),
@@ -36,7 +36,7 @@ def train(model, url, folder):
         num_generations=4,
         max_completion_length=8,
         temperature=0.9,
-        learning_rate=2e-3,
+        learning_rate=3e-3,
         model_init_kwargs={"dtype": "float32"},
         bf16=False,
         use_cpu=True,
@@ -47,10 +47,10 @@ def train(model, url, folder):
     )
     trainer = GRPOTrainer(
         model=model,
-        reward_funcs=share_of_capitals,
+        reward_funcs=brevity,
         args=config,
         train_dataset=Dataset.from_dict({"prompt": PROMPTS}),
-        peft_config=LoraConfig(r=8, target_modules=["q_proj", "v_proj"]),
+        peft_config=LoraConfig(r=8, target_modules="all-linear"),
     )
     trainer.train()
     assert not vllm.mock_calls

@@ -58,12 +58,12 @@ def first(tmp_path_factory):
     return train(tmp_path_factory.mktemp("first"))
 
 
-def test_the_policy_learns(first):
-    rewards = [step["reward"] for step in first.steps]
-    before, after = mean(rewards[:5]), mean(rewards[-5:])
-    print(f"the mean reward is {before:.3f} in the first 5 steps, and {after:.3f} in the last 5")
-    assert len(first.rollouts) == len(rewards) == STEPS
-    assert after > 2 * before
+def test_the_policy_learns_to_be_brief(first):
+    lengths = [-step["reward"] for step in first.steps]
+    before, after = mean(lengths[:5]), mean(lengths[-5:])
+    print(f"a completion has {before:.1f} characters in the first 5 steps, and {after:.1f} in the last 5")
+    assert len(first.rollouts) == len(lengths) == STEPS
+    assert after < 0.9 * before
 
 
 def test_each_rollout_has_the_logprobs_of_the_trainers_own_adapter(first):
