@@ -3,7 +3,7 @@
 from itertools import islice
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from octavo_api.dialects.openai.reader import GenerationBody, StreamOptions
 from octavo_api.dialects.openai.writer import ChoicesWriter
@@ -39,6 +39,13 @@ class GenerateBody(RequestFields):
     features: object = None
     content_parts: object = None
 
+    @field_validator("sampling_params", mode="before")
+    @classmethod
+    def _an_object(cls, value: object) -> object:
+        if not isinstance(value, dict):
+            raise ValueError("it must be a JSON object")
+        return value
+
     def flattened(self) -> GenerationBody:
         """Every parameter counts as given, since vLLM takes none from the model's generation_config.json here."""
         sampling = self.sampling_params
@@ -49,7 +56,8 @@ class GenerateBody(RequestFields):
             raise InvalidRequestError("reasoning_ended", "on this route a grammar applies from the first token")
         if self.output_mode == "text" and not sampling.detokenize:
             raise InvalidRequestError("output_mode", "text needs sampling_params.detokenize to be true")
-        return GenerationBody.model_construct(**dict(sampling) | dict(self))
+        priority = self.priority or sampling.priority  # either may give it
+        return GenerationBody.model_construct(**dict(sampling) | dict(self) | {"priority": priority})
 
 
 async def generate(body: GenerateBody, call: Call) -> Reply:
