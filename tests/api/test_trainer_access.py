@@ -1,4 +1,4 @@
-"""Who may use the trainers' routes, and on which files. The gateway's application is real, and its AsyncLLM a stand-in."""
+"""Who may use the trainers' routes, and on which files. The application is real, and its AsyncLLM a stand-in."""
 
 from unittest.mock import AsyncMock, MagicMock
 

@@ -295,8 +295,8 @@ class Controller:
 
     def _forget_problem(self) -> None:
         self._problem = ""
-        self._retry_in = 0
-        self._next_retry = _FIRST_RETRY
+        self._retry_in: int = 0
+        self._next_retry: int = _FIRST_RETRY
 
     def _describe(self, worker: WorkerInfo) -> pb.Condition:
         target = self._target()

@@ -36,7 +36,7 @@ def load_adapter(message: AdapterSource, bank: AdapterBank, settings: ModelSourc
     if files.digest() != message.digest:
         raise StartupError(
             f"the worker's files of adapter {message.source!r} are not those that the gateway read: "
-            "give both the same, and restart the gateway after changing them"
+            "give both the same, and load it again or restart the gateway after changing them"
         )
     return bank.arrange(read_pairs(files, bank, open_base))
 
