@@ -212,7 +212,7 @@ async def run_schedule(tokenizer, chance):
         assert (engine.worker.weights, engine.worker.asleep) == (int(newest.source or 0), [])
 
 
-@pytest.mark.parametrize("seeds", [range(15), pytest.param(range(15, 300), marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 300), marks=pytest.mark.exhaustive)])
 def test_every_call_gets_one_version_whatever_changes_and_dies_in_whatever_order(tokenizer, seeds):
     for seed in seeds:
         try:

@@ -176,7 +176,7 @@ def test_a_bad_adapter_or_checkpoint_gets_a_400_and_changes_nothing(server, runs
     checkpoints = {
         "missing": "not a folder",
         "half": "model.safetensors",
-        "partial": "model.norm.weight",
+        "partial": "lacks the tensor norm.weight",
         "foreign": "num_hidden_layers",
         "half adapter": "adapter",
     }

@@ -10,7 +10,8 @@ from tests.support.hub import NAME, StandInHub, commit_of, hub_environment
 PROMPT = [3, 4, 5]
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.exhaustive), 2])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_revisions_come_and_go_while_a_worker_serves(tiny_llama, tmp_path, tmp_path_factory, ranks):
     flags = "-tp", ranks, "--kv-cache-memory-bytes", "4M", "--speculative-config", "none"
     with (

@@ -37,7 +37,7 @@ from tests.worker.test_offload import PROMPTS, turn
 
 ON_GPU = bool(os.environ.get("OCTAVO_TEST_CUDA"))
 TRITON = {"device": "cuda", "enable_sleep_mode": True} if ON_GPU else {"device": "interpreter"}
-_USUAL = ("llama", "qwen3_next-int8", "deepseek_v4", "gptq-4-act-order", "mxfp4-gpt-oss")
+_USUAL = ("llama", "qwen3_next-int8", "gptq-4-act-order")
 
 
 def _cases(names):

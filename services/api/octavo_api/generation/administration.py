@@ -1,6 +1,6 @@
 """What an administrator or a trainer may change while the server runs, under vLLM's names.
 
-Each change is checked on every replica, then written to the control state, and then awaited on every replica and gateway.
+Each change is checked on every replica, written to the control state, and then awaited on every replica and gateway.
 """
 
 import asyncio
@@ -85,7 +85,7 @@ class Administration:
     # Pausing and sleeping
 
     async def pause_generation(self, *, mode: PauseMode = "abort", clear_cache: bool = True) -> None:
-        """Hold new requests. Those that have begun are aborted, waited for, or kept as they are until the resumption."""
+        """Hold new requests. Those that have begun are aborted, waited for, or kept until the resumption."""
         await self._pause(mode, level=0, clear_cache=clear_cache)
 
     async def resume_generation(self) -> None:
