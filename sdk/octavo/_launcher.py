@@ -131,7 +131,8 @@ class Launcher:
         replicas = _Replicas(settings, engine_addresses=[], engines=[], workers=[])
         for index in range(settings.data_parallel_size):
             number = next(self._replica_numbers)
-            suffix = f" {number}" if variables or settings.data_parallel_size > 1 else ""
+            suffix = f" {index}" if settings.data_parallel_size > 1 else ""
+            suffix += f" ({settings.names[0]})" if variables else ""
             own = variables | {REPLICA_VARIABLE: f"{index}/{settings.data_parallel_size}"}
             links = {f"{role}_address": self._address(role, number) for role in ("engine", "worker")}
             replicas.engine_addresses.append(links["engine_address"])
