@@ -57,7 +57,7 @@ def plain_prompt(prompt: Prompt, add_special_tokens: bool | None = None) -> Prom
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def checked(params: object, **changes: Any) -> SamplingParams:
+def checked(params: object, /, **changes: Any) -> SamplingParams:
     """A copy, validated again since a list in it may have been changed in place."""
     if not isinstance(params, SamplingParams):
         raise ValueError(f"sampling_params: expected SamplingParams, not {type(params).__name__}")

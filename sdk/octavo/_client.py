@@ -1,5 +1,6 @@
 """A small client of any OpenAI-compatible server, for the commands that talk to one."""
 
+import io
 import json
 import os
 import socket
@@ -9,6 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
+import pydantic_core
 
 from octavo._flags.dotted import json_or_text
 from octavo_runtime.errors import StartupError, first_line
@@ -43,8 +45,10 @@ class Client:
         """The status and the whole reply, however long it takes. A proxy's error is put in OpenAI's shape."""
         url = self.url.removesuffix("/v1") + route
         patient = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS)
+        # Not `json=`, whose escapes can triple the size of a body that just fits.
+        data = aiohttp.BytesIOPayload(io.BytesIO(pydantic_core.to_json(body)), content_type="application/json")
         try:
-            async with self._session.post(url, json=body, timeout=patient) as reply:
+            async with self._session.post(url, data=data, timeout=patient) as reply:
                 text = await reply.text(errors="replace")
         except (aiohttp.ClientError, TimeoutError) as error:
             raise ServerError(f"no answer from {self.url}: {first_line(error)}") from None

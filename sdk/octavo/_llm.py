@@ -228,6 +228,7 @@ class LLM(_Model, Administered):
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[ClassificationRequestOutput]:
         """What a classifier with one label makes of each prompt."""
+        self._check_awake()
         fields = _pooling.fields_of(pooling_params, None, tokenization_kwargs)
         texts = _pooling.texts_of(prompts, "prompts", takes_tokens=True)
         return _wait_for(_pooling.classify(self._llm, texts, fields, progress=use_tqdm))

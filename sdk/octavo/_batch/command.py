@@ -63,8 +63,8 @@ async def _answer_there(settings: RemoteBatchSettings, lines: list[Line], result
 def _totals(records: list[Record]) -> str:
     replies = [record["response"]["body"] for record in records if not record["error"]]
     usages = [reply.get("usage") or {} for reply in replies]
-    prompt_tokens = sum(usage.get("prompt_tokens", 0) for usage in usages)
-    completion_tokens = sum(usage.get("completion_tokens", 0) for usage in usages)
+    prompt_tokens = sum(usage.get("prompt_tokens") or 0 for usage in usages)
+    completion_tokens = sum(usage.get("completion_tokens") or 0 for usage in usages)  # null for an embedding
     cut_off = sum(any(each["finish_reason"] == "length" for each in reply.get("choices", ())) for reply in replies)
     return (
         f"{prompt_tokens} prompt tokens and {completion_tokens} completion tokens; "

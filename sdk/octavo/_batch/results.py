@@ -3,12 +3,14 @@
 import json
 import os
 import shutil
+import sys
 from abc import ABC, abstractmethod
 from collections import deque
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
+from fsspec.utils import infer_compression
 
 from octavo._batch.lines import Line
 from octavo_runtime.errors import StartupError
@@ -54,9 +56,9 @@ class Results(ABC):
 class _ResultsInPipe(Results):
     """What is written cannot be taken back, so a record waits for those of the lines before it."""
 
-    def __init__(self, lines: list[Line], path: Path) -> None:
+    def __init__(self, lines: list[Line], pipe: BinaryIO) -> None:
         super().__init__(lines)
-        self._pipe = path.open("wb")
+        self._pipe = pipe
         self._unwritten = deque(line.id for line in lines)
 
     def _write(self, record: Record) -> None:
@@ -113,11 +115,14 @@ class _ResultsInFile(Results):
 
 
 def open_results(name: str, lines: list[Line]) -> Results:
-    if "://" in name:
-        raise StartupError("--output-file cannot be a URL: write to a file here, or to /dev/stdout in a pipe")
     path = Path(name).expanduser()
-    kind = _ResultsInPipe if path.exists() and not path.is_file() else _ResultsInFile
     try:
-        return kind(lines, path)
+        if "://" in name or (infer_compression(name) and not path.exists()):
+            raise StartupError("--output-file is plain text on this machine: to compress or upload it, pipe from -o -")
+        if name in ("-", "/dev/stdout"):  # not by its path, since a file that it leads to must not be replaced
+            return _ResultsInPipe(lines, os.fdopen(os.dup(sys.stdout.fileno()), "wb"))
+        if path.exists() and not path.is_file():
+            return _ResultsInPipe(lines, path.open("wb"))
+        return _ResultsInFile(lines, path)
     except OSError as error:
         raise StartupError(f"cannot write {name}: {error.strerror}") from None

@@ -1,6 +1,7 @@
 """The bytes of a batch's input, wherever it lies and however it is compressed."""
 
 import io
+import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -30,6 +31,8 @@ def read_source(source: str) -> bytes:
         if "://" in source:
             files, path = fsspec.url_to_fs(source)
             data = files.cat_file(path)
+        elif source in ("-", "/dev/stdin"):
+            data = sys.stdin.buffer.read()
         else:
             data = Path(source).expanduser().read_bytes()  # fsspec seeks, which a pipe cannot
         data = compr[compression](io.BytesIO(data), mode="rb").read()
