@@ -23,8 +23,14 @@ LUGGAGE_BYTES = 20_000  # in each row, so that a process that kept its rows woul
 
 
 @pytest.fixture(scope="module", autouse=True)
-def cluster():
-    ray.init(address="local", include_dashboard=False, num_cpus=4, num_gpus=0, object_store_memory=200 * MIB)
+def cluster(tmp_path_factory):
+    # Even with usage statistics off, Ray asks each cloud's metadata address where it is, unless this file tells it.
+    home = tmp_path_factory.mktemp("home")
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+        patch.setenv("HOME", str(home))
+        ray.init(address="local", include_dashboard=False, num_cpus=4, num_gpus=0, object_store_memory=200 * MIB)
     yield
     ray.shutdown()
 

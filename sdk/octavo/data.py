@@ -16,7 +16,7 @@ from octavo._row_actor import RowActor, check_fits_a_row
 
 __all__ = ["generate"]
 
-_BATCHES_AT_ONCE = 2  # so that one batch's last long rows do not leave the device idle
+_BLOCKS_AT_ONCE = 2  # for each actor, so that one block's last long rows do not leave the device idle
 
 
 def generate(
@@ -49,10 +49,13 @@ def generate(
     return dataset.map_batches(
         RowActor,
         fn_constructor_args=(engine_args, sampling_params),
-        compute=ray.data.ActorPoolStrategy(min_size=least, max_size=most),
+        compute=ray.data.ActorPoolStrategy(
+            min_size=least, max_size=most, max_concurrent_calls_per_actor=_BLOCKS_AT_ONCE
+        ),
         batch_format="pyarrow",
         batch_size=batch_size or settings.max_num_seqs,
+        udf_modifying_row_count=False,  # so that a later `limit` spares the model the other rows
         num_gpus=num_gpus,
         num_cpus=num_cpus,
-        **{"max_concurrency": _BATCHES_AT_ONCE} | ray_remote_args,
+        **ray_remote_args,
     )
