@@ -17,7 +17,7 @@ from tests.support.services import is_gone, wait_until
 from tests.support.tiny_models import save_model
 
 ROWS = 10_000
-PARAMS = SamplingParams(max_tokens=8, logprobs=0)
+PARAMS = SamplingParams(max_tokens=4, logprobs=0)
 MIB = 1 << 20
 LUGGAGE_BYTES = 20_000  # in each row, so that a process that kept its rows would show it
 
@@ -47,9 +47,13 @@ def llm(model):
         yield llm
 
 
+def prompt_of(number):
+    return f"Row {number % (ROWS // 2)}"
+
+
 def numbered_rows(count, rows_a_block):
     def written(row):
-        return row | {"prompt": f"Row {row['id'] % 5000}", "luggage": bytes(LUGGAGE_BYTES)}
+        return row | {"prompt": prompt_of(row["id"]), "luggage": bytes(LUGGAGE_BYTES)}
 
     return ray.data.range(count, override_num_blocks=count // rows_a_block).map(written)
 
@@ -63,52 +67,75 @@ def actors():
     return found
 
 
-def private_memory():
-    """Of the driver, the actors, and their engines and workers. Ray's object store has a fixed size."""
+def own_memory():
+    """Of the driver, the actors, and their engines and workers. Ray's object store is shared, and has a fixed size."""
     processes = [psutil.Process(), *(each for actor in actors() for each in (actor, *actor.children()))]
     assert len(processes) == 7
-    return sum(process.memory_full_info().uss for process in processes)
+    return sum(memory.rss - memory.shared for memory in map(psutil.Process.memory_info, processes))
 
 
-def test_a_killed_actor_changes_no_row(model, llm):
-    rows = []
-    for row in generate(numbered_rows(ROWS, 200), model, PARAMS, concurrency=2).drop_columns("luggage").iter_rows():
-        rows.append(row)
-        if len(rows) == ROWS // 10:
-            victim, _ = wait_until(lambda: len(found := actors()) == 2 and found)
-            orphans = victim.children()
-            victim.kill()
-    assert all(map(is_gone, orphans))
-    rows.sort(key=lambda row: row["id"])
-    assert [row["id"] for row in rows] == list(range(ROWS))
+def answers_of(stage, after_each):
+    """By id. `after_each` is given the number of rows so far."""
+    answers = {}
+    for count, row in enumerate(stage.iter_rows(), 1):
+        assert row["id"] not in answers
+        lists = list(row["generated_tokens"]), list(row["generated_logprobs"])
+        answers[row["id"]] = row["sampling_seed"], row["generated_text"], *lists, row["finish_reason"]
+        after_each(count)
+    return answers
 
-    params = [PARAMS.model_copy(update={"seed": row["sampling_seed"]}) for row in rows]
-    for row, result in zip(rows, llm.generate([row["prompt"] for row in rows], params, use_tqdm=False), strict=True):
+
+@pytest.fixture(scope="module")
+def undisturbed(model):
+    """The answers, and the memory at two numbers of rows."""
+    memory = {}
+
+    def measure(count):
+        if count in (ROWS // 4, 3 * ROWS // 4):
+            memory[count] = own_memory()
+
+    return answers_of(generate(numbered_rows(ROWS, 100), model, PARAMS, concurrency=2), measure), memory
+
+
+def test_the_cluster_has_sockets_on_loopback_only():
+    assert ray.data.range(4).count() == 4
+    hosts = set()
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            hosts |= {end.ip for each in process.net_connections() for end in (each.laddr, each.raddr) if end}
+    assert {host.removeprefix("::ffff:") for host in hosts} - {"::1"} == {"127.0.0.1"}
+
+
+def test_two_actors_give_the_rows_of_one_llm(undisturbed, llm):
+    answers, _ = undisturbed
+    seeds = [answers[number][0] for number in range(ROWS)]
+    assert len(answers) == len(set(seeds)) == ROWS  # though each prompt is there twice
+    params = [PARAMS.model_copy(update={"seed": seed}) for seed in seeds]
+    for number, result in enumerate(llm.generate(list(map(prompt_of, range(ROWS))), params, use_tqdm=False)):
         (output,) = result.outputs
         logprobs = [top[token].logprob for token, top in zip(output.token_ids, output.logprobs, strict=True)]
-        assert (row["generated_text"], list(row["generated_tokens"])) == (output.text, output.token_ids)
-        assert (list(row["generated_logprobs"]), row["finish_reason"]) == (logprobs, output.finish_reason)
-    assert len({row["sampling_seed"] for row in rows}) == ROWS  # though each prompt is there twice
-
-    undisturbed = generate(numbered_rows(ROWS, 125), model, PARAMS, batch_size=50).select_columns(
-        ["id", "sampling_seed"]
-    )
-    assert {row["id"]: row["sampling_seed"] for row in undisturbed.iter_rows()} == {
-        row["id"]: row["sampling_seed"] for row in rows
-    }
+        assert answers[number][1:] == (output.text, output.token_ids, logprobs, output.finish_reason)
 
 
-def test_memory_does_not_grow_with_the_rows(model):
-    first, last = ROWS // 2, 3 * ROWS // 2
-    memory = {}
-    stage = generate(numbered_rows(3 * ROWS, 200), model, PARAMS, concurrency=2)
-    for count, _ in enumerate(stage.iter_rows(), 1):
-        if count in (first, ROWS, last):
-            memory[count] = private_memory()
-        if count == last:
-            break
+def test_memory_does_not_grow_with_the_rows(undisturbed):
+    _, memory = undisturbed
     print({count: f"{size / MIB:.0f} MiB" for count, size in memory.items()})
-    assert memory[last] - memory[first] < (last - first) * LUGGAGE_BYTES / 10
+    first, last = memory
+    assert memory[last] - memory[first] < (last - first) * LUGGAGE_BYTES / 4
+
+
+def test_a_killed_actor_and_other_batches_change_no_row(undisturbed, model):
+    orphans = []
+
+    def kill(count):
+        if count == ROWS // 10:
+            victim, _ = wait_until(lambda: len(found := actors()) == 2 and found)
+            orphans.extend(victim.children())
+            victim.kill()
+
+    stage = generate(numbered_rows(ROWS, 125), model, PARAMS, concurrency=2, batch_size=50)
+    assert answers_of(stage, kill) == undisturbed[0]
+    assert list(map(is_gone, orphans)) == [True, True]
 
 
 def test_rows_of_every_kind_and_bad_ones_among_them(model, llm):

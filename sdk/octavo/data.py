@@ -42,7 +42,9 @@ def generate(
         engine_args = dataclasses.replace(
             engine_args, cpu_threads=threads, cpu_bfloat16=engine_args.cpu_bfloat16 or False
         )
-    settings = settings_from(None, vars(engine_args))  # so that a mistake is raised here, and not on a node
+    settings = settings_from(
+        engine_args.model, vars(engine_args)
+    )  # so that a mistake is raised here, and not on a node
     if sampling_params:
         check_fits_a_row(sampling_params)
     least, most = (concurrency, concurrency) if isinstance(concurrency, int) else concurrency
