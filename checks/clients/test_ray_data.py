@@ -6,6 +6,7 @@ import os
 # Ray reads these on import.
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too, the node's address is then 127.0.0.1
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  # at its 15, any other work on the machine starves the actors
 
 import psutil
 import pytest
