@@ -18,7 +18,9 @@ from aiohttp.test_utils import TestServer as StandInServer
 
 from octavo._batch import command, remote
 from octavo._batch.lines import read_requests
+from octavo._batch.results import open_results
 from octavo._settings import RemoteBatchSettings
+from octavo_api.http.bodies import MAX_BODY_BYTES
 from octavo_runtime.errors import StartupError
 from tests.support.servers import Server
 from tests.support.services import Service, assert_one_line_error, free_port, run_octavo, wait_until
@@ -91,7 +93,7 @@ def test_a_running_server_answers_from_pipe_to_pipe_in_order(tiny):
     }
     refused = {"custom_id": "refused", "url": "completions", "body": body(0) | {"top_p": 7}}
     text = batch(20).decode() + "\n".join([json.dumps(stops), json.dumps(refused), "{oops"])
-    result = run_octavo("run-batch", "--url", tiny.url, "-i", "/dev/stdin", "-o", "/dev/stdout", input=text)
+    result = run_octavo("run-batch", "--url", tiny.url, "-i", "-", "-o", "/dev/stdout", input=text)
     records = records_in(result.stdout)
     assert [record["custom_id"] for record in records] == [*map(str, range(20)), "stops", "refused", None]
     expected = [tiny.complete(**body(seed)) for seed in range(20)]
@@ -105,11 +107,40 @@ def test_a_running_server_answers_from_pipe_to_pipe_in_order(tiny):
     ]
 
 
+def test_a_line_at_the_limit_of_a_body_is_answered_and_one_beyond_it_is_refused(tiny, tmp_path):
+    sizes = {"fits": MAX_BODY_BYTES // 2 - 100, "beyond": MAX_BODY_BYTES // 2}
+    lines = (
+        {"custom_id": name, "url": "completions", "body": body(0) | {"user": "é" * size}}
+        for name, size in sizes.items()
+    )
+    (tmp_path / "in").write_text("\n".join(json.dumps(line, ensure_ascii=False) for line in lines))
+    files = {"input_file": str(tmp_path / "in"), "output_file": str(tmp_path / "out")}
+    command.run(RemoteBatchSettings(url=tiny.url, retry_timeout=0, **files))
+    assert [record["response"]["status_code"] for record in records_in((tmp_path / "out").read_text())] == [200, 413]
+
+
 def test_a_server_that_stays_down_ends_the_run(given, tmp_path):
     flags = f"--url=http://127.0.0.1:{free_port()}", "--retry-timeout", 0, "--log-level", "error"
     result = run_octavo("run-batch", *flags, "-i", given, "-o", tmp_path / "out")
     assert_one_line_error(result, "no answer from", "run the same command again")
     assert (tmp_path / "out").read_text() == ""
+
+
+def test_standard_output_that_is_a_file_is_added_to(given, capfd):
+    print("earlier", flush=True)
+    (line, *_) = read_requests(str(given))
+    results = open_results("/dev/stdout", [line])
+    results.add(line, 200, {})
+    results.finish()
+    earlier, record = capfd.readouterr().out.splitlines()
+    assert (earlier, json.loads(record)["custom_id"]) == ("earlier", "0")
+
+
+@pytest.mark.parametrize("name", ["out.jsonl.gz", "s3://bucket/out.jsonl"])
+def test_an_output_is_plain_and_local(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(StartupError, match="pipe from -o -"):
+        open_results(name, [])
 
 
 def feed_stand_in(handler, count, folder, monkeypatch, **flags):
@@ -155,7 +186,7 @@ def test_what_a_stand_in_proxy_answers(tmp_path, monkeypatch):
         assert (sent["model"], request.headers["authorization"]) == ("other", "Bearer key")
         tries[sent["seed"]] += 1
         if tries[sent["seed"]] > 1:
-            return web.json_response({})
+            return web.json_response({"usage": {"completion_tokens": None}})
         if sent["seed"] == 0:
             request.transport.close()
         return web.Response(status=[200, 502, 503, 504][sent["seed"]], text="<html>Too slow</html>")

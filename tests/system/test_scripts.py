@@ -105,6 +105,7 @@ def test_get_metrics_counts_in_the_gateway_and_the_engine(engine):
     assert after["vllm:num_requests_running", None].labels["engine"] == "0"
 
 
+@pytest.mark.exhaustive
 def test_a_step_raises_the_failure_of_a_request(tiny_llama):
     engine = LLMEngine(tiny_llama, max_num_seqs=1)
     engine.add_request("cut off", "a", ENDLESS)
@@ -152,6 +153,7 @@ def test_cleaning_up_ends_a_model_that_was_dropped_in_a_cycle(tiny_llama):
     assert all(map(is_gone, children))
 
 
+@pytest.mark.exhaustive
 def test_classify_gives_transformers_probability_for_a_text_alone(tmp_path):
     model = save_body(tmp_path, "BertForSequenceClassification", num_labels=1)
     with LLM.from_engine_args(EngineArgs(tmp_path, runner="pooling", dtype="float32")) as llm:
