@@ -150,8 +150,10 @@ def test_a_table_gives_each_token_id_its_experts_and_may_repeat_one(kernels, loc
     stack, weights = dense_stack(kernels, len(local), 40, 72)
     x = activations(kernels, 20, 72)
 
+    reported = torch.zeros(1, 20, 3, dtype=torch.int32, device=kernels.device)
+
     def mixed(tokens):
-        batch = make_batch(kernels, rows[tokens], positions[tokens], history)
+        batch = replace(make_batch(kernels, rows[tokens], positions[tokens], history), routed_experts=reported)
         routing = kernels.route(x[tokens].clone(), batch, spec, pack(kernels, weight))
         return combine(kernels, kernels.grouped_linear(x[tokens].clone(), stack, routing, by_slot=False), routing)
 
@@ -161,6 +163,7 @@ def test_a_table_gives_each_token_id_its_experts_and_may_repeat_one(kernels, loc
     expected = torch.einsum("te,eoi,ti->to", by_expert[:, local], weights.double(), x.cpu().double())
     together = mixed(slice(20))
     assert_close(kernels, together, expected)
+    assert reported[0].tolist() == experts.tolist()
     assert torch.equal(mixed(slice(7, 10)), together[7:10])
 
 

@@ -81,9 +81,10 @@ def serve_other_experts(worker):
     def serve(case, top_k, hidden_size, scoring, stack, activation):
         spec = RouterSpec(top_k, renormalize=True, local_experts=range(len(stack.data)), sigmoid=scoring)
         router = kernels.unwritten(len(stack.data), hidden_size)
+        reported = None if scoring.table is None else torch.empty(1, 8192, top_k, dtype=torch.int32)
 
         def layer(tokens):
-            own = replace(batch, rows=batch.rows[:tokens], positions=batch.positions[:tokens])
+            own = replace(batch, rows=batch.rows[:tokens], positions=batch.positions[:tokens], routed_experts=reported)
             routing = kernels.route(rows(tokens, hidden_size), own, spec, router)
             x = rows(tokens, stack.inputs)
             slots = kernels.grouped_linear(x, stack, routing, False, activation, gated=activation != "relu2")

@@ -82,7 +82,10 @@ def route(
         if table_rows:
             token_id = history[rows[token] * history_stride + max(positions[token], 0)]
             for slot in range(top_k):
-                scratch[int(table[min(max(token_id, 0), table_rows - 1) * top_k + slot])] += 1
+                named = int(table[min(max(token_id, 0), table_rows - 1) * top_k + slot])
+                scratch[named] += 1
+                if has_routed:  # the row itself, since it may repeat an expert
+                    routed[token * top_k + slot] = named
             for expert in range(num_experts):
                 scores[expert] *= scratch[expert]
         own_weights = at(weights, token * top_k)
@@ -90,7 +93,7 @@ def route(
             best = _best(scratch, num_experts)
             own_weights[slot] = scratch[best] if is_softmax else scores[best]
             scratch[best] = -np.inf
-            if has_routed:
+            if has_routed and not table_rows:
                 routed[token * top_k + slot] = best
             local = best - first_local
             experts[token * top_k + slot] = local if 0 <= local < num_local else -1

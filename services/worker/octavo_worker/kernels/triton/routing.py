@@ -188,13 +188,16 @@ def _sqrt_softplus(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _times_in_table(router: _Router, token: tl.tensor, position: tl.tensor, expert: tl.tensor) -> tl.tensor:
-    """How often each token's row of the table names each expert."""
+    """How often each token's row of the table names each expert. The row itself is what is reported."""
     row = tl.load(router.rows + token, position >= 0, 0).to(tl.int64)
     token_id = tl.load(router.history + row * router.history_stride + position, position >= 0, 0)
     entries = router.table + tl.minimum(tl.maximum(token_id, 0), router.TABLE_ROWS - 1) * router.TOP_K
     times = tl.zeros((router.TOKEN_BLOCK, router.EXPERT_BLOCK), tl.float32)
     for n in tl.static_range(router.TOP_K):
-        times += (tl.load(entries + n).to(tl.int32) == expert).to(tl.float32)
+        named = tl.load(entries + n).to(tl.int32)
+        times += (named == expert).to(tl.float32)
+        if router.HAS_ROUTED:
+            tl.store(router.routed + token * router.TOP_K + n, named, position >= 0)
     return times
 
 
@@ -260,7 +263,7 @@ def _route_block(router: _Router, logits: tl.tensor, num_tokens: tl.tensor, bloc
     chosen = (choice >= 0) & (token < num_tokens)
     slot = token * router.TOP_K + choice
     tl.store(router.weights + slot, shares, chosen)
-    if router.HAS_ROUTED:
+    if router.HAS_ROUTED and router.TABLE_ROWS == 0:
         tl.store(router.routed + slot, expert, chosen)
 
     bucket = expert - router.FIRST_LOCAL
