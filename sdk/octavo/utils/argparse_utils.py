@@ -34,7 +34,7 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         return parsed, extra
 
     def _respelled(self, words: Iterator[str]) -> tuple[list[str], list[tuple[str, Any]]]:
-        """The words for argparse, and the dotted keys. Unknown flags stay as typed, since a subcommand may have them."""
+        """The words for argparse, and the dotted keys. Unknown flags stay as typed, for a subcommand."""
         plain: list[str] = []
         amendments: list[tuple[str, Any]] = []
         for word in words:
