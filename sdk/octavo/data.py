@@ -16,7 +16,7 @@ from octavo._row_actor import RowActor, check_fits_a_row
 
 __all__ = ["generate"]
 
-_BATCHES_AT_ONCE = 2  # so that one batch's last long rows do not leave the device idle
+_BLOCKS_AT_ONCE = 2  # for each actor, so that one block's last long rows do not leave the device idle
 
 
 def generate(
@@ -42,17 +42,22 @@ def generate(
         engine_args = dataclasses.replace(
             engine_args, cpu_threads=threads, cpu_bfloat16=engine_args.cpu_bfloat16 or False
         )
-    settings = settings_from(None, vars(engine_args))  # so that a mistake is raised here, and not on a node
+    settings = settings_from(
+        engine_args.model, vars(engine_args)
+    )  # so that a mistake is raised here, and not on a node
     if sampling_params:
         check_fits_a_row(sampling_params)
     least, most = (concurrency, concurrency) if isinstance(concurrency, int) else concurrency
     return dataset.map_batches(
         RowActor,
         fn_constructor_args=(engine_args, sampling_params),
-        compute=ray.data.ActorPoolStrategy(min_size=least, max_size=most),
+        compute=ray.data.ActorPoolStrategy(
+            min_size=least, max_size=most, max_concurrent_calls_per_actor=_BLOCKS_AT_ONCE
+        ),
         batch_format="pyarrow",
         batch_size=batch_size or settings.max_num_seqs,
+        udf_modifying_row_count=False,  # so that a later `limit` spares the model the other rows
         num_gpus=num_gpus,
         num_cpus=num_cpus,
-        **{"max_concurrency": _BATCHES_AT_ONCE} | ray_remote_args,
+        **ray_remote_args,
     )
