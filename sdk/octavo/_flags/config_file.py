@@ -82,7 +82,7 @@ def _entries(
 
 def _models(node: yaml.Node, source: str, fields: Fields, table: Table, report: Report) -> list[object]:
     """Each is a model, or a map of flags."""
-    items = node.value if isinstance(node, yaml.SequenceNode) else [None]
+    items: list[Any] = node.value if isinstance(node, yaml.SequenceNode) else [None]
     if not all(isinstance(item, yaml.MappingNode | yaml.ScalarNode) and item.tag != _NULL for item in items):
         report.mistakes.append(f"in {source}, models must be a list whose entries begin like '- model: NAME'")
         return []
