@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 from fastapi import APIRouter, Response
@@ -46,7 +47,7 @@ class _MetricsPage:
             return self._page
 
     async def _make(self) -> bytes:
-        """A model at a time, so that streams do not wait for the whole page."""
+        """In pieces, so that streams do not wait for the whole page."""
         families = [(family, {"model_name": self._models.default_label}) for family in REGISTRY.collect()]
         for family in gateway_families(self._models, self._http):
             await yield_if_busy()
@@ -58,7 +59,15 @@ class _MetricsPage:
             await yield_if_busy()
             # vLLM's label tells a model's engines apart.
             families += [(family, {"engine": str(index)}) for family in text_string_to_metric_families(page)]
-        return await asyncio.to_thread(labelled_page, families)
+        pieces = []
+        for _, namesakes in groupby(sorted(families, key=_name), key=_name):
+            await yield_if_busy()
+            pieces.append(labelled_page(namesakes))
+        return b"".join(pieces)
+
+
+def _name(labelled: tuple[Metric, dict[str, str]]) -> str:
+    return labelled[0].name
 
 
 def probe_routes(models: Router, http: HttpMetrics, with_engines: bool) -> APIRouter:
