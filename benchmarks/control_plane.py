@@ -95,7 +95,7 @@ class Reader(asyncio.Protocol):
         Reader.events += data.count(b"data: ")
 
 
-async def measure_streams(api, core, streams, context, running, models=(None,)):
+async def measure_streams(api, core, streams, context, running, models=(None,), seconds=SECONDS):
     """The streams are dealt out among `models`."""
     chance, loop, gateway, transports = (
         random.Random(0),
@@ -123,7 +123,7 @@ async def measure_streams(api, core, streams, context, running, models=(None,)):
         await asyncio.sleep(0.2)
     marks = []
     for _ in range(2):
-        await asyncio.sleep(SECONDS if marks else 1)
+        await asyncio.sleep(seconds if marks else 1)
         tokens = await metric("vllm:generation_tokens_total")
         marks.append((tokens, time.monotonic(), Reader.events, cpu_seconds(gateway), cpu_seconds(core)))
     for transport in transports:

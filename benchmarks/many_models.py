@@ -17,7 +17,8 @@ from tests.support.servers import SMOL, Server
 
 MODELS = 10
 STREAMS = 256
-ROUNDS = 7
+ROUNDS = 5
+SECONDS = 15  # each measurement includes one scrape of /metrics, and this is Prometheus's usual interval
 STEP_SECONDS = STREAMS / 10_000  # slow enough for each token to be an event of its own, as with a real model
 
 
@@ -43,7 +44,9 @@ def token_cost():
         one, all_ten = (stack.enter_context(gateway_of(listed)) for listed in (addresses[:1], addresses))
 
         def microseconds(api, models):
-            cost = uvloop.run(measure_streams(api, engines[0][1], STREAMS, context=100, running=0, models=models))
+            cost = uvloop.run(
+                measure_streams(api, engines[0][1], STREAMS, context=100, running=0, models=models, seconds=SECONDS)
+            )
             api.wait_until_idle()
             return cost.gateway * 1e6
 
