@@ -56,8 +56,9 @@ class GenerateBody(RequestFields):
             raise InvalidRequestError("reasoning_ended", "on this route a grammar applies from the first token")
         if self.output_mode == "text" and not sampling.detokenize:
             raise InvalidRequestError("output_mode", "text needs sampling_params.detokenize to be true")
-        priority = self.priority or sampling.priority  # either may give it
-        return GenerationBody.model_construct(**dict(sampling) | dict(self) | {"priority": priority})
+        fields = dict(sampling) | dict(self)
+        fields["priority"] = self.priority or sampling.priority
+        return GenerationBody.model_construct(**fields)
 
 
 async def generate(body: GenerateBody, call: Call) -> Reply:
