@@ -1,18 +1,14 @@
 """A stage of Ray Data that generates text for each row. Ray schedules the batches, and repeats a dead actor's."""
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from octavo._engine_args import EngineArgs
 from octavo._local import settings_from
 from octavo_api.requests.sampling_params import SamplingParams
 
-try:
-    import ray.data
-except ImportError as error:
-    raise ImportError("octavo.data needs Ray: in Octavo's folder, run pip install '.[data]'") from error
-
-from octavo._row_actor import RowActor, check_fits_a_row
+if TYPE_CHECKING:
+    from ray.data import Dataset
 
 __all__ = ["generate"]
 
@@ -20,7 +16,7 @@ _BLOCKS_AT_ONCE = 2  # for each actor, so that one block's last long rows do not
 
 
 def generate(
-    dataset: ray.data.Dataset,
+    dataset: "Dataset",
     engine_args: EngineArgs,
     sampling_params: SamplingParams | None = None,
     *,
@@ -29,11 +25,16 @@ def generate(
     num_gpus: float = 0,
     num_cpus: float = 1,
     **ray_remote_args: Any,
-) -> ray.data.Dataset:
+) -> "Dataset":
     """The rows with their generated text. Each has `prompt`, `prompt_token_ids` or `messages`.
 
     `concurrency` is the number of actors, or the least and the most. Each has a model, `num_gpus` and `num_cpus`.
     """
+    # Ray and Arrow are an optional extra, which whoever has a dataset has installed.
+    from ray.data import ActorPoolStrategy
+
+    from octavo._row_actor import RowActor, check_fits_a_row
+
     # The bits of a row must not depend on the node that Ray chooses, so neither may the device or its arithmetic.
     if engine_args.device in (None, "auto"):
         engine_args = dataclasses.replace(engine_args, device="cuda" if num_gpus else "cpu")
@@ -51,9 +52,7 @@ def generate(
     return dataset.map_batches(
         RowActor,
         fn_constructor_args=(engine_args, sampling_params),
-        compute=ray.data.ActorPoolStrategy(
-            min_size=least, max_size=most, max_concurrent_calls_per_actor=_BLOCKS_AT_ONCE
-        ),
+        compute=ActorPoolStrategy(min_size=least, max_size=most, max_concurrent_calls_per_actor=_BLOCKS_AT_ONCE),
         batch_format="pyarrow",
         batch_size=batch_size or settings.max_num_seqs,
         udf_modifying_row_count=False,  # so that a later `limit` spares the model the other rows
