@@ -92,9 +92,9 @@ class RowActor(LLM):
         seed = _seed_of(row, self._server.settings.seed) if params.seed is None or params.seed == -1 else params.seed
         (result,) = await self._run([await self._prompt(row)], [params.model_copy(update={"seed": seed})], self._no_bar)
         (output,) = result.outputs
-        logprobs = output.logprobs and [
-            top[token].logprob for token, top in zip(output.token_ids, output.logprobs, strict=True)
-        ]
+        logprobs = None
+        if output.logprobs is not None:
+            logprobs = [top[token].logprob for token, top in zip(output.token_ids, output.logprobs, strict=True)]
         return {
             "generated_text": output.text,
             "generated_tokens": output.token_ids,

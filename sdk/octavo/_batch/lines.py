@@ -29,7 +29,7 @@ def _route_name(url: object) -> str:
     return str(url).strip().strip("/").removeprefix("v1/")
 
 
-_ROUTES = [route for route in (*openai.ROUTES, *retrieval.ROUTES) if route.in_batches]
+_ROUTES: list[Route] = [route for route in (*openai.ROUTES, *retrieval.ROUTES) if route.in_batches]
 _BY_NAME = {_route_name(route.path): route for route in reversed(_ROUTES)}  # so that /v1/score wins over /score
 _URLS = sorted(route.path for route in _ROUTES if not route.is_alias)
 
@@ -75,8 +75,8 @@ def _problem(request: object, earlier: dict[str, int]) -> str | None:
 def read_requests(source: str) -> list[Line]:
     data = read_source(source)
     if as_array(data) is not None:
-        problem = "is one JSON array, and must have one request on each line: see `jq -c '.[]'`"
-        raise StartupError(f"{shown_name(source)} {problem}")
+        advice = "must have one request on each line: see `jq -c '.[]'`"
+        raise StartupError(f"{shown_name(source)} is one JSON array, and {advice}")
     lines = []
     custom_ids: dict[str, int] = {}
     seen = Counter[str]()
