@@ -30,7 +30,8 @@ def _route_name(url: object) -> str:
 
 
 _ROUTES: list[Route] = [route for route in (*openai.ROUTES, *retrieval.ROUTES) if route.in_batches]
-_BY_NAME = {_route_name(route.path): route for route in reversed(_ROUTES)}  # so that /v1/score wins over /score
+# Reversed, so that /v1/score wins over /score.
+_BY_NAME: dict[str, Route] = {_route_name(route.path): route for route in reversed(_ROUTES)}
 _URLS = sorted(route.path for route in _ROUTES if not route.is_alias)
 
 
