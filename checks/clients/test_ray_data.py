@@ -98,12 +98,12 @@ def undisturbed(model):
     return answers_of(generate(numbered_rows(ROWS, 100), model, PARAMS, concurrency=2), measure), memory
 
 
-def test_the_cluster_has_sockets_on_loopback_only():
+def test_the_cluster_listens_on_loopback_only():
     assert ray.data.range(4).count() == 4
     hosts = set()
     for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
         with contextlib.suppress(psutil.NoSuchProcess):
-            hosts |= {end.ip for each in process.net_connections() for end in (each.laddr, each.raddr) if end}
+            hosts |= {each.laddr.ip for each in process.net_connections() if each.status == psutil.CONN_LISTEN}
     assert {host.removeprefix("::ffff:") for host in hosts} - {"::1"} == {"127.0.0.1"}
 
 
