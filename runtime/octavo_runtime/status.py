@@ -10,6 +10,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from http.server import BaseHTTPRequestHandler
 from typing import Any, NoReturn
+from urllib.parse import parse_qs
 
 from octavo_runtime.addresses import listen
 from octavo_runtime.metrics import process_page
@@ -67,8 +68,13 @@ class _Server(socketserver.ThreadingTCPServer):
 
 
 def serve_status(
-    address: str | None, is_live: Callable[[], bool], is_ready: Callable[[], bool], metrics: Callable[[], bytes] = bytes
+    address: str | None,
+    is_live: Callable[[], bool],
+    is_ready: Callable[[], bool],
+    metrics: Callable[[], bytes] = bytes,
+    named_metrics: Callable[[list[str]], bytes] | None = None,
 ) -> None:
+    """`named_metrics` answers `/metrics?name[]=A&name[]=B`, for a page that is long and of which a part is polled."""
     if address is None:
         return
     checks = {"/livez": is_live, "/readyz": is_ready}
@@ -77,10 +83,11 @@ def serve_status(
         timeout = 10
 
         def do_GET(self) -> None:
-            path = self.path.partition("?")[0]
+            path, _, query = self.path.partition("?")
             body = b""
             if path == "/metrics":
-                body = metrics() + process_page()
+                names = parse_qs(query).get("name[]")
+                body = named_metrics(names) if names and named_metrics else metrics() + process_page()
                 self.send_response(200)
             elif path in checks:
                 self.send_response(200 if checks[path]() else 503)

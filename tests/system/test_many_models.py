@@ -14,7 +14,7 @@ from octavo_runtime.resources import available_memory
 from tests.support import pooling
 from tests.support.adapters import save_adapter
 from tests.support.servers import Server, events, samples
-from tests.support.services import Service, assert_one_line_error, run_octavo, wait_until
+from tests.support.services import Service, assert_one_line_error, free_port, run_octavo, wait_until
 from tests.support.tiny_models import random_model
 
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
@@ -210,8 +210,13 @@ def test_a_gateway_follows_its_file_and_loses_no_stream(tiny_llama, tmp_path):
         file.symlink_to(tmp_path / "data" / "models.json")
         serve(kept={}, removed={}, changed={})
         flags = "--models-file", file, "--engine-address", f"unix:{sockets}/engine", "--stall-timeout", 100
-        api = stack.enter_context(Server("api", *flags))
+        status = f"127.0.0.1:{free_port()}"
+        api = stack.enter_context(Server("api", *flags, "--status-address", status))
         api.wait_for_replicas(3)
+        page = requests.get(f"http://{status}/metrics", {"name[]": "octavo_requests_held"}, timeout=60).text
+        assert re.findall("(?m)^[^#].*", page) == [
+            f'octavo_requests_held{{model_name="{name}"}} 0.0' for name in ("kept", "removed", "changed")
+        ]
         expected = text_of(stream("kept"))
 
         with engine.suspended():  # so that the streams outlast the change

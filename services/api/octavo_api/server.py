@@ -6,7 +6,7 @@ import logging
 import socket
 import sys
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from functools import partial
 
 import uvicorn
@@ -110,12 +110,12 @@ async def serve(
     config.ssl = https.context if https else None
     server = _Server(config)
     pulse = Pulse(settings.stall_timeout)
-    serve_status(
-        settings.status_listening,
-        is_live=pulse.is_live,
-        is_ready=partial(_is_accepting, router),
-        metrics=lambda: labelled_page((family, {}) for family in gateway_families(router, http_metrics)),
-    )
+
+    def metrics(names: Sequence[str] = ()) -> bytes:
+        return labelled_page((family, {}) for family in gateway_families(router, http_metrics, names))
+
+    is_ready = partial(_is_accepting, router)
+    serve_status(settings.status_listening, pulse.is_live, is_ready, metrics=metrics, named_metrics=metrics)
     stopping = stop_event()
     sys.setswitchinterval(_SWITCH_SECONDS)
     chores = [registry.run(), registry.watch(), pulse.run()]

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -21,9 +21,10 @@ from octavo_runtime.status import METRICS_TYPE
 PATHS = ("/health", "/ping", "/livez", "/readyz", "/metrics")
 
 
-def gateway_families(models: Router, http: HttpMetrics) -> Iterator[Metric]:
+def gateway_families(models: Router, http: HttpMetrics, names: Sequence[str] = ()) -> Iterator[Metric]:
+    """Those with these names, or all."""
     for metrics in (*(model.metrics for model in models.models), http):
-        yield from metrics.registry.collect()
+        yield from (metrics.registry.restricted_registry(names) if names else metrics.registry).collect()
 
 
 class _MetricsPage:
