@@ -4,6 +4,7 @@ import asyncio
 import json
 from functools import partial
 from itertools import islice
+from unittest.mock import MagicMock
 
 import pytest
 
@@ -14,6 +15,7 @@ from octavo._batch.results import open_results
 from octavo._bench.prompts import bodies
 from octavo._settings import BatchSettings, BenchSettings
 from octavo_api.errors import ModelError
+from octavo_api.generation.router import Router, ServedModel
 from octavo_runtime.errors import StartupError
 from tests.support.services import assert_one_line_error, free_port, run_octavo
 
@@ -68,7 +70,9 @@ def test_a_row_that_fails_as_it_runs_gets_a_record_and_the_rest_go_on(tmp_path, 
     lines = read_requests(str(given))
     monkeypatch.setattr(Line, "route", lines[0].route._replace(handle=stand_in_handler))
     results = open_results(str(tmp_path / "out.jsonl"), lines)
-    asyncio.run(command.answer_all(lines, results, partial(local.answer, None, []), at_once=1))
+    stand_in_llm = MagicMock(**{"processor.model_names": ["m"]})
+    models = Router([ServedModel(BatchSettings(model="m", input_file="", output_file=""), stand_in_llm)])
+    asyncio.run(command.answer_all(lines, results, partial(local.answer, models), at_once=1))
     assert [record["response"]["status_code"] for record in results.records.values()] == [200, 500, 200]
 
 
