@@ -28,13 +28,15 @@ class Region(Protocol):
 
 
 class HostRegion:
-    """Straight from the system, and not resident until it is written. On huge pages, since steps stream through it."""
+    """Straight from the system, and not resident until it is written."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, huge_pages: bool = True) -> None:
+        """Steps stream faster through huge pages, but a virtual machine may take four times as long to supply them."""
         self.size = size
         self._mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(AttributeError, OSError):  # not on every system
-            self._mapping.madvise(mmap.MADV_HUGEPAGE)
+        if huge_pages:
+            with contextlib.suppress(AttributeError, OSError):  # not on every system
+                self._mapping.madvise(mmap.MADV_HUGEPAGE)
 
     def as_tensor(self) -> Tensor:
         return torch.frombuffer(self._mapping, dtype=torch.uint8)
@@ -88,9 +90,9 @@ class Memory:
 
 class HostMemory(Memory):
     def __init__(self, is_packed: bool = True) -> None:
-        """If packed, tensors lie end to end and share their huge pages."""
+        """If packed, tensors lie end to end on huge pages. Otherwise each is freed on its own."""
         super().__init__(torch.device("cpu"))
-        self._least_bytes = _ARENA_BYTES if is_packed else 1
+        self._is_packed = is_packed
         self._free: Tensor | None = None
 
     @contextlib.contextmanager
@@ -105,7 +107,8 @@ class HostMemory(Memory):
     def _take(self, size: int) -> Tensor:
         aligned = -(-size // 64) * 64
         if self._free is None or aligned > len(self._free):
-            self._free = self._open(HostRegion(max(aligned, self._least_bytes)))
+            least_bytes = _ARENA_BYTES if self._is_packed else 1
+            self._free = self._open(HostRegion(max(aligned, least_bytes), huge_pages=self._is_packed))
         taken = self._free[:size]
         self._free = self._free[aligned:]
         return taken

@@ -50,7 +50,7 @@ class CpuKernels(MatrixKernels):
 
     def on_host(self) -> Self:
         twin = copy.copy(self)
-        twin.memory = HostMemory()
+        twin.memory = HostMemory(is_packed=False)
         return twin
 
     def place(self, values: Tensor) -> Tensor:
