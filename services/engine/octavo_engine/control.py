@@ -75,6 +75,8 @@ class Controller:
         self._waits: list[_Asked] = []
         self._stager: Gateway | None = None  # whose change of weights is not yet decided
         self._grace = _GRACE
+        self._retry_in = 0  # heartbeats, after a command of its own has failed
+        self._next_retry = _FIRST_RETRY
         self._command_ids = itertools.count(1)
         self.condition = pb.Condition()
         self.detach()
@@ -295,8 +297,8 @@ class Controller:
 
     def _forget_problem(self) -> None:
         self._problem = ""
-        self._retry_in: int = 0
-        self._next_retry: int = _FIRST_RETRY
+        self._retry_in = 0
+        self._next_retry = _FIRST_RETRY
 
     def _describe(self, worker: WorkerInfo) -> pb.Condition:
         target = self._target()
