@@ -14,6 +14,16 @@ lora:
   # A claim that gateways and workers mount at /adapters.
   persistentVolumeClaim: ""
 
+# More models behind the same gateways, or all of them if `model.name` is empty. Each entry takes:
+#   model, lora    its own, with nothing inherited
+#   id             a word for its objects' names. Default: from model.name
+#   device, tensorParallelSize, nodesPerReplica, replicas, autoscaling, scaleToZero, engine, worker, api.flags, trainer.lora
+#                  laid over the release's: maps merge, {} empties one, and null takes a flag away
+models: []
+
+# Names that stand for several models, by weight: {chat: {org/old: 90, org/new: 10}}.
+aliases: {}
+
 trainer:
   # Opens the routes that load adapters, replace weights, pause and sleep. It needs secrets.adminKey, or else
   # api.allowUnauthenticated.
@@ -86,7 +96,7 @@ secrets:
   tenants: {name: "", key: tenants}
   # The bearer tokens that the trainers' routes need, separated by spaces.
   adminKey: {name: "", key: admin-key}
-  # Goes only to the pods that download from the Hub.
+  # Goes to the gateways, and to the workers that download from the Hub.
   hubToken: {name: "", key: token}
 
 image:

@@ -1,6 +1,6 @@
-"""Snapshots of a release, spelt with a letter for each pod."""
+"""Snapshots of a model's replicas, spelt with a letter for each pod."""
 
-from octavo_scaler.plan import Pod, Release, Workload
+from octavo_scaler.plan import Model, Pod, Workload
 
 
 def workload(name, pods, replicas, observed=True, partition=0):
@@ -13,8 +13,8 @@ def workload(name, pods, replicas, observed=True, partition=0):
     return Workload(name, replicas, observed, made, partition)
 
 
-def release(engines, workers, size=1, replicas=None, partition=0):
+def model(engines, workers, size=1, replicas=None, partition=0):
     count = len(engines) if replicas is None else replicas
-    return Release(
+    return Model(
         workload("engine", engines, count, partition=partition), workload("worker", workers, len(workers)), size
     )

@@ -1,10 +1,11 @@
 import random
+from dataclasses import replace
 
 import pytest
 
-from octavo_scaler.handover import KeepOld, Step, next_step
+from octavo_scaler.handover import KeepOld, Step, next_step, next_steps
 from octavo_scaler.plan import Handover, pods_to_replace
-from tests.scaler.letters import release, workload
+from tests.scaler.letters import model, workload
 
 PAUSED, SHARING, STOPPING = (True, True), (False, True), (False, False)  # is_paused, keeps_old_gateways
 
@@ -44,13 +45,24 @@ def test_no_step_is_taken_on_a_stale_status():
     assert next_step(handover(PAUSED, "r"), workload("engine", "RR", 2, observed=False, partition=1)) is None
 
 
-class Cluster:
-    """A stand-in for Kubernetes' controllers, with the scaler's real decisions. Pods are letters, as in `workload`."""
+def test_the_gateways_wait_for_every_model_that_has_a_hold():
+    def held(name, engines):
+        state = model(engines, engines, partition=1)
+        return replace(state, engines=replace(state.engines, name=name), has_hold=True)
 
-    def __init__(self, replicas, size, gateways, broken=""):
-        self.size, self.broken, self.num_gateways = size, broken, gateways
-        self.pods = {"engine": ["r"] * replicas, "worker": ["r"] * (replicas * size), "api": ["r"] * gateways}
-        self.partition, self.stage = (replicas + 1) // 2, PAUSED
+    paused, added = handover(PAUSED, "r"), model("LL", "LL")
+    assert next_steps(paused, [held("a", "rR"), held("b", "rL")]) == []
+    assert next_steps(paused, [held("a", "rR"), held("b", "")]) == [(KeepOld(0), "b")]
+    assert next_steps(paused, [held("a", "rR"), held("b", "r"), added]) == [(Step.START_NEW_GATEWAYS, "api")]
+    assert next_steps(replace(paused, has_all_holds=False), [held("a", "rR")]) == []
+
+
+class Replicas:
+    """One model's part of the stand-in below. Pods are letters, as in `workload`."""
+
+    def __init__(self, name, count, size):
+        self.name, self.size, self.partition, self.has_hold = name, size, (count + 1) // 2, True
+        self.pods = {"engine": ["r"] * count, "worker": ["r"] * (count * size)}
 
     def engines(self):
         """One is ready only while all its workers are, and have its protocol."""
@@ -59,64 +71,81 @@ class Cluster:
         unready = {"r": "l", "R": "L"}
         return [own if group == {own} else unready.get(own, own) for own, group in zip(engines, groups, strict=True)]
 
-    def run_scaler(self):
-        state = release(self.engines(), self.pods["worker"], self.size, partition=self.partition)
-        for pod in pods_to_replace(state):
-            self.pods["worker"][int(pod.name.split("-")[1])] = "t"
-        match self.stage and next_step(handover(self.stage, self.pods["api"]), state.engines):
-            case Step.START_NEW_GATEWAYS:
-                self.stage = SHARING
-            case Step.STOP_OLD_GATEWAYS:
-                self.stage = STOPPING
-            case Step.FINISH:
-                self.stage, self.partition = None, 0
-            case KeepOld(replicas):
-                self.partition = replicas
+    def snapshot(self):
+        state = model(self.engines(), self.pods["worker"], self.size, partition=self.partition)
+        return replace(state, engines=replace(state.engines, name=self.name), has_hold=self.has_hold)
 
     def run_stateful_set(self):
         waiting = [i for i, state in enumerate(self.engines()) if i >= self.partition and state != "R"]
         if waiting and self.pods["engine"][waiting[-1]] == "r":
             self.pods["engine"][waiting[-1]] = "t"
 
+
+class Cluster:
+    """A stand-in for Kubernetes' controllers, with the scaler's real decisions. It has a model for each count."""
+
+    def __init__(self, counts, size, gateways, broken=""):
+        self.broken, self.num_gateways, self.gateways, self.stage = broken, gateways, ["r"] * gateways, PAUSED
+        self.models = {str(number): Replicas(str(number), count, size) for number, count in enumerate(counts)}
+
+    def run_scaler(self):
+        states = [each.snapshot() for each in self.models.values()]
+        for each, state in zip(self.models.values(), states, strict=True):
+            for pod in pods_to_replace(state):
+                each.pods["worker"][int(pod.name.split("-")[1])] = "t"
+        for step, name in next_steps(handover(self.stage, self.gateways), states):
+            match step:
+                case Step.START_NEW_GATEWAYS:
+                    self.stage = SHARING
+                case Step.STOP_OLD_GATEWAYS:
+                    self.stage = STOPPING
+                case Step.FINISH:
+                    self.models[name].has_hold, self.models[name].partition = False, 0
+                case KeepOld(replicas):
+                    self.models[name].partition = replicas
+
     def run_deployment(self):
-        gateways = self.pods["api"]
+        gateways = self.gateways
         old, new = gateways.count("r"), gateways.count("L") + gateways.count("R")
         if self.stage != PAUSED and new < self.num_gateways and old + new <= self.num_gateways:
             gateways.append("L")
-        elif self.stage not in (PAUSED, SHARING) and old and old + gateways.count("R") > self.num_gateways:
+        elif self.stage == STOPPING and old and old + gateways.count("R") > self.num_gateways:
             gateways[gateways.index("r")] = "t"
 
     def run_kubelet(self, chance):
-        service = chance.choice(list(self.pods))
-        pods = self.pods[service]
+        of_models = [item for each in self.models.values() for item in each.pods.items()]
+        service, pods = chance.choice([*of_models, ("api", self.gateways)])
         i = chance.randrange(len(pods))
         moves = {"t": ".", ".": "." if service == "api" else "L", "L": "L" if service == self.broken else "R"}
         pods[i] = moves.get(pods[i], pods[i])
 
     def run(self, chance, turns):
-        """Yields the engines and the gateways after each turn of one party."""
-        parties = [self.run_scaler, self.run_stateful_set, self.run_deployment, *[lambda: self.run_kubelet(chance)] * 3]
+        """Yields each model's engines, and the gateways, after each turn of one party."""
+        parties = [self.run_scaler, self.run_deployment, *[lambda: self.run_kubelet(chance)] * 3]
+        parties += [each.run_stateful_set for each in self.models.values()]
         for _ in range(turns):
             chance.choice(parties)()
-            yield self.engines(), self.pods["api"]
+            yield [each.engines() for each in self.models.values()], self.gateways
 
 
-@pytest.mark.parametrize("replicas", [1, 2, 3, 4, 5])
-def test_a_handover_ends_and_half_of_the_replicas_serve_throughout(replicas):
+@pytest.mark.parametrize("counts", [[1], [2], [3], [4], [5], [1, 3], [2, 5, 1]], ids=str)
+def test_a_handover_ends_and_half_of_each_models_replicas_serve_throughout(counts):
     for seed in range(20):
         chance = random.Random(seed)
-        cluster = Cluster(replicas, size=chance.randint(1, 2), gateways=chance.randint(1, 3))
-        for engines, gateways in cluster.run(chance, turns=20000):
-            assert "r" in engines or not set(gateways) & set("rt"), "an old gateway has lost its replicas"
-            if replicas > 1:
-                assert "R" in engines or "R" not in gateways, "a new gateway has traffic and no replica"
-                assert 2 * sum(state in gateways for state in engines if state in "rR") >= replicas
-            if set(engines) == {"R"} and set(gateways) <= set("R."):
+        cluster = Cluster(counts, size=chance.randint(1, 2), gateways=chance.randint(1, 3))
+        for models, gateways in cluster.run(chance, turns=20000):
+            for engines in models:
+                assert "r" in engines or not set(gateways) & set("rt"), "an old gateway has lost its replicas"
+                if len(engines) > 1:
+                    assert "R" in engines or "R" not in gateways, "a new gateway has traffic and no replica"
+                    assert 2 * sum(state in gateways for state in engines if state in "rR") >= len(engines)
+            if set().union(*models) == {"R"} and set(gateways) <= set("R."):
                 break
-        assert (set(engines), cluster.stage) == ({"R"}, None)
+        assert set().union(*models) == {"R"}
+        assert not any(each.has_hold for each in cluster.models.values())
 
 
 @pytest.mark.parametrize(("broken", "old_replicas"), [("engine", 3), ("worker", 3), ("api", 2)])
 def test_the_old_pods_go_on_serving_if_a_new_image_never_becomes_ready(broken, old_replicas):
-    *_, (engines, gateways) = Cluster(4, size=1, gateways=2, broken=broken).run(random.Random(0), turns=2000)
+    *_, ([engines], gateways) = Cluster([4], size=1, gateways=2, broken=broken).run(random.Random(0), turns=2000)
     assert (engines.count("r"), gateways.count("r")) == (old_replicas, 2)

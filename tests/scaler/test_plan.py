@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from octavo_scaler.plan import Demand, Handover, engine_count, pods_to_replace, worker_count
-from tests.scaler.letters import release
+from octavo_scaler.plan import Demand, engine_count, pods_to_replace, worker_count
+from tests.scaler.letters import model
 
 
 @pytest.mark.parametrize(
@@ -20,31 +20,31 @@ from tests.scaler.letters import release
     ],
 )
 def test_workers_follow_the_engines(engines, replicas, size, count):
-    assert worker_count(release(engines, "R", size, replicas)) == count
+    assert worker_count(model(engines, "R", size, replicas)) == count
 
 
 @pytest.mark.parametrize(
     ("state", "replaced"),
     [
-        (release("RR", "RR"), []),
-        (release("RL", "RL"), []),
-        (release("RR", "rrrr", 2), [2, 3]),
-        (release("RL", "rrtt", 2), []),
-        (release("RL", "rr..", 2), []),
-        (release("RL", "rrRL", 2), []),
-        (release("RL", "rrRR", 2), []),  # its engine has yet to attach
-        (release("RR", "rrRR", 2), [0, 1]),
-        (release("RR", "rrrt", 2), [2]),  # the last scaler stopped half way
-        (release("LR", "lLrr", 2), [0]),  # one pod was deleted, and came back updated
-        (release("RLL", "rll"), [1, 2]),  # undoing an upgrade that never became ready
-        (release("rr", "rr"), []),  # the engines' rollout is about to start
-        (release("rt", "rr"), []),
-        (release("rL", "rr"), [1]),
-        (release("LL", "rr"), [1]),  # new engines that cannot use the old workers
-        (release("RT", "Rr", replicas=1), []),
-        (release("rR", "rR", partition=1), []),
-        (release("lR", "lR", partition=1), []),  # its worker restarts, and must stay old
-        (release("lL", "lr", partition=1), [1]),
+        (model("RR", "RR"), []),
+        (model("RL", "RL"), []),
+        (model("RR", "rrrr", 2), [2, 3]),
+        (model("RL", "rrtt", 2), []),
+        (model("RL", "rr..", 2), []),
+        (model("RL", "rrRL", 2), []),
+        (model("RL", "rrRR", 2), []),  # its engine has yet to attach
+        (model("RR", "rrRR", 2), [0, 1]),
+        (model("RR", "rrrt", 2), [2]),  # the last scaler stopped half way
+        (model("LR", "lLrr", 2), [0]),  # one pod was deleted, and came back updated
+        (model("RLL", "rll"), [1, 2]),  # undoing an upgrade that never became ready
+        (model("rr", "rr"), []),  # the engines' rollout is about to start
+        (model("rt", "rr"), []),
+        (model("rL", "rr"), [1]),
+        (model("LL", "rr"), [1]),  # new engines that cannot use the old workers
+        (model("RT", "Rr", replicas=1), []),
+        (model("rR", "rR", partition=1), []),
+        (model("lR", "lR", partition=1), []),  # its worker restarts, and must stay old
+        (model("lL", "lr", partition=1), [1]),
     ],
 )
 def test_which_pods_are_replaced(state, replaced):
@@ -53,7 +53,7 @@ def test_which_pods_are_replaced(state, replaced):
 
 @pytest.mark.parametrize("side", ["engines", "workers"])
 def test_nothing_is_replaced_on_a_stale_status(side):
-    state = release("RR", "rr")
+    state = model("RR", "rr")
     assert pods_to_replace(replace(state, **{side: replace(getattr(state, side), observed=False)})) == []
 
 
@@ -75,7 +75,7 @@ def upgrade(chance):
         assert sum(state not in "rR" for state in shown) <= 1
         if set(shown + workers) == {"R"}:
             break
-        if doomed := [int(pod.name.split("-")[1]) for pod in pods_to_replace(release(shown, workers, size))]:
+        if doomed := [int(pod.name.split("-")[1]) for pod in pods_to_replace(model(shown, workers, size))]:
             replaced += doomed
             workers = ["t" if i in doomed else state for i, state in enumerate(workers)]
             continue
@@ -103,9 +103,9 @@ QUIET, BUSY, WAITING = Demand(held=0, idle_seconds=60), Demand(held=0, idle_seco
     ],
 )
 def test_replicas_sleep_only_if_all_gateways_are_quiet_and_wake_for_any(engines, gateways, count):
-    assert engine_count(release(engines, "R"), gateways, quiet_seconds=60, on_waking=3) == count
+    assert engine_count(replace(model(engines, "R"), quiet_seconds=60, wake_replicas=3), gateways) == count
 
 
 def test_replicas_do_not_sleep_during_a_handover():
-    state = replace(release("rR", "rR"), handover=Handover("api", True, True, True, False))
-    assert engine_count(state, [QUIET], quiet_seconds=60, on_waking=1) == 2
+    state = replace(model("rR", "rR"), quiet_seconds=60, wake_replicas=1)
+    assert engine_count(state, [QUIET], is_handover=True) == 2

@@ -1,12 +1,13 @@
 """The real command, against a stand-in API server."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
 
 from octavo_scaler.plan import pods_to_forget, stranded_pods
-from octavo_scaler.snapshot import ReleaseError, read_release
+from octavo_scaler.snapshot import read_release
 from tests.support.servers import Server
 from tests.support.services import Service, free_port, wait_until
 
@@ -84,9 +85,21 @@ def test_it_scales_upgrades_and_rides_out_an_outage(api):
         ([stateful_set("engine", 1), stateful_set("worker", 1, size="0")], "octavo/nodes-per-replica .* '0'"),
     ],
 )
-def test_it_acts_only_on_one_whole_release(sets, message):
-    with pytest.raises(ReleaseError, match=message):
-        read_release(sets, [], [])
+def test_it_acts_only_on_whole_models(sets, message):
+    release = read_release([*sets, stateful_set("b-engine", 1), stateful_set("b-worker", 1)], [], [])
+    (problem,) = release.problems
+    assert re.search(message, problem)
+    assert [model.engines.name for model in release.models] == ["b-engine"]
+
+
+def test_a_handover_waits_until_helm_has_reached_every_model():
+    def has_all_holds(protocol):
+        other[0]["spec"]["template"] = {"metadata": {"labels": {"octavo/protocol": protocol}}}
+        return read_release([*held, *other], [stateful_set("api", 1)], []).handover.has_all_holds
+
+    held, other = ([stateful_set(prefix + service, 1) for service in ("engine", "worker")] for prefix in ("", "b-"))
+    held[0]["metadata"]["annotations"]["octavo/handover"] = "7"
+    assert (has_all_holds("6"), has_all_holds("7")) == (False, True)
 
 
 def test_a_real_gateway_sleeps_and_its_request_wakes_the_replicas(api, tiny_llama):
@@ -169,6 +182,6 @@ def test_only_a_dead_nodes_pod_that_writes_to_no_claim_is_forgotten():
         worker(2, deleted="2999-01-01T00:00:00Z"),
         worker(3, containers_ready="False"),  # its kubelet said so itself
     ]
-    release = read_release([stateful_set("engine", 2), stateful_set("worker", 4)], [], pods)
-    assert [each.name for each in stranded_pods(release)] == ["worker-0", "worker-1"]
-    assert [each.name for each in pods_to_forget(release)] == ["worker-0"]
+    (model,) = read_release([stateful_set("engine", 2), stateful_set("worker", 4)], [], pods).models
+    assert [each.name for each in stranded_pods(model)] == ["worker-0", "worker-1"]
+    assert [each.name for each in pods_to_forget(model)] == ["worker-0"]

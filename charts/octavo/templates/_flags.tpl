@@ -3,12 +3,24 @@
 {{- if kindIs "string" . }}{{ . }}{{ else }}{{ toRawJson . }}{{ end -}}
 {{- end }}
 
-{{/* A service's flags, as JSON. Underscores work as dashes, and that spelling wins since the defaults never use it. */}}
-{{- define "octavo.flags" -}}
+{{/* The words of a flag that takes one or more, as JSON. */}}
+{{- define "octavo.words" -}}
+{{- $words := list -}}
+{{- range kindIs "slice" . | ternary . (list .) }}{{ $words = append $words (include "octavo.word" .) }}{{ end -}}
+{{- compact $words | toJson -}}
+{{- end }}
+
+{{/* Takes a map of flags, and gives it as JSON. Underscores work as dashes, and that spelling wins since the defaults never use it. */}}
+{{- define "octavo.dashed" -}}
 {{- $flags := dict -}}
-{{- range $name, $value := (get (first .).Values (last .)).flags -}}
-{{- if not (kindIs "invalid" $value) }}{{ $_ := set $flags ($name | replace "_" "-" | trimPrefix "--") $value }}{{ end -}}
-{{- end -}}
+{{- range $name, $value := . }}{{ $_ := set $flags ($name | replace "_" "-" | trimPrefix "--") $value }}{{ end -}}
+{{- toJson $flags -}}
+{{- end }}
+
+{{/* A service's flags, as JSON. */}}
+{{- define "octavo.flags" -}}
+{{- $flags := include "octavo.dashed" (get (first .).Values (last .)).flags | fromJson -}}
+{{- range $name, $value := $flags }}{{ if kindIs "invalid" $value }}{{ $_ := unset $flags $name }}{{ end }}{{ end -}}
 {{- toJson $flags -}}
 {{- end }}
 
@@ -16,6 +28,8 @@
 {{- define "octavo.args" -}}
 {{- $flags := merge (dict "dual-stack" true) (last .) -}}
 {{- range $name, $value := include "octavo.flags" (initial .) | fromJson }}{{ $_ := set $flags $name $value }}{{ end -}}
+{{- /* These name one model, so they are in its entry of the gateways' file. */ -}}
+{{- if eq (index . 1) "api" }}{{ $flags = omit $flags "served-model-name" "lora-modules" }}{{ end -}}
 {{- $args := list -}}
 {{- range $name, $value := $flags -}}
 {{- if kindIs "bool" $value -}}
@@ -31,22 +45,19 @@
 {{- end }}
 
 {{- define "octavo.modelFlags" -}}
-{{- $model := .Values.model -}}
-{{- if or $model.persistentVolumeClaim $model.hostPath -}}
-model: /model
-{{- else -}}
-model: {{ $model.name | quote }}
-{{- with $model.revision }}
+{{- $v := (first .).Values }}{{ $files := include "octavo.modelFiles" . | fromJson -}}
+model: {{ ($files.model).path | default $v.model.name | quote }}
+{{- with $v.model.revision }}
 revision: {{ quote . }}
 {{- end }}
-{{- end -}}
-{{- if or (.Values.lora).modules (and (.Values.trainer).enabled .Values.trainer.lora) }}
+{{- if or ($v.lora).modules (and ($v.trainer).enabled $v.trainer.lora) }}
 enable-lora: true
 {{- end }}
-{{- with (.Values.lora).modules }}
+{{- with ($v.lora).modules }}
 lora-modules:
+  {{- $folder := printf "%s/" (($files.adapters).path | default "/adapters") }}
   {{- range $name, $source := . }}
-  - {{ printf "%s=%s" $name $source | quote }}
+  - {{ printf "%s=%s" $name (regexReplaceAllLiteral "^/adapters/" $source $folder) | quote }}
   {{- end }}
 {{- end -}}
 {{- end }}

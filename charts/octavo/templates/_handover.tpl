@@ -7,10 +7,10 @@ gateways and engines back, and the scaler lifts the holds in turn. octavo_scaler
 {{- index .Chart.Annotations "octavo/protocol" -}}
 {{- end }}
 
-{{/* How many replicas stay as they are for the old gateways: half, rounded up. Empty if this is no handover. */}}
+{{/* How many of a model's replicas stay as they are for the old gateways: half, rounded up. Empty if it needs no handover. */}}
 {{- define "octavo.handover" -}}
 {{- $v := .Values -}}
-{{- $live := lookup "apps/v1" "StatefulSet" .Release.Namespace (printf "%s-engine" (include "octavo.name" .)) -}}
+{{- $live := lookup "apps/v1" "StatefulSet" .Release.Namespace (include "octavo.objectName" (list . "engine")) -}}
 {{- $count := or $v.autoscaling.enabled $v.autoscaling.keda.enabled | ternary $v.autoscaling.maxReplicas $v.replicas -}}
 {{- $isNeeded := $v.forceHandover -}}
 {{- $kept := div (add1 $count) 2 -}}
@@ -28,6 +28,11 @@ gateways and engines back, and the scaler lifts the holds in turn. octavo_scaler
 {{- else if and $isNeeded $kept -}}
 {{- $kept -}}
 {{- end -}}
+{{- end }}
+
+{{/* Empty unless a model of the release needs one. */}}
+{{- define "octavo.isHandover" -}}
+{{- include "octavo.forEachModel" (list . "octavo.handover") | trim -}}
 {{- end }}
 
 {{/* A handover takes a model load for each replica. Kubernetes reads this number as no deadline. */}}

@@ -7,14 +7,15 @@
 {{- end }}
 
 {{- define "octavo.podAnnotations" -}}
-{{- $port := and (eq (last .) "api") (not (include "octavo.apiHasStatusPort" (first .))) | ternary "8000" "9090" -}}
+{{- $port := and (eq (last .) "api") (not (include "octavo.apiHasTLS" (first .))) | ternary "8000" "9090" -}}
 {{- /* A Prometheus that obeyed both these and the PodMonitor would count everything twice. */ -}}
 {{- $scrape := not (first .).Values.podMonitor.enabled | toString -}}
 {{- $own := (get (first .).Values (last .)).podAnnotations | default dict -}}
 {{- $ours := dict "prometheus.io/scrape" $scrape "prometheus.io/port" $port -}}
 {{- /* Nothing in these need outlive its node. Unmarked, they would keep the Cluster Autoscaler from removing it. */ -}}
-{{- $scratch := eq (last .) "worker" | ternary "tmp,cache,shm,model" (eq (last .) "api" | ternary "tmp,model" "tmp") -}}
-{{- $_ := set $ours "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes" $scratch -}}
+{{- $scratch := eq (last .) "worker" | ternary (list "tmp" "cache" "shm") (list "tmp") -}}
+{{- range (include "octavo.storage" . | fromJson).volumes }}{{ if .hostPath }}{{ $scratch = append $scratch .name }}{{ end }}{{ end -}}
+{{- $_ := set $ours "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes" (join "," $scratch) -}}
 {{- mergeOverwrite $ours $own | toYaml -}}
 {{- end }}
 
@@ -98,13 +99,11 @@ readinessProbe:
 {{ include "octavo.secretVariable" (list "OCTAVO_LINK_SECRET" (include "octavo.linkSecret" .) .Values.secrets.link.key) }}
 {{- end }}
 
-{{/* Empty for a service that downloads nothing. A gateway's flags may name other repositories than the model's. */}}
+{{/* Empty for a service that downloads nothing. A gateway may be given a model from the Hub while it runs. */}}
 {{- define "octavo.usesHub" -}}
-{{- $model := (first .).Values.model }}{{ $flags := include "octavo.flags" . | fromJson -}}
-{{- $isMounted := or $model.persistentVolumeClaim $model.hostPath -}}
-{{- if has (last .) (list "api" "worker") -}}
-{{- if or (not $isMounted) ((first .).Values.lora).modules (hasKey $flags "tokenizer") (hasKey $flags "generation-config") }}true{{ end -}}
-{{- end -}}
+{{- $v := (first .).Values -}}
+{{- if eq (last .) "api" }}true{{ end -}}
+{{- if and (eq (last .) "worker") (or (not (or $v.model.persistentVolumeClaim $v.model.hostPath)) ($v.lora).modules) }}true{{ end -}}
 {{- end }}
 
 {{- define "octavo.env" -}}
@@ -139,16 +138,9 @@ readinessProbe:
 {{- end }}
 
 {{- define "octavo.volumeMounts" -}}
-{{- $model := (first .).Values.model -}}
 - {name: tmp, mountPath: /tmp}
-{{- if and (has (last .) (list "api" "worker")) (or $model.persistentVolumeClaim $model.hostPath) }}
-- {name: model, mountPath: /model, readOnly: true{{ with $model.subPath }}, subPath: {{ quote . }}{{ end }}}
-{{- end }}
-{{- if and (has (last .) (list "api" "worker")) ((first .).Values.lora).persistentVolumeClaim }}
-- {name: adapters, mountPath: /adapters, readOnly: true}
-{{- end }}
-{{- with and (has (last .) (list "api" "worker")) (include "octavo.trainerDir" (first .)) }}
-- {name: checkpoints, mountPath: {{ quote . }}, readOnly: true}
+{{- with (include "octavo.storage" . | fromJson).volumeMounts }}
+{{ toYaml . }}
 {{- end }}
 {{- range $name, $_ := include "octavo.tlsVolumes" . | fromJson }}
 - {name: tls-{{ $name }}, mountPath: /tls/{{ $name }}, readOnly: true}
@@ -159,21 +151,9 @@ readinessProbe:
 {{- end }}
 
 {{- define "octavo.volumes" -}}
-{{- $model := (first .).Values.model -}}
 - {name: tmp, emptyDir: {}}
-{{- if has (last .) (list "api" "worker") }}
-{{- with $model.persistentVolumeClaim }}
-- {name: model, persistentVolumeClaim: {claimName: {{ quote . }}, readOnly: true}}
-{{- end }}
-{{- with ((first .).Values.lora).persistentVolumeClaim }}
-- {name: adapters, persistentVolumeClaim: {claimName: {{ quote . }}, readOnly: true}}
-{{- end }}
-{{- if include "octavo.trainerDir" (first .) }}
-- {name: checkpoints, persistentVolumeClaim: {claimName: {{ quote (first .).Values.trainer.persistentVolumeClaim }}, readOnly: true}}
-{{- end }}
-{{- with $model.hostPath }}
-- {name: model, hostPath: {path: {{ quote . }}, type: Directory}}
-{{- end }}
+{{- with (include "octavo.storage" . | fromJson).volumes }}
+{{ toYaml . }}
 {{- end }}
 {{- range $name, $volume := include "octavo.tlsVolumes" . | fromJson }}
 - name: tls-{{ $name }}

@@ -7,7 +7,7 @@ a count that disappears to 1, so a workload that once had a fixed count goes on 
 {{- define "octavo.replicas" -}}
 {{- $root := first . -}}
 {{- if index . 3 -}}
-{{- $name := printf "%s-%s" (include "octavo.name" $root) (index . 2) -}}
+{{- $name := include "octavo.objectName" (list $root (index . 2)) -}}
 {{- $live := lookup "apps/v1" (index . 1) $root.Release.Namespace $name -}}
 {{- if dig "metadata" "annotations" "octavo/has-count" "" $live }}{{ $live.spec.replicas }}{{ end -}}
 {{- else -}}

@@ -5,9 +5,9 @@
 {{- ((.Values.tls).link).mode | default "enabled" | trimPrefix "disabled" -}}
 {{- end }}
 
-{{/* Empty unless the gateways have a port for probes and metrics beside the API's. */}}
-{{- define "octavo.apiHasStatusPort" -}}
-{{- if or ((.Values.tls).api).secretName (.Values.scaleToZero).enabled }}true{{ end -}}
+{{/* Empty if the gateways serve plain HTTP. Else their probes and metrics are on the status port. */}}
+{{- define "octavo.apiHasTLS" -}}
+{{- ((.Values.tls).api).secretName | default "" -}}
 {{- end }}
 
 {{/* A service's TLS files by volume name, as JSON. Each is mounted at /tls/NAME with only those keys of its Secret. */}}
@@ -27,7 +27,7 @@
 {{- toJson $volumes -}}
 {{- end }}
 
-{{/* Derives the link's certificates in a gateway's or an engine's pod, unless a Secret has them. */}}
+{{/* Derives the link's certificates in a gateway's or an engine's pod, unless a Secret has them. All models share one name. */}}
 {{- define "octavo.linkInitContainers" -}}
 {{- $root := first . }}{{ $link := (include "octavo.tlsVolumes" . | fromJson).link -}}
 {{- if and $link (not $link.secret) -}}

@@ -11,7 +11,7 @@ spec:
   {{- with $replicas }}
   replicas: {{ . }}
   {{- end }}
-  {{- if include "octavo.handover" . }}
+  {{- if include "octavo.isHandover" . }}
   paused: true
   minReadySeconds: 1000000000
   {{- include "octavo.noDeadline" . | nindent 2 }}
@@ -40,27 +40,24 @@ spec:
       containers:
         - name: api
           {{- include "octavo.containerBasics" $api | nindent 10 }}
-          {{- $flags := dict "host" "0.0.0.0" "port" 8000 "engine-service" (printf "%s-engine" $name) "served-model-name" .Values.model.name }}
+          {{- $flags := dict "host" "0.0.0.0" "port" 8000 "status-address" "0.0.0.0:9090"
+            "models-file" (printf "/etc/octavo/%s" (include "octavo.modelsFile" .)) }}
           {{- $flags = merge $flags (include "octavo.tlsFlags" $api | fromYaml) }}
-          {{- $hasStatusPort := include "octavo.apiHasStatusPort" . }}{{ $isSecure := hasKey $flags "ssl-certfile" }}
-          {{- if $hasStatusPort }}{{ $_ := set $flags "status-address" "0.0.0.0:9090" }}{{ end }}
+          {{- $isSecure := hasKey $flags "ssl-certfile" }}
           {{- if (.Values.trainer).enabled }}{{ $_ := set $flags "enable-trainer-routes" true }}{{ end }}
           {{- with include "octavo.trainerDir" . }}{{ $_ := set $flags "trainer-dirs" . }}{{ end }}
-          {{- if (.Values.scaleToZero).enabled }}
-          {{- $flags = merge $flags (dict "scale-to-zero" true "hold-timeout" .Values.worker.startupTimeoutSeconds) }}
-          {{- else if not (contains "OCTAVO_HOLD_TIMEOUT" (toJson .Values.api.env)) }}
+          {{- if not (contains "OCTAVO_HOLD_TIMEOUT" (toJson .Values.api.env)) }}
           {{- /* A lone replica's upgrade takes a model load. OpenAI's and Anthropic's clients wait this long. */}}
           {{- $_ := set $flags "hold-timeout" 600 }}
           {{- end }}
           args:
-            {{- include "octavo.args" (append $api (merge $flags (include "octavo.modelFlags" . | fromYaml))) | nindent 12 }}
+            {{- include "octavo.args" (append $api $flags) | nindent 12 }}
           env:
             {{- include "octavo.env" $api | nindent 12 }}
           ports:
             - {name: http, containerPort: 8000}
-          {{- if $hasStatusPort }}
-            - {name: metrics, containerPort: 9090}
-          {{- end }}
+            {{- /* The PodMonitor scrapes every port named metrics. */}}
+            - {name: {{ ternary "metrics" "status" $isSecure }}, containerPort: 9090}
           {{- $probed := ternary "metrics" "http" $isSecure }}{{ $live := printf "httpGet: {path: /livez, port: %s}" $probed }}
           {{- include "octavo.probes" (list . "api" $live $live (printf "httpGet: {path: /readyz, port: %s}" $probed)) | nindent 10 }}
           {{- with .Values.api.preStopSeconds }}
@@ -71,8 +68,10 @@ spec:
           resources:
             {{- toYaml (.Values.api.resources | default dict) | nindent 12 }}
           volumeMounts:
+            - {name: models-file, mountPath: /etc/octavo, readOnly: true}
             {{- include "octavo.volumeMounts" $api | nindent 12 }}
       volumes:
+        - {name: models-file, configMap: {name: {{ include "octavo.objectName" (list . "models") }}}}
         {{- include "octavo.volumes" $api | nindent 8 }}
 ---
 apiVersion: v1
@@ -88,4 +87,4 @@ spec:
   selector:
     {{- include "octavo.selector" $api | nindent 4 }}
   ports:
-    - {name: http, port: {{ .Values.service.port }}, targetPort: http{{ if ((.Values.tls).api).secretName }}, appProtocol: https{{ end }}}
+    - {name: http, port: {{ .Values.service.port }}, targetPort: http{{ if include "octavo.apiHasTLS" . }}, appProtocol: https{{ end }}}

@@ -1,11 +1,32 @@
-{{- $name := include "octavo.name" . -}}
+{{- include "octavo.forEachModel" (list . "octavo.autoscaler") }}
+{{- with .Values.api.autoscaling }}
+{{- if .enabled }}
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  {{- include "octavo.metadata" (list $ "api") | nindent 2 }}
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ include "octavo.name" $ }}-api}
+  {{- pick . "minReplicas" "maxReplicas" (empty .behavior | ternary "" "behavior") | toYaml | nindent 2 }}
+  metrics:
+    - type: Resource
+      resource:
+        name: cpu
+        target: {type: Utilization, averageUtilization: {{ .targetCPUUtilization }}}
+{{- end }}
+{{- end }}
+
+{{- define "octavo.autoscaler" -}}
+{{- $engines := include "octavo.objectName" (list . "engine") -}}
 {{- with .Values.autoscaling }}
 {{- if .keda.enabled }}
 {{- $sleeps := ($.Values.scaleToZero).enabled }}
-{{- $load := printf `sum(max by (pod) (octavo_requests_in_flight{namespace="%s",pod=~"%s-engine-[0-9]+"}))` $.Release.Namespace $name }}
+{{- $load := printf `sum(max by (pod) (octavo_requests_in_flight{namespace="%s",pod=~"%s-[0-9]+"}))` $.Release.Namespace $engines }}
 {{- $triggers := list (dict "query" $load "threshold" .targetRequestsInFlight) }}
 {{- if $sleeps }}
-{{- $idle := printf `min(octavo_idle_seconds{namespace="%s",pod=~"%s-api-[^-]+-[^-]+"})` $.Release.Namespace $name }}
+{{- $idle := printf `min(octavo_idle_seconds{namespace="%s",pod=~"%s-api-[^-]+-[^-]+",model_name=%q})`
+  $.Release.Namespace (include "octavo.name" $) (include "octavo.servedName" $) }}
 {{- /* Asleep, no engine has a series. The second is 1 until the quiet time is over, however short a request was. */}}
 {{- $triggers = list
   (dict "query" (printf "%s or 0 * %s" $load $idle) "threshold" .targetRequestsInFlight)
@@ -17,7 +38,7 @@ kind: ScaledObject
 metadata:
   {{- include "octavo.metadata" (list $ "engine") | nindent 2 }}
 spec:
-  scaleTargetRef: {apiVersion: apps/v1, kind: StatefulSet, name: {{ $name }}-engine}
+  scaleTargetRef: {apiVersion: apps/v1, kind: StatefulSet, name: {{ $engines }}}
   minReplicaCount: {{ .minReplicas }}
   maxReplicaCount: {{ .maxReplicas }}
   {{- if $sleeps }}
@@ -59,7 +80,7 @@ metadata:
   {{- /* In a change to KEDA the ScaledObject comes before this goes, and KEDA's webhook would else refuse it. */}}
   annotations: {validations.keda.sh/hpa-ownership: "false"}
 spec:
-  scaleTargetRef: {apiVersion: apps/v1, kind: StatefulSet, name: {{ $name }}-engine}
+  scaleTargetRef: {apiVersion: apps/v1, kind: StatefulSet, name: {{ $engines }}}
   {{- pick . "minReplicas" "maxReplicas" "behavior" | toYaml | nindent 2 }}
   metrics:
     - type: Pods
@@ -67,21 +88,5 @@ spec:
         metric: {name: octavo_requests_in_flight}
         target: {type: AverageValue, averageValue: {{ quote .targetRequestsInFlight }}}
 {{- end }}
-{{- end }}
-{{- with .Values.api.autoscaling }}
-{{- if .enabled }}
----
-apiVersion: autoscaling/v2
-kind: HorizontalPodAutoscaler
-metadata:
-  {{- include "octavo.metadata" (list $ "api") | nindent 2 }}
-spec:
-  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ $name }}-api}
-  {{- pick . "minReplicas" "maxReplicas" (empty .behavior | ternary "" "behavior") | toYaml | nindent 2 }}
-  metrics:
-    - type: Resource
-      resource:
-        name: cpu
-        target: {type: Utilization, averageUtilization: {{ .targetCPUUtilization }}}
 {{- end }}
 {{- end }}

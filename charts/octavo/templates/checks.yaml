@@ -1,41 +1,42 @@
 {{- /* Mistakes that the schema cannot see. This file renders nothing. */ -}}
-{{- $v := .Values -}}
-{{- if not $v.model.name -}}
-{{- fail "model.name is required: give a Hub id, such as --set model.name=HuggingFaceTB/SmolLM2-360M-Instruct" -}}
+{{- $v := .Values }}{{ $models := include "octavo.models" . | fromJsonArray -}}
+{{- if not ($v.model).name -}}
+{{- $given := pick (include "octavo.flags" (list . "api") | fromJson) "served-model-name" "lora-modules" -}}
+{{- range $place, $values := dict "model" $v.model "lora" $v.lora "api.flags" $given -}}
+{{- range $key, $value := $values -}}
+{{- if $value }}{{ fail (printf "%s.%s needs model.name, since no entry of models inherits it" $place $key) }}{{ end -}}
 {{- end -}}
-{{- if and $v.model.persistentVolumeClaim $v.model.hostPath -}}
-{{- fail "give model.persistentVolumeClaim or model.hostPath, not both" -}}
 {{- end -}}
-{{- $mounted := or $v.model.persistentVolumeClaim $v.model.hostPath -}}
-{{- if and $v.model.subPath (not $mounted) -}}
-{{- fail "model.subPath needs model.persistentVolumeClaim or model.hostPath" -}}
 {{- end -}}
-{{- if and $v.model.revision $mounted -}}
-{{- fail "model.revision is for a model from the Hub, and this one is on a volume" -}}
+{{- $_ := include "octavo.forEachModel" (list . "octavo.checkModel") -}}
+
+{{- /* A request's `model` may name a model, an adapter or an alias. */ -}}
+{{- $names := list }}{{ $adapters := list }}{{ $ids := list -}}
+{{- range $models -}}
+{{- $names = concat $names (include "octavo.words" (get .gatewayFlags "served-model-name") | fromJsonArray | uniq) -}}
+{{- range include "octavo.words" (get .gatewayFlags "lora-modules") | fromJsonArray -}}
+{{- if not (hasPrefix "{" .) }}{{ $adapters = append $adapters (splitList "=" . | first) }}{{ end -}}
+{{- end -}}
+{{- end -}}
+{{- $taken := dict -}}
+{{- range concat $names $adapters (keys ($v.aliases | default dict)) -}}
+{{- if hasKey $taken . -}}
+{{- fail (printf "two models, adapters or aliases have the name %q: api.flags.served-model-name gives a model another" .) -}}
+{{- end -}}
+{{- $_ := set $taken . true -}}
+{{- end -}}
+{{- range $models -}}
+{{- if has .id $ids }}{{ fail (printf "two models have the id %q, which names their pods: give %s another `id`" .id .name) }}{{ end -}}
+{{- $ids = append $ids .id -}}
+{{- end -}}
+{{- range $alias, $weights := $v.aliases -}}
+{{- range $name, $_ := $weights -}}
+{{- if not (has $name $names) }}{{ fail (printf "aliases.%s names %q, and the models are %s" $alias $name (join ", " $names)) }}{{ end -}}
+{{- end -}}
+{{- if not (compact (values $weights)) }}{{ fail (printf "aliases.%s needs a weight above 0" $alias) }}{{ end -}}
 {{- end -}}
 
-{{- if mod $v.tensorParallelSize $v.nodesPerReplica -}}
-{{- fail (printf "tensorParallelSize %v does not divide over nodesPerReplica %v: it counts the GPUs of all nodes together" $v.tensorParallelSize $v.nodesPerReplica) -}}
-{{- end -}}
-{{- range $kind := list "requests" "limits" -}}
-{{- if hasKey (dig "resources" $kind dict $v.worker) $v.worker.gpuResource -}}
-{{- fail (printf "worker.resources.%s must not name %s: the count follows from tensorParallelSize" $kind $v.worker.gpuResource) -}}
-{{- end -}}
-{{- end -}}
-{{- with $v.worker.cache -}}
-{{- if gt (len (compact (list .size .persistentVolumeClaim .hostPath))) 1 -}}
-{{- fail "give at most one of worker.cache.size, worker.cache.persistentVolumeClaim and worker.cache.hostPath" -}}
-{{- end -}}
-{{- end -}}
-
-{{- range $name, $range := dict "autoscaling" $v.autoscaling "api.autoscaling" $v.api.autoscaling -}}
-{{- if gt (int $range.minReplicas) (int $range.maxReplicas) -}}
-{{- fail (printf "%s.minReplicas %v is above %s.maxReplicas %v" $name $range.minReplicas $name $range.maxReplicas) -}}
-{{- end -}}
-{{- end -}}
-{{- if and $v.autoscaling.keda.enabled (not $v.autoscaling.keda.prometheusAddress) -}}
-{{- fail "autoscaling.keda.enabled needs autoscaling.keda.prometheusAddress" -}}
-{{- end -}}
+{{- with include "octavo.rangeMistake" (list "api.autoscaling" $v.api.autoscaling) }}{{ fail . }}{{ end -}}
 {{- if and $v.api.autoscaling.enabled (not (dig "resources" "requests" "cpu" "" $v.api)) -}}
 {{- fail "api.autoscaling.enabled needs api.resources.requests.cpu, of which its target is a share" -}}
 {{- end -}}
@@ -45,10 +46,6 @@
 
 {{- if and ($v.httpRoute).enabled (not $v.httpRoute.parentRefs) -}}
 {{- fail "httpRoute.enabled needs httpRoute.parentRefs, such as [{name: web, namespace: gateways}]" -}}
-{{- end -}}
-{{- $apiFlags := include "octavo.flags" (list . "api") | fromJson -}}
-{{- if and ($v.scaleToZero).enabled (or (get $apiFlags "no-failover") (eq (toString (get $apiFlags "failover")) "false")) -}}
-{{- fail "scaleToZero holds requests, which needs the gateways' failover" -}}
 {{- end -}}
 {{- if and ($v.trainer).enabled (not (or ($v.secrets.adminKey).name $v.api.allowUnauthenticated)) -}}
 {{- fail "trainer.enabled needs secrets.adminKey.name, or api.allowUnauthenticated=true if any client may replace the weights" -}}
@@ -67,20 +64,68 @@
 {{- end -}}
 {{- end -}}
 {{- end -}}
+{{- with include "octavo.flagMistake" (list . "scaler") }}{{ fail . }}{{ end -}}
+{{- include "octavo.checkAccess" . -}}
+
+{{- define "octavo.checkModel" -}}
+{{- with include "octavo.modelMistake" . -}}
+{{- fail (empty $.Id | ternary . (printf "for %s in models: %s" $.Values.model.name .)) -}}
+{{- end -}}
+{{- end }}
+
+{{- /* The first mistake in a model's values, in words. Empty if there is none. */}}
+{{- define "octavo.modelMistake" -}}
+{{- $v := .Values }}{{ $mounted := or $v.model.persistentVolumeClaim $v.model.hostPath -}}
+{{- $cache := $v.worker.cache | default dict }}{{ $resources := $v.worker.resources | default dict }}{{ $gpu := $v.worker.gpuResource -}}
+{{- $apiFlags := include "octavo.flags" (list . "api") | fromJson -}}
+{{- if and $v.model.persistentVolumeClaim $v.model.hostPath -}}
+give model.persistentVolumeClaim or model.hostPath, not both
+{{- else if and $v.model.subPath (not $mounted) -}}
+model.subPath needs model.persistentVolumeClaim or model.hostPath
+{{- else if and $v.model.revision $mounted -}}
+model.revision is for a model from the Hub, and this one is on a volume
+{{- else if mod $v.tensorParallelSize $v.nodesPerReplica -}}
+tensorParallelSize {{ $v.tensorParallelSize }} does not divide over nodesPerReplica {{ $v.nodesPerReplica }}: it counts the GPUs of all nodes together
+{{- else if or (hasKey ($resources.requests | default dict) $gpu) (hasKey ($resources.limits | default dict) $gpu) -}}
+worker.resources must not name {{ $gpu }}: the count follows from tensorParallelSize
+{{- else if gt (len (compact (list $cache.size $cache.persistentVolumeClaim $cache.hostPath))) 1 -}}
+give at most one of worker.cache.size, worker.cache.persistentVolumeClaim and worker.cache.hostPath
+{{- else if and $v.autoscaling.keda.enabled (not $v.autoscaling.keda.prometheusAddress) -}}
+autoscaling.keda.enabled needs autoscaling.keda.prometheusAddress
+{{- else if and ($v.scaleToZero).enabled (or (get $apiFlags "no-failover") (eq (toString (get $apiFlags "failover")) "false")) -}}
+scaleToZero holds requests, which needs the gateways' failover
+{{- else -}}
+{{- or
+  (include "octavo.rangeMistake" (list "autoscaling" $v.autoscaling))
+  (include "octavo.flagMistake" (list . "api"))
+  (include "octavo.flagMistake" (list . "engine"))
+  (include "octavo.flagMistake" (list . "worker")) -}}
+{{- end -}}
+{{- end }}
+
+{{- /* Takes the name of an autoscaler's values, and those. */}}
+{{- define "octavo.rangeMistake" -}}
+{{- $name := first . }}{{ $range := last . -}}
+{{- if gt (int $range.minReplicas) (int $range.maxReplicas) -}}
+{{ $name }}.minReplicas {{ $range.minReplicas }} is above {{ $name }}.maxReplicas {{ $range.maxReplicas }}
+{{- end -}}
+{{- end }}
+
+{{- define "octavo.flagMistake" -}}
 {{- $values := dict "model" "model.name" "revision" "model.revision" "device" "device" "port" "service.port"
   "tensor-parallel-size" "tensorParallelSize" "nnodes" "nodesPerReplica" "data-parallel-size" "replicas"
   "api-key" "secrets.apiKey" "link-secret" "secrets.link" "tenants" "secrets.tenants" "hf-token" "secrets.hubToken"
-  "admin-key" "secrets.adminKey"
+  "admin-key" "secrets.adminKey" "models-file" "models"
   "ssl-certfile" "tls.api" "link-ca-certs" "tls.link" "engine-tls-address" "tls.link" "scale-to-zero-after" "scaleToZero" -}}
 {{- $wiring := list "host" "engine-address" "engine-service" "worker-address" "status-address" "node-rank" "master-addr" "selector" -}}
-{{- range $service := list "api" "engine" "worker" "scaler" -}}
-{{- range $given, $_ := include "octavo.flags" (list $ $service) | fromJson -}}
+{{- $service := last . }}{{ $mistakes := list -}}
+{{- range $given, $_ := include "octavo.flags" . | fromJson -}}
 {{- $flag := splitList "." $given | first -}}
 {{- if hasKey $values $flag -}}
-{{- fail (printf "%s.flags.%s is the chart's to set: use the value %s" $service $flag (get $values $flag)) -}}
+{{- $mistakes = append $mistakes (printf "%s.flags.%s is the chart's to set: use the value %s" $service $flag (get $values $flag)) -}}
 {{- else if has $flag $wiring -}}
-{{- fail (printf "%s.flags.%s is the chart's to set: it links the services" $service $flag) -}}
+{{- $mistakes = append $mistakes (printf "%s.flags.%s is the chart's to set: it links the services" $service $flag) -}}
 {{- end -}}
 {{- end -}}
-{{- end -}}
-{{- include "octavo.checkAccess" . -}}
+{{- join "; " $mistakes -}}
+{{- end }}

@@ -1,24 +1,34 @@
-{{- $engine := list . "engine" }}{{ $name := include "octavo.name" . -}}
+{{- include "octavo.forEachModel" (list . "octavo.engines") }}
+
+{{- define "octavo.engines" -}}
+{{- $engine := list . "engine" }}{{ $workers := include "octavo.objectName" (list . "worker") -}}
 {{- $replicas := include "octavo.replicas" (list . "StatefulSet" "engine" (include "octavo.isAutoscaled" .) .Values.replicas) -}}
 {{- $handover := include "octavo.handover" . -}}
+---
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
   {{- include "octavo.metadata" $engine | nindent 2 }}
-  {{- if or $replicas $handover }}
   annotations:
+    {{- /* For the scaler. They are not its flags, so that it needs no restart for a new model. */}}
+    octavo/model-name: {{ include "octavo.servedName" . | quote }}
+    {{- if include "octavo.scalerWakes" . }}
+    octavo/wake-replicas: {{ ternary .Values.autoscaling.minReplicas (max .Values.replicas 1) .Values.autoscaling.enabled | int | quote }}
+    {{- if (.Values.scaleToZero).enabled }}
+    octavo/scale-to-zero-after: {{ include "octavo.quietSeconds" . | quote }}
+    {{- end }}
+    {{- end }}
     {{- if $replicas }}
     octavo/has-count: "true"
     {{- end }}
     {{- if $handover }}
     octavo/handover: {{ include "octavo.protocol" . | quote }}
     {{- end }}
-  {{- end }}
 spec:
   {{- with $replicas }}
   replicas: {{ . }}
   {{- end }}
-  serviceName: {{ $name }}-engine
+  serviceName: {{ include "octavo.objectName" $engine }}
   podManagementPolicy: Parallel
   {{- with $handover }}
   updateStrategy:
@@ -52,7 +62,7 @@ spec:
           command:
             - sh
             - -c
-            - exec octavo engine --worker-address={{ $name }}-worker-$$((POD_INDEX * {{ .Values.nodesPerReplica }})).{{ $name }}-worker:8002 "$@"
+            - exec octavo engine --worker-address={{ $workers }}-$$((POD_INDEX * {{ .Values.nodesPerReplica }})).{{ $workers }}:8002 "$@"
             - sh
           {{- $flags := dict "engine-address" "0.0.0.0:8001" "status-address" "0.0.0.0:9090" "served-model-name" (include "octavo.servedName" .) }}
           args:
@@ -87,6 +97,7 @@ spec:
     {{- if include "octavo.linkMode" . }}
     - {name: grpc-tls, port: 8003, targetPort: grpc-tls}
     {{- end }}
+{{- end }}
 
 {{- /* Every step crosses this link. The scheduler weighs these terms for whichever of the two pods comes second. */}}
 {{- define "octavo.nearWorkers" -}}

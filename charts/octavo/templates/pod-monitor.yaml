@@ -9,7 +9,7 @@ spec:
     matchLabels:
       {{- include "octavo.releaseLabels" $ | nindent 6 }}
   podMetricsEndpoints:
-    {{- if not (include "octavo.apiHasStatusPort" $) }}
+    {{- if not (include "octavo.apiHasTLS" $) }}
     - {port: http, interval: {{ quote .interval }}}
     {{- end }}
     - {port: metrics, interval: {{ quote .interval }}}

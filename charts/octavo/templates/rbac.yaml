@@ -1,4 +1,9 @@
-{{- $name := include "octavo.name" . -}}
+{{- $name := include "octavo.name" . }}{{ $engines := list }}{{ $scaled := list -}}
+{{- range include "octavo.models" . | fromJsonArray -}}
+{{- $engines = append $engines .engines -}}
+{{- $scaled = append $scaled .workers -}}
+{{- if .scalerWakes }}{{ $scaled = append $scaled .engines }}{{ end -}}
+{{- end -}}
 {{- range $service := list "api" "scaler" }}
 {{- $metadata := include "octavo.metadata" (list $ $service) }}
 ---
@@ -16,11 +21,11 @@ rules:
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   {{- else }}
   - {apiGroups: [apps], resources: [statefulsets, deployments], verbs: [list, watch]}
-  - {apiGroups: [apps], resources: [statefulsets/scale], resourceNames: [{{ $name }}-worker{{ if include "octavo.scalerWakes" $ }}, {{ $name }}-engine{{ end }}], verbs: [patch]}
+  - {apiGroups: [apps], resources: [statefulsets/scale], resourceNames: {{ toJson $scaled }}, verbs: [patch]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
-  {{- if include "octavo.handover" $ }}
+  {{- if include "octavo.isHandover" $ }}
   - {apiGroups: [apps], resources: [deployments], resourceNames: [{{ $name }}-api], verbs: [patch]}
-  - {apiGroups: [apps], resources: [statefulsets], resourceNames: [{{ $name }}-engine], verbs: [patch]}
+  - {apiGroups: [apps], resources: [statefulsets], resourceNames: {{ toJson $engines }}, verbs: [patch]}
   {{- end }}
   {{- end }}
 ---

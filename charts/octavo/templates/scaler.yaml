@@ -6,7 +6,7 @@ metadata:
 spec:
   {{- /* The scaler holds no state, so two may overlap in an upgrade: they come to the same decisions. */}}
   replicas: 1
-  {{- if include "octavo.handover" . }}
+  {{- if include "octavo.isHandover" . }}
   {{- /* The new one is unready until the handover ends, which makes Helm wait. The old one must not stay that long. */}}
   strategy:
     rollingUpdate: {maxUnavailable: 1}
@@ -32,11 +32,6 @@ spec:
           {{- include "octavo.containerBasics" $scaler | nindent 10 }}
           {{- $selector := printf "app.kubernetes.io/name=octavo,app.kubernetes.io/instance=%s" .Release.Name }}
           {{- $flags := dict "selector" $selector "status-address" "0.0.0.0:9090" }}
-          {{- if include "octavo.scalerWakes" . }}
-          {{- $onWaking := ternary .Values.autoscaling.minReplicas (max .Values.replicas 1) .Values.autoscaling.enabled }}
-          {{- $_ := set $flags "wake-replicas" $onWaking }}
-          {{- if (.Values.scaleToZero).enabled }}{{ $_ := set $flags "scale-to-zero-after" (include "octavo.quietSeconds" .) }}{{ end }}
-          {{- end }}
           args:
             {{- include "octavo.args" (append $scaler $flags) | nindent 12 }}
           env:

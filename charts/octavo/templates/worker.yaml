@@ -1,4 +1,8 @@
+{{- include "octavo.forEachModel" (list . "octavo.workers") }}
+
+{{- define "octavo.workers" -}}
 {{- $worker := list . "worker" -}}
+---
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -7,7 +11,7 @@ metadata:
     octavo/nodes-per-replica: {{ .Values.nodesPerReplica | quote }}
 spec:
   {{- /* The scaler sets the count and replaces outdated pods. No pod of a group is ready until all of them run. */}}
-  serviceName: {{ include "octavo.name" . }}-worker
+  serviceName: {{ include "octavo.objectName" $worker }}
   podManagementPolicy: Parallel
   updateStrategy: {type: OnDelete}
   selector:
@@ -41,9 +45,10 @@ spec:
     {{- include "octavo.selector" $worker | nindent 4 }}
   ports:
     - {name: steps, port: 8002, targetPort: steps}
+{{- end }}
 
 {{- define "octavo.workerPod" -}}
-{{- $worker := list . "worker" }}{{ $own := .Values.worker }}{{ $name := include "octavo.name" . -}}
+{{- $worker := list . "worker" }}{{ $own := .Values.worker }}{{ $name := include "octavo.objectName" $worker -}}
 {{- $nodes := int .Values.nodesPerReplica -}}
 metadata:
   labels:
@@ -67,7 +72,7 @@ spec:
         - -c
         - |
           rank=$$((POD_INDEX % {{ $nodes }}))
-          master={{ $name }}-worker-$$((POD_INDEX - rank)).{{ $name }}-worker
+          master={{ $name }}-$$((POD_INDEX - rank)).{{ $name }}
           [ "$rank" != 0 ] || master=$POD_IP
           exec octavo worker --node-rank="$rank" --master-addr="$master" "$@"
         - sh
@@ -79,7 +84,7 @@ spec:
       {{- $_ := set $flags "cpu-bfloat16" false }}
       {{- end }}
       args:
-        {{- include "octavo.args" (append $worker (merge $flags (include "octavo.modelFlags" . | fromYaml))) | nindent 8 }}
+        {{- include "octavo.args" (append $worker (merge $flags (include "octavo.modelFlags" $worker | fromYaml))) | nindent 8 }}
       env:
         - name: POD_IP
           valueFrom:

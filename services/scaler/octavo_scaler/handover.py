@@ -2,7 +2,7 @@
 
 A gateway can use only the replicas of its own protocol, so the chart begins such an upgrade with three holds:
 
-- The engines' StatefulSet has a partition, which keeps the lower half of the replicas old.
+- Each model's StatefulSet of engines has a partition, which keeps the lower half of the replicas old.
 - The gateways' Deployment is paused, so no new gateway starts.
 - Its `minReadySeconds` is decades long, so a new gateway takes traffic without ending an old one.
 
@@ -10,10 +10,11 @@ Kubernetes upgrades the upper half by itself. The steps then lift the holds, and
 restarts goes on where the last one was, and a rollback before the first step leaves nothing behind.
 """
 
+from collections.abc import Sequence
 from enum import Enum
 from typing import NamedTuple
 
-from octavo_scaler.plan import Handover, Workload
+from octavo_scaler.plan import Handover, Model, Workload
 
 
 class Step(Enum):
@@ -22,14 +23,26 @@ class Step(Enum):
     FINISH = "upgrading the remaining replicas"
 
 
+_GATEWAYS_STEPS = (Step.START_NEW_GATEWAYS, Step.STOP_OLD_GATEWAYS)
+
+
 class KeepOld(NamedTuple):
     """The step that lowers the partition."""
 
     replicas: int
 
 
+def next_steps(handover: Handover, models: Sequence[Model]) -> list[tuple[Step | KeepOld, str]]:
+    """Each with the workload that it changes. The gateways serve all models, so their steps wait for every one."""
+    wanted = {model.engines.name: next_step(handover, model.engines) for model in models if model.has_hold}
+    for step in _GATEWAYS_STEPS:
+        if handover.has_all_holds and set(wanted.values()) == {step}:
+            return [(step, handover.deployment)]
+    return [(step, engines) for engines, step in wanted.items() if step and step not in _GATEWAYS_STEPS]
+
+
 def next_step(handover: Handover, engines: Workload) -> Step | KeepOld | None:
-    """None while there is something to wait for."""
+    """What one model is ready for. None while there is something to wait for."""
     if not engines.observed:
         return None
     count = engines.replicas

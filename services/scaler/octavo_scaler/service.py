@@ -3,19 +3,18 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NoReturn
 
-import aiohttp
 from kubernetes.aio import client
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
-from prometheus_client.parser import text_string_to_metric_families
-from yarl import URL
 
 from octavo_runtime import kube
 from octavo_runtime.status import Pulse, running, serve_status, stop_event
 from octavo_scaler import plan
-from octavo_scaler.handover import KeepOld, Step, next_step
+from octavo_scaler.demand import ask_gateways, demand_for
+from octavo_scaler.handover import KeepOld, Step, next_steps
 from octavo_scaler.settings import ScalerSettings
 from octavo_scaler.snapshot import HANDOVER_ANNOTATION, gateway_hosts, read_release
 
@@ -25,25 +24,14 @@ _RETRY_SECONDS = 2
 _GATHER_SECONDS = 0.1  # one pass serves a burst of events
 _RECHECK_SECONDS = 15  # a pod becomes stranded with no event
 _DEMAND_SECONDS = 1
-_ASK_TIMEOUT = aiohttp.ClientTimeout(total=2)
-_DEMAND_METRICS = ("octavo_requests_held", "octavo_idle_seconds")  # in the order of Demand's fields
 
 
-async def _ask_gateways(hosts: Sequence[str], port: int) -> list[plan.Demand | None]:
-    """Whether anyone wants the model, by the metrics that Prometheus would read."""
-    async with aiohttp.ClientSession(timeout=_ASK_TIMEOUT, raise_for_status=True) as session:
-        urls = (URL.build(scheme="http", host=host, port=port, path="/metrics") for host in hosts)
-        return await asyncio.gather(*(_ask(session, url) for url in urls))
-
-
-async def _ask(session: aiohttp.ClientSession, url: URL) -> plan.Demand | None:
+@contextlib.contextmanager
+def _noting_errors(problems: list[str]) -> Iterator[None]:
     try:
-        async with session.get(url) as reply:
-            lines = [line for line in (await reply.text()).splitlines() if line.startswith(_DEMAND_METRICS)]
-        values = {family.name: family.samples[0].value for family in text_string_to_metric_families("\n".join(lines))}
-        return plan.Demand(*(values[name] for name in _DEMAND_METRICS))
-    except (aiohttp.ClientError, KeyError, TimeoutError, ValueError):
-        return None
+        yield
+    except kube.API_ERRORS as error:
+        problems.append(kube.describe(error))
 
 
 class Scaler:
@@ -69,10 +57,10 @@ class Scaler:
         return self.in_step and not (self._release and self._release.handover)
 
     async def watch_demand(self) -> NoReturn:
-        """Have a pass made whenever the replicas should sleep or wake."""
+        """Have a pass made whenever a model's replicas should sleep or wake."""
         while True:
             await asyncio.sleep(_DEMAND_SECONDS)
-            if (release := self._release) and await self._engine_count(release) != release.engines.replicas:
+            if (release := self._release) and await self._new_engine_counts(release):
                 self._changed.set()
 
     async def follow(self) -> None:
@@ -82,23 +70,24 @@ class Scaler:
         )
 
     async def steer(self) -> NoReturn:
-        complaint = None
+        complaints: list[str] = []
         while True:
             self._changed.clear()
-            try:
-                await self._reconcile()
-                self.in_step, complaint = True, None
-            except kube.API_ERRORS as error:
-                self.in_step = False
-                if complaint != (complaint := kube.describe(error)):
-                    log.warning("cannot keep the workers in step, and will go on trying: %s", complaint)
+            problems: list[str] = []
+            with _noting_errors(problems):
+                await self._reconcile(problems)
+            for problem in problems:
+                if problem not in complaints:
+                    log.warning("cannot keep the workers in step, and will go on trying: %s", problem)
+            self.in_step, complaints = not problems, problems
             with contextlib.suppress(TimeoutError):
                 # Python 3.11's wait_for would swallow a cancellation that came together with a change.
                 async with asyncio.timeout(_RECHECK_SECONDS if self.in_step else _RETRY_SECONDS):
                     await self._changed.wait()
             await asyncio.sleep(_GATHER_SECONDS)
 
-    async def _reconcile(self) -> None:
+    async def _reconcile(self, problems: list[str]) -> None:
+        """What goes wrong with one model is added to `problems`, and stops no other."""
         # Not the watches' copies, which may predate our own deletions. Pods come first, since one that is newer than
         # our copy of its StatefulSet would look outdated.
         pods, _ = await kube.snapshot(self._core.list_namespaced_pod, self._namespace, self._selector)
@@ -107,55 +96,76 @@ class Scaler:
         release = read_release(sets, deployments, pods)
         self._release = release
         self._gateway_hosts = gateway_hosts(pods)
-        self._stranded.set(len(plan.stranded_pods(release)))
-        if (count := await self._engine_count(release)) != release.engines.replicas:
-            await self._scale(release.engines, count)
-            self._changed.set()
-            return
-        for pod in plan.pods_to_forget(release):
+        problems += release.problems
+        self._stranded.set(sum(len(plan.stranded_pods(model)) for model in release.models))
+        if all(model.workers.observed for model in release.models):
+            self._outdated.set(sum(len(plan.outdated_groups(model)) for model in release.models))
+        new_counts = await self._new_engine_counts(release)
+        for model in release.models:
+            with _noting_errors(problems):
+                if model.engines.name in new_counts:
+                    await self._scale(model.engines, new_counts[model.engines.name])
+                    self._changed.set()
+                else:
+                    await self._tend_workers(model)
+        if release.handover and not any(
+            model.has_hold and model.engines.name in new_counts for model in release.models
+        ):
+            for step, workload in next_steps(release.handover, release.models):
+                await self._take(step, workload)
+                self._changed.set()
+
+    async def _tend_workers(self, model: plan.Model) -> None:
+        for pod in plan.pods_to_forget(model):
             if await self._delete(pod, grace_seconds=0):
                 log.warning("replacing the pod %s, whose node has stopped reporting", pod.name)
-        if release.workers.observed:
-            self._outdated.set(len(plan.outdated_groups(release)))
-        if (count := plan.worker_count(release)) != release.workers.replicas:
-            await self._scale(release.workers, count)
-        for pod in plan.pods_to_replace(release):
+        if (count := plan.worker_count(model)) != model.workers.replicas:
+            await self._scale(model.workers, count)
+        for pod in plan.pods_to_replace(model):
             if await self._delete(pod):
                 log.info("replacing the outdated pod %s", pod.name)
-        if release.handover and (step := next_step(release.handover, release.engines)):
-            await self._take(step, gateways=release.handover.deployment, engines=release.engines.name)
-            self._changed.set()
 
-    async def _take(self, step: Step | KeepOld, gateways: str, engines: str) -> None:
+    async def _take(self, step: Step | KeepOld, workload: str) -> None:
         """A hold is removed, not set to its default. A field that we had set would conflict with Helm's next one."""
         patch_deployment = self._apps.patch_namespaced_deployment_without_preload_content
         patch_stateful_set = self._apps.patch_namespaced_stateful_set_without_preload_content
         match step:
             case Step.START_NEW_GATEWAYS:
-                await self._patch(patch_deployment, gateways, {"spec": {"paused": None}})
+                await self._patch(patch_deployment, workload, {"spec": {"paused": None}})
             case Step.STOP_OLD_GATEWAYS:
-                await self._patch(patch_deployment, gateways, {"spec": {"minReadySeconds": None}})
+                await self._patch(patch_deployment, workload, {"spec": {"minReadySeconds": None}})
             case KeepOld(replicas):
                 strategy = {"rollingUpdate": {"partition": replicas}}
-                await self._patch(patch_stateful_set, engines, {"spec": {"updateStrategy": strategy}})
+                await self._patch(patch_stateful_set, workload, {"spec": {"updateStrategy": strategy}})
             case Step.FINISH:
                 changes = {
                     "metadata": {"annotations": {HANDOVER_ANNOTATION: None}},
                     "spec": {"updateStrategy": {"rollingUpdate": None}},
                 }
-                await self._patch(patch_stateful_set, engines, changes)
-        log.info("handover: %s", step.value if isinstance(step, Step) else f"keeping {step.replicas} replicas old")
+                await self._patch(patch_stateful_set, workload, changes)
+        words = step.value if isinstance(step, Step) else f"keeping {step.replicas} replicas old"
+        log.info("handover: %s, in %s", words, workload)
 
-    async def _engine_count(self, release: plan.Release) -> int:
+    def _with_flags(self, model: plan.Model) -> plan.Model:
         settings = self._settings
-        if settings.scale_to_zero_after is None:
-            # They may have been asleep when sleeping was turned off, and an HPA leaves a count of zero alone.
-            may_wake = "wake_replicas" in settings.model_fields_set
-            return release.engines.replicas or (settings.wake_replicas if may_wake else 0)
-        gateways = await _ask_gateways(self._gateway_hosts, settings.gateway_status_port)
-        return plan.engine_count(
-            release, gateways, quiet_seconds=settings.scale_to_zero_after, on_waking=settings.wake_replicas
-        )
+        quiet_seconds = settings.scale_to_zero_after or model.quiet_seconds
+        if "wake_replicas" in settings.model_fields_set or (quiet_seconds and not model.wake_replicas):
+            model = replace(model, wake_replicas=settings.wake_replicas)
+        return replace(model, quiet_seconds=quiet_seconds)
+
+    async def _new_engine_counts(self, release: plan.Release) -> dict[str, int]:
+        """By StatefulSet, for the models that should sleep or wake."""
+        models = [self._with_flags(model) for model in release.models]
+        answers = []
+        if any(model.quiet_seconds for model in models):
+            answers = await ask_gateways(self._gateway_hosts, self._settings.gateway_status_port)
+        counts = {}
+        for model in models:
+            gateways = [demand_for(model.name, answer) for answer in answers]
+            count = plan.engine_count(model, gateways, is_handover=bool(release.handover))
+            if count != model.engines.replicas:
+                counts[model.engines.name] = count
+        return counts
 
     async def _scale(self, workload: plan.Workload, count: int) -> None:
         patch_scale = self._apps.patch_namespaced_stateful_set_scale_without_preload_content
@@ -192,8 +202,7 @@ async def _serve(settings: ScalerSettings) -> None:
         scaler = Scaler(api, namespace, settings)
         serve_status(settings.status_listening, pulse.is_live, scaler.is_ready, lambda: generate_latest(scaler.metrics))
         log.info("following %s in namespace %s", settings.selector, namespace)
-        demand = [scaler.watch_demand()] if settings.scale_to_zero_after else []
-        async with running(pulse.run(), scaler.follow(), scaler.steer(), *demand):
+        async with running(pulse.run(), scaler.follow(), scaler.steer(), scaler.watch_demand()):
             await stopping.wait()  # there is nothing to drain: the next scaler finishes a half-replaced group
 
 

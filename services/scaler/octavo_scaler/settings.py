@@ -10,7 +10,12 @@ class ScalerSettings(StatusPort):
         "in the scaler's own namespace.",
     )
     scale_to_zero_after: float | None = Field(
-        None, gt=0, description="Remove all replicas once the gateways have had no request for so many seconds."
+        None,
+        gt=0,
+        description="Remove a model's replicas once the gateways have had no request for it for so many seconds. "
+        "Default: as its StatefulSet's annotations say.",
     )
-    wake_replicas: int = Field(1, ge=1, description="The fewest replicas while awake.")
+    wake_replicas: int = Field(
+        1, ge=1, description="The fewest replicas while awake. If given, it overrides those annotations."
+    )
     gateway_status_port: int = Field(9090, gt=0, le=65535, description="That of the gateways' `--status-address`.")

@@ -23,25 +23,39 @@ spec:
         - -c
         - |
           import json, os, sys, requests
-          keys = os.environ.get("KEYS", "").split()
+          keys = dict.fromkeys(os.environ.get("KEYS", "").split())  # each with its models, if it is limited to some
           for tenant in json.loads(os.environ.get("TENANTS", "{}")).values():
-              keys += tenant["api_key"] if isinstance(tenant["api_key"], list) else [tenant["api_key"]]
-          # A model either generates or scores, and answers the other with a 400.
-          for route, body in (
-              ("completions", {"prompt": "The capital of France is", "max_tokens": 8, "ignore_eos": True}),
-              ("score", {"text_1": "The capital of France", "text_2": "Paris"}),
-          ):
-              reply = requests.post(
-                  f"http{{ if ((.Values.tls).api).secretName }}s{{ end }}://{{ include "octavo.name" . }}-api:{{ .Values.service.port }}/v1/{route}",
-                  json=body,
-                  headers={"Authorization": f"Bearer {keys[0]}"} if keys else {},
-                  timeout=240,
-                  verify=False,  # the certificate need not have the Service's name
-              )
-              print(reply.status_code, reply.text)
-              if reply.status_code != 400:
-                  break
-          sys.exit(not reply.ok or (route == "completions" and reply.json()["usage"]["completion_tokens"] != 8))
+              own = tenant["api_key"] if isinstance(tenant["api_key"], list) else [tenant["api_key"]]
+              keys[own[0]] = tenant.get("models")
+
+          def works(model):
+              usable = [key for key, models in keys.items() if models is None or model in models]
+              if keys and not usable:
+                  print(model, "is left out, since no key names it")
+                  return True
+              # A model either generates or scores, and answers the other with a 400.
+              for route, body in (
+                  ("completions", {"prompt": "The capital of France is", "max_tokens": 8, "ignore_eos": True}),
+                  ("score", {"text_1": "The capital of France", "text_2": "Paris"}),
+              ):
+                  reply = requests.post(
+                      f"{sys.argv[1]}/v1/{route}",
+                      json=body | {"model": model},
+                      headers={"Authorization": f"Bearer {usable[0]}"} if usable else {},
+                      timeout=240,
+                      verify=False,  # the certificate need not have the Service's name
+                  )
+                  print(model, reply.status_code, reply.text)
+                  if reply.status_code != 400:
+                      break
+              return reply.ok and (route == "score" or reply.json()["usage"]["completion_tokens"] == 8)
+
+          sys.exit(not all([works(model) for model in sys.argv[2:]]))
+      args:
+        - http{{ if include "octavo.apiHasTLS" . }}s{{ end }}://{{ include "octavo.name" . }}-api:{{ .Values.service.port }}
+        {{- range include "octavo.models" . | fromJsonArray }}
+        - {{ .name | replace "$" "$$" | quote }}
+        {{- end }}
       {{- $key := .Values.secrets.apiKey }}{{ $tenants := .Values.secrets.tenants | default dict }}
       {{- if $key.name }}
       env:
