@@ -18,7 +18,7 @@ lora:
 #   model, lora    its own, with nothing inherited
 #   id             a word for its objects' names. Default: from model.name
 #   device, tensorParallelSize, nodesPerReplica, replicas, autoscaling, scaleToZero, engine, worker, api.flags, trainer.lora
-#                  laid over the release's: maps merge, {} empties one, and null takes a flag away
+#                  laid over the release's: maps merge, {} empties one, and null takes an engine's or a worker's flag away
 models: []
 
 # Names that stand for several models, by weight: {chat: {org/old: 90, org/new: 10}}.

@@ -6,10 +6,15 @@ import os
 import re
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
 import yaml
+
+from octavo import _flags
+from octavo._cli import COMMANDS
+from octavo._gateway import read_catalog
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "charts/octavo"
@@ -60,6 +65,7 @@ def _objects(manifests):
 
 
 def workload(objects, service):
+    """A listed model's services have its id before them, as in `embed-engine`."""
     return objects[f"{'Deployment' if service in ('api', 'scaler') else 'StatefulSet'}/octavo-{service}"]
 
 
@@ -71,13 +77,41 @@ def container(objects, service):
     return pod(objects, service)["containers"][0]
 
 
+def volumes(objects, service):
+    """By where they are mounted."""
+    named = {volume["name"]: volume for volume in pod(objects, service)["volumes"]}
+    return {mount["mountPath"]: named.get(mount["name"]) for mount in container(objects, service)["volumeMounts"]}
+
+
+def models_file(objects):
+    """What the gateways find at their --models-file."""
+    path = Path(settings(objects, "api").models_file)
+    name = volumes(objects, "api")[str(path.parent)]["configMap"]["name"]
+    return json.loads(objects[f"ConfigMap/{name}"]["data"][path.name])
+
+
+def settings(objects, service, index=0):
+    """What the real command makes of its pod's command line."""
+    command = service.rpartition("-")[2]
+    return _flags.from_arguments(COMMANDS[command].settings, command, "", command_line(objects, service, index))
+
+
+def model_settings(objects):
+    """What the real gateway makes of its command line and its file, for each model."""
+    with tempfile.NamedTemporaryFile("w") as file:
+        json.dump(models_file(objects), file)
+        file.flush()
+        changes = {"models_file": file.name, "link_secret": "a stand-in for the Secret"}
+        return read_catalog(settings(objects, "api").model_copy(update=changes)).models
+
+
 def command_line(objects, service, index=0):
     """The words that `octavo SERVICE` gets in the pod of that index, after the kubelet and any shell."""
     spec = container(objects, service)
     words = [word.replace("$$", "$") for word in (*spec.get("command", ()), *spec["args"])]
     if "command" not in spec:
         return words
-    words[2], replaced = re.subn(f"exec octavo {service}", r"printf '%s\\n'", words[2])
+    words[2], replaced = re.subn("exec octavo (engine|worker)", r"printf '%s\\n'", words[2])
     assert replaced == 1
     environment = {"POD_INDEX": str(index), "POD_IP": "192.0.2.7", "PATH": os.defpath}
     return subprocess.run(words, env=environment, capture_output=True, text=True, check=True).stdout.splitlines()

@@ -34,10 +34,9 @@ def test_values_from_before_there_were_tenants_still_render():
     assert not holders(render(secrets={"tenants": None}), "OCTAVO_TENANTS")
 
 
-@pytest.mark.parametrize(("flags", "expected"), [({}, set()), ({"tokenizer": "org/gated"}, {"api"})])
-def test_the_hub_token_reaches_only_pods_that_download(flags, expected):
+def test_the_hub_token_reaches_no_worker_that_downloads_nothing():
     values = {"model": {"name": "m", "hostPath": "/m"}, "secrets": {"hubToken": {"name": "llm"}}}
-    assert holders(render(api={"flags": flags}, **values), "HF_TOKEN") == expected
+    assert holders(render(**values), "HF_TOKEN") == {"api"}
 
 
 @pytest.mark.parametrize(

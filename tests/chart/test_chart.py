@@ -2,26 +2,27 @@ import subprocess
 
 import pytest
 
-from octavo import _flags
-from octavo._cli import COMMANDS
-from tests.chart.rendering import CHART, KEYS, ROOT, command_line, container, pod, render, template, tool, workload
+from tests.chart.rendering import (
+    CHART,
+    KEYS,
+    ROOT,
+    command_line,
+    container,
+    model_settings,
+    pod,
+    render,
+    settings,
+    template,
+    tool,
+    volumes,
+    workload,
+)
 
 SERVICES = ("api", "engine", "worker", "scaler")
 
 
-def settings(objects, service, index=0):
-    """What the real command makes of its pod's command line."""
-    return _flags.from_arguments(COMMANDS[service].settings, service, "", command_line(objects, service, index))
-
-
 def variables(objects, service):
     return {item["name"]: item.get("value") or item["valueFrom"] for item in container(objects, service)["env"]}
-
-
-def volumes(objects, service):
-    """By where they are mounted."""
-    named = {volume["name"]: volume for volume in pod(objects, service)["volumes"]}
-    return {mount["mountPath"]: named.get(mount["name"]) for mount in container(objects, service)["volumeMounts"]}
 
 
 def test_helm_lint():
@@ -33,7 +34,7 @@ def test_helm_lint():
 def test_by_default_it_needs_no_custom_resource_and_no_metrics_adapter():
     assert {name.split("/")[0] for name in render()} == {
         *("Deployment", "StatefulSet", "Service", "Secret", "Pod", "PodDisruptionBudget", "NetworkPolicy"),
-        *("ServiceAccount", "Role", "RoleBinding"),
+        *("ServiceAccount", "Role", "RoleBinding", "ConfigMap"),
     }
 
 
@@ -60,7 +61,7 @@ def test_pods_are_restricted_probed_and_given_time_to_drain(service):
 
 def test_the_commands_take_their_flags_and_find_each_other():
     objects = render()
-    api, engine, worker = (settings(objects, service) for service in ("api", "engine", "worker"))
+    (api,), engine, worker = model_settings(objects), settings(objects, "engine"), settings(objects, "worker")
     assert (api.model, worker.model, engine.served_model_name) == ("org/model", "org/model", ["org/model"])
     assert objects[f"Service/{api.engine_service}"]["spec"]["ports"][0]["name"] == "grpc"
     assert engine.worker_address == "octavo-worker-0.octavo-worker:8002"
@@ -85,16 +86,18 @@ def test_bfloat16_products_are_off_unless_they_are_asked_for(worker, flag):
 
 
 @pytest.mark.parametrize(
-    ("values", "flags"),
+    ("values", "seconds"),
     [
-        ({}, ["--hold-timeout=600"]),
-        ({"scaleToZero": {"enabled": True}}, ["--hold-timeout=3600"]),
-        ({"api": {"flags": {"hold_timeout": 5}}}, ["--hold-timeout=5"]),
-        ({"api": {"env": [{"name": "OCTAVO_HOLD_TIMEOUT", "value": "5"}]}}, []),
+        ({}, 600),
+        ({"scaleToZero": {"enabled": True}}, 3600),
+        ({"api": {"flags": {"hold_timeout": 5}}}, 5),
+        ({"scaleToZero": {"enabled": True}, "api": {"flags": {"hold_timeout": 5}}}, 5),
+        ({"api": {"env": [{"name": "OCTAVO_HOLD_TIMEOUT", "value": "5"}]}}, 5),
     ],
 )
-def test_requests_wait_out_a_model_load(values, flags):
-    assert [word for word in command_line(render(**values), "api") if "hold-timeout" in word] == flags
+def test_requests_wait_out_a_model_load(values, seconds, monkeypatch):
+    monkeypatch.setenv("OCTAVO_HOLD_TIMEOUT", "5")  # which counts only if the chart gives no flag
+    assert model_settings(render(**values))[0].hold_timeout == seconds
 
 
 def test_flags_pass_through_in_any_type():
@@ -105,7 +108,8 @@ def test_flags_pass_through_in_any_type():
         worker={"flags": {"kv-cache-memory-bytes": 4000000000, "gpu-memory-utilization": 0.85, "enforce-eager": True}},
         scaler={"flags": {"log-level": None}},
     )
-    api, engine, worker, scaler = (settings(objects, service) for service in SERVICES)
+    engine, worker, scaler = (settings(objects, service) for service in SERVICES[1:])
+    (api,) = model_settings(objects)
     assert (api.served_model_name, api.chat_template, api.shutdown_timeout) == (["a", "b"], chat_template, 7.5)
     assert (engine.enable_prefix_caching, engine.served_model_name) == (False, ["a"])
     assert (worker.kv_cache_memory_bytes, worker.gpu_memory_utilization, worker.enforce_eager) == (4e9, 0.85, True)
@@ -142,11 +146,12 @@ def test_gpu_requests_follow_from_the_values_files(file, gpus):
 @pytest.mark.parametrize(("key", "value"), [("persistentVolumeClaim", "weights"), ("hostPath", "/models")])
 def test_a_model_on_a_volume_keeps_its_name(key, value):
     objects = render(model={"name": "mine", key: value, "subPath": "v2"})
-    for service in ("api", "worker"):
-        assert value in volumes(objects, service)[settings(objects, service).model][key].values()
+    (api,) = model_settings(objects)
+    for service, given in (("api", api), ("worker", settings(objects, "worker"))):
+        assert value in volumes(objects, service)[given.model][key].values()
         (mount,) = (mount for mount in container(objects, service)["volumeMounts"] if mount["name"] == "model")
         assert mount["subPath"] == "v2"
-    assert settings(objects, "api").served_model_name == ["mine"]
+    assert api.served_model_name == ["mine"]
     assert list(volumes(objects, "engine")) == ["/tmp", "/tls/link"]
 
 
@@ -213,6 +218,7 @@ def test_the_ingress_has_tls_and_no_route_to_the_metrics():
     ("target", "port", "sources"),
     [
         ("api", 8000, {"anyone"}),
+        ("api", 9090, {"scaler"}),
         ("engine", 8001, {"api"}),
         ("engine", 8003, {"api"}),
         ("worker", 8002, {"engine", "worker"}),
@@ -303,8 +309,8 @@ def test_mistakes_are_named(values, words):
 def test_adapters_reach_gateways_and_workers():
     modules = {"sql": "org/sql", "poems": "/adapters/poems"}
     objects = render(lora={"modules": modules, "persistentVolumeClaim": "tuned"})
+    assert model_settings(objects)[0].adapter_sources == settings(objects, "worker").adapter_sources == modules
     for service in ("api", "worker"):
-        assert settings(objects, service).adapter_sources == modules
         assert volumes(objects, service)["/adapters"]["persistentVolumeClaim"]["claimName"] == "tuned"
 
 
@@ -315,8 +321,8 @@ def test_a_trainer_gets_its_routes_its_folder_and_a_key_of_its_own():
     assert (gateway.enable_trainer_routes, gateway.trainer_dirs) == (True, ["/runs"])
     assert variables(objects, "api")["OCTAVO_ADMIN_KEY"] == {"secretKeyRef": {"name": "llm", "key": "admin-key"}}
     assert "OCTAVO_ADMIN_KEY" not in variables(objects, "worker")
+    assert model_settings(objects)[0].enable_lora and settings(objects, "worker").enable_lora
     for service in ("api", "worker"):
-        assert settings(objects, service).enable_lora
         assert volumes(objects, service)["/runs"]["persistentVolumeClaim"] == {"claimName": "runs", "readOnly": True}
     assert "trainer.enabled needs secrets.adminKey.name" in template(trainer=trainer).stderr
     assert not settings(render(trainer=None, secrets={"adminKey": None}), "api").enable_trainer_routes

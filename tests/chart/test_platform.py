@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.chart.rendering import KEYS, command_line, container, pod, render, template, workload
+from tests.chart.rendering import KEYS, command_line, container, model_settings, pod, render, template, workload
 
 PARENTS = [{"name": "web"}]
 KEDA = {"keda": {"enabled": True, "prometheusAddress": "http://p"}}
@@ -13,7 +13,7 @@ def flag_names(objects, service):
 
 
 def test_values_from_before_these_features_still_render():
-    objects = render(tls=None, httpRoute=None, scaleToZero=None)
+    objects = render(tls=None, httpRoute=None, scaleToZero=None, models=None, aliases=None)
     assert objects.keys() == render().keys()
     assert pod(objects, "api") == pod(render(), "api")
 
@@ -61,17 +61,17 @@ def test_with_https_the_probes_need_no_certificate():
 def test_one_party_scales_to_zero(autoscaling):
     objects = render(scaleToZero={"enabled": True}, autoscaling=autoscaling)
     by_keda = objects.get("ScaledObject/octavo-engine", {}).get("spec", {}).get("idleReplicaCount") == 0
-    by_scaler = "--scale-to-zero-after" in flag_names(objects, "scaler")
+    by_scaler = "octavo/scale-to-zero-after" in workload(objects, "engine")["metadata"]["annotations"]
     assert (by_keda, by_scaler) == (autoscaling is KEDA, autoscaling is not KEDA)
     assert ("octavo-engine" in str(objects["Role/octavo-scaler"]["rules"])) == by_scaler
-    assert "--scale-to-zero" in flag_names(objects, "api")
+    assert model_settings(objects)[0].scale_to_zero
     assert "replicas" not in workload(objects, "engine")["spec"]  # or an upgrade would wake it
 
 
 def test_under_an_hpa_the_scaler_lifts_a_count_of_zero():
     objects = render(autoscaling={"enabled": True, "minReplicas": 2})
-    assert "--wake-replicas=2" in command_line(objects, "scaler")
-    assert "--scale-to-zero-after" not in flag_names(objects, "scaler")
+    annotations = workload(objects, "engine")["metadata"]["annotations"]
+    assert annotations == {"octavo/model-name": "org/model", "octavo/wake-replicas": "2"}
     assert "octavo-engine" in str(objects["Role/octavo-scaler"]["rules"])
     assert "octavo-engine" not in str(render()["Role/octavo-scaler"]["rules"])
 

@@ -19,8 +19,14 @@ MODELS, CACHE = os.environ.get("E2E_MODELS"), os.environ.get("E2E_CACHE")
 GATEWAY = os.environ.get("E2E_GATEWAY")  # NAMESPACE/NAME
 RELEASED_CHART, RELEASED_TAG = os.environ.get("E2E_RELEASED"), os.environ.get("E2E_RELEASED_TAG", "released")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SMOL_VALUE = {"name": SMOL} | ({"persistentVolumeClaim": "models", "subPath": SMOL.partition("/")[2]} if MODELS else {})
 API_KEY = "e2e-key"
+
+
+def model_value(name):
+    return {"name": name} | ({"persistentVolumeClaim": "models", "subPath": name.partition("/")[2]} if MODELS else {})
+
+
+SMOL_VALUE = model_value(SMOL)
 
 
 def run(*command, text=None, check=True, **options):

@@ -14,7 +14,7 @@ with the model's entry laid over them. It adds the entry as Entry, and as Id the
 {{- $names := pick $shared.api.flags "served-model-name" "lora-modules" -}}
 {{- $_ := set $shared.api "flags" (omit $shared.api.flags "served-model-name" "lora-modules") -}}
 {{- if ($root.Values.model).name -}}
-{{- $entries = prepend $entries (merge (dict "id" "" "api" (dict "flags" $names)) (pick $root.Values "model" "lora")) -}}
+{{- $entries = prepend $entries (merge (dict "id" "" "isUnlisted" true "api" (dict "flags" $names)) (pick $root.Values "model" "lora")) -}}
 {{- end -}}
 {{- range $entry := deepCopy $entries -}}
 {{- range $service := list "api" "engine" "worker" -}}
@@ -75,11 +75,28 @@ with the model's entry laid over them. It adds the entry as Entry, and as Id the
 {{- $flags = merge $flags (dict "scale-to-zero" true "hold-timeout" .Values.worker.startupTimeoutSeconds) -}}
 {{- end -}}
 {{- $own := (.Entry.api).flags | default dict -}}
-{{- range $name, $value := .Values.api.flags -}}
-{{- if or (hasKey $flags $name) (hasKey $own $name) }}{{ $_ := set $flags $name $value }}{{ end -}}
+{{- $uninherited := .Entry.isUnlisted | default false | ternary dict (include "octavo.uninheritedFlags" . | fromYaml) -}}
+{{- range $name, $value := include "octavo.flags" (list . "api") | fromJson -}}
+{{- if or (hasKey $flags $name) (hasKey $own $name) -}}
+{{- $_ := set $flags $name $value -}}
+{{- else if hasKey $uninherited $name -}}
+{{- $_ := set $flags $name (get $uninherited $name) -}}
 {{- end -}}
-{{- $_ := set $flags "served-model-name" (get $flags "served-model-name" | default .Values.model.name) -}}
+{{- end -}}
 {{- toJson $flags -}}
+{{- end }}
+
+{{/* The gateway's flags that suit only the model that they were written for, each with the value that undoes it. */}}
+{{- define "octavo.uninheritedFlags" -}}
+{tokenizer: "", chat-template: "", generation-config: auto, tool-call-parser: "", reasoning-parser: ""}
+{{- end }}
+
+{{/* The gateway's flags that an entry may give. With any other, a gateway would refuse the file, and could not restart. */}}
+{{- define "octavo.perModelFlags" -}}
+allowed-media-domains chat-template control-timeout convert default-chat-template-kwargs download-dir enable-lora failover
+generation-config hf-overrides hold-timeout language-model-only limit-mm-per-prompt link-server-name lora-modules
+max-logprobs mm-processor-kwargs override-generation-config parse-control-tokens reasoning-parser rope-scaling routing
+runner seed served-model-name stall-timeout task tokenizer tool-call-parser
 {{- end }}
 
 {{/*

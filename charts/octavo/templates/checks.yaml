@@ -1,7 +1,9 @@
 {{- /* Mistakes that the schema cannot see. This file renders nothing. */ -}}
 {{- $v := .Values }}{{ $models := include "octavo.models" . | fromJsonArray -}}
 {{- if not ($v.model).name -}}
-{{- $given := pick (include "octavo.flags" (list . "api") | fromJson) "served-model-name" "lora-modules" -}}
+{{- $apiFlags := include "octavo.flags" (list . "api") | fromJson -}}
+{{- $given := pick $apiFlags "served-model-name" "lora-modules" -}}
+{{- range $name, $_ := include "octavo.uninheritedFlags" . | fromYaml }}{{ $given = merge $given (pick $apiFlags $name) }}{{ end -}}
 {{- range $place, $values := dict "model" $v.model "lora" $v.lora "api.flags" $given -}}
 {{- range $key, $value := $values -}}
 {{- if $value }}{{ fail (printf "%s.%s needs model.name, since no entry of models inherits it" $place $key) }}{{ end -}}
@@ -99,8 +101,21 @@ scaleToZero holds requests, which needs the gateways' failover
   (include "octavo.rangeMistake" (list "autoscaling" $v.autoscaling))
   (include "octavo.flagMistake" (list . "api"))
   (include "octavo.flagMistake" (list . "engine"))
-  (include "octavo.flagMistake" (list . "worker")) -}}
+  (include "octavo.flagMistake" (list . "worker"))
+  (include "octavo.entryMistake" .) -}}
 {{- end -}}
+{{- end }}
+
+{{- define "octavo.entryMistake" -}}
+{{- $known := regexSplit "\\s" (include "octavo.perModelFlags" .) -1 }}{{ $mistakes := list -}}
+{{- range $given, $value := (.Entry.api).flags -}}
+{{- if not (has (splitList "." $given | first | trimPrefix "no-") $known) -}}
+{{- $mistakes = append $mistakes (printf "api.flags.%s is not one of the flags that a model may have: %s" $given (join ", " $known)) -}}
+{{- else if kindIs "invalid" $value -}}
+{{- $mistakes = append $mistakes (printf "api.flags.%s needs a value, since null cannot undo the gateways' command line" $given) -}}
+{{- end -}}
+{{- end -}}
+{{- first $mistakes | default "" -}}
 {{- end }}
 
 {{- /* Takes the name of an autoscaler's values, and those. */}}
