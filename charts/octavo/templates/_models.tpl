@@ -75,7 +75,7 @@ with the model's entry laid over them. It adds the entry as Entry, and as Id the
 {{- $flags = merge $flags (dict "scale-to-zero" true "hold-timeout" .Values.worker.startupTimeoutSeconds) -}}
 {{- end -}}
 {{- $own := (.Entry.api).flags | default dict -}}
-{{- $uninherited := .Entry.isUnlisted | default false | ternary dict (include "octavo.uninheritedFlags" . | fromYaml) -}}
+{{- $uninherited := .Entry.isUnlisted | default false | ternary dict (include "octavo.uninheritedFlags" $flags.model | fromYaml) -}}
 {{- range $name, $value := include "octavo.flags" (list . "api") | fromJson -}}
 {{- if or (hasKey $flags $name) (hasKey $own $name) -}}
 {{- $_ := set $flags $name $value -}}
@@ -86,9 +86,9 @@ with the model's entry laid over them. It adds the entry as Entry, and as Id the
 {{- toJson $flags -}}
 {{- end }}
 
-{{/* The gateway's flags that suit only the model that they were written for, each with the value that undoes it. */}}
+{{/* Takes a --model. Gives the gateway's flags that suit no other model than their own, with the values that undo them. */}}
 {{- define "octavo.uninheritedFlags" -}}
-{tokenizer: "", chat-template: "", generation-config: auto, tool-call-parser: "", reasoning-parser: ""}
+{tokenizer: {{ quote . }}, chat-template: "", generation-config: auto, tool-call-parser: "", reasoning-parser: ""}
 {{- end }}
 
 {{/* The gateway's flags that an entry may give. With any other, a gateway would refuse the file, and could not restart. */}}

@@ -3,7 +3,7 @@
 {{- if not ($v.model).name -}}
 {{- $apiFlags := include "octavo.flags" (list . "api") | fromJson -}}
 {{- $given := pick $apiFlags "served-model-name" "lora-modules" -}}
-{{- range $name, $_ := include "octavo.uninheritedFlags" . | fromYaml }}{{ $given = merge $given (pick $apiFlags $name) }}{{ end -}}
+{{- range $name, $_ := include "octavo.uninheritedFlags" "" | fromYaml }}{{ $given = merge $given (pick $apiFlags $name) }}{{ end -}}
 {{- range $place, $values := dict "model" $v.model "lora" $v.lora "api.flags" $given -}}
 {{- range $key, $value := $values -}}
 {{- if $value }}{{ fail (printf "%s.%s needs model.name, since no entry of models inherits it" $place $key) }}{{ end -}}
