@@ -20,6 +20,34 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - ports: [{port: 8000}]
+    - ports: [{port: 9090}]
+      from:
+        - podSelector:
+            matchLabels:
+              app.kubernetes.io/component: scaler
+              app.kubernetes.io/instance: octavo
+              app.kubernetes.io/name: octavo
+---
+# Source: octavo/templates/network-policies.yaml
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: octavo-scaler
+  namespace: "octavo"
+  labels:
+    app.kubernetes.io/name: octavo
+    app.kubernetes.io/instance: "octavo"
+    app.kubernetes.io/component: scaler
+    app.kubernetes.io/version: "0.2.0"
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/name: octavo
+      app.kubernetes.io/instance: "octavo"
+      app.kubernetes.io/component: scaler
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 9090}]
 ---
 # Source: octavo/templates/network-policies.yaml
 apiVersion: networking.k8s.io/v1
@@ -82,27 +110,6 @@ spec:
               app.kubernetes.io/component: worker
               app.kubernetes.io/instance: octavo
               app.kubernetes.io/name: octavo
----
-# Source: octavo/templates/network-policies.yaml
-apiVersion: networking.k8s.io/v1
-kind: NetworkPolicy
-metadata:
-  name: octavo-scaler
-  namespace: "octavo"
-  labels:
-    app.kubernetes.io/name: octavo
-    app.kubernetes.io/instance: "octavo"
-    app.kubernetes.io/component: scaler
-    app.kubernetes.io/version: "0.2.0"
-spec:
-  podSelector:
-    matchLabels:
-      app.kubernetes.io/name: octavo
-      app.kubernetes.io/instance: "octavo"
-      app.kubernetes.io/component: scaler
-  policyTypes: [Ingress]
-  ingress:
-    - ports: [{port: 9090}]
 ---
 # Source: octavo/templates/budgets.yaml
 apiVersion: policy/v1
@@ -170,6 +177,30 @@ metadata:
     app.kubernetes.io/component: scaler
     app.kubernetes.io/version: "0.2.0"
 ---
+# Source: octavo/templates/models-file.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: octavo-models
+  namespace: "octavo"
+  labels:
+    app.kubernetes.io/name: octavo
+    app.kubernetes.io/instance: "octavo"
+    app.kubernetes.io/component: models
+    app.kubernetes.io/version: "0.2.0"
+data:
+  protocol-3.json: |-
+    {
+      "aliases": {},
+      "models": [
+        {
+          "engine-service": "octavo-engine",
+          "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+          "served-model-name": "HuggingFaceTB/SmolLM2-135M-Instruct"
+        }
+      ]
+    }
+---
 # Source: octavo/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -197,7 +228,7 @@ metadata:
     app.kubernetes.io/version: "0.2.0"
 rules:
   - {apiGroups: [apps], resources: [statefulsets, deployments], verbs: [list, watch]}
-  - {apiGroups: [apps], resources: [statefulsets/scale], resourceNames: [octavo-worker], verbs: [patch]}
+  - {apiGroups: [apps], resources: [statefulsets/scale], resourceNames: ["octavo-worker"], verbs: [patch]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
 ---
 # Source: octavo/templates/rbac.yaml
@@ -319,9 +350,9 @@ spec:
         app.kubernetes.io/component: api
         app.kubernetes.io/instance: octavo
         app.kubernetes.io/name: octavo
-        octavo/protocol: "2"
+        octavo/protocol: "3"
       annotations:
-        cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: tmp,model
+        cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: tmp
         prometheus.io/port: "8000"
         prometheus.io/scrape: "true"
     spec:
@@ -423,15 +454,14 @@ spec:
             readOnlyRootFilesystem: true
           args:
             - --dual-stack
-            - --engine-service=octavo-engine
             - --hold-timeout=600
             - --host=0.0.0.0
             - --link-ca-certs=/tls/link/ca.crt
             - --link-server-name=octavo-engine
-            - --model=HuggingFaceTB/SmolLM2-135M-Instruct
+            - --models-file=/etc/octavo/protocol-3.json
             - --port=8000
-            - --served-model-name=HuggingFaceTB/SmolLM2-135M-Instruct
             - --shutdown-timeout=300
+            - --status-address=0.0.0.0:9090
           env:
             - name: OCTAVO_TERMINATION_LOG
               value: /dev/termination-log
@@ -440,6 +470,7 @@ spec:
                 secretKeyRef: {name: "octavo-link", key: "link-secret"}
           ports:
             - {name: http, containerPort: 8000}
+            - {name: status, containerPort: 9090}
           startupProbe:
             httpGet: {path: /livez, port: http}
             periodSeconds: 2
@@ -463,9 +494,11 @@ spec:
               cpu: 100m
               memory: 256Mi
           volumeMounts:
+            - {name: models-file, mountPath: /etc/octavo, readOnly: true}
             - {name: tmp, mountPath: /tmp}
             - {name: tls-link, mountPath: /tls/link, readOnly: true}
       volumes:
+        - {name: models-file, configMap: {name: octavo-models}}
         - {name: tmp, emptyDir: {}}
         - name: tls-link
           emptyDir: {medium: Memory}
@@ -494,7 +527,7 @@ spec:
         app.kubernetes.io/component: scaler
         app.kubernetes.io/instance: octavo
         app.kubernetes.io/name: octavo
-        octavo/protocol: "2"
+        octavo/protocol: "3"
       annotations:
         cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: tmp
         prometheus.io/port: "9090"
@@ -567,6 +600,7 @@ metadata:
     app.kubernetes.io/component: engine
     app.kubernetes.io/version: "0.2.0"
   annotations:
+    octavo/model-name: "HuggingFaceTB/SmolLM2-135M-Instruct"
     octavo/has-count: "true"
 spec:
   replicas: 1
@@ -585,12 +619,12 @@ spec:
         app.kubernetes.io/component: engine
         app.kubernetes.io/instance: octavo
         app.kubernetes.io/name: octavo
-        octavo/protocol: "2"
+        octavo/protocol: "3"
       annotations:
         cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: tmp
         prometheus.io/port: "9090"
         prometheus.io/scrape: "true"
-        octavo/worker-checksum: "261332fdb68f8101"
+        octavo/worker-checksum: "75761b05c0b6502f"
     spec:
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 40
@@ -783,9 +817,9 @@ spec:
         app.kubernetes.io/component: worker
         app.kubernetes.io/instance: octavo
         app.kubernetes.io/name: octavo
-        octavo/protocol: "2"
+        octavo/protocol: "3"
       annotations:
-        cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: tmp,cache,shm,model
+        cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: tmp,cache,shm
         prometheus.io/port: "9090"
         prometheus.io/scrape: "true"
     spec:

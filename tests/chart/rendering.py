@@ -55,11 +55,11 @@ def render(*arguments, **values):
     """The objects, by `Kind/name`. Tests share them, and must not change them."""
     done = template(*arguments, **values)
     assert done.returncode == 0, done.stderr
-    return _objects(done.stdout)
+    return parsed(done.stdout)
 
 
 @functools.cache
-def _objects(manifests):
+def parsed(manifests):
     objects = filter(None, yaml.load_all(manifests, yaml.CSafeLoader))
     return {f"{item['kind']}/{item['metadata']['name']}": item for item in objects}
 

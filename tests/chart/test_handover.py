@@ -1,16 +1,17 @@
 """The holds with which the chart begins an upgrade across a change of protocol."""
 
 import json
+import re
 import shutil
 import subprocess
 
 import pytest
-import yaml
 
 from octavo_proto import PROTOCOL_VERSION
-from tests.chart.rendering import CHART, render, tool, workload
+from tests.chart.rendering import CHART, parsed, render, tool, workload
 
 HPA = {"autoscaling": {"enabled": True, "maxReplicas": 8}}
+STAND_IN = r"(get .Values.live \1 | default dict)"
 PLAIN = {"tls": {"link": {"mode": "disabled"}}}
 
 
@@ -26,23 +27,29 @@ def running(replicas, protocol=PROTOCOL_VERSION - 1, ports=("grpc", "grpc-tls"),
 
 
 @pytest.fixture(scope="module")
-def kept_old(tmp_path_factory):
-    """Evaluates `octavo.handover` in a copy of the chart, in which a value is the stand-in for `lookup`."""
+def upgraded(tmp_path_factory):
+    """Renders a copy of the chart, in which a value with objects by name is the stand-in for `lookup`."""
     chart = tmp_path_factory.mktemp("handover") / "octavo"
-    shutil.copytree(CHART, chart, ignore=shutil.ignore_patterns("*.schema.json", "NOTES.txt", "tests"))
-    for path in chart.glob("templates/*.yaml"):
-        path.unlink()
-    source = chart / "templates/_handover.tpl"
-    source.write_text(source.read_text().replace("$live := lookup ", "$live := .Values.live }}{{ $_ := list "))
-    (chart / "templates/answer.yaml").write_text('kept: {{ include "octavo.handover" . }}')
+    shutil.copytree(CHART, chart, ignore=shutil.ignore_patterns("*.schema.json"))
+    for path in (chart / "templates/_handover.tpl", chart / "templates/models-file.yaml"):
+        text, count = re.subn(
+            r'lookup "[\w/]+" "\w+" .Release.Namespace (\(include .*?\)\))', STAND_IN, path.read_text()
+        )
+        assert count == 1
+        path.write_text(text)
 
     def evaluate(live, values):
-        command = [tool("helm"), "template", chart, "--kube-version", "1.31.0", "-f", "-"]
-        done = subprocess.run(command, input=json.dumps(values | {"live": live}), capture_output=True, text=True)
+        command = [tool("helm"), "template", "octavo", chart, "--kube-version", "1.31.0", "-f", "-"]
+        values = {"model": {"name": "m"}, "live": live} | values
+        done = subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-        return yaml.safe_load(done.stdout)["kept"]
+        return parsed(done.stdout)
 
     return evaluate
+
+
+def kept_old(objects, service="engine"):
+    return workload(objects, service)["spec"].get("updateStrategy", {}).get("rollingUpdate", {}).get("partition")
 
 
 @pytest.mark.parametrize(
@@ -63,8 +70,22 @@ def kept_old(tmp_path_factory):
         ({}, {"forceHandover": True} | HPA, 4),  # the scaler lowers it to half of those that run
     ],
 )
-def test_how_many_replicas_stay_old(kept_old, live, values, kept):
-    assert kept_old(live, values) == kept
+def test_how_many_replicas_stay_old(upgraded, live, values, kept):
+    assert kept_old(upgraded({"octavo-engine": live}, values)) == kept
+
+
+def test_one_models_handover_holds_the_gateways_and_keeps_the_old_ones_file(upgraded):
+    old_file = {f"protocol-{PROTOCOL_VERSION - 1}.json": "as it was"}
+    values = {"replicas": 4, "models": [{"model": {"name": name}} for name in ("old", "added")]}
+    live = {"octavo-engine": running(0), "octavo-old-engine": running(4), "octavo-models": {"data": old_file}}
+    objects = upgraded(live, values | {"scaleToZero": {"enabled": True}})
+    assert [kept_old(objects, service) for service in ("engine", "old-engine", "added-engine")] == [None, 2, None]
+    assert workload(objects, "api")["spec"]["paused"]
+    files = objects["ConfigMap/octavo-models"]["data"]
+    assert old_file.items() < files.items()
+
+    afterwards = upgraded({"octavo-models": {"data": files}}, values)
+    assert list(afterwards["ConfigMap/octavo-models"]["data"]) == [f"protocol-{PROTOCOL_VERSION}.json"]
 
 
 def test_the_pods_are_labelled_with_the_protocol_that_the_source_speaks():

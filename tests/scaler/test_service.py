@@ -1,13 +1,18 @@
 """The real command, against a stand-in API server."""
 
+import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import requests
 
 from octavo_scaler.plan import pods_to_forget, stranded_pods
+from octavo_scaler.service import with_flags
+from octavo_scaler.settings import ScalerSettings
 from octavo_scaler.snapshot import read_release
+from tests.scaler import letters
 from tests.support.servers import Server
 from tests.support.services import Service, free_port, wait_until
 
@@ -102,29 +107,55 @@ def test_a_handover_waits_until_helm_has_reached_every_model():
     assert (has_all_holds("6"), has_all_holds("7")) == (False, True)
 
 
-def test_a_real_gateway_sleeps_and_its_request_wakes_the_replicas(api, tiny_llama):
+def test_each_model_of_a_real_gateway_sleeps_and_wakes_by_itself(api, tiny_llama, tmp_path):
     def engines():
-        return api.objects["statefulsets"]["engine"]["spec"]["replicas"]
+        return [api.objects["statefulsets"][f"{name}-engine"]["spec"]["replicas"] for name in quiet_seconds]
 
     port = free_port()
     gateway = pod("api", "x")
     gateway["metadata"]["labels"]["app.kubernetes.io/component"] = "api"
     gateway["status"]["podIP"] = "127.0.0.1"
-    for item in (gateway, pod("engine", 0)):
-        api.put("pods", item)
-    api.put("statefulsets", stateful_set("engine", 1))
-    api.put("statefulsets", stateful_set("worker", 2))
-    sleeping = ["--engine-service", "engines", "--link-secret", "open sesame"]
+    api.put("pods", gateway)
+    quiet_seconds = {"a": "1", "b": "1", "patient": "9999", "unknown": "1"}
+    for name, seconds in quiet_seconds.items():
+        item = stateful_set(f"{name}-engine", 3)
+        annotations = {"model-name": f'org/"{name}"', "scale-to-zero-after": seconds, "wake-replicas": "3"}
+        item["metadata"]["annotations"] = {f"octavo/{key}": value for key, value in annotations.items()}
+        api.put("pods", pod(f"{name}-engine", 0))
+        api.put("statefulsets", item)
+        api.put("statefulsets", stateful_set(f"{name}-worker", 2))
+    api.put("statefulsets", stateful_set("half-removed-worker", 1))
+    models = [{"model": str(tiny_llama), "served-model-name": f'org/"{name}"'} for name in ("a", "b", "patient")]
+    (tmp_path / "models.json").write_text(json.dumps({"models": models}))
+    sleeping = [
+        "--models-file",
+        tmp_path / "models.json",
+        "--engine-service",
+        "engines",
+        "--link-secret",
+        "open sesame",
+    ]
     sleeping += ["--scale-to-zero", "--status-address", f"127.0.0.1:{port}"]
-    scaling = ["--scale-to-zero-after", 1, "--wake-replicas", 3, "--gateway-status-port", port]
-    with Service("scaler", "--selector", "a=b", *scaling), Server("api", tiny_llama, *sleeping) as server:
-        wait_until(lambda: engines() == 0)
-        assert (server.status("/health"), server.status("/v1/models"), server.metric("octavo_asleep")) == (200, 200, 1)
-        assert engines() == 0
+    with Service("scaler", "--selector", "a=b", "--gateway-status-port", port), Server("api", *sleeping) as server:
+        wait_until(lambda: engines() == [0, 0, 3, 3])
+        assert (server.status("/health"), server.status("/v1/models"), server.metric("octavo_asleep")) == (200, 200, 3)
         with ThreadPoolExecutor() as pool:
-            pool.submit(requests.post, f"{server.url}/v1/completions", json={"prompt": "a"}, timeout=60)
-            wait_until(lambda: engines() == 3)
+            body = {"model": 'org/"b"', "prompt": "a"}
+            pool.submit(requests.post, f"{server.url}/v1/completions", json=body, timeout=60)
+            wait_until(lambda: engines()[1] == 3)
             server.process.kill()
+        assert engines() == [0, 3, 3, 3]
+
+
+def test_the_flags_override_a_models_annotations():
+    def seen(**flags):
+        model = with_flags(replace(letters.model("R", "R"), **own), ScalerSettings(selector="a=b", **flags))
+        return model.quiet_seconds, model.wake_replicas
+
+    own = {}
+    assert [seen(), seen(scale_to_zero_after=5), seen(wake_replicas=2)] == [(None, 0), (5, 1), (None, 2)]
+    own = {"quiet_seconds": 60, "wake_replicas": 3}
+    assert [seen(), seen(scale_to_zero_after=5), seen(wake_replicas=2)] == [(60, 3), (5, 3), (60, 2)]
 
 
 def test_it_wakes_replicas_that_may_no_longer_sleep_and_lifts_a_handovers_holds(api):

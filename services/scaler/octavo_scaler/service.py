@@ -34,6 +34,14 @@ def _noting_errors(problems: list[str]) -> Iterator[None]:
         problems.append(kube.describe(error))
 
 
+def with_flags(model: plan.Model, settings: ScalerSettings) -> plan.Model:
+    """Flags that were given override what the model's annotations say."""
+    quiet_seconds = settings.scale_to_zero_after or model.quiet_seconds
+    if "wake_replicas" in settings.model_fields_set or (quiet_seconds and not model.wake_replicas):
+        model = replace(model, wake_replicas=settings.wake_replicas)
+    return replace(model, quiet_seconds=quiet_seconds)
+
+
 class Scaler:
     def __init__(self, api: client.ApiClient, namespace: str, settings: ScalerSettings) -> None:
         self._apps, self._core = client.AppsV1Api(api), client.CoreV1Api(api)
@@ -146,16 +154,9 @@ class Scaler:
         words = step.value if isinstance(step, Step) else f"keeping {step.replicas} replicas old"
         log.info("handover: %s, in %s", words, workload)
 
-    def _with_flags(self, model: plan.Model) -> plan.Model:
-        settings = self._settings
-        quiet_seconds = settings.scale_to_zero_after or model.quiet_seconds
-        if "wake_replicas" in settings.model_fields_set or (quiet_seconds and not model.wake_replicas):
-            model = replace(model, wake_replicas=settings.wake_replicas)
-        return replace(model, quiet_seconds=quiet_seconds)
-
     async def _new_engine_counts(self, release: plan.Release) -> dict[str, int]:
         """By StatefulSet, for the models that should sleep or wake."""
-        models = [self._with_flags(model) for model in release.models]
+        models = [with_flags(model, self._settings) for model in release.models]
         answers = []
         if any(model.quiet_seconds for model in models):
             answers = await ask_gateways(self._gateway_hosts, self._settings.gateway_status_port)
