@@ -177,6 +177,12 @@ def test_an_entry_overrides_the_releases_values_and_inherits_no_name():
     assert workload(objects, "b-engine")["spec"]["replicas"] == 0
 
 
+def test_an_empty_section_changes_nothing():
+    values = {"api": {"flags": {"hold-timeout": 5}}, "scaleToZero": {"enabled": True}, "secrets": SECRETS}
+    empty = {"worker": {}, "autoscaling": {}, "api": {"flags": {}}}
+    assert render(models=[named("b", **empty)], **values) == render(models=[named("b")], **values)
+
+
 def test_gateways_mount_each_volume_once_and_agree_with_the_workers_on_adapters():
     lora = {"modules": {"sql": "/adapters/sql"}, "persistentVolumeClaim": "tuned"}
     objects = render(**on_claim("a"), models=[on_claim("b", lora=lora), {"model": {"name": "c", "hostPath": "/m/c/"}}])

@@ -23,7 +23,11 @@ with the model's entry laid over them. It adds the entry as Entry, and as Id the
 {{- end -}}
 {{- end -}}
 {{- $values := deepCopy $shared -}}
-{{- include "octavo.override" (list $values $entry) -}}
+{{- range $key, $value := omit $entry "api" -}}
+{{- /* An empty section, such as `worker: {}`, changes nothing. */ -}}
+{{- if or $value (not (kindIs "map" $value)) }}{{ include "octavo.override" (list $values (dict $key $value)) }}{{ end -}}
+{{- end -}}
+{{- include "octavo.override" (list $values.api.flags (($entry.api).flags | default dict)) -}}
 {{- $id := hasKey $entry "id" | ternary $entry.id (include "octavo.defaultId" $entry.model.name) -}}
 {{- $context := dict "Values" $values "Entry" $entry "Id" $id "Release" $root.Release "Chart" $root.Chart "Files" $root.Files }}
 {{ include (last $) $context }}
