@@ -41,7 +41,7 @@ def answer(client):
     """A RAG client: it retrieves, reranks, and asks the chat model by its alias."""
     source = rerank(client, retrieve(client))
     messages = [{"role": "user", "content": f"{source}\n\n{QUESTION}"}]
-    reply = client.chat.completions.create(model="chat", messages=messages, temperature=0, max_tokens=40)
+    reply = client.chat.completions.create(model="chat", messages=messages, temperature=0, max_tokens=64)
     return reply.choices[0].message.content
 
 
@@ -73,8 +73,9 @@ def test_three_models_serve_a_rag_client_while_one_is_added_one_sleeps_and_one_g
             wait_for("the embedder sleeps, while the chat model is busy", is_asleep)
             assert EMBEDDER in listed()
             assert is_asleep()
-            assert answer(client) == first
+            assert rerank(client, retrieve(client)) == DOCUMENTS[1]
             assert not is_asleep()
+            assert answer(client) == first
             assert "Succeeded" in release.helm("test").stdout
 
             release.apply("upgrade", {"models": [EMBEDDER_ENTRY]})
