@@ -6,7 +6,6 @@ from tests.chart.rendering import (
     CHART,
     KEYS,
     ROOT,
-    command_line,
     container,
     model_settings,
     pod,

@@ -82,7 +82,7 @@ def test_every_shipped_query_has_data_in_a_real_prometheus(server, tmp_path, api
     queries = [re.sub(r"\$namespace|\$model", ".*", query) for query in dashboard_queries()]
     # Each comparison then keeps its series, whichever way it turns out.
     queries += [re.sub(r" (>|==) ", r" \1 bool ", query) for query in alert_queries()]
-    queries += keda_queries(scaleToZero={"enabled": True})
+    queries += keda_queries(model={"name": "tiny"}, scaleToZero={"enabled": True})
     pods = {
         "octavo-engine-0": f"127.0.0.1:{server.port}",  # `serve` has all its services' metrics at one address
         "octavo-api-a-b": f"127.0.0.1:{server.port}",
