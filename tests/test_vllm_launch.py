@@ -71,12 +71,21 @@ def test_flags_for_vllms_insides_change_nothing_and_share_a_line(caplog):
         ("--tokenizer-mode slow", "--tokenizer-mode slow"),
         ("--device-ids 0", "--device-ids ['0']"),
         ("--headless", "--headless"),
+        ("--masked-token-ids 0", "--masked-token-ids"),
+        ("--max-tokenize-tokens 100", "--max-tokenize-tokens 100"),
+        ("--reasoning-effort-map.medium low", "--reasoning-effort-map"),
         ("--lora-target-modules a b", "--lora-target-modules"),
         ("--attention-config.use_non_causal true", "--attention-config.use_non_causal"),
     ],
 )
 def test_a_flag_that_would_change_results_or_safety_is_refused(given, named):
     assert refusal(f"m {given}") == f"Octavo does not support vLLM's {named}"
+
+
+def test_the_tuning_of_vllms_later_releases_changes_nothing():
+    line = "m --monokernel --async-scheduling-depth 3 --watchdog-config.timeout 9 --sleep-mode-backend cumem"
+    assert parse(f"{line} --max-tokenize-tokens -1") == parse("m")
+    assert parse("m --spec-method ngram -sc.draft_enable_eplb false") == parse("m --spec-method ngram")
 
 
 def test_deepseeks_tokenizer_modes_name_a_chat_template():

@@ -182,5 +182,5 @@ class StatusPort(Service):
 
 class ServedName(Settings):
     served_model_name: Words = Field(
-        [], description="The model's names in the API; the first labels its metrics. Default: as given to `--model`."
+        [], description="The model's names in the API; the first labels its metrics. Default: its Hub id or folder."
     )

@@ -2,48 +2,108 @@
 
 import asyncio
 import contextlib
+import re
 import sys
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, TypeVar
 
-from octavo._client import ServerError, connect
+from octavo._client import CHAT, Client, ServerError, Timing, connect
 from octavo._settings import ChatSettings
 
+T = TypeVar("T")
 
-async def _first_model(settings: ChatSettings) -> str:
-    async with connect(settings.url, settings.api_key) as client:
-        return await client.first_model()
+_HELP = """\
+/clear        Forget the conversation, but keep the system prompt.
+/model        List the server's models.
+/model NAME   Go on with another model.
+/exit         Leave, as Ctrl-D does.
+/help         Show this.
+Ctrl-C stops an answer. To send a command as a message, put a space before it."""
 
 
-async def _answer(settings: ChatSettings, model: str, messages: list[dict[str, str]]) -> str:
-    pieces = []
-    async with connect(settings.url, settings.api_key) as client:
-        async for event in client.stream("/chat/completions", {"model": model, "messages": messages}):
-            for delta in (choice["delta"] for choice in event["choices"]):
-                print(delta.get("reasoning") or "", end="", flush=True, file=sys.stderr)
-                pieces.append(delta.get("content") or "")
-                print(pieces[-1], end="", flush=True)
-    print()
-    return "".join(pieces)
+def _note(text: str) -> None:
+    """Only answers go to stdout."""
+    print(text, file=sys.stderr)
+
+
+def _show(delta: dict[str, Any]) -> None:
+    print(delta.get("reasoning") or delta.get("reasoning_content") or "", end="", flush=True, file=sys.stderr)
+    print(delta.get("content") or "", end="", flush=True)
+
+
+def _speed(timing: Timing) -> str:
+    facts = [f"{timing.output_tokens} token{'s' * (timing.output_tokens != 1)}", f"the first after {timing.ttft:.2f} s"]
+    if timing.tpot:
+        facts.append(f"then {1 / timing.tpot:.1f} tokens/s")
+    return f"[{', '.join(facts)}]"
+
+
+class _Chat:
+    def __init__(self, settings: ChatSettings) -> None:
+        self._settings = settings
+        self._opening = [{"role": "system", "content": settings.system_prompt}] if settings.system_prompt else []
+        self._turns: list[dict[str, str]] = []
+        self.model, _ = self._call(partial(Client.find_model, name=settings.model_name, routes=[CHAT]))
+
+    def _call(self, action: Callable[[Client], Awaitable[T]]) -> T:
+        """Each call has its own loop, so that Ctrl-C ends that call alone."""
+
+        async def call() -> T:
+            async with connect(self._settings.url, self._settings.api_key) as client:
+                return await action(client)
+
+        return asyncio.run(call())
+
+    def ask(self, text: str) -> None:
+        """A question that fails or is stopped leaves the conversation as it was."""
+        turns = [*self._turns, {"role": "user", "content": text}]
+        body = {"model": self.model, "messages": self._opening + turns}
+        body |= self._settings.model_dump(include={"temperature", "max_tokens"}, exclude_none=True)
+        timing = self._call(partial(Client.timed, route=CHAT, body=body, on_delta=_show))
+        print(flush=True)
+        self._turns = [*turns, {"role": "assistant", "content": timing.text}]
+        if timing.finish_reason == "length":
+            _note("[cut off by --max-tokens or the model's context]")
+        if self._settings.stats:
+            _note(_speed(timing))
+
+    def obey(self, line: str) -> None:
+        match line.split(maxsplit=1) if line.startswith("/") else []:
+            case ["/clear"]:
+                self._turns = []
+                _note("The conversation is cleared.")
+            case ["/model"]:
+                for name in self._call(Client.models):
+                    _note(f"{'*' if name == self.model else ' '} {name}")
+            case ["/model", name]:
+                self._call(partial(Client.probe, model=name.strip(), route=CHAT))
+                self.model = name.strip()
+                _note(f"Chatting with {self.model}.")
+            case ["/exit" | "/quit"]:
+                raise EOFError
+            case ["/help" | "/?"]:
+                _note(_HELP)
+            case [word] if re.fullmatch("/[a-z]+", word):  # a path, or Qwen's /no_think, is a message
+                _note(f"{word} is not a command; /help lists them.")
+            case _ if line.strip():
+                self.ask(line)
 
 
 def run(settings: ChatSettings) -> None:
-    model = settings.model_name or asyncio.run(_first_model(settings))
-    history = [{"role": "system", "content": settings.system_prompt}] if settings.system_prompt else []
+    chat = _Chat(settings)
     if settings.quick is not None:
-        asyncio.run(_answer(settings, model, [*history, {"role": "user", "content": settings.quick}]))
+        chat.ask(settings.quick)
         return
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (importing it gives input() line editing)
-    print(f"Chatting with {model}. Ctrl-C stops an answer, and Ctrl-D leaves.", file=sys.stderr)
-    while True:
-        try:
-            asked = [{"role": "user", "content": input("> " if sys.stdin.isatty() else "")}]
-        except (EOFError, KeyboardInterrupt):
-            return
-        try:
-            if asked[0]["content"].strip():
-                answer = asyncio.run(_answer(settings, model, history + asked))
-                history += [*asked, {"role": "assistant", "content": answer}]
-        except KeyboardInterrupt:
-            print()
-        except ServerError as error:  # the conversation so far is kept
-            print(f"octavo: error: {error}", file=sys.stderr)
+    _note(f"Chatting with {chat.model}. /help lists the commands, and Ctrl-D leaves.")
+    with contextlib.suppress(EOFError, KeyboardInterrupt):
+        while True:
+            line = input("> " if sys.stdin.isatty() else "")
+            try:
+                chat.obey(line)
+            except KeyboardInterrupt:
+                print()
+            except ServerError as error:
+                _note(f"octavo: error: {error}")

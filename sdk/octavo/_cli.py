@@ -43,7 +43,8 @@ def _run(arguments: Sequence[str]) -> None:
     if name in ("-h", "--help"):
         print("usage: octavo COMMAND [flags]\n")
         print(*(f"  {name:17}{command.summary}" for name, command in COMMANDS.items()), sep="\n")
-        print("\n`octavo COMMAND --help` lists a command's flags.")
+        print("\n" + _flags.examples("serve", "chat", "bench", each=1))
+        print("\n`octavo COMMAND --help` lists a command's flags, with more examples.")
     elif name in ("-v", "--version"):
         print(__version__)
     elif command := COMMANDS.get(name):

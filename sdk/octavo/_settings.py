@@ -1,12 +1,12 @@
 """The settings of the commands that run several services."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from octavo_api.settings import FleetSettings, HttpSettings, TextSettings
 from octavo_engine.settings import SchedulingSettings
-from octavo_runtime.settings import Count, JsonObject, OneOrMore, Settings
+from octavo_runtime.settings import Count, JsonObject, OneOrMore, Settings, Words
 from octavo_worker.settings import WorkerSettings
 
 # The launcher links its own children.
@@ -59,7 +59,9 @@ class BatchSettings(LocalSettings, BatchFiles):
 
 class ClientSettings(Settings):
     url: str = Field("http://127.0.0.1:8000/v1", pattern="^https?://", description="The server's base URL.")
-    model_name: str | None = Field(None, description="The model to ask for. Default: the server's first.")
+    model_name: str | None = Field(
+        None, description="The model to ask for. Also `--model`. Default: the server's first that suits."
+    )
     api_key: str | None = Field(None, repr=False, description="The server's key. Default: `OPENAI_API_KEY`.")
 
 
@@ -69,15 +71,60 @@ class RemoteBatchSettings(ClientSettings, BatchFiles):
     retry_timeout: float = Field(300, ge=0, description="Seconds for which a server that is down is tried again.")
 
 
-class BenchSettings(ClientSettings):
+def _split_at_commas(value: object) -> object:
+    words = value if isinstance(value, list) else [value]
+    return [part for word in words for part in str(word).split(",")]
+
+
+class BenchOutput(Settings):
+    output_json: str | None = Field(None, description="A file for the results of all loads.")
+    save_result: bool | None = Field(None, description="Write each load's result to a file of its own, as vLLM does.")
+    result_dir: str | None = Field(None, description="The folder for those files.")
+    result_filename: str | None = Field(None, description="One name for them. The file has a line for each load.")
+    append_result: bool = Field(False, description="Keep the lines that the file has.")
+    save_detailed: bool = Field(False, description="Results also list each request's lengths, gaps and text.")
+    metric_percentiles: Annotated[list[Annotated[float, Field(ge=0, le=100)]], BeforeValidator(_split_at_commas)] = (
+        Field([], description="Percentiles for the results to hold beside 50, 90 and 99, such as `75,99.9`.")
+    )
+    label: str | None = Field(None, description="The run's name in its results and in a plot.")
+    metadata: Annotated[list[Annotated[str, Field(pattern=".=")]], OneOrMore] = Field(
+        [], description="More keys for the results, such as `gpu=H100`."
+    )
+    plot: str | None = Field(
+        None, pattern=r"\.(png|svg|pdf)$", description="A .png, .svg or .pdf file for latency against throughput."
+    )
+    compare: Words = Field([], description="Files of earlier results, Octavo's or vLLM's, to draw in the plot too.")
+    plot_only: bool = Field(False, description="Measure nothing, and draw only the files of `--compare`.")
+
+    @model_validator(mode="after")
+    def _something_to_draw(self) -> Self:
+        if self.plot_only and not self.compare:
+            raise ValueError("--plot-only needs --compare")
+        if self.compare and not self.plot:
+            raise ValueError("--compare needs --plot")
+        return self
+
+
+class BenchSettings(ClientSettings, BenchOutput):
+    backend: Literal["openai", "vllm", "openai-chat", "openai-embeddings", "vllm-rerank"] | None = Field(
+        None, description="The route to call. Default: completions, or else embeddings, or else reranking."
+    )
     max_concurrency: Annotated[list[Count], OneOrMore] = Field(
         [], description="Requests in flight at once; several values make a sweep. Default: 1 4 16, or with a rate, any."
     )
     request_rate: Annotated[list[Annotated[float, Field(gt=0, allow_inf_nan=True)]], OneOrMore] = Field(
         [], description="Requests a second, arriving at random; `inf` is all at once. Several values make a sweep."
     )
-    num_prompts: Count | None = Field(None, description="Requests at each load. Default: 32, or 4 for each at once.")
+    burstiness: float = Field(
+        1, ge=0.001, allow_inf_nan=True, description="At a rate, 1 is a Poisson process, less is burstier, `inf` even."
+    )
+    num_prompts: Count | None = Field(
+        None, description="Prompts at each load. Default: enough for 32 requests, or for 4 for each at once."
+    )
     input_len: Count = Field(128, description="Words in a synthetic prompt, which are about a token each.")
+    random_prefix_len: int = Field(0, ge=0, description="Words that synthetic prompts share, before their own.")
+    num_prefixes: Count = Field(1, description="How many such prefixes there are. Each is used equally often.")
+    random_batch_size: Count = Field(1, description="Prompts in a request to an embedder or a reranker.")
     output_len: Count = Field(64, description="`max_tokens`, unless the dataset gives its own.")
     dataset: str | None = Field(
         None, description="A JSONL or JSON file of `prompt`s, `messages`, batch requests or ShareGPT conversations."
@@ -85,12 +132,11 @@ class BenchSettings(ClientSettings):
     extra_body: JsonObject = Field({}, description="Fields to add to every request, as JSON.")
     chat: bool = Field(False, description="Send prompts as chat messages.")
     ignore_eos: bool = Field(True, description="Ask for all of `max_tokens`. Turn it off for servers that lack it.")
-    output_json: str | None = Field(None, description="A file for the results.")
-    plot: str | None = Field(
-        None, pattern=r"\.(png|svg|pdf)$", description="A .png, .svg or .pdf file for latency against throughput."
-    )
 
 
 class ChatSettings(ClientSettings):
     system_prompt: str | None = Field(None, description="A system message to begin with.")
+    temperature: float | None = Field(None, ge=0, description="0 is greedy. Default: the server's.")
+    max_tokens: Count | None = Field(None, description="The most tokens in an answer. Default: the server's.")
+    stats: bool = Field(True, description="After each answer, show its tokens and speed on stderr.")
     quick: str | None = Field(None, description="Send this one message, print the answer and exit. Also `-q`.")

@@ -1,20 +1,21 @@
 """`octavo chat` and `octavo run-batch`."""
 
 import asyncio
+import io
 import json
+import re
 from functools import partial
-from itertools import islice
 
 import pytest
 
-from octavo import _flags
 from octavo._batch import command, local
 from octavo._batch.lines import Line, read_requests
 from octavo._batch.results import open_results
-from octavo._bench.prompts import bodies
-from octavo._settings import BatchSettings, BenchSettings
+from octavo._cli import main
+from octavo._settings import BatchSettings
 from octavo_api.errors import ModelError
 from octavo_runtime.errors import StartupError
+from tests.support.servers import SMOL
 from tests.support.services import assert_one_line_error, free_port, run_octavo
 
 CHAT = {"messages": [{"role": "user", "content": "h\u00e9\u2028"}], "seed": 1, "max_tokens": 5}
@@ -32,6 +33,27 @@ def test_chat_remembers_the_conversation_and_outlives_a_refusal(smol):
     assert len(result.stdout.splitlines()) >= 2
     assert smol.metric("vllm:prefix_cache_hits_total") - before >= 32
     assert_one_line_error(run_octavo("chat", "--url", f"http://127.0.0.1:{free_port()}", "-q", "a"), "no usable answer")
+
+
+def test_chat_takes_a_model_a_length_and_commands(smol, monkeypatch, capsys):
+    def chat(said, *flags):
+        monkeypatch.setattr("sys.stdin", io.StringIO(said))
+        main(["chat", "--url", smol.url, "--model", SMOL, "--temperature", "0", "--max-tokens", "5", *flags])
+        return capsys.readouterr()
+
+    def answer(*turns):
+        messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(turns)]
+        reply = smol.post("/v1/chat/completions", {"messages": messages, "temperature": 0, "max_tokens": 5})
+        return reply.json()["choices"][0]["message"]["content"]
+
+    story, again = "Tell a story of a fox.", "/tmp/x is what?"
+    shown = chat(f"{story}\n/help\n/hlep\n/model\n/model absent\n{again}\n/clear\n{again}\n/exit\nunsent\n")
+    assert shown.out == f"{answer(story)}\n{answer(story, answer(story), again)}\n{answer(again)}\n"
+    assert answer(again) != answer(story, answer(story), again)
+    assert len(re.findall(r"\[5 tokens, the first after [\d.]+ s, then [\d.]+ tokens/s\]", shown.err)) == 3
+    for part in ("\n/clear  ", "/hlep is not a command", f"* {SMOL}", "404", "cut off by --max-tokens"):
+        assert part in shown.err
+    assert "tokens/s" not in chat("", "-q", story, "--no-stats").err
 
 
 def test_a_batch_reports_each_bad_line_and_a_rerun_goes_on(tiny, tiny_llama, tmp_path):
@@ -123,74 +145,3 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
 
     lines = [line("a"), line("b")]
     assert read("saved", newline.join(["", *lines, ""]).encode(encoding)) == read("clean", "\n".join(lines).encode())
-
-
-def test_bench_sweeps_and_writes_json_and_a_plot(tiny, tmp_path):
-    files = "--output-json", tmp_path / "r.json", "--plot", tmp_path / "r.svg"
-    sizes = "--num-prompts", 4, "--input-len", 5, "--output-len", 6
-    result = run_octavo("bench", "--url", tiny.url, "--max-concurrency", 1, 3, *sizes, *files)
-    assert (result.returncode, result.stdout.count("at once")) == (0, 2), result.stderr
-    for load in json.loads((tmp_path / "r.json").read_text())["results"]:
-        assert (load["completed"], load["output_tokens"]) == (4, 24)
-        assert 0 < load["time_to_first_token_ms"]["p50"] <= load["latency_ms"]["p99"]
-    assert "<svg" in (tmp_path / "r.svg").read_text()
-
-
-def test_bench_refuses_too_few_prompts_for_its_default_sweep(tiny):
-    assert_one_line_error(run_octavo("bench", "--url", tiny.url, "--num-prompts", 4), "--max-concurrency of 16")
-
-
-def test_bench_sends_a_dataset_at_a_rate_and_counts_failures(tiny, tmp_path):
-    (dataset := tmp_path / "d.jsonl").write_text("\n".join([line("a"), '"b"', '{"prompt": "c", "top_p": 9}']))
-    flags = "bench", "--url", tiny.url, "--dataset", dataset, "--num-prompts", 6, "--request-rate", 50
-    assert "2 failed: 400" in run_octavo(*flags).stdout
-    dataset.write_text('{"text": "a"}')
-    assert_one_line_error(run_octavo(*flags), "line 1", "neither a prompt")
-
-
-def conversation(*turns):
-    return {"id": "x", "conversations": [{"from": speaker, "value": text} for speaker, text in turns]}
-
-
-SHAREGPT = [
-    conversation(("human", "What is a leaf of a book?"), ("gpt", "a" * 20), ("human", "And then?")),
-    conversation(),
-    conversation(("human", "far too long " * 400), ("gpt", "a" * 20)),
-    conversation(("gpt", "as I was saying before"), ("human", "Please go on with it."), ("gpt", "a" * 28)),
-]
-
-
-@pytest.mark.parametrize(
-    "data",
-    [
-        json.dumps(SHAREGPT).encode(),
-        json.dumps(SHAREGPT, indent=2).replace("\n", "\r\n").encode("utf-8-sig"),
-        "\n".join(map(json.dumps, SHAREGPT)).encode("utf-16"),
-    ],
-    ids=["array", "indented", "lines"],
-)
-def test_sharegpt_gives_first_questions_and_the_lengths_of_their_answers(tmp_path, data):
-    (path := tmp_path / "share.json").write_bytes(data)
-
-    def sent(*flags):
-        settings = _flags.from_arguments(BenchSettings, "bench", "", ["--dataset-path", str(path), *flags])
-        return list(islice(bodies(settings), 2))
-
-    assert [(body["prompt"], body["max_tokens"]) for body in sent()] == [
-        ("What is a leaf of a book?", 5),
-        ("Please go on with it.", 7),
-    ]
-    changed = sent("--sharegpt-output-len", "3", "--temperature", "0", "--extra-body", '{"top_k": 2}')
-    assert [(body["max_tokens"], body["temperature"], body["top_k"]) for body in changed] == [(3, 0, 2)] * 2
-
-
-@pytest.mark.parametrize("rate", [["--request-rate", "inf"], []])
-def test_bench_takes_vllms_command_line(tiny, tmp_path, rate):
-    (dataset := tmp_path / "share.json").write_text(json.dumps(SHAREGPT))
-    flags = ["--base-url", tiny.url, "--model", "alias", *rate, "--num-prompts", 2]
-    flags += ["--dataset-name", "sharegpt", "--dataset-path", dataset]
-    result = run_octavo("bench", "serve", *flags, "--save-result", "--result-filename", tmp_path / "r.json")
-    assert result.returncode == 0, result.stderr
-    assert "%|" not in result.stderr  # a progress bar
-    (load,) = json.loads((tmp_path / "r.json").read_text())["results"]
-    assert (load["completed"], load["output_tokens"]) == (2, 12)

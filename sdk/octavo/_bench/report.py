@@ -1,45 +1,42 @@
-from collections.abc import Sequence
+"""The table on the terminal."""
 
-from octavo._bench.measure import Percentiles, Result
+import math
 
-_ROW = "{:>16}{:>7}{:>8}{:>10}{:>26}{:>26}"
-HEADER = "\n".join(
-    [
-        _ROW.format("", "", "", "output", "first token, ms", "per token, ms"),
-        _ROW.format("load", "done", "failed", "tokens/s", "p50 / p90 / p99", "p50 / p90 / p99"),
-    ]
-)
+from octavo._bench.measure import RANKS, Result
+
+_COUNTS = "{:>16}{:>6}{:>7}{:>10}"
+_SPREAD = "{:>23}"
+_GENERATING = {"ttft": "first token, ms", "tpot": "per token, ms", "itl": "between tokens, ms"}
 
 
-def load_name(concurrency: int | None, rate: float | None) -> str:
-    return ", ".join(([f"{rate:g}/s"] if rate else []) + ([f"{concurrency} at once"] if concurrency else []))
+def load_name(result: Result) -> str:
+    rate, concurrency = float(result["request_rate"]), result["max_concurrency"]
+    parts = ([f"{rate:g}/s"] if math.isfinite(rate) else []) + ([f"{concurrency} at once"] if concurrency else [])
+    return ", ".join(parts) or "all at once"
 
 
-def _spread(percentiles: Percentiles) -> str:
-    return " / ".join(f"{value:.{int(value < 100)}f}" for value in percentiles.values()) or "-"
+def header(generates: bool) -> str:
+    titles = list(_GENERATING.values()) if generates else ["latency, ms"]
+    top = _COUNTS.format("", "", "", "output" if generates else "input") + "".join(map(_SPREAD.format, titles))
+    ranks = _SPREAD.format(" / ".join(f"p{rank}" for rank in RANKS))
+    bottom = _COUNTS.format("load", "done", "failed", "tokens/s") + ranks * len(titles)
+    return f"{top}\n{bottom}" + ("" if generates else f"{'texts/s':>10}")
+
+
+def _spread(result: Result, metric: str) -> str:
+    values = [result[f"p{rank}_{metric}_ms"] for rank in RANKS]
+    text = " / ".join(f"{value:.{int(value < 100)}f}" for value in values) if any(values) else "-"
+    return _SPREAD.format(f" {text}")
 
 
 def row(result: Result) -> str:
-    counts = result.completed, sum(result.errors.values()), f"{result.output_tokens_per_second:.1f}"
-    spreads = map(_spread, (result.time_to_first_token_ms, result.time_per_output_token_ms))
-    return _ROW.format(load_name(result.max_concurrency, result.request_rate), *counts, *spreads)
-
-
-def plot(results: Sequence[Result], title: str, path: str) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    figure.suptitle(title)
-    panels = {"time_to_first_token_ms": "Time to first token, ms", "time_per_output_token_ms": "Time per token, ms"}
-    for axes, (measure, label) in zip(figure.subplots(1, 2), panels.items(), strict=True):
-        points = [(result, getattr(result, measure)) for result in results if getattr(result, measure)]
-        speeds = [result.output_tokens_per_second for result, _ in points]
-        for rank in ("p50", "p99"):
-            axes.plot(speeds, [spread[rank] for _, spread in points], marker="o", label=rank)
-        for speed, (result, spread) in zip(speeds, points, strict=True):
-            name = load_name(result.max_concurrency, result.request_rate)
-            axes.annotate(name, (speed, spread["p50"]), (4, -12), textcoords="offset points", fontsize=8)
-        axes.margins(0.2)  # room for the labels
-        axes.set(xlabel="Output tokens per second", ylabel=label, xlim=(0, None), ylim=(0, None))
-        axes.legend()
-    figure.savefig(path)
+    if "output_throughput" in result:
+        speed, rest = result["output_throughput"], "".join(_spread(result, metric) for metric in _GENERATING)
+    else:
+        speed = result["total_token_throughput"]
+        rest = f"{_spread(result, 'e2el')}{result['input_sequence_throughput']:>10.1f}"
+    lines = [_COUNTS.format(load_name(result), result["completed"], result["failed"], f"{speed:.1f}") + rest]
+    if cached := result["total_cached_tokens"]:
+        lines.append(f"  {cached} of {result['total_input_tokens']} prompt tokens came from the cache")
+    lines += [f"  {count} failed: {why}" for why, count in result["error_counts"].items()]
+    return "\n".join(lines)

@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from octavo._flags import dotted
-from octavo._flags.fields import Fields, choices, flag, is_list, is_secret, is_switch, shown_default
+from octavo._flags.fields import Fields, flag, is_list, is_secret, is_switch, shown_default
 from octavo._flags.foreign import Table, Takes
+from octavo._flags.help import examples, placeholder
 from octavo._flags.report import Report, suggestion
 from octavo._flags.vllm_serve import SHORT_FLAGS as VLLM_SHORT_FLAGS
 
@@ -19,6 +20,8 @@ _SHORT_FLAGS = {
     "output_file": "-o",
     "quick": "-q",
 }
+# These stand for a command of vLLM's, with all its flags. To the others, a flag of vLLM's may be another command's.
+_HINT_VLLMS_FLAGS = ("serve", "bench")
 FLAG = re.compile(r"(?P<name>--?[A-Za-z][\w-]*)(?P<keys>\.[^=\s]+)?(?:=(?P<value>.*))?", re.DOTALL)
 FOREIGN_OPTIONS: dict[Takes, dict[str, Any]] = {
     Takes.NOTHING: {"action": argparse.BooleanOptionalAction},
@@ -36,8 +39,10 @@ class CommandLine:
     def __init__(self, command: str, description: str, topics: Mapping[str, Fields], table: Table) -> None:
         self._fields = {name: field for fields in topics.values() for name, field in fields.items()}
         self._parser = _Parser(
-            usage=f"octavo {command}{' MODEL' if 'model' in self._fields else ''} [flags]",
+            usage=f"octavo {command}{' URL' * command.endswith('--url')}{' MODEL' * ('model' in self._fields)} [flags]",
             description=description,
+            epilog=examples(command),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
         )
@@ -47,11 +52,13 @@ class CommandLine:
         for topic, fields in topics.items():
             group = self._parser.add_argument_group(topic)
             actions += [group.add_argument(*spellings(name), **argparse_options(name, fields)) for name in fields]
+        listed = {"--help", *(name for action in actions for name in action.option_strings)}
         for name, row in table.items():
             if row.takes is not Takes.AS_OURS:
                 options = FOREIGN_OPTIONS[row.takes]
                 actions.append(self._parser.add_argument(flag(name), help=argparse.SUPPRESS, **options))
         self._known = {"-h", "--help", *(name for action in actions for name in action.option_strings)}
+        self._hinted = self._known if command in _HINT_VLLMS_FLAGS else listed
         self._secret_flags = {flag(name) for name, field in self._fields.items() if is_secret(field)}
         shorts = VLLM_SHORT_FLAGS | {short: name for name, short in _SHORT_FLAGS.items() if name in self._fields}
         self._long_forms = {short: flag(name) for short, name in shorts.items() if flag(name) in self._known}
@@ -60,7 +67,7 @@ class CommandLine:
         """Names and values. Dotted names come last, since they amend the others."""
         plain, amendments = self._respelled(iter(arguments), report)
         try:
-            parsed, extra = self._parser.parse_known_args(plain)
+            parsed, extra = self._parser.parse_known_args(["--help"] if "--help" in plain else plain)
         except argparse.ArgumentError as error:
             report.mistakes.append(str(error))
             return []
@@ -107,20 +114,20 @@ class CommandLine:
         name = name.replace("_", "-")
         if name in self._known:
             return name
-        longer = _beginning_with(name, self._known)  # as in vLLM, the start of a name will do
+        longer = _beginning_with(name, self._hinted)  # as in vLLM, the start of a name will do
         return longer[0] if len(longer) == 1 else None
 
     def _unknown(self, name: str, after: str) -> str:
         if after in self._secret_flags:
             return f"an unknown argument follows {after}: if that is its value, write {after}=VALUE"
         short = "-" + name.lstrip("-")
-        if short in self._long_forms:
+        if self._long_forms.get(short) in self._hinted:
             return f"unknown argument {name}; did you mean {short} ({self._long_forms[short]})?"
         dashed = "-" + short.replace("_", "-")
-        if 1 < len(longer := _beginning_with(dashed, self._known)) <= 4:
+        if 1 < len(longer := _beginning_with(dashed, self._hinted)) <= 4:
             return f"unknown argument {name}; did you mean {' or '.join(longer)}?"
         ours = [*map(flag, self._fields), "--config"]
-        return f"unknown argument {name}{suggestion(dashed, ours) or suggestion(dashed, self._known)}"
+        return f"unknown argument {name}{suggestion(dashed, ours) or suggestion(dashed, self._hinted)}"
 
 
 def _beginning_with(start: str, names: Collection[str]) -> list[str]:
@@ -145,7 +152,7 @@ def argparse_options(name: str, fields: Fields) -> dict[str, Any]:
     options: dict[str, Any] = {"help": meaning.replace("%", "%%").replace("`", "")}
     if is_switch(field):
         return options | {"action": argparse.BooleanOptionalAction}
-    options["metavar"] = "|".join(choices(field)) or "VALUE"
+    options["metavar"] = placeholder(name, field)
     if is_list(field):
         return options | {"nargs": "+", "action": "extend"}
     if name == "hf_token":  # vLLM's may stand alone

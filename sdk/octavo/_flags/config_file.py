@@ -50,7 +50,7 @@ def _entries(root: yaml.MappingNode, path: str, fields: Fields, table: Table, re
         if name not in known and name.removeprefix("no_") in known and node.tag == _BOOLEAN:
             entries.append((name.removeprefix("no_"), not _as_json(node)))
         elif name not in known:
-            hint = suggestion(flag(name)[2:], [flag(each)[2:] for each in known])
+            hint = suggestion(flag(name)[2:], [flag(each)[2:] for each in fields])
             report.mistakes.append(f"--config {path} has the unknown key {key}{hint}")
         elif node.tag == _NULL and not dot:
             if field and holds_keys(field):

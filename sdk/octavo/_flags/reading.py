@@ -18,6 +18,9 @@ from octavo_runtime.settings import Settings
 
 S = TypeVar("S", bound=Settings)
 
+# vLLM's flags, for the commands that run no part of a server.
+_CLIENT = foreign.each("model", foreign.Takes.ONE, foreign.same_as("model_name"))
+_TABLES: dict[str, Table] = {"bench": BENCH, "chat": _CLIENT, "run-batch --url": _CLIENT, "scaler": {}}
 _BLANK_KEY = "is blank, and a key cannot be empty: give one, or remove this to serve with no key"
 
 
@@ -32,7 +35,7 @@ def from_arguments(
     """Afterwards `report` has what is left to log, which has to wait for the settings of the log."""
     report = report or Report()
     fields = _visible(kind, hidden)
-    table = foreign.beside({**SERVE, **BENCH} if command == "bench" else SERVE, fields)
+    table = foreign.beside(_TABLES.get(command, SERVE), fields)
     if command == "bench" and list(arguments[:1]) == ["serve"]:  # vLLM has several benchmarks
         arguments = arguments[1:]
         if not any(word.replace("_", "-").startswith("--request-rate") for word in arguments):

@@ -17,6 +17,7 @@ TOPICS: dict[type[shared.Settings], str] = {
     sdk.RemoteBatchSettings: "Batch files",
     sdk.ClientSettings: "The server to call",
     sdk.BenchSettings: "Benchmarks",
+    sdk.BenchOutput: "Benchmark results",
     sdk.ChatSettings: "Terminal chat",
     shared.ModelSource: "The model",
     shared.ServedName: "The model",

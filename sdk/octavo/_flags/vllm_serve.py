@@ -42,6 +42,7 @@ _IDLE_SWITCHES = """
     scheduler-reserve-full-isl skip-mm-profiling sleep-mode-offload-cudagraph swa-bounded-replay trust-remote-code
     enable-ssl-refresh fully-sharded-loras specialize-active-lora use-fp64-gumbel use-replayssm
     use-tqdm-on-load use-v2-block-manager
+    enable-extensible-kv-cache enable-prefill-hold monokernel release-weight-page-cache shuffle-safetensors-files
 """
 _IDLE_OPTIONS = """
     additional-config all2all-backend anthropic-disabled-thinking-effort api-server-count attention-backend
@@ -63,6 +64,11 @@ _IDLE_OPTIONS = """
     pt-load-map-location renderer-num-workers replayssm-buffer-len safetensors-load-strategy
     safetensors-prefetch-block-size safetensors-prefetch-num-threads show-hidden-metrics-for-version
     max-cpu-loras sparse-indexer-topk-backend stream-interval swap-space ubatch-size uvicorn-log-level watermark
+    all2all-timeout-seconds async-scheduling-depth cache-aware-admission-threshold cache-aware-admission-window
+    data-parallel-coordinator-startup-timeout-seconds dbo-schedule encoder-cache-size endpoint-plugin-stop-timeout
+    lora-split-k-reduction mamba-prefill-backend max-async-kv-loads-per-step max-expert-lora-rank
+    max-num-inflight-kv-loads mm-shm-cache-buffer-name pp-microbatch-min-tokens prefill-hold-max-wait
+    prefill-hold-ttft-weight watchdog-config
 """
 _IDLE_LISTS = """
     cpu-offload-params cuda-graph-sizes cudagraph-capture-sizes ignore-patterns kv-cache-dtype-skip-layers
@@ -79,6 +85,8 @@ _LACKED_SWITCHES = """
     enable-tower-connector-lora enable-trace-replay exclude-tools-when-tool-choice-none grpc
     interleave-mm-strings mm-encoder-only return-sampling-mask return-tokens-as-token-ids skip-tokenizer-init
     tokens-only trust-request-chat-template trust-request-mm-kwargs
+    checkpoint-prepare-on-startup enable-lora-embedding-modules enable-prompt-token-ids
+    mm-encoder-fp8-scale-save-every-wrap
 """
 _LACKED_OPTIONS = """
     allowed-local-media-path aux-output-config custom-histogram-buckets default-mm-loras diffusion-config
@@ -91,8 +99,9 @@ _LACKED_OPTIONS = """
     scheduler-cls sse-keep-alive-interval ssl-ca-certs ssl-cert-reqs ssl-certfile ssl-ciphers ssl-keyfile
     tool-parser-plugin tool-server uds video-pruning-method video-pruning-rate watermark-config weight-transfer-config
     worker-extension-cls
+    ec-events-config headless-client-handshake-address mm-tensor-refs-config model-share-config reasoning-effort-map
 """
-_LACKED_LISTS = "logits-processors lora-target-modules"
+_LACKED_LISTS = "logits-processors lora-target-modules masked-token-ids"
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "chat_template_content_format": ("auto", "string"),
     "config_format": ("auto", "hf"),
@@ -102,10 +111,12 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "decode_context_parallel_size": (1,),
     "fingerprint_mode": ("full", "hash", "none"),
     "lora_dtype": ("auto",),
+    "max_tokenize_tokens": (0, -1),
     "per_request_spec_decode_metrics": ("none",),
     "pipeline_parallel_size": (1,),
     "prefill_context_parallel_size": (1,),
     "response_role": ("assistant",),
+    "sleep_mode_backend": ("cumem",),
     "tool_strict_level": ("auto",),
     "worker_cls": ("auto",),
 }

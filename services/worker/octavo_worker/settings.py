@@ -25,7 +25,8 @@ _DRAFT_TUNING = (
     *("draft_tensor_parallel_size", "use_local_argmax_reduction", "draft_sample_method", "parallel_drafting"),
     *("disable_padded_drafter_batch", "disable_eagle_block_drop", "index_share_for_mtp_iteration"),
     *("num_speculative_tokens_per_batch_size", "enable_adaptive_verification", "dspark_draft_topk"),
-    *("draft_load_config", "use_heterogeneous_vocab"),
+    *("draft_load_config", "use_heterogeneous_vocab", "draft_decode_context_parallel_size", "draft_enable_eplb"),
+    *("draft_lm_head_quantization", "draft_temperature_scale"),
 )
 
 
