@@ -7,6 +7,7 @@ from starlette.testclient import TestClient
 
 from octavo import _flags
 from octavo_api.app import create_app
+from octavo_api.generation.router import Router, ServedModel
 from octavo_api.settings import ApiSettings
 from octavo_api.tenants import Tenants
 
@@ -21,8 +22,9 @@ OTHER_ROUTES = [
 def gateway(*arguments):
     settings = _flags.from_arguments(ApiSettings, "api", "", ["org/model", *map(str, arguments)])
     llm = AsyncMock()
+    llm.processor = MagicMock(settings=settings, model_names=settings.names, pooling=None, adapters={})
     llm.update_weights_from_disk.return_value = "v"
-    app = create_app(llm, settings, Tenants(settings), metrics=MagicMock())
+    app = create_app(Router([ServedModel(settings, llm)]), settings, Tenants(settings), metrics=MagicMock())
     return TestClient(app, raise_server_exceptions=False), llm
 
 
@@ -62,7 +64,7 @@ def test_where_there_are_keys_the_routes_need_an_administrators(flags, statuses)
         for route in ADAPTER_ROUTES + OTHER_ROUTES if status != 200 else ["POST /resume"]:
             assert ask(client, route, authorization=f"Bearer {key}").status_code == status, route
         assert ask(client, "POST /resume", **{"x-api-key": key}).status_code == status
-        assert bool(llm.mock_calls) == (status == 200)
+        assert bool(llm.method_calls) == (status == 200)
 
 
 def test_only_files_under_the_named_folders_are_read(tmp_path):
@@ -85,7 +87,7 @@ def test_only_files_under_the_named_folders_are_read(tmp_path):
         assert all(reply.status_code == 400 and "--trainer-dirs" in reply.text for reply in replies(path)), path
     for path in ("", "a\0b", runs / ("a" * 300)):
         assert [reply.json()["error"]["param"] for reply in replies(path)] == ["lora_path", "model_path"]
-    assert not llm.mock_calls
+    assert not llm.method_calls
     for path, read in ((runs / "latest", str(runs / "good")), ("org/model", "org/model")):
         assert [reply.status_code for reply in replies(path)] == [200, 200]
         assert llm.add_lora.call_args.args[1] == llm.update_weights_from_disk.call_args.args[0] == read

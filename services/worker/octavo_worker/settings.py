@@ -225,8 +225,8 @@ class WorkerSettings(
     OffloadSettings,
     OutputSettings,
     WeightSettings,
-    WorkerLink,
     ModelSource,
+    WorkerLink,
     StatusPort,
 ):
     pass
