@@ -45,7 +45,13 @@ def test_help_has_placeholders_and_examples_that_are_accepted(name, capsys, monk
 
 def test_a_placeholder_says_what_to_give(capsys):
     shown = page("serve", capsys)
-    for entry in ("--port PORT", "--max-model-len TOKENS", "--hf-overrides JSON", "--hold-timeout SECONDS"):
+    for entry in (
+        "--port PORT",
+        "--models MODEL [MODEL ...]",
+        "--max-model-len TOKENS",
+        "--hf-overrides JSON",
+        "--hold-timeout SECONDS",
+    ):
         assert entry in shown
     for entry in ("--api-key KEY [KEY ...]", "--ssl-certfile FILE", "--max-num-seqs N", "--download-dir DIR"):
         assert entry in shown
@@ -68,7 +74,8 @@ def test_a_hint_names_only_the_commands_own_flags(name, capsys, tmp_path):
     hints = re.findall(r"did you mean (.*?)\?", refusal(name, *typed, "--config", config))
     named = {"--" + word.lstrip("-") for hint in hints for word in re.sub(r".*\((.*)\)", r"\1", hint).split(" or ")}
     assert len(named) > 5
-    assert named - own - {"--dp", "--tp"} <= {flag(f"no_{each}") for each in VLLMS_OWN.get(name, ())}
+    own |= {"--dp", "--tp"}  # its short flags, with a dash added as above
+    assert named - own <= {flag(f"no_{each}") for each in VLLMS_OWN.get(name, ())}
 
 
 def test_a_client_takes_no_flag_of_a_servers():

@@ -1,6 +1,6 @@
 """`octavo bench`, and how the clients choose among a server's models."""
 
-import asyncio
+import io
 import json
 import math
 import threading
@@ -11,13 +11,12 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-import requests
 
 from octavo import _flags
 from octavo._bench import command, measure
 from octavo._bench.prompts import Source
 from octavo._cli import main
-from octavo._client import CHAT, COMPLETIONS, EMBEDDINGS, RERANK, ServerError, Timing, connect
+from octavo._client import COMPLETIONS, ServerError, Timing
 from octavo._settings import BenchSettings
 from octavo_runtime.errors import StartupError
 from tests.support.pooling import MINILM
@@ -55,23 +54,23 @@ def texts_in(svg):
 
 
 @pytest.fixture(scope="module")
-def embedder():
-    with Server("serve", MINILM) as server:
+def two_models(tiny_llama):
+    """The embedder is listed first."""
+    with Server("serve", MINILM, tiny_llama) as server:
         yield server
 
 
 @contextmanager
-def stand_in_server(answer):
-    """`answer(path, body)` gives a status and the bytes of a reply."""
+def stand_in_server(reply):
+    """It answers every request with these bytes."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            body = self.rfile.read(int(self.headers.get("content-length", 0)))
-            status, content = answer(self.path, json.loads(body or "null"))
-            self.send_response(status)
+            self.rfile.read(int(self.headers.get("content-length", 0)))
+            self.send_response(200)
             self.send_header("content-type", "application/json")
             self.end_headers()
-            self.wfile.write(content)
+            self.wfile.write(reply)
 
         do_POST = do_GET
 
@@ -140,14 +139,14 @@ def test_vllms_dataset_of_repeated_prefixes():
 @pytest.mark.parametrize(
     ("flags", "backend"),
     [
-        ([], "openai-embeddings"),
+        (["--model", MINILM], "openai-embeddings"),
         (["--endpoint", "/v1/embeddings", "--input-len", 600], "openai-embeddings"),  # longer than the context
         (["--backend", "vllm-rerank"], "vllm-rerank"),
     ],
 )
-def test_an_embedder_is_measured_in_texts(embedder, tmp_path, capsys, flags, backend):
+def test_an_embedder_is_measured_in_texts(two_models, tmp_path, capsys, flags, backend):
     files = "--output-json", tmp_path / "r.json", "--plot", tmp_path / "r.svg"
-    bench("--url", embedder.url, *SMALL, "--random-batch-size", 2, "--max-concurrency", 2, *files, *flags)
+    bench("--url", two_models.url, *SMALL, "--random-batch-size", 2, "--max-concurrency", 2, *files, *flags)
     (load,) = results(tmp_path / "r.json")
     assert (load["backend"], load["completed"], load["total_input_sequences"]) == (backend, 2, 4)
     assert load["total_input_tokens"] >= 4 * 5
@@ -156,32 +155,20 @@ def test_an_embedder_is_measured_in_texts(embedder, tmp_path, capsys, flags, bac
     assert texts_in(tmp_path / "r.svg") >= {MINILM, "Latency, ms"}
 
 
-def test_clients_pass_over_a_listed_embedder(tiny, embedder, capsys):
-    servers = {MINILM: embedder, "tiny": tiny}
-
-    def route_by_model(path, body):
-        if path == "/v1/models":
-            return 200, json.dumps({"data": [{"id": name} for name in servers]}).encode()
-        reply = requests.post(servers[body["model"]].url + path, json=body, timeout=60)
-        return reply.status_code, reply.content
-
-    async def found(url, name, *routes):
-        async with connect(url, None) as client:
-            return await client.find_model(name, routes)
-
-    with stand_in_server(route_by_model) as url:
-        assert asyncio.run(found(url, None, COMPLETIONS, EMBEDDINGS)) == ("tiny", COMPLETIONS)
-        assert asyncio.run(found(url, MINILM, COMPLETIONS, EMBEDDINGS, RERANK)) == (MINILM, EMBEDDINGS)
-        with pytest.raises(ServerError, match="400"):
-            asyncio.run(found(url, MINILM, COMPLETIONS, CHAT))
-        main(["chat", "--url", url, "-q", "a", "--max-tokens", "1"])
-    assert "[1 token, " in capsys.readouterr().err
+def test_clients_pass_over_a_listed_embedder(two_models, tiny_llama, monkeypatch, capsys):
+    bench("--url", two_models.url, *SMALL, "--max-concurrency", 1)
+    assert capsys.readouterr().out.startswith(f"{tiny_llama} at {two_models.url}/v1/completions\n")
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"/model {MINILM}\n/model\n/etc/a is a message\n"))
+    main(["chat", "--url", two_models.url, "--max-tokens", "1"])
+    notes = capsys.readouterr().err
+    for part in (f"Chatting with {tiny_llama}.", "error: 400", f"  {MINILM}\n* {tiny_llama}\n", "[1 token, "):
+        assert part in notes
 
 
 @pytest.mark.parametrize("reply", [b"[]", b'{"data": []}', b'{"data": [7]}', b"data: 7\n", b"\xff<html>"])
 @pytest.mark.parametrize("flags", [[], ["--model", "m", "--chat"]])
 def test_a_reply_that_is_not_the_apis_gets_one_line(reply, flags):
-    with stand_in_server(lambda path, body: (200, reply)) as url, pytest.raises(ServerError):
+    with stand_in_server(reply) as url, pytest.raises(ServerError):
         bench("--url", url, *flags)
 
 

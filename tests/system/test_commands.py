@@ -46,7 +46,7 @@ def test_chat_takes_a_model_a_length_and_commands(smol, monkeypatch, capsys):
         reply = smol.post("/v1/chat/completions", {"messages": messages, "temperature": 0, "max_tokens": 5})
         return reply.json()["choices"][0]["message"]["content"]
 
-    story, again = "Tell a story of a fox.", "/tmp/x is what?"
+    story, again = "Tell a story of a fox.", "Which animal was that?"
     shown = chat(f"{story}\n/help\n/hlep\n/model\n/model absent\n{again}\n/clear\n{again}\n/exit\nunsent\n")
     assert shown.out == f"{answer(story)}\n{answer(story, answer(story), again)}\n{answer(again)}\n"
     assert answer(again) != answer(story, answer(story), again)

@@ -38,8 +38,9 @@ class _Parser(argparse.ArgumentParser):
 class CommandLine:
     def __init__(self, command: str, description: str, topics: Mapping[str, Fields], table: Table) -> None:
         self._fields = {name: field for fields in topics.values() for name, field in fields.items()}
+        operand = " MODEL" if "model" in self._fields else " URL" if command.endswith("--url") else ""
         self._parser = _Parser(
-            usage=f"octavo {command}{' URL' * command.endswith('--url')}{' MODEL' * ('model' in self._fields)} [flags]",
+            usage=f"octavo {command}{operand} [flags]",
             description=description,
             epilog=examples(command),
             formatter_class=argparse.RawDescriptionHelpFormatter,

@@ -4,7 +4,7 @@ import re
 
 from pydantic.fields import FieldInfo
 
-from octavo._flags.fields import choices, is_object, is_text
+from octavo._flags.fields import choices, is_list, is_object, is_text
 
 # By how a setting's name ends. The first match wins.
 _PLACEHOLDERS = {
@@ -25,7 +25,7 @@ _PLACEHOLDERS = {
     "percentiles": "PERCENT",
     "metadata": "KEY=VALUE",
     "lora_modules": "NAME=PATH",
-    "tokenizer": "MODEL",
+    "tokenizer|models": "MODEL",
     "generation_config": "SOURCE",
     "prompt|quick": "TEXT",
     "ciphers": "CIPHERS",
@@ -37,6 +37,7 @@ _EXAMPLES = {
     "serve": {
         "A small model, at http://127.0.0.1:8000/v1": _SMALL,
         "For other machines too, with a shorter context": "Qwen/Qwen3-8B --host 0.0.0.0 --max-model-len 16k",
+        "A chat model and an embedder, at one address": f"{_SMALL} sentence-transformers/all-MiniLM-L6-v2",
         "Two replicas, each on two GPUs": "Qwen/Qwen3-32B -dp 2 -tp 2",
     },
     "api": {
@@ -80,7 +81,7 @@ _EXAMPLES = {
 def placeholder(name: str, field: FieldInfo) -> str:
     if options := choices(field):
         return "|".join(options)
-    if is_object(field):
+    if is_object(field) and not is_list(field):
         return "JSON"
     for ending, word in _PLACEHOLDERS.items():
         if re.search(f"(^|_)({ending})$", name):
