@@ -204,6 +204,7 @@ def test_a_file_to_compare_is_checked_before_the_measurement(tmp_path, text):
         ("--plot-only --plot a.png", "needs --compare"),
         ("--burstiness 0", "--burstiness 0"),
         ("--burstiness nan", "--burstiness nan"),
+        ("--dataset d.json --random-prefix-len 9", "is for synthetic prompts"),
         ("--metadata gpu", "--metadata"),
         ("--random-batch-size 2", "is for embedders"),
         ("--backend openai-audio", "--backend openai-audio"),

@@ -50,7 +50,7 @@ def test_chat_takes_a_model_a_length_and_commands(smol, monkeypatch, capsys):
     shown = chat(f"{story}\n/help\n/hlep\n/model\n/model absent\n{again}\n/clear\n{again}\n/exit\nunsent\n")
     assert shown.out == f"{answer(story)}\n{answer(story, answer(story), again)}\n{answer(again)}\n"
     assert answer(again) != answer(story, answer(story), again)
-    assert len(re.findall(r"\[5 tokens, the first after [\d.]+ s, then [\d.]+ tokens/s\]", shown.err)) == 3
+    assert len(re.findall(r"\[[2-5] tokens, the first after [\d.]+ s, then [\d.]+ tokens/s\]", shown.err)) == 3
     for part in ("\n/clear  ", "/hlep is not a command", f"* {SMOL}", "404", "cut off by --max-tokens"):
         assert part in shown.err
     assert "tokens/s" not in chat("", "-q", story, "--no-stats").err

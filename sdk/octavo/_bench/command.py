@@ -29,7 +29,8 @@ def _loads(settings: BenchSettings) -> list[tuple[int | None, float, int]]:
 
 
 def _conditions(settings: BenchSettings, model: str, route: str, limit: int | None, rate: float, count: int) -> Result:
-    backend = settings.backend or next(name for name, each in prompts.ROUTES.items() if each == route)
+    backends = [name for name, each in prompts.ROUTES.items() if each == route]
+    backend = settings.backend or backends[0]
     return dict(pair.split("=", 1) for pair in settings.metadata) | {
         "date": time.strftime("%Y%m%d-%H%M%S"),
         "endpoint_type": backend,

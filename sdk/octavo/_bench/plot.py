@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from itertools import cycle
+from typing import Literal
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -14,7 +15,7 @@ from octavo._bench.measure import Result
 from octavo._bench.report import load_name
 
 _GENERATING = {"ttft": "Time to first token, ms", "tpot": "Time per token, ms", "itl": "Gap between tokens, ms"}
-_STYLES = {"median": "solid", "p99": "dotted"}
+_STYLES: dict[str, Literal["solid", "dotted"]] = {"median": "solid", "p99": "dotted"}
 _MARKERS = "os^DvP*X<>ph"
 
 

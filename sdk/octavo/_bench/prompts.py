@@ -128,6 +128,8 @@ class Source:
         self._dataset: Iterator[Body] | None = None
         route = CHAT if settings.chat else ROUTES.get(settings.backend or "")
         if path := settings.dataset:
+            if settings.random_prefix_len:
+                raise StartupError("--random-prefix-len is for synthetic prompts, and not for a dataset's")
             dataset = _read_dataset(path, settings.output_len if "output_len" in settings.model_fields_set else None)
             self._dataset = _repeated(dataset, path)
             if own_routes := set(filter(None, map(_own_route, dataset))):
