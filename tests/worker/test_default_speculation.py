@@ -39,7 +39,9 @@ def test_a_head_and_a_lookup_that_are_paced_by_real_timings_change_no_bit(with_h
 
 
 def test_a_model_may_name_itself_for_its_head_and_keys_may_have_hyphens(with_head):
-    worker = probes.load(with_head, speculative_config={"method": "mtp", "model": with_head, "num-speculative-tokens": 2})
+    worker = probes.load(
+        with_head, speculative_config={"method": "mtp", "model": with_head, "num-speculative-tokens": 2}
+    )
     assert (kinds(worker), worker[1].capacity.max_draft_tokens) == ([ChainSpeculator], 2)
 
 

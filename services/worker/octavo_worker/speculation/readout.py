@@ -110,7 +110,9 @@ class SpeculativeReadout(TokenReadout):
         super().read(plan, hidden, pending)
         self._decoding.update(plan.sampled)
         for index, speculator in enumerate(self._speculators):
-            speculator.observe(hidden[: plan.num_tokens], sampled=[self._draft_rows[row][index] for row in plan.sampled])
+            speculator.observe(
+                hidden[: plan.num_tokens], sampled=[self._draft_rows[row][index] for row in plan.sampled]
+            )
         self._unsettled[-1].moments.append(Moment(self._device))
 
     def _draw(self, sampled: list[Row], kept: dict[int, Row], pending: PendingResult) -> Results:
