@@ -62,7 +62,7 @@ async def _stream(session, body):
     counted = None
     async with session.post("/v1/completions", json=body, raise_for_status=True) as reply:
         async for line in reply.content:
-            if b'"usage"' in line:
+            if b'"usage":' in line:
                 counted = (json.loads(line.partition(b":")[2])["usage"] or {}).get("completion_tokens")
     if counted != body["max_tokens"]:
         raise SystemExit(f"{reply.url} gave {counted} tokens for a max_tokens of {body['max_tokens']}")
