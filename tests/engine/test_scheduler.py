@@ -53,6 +53,13 @@ def test_a_preempted_request_resumes_with_the_token_that_was_in_flight():
     assert (resumed.tokens, resumed.prompt_length) == ([2, 2, 2, 2, 8], 4)
 
 
+def test_no_request_is_preempted_to_make_room_for_drafts():
+    scheduler = Scheduler(Capacity(2, 4, 64, 8, 100, max_draft_tokens=16), prefix_caching=True)
+    add(scheduler, 1, [1], max_tokens=9)
+    add(scheduler, 2, [2], max_tokens=9)
+    assert [scheduler.schedule().counts for _ in range(2)] == [{1: 1, 2: 1}] * 2
+
+
 def test_the_least_recently_used_prefix_is_evicted_tail_first():
     scheduler = make_scheduler(blocks=5)
     first, second = [1] * 9, [2] * 9

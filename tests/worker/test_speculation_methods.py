@@ -2,6 +2,7 @@
 
 from functools import cache
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import transformers
@@ -71,3 +72,21 @@ def test_no_bit_changes_with_an_adapter(saved, draft_tokens, tmp_path):
     assert found == expected
     drafted, accepted = draft_tokens()
     assert 0 < accepted < drafted
+
+
+@pytest.mark.parametrize("num_blocks", [64, 14])
+def test_long_drafts_in_a_large_batch_stay_within_their_blocks(tiny_llama, draft_tokens, num_blocks):
+    """A large batch leaves each request few spare KV slots, and a full pool none."""
+
+    def finish(config):
+        worker = probes.load(tiny_llama, max_model_len=128, speculative_config=config)
+        run = Run(worker, tiny_llama, num_blocks=num_blocks)
+        for index in range(4):
+            run.add(index, 100, prompt=[1, 270 + index, *[A] * (20 + index)], logit_bias={A: 6.0}, temperature=0)
+        return run.finish()
+
+    expected = finish("none")
+    with patch("octavo_engine.scheduling.scheduler._MAX_LOOKAHEAD", 8):
+        found = finish({"method": "ngram"})
+    assert (found.tokens, found.logprobs) == (expected.tokens, expected.logprobs)
+    assert found.accepted > 100

@@ -90,7 +90,8 @@ class Scheduler:
         """The next step, or None if there is nothing to compute until a result or a request arrives."""
         step = Step()
         share = _MAX_LOOKAHEAD // (len(self.running) or 1)
-        self._lookahead = min(STEPS_IN_FLIGHT * self.capacity.max_draft_tokens, share)
+        drafts = STEPS_IN_FLIGHT * self.capacity.max_draft_tokens
+        self._lookahead = min(drafts + 1, share) if drafts else 0  # with the token that follows them
         self._displace(step)
         others = self._continue_decoding(step)
         budget = self._continue_others(step, others)
@@ -208,8 +209,10 @@ class Scheduler:
             self._preempt(step, self.waiting.to_preempt(self.running))
 
     def _grow(self, step: Step, request: Request) -> bool:
-        wanted = min(len(request.tokens) + request.awaited + self._lookahead, request.max_length)
-        added = self.cache.grow(request, wanted)
+        length = len(request.tokens) + request.awaited
+        added = self.cache.grow(request, min(length + self._lookahead, request.max_length))
+        if added is None and self._lookahead:  # drafts are not worth a preemption
+            added = self.cache.grow(request, min(length, request.max_length))
         if added:
             _add_blocks(step, request, added)
         return added is not None

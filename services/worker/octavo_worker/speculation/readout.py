@@ -189,14 +189,15 @@ class SpeculativeReadout(TokenReadout):
         return chances
 
     def _limit(self, row: Row) -> int:
-        """Each draft token needs a place in the row's pages, and one more token is sampled after the last.
+        """Each draft token needs a slot in the row's pages, and so does the token that is sampled after the last.
 
+        The engine plans the next step before it knows what was accepted, so that step may bring no page for it.
         An unread step must leave the row unfinished, or the next could not be launched without its result.
         """
         if not self._masking.can_check_drafts(row):
             return 0
         num_pages = min(row.num_pages[: len(self._context.capacity.groups)])
-        return min(num_pages * PAGE, row.max_length - 1 - self._unread_steps) - row.length
+        return min(num_pages * PAGE, row.max_length - self._unread_steps) - 1 - row.length
 
 
 def _drop_rejected(download: Download, drafts: list[Draft], kept: dict[int, Row], result: StepResult) -> None:
