@@ -40,6 +40,7 @@ class Sampling(_Parameters, Struct, omit_defaults=True):
     prompt_logprobs: int | None = None
     bad_words: list[list[int]] = []
     thinking: ThinkingBudget | None = None
+    routed_experts_start: int | None = None
 
 
 class Image(Struct):
@@ -118,6 +119,14 @@ class PromptLogprobs(Struct):
     tokens: list[Logprobs]
 
 
+class RoutedExperts(Struct):
+    """Of a run of positions, as in engine.proto."""
+
+    request_id: int
+    start: int
+    data: bytes
+
+
 class StepResult(Struct, tag=True, omit_defaults=True):
     """tokens[i] continues request ids[i]. One inside its prompt has none, and one with accepted draft tokens more."""
 
@@ -125,6 +134,7 @@ class StepResult(Struct, tag=True, omit_defaults=True):
     tokens: list[int] = []
     logprobs: dict[int, Logprobs] = {}  # by index into `tokens`
     prompt_logprobs: list[PromptLogprobs] = []
+    routed_experts: list[RoutedExperts] = []
     failed: dict[int, str] = {}  # requests that cannot go on, and why; their tokens mean nothing
     model_faults: list[int] = []  # those of `failed` that are the model's fault, and not the request's
     # Requests that were due a token and got none, since their mask was late. The last token of each counts as not
@@ -172,6 +182,52 @@ class Loaded(Struct, tag=True):
     is_model_fault: bool = False  # the error is the server's, and not the request's
 
 
+class CheckAdapter(Struct, tag=True):
+    """Has the worker read an adapter on every rank, and keep nothing of it."""
+
+    adapter: AdapterSource
+
+
+class StageWeights(Struct, tag=True):
+    """Has the worker read and check other weights for its model, while it goes on serving with those that it has.
+
+    They take the place of any that were staged before.
+    """
+
+    source: str  # a folder or a Hub id
+    revision: str  # the Hub commit; empty for a folder
+
+
+class DropWeights(Struct, tag=True):
+    """Frees the staged weights, if there are any."""
+
+
+class SwapWeights(Struct, tag=True):
+    """Has the worker serve with the staged weights. It forgets all requests and resources, as for Attach."""
+
+
+class Sleep(Struct, tag=True):
+    """Has the worker give up its memory. It forgets all requests and resources, and gets no step until it is awake."""
+
+    level: Literal[1, 2]  # 1 keeps the weights in host memory, and 2 drops them
+
+
+MemoryTag = Literal["weights", "kv_cache"]
+
+
+class WakeUp(Struct, tag=True):
+    """Weights that were dropped are read again from where they last came, unless a SwapWeights has replaced them."""
+
+    tags: list[MemoryTag]
+
+
+class Command(Struct, tag=True):
+    """Answered with Done, whenever that is. Commands are carried out one at a time, in their order."""
+
+    id: int
+    action: CheckAdapter | StageWeights | DropWeights | SwapWeights | Sleep | WakeUp
+
+
 class Attach(Struct, tag=True):
     """An engine's first message. The worker forgets all requests and answers with WorkerInfo, or else with Busy."""
 
@@ -204,6 +260,7 @@ class Capacity(Struct, frozen=True):
     image_tokens: int = 0  # whose embeddings the worker has room to keep
     longest_run: int = 0  # if an image's tokens see each other: a run of them, of at most so many, goes in one step
     max_adapters: int = 0  # among the running requests; 0 if it takes none
+    max_lora_rank: int = 0
     # Room for evicted blocks, each of one group
     host_blocks: int = 0
     disk_blocks: int = 0
@@ -221,10 +278,24 @@ class WorkerInfo(Struct, tag=True):
     config_hash: str = ""
     weights_hash: str = ""
     quantization: str = ""
+    # engine.proto describes these three.
+    build: str = ""
+    logprobs_mode: str = ""
+    experts_shape: tuple[int, ...] = ()
     # These two are only compared, and are empty if the worker takes no images.
     image_settings: str = ""  # how it resizes them
     image_arithmetic: str = ""  # what else decides their embeddings' bits
     on_disk: list[bytes] = []  # the keys of the disk tier, least recently written first
+    asleep: list[MemoryTag] = []  # the memory that it has given up
+
+
+class Done(Struct, tag=True):
+    """The answer to a Command. One that failed has changed nothing."""
+
+    id: int
+    error: str = ""
+    weights_hash: str = ""  # after StageWeights, of the staged weights
+    worker: WorkerInfo | None = None  # after SwapWeights, Sleep and WakeUp: what an Attach would now be answered with
 
 
 class Busy(Struct, tag=True):
@@ -239,5 +310,5 @@ class Presence(Struct, tag=True):
     draining: bool = False
 
 
-ToWorker = Attach | Step | Load
-ToEngine = WorkerInfo | StepResult | Busy | Presence | Loaded
+ToWorker = Attach | Step | Load | Command
+ToEngine = WorkerInfo | StepResult | Busy | Presence | Loaded | Done

@@ -32,6 +32,10 @@ def refuse_if_given(**arguments: object) -> None:
             raise ValueError(f"{name}: Octavo does not support it, so it must be None")
 
 
+def id_set(request_ids: str | Iterable[str]) -> set[str]:
+    return {request_ids} if isinstance(request_ids, str) else set(request_ids)
+
+
 def progress_bar(use_tqdm: Progress, total: int, title: str) -> Any:
     make_bar = use_tqdm if callable(use_tqdm) else tqdm
     return make_bar(total=total, desc=title, unit="prompt", disable=not use_tqdm)
@@ -53,7 +57,7 @@ def plain_prompt(prompt: Prompt, add_special_tokens: bool | None = None) -> Prom
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def checked(params: object, **changes: Any) -> SamplingParams:
+def checked(params: object, /, **changes: Any) -> SamplingParams:
     """A copy, validated again since a list in it may have been changed in place."""
     if not isinstance(params, SamplingParams):
         raise ValueError(f"sampling_params: expected SamplingParams, not {type(params).__name__}")
@@ -85,7 +89,7 @@ class Adapters:
 
     def __init__(self, settings: TextSettings) -> None:
         self._settings = settings
-        self._known: dict[LoRARequest, pb.Adapter] = {}
+        self.known: dict[LoRARequest, pb.Adapter] = {}
 
     def for_each(self, count: int, requests: LoRARequests) -> list[pb.Adapter | None]:
         return list(map(self.find, _one_for_each("lora_request", requests, count)))
@@ -97,12 +101,12 @@ class Adapters:
             raise ValueError(f"lora_request: expected a LoRARequest, not {type(request).__name__}")
         if not self._settings.enable_lora:
             raise ValueError("lora_request: it needs a model that was made with enable_lora=True")
-        if request not in self._known:
+        if request not in self.known:
             try:
-                self._known[request] = describe_adapter(os.fspath(request.lora_path), self._settings)
+                self.known[request] = describe_adapter(os.fspath(request.lora_path), self._settings)
             except StartupError as error:
                 raise ValueError(f"lora_request: {error}") from None
-        return self._known[request]
+        return self.known[request]
 
 
 async def with_images_laid_out(llm: AsyncLLM, prompt: Prompt) -> Prompt:

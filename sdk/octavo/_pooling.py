@@ -1,4 +1,4 @@
-"""What `LLM.embed` and `LLM.score` take and give, with vLLM's names, and how they run."""
+"""What `LLM.embed`, `LLM.classify` and `LLM.score` take and give, with vLLM's names, and how they run."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import StrictInt, TypeAdapter, ValidationError
 
 from octavo._arguments import Progress, checked_tokenization, progress_bar
+from octavo_api.errors import EngineUnavailableError
 from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.generation.pooling import PoolingCall, PoolingFields, Text, check_pools
 
@@ -25,6 +26,11 @@ class EmbeddingOutput:
 
 
 @dataclass(slots=True)
+class ClassificationOutput:
+    probs: list[float]
+
+
+@dataclass(slots=True)
 class ScoringOutput:
     score: float
 
@@ -32,6 +38,12 @@ class ScoringOutput:
 @dataclass(slots=True)
 class EmbeddingRequestOutput:
     outputs: EmbeddingOutput
+    prompt_token_ids: list[int]
+
+
+@dataclass(slots=True)
+class ClassificationRequestOutput:
+    outputs: ClassificationOutput
     prompt_token_ids: list[int]
 
 
@@ -78,6 +90,20 @@ async def embed(
     ]
 
 
+async def classify(
+    llm: AsyncLLM, texts: Sequence[Text], fields: PoolingFields, progress: Progress
+) -> list[ClassificationRequestOutput]:
+    if not (llm.processor.pooling and llm.processor.pooling.scores):
+        raise ValueError("model: it has no classifier, which takes an architecture that ends in SequenceClassification")
+    call = PoolingCall(llm.processor, await llm.fleet.limits(), fields, classifies=True)
+    await call.add_texts(texts, field="prompts")
+    scores = await call.scores(await _vectors(llm, call, progress), num_documents=len(texts))
+    return [
+        ClassificationRequestOutput(outputs=ClassificationOutput([value]), prompt_token_ids=request.prompt_tokens)
+        for value, request in zip(scores, call.requests, strict=True)
+    ]
+
+
 async def score(
     llm: AsyncLLM, queries: Sequence[str], documents: Sequence[str], fields: PoolingFields, progress: Progress
 ) -> list[ScoringRequestOutput]:
@@ -98,4 +124,6 @@ async def _vectors(llm: AsyncLLM, call: PoolingCall, progress: Progress) -> list
     ):
         async for item in outputs:
             bar.update(1 if item else 0)
+    if len(outputs.vectors) < len(call.requests):
+        raise EngineUnavailableError("the call was aborted, for a sleep or for new weights")
     return [outputs.vectors[place] for place in range(len(call.requests))]

@@ -150,8 +150,10 @@ def test_a_table_gives_each_token_id_its_experts_and_may_repeat_one(kernels, loc
     stack, weights = dense_stack(kernels, len(local), 40, 72)
     x = activations(kernels, 20, 72)
 
+    reported = torch.zeros(1, 20, 3, dtype=torch.int32, device=kernels.device)
+
     def mixed(tokens):
-        batch = make_batch(kernels, rows[tokens], positions[tokens], history)
+        batch = replace(make_batch(kernels, rows[tokens], positions[tokens], history), routed_experts=reported)
         routing = kernels.route(x[tokens].clone(), batch, spec, pack(kernels, weight))
         return combine(kernels, kernels.grouped_linear(x[tokens].clone(), stack, routing, by_slot=False), routing)
 
@@ -161,6 +163,7 @@ def test_a_table_gives_each_token_id_its_experts_and_may_repeat_one(kernels, loc
     expected = torch.einsum("te,eoi,ti->to", by_expert[:, local], weights.double(), x.cpu().double())
     together = mixed(slice(20))
     assert_close(kernels, together, expected)
+    assert reported[0].tolist() == experts.tolist()
     assert torch.equal(mixed(slice(7, 10)), together[7:10])
 
 
@@ -238,6 +241,19 @@ def test_experts_with_biases(kernels):
     assert_close(
         kernels, combine(kernels, slots, routing), reference.mixture(x.cpu(), logits.cpu(), router(3, 2), expert)
     )
+
+
+@pytest.mark.parametrize("tokens", [3, 40], ids=["one launch", "two launches"])
+def test_a_router_reports_its_choices_among_all_ranks_experts(kernels, tokens):
+    matrix = pack(kernels, (torch.randn(150, 72) / 4).to(kernels.dtype))
+    x = activations(kernels, tokens, 72)
+    batch = make_batch(kernels, [0] * tokens, range(tokens))
+    expected = torch.full((3, 41, 4), -1, dtype=torch.int32, device=kernels.device)
+    reported = expected.clone()
+    expected[1, :tokens] = kernels.route(x, batch, router(150, 4), matrix).experts
+    spec = replace(router(150, 4), local_experts=range(75, 150), layer=1)
+    kernels.route(x, replace(batch, routed_experts=reported), spec, matrix)
+    assert torch.equal(reported, expected)
 
 
 def test_ties_go_to_the_lower_index(kernels):

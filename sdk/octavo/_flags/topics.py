@@ -13,7 +13,8 @@ from octavo_worker import settings as worker
 
 # In the order in which they are shown. A class that is not here takes the topic of one that inherits from it.
 TOPICS: dict[type[shared.Settings], str] = {
-    sdk.BatchSettings: "Batch files",
+    sdk.BatchFiles: "Batch files",
+    sdk.RemoteBatchSettings: "Batch files",
     sdk.ClientSettings: "The server to call",
     sdk.BenchSettings: "Benchmarks",
     sdk.ChatSettings: "Terminal chat",
@@ -23,11 +24,13 @@ TOPICS: dict[type[shared.Settings], str] = {
     api.HttpSettings: "HTTP and keys",
     api.HttpsSettings: "HTTP and keys",
     api.TextSettings: "Text, tools and sampling",
+    worker.OutputSettings: "Text, tools and sampling",
     shared.ImageSettings: "Images",
     api.MediaSettings: "Images",
     worker.ImageCacheSettings: "Images",
     shared.AdapterSettings: "LoRA adapters",
     worker.AdapterRoomSettings: "LoRA adapters",
+    api.TrainerSettings: "Trainers",
     worker.CapacitySettings: "Memory and scheduling",
     worker.OffloadSettings: "Memory and scheduling",
     engine.SchedulingSettings: "Memory and scheduling",

@@ -16,6 +16,7 @@ from octavo_runtime.settings import (
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _QUANTIZATION_ALIASES = {"gptq_marlin": "gptq", "awq_marlin": "awq", "modelopt_fp4": "modelopt"}
 
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
 SpeculativeMethod = Literal["auto", "none", "ngram", "mtp", "draft_model", "eagle3", "dflash", "dspark"]
 _METHODS_WITH_A_MODEL = ("draft_model", "eagle3", "dflash", "dspark")  # and mtp may have one: Gemma 4's assistant
 # Keys of vLLM's --speculative-config that only tune how its drafts are made, which Octavo decides for itself.
@@ -157,6 +158,9 @@ class DeviceSettings(Settings):
     )
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1, description="The share of each GPU's memory to use.")
     enforce_eager: bool = Field(False, description="Do not use CUDA graphs.")
+    enable_sleep_mode: bool = Field(
+        False, description="Allocate a GPU's memory so that sleeping can give it back. A CPU needs no flag."
+    )
     batch_invariant: bool = Field(
         False, description="Changes nothing: a request's tokens are always independent of the batch."
     )
@@ -164,6 +168,16 @@ class DeviceSettings(Settings):
         default_factory=lambda: SpeculativeConfig.model_validate({}),
         description='`none`, or JSON such as `{"method": "ngram"}` or `{"model": "DRAFT"}`. '
         "By default, the model's MTP head and a lookup in the request's own tokens.",
+    )
+
+
+class OutputSettings(Settings):
+    logprobs_mode: LogprobsMode = Field(
+        "raw_logprobs",
+        description="What logprobs hold. `processed` is after penalties, temperature, top-k, top-p and min-p.",
+    )
+    enable_return_routed_experts: bool = Field(
+        False, description="Give each choice `routed_experts`: the experts that its tokens took in every layer."
     )
 
 
@@ -208,6 +222,7 @@ class WorkerSettings(
     DeviceSettings,
     CapacitySettings,
     OffloadSettings,
+    OutputSettings,
     WeightSettings,
     WorkerLink,
     ModelSource,

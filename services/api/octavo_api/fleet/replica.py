@@ -1,17 +1,21 @@
 import itertools
 import time
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from octavo_api.errors import InvalidRequestError, ModelError
 from octavo_api.fleet import blame
 from octavo_api.fleet.connection import Connection, LinkTls
+from octavo_api.fleet.control import Control
+from octavo_api.fleet.control_link import ControlLink
 from octavo_api.fleet.identity import ModelIdentity
 from octavo_api.fleet.job import Activity, Job, JobState, Trial
 from octavo_api.fleet.metrics import GatewayMetrics
-from octavo_api.requests.prepared import ADAPTERS, IMAGES
+from octavo_api.requests.prepared import ADAPTERS, EXPERTS, IMAGES
 from octavo_api.settings import FleetSettings
 from octavo_proto import PROTOCOL_VERSION
 from octavo_proto import engine_pb2 as pb
+from octavo_proto.control import model_key
 
 _FINISH_REASONS = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length"}
 _REQUEST_OVERHEAD_BYTES = 2048  # an engine takes about as long over any request as over this much of a prompt
@@ -24,12 +28,16 @@ class Drawbacks(NamedTuple):
     cuts_output_short: bool
     has_trial: bool
     is_full: bool
+    computes_otherwise: bool  # than where the job or its siblings ran, so that no fingerprint would describe the reply
 
 
 class Owner(Protocol):
     """What a replica needs of its fleet."""
 
     identity: ModelIdentity
+    control: Control
+
+    def submit(self, jobs: Sequence[Job]) -> None: ...
 
     def replicas_changed(self) -> None: ...
 
@@ -50,6 +58,8 @@ class Replica:
         self._owner = owner
         self._metrics = metrics
         self.connection = Connection(address, settings, listener=self, tls=tls)
+        identity = owner.identity
+        self.control_link = ControlLink(self.connection, model_key(identity.config_hash, identity.tokenizer_hash))
         self._wire_ids = itertools.count(1)
         self.objection: str | None = None  # why its last greeting was refused
         self.has_other_protocol = False
@@ -59,8 +69,8 @@ class Replica:
         """Forget all that belongs to one stream."""
         self.info = pb.Replica()
         self.weights = ""  # equal on two replicas only if they would give the same tokens
-        self.takes: frozenset[str] = frozenset()  # of IMAGES and ADAPTERS
-        self.is_ready = False
+        self.takes: frozenset[str] = frozenset()  # of IMAGES, ADAPTERS and EXPERTS
+        self._is_greeted = False
         self.draining = False
         self.jobs: dict[int, Job] = {}  # by wire id
         self._on_trial: dict[Job, Trial] = {}  # all of one trial
@@ -75,6 +85,16 @@ class Replica:
         self.other_calls = 0
 
     # What the fleet calls
+
+    @property
+    def is_member(self) -> bool:
+        """Whether it takes part in an administrator's changes."""
+        return self._is_greeted and not self.draining
+
+    @property
+    def is_ready(self) -> bool:
+        """One that is asleep, or is swapping its weights, still counts."""
+        return self.is_member and not self.info.condition.problem
 
     @property
     def num_requests(self) -> int:
@@ -96,7 +116,15 @@ class Replica:
         next_token = 0 if self.info.vector_size else 1
         fits_context = len(choice.request.prompt_tokens) + len(choice.tokens) + next_token <= self.info.max_model_len
         has_its_needs = job.needs <= self.takes and self.address not in job.siblings.unable
-        return self.is_ready and has_its_weights and fits_context and has_its_needs
+        condition = self.info.condition
+        has_its_version = self._owner.control.may_run_on(job.siblings, condition.weights)
+        is_serving = self.is_ready and not condition.is_resting
+        return is_serving and has_its_version and has_its_weights and fits_context and has_its_needs
+
+    def is_changing_for(self, job: Job) -> bool:
+        """Whether it has yet to wake, or to take the job's version of the weights."""
+        condition = self.info.condition
+        return condition.is_resting or condition.weights.stamp < self._owner.control.weights_for(job.siblings).stamp
 
     def can_take(self, job: Job) -> bool:
         """Whether the job may start here now. After a crash, it may have to wait even for a replica that suits it."""
@@ -108,6 +136,7 @@ class Replica:
             cuts_output_short=len(request.prompt_tokens) + request.max_tokens > self.info.max_model_len,
             has_trial=bool(self._on_trial),
             is_full=self.num_requests >= self.info.max_requests,
+            computes_otherwise=job.siblings.arithmetic not in ("", self._arithmetic_for(job)),
         )
 
     def watch_cache(self) -> None:
@@ -120,9 +149,12 @@ class Replica:
         job.address = self.address
         job.wire_id = next(self._wire_ids)
         job.weights = self._weights_for(job)
+        job.siblings.weights = self.info.condition.weights
         job.uncached_tokens = uncached_tokens
         job.resumed_at = len(job.choice.tokens)
         job.withheld = []
+        job.siblings.arithmetic = self._arithmetic_for(job)
+        job.choice.note_replica(job.siblings.arithmetic)
         self.jobs[job.wire_id] = job
         self._own_backlog += uncached_tokens
         job.activity = Activity.UNANNOUNCED if job.is_suspect else Activity.ACTIVE
@@ -137,18 +169,19 @@ class Replica:
 
     # What the connection calls
 
-    def greeted(self, replica: pb.Replica) -> str | None:
+    def greeted(self, replica: pb.Replica, control: pb.Control | None = None) -> str | None:
         self.has_other_protocol = replica.protocol != PROTOCOL_VERSION
         self.objection = self._owner.identity.objection(replica)
         if self.objection:
             return self.objection
-        self.info = replica
-        offers = {IMAGES: bool(replica.image_settings), ADAPTERS: replica.takes_adapters}
-        self.takes = frozenset(need for need, is_offered in offers.items() if is_offered)
-        self.is_ready = True
-        self.weights = f"{replica.weights_hash} {replica.dtype} {replica.quantization}"
-        self._owner.replicas_changed()
+        if control:
+            self._owner.control.receive(self.control_link, control)
+        self._is_greeted = True
+        self._describe(replica)
         return None
+
+    def stream_ended(self) -> None:
+        self.control_link.close()
 
     def disconnected(self, reason: str) -> None:
         jobs = list(self.jobs.values())
@@ -161,12 +194,23 @@ class Replica:
 
     def received(self, message: pb.EngineMessage) -> None:
         """What it says of a job that has been withdrawn meanwhile is ignored."""
+        if message.HasField("control"):
+            self._owner.control.receive(self.control_link, message.control)
+        if message.HasField("replica"):
+            self._describe(message.replica)
+        for wire_id in message.returned_ids:
+            if job := self.jobs.get(wire_id):
+                self._remove(job, JobState.UNPLACED)
+                self._owner.submit([job])
         for wire_id in message.started_ids:
             if job := self.jobs.get(wire_id):
                 self._note_started(job)
         for wire_id, scores in message.prompt_logprobs.items():
             if job := self.jobs.get(wire_id):
                 job.choice.add_prompt_logprobs(scores.tokens)
+        for run in message.routed_experts:
+            if (job := self.jobs.get(run.id)) and job.choice.routed_experts:
+                job.choice.routed_experts.add(run)
         for wire_id, seconds in message.prompt_seconds.items():
             if (job := self.jobs.get(wire_id)) and not job.choice.first_token_time:
                 job.prompt_seconds = seconds
@@ -187,8 +231,25 @@ class Replica:
         if message.HasField("status"):
             self._update(message.status)
 
+    def _describe(self, replica: pb.Replica) -> None:
+        self.info = replica
+        offers = {IMAGES: bool(replica.image_settings), ADAPTERS: replica.max_loras > 0, EXPERTS: replica.experts_shape}
+        self.takes = frozenset(need for need, is_offered in offers.items() if is_offered)
+        self.weights = f"{replica.weights_hash} {replica.dtype} {replica.quantization}"
+        self.cached_blocks.clear()
+        self._is_watching_cache = False
+        self._owner.replicas_changed()
+
     def _weights_for(self, job: Job) -> str:
-        return f"{self.weights} {self.info.image_arithmetic}" if IMAGES in job.needs else self.weights
+        """What must be equal on two replicas for the job to move between them."""
+        info = self.info
+        of_images = info.image_arithmetic if IMAGES in job.needs else ""
+        return f"{self.weights} {info.logprobs_mode} {of_images}"
+
+    def _arithmetic_for(self, job: Job) -> str:
+        """All that decides the job's bits here."""
+        lora_rank = self.info.max_lora_rank if ADAPTERS in job.needs else 0  # its products have that shape
+        return f"{self._weights_for(job)} {self.info.build} {lora_rank}"
 
     def _send(self, job: Job) -> None:
         size = _REQUEST_OVERHEAD_BYTES + job.choice.prepared.size + 3 * len(job.choice.tokens)
@@ -202,6 +263,7 @@ class Replica:
             message.report_timings = True
         request = job.choice.write_request(message.requests.add())
         request.id = job.wire_id
+        request.weights_stamp = self.info.condition.weights.stamp
         request.tenant = job.siblings.tenant
         if not job.siblings.is_single:
             request.call = job.siblings.number
@@ -242,7 +304,6 @@ class Replica:
         self.cached_blocks.update(status.cached_blocks)
         if status.draining and not self.draining:
             self.draining = True
-            self.is_ready = False
             self._owner.replicas_changed()
 
     def _deliver_tokens(self, message: pb.EngineMessage) -> None:

@@ -16,7 +16,6 @@ from octavo_api.generation.sampling_message import check_token_ids
 from octavo_api.loop_budget import yield_if_busy
 from octavo_api.requests.prepared import Limits, PreparedRequest
 from octavo_api.requests.sampling_params import RequestOutputKind, SamplingParams
-from octavo_api.tenants import scoped_salt
 from octavo_api.text.tokenization.special_tokens import InputTemplate, cut_to_fit
 from octavo_proto import engine_pb2 as pb
 from octavo_runtime.pooling import Pooling, Similarity
@@ -46,16 +45,18 @@ class PoolingCall:
     fields: PoolingFields
     on_request: Callable[[PreparedRequest], None] | None = None  # sees each as it is made, and may refuse it
     cache_scope: bytes = b""
+    classifies: bool = False  # a model that scores is given single texts, not pairs
 
     def __post_init__(self) -> None:
         self._pooling = check_pools(self.processor, to_embed=False)
         self.limits.check_priority(self.fields.priority)
         self.requests: list[PreparedRequest] = []
-        self._cache_salt = scoped_salt(self.cache_scope, self.fields.cache_salt)
+        self._cache_salt = self.processor.prefix_salt(self.cache_scope, self.fields.cache_salt)
         self._arrived = time.monotonic()
         self._template = _NO_SPECIAL_TOKENS
-        if self.fields.add_special_tokens or self._pooling.scores:
-            self._template = self.processor.tokenizer.input_template(num_texts=2 if self._pooling.scores else 1)
+        takes_pairs = self._pooling.scores and not self.classifies
+        if self.fields.add_special_tokens or takes_pairs:
+            self._template = self.processor.tokenizer.input_template(num_texts=2 if takes_pairs else 1)
         self._max_length = self.limits.max_model_len
         if (keep := self.fields.truncate_prompt_tokens) not in (None, -1):
             if not self._template.size < keep <= self._max_length:
@@ -137,7 +138,7 @@ class PoolingCall:
         length = sum(map(len, texts)) + template.size
         if not length:
             raise InvalidRequestError(field, f"text {index} is empty")
-        if length > self._max_length:
+        if is_cut := length > self._max_length:
             if self.fields.truncate_prompt_tokens is None:
                 raise self._too_long(field, index, f"{length} tokens")
             texts = cut_to_fit(texts, room=self._max_length - template.size, side=self.fields.truncation_side)
@@ -157,6 +158,7 @@ class PoolingCall:
             seeds=[0],
             hidden_tokens=frozenset(),
             arrived=self._arrived,
+            conditions=f"{self.processor.conditions} {self._max_length if is_cut else ''}",
         )
         if self.on_request:
             self.on_request(request)

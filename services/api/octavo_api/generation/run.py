@@ -8,11 +8,13 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from operator import attrgetter
 
+from octavo_api.errors import EngineUnavailableError
 from octavo_api.generation.async_llm import Outputs
 from octavo_api.generation.call import Call
 from octavo_api.loop_budget import yield_if_busy
 from octavo_api.requests.outputs import CompletionOutput, RequestOutput
 from octavo_api.requests.prepared import Limits, PreparedRequest
+from octavo_api.requests.replay import merged
 from octavo_api.requests.sampling_params import RequestOutputKind
 from octavo_api.text.parsers.message import Event, MessageParser
 from octavo_api.threads import off_loop
@@ -78,8 +80,14 @@ class Run:
         # Only a worker can find some faults in a grammar. They deserve their status, so a stream waits for an output.
         self.may_be_refused = bool(first.grammar_field)
         self.vectors: dict[int, bytes] = {}  # from a model that pools, by prompt
+        self.fingerprint: str | None = None  # of its outputs so far
         self._n = first.params.n
         self._parsers = defaultdict[int, MessageParser](self.make_parser) if self.make_parser else None
+
+    @property
+    def replay(self) -> dict[str, object]:
+        """The fields of a reply with which a client can have the same tokens again."""
+        return {"seed": self.requests[0].seed, "system_fingerprint": self.fingerprint}
 
     @asynccontextmanager
     async def events(self) -> AsyncIterator[AsyncIterator[list[Delta]]]:
@@ -98,6 +106,7 @@ class Run:
         try:
             with llm.stream(requests, tenant=call.claim.tenant.name, trace=trace) as outputs:
                 self.vectors = outputs.vectors
+                call.siblings = outputs.siblings
                 try:
                     yield self._deltas(outputs)
                 finally:
@@ -121,8 +130,11 @@ class Run:
                 yield []
                 continue
             place, result = item
+            self.fingerprint = merged(self.fingerprint, result.system_fingerprint)
             deltas = []
             for output in result.outputs:
+                if output.finish_reason == "abort":
+                    self._check_abort(result)
                 if not self.is_streamed or len(result.outputs) > _QUICK_CHOICES:
                     await yield_if_busy(size=len(self.requests) + self.usage.completion_tokens)
                 delta = Delta(place, place * self._n + output.index, result, output, output.finish_reason, [])
@@ -133,6 +145,12 @@ class Run:
                     _parse(delta, self._parsers[delta.index])
                 deltas.append(delta)
             yield deltas
+
+    def _check_abort(self, result: RequestOutput) -> None:
+        scores = result.prompt_logprobs
+        lacks_scores = scores is not None and len(scores) < len(result.prompt_token_ids)
+        if lacks_scores or not self.call.reports_aborts:
+            raise EngineUnavailableError("the request was aborted, for a pause or for new weights")
 
     def _log(self, outcome: str) -> None:
         usage = self.usage
