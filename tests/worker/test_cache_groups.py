@@ -178,7 +178,7 @@ ALL_LAYERS = {
 )
 def test_little_of_a_large_models_blocks_is_unused(tmp_path, name, dtype, token_bytes, groups, short, long):
     """`short` and `long` are the bytes taken for each one needed, at 2,000 and 100,000 tokens."""
-    (tmp_path / "config.json").write_text(json.dumps(CUT_MODELS[name] | ALL_LAYERS[name]))
+    (tmp_path / "config.json").write_text(json.dumps(CUT_MODELS[name].config | ALL_LAYERS[name]))
     config = read_config(ModelFiles.open(str(tmp_path)))
     nothing = NoWeights()
     builder = LayerBuilder(nothing, nothing, nothing, Shard(), hidden_size=config.hidden_size, max_length=2000)

@@ -176,7 +176,8 @@ class Runs:
 
 @pytest.fixture(scope="module")
 def runs(request, tmp_path_factory):
-    selected = [item.callspec.params for item in request.session.items if "runs" in item.fixturenames]
+    items = [item for item in request.session.items if item.path == request.path and "runs" in item.fixturenames]
+    selected = [item.callspec.params for item in items]
     return Runs(tmp_path_factory, dict.fromkeys((case["name"], case["kind"], case["ranks"]) for case in selected))
 
 

@@ -3,7 +3,7 @@ The paths that an Ingress or an HTTPRoute publishes: /v1 as a prefix, and the ot
 Not "/", since the gateway's port also has /metrics, which no key guards.
 */}}
 {{- define "octavo.publicPaths" -}}
-/v1 /tokenize /detokenize /health /ping /version /rerank /v2/rerank /score
+/v1 /tokenize /detokenize /health /ping /version /rerank /v2/rerank /score /inference/v1/generate
 {{- end }}
 
 {{/* Takes a gateway's container. Empty if it serves anyone. A gateway does not start if its variable for keys is blank. */}}
