@@ -78,6 +78,11 @@ def test_a_hint_names_only_the_commands_own_flags(name, capsys, tmp_path):
     assert named - own <= {flag(f"no_{each}") for each in VLLMS_OWN.get(name, ())}
 
 
+def test_the_start_of_a_flag_of_vllms_will_do_for_every_service():
+    assert parse("worker", ["m", "--trust-remote"]).model == "m"
+    assert parse("scaler", ["--selector", "a=b", "--trust-remote"]).selector == "a=b"
+
+
 def test_a_client_takes_no_flag_of_a_servers():
     assert refusal("chat", "--max-token-count", 5) == "unknown argument --max-token-count; did you mean --max-tokens?"
     assert refusal("chat", "--spec-tokens", 5).startswith("unknown argument --spec-tokens")

@@ -9,6 +9,7 @@ from octavo import _flags
 from octavo._gateway import read_catalog
 from octavo._launcher import models_of
 from octavo._settings import LINK_FIELDS, ServeSettings
+from octavo_api.catalog import WrongEntry
 from octavo_api.generation.aliases import choose, conversation_key
 from octavo_api.settings import ApiSettings
 from octavo_runtime.errors import StartupError
@@ -89,14 +90,30 @@ def test_a_gateways_file_may_be_any_json(tmp_path):
         ("{models: [a], port: 1}", "only `aliases`"),
         ("models: [{model: a", "cannot read --models-file .* line 1"),
         ("models: [{model: a, dtype: half}]", "unknown key dtype"),
-        ("models: [{model: a, api-key: hush}]", "--api-key is for the whole server"),
-        ("models: [{model: a, engine-service: e}]", "OCTAVO_LINK_SECRET"),
+        ("models: [a, {hold-timeout: 1}]", "model 2 of the list: `model` is required"),
+        ("models: [a, {model: b, served-model-name: {c: d}}]", "model 2 of the list: --served-model-name"),
         ("{models: [a], aliases: {x: a}}", "aliases .*x: "),
     ],
 )
 def test_mistakes_in_a_gateways_file_are_named(tmp_path, text, message):
     with pytest.raises(StartupError, match=message):
         catalog(tmp_path / "m", text)
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ("hold-timeout: soon", "--hold-timeout soon: "),
+        ("api-key: hush", "--api-key is for the whole server"),
+        ("enable-prompt-embeds: true", "Octavo does not support vLLM's --enable-prompt-embeds"),
+    ],
+)
+def test_a_wrong_value_in_a_gateways_file_fails_only_its_model(tmp_path, value, message):
+    text = "{models: [a, {model: b, served-model-name: c, VALUE}], aliases: {x: {c: 1}}}".replace("VALUE", value)
+    right, wrong = catalog(tmp_path / "m", text).models
+    assert (right.names, wrong.names) == (["a"], ["c"])
+    assert isinstance(wrong, WrongEntry) and not isinstance(right, WrongEntry)
+    assert wrong.mistake.startswith(message)
 
 
 def test_an_alias_splits_by_weight_and_a_raised_weight_only_gains():

@@ -26,6 +26,7 @@ _MALFORMED = (AttributeError, LookupError, TypeError, ValueError, msgspec.Decode
 
 COMPLETIONS, CHAT, EMBEDDINGS, RERANK = "/completions", "/chat/completions", "/embeddings", "/rerank"
 STREAMED = (COMPLETIONS, CHAT)
+_TASKS = {COMPLETIONS: "generate", CHAT: "generate", EMBEDDINGS: "embed", RERANK: "score"}
 # The smallest request for each route.
 _PROBES: dict[str, dict[str, Any]] = {
     COMPLETIONS: {"prompt": "a", "max_tokens": 1},
@@ -83,9 +84,10 @@ class Client:
         self._session = session
         self.url = url.rstrip("/") + ("" if urlsplit(url).path.strip("/") else "/v1")
 
-    async def models(self) -> list[str]:
+    async def models(self) -> dict[str, object]:
+        """Each with its task, which only Octavo gives."""
         async with self._call("GET", "/models") as reply:
-            return [str(card["id"]) for card in (await reply.json())["data"]]
+            return {str(card["id"]): card.get("task") for card in (await reply.json())["data"]}
 
     async def probe(self, model: str, route: str) -> None:
         """Raises unless the model serves the route."""
@@ -93,8 +95,11 @@ class Client:
             await reply.read()
 
     async def find_model(self, name: str | None, routes: Sequence[str]) -> tuple[str, str]:
-        """The first model that serves the earliest of `routes`. OpenAI's list of models does not say what they do."""
-        candidates = list(product(routes, [name] if name else await self.models()))
+        """The first model that serves the earliest of `routes`. A probe may wake a model, so few are sent."""
+        tasks = {name: None} if name else await self.models()
+        pairs = list(product(routes, tasks))
+        # If no task suits, the server's refusal says why. An embedder can also rerank.
+        candidates = [(route, model) for route, model in pairs if tasks[model] in (None, _TASKS[route])] or pairs
         refusals = []
         for route, model in candidates:
             try:

@@ -1,18 +1,32 @@
 """`octavo api`: the gateway, with the models that its flags or its file give it."""
 
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
+
+from pydantic import ValidationError
 
 from octavo import _flags
 from octavo_api import service
-from octavo_api.catalog import Catalog
+from octavo_api.catalog import Catalog, WrongEntry
 from octavo_api.settings import ApiSettings, ModelSettings
+
+
+def _wrong_entry(values: Mapping[str, Any], mistake: str) -> ModelSettings | None:
+    """None if its names are wrong too. To leave that entry out could remove a model that is in use."""
+    names = {name: values[name] for name in ("model", "served_model_name") if name in values}
+    try:
+        return WrongEntry(**names, mistake=mistake)
+    except ValidationError:
+        return None
 
 
 def read_catalog(settings: ApiSettings) -> Catalog:
     if not settings.models_file:
         return Catalog(_flags.each_model(ModelSettings, settings, entries=[]))
     content = _flags.read_models_file(settings.models_file, ApiSettings.model_fields)
-    return Catalog(_flags.each_model(ModelSettings, settings, content.models), content.aliases, content.failures)
+    models = _flags.each_model(ModelSettings, settings, content.models, stand_in=_wrong_entry)
+    return Catalog(models, content.aliases, content.failures)
 
 
 def run(settings: ApiSettings) -> None:

@@ -1,7 +1,9 @@
 """Several tiny models behind one gateway, on real processes."""
 
+import asyncio
 import contextlib
 import json
+import os
 import re
 import shutil
 import tempfile
@@ -10,6 +12,7 @@ import pytest
 import requests
 import yaml
 
+from octavo._client import CHAT, EMBEDDINGS, RERANK, connect
 from octavo_runtime.resources import available_memory
 from tests.support import pooling
 from tests.support.adapters import save_adapter
@@ -95,6 +98,16 @@ def test_a_request_with_no_model_goes_to_the_only_one_for_its_route(server):
     assert "has several: 'old', 'new'" in refusal(server, "/v1/completions", 400, prompt="a")
     assert ask(server, "/v1/completions", key="old", prompt="a")["model"] == "old"
     assert ask(server, "/v1/completions", key="rag", prompt="a")["model"] in ("old", "new")
+
+
+def test_a_client_finds_a_model_for_its_route_with_no_probe(server):
+    async def find(route):
+        async with connect(server.url, "rag") as client:
+            return (await client.find_model(None, [route]))[0]
+
+    before = server.metric("http_requests_total", method="POST")
+    assert [asyncio.run(find(route)) for route in (CHAT, EMBEDDINGS, RERANK)] == ["chat", "embed", "rank"]
+    assert server.metric("http_requests_total", method="POST") == before
 
 
 def test_a_key_uses_and_learns_of_only_its_own_models(server):
@@ -208,15 +221,17 @@ def test_a_gateway_follows_its_file_and_loses_no_stream(tiny_llama, tmp_path):
             return "".join(chunk["choices"][0]["text"] for chunk in chunks)
 
         file.symlink_to(tmp_path / "data" / "models.json")
-        serve(kept={}, removed={}, changed={})
+        serve(kept={}, removed={}, changed={}, wrong={"hold-timeout": "soon"}, tcp={"engine-address": "127.0.0.1:1"})
         flags = "--models-file", file, "--engine-address", f"unix:{sockets}/engine", "--stall-timeout", 100
         status = f"127.0.0.1:{free_port()}"
         api = stack.enter_context(Server("api", *flags, "--status-address", status))
         api.wait_for_replicas(3)
         page = requests.get(f"http://{status}/metrics", {"name[]": "octavo_requests_held"}, timeout=60).text
         assert re.findall("(?m)^[^#].*", page) == [
-            f'octavo_requests_held{{model_name="{name}"}} 0.0' for name in ("kept", "removed", "changed")
+            f'octavo_requests_held{{model_name="{name}"}} 0.0' for name in listed(api)
         ]
+        assert "--hold-timeout soon" in refusal(api, "/v1/completions", 503, model="wrong", prompt="a")
+        assert "OCTAVO_LINK_SECRET" in refusal(api, "/v1/completions", 503, model="tcp", prompt="a")
         expected = text_of(stream("kept"))
 
         with engine.suspended():  # so that the streams outlast the change
@@ -239,6 +254,17 @@ def test_a_gateway_follows_its_file_and_loses_no_stream(tiny_llama, tmp_path):
 
         publish('{"models": [{"model": "a"}, {"model": "a"}]}')
         wait_until(lambda: "keeping the models as they are: models 1 and 2 both" in api.log())
-        serve(kept={"tokenizer": "/nowhere"})
-        wait_until(lambda: "the model 'kept' cannot be served" in api.log())
-        assert (list(listed(api)), text_of(stream(None))) == (["kept"], expected)
+        for change, logged in ({"tokenizer": "/nowhere"}, " for now: "), ({"seed": "x"}, ": --seed x"):
+            serve(kept=change)
+            wait_until(lambda logged=logged: f"the model 'kept' keeps its old settings{logged}" in api.log())
+            assert (list(listed(api)), text_of(stream(None))) == (["kept"], expected)
+
+        # A new revision, whose files have loaded and whose engine is not up yet.
+        serve(kept={"model": str(tmp_path / "late"), "engine-address": f"unix:{sockets}/next"})
+        wait_until(lambda: f"unix:{sockets}/next" in api.log())
+        assert (get(api, "/v1/models/kept").json()["root"], text_of(stream("kept"))) == (tiny_llama, expected)
+        with engine.suspended():
+            begun = stream("kept")
+            os.symlink(f"{sockets}/engine", f"{sockets}/next")  # which stands in for a new engine
+        wait_until(lambda: get(api, "/v1/models/kept").json()["root"] == str(tmp_path / "late"))
+        assert [text_of(begun), text_of(stream("kept"))] == [expected] * 2

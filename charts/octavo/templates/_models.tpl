@@ -95,7 +95,7 @@ with the model's entry laid over them. It adds the entry as Entry, and as Id the
 {tokenizer: {{ quote . }}, chat-template: "", generation-config: auto, tool-call-parser: "", reasoning-parser: ""}
 {{- end }}
 
-{{/* The gateway's flags that an entry may give. With any other, a gateway would refuse the file, and could not restart. */}}
+{{/* The gateway's flags that an entry may give. With any other, a gateway would refuse the model or the whole file. */}}
 {{- define "octavo.perModelFlags" -}}
 allowed-media-domains chat-template control-timeout convert default-chat-template-kwargs download-dir enable-lora failover
 generation-config hf-overrides hold-timeout language-model-only limit-mm-per-prompt link-server-name lora-modules

@@ -120,7 +120,8 @@ class CommandLine:
         name = name.replace("_", "-")
         if name in self._known:
             return name
-        longer = _beginning_with(name, self._hinted)  # as in vLLM, the start of a name will do
+        # As in vLLM, the start of a name will do.
+        longer = _beginning_with(name, self._hinted) or _beginning_with(name, self._known)
         return longer[0] if len(longer) == 1 else None
 
     def _unknown(self, name: str, after: str) -> str:

@@ -1,6 +1,6 @@
 """A list of models, in `octavo serve` or in a gateway's file. Each entry's flags go on top of the command's own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -34,8 +34,13 @@ def read_models_file(path: str, fields: Fields) -> ModelsFileContent:
         raise StartupError(mistakes_in(error, given, sources, fields, is_first=True)[0]) from None
 
 
-def each_model(kind: type[M], command: ModelSource, entries: Sequence[Mapping[str, Any]]) -> list[M]:
-    """With no entries, the command's own model."""
+def each_model(
+    kind: type[M],
+    command: ModelSource,
+    entries: Sequence[Mapping[str, Any]],
+    stand_in: Callable[[Mapping[str, Any], str], M | None] = lambda values, mistake: None,
+) -> list[M]:
+    """With no entries, the command's own model. A wrong entry fails them all, unless it gets a `stand_in`."""
     report = Report()
     fields = type(command).model_fields
     defaults = {name: getattr(command, name) for name in command.model_fields_set & kind.model_fields.keys()}
@@ -43,19 +48,25 @@ def each_model(kind: type[M], command: ModelSource, entries: Sequence[Mapping[st
         del defaults["model"]
     models = []
     for place, entry in enumerate(entries or [{}], start=1):
-        own = Report(lacking=report.lacking, ignored=report.ignored)
+        own = Report(ignored=report.ignored)
         given = foreign.translated(entry, foreign.beside(SERVE, fields), fields, own)
         for name in [name for name in given if name in PROCESS_FIELDS or name not in kind.model_fields]:
             own.mistakes.append(f"{flag(name)} is for the whole server, and not for one model")
             del given[name]
         values = defaults | given
         try:
-            models.append(kind(**values))
+            model: M | None = kind(**values)
         except ValidationError as error:
+            model = None
             own.mistakes += mistakes_in(error, values, {name: flag(name) for name in values}, fields, is_first=False)
         if "model" not in values:
             own.mistakes.append("`model` is required")
-        report.mistakes += [f"model {place} of the list: {mistake}" if entries else mistake for mistake in own.mistakes]
+        if own.problems:
+            model = stand_in(values, "; ".join(own.problems))
+        if model:
+            models.append(model)
+        else:
+            report.mistakes += [f"model {place} of the list: {each}" if entries else each for each in own.problems]
     if not report.mistakes and command.model and command.model not in (each.model for each in models):
         report.mistakes.append(f"the model {command.model} was given beside a list of models: add it to that list")
     report.raise_problems()

@@ -18,9 +18,9 @@ from octavo_runtime.settings import Settings
 
 S = TypeVar("S", bound=Settings)
 
-# vLLM's flags, for the commands that run no part of a server.
+# vLLM's flags, for the commands that are clients of a server.
 _CLIENT = foreign.each("model", foreign.Takes.ONE, foreign.same_as("model_name"))
-_TABLES: dict[str, Table] = {"bench": BENCH, "chat": _CLIENT, "run-batch --url": _CLIENT, "scaler": {}}
+_TABLES: dict[str, Table] = {"bench": BENCH, "chat": _CLIENT, "run-batch --url": _CLIENT}
 _BLANK_KEY = "is blank, and a key cannot be empty: give one, or remove this to serve with no key"
 
 

@@ -17,10 +17,15 @@ class Report:
     unheeded: list[str] = field(default_factory=list)  # those that can be, though their effect will be missed
     ignored: list[str] = field(default_factory=list)  # those that change nothing here
 
-    def raise_problems(self) -> None:
+    @property
+    def problems(self) -> list[str]:
         problems = list(self.mistakes)
         if self.lacking:
             problems.append(f"Octavo does not support vLLM's {', '.join(self.lacking)}")
+        return problems
+
+    def raise_problems(self) -> None:
+        problems = self.problems
         if len(problems) > 1:
             numbered = (f"({number}) {problem}" for number, problem in enumerate(problems, 1))
             raise StartupError(f"{len(problems)} problems: {' '.join(numbered)}")

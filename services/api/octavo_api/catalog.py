@@ -4,10 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from octavo_api.settings import ModelSettings, ServedModelSettings
-from octavo_runtime.addresses import check_link
 from octavo_runtime.errors import StartupError
 
 Aliases = Mapping[str, Mapping[str, float]]  # for each alias, the weights of its models
+
+
+class WrongEntry(ModelSettings):
+    """Keeps the names of a model whose entry has a wrong value, so that the other models are served without it."""
+
+    mistake: str
 
 
 @dataclass(frozen=True)
@@ -18,12 +23,6 @@ class Catalog:
 
     def __post_init__(self) -> None:
         check_names(self.models, self.aliases)
-        for model in self.models:
-            if model.engine_service and not model.link_secret:
-                problem = "--engine-service finds engines over TCP: give every service the same OCTAVO_LINK_SECRET"
-                raise StartupError(problem)
-            for address in () if model.engine_service else model.engine_address:
-                check_link(address, model.link_secret)
 
 
 def check_names(models: Sequence[ServedModelSettings], aliases: Aliases) -> None:

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, NoReturn
 
-from octavo_api.catalog import Catalog
+from octavo_api.catalog import Catalog, WrongEntry
 from octavo_api.fleet.connection import LinkTls
 from octavo_api.fleet.fleet import Fleet, fixed
 from octavo_api.generation.async_llm import AsyncLLM
@@ -18,6 +18,7 @@ from octavo_api.generation.processor import Processor
 from octavo_api.generation.router import Router, ServedModel
 from octavo_api.settings import ApiSettings, ModelSettings
 from octavo_runtime import tls
+from octavo_runtime.addresses import check_link
 from octavo_runtime.errors import StartupError, first_line, innermost
 from octavo_runtime.model_files import ModelFiles
 
@@ -43,7 +44,15 @@ def _engines(settings: ModelSettings) -> AsyncIterator[Collection[str]]:
     return endpoint_slices.watch(settings.engine_service, port_name)
 
 
+def _check_links(settings: ModelSettings) -> None:
+    if settings.engine_service and not settings.link_secret:
+        raise StartupError("--engine-service finds engines over TCP: give every service the same OCTAVO_LINK_SECRET")
+    for address in () if settings.engine_service else settings.engine_address:
+        check_link(address, settings.link_secret)
+
+
 def _read_files(settings: ModelSettings) -> tuple[Processor, LinkTls | None]:
+    _check_links(settings)
     link_tls = None
     if settings.link_ca_certs:
         authorities = tls.read_certificates(settings.link_ca_certs, "--link-ca-certs")
@@ -64,6 +73,8 @@ class _Model(ServedModel):
         self._tracer = tracer
         self._is_draining = False
         self._task = asyncio.create_task(self._keep())
+        if isinstance(settings, WrongEntry):
+            self.close(settings.mistake)
 
     def drain(self) -> None:
         self._is_draining = True
@@ -88,7 +99,6 @@ class _Model(ServedModel):
                 await self._serve()
             except Exception as errors:
                 self._fail(_cause(errors))
-                _free_memory_soon()
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
 
@@ -98,6 +108,8 @@ class _Model(ServedModel):
         is_on_kubernetes = bool(settings.engine_service)
         fleet = Fleet(settings, processor.identity, link_tls, settings.scale_to_zero, is_on_kubernetes)
         fleet.draining = self._is_draining
+        if self.llm:  # of an earlier try
+            _free_memory_soon()
         self.llm = AsyncLLM(processor, fleet)
         self.llm.tracer = self._tracer
         self.failure = None
@@ -153,8 +165,8 @@ class Registry:
                 adopted = seen
                 try:
                     self._adopt(await asyncio.to_thread(self._reread))
-                except StartupError as error:
-                    log.error("keeping the models as they are: %s", error)
+                except Exception as error:  # whatever the file holds, the streams go on
+                    log.error("keeping the models as they are: %s", _cause(error))
             await asyncio.sleep(_TICK_SECONDS)
 
     def drain(self) -> None:
@@ -213,7 +225,9 @@ class Registry:
                 log.info("serving %s%s at %s", model.settings.model, names, self._url)
             is_news = model.failure and model.failure != self._logged_failures.get(model.name)
             if is_news and not self._is_draining and model.name not in self._catalog.failures:
-                log.error("the model %r cannot be served, and will be tried again: %s", model.name, model.failure)
+                outlook = "keeps its old settings" if model not in self._routed else "cannot be served"
+                retry = "" if isinstance(model.settings, WrongEntry) else " for now"
+                log.error("the model %r %s%s: %s", model.name, outlook, retry, model.failure)
         self._logged_failures = {model.name: model.failure for model in self._wanted}
 
 
@@ -221,12 +235,12 @@ def _cause(errors: Exception) -> str:
     error = innermost(errors)
     if isinstance(error, StartupError):
         return str(error)
-    log.error("a model failed unexpectedly", exc_info=error)
+    log.error("an unexpected error", exc_info=error)
     return first_line(error)
 
 
-def _fitness(model: _Model) -> tuple[bool, bool]:
-    return model.is_ready, model.can_serve
+def _fitness(model: _Model) -> tuple[bool, ...]:
+    return model.is_ready, model.can_serve, not model.failure
 
 
 def _version(path: str) -> tuple[int, ...]:

@@ -18,7 +18,8 @@ Answer = Sequence[Sample]  # empty from a gateway that did not answer
 
 async def ask_gateways(hosts: Sequence[str], port: int) -> list[Answer]:
     async with aiohttp.ClientSession(timeout=_TIMEOUT, raise_for_status=True) as session:
-        urls = (URL.build(scheme="http", host=host, port=port, path="/metrics") for host in hosts)
+        query = {"name[]": [_HELD, _IDLE]}  # the whole page grows with the models, and slows a gateway's streams
+        urls = (URL.build(scheme="http", host=host, port=port, path="/metrics", query=query) for host in hosts)
         return await asyncio.gather(*(_ask(session, url) for url in urls))
 
 

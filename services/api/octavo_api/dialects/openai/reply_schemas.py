@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from octavo_api.generation.report import RequestMetrics
+from octavo_api.generation.router import Task
 from octavo_api.http.routes import ReplySchema
 from octavo_api.requests.outputs import Logprob
 
@@ -154,7 +155,8 @@ class ModelCard(ReplySchema):
     owned_by: str
     root: str
     parent: str | None
-    max_model_len: int
+    max_model_len: int | None
+    task: Task | None
 
 
 class ModelList(ReplySchema):

@@ -84,6 +84,7 @@ def _card(name: str, models: list[ServedModel]) -> Json:
         "root": source,
         "parent": model.name if is_adapter else None,
         "max_model_len": min((each.limits.max_model_len for each in models if each.limits), default=None),
+        "task": model.task if all(each.task == model.task for each in models) else None,
     }
 
 
