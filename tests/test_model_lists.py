@@ -1,5 +1,6 @@
 """Reading a list of models, choosing by an alias's weights, and dividing memory. No process runs."""
 
+import asyncio
 import json
 from collections import Counter
 
@@ -10,8 +11,11 @@ from octavo._gateway import read_catalog
 from octavo._launcher import models_of
 from octavo._settings import LINK_FIELDS, ServeSettings
 from octavo_api.catalog import WrongEntry
+from octavo_api.errors import EngineUnavailableError
 from octavo_api.generation.aliases import choose, conversation_key
-from octavo_api.settings import ApiSettings
+from octavo_api.generation.router import Router, ServedModel
+from octavo_api.settings import ApiSettings, ModelSettings
+from octavo_api.tenants import Tenant
 from octavo_runtime.errors import StartupError
 from octavo_runtime.memory_ledger import Claim, divide
 
@@ -114,6 +118,13 @@ def test_a_wrong_value_in_a_gateways_file_fails_only_its_model(tmp_path, value, 
     assert (right.names, wrong.names) == (["a"], ["c"])
     assert isinstance(wrong, WrongEntry) and not isinstance(right, WrongEntry)
     assert wrong.mistake.startswith(message)
+
+
+def test_the_wait_for_an_adapter_names_no_other_model():
+    loading = [ServedModel(ModelSettings(model=name, hold_timeout=0.01)) for name in ("a", "b")]
+    tenant = Tenant(name="t", max_bytes=0, models=frozenset({"tuned"}))
+    with pytest.raises(EngineUnavailableError, match=r"^'tuned' is unknown, but may be an adapter [a-z ]+$"):
+        asyncio.run(Router(loading, loads_adapters=True).find("tuned", tenant))
 
 
 def test_an_alias_splits_by_weight_and_a_raised_weight_only_gains():

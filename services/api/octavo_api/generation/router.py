@@ -179,7 +179,14 @@ class Router:
             await hear_from(owner)
             return
         possible = [each for each in self.models if each.settings.enable_lora or self._loads_adapters]
-        await first_of((hear_from(each) for each in possible if not each.failure), enough=lambda: self.owner(name))
+        try:
+            await first_of((hear_from(each) for each in possible if not each.failure), enough=lambda: self.owner(name))
+        except EngineUnavailableError:
+            if len(self.models) == 1:
+                raise
+            # The cause may name a model that the tenant is not to know of.
+            problem = f"{name[:256]!r} is unknown, but may be an adapter of a model that is not ready"
+            raise EngineUnavailableError(problem) from None
 
 
 async def first_of(waits: Iterable[Coroutine[Any, Any, object]], enough: Callable[[], object]) -> None:
