@@ -15,6 +15,7 @@ import yaml
 from octavo import _flags
 from octavo._cli import COMMANDS
 from octavo._gateway import read_catalog
+from octavo_api.catalog import WrongEntry
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "charts/octavo"
@@ -102,7 +103,9 @@ def model_settings(objects):
         json.dump(models_file(objects), file)
         file.flush()
         changes = {"models_file": file.name, "link_secret": "a stand-in for the Secret"}
-        return read_catalog(settings(objects, "api").model_copy(update=changes)).models
+        models = read_catalog(settings(objects, "api").model_copy(update=changes)).models
+    assert not [each.mistake for each in models if isinstance(each, WrongEntry)]
+    return models
 
 
 def command_line(objects, service, index=0):

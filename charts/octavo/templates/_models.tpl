@@ -97,10 +97,10 @@ with the model's entry laid over them. It adds the entry as Entry, and as Id the
 
 {{/* The gateway's flags that an entry may give. With any other, a gateway would refuse the model or the whole file. */}}
 {{- define "octavo.perModelFlags" -}}
-allowed-media-domains chat-template control-timeout convert default-chat-template-kwargs download-dir enable-lora failover
-generation-config hf-overrides hold-timeout language-model-only limit-mm-per-prompt link-server-name lora-modules
-max-logprobs mm-processor-kwargs override-generation-config parse-control-tokens reasoning-parser rope-scaling routing
-runner seed served-model-name stall-timeout task tokenizer tool-call-parser
+allowed-media-domains chat-template control-timeout convert default-chat-template-kwargs download-dir enable-lora
+enable-per-request-metrics failover generation-config hf-overrides hold-timeout language-model-only limit-mm-per-prompt
+link-server-name lora-modules max-logprobs mm-processor-kwargs override-generation-config parse-control-tokens
+reasoning-parser rope-scaling routing runner seed served-model-name stall-timeout task tokenizer tool-call-parser
 {{- end }}
 
 {{/*
