@@ -6,11 +6,14 @@ from unittest.mock import patch
 
 import pytest
 import transformers
+from tokenizers import Tokenizer
 
 from tests.support import drafts, probes
 from tests.support.adapters import save_adapter
-from tests.support.guided import Run, masks_in_time
+from tests.support.guided import END, Run, masks_in_time
 from tests.support.methods import METHODS, PATTERN, A, C, save_for
+from tests.support.shapes.basic import TOKENIZER_SIZE
+from tests.support.tiny_models import save_model
 
 FLAGS = {"max_model_len": 64}
 PROMPT = [1, A, C, C, A, A, C, A, 270, A, C, A]
@@ -90,3 +93,21 @@ def test_long_drafts_in_a_large_batch_stay_within_their_blocks(tiny_llama, draft
         found = finish({"method": "ngram"})
     assert (found.tokens, found.logprobs) == (expected.tokens, expected.logprobs)
     assert found.accepted > 100
+
+
+@pytest.mark.parametrize("ids", ["{}", "{0}-{0}"])
+def test_a_draft_may_hold_an_ordinary_token_that_the_grammar_names_by_its_id(tmp_path, draft_tokens, ids):
+    """As DeepSeek's tool calls do."""
+    save_model(tmp_path)
+    tokenizer = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    word = max(range(END + 1, TOKENIZER_SIZE), key=lambda token: len(tokenizer.decode([token]).encode()))
+    grammar = f'start: ("a" <[{ids.format(word)}]> /[ac]/)+'
+
+    def finish(config):
+        run = Run(probes.load(tmp_path, **FLAGS, speculative_config=config), tmp_path)
+        with masks_in_time():
+            return run.add(0, 40, grammar=grammar, logit_bias={END: -100.0}).finish()
+
+    expected, found = finish("none"), finish({"method": "ngram"})
+    assert (found.tokens, found.logprobs, found.failed) == (expected.tokens, expected.logprobs, {})
+    assert found.scheduler._totals.draft_tokens

@@ -1,8 +1,10 @@
 """Structured output, with llguidance. Every rank keeps its own state, so that no mask or token crosses between them."""
 
+import re
 import threading
 import time
 import zlib
+from collections.abc import Container
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -17,6 +19,7 @@ _COMPILERS = 8  # so that a few slow grammars keep no quick one waiting
 _STACK_BYTES = 64 << 20  # llguidance recurses along a grammar's references; the gateway has tried it with an eighth
 _TOKEN_MARKER = b"\xff"  # among the bytes that a grammar forces, it begins a token that the grammar names
 _LOOKAHEAD_BYTES = 256  # of forced text, which is enough for its first token
+_TOKEN_IDS = re.compile(r"<\[([-^*,\d\s]+)\]>")  # as Lark names tokens: <[7]>, or a set such as <[^7-9,12]>
 
 
 class GrammarError(Exception):
@@ -27,6 +30,7 @@ class CompiledGrammar(NamedTuple):
     start: LLMatcher  # only copies of it advance
     vocabulary: LLTokenizer
     first_mask_seconds: float
+    named_tokens: Container[int]  # at least those that the grammar has by their ids
 
 
 class Parser:
@@ -45,6 +49,11 @@ class Parser:
     def add(self, token: int) -> None:
         """This holds the GIL, for no longer than the mask that allowed the token took."""
         self._matcher.consume_token(token)
+
+    def can_take_back(self, token: int) -> bool:
+        """llguidance rolls back wrongly, and with no error, over an ordinary token that it matched by its id."""
+        grammar = self._grammar.result()
+        return token not in grammar.named_tokens or grammar.vocabulary.is_special_token(token)
 
     def take_back(self, count: int) -> bool:
         """False if it cannot, which it cannot after an error or in some grammars. It is then useless."""
@@ -113,8 +122,14 @@ class GrammarCompiler:
         # A trial, so that a grammar that is slow from its start is never taken for a quick one.
         started = time.thread_time()
         _next_mask(matcher.deep_copy(), self._vocab_size)
+        seconds = time.thread_time() - started
+        named = _TOKEN_IDS.findall(grammar)
+        has_sets = not all(ids.isdigit() and len(ids) < 10 for ids in named)
         return CompiledGrammar(
-            start=matcher, vocabulary=vocabulary.result(), first_mask_seconds=time.thread_time() - started
+            start=matcher,
+            vocabulary=vocabulary.result(),
+            first_mask_seconds=seconds,
+            named_tokens=range(self._vocab_size) if has_sets else frozenset(map(int, named)),
         )
 
 

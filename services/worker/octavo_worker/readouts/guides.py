@@ -180,6 +180,8 @@ class Guide:
                 if token in self._stop_tokens or time.thread_time() > until:
                     break
                 if self._parser:
+                    if not self._parser.can_take_back(token):
+                        break
                     self._parser.add(token)
                 for rule in self._word_rules():
                     rule.add(token)
