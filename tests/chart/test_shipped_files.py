@@ -66,6 +66,7 @@ def installed_with(requirements):
 
 
 @pytest.mark.parametrize("service", ["api", "engine", "scaler", "worker"])
+@pytest.mark.exhaustive
 def test_an_images_own_requirements_suffice_for_the_imports_that_its_build_tries(service):
     folder = ROOT / "services" / service
     requirements = (folder / "requirements.txt").read_text().splitlines() + ["torch"] * (service == "worker")

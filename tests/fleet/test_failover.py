@@ -89,6 +89,7 @@ def test_streams_survive_every_kind_of_fault_unchanged(pair):
 
 
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses", "/v1/messages"])
+@pytest.mark.exhaustive
 def test_a_call_survives_a_killed_worker_in_each_dialect(pair, path):
     schema = {"type": "object", "properties": {"text": {"type": "string", "minLength": 1500}}, "required": ["text"]}
     function = {"name": "note", "parameters": schema}

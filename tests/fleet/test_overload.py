@@ -59,6 +59,7 @@ def test_a_lower_priority_goes_first(narrow, tiny):
     assert tiny.post("/v1/completions", {"prompt": "a", "priority": 1}).json()["error"]["param"] == "priority"
 
 
+@pytest.mark.exhaustive
 def test_a_client_that_stops_reading_gives_up_its_place_and_loses_nothing(narrow):
     body = {"prompt": "a", "n": 3, "seed": 1, "return_token_ids": True, **LONG}
     expected = [choice["token_ids"] for choice in narrow.complete(**body)["choices"]]

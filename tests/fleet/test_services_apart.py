@@ -94,6 +94,7 @@ def test_with_no_other_replica_a_drain_finishes_its_requests(apart, expected, ro
         assert replica.probes("worker") == [200, 200]
 
 
+@pytest.mark.exhaustive
 def test_gateways_that_go(apart, expected):
     _, replica = apart
     with Server("api", env=replica.env) as other:

@@ -32,6 +32,7 @@ def assert_same_within_1e_3(choices, expected):
     assert worst < 1e-3
 
 
+@pytest.mark.exhaustive
 def test_three_ranks_match_one_and_keep_their_bits_in_a_batch():
     command = "serve", SMOL, "--hf-overrides", json.dumps(FEW_LAYERS), "--dtype", "float32"
     with Server(*command) as one, Server(*command, "-tp", 3, "--no-enable-prefix-caching") as server:

@@ -61,6 +61,7 @@ def run(script, *arguments, **environment):
     return subprocess.run(command, env=os.environ | environment, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+@pytest.mark.exhaustive
 def test_other_tiles_widening_and_pool_give_the_same_bits(tmp_path):
     ours = run(PRODUCTS, "6", NUMBA_CACHE_DIR=str(tmp_path / "narrow")).split()
     other = run(PRODUCTS, "24", NUMBA_CACHE_DIR=str(tmp_path / "wide"), NUMBA_THREADING_LAYER="workqueue").split()
@@ -80,6 +81,7 @@ def test_an_avx512_host_keeps_its_sums_in_512_bit_registers(cpu):
 
 
 @pytest.mark.skipif(not HAS_AVX512, reason="needs a CPU that runs both")
+@pytest.mark.exhaustive
 def test_avx2_and_avx512_give_the_same_bits(tmp_path):
     avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c", "NUMBA_CACHE_DIR": str(tmp_path)}
     assert run(PRODUCTS, "6", **avx2) == run(PRODUCTS, "24", NUMBA_CACHE_DIR=str(tmp_path))
