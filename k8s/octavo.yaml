@@ -10,7 +10,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: api
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 spec:
   podSelector:
     matchLabels:
@@ -38,7 +38,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: scaler
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 spec:
   podSelector:
     matchLabels:
@@ -59,7 +59,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: engine
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 spec:
   podSelector:
     matchLabels:
@@ -87,7 +87,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: worker
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 spec:
   podSelector:
     matchLabels:
@@ -121,7 +121,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: api
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 spec:
   maxUnavailable: 1
   unhealthyPodEvictionPolicy: AlwaysAllow
@@ -142,7 +142,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: replicas
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 spec:
   maxUnavailable: 1
   unhealthyPodEvictionPolicy: AlwaysAllow
@@ -163,7 +163,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: api
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 ---
 # Source: octavo/templates/rbac.yaml
 apiVersion: v1
@@ -175,7 +175,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: scaler
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 ---
 # Source: octavo/templates/models-file.yaml
 apiVersion: v1
@@ -187,7 +187,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: models
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 data:
   protocol-3.json: |-
     {
@@ -211,7 +211,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: api
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 rules:
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
 ---
@@ -225,7 +225,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: scaler
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 rules:
   - {apiGroups: [apps], resources: [statefulsets, deployments], verbs: [list, watch]}
   - {apiGroups: [apps], resources: [statefulsets/scale], resourceNames: ["octavo-worker"], verbs: [patch]}
@@ -241,7 +241,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: api
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: octavo-api}
 subjects:
   - {kind: ServiceAccount, name: octavo-api, namespace: "octavo"}
@@ -256,7 +256,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: scaler
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: octavo-scaler}
 subjects:
   - {kind: ServiceAccount, name: octavo-scaler, namespace: "octavo"}
@@ -271,7 +271,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: api
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 spec:
   type: ClusterIP
   selector:
@@ -291,7 +291,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: engine
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 spec:
   clusterIP: None
   selector:
@@ -312,7 +312,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: worker
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 spec:
   clusterIP: None
   publishNotReadyAddresses: true
@@ -333,7 +333,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: api
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
   annotations: {octavo/has-count: "true"}
 spec:
   replicas: 1
@@ -379,7 +379,7 @@ spec:
         whenUnsatisfiable: ScheduleAnyway
       initContainers:
         - name: link-certificate
-          image: "localhost/octavo-api:0.2.0"
+          image: "localhost/octavo-api:0.3.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
@@ -443,7 +443,7 @@ spec:
             - {name: tls-link, mountPath: /tls/link}
       containers:
         - name: api
-          image: "localhost/octavo-api:0.2.0"
+          image: "localhost/octavo-api:0.3.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
@@ -513,7 +513,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: scaler
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 spec:
   replicas: 1
   selector:
@@ -546,7 +546,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: scaler
-          image: "localhost/octavo-scaler:0.2.0"
+          image: "localhost/octavo-scaler:0.3.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
@@ -598,7 +598,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: engine
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
   annotations:
     octavo/model-name: "HuggingFaceTB/SmolLM2-135M-Instruct"
     octavo/has-count: "true"
@@ -624,7 +624,7 @@ spec:
         cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: tmp
         prometheus.io/port: "9090"
         prometheus.io/scrape: "true"
-        octavo/worker-checksum: "75761b05c0b6502f"
+        octavo/worker-checksum: "fc9ebc2c12384bed"
     spec:
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 40
@@ -663,7 +663,7 @@ spec:
             weight: 100
       initContainers:
         - name: link-certificate
-          image: "localhost/octavo-engine:0.2.0"
+          image: "localhost/octavo-engine:0.3.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
@@ -727,7 +727,7 @@ spec:
             - {name: tls-link, mountPath: /tls/link}
       containers:
         - name: engine
-          image: "localhost/octavo-engine:0.2.0"
+          image: "localhost/octavo-engine:0.3.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
@@ -799,7 +799,7 @@ metadata:
     app.kubernetes.io/name: octavo
     app.kubernetes.io/instance: "octavo"
     app.kubernetes.io/component: worker
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
   annotations:
     octavo/nodes-per-replica: "1"
 spec:
@@ -837,7 +837,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: worker
-          image: "localhost/octavo-worker-cpu:0.2.0"
+          image: "localhost/octavo-worker-cpu:0.3.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:

@@ -2,8 +2,8 @@ apiVersion: v2
 name: octavo
 description: An LLM inference server with vLLM's API, as gateways, engines and workers
 type: application
-version: 0.2.0
-appVersion: 0.2.0
+version: 0.3.0
+appVersion: 0.3.0
 # For the pod-index label, the sleep hook and matchLabelKeys.
 kubeVersion: ">=1.31.0-0"
 annotations:
