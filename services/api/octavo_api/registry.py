@@ -70,6 +70,7 @@ class _Model(ServedModel):
     def __init__(self, settings: ModelSettings, tracer: "Tracer | None") -> None:
         super().__init__(settings)
         self.has_served = False
+        self.engines = settings.engine_service or frozenset(settings.engine_address)
         self._tracer = tracer
         self._is_draining = False
         self._task = asyncio.create_task(self._keep())
@@ -199,9 +200,24 @@ class Registry:
 
     def _route(self) -> None:
         """A model that works is not replaced until its successor does, which may have to wait for new engines."""
-        earlier = {tuple(model.names): model for model in self._routed}
-        self._routed = [max(each, earlier.get(tuple(each.names), each), key=_fitness) for each in self._wanted]
-        self.router.set(self._routed, self._catalog.aliases)
+        self._routed = [max(each, self._predecessor(each), key=_fitness) for each in self._wanted]
+        names = {name for model in self._routed for name in model.names}
+        old_names = names.difference(*(model.names for model in self._wanted))
+        # The aliases of a predecessor with other names stay with it, and those of its successor wait.
+        staying = [(alias, weights) for alias, weights in self.router.aliases.items() if weights.keys() & old_names]
+        aliases = [*staying, *self._catalog.aliases.items()]
+        usable = {alias: weights for alias, weights in aliases if weights.keys() <= names and alias not in names}
+        self.router.set(self._routed, usable)
+
+    def _predecessor(self, model: _Model) -> _Model:
+        """The routed model with the same names, or else the one that had its engines. If there is none, itself."""
+        if namesake := next((each for each in self._routed if each.names == model.names), None):
+            return namesake
+        others = [each for each in self._wanted if each is not model]
+        for old in (each for each in self._routed if each.engines == model.engines):
+            if not any(each.engines == old.engines or set(each.names) & set(old.names) for each in others):
+                return old
+        return model
 
     def _close_unused(self) -> None:
         needed = {*self._wanted, *self._routed}
