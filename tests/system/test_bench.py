@@ -188,6 +188,16 @@ def test_a_plot_compares_this_run_with_files_of_both_kinds(tiny, tmp_path):
 SAVED = {"model_id": "m", "request_rate": "inf", "max_concurrency": None, "total_token_throughput": 1}
 
 
+def test_a_plot_tells_files_of_one_name_apart_and_counts_failures(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder, failed in ("a", 0), ("b", 7):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "r.json").write_text(json.dumps(SAVED | {"median_e2el_ms": 5, "failed": failed}))
+    bench("--plot-only", "--plot", "p.svg", "--compare", "a/r.json", "b/r.json")
+    notes = {text for text in texts_in(tmp_path / "p.svg") if "r.json" in text}
+    assert notes == {"a/r.json", "b/r.json", "b/r.json, all at once: 7 failed"}
+
+
 @pytest.mark.parametrize(
     "text", ["", "[1]", "{", '{"results": [{"seconds": 1}]}', json.dumps(SAVED | {"p99_itl_ms": "slow"})]
 )

@@ -77,7 +77,7 @@ def _keep(results: list[Result], earlier: list[Result], settings: BenchSettings)
 def run(settings: BenchSettings) -> None:
     results: list[Result] = []
     try:
-        earlier = [result for path in settings.compare for result in files.read(path)]
+        earlier = files.read_all(settings.compare)
         files.check_writable(settings)
         if settings.plot_only:
             _keep(results, earlier, settings)

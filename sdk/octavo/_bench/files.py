@@ -64,8 +64,19 @@ def save(results: Sequence[Result], settings: BenchSettings) -> None:
             file.write("\n" * is_continued + "\n".join(texts))  # vLLM's files too end with no newline
 
 
-def read(path: str) -> list[Result]:
-    """From either kind of file. A result with no label gets the file's name."""
+def read_all(paths: Sequence[str]) -> list[Result]:
+    """A result with no label gets its file's name, or the path if another file has that name."""
+    stems = [Path(path).stem for path in paths]
+    names = [stem if stems.count(stem) == 1 else path for path, stem in zip(paths, stems, strict=True)]
+    return [
+        result | {"label": result.get("label") or name}
+        for path, name in zip(paths, names, strict=True)
+        for result in _read(path)
+    ]
+
+
+def _read(path: str) -> list[Result]:
+    """From either kind of file."""
     data = read_utf8(path)
     try:
         match json_or_text(data.decode()):
@@ -79,9 +90,9 @@ def read(path: str) -> list[Result]:
             msgspec.convert(result, _Load)
             for key in (key for key in result if key.endswith(("_ttft_ms", "_tpot_ms", "_itl_ms", "_e2el_ms"))):
                 msgspec.convert(result[key], float)
-            msgspec.convert(result.get("output_throughput", 0), float)
+            msgspec.convert([result.get("output_throughput", 0), result.get("failed", 0)], list[float])
     except (RecursionError, ValueError, msgspec.ValidationError) as error:
         raise StartupError(f"{path} is not a file of a benchmark's results: {error}") from None
     if not results:
         raise StartupError(f"{path} has no results")
-    return [result | {"label": result.get("label") or Path(path).stem} for result in results]
+    return results
