@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from octavo import LLM, SamplingParams
+from octavo_worker.service import _SHARED_SETTINGS
+from octavo_worker.settings import WorkerSettings
 from tests.support.servers import FEW_LAYERS, GPT2, SMOL, Server
 from tests.support.services import Service, assert_one_line_error, free_port, is_gone, run_octavo, wait_until
 from tests.support.tiny_models import save_model
@@ -120,3 +122,12 @@ def test_a_node_with_another_secret_is_turned_away_and_one_with_other_flags_is_n
         other = worker(tiny_llama, *flags, "--node-rank", 1, "--block-size", 32)
         assert_one_line_error(other, "--block-size 32", "rank 0 has unset")
         assert leader.process.wait(20) == 1
+
+
+def test_ranks_compare_every_flag_but_those_of_their_own_machine():
+    """A new flag fails this test until it is either compared or listed here."""
+    through_their_effects = {"model", "revision", "hf_overrides", "rope_scaling", "runner", "task", "convert"}
+    own = {"batch_invariant", "cpu_threads", "download_dir", "gpu_memory_utilization", "hf_token", "lora_modules"}
+    own |= {"dual_stack", "link_secret", "status_address", "worker_address", "master_addr", "master_port", "node_rank"}
+    own |= {"join_timeout", "shutdown_timeout", "stall_timeout", "log_format", "log_level", "profiler_config"}
+    assert WorkerSettings.model_fields.keys() - _SHARED_SETTINGS == through_their_effects | own

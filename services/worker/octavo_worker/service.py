@@ -33,7 +33,8 @@ log = logging.getLogger(__name__)
 # What every rank must have been told alike.
 _SHARED_SETTINGS = {
     *("tensor_parallel_size", "enable_expert_parallel", "nnodes"),
-    *("dtype", "load_format", "device", "enforce_eager"),
+    *("dtype", "load_format", "device", "enforce_eager", "enable_sleep_mode"),
+    *("logprobs_mode", "enable_return_routed_experts", "mm_processor_cache_gb"),
     *("max_model_len", "block_size", "max_num_seqs", "max_num_batched_tokens"),
     *("kv_cache_memory_bytes", "num_gpu_blocks_override", "speculative_config", "quantization", "cpu_bfloat16"),
     *("kv_cache_dtype", "enable_lora", "max_loras", "max_lora_rank"),
