@@ -458,7 +458,7 @@ spec:
             - --host=0.0.0.0
             - --link-ca-certs=/tls/link/ca.crt
             - --link-server-name=octavo-engine
-            - --models-file=/etc/octavo/protocol-3.json
+            - --models-file=/etc/octavo-models/protocol-3.json
             - --port=8000
             - --shutdown-timeout=300
             - --status-address=0.0.0.0:9090
@@ -494,7 +494,7 @@ spec:
               cpu: 100m
               memory: 256Mi
           volumeMounts:
-            - {name: models-file, mountPath: /etc/octavo, readOnly: true}
+            - {name: models-file, mountPath: /etc/octavo-models, readOnly: true}
             - {name: tmp, mountPath: /tmp}
             - {name: tls-link, mountPath: /tls/link, readOnly: true}
       volumes:

@@ -177,6 +177,25 @@ def test_an_entry_overrides_the_releases_values_and_inherits_no_name():
     assert workload(objects, "b-engine")["spec"]["replicas"] == 0
 
 
+def test_an_entry_inherits_no_name_from_the_engine_or_the_worker():
+    engine, worker = {"served-model-name": "mine"}, {"lora-modules": ["sql=org/sql"], "enable-lora": True}
+    objects = render(models=[named("b")], secrets=SECRETS, engine={"flags": engine}, worker={"flags": worker})
+    assert (settings(objects, "worker").lora_modules, settings(objects, "b-worker").lora_modules) == (
+        ["sql=org/sql"],
+        [],
+    )
+    names = [settings(objects, name).served_model_name for name in ("engine", "b-engine")]
+    assert names == [["mine"], ["b"]]
+
+
+def test_the_gateway_and_the_worker_join_an_entrys_dotted_flags_alike():
+    def overriding(key):
+        return {service: {"flags": {f"hf-overrides.{key}": 1}} for service in ("api", "worker")}
+
+    objects = render(models=[named("b", **overriding("y"))], secrets=SECRETS, **overriding("x"))
+    assert model_settings(objects)[1].hf_overrides == settings(objects, "b-worker").hf_overrides == {"x": 1, "y": 1}
+
+
 def test_an_empty_section_changes_nothing():
     values = {"api": {"flags": {"hold-timeout": 5}}, "scaleToZero": {"enabled": True}, "secrets": SECRETS}
     empty = {"worker": {}, "autoscaling": {}, "api": {"flags": {}}}

@@ -7,15 +7,14 @@ with the model's entry laid over them. It adds the entry as Entry, and as Id the
 {{- define "octavo.forEachModel" -}}
 {{- $root := first . }}{{ $entries := $root.Values.models | default list -}}
 {{- $shared := omit $root.Values "models" "model" "lora" | deepCopy -}}
+{{- $unlisted := merge (dict "id" "" "isUnlisted" true) (pick $root.Values "model" "lora") -}}
 {{- range $service := list "api" "engine" "worker" -}}
-{{- $_ := set (get $shared $service) "flags" (include "octavo.flags" (list $root $service) | fromJson) -}}
-{{- end -}}
+{{- $flags := include "octavo.flags" (list $root $service) | fromJson -}}
 {{- /* No entry inherits what names the release's own model. */ -}}
-{{- $names := pick $shared.api.flags "served-model-name" "lora-modules" -}}
-{{- $_ := set $shared.api "flags" (omit $shared.api.flags "served-model-name" "lora-modules") -}}
-{{- if ($root.Values.model).name -}}
-{{- $entries = prepend $entries (merge (dict "id" "" "isUnlisted" true "api" (dict "flags" $names)) (pick $root.Values "model" "lora")) -}}
+{{- with pick $flags "served-model-name" "lora-modules" }}{{ $_ := set $unlisted $service (dict "flags" .) }}{{ end -}}
+{{- $_ := set (get $shared $service) "flags" (omit $flags "served-model-name" "lora-modules") -}}
 {{- end -}}
+{{- if ($root.Values.model).name }}{{ $entries = prepend $entries $unlisted }}{{ end -}}
 {{- range $entry := deepCopy $entries -}}
 {{- range $service := list "api" "engine" "worker" -}}
 {{- if (get $entry $service | default dict).flags -}}
@@ -78,10 +77,12 @@ with the model's entry laid over them. It adds the entry as Entry, and as Id the
 {{- if (.Values.scaleToZero).enabled -}}
 {{- $flags = merge $flags (dict "scale-to-zero" true "hold-timeout" .Values.worker.startupTimeoutSeconds) -}}
 {{- end -}}
-{{- $own := (.Entry.api).flags | default dict -}}
+{{- /* An entry's hf-overrides.a replaces the whole of the command line's hf-overrides, so it must repeat hf-overrides.b. */ -}}
+{{- $own := dict -}}
+{{- range $name, $_ := (.Entry.api).flags }}{{ $_ := set $own (splitList "." $name | first) true }}{{ end -}}
 {{- $uninherited := .Entry.isUnlisted | default false | ternary dict (include "octavo.uninheritedFlags" $flags.model | fromYaml) -}}
 {{- range $name, $value := include "octavo.flags" (list . "api") | fromJson -}}
-{{- if or (hasKey $flags $name) (hasKey $own $name) -}}
+{{- if or (hasKey $flags $name) (hasKey $own (splitList "." $name | first)) -}}
 {{- $_ := set $flags $name $value -}}
 {{- else if hasKey $uninherited $name -}}
 {{- $_ := set $flags $name (get $uninherited $name) -}}
