@@ -149,6 +149,7 @@ def test_vllms_variables_stand_below_ours(monkeypatch):
     assert (settings.api_key, settings.log_level) == (["theirs"], "warning")
     assert (settings.kv_cache_memory_bytes, settings.batch_invariant) == (2 << 30, True)
     assert _flags.from_arguments(COMMANDS["chat"].settings, "chat", "", []).api_key is None
+    assert _flags.from_arguments(COMMANDS["engine"].settings, "engine", "", []).log_level == "warning"
     monkeypatch.setenv("OCTAVO_API_KEY", "ours")
     assert parse("m").api_key == ["ours"]
 

@@ -92,7 +92,9 @@ class ClientSettings(Settings):
     model_name: str | None = Field(
         None, description="The model to ask for. Also `--model`. Default: the server's first that suits."
     )
-    api_key: str | None = Field(None, repr=False, description="The server's key. Default: `OPENAI_API_KEY`.")
+    api_key: str | None = Field(
+        None, repr=False, description="The server's key. Default: `OCTAVO_API_KEY`, or else `OPENAI_API_KEY`."
+    )
 
 
 class RemoteBatchSettings(ClientSettings, BatchFiles):
@@ -155,7 +157,9 @@ class BenchSettings(ClientSettings, BenchOutput):
     random_prefix_len: int = Field(0, ge=0, description="Words that synthetic prompts share, before their own.")
     num_prefixes: Count = Field(1, description="How many such prefixes there are. Each is used equally often.")
     random_batch_size: Count = Field(1, description="Prompts in a request to an embedder or a reranker.")
-    output_len: Count = Field(64, description="`max_tokens`, unless the dataset gives its own.")
+    output_len: Count = Field(
+        64, description="`max_tokens`, unless a request has its own. If given, it replaces ShareGPT's lengths."
+    )
     dataset: str | None = Field(
         None, description="A JSONL or JSON file of `prompt`s, `messages`, batch requests or ShareGPT conversations."
     )

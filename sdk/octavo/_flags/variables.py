@@ -70,10 +70,12 @@ VLLM_VARIABLES = frozenset({*(name for name, _ in _VLLM_SETTINGS.values()), *_LA
 def read(fields: Fields, report: Report) -> dict[str, Inherited]:
     """A blank variable counts as unset, unless it is for keys."""
     found = {}
-    is_server = "model" in fields  # a client must not send the key of a server on its machine to any other
+    loads_model = "model" in fields
     for name, field in fields.items():
         ours = variable(name)
-        theirs, parse = _VLLM_SETTINGS.get(name, (ours, str)) if is_server else (ours, str)
+        # VLLM_API_KEY is the key of a server on this machine, which a client must not send to another.
+        is_clients_key = name == "api_key" and not loads_model
+        theirs, parse = (ours, str) if is_clients_key else _VLLM_SETTINGS.get(name, (ours, str))
         text = os.environ.get(ours, "")
         # Kubernetes gives every pod OCTAVO_PORT=tcp://... if there is a Service named octavo.
         if name.endswith("port") and text.startswith("tcp://"):
@@ -85,7 +87,7 @@ def read(fields: Fields, report: Report) -> dict[str, Inherited]:
                 found[name] = Inherited(theirs, value)
         elif holds_keys(field) and (ours in os.environ or theirs in os.environ):
             found[name] = Inherited(ours if ours in os.environ else theirs, None)
-    if is_server:
+    if loads_model:
         report.lacking += [name for name in _LACKED if is_on(os.environ.get(name))]
         report.unheeded += [name for name in _UNHEEDED if is_on(os.environ.get(name))]
     return found
