@@ -234,7 +234,7 @@ def test_a_large_body_is_not_parsed_once_its_client_has_left():
 
     scope = {"type": "http", "headers": []}
     with pytest.raises(ClientDisconnect):
-        asyncio.run(_ParsedRequest(scope, receive).parse(Claim(Tenant("", 1 << 30))))
+        asyncio.run(_ParsedRequest(scope, receive).parse(Claim(Tenant("", 1 << 30)), may_be_empty=False))
 
 
 def test_large_bodies_that_come_together_are_not_parsed_in_one_pass_of_the_loop(monkeypatch):
@@ -248,7 +248,7 @@ def test_large_bodies_that_come_together_are_not_parsed_in_one_pass_of_the_loop(
         messages = asyncio.Queue()
         messages.put_nowait({"type": "http.request", "body": b" " * 100_000})
         scope = {"type": "http", "headers": []}
-        await _ParsedRequest(scope, messages.get).parse(Claim(Tenant("", 1 << 30)))
+        await _ParsedRequest(scope, messages.get).parse(Claim(Tenant("", 1 << 30)), may_be_empty=False)
 
     async def main():
         parsing = asyncio.gather(*(parse() for _ in range(4)))

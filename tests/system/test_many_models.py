@@ -120,6 +120,16 @@ def test_a_key_uses_and_learns_of_only_its_own_models(server):
         assert get(server, f"/v1/models/{name}", "old").json()["error"]["message"] == message
 
 
+def test_health_names_no_model_where_a_key_is_limited(tiny_llama, tmp_path):
+    models = [{"served-model-name": name, "engine-address": f"unix:/nowhere/{name}"} for name in ("old", "hidden")]
+    (tmp_path / "models.json").write_text(json.dumps({"models": models}))
+    flags = "--models-file", tmp_path / "models.json", "--tenants", json.dumps(TENANTS)
+    with Server("api", tiny_llama, *flags, wait=False) as api:
+        wait_until(lambda: api.status("/readyz") == 200, 120)
+        reply = requests.get(api.url + "/health", timeout=60)
+    assert (reply.status_code, reply.json()["error"]["message"]) == (503, "no model can serve: the log says why")
+
+
 def test_a_conversation_stays_with_one_of_an_aliases_models(server):
     answered = []
     for number in range(12):
@@ -258,6 +268,16 @@ def test_a_gateway_follows_its_file_and_loses_no_stream(tiny_llama, tmp_path):
             serve(kept=change)
             wait_until(lambda logged=logged: f"the model 'kept' keeps its old settings{logged}" in api.log())
             assert (list(listed(api)), text_of(stream(None))) == (["kept"], expected)
+
+        # A mistyped model, which in the chart is also a new name for the same engines.
+        publish(json.dumps({"models": [{"model": "/typo"}], "aliases": {"chat": {"/typo": 1}}}))
+        wait_until(lambda: "the model '/typo' keeps its old settings for now" in api.log())
+        assert (list(listed(api)), text_of(stream("kept"))) == (["kept"], expected)
+        renamed = {"model": tiny_llama, "served-model-name": "renamed"}
+        publish(json.dumps({"models": [renamed], "aliases": {"kept": {"renamed": 1}}}))
+        wait_until(lambda: text_of(stream("kept")) == expected and list(listed(api)) == ["renamed", "kept"])
+        serve(kept={})
+        wait_until(lambda: text_of(stream("kept")) == expected and list(listed(api)) == ["kept"])
 
         # A new revision, whose files have loaded and whose engine is not up yet.
         serve(kept={"model": str(tmp_path / "late"), "engine-address": f"unix:{sockets}/next"})

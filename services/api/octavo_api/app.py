@@ -78,7 +78,8 @@ def create_app(models: Router, settings: ApiSettings, tenants: Tenants, metrics:
     for route in (*openai.ROUTES, *retrieval.ROUTES, *responses.ROUTES, *anthropic.ROUTES):
         route.add_to(app.router, models)
     app.include_router(openai.model_routes(models))
-    app.include_router(probes.probe_routes(models, metrics, with_engines=settings.engine_metrics))
+    hides_models = any(tenant.models is not None for tenant in tenants.all())
+    app.include_router(probes.probe_routes(models, metrics, settings.engine_metrics, hides_models=hides_models))
     trainer.add_routes(app, models, settings)
     shut = trainer.shut_paths(settings)
     # A handler for Exception alone would answer the others too, but then log each as a crash.

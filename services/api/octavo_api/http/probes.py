@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -12,6 +12,7 @@ from prometheus_client import REGISTRY
 from prometheus_client.metrics_core import Metric
 from prometheus_client.parser import text_string_to_metric_families
 
+from octavo_api.errors import EngineUnavailableError
 from octavo_api.fleet.fleet import Fleet
 from octavo_api.generation.router import Router
 from octavo_api.http.gate import HttpMetrics
@@ -72,22 +73,31 @@ def _name(labelled: tuple[Metric, dict[str, str]]) -> str:
     return labelled[0].name
 
 
-def probe_routes(models: Router, http: HttpMetrics, with_engines: bool) -> APIRouter:
+def probe_routes(models: Router, http: HttpMetrics, with_engines: bool, hides_models: bool) -> APIRouter:
+    """`hides_models` says that some key may not learn of every model, so a caller with no key may not either."""
     page = _MetricsPage(models, http, with_engines=with_engines)
     router = APIRouter(tags=["probes"], default_response_class=Response)
 
+    def check(condition: Callable[[Fleet], None]) -> None:
+        try:
+            models.check_any(condition)
+        except EngineUnavailableError:
+            if hides_models:
+                raise EngineUnavailableError("no model can serve: the log says why") from None
+            raise
+
     async def health() -> Response:
         """200 while some model could answer a request. Its body has the stages of any replicas that are loading."""
-        models.check_any(Fleet.check_health)
+        check(Fleet.check_health)
         stages = {each.name: each.llm.fleet.loading for each in models.models if each.llm and each.llm.fleet.loading}
-        return JSONResponse({"loading": stages}) if stages else Response()
+        return JSONResponse({"loading": stages}) if stages and not hides_models else Response()
 
     async def alive() -> Response:
         return Response()
 
     async def ready() -> Response:
         """200 even with no engine up, unless the gateway drains or refuses every engine."""
-        models.check_any(Fleet.check_accepting)
+        check(Fleet.check_accepting)
         return Response()
 
     async def metrics() -> Response:
