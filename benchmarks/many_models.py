@@ -17,31 +17,34 @@ from tests.support.servers import SMOL, Server
 
 MODELS = 10
 STREAMS = 256
-ROUNDS = 5
+ROUNDS = 9
 SECONDS = 15  # each measurement includes one scrape of /metrics, and this is Prometheus's usual interval
 STEP_SECONDS = STREAMS / 10_000  # slow enough for each token to be an event of its own, as with a real model
 
 
 @contextlib.contextmanager
-def gateway_of(addresses):
+def gateway_of(addresses, replicas):
+    """Each of `addresses` is a model's engine, or a list of its engines."""
     entries = [{"served-model-name": f"m{place}", "engine-address": each} for place, each in enumerate(addresses)]
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "models.json")
         file.write_text(json.dumps({"models": entries}))
         with Server("api", SMOL, "--models-file", file, "--engine-metrics", "--disable-log-requests") as api:
-            api.wait_for_replicas(len(addresses))
+            api.wait_for_replicas(replicas)
             yield api
 
 
 def token_cost():
-    """Two gateways take turns on the same engines. One lists the first model alone, and the other lists all."""
+    """Gateways take turns on the same engines. The last case has as many engines, but only one model."""
     with contextlib.ExitStack() as stack:
         names = [f"m{place}" for place in range(MODELS)]
         engines = [
             stack.enter_context(engine("--served-model-name", each, step_seconds=STEP_SECONDS)) for each in names
         ]
         addresses = [address for address, _ in engines]
-        one, all_ten = (stack.enter_context(gateway_of(listed)) for listed in (addresses[:1], addresses))
+        one = stack.enter_context(gateway_of(addresses[:1], replicas=1))
+        all_ten = stack.enter_context(gateway_of(addresses, replicas=MODELS))
+        replicated = stack.enter_context(gateway_of([addresses], replicas=MODELS))
 
         def microseconds(api, models):
             cost = uvloop.run(
@@ -54,6 +57,7 @@ def token_cost():
             "one model listed": (one, names[:1]),
             f"{MODELS} listed, and all streams on one": (all_ten, names[:1]),
             f"{MODELS} listed, and the streams spread over them": (all_ten, names),
+            f"one listed, and the streams spread over its {MODELS} replicas": (replicated, names[:1]),
         }
         rounds = [[microseconds(*case) for case in cases.values()] for _ in range(ROUNDS)]
     for place, name in enumerate(cases):
