@@ -214,6 +214,7 @@ metadata:
     app.kubernetes.io/version: "0.3.0"
 rules:
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [octavo-models], verbs: [list, watch]}
 ---
 # Source: octavo/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -458,7 +459,7 @@ spec:
             - --host=0.0.0.0
             - --link-ca-certs=/tls/link/ca.crt
             - --link-server-name=octavo-engine
-            - --models-file=/etc/octavo-models/protocol-3.json
+            - --models-file=configmap:octavo-models/protocol-3.json
             - --port=8000
             - --shutdown-timeout=300
             - --status-address=0.0.0.0:9090
@@ -494,11 +495,9 @@ spec:
               cpu: 100m
               memory: 256Mi
           volumeMounts:
-            - {name: models-file, mountPath: /etc/octavo-models, readOnly: true}
             - {name: tmp, mountPath: /tmp}
             - {name: tls-link, mountPath: /tls/link, readOnly: true}
       volumes:
-        - {name: models-file, configMap: {name: octavo-models}}
         - {name: tmp, emptyDir: {}}
         - name: tls-link
           emptyDir: {medium: Memory}

@@ -16,6 +16,7 @@ from octavo_api.generation.aliases import choose, conversation_key
 from octavo_api.generation.router import Router, ServedModel
 from octavo_api.settings import ApiSettings, ModelSettings
 from octavo_api.tenants import Tenant
+from octavo_api.watched_files import watched
 from octavo_runtime.errors import StartupError
 from octavo_runtime.memory_ledger import Claim, divide
 
@@ -26,7 +27,8 @@ def served(*arguments):
 
 def catalog(path, text, *flags):
     path.write_text(text)
-    return read_catalog(_flags.from_arguments(ApiSettings, "api", "", ["--models-file", str(path), *flags]))
+    settings = _flags.from_arguments(ApiSettings, "api", "", ["--models-file", str(path), *flags])
+    return read_catalog(settings, watched(str(path)))
 
 
 def test_an_entry_beats_the_commands_flags(tmp_path):

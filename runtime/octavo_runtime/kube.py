@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import random
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -24,6 +24,7 @@ API_ERRORS = (client.ApiException, aiohttp.ClientError, OSError, ValueError)
 CALL_SECONDS = 10.0
 
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+_BY_NAME = "metadata.name="
 _WATCH_SECONDS = 60  # also bounds how long a connection that died silently goes unnoticed
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 
@@ -64,6 +65,29 @@ def describe(error: BaseException) -> str:
     return f"{error.status} {error.reason}" if isinstance(error, client.ApiException) else first_line(error)
 
 
+def named(name: str) -> str:
+    """A selector for one object, which a Role that is limited by `resourceNames` allows."""
+    return _BY_NAME + name
+
+
+def _selecting(selector: str) -> dict[str, str]:
+    return {"field_selector" if selector.startswith(_BY_NAME) else "label_selector": selector}
+
+
+async def listings(lister: Any, namespace: str, selector: str) -> AsyncGenerator[list[Json], None]:
+    """As `follow`, but it yields the objects."""
+    updates: asyncio.Queue[list[Json] | None] = asyncio.Queue()  # None once the watch has ended
+    following = asyncio.create_task(follow(lister, namespace, selector, updates.put_nowait))
+    following.add_done_callback(lambda _: updates.put_nowait(None))
+    try:
+        while (objects := await updates.get()) is not None:
+            yield objects
+        following.result()  # raises what ended the watch
+    finally:
+        following.cancel()
+        await asyncio.wait([following])
+
+
 async def follow(lister: Any, namespace: str, selector: str, changed: Callable[[list[Json]], object]) -> NoReturn:
     """Call `changed` with all matching objects whenever they may differ. `lister` is a `list_namespaced_*` method."""
     pause, complaint = _SHORTEST_PAUSE, None
@@ -84,7 +108,7 @@ async def follow(lister: Any, namespace: str, selector: str, changed: Callable[[
 async def snapshot(lister: Any, namespace: str, selector: str) -> tuple[list[Json], str]:
     """The matching objects, and the version from which to watch them."""
     raw = getattr(lister.__self__, f"{lister.__name__}_without_preload_content")
-    listing = await result(raw(namespace, label_selector=selector, _request_timeout=CALL_SECONDS))
+    listing = await result(raw(namespace, _request_timeout=CALL_SECONDS, **_selecting(selector)))
     return listing["items"] or [], listing["metadata"]["resourceVersion"]
 
 
@@ -95,7 +119,7 @@ async def _list_and_watch(lister: Any, namespace: str, selector: str, changed: C
     async with watch.Watch(return_type="object").stream(
         lister,
         namespace,
-        label_selector=selector,
+        **_selecting(selector),
         resource_version=version,
         timeout_seconds=_WATCH_SECONDS,
         _request_timeout=_WATCH_SECONDS + CALL_SECONDS,

@@ -10,6 +10,7 @@ from octavo import _flags
 from octavo_api import service
 from octavo_api.catalog import Catalog, WrongEntry
 from octavo_api.settings import ApiSettings, ModelSettings
+from octavo_api.watched_files import WatchedFile, watched
 
 
 def _wrong_entry(values: Mapping[str, Any], mistake: str) -> ModelSettings | None:
@@ -21,13 +22,14 @@ def _wrong_entry(values: Mapping[str, Any], mistake: str) -> ModelSettings | Non
         return None
 
 
-def read_catalog(settings: ApiSettings) -> Catalog:
-    if not settings.models_file:
+def read_catalog(settings: ApiSettings, file: WatchedFile | None) -> Catalog:
+    if not file:
         return Catalog(_flags.each_model(ModelSettings, settings, entries=[]))
-    content = _flags.read_models_file(settings.models_file, ApiSettings.model_fields)
+    content = _flags.read_models_file(file.read, str(settings.models_file), ApiSettings.model_fields)
     models = _flags.each_model(ModelSettings, settings, content.models, stand_in=_wrong_entry)
     return Catalog(models, content.aliases, content.failures)
 
 
 def run(settings: ApiSettings) -> None:
-    service.run(settings, partial(read_catalog, settings))
+    file = watched(settings.models_file) if settings.models_file else None
+    service.run(settings, partial(read_catalog, settings, file), file)

@@ -6,8 +6,8 @@ import os
 import re
 import shutil
 import subprocess
-import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -86,9 +86,8 @@ def volumes(objects, service):
 
 def models_file(objects):
     """What the gateways find at their --models-file."""
-    path = Path(settings(objects, "api").models_file)
-    name = volumes(objects, "api")[str(path.parent)]["configMap"]["name"]
-    return json.loads(objects[f"ConfigMap/{name}"]["data"][path.name])
+    name, key = settings(objects, "api").models_file.removeprefix("configmap:").split("/")
+    return json.loads(objects[f"ConfigMap/{name}"]["data"][key])
 
 
 def settings(objects, service, index=0):
@@ -99,11 +98,9 @@ def settings(objects, service, index=0):
 
 def model_settings(objects):
     """What the real gateway makes of its command line and its file, for each model."""
-    with tempfile.NamedTemporaryFile("w") as file:
-        json.dump(models_file(objects), file)
-        file.flush()
-        changes = {"models_file": file.name, "link_secret": "a stand-in for the Secret"}
-        models = read_catalog(settings(objects, "api").model_copy(update=changes)).models
+    file = SimpleNamespace(read=json.dumps(models_file(objects)).encode)  # a stand-in for the API server
+    gateway = settings(objects, "api").model_copy(update={"link_secret": "a stand-in for the Secret"})
+    models = read_catalog(gateway, file).models
     assert not [each.mistake for each in models if isinstance(each, WrongEntry)]
     return models
 

@@ -76,6 +76,13 @@ def test_each_model_has_its_own_replicas_and_the_gateways_find_them():
     ]
 
 
+def test_gateways_may_read_their_own_config_map_and_no_other():
+    objects = three()
+    (rule,) = (rule for rule in objects["Role/octavo-api"]["rules"] if "configmaps" in rule["resources"])
+    assert (rule["resourceNames"], rule["verbs"]) == (["octavo-models"], ["list", "watch"])
+    assert settings(objects, "api").models_file.startswith("configmap:octavo-models/")
+
+
 def test_each_model_scales_by_its_own_load():
     objects = three()
     hpa = objects["HorizontalPodAutoscaler/octavo-embed-v1-5-replicas"]["spec"]

@@ -65,7 +65,7 @@ def test_three_models_serve_a_rag_client_while_one_is_added_one_sleeps_and_one_g
         with Load(release, undisturbed_texts(release), 2) as load:
             load.await_round()
             release.apply("upgrade", {"models": [EMBEDDER_ENTRY, RERANKER_ENTRY]})
-            wait_for("the gateway lists the reranker", lambda: listed() >= {SMOL, EMBEDDER, RERANKER})
+            assert listed() >= {SMOL, EMBEDDER, RERANKER}, "helm returned too soon"
             first = answer(client)
             print(f"  {QUESTION} {first}")
             assert "3.5 million" in first

@@ -21,7 +21,7 @@ def _patched(item, changes):
 
 class ApiServer:
     def __init__(self):
-        self.objects = {"deployments": {}, "endpointslices": {}, "pods": {}, "statefulsets": {}}
+        self.objects = {"configmaps": {}, "deployments": {}, "endpointslices": {}, "pods": {}, "statefulsets": {}}
         self.requests = []  # method, path, query and body
         self.fault = None  # a status code, or "hang up"
         self.watches = []

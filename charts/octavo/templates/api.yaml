@@ -41,7 +41,7 @@ spec:
         - name: api
           {{- include "octavo.containerBasics" $api | nindent 10 }}
           {{- $flags := dict "host" "0.0.0.0" "port" 8000 "status-address" "0.0.0.0:9090"
-            "models-file" (printf "/etc/octavo-models/%s" (include "octavo.modelsFile" .)) }}
+            "models-file" (printf "configmap:%s/%s" (include "octavo.objectName" (list . "models")) (include "octavo.modelsFile" .)) }}
           {{- $flags = merge $flags (include "octavo.tlsFlags" $api | fromYaml) }}
           {{- $isSecure := hasKey $flags "ssl-certfile" }}
           {{- if (.Values.trainer).enabled }}{{ $_ := set $flags "enable-trainer-routes" true }}{{ end }}
@@ -68,10 +68,8 @@ spec:
           resources:
             {{- toYaml (.Values.api.resources | default dict) | nindent 12 }}
           volumeMounts:
-            - {name: models-file, mountPath: /etc/octavo-models, readOnly: true}
             {{- include "octavo.volumeMounts" $api | nindent 12 }}
       volumes:
-        - {name: models-file, configMap: {name: {{ include "octavo.objectName" (list . "models") }}}}
         {{- include "octavo.volumes" $api | nindent 8 }}
 ---
 apiVersion: v1

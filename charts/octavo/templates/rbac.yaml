@@ -19,6 +19,7 @@ metadata:
 rules:
   {{- if eq $service "api" }}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ include "octavo.objectName" (list $ "models") }}], verbs: [list, watch]}
   {{- else }}
   - {apiGroups: [apps], resources: [statefulsets, deployments], verbs: [list, watch]}
   - {apiGroups: [apps], resources: [statefulsets/scale], resourceNames: {{ toJson $scaled }}, verbs: [patch]}

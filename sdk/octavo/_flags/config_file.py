@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -18,18 +17,20 @@ _NULL = "tag:yaml.org,2002:null"
 _BOOLEAN = "tag:yaml.org,2002:bool"
 
 
-def read(path: str, source: str, fields: Fields, table: Table, report: Report) -> list[tuple[str, Any]]:
+def read(
+    content: Callable[[], bytes], source: str, fields: Fields, table: Table, report: Report
+) -> list[tuple[str, Any]]:
     """Names and values in the file's order. An entry that is blank is left out, but one for keys gives None.
 
     `source` names the file in a message.
     """
     try:
-        root = yaml.compose(_as_yaml(Path(path).expanduser().read_bytes()), Loader=yaml.SafeLoader)
+        root = yaml.compose(_as_yaml(content()), Loader=yaml.SafeLoader)
         if isinstance(root, yaml.MappingNode):
             return _entries(root, source, fields, table, report)
         if root is not None and root.tag != _NULL:
             report.mistakes.append(f"{source} must map flags to values, such as 'max-model-len: 4096'")
-    except (OSError, RuntimeError, ValueError, yaml.YAMLError) as error:
+    except (OSError, RecursionError, ValueError, yaml.YAMLError) as error:
         report.mistakes.append(f"cannot read {source}: {_cause(error)}")
     return []
 

@@ -17,13 +17,14 @@ from octavo_runtime.settings import ModelSource
 M = TypeVar("M", bound=ModelSource)
 
 
-def read_models_file(path: str, fields: Fields) -> ModelsFileContent:
+def read_models_file(content: Callable[[], bytes], path: str, fields: Fields) -> ModelsFileContent:
     """`fields` are the command's."""
     report = Report()
     source = f"--models-file {path}"
     top_fields = {name: field for name, field in ModelsFileContent.model_fields.items() if name not in PROCESS_FIELDS}
     fields = {**fields, **top_fields}
-    given = dotted.joined(config_file.read(path, source, fields, foreign.beside(SERVE, fields), report), fields, report)
+    entries = config_file.read(content, source, fields, foreign.beside(SERVE, fields), report)
+    given = dotted.joined(entries, fields, report)
     if not report.mistakes and (given.keys() - top_fields.keys() or not given.get("models")):
         report.mistakes.append(f"{source} must have `models`, a list of one or more, and may have only `aliases` too")
     report.raise_problems()

@@ -1,6 +1,8 @@
 """Joins the sources of settings, and validates the result."""
 
+import os
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -42,7 +44,8 @@ def from_arguments(
             arguments = ["--request-rate=inf", *arguments]  # its default, where ours is a sweep
     entries = CommandLine(command, description, by_topic(kind, hidden), table).read(arguments, report)
     if path := dict(entries).get("config"):
-        entries = config_file.read(path, f"--config {path}", fields, table, report) + entries
+        content = Path(os.path.expanduser(path)).read_bytes
+        entries = config_file.read(content, f"--config {path}", fields, table, report) + entries
     given = dotted.joined((entry for entry in entries if entry[0] != "config"), fields, report)
     return _validated(kind, given, fields, table, report)
 

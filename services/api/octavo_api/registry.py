@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import logging
-import os
 import threading
 from collections.abc import AsyncIterator, Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +16,7 @@ from octavo_api.generation.async_llm import AsyncLLM
 from octavo_api.generation.processor import Processor
 from octavo_api.generation.router import Router, ServedModel
 from octavo_api.settings import ApiSettings, ModelSettings
+from octavo_api.watched_files import WatchedFile
 from octavo_runtime import tls
 from octavo_runtime.addresses import check_link
 from octavo_runtime.errors import StartupError, first_line, innermost
@@ -121,13 +121,9 @@ class _Model(ServedModel):
 class Registry:
     """Keeps a router in step with the catalog. A model that leaves the router lasts until its requests have ended."""
 
-    def __init__(
-        self, settings: ApiSettings, catalog: Catalog, reread: Callable[[], Catalog], url: str, tracer: "Tracer | None"
-    ) -> None:
+    def __init__(self, settings: ApiSettings, catalog: Catalog, url: str, tracer: "Tracer | None") -> None:
         self.router = Router([], loads_adapters=settings.enable_trainer_routes or settings.allow_runtime_lora_updating)
         self.on_change: Callable[[], None] = lambda: None
-        self._path = settings.models_file
-        self._reread = reread
         self._url = url
         self._tracer = tracer
         self._all: list[_Model] = []  # that have not been closed
@@ -157,18 +153,13 @@ class Registry:
             is_starting = any(not (each.has_served or each.can_serve or each.failure) for each in self._wanted)
             await asyncio.sleep(_QUICK_TICK_SECONDS if is_starting else _TICK_SECONDS)
 
-    async def watch(self) -> None:
-        """The file is read once it has stopped changing, so that no half-written one is taken for the whole."""
-        seen = adopted = None  # so that a change since the start is not missed
-        while self._path and not self._is_draining:
-            earlier, seen = seen, _version(self._path)
-            if seen == earlier != adopted:
-                adopted = seen
+    async def follow(self, file: WatchedFile, reread: Callable[[], Catalog]) -> None:
+        async with contextlib.aclosing(file.changes()) as changes:
+            async for _ in changes:
                 try:
-                    self._adopt(await asyncio.to_thread(self._reread))
+                    self._adopt(await asyncio.to_thread(reread))
                 except Exception as error:  # whatever the file holds, the streams go on
                     log.error("keeping the models as they are: %s", _cause(error))
-            await asyncio.sleep(_TICK_SECONDS)
 
     def drain(self) -> None:
         self._is_draining = True
@@ -257,14 +248,6 @@ def _cause(errors: Exception) -> str:
 
 def _fitness(model: _Model) -> tuple[bool, ...]:
     return model.is_ready, model.can_serve, not model.failure
-
-
-def _version(path: str) -> tuple[int, ...]:
-    """A mounted ConfigMap changes by a link, so the file that it leads to is what counts."""
-    with contextlib.suppress(OSError):
-        found = os.stat(os.path.expanduser(path))
-        return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
-    return ()
 
 
 def _free_memory_soon() -> None:

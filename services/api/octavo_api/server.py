@@ -23,6 +23,7 @@ from octavo_api.http.tls import Https
 from octavo_api.registry import Registry
 from octavo_api.settings import ApiSettings
 from octavo_api.tenants import Tenants
+from octavo_api.watched_files import WatchedFile
 from octavo_runtime.errors import StartupError, innermost
 from octavo_runtime.metrics import labelled_page
 from octavo_runtime.process import settle_memory
@@ -95,6 +96,7 @@ async def serve(
     listener: socket.socket,
     catalog: Catalog,
     reread: Callable[[], Catalog],
+    file: WatchedFile | None,
     early_health: EarlyHealth,
 ) -> None:
     https = Https(settings, settings.ssl_certfile) if settings.ssl_certfile else None
@@ -104,7 +106,7 @@ async def serve(
 
         tracer = Tracer(settings.otlp_traces_endpoint)
     settle_memory()  # before any model loads, since what it freezes is never freed
-    registry = Registry(settings, catalog, reread, url=_url(settings, listener.getsockname()[1]), tracer=tracer)
+    registry = Registry(settings, catalog, url=_url(settings, listener.getsockname()[1]), tracer=tracer)
     router = registry.router
     await registry.until_one_has_loaded()
     tenants = Tenants(settings)
@@ -132,7 +134,9 @@ async def serve(
     serve_status(settings.status_listening, pulse.is_live, is_ready, metrics=metrics, named_metrics=metrics)
     stopping = stop_event()
     sys.setswitchinterval(_SWITCH_SECONDS)
-    chores = [registry.run(), registry.watch(), pulse.run(), server.adopt(early_health.stop())]
+    chores = [registry.run(), pulse.run(), server.adopt(early_health.stop())]
+    if file:
+        chores.append(registry.follow(file, reread))
     if https:
         chores.append(https.watch())
     try:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from octavo_api.catalog import Catalog
 from octavo_api.early_health import EarlyHealth
 from octavo_api.settings import ApiSettings
+from octavo_api.watched_files import WatchedFile
 from octavo_runtime.addresses import bind
 from octavo_runtime.logs import log_requests
 from octavo_runtime.resources import allow_many_connections
@@ -20,8 +21,8 @@ def keep_transformers_light() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 
-def run(settings: ApiSettings, read_catalog: Callable[[], Catalog]) -> None:
-    """`read_catalog` is called again whenever `--models-file` changes."""
+def run(settings: ApiSettings, read_catalog: Callable[[], Catalog], file: WatchedFile | None) -> None:
+    """`read_catalog` is called again whenever `file` changes."""
     log_requests(settings.enable_log_requests)
     for signum in (signal.SIGINT, signal.SIGTERM):  # until it serves, there is nothing to wind down
         signal.signal(signum, lambda *_: os._exit(0))
@@ -36,5 +37,5 @@ def run(settings: ApiSettings, read_catalog: Callable[[], Catalog]) -> None:
 
     from octavo_api.server import serve
 
-    uvloop.run(serve(settings, listener, catalog, read_catalog, early_health))
+    uvloop.run(serve(settings, listener, catalog, read_catalog, file, early_health))
     os._exit(0)  # a thread that tokenizes or watches Kubernetes must not hold up the exit

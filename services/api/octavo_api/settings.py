@@ -280,7 +280,8 @@ class ModelSettings(EngineLinkSettings, ServedModelSettings):
 
 class ModelsFile(Settings):
     models_file: str | None = Field(
-        None, description="A YAML or JSON file of `models` and `aliases`, which is read again whenever it changes."
+        None,
+        description="A YAML or JSON file of `models` and `aliases`, or `configmap:NAME/KEY`. Changes apply at once.",
     )
 
 

@@ -1,6 +1,6 @@
 """Finding engines from a Kubernetes Service's EndpointSlices."""
 
-import asyncio
+import contextlib
 import logging
 import re
 from collections.abc import AsyncIterator, Iterable, Iterator
@@ -38,29 +38,17 @@ async def watch(service: str, port_name: str = PLAIN_PORT) -> AsyncIterator[froz
     parts = _SERVICE.fullmatch(service)
     if not parts:
         raise StartupError(f"--engine-service {service} is neither NAME nor NAMESPACE/NAME")
-    updates: asyncio.Queue[frozenset[str] | None] = asyncio.Queue()  # None once the watch has ended
     async with kube.connect() as (api, own_namespace):
         namespace = parts["namespace"] or own_namespace
         name = parts["name"]
-        following = asyncio.create_task(
-            kube.follow(
-                DiscoveryV1Api(api).list_namespaced_endpoint_slice,
-                namespace,
-                f"kubernetes.io/service-name={name}",
-                lambda slices: updates.put_nowait(addresses(slices, port_name)),
-            )
-        )
-        following.add_done_callback(lambda _: updates.put_nowait(None))
-        try:
-            last = None
-            while (found := await updates.get()) is not None:
-                if found == last:
+        lister = DiscoveryV1Api(api).list_namespaced_endpoint_slice
+        listings = kube.listings(lister, namespace, f"kubernetes.io/service-name={name}")
+        last = None
+        async with contextlib.aclosing(listings):
+            async for slices in listings:
+                if (found := addresses(slices, port_name)) == last:
                     continue
                 if not found:
                     log.warning("Service %s/%s has no endpoint with a port named %s", namespace, name, port_name)
                 last = found
                 yield found
-            following.result()  # raises what ended the watch
-        finally:
-            following.cancel()
-            await asyncio.wait([following])
