@@ -95,7 +95,7 @@ async def follow(lister: Any, namespace: str, selector: str, changed: Callable[[
         try:
             await _list_and_watch(lister, namespace, selector, changed)
             pause, complaint = _SHORTEST_PAUSE, None
-        except API_ERRORS as error:
+        except Exception as error:  # for a malformed event, the client raises more kinds than API_ERRORS
             # 410 is routine: the watch's starting point has left the server's history.
             if getattr(error, "status", None) != 410 and complaint != (complaint := describe(error)):
                 log.warning(

@@ -275,6 +275,10 @@ def test_the_chart_knows_which_of_the_gateways_flags_are_a_models():
         ({"models": [named("b", api={"flags": {"root-path": "c"}})]}, "api.flags.root-path is not one of the flags"),
         ({"models": [named("b", api={"flags": {"seed": None}})]}, "api.flags.seed needs a value"),
         ({"model": {}, "models": [named("b")], "api": {"flags": {"tokenizer": "t"}}}, "tokenizer needs model.name"),
+        (
+            {"model": {}, "models": [named("b")], "worker": {"flags": {"lora-modules": "a=b"}}},
+            "modules needs model.name",
+        ),
         ({"model": {"hostPath": "/m"}, "models": [named("b")]}, "model.hostPath needs model.name"),
         ({"aliases": {"org/model": {"org/model": 1}}}, 'have the name "org/model"'),
         ({"aliases": {"chat": {"b": 1}}}, 'aliases.chat names "b", and the models are org/model'),

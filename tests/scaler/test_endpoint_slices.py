@@ -61,7 +61,7 @@ def test_it_yields_each_change_and_nothing_else(api, service, namespace):
     assert len(api.requests) == 2  # a list and a watch
 
 
-@pytest.mark.parametrize("fault", ["expired", "cut mid-line", "hang up", 403, 503])
+@pytest.mark.parametrize("fault", ["expired", "cut mid-line", "odd event", "hang up", 403, 503])
 def test_it_keeps_its_engines_through_a_fault_and_then_catches_up(api, fault, caplog):
     async def scenario(updates):
         assert await anext(updates) == {"192.0.2.1:8001"}
@@ -70,6 +70,8 @@ def test_it_keeps_its_engines_through_a_fault_and_then_catches_up(api, fault, ca
             api.expire_watches()
         elif fault == "cut mid-line":
             api.end_watches(b'{"type": "MODI')
+        elif fault == "odd event":
+            api.end_watches(b'{"type": "ERROR", "object": {"code": 500}}\n')
         else:
             api.fault = fault
             api.end_watches()

@@ -231,7 +231,9 @@ def test_a_gateway_follows_its_file_and_loses_no_stream(tiny_llama, tmp_path):
             return "".join(chunk["choices"][0]["text"] for chunk in chunks)
 
         file.symlink_to(tmp_path / "data" / "models.json")
-        serve(kept={}, removed={}, changed={}, wrong={"hold-timeout": "soon"}, tcp={"engine-address": "127.0.0.1:1"})
+        os.symlink(f"{sockets}/engine", f"{sockets}/own")  # which stands in for an engine of its own
+        own = {"engine-address": f"unix:{sockets}/own"}
+        serve(kept={}, removed=own, changed={}, wrong={"hold-timeout": "soon"}, tcp={"engine-address": "127.0.0.1:1"})
         flags = "--models-file", file, "--engine-address", f"unix:{sockets}/engine", "--stall-timeout", 100
         status = f"127.0.0.1:{free_port()}"
         api = stack.enter_context(Server("api", *flags, "--status-address", status))
@@ -270,12 +272,19 @@ def test_a_gateway_follows_its_file_and_loses_no_stream(tiny_llama, tmp_path):
             assert (list(listed(api)), text_of(stream(None))) == (["kept"], expected)
 
         # A mistyped model, which in the chart is also a new name for the same engines.
-        publish(json.dumps({"models": [{"model": "/typo"}], "aliases": {"chat": {"/typo": 1}}}))
+        publish(
+            json.dumps({"models": [{"model": tiny_llama, "served-model-name": "kept"}], "aliases": {"a": {"kept": 1}}})
+        )
+        wait_until(lambda: "a" in listed(api))
+        publish(json.dumps({"models": [{"model": "/typo"}], "aliases": {"a": {"/typo": 1}, "b": {"/typo": 1}}}))
         wait_until(lambda: "the model '/typo' keeps its old settings for now" in api.log())
-        assert (list(listed(api)), text_of(stream("kept"))) == (["kept"], expected)
+        assert (list(listed(api)), text_of(stream("a"))) == (["kept", "a"], expected)
         renamed = {"model": tiny_llama, "served-model-name": "renamed"}
         publish(json.dumps({"models": [renamed], "aliases": {"kept": {"renamed": 1}}}))
         wait_until(lambda: text_of(stream("kept")) == expected and list(listed(api)) == ["renamed", "kept"])
+        wait_until(lambda: "'kept' has been replaced" in api.log())
+        assert api.metric("octavo_tenant_requests_in_flight", model_name="kept") is None
+        assert api.metric("octavo_tenant_requests_in_flight", model_name="renamed") == 0
         serve(kept={})
         wait_until(lambda: text_of(stream("kept")) == expected and list(listed(api)) == ["kept"])
 

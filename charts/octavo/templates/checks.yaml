@@ -4,7 +4,11 @@
 {{- $apiFlags := include "octavo.flags" (list . "api") | fromJson -}}
 {{- $given := pick $apiFlags "served-model-name" "lora-modules" -}}
 {{- range $name, $_ := include "octavo.uninheritedFlags" "" | fromYaml }}{{ $given = merge $given (pick $apiFlags $name) }}{{ end -}}
-{{- range $place, $values := dict "model" $v.model "lora" $v.lora "api.flags" $given -}}
+{{- $places := dict "model" $v.model "lora" $v.lora "api.flags" $given -}}
+{{- range $service := list "engine" "worker" -}}
+{{- $_ := set $places (print $service ".flags") (pick (include "octavo.flags" (list $ $service) | fromJson) "served-model-name" "lora-modules") -}}
+{{- end -}}
+{{- range $place, $values := $places -}}
 {{- range $key, $value := $values -}}
 {{- if $value }}{{ fail (printf "%s.%s needs model.name, since no entry of models inherits it" $place $key) }}{{ end -}}
 {{- end -}}

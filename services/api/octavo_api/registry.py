@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, NoReturn
 
-from octavo_api.catalog import Catalog, WrongEntry
+from octavo_api.catalog import Aliases, Catalog, WrongEntry
 from octavo_api.fleet.connection import LinkTls
 from octavo_api.fleet.fleet import Fleet, fixed
 from octavo_api.generation.async_llm import AsyncLLM
@@ -187,18 +187,26 @@ class Registry:
                 model.close(catalog.failures[model.name])
             self._wanted.append(model)
         self._route()
-        self.on_change()
 
     def _route(self) -> None:
         """A model that works is not replaced until its successor does, which may have to wait for new engines."""
         self._routed = [max(each, self._predecessor(each), key=_fitness) for each in self._wanted]
+        self.router.set(self._routed, self._usable_aliases())
+        self.on_change()
+
+    def _usable_aliases(self) -> Aliases:
+        """While a renamed model waits for its engines, an alias that needs either name keeps its old weights."""
         names = {name for model in self._routed for name in model.names}
         old_names = names.difference(*(model.names for model in self._wanted))
-        # The aliases of a predecessor with other names stay with it, and those of its successor wait.
-        staying = [(alias, weights) for alias, weights in self.router.aliases.items() if weights.keys() & old_names]
-        aliases = [*staying, *self._catalog.aliases.items()]
-        usable = {alias: weights for alias, weights in aliases if weights.keys() <= names and alias not in names}
-        self.router.set(self._routed, usable)
+        wanted = {
+            alias: {name: weight for name, weight in weights.items() if weight}
+            for alias, weights in self._catalog.aliases.items()
+        }
+        earlier = [
+            (alias, each) for alias, each in self.router.aliases.items() if alias in wanted or old_names & each.keys()
+        ]
+        choices = [*earlier, *wanted.items()]  # the later one wins
+        return {alias: weights for alias, weights in choices if weights.keys() <= names and alias not in names}
 
     def _predecessor(self, model: _Model) -> _Model:
         """The routed model with the same names, or else the one that had its engines. If there is none, itself."""
@@ -213,7 +221,8 @@ class Registry:
     def _close_unused(self) -> None:
         needed = {*self._wanted, *self._routed}
         for model in [each for each in self._all if each not in needed and not each.num_requests]:
-            is_replaced = any(each.name == model.name for each in self._wanted)
+            # Whoever reads "removed" may stop the engines.
+            is_replaced = any(each.name == model.name or each.engines == model.engines for each in self._wanted)
             log.info("the model %r has been %s", model.name, "replaced" if is_replaced else "removed")
             model.close("it has been removed")
             self._all.remove(model)

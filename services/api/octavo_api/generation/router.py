@@ -103,7 +103,7 @@ class Router:
         """The names that a tenant may use, each with the models that may answer to it."""
         names = {name: [model] for name, model in self._by_name.items()}
         for alias, weights in self.aliases.items():
-            names[alias] = [self._by_name[name] for name in weights if weights[name]]
+            names[alias] = [self._by_name[name] for name in weights]
         for model in self.models:
             names |= {name: [model] for name in model.adapters if name not in names}
         return {name: models for name, models in names.items() if self._allows(tenant, name)}
