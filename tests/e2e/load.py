@@ -73,10 +73,15 @@ def undisturbed_texts(release):
 
 
 class Load:
-    """On leaving it, every stream must have ended with its expected text. The clients never retry."""
+    """On leaving it, every stream must have ended with its expected text. The clients never retry.
 
-    def __init__(self, release, expected, clients):
+    With `across_releases`, a stream may instead have the whole text that the release gives at the end, since a new
+    release can compute other bits. A stream that moved between the two would have neither.
+    """
+
+    def __init__(self, release, expected, clients, across_releases=False):
         self._release, self._expected = release, expected
+        self._across_releases, self._others = across_releases, set()
         self.clients = clients  # may be lowered while it runs
         self._pauses, self._failures = [], []
         self._threads = [threading.Thread(target=self._run, args=[number]) for number in range(clients)]
@@ -87,7 +92,9 @@ class Load:
                 case = turn % len(self._expected)
                 try:
                     text, pause = stream(self._release, client, case)
-                    assert text == self._expected[case], f"{text!r} is not {self._expected[case]!r}"
+                    if text != self._expected[case]:
+                        assert self._across_releases, f"{text!r} is not {self._expected[case]!r}"
+                        self._others.add((case, text))
                     self._pauses.append(pause)
                 except Exception as error:
                     self._failures.append(f"{time.strftime('%X')} {error!r}")
@@ -106,6 +113,8 @@ class Load:
         self.clients = 0
         for thread in self._threads:
             thread.join()
+        if self._others and kind is None:
+            self._failures += self._others - set(enumerate(undisturbed_texts(self._release)))
         longest = max(self._pauses, default=0)
         print(
             f"  {len(self._pauses)} streams were exact and {len(self._failures)} failed; longest wait {longest:.1f} s"

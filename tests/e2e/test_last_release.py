@@ -52,7 +52,8 @@ def test_two_of_three_replicas_serve_throughout_a_bad_upgrade_its_rollback_and_a
     with installed_from_last_release(cpu_release("octavo-three", {}), replicas=3) as release:
         expected = undisturbed_texts(release)
         assert release.engine_ports() == {"8001"}
-        with Load(release, expected, 4) as load, release.history("api", "engine", "worker") as history:
+        load = Load(release, expected, 4, across_releases=True)
+        with load, release.history("api", "engine", "worker") as history:
             good, old_gateways = release.values, uids(release.pods("api"))
             release.apply("upgrade", {"image": IMAGES, "worker": {"image": "localhost/never-built"}}, wait=False)
             release.values = good
@@ -77,7 +78,7 @@ def test_two_of_three_replicas_serve_throughout_a_bad_upgrade_its_rollback_and_a
         assert not release.holds()
 
         kept, engines = uids(release.pods("api", "worker")), uids(release.pods("engine"))
-        with Load(release, expected, 4) as load:
+        with Load(release, undisturbed_texts(release), 4) as load:
             release.apply("upgrade", {"tls": {"link": {"mode": "required"}}})
             load.await_round()
         assert uids(release.pods("api", "worker")) == kept
@@ -88,7 +89,7 @@ def test_with_one_replica_requests_wait_and_none_fails(cpu_release):
     # In this mode the new gateway reaches the old engine, and finds out its protocol.
     with installed_from_last_release(cpu_release("octavo-one", {"tls": {"link": {"mode": "offered"}}}), 1) as release:
         old = uids(release.pods())
-        with Load(release, undisturbed_texts(release), 3) as load, release.history() as history:
+        with Load(release, undisturbed_texts(release), 3, across_releases=True) as load, release.history() as history:
             release.apply("upgrade", {"image": IMAGES}, wait=False)
             wait_for("the replica is new", lambda: not old & uids(release.pods()) and release.has_ready(1, 1))
             load.await_round()
