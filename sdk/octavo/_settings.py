@@ -93,7 +93,7 @@ class ClientSettings(Settings):
         None, description="The model to ask for. Also `--model`. Default: the server's first that suits."
     )
     api_key: str | None = Field(
-        None, repr=False, description="The server's key. Default: `OCTAVO_API_KEY`, or else `OPENAI_API_KEY`."
+        None, repr=False, description="The server's key, also read from `OCTAVO_API_KEY`. Default: `OPENAI_API_KEY`."
     )
 
 
