@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import sys
 from pathlib import Path
 
@@ -9,8 +10,23 @@ import pytest
 
 from tests.support.fork_server import FRESH
 from tests.support.servers import Server
-from tests.support.services import assert_one_line_error, free_port, is_gone, run_octavo, wait_until
+from tests.support.services import Service, assert_one_line_error, free_port, is_gone, run_octavo, wait_until
 from tests.support.tiny_models import sentencepiece_tokenizer
+
+
+def test_an_engine_warns_of_a_failed_handshake_only_if_it_repeats():
+    def is_logged_after_another():
+        worker.accept()[0].close()
+        return "WARNING [engine] no worker at" in engine.log()
+
+    with socket.create_server(("127.0.0.1", 0)) as worker:  # a stand-in that ends in mid-handshake
+        worker.settimeout(60)
+        flags = "--worker-address", f"127.0.0.1:{worker.getsockname()[1]}", "--link-secret", "secret"
+        with Service("engine", *flags, "--engine-address", f"127.0.0.1:{free_port()}") as engine:
+            worker.accept()[0].close()
+            with worker.accept()[0]:
+                assert "WARNING" not in engine.log()
+            wait_until(is_logged_after_another)
 
 
 def test_a_missing_model(tmp_path):

@@ -66,6 +66,7 @@ class EngineCore:
     async def keep_worker(self) -> NoReturn:
         """Serve with whichever worker answers at the address."""
         logged: set[str] = set()  # since a worker was last attached
+        seen: set[str] = set()
         while True:
             self._connection = WorkerConnection(self._settings, listener=self)
             try:
@@ -74,10 +75,11 @@ class EngineCore:
                 self._connection.close()
             if self._is_attached:
                 logged.clear()
-            if reason not in logged:
+            # A worker whose start fails reports that itself, and may end in mid-handshake. A real refusal repeats.
+            if reason not in logged and (self._is_attached or reason in seen):
                 logged.add(reason)
-                level = logging.INFO if self._loading_stage else logging.WARNING  # a failed start reports itself
-                log.log(level, "no worker at %s: %s", self._settings.worker_address, reason)
+                log.warning("no worker at %s: %s", self._settings.worker_address, reason)
+            seen.add(reason)
             self.worker_loading("")
             self.dismiss_gateways(f"the engine lost its worker: {reason}")
             await asyncio.sleep(_RETRY_SECONDS)
