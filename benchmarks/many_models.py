@@ -17,7 +17,7 @@ from tests.support.servers import SMOL, Server
 
 MODELS = 10
 STREAMS = 256
-ROUNDS = 9
+ROUNDS = 7
 SECONDS = 15  # each measurement includes one scrape of /metrics, and this is Prometheus's usual interval
 STEP_SECONDS = STREAMS / 10_000  # slow enough for each token to be an event of its own, as with a real model
 
