@@ -7,7 +7,7 @@ import msgspec
 import zmq
 
 from octavo_proto import PROTOCOL_VERSION
-from octavo_proto.steps import Attach, Command, NewRequest, Presence, Sampling, Step, ToEngine
+from octavo_proto.steps import Attach, Command, Loading, NewRequest, Presence, Sampling, Step, ToEngine
 from octavo_runtime import zmq_link
 from tests.support.services import Service
 
@@ -21,7 +21,7 @@ class StandInEngine:
         self._socket.send(msgspec.msgpack.encode(message))
 
     def receive(self):
-        while isinstance(message := msgspec.msgpack.decode(self._socket.recv(), type=ToEngine), Presence):
+        while isinstance(message := msgspec.msgpack.decode(self._socket.recv(), type=ToEngine), Presence | Loading):
             pass
         return message
 
