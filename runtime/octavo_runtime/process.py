@@ -30,6 +30,16 @@ def _error_file(folder: Path, pid: int) -> Path:
     return folder / f"{pid}.error"
 
 
+def _loaded_file(folder: Path, pid: int) -> Path:
+    return folder / f"{pid}.loaded"
+
+
+def report_loaded() -> None:
+    """Before any request is taken. A supervisor's polls could miss a child that its first request crashes."""
+    if folder := os.environ.get(SUPERVISOR_VARIABLE):
+        _loaded_file(Path(folder), os.getpid()).touch()
+
+
 def report_failure(message: str) -> None:
     """Several services can fail for one cause, so a supervisor collects their reasons and shows one."""
     if folder := os.environ.get(SUPERVISOR_VARIABLE):
@@ -86,6 +96,9 @@ class Children:
             process_group=0,  # Ctrl-C is ours to handle, and in a notebook must not end the model
         )
         return child
+
+    def has_loaded(self, name: str) -> bool:
+        return _loaded_file(self.folder, self._processes[name].pid).exists()
 
     def ending(self, name: str) -> str | None:
         """Why a child has ended, if it has."""

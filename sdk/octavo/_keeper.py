@@ -58,7 +58,9 @@ class Keeper:
             reason = self.children.ending(self.name)
             status = self._process.returncode
             failures = (0 if ready_seconds >= _HEALTHY_SECONDS else failures) + bool(status)
-            failed_starts = 0 if ready_seconds else failed_starts + bool(status)
+            has_started = bool(ready_seconds) or self.children.has_loaded(self.name)
+            self.was_ready |= has_started
+            failed_starts = 0 if has_started else failed_starts + bool(status)
             if not self.was_ready and status > 0:  # it refused to start, and would again
                 self.gave_up_because = reason
                 return

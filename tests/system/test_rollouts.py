@@ -83,7 +83,9 @@ def assert_a_rollout_survives_a_killed_worker(server):
         chunks.append(chunk)
     assert server.metric("octavo_requests_moved_total", reason="crash") == 1
     sampling["seed"] = chunks[0]["seed"]
-    again = server.post("/inference/v1/generate", body).json()
+    reply = server.post("/inference/v1/generate", body)
+    assert reply.status_code == 200, reply.text + server.log()
+    again = reply.json()
     (expected,) = again["choices"]
     pieces = [chunk["choices"][0] for chunk in chunks]
     assert [each for piece in pieces for each in piece["logprobs"]["content"]] == expected["logprobs"]["content"]
