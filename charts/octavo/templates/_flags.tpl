@@ -24,12 +24,19 @@
 {{- toJson $flags -}}
 {{- end }}
 
+{{/* Takes a map of flags. Gives as JSON those that name one model, as `naming`, and the `rest`. */}}
+{{- define "octavo.splitFlags" -}}
+{{- $naming := pick . "served-model-name" "lora-modules" }}{{ $rest := deepCopy . -}}
+{{- range $name, $_ := $naming }}{{ $_ := unset $rest $name }}{{ end -}}
+{{- dict "naming" $naming "rest" $rest | toJson -}}
+{{- end }}
+
 {{/* A container's args. Takes the context, the service, and the flags that the chart gives unless the values do. */}}
 {{- define "octavo.args" -}}
 {{- $flags := merge (dict "dual-stack" true) (last .) -}}
 {{- range $name, $value := include "octavo.flags" (initial .) | fromJson }}{{ $_ := set $flags $name $value }}{{ end -}}
-{{- /* These name one model, so they are in its entry of the gateways' file. */ -}}
-{{- if eq (index . 1) "api" }}{{ $flags = omit $flags "served-model-name" "lora-modules" }}{{ end -}}
+{{- /* What names a model is in its entry of the gateways' file. */ -}}
+{{- if eq (index . 1) "api" }}{{ $flags = (include "octavo.splitFlags" $flags | fromJson).rest }}{{ end -}}
 {{- $args := list -}}
 {{- range $name, $value := $flags -}}
 {{- if kindIs "bool" $value -}}

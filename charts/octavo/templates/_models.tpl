@@ -9,10 +9,10 @@ with the model's entry laid over them. It adds the entry as Entry, and as Id the
 {{- $shared := omit $root.Values "models" "model" "lora" | deepCopy -}}
 {{- $unlisted := merge (dict "id" "" "isUnlisted" true) (pick $root.Values "model" "lora") -}}
 {{- range $service := list "api" "engine" "worker" -}}
-{{- $flags := include "octavo.flags" (list $root $service) | fromJson -}}
+{{- $flags := include "octavo.splitFlags" (include "octavo.flags" (list $root $service) | fromJson) | fromJson -}}
 {{- /* No entry inherits what names the release's own model. */ -}}
-{{- with pick $flags "served-model-name" "lora-modules" }}{{ $_ := set $unlisted $service (dict "flags" .) }}{{ end -}}
-{{- $_ := set (get $shared $service) "flags" (omit $flags "served-model-name" "lora-modules") -}}
+{{- with $flags.naming }}{{ $_ := set $unlisted $service (dict "flags" .) }}{{ end -}}
+{{- $_ := set (get $shared $service) "flags" $flags.rest -}}
 {{- end -}}
 {{- if ($root.Values.model).name }}{{ $entries = prepend $entries $unlisted }}{{ end -}}
 {{- range $entry := deepCopy $entries -}}

@@ -2,11 +2,12 @@
 {{- $v := .Values }}{{ $models := include "octavo.models" . | fromJsonArray -}}
 {{- if not ($v.model).name -}}
 {{- $apiFlags := include "octavo.flags" (list . "api") | fromJson -}}
-{{- $given := pick $apiFlags "served-model-name" "lora-modules" -}}
+{{- $given := (include "octavo.splitFlags" $apiFlags | fromJson).naming -}}
 {{- range $name, $_ := include "octavo.uninheritedFlags" "" | fromYaml }}{{ $given = merge $given (pick $apiFlags $name) }}{{ end -}}
 {{- $places := dict "model" $v.model "lora" $v.lora "api.flags" $given -}}
 {{- range $service := list "engine" "worker" -}}
-{{- $_ := set $places (print $service ".flags") (pick (include "octavo.flags" (list $ $service) | fromJson) "served-model-name" "lora-modules") -}}
+{{- $flags := include "octavo.flags" (list $ $service) | fromJson -}}
+{{- $_ := set $places (print $service ".flags") (include "octavo.splitFlags" $flags | fromJson).naming -}}
 {{- end -}}
 {{- range $place, $values := $places -}}
 {{- range $key, $value := $values -}}
