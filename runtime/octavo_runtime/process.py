@@ -30,14 +30,15 @@ def _error_file(folder: Path, pid: int) -> Path:
     return folder / f"{pid}.error"
 
 
-def _loaded_file(folder: Path, pid: int) -> Path:
-    return folder / f"{pid}.loaded"
+def _ready_file(folder: Path, pid: int) -> Path:
+    return folder / f"{pid}.ready"
 
 
-def report_loaded() -> None:
-    """Before any request is taken. A supervisor's polls could miss a child that its first request crashes."""
+def report_ready() -> None:
+    """Call it before taking a request. Polls of /readyz could miss a child that its first request crashes."""
     if folder := os.environ.get(SUPERVISOR_VARIABLE):
-        _loaded_file(Path(folder), os.getpid()).touch()
+        with contextlib.suppress(OSError):  # the supervisor has gone, and its folder with it
+            _ready_file(Path(folder), os.getpid()).touch()
 
 
 def report_failure(message: str) -> None:
@@ -86,8 +87,11 @@ class Children:
 
     def start(self, name: str, command: Sequence[str], environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
         """Takes the place of an earlier child of that name, which must have ended."""
-        if (earlier := self._processes.get(name)) and earlier.stdin:
-            earlier.stdin.close()
+        if earlier := self._processes.get(name):
+            for file in (_ready_file, _error_file):  # a later child may get the same process id
+                file(self.folder, earlier.pid).unlink(missing_ok=True)
+            if earlier.stdin:
+                earlier.stdin.close()
         self._processes[name] = child = subprocess.Popen(
             command,
             env={**environment, SUPERVISOR_VARIABLE: str(self.folder)},
@@ -97,8 +101,8 @@ class Children:
         )
         return child
 
-    def has_loaded(self, name: str) -> bool:
-        return _loaded_file(self.folder, self._processes[name].pid).exists()
+    def has_been_ready(self, name: str) -> bool:
+        return _ready_file(self.folder, self._processes[name].pid).exists()
 
     def ending(self, name: str) -> str | None:
         """Why a child has ended, if it has."""

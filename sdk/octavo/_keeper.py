@@ -58,8 +58,7 @@ class Keeper:
             reason = self.children.ending(self.name)
             status = self._process.returncode
             failures = (0 if ready_seconds >= _HEALTHY_SECONDS else failures) + bool(status)
-            has_started = bool(ready_seconds) or self.children.has_loaded(self.name)
-            self.was_ready |= has_started
+            has_started = self.children.has_been_ready(self.name)
             failed_starts = 0 if has_started else failed_starts + bool(status)
             if not self.was_ready and status > 0:  # it refused to start, and would again
                 self.gave_up_because = reason
@@ -84,12 +83,13 @@ class Keeper:
         next_probe = silence = 0.0
         while not self._stopping.wait(_POLL_SECONDS):
             now = time.monotonic()
-            if self._process.poll() is not None:
-                return now - (ready_since or now)
-            if ready_since is None and probe(self.status_path, "/readyz", interval):
+            has_ended = self._process.poll() is not None  # asked first, so that no report comes after the look for one
+            if ready_since is None and self.children.has_been_ready(self.name):
                 ready_since = now
                 self.was_ready = True
                 silence = 0
+            if has_ended:
+                return now - (ready_since or now)
             if now >= next_probe:
                 next_probe = now + interval
                 silence = 0 if probe(self.status_path, "/livez", interval) else silence + interval

@@ -1,5 +1,6 @@
 """Restarts, with a few lines of Python as a stand-in for a service."""
 
+import contextlib
 import os
 import sys
 
@@ -10,43 +11,53 @@ from octavo_runtime.process import Children
 from tests.support.services import wait_until
 
 SERVICE = """
-import sys, time
-from octavo_runtime.status import serve_status
-serve_status("unix:" + sys.argv[1], lambda: True, lambda: True)
-print(file=open(sys.argv[1] + ".starts", "a"), flush=True)
-time.sleep(0.35)
-sys.exit(3)
+import os, sys, time
+from octavo_runtime.process import RESTART_VARIABLE, report_ready
+restart = os.environ.get(RESTART_VARIABLE)
+if {is_ready}:
+    report_ready()
+print(restart, file=open(sys.argv[1], "a"), flush=True)
+time.sleep({seconds})
+os._exit(3)
 """
 
 
-@pytest.mark.parametrize("is_ready_again", [False, True])
-def test_only_a_child_that_no_longer_becomes_ready_is_given_up(monkeypatch, is_ready_again):
-    monkeypatch.setattr(_keeper, "MAX_RESTARTS", 1)
-    is_ready = f"{is_ready_again} or '_OCTAVO_RESTART' not in __import__('os').environ"
-    service = SERVICE.replace("lambda: True)", f"lambda: {is_ready})")
+@contextlib.contextmanager
+def kept(is_ready="True", seconds=0):
+    """Gives the keeper, and a function that lists what each start was told of a restart."""
     children = Children()
-    path, starts = str(children.folder / "s"), children.folder / "s.starts"
-    keeper = _keeper.Keeper(children, "test", [sys.executable, "-c", service, path], os.environ, path, 10)
+    starts = children.folder / "starts"
+    starts.touch()
+    command = [sys.executable, "-c", SERVICE.format(is_ready=is_ready, seconds=seconds), str(starts)]
+    keeper = _keeper.Keeper(children, "test", command, os.environ, str(children.folder / "status"), 60)
     try:
-        wait_until(lambda: keeper.gave_up_because or (starts.exists() and len(starts.read_text()) > 3))
-        given_up = "the test process exited with status 3; giving up after 1 restarts"
-        assert keeper.gave_up_because == (None if is_ready_again else given_up)
+        yield keeper, lambda: starts.read_text().split()
     finally:
         keeper.terminate()
         children.kill()
+
+
+def test_a_child_that_crashes_as_soon_as_it_is_ready_is_never_given_up(monkeypatch):
+    monkeypatch.setattr(_keeper, "MAX_RESTARTS", 1)
+    with kept() as (keeper, starts):
+        wait_until(lambda: keeper.gave_up_because or len(starts()) > 3)
+        assert keeper.gave_up_because is None
+
+
+@pytest.mark.parametrize(
+    ("is_ready", "num_starts", "ending"), [("False", 1, ""), ("not restart", 3, "; giving up after 1 restarts")]
+)
+def test_a_child_that_does_not_become_ready_is_given_up(monkeypatch, is_ready, num_starts, ending):
+    monkeypatch.setattr(_keeper, "MAX_RESTARTS", 1)
+    with kept(is_ready) as (keeper, starts):
+        wait_until(lambda: keeper.gave_up_because)
+        assert keeper.gave_up_because == f"the test process exited with status 3{ending}"
+        assert len(starts()) == num_starts
 
 
 def test_a_child_is_told_that_its_predecessor_was_ready():
-    children = Children()
-    path, starts = str(children.folder / "s"), children.folder / "s.starts"
-    service = SERVICE.replace("print(", "import os; print(os.environ.get('_OCTAVO_RESTART'), ")
-    service = service.replace("time.sleep(0.35)\nsys.exit(3)", "time.sleep(60)")
-    keeper = _keeper.Keeper(children, "test", [sys.executable, "-c", service, path], os.environ, path, 10)
-    try:
-        wait_until(lambda: keeper.was_ready and starts.exists() and starts.read_text())
+    with kept(seconds=60) as (keeper, starts):
+        wait_until(starts)
         keeper._process.kill()
-        wait_until(lambda: len(starts.read_text().split()) == 2)
-        assert starts.read_text().split() == ["None", "1"]
-    finally:
-        keeper.terminate()
-        children.kill()
+        wait_until(lambda: len(starts()) == 2)
+        assert starts() == ["None", "1"]

@@ -26,7 +26,7 @@ from octavo_api.tenants import Tenants
 from octavo_api.watched_files import WatchedFile
 from octavo_runtime.errors import StartupError, innermost
 from octavo_runtime.metrics import labelled_page
-from octavo_runtime.process import settle_memory
+from octavo_runtime.process import report_ready, settle_memory
 from octavo_runtime.status import Pulse, running, serve_status, stop_event
 
 log = logging.getLogger(__name__)
@@ -132,6 +132,7 @@ async def serve(
 
     is_ready = partial(_is_accepting, router)
     serve_status(settings.status_listening, pulse.is_live, is_ready, metrics=metrics, named_metrics=metrics)
+    report_ready()
     stopping = stop_event()
     sys.setswitchinterval(_SWITCH_SECONDS)
     chores = [registry.run(), pulse.run(), server.adopt(early_health.stop())]

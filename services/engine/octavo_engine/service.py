@@ -19,7 +19,7 @@ from octavo_engine.status_line import log_status
 from octavo_proto import engine_pb2 as pb
 from octavo_proto import engine_pb2_grpc
 from octavo_runtime.addresses import check_free, check_link
-from octavo_runtime.process import settle_memory
+from octavo_runtime.process import report_ready, settle_memory
 from octavo_runtime.status import Pulse, running, serve_status, stop_event
 
 log = logging.getLogger(__name__)
@@ -75,6 +75,11 @@ class EngineServicer:
             gateway.outbox.put(error)
 
 
+async def _report_ready(core: EngineCore) -> None:
+    await core.until(core.is_ready)
+    report_ready()
+
+
 async def _publish_health(core: EngineCore, checks: health.Health) -> NoReturn:
     """The event loop answers these, so a stuck one fails both."""
     await checks.set("liveness", is_serving=True)
@@ -124,7 +129,13 @@ async def _serve(settings: EngineSettings) -> None:
         await server.start()
     settle_memory()
 
-    chores = [core.keep_worker(), core.send_heartbeats(), pulse.run(), _publish_health(core, checks)]
+    chores = [
+        core.keep_worker(),
+        core.send_heartbeats(),
+        pulse.run(),
+        _report_ready(core),
+        _publish_health(core, checks),
+    ]
     if not settings.disable_log_stats:
         chores.append(log_status(metrics, settings.log_stats_interval))
     async with running(*chores):

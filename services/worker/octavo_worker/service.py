@@ -18,7 +18,7 @@ from octavo_runtime import __version__, loading
 from octavo_runtime.addresses import check_free, check_link
 from octavo_runtime.errors import StartupError, first_line
 from octavo_runtime.model_files import ModelFiles
-from octavo_runtime.process import report_loaded
+from octavo_runtime.process import report_ready
 from octavo_runtime.resources import usable_cores
 from octavo_runtime.status import serve_status
 from octavo_worker.engine_socket import EngineSocket
@@ -88,7 +88,7 @@ def _work(settings: WorkerSettings, group: Group, vitals: Vitals) -> None:
     from octavo_worker.link import EngineLoop, follow
 
     gc.freeze()
-    report_loaded()
+    report_ready()
     vitals.loaded = True
     # Every rank takes part in every step, so rank 0's progress speaks for all.
     progress = executor.runner.context.kernels.progress if link else None
