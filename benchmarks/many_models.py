@@ -1,6 +1,7 @@
 """What further models cost a gateway, with a stand-in for each worker, and what idle ones cost `octavo serve`."""
 
 import contextlib
+import itertools
 import json
 import statistics
 import tempfile
@@ -8,6 +9,7 @@ import time
 from pathlib import Path
 
 import psutil
+import requests
 import uvloop
 
 from benchmarks.common import cpu_seconds, run_named
@@ -22,16 +24,22 @@ SECONDS = 15  # each measurement includes one scrape of /metrics, and this is Pr
 STEP_SECONDS = STREAMS / 10_000  # slow enough for each token to be an event of its own, as with a real model
 
 
-@contextlib.contextmanager
-def gateway_of(addresses, replicas):
+def list_models(file, addresses):
     """Each of `addresses` is a model's engine, or a list of its engines."""
     entries = [{"served-model-name": f"m{place}", "engine-address": each} for place, each in enumerate(addresses)]
+    draft = file.with_suffix(".new")
+    draft.write_text(json.dumps({"models": entries}))
+    draft.replace(file)
+
+
+@contextlib.contextmanager
+def gateway_of(addresses, replicas):
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "models.json")
-        file.write_text(json.dumps({"models": entries}))
+        list_models(file, addresses)
         with Server("api", SMOL, "--models-file", file, "--engine-metrics", "--disable-log-requests") as api:
             api.wait_for_replicas(replicas)
-            yield api
+            yield api, file
 
 
 def token_cost():
@@ -42,9 +50,9 @@ def token_cost():
             stack.enter_context(engine("--served-model-name", each, step_seconds=STEP_SECONDS)) for each in names
         ]
         addresses = [address for address, _ in engines]
-        one = stack.enter_context(gateway_of(addresses[:1], replicas=1))
-        all_ten = stack.enter_context(gateway_of(addresses, replicas=MODELS))
-        replicated = stack.enter_context(gateway_of([addresses], replicas=MODELS))
+        one, _ = stack.enter_context(gateway_of(addresses[:1], replicas=1))
+        all_ten, _ = stack.enter_context(gateway_of(addresses, replicas=MODELS))
+        replicated, _ = stack.enter_context(gateway_of([addresses], replicas=MODELS))
 
         def microseconds(api, models):
             cost = uvloop.run(
@@ -67,6 +75,28 @@ def token_cost():
         print(f"{name}: {cost:.1f} us of gateway CPU a token, {statistics.median(ratios):.3f} times ({spread})")
 
 
+def pauses():
+    """The longest gap in one model's stream of 100 tokens a second, while a second model comes and goes."""
+    with (
+        engine("--served-model-name", "m0", step_seconds=0.01) as (first, _),
+        engine("--served-model-name", "m1") as (second, _),
+        gateway_of([first], replicas=1) as (api, file),
+    ):
+
+        def longest_gap(addresses):
+            stream = api.stream("a", model="m0", max_tokens=600, ignore_eos=True)
+            next(stream)
+            list_models(file, addresses)
+            times = [time.monotonic(), *(time.monotonic() for _ in stream)]
+            assert len(requests.get(f"{api.url}/v1/models", timeout=10).json()["data"]) == len(addresses)
+            return max(later - earlier for earlier, later in itertools.pairwise(times))
+
+        cases = {"no change": [first], "adding a model": [first, second], "removing it": [first]}
+        rounds = [[longest_gap(addresses) for addresses in cases.values()] for _ in range(ROUNDS)]
+    for name, gaps in zip(cases, zip(*rounds, strict=True), strict=True):
+        print(f"{name}: {statistics.median(gaps):.2f} s, and at most {max(gaps):.2f} s")
+
+
 def idle_models():
     for count in (1, 4):
         entries = [{"served-model-name": f"m{place}"} for place in range(count)]
@@ -85,4 +115,4 @@ def idle_models():
 
 if __name__ == "__main__":
     allow_many_connections()
-    run_named(token_cost, idle_models)
+    run_named(token_cost, pauses, idle_models)

@@ -16,10 +16,15 @@ from tests.support.in_process import load
 from tests.support.kernels import make_batch
 
 WINDOW = 512
+FLAGS = {  # any other name is a quantization's
+    "none": {},
+    "fp8-cache": {"kv_cache_dtype": "fp8"},
+    "no-cpu-bfloat16": {"cpu_bfloat16": False},
+}
 
 
-def perplexity(model: str, quantization: str | None, windows: torch.Tensor) -> float:
-    flags = {"kv_cache_dtype": "fp8"} if quantization == "fp8-cache" else {"quantization": quantization}
+def perplexity(model: str, name: str, windows: torch.Tensor) -> float:
+    flags = FLAGS.get(name, {"quantization": name})
     runner, _ = load(model, **flags, max_model_len=WINDOW, kv_cache_memory_bytes="1G")
     decoder, kernels = runner.context.model, runner.context.kernels
     losses = []
@@ -37,15 +42,15 @@ def perplexity(model: str, quantization: str | None, windows: torch.Tensor) -> f
     return math.exp(sum(losses) / len(losses))
 
 
-def main(model: str, text: str, *quantizations: str) -> None:
+def main(model: str, text: str, *names: str) -> None:
     tokens = AutoTokenizer.from_pretrained(ModelFiles.open(model).folder).encode(Path(text).read_text("utf-8-sig"))
     if len(tokens) < WINDOW:
         raise SystemExit(f"{text} has {len(tokens)} tokens, and a window takes {WINDOW}")
     windows = torch.tensor(tokens[: len(tokens) // WINDOW * WINDOW]).view(-1, WINDOW)
     print(f"{len(windows)} windows, {len(windows) * (WINDOW // 2 - 1)} tokens scored")
     first = None
-    for name in quantizations:
-        found = perplexity(model, None if name == "none" else name, windows)
+    for name in names:
+        found = perplexity(model, name, windows)
         first = first or found
         print(f"{name:8}{found:9.4f}{found / first - 1:+9.2%}", flush=True)
 

@@ -71,7 +71,6 @@ class Fleet:
         self.change_timeout = settings.control_timeout + settings.hold_timeout
         self._is_learning = False  # at its start, until it has heard from every engine
         self._window = Window(jobs=0, size=0)  # which the calls with several jobs share
-        self.preparing = 0  # requests that were admitted and are not yet jobs
         self.draining = False
         self._closed_because: str | None = None
         self.metrics.held.set_function(lambda: len(self._held) + self._num_early)
@@ -194,12 +193,10 @@ class Fleet:
         if self._is_full() and not self.calls.is_crowded_out(tenant):
             self.metrics.refused["overloaded"].inc()
             raise OverloadedError("the server's queue is full: try again shortly")
-        self.preparing += 1
         self.calls.add(tenant)
         try:
             yield
         finally:
-            self.preparing -= 1
             self.calls.remove(tenant)
 
     def window(self, num_submitted: int) -> Window:
