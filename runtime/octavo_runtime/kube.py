@@ -76,13 +76,11 @@ def _selecting(selector: str) -> dict[str, str]:
 
 async def listings(lister: Any, namespace: str, selector: str) -> AsyncGenerator[list[Json], None]:
     """As `follow`, but it yields the objects."""
-    updates: asyncio.Queue[list[Json] | None] = asyncio.Queue()  # None once the watch has ended
+    updates: asyncio.Queue[list[Json]] = asyncio.Queue()
     following = asyncio.create_task(follow(lister, namespace, selector, updates.put_nowait))
-    following.add_done_callback(lambda _: updates.put_nowait(None))
     try:
-        while (objects := await updates.get()) is not None:
-            yield objects
-        following.result()  # raises what ended the watch
+        while True:
+            yield await updates.get()
     finally:
         following.cancel()
         await asyncio.wait([following])

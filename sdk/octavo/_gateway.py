@@ -1,5 +1,6 @@
 """`octavo api`: the gateway, with the models that its flags or its file give it."""
 
+import contextlib
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -12,14 +13,16 @@ from octavo_api.catalog import Catalog, WrongEntry
 from octavo_api.settings import ApiSettings, ModelSettings
 from octavo_api.watched_files import WatchedFile, watched
 
+_NAMES = ("model", "served_model_name")
+_ENGINES = ("engine_address", "engine_service")
+
 
 def _wrong_entry(values: Mapping[str, Any], mistake: str) -> ModelSettings | None:
     """None if its names are wrong too. To leave that entry out could remove a model that is in use."""
-    names = {name: values[name] for name in ("model", "served_model_name") if name in values}
-    try:
-        return WrongEntry(**names, mistake=mistake)
-    except ValidationError:
-        return None
+    for kept in (_NAMES + _ENGINES, _NAMES):  # its engines tell which model it renames, but may be the mistake
+        with contextlib.suppress(ValidationError):
+            return WrongEntry(**{name: values[name] for name in kept if name in values}, mistake=mistake)
+    return None
 
 
 def read_catalog(settings: ApiSettings, file: WatchedFile | None) -> Catalog:

@@ -25,6 +25,7 @@ TENANTS = {
     "all": {"api_key": "all"},
     "rag": {"api_key": "rag", "models": ["chat", "embed", "rank"]},
     "old": {"api_key": "old", "models": "v1"},
+    "tuned": {"api_key": "tuned", "models": ["tuned"]},
 }
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -182,6 +183,7 @@ def test_a_trainer_changes_one_model_and_its_adapters_are_routed(server):
         assert "is named" in refusal(server, "/v1/load_lora_adapter", 400, lora_name=taken, **adapter)
     ask(server, "/v1/load_lora_adapter", lora_name="tuned", **adapter)
     assert get(server, "/v1/models/tuned").json()["parent"] == "new"
+    assert get(server, "/v1/models/tuned", "tuned").json()["parent"] is None  # which that key may not use
     assert ask(server, "/v1/completions", model="tuned", prompt="a")["model"] == "tuned"
     ask(server, "/v1/completions", 404, key="rag", model="tuned", prompt="a")
     ask(server, "/v1/unload_lora_adapter", key="admin", lora_name="tuned")
@@ -278,7 +280,8 @@ def test_a_gateway_follows_its_file_and_loses_no_stream(tiny_llama, tmp_path):
         wait_until(lambda: "a" in listed(api))
         publish(json.dumps({"models": [{"model": "/typo"}], "aliases": {"a": {"/typo": 1}, "b": {"/typo": 1}}}))
         wait_until(lambda: "the model '/typo' keeps its old settings for now" in api.log())
-        assert (list(listed(api)), text_of(stream("a"))) == (["kept", "a"], expected)
+        assert (list(listed(api)), text_of(stream("b"))) == (["kept", "a", "b"], expected)
+        assert get(api, "/v1/models/a").json()["root"] == "a"
         renamed = {"model": tiny_llama, "served-model-name": "renamed"}
         publish(json.dumps({"models": [renamed], "aliases": {"kept": {"renamed": 1}}}))
         wait_until(lambda: text_of(stream("kept")) == expected and list(listed(api)) == ["renamed", "kept"])
@@ -297,3 +300,7 @@ def test_a_gateway_follows_its_file_and_loses_no_stream(tiny_llama, tmp_path):
             os.symlink(f"{sockets}/engine", f"{sockets}/next")  # which stands in for a new engine
         wait_until(lambda: get(api, "/v1/models/kept").json()["root"] == str(tmp_path / "late"))
         assert [text_of(begun), text_of(stream("kept"))] == [expected] * 2
+
+        serve(misspelt={"engine-address": f"unix:{sockets}/next", "hold-timeout": "soon"})
+        wait_until(lambda: "the model 'misspelt' keeps its old settings: --hold-timeout soon" in api.log())
+        assert text_of(stream("kept")) == expected

@@ -10,7 +10,7 @@ Aliases = Mapping[str, Mapping[str, float]]  # for each alias, the weights of it
 
 
 class WrongEntry(ModelSettings):
-    """Keeps the names of a model whose entry has a wrong value, so that the other models are served without it."""
+    """Keeps the names and engines of a model whose entry has a wrong value, so that the others are still served."""
 
     mistake: str
 

@@ -112,7 +112,7 @@ async def serve(
     tenants = Tenants(settings)
     _log_access(tenants, settings, router)
     http_metrics = HttpMetrics(CollectorRegistry(), model_name=router.default_label, tenants=tenants.all())
-    registry.on_change = lambda: http_metrics.set_default_label(router.default_label)
+    registry.on_new_label = http_metrics.set_default_label
     config = uvicorn.Config(
         create_app(router, settings, tenants=tenants, metrics=http_metrics),
         http=partial(BoundedConnection, metrics=http_metrics),  # type: ignore[arg-type]

@@ -65,8 +65,9 @@ class EngineCore:
 
     async def keep_worker(self) -> NoReturn:
         """Serve with whichever worker answers at the address."""
-        logged: set[str] = set()  # since a worker was last attached
+        # The reasons for a lost link since a worker was last attached.
         seen: set[str] = set()
+        logged: set[str] = set()
         while True:
             self._connection = WorkerConnection(self._settings, listener=self)
             try:
@@ -74,6 +75,7 @@ class EngineCore:
             finally:
                 self._connection.close()
             if self._is_attached:
+                seen.clear()
                 logged.clear()
             # A worker whose start fails reports that itself, and may end in mid-handshake. A real refusal repeats.
             if reason not in logged and (self._is_attached or reason in seen):

@@ -1,5 +1,5 @@
 from collections.abc import Collection
-from itertools import chain, starmap
+from itertools import chain
 
 from fastapi import APIRouter, Request, Response
 
@@ -69,11 +69,12 @@ ROUTES = [
 ]
 
 
-def _card(name: str, models: list[ServedModel]) -> Json:
-    """An alias has several models, and the context that all of them have."""
+def _card(name: str, listing: dict[str, list[ServedModel]]) -> Json:
+    """It names no model that is not in the key's listing. An alias has the context that all of its models have."""
+    models = listing[name]
     model = models[0]
     is_adapter = name in model.adapters
-    source = model.settings.model if len(models) == 1 else name
+    source = model.settings.model if name in model.names else name
     if is_adapter:
         source = model.llm.processor.adapters[name].source if model.llm else model.settings.adapter_sources[name]
     return {
@@ -82,7 +83,7 @@ def _card(name: str, models: list[ServedModel]) -> Json:
         "created": model.created,
         "owned_by": "octavo",
         "root": source,
-        "parent": model.name if is_adapter else None,
+        "parent": model.name if is_adapter and model.name in listing else None,
         "max_model_len": min((each.limits.max_model_len for each in models if each.limits), default=None),
         "task": model.task if all(each.task == model.task for each in models) else None,
     }
@@ -114,13 +115,14 @@ def model_routes(served: Router) -> APIRouter:
     @router.get("/v1/models/", include_in_schema=False)
     @router.get("/v1/models", responses=responses(reply_schemas.ModelList))
     async def models(http: Request) -> Response:
-        return json_response({"object": "list", "data": list(starmap(_card, (await listing(http)).items()))})
+        names = await listing(http)
+        return json_response({"object": "list", "data": [_card(name, names) for name in names]})
 
     @router.get("/v1/models/{name:path}", responses=responses(reply_schemas.ModelCard))
     async def model(name: str, http: Request) -> Response:
         if name not in (names := await listing(http)):
             raise served.not_found(name, http.scope[VISIT].tenant)
-        return json_response(_card(name, names[name]))
+        return json_response(_card(name, names))
 
     @router.get("/version", responses=responses(reply_schemas.Version))
     async def version() -> Response:

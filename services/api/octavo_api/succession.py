@@ -1,0 +1,87 @@
+"""Who answers while an entry changes: a model that works stands in for its successor, until that one works too."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Generic, Protocol, TypeVar
+
+from octavo_api.catalog import Aliases
+
+
+class Candidate(Protocol):
+    @property
+    def names(self) -> Sequence[str]: ...
+    @property
+    def engines(self) -> Hashable: ...
+    @property
+    def is_ready(self) -> bool: ...
+    @property
+    def can_serve(self) -> bool: ...
+    @property
+    def failure(self) -> str | None: ...
+
+
+M = TypeVar("M", bound=Candidate)
+
+
+class Succession(Generic[M]):
+    def __init__(self) -> None:
+        self.wanted: list[M] = []  # the catalog's models
+        self._predecessors: dict[M, M] = {}  # by successor
+
+    @property
+    def needed(self) -> list[M]:
+        return [*self.wanted, *self._predecessors.values()]
+
+    def change(self, wanted: list[M]) -> None:
+        """After several changes in a row that never worked, the predecessor is still the model that did."""
+        self.settle()
+        incumbents = [self._predecessors.get(model, model) for model in self.wanted]
+        self.wanted = wanted
+        pairs = ((model, self._predecessor(model, incumbents)) for model in wanted)
+        self._predecessors = {model: old for model, old in pairs if old is not model}
+
+    def settle(self) -> None:
+        """Forget the predecessors that can no longer be of use. One whose replica is restarting still can."""
+        for model, old in list(self._predecessors.items()):
+            if old.failure or (model.can_serve and _fitness(model) >= _fitness(old)):
+                del self._predecessors[model]
+
+    def routed(self) -> list[M]:
+        """Who answers for each wanted model. If neither has a replica it is the successor, whose own may be loading."""
+        return [max(model, self._predecessors.get(model, model), key=_fitness) for model in self.wanted]
+
+    def aliases(self, given: Aliases) -> Aliases:
+        """With the names that are routed: a renamed model's weight goes to its predecessor while that stands in."""
+        routed = self.routed()
+        in_use = {
+            name: name if name in answering.names else answering.names[0]
+            for model, answering in zip(self.wanted, routed, strict=True)
+            for name in model.names
+        }
+        aliases = {}
+        for alias, weights in given.items():
+            if not any(alias in model.names for model in routed):  # an old name that becomes an alias
+                total: defaultdict[str, float] = defaultdict(float)
+                for name, weight in weights.items():
+                    total[in_use[name]] += weight
+                aliases[alias] = {name: weight for name, weight in total.items() if weight}
+        return aliases
+
+    def is_replaced(self, old: M) -> bool:
+        """If not, it was removed, and its engines may be stopped."""
+        return any(_overlap(old, model) for model in self.wanted)
+
+    def _predecessor(self, model: M, incumbents: list[M]) -> M:
+        """The one with the same names, or else with the same engines if no other model has a claim. Else itself."""
+        namesakes = [old for old in incumbents if old.names == model.names]
+        others = [other for other in self.wanted if other is not model]
+        unclaimed = [old for old in incumbents if not any(_overlap(old, other) for other in others)]
+        return next(iter(namesakes or [old for old in unclaimed if old.engines == model.engines]), model)
+
+
+def _overlap(one: Candidate, other: Candidate) -> bool:
+    return one.engines == other.engines or not set(one.names).isdisjoint(other.names)
+
+
+def _fitness(model: Candidate) -> tuple[bool, ...]:
+    return model.is_ready, model.can_serve, not model.failure
