@@ -140,7 +140,8 @@ class StepResult(Struct, tag=True, omit_defaults=True):
     # Requests that were due a token and got none, since their mask was late. The last token of each counts as not
     # computed, so the next count that it is given, even in a step that is already on its way, is a new try.
     postponed: list[int] = []
-    drafted: int = 0
+    num_drafts: int = 0  # one for each request that had draft tokens
+    drafted: int = 0  # tokens
     accepted: int = 0
     vectors: dict[int, bytes] = {}  # from a model that pools: float32. Each ends its request, which gets no token.
     copied: dict[int, bool] = {}  # by id: the writes and reads that have ended, and whether each succeeded

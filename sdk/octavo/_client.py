@@ -6,7 +6,7 @@ import os
 import socket
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import pairwise, product
 from typing import Any
@@ -15,6 +15,8 @@ from urllib.parse import urlsplit
 import aiohttp
 import msgspec
 import pydantic_core
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from octavo._flags.dotted import json_or_text
 from octavo_runtime.errors import StartupError, first_line
@@ -88,6 +90,14 @@ class Client:
         """Each with its task, which only Octavo gives."""
         async with self._call("GET", "/models") as reply:
             return {str(card["id"]): card.get("task") for card in (await reply.json())["data"]}
+
+    async def metrics(self) -> list[Sample]:
+        """Empty if the server does not publish Prometheus's page."""
+        with suppress(aiohttp.ClientError, TimeoutError, ValueError):
+            async with self._session.get(self.url.removesuffix("/v1") + "/metrics", raise_for_status=True) as reply:
+                families = text_string_to_metric_families(await reply.text())
+            return [sample for family in families for sample in family.samples]
+        return []
 
     async def probe(self, model: str, route: str) -> None:
         """Raises unless the model serves the route."""

@@ -1,5 +1,6 @@
 """The settings of the commands that run several services."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -108,6 +109,12 @@ def _split_at_commas(value: object) -> object:
     return [part for word in words for part in str(word).split(",")]
 
 
+def _objective(word: str) -> str:
+    if not re.fullmatch(r"(ttft|tpot|e2el):\d+\.?\d*", word):
+        raise ValueError("give ttft, tpot or e2el with its milliseconds, such as ttft:500")
+    return word
+
+
 class BenchOutput(Settings):
     output_json: str | None = Field(None, description="A file for the results of all loads.")
     save_result: bool | None = Field(None, description="Write each load's result to a file of its own, as vLLM does.")
@@ -166,6 +173,14 @@ class BenchSettings(ClientSettings, BenchOutput):
     extra_body: JsonObject = Field({}, description="Fields to add to every request, as JSON.")
     chat: bool = Field(False, description="Send prompts as chat messages.")
     ignore_eos: bool = Field(True, description="Ask for all of `max_tokens`. Turn it off for servers that lack it.")
+    goodput: Annotated[list[Annotated[str, AfterValidator(_objective)]], OneOrMore] = Field(
+        [], description="Count the requests that keep to limits in milliseconds, such as `ttft:500 tpot:50 e2el:9000`."
+    )
+
+    @property
+    def objectives(self) -> dict[str, float]:
+        """In seconds."""
+        return {name: float(most) / 1000 for name, most in (each.split(":") for each in self.goodput)}
 
 
 class ChatSettings(ClientSettings):

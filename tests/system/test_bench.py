@@ -104,10 +104,12 @@ def test_a_sweep_writes_vllms_keys_and_a_plot_that_names_the_model(tiny, tmp_pat
 def test_the_figures_of_known_timings():
     steady = Timing(10, 0.4, chunk_times=[0.1, 0.2, 0.3, 0.4], prompt_tokens=7, output_tokens=4)
     stalled = Timing(10.5, 1.5, chunk_times=[0.3, 1.5], prompt_tokens=5, output_tokens=6)  # three tokens a chunk
-    result = measure.summary([steady, stalled, Timing(10, 0.1, error="refused")], generates=True, ranks=[100])
+    timings = [steady, stalled, Timing(10, 0.1, error="refused")]
+    objectives = parse("--goodput", "ttft:300", "tpot:200.5").objectives
+    result = measure.summary(timings, generates=True, ranks=[100], objectives=objectives)
     expected = {"duration": 2, "failed": 1, "output_throughput": 5, "total_token_throughput": 11, "mean_ttft_ms": 200}
     expected |= {"mean_tpot_ms": 170, "median_itl_ms": 100, "p100_itl_ms": 1200, "mean_e2el_ms": 950}
-    expected |= {"max_output_tokens_per_s": 7, "max_concurrent_requests": 2}
+    expected |= {"max_output_tokens_per_s": 7, "max_concurrent_requests": 2, "request_goodput": 0.5}
     assert {key: result[key] for key in expected} == pytest.approx(expected)
 
 
@@ -212,6 +214,7 @@ def test_a_file_to_compare_is_checked_before_the_measurement(tmp_path, text):
     [
         ("--compare a.json", "needs --plot"),
         ("--plot-only --plot a.png", "needs --compare"),
+        ("--goodput itl:5", "give ttft, tpot or e2el"),
         ("--burstiness 0", "--burstiness 0"),
         ("--burstiness nan", "--burstiness nan"),
         ("--dataset d.json --random-prefix-len 9", "is for synthetic prompts"),

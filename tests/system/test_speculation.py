@@ -9,7 +9,7 @@ import pytest
 from tests.support.methods import METHODS, PATTERN, A, C, save_for
 from tests.support.replicas import Replica
 from tests.support.servers import Server, events, metric
-from tests.support.services import Service, wait_until
+from tests.support.services import Service, run_octavo, wait_until
 
 CONFIG = {"method": "ngram", "num_speculative_tokens": 7, "prompt_lookup_min": 1, "disable_by_batch_size": 12}
 STYLES = [
@@ -63,6 +63,27 @@ def test_the_same_tokens_at_any_temperature_also_preempted_and_at_the_edge_of_th
         assert drafted > accepted > 100
         assert metric(replica.url, "vllm:num_preemptions_total") > 0
         wait_until(lambda: replica.in_flight() == metric(replica.url, "vllm:kv_cache_usage_perc") == 0)
+
+
+def test_bench_gives_the_drafts_of_each_load_under_vllms_keys(tiny_llama, tmp_path):
+    (tmp_path / "prompts.json").write_text(json.dumps(["a b c a b c a b c a b"]))
+    flags = "--dataset", tmp_path / "prompts.json", "--num-prompts", 2, "--max-concurrency", 1, 2, "--temperature", 0
+    with (
+        EagerReplica(tiny_llama, CONFIG) as replica,
+        Server("api", "--engine-address", replica.address, "--engine-metrics", env=replica.env) as api,
+    ):
+        api.wait_for_replicas(1)
+        assert run_octavo("bench", "--url", api.url, *flags, "--output-json", tmp_path / "r.json").returncode == 0
+        drafted, accepted = replica.draft_tokens()
+    loads = json.loads((tmp_path / "r.json").read_text())["results"]
+    assert 0 < sum(load["spec_decode_draft_tokens"] for load in loads) <= drafted  # the warm-up may draft too
+    assert 0 < sum(load["spec_decode_accepted_tokens"] for load in loads) <= accepted
+    for load in loads:
+        rates = load["spec_decode_per_position_acceptance_rates"]
+        assert rates == sorted(rates, reverse=True) and 0 < rates[0] <= 1
+        assert 1 + sum(rates) == pytest.approx(load["spec_decode_acceptance_length"])
+        share = load["spec_decode_accepted_tokens"] / load["spec_decode_draft_tokens"]
+        assert load["spec_decode_acceptance_rate"] == pytest.approx(100 * share)
 
 
 def tokens_and_logprobs(chunks):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from tqdm import tqdm
 
-from octavo._bench import files, measure, prompts, report
+from octavo._bench import files, measure, prompts, report, speculation
 from octavo._bench.measure import Result
 from octavo._client import STREAMED, connect
 from octavo._settings import BenchSettings
@@ -58,9 +58,11 @@ async def _sweep(settings: BenchSettings, results: list[Result]) -> None:
             result = _conditions(settings, model, route, limit, rate, count)
             requests = source.take(count, model, route)
             times = measure.arrivals(count, rate, settings.burstiness)
+            counters = await client.metrics()
             with tqdm(total=count, desc=report.load_name(result), unit="request", leave=False, disable=None) as bar:
                 timings = await measure.send_all(client, requests, times, limit or count, bar.update)
-            result |= measure.summary(timings, route in STREAMED, settings.metric_percentiles)
+            result |= measure.summary(timings, route in STREAMED, settings.metric_percentiles, settings.objectives)
+            result |= speculation.summary(counters, await client.metrics())
             results.append(result | measure.by_request(timings, settings.save_detailed))
             print(report.row(result), flush=True)
 

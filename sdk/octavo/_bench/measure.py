@@ -5,7 +5,7 @@ import math
 import random
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,7 +48,10 @@ async def send_all(
     return await asyncio.gather(*map(send, requests, times))
 
 
-def summary(timings: Sequence[Timing], generates: bool, ranks: Sequence[float]) -> Result:
+def summary(
+    timings: Sequence[Timing], generates: bool, ranks: Sequence[float], objectives: Mapping[str, float]
+) -> Result:
+    """`objectives` are the most seconds that a good request may have for `ttft`, `tpot` or `e2el`."""
     done = [each for each in timings if not each.error]
     duration = max(each.start + each.latency for each in timings) - min(each.start for each in timings)
     input_tokens = sum(each.prompt_tokens for each in done)
@@ -66,19 +69,26 @@ def summary(timings: Sequence[Timing], generates: bool, ranks: Sequence[float]) 
     samples = {}
     if generates:
         result |= {"total_output_tokens": output_tokens, "output_throughput": output_tokens / duration}
-        result |= _peaks(done) | {"request_goodput": None, "rtfx": 0.0}  # no objectives, and no audio
+        result |= _peaks(done) | {"request_goodput": None, "rtfx": 0.0}  # `rtfx` is for audio
         samples["ttft"] = [each.ttft for each in done]
         samples["tpot"] = [each.tpot for each in done if each.tpot]
         samples["itl"] = [gap for each in done for gap in each.gaps]
     else:
         texts = sum(each.texts for each in done)
         result |= {"total_input_sequences": texts, "input_sequence_throughput": texts / duration}
+    if objectives:
+        result["request_goodput"] = sum(_is_good(each, objectives) for each in done) / duration
     samples["e2el"] = [each.latency for each in done]
     samples["client_queue_time"] = [each.queue_time for each in done]
     samples["e2el_including_client_queue"] = [each.queue_time + each.latency for each in done]
     for metric, seconds in samples.items():
         result |= _statistics(metric, seconds, ranks)
     return result
+
+
+def _is_good(timing: Timing, objectives: Mapping[str, float]) -> bool:
+    seconds = {"ttft": timing.ttft, "tpot": timing.tpot, "e2el": timing.latency}
+    return all(seconds[name] <= most for name, most in objectives.items())
 
 
 def _statistics(metric: str, seconds: Sequence[float], ranks: Sequence[float]) -> Result:

@@ -38,5 +38,9 @@ def row(result: Result) -> str:
     lines = [_COUNTS.format(load_name(result), result["completed"], result["failed"], f"{speed:.1f}") + rest]
     if cached := result["total_cached_tokens"]:
         lines.append(f"  {cached} of {result['total_input_tokens']} prompt tokens came from the cache")
+    if (goodput := result.get("request_goodput")) is not None:
+        lines.append(f"  {goodput:.2f} of {result['request_throughput']:.2f} requests a second met the objectives")
+    if (rate := result.get("spec_decode_acceptance_rate")) is not None:
+        lines.append(f"  {rate:.0f}% of {result['spec_decode_draft_tokens']} draft tokens were accepted")
     lines += [f"  {count} failed: {why}" for why, count in result["error_counts"].items()]
     return "\n".join(lines)

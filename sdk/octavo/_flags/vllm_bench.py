@@ -112,7 +112,7 @@ BENCH: Table = {
     **each(_LACKED_SWITCHES, Takes.NOTHING, lacking),
     **each("no-oversample no-reranker", Takes.NOTHING, _refused),
     **each(_LACKED_OPTIONS, Takes.ONE, lacking),
-    **each("goodput header lora-modules", Takes.SEVERAL, lacking),
+    **each("header lora-modules", Takes.SEVERAL, lacking),
     **each("random-range-ratio", Takes.ONE, only(0)),
     **each("base-url host port", Takes.ONE, _url),
     **each("endpoint", Takes.ONE, _endpoint),

@@ -1,7 +1,7 @@
 """What only an engine knows. Gateways count tokens and latencies, so that no series is on both."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -45,6 +45,8 @@ class EngineMetrics(Collector):
         self.model_name = model_name
         self.totals = Totals()
         self.generated_tokens = 0
+        self._num_drafts = 0
+        self._accepted_at = Counter[int]()  # by position in a draft
         self.scheduler: Scheduler | None = None  # None while no worker is attached
         self.sleep_state = "awake"
         self._steps: deque[Step] = deque()  # in flight, oldest first
@@ -67,6 +69,7 @@ class EngineMetrics(Collector):
         """A new scheduler, which has no step in flight."""
         self.scheduler = scheduler
         self._steps.clear()
+        self._accepted_at.update(dict.fromkeys(range(scheduler.capacity.max_draft_tokens), 0))
         scheduler.cache.pool.note_eviction = lambda last_use: self.evictions.observe(time.monotonic() - last_use)
 
     def note_step(self, step: Step) -> None:
@@ -81,6 +84,10 @@ class EngineMetrics(Collector):
             self.step_requests.observe(len(counts))
             self.generated_tokens += len(result.ids)
         self._step_start = now
+        self._num_drafts += result.num_drafts
+        if result.accepted:  # a request has one token more than were accepted of its draft
+            for num_tokens, num_requests in Counter(Counter(result.ids).values()).items():
+                self._accepted_at.update(dict.fromkeys(range(num_tokens - 1), num_requests))
 
     def load(self) -> Load:
         scheduler = self.scheduler  # read once, since a scrape may run on another thread
@@ -117,6 +124,13 @@ class EngineMetrics(Collector):
         yield self._counter("vllm:prefix_cache_hits", "Tokens found in the prefix cache.", totals.prefix_cache_hits)
         yield self._counter("vllm:spec_decode_num_draft_tokens", "Draft tokens proposed.", totals.draft_tokens)
         yield self._counter("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted.", totals.accepted_tokens)
+        yield self._counter("vllm:spec_decode_num_drafts", "Drafts, each for one request and step.", self._num_drafts)
+        accepted = CounterMetricFamily(
+            "vllm:spec_decode_num_accepted_tokens_per_pos", "By position in a draft.", labels=["model_name", "position"]
+        )
+        for position, count in self._accepted_at.copy().items():
+            accepted.add_metric([self.model_name, str(position)], count)
+        yield accepted
         if scheduler := self.scheduler:
             sizes = {"block_size": scheduler.capacity.block_size, "num_gpu_blocks": scheduler.capacity.num_blocks}
             yield self._gauge("vllm:cache_config_info", "The KV cache.", 1, **sizes)

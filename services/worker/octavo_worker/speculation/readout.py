@@ -100,6 +100,7 @@ class SpeculativeReadout(TokenReadout):
             row.num_tentative = launched.drafted.get(row, 0)
             row.length += row.num_tentative
             work[row] += row.num_tentative
+        pending.result.num_drafts = len(launched.drafted)
         pending.result.drafted = sum(launched.drafted.values())
         self._unsettled.append(launched)
 
