@@ -26,10 +26,18 @@ def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def distinct_members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An `object_pairs_hook`. The message leaves the name out, since it may be a misplaced secret."""
+    members = dict(pairs)
+    if any(members[name] is not value and members[name] != value for name, value in pairs):
+        raise ValueError("an object gives one name two values")
+    return members
+
+
 def from_json(value: object) -> object:
     try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (RecursionError, ValueError) as error:
+        return json.loads(value, object_pairs_hook=distinct_members) if isinstance(value, str) else value
+    except (RecursionError, json.JSONDecodeError) as error:
         raise ValueError(f"it is not JSON: {error}") from None
 
 
@@ -113,7 +121,7 @@ class ModelSource(Settings):
     hf_overrides: JsonObject = Field({}, description="Values that replace those of the model's config.json.")
     rope_scaling: JsonObject = Field({}, description="The same as `rope_scaling` within `--hf-overrides`.")
     runner: Literal["auto", "generate", "pooling"] = Field(
-        "auto", description="Whether the model writes text, or embeds and scores it. Default: as its files say."
+        "auto", description="Whether the model writes text, or embeds and scores it. `auto` goes by its files."
     )
     task: Literal["auto", "generate", "embed", "embedding", "score"] = Field(
         "auto", description="The older name of `--runner`. Any task but `generate` is pooling."

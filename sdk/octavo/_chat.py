@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 _HELP = """\
 /clear        Forget the conversation, but keep the system prompt.
-/model        List the server's models.
+/model        List the server's models that can chat.
 /model NAME   Go on with another model.
 /exit         Leave, as Ctrl-D does.
 /help         Show this.
@@ -74,8 +74,9 @@ class _Chat:
                 self._turns = []
                 _note("The conversation is cleared.")
             case ["/model"]:
-                for name in self._call(Client.models):
-                    _note(f"{'*' if name == self.model else ' '} {name}")
+                for name, task in self._call(Client.models).items():
+                    if task in (None, "generate"):
+                        _note(f"{'*' if name == self.model else ' '} {name}")
             case ["/model", name]:
                 self._call(partial(Client.probe, model=name.strip(), route=CHAT))
                 self.model = name.strip()

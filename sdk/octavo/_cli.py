@@ -24,7 +24,7 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
-    "serve": Command("Serve a model on this machine.", ServeSettings, "octavo._launcher", LINK_FIELDS),
+    "serve": Command("Serve one or more models on this machine.", ServeSettings, "octavo._launcher", LINK_FIELDS),
     "api": Command("Run the HTTP gateway alone.", ROLES["api"], "octavo._gateway"),
     "engine": Command("Run the engine core alone.", ROLES["engine"], "octavo_engine.service"),
     "worker": Command("Run the worker alone.", ROLES["worker"], "octavo_worker.service"),

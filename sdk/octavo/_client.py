@@ -107,7 +107,7 @@ class Client:
     async def find_model(self, name: str | None, routes: Sequence[str]) -> tuple[str, str]:
         """The first model that serves the earliest of `routes`. A probe may wake a model, so few are sent."""
         tasks = {name: None} if name else await self.models()
-        pairs = list(product(routes, tasks))
+        pairs = list(product(routes, sorted(tasks, key=lambda model: tasks[model] is None)))  # those may have failed
         # If no task suits, the server's refusal says why. An embedder can also rerank.
         candidates = [(route, model) for route, model in pairs if tasks[model] in (None, _TASKS[route])] or pairs
         refusals = []

@@ -46,7 +46,10 @@ class LocalSettings(SchedulingSettings, StatusLineSettings, WorkerSettings, Serv
 
 
 _Entry = Annotated[dict[str, Any], BeforeValidator(lambda given: {"model": given} if isinstance(given, str) else given)]
-_Weights = dict[Annotated[str, Field(min_length=1)], Annotated[float, Field(ge=0)]]
+_Weights = Annotated[
+    dict[Annotated[str, Field(min_length=1)], Annotated[float, Field(ge=0)]],
+    BeforeValidator(lambda given: {given: 1} if isinstance(given, str) else given),
+]
 
 
 class ModelList(Settings):

@@ -306,6 +306,7 @@ def test_a_tenant_at_its_cap_gets_a_429_and_no_other_does(server):
         assert post(server, {"prompt": "a"}, tenant="ann").status_code == 200
         assert requests.get(f"{server.url}/v1/models", headers=key_of("capped")).status_code == 200
     wait_until(lambda: server.metric("octavo_http_responses_total", tenant="capped", status="499") == 1)
+    wait_until(lambda: "with 499: the client left before the request was ready to run" in server.log())
     for stream in (False, True) * 5:  # its place is free by the time that a reply has ended
         assert post(server, {"prompt": "a", "max_tokens": 1, "stream": stream}, tenant="capped").status_code == 200
 

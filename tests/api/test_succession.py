@@ -76,9 +76,9 @@ def test_an_alias_follows_the_file_while_a_rename_stalls():
     assert not succession.is_replaced(removed)
     given = {"chat": {"b2": 1}, "b": {"b2": 1}}
     assert succession.aliases(given) == {"chat": {"b": 1}}
-    assert succession.aliases({}) == {}
+    assert succession.aliases({}, earlier=["chat", "b2"]) == {"b2": {"b": 1}}
     new.is_ready = True
-    assert succession.aliases(given) == given
+    assert succession.aliases(given, earlier=["b2"]) == given
 
 
 def test_whatever_the_changes_a_name_has_one_model_and_every_alias_leads_to_one():

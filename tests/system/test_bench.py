@@ -163,8 +163,9 @@ def test_clients_pass_over_a_listed_embedder(two_models, tiny_llama, monkeypatch
     monkeypatch.setattr("sys.stdin", io.StringIO(f"/model {MINILM}\n/model\n/etc/a is a message\n"))
     main(["chat", "--url", two_models.url, "--max-tokens", "1"])
     notes = capsys.readouterr().err
-    for part in (f"Chatting with {tiny_llama}.", "error: 400", f"  {MINILM}\n* {tiny_llama}\n", "[1 token, "):
+    for part in (f"Chatting with {tiny_llama}.", "error: 400", f"\n* {tiny_llama}\n", "[1 token, "):
         assert part in notes
+    assert f"  {MINILM}\n" not in notes
 
 
 @pytest.mark.parametrize("reply", [b"[]", b'{"data": []}', b'{"data": [7]}', b"data: 7\n", b"\xff<html>"])

@@ -128,7 +128,8 @@ def test_health_names_no_model_where_a_key_is_limited(tiny_llama, tmp_path):
     with Server("api", tiny_llama, *flags, wait=False) as api:
         wait_until(lambda: api.status("/readyz") == 200, 120)
         reply = requests.get(api.url + "/health", timeout=60)
-    assert (reply.status_code, reply.json()["error"]["message"]) == (503, "no model can serve: the log says why")
+    assert reply.status_code == 503
+    assert reply.json()["error"]["message"] == "no model is ready: each is loading, or the log says why not"
 
 
 def test_a_conversation_stays_with_one_of_an_aliases_models(server):

@@ -39,6 +39,7 @@ class CommandLine:
     def __init__(self, command: str, description: str, topics: Mapping[str, Fields], table: Table) -> None:
         self._fields = {name: field for fields in topics.values() for name, field in fields.items()}
         operand = " MODEL" if "model" in self._fields else " URL" if command.endswith("--url") else ""
+        operand += " [MODEL ...]" if "models" in self._fields else ""
         self._parser = _Parser(
             usage=f"octavo {command}{operand} [flags]",
             description=description,

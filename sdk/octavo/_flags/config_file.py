@@ -6,14 +6,18 @@ from typing import Any
 
 import yaml
 from yaml.constructor import SafeConstructor
+from yaml.parser import ParserError
+from yaml.scanner import ScannerError
 
 from octavo._flags import dotted
 from octavo._flags.fields import Fields, flag, holds_keys, is_object, is_secret, is_text
 from octavo._flags.foreign import Table
 from octavo._flags.report import Report, suggestion
 from octavo_runtime.errors import first_line
+from octavo_runtime.settings import distinct_members
 
 _NULL = "tag:yaml.org,2002:null"
+_MERGE = "tag:yaml.org,2002:merge"
 _BOOLEAN = "tag:yaml.org,2002:bool"
 
 
@@ -27,6 +31,7 @@ def read(
     try:
         root = yaml.compose(_as_yaml(content()), Loader=yaml.SafeLoader)
         if isinstance(root, yaml.MappingNode):
+            _check_keys(root, seen=set())
             return _entries(root, source, fields, table, report)
         if root is not None and root.tag != _NULL:
             report.mistakes.append(f"{source} must map flags to values, such as 'max-model-len: 4096'")
@@ -38,9 +43,25 @@ def read(
 def _as_yaml(data: bytes) -> bytes:
     """PyYAML refuses JSON that is indented with tabs, and misreads its escapes for characters such as emoji."""
     try:
-        return json.dumps(json.loads(data), ensure_ascii=False, indent=1).encode()
+        return json.dumps(json.loads(data, object_pairs_hook=distinct_members), ensure_ascii=False, indent=1).encode()
     except ValueError:
         return data
+
+
+def _check_keys(node: yaml.Node, seen: set[yaml.Node]) -> None:
+    """PyYAML would let the last of two values win, so a list's forgotten dash would lose a model."""
+    if node in seen or isinstance(node, yaml.ScalarNode):  # an anchor can be used many times
+        return
+    seen.add(node)
+    earlier: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+    for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+        if isinstance(key, yaml.ScalarNode) and key.tag != _MERGE:
+            first_key, first_value = earlier.setdefault(key.value, (key, value))
+            if first_value is not value and first_value.value != value.value:
+                lines = f"{first_key.start_mark.line + 1} and {key.start_mark.line + 1}"
+                raise ValueError(f"lines {lines} give one key two values: remove one, or begin a list's entry with -")
+    for child in [value for _, value in node.value] if isinstance(node, yaml.MappingNode) else node.value:
+        _check_keys(child, seen)
 
 
 def _cause(error: Exception) -> str:
@@ -50,6 +71,8 @@ def _cause(error: Exception) -> str:
     problem = str(error.problem)
     if problem.startswith("found undefined"):
         problem = problem.partition(" '")[0]
+    elif isinstance(error, ParserError | ScannerError):
+        problem += ". Check the indentation up to there, and that all spaces are plain ones"
     return f"line {error.problem_mark.line + 1}: {problem}"
 
 

@@ -31,7 +31,7 @@ def check_names(models: Sequence[ServedModelSettings], aliases: Aliases) -> None
     for place, model in enumerate(models, start=1):
         for name in (*model.names, *model.adapter_sources):
             if places.setdefault(name, place) != place:
-                remedy = "give each its own served-model-name, and its adapters their own names"
+                remedy = "in a file's list of `models`, give each its own served-model-name and names of adapters"
                 raise StartupError(f"models {places[name]} and {place} both have the name {name!r}: {remedy}")
     names = [name for model in models for name in model.names]
     for alias, weights in aliases.items():

@@ -100,7 +100,8 @@ class Registry:
     def _route(self) -> None:
         label = self.router.default_label
         self._succession.settle()
-        self.router.set(self._succession.routed(), self._succession.aliases(self._catalog.aliases))
+        aliases = self._succession.aliases(self._catalog.aliases, earlier=self.router.aliases)
+        self.router.set(self._succession.routed(), aliases)
         if self.router.default_label != label:
             self.on_new_label(self.router.default_label)
 

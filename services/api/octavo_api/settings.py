@@ -72,7 +72,7 @@ class TenantEntry(BaseModel):
     api_key: Keys = Field(min_length=1, repr=False)
     max_requests: int | None = Field(None, gt=0)
     shared_cache: str | None = Field(None, min_length=1)  # tenants that give the same name share a prefix cache
-    models: Words | None = Field(None, min_length=1)  # the names that it may use; by default, all
+    models: Words = Field([], min_length=1)  # the names that it may use. Only leaving it out allows all, not a blank.
 
 
 def _checked_tenants(tenants: dict[str, Any]) -> dict[str, Any]:
@@ -85,12 +85,14 @@ def _checked_tenants(tenants: dict[str, Any]) -> dict[str, Any]:
             raise ValueError(f"the name of tenant {place} must be 1 to 64 letters, digits and _.@-, and not key-N")
         try:
             keys = TenantEntry.model_validate(fields).api_key
-        except ValidationError:
+        except ValidationError as error:
+            field = next(iter(error.errors()[0]["loc"]), None)
+            fault = f"a wrong {field}" if field in TenantEntry.model_fields else "an unknown field"
             form = (
                 '{"api_key": one or more keys with no white space, "max_requests": an optional count above 0, '
                 '"shared_cache": an optional name, "models": an optional list of one or more names}'
             )
-            raise ValueError(f"tenant {place} must be {form}") from None
+            raise ValueError(f"tenant {place} has {fault if field else 'no fields'}: it must be {form}") from None
         if taken.intersection(keys):
             raise ValueError(f"tenant {place} has the key of another")
         taken.update(keys)
@@ -120,7 +122,7 @@ class MediaSettings(ImageSettings):
 
 class ReplyMetricsSettings(Settings):
     enable_per_request_metrics: bool = Field(
-        False, description="Give every reply `metrics`, which say where its time went. Default: if its request asks."
+        False, description="Give every reply `metrics`, which say where its time went. A request can also ask."
     )
 
 

@@ -1,7 +1,7 @@
 """Who answers while an entry changes: a model that works stands in for its successor, until that one works too."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Generic, Protocol, TypeVar
 
 from octavo_api.catalog import Aliases
@@ -50,17 +50,21 @@ class Succession(Generic[M]):
         """Who answers for each wanted model. If neither has a replica it is the successor, whose own may be loading."""
         return [max(model, self._predecessors.get(model, model), key=_fitness) for model in self.wanted]
 
-    def aliases(self, given: Aliases) -> Aliases:
-        """With the names that are routed: a renamed model's weight goes to its predecessor while that stands in."""
+    def aliases(self, given: Aliases, earlier: Collection[str] = ()) -> Aliases:
+        """With the names that are routed: a renamed model's weight goes to its predecessor while that stands in.
+
+        An `earlier` alias that has become a model's name stays an alias until then, so that it is never unknown.
+        """
         routed = self.routed()
         in_use = {
             name: name if name in answering.names else answering.names[0]
             for model, answering in zip(self.wanted, routed, strict=True)
             for name in model.names
         }
+        now_names: Aliases = {name: {name: 1} for name in earlier if name in in_use}
         aliases = {}
-        for alias, weights in given.items():
-            if not any(alias in model.names for model in routed):  # an old name that becomes an alias
+        for alias, weights in {**now_names, **given}.items():
+            if not any(alias in model.names for model in routed):  # a routed model's own name comes first
                 total: defaultdict[str, float] = defaultdict(float)
                 for name, weight in weights.items():
                     total[in_use[name]] += weight

@@ -174,7 +174,7 @@ class PoolingCall:
 
 def check_pools(processor: Processor, to_embed: bool) -> Pooling:
     if not processor.pooling:
-        problem = "this model generates text: serve one that embeds or reranks, or start with --runner pooling"
+        problem = "this model generates text: ask for one that embeds or reranks, or serve it with --runner pooling"
         raise InvalidRequestError("model", problem)
     if to_embed and processor.pooling.scores:
         raise InvalidRequestError("model", "this model scores pairs and has no embeddings: use /v1/rerank or LLM.score")

@@ -14,6 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from octavo_api.errors import OverloadedError
+from octavo_api.generation.call import Call
 from octavo_api.generation.router import ServedModel
 from octavo_api.http.streaming import DIRECT_SEND
 from octavo_api.loop_budget import yield_if_busy
@@ -80,7 +81,7 @@ class Visit:
     status: int = HUNG_UP
     cause: str = ""  # of its refusal
     has_ended: bool = False
-    weight_version: Callable[[], str | None] | None = None  # of its reply, if a model makes that
+    call: Call | None = None  # if a model is to make its reply
     model: ServedModel | None = None
 
     def hold(self, model: ServedModel) -> None:
@@ -112,7 +113,7 @@ class Gate:
         def note_and_send(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
                 visit.status = message["status"]
-                if visit.status == 200 and visit.weight_version and (version := visit.weight_version()):
+                if visit.status == 200 and visit.call and (version := visit.call.weight_version()):
                     message["headers"] = [*message["headers"], (VERSION_HEADER.encode(), quote(version).encode())]
             elif not message.get("more_body"):  # now, since the client may send its next request at once
                 self._end(visit, scope)
@@ -173,6 +174,8 @@ class Gate:
         handler = getattr(scope.get("route"), "path", None)
         model = visit.model.name if visit.model else ""
         self.metrics.note(method, handler, visit.status, tenant=visit.tenant.name, seconds=seconds, model=model)
+        if visit.status == HUNG_UP and not (visit.call and visit.call.siblings):  # one that has run logs its own end
+            visit.cause = "the client left before the request was ready to run"
         if visit.cause:
             path = visit.path[:_MAX_LOGGED_PATH]
             fields = {

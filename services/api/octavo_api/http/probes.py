@@ -83,7 +83,7 @@ def probe_routes(models: Router, http: HttpMetrics, with_engines: bool, hides_mo
             models.check_any(condition)
         except EngineUnavailableError:
             if hides_models:
-                raise EngineUnavailableError("no model can serve: the log says why") from None
+                raise EngineUnavailableError("no model is ready: each is loading, or the log says why not") from None
             raise
 
     async def health() -> Response:

@@ -115,7 +115,7 @@ class Route(NamedTuple):
                 call = Call.to(await model.until_loaded(), name, claim=visit.claim, id=call_id, headers=http.headers)
                 call.arrived = arrived
                 call.reports_aborts = self.reports_aborts
-                visit.weight_version = call.weight_version
+                visit.call = call
                 reply = await self.handle(body, call)
                 if isinstance(reply, EventStream):
                     return reply
