@@ -67,14 +67,16 @@ def test_an_entry_beats_the_commands_flags(tmp_path):
         ("models: [a, {model: b, block-size: 24}]", "model 2 of the list: --block-size 24"),
         ("models: [a, {model: b, enable-prompt-embeds: true}]", "does not support vLLM's --enable-prompt-embeds"),
         ("models: [a, {revision: main}]", "model 2 of the list: `model` is required"),
-        ("models:\n- model: a\n  dtype: half\n  model: b", "lines 2 and 4 give one key two values"),
-        ("models: [a]\nmodels: [b]", "lines 1 and 2 give one key"),
-        ('{"models": ["a"],\n"models": ["b"]}', "lines 1 and 2 give one key"),
-        ("model: a\ntenants:\n  s: {api_key: k}\n  s: {api_key: l}", "lines 3 and 4 give one key"),
-        ("""{model: a, tenants: '{"s": {"api_key": "k"}, "s": {"api_key": "l"}}'}""", "gives one name two values"),
+        ("models:\n- model: a\n  dtype: half\n  model: b", "lines 2 and 4 have the same key"),
+        ("models: [a]\nmodels: [b]", "lines 1 and 2 have the same key"),
+        ('{"models": ["a"],\n"models": ["b"]}', "has the same key twice"),
+        ("model: a\ntenants:\n  s: {api_key: k}\n  s: {api_key: l}", "lines 3 and 4 have the same key"),
+        ("""{model: a, tenants: '{"s": {"api_key": "k"}, "s": {"api_key": "l"}}'}""", "has the same key twice"),
         ("model: a\ntenants:\n  s:\n    api_key: k\n    models:", "tenant 1 has a wrong models"),
         ("{model: a, tenants: {s: {api_key: k, model: a}}}", "tenant 1 has an unknown field"),
         ("models:\n  - model: a\n  dtype: half", "line 3: .* Check the indentation"),
+        ("models: [{model: a, max-num-seqs: 1, max_num_seqs: 2}]", "has both max-num-seqs and max_num_seqs"),
+        ("""{model: a, hf-overrides: '{"a": 1, "a": 2}', hf-overrides.b: 1}""", "has the same key twice"),
         ("models: {a: {dtype: half}}", "must be a list"),
         ("{model: c, models: [a, b]}", "c was given beside a list"),
     ],
@@ -85,8 +87,8 @@ def test_mistakes_in_a_list_are_named(tmp_path, config, message):
         served("--config", tmp_path / "c.yaml")
 
 
-def test_a_key_may_repeat_its_value_or_override_a_merged_one(tmp_path):
-    text = "models:\n- &a {model: a, seed: 1, seed: 1}\n- &b {<<: *a, model: b}\n- {<<: *b, model: c}\naliases: {x: c}"
+def test_a_key_may_override_a_merged_one(tmp_path):
+    text = "models:\n- &a {model: a, seed: 1}\n- &b {<<: *a, model: b}\n- {<<: *b, model: c}\naliases: {x: c}"
     found = catalog(tmp_path / "m", text)
     assert [(each.model, each.seed) for each in found.models] == [("a", 1), ("b", 1), ("c", 1)]
     assert found.aliases == {"x": {"c": 1}}

@@ -29,8 +29,8 @@ def _as_list(value: object) -> object:
 def distinct_members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """An `object_pairs_hook`. The message leaves the name out, since it may be a misplaced secret."""
     members = dict(pairs)
-    if any(members[name] is not value and members[name] != value for name, value in pairs):
-        raise ValueError("an object gives one name two values")
+    if len(members) < len(pairs):
+        raise ValueError("a JSON object has the same key twice")
     return members
 
 

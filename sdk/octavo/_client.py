@@ -23,6 +23,7 @@ from octavo_runtime.errors import StartupError, first_line
 
 _CONNECT_SECONDS = 30
 _SILENCE_SECONDS = 600
+_METRICS_TIMEOUT = aiohttp.ClientTimeout(total=10)
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}  # a minute in all
 _MALFORMED = (AttributeError, LookupError, TypeError, ValueError, msgspec.DecodeError)  # from reading a reply
 
@@ -93,8 +94,9 @@ class Client:
 
     async def metrics(self) -> list[Sample]:
         """Empty if the server does not publish Prometheus's page."""
+        url = self.url.removesuffix("/v1") + "/metrics"
         with suppress(aiohttp.ClientError, TimeoutError, ValueError):
-            async with self._session.get(self.url.removesuffix("/v1") + "/metrics", raise_for_status=True) as reply:
+            async with self._session.get(url, raise_for_status=True, timeout=_METRICS_TIMEOUT) as reply:
                 families = text_string_to_metric_families(await reply.text())
             return [sample for family in families for sample in family.samples]
         return []

@@ -60,6 +60,14 @@ def test_after_two_changes_that_never_worked_the_first_model_still_answers():
     assert succession.needed == [old]
 
 
+def test_a_stalled_rename_keeps_its_predecessor_when_it_gets_other_engines():
+    old = Model("a", "e1")
+    succession = serving(old)
+    succession.change([Model("b", "e1")])
+    succession.change([Model("b", "e2")])
+    assert routed(succession) == [old]
+
+
 def test_a_successor_that_has_scaled_to_zero_takes_over_once_the_old_replica_has_gone():
     old, new = Model("a", "e1"), Model("a", "e1", is_asleep=True)
     succession = serving(old)

@@ -37,6 +37,12 @@ def rerank(client, documents):
     return documents[reply["results"][0]["index"]]
 
 
+def model_behind(client, alias):
+    """An embedder can rerank too."""
+    body = {"model": alias, "query": QUESTION, "documents": DOCUMENTS}
+    return client.post("/rerank", body=body, cast_to=object)["model"]
+
+
 def answer(client):
     """A RAG client: it retrieves, reranks, and asks the chat model by its alias."""
     source = rerank(client, retrieve(client))
@@ -77,6 +83,13 @@ def test_three_models_serve_a_rag_client_while_one_is_added_one_sleeps_and_one_g
             assert not is_asleep()
             assert answer(client) == first
             assert "Succeeded" in release.helm("test").stdout
+
+            release.apply("upgrade", {"aliases": {"rank": {EMBEDDER: 1, RERANKER: 0}}})
+            wait_for("the gateway has the new alias", lambda: "rank" in listed())
+            assert model_behind(client, "rank") == EMBEDDER
+            release.apply("upgrade", {"aliases": {"rank": {EMBEDDER: 0, RERANKER: 0.5}}})
+            wait_for("the alias has its new weights", lambda: model_behind(client, "rank") == RERANKER)
+            del release.values["aliases"]["rank"]
 
             release.apply("upgrade", {"models": [EMBEDDER_ENTRY]})
             wait_for("the gateway has dropped the reranker", lambda: RERANKER not in listed())

@@ -132,6 +132,16 @@ def test_health_names_no_model_where_a_key_is_limited(tiny_llama, tmp_path):
     assert reply.json()["error"]["message"] == "no model is ready: each is loading, or the log says why not"
 
 
+def test_a_wrong_edit_does_not_end_a_gateway_that_has_had_no_replica(tiny_llama, tmp_path):
+    file, entry = tmp_path / "models.json", {"served-model-name": "a", "engine-address": "unix:/nowhere/a"}
+    file.write_text(json.dumps({"models": [entry]}))
+    with Server("api", tiny_llama, "--models-file", file, wait=False) as api:
+        wait_until(lambda: api.status("/readyz") == 200, 120)
+        file.write_text(json.dumps({"models": [entry | {"hold-timeout": "soon"}]}))
+        wait_until(lambda: "the model 'a' keeps its old settings" in api.log())
+        assert api.status("/readyz") == 200
+
+
 def test_a_conversation_stays_with_one_of_an_aliases_models(server):
     answered = []
     for number in range(12):

@@ -44,22 +44,20 @@ def _as_yaml(data: bytes) -> bytes:
     """PyYAML refuses JSON that is indented with tabs, and misreads its escapes for characters such as emoji."""
     try:
         return json.dumps(json.loads(data, object_pairs_hook=distinct_members), ensure_ascii=False, indent=1).encode()
-    except ValueError:
+    except (json.JSONDecodeError, UnicodeDecodeError):
         return data
 
 
 def _check_keys(node: yaml.Node, seen: set[yaml.Node]) -> None:
-    """PyYAML would let the last of two values win, so a list's forgotten dash would lose a model."""
+    """PyYAML would let the last of two equal keys win, so a list's forgotten dash would lose a model."""
     if node in seen or isinstance(node, yaml.ScalarNode):  # an anchor can be used many times
         return
     seen.add(node)
-    earlier: dict[str, tuple[yaml.Node, yaml.Node]] = {}
-    for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
-        if isinstance(key, yaml.ScalarNode) and key.tag != _MERGE:
-            first_key, first_value = earlier.setdefault(key.value, (key, value))
-            if first_value is not value and first_value.value != value.value:
-                lines = f"{first_key.start_mark.line + 1} and {key.start_mark.line + 1}"
-                raise ValueError(f"lines {lines} give one key two values: remove one, or begin a list's entry with -")
+    earlier: dict[str, yaml.Node] = {}
+    for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+        if key.tag != _MERGE and (first := earlier.setdefault(str(key.value), key)) is not key:
+            lines = f"{first.start_mark.line + 1} and {key.start_mark.line + 1}"
+            raise ValueError(f"lines {lines} have the same key: remove one, or begin a list's entry with -")
     for child in [value for _, value in node.value] if isinstance(node, yaml.MappingNode) else node.value:
         _check_keys(child, seen)
 
@@ -81,9 +79,12 @@ def _entries(
 ) -> list[tuple[str, Any]]:
     known = fields.keys() | table.keys()
     entries: list[tuple[str, Any]] = []
+    spellings: dict[str, str] = {}
     for key, node in _members(root).items():
         name, dot, keys = key.lstrip("-").partition(".")
         name = name.replace("-", "_")
+        if (first := spellings.setdefault(name + dot + keys, key)) != key:
+            report.mistakes.append(f"{source} has both {first} and {key}: remove one")
         field = fields.get(name)
         if name not in known and name.removeprefix("no_") in known and node.tag == _BOOLEAN:
             entries.append((name.removeprefix("no_"), not _as_json(node)))

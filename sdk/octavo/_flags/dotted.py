@@ -6,6 +6,7 @@ from typing import Any
 
 from octavo._flags.fields import Fields, flag, is_object
 from octavo._flags.report import Report
+from octavo_runtime.settings import from_json
 
 
 def json_or_text(text: str) -> Any:
@@ -16,7 +17,7 @@ def json_or_text(text: str) -> Any:
 
 
 def as_object(value: object) -> dict[str, Any]:
-    parsed = json_or_text(value) if isinstance(value, str) else value
+    parsed = from_json(value)
     if not isinstance(parsed, Mapping):
         raise ValueError("it must be a JSON object")
     return dict(parsed)

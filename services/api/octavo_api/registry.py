@@ -109,14 +109,15 @@ class Registry:
         needed = self._succession.needed
         for model in [each for each in self._all if each not in needed and not each.num_requests]:
             fate = "replaced" if self._succession.is_replaced(model) else "removed"
-            log.info("the model %r has been %s", model.name, fate)
+            if fate == "removed" or not isinstance(model.settings, WrongEntry):  # mending an entry is no news
+                log.info("the model %r has been %s", model.name, fate)
             model.close("it has been removed")
             self._all.remove(model)
             free_memory_soon()
 
     def _check_for_hope(self) -> None:
         """The start fails if no model can load. Once one has served, the gateway stays up."""
-        if not (self._has_served or self._is_draining) and all(model.failure for model in self._wanted):
+        if not (self._has_served or self._is_draining) and all(model.failure for model in self._succession.needed):
             raise StartupError("; ".join(dict.fromkeys(str(model.failure) for model in self._wanted)))
 
     def _report(self) -> None:

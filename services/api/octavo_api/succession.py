@@ -35,7 +35,7 @@ class Succession(Generic[M]):
     def change(self, wanted: list[M]) -> None:
         """After several changes in a row that never worked, the predecessor is still the model that did."""
         self.settle()
-        incumbents = [self._predecessors.get(model, model) for model in self.wanted]
+        incumbents = {model: self._predecessors.get(model, model) for model in self.wanted}
         self.wanted = wanted
         pairs = ((model, self._predecessor(model, incumbents)) for model in wanted)
         self._predecessors = {model: old for model, old in pairs if old is not model}
@@ -75,12 +75,15 @@ class Succession(Generic[M]):
         """If not, it was removed, and its engines may be stopped."""
         return any(_overlap(old, model) for model in self.wanted)
 
-    def _predecessor(self, model: M, incumbents: list[M]) -> M:
-        """The one with the same names, or else with the same engines if no other model has a claim. Else itself."""
-        namesakes = [old for old in incumbents if old.names == model.names]
-        others = [other for other in self.wanted if other is not model]
-        unclaimed = [old for old in incumbents if not any(_overlap(old, other) for other in others)]
-        return next(iter(namesakes or [old for old in unclaimed if old.engines == model.engines]), model)
+    def _predecessor(self, model: M, incumbents: dict[M, M]) -> M:
+        """`incumbents` maps each earlier entry to whoever stood in for it, or to itself. With no match, `model`."""
+        if namesake := next((old for old in incumbents.values() if old.names == model.names), None):
+            return namesake
+        for entry, old in incumbents.items():
+            is_claimed = any(_overlap(old, other) for other in self.wanted if other is not model)
+            if not is_claimed and (old.engines == model.engines or entry.names == model.names):
+                return old
+        return model
 
 
 def _overlap(one: Candidate, other: Candidate) -> bool:
