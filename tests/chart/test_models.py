@@ -52,7 +52,7 @@ def pod_templates(objects):
 
 
 def test_each_model_has_its_own_replicas_and_the_gateways_find_them():
-    objects = three(aliases={"chat": {"org/model": 9, "org/large": 1}})
+    objects = three(aliases={"chat": {"org/model": 0.9, "org/large": 0.1}, "big": "org/large"})
     first, embedder, big = model_settings(objects)
     assert [each.served_model_name for each in (first, embedder, big)] == [
         ["org/model"],
@@ -64,7 +64,7 @@ def test_each_model_has_its_own_replicas_and_the_gateways_find_them():
     ]
     assert [(each.scale_to_zero, each.hold_timeout) for each in (first, embedder)] == [(False, 600), (True, 900)]
     assert (big.revision, big.adapter_sources, first.revision) == ("abc", {"sql": "org/sql"}, None)
-    assert models_file(objects)["aliases"] == {"chat": {"org/model": 9, "org/large": 1}}
+    assert models_file(objects)["aliases"] == {"chat": {"org/model": 0.9, "org/large": 0.1}, "big": "org/large"}
     assert settings(objects, "big-engine", 1).worker_address == "octavo-big-worker-2.octavo-big-worker:8002"
     assert settings(objects, "big-worker", 3).master_addr == "octavo-big-worker-2.octavo-big-worker"
     assert "worker-cpu" in container(objects, "embed-v1-5-worker")["image"]
@@ -282,6 +282,7 @@ def test_the_chart_knows_which_of_the_gateways_flags_are_a_models():
         ({"model": {"hostPath": "/m"}, "models": [named("b")]}, "model.hostPath needs model.name"),
         ({"aliases": {"org/model": {"org/model": 1}}}, 'have the name "org/model"'),
         ({"aliases": {"chat": {"b": 1}}}, 'aliases.chat names "b", and the models are org/model'),
+        ({"aliases": {"chat": "b"}}, 'aliases.chat names "b", and the models are org/model'),
         ({"aliases": {"chat": {"org/model": 0}}}, "aliases.chat needs a weight above 0"),
     ],
 )

@@ -33,7 +33,10 @@ def schema_facts(place: str, schema: object, document: dict, within: tuple[str, 
         yield from schema_facts(place, target, document, within=(*within, reference))
     yield f"{place} exists"
     types = schema.get("type", [])
-    yield from (f"{place} may be {kind}" for kind in ([types] if isinstance(types, str) else types))
+    kinds = [types] if isinstance(types, str) else types
+    if "number" in kinds:  # which in JSON Schema includes the integers
+        kinds = [*kinds, "integer"]
+    yield from (f"{place} may be {kind}" for kind in kinds)
     values = [schema["const"]] if "const" in schema else schema.get("enum", [])
     yield from (f"{place} may be {value!r}" for value in values)
     if "default" in schema:

@@ -36,7 +36,8 @@
 {{- if has .id $ids }}{{ fail (printf "two models have the id %q, which names their pods: give %s another `id`" .id .name) }}{{ end -}}
 {{- $ids = append $ids .id -}}
 {{- end -}}
-{{- range $alias, $weights := $v.aliases -}}
+{{- range $alias, $given := $v.aliases -}}
+{{- $weights := kindIs "string" $given | ternary (dict (toString $given) 1) $given -}}
 {{- range $name, $_ := $weights -}}
 {{- if not (has $name $names) }}{{ fail (printf "aliases.%s names %q, and the models are %s" $alias $name (join ", " $names)) }}{{ end -}}
 {{- end -}}
