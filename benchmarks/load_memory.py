@@ -15,7 +15,8 @@ from octavo_worker.kernels.interface import Matrix
 from octavo_worker.models.registry import read_config
 from tests.support.in_process import load
 
-FLAGS = {"device": "cpu", "max_model_len": 256, "max_num_seqs": 1, "kv_cache_memory_bytes": "1G"}
+# The smallest KV pool, since warming up makes a huge page of each layer's keys and values resident.
+FLAGS = {"device": "cpu", "max_model_len": 256, "max_num_seqs": 1, "num_gpu_blocks_override": 16}
 
 
 def resident(field: str) -> int:
