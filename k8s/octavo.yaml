@@ -189,7 +189,7 @@ metadata:
     app.kubernetes.io/component: models
     app.kubernetes.io/version: "0.3.0"
 data:
-  protocol-3.json: |-
+  protocol-4.json: |-
     {
       "aliases": {},
       "models": [
@@ -351,7 +351,7 @@ spec:
         app.kubernetes.io/component: api
         app.kubernetes.io/instance: octavo
         app.kubernetes.io/name: octavo
-        octavo/protocol: "3"
+        octavo/protocol: "4"
       annotations:
         cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: tmp
         prometheus.io/port: "8000"
@@ -459,7 +459,7 @@ spec:
             - --host=0.0.0.0
             - --link-ca-certs=/tls/link/ca.crt
             - --link-server-name=octavo-engine
-            - --models-file=configmap:octavo-models/protocol-3.json
+            - --models-file=configmap:octavo-models/protocol-4.json
             - --port=8000
             - --shutdown-timeout=300
             - --status-address=0.0.0.0:9090
@@ -526,7 +526,7 @@ spec:
         app.kubernetes.io/component: scaler
         app.kubernetes.io/instance: octavo
         app.kubernetes.io/name: octavo
-        octavo/protocol: "3"
+        octavo/protocol: "4"
       annotations:
         cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: tmp
         prometheus.io/port: "9090"
@@ -618,12 +618,12 @@ spec:
         app.kubernetes.io/component: engine
         app.kubernetes.io/instance: octavo
         app.kubernetes.io/name: octavo
-        octavo/protocol: "3"
+        octavo/protocol: "4"
       annotations:
         cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: tmp
         prometheus.io/port: "9090"
         prometheus.io/scrape: "true"
-        octavo/worker-checksum: "fc9ebc2c12384bed"
+        octavo/worker-checksum: "5d722ecc111c07c4"
     spec:
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 40
@@ -816,7 +816,7 @@ spec:
         app.kubernetes.io/component: worker
         app.kubernetes.io/instance: octavo
         app.kubernetes.io/name: octavo
-        octavo/protocol: "3"
+        octavo/protocol: "4"
       annotations:
         cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: tmp,cache,shm
         prometheus.io/port: "9090"

@@ -8,4 +8,4 @@ appVersion: 0.3.0
 kubeVersion: ">=1.31.0-0"
 annotations:
   # The images' PROTOCOL_VERSION. An upgrade that changes it is a handover: see templates/_handover.tpl.
-  octavo/protocol: "3"
+  octavo/protocol: "4"

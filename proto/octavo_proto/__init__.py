@@ -1,7 +1,7 @@
 """The messages between Octavo's processes, and the limits that all of them agree on."""
 
 # Both links refuse a peer with any other. Raise it with every change to engine.proto or steps.py.
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 
 SECRET_METADATA_KEY = "octavo-secret-bin"
 

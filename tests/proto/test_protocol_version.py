@@ -9,7 +9,7 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from octavo_proto import PROTOCOL_VERSION, steps
 from octavo_proto import engine_pb2 as pb
 
-MESSAGES_BY_VERSION = {2: "c86b9a1ef01b05d3", 3: "e4fd2d2a38b2b92c"}
+MESSAGES_BY_VERSION = {2: "c86b9a1ef01b05d3", 3: "e4fd2d2a38b2b92c", 4: "e49da90fe907ab94"}
 
 
 def without_docstrings(schemas):
