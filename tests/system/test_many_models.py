@@ -265,7 +265,8 @@ def test_a_gateway_follows_its_file_and_loses_no_stream(tiny_llama, tmp_path):
             wait_until(lambda: list(listed(api)) == ["kept", "changed", "added", "late"])
             ask(api, "/v1/completions", 404, model="removed", prompt="a")
             assert "is not a folder" in refusal(api, "/v1/completions", 503, model="late", prompt="a")
-            assert "has been removed" not in api.log()
+            wait_until(lambda: "'tcp' has been removed" in api.log())  # so the unused models have been closed
+            assert not re.search("'(removed|changed)' has been", api.log())
         assert [text_of(each) for each in (*streams, stream("added"))] == [expected] * 4
         wait_until(lambda: "'removed' has been removed" in api.log() and "'changed' has been replaced" in api.log())
         ask(api, "/v1/completions", 400, model="changed", prompt="a", logprobs=2)
