@@ -75,7 +75,7 @@ async def run_schedule(tokenizer, chance):
     assert [task.exception() for task in innocent if not task.cancelled() and task.exception()] == []
     assert all(task.cancelled() or isinstance(task.exception(), PoisonedRequestError) for task in poisoned)
     for llm in simulation.llms:
-        assert (llm.fleet.calls.total, llm.fleet._held) == (0, {})
+        assert (llm.fleet.calls.total, llm.fleet.placement.held) == (0, {})
     for link in simulation.links:
         assert (link.replica.jobs, link.replica.backlog, link.replica.trial) == ({}, 0, None)
     for engine in simulation.engines:

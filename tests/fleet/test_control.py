@@ -7,7 +7,7 @@ import random
 import pytest
 
 from octavo_api.errors import EngineUnavailableError, InvalidRequestError, PoisonedRequestError
-from octavo_api.fleet import fleet
+from octavo_api.fleet import fleet, placement
 from octavo_api.generation import administration
 from octavo_api.text.tokenization.tokenizer import Tokenizer
 from octavo_proto import engine_pb2 as pb
@@ -28,7 +28,8 @@ def no_files_and_no_clock(monkeypatch):
 
     monkeypatch.setattr(administration, "_read", read_on_the_loop)
     monkeypatch.setattr(administration.Administration, "_find_weights", lambda _, path, __: pb.Weights(source=path))
-    monkeypatch.setattr(fleet, "_TICK_SECONDS", 0)
+    monkeypatch.setattr(fleet, "_ENGINE_POLL_SECONDS", 0)
+    monkeypatch.setattr(placement, "_TICK_SECONDS", 0)
 
 
 def update(llm, weights, aborts=False):

@@ -29,7 +29,7 @@ def submit(tiny_llama):
         request = PreparedRequest(None, list(prompt), SamplingParams(), message, [0], frozenset(), 0)
         request.experts_shape = experts_shape
         job = Job("id", Choice(0, request, tokenizer, lambda: None), siblings or Siblings())
-        fleet.submit([job])
+        fleet.placement.submit([job])
         return job
 
     return submit

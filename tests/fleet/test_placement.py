@@ -47,7 +47,7 @@ def submit(tiny_llama):
         request = PreparedRequest(None, prompt, SamplingParams(n=n, **params), message, [0] * n, frozenset(), 0)
         request.needs |= frozenset(needs)
         jobs = [Job("id", Choice(index, request, tokenizer, lambda: None), siblings) for index in range(n)]
-        fleet.submit(jobs)
+        fleet.placement.submit(jobs)
         return jobs
 
     return submit
@@ -151,7 +151,7 @@ def test_a_jobs_state_follows_it_through_a_crash_a_slow_reader_and_its_end(submi
     replica.received(pb.EngineMessage(ids=[job.wire_id], tokens=[8]))
     assert (job.state, replica.jobs, job.crashes) == (JobState.PAUSED, {}, 0)
 
-    fleet.submit([job])
+    fleet.placement.submit([job])
     replica.received(pb.EngineMessage(ids=[job.wire_id], tokens=[9], finished={job.wire_id: pb.FINISH_REASON_LENGTH}))
     assert (job.state, job.choice.tokens, replica.jobs, replica.backlog) == (JobState.ENDED, [7, 8, 9], {}, 0)
 
@@ -230,7 +230,7 @@ def test_a_held_job_that_is_withdrawn_does_not_go_to_the_next_replica(submit):
     replica = fleet.replicas["0"]
     replica.disconnected("it crashed")
     (job,) = submit(fleet, [5])
-    fleet.withdraw(job)
+    fleet.placement.withdraw(job)
     replica.greeted(pb.Replica(**INFO))
     assert (job.state, replica.jobs) == (JobState.ENDED, {})
 

@@ -169,6 +169,10 @@ class FleetSettings(Link, Service, ServedName, RequestLog):
         "cache", description="`cache` weighs a replica's cached prefix against its load."
     )
 
+    @property
+    def change_timeout(self) -> float:
+        return self.control_timeout + self.hold_timeout
+
 
 class ServedModelSettings(TextSettings, FleetSettings):
     @property

@@ -31,21 +31,28 @@ class Drawbacks(NamedTuple):
     computes_otherwise: bool  # than where the job or its siblings ran, so that no fingerprint would describe the reply
 
 
+class Placer(Protocol):
+    """What a replica needs of its fleet's `Placement`."""
+
+    def submit(self, jobs: Sequence[Job]) -> None: ...
+
+    def retry_held(self) -> None: ...
+
+    def try_elsewhere(self, job: Job) -> bool: ...
+
+
 class Owner(Protocol):
     """What a replica needs of its fleet."""
 
     identity: ModelIdentity
     control: Control
 
-    def submit(self, jobs: Sequence[Job]) -> None: ...
+    @property
+    def placement(self) -> Placer: ...
 
     def replicas_changed(self) -> None: ...
 
-    def retry_held(self) -> None: ...
-
     def rescue(self, jobs: list[Job], crashed: bool, reason: str) -> None: ...
-
-    def try_elsewhere(self, job: Job) -> bool: ...
 
 
 class Replica:
@@ -206,7 +213,7 @@ class Replica:
         for wire_id in message.returned_ids:
             if job := self.jobs.get(wire_id):
                 self._remove(job, JobState.UNPLACED)
-                self._owner.submit([job])
+                self._owner.placement.submit([job])
         for wire_id in message.started_ids:
             if job := self.jobs.get(wire_id):
                 self._note_started(job)
@@ -238,7 +245,7 @@ class Replica:
             self._deliver_tokens(message, now)
         if self._has_freed_suspects:  # a held job may have been waiting for that
             self._has_freed_suspects = False
-            self._owner.retry_held()
+            self._owner.placement.retry_held()
         if message.HasField("status"):
             self._update(message.status)
 
@@ -293,7 +300,7 @@ class Replica:
         self._remove(job, JobState.UNPLACED)
         if may_load_elsewhere:
             job.siblings.unable.add(self.address)
-            if self._owner.try_elsewhere(job):
+            if self._owner.placement.try_elsewhere(job):
                 return
         job.state = JobState.ENDED
         if is_model_fault:

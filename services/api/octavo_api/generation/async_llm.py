@@ -83,7 +83,7 @@ class Outputs:
             for job in self._jobs_by_place.get(place) or self._make_jobs(place):
                 if job.choice.finish_reason:
                     continue
-                self._llm.fleet.withdraw(job)
+                self._llm.fleet.placement.withdraw(job)
                 if error:
                     job.choice.fail(error)
                 else:
@@ -151,7 +151,7 @@ class Outputs:
         """Jobs refer back to this, so any that stayed would wait for the garbage collector."""
         self._unfinished.discard(place)
         for job in self._jobs_by_place.pop(place):
-            self._llm.fleet.withdraw(job)
+            self._llm.fleet.placement.withdraw(job)
             self._llm.fleet.metrics.note_end(job)
             job.note_end()
 
@@ -181,7 +181,7 @@ class Outputs:
                 fingerprint = merged(fingerprint, choice.fingerprint)
             job.behind_since = 0
             if job.state is JobState.PAUSED:
-                self._llm.fleet.submit([job])
+                self._llm.fleet.placement.submit([job])
         kind = request.params.output_kind
         if not has_news or (kind is RequestOutputKind.FINAL_ONLY and not finished):
             return None
@@ -258,4 +258,4 @@ class _Feeder:
         self._submitted.update(jobs)
         self._submitted_bytes += size * len(jobs)
         if jobs:
-            self._fleet.submit(jobs)
+            self._fleet.placement.submit(jobs)
