@@ -246,7 +246,8 @@ def test_a_gateway_follows_its_file_and_loses_no_stream(tiny_llama, tmp_path):
         file.symlink_to(tmp_path / "data" / "models.json")
         os.symlink(f"{sockets}/engine", f"{sockets}/own")  # which stands in for an engine of its own
         own = {"engine-address": f"unix:{sockets}/own"}
-        serve(kept={}, removed=own, changed={}, wrong={"hold-timeout": "soon"}, tcp={"engine-address": "127.0.0.1:1"})
+        tcp = {"engine-address": "127.0.0.1:1"}
+        serve(kept={}, removed=own, changed={}, wrong={"hold-timeout": "soon"}, tcp=tcp)
         flags = "--models-file", file, "--engine-address", f"unix:{sockets}/engine", "--stall-timeout", 100
         status = f"127.0.0.1:{free_port()}"
         api = stack.enter_context(Server("api", *flags, "--status-address", status))
@@ -261,6 +262,8 @@ def test_a_gateway_follows_its_file_and_loses_no_stream(tiny_llama, tmp_path):
 
         with engine.suspended():  # so that the streams outlast the change
             streams = [stream(name) for name in ("kept", "removed", "changed")]
+            serve(kept={}, removed=own | {"seed": "x"}, changed={}, tcp=tcp)  # an idle successor, removed with it
+            wait_until(lambda: "the model 'removed' keeps its old settings" in api.log())
             serve(kept={}, changed={"max-logprobs": 1}, added={}, late={"model": str(tmp_path / "late")})
             wait_until(lambda: list(listed(api)) == ["kept", "changed", "added", "late"])
             ask(api, "/v1/completions", 404, model="removed", prompt="a")
@@ -294,6 +297,7 @@ def test_a_gateway_follows_its_file_and_loses_no_stream(tiny_llama, tmp_path):
         wait_until(lambda: "the model '/typo' keeps its old settings for now" in api.log())
         assert (list(listed(api)), text_of(stream("b"))) == (["kept", "a", "b"], expected)
         assert get(api, "/v1/models/a").json()["root"] == "a"
+        assert "'kept' has been" not in api.log()
         renamed = {"model": tiny_llama, "served-model-name": "renamed"}
         publish(json.dumps({"models": [renamed], "aliases": {"kept": {"renamed": 1}}}))
         wait_until(lambda: text_of(stream("kept")) == expected and list(listed(api)) == ["renamed", "kept"])

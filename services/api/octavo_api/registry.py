@@ -10,7 +10,7 @@ from octavo_api.catalog import Catalog, WrongEntry
 from octavo_api.generation.router import Router
 from octavo_api.kept_model import KeptModel, cause_of, free_memory_soon
 from octavo_api.settings import ApiSettings
-from octavo_api.succession import Succession
+from octavo_api.succession import Succession, overlap
 from octavo_api.watched_files import WatchedFile
 from octavo_runtime.errors import StartupError
 
@@ -107,10 +107,16 @@ class Registry:
 
     def _close_unused(self) -> None:
         needed = self._succession.needed
-        for model in [each for each in self._all if each not in needed and not each.num_requests]:
-            fate = "replaced" if self._succession.is_replaced(model) else "removed"
-            if fate == "removed" or not isinstance(model.settings, WrongEntry):  # mending an entry is no news
-                log.info("the model %r has been %s", model.name, fate)
+        leaving = [each for each in self._all if each not in needed]
+        busy = [each for each in leaving if each.num_requests]
+        for model in [each for each in leaving if each not in busy]:
+            if not self._succession.is_replaced(model):
+                # Operators stop its engines on this line, and its earlier settings may still have streams there.
+                if any(overlap(model, each) for each in busy):
+                    continue
+                log.info("the model %r has been removed", model.name)
+            elif model.llm:  # mending an entry that never loaded is no news
+                log.info("the model %r has been replaced", model.name)
             model.close("it has been removed")
             self._all.remove(model)
             free_memory_soon()

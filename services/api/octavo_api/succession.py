@@ -73,20 +73,21 @@ class Succession(Generic[M]):
 
     def is_replaced(self, old: M) -> bool:
         """If not, it was removed, and its engines may be stopped."""
-        return any(_overlap(old, model) for model in self.wanted)
+        return any(overlap(old, model) for model in self.wanted)
 
     def _predecessor(self, model: M, incumbents: dict[M, M]) -> M:
         """`incumbents` maps each earlier entry to whoever stood in for it, or to itself. With no match, `model`."""
         if namesake := next((old for old in incumbents.values() if old.names == model.names), None):
             return namesake
         for entry, old in incumbents.items():
-            is_claimed = any(_overlap(old, other) for other in self.wanted if other is not model)
+            is_claimed = any(overlap(old, other) for other in self.wanted if other is not model)
             if not is_claimed and (old.engines == model.engines or entry.names == model.names):
                 return old
         return model
 
 
-def _overlap(one: Candidate, other: Candidate) -> bool:
+def overlap(one: Candidate, other: Candidate) -> bool:
+    """Whether they have a name or their engines in common."""
     return one.engines == other.engines or not set(one.names).isdisjoint(other.names)
 
 
