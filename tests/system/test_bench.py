@@ -11,9 +11,10 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from prometheus_client.samples import Sample
 
 from octavo import _flags
-from octavo._bench import command, measure
+from octavo._bench import command, measure, speculation
 from octavo._bench.prompts import Source
 from octavo._cli import main
 from octavo._client import COMPLETIONS, ServerError, Timing
@@ -292,3 +293,13 @@ def test_bench_takes_vllms_command_line(tiny, tmp_path, rate):
     load = json.loads((tmp_path / "r.json").read_text())
     assert (load["completed"], load["total_output_tokens"], load["request_rate"]) == (2, 12, "inf")
     assert load.keys() >= VLLM_KEYS
+
+
+def test_an_engine_that_one_reading_missed_gives_no_figures_for_drafts():
+    def reading(**by_engine):
+        names = [f"vllm:spec_decode_num_{name}_total" for name in ("drafts", "draft_tokens")]
+        return [Sample(name, {"engine": engine}, value) for engine, value in by_engine.items() for name in names]
+
+    assert speculation.summary(reading(a=5, b=900), reading(a=7, b=901))["spec_decode_num_drafts"] == 3
+    assert speculation.summary(reading(a=5), reading(a=7, b=901)) == {}
+    assert speculation.summary(reading(a=5, b=1), reading(a=9)) == {}

@@ -18,12 +18,16 @@ def _increase(name: str, before: Sequence[Sample], after: Sequence[Sample]) -> C
     return increase
 
 
+def _engines(samples: Sequence[Sample]) -> set[frozenset[tuple[str, str]]]:
+    return {frozenset(each.labels.items()) for each in samples if each.name == "vllm:spec_decode_num_drafts_total"}
+
+
 def summary(before: Sequence[Sample], after: Sequence[Sample]) -> Result:
-    """Empty if the server drafted nothing, or if either reading is missing."""
+    """Empty if the server drafted nothing, or if an engine is missing from either reading."""
     names = "drafts", "draft_tokens", "accepted_tokens", "accepted_tokens_per_pos"
     *totals, by_position = (_increase(name, before, after) for name in names)
     drafts, drafted, accepted = (each.total() for each in totals)
-    if not before or min(drafts, drafted) <= 0:
+    if _engines(before) != _engines(after) or min(drafts, drafted) <= 0:
         return {}
     return {
         "spec_decode_acceptance_rate": 100 * accepted / drafted,
