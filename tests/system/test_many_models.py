@@ -274,6 +274,7 @@ def test_a_gateway_follows_its_file_and_loses_no_stream(tiny_llama, tmp_path):
         wait_until(lambda: "'removed' has been removed" in api.log() and "'changed' has been replaced" in api.log())
         ask(api, "/v1/completions", 400, model="changed", prompt="a", logprobs=2)
         assert "'kept'" not in api.log()
+        assert api.log().count("'removed' has been removed") == 1
         assert api.metric("octavo_idle_seconds", model_name="removed") is None
 
         shutil.copytree(tiny_llama, tmp_path / "copy")

@@ -109,17 +109,20 @@ class Registry:
         needed = self._succession.needed
         leaving = [each for each in self._all if each not in needed]
         busy = [each for each in leaving if each.num_requests]
+        fates = {}  # by name, since an edited entry is several models
         for model in [each for each in leaving if each not in busy]:
             if not self._succession.is_replaced(model):
-                # Operators stop its engines on this line, and its earlier settings may still have streams there.
+                # "Removed" tells operators to stop its engines, where its earlier settings may still have streams.
                 if any(overlap(model, each) for each in busy):
                     continue
-                log.info("the model %r has been removed", model.name)
+                fates[model.name] = "removed"
             elif model.llm:  # mending an entry that never loaded is no news
-                log.info("the model %r has been replaced", model.name)
+                fates[model.name] = "replaced"
             model.close("it has been removed")
             self._all.remove(model)
             free_memory_soon()
+        for name, fate in fates.items():
+            log.info("the model %r has been %s", name, fate)
 
     def _check_for_hope(self) -> None:
         """The start fails if no model can load. Once one has served, the gateway stays up."""
