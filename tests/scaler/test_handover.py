@@ -5,7 +5,7 @@ import pytest
 
 from octavo_scaler.handover import KeepOld, Step, next_step, next_steps
 from octavo_scaler.plan import Handover, pods_to_replace
-from tests.scaler.letters import model, workload
+from tests.scaler.letters import model
 
 PAUSED, SHARING, STOPPING = (True, True), (False, True), (False, False)  # is_paused, keeps_old_gateways
 
@@ -38,11 +38,21 @@ def handover(stage, gateways):
     ],
 )
 def test_the_next_step(stage, gateways, engines, partition, step):
-    assert next_step(handover(stage, gateways), workload("engine", engines, len(engines), partition=partition)) == step
+    assert next_step(handover(stage, gateways), model(engines, engines, partition=partition)) == step
+
+
+@pytest.mark.parametrize(
+    ("stage", "engines", "workers"),
+    [(PAUSED, "rrR", "rrrrRL"), (PAUSED, "rrR", "rrrrRT"), (SHARING, "rRR", "rrLRRR"), (SHARING, "rRR", "rrR.RR")],
+)
+def test_a_new_replica_counts_only_once_all_its_pods_are_ready(stage, engines, workers):
+    state = model(engines, workers, 2, partition=engines.count("r"))
+    assert next_step(handover(stage, "rR"), state) is None
 
 
 def test_no_step_is_taken_on_a_stale_status():
-    assert next_step(handover(PAUSED, "r"), workload("engine", "RR", 2, observed=False, partition=1)) is None
+    state = model("RR", "RR", partition=1)
+    assert next_step(handover(PAUSED, "r"), replace(state, engines=replace(state.engines, observed=False))) is None
 
 
 def test_the_gateways_wait_for_every_model_that_has_a_hold():

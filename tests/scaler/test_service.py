@@ -177,7 +177,7 @@ def test_it_wakes_replicas_that_may_no_longer_sleep_and_lifts_a_handovers_holds(
     with Service("scaler", "--selector", "a=b", "--wake-replicas", 1, "--status-address", address):
         wait_until(lambda: [item["spec"]["replicas"] for item in api.objects["statefulsets"].values()] == [1, 2], 120)
 
-        for item in (gateway("old"), pod("engine", 1), pod("engine", 2)):
+        for item in (gateway("old"), pod("engine", 1), pod("engine", 2), *(pod("worker", i) for i in range(2, 6))):
             api.put("pods", item)
         holds = {"paused": True, "minReadySeconds": 10**9}
         api.put("deployments", {"metadata": stateful_set("api", 1)["metadata"], "spec": holds})

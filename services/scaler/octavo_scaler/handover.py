@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import NamedTuple
 
-from octavo_scaler.plan import Handover, Model, Workload
+from octavo_scaler.plan import Handover, Model
 
 
 class Step(Enum):
@@ -34,15 +34,16 @@ class KeepOld(NamedTuple):
 
 def next_steps(handover: Handover, models: Sequence[Model]) -> list[tuple[Step | KeepOld, str]]:
     """Each with the workload that it changes. The gateways serve all models, so their steps wait for every one."""
-    wanted = {model.engines.name: next_step(handover, model.engines) for model in models if model.has_hold}
+    wanted = {model.engines.name: next_step(handover, model) for model in models if model.has_hold}
     for step in _GATEWAYS_STEPS:
         if handover.has_all_holds and set(wanted.values()) == {step}:
             return [(step, handover.deployment)]
     return [(step, engines) for engines, step in wanted.items() if step and step not in _GATEWAYS_STEPS]
 
 
-def next_step(handover: Handover, engines: Workload) -> Step | KeepOld | None:
+def next_step(handover: Handover, model: Model) -> Step | KeepOld | None:
     """What one model is ready for. None while there is something to wait for."""
+    engines = model.engines
     if not engines.observed:
         return None
     count = engines.replicas
@@ -51,7 +52,8 @@ def next_step(handover: Handover, engines: Workload) -> Step | KeepOld | None:
     if engines.partition > larger_half:  # an autoscaler has removed replicas
         return KeepOld(larger_half)
 
-    num_new = sum(pod.serving and not pod.outdated for pod in engines.pods.values())
+    # Each pod has its own probe, so an engine can show as ready while its workers do not.
+    num_new = sum(pod.serving and not pod.outdated and model.group_serving(i) for i, pod in engines.pods.items())
     if handover.is_paused:
         return Step.START_NEW_GATEWAYS if num_new >= smaller_half else None
     if not handover.keeps_old_gateways:

@@ -62,6 +62,9 @@ class Model:
     wake_replicas: int = 0  # the fewest while awake; 0 if the scaler never wakes them
     has_hold: bool = False  # a handover keeps some of its replicas old
 
+    def group_serving(self, group: int) -> bool:
+        return all(self.workers.serving(group * self.group_size + node) for node in range(self.group_size))
+
 
 @dataclass(frozen=True)
 class Release:
@@ -122,13 +125,13 @@ def outdated_groups(model: Model) -> dict[int, list[Pod]]:
 
 def pods_to_replace(model: Model) -> list[Pod]:
     """The outdated pods to delete now. At most one working group is ever down for an upgrade."""
-    engines, workers, size = model.engines, model.workers, model.group_size
+    engines, workers = model.engines, model.workers
     outdated = outdated_groups(model)
     replicas = range(engines.partition, engines.replicas)  # an engine that stays old needs its old workers
     if not (outdated and engines.observed and workers.observed):
         return []
 
-    down = [group for group in replicas if not all(workers.serving(group * size + node) for node in range(size))]
+    down = [group for group in replicas if not model.group_serving(group)]
     if down:
         # Replacing these costs nothing, and is how a bad upgrade gets rolled back. The others wait for them.
         return [pod for group in down for pod in outdated.get(group, ())]
