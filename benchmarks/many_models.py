@@ -1,5 +1,6 @@
 """What further models cost a gateway, with a stand-in for each worker, and what idle ones cost `octavo serve`."""
 
+import asyncio
 import contextlib
 import itertools
 import json
@@ -21,7 +22,7 @@ MODELS = 10
 STREAMS = 256
 ROUNDS = 7
 SECONDS = 15  # each measurement includes one scrape of /metrics, and this is Prometheus's usual interval
-STEP_SECONDS = STREAMS / 10_000  # slow enough for each token to be an event of its own, as with a real model
+STEP_SECONDS = STREAMS / 5000  # slow enough for each token to be an event of its own, with two gateways on 2 cores
 
 
 def list_models(file, addresses):
@@ -43,23 +44,31 @@ def gateway_of(addresses, replicas):
 
 
 def token_cost():
-    """Gateways take turns on the same engines. The last case has as many engines, but only one model."""
+    """Each case runs at the same time as a gateway with one model, since a shared host's speed drifts by more than 5%.
+
+    The first case is the same as that baseline, so its ratio shows the noise that is left.
+    """
     with contextlib.ExitStack() as stack:
         names = [f"m{place}" for place in range(MODELS)]
-        engines = [
-            stack.enter_context(engine("--served-model-name", each, step_seconds=STEP_SECONDS)) for each in names
+        (own, core), *engines = [
+            stack.enter_context(engine("--served-model-name", each, step_seconds=STEP_SECONDS))
+            for each in (names[0], *names)
         ]
         addresses = [address for address, _ in engines]
+        baseline, _ = stack.enter_context(gateway_of([own], replicas=1))
         one, _ = stack.enter_context(gateway_of(addresses[:1], replicas=1))
         all_ten, _ = stack.enter_context(gateway_of(addresses, replicas=MODELS))
         replicated, _ = stack.enter_context(gateway_of([addresses], replicas=MODELS))
 
-        def microseconds(api, models):
-            cost = uvloop.run(
-                measure_streams(api, engines[0][1], STREAMS, context=100, running=0, models=models, seconds=SECONDS)
-            )
-            api.wait_until_idle()
+        async def microseconds(api, models):
+            cost = await measure_streams(api, core, STREAMS, context=100, running=0, models=models, seconds=SECONDS)
             return cost.gateway * 1e6
+
+        async def beside_baseline(api, models):
+            costs = await asyncio.gather(microseconds(api, models), microseconds(baseline, names[:1]))
+            for each in (api, baseline):
+                await asyncio.to_thread(each.wait_until_idle)
+            return costs
 
         cases = {
             "one model listed": (one, names[:1]),
@@ -67,10 +76,10 @@ def token_cost():
             f"{MODELS} listed, and the streams spread over them": (all_ten, names),
             f"one listed, and the streams spread over its {MODELS} replicas": (replicated, names[:1]),
         }
-        rounds = [[microseconds(*case) for case in cases.values()] for _ in range(ROUNDS)]
-    for place, name in enumerate(cases):
-        ratios = sorted(costs[place] / costs[0] for costs in rounds)
-        cost = statistics.median(costs[place] for costs in rounds)
+        rounds = [[uvloop.run(beside_baseline(*case)) for case in cases.values()] for _ in range(ROUNDS)]
+    for name, pairs in zip(cases, zip(*rounds, strict=True), strict=True):
+        ratios = sorted(cost / baseline_cost for cost, baseline_cost in pairs)
+        cost = statistics.median(cost for cost, _ in pairs)
         spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
         print(f"{name}: {cost:.1f} us of gateway CPU a token, {statistics.median(ratios):.3f} times ({spread})")
 
